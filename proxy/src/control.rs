@@ -1,0 +1,125 @@
+//! A connection of our own to Redis or Sentinel, for small commands. Callers set the deadlines.
+
+use std::io;
+use std::net::SocketAddr;
+
+use bytes::{Buf, BytesMut};
+use redis_protocol::resp2::decode::decode;
+use redis_protocol::resp2::encode::extend_encode_borrowed;
+use redis_protocol::resp2::types::BorrowedFrame;
+pub use redis_protocol::resp2::types::OwnedFrame as Reply;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::login::Login;
+use crate::problem::{Problem, Server};
+use crate::socket::{self, Peer};
+
+const LONGEST_REPLY: usize = 1 << 20;
+/// The decoder recurses into arrays. Real replies have one for each replica or Sentinel.
+const MOST_ARRAYS: usize = 256;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ControlError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it closed the connection")]
+    Closed,
+    #[error("it is busy running a script")]
+    Busy,
+    #[error(transparent)]
+    Problem(#[from] Problem),
+}
+
+pub struct Control {
+    stream: TcpStream,
+    server: Server,
+    received: BytesMut,
+}
+
+impl Control {
+    pub async fn connect(address: SocketAddr, server: Server) -> io::Result<Self> {
+        Ok(Self { stream: socket::connect(address, Peer::Probe).await?, server, received: BytesMut::new() })
+    }
+
+    pub async fn log_in(&mut self, login: Option<&Login>) -> Result<(), ControlError> {
+        let Some(login) = login else { return Ok(()) };
+        let mut words = vec![b"AUTH".as_slice()];
+        words.extend(login.username.as_deref().map(str::as_bytes));
+        words.push(login.password.expose());
+        let [reply] = self.call([&words]).await?;
+        match self.accept(reply, "AUTH")? {
+            Reply::SimpleString(_) => Ok(()),
+            _ => Err(Problem::NotRedis.into()),
+        }
+    }
+
+    /// Sends the commands in one write. Error replies are returned like any other.
+    pub async fn call<const N: usize, W: AsRef<[u8]>>(
+        &mut self,
+        commands: [&[W]; N],
+    ) -> Result<[Reply; N], ControlError> {
+        let mut request = BytesMut::new();
+        for command in commands {
+            let words: Vec<_> = command.iter().map(|word| BorrowedFrame::BulkString(word.as_ref())).collect();
+            extend_encode_borrowed(&mut request, &BorrowedFrame::Array(&words), false)
+                .map_err(io::Error::other)?;
+        }
+        self.stream.write_all(&request).await.map_err(closed_or_io)?;
+        let mut replies = [const { Reply::Null }; N];
+        for index in 0..N {
+            replies[index] = match (self.read_reply().await, &replies[0]) {
+                // A server that turns us away says why once, then closes.
+                (Err(ControlError::Closed), Reply::Error(_)) => replies[0].clone(),
+                (reply, _) => reply?,
+            };
+        }
+        Ok(replies)
+    }
+
+    /// Turns an error reply to `command` into an error.
+    pub fn accept(&self, reply: Reply, command: &'static str) -> Result<Reply, ControlError> {
+        match reply {
+            Reply::Error(error) if error.starts_with("BUSY ") => Err(ControlError::Busy),
+            Reply::Error(error) => Err(Problem::from_reply(&error, command, self.server).into()),
+            reply => Ok(reply),
+        }
+    }
+
+    /// Ends when the server closes the connection, or speaks unasked.
+    pub async fn lost(&mut self) {
+        let _ = self.stream.read(&mut [0]).await;
+    }
+
+    async fn read_reply(&mut self) -> Result<Reply, ControlError> {
+        loop {
+            let arrays = memchr::memchr_iter(b'*', &self.received).count();
+            if arrays > MOST_ARRAYS || self.received.len() > LONGEST_REPLY {
+                return Err(Problem::NotRedis.into());
+            }
+            if let Some((reply, length)) = decode(&self.received).map_err(|_| Problem::NotRedis)? {
+                self.received.advance(length);
+                return Ok(reply);
+            }
+            self.received.reserve(4096);
+            if self.stream.read_buf(&mut self.received).await.map_err(closed_or_io)? == 0 {
+                return Err(ControlError::Closed);
+            }
+        }
+    }
+}
+
+fn closed_or_io(error: io::Error) -> ControlError {
+    match error.kind() {
+        io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => ControlError::Closed,
+        _ => error.into(),
+    }
+}
+
+/// The text of a string reply.
+pub fn text(reply: &Reply) -> Option<std::borrow::Cow<'_, str>> {
+    match reply {
+        Reply::BulkString(bytes) | Reply::SimpleString(bytes) => Some(String::from_utf8_lossy(bytes)),
+        _ => None,
+    }
+}

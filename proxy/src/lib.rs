@@ -1,0 +1,14 @@
+//! Finds the Redis master and relays clients to it. Knows nothing of Kubernetes.
+//!
+//! [`topology`] watches Redis and Sentinel and publishes [`routes`]; [`relay`] follows them.
+
+pub mod control;
+pub mod endpoint;
+pub mod login;
+pub mod problem;
+pub mod relay;
+pub mod resp;
+pub mod routes;
+pub mod topology;
+
+mod socket;

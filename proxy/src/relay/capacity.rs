@@ -1,0 +1,73 @@
+//! Shares the open-file limit between clients and pipes.
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+pub const DEFAULT_MAX_CLIENTS: usize = 10_000;
+
+/// A pipe is in use only while its reader is behind, so few are needed.
+const PIPES_PER_THREAD: usize = 16;
+/// For probes, listeners, the admin endpoint, DNS and logs.
+const RESERVED_FILES: usize = 96;
+/// A runtime's poller and wakers.
+const FILES_PER_THREAD: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    pub threads: usize,
+    pub max_clients: usize,
+    pub pipes_per_thread: usize,
+}
+
+impl Capacity {
+    /// As much of `wanted_clients` as `file_limit` allows, or `None` if not even one.
+    pub fn plan(threads: usize, wanted_clients: usize, file_limit: usize) -> Option<Self> {
+        let spare = file_limit.checked_sub(RESERVED_FILES + FILES_PER_THREAD * threads)?;
+        // Clients come first: pipes, at two files each, get at most an eighth.
+        let pipes_per_thread = PIPES_PER_THREAD.min(spare / 16 / threads.max(1));
+        let max_clients = wanted_clients.min((spare - 2 * pipes_per_thread * threads) / 2);
+        (max_clients > 0).then_some(Self { threads, max_clients, pipes_per_thread })
+    }
+
+    /// A file limit under which [`Self::plan`] grants everything.
+    pub fn files_needed(threads: usize, clients: usize) -> usize {
+        clients
+            .saturating_mul(2)
+            .saturating_add(RESERVED_FILES + (FILES_PER_THREAD + 2 * PIPES_PER_THREAD) * threads)
+    }
+}
+
+/// Raises the soft open-file limit to the hard one, and returns the limit now in force.
+pub fn raise_file_limit() -> usize {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    // macOS refuses an unlimited soft limit; the second try is the most that it always takes.
+    for current in [maximum, Some(10_240).max(getrlimit(Resource::Nofile).current)] {
+        if setrlimit(Resource::Nofile, Rlimit { current, maximum }).is_ok() {
+            break;
+        }
+    }
+    getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plan_never_needs_more_files_than_the_limit() {
+        for (threads, limit) in [(1, 110), (2, 256), (8, 1024), (64, 1024), (2, 20_000)] {
+            let plan = Capacity::plan(threads, DEFAULT_MAX_CLIENTS, limit).unwrap();
+            let per_thread = FILES_PER_THREAD + 2 * plan.pipes_per_thread;
+            assert!(RESERVED_FILES + per_thread * threads + 2 * plan.max_clients <= limit, "{plan:?}");
+        }
+        assert_eq!(Capacity::plan(1, 1, 100), None);
+    }
+
+    #[test]
+    fn a_huge_limit_changes_nothing() {
+        let enough = Capacity::files_needed(4, DEFAULT_MAX_CLIENTS);
+        let full =
+            Capacity { threads: 4, max_clients: DEFAULT_MAX_CLIENTS, pipes_per_thread: PIPES_PER_THREAD };
+        assert_eq!(Capacity::plan(4, DEFAULT_MAX_CLIENTS, enough), Some(full));
+        assert_eq!(Capacity::plan(4, DEFAULT_MAX_CLIENTS, usize::MAX), Some(full));
+    }
+}

@@ -1,0 +1,145 @@
+//! One direction of a connection: moves a chunk, by copy or by splice, and keeps what did not fit.
+//!
+//! Nothing more is read until that is written, which is all the back-pressure there is.
+
+use std::cell::RefCell;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::pipe::Pipe;
+use super::stats::LaneCounters;
+
+/// Takes a 16 KiB value in one read. It is also the most that a stalled direction keeps.
+pub(super) const CHUNK: usize = 32 << 10;
+/// Below this, the rest of a body is cheaper to copy along with whatever follows it.
+const SPLICE_FROM: u64 = 16 << 10;
+
+thread_local! {
+    /// Shared by a thread's connections, so an idle one owns no buffer.
+    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK].into());
+}
+
+pub(super) fn with_scratch<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
+    SCRATCH.with_borrow_mut(|scratch| work(scratch))
+}
+
+/// After a short read the runtime knows the socket is empty, which saves a call that would fail.
+pub(super) fn poll_chunk(
+    cx: &mut Context<'_>,
+    from: &mut TcpStream,
+    into: &mut [u8],
+) -> Poll<io::Result<usize>> {
+    let mut buffer = ReadBuf::new(into);
+    Pin::new(from).poll_read(cx, &mut buffer).map_ok(|()| buffer.filled().len())
+}
+
+pub(super) struct Lane<'a> {
+    unsent: Unsent,
+    counters: &'a LaneCounters,
+}
+
+enum Unsent {
+    Nothing,
+    Bytes(Bytes),
+    Pipe(Pipe),
+}
+
+pub(super) enum Moved {
+    Copied,
+    Spliced(usize),
+    EndOfStream,
+}
+
+/// Which socket failed.
+pub(super) enum Broken {
+    Source,
+    Sink,
+}
+
+impl<'a> Lane<'a> {
+    pub(super) fn new(counters: &'a LaneCounters) -> Self {
+        Self { unsent: Unsent::Nothing, counters }
+    }
+
+    pub(super) fn is_flushed(&self) -> bool {
+        matches!(self.unsent, Unsent::Nothing)
+    }
+
+    #[inline]
+    pub(super) fn poll_flush(
+        &mut self,
+        cx: &mut Context<'_>,
+        to: &mut TcpStream,
+    ) -> Poll<Result<(), Broken>> {
+        let flushed = match &mut self.unsent {
+            Unsent::Nothing => return Poll::Ready(Ok(())),
+            Unsent::Bytes(bytes) => ready!(poll_write_all(cx, to, bytes)),
+            Unsent::Pipe(pipe) => ready!(pipe.poll_empty(cx, to)),
+        };
+        self.unsent = Unsent::Nothing;
+        Poll::Ready(flushed.map_err(|_| Broken::Sink))
+    }
+
+    /// Moves one chunk through a flushed lane. The next `body_left` bytes may pass unseen; any
+    /// others go to `admit`, which says how many of them to send. The rest are dropped.
+    #[inline]
+    pub(super) fn poll_move(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &mut TcpStream,
+        to: &mut TcpStream,
+        body_left: u64,
+        admit: impl FnOnce(&[u8]) -> usize,
+    ) -> Poll<Result<Moved, Broken>> {
+        if body_left >= SPLICE_FROM
+            && let Some(pipe) = ready!(Pipe::poll_fill(cx, from, body_left)).map_err(|_| Broken::Source)?
+        {
+            let count = pipe.len();
+            self.counters.spliced.add(count);
+            self.unsent = Unsent::Pipe(pipe);
+            return Poll::Ready(Ok(Moved::Spliced(count)));
+        }
+        with_scratch(|scratch| {
+            let count = ready!(poll_chunk(cx, from, scratch)).map_err(|_| Broken::Source)?;
+            if count == 0 {
+                return Poll::Ready(Ok(Moved::EndOfStream));
+            }
+            let admitted = admit(&scratch[..count]);
+            Poll::Ready(self.send(cx, to, &scratch[..admitted]).map(|()| Moved::Copied))
+        })
+    }
+
+    /// Writes through a flushed lane what fits now, and keeps the rest for the next flush.
+    #[inline]
+    pub(super) fn send(
+        &mut self,
+        cx: &mut Context<'_>,
+        to: &mut TcpStream,
+        mut bytes: &[u8],
+    ) -> Result<(), Broken> {
+        self.counters.copied.add(bytes.len());
+        match poll_write_all(cx, to, &mut bytes) {
+            Poll::Ready(written) => written.map_err(|_| Broken::Sink),
+            Poll::Pending => {
+                self.unsent = Unsent::Bytes(Bytes::copy_from_slice(bytes));
+                Ok(())
+            }
+        }
+    }
+}
+
+#[inline]
+fn poll_write_all(cx: &mut Context<'_>, to: &mut TcpStream, bytes: &mut impl Buf) -> Poll<io::Result<()>> {
+    while bytes.has_remaining() {
+        match ready!(Pin::new(&mut *to).poll_write(cx, bytes.chunk()))? {
+            0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+            written => bytes.advance(written),
+        }
+    }
+    Poll::Ready(Ok(()))
+}

@@ -1,0 +1,108 @@
+//! Moves bytes between clients and the node that the routes name.
+//!
+//! One task per client, on one of the [`Workers`]: `dial` finds it a backend, `link` runs the two
+//! directions, and `connection` ties them to the routes.
+
+mod accept;
+mod capacity;
+mod connection;
+mod dial;
+mod hold;
+mod lane;
+mod link;
+#[cfg_attr(not(target_os = "linux"), path = "no_pipe.rs")]
+mod pipe;
+mod stats;
+mod workers;
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use capacity::{Capacity, DEFAULT_MAX_CLIENTS, raise_file_limit};
+pub use stats::{End, Stats, Traffic};
+pub use workers::Workers;
+
+use crate::routes::{Port, Routing};
+
+#[derive(Clone, Copy, Debug)]
+pub struct RelayConfig {
+    /// How long a client may wait for a master.
+    pub hold_timeout: Duration,
+    /// How long a dial may take before its client counts as held.
+    pub suspect_after: Duration,
+}
+
+/// The clients of one replicated Redis.
+pub struct Relay {
+    shared: Arc<Shared>,
+    acceptors: TaskTracker,
+    stop_accepting: CancellationToken,
+}
+
+struct Shared {
+    config: RelayConfig,
+    routing: Arc<Routing>,
+    workers: Arc<Workers>,
+    counters: stats::Counters,
+    connections: TaskTracker,
+    next_reader: AtomicUsize,
+}
+
+/// Binds an address for [`Relay::serve`].
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    crate::socket::listen(address)
+}
+
+impl Relay {
+    pub fn new(config: RelayConfig, routing: Arc<Routing>, workers: Arc<Workers>) -> Self {
+        let shared = Shared {
+            config,
+            routing,
+            counters: stats::Counters::new(workers.count()),
+            workers,
+            connections: TaskTracker::new(),
+            next_reader: AtomicUsize::new(0),
+        };
+        Self {
+            shared: Arc::new(shared),
+            acceptors: TaskTracker::new(),
+            stop_accepting: CancellationToken::new(),
+        }
+    }
+
+    /// Accepts clients from `listener`, which came from [`listen`], until drained or dropped.
+    pub fn serve(&self, listener: TcpListener, port: Port) -> io::Result<()> {
+        let runtime = self.shared.workers.runtime(accept::WORKER);
+        let _on_its_runtime = runtime.enter();
+        let acceptor = accept::Acceptor::new(listener, port, self.shared.clone())?;
+        self.acceptors.spawn(self.stop_accepting.clone().run_until_cancelled_owned(acceptor.run()));
+        Ok(())
+    }
+
+    /// Stops accepting, closes each client once it is between commands, and waits for the last.
+    /// Blocked clients and subscribers may never get there, so give this a deadline.
+    pub async fn drain(&self) {
+        self.stop_accepting.cancel();
+        self.acceptors.close();
+        self.acceptors.wait().await;
+        self.shared.routing.start_draining();
+        self.shared.connections.close();
+        self.shared.connections.wait().await;
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.shared.counters.snapshot(self.shared.workers.max_clients())
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.stop_accepting.cancel();
+    }
+}

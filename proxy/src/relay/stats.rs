@@ -1,0 +1,149 @@
+//! Counts clients and bytes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use serde::Serialize;
+
+/// Why a client's connection ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    ClientClosed,
+    BackendClosed,
+    /// Its node stopped being the master, or a fit replica.
+    Deposed,
+    GaveUp,
+    HoldTimeout,
+    HoldOverflow,
+    MaxClients,
+    Shutdown,
+}
+
+impl End {
+    const ALL: [Self; 8] = [
+        Self::ClientClosed,
+        Self::BackendClosed,
+        Self::Deposed,
+        Self::GaveUp,
+        Self::HoldTimeout,
+        Self::HoldOverflow,
+        Self::MaxClients,
+        Self::Shutdown,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ClientClosed => "client_closed",
+            Self::BackendClosed => "backend_closed",
+            Self::Deposed => "deposed",
+            Self::GaveUp => "gave_up",
+            Self::HoldTimeout => "hold_timeout",
+            Self::HoldOverflow => "hold_overflow",
+            Self::MaxClients => "max_clients",
+            Self::Shutdown => "shutdown",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Stats {
+    pub open: u64,
+    pub held: u64,
+    pub max: usize,
+    pub accepted: u64,
+    pub dial_failures: u64,
+    /// By [`End::name`].
+    pub closed: BTreeMap<&'static str, u64>,
+    pub requests: Traffic,
+    pub replies: Traffic,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Traffic {
+    pub copied_bytes: u64,
+    pub spliced_bytes: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Counter(AtomicU64);
+
+impl Counter {
+    pub(super) fn add(&self, count: usize) {
+        self.0.fetch_add(count as u64, Relaxed);
+    }
+
+    fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Gauge(Arc<AtomicU64>);
+
+/// Counts as one in its [`Gauge`] until dropped.
+pub(super) struct Counted(Arc<AtomicU64>);
+
+impl Gauge {
+    pub(super) fn enter(&self) -> Counted {
+        self.0.fetch_add(1, Relaxed);
+        Counted(self.0.clone())
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct LaneCounters {
+    pub(super) copied: Counter,
+    pub(super) spliced: Counter,
+}
+
+/// Written for every chunk, so each worker has its own, on its own cache line.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct ByteCounters {
+    pub(super) requests: LaneCounters,
+    pub(super) replies: LaneCounters,
+}
+
+#[derive(Default)]
+pub(super) struct Counters {
+    pub(super) open: Gauge,
+    pub(super) held: Gauge,
+    pub(super) accepted: Counter,
+    pub(super) dial_failures: Counter,
+    pub(super) bytes: Vec<ByteCounters>,
+    closed: [Counter; End::ALL.len()],
+}
+
+impl Counters {
+    pub(super) fn new(workers: usize) -> Self {
+        Self { bytes: (0..workers).map(|_| ByteCounters::default()).collect(), ..Self::default() }
+    }
+
+    pub(super) fn count_end(&self, end: End) {
+        self.closed[end as usize].add(1);
+    }
+
+    pub(super) fn snapshot(&self, max: usize) -> Stats {
+        let traffic = |lane: fn(&ByteCounters) -> &LaneCounters| Traffic {
+            copied_bytes: self.bytes.iter().map(|worker| lane(worker).copied.get()).sum(),
+            spliced_bytes: self.bytes.iter().map(|worker| lane(worker).spliced.get()).sum(),
+        };
+        Stats {
+            open: self.open.0.load(Relaxed),
+            held: self.held.0.load(Relaxed),
+            max,
+            accepted: self.accepted.get(),
+            dial_failures: self.dial_failures.get(),
+            closed: End::ALL.iter().map(|end| (end.name(), self.closed[*end as usize].get())).collect(),
+            requests: traffic(|worker| &worker.requests),
+            replies: traffic(|worker| &worker.replies),
+        }
+    }
+}

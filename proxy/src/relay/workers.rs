@@ -1,0 +1,90 @@
+//! The data threads, and the limits that all their clients share.
+//!
+//! Each thread has a runtime of its own and a client never changes thread, so a request causes
+//! no cross-thread wake-up and buffers need no lock.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::{Capacity, hold, pipe};
+
+pub struct Workers {
+    workers: Vec<Worker>,
+    max_clients: usize,
+    seats: Arc<Semaphore>,
+    pub(super) hold_budget: hold::Budget,
+    _stop_threads: DropGuard,
+}
+
+struct Worker {
+    runtime: Handle,
+    clients: Arc<AtomicUsize>,
+}
+
+/// One client's place under the client limit, on one worker.
+pub(super) struct Seat {
+    pub(super) worker: usize,
+    clients: Arc<AtomicUsize>,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Workers {
+    pub fn start(capacity: Capacity) -> io::Result<Self> {
+        let stop = CancellationToken::new();
+        let stop_threads = stop.clone().drop_guard();
+        let workers = (0..capacity.threads.max(1))
+            .map(|index| Worker::start(index, capacity.pipes_per_thread, stop.clone()))
+            .collect::<io::Result<_>>()?;
+        Ok(Self {
+            workers,
+            max_clients: capacity.max_clients,
+            seats: Arc::new(Semaphore::new(capacity.max_clients.min(Semaphore::MAX_PERMITS))),
+            hold_budget: hold::Budget::default(),
+            _stop_threads: stop_threads,
+        })
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.workers.len()
+    }
+
+    pub(super) fn max_clients(&self) -> usize {
+        self.max_clients
+    }
+
+    pub(super) fn runtime(&self, worker: usize) -> &Handle {
+        &self.workers[worker].runtime
+    }
+
+    /// A seat on the worker with the fewest clients, or `None` at the client limit.
+    pub(super) fn seat(&self) -> Option<Seat> {
+        let permit = self.seats.clone().try_acquire_owned().ok()?;
+        let (index, worker) =
+            self.workers.iter().enumerate().min_by_key(|(_, worker)| worker.clients.load(Relaxed))?;
+        worker.clients.fetch_add(1, Relaxed);
+        Some(Seat { worker: index, clients: worker.clients.clone(), _permit: permit })
+    }
+}
+
+impl Worker {
+    fn start(index: usize, pipes: usize, stop: CancellationToken) -> io::Result<Self> {
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let handle = runtime.handle().clone();
+        std::thread::Builder::new().name(format!("relay-{index}")).spawn(move || {
+            pipe::allow(pipes);
+            runtime.block_on(stop.cancelled());
+        })?;
+        Ok(Self { runtime: handle, clients: Arc::default() })
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.clients.fetch_sub(1, Relaxed);
+    }
+}

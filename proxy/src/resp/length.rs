@@ -1,0 +1,62 @@
+//! The number in a header such as `$5\r\n`, read across any number of chunks.
+
+/// Far above any real length, and low enough that sums of lengths cannot overflow.
+const LIMIT: u64 = 1 << 48;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Length {
+    value: u64,
+    stage: Stage,
+    negative: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Stage {
+    #[default]
+    Start,
+    Digits,
+    LineFeed,
+}
+
+pub(super) enum Parsed {
+    Partial,
+    Length(u64),
+    /// A negative length: a null reply, or an empty command.
+    Null,
+    Malformed,
+}
+
+impl Length {
+    /// Takes the header's bytes from the front of `bytes`.
+    #[inline]
+    pub(super) fn read(&mut self, bytes: &mut &[u8]) -> Parsed {
+        while let Some(&byte) = bytes.split_off_first() {
+            match (self.stage, byte) {
+                (Stage::Start, b'-') if !self.negative => self.negative = true,
+                // Redis refuses "-0" and leading zeros.
+                (Stage::Start, b'0') if self.negative => return Parsed::Malformed,
+                (Stage::Digits, b'0'..=b'9') if self.value == 0 || self.value > LIMIT => {
+                    return Parsed::Malformed;
+                }
+                (Stage::Start | Stage::Digits, b'0'..=b'9') => {
+                    self.value = self.value * 10 + u64::from(byte - b'0');
+                    self.stage = Stage::Digits;
+                }
+                (Stage::Digits, b'\r') => self.stage = Stage::LineFeed,
+                (Stage::LineFeed, b'\n') if self.negative => return Parsed::Null,
+                (Stage::LineFeed, b'\n') => return Parsed::Length(self.value),
+                _ => return Parsed::Malformed,
+            }
+        }
+        Parsed::Partial
+    }
+}
+
+/// Takes up to `left` bytes of a body from the front of `bytes`, and lowers `left` to match.
+#[inline]
+pub(super) fn take_body<'a>(bytes: &mut &'a [u8], left: &mut u64) -> &'a [u8] {
+    let (body, rest) = bytes.split_at((*left).min(bytes.len() as u64) as usize);
+    *left -= body.len() as u64;
+    *bytes = rest;
+    body
+}

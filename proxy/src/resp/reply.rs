@@ -1,0 +1,150 @@
+//! Finds where each RESP2 or RESP3 frame from the server ends.
+//!
+//! One count of outstanding values replaces a stack, so nesting costs no memory.
+
+use super::length::{Length, Parsed, take_body};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Frame {
+    Reply,
+    /// RESP3 data that no command asked for.
+    Push,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Replies {
+    state: State,
+    /// Values that the current frame still needs, counting the one that is passing.
+    values_left: u64,
+    is_push: bool,
+}
+
+#[derive(Debug, Default)]
+enum State {
+    #[default]
+    Type,
+    Line,
+    Header(Counts, Length),
+    /// Bytes left, including the closing CRLF.
+    Body(u64),
+    Lost,
+}
+
+/// What the number in a header counts.
+#[derive(Clone, Copy, Debug)]
+enum Counts {
+    Bytes,
+    Values,
+    Pairs,
+    /// Pairs that describe the value after them, and are no value themselves.
+    Attributes,
+}
+
+impl Replies {
+    /// Takes bytes from the front of `bytes`, up to the end of one frame.
+    #[inline]
+    pub(super) fn next(&mut self, bytes: &mut &[u8]) -> Option<Frame> {
+        while let [first, rest @ ..] = *bytes {
+            let value_ended = match &mut self.state {
+                State::Type => {
+                    *bytes = rest;
+                    self.begin_value(*first);
+                    false
+                }
+                State::Line => {
+                    let end = memchr::memchr(b'\n', bytes);
+                    *bytes = end.map_or(&[], |end| &bytes[end + 1..]);
+                    end.is_some()
+                }
+                State::Header(counts, length) => {
+                    let (counts, parsed) = (*counts, length.read(bytes));
+                    self.apply_header(counts, parsed)
+                }
+                State::Body(left) => {
+                    take_body(bytes, left);
+                    *left == 0
+                }
+                State::Lost => {
+                    *bytes = &[];
+                    false
+                }
+            };
+            if value_ended && let Some(frame) = self.end_value() {
+                return Some(frame);
+            }
+        }
+        None
+    }
+
+    /// How many of the next bytes need not be seen.
+    pub(super) fn body_left(&self) -> u64 {
+        match self.state {
+            State::Body(left) => left,
+            _ => 0,
+        }
+    }
+
+    /// Accounts for `count` bytes, at most [`Self::body_left`], that passed unseen.
+    pub(super) fn skip(&mut self, count: u64) -> Option<Frame> {
+        let State::Body(left) = &mut self.state else { return None };
+        *left -= count;
+        if *left == 0 { self.end_value() } else { None }
+    }
+
+    pub(super) fn is_between(&self) -> bool {
+        matches!(self.state, State::Type) && self.values_left == 0
+    }
+
+    pub(super) fn is_lost(&self) -> bool {
+        matches!(self.state, State::Lost)
+    }
+
+    pub(super) fn give_up(&mut self) {
+        self.state = State::Lost;
+    }
+
+    #[inline]
+    fn begin_value(&mut self, kind: u8) {
+        if self.values_left == 0 {
+            self.values_left = 1;
+            self.is_push = kind == b'>';
+        }
+        self.state = match kind {
+            b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(' => State::Line,
+            b'$' | b'=' | b'!' => State::Header(Counts::Bytes, Length::default()),
+            b'*' | b'~' | b'>' => State::Header(Counts::Values, Length::default()),
+            b'%' => State::Header(Counts::Pairs, Length::default()),
+            b'|' => State::Header(Counts::Attributes, Length::default()),
+            _ => State::Lost,
+        };
+    }
+
+    /// Whether the header ends a value. An aggregate ends here, and its members are owed instead.
+    #[inline]
+    fn apply_header(&mut self, counts: Counts, parsed: Parsed) -> bool {
+        let members = match (parsed, counts) {
+            (Parsed::Partial, _) => return false,
+            (Parsed::Malformed, _) => {
+                self.give_up();
+                return false;
+            }
+            (Parsed::Length(length), Counts::Bytes) => {
+                self.state = State::Body(length + 2);
+                return false;
+            }
+            (Parsed::Null, _) => 0,
+            (Parsed::Length(count), Counts::Values) => count,
+            (Parsed::Length(count), Counts::Pairs) => count * 2,
+            (Parsed::Length(count), Counts::Attributes) => count * 2 + 1,
+        };
+        self.values_left = self.values_left.saturating_add(members);
+        true
+    }
+
+    #[inline]
+    fn end_value(&mut self) -> Option<Frame> {
+        self.state = State::Type;
+        self.values_left -= 1;
+        (self.values_left == 0).then_some(if self.is_push { Frame::Push } else { Frame::Reply })
+    }
+}

@@ -1,0 +1,90 @@
+//! Every TCP option we set, in one place.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+/// The kernel lowers this to `net.core.somaxconn`. All clients reconnect at once after a failover.
+const BACKLOG: i32 = 16_384;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Peer {
+    Client,
+    Backend,
+    Probe,
+}
+
+impl Peer {
+    /// How long the peer's host may stay silent. Linux also applies it to a window that stays
+    /// full, so a client gets long enough to write a huge pipeline before it reads.
+    fn patience(self) -> Duration {
+        Duration::from_secs(match self {
+            Self::Client => 180,
+            Self::Backend => 30,
+            // A new connection finds a healed network sooner than retransmission backoff does.
+            Self::Probe => 3,
+        })
+    }
+}
+
+pub(crate) fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    tune(&socket, Peer::Client)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}
+
+pub(crate) async fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
+    let (stream, _) = listener.accept().await?;
+    // Linux copies the listener's options, which saves five system calls a client.
+    if !cfg!(target_os = "linux") {
+        tune(&SockRef::from(&stream), Peer::Client)?;
+    }
+    Ok(stream)
+}
+
+pub(crate) async fn connect(address: SocketAddr, peer: Peer) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    tune(&SockRef::from(&socket), peer)?;
+    socket.connect(address).await
+}
+
+/// Closes with a reset, so that the kernel drops what it has not delivered yet.
+pub(crate) fn abort(stream: TcpStream) {
+    // This fails only on a socket that is already dead.
+    let _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+}
+
+fn tune(socket: &Socket, peer: Peer) -> io::Result<()> {
+    let third = peer.patience() / 3;
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(third).with_interval(third))?;
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_user_timeout(Some(peer.patience()))?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn both_sides_have_no_delay_keepalive_and_a_user_timeout() {
+        let listener = TcpListener::from_std(listen("127.0.0.1:0".parse().unwrap()).unwrap()).unwrap();
+        let dialled = connect(listener.local_addr().unwrap(), Peer::Backend).await.unwrap();
+        let accepted = accept(&listener).await.unwrap();
+        for (socket, seconds) in [(SockRef::from(&dialled), 30), (SockRef::from(&accepted), 180)] {
+            assert!(socket.tcp_nodelay().unwrap());
+            assert!(socket.keepalive().unwrap());
+            assert_eq!(socket.tcp_keepalive_time().unwrap().as_secs(), seconds / 3);
+            #[cfg(target_os = "linux")]
+            assert_eq!(socket.tcp_user_timeout().unwrap(), Some(Duration::from_secs(seconds)));
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Decides which node is master, or why none is. Pure: the view carries the time.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use super::info::{NodeInfo, Role};
+use super::lineage::{self, Objection};
+use super::observations::Contact;
+use super::view::{Node, View};
+use crate::endpoint::Endpoint;
+use crate::routes::Health;
+
+#[derive(Default)]
+pub struct Election {
+    last: Option<Term>,
+}
+
+struct Term {
+    address: SocketAddr,
+    info: NodeInfo,
+    sitting: bool,
+    confirmed_at: Instant,
+    /// Followed on one Sentinel's word, before a majority has caught up.
+    provisional: bool,
+}
+
+pub type Verdict<'a> = Result<(Node<'a>, Basis), Vacancy>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    Majority { votes: usize, of: usize },
+    Promoted,
+    RecentlyConfirmed,
+    ReplicasFollow,
+    OnlyClaimant,
+    Descendant,
+    Sitting,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Vacancy {
+    Starting,
+    NothingAnswers,
+    NoClaimant,
+    Rivals(SocketAddr, SocketAddr),
+    Barred(SocketAddr, Objection),
+    NoMajority { answering: usize, of: usize },
+    NamedIsAway(Endpoint),
+    NamedIsReplica(SocketAddr),
+    Promoting(SocketAddr),
+}
+
+pub fn health(master: Node<'_>) -> Health {
+    match master.contact {
+        Contact::Answering | Contact::Busy => Health::Serving,
+        Contact::Silent => Health::Suspect,
+        Contact::Connecting | Contact::Unusable(_) | Contact::Refused => Health::Unverified,
+    }
+}
+
+impl Election {
+    pub fn decide<'a>(&mut self, view: &View<'a>) -> Verdict<'a> {
+        let verdict = if view.has_sentinels() { self.by_sentinels(view) } else { self.by_claims(view) };
+        self.remember(view, &verdict);
+        verdict
+    }
+
+    pub fn sitting_address(&self) -> Option<SocketAddr> {
+        self.sitting().map(|term| term.address)
+    }
+
+    fn by_sentinels<'a>(&self, view: &View<'a>) -> Verdict<'a> {
+        let votes = |node| view.votes_for(node).count();
+        let named = view.nodes.iter().copied().find(|node| votes(*node) >= view.majority());
+        let promoted = view.claimants().find(|node| {
+            view.is_flagged_promoted(*node)
+                && votes(*node) < view.majority()
+                && lineage::descendant(view, *node).is_none()
+        });
+        if let Some(node) = promoted.filter(|node| self.is_available(*node)) {
+            self.vet(view, node)?;
+            let inherits = self.is_sitting(node)
+                || (self.last.iter().map(|term| &term.info))
+                    .chain(view.others(node).map(|other| other.info))
+                    .any(|other| node.info.descends_from(&other.history));
+            // Even without the shortcut, whoever the majority still names is on the way out.
+            return if inherits {
+                Ok((node, Basis::Promoted))
+            } else {
+                Err(Vacancy::Promoting(node.address))
+            };
+        }
+        let refusal = match (named, view.majority_choice()) {
+            (Some(node), _) => match self.vet_named(view, node) {
+                Ok(()) => return Ok((node, Basis::Majority { votes: votes(node), of: view.sentinel_count })),
+                Err(vacancy) => Some(vacancy),
+            },
+            (None, Some((endpoint, _))) => Some(Vacancy::NamedIsAway(endpoint.clone())),
+            (None, None) => None,
+        };
+        let no_majority = Vacancy::NoMajority { answering: view.voters.len(), of: view.sentinel_count };
+        let Some((term, node)) = self.sitting().zip(view.claimants().find(|node| self.is_sitting(*node)))
+        else {
+            return Err(refusal.unwrap_or(no_majority));
+        };
+        let recently_confirmed = view.now.duration_since(term.confirmed_at) < view.down_after;
+        if let Some(refusal) = refusal.filter(|_| !(term.provisional && recently_confirmed)) {
+            return Err(refusal);
+        }
+        self.vet(view, node)?;
+        match (recently_confirmed, view.all_follow(node)) {
+            (true, _) => Ok((node, Basis::RecentlyConfirmed)),
+            (false, true) => Ok((node, Basis::ReplicasFollow)),
+            (false, false) => Err(no_majority),
+        }
+    }
+
+    fn by_claims<'a>(&self, view: &View<'a>) -> Verdict<'a> {
+        let credible: Vec<_> = view.claimants().filter(|node| self.vet(view, *node).is_ok()).collect();
+        let recent: Vec<_> = credible.iter().copied().filter(|node| view.is_recent(*node)).collect();
+        let sitting = credible.iter().copied().find(|node| self.is_sitting(*node));
+        match (sitting, recent.as_slice()) {
+            (Some(node), _) if credible.len() == 1 => Ok((node, sole_basis(view, node))),
+            // A silent master keeps its connections until there is somewhere better to go.
+            (Some(node), _)
+                if view.is_recent(node) || !recent.iter().any(|rival| rival.contact.is_alive()) =>
+            {
+                Ok((node, Basis::Sitting))
+            }
+            (_, [node]) if node.contact.is_alive() => Ok((*node, sole_basis(view, *node))),
+            (_, [first, second, ..]) => Err(Vacancy::Rivals(first.address, second.address)),
+            _ => {
+                view.claimants()
+                    .filter(|node| node.contact.is_alive())
+                    .try_for_each(|node| self.vet(view, node))?;
+                let any_alive = view.nodes.iter().any(|node| node.contact.is_alive());
+                Err(if any_alive { Vacancy::NoClaimant } else { Vacancy::NothingAnswers })
+            }
+        }
+    }
+
+    fn vet_named<'a>(&self, view: &View<'a>, node: Node<'a>) -> Result<(), Vacancy> {
+        if !self.is_available(node) {
+            return Err(Vacancy::NamedIsAway(Endpoint::Address(node.address)));
+        }
+        if node.info.role != Role::Master {
+            return Err(Vacancy::NamedIsReplica(node.address));
+        }
+        self.vet(view, node)
+    }
+
+    fn vet<'a>(&self, view: &View<'a>, node: Node<'a>) -> Result<(), Vacancy> {
+        match lineage::objection(view, node, self.last.as_ref().map(|term| &term.info)) {
+            Some(objection) => Err(Vacancy::Barred(node.address, objection)),
+            None => Ok(()),
+        }
+    }
+
+    /// Taking office needs an answer. Staying in it only needs not to be known dead.
+    fn is_available(&self, node: Node<'_>) -> bool {
+        node.contact.is_alive() || (self.is_sitting(node) && *node.contact != Contact::Refused)
+    }
+
+    fn is_sitting(&self, node: Node<'_>) -> bool {
+        self.sitting().is_some_and(|term| node.is(&term.info.run_id))
+    }
+
+    fn sitting(&self) -> Option<&Term> {
+        self.last.as_ref().filter(|term| term.sitting)
+    }
+
+    fn remember<'a>(&mut self, view: &View<'a>, verdict: &Verdict<'a>) {
+        let Ok((node, basis)) = verdict else {
+            self.last.iter_mut().for_each(|term| term.sitting = false);
+            return;
+        };
+        let earlier = self.sitting().filter(|term| node.is(&term.info.run_id));
+        let (confirmed_at, provisional) = match (basis, earlier) {
+            (Basis::Majority { .. }, _) => {
+                (view.votes_for(*node).map(|voter| voter.at).min().unwrap_or(view.now), false)
+            }
+            (Basis::Promoted, _) => (view.now, true),
+            (_, Some(term)) => (term.confirmed_at, term.provisional),
+            (_, None) => (view.now, false),
+        };
+        self.last = Some(Term {
+            address: node.address,
+            info: node.info.clone(),
+            sitting: true,
+            confirmed_at,
+            provisional,
+        });
+    }
+}
+
+fn sole_basis<'a>(view: &View<'a>, node: Node<'a>) -> Basis {
+    let has_ancestor = view.claimants().any(|other| node.info.descends_from(&other.info.history));
+    if has_ancestor { Basis::Descendant } else { Basis::OnlyClaimant }
+}
+
+impl fmt::Display for Basis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Majority { votes, of } => return write!(f, "{votes} of {of} Sentinels name it"),
+            Self::Promoted => "a Sentinel promoted it, and it continues the old master's history",
+            Self::RecentlyConfirmed => "Sentinel confirmed it within down-after",
+            Self::ReplicasFollow => "no majority of Sentinels confirms it, but every replica follows it",
+            Self::OnlyClaimant => "it is the only credible node that says role:master",
+            Self::Descendant => "it was promoted from the history of the other node that says role:master",
+            Self::Sitting => "it was master first, and no other claimant was promoted from its history",
+        })
+    }
+}
+
+impl fmt::Display for Vacancy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Starting => write!(f, "the first probes are under way"),
+            Self::NothingAnswers => write!(f, "no backend gives a usable answer"),
+            Self::NoClaimant => write!(f, "no backend that answers says role:master"),
+            Self::Rivals(first, second) => write!(
+                f,
+                "{first} and {second} both say role:master and neither was promoted from the other; demote one with REPLICAOF"
+            ),
+            Self::Barred(address, objection) => write!(f, "{address} says role:master but {objection}"),
+            Self::NoMajority { answering, of } => {
+                write!(f, "no majority of the {of} Sentinels names one master; {answering} of them answer")
+            }
+            Self::NamedIsAway(endpoint) => {
+                write!(f, "the Sentinels name {endpoint}, which gives no usable answer")
+            }
+            Self::NamedIsReplica(address) => {
+                write!(f, "the Sentinels name {address}, which says it is a replica")
+            }
+            Self::Promoting(address) => {
+                write!(f, "a Sentinel is promoting {address}; waiting for a majority to name it")
+            }
+        }
+    }
+}

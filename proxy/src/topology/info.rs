@@ -1,0 +1,184 @@
+//! What a Redis server says about itself in INFO.
+
+use crate::endpoint::Endpoint;
+use crate::problem::Problem;
+use crate::routes::RunId;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeInfo {
+    pub run_id: RunId,
+    pub version: String,
+    pub role: Role,
+    pub loading: bool,
+    pub history: History,
+    /// Where its history branched off another.
+    pub fork: Option<History>,
+    /// Tells a promoted replica from a server that booted as master. Since Redis 7, both have a fork.
+    pub was_replica: bool,
+}
+
+/// A point in a replication stream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct History {
+    pub id: String,
+    pub offset: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Role {
+    Master,
+    Replica { of: Option<Endpoint>, link: Link },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    Up,
+    /// It was up earlier in this run.
+    Lost,
+    NeverUp,
+}
+
+/// What holds for as long as one connection does.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    run_id: RunId,
+    version: String,
+    /// `None` before Redis 7, which does not count what it replicated.
+    has_replicated: Option<bool>,
+}
+
+/// Redis 6.2 reports a link that was never up as down since 1970.
+const SINCE_THE_EPOCH: u64 = 1_000_000_000;
+
+impl Identity {
+    /// From the server and stats sections.
+    pub fn parse(info: &str) -> Result<Self, Problem> {
+        match field(info, "redis_mode").or_else(|| field(info, "server_mode")) {
+            Some("cluster") => return Err(Problem::ClusterMode),
+            Some("sentinel") => return Err(Problem::IsSentinel),
+            _ => {}
+        }
+        let version = match word(info, "valkey_version") {
+            Some(version) => format!("valkey {version}"),
+            None => format!("redis {}", word(info, "redis_version").ok_or(Problem::NotRedis)?),
+        };
+        let has_replicated = number(info, "total_net_repl_input_bytes").map(|bytes| bytes > 0);
+        Ok(Self { run_id: word(info, "run_id").ok_or(Problem::NotRedis)?.into(), version, has_replicated })
+    }
+
+    /// Adds the replication and persistence sections.
+    pub fn describe(&self, info: &str) -> Option<NodeInfo> {
+        let role = match field(info, "role")? {
+            "master" => Role::Master,
+            "slave" | "replica" => parse_replica(info)?,
+            _ => return None,
+        };
+        let history =
+            History { id: word(info, "master_replid")?.into(), offset: number(info, "master_repl_offset")? };
+        let fork = word(info, "master_replid2")
+            .zip(number(info, "second_repl_offset"))
+            .map(|(id, first_new_byte)| History { id: id.into(), offset: first_new_byte.saturating_sub(1) });
+        Some(NodeInfo {
+            run_id: self.run_id.clone(),
+            version: self.version.clone(),
+            loading: field(info, "loading")? != "0",
+            was_replica: role != Role::Master || self.has_replicated.unwrap_or(fork.is_some()),
+            role,
+            history,
+            fork,
+        })
+    }
+}
+
+fn parse_replica(info: &str) -> Option<Role> {
+    let link = match (field(info, "master_link_status")?, number(info, "master_link_down_since_seconds")) {
+        ("up", _) => Link::Up,
+        (_, Some(..SINCE_THE_EPOCH)) => Link::Lost,
+        _ => Link::NeverUp,
+    };
+    Some(Role::Replica {
+        of: Endpoint::new(field(info, "master_host")?, field(info, "master_port")?).ok(),
+        link,
+    })
+}
+
+pub fn field<'a>(info: &'a str, name: &str) -> Option<&'a str> {
+    info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+}
+
+fn number(info: &str, name: &str) -> Option<u64> {
+    field(info, name)?.parse().ok()
+}
+
+/// A value that is safe to print.
+fn word<'a>(info: &'a str, name: &str) -> Option<&'a str> {
+    field(info, name)
+        .filter(|value| (1..=64).contains(&value.len()) && value.bytes().all(|byte| byte.is_ascii_graphic()))
+}
+
+impl NodeInfo {
+    pub fn link(&self) -> Option<Link> {
+        match self.role {
+            Role::Master => None,
+            Role::Replica { link, .. } => Some(link),
+        }
+    }
+
+    pub fn follows(&self, master: &Self) -> bool {
+        self.link() == Some(Link::Up) && self.history.id == master.history.id
+    }
+
+    pub fn forked_from(&self, history: &History) -> bool {
+        self.fork.as_ref().is_some_and(|fork| fork.id == history.id)
+    }
+
+    /// Whether it was promoted out of that history.
+    pub fn descends_from(&self, history: &History) -> bool {
+        self.was_replica && self.forked_from(history)
+    }
+
+    /// Whether it has every write up to that point.
+    pub fn continues(&self, history: &History) -> bool {
+        self.history.id == history.id
+            || self.fork.as_ref().is_some_and(|fork| fork.id == history.id && fork.offset >= history.offset)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SERVER: &str = "# Server\r\nredis_version:7.0.12\r\nredis_mode:standalone\r\nrun_id:abc\r\n";
+    const FORKED: &str = "role:master\r\nmaster_replid:b\r\nmaster_replid2:a\r\nmaster_repl_offset:9\r\nsecond_repl_offset:6\r\nasync_loading:1\r\nloading:0\r\n";
+
+    #[test]
+    fn a_fork_means_promotion_only_if_the_server_has_replicated() {
+        for (stats, promoted) in
+            [("total_net_repl_input_bytes:0", false), ("total_net_repl_input_bytes:88", true), ("", true)]
+        {
+            let node = Identity::parse(&format!("{SERVER}{stats}")).unwrap().describe(FORKED).unwrap();
+            assert_eq!(node.fork, Some(History { id: "a".into(), offset: 5 }));
+            assert_eq!((node.was_replica, node.loading), (promoted, false), "{stats}");
+        }
+    }
+
+    #[test]
+    fn a_link_that_was_never_up_is_not_lost() {
+        for (since, link) in [("3", Link::Lost), ("-1", Link::NeverUp), ("1798182000", Link::NeverUp)] {
+            let info = format!(
+                "role:slave\r\nmaster_host:::1\r\nmaster_port:6379\r\nmaster_link_status:down\r\nmaster_link_down_since_seconds:{since}\r\n{FORKED}"
+            );
+            let role = Identity::parse(SERVER).unwrap().describe(&info).unwrap().role;
+            assert_eq!(role, Role::Replica { of: "[::1]:6379".parse().ok(), link });
+        }
+    }
+
+    #[test]
+    fn a_missing_field_is_never_guessed() {
+        let identity = Identity::parse(SERVER).unwrap();
+        for needed in ["role:", "master_replid:", "master_repl_offset:", "\nloading:"] {
+            assert_eq!(identity.describe(&FORKED.replace(needed, "x:")), None, "{needed}");
+        }
+        assert_eq!(Identity::parse("redis_version:7\r\nrun_id:\x1b[2J").err(), Some(Problem::NotRedis));
+    }
+}

@@ -1,0 +1,136 @@
+//! Logs each change of status once, and keeps the totals.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use tracing::{error, info, warn};
+
+use super::{MasterStatus, Status};
+use crate::routes::{Health, RunId};
+
+pub struct Journal {
+    master: Option<MasterStatus>,
+    /// The latest master, even if it has been deposed since.
+    last_master: Option<(RunId, SocketAddr)>,
+    vacancy: String,
+    /// What was last said about each server, kept until it answers properly.
+    problems: BTreeMap<String, String>,
+    contacts: BTreeMap<SocketAddr, bool>,
+    changes: u64,
+    outage_since: Option<Instant>,
+    past_outages: Duration,
+    has_served: bool,
+}
+
+impl Journal {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            master: None,
+            last_master: None,
+            vacancy: String::new(),
+            problems: BTreeMap::new(),
+            contacts: BTreeMap::new(),
+            changes: 0,
+            outage_since: Some(now),
+            past_outages: Duration::ZERO,
+            has_served: false,
+        }
+    }
+
+    pub fn record(&mut self, status: &mut Status, now: Instant) {
+        if status.settled {
+            self.log_problems(status);
+            self.log_contacts(status);
+            self.log_master(status, now);
+        }
+        if status.is_serving() {
+            self.has_served = true;
+            self.past_outages += self.outage_since.take().map_or(Duration::ZERO, |since| now - since);
+        } else {
+            self.outage_since.get_or_insert(now);
+        }
+        let outage = self.outage(now);
+        status.master_changes = self.changes;
+        status.has_served = self.has_served;
+        status.seconds_without_master = outage.as_secs_f64();
+        status.total_seconds_without_master = (self.past_outages + outage).as_secs_f64();
+    }
+
+    fn outage(&self, now: Instant) -> Duration {
+        self.outage_since.map_or(Duration::ZERO, |since| now - since)
+    }
+
+    fn log_master(&mut self, status: &Status, now: Instant) {
+        let reason = status.reason.as_str();
+        let outage_ms = self.outage(now).as_millis() as u64;
+        let before = std::mem::replace(&mut self.master, status.master.clone());
+        let Some(master) = &status.master else {
+            if before.is_some() || self.vacancy != reason {
+                warn!(reason, "no master; clients are held");
+                self.vacancy = reason.into();
+            }
+            return;
+        };
+        let address = master.address;
+        let last = self.last_master.replace((master.run_id.clone(), address));
+        match (last, before.map(|before| before.health), master.health) {
+            (None, ..) => info!(master = %address, reason, "master found"),
+            (Some((run_id, previous)), ..) if run_id != master.run_id => {
+                self.changes += 1;
+                info!(master = %address, %previous, reason, outage_ms, "master changed");
+            }
+            (_, None | Some(Health::Suspect), Health::Serving | Health::Unverified) => {
+                info!(master = %address, reason, outage_ms, "master is back");
+            }
+            (_, Some(Health::Serving | Health::Unverified), Health::Suspect) => {
+                warn!(master = %address, "master is silent; new commands are held");
+            }
+            _ => {}
+        }
+    }
+
+    fn log_problems(&mut self, status: &Status) {
+        let contacts = contacts(status);
+        // A server that is retried passes through other states, and that must not repeat the message.
+        self.problems.retain(|server, _| {
+            status.problems.iter().any(|problem| problem.servers.contains(server))
+                || contacts
+                    .iter()
+                    .any(|(address, contact)| *contact != "up" && address.to_string() == *server)
+        });
+        for problem in &status.problems {
+            let mut servers = problem.servers.clone();
+            servers.retain(|server| {
+                self.problems.insert(server.clone(), problem.message.clone()).as_ref()
+                    != Some(&problem.message)
+            });
+            if !servers.is_empty() {
+                error!("cannot use {}: {}", servers.join(", "), problem.message);
+            }
+        }
+    }
+
+    fn log_contacts(&mut self, status: &Status) {
+        let before = std::mem::take(&mut self.contacts);
+        for (server, contact) in contacts(status) {
+            let was_reachable = before.get(&server).copied().unwrap_or(true);
+            let reachable = match contact {
+                "up" => true,
+                "silent" | "refused" => false,
+                _ => was_reachable,
+            };
+            match (was_reachable, reachable) {
+                (true, false) => warn!(%server, contact, "server does not answer"),
+                (false, true) => info!(%server, "server answers again"),
+                _ => {}
+            }
+            self.contacts.insert(server, reachable);
+        }
+    }
+}
+
+fn contacts(status: &Status) -> Vec<(SocketAddr, &'static str)> {
+    let nodes = status.nodes.iter().map(|node| (node.address, node.contact));
+    nodes.chain(status.sentinels.iter().map(|sentinel| (sentinel.address, sentinel.contact))).collect()
+}

@@ -1,0 +1,103 @@
+//! Reasons not to believe a node that says `role:master`, whoever names it.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::info::{Link, NodeInfo};
+use super::observations::Contact;
+use super::view::{Node, View};
+
+/// How long a new claimant waits for a silent replica that may hold more. Without a bound, one
+/// dead replica would keep a restarted master out for good.
+const WAIT_FOR_SILENT_REPLICA: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Objection {
+    Loading,
+    Superseded { by: SocketAddr },
+    LacksWrites { held_by: SocketAddr },
+    MayLackWrites { silent: SocketAddr },
+}
+
+/// `last_master` is the node that this proxy last routed to, as it last was.
+pub fn objection<'a>(
+    view: &View<'a>,
+    claimant: Node<'a>,
+    last_master: Option<&NodeInfo>,
+) -> Option<Objection> {
+    if claimant.info.loading {
+        return Some(Objection::Loading);
+    }
+    if let Some(descendant) = descendant(view, claimant) {
+        return Some(Objection::Superseded { by: descendant.address });
+    }
+    if last_master.is_some_and(|last| claimant.is(&last.run_id)) {
+        return None;
+    }
+    lost_writes(view, claimant, last_master)
+}
+
+pub fn descendant<'a>(view: &View<'a>, claimant: Node<'a>) -> Option<Node<'a>> {
+    // A descendant may have taken writes before it died, so its claim stands until Sentinel,
+    // or whoever attaches a replica, settles on the ancestor again.
+    let reinstated = view.has_sentinels() || has_follower(view, claimant);
+    view.others(claimant).find(|other| {
+        other.info.link().is_none()
+            && other.info.descends_from(&claimant.info.history)
+            && (view.is_recent(*other) || !reinstated)
+    })
+}
+
+fn lost_writes<'a>(view: &View<'a>, claimant: Node<'a>, last_master: Option<&NodeInfo>) -> Option<Objection> {
+    let waits_for_silent = view.now.duration_since(claimant.known_since) < WAIT_FOR_SILENT_REPLICA;
+    let rebooted = !claimant.info.was_replica && view.is_new_to_sentinel(claimant);
+    let holder = view.others(claimant).find(|replica| {
+        let Some(link) = replica.info.link() else { return false };
+        let history = &replica.info.history;
+        let is_there =
+            replica.contact.is_alive() || (waits_for_silent && *replica.contact != Contact::Refused);
+        // One that is loading has thrown its data away, or has yet to say what it has.
+        let holds_data = !replica.info.loading && (history.offset > 0 || link != Link::NeverUp);
+        // Promoting a replica that was a little behind is an ordinary failover.
+        let carried_on = claimant.info.continues(history) || claimant.info.descends_from(history);
+        // Any replica that is still syncing has some old history. Only the current one matters.
+        let is_current = rebooted
+            || last_master.map_or(link == Link::Lost && !has_follower(view, claimant), |last| {
+                last.history.id == history.id
+            });
+        is_there && holds_data && !carried_on && is_current
+    });
+    if let Some(holder) = holder {
+        return Some(Objection::LacksWrites { held_by: holder.address });
+    }
+    let mut unheard = view.observations.nodes.iter().filter(|(_, node)| {
+        node.last.is_none()
+            && matches!(node.contact, Contact::Silent | Contact::Unusable(_))
+            && rebooted
+            && waits_for_silent
+    });
+    unheard.next().map(|(address, _)| Objection::MayLackWrites { silent: *address })
+}
+
+fn has_follower<'a>(view: &View<'a>, master: Node<'a>) -> bool {
+    view.others(master).any(|other| other.contact.is_alive() && other.info.follows(master.info))
+}
+
+impl fmt::Display for Objection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Loading => write!(f, "is loading its data"),
+            Self::Superseded { by } => write!(f, "was replaced by {by}, which was promoted from its history"),
+            Self::LacksWrites { held_by } => {
+                write!(
+                    f,
+                    "lacks writes that the replica {held_by} holds; promote that replica, or let it resync"
+                )
+            }
+            Self::MayLackWrites { silent } => {
+                write!(f, "has restarted, and {silent}, which may hold more, does not answer")
+            }
+        }
+    }
+}

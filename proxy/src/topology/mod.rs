@@ -1,0 +1,41 @@
+//! Who is master.
+//!
+//! `probe` and `resolve` do the I/O and `monitor` gathers what they see into `observations`.
+//! From there on everything is pure: `election` picks the master, `readers` the fit replicas, and
+//! `status` describes both.
+
+mod election;
+mod info;
+mod journal;
+mod lineage;
+mod monitor;
+mod observations;
+mod probe;
+mod readers;
+mod resolve;
+mod sentinel;
+mod status;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use std::time::Duration;
+
+pub use monitor::Monitor;
+pub use status::{MasterStatus, NodeStatus, ProblemStatus, SentinelStatus, Status};
+
+use crate::endpoint::Endpoint;
+use crate::login::Login;
+
+#[derive(Clone, Debug)]
+pub struct TopologyConfig {
+    pub backends: Vec<Endpoint>,
+    pub sentinels: Vec<Endpoint>,
+    pub master_name: String,
+    pub login: Option<Login>,
+    pub sentinel_login: Option<Login>,
+    /// How long a probe may go unanswered before its server counts as silent.
+    pub suspect_after: Duration,
+    /// How far behind the master a replica may be and still get readers.
+    pub max_replica_lag: Duration,
+}

@@ -1,0 +1,244 @@
+//! Everything the probes and DNS have reported, and from that, what to watch.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::info::NodeInfo;
+use super::sentinel::SentinelInfo;
+use crate::endpoint::Endpoint;
+use crate::problem::Problem;
+
+/// Of each kind. Far more than any real deployment, so that a wrong DNS answer cannot swamp us.
+const MOST_SERVERS: usize = 64;
+/// With this many Sentinels listed, the list is taken as complete.
+const COMPLETE_SENTINEL_LIST: usize = 3;
+
+/// How the latest probe went, from most to least reassuring.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Contact {
+    Answering,
+    /// The process we know is alive, but runs a script and will not say more.
+    Busy,
+    Connecting,
+    Silent,
+    Unusable(Problem),
+    /// Nothing listens there.
+    Refused,
+}
+
+#[derive(Clone, Debug)]
+pub enum Sighting<T> {
+    Answer(T, Duration),
+    Trouble(Contact),
+}
+
+#[derive(Clone, Debug)]
+pub struct Observed<T> {
+    pub contact: Contact,
+    /// Outlives the contact: what a silent server last said is still evidence.
+    pub last: Option<Answer<T>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Answer<T> {
+    pub info: T,
+    pub at: Instant,
+    pub latency: Duration,
+    /// When this run of the server first answered.
+    pub known_since: Instant,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Lookup {
+    /// The last good answer. A failure never takes addresses away.
+    pub addresses: Vec<SocketAddr>,
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Observations {
+    pub listed_backends: BTreeSet<Endpoint>,
+    pub listed_sentinels: BTreeSet<Endpoint>,
+    pub nodes: BTreeMap<SocketAddr, Observed<NodeInfo>>,
+    pub sentinels: BTreeMap<SocketAddr, Observed<SentinelInfo>>,
+    pub lookups: BTreeMap<Endpoint, Lookup>,
+    learned_backends: BTreeSet<Endpoint>,
+    learned_sentinels: BTreeSet<Endpoint>,
+}
+
+impl Contact {
+    pub fn is_alive(&self) -> bool {
+        matches!(self, Self::Answering | Self::Busy)
+    }
+}
+
+impl<T> Default for Observed<T> {
+    fn default() -> Self {
+        Self { contact: Contact::Connecting, last: None }
+    }
+}
+
+impl<T> Observed<T> {
+    pub fn info(&self) -> Option<&T> {
+        self.last.as_ref().map(|answer| &answer.info)
+    }
+
+    /// The answer, if it is the latest word.
+    pub fn current(&self) -> Option<&Answer<T>> {
+        self.last.as_ref().filter(|_| self.contact == Contact::Answering)
+    }
+}
+
+impl Observations {
+    pub fn new(backends: &[Endpoint], sentinels: &[Endpoint]) -> Self {
+        Self {
+            listed_backends: backends.iter().cloned().collect(),
+            listed_sentinels: sentinels.iter().cloned().collect(),
+            ..Self::default()
+        }
+    }
+
+    /// Returns whether the node changed in a way that the others may have a view on.
+    pub fn see_node(&mut self, address: SocketAddr, sighting: Sighting<NodeInfo>, now: Instant) -> bool {
+        let Some(node) = self.nodes.get_mut(&address) else { return false };
+        match sighting {
+            Sighting::Trouble(contact) => {
+                node.contact = contact;
+                false
+            }
+            Sighting::Answer(mut info, latency) => {
+                let earlier = node.last.take().filter(|earlier| earlier.info.run_id == info.run_id);
+                let changed = earlier.as_ref().is_none_or(|earlier| earlier.info.role != info.role);
+                info.was_replica |= earlier.as_ref().is_some_and(|earlier| earlier.info.was_replica);
+                let known_since = earlier.map_or(now, |earlier| earlier.known_since);
+                *node = Observed {
+                    contact: Contact::Answering,
+                    last: Some(Answer { info, at: now, latency, known_since }),
+                };
+                changed
+            }
+        }
+    }
+
+    /// Returns whether the Sentinel changed its mind about the master.
+    pub fn see_sentinel(
+        &mut self,
+        address: SocketAddr,
+        sighting: Sighting<SentinelInfo>,
+        now: Instant,
+    ) -> bool {
+        let Some(sentinel) = self.sentinels.get_mut(&address) else { return false };
+        match sighting {
+            Sighting::Trouble(contact) => {
+                sentinel.contact = contact;
+                false
+            }
+            Sighting::Answer(info, latency) => {
+                let changed = sentinel.info().is_none_or(|earlier| *earlier != info);
+                let answer = Answer { info, at: now, latency, known_since: now };
+                *sentinel = Observed { contact: Contact::Answering, last: Some(answer) };
+                changed
+            }
+        }
+    }
+
+    pub fn see_lookup(&mut self, name: &Endpoint, result: Result<Vec<SocketAddr>, String>) {
+        match (self.lookups.get_mut(name), result) {
+            (None, _) => {}
+            (Some(lookup), Ok(addresses)) => *lookup = Lookup { addresses, error: None },
+            (Some(lookup), Err(error)) => lookup.error = Some(error),
+        }
+    }
+
+    /// Makes the three maps hold exactly what should be watched now. The master is watched even
+    /// if its name stops listing it, since routing must not depend on DNS.
+    pub fn update_watch_list(&mut self, master: Option<SocketAddr>) {
+        self.learn_from_sentinels();
+        let backends = self.listed_backends.iter().chain(&self.learned_backends);
+        let sentinels = self.listed_sentinels.iter().chain(&self.learned_sentinels);
+        let names = backends
+            .clone()
+            .chain(sentinels.clone())
+            .filter(|endpoint| matches!(endpoint, Endpoint::Name(..)));
+        keep_exactly(&mut self.lookups, names.cloned());
+        let nodes: Vec<_> =
+            master.into_iter().chain(backends.flat_map(|name| self.addresses(name)).copied()).collect();
+        let sentinels: Vec<_> = sentinels.flat_map(|name| self.addresses(name)).copied().collect();
+        keep_exactly(&mut self.nodes, nodes);
+        keep_exactly(&mut self.sentinels, sentinels);
+    }
+
+    pub fn addresses<'a>(&'a self, endpoint: &'a Endpoint) -> &'a [SocketAddr] {
+        match endpoint {
+            Endpoint::Address(address) => std::slice::from_ref(address),
+            name => self.lookups.get(name).map_or(&[], |lookup| &lookup.addresses),
+        }
+    }
+
+    /// How many Sentinels a majority is counted over, reachable or not.
+    pub fn sentinel_count(&self) -> usize {
+        let reports = || self.sentinels.values().filter_map(Observed::info);
+        let seen = reports().map(|info| &info.id).collect::<BTreeSet<_>>().len();
+        let known_to_peers =
+            reports().map(|info| info.peers.len() + 1).max().filter(|_| !self.has_complete_list());
+        self.listed_sentinels.len().max(seen).max(known_to_peers.unwrap_or(0))
+    }
+
+    /// Whether every name and server has given an answer of some kind.
+    pub fn is_complete(&self) -> bool {
+        let nodes = self.nodes.values().map(|node| &node.contact);
+        let mut contacts = nodes.chain(self.sentinels.values().map(|sentinel| &sentinel.contact));
+        self.lookups.values().all(|lookup| *lookup != Lookup::default())
+            && contacts.all(|contact| !matches!(contact, Contact::Connecting | Contact::Silent))
+    }
+
+    /// Sentinels never forget a dead peer, so their own count can put a majority out of reach.
+    /// A full list from the user is the better electorate.
+    fn has_complete_list(&self) -> bool {
+        let addresses = self.listed_sentinels.iter().flat_map(|endpoint| self.addresses(endpoint));
+        let seen: BTreeSet<_> =
+            addresses.filter_map(|address| Some(&self.sentinels.get(address)?.info()?.id)).collect();
+        self.listed_sentinels.len().max(seen.len()) >= COMPLETE_SENTINEL_LIST
+    }
+
+    fn learn_from_sentinels(&mut self) {
+        let reports: Vec<_> = self
+            .sentinels
+            .iter()
+            .filter_map(|(address, seen)| Some((address, &seen.current()?.info)))
+            .collect();
+        if reports.is_empty() {
+            return;
+        }
+        self.learned_backends = reports
+            .iter()
+            .flat_map(|(_, info)| info.members.iter().map(|member| &member.endpoint).chain([&info.names]))
+            .cloned()
+            .collect();
+        let complete = self.has_complete_list();
+        // A Sentinel does not list itself, and the last one alive must not be forgotten for that.
+        let alive = self
+            .learned_sentinels
+            .iter()
+            .filter(|endpoint| reports.iter().any(|(address, _)| self.addresses(endpoint).contains(address)));
+        self.learned_sentinels = reports
+            .iter()
+            .flat_map(|(_, info)| &info.peers)
+            .chain(alive)
+            .filter(|_| !complete)
+            .cloned()
+            .collect();
+    }
+}
+
+/// Earlier keys win when there are too many.
+fn keep_exactly<K: Ord, V: Default>(map: &mut BTreeMap<K, V>, keys: impl IntoIterator<Item = K>) {
+    let mut old = std::mem::take(map);
+    for key in keys {
+        if map.len() < MOST_SERVERS && !map.contains_key(&key) {
+            let value = old.remove(&key).unwrap_or_default();
+            map.insert(key, value);
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! Asks one server the same question again and again, on a connection that stays open.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{mpsc, watch};
+use tokio::time::{sleep, timeout};
+
+use super::TopologyConfig;
+use super::info::{Identity, NodeInfo};
+use super::monitor::Event;
+use super::observations::{Contact, Sighting};
+use super::sentinel::SentinelInfo;
+use crate::control::{Control, ControlError, Reply, text};
+use crate::login::Login;
+use crate::problem::{Problem, Server};
+
+const INTERVAL_IN_DOUBT: Duration = Duration::from_millis(20);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// Longer than the five seconds after which a script makes Redis answer BUSY. Only this
+/// connection can tell us that the busy process is the one we know.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
+/// A misconfiguration will not mend in milliseconds, and each bad login fills the ACL log.
+const PAUSE_AFTER_PROBLEM: Duration = Duration::from_secs(1);
+
+/// Sending any value makes every probe ask again at once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    Steady,
+    InDoubt,
+}
+
+/// A kind of server, and how to question it. One value lasts for one connection.
+pub trait Question: Default + Send {
+    type Info: Send;
+    const SERVER: Server;
+    const INTERVAL: Duration;
+
+    fn login(config: &TopologyConfig) -> Option<&Login>;
+    fn event(address: SocketAddr, sighting: Sighting<Self::Info>) -> Event;
+    fn ask(
+        &mut self,
+        control: &mut Control,
+        config: &TopologyConfig,
+    ) -> impl Future<Output = Result<Self::Info, ControlError>> + Send;
+}
+
+#[derive(Default)]
+pub struct AskNode(Option<Identity>);
+
+#[derive(Default)]
+pub struct AskSentinel;
+
+pub struct Probe {
+    pub address: SocketAddr,
+    pub config: Arc<TopologyConfig>,
+    pub events: mpsc::Sender<Event>,
+    pub pace: watch::Receiver<Pace>,
+}
+
+/// How far one connection got.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Progress {
+    None,
+    Connected,
+    Answered,
+}
+
+impl Probe {
+    pub async fn run<Q: Question>(mut self) {
+        let mut ever_answered = false;
+        let mut hang_ups = 0_u8;
+        loop {
+            let (started, mut progress) = (Instant::now(), Progress::None);
+            let error = self.converse::<Q>(&mut progress).await;
+            ever_answered |= progress == Progress::Answered;
+            let hung_up = matches!(error, ControlError::Closed) && progress < Progress::Answered;
+            hang_ups = if hung_up { hang_ups.saturating_add(1) } else { 0 };
+            let contact = match error {
+                ControlError::Problem(problem) => Contact::Unusable(problem),
+                // Once or twice is a server that is dying, or that Sentinel is reconfiguring.
+                ControlError::Closed if hang_ups > 5 && !ever_answered => Contact::Unusable(Problem::HangsUp),
+                ControlError::Closed | ControlError::Busy => Contact::Connecting,
+                ControlError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                    Contact::Refused
+                }
+                ControlError::Io(_) if progress == Progress::Connected && !ever_answered => {
+                    Contact::Unusable(Problem::NeverAnswers)
+                }
+                ControlError::Io(_) => Contact::Silent,
+            };
+            self.report::<Q>(Sighting::Trouble(contact.clone())).await;
+            match contact {
+                Contact::Unusable(_) => sleep(PAUSE_AFTER_PROBLEM).await,
+                // Sentinel kills every client of a node that it promotes: that is our cue to look.
+                _ if progress == Progress::Answered && started.elapsed() > INTERVAL_IN_DOUBT => {}
+                _ => self.pause::<Q>().await,
+            }
+        }
+    }
+
+    /// Runs one connection to its end.
+    async fn converse<Q: Question>(&mut self, progress: &mut Progress) -> ControlError {
+        let config = self.config.clone();
+        let connect = async { Ok(Control::connect(self.address, Q::SERVER).await?) };
+        let mut control =
+            match self.await_reply::<Q, _>(CONNECT_TIMEOUT.max(config.suspect_after), connect).await {
+                Ok(control) => control,
+                Err(error) => return error,
+            };
+        *progress = Progress::Connected;
+        if let Err(error) = self.await_reply::<Q, _>(REPLY_TIMEOUT, control.log_in(Q::login(&config))).await {
+            return error;
+        }
+        let mut question = Q::default();
+        let latencies = metrics::histogram!("rolecall_probe_duration_seconds", "server" => Q::SERVER.name());
+        loop {
+            self.pace.mark_unchanged();
+            let asked_at = Instant::now();
+            let sighting =
+                match self.await_reply::<Q, _>(REPLY_TIMEOUT, question.ask(&mut control, &config)).await {
+                    Ok(info) => {
+                        *progress = Progress::Answered;
+                        latencies.record(asked_at.elapsed());
+                        Sighting::Answer(info, asked_at.elapsed())
+                    }
+                    Err(ControlError::Busy) if *progress == Progress::Answered => {
+                        Sighting::Trouble(Contact::Busy)
+                    }
+                    Err(error) => return error,
+                };
+            self.report::<Q>(sighting).await;
+            tokio::select! {
+                () = control.lost() => return ControlError::Closed,
+                () = self.pause::<Q>() => {}
+            }
+        }
+    }
+
+    /// Reports silence early, but keeps waiting: a slow server's answer is still the quickest news.
+    async fn await_reply<Q: Question, T>(
+        &self,
+        limit: Duration,
+        reply: impl Future<Output = Result<T, ControlError>>,
+    ) -> Result<T, ControlError> {
+        let mut reply = pin!(reply);
+        if let Ok(reply) = timeout(self.config.suspect_after, &mut reply).await {
+            return reply;
+        }
+        self.report::<Q>(Sighting::Trouble(Contact::Silent)).await;
+        timeout(limit, reply).await.map_err(io::Error::from)?
+    }
+
+    async fn pause<Q: Question>(&mut self) {
+        let interval = if *self.pace.borrow() == Pace::InDoubt { INTERVAL_IN_DOUBT } else { Q::INTERVAL };
+        tokio::select! {
+            () = sleep(interval) => {}
+            Ok(()) = self.pace.changed() => {}
+        }
+    }
+
+    async fn report<Q: Question>(&self, sighting: Sighting<Q::Info>) {
+        // The monitor aborts its probes when it ends, so a closed channel needs no handling.
+        let _ = self.events.send(Q::event(self.address, sighting)).await;
+    }
+}
+
+impl Question for AskNode {
+    type Info = NodeInfo;
+    const SERVER: Server = Server::Redis;
+    const INTERVAL: Duration = Duration::from_millis(100);
+
+    fn login(config: &TopologyConfig) -> Option<&Login> {
+        config.login.as_ref()
+    }
+
+    fn event(address: SocketAddr, sighting: Sighting<NodeInfo>) -> Event {
+        Event::Node(address, sighting)
+    }
+
+    async fn ask(&mut self, control: &mut Control, _: &TopologyConfig) -> Result<NodeInfo, ControlError> {
+        let identity = match &self.0 {
+            Some(identity) => identity,
+            None => self.0.insert(Identity::parse(&info(control, ["server", "stats"]).await?)?),
+        };
+        Ok(identity
+            .describe(&info(control, ["replication", "persistence"]).await?)
+            .ok_or(Problem::NotRedis)?)
+    }
+}
+
+/// Redis before 7 takes one section a command.
+async fn info(control: &mut Control, [first, second]: [&str; 2]) -> Result<String, ControlError> {
+    let mut sections = String::new();
+    for reply in control.call([&["INFO", first], &["INFO", second]]).await? {
+        sections += &text(&control.accept(reply, "INFO")?).ok_or(Problem::NotRedis)?;
+    }
+    Ok(sections)
+}
+
+impl Question for AskSentinel {
+    type Info = SentinelInfo;
+    const SERVER: Server = Server::Sentinel;
+    /// A failover shows on the nodes first, and that makes us ask at once.
+    const INTERVAL: Duration = Duration::from_millis(250);
+
+    fn login(config: &TopologyConfig) -> Option<&Login> {
+        config.sentinel_login.as_ref()
+    }
+
+    fn event(address: SocketAddr, sighting: Sighting<SentinelInfo>) -> Event {
+        Event::Sentinel(address, sighting)
+    }
+
+    async fn ask(
+        &mut self,
+        control: &mut Control,
+        config: &TopologyConfig,
+    ) -> Result<SentinelInfo, ControlError> {
+        let name = config.master_name.as_str();
+        let replies = control
+            .call([
+                &["SENTINEL", "MYID"],
+                &["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name],
+                &["SENTINEL", "MASTER", name],
+                &["SENTINEL", "REPLICAS", name],
+                &["SENTINEL", "SENTINELS", name],
+            ])
+            .await?;
+        for (index, reply) in replies.iter().enumerate() {
+            match reply {
+                Reply::Null if index == 1 => return Err(Problem::UnknownMasterName(name.into()).into()),
+                Reply::Error(error) => {
+                    return Err(Problem::from_reply(error, "SENTINEL", Self::SERVER).into());
+                }
+                _ => {}
+            }
+        }
+        Ok(SentinelInfo::parse(&replies).ok_or(Problem::NotSentinel)?)
+    }
+}

@@ -1,0 +1,77 @@
+//! Decides which replicas get readers: those that are linked to the master and caught up.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use super::info::Role;
+use super::observations::Contact;
+use super::view::{Node, View};
+use crate::routes::{RunId, Target};
+
+/// How long a replica that falls behind or goes silent keeps its connections, so that one slow
+/// command does not close them all.
+const GRACE: Duration = Duration::from_secs(5);
+
+pub struct Readers {
+    max_lag: Duration,
+    master: Option<RunId>,
+    /// The master's offset over the last `max_lag`. Lag in bytes would mean nothing without a rate.
+    offsets: VecDeque<(Instant, u64)>,
+    kept_until: BTreeMap<RunId, Instant>,
+}
+
+impl Readers {
+    pub fn new(max_lag: Duration) -> Self {
+        Self { max_lag, master: None, offsets: VecDeque::new(), kept_until: BTreeMap::new() }
+    }
+
+    /// The replicas fit for new connections, and those that only keep the ones they have.
+    pub fn decide(&mut self, view: &View<'_>, master: Option<Node<'_>>) -> (Vec<Target>, Vec<RunId>) {
+        if let Some(master) = master {
+            self.note_offset(master);
+        }
+        // With nowhere fresher to send them, closing readers would only stop their reads too.
+        let nowhere_better = master.is_none_or(|master| !master.contact.is_alive());
+        let (mut fit, mut lapsed) = (Vec::new(), Vec::new());
+        let earlier = std::mem::take(&mut self.kept_until);
+        for node in &view.nodes {
+            if node.info.role == Role::Master || node.info.loading || *node.contact == Contact::Refused {
+                continue;
+            }
+            let run_id = node.info.run_id.clone();
+            let until = if master.is_some_and(|master| self.is_fit(*node, master)) {
+                fit.push(node.target());
+                view.now + GRACE
+            } else if let Some(until) = earlier.get(&run_id).filter(|until| view.now < **until) {
+                lapsed.push(run_id.clone());
+                if nowhere_better && node.contact.is_alive() { view.now + GRACE } else { *until }
+            } else {
+                continue;
+            };
+            self.kept_until.insert(run_id, until);
+        }
+        (fit, lapsed)
+    }
+
+    fn is_fit(&self, replica: Node<'_>, master: Node<'_>) -> bool {
+        let is_due = |at: Instant| at + self.max_lag <= replica.answered_at;
+        let due = self.offsets.iter().rfind(|(at, _)| is_due(*at)).or(self.offsets.front());
+        *replica.contact == Contact::Answering
+            && replica.info.follows(master.info)
+            && due.is_some_and(|(_, offset)| replica.info.history.offset >= *offset)
+    }
+
+    fn note_offset(&mut self, master: Node<'_>) {
+        if self.master.as_ref().is_none_or(|run_id| !master.is(run_id)) {
+            self.master = Some(master.info.run_id.clone());
+            self.offsets.clear();
+        }
+        if self.offsets.back().is_none_or(|(_, offset)| *offset != master.info.history.offset) {
+            self.offsets.push_back((master.answered_at, master.info.history.offset));
+        }
+        // A replica's answer can be older than the master's, hence twice the lag.
+        while self.offsets.get(1).is_some_and(|(at, _)| *at + 2 * self.max_lag <= master.answered_at) {
+            self.offsets.pop_front();
+        }
+    }
+}

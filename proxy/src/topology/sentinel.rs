@@ -1,0 +1,70 @@
+//! What a Sentinel says about the master it monitors.
+
+use std::time::Duration;
+
+use crate::control::{Reply, text};
+use crate::endpoint::Endpoint;
+use crate::routes::RunId;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SentinelInfo {
+    pub id: RunId,
+    /// From `get-master-addr-by-name`, which a failover's leader updates before anything else.
+    pub names: Endpoint,
+    /// The master it has on record, then the replicas.
+    pub members: Vec<Member>,
+    pub peers: Vec<Endpoint>,
+    pub down_after: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    pub endpoint: Endpoint,
+    /// As of the Sentinel's last INFO, which may be ten seconds old.
+    pub run_id: Option<RunId>,
+    pub promoted: bool,
+}
+
+impl SentinelInfo {
+    /// From the replies to MYID, GET-MASTER-ADDR-BY-NAME, MASTER, REPLICAS and SENTINELS.
+    pub fn parse([id, address, master, replicas, peers]: &[Reply; 5]) -> Option<Self> {
+        let [host, port] = items(address) else { return None };
+        let members = std::iter::once(master).chain(items(replicas)).filter_map(Member::parse).collect();
+        Some(Self {
+            id: text(id).filter(|id| id.len() <= 64)?.as_ref().into(),
+            names: Endpoint::new(&text(host)?, &text(port)?).ok()?,
+            members,
+            peers: items(peers).iter().filter_map(endpoint).collect(),
+            down_after: Duration::from_millis(field(master, "down-after-milliseconds")?.parse().ok()?),
+        })
+    }
+
+    pub fn named_member(&self) -> Option<&Member> {
+        self.members.iter().find(|member| member.endpoint == self.names)
+    }
+}
+
+impl Member {
+    fn parse(record: &Reply) -> Option<Self> {
+        Some(Self {
+            endpoint: endpoint(record)?,
+            run_id: field(record, "runid").filter(|id| !id.is_empty()).map(|id| id.as_ref().into()),
+            promoted: field(record, "flags")?.split(',').any(|flag| flag == "promoted"),
+        })
+    }
+}
+
+fn endpoint(record: &Reply) -> Option<Endpoint> {
+    Endpoint::new(&field(record, "ip")?, &field(record, "port")?).ok()
+}
+
+fn field<'a>(record: &'a Reply, name: &str) -> Option<std::borrow::Cow<'a, str>> {
+    text(&items(record).chunks_exact(2).find(|pair| text(&pair[0]).is_some_and(|key| key == name))?[1])
+}
+
+fn items(reply: &Reply) -> &[Reply] {
+    match reply {
+        Reply::Array(items) => items,
+        _ => &[],
+    }
+}

@@ -1,0 +1,178 @@
+//! The topology as people and scripts see it: `/status`, `rolecall status` and the metrics.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use serde::Serialize;
+
+use super::election::{Vacancy, Verdict};
+use super::info::{Link, NodeInfo, Role};
+use super::observations::{Contact, Observed};
+use super::sentinel::SentinelInfo;
+use super::view::View;
+use crate::routes::{Health, Routes, RunId};
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Status {
+    /// False until the first probes are in.
+    pub settled: bool,
+    pub master: Option<MasterStatus>,
+    /// Why that node is master, or why none is.
+    pub reason: String,
+    pub nodes: Vec<NodeStatus>,
+    pub sentinels: Vec<SentinelStatus>,
+    pub problems: Vec<ProblemStatus>,
+    /// The first master found is not a change.
+    pub master_changes: u64,
+    /// How long new clients have had nowhere to go; zero while the master serves.
+    pub seconds_without_master: f64,
+    pub total_seconds_without_master: f64,
+    /// Whether a master has served since start.
+    pub has_served: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct MasterStatus {
+    pub address: SocketAddr,
+    pub run_id: RunId,
+    pub health: Health,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct NodeStatus {
+    pub address: SocketAddr,
+    pub contact: &'static str,
+    /// `master`, `replica`, `claimant` (says master but is not), `loading` or `unknown`.
+    pub role: &'static str,
+    pub serves_reads: bool,
+    pub run_id: Option<RunId>,
+    pub version: Option<String>,
+    pub follows: Option<String>,
+    pub link_up: Option<bool>,
+    pub offset: Option<u64>,
+    pub lag_bytes: Option<u64>,
+    pub probe_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct SentinelStatus {
+    pub address: SocketAddr,
+    pub contact: &'static str,
+    pub names: Option<String>,
+    pub probe_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct ProblemStatus {
+    pub servers: Vec<String>,
+    pub message: String,
+}
+
+impl Status {
+    pub fn is_serving(&self) -> bool {
+        self.master.as_ref().is_some_and(|master| master.health == Health::Serving)
+    }
+
+    /// Leaves the fields that depend on the past to the journal.
+    pub(super) fn describe(view: &View<'_>, verdict: &Verdict<'_>, routes: &Routes) -> Self {
+        let master = verdict.as_ref().ok().map(|(node, _)| node.info);
+        let observations = view.observations;
+        Self {
+            settled: !matches!(verdict, Err(Vacancy::Starting)),
+            master: (routes.master.clone()).map(|(target, health)| MasterStatus {
+                address: target.address,
+                run_id: target.run_id,
+                health,
+            }),
+            reason: verdict.as_ref().map_or_else(ToString::to_string, |(_, basis)| basis.to_string()),
+            nodes: observations
+                .nodes
+                .iter()
+                .map(|(address, seen)| node(*address, seen, master, routes))
+                .collect(),
+            sentinels: observations
+                .sentinels
+                .iter()
+                .map(|(address, seen)| sentinel(*address, seen))
+                .collect(),
+            problems: problems(view),
+            ..Self::default()
+        }
+    }
+}
+
+fn node(
+    address: SocketAddr,
+    seen: &Observed<NodeInfo>,
+    master: Option<&NodeInfo>,
+    routes: &Routes,
+) -> NodeStatus {
+    let is_master = seen.info().zip(master).is_some_and(|(info, master)| info.run_id == master.run_id);
+    let info = seen.info().filter(|_| seen.contact.is_alive() || is_master);
+    let role = match info {
+        None => "unknown",
+        Some(_) if is_master => "master",
+        Some(NodeInfo { loading: true, .. }) => "loading",
+        Some(NodeInfo { role: Role::Master, .. }) => "claimant",
+        Some(_) => "replica",
+    };
+    NodeStatus {
+        address,
+        contact: contact(&seen.contact),
+        role,
+        serves_reads: routes.readers.iter().any(|reader| reader.address == address),
+        run_id: info.map(|info| info.run_id.clone()),
+        version: info.map(|info| info.version.clone()),
+        follows: info.and_then(|info| match &info.role {
+            Role::Replica { of, .. } => of.as_ref().map(ToString::to_string),
+            Role::Master => None,
+        }),
+        link_up: info.and_then(NodeInfo::link).map(|link| link == Link::Up),
+        offset: info.map(|info| info.history.offset),
+        lag_bytes: (info.zip(master).filter(|(info, master)| info.follows(master)))
+            .map(|(info, master)| master.history.offset.saturating_sub(info.history.offset)),
+        probe_seconds: seen.current().map(|answer| answer.latency.as_secs_f64()),
+    }
+}
+
+fn sentinel(address: SocketAddr, seen: &Observed<SentinelInfo>) -> SentinelStatus {
+    SentinelStatus {
+        address,
+        contact: contact(&seen.contact),
+        names: seen.current().map(|answer| answer.info.names.to_string()),
+        probe_seconds: seen.current().map(|answer| answer.latency.as_secs_f64()),
+    }
+}
+
+fn contact(contact: &Contact) -> &'static str {
+    match contact {
+        Contact::Answering => "up",
+        Contact::Busy => "busy",
+        Contact::Connecting => "connecting",
+        Contact::Silent => "silent",
+        Contact::Unusable(_) => "unusable",
+        Contact::Refused => "refused",
+    }
+}
+
+/// One entry for each cause, however many servers share it.
+fn problems(view: &View<'_>) -> Vec<ProblemStatus> {
+    let observations = view.observations;
+    let mut servers = BTreeMap::<String, Vec<String>>::new();
+    let nodes = observations.nodes.iter().map(|(address, node)| (address, &node.contact));
+    for (address, contact) in
+        nodes.chain(observations.sentinels.iter().map(|(address, seen)| (address, &seen.contact)))
+    {
+        if let Contact::Unusable(problem) = contact {
+            servers.entry(problem.to_string()).or_default().push(address.to_string());
+        }
+    }
+    for (name, lookup) in &observations.lookups {
+        if let Some(error) = &lookup.error {
+            let kept = if lookup.addresses.is_empty() { "" } else { ". Its last addresses stay in use" };
+            let message = format!("the name does not resolve ({error}); check its spelling and DNS{kept}");
+            servers.entry(message).or_default().push(name.to_string());
+        }
+    }
+    servers.into_iter().map(|(message, servers)| ProblemStatus { servers, message }).collect()
+}

@@ -1,0 +1,325 @@
+//! The election and the choice of readers, on made-up observations and a made-up clock.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::election::{Basis, Election, Vacancy};
+use super::info::{History, Link, NodeInfo, Role};
+use super::lineage::Objection;
+use super::observations::{Contact, Observations, Sighting};
+use super::readers::Readers;
+use super::sentinel::{Member, SentinelInfo};
+use super::view::View;
+use crate::endpoint::Endpoint;
+
+const A: u16 = 1;
+const B: u16 = 2;
+const C: u16 = 3;
+const SENTINELS: [u16; 3] = [11, 12, 13];
+
+fn at(port: u16) -> SocketAddr {
+    SocketAddr::from(([127, 0, 0, 1], port))
+}
+
+fn endpoint(port: u16) -> Endpoint {
+    Endpoint::Address(at(port))
+}
+
+fn master(run: &str, history: &str, offset: u64) -> NodeInfo {
+    NodeInfo {
+        run_id: run.into(),
+        version: String::new(),
+        role: Role::Master,
+        loading: false,
+        history: History { id: history.into(), offset },
+        fork: None,
+        was_replica: false,
+    }
+}
+
+fn replica(run: &str, history: &str, offset: u64, link: Link) -> NodeInfo {
+    NodeInfo { role: Role::Replica { of: None, link }, was_replica: true, ..master(run, history, offset) }
+}
+
+/// Booted as master from a snapshot of the first history.
+fn restored(run: &str, offset: u64) -> NodeInfo {
+    NodeInfo { fork: Some(History { id: "one".into(), offset }), ..master(run, run, offset) }
+}
+
+fn promoted(run: &str, offset: u64) -> NodeInfo {
+    NodeInfo { was_replica: true, ..restored(run, offset) }
+}
+
+struct World {
+    observations: Observations,
+    election: Election,
+    readers: Readers,
+    now: Instant,
+}
+
+impl World {
+    /// A is master, B and C follow it, and the proxy has seen that.
+    fn new(sentinels: &[u16]) -> Self {
+        let listed: Vec<_> = sentinels.iter().copied().map(endpoint).collect();
+        let observations = Observations::new(&[A, B, C].map(endpoint), &listed);
+        let readers = Readers::new(Duration::from_secs(1));
+        let mut world = Self { observations, election: Election::default(), readers, now: Instant::now() };
+        world.observations.update_watch_list(None);
+        world.says(A, master("a", "one", 100));
+        world.says(B, replica("b", "one", 100, Link::Up)).says(C, replica("c", "one", 100, Link::Up));
+        if !sentinels.is_empty() {
+            SENTINELS.iter().for_each(|sentinel| _ = world.names(*sentinel, A, None));
+        }
+        assert_eq!(world.master(), Ok(A));
+        world
+    }
+
+    fn says(&mut self, node: u16, info: NodeInfo) -> &mut Self {
+        self.observations.see_node(at(node), Sighting::Answer(info, Duration::ZERO), self.now);
+        self
+    }
+
+    fn names(&mut self, sentinel: u16, master: u16, promoted: Option<u16>) -> &mut Self {
+        let member = |(port, run): (u16, &str)| Member {
+            endpoint: endpoint(port),
+            run_id: Some(run.into()),
+            promoted: promoted == Some(port),
+        };
+        let info = SentinelInfo {
+            id: sentinel.to_string().as_str().into(),
+            names: endpoint(master),
+            members: [(A, "a"), (B, "b"), (C, "c")].map(member).into(),
+            peers: SENTINELS.into_iter().filter(|peer| *peer != sentinel).map(endpoint).collect(),
+            down_after: Duration::from_secs(5),
+        };
+        self.observations.see_sentinel(at(sentinel), Sighting::Answer(info, Duration::ZERO), self.now);
+        self.observations.update_watch_list(None);
+        self
+    }
+
+    fn goes(&mut self, servers: &[u16], contact: Contact) -> &mut Self {
+        for server in servers {
+            self.observations.see_node(at(*server), Sighting::Trouble(contact.clone()), self.now);
+            self.observations.see_sentinel(at(*server), Sighting::Trouble(contact.clone()), self.now);
+        }
+        self.observations.update_watch_list(None);
+        self
+    }
+
+    fn after(&mut self, seconds: u64) -> &mut Self {
+        self.now += Duration::from_secs(seconds);
+        self
+    }
+
+    fn restart_proxy(&mut self) -> &mut Self {
+        self.election = Election::default();
+        self
+    }
+
+    fn verdict(&mut self) -> Result<(u16, Basis), Vacancy> {
+        let view = View::new(&self.observations, self.now);
+        self.election.decide(&view).map(|(node, basis)| (node.address.port(), basis))
+    }
+
+    fn master(&mut self) -> Result<u16, Vacancy> {
+        self.verdict().map(|(port, _)| port)
+    }
+
+    /// The ports of the fit replicas, and how many more keep their connections.
+    fn readers(&mut self) -> (Vec<u16>, usize) {
+        let view = View::new(&self.observations, self.now);
+        let master = self.election.decide(&view).ok().map(|(node, _)| node);
+        let (fit, lapsed) = self.readers.decide(&view, master);
+        (fit.iter().map(|target| target.address.port()).collect(), lapsed.len())
+    }
+}
+
+fn barred(node: u16, objection: Objection) -> Result<u16, Vacancy> {
+    Err(Vacancy::Barred(at(node), objection))
+}
+
+#[test]
+fn the_promoted_replica_is_followed_before_a_majority_names_it() {
+    let mut world = World::new(&SENTINELS);
+    assert_eq!(world.says(B, promoted("b", 100)).master(), barred(A, Objection::Superseded { by: at(B) }));
+    assert_eq!(world.names(11, A, Some(B)).verdict(), Ok((B, Basis::Promoted)));
+    // The leader finishes before we have heard from the others.
+    assert_eq!(world.names(11, B, None).verdict(), Ok((B, Basis::RecentlyConfirmed)));
+    assert_eq!(world.names(12, B, None).verdict(), Ok((B, Basis::Majority { votes: 2, of: 3 })));
+}
+
+#[test]
+fn a_promotion_that_no_majority_confirms_lapses() {
+    let mut world = World::new(&SENTINELS);
+    assert_eq!(world.says(B, promoted("b", 100)).names(11, A, Some(B)).master(), Ok(B));
+    assert_eq!(
+        world.goes(&[11], Contact::Silent).after(5).master(),
+        barred(A, Objection::Superseded { by: at(B) })
+    );
+    assert_eq!(world.says(B, replica("b", "one", 100, Link::Up)).master(), Ok(A));
+}
+
+#[test]
+fn a_promoted_node_with_another_history_gets_no_shortcut_and_stops_the_old_master() {
+    let mut world = World::new(&SENTINELS);
+    world.goes(&[C], Contact::Refused).says(B, master("b", "other", 0)).names(11, A, Some(B));
+    assert_eq!(world.master(), Err(Vacancy::Promoting(at(B))));
+}
+
+#[test]
+fn a_majority_for_a_node_we_cannot_reach_deposes_the_one_we_can() {
+    let mut world = World::new(&SENTINELS);
+    world.goes(&[B], Contact::Silent).names(11, B, None);
+    assert_eq!(world.master(), Ok(A));
+    assert_eq!(world.names(12, B, None).master(), Err(Vacancy::NamedIsAway(endpoint(B))));
+}
+
+#[test]
+fn losing_only_the_sentinels_or_only_the_replicas_stops_nothing() {
+    let mut world = World::new(&SENTINELS);
+    assert_eq!(world.goes(&SENTINELS, Contact::Silent).after(60).verdict(), Ok((A, Basis::ReplicasFollow)));
+    assert_eq!(World::new(&SENTINELS).goes(&[B, C], Contact::Silent).after(60).master(), Ok(A));
+}
+
+#[test]
+fn a_proxy_cut_off_with_the_master_stops_after_down_after() {
+    // Also when it was given one Sentinel only, and that one is on its side.
+    for listed in [&SENTINELS[..], &[11]] {
+        let mut world = World::new(listed);
+        world.goes(&[12, 13, C], Contact::Silent);
+        assert_eq!(world.after(4).names(11, A, None).master(), Ok(A));
+        assert_eq!(world.after(1).master(), Err(Vacancy::NoMajority { answering: 1, of: 3 }));
+    }
+}
+
+#[test]
+fn discovered_sentinels_outlive_the_one_that_was_listed() {
+    let mut world = World::new(&[11]);
+    world.goes(&[11], Contact::Refused).after(60).names(12, A, None).names(13, A, None);
+    assert_eq!(world.restart_proxy().verdict(), Ok((A, Basis::Majority { votes: 2, of: 3 })));
+}
+
+#[test]
+fn a_stranger_is_not_master_even_when_it_is_the_only_claimant() {
+    let mut world = World::new(&SENTINELS);
+    assert_eq!(world.says(C, master("stranger", "other", 9)).master(), Ok(A));
+    assert_eq!(world.goes(&[A], Contact::Refused).master(), Err(Vacancy::NamedIsAway(endpoint(A))));
+}
+
+#[test]
+fn a_master_that_restarts_with_less_than_a_replica_is_barred() {
+    for sentinels in [&SENTINELS[..], &[]] {
+        for restarted in [master("a2", "new", 0), restored("a2", 99)] {
+            let mut world = World::new(sentinels);
+            world
+                .says(A, restarted)
+                .says(B, replica("b", "one", 100, Link::Lost))
+                .goes(&[C], Contact::Refused);
+            let expected = barred(A, Objection::LacksWrites { held_by: at(B) });
+            assert_eq!(world.master(), expected);
+            assert_eq!(world.restart_proxy().after(600).master(), expected);
+        }
+    }
+}
+
+#[test]
+fn a_master_that_restarts_with_everything_is_master_again() {
+    for sentinels in [&SENTINELS[..], &[]] {
+        assert_eq!(World::new(sentinels).says(A, restored("a2", 100)).master(), Ok(A));
+    }
+}
+
+#[test]
+fn a_restarted_master_waits_for_a_silent_replica_but_not_for_ever() {
+    let mut world = World::new(&SENTINELS);
+    world.goes(&[B, C], Contact::Silent).says(A, master("a2", "new", 0));
+    assert_eq!(world.after(29).master(), barred(A, Objection::LacksWrites { held_by: at(B) }));
+    world.observations.nodes.values_mut().skip(1).for_each(|node| node.last = None);
+    assert_eq!(world.restart_proxy().master(), barred(A, Objection::MayLackWrites { silent: at(B) }));
+    assert_eq!(world.after(1).master(), Ok(A));
+}
+
+#[test]
+fn promoting_a_replica_that_was_behind_is_an_ordinary_failover() {
+    let mut world = World::new(&[]);
+    world
+        .goes(&[A], Contact::Refused)
+        .says(B, promoted("b", 90))
+        .says(C, replica("c", "one", 100, Link::Lost));
+    assert_eq!(world.master(), Ok(B));
+    assert_eq!(world.restart_proxy().master(), Ok(B));
+}
+
+#[test]
+fn a_replica_that_boots_as_master_from_its_snapshot_is_no_descendant() {
+    for sentinels in [&SENTINELS[..], &[]] {
+        assert_eq!(World::new(sentinels).says(B, restored("b2", 100)).master(), Ok(A));
+    }
+}
+
+#[test]
+fn of_two_claimants_the_descendant_wins_else_the_current_one_else_nobody() {
+    let mut world = World::new(&[]);
+    assert_eq!(world.says(B, promoted("b", 100)).verdict(), Ok((B, Basis::Descendant)));
+    assert_eq!(world.restart_proxy().master(), Ok(B));
+
+    let mut world = World::new(&[]);
+    world.goes(&[C], Contact::Refused).says(B, master("other", "other", 0));
+    assert_eq!(world.verdict(), Ok((A, Basis::Sitting)));
+    assert_eq!(world.goes(&[A], Contact::Silent).master(), Ok(A));
+    assert_eq!(world.restart_proxy().master(), Err(Vacancy::Rivals(at(B), at(A))));
+}
+
+#[test]
+fn an_ancestor_does_not_return_because_its_descendant_died() {
+    let mut world = World::new(&[]);
+    world.says(B, promoted("b", 100)).goes(&[B, C], Contact::Refused).after(600);
+    assert_eq!(world.master(), barred(A, Objection::Superseded { by: at(B) }));
+    assert_eq!(world.says(C, replica("c", "one", 100, Link::Up)).master(), Ok(A));
+}
+
+#[test]
+fn silence_keeps_the_master_but_loading_or_demotion_drops_it() {
+    for sentinels in [&SENTINELS[..], &[]] {
+        assert_eq!(World::new(sentinels).goes(&[A], Contact::Silent).after(600).master(), Ok(A));
+        let loading = NodeInfo { loading: true, ..master("a", "one", 100) };
+        assert_eq!(World::new(sentinels).says(A, loading).master(), barred(A, Objection::Loading));
+        assert!(World::new(sentinels).says(A, replica("a", "one", 100, Link::NeverUp)).master().is_err());
+    }
+}
+
+#[test]
+fn one_server_at_two_addresses_is_one_claimant() {
+    let mut world = World::new(&[]);
+    assert_eq!(
+        world.says(C, master("a", "one", 100)).restart_proxy().verdict(),
+        Ok((A, Basis::OnlyClaimant))
+    );
+}
+
+#[test]
+fn a_master_announced_at_an_address_we_cannot_reach_is_found_by_its_run_id() {
+    let mut world = World::new(&SENTINELS);
+    world.observations.nodes.insert(at(A), Default::default());
+    assert_eq!(world.says(C, master("a", "one", 100)).restart_proxy().master(), Ok(C));
+}
+
+#[test]
+fn a_replica_that_falls_behind_loses_new_readers_then_old_ones() {
+    let mut world = World::new(&[]);
+    assert_eq!(world.readers(), (vec![B, C], 0));
+    assert_eq!(world.says(A, master("a", "one", 200)).readers(), (vec![B, C], 0));
+    world.after(1).says(B, replica("b", "one", 200, Link::Up)).says(C, replica("c", "one", 199, Link::Up));
+    assert_eq!(world.readers(), (vec![B], 1));
+    assert_eq!(world.after(5).readers(), (vec![B], 0));
+}
+
+#[test]
+fn readers_stay_on_their_replica_while_there_is_no_master() {
+    let mut world = World::new(&[]);
+    world.readers();
+    world.goes(&[A], Contact::Refused).says(B, replica("b", "one", 100, Link::Lost));
+    for _ in 0..10 {
+        assert_eq!(world.after(1).readers(), (vec![], 2));
+    }
+}

@@ -1,0 +1,146 @@
+//! The observations at one moment, by process instead of by address.
+//!
+//! One server can have several addresses: IPv4 and IPv6, or the one we were given and the one it
+//! announces. It must count once, as a claimant and as a voter.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::info::{NodeInfo, Role};
+use super::observations::{Answer, Contact, Observations, Observed};
+use super::sentinel::{Member, SentinelInfo};
+use crate::endpoint::Endpoint;
+use crate::routes::{RunId, Target};
+
+/// Stands in for down-after where no Sentinel gives one.
+const DEFAULT_DOWN_AFTER: Duration = Duration::from_secs(5);
+
+pub struct View<'a> {
+    pub observations: &'a Observations,
+    pub now: Instant,
+    /// Every process that has ever answered, with its best contact.
+    pub nodes: Vec<Node<'a>>,
+    /// The Sentinels that answer now.
+    pub voters: Vec<&'a Answer<SentinelInfo>>,
+    pub sentinel_count: usize,
+    pub down_after: Duration,
+}
+
+#[derive(Clone, Copy)]
+pub struct Node<'a> {
+    pub address: SocketAddr,
+    pub contact: &'a Contact,
+    pub info: &'a NodeInfo,
+    pub answered_at: Instant,
+    pub known_since: Instant,
+}
+
+impl Node<'_> {
+    pub fn is(&self, run_id: &RunId) -> bool {
+        self.info.run_id == *run_id
+    }
+
+    /// Its last word was `role:master`, and it is not known to be dead.
+    pub fn claims(&self) -> bool {
+        self.info.role == Role::Master && *self.contact != Contact::Refused
+    }
+
+    pub fn target(&self) -> Target {
+        Target { address: self.address, run_id: self.info.run_id.clone() }
+    }
+}
+
+impl<'a> View<'a> {
+    pub fn new(observations: &'a Observations, now: Instant) -> Self {
+        let mut nodes: Vec<_> = (observations.nodes.iter())
+            .filter_map(|(address, Observed { contact, last })| {
+                let Answer { info, at, known_since, .. } = last.as_ref()?;
+                Some(Node { address: *address, contact, info, answered_at: *at, known_since: *known_since })
+            })
+            .collect();
+        // The address breaks ties, so that the route does not swing between two that both work.
+        nodes.sort_by_key(|node| (&node.info.run_id, node.contact, node.address));
+        nodes.dedup_by_key(|node| &node.info.run_id);
+        nodes.sort_by_key(|node| (node.contact, node.address));
+
+        let mut voters: Vec<_> = observations.sentinels.values().filter_map(Observed::current).collect();
+        voters.sort_by_key(|voter| &voter.info.id);
+        voters.dedup_by_key(|voter| &voter.info.id);
+
+        let reports = observations.sentinels.values().filter_map(Observed::info);
+        let down_after = reports.map(|info| info.down_after).min().unwrap_or(DEFAULT_DOWN_AFTER);
+        Self { observations, now, nodes, voters, sentinel_count: observations.sentinel_count(), down_after }
+    }
+
+    pub fn has_sentinels(&self) -> bool {
+        self.sentinel_count > 0
+    }
+
+    pub fn majority(&self) -> usize {
+        self.sentinel_count / 2 + 1
+    }
+
+    pub fn claimants(&self) -> impl Iterator<Item = Node<'a>> {
+        self.nodes.iter().copied().filter(Node::claims)
+    }
+
+    pub fn others(&self, node: Node<'a>) -> impl Iterator<Item = Node<'a>> {
+        self.nodes.iter().copied().filter(move |other| !other.is(&node.info.run_id))
+    }
+
+    /// Whether it is alive, or was within down-after.
+    pub fn is_recent(&self, node: Node<'_>) -> bool {
+        node.contact.is_alive() || self.now.duration_since(node.answered_at) < self.down_after
+    }
+
+    pub fn votes_for(&self, node: Node<'a>) -> impl Iterator<Item = &'a Answer<SentinelInfo>> {
+        self.voters.iter().copied().filter(move |voter| match voter.info.named_member() {
+            Some(member) => self.is_member(member, node),
+            None => self.is_at(&voter.info.names, node),
+        })
+    }
+
+    /// The address that a majority names, whatever we know of it, and how many name it.
+    pub fn majority_choice(&self) -> Option<(&'a Endpoint, usize)> {
+        let votes =
+            |endpoint: &Endpoint| self.voters.iter().filter(|voter| voter.info.names == *endpoint).count();
+        let mut choices = self.voters.iter().map(|voter| (&voter.info.names, votes(&voter.info.names)));
+        choices.find(|(_, votes)| *votes >= self.majority())
+    }
+
+    pub fn is_flagged_promoted(&self, node: Node<'_>) -> bool {
+        let mut members = self.voters.iter().flat_map(|voter| &voter.info.members);
+        members.any(|member| member.promoted && self.is_member(member, node))
+    }
+
+    /// Whether a Sentinel names this node's address, but knew another process there.
+    pub fn is_new_to_sentinel(&self, node: Node<'a>) -> bool {
+        self.votes_for(node)
+            .filter_map(|voter| voter.info.named_member()?.run_id.as_ref())
+            .any(|known| !node.is(known))
+    }
+
+    /// Whether every other server that could be promoted is seen following `master`.
+    pub fn all_follow(&self, master: Node<'a>) -> bool {
+        let follows = |node: &Node<'_>| node.contact.is_alive() && node.info.follows(master.info);
+        let reports = self.observations.sentinels.values().filter_map(Observed::info);
+        let accounted_for = |member: &Member| {
+            self.is_member(member, master)
+                || self.nodes.iter().any(|node| follows(node) && self.is_member(member, *node))
+        };
+        self.others(master).filter(|node| node.info.was_replica).all(|node| follows(&node))
+            && reports.flat_map(|info| &info.members).all(accounted_for)
+    }
+
+    /// The run id finds a server whose announced address is not the one we reach it at.
+    fn is_member(&self, member: &Member, node: Node<'_>) -> bool {
+        member.run_id.as_ref().is_some_and(|run_id| node.is(run_id)) || self.is_at(&member.endpoint, node)
+    }
+
+    fn is_at(&self, endpoint: &Endpoint, node: Node<'_>) -> bool {
+        let addresses = self.observations.addresses(endpoint).iter();
+        addresses
+            .filter_map(|address| self.observations.nodes.get(address)?.info())
+            .any(|info| node.is(&info.run_id))
+    }
+}

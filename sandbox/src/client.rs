@@ -1,0 +1,96 @@
+//! A blocking RESP2 client that never retries or reconnects, so that it shows what really happened.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use redis_protocol::resp2::decode::decode;
+pub use redis_protocol::resp2::types::OwnedFrame as Reply;
+
+pub struct Client {
+    pub stream: TcpStream,
+    received: Vec<u8>,
+}
+
+impl Client {
+    pub fn connect(address: SocketAddr) -> io::Result<Self> {
+        Self::connect_within(address, crate::PATIENCE)
+    }
+
+    /// `timeout` also applies to each read and write.
+    pub fn connect_within(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
+        let stream = TcpStream::connect_timeout(&address, timeout)?;
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(timeout))?;
+        stream.set_write_timeout(Some(timeout))?;
+        Ok(Self { stream, received: Vec::new() })
+    }
+
+    pub fn log_in(mut self, password: Option<&[u8]>) -> io::Result<Self> {
+        if let Some(password) = password {
+            self.run(&[b"AUTH", password])?;
+        }
+        Ok(self)
+    }
+
+    pub fn send(&mut self, words: &[impl AsRef<[u8]>]) -> io::Result<()> {
+        self.stream.write_all(&encode(words))
+    }
+
+    pub fn receive(&mut self) -> io::Result<Reply> {
+        loop {
+            if let Some((reply, length)) = decode(&self.received).map_err(io::Error::other)? {
+                self.received.drain(..length);
+                return Ok(reply);
+            }
+            let mut chunk = [0; 16 << 10];
+            match self.stream.read(&mut chunk) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(count) => self.received.extend_from_slice(&chunk[..count]),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    pub fn call(&mut self, words: &[impl AsRef<[u8]>]) -> io::Result<Reply> {
+        self.send(words)?;
+        self.receive()
+    }
+
+    /// The reply as text. An error reply is an error.
+    pub fn run(&mut self, words: &[impl AsRef<[u8]>]) -> io::Result<String> {
+        match self.call(words)? {
+            Reply::Error(error) => Err(io::Error::other(error)),
+            reply => Ok(text(&reply)),
+        }
+    }
+
+    /// One field of INFO.
+    pub fn info(&mut self, name: &str) -> io::Result<String> {
+        let info = self.run(&["INFO"])?;
+        let value = info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        value.map(str::to_owned).ok_or_else(|| io::Error::other(format!("INFO has no {name}")))
+    }
+}
+
+pub fn encode(words: &[impl AsRef<[u8]>]) -> Vec<u8> {
+    let mut bytes = format!("*{}\r\n", words.len()).into_bytes();
+    for word in words.iter().map(AsRef::as_ref) {
+        bytes.extend(format!("${}\r\n", word.len()).bytes());
+        bytes.extend_from_slice(word);
+        bytes.extend_from_slice(b"\r\n");
+    }
+    bytes
+}
+
+/// An array's items are joined by spaces, and null is empty.
+pub fn text(reply: &Reply) -> String {
+    match reply {
+        Reply::SimpleString(bytes) | Reply::BulkString(bytes) => String::from_utf8_lossy(bytes).into_owned(),
+        Reply::Error(error) => error.clone(),
+        Reply::Integer(number) => number.to_string(),
+        Reply::Array(items) => items.iter().map(text).collect::<Vec<_>>().join(" "),
+        Reply::Null => String::new(),
+    }
+}

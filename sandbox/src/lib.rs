@@ -1,0 +1,34 @@
+//! Real Redis servers and Sentinels on loopback, and a writer that keeps a ledger.
+//!
+//! The demo, the tests and the benchmarks all use it. Everything it starts ends when dropped.
+
+mod client;
+mod group;
+mod ledger;
+mod port;
+mod process;
+mod server;
+
+use std::time::{Duration, Instant};
+
+pub use client::{Client, Reply, encode, text};
+pub use group::{Group, GroupOptions, MASTER_NAME, ask_sentinel};
+pub use ledger::{Audit, Ledger, Write, Writer};
+pub use port::Port;
+pub use process::Process;
+pub use server::{Server, ServerOptions, default_program};
+
+/// Generous, since a busy machine must make things slow, not fail.
+pub const PATIENCE: Duration = Duration::from_secs(45);
+
+/// Polls until `check` gives a value.
+pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> anyhow::Result<T> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = check() {
+            return Ok(value);
+        }
+        anyhow::ensure!(Instant::now() < deadline, "timed out waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}

@@ -1,0 +1,46 @@
+//! A loopback port that stays ours while its server is down or restarting.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// Below the ephemeral range, so that no outgoing connection takes one. With room for the
+/// cluster bus, 10,000 higher.
+const FIRST: u32 = 12_000;
+const COUNT: u32 = 10_000;
+
+static NEXT: AtomicU32 = AtomicU32::new(0);
+
+pub struct Port {
+    number: u16,
+    /// The UDP port of the same number is the reservation, which other processes see too.
+    _reservation: UdpSocket,
+}
+
+impl Port {
+    pub fn reserve() -> anyhow::Result<Self> {
+        for _ in 0..COUNT {
+            let turn =
+                std::process::id().wrapping_mul(101).wrapping_add(NEXT.fetch_add(1, Ordering::Relaxed));
+            let number = (FIRST + turn % COUNT) as u16;
+            if let Ok(reservation) = UdpSocket::bind((Ipv4Addr::LOCALHOST, number))
+                && is_free(number)
+            {
+                return Ok(Self { number, _reservation: reservation });
+            }
+        }
+        anyhow::bail!("no free port on loopback")
+    }
+
+    pub fn number(&self) -> u16 {
+        self.number
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        (Ipv4Addr::LOCALHOST, self.number).into()
+    }
+}
+
+/// Connects instead of binding: a child that another thread forks meanwhile would keep a listener open.
+fn is_free(number: u16) -> bool {
+    TcpStream::connect((Ipv4Addr::LOCALHOST, number)).is_err()
+}

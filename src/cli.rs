@@ -1,0 +1,195 @@
+//! The command line. Flags that a configuration file can also give are optional here, and get
+//! their defaults in `config`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+const EXAMPLES: &str = "\
+Examples:
+  rolecall demo
+  rolecall proxy --sentinel 10.0.0.1:26379 --sentinel 10.0.0.2:26379 --sentinel 10.0.0.3:26379
+  rolecall status --backend redis.internal:6379 --password-file /run/secrets/redis";
+
+const PROXY_EXAMPLES: &str = "\
+The password comes from --password-file or ROLECALL_PASSWORD, never from an argument.
+
+Examples:
+  Learn the servers from Sentinel, and serve other machines:
+    rolecall proxy --listen 0.0.0.0:6379 --sentinel sentinels.internal:26379 --password-file redis.pw
+
+  Without Sentinel, with a port for reads and one for metrics:
+    rolecall proxy --backend 10.0.0.1:6379 --backend 10.0.0.2:6379 \\
+      --read-listen 127.0.0.1:6380 --admin-listen 127.0.0.1:9180
+
+  From a file whose keys are these flags' names:
+    rolecall proxy --config rolecall.toml";
+
+const STATUS_EXAMPLES: &str = "\
+Exits with 0 if a master serves, and with 1 if none does.
+
+Examples:
+  rolecall status --sentinel 10.0.0.1:26379
+  rolecall status --config rolecall.toml -o json";
+
+/// One plain address that always reaches the Redis master
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES, max_term_width = 110)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Relay clients to the current master
+    #[command(after_help = PROXY_EXAMPLES)]
+    Proxy(Box<ProxyFlags>),
+    /// Show which node is master, and why
+    #[command(after_help = STATUS_EXAMPLES)]
+    Status(Box<StatusFlags>),
+    /// Watch a failover of real Redis servers on this machine
+    #[command(after_help = "Examples:\n  rolecall demo\n  rolecall demo --once")]
+    Demo(DemoFlags),
+}
+
+#[derive(Args)]
+pub struct ProxyFlags {
+    #[command(flatten)]
+    pub serving: ServingFlags,
+    #[command(flatten)]
+    pub backends: BackendFlags,
+}
+
+#[derive(Args)]
+pub struct StatusFlags {
+    /// How to print it
+    #[arg(short, long, value_enum, default_value = "table")]
+    pub output: Output,
+    #[command(flatten)]
+    pub backends: BackendFlags,
+}
+
+#[derive(Args)]
+pub struct DemoFlags {
+    /// Exit after the summary, instead of staying up for redis-cli
+    #[arg(long)]
+    pub once: bool,
+}
+
+// Addresses stay text here: clap would echo a bad one, and it may be a URL with a password.
+#[derive(Args, Default)]
+#[command(next_help_heading = "Backends")]
+pub struct BackendFlags {
+    /// A Redis server; repeat it or use commas. A DNS name may give many addresses
+    #[arg(
+        long,
+        value_name = "HOST:PORT",
+        env = "ROLECALL_BACKEND",
+        value_delimiter = ',',
+        hide_env_values = true
+    )]
+    pub backend: Vec<String>,
+    /// A Sentinel; repeat it or use commas. The servers it knows need no --backend
+    #[arg(
+        long,
+        value_name = "HOST:PORT",
+        env = "ROLECALL_SENTINEL",
+        value_delimiter = ',',
+        hide_env_values = true
+    )]
+    pub sentinel: Vec<String>,
+    /// The name under which the Sentinels monitor the master [default: mymaster]
+    #[arg(long, value_name = "NAME", env = "ROLECALL_MASTER_NAME")]
+    pub master_name: Option<String>,
+    /// The ACL user for probes, which needs only +info. Clients log in by themselves
+    #[arg(long, value_name = "USER", env = "ROLECALL_USERNAME")]
+    pub username: Option<String>,
+    /// A file with the password for probes; or set ROLECALL_PASSWORD
+    #[arg(long, value_name = "FILE", env = "ROLECALL_PASSWORD_FILE", hide_env_values = true)]
+    pub password_file: Option<PathBuf>,
+    /// The ACL user on the Sentinels
+    #[arg(long, value_name = "USER", env = "ROLECALL_SENTINEL_USERNAME")]
+    pub sentinel_username: Option<String>,
+    /// A file with the Sentinels' password; or set ROLECALL_SENTINEL_PASSWORD
+    #[arg(long, value_name = "FILE", env = "ROLECALL_SENTINEL_PASSWORD_FILE", hide_env_values = true)]
+    pub sentinel_password_file: Option<PathBuf>,
+    /// How long a probe may go unanswered before new commands are held [default: 200ms]
+    #[arg(long, value_name = "TIME", env = "ROLECALL_SUSPECT_AFTER", value_parser = duration)]
+    pub suspect_after: Option<Duration>,
+    /// How far behind the master a replica may be and still get readers [default: 1s]
+    #[arg(long, value_name = "TIME", env = "ROLECALL_MAX_REPLICA_LAG", value_parser = duration)]
+    pub max_replica_lag: Option<Duration>,
+    /// A TOML file of the same settings; flags and the environment win
+    #[arg(long, value_name = "FILE", env = "ROLECALL_CONFIG")]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Serving")]
+pub struct ServingFlags {
+    /// Where clients reach the master [default: 127.0.0.1:6379]
+    #[arg(long, value_name = "ADDR", env = "ROLECALL_LISTEN")]
+    pub listen: Option<String>,
+    /// Where clients reach a caught-up replica, or else the master
+    #[arg(long, value_name = "ADDR", env = "ROLECALL_READ_LISTEN")]
+    pub read_listen: Option<String>,
+    /// Where to serve /healthz, /readyz, /metrics and /status
+    #[arg(long, value_name = "ADDR", env = "ROLECALL_ADMIN_LISTEN")]
+    pub admin_listen: Option<String>,
+    /// How long a client waits for a master before it gets -MASTERDOWN [default: 15s]
+    #[arg(long, value_name = "TIME", env = "ROLECALL_HOLD_TIMEOUT", value_parser = duration)]
+    pub hold_timeout: Option<Duration>,
+    /// The most clients at once [default: 10000, or what the open-file limit allows]
+    #[arg(long, value_name = "N", env = "ROLECALL_MAX_CLIENTS", value_parser = count)]
+    pub max_clients: Option<NonZeroUsize>,
+    /// Threads that relay [default: the cores that the cgroup allows]
+    #[arg(long, value_name = "N", env = "ROLECALL_THREADS", value_parser = count)]
+    pub threads: Option<NonZeroUsize>,
+    /// After SIGTERM, how long to go on accepting while unready [default: 2s with --admin-listen, else 0s]
+    #[arg(long, value_name = "TIME", env = "ROLECALL_DRAIN_DELAY", value_parser = duration)]
+    pub drain_delay: Option<Duration>,
+    /// After that, how long clients may take to finish their commands [default: 5s]
+    #[arg(long, value_name = "TIME", env = "ROLECALL_DRAIN_TIMEOUT", value_parser = duration)]
+    pub drain_timeout: Option<Duration>,
+    /// How to write logs [default: text]
+    #[arg(long, value_name = "FORMAT", env = "ROLECALL_LOG_FORMAT", value_enum)]
+    pub log_format: Option<LogFormat>,
+    /// The least severe messages to log [default: info]
+    #[arg(long, value_name = "LEVEL", env = "ROLECALL_LOG_LEVEL", value_enum)]
+    pub log_level: Option<LogLevel>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Output {
+    Table,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
+pub enum LogLevel {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+    let duration = humantime::parse_duration(text).ok().filter(|duration| *duration <= DAY);
+    duration.ok_or_else(|| "write a time of up to a day with its unit, such as 15s or 250ms".into())
+}
+
+pub fn count(text: &str) -> Result<NonZeroUsize, String> {
+    text.parse().map_err(|_| "write a whole number above zero".into())
+}

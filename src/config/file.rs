@@ -1,0 +1,189 @@
+//! The TOML configuration file. Its keys are the flags' names.
+//!
+//! No error quotes a value or a line of it, in case someone has put a password there.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::{Args, ValueEnum};
+use toml::de::{DeTable, DeValue};
+
+use crate::cli::{self, ProxyFlags};
+
+const LARGEST: u64 = 1 << 20;
+
+/// Fills in the flags that are not set.
+pub fn fill(flags: &mut ProxyFlags, path: &Path) -> Result<()> {
+    let name = path.display();
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes))
+        .map_err(|error| anyhow!("cannot read --config {name}: {error}; give the path of a TOML file"))?;
+    ensure!(bytes.len() as u64 <= LARGEST, "--config {name} is over 1 MiB; give the path of a TOML file");
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.with_context(|| format!("--config {name} is not UTF-8 text; save it as UTF-8"))?;
+    apply(flags, &text, path.parent().unwrap_or(Path::new("")))
+        .map_err(|(line, error)| anyhow!("{name}, line {line}: {error}"))
+}
+
+fn apply(flags: &mut ProxyFlags, text: &str, folder: &Path) -> Result<(), (usize, String)> {
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+    let line = |offset: usize| text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1;
+    let table = DeTable::parse(text).map_err(|error| {
+        let message =
+            format!("not valid TOML ({}); write each key once, as key = \"value\"", error.message().trim());
+        (line(error.span().map_or(0, |span| span.start)), message)
+    })?;
+    for (key, value) in table.get_ref() {
+        set(flags, key.get_ref(), value.get_ref(), folder)
+            .map_err(|error| (line(key.span().start), error))?;
+    }
+    Ok(())
+}
+
+fn set(flags: &mut ProxyFlags, key: &str, value: &DeValue<'_>, folder: &Path) -> Result<(), String> {
+    let ProxyFlags { serving, backends } = flags;
+    let text = |text: &str| Ok(text.to_owned());
+    let path = |text: &str| Ok::<PathBuf, _>(folder.join(text));
+    match key {
+        "backend" => fill_list(&mut backends.backend, value),
+        "sentinel" => fill_list(&mut backends.sentinel, value),
+        "master-name" => fill_one(&mut backends.master_name, value, text),
+        "username" => fill_one(&mut backends.username, value, text),
+        "password-file" => fill_one(&mut backends.password_file, value, path),
+        "sentinel-username" => fill_one(&mut backends.sentinel_username, value, text),
+        "sentinel-password-file" => fill_one(&mut backends.sentinel_password_file, value, path),
+        "suspect-after" => fill_one(&mut backends.suspect_after, value, cli::duration),
+        "max-replica-lag" => fill_one(&mut backends.max_replica_lag, value, cli::duration),
+        "listen" => fill_one(&mut serving.listen, value, text),
+        "read-listen" => fill_one(&mut serving.read_listen, value, text),
+        "admin-listen" => fill_one(&mut serving.admin_listen, value, text),
+        "hold-timeout" => fill_one(&mut serving.hold_timeout, value, cli::duration),
+        "max-clients" => fill_one(&mut serving.max_clients, value, cli::count),
+        "threads" => fill_one(&mut serving.threads, value, cli::count),
+        "drain-delay" => fill_one(&mut serving.drain_delay, value, cli::duration),
+        "drain-timeout" => fill_one(&mut serving.drain_timeout, value, cli::duration),
+        "log-format" => fill_one(&mut serving.log_format, value, choice),
+        "log-level" => fill_one(&mut serving.log_level, value, choice),
+        _ => return Err(unknown_key(key, value)),
+    }
+    .map_err(|error| format!("bad {key}: {error}"))
+}
+
+/// The value is checked even when a flag overrides it.
+fn fill_one<T>(
+    slot: &mut Option<T>,
+    value: &DeValue<'_>,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<(), String> {
+    let parsed = match value {
+        DeValue::String(text) => parse(text),
+        DeValue::Integer(number) if number.radix() == 10 => parse(number.as_str()),
+        _ => Err("write one value, in quotes unless it is a whole number".into()),
+    }?;
+    slot.get_or_insert(parsed);
+    Ok(())
+}
+
+fn fill_list(slot: &mut Vec<String>, value: &DeValue<'_>) -> Result<(), String> {
+    let texts: Option<Vec<_>> = match value {
+        DeValue::Array(items) => items.iter().map(|item| item.get_ref().as_str()).collect(),
+        one => one.as_str().map(|text| text.split(',').collect()),
+    };
+    let texts = texts.ok_or("write a list, such as [\"10.0.0.1:6379\", \"10.0.0.2:6379\"]")?;
+    if slot.is_empty() {
+        slot.extend(texts.into_iter().map(str::to_owned));
+    }
+    Ok(())
+}
+
+fn choice<T: ValueEnum>(text: &str) -> Result<T, String> {
+    T::from_str(text, true).map_err(|_| {
+        let values = T::value_variants().iter().filter_map(T::to_possible_value);
+        format!(
+            "write one of {}",
+            values.map(|value| value.get_name().to_owned()).collect::<Vec<_>>().join(", ")
+        )
+    })
+}
+
+fn unknown_key(key: &str, value: &DeValue<'_>) -> String {
+    let likeness = |known: &String| strsim::jaro_winkler(&key.to_lowercase(), known);
+    let closest = keys()
+        .into_iter()
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+        .filter(|known| likeness(known) > 0.8);
+    match closest {
+        _ if value.is_table() => format!("unknown section {key:?}; put every key at the top level"),
+        _ if key.ends_with("password") => format!(
+            "unknown key {key:?}; keep the password in a file, and name that in {}-file",
+            key.replace('_', "-")
+        ),
+        Some(known) => format!("unknown key {key:?}; did you mean {known:?}?"),
+        None => format!("unknown key {key:?}; the keys are {}", keys().join(", ")),
+    }
+}
+
+fn keys() -> Vec<String> {
+    let command = ProxyFlags::augment_args(clap::Command::new(""));
+    command
+        .get_arguments()
+        .filter_map(|flag| flag.get_long())
+        .filter(|key| *key != "config")
+        .map(str::to_owned)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn unset() -> ProxyFlags {
+        ProxyFlags { serving: Default::default(), backends: Default::default() }
+    }
+
+    fn error(text: &str) -> (usize, String) {
+        apply(&mut unset(), text, Path::new("")).unwrap_err()
+    }
+
+    #[test]
+    fn every_flag_is_a_key() {
+        for key in keys() {
+            assert!(error(&format!("{key} = true")).1.starts_with(&format!("bad {key}: write")), "{key}");
+        }
+    }
+
+    #[test]
+    fn flags_win_and_paths_are_relative_to_the_file() {
+        let mut flags = unset();
+        flags.backends.backend = vec!["flag:1".into()];
+        flags.serving.listen = Some("flag:2".into());
+        let text = "backend = ['file:1']\nlisten = 'file:2'\npassword-file = 'pw'\nmax-clients = 1_000";
+        apply(&mut flags, text, Path::new("/etc")).unwrap();
+        assert_eq!(flags.backends.backend, ["flag:1"]);
+        assert_eq!(flags.serving.listen.as_deref(), Some("flag:2"));
+        assert_eq!(flags.backends.password_file, Some("/etc/pw".into()));
+        assert_eq!(flags.serving.max_clients.map(usize::from), Some(1000));
+    }
+
+    #[test]
+    fn errors_give_the_line_and_the_fix_but_no_value() {
+        for (line, fix) in [
+            ("hold_timeout = 'hunter2'", "did you mean \"hold-timeout\""),
+            ("hold-timeout = 15", "such as 15s"),
+            ("log-level = 'hunter2'", "error, warn, info, debug"),
+            ("password = 'hunter2'", "password-file"),
+            ("password = hunter2", "key = \"value\""),
+            ("[proxy]", "top level"),
+            ("zzz = 1", "the keys are listen,"),
+        ] {
+            let (number, message) = error(&format!("\u{feff}# comment\r\n{line}\r\n"));
+            assert!(
+                number == 2 && message.contains(fix) && !message.contains("hunter2"),
+                "{number} {message}"
+            );
+        }
+    }
+}

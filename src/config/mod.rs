@@ -1,0 +1,145 @@
+//! Turns flags, environment and file into checked settings, in that order of precedence.
+
+mod file;
+mod password;
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rolecall_proxy::endpoint::{Endpoint, EndpointError};
+use rolecall_proxy::relay::RelayConfig;
+use rolecall_proxy::topology::TopologyConfig;
+
+use crate::cli::{BackendFlags, LogFormat, LogLevel, ProxyFlags, ServingFlags};
+
+const MOST_THREADS: usize = 1024;
+
+#[derive(Debug)]
+pub struct ProxySettings {
+    pub topology: TopologyConfig,
+    pub relay: RelayConfig,
+    pub listen: SocketAddr,
+    pub read_listen: Option<SocketAddr>,
+    pub admin_listen: Option<SocketAddr>,
+    pub max_clients: Option<usize>,
+    pub threads: usize,
+    pub drain_delay: Duration,
+    pub drain_timeout: Duration,
+    pub log_format: LogFormat,
+    pub log_level: LogLevel,
+}
+
+pub fn for_proxy(flags: ProxyFlags) -> Result<ProxySettings> {
+    let ProxyFlags { serving, backends } = complete(flags)?;
+    let topology = topology(backends)?;
+    let admin_listen =
+        serving.admin_listen.map(|text| listen_address("--admin-listen", &text)).transpose()?;
+    let threads =
+        serving.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+    ensure!(
+        threads <= MOST_THREADS,
+        "--threads is too high; use at most {MOST_THREADS}, and usually one for each core"
+    );
+    Ok(ProxySettings {
+        relay: RelayConfig {
+            hold_timeout: serving.hold_timeout.unwrap_or(Duration::from_secs(15)),
+            suspect_after: topology.suspect_after,
+        },
+        topology,
+        listen: listen_address("--listen", serving.listen.as_deref().unwrap_or("127.0.0.1:6379"))?,
+        read_listen: serving.read_listen.map(|text| listen_address("--read-listen", &text)).transpose()?,
+        admin_listen,
+        max_clients: serving.max_clients.map(NonZeroUsize::get),
+        threads,
+        // Without /readyz, nobody could notice the delay and steer clients away.
+        drain_delay: serving.drain_delay.unwrap_or(Duration::from_secs(if admin_listen.is_some() {
+            2
+        } else {
+            0
+        })),
+        drain_timeout: serving.drain_timeout.unwrap_or(Duration::from_secs(5)),
+        log_format: serving.log_format.unwrap_or_default(),
+        log_level: serving.log_level.unwrap_or_default(),
+    })
+}
+
+pub fn for_status(backends: BackendFlags) -> Result<TopologyConfig> {
+    topology(complete(ProxyFlags { serving: ServingFlags::default(), backends })?.backends)
+}
+
+fn complete(mut flags: ProxyFlags) -> Result<ProxyFlags> {
+    if let Some(path) = flags.backends.config.clone() {
+        // A password in the environment wins over a password file that only the file names.
+        let keep_unset = |variable: &str, file: &Option<_>| {
+            file.is_none() && password::from_environment(variable).is_some()
+        };
+        let redis = keep_unset(password::REDIS.variable, &flags.backends.password_file);
+        let sentinel = keep_unset(password::SENTINEL.variable, &flags.backends.sentinel_password_file);
+        file::fill(&mut flags, &path)?;
+        flags.backends.password_file.take_if(|_| redis);
+        flags.backends.sentinel_password_file.take_if(|_| sentinel);
+    }
+    Ok(flags)
+}
+
+fn topology(flags: BackendFlags) -> Result<TopologyConfig> {
+    let servers = without_login(&flags)?;
+    Ok(TopologyConfig {
+        login: password::REDIS.login(flags.username, flags.password_file.as_deref())?,
+        sentinel_login: password::SENTINEL
+            .login(flags.sentinel_username, flags.sentinel_password_file.as_deref())?,
+        ..servers
+    })
+}
+
+pub fn without_login(flags: &BackendFlags) -> Result<TopologyConfig> {
+    let (backends, sentinels) =
+        (endpoints("--backend", &flags.backend)?, endpoints("--sentinel", &flags.sentinel)?);
+    ensure!(
+        !backends.is_empty() || !sentinels.is_empty(),
+        "no Redis to watch; give --backend HOST:PORT or --sentinel HOST:PORT"
+    );
+    let suspect_after = flags.suspect_after.unwrap_or(Duration::from_millis(200));
+    ensure!(
+        suspect_after >= Duration::from_millis(10),
+        "--suspect-after would suspect healthy servers; use 10ms or more"
+    );
+    Ok(TopologyConfig {
+        backends,
+        sentinels,
+        master_name: flags
+            .master_name
+            .as_deref()
+            .filter(|name| !name.is_empty())
+            .unwrap_or("mymaster")
+            .into(),
+        login: None,
+        sentinel_login: None,
+        suspect_after,
+        max_replica_lag: flags.max_replica_lag.unwrap_or(Duration::from_secs(1)),
+    })
+}
+
+fn endpoints(flag: &str, texts: &[String]) -> Result<Vec<Endpoint>> {
+    // A comma may have cut a URL in two, leaving part of its password without a telltale.
+    let has_url = texts.iter().any(|text| text.parse::<Endpoint>() == Err(EndpointError::Url));
+    ensure!(!has_url, "bad {flag}: {}", EndpointError::Url);
+    (texts.iter().filter(|text| !text.trim().is_empty()))
+        .map(|text| text.parse().map_err(|error| anyhow!("bad {flag} {text:?}: {error}")))
+        .collect()
+}
+
+fn listen_address(flag: &str, text: &str) -> Result<SocketAddr> {
+    let text = text.trim();
+    let shown = if text.contains('@') { "" } else { text };
+    // ":6379" means every interface, as it does to HAProxy.
+    let full =
+        if text.starts_with(':') && !text.starts_with("::") { format!("0.0.0.0{text}") } else { text.into() };
+    let found =
+        (!text.contains('@')).then(|| full.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6)).flatten();
+    found.with_context(|| {
+        format!("bad {flag} {shown:?}: write an address of this machine, such as 127.0.0.1:6379 or [::]:6379")
+    })
+}

@@ -1,0 +1,85 @@
+//! Reads passwords, as bytes, from a file or the environment.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use rolecall_proxy::login::{Login, Password};
+
+/// Redis refuses a longer argument from a client that has not logged in.
+const LONGEST: usize = 16 << 10;
+
+/// The names under which one login is given.
+pub struct Source {
+    pub variable: &'static str,
+    file_flag: &'static str,
+    user_flag: &'static str,
+}
+
+pub const REDIS: Source =
+    Source { variable: "ROLECALL_PASSWORD", file_flag: "--password-file", user_flag: "--username" };
+pub const SENTINEL: Source = Source {
+    variable: "ROLECALL_SENTINEL_PASSWORD",
+    file_flag: "--sentinel-password-file",
+    user_flag: "--sentinel-username",
+};
+
+impl Source {
+    pub fn login(&self, username: Option<String>, file: Option<&Path>) -> Result<Option<Login>> {
+        let Self { variable, file_flag, user_flag } = self;
+        let username = username.filter(|name| !name.is_empty());
+        let password = match file {
+            Some(path) => Some(self.read(path)?),
+            None => from_environment(variable),
+        };
+        match (username, password) {
+            (username, Some(password)) => Ok(Some(Login { username, password: Password::new(password) })),
+            (Some(_), None) => bail!("{user_flag} needs a password; give it in {file_flag} or {variable}"),
+            (None, None) => Ok(None),
+        }
+    }
+
+    fn read(&self, path: &Path) -> Result<Vec<u8>> {
+        let flag = self.file_flag;
+        let mut bytes = Vec::new();
+        File::open(path).and_then(|file| file.take(LONGEST as u64 + 3).read_to_end(&mut bytes)).map_err(
+            |error| {
+                // A bare word that names no file may be the password itself, given by mistake.
+                let is_path = path.exists() || path.is_absolute() || path.parent().is_some_and(Path::is_dir);
+                let shown = if is_path { format!(" {}", path.display()) } else { String::new() };
+                anyhow!("cannot read {flag}{shown}: {error}; give the path of a file that holds the password")
+            },
+        )?;
+        let password = without_line_end(&bytes);
+        let path = path.display();
+        ensure!(
+            !password.is_empty(),
+            "{flag} {path} is empty; put the password in it, or leave the flag out"
+        );
+        ensure!(password.len() <= LONGEST, "{flag} {path} is over 16 KiB; it must hold the password alone");
+        Ok(password.into())
+    }
+}
+
+pub fn from_environment(variable: &str) -> Option<Vec<u8>> {
+    std::env::var_os(variable).map(OsStringExt::into_vec).filter(|password| !password.is_empty())
+}
+
+/// Only the one line end that an editor adds: any other byte may belong to the password.
+fn without_line_end(bytes: &[u8]) -> &[u8] {
+    bytes.strip_suffix(b"\r\n").or_else(|| bytes.strip_suffix(b"\n")).unwrap_or(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_one_line_end_is_removed() {
+        for (file, password) in
+            [("a", "a"), ("a\n", "a"), ("a\r\n", "a"), (" a \n\n", " a \n"), ("a\r", "a\r")]
+        {
+            assert_eq!(super::without_line_end(file.as_bytes()), password.as_bytes());
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! The `rolecall` command: parses the command line and assembles the parts.
+
+mod admin;
+mod cli;
+mod config;
+mod demo;
+mod logging;
+mod prometheus;
+mod proxy;
+mod signals;
+mod status;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use cli::{Cli, Command};
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let outcome = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(control) => {
+            let outcome = control.block_on(run(command));
+            // A DNS lookup that hangs must not hold up the exit.
+            control.shutdown_background();
+            outcome
+        }
+        Err(error) => Err(error.into()),
+    };
+    let code = outcome.inspect_err(logging::fatal).unwrap_or(ExitCode::FAILURE);
+    logging::flush();
+    code
+}
+
+async fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Proxy(flags) => proxy::run(*flags).await,
+        Command::Status(flags) => status::run(*flags).await,
+        Command::Demo(flags) => demo::run(flags).await,
+    }
+}
