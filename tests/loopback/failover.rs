@@ -1,0 +1,164 @@
+//! The proxy follows real failovers.
+
+use std::time::Duration;
+
+use rolecall_sandbox::{Group, GroupOptions, MASTER_NAME, ask_sentinel};
+
+use crate::support::{Proxy, flags, read_to_close, redis, successor, until, wait_for_writes};
+
+fn group() -> Group {
+    Group::start(&GroupOptions::default()).unwrap()
+}
+
+/// Sentinel is not told of a fault while a test freezes processes on purpose.
+fn patient_group() -> Group {
+    Group::start(&GroupOptions { down_after: Duration::from_secs(60), ..Default::default() }).unwrap()
+}
+
+#[test]
+fn writes_resume_after_the_master_is_killed() {
+    let mut group = group();
+    let proxy = Proxy::before_group(&group, "");
+    let writer = proxy.writer(None);
+
+    group.nodes[0].process.kill();
+    let master = &group.nodes[successor(&proxy, &group, 0)];
+    wait_for_writes(&writer);
+
+    let ledger = writer.finish();
+    assert_eq!(ledger.audit(&mut master.client().unwrap()).unwrap().doubled, 0);
+    // One on the old connection, and perhaps one that connected as Redis was dying. The next was held.
+    assert!(ledger.failed() <= 2, "{} failed", ledger.failed());
+    assert_eq!(proxy.metric("rolecall_master_changes_total"), 1.0);
+    assert!(proxy.metric("rolecall_without_master_seconds_total") > 1.0);
+    proxy.wait_for_log(&format!(
+        "master changed master={} previous={} reason=",
+        master.address, group.nodes[0].address
+    ));
+}
+
+#[test]
+fn every_connection_to_a_frozen_master_closes_when_it_is_replaced() {
+    let group = group();
+    let proxy = Proxy::before_group(&group, "");
+    let writer = proxy.writer(None);
+    let commands: [&[&str]; 3] = [&["PING"], &["SUBSCRIBE", "news"], &["MULTI"]];
+    let mut clients = Vec::from(commands.map(|command| {
+        let mut client = proxy.client();
+        client.run(command).unwrap();
+        client
+    }));
+    clients.push(proxy.linked_client());
+    clients[3].send(&["BLPOP", "queue", "0"]).unwrap();
+    until("BLPOP to block", || group.nodes[0].info("blocked_clients").unwrap() == "1");
+
+    group.nodes[0].process.freeze().unwrap();
+    let master = &group.nodes[successor(&proxy, &group, 0)];
+    for client in &mut clients {
+        assert_eq!(read_to_close(&mut client.stream), "");
+    }
+    wait_for_writes(&writer);
+    assert_eq!(writer.finish().audit(&mut master.client().unwrap()).unwrap().doubled, 0);
+}
+
+#[test]
+fn a_forced_failover_sends_at_most_250_ms_of_writes_to_the_old_master() {
+    let group = group();
+    let proxy = Proxy::before_group(&group, "");
+    let writer = proxy.writer(None);
+
+    group.sentinels[0].run(&["SENTINEL", "FAILOVER", MASTER_NAME]).unwrap();
+    let master = &group.nodes[successor(&proxy, &group, 0)];
+    until("Sentinel to finish", || {
+        group
+            .sentinels
+            .iter()
+            .all(|sentinel| ask_sentinel(&mut sentinel.client().unwrap()).unwrap() == master.address)
+    });
+    wait_for_writes(&writer);
+
+    let audit = writer.finish().audit(&mut master.client().unwrap()).unwrap();
+    assert!(audit.loss_window() <= Duration::from_millis(250), "{audit:?}");
+    assert_eq!(audit.doubled, 0);
+    assert_eq!(proxy.metric("rolecall_master_changes_total"), 1.0);
+}
+
+#[test]
+fn it_follows_a_promotion_that_no_majority_has_heard_of() {
+    let group = patient_group();
+    let proxy = Proxy::before_group(&group, "");
+    group.sentinels[1..].iter().for_each(|sentinel| sentinel.process.freeze().unwrap());
+
+    group.sentinels[0].run(&["SENTINEL", "FAILOVER", MASTER_NAME]).unwrap();
+    let master = &group.nodes[successor(&proxy, &group, 0)];
+    proxy.client().run(&["SET", "k", "new"]).unwrap();
+    assert_eq!(master.run(&["GET", "k"]).unwrap(), "new");
+    proxy.wait_for_log("a Sentinel promoted it");
+}
+
+#[test]
+fn losing_the_sentinels_stops_nothing_until_the_replicas_are_lost_too() {
+    let group = group();
+    let proxy = Proxy::before_group(&group, "");
+    let mut client = proxy.linked_client();
+
+    group.sentinels.iter().for_each(|sentinel| sentinel.process.freeze().unwrap());
+    proxy.wait_for_status("the replicas to vouch", |status| {
+        status["reason"].as_str().unwrap().contains("every replica follows")
+    });
+    client.run(&["SET", "k", "1"]).unwrap();
+
+    group.nodes[1..].iter().for_each(|replica| replica.process.freeze().unwrap());
+    proxy.wait_for_no_master("no majority");
+    assert_eq!(read_to_close(&mut client.stream), "");
+
+    group.sentinels.iter().for_each(|sentinel| sentinel.process.thaw().unwrap());
+    proxy.wait_for_master(&group.nodes[0]);
+}
+
+#[test]
+fn without_sentinels_it_follows_a_promotion_by_hand() {
+    let group = Group::start(&GroupOptions { sentinels: 0, ..Default::default() }).unwrap();
+    let proxy = Proxy::start(&flags("--backend", &group.nodes));
+    let mut client = proxy.linked_client();
+
+    group.nodes[2].run(&["REPLICAOF", "NO", "ONE"]).unwrap();
+    proxy.wait_for_master(&group.nodes[2]);
+    assert_eq!(read_to_close(&mut client.stream), "");
+    proxy.wait_for_log("promoted from the history of the other");
+}
+
+#[test]
+fn a_demoted_master_loses_its_clients_although_it_kills_none() {
+    let (master, elsewhere) = (redis(""), redis(""));
+    let proxy = Proxy::before(&master, "");
+    let mut client = proxy.linked_client();
+    master.run(&["REPLICAOF", "127.0.0.1", &elsewhere.address.port().to_string()]).unwrap();
+    assert_eq!(read_to_close(&mut client.stream), "");
+    proxy.wait_for_no_master("no backend that answers says role:master");
+}
+
+#[test]
+fn a_killed_probe_connection_disturbs_no_client() {
+    let master = redis("user probe on >pw +info");
+    let mut command = crate::support::rolecall();
+    command.env("ROLECALL_PASSWORD", "pw");
+    let proxy = Proxy::start_with(command, &format!("--backend {} --username probe", master.address));
+    let mut client = proxy.linked_client();
+    for _ in 0..5 {
+        until("a probe to kill", || client.run(&["CLIENT", "KILL", "USER", "probe"]).unwrap() == "1");
+        proxy.wait_for_probes(2);
+    }
+    assert_eq!(proxy.metric("rolecall_master_changes_total"), 0.0);
+}
+
+#[test]
+fn a_script_that_hangs_the_master_can_be_killed_through_the_proxy() {
+    let master = redis("lua-time-limit 500");
+    let proxy = Proxy::before(&master, "");
+    let mut runner = proxy.linked_client();
+    runner.send(&["EVAL", "while true do end", "0"]).unwrap();
+    proxy.wait_for_status("a busy master", |status| status["nodes"][0]["contact"] == "busy");
+    assert_eq!(proxy.client().run(&["SCRIPT", "KILL"]).unwrap(), "OK");
+    assert!(rolecall_sandbox::text(&runner.receive().unwrap()).contains("killed"));
+}

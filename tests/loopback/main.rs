@@ -1,0 +1,18 @@
+//! The built binary against real Redis and Sentinel on loopback.
+#![allow(clippy::unwrap_used)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod admin;
+mod bad_input;
+mod clients;
+mod demo;
+mod discovery;
+mod failover;
+mod hold;
+mod impostors;
+mod limits;
+mod reads;
+mod relay;
+mod shutdown;
