@@ -1,1 +1,35 @@
-fn main() {}
+//! Measures rolecall beside its peers. Each command prints Markdown, and fails if a target is missed.
+
+mod figures;
+mod peers;
+mod recovery;
+mod speed;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+#[derive(Parser)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Throughput, latency, CPU and memory, with redis-benchmark
+    Speed(speed::Flags),
+    /// Time to recover and writes lost, when the master dies, freezes or is replaced
+    Recovery(recovery::Flags),
+}
+
+fn main() -> anyhow::Result<ExitCode> {
+    let targets = match Cli::parse().command {
+        Command::Speed(flags) => speed::run(&flags)?,
+        Command::Recovery(flags) => recovery::run(&flags)?,
+    };
+    for target in &targets {
+        println!("- {}: {}", if target.met { "met" } else { "MISSED" }, target.text);
+    }
+    Ok(if targets.iter().all(|target| target.met) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

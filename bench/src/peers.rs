@@ -1,0 +1,129 @@
+//! The proxies under test, each configured as its users would for Redis.
+
+use std::fmt::Write;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use rolecall_sandbox::{Client, Port, Process, Server, wait_for};
+use tempfile::TempDir;
+
+const MOST_CLIENTS: usize = 5_500;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Peer {
+    Haproxy,
+    HaproxySplicing,
+    Nginx,
+    Rolecall,
+}
+
+pub struct Proxy {
+    pub address: SocketAddr,
+    pub process: Process,
+    _port: Port,
+    _folder: TempDir,
+}
+
+impl Peer {
+    pub const ALL: [Self; 4] = [Self::Haproxy, Self::HaproxySplicing, Self::Nginx, Self::Rolecall];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Haproxy => "HAProxy",
+            Self::HaproxySplicing => "HAProxy, splice",
+            Self::Nginx => "nginx",
+            Self::Rolecall => "rolecall",
+        }
+    }
+
+    /// Returns once it leads to the first node.
+    pub fn start(self, nodes: &[Server], sentinels: &[Server]) -> Result<Proxy> {
+        let (port, folder) = (Port::reserve()?, tempfile::tempdir()?);
+        let (address, file) = (port.address(), folder.path().join("config"));
+        let mut command = match self {
+            Self::Haproxy => haproxy(&file, address, nodes, ""),
+            Self::HaproxySplicing => {
+                haproxy(&file, address, nodes, "option splice-request\noption splice-response")
+            }
+            Self::Nginx => nginx(&file, address, nodes[0].address),
+            Self::Rolecall => rolecall(address, nodes, sentinels),
+        }?;
+        let process = Process::start(command.current_dir(folder.path()), &folder.path().join("log"))?;
+        let master = nodes[0].info("run_id")?;
+        // HAProxy takes turns among all nodes until their first checks fail.
+        let leads_to_master = || {
+            Client::connect(address).and_then(|mut client| client.info("run_id")).is_ok_and(|id| id == master)
+        };
+        wait_for(self.name(), || (0..2 * nodes.len()).all(|_| leads_to_master()).then_some(()))
+            .with_context(|| process.log())?;
+        Ok(Proxy { address, process, _port: port, _folder: folder })
+    }
+}
+
+impl Proxy {
+    /// User and system time of all its threads, health checks included.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let mut total = Duration::ZERO;
+        for task in fs::read_dir(format!("/proc/{}/task", self.process.id()))? {
+            let stats = fs::read_to_string(task?.path().join("schedstat"))?;
+            total += Duration::from_nanos(stats.split(' ').next().unwrap_or_default().parse()?);
+        }
+        Ok(total)
+    }
+}
+
+fn haproxy(file: &Path, address: SocketAddr, nodes: &[Server], options: &str) -> Result<Command> {
+    let mut config = format!(
+        r"global
+        maxconn {MOST_CLIENTS}
+        listen redis
+        mode tcp
+        bind {address}
+        timeout connect 4s
+        timeout check 2s
+        timeout client 330s
+        timeout server 330s
+        {options}
+        option tcp-check
+        tcp-check send INFO\ replication\r\n
+        tcp-check expect string role:master
+        tcp-check send QUIT\r\n
+        tcp-check expect string +OK
+"
+    );
+    for (index, node) in nodes.iter().enumerate() {
+        let check = "check inter 1s fall 1 rise 1 on-marked-down shutdown-sessions";
+        writeln!(config, "server r{index} {} {check}", node.address)?;
+    }
+    fs::write(file, config)?;
+    let mut command = Command::new("haproxy");
+    command.args(["-db", "-f"]).arg(file);
+    Ok(command)
+}
+
+fn nginx(file: &Path, address: SocketAddr, master: SocketAddr) -> Result<Command> {
+    let connections = 2 * MOST_CLIENTS;
+    let config = format!(
+        "load_module /usr/lib/nginx/modules/ngx_stream_module.so;
+        daemon off; master_process off; pid nginx.pid;
+        events {{ worker_connections {connections}; }}
+        stream {{ server {{ listen {address}; proxy_pass {master}; }} }}"
+    );
+    fs::write(file, config)?;
+    let mut command = Command::new("nginx");
+    command.args(["-e", "stderr", "-p", ".", "-c"]).arg(file);
+    Ok(command)
+}
+
+fn rolecall(address: SocketAddr, nodes: &[Server], sentinels: &[Server]) -> Result<Command> {
+    let mut command = Command::new(env::current_exe()?.with_file_name("rolecall"));
+    command.args(["proxy", "--listen", &address.to_string()]);
+    for (flag, servers) in [("--backend", nodes), ("--sentinel", sentinels)] {
+        command.args(servers.iter().map(|server| format!("{flag}={}", server.address)));
+    }
+    Ok(command)
+}
