@@ -3,6 +3,7 @@
 //! Redis and the client share one core and the proxy has another. The contenders take turns
 //! within each round, and every ratio is taken within its round, so that drift cancels out.
 
+use std::fs;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::process::Command;
@@ -16,11 +17,13 @@ use crate::figures::{Spread, Target, print_table};
 use crate::peers::{Peer, Proxy};
 
 const IDLE_CONNECTIONS: usize = 5_000;
+const IDLE_ROUNDS: usize = 3;
 const MEBIBYTE: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Flags {
-    #[arg(long, default_value = "5")]
+    /// Many short rounds, since a shared machine's speed drifts within seconds
+    #[arg(long, default_value = "21")]
     rounds: NonZeroUsize,
     /// Run only the workloads whose name contains this
     #[arg(long, default_value = "")]
@@ -36,11 +39,11 @@ struct Workload {
 }
 
 const WORKLOADS: [Workload; 5] = [
-    Workload { name: "1 client, 64 B", clients: 1, pipeline: 1, bytes: 64, requests: 20_000 },
-    Workload { name: "50 clients, 64 B", clients: 50, pipeline: 1, bytes: 64, requests: 80_000 },
-    Workload { name: "50 clients, pipeline 16", clients: 50, pipeline: 16, bytes: 64, requests: 800_000 },
-    Workload { name: "20 clients, 16 KiB", clients: 20, pipeline: 1, bytes: 16 << 10, requests: 50_000 },
-    Workload { name: "8 clients, 1 MiB", clients: 8, pipeline: 1, bytes: MEBIBYTE, requests: 2_000 },
+    Workload { name: "1 client, 64 B", clients: 1, pipeline: 1, bytes: 64, requests: 2_000 },
+    Workload { name: "50 clients, 64 B", clients: 50, pipeline: 1, bytes: 64, requests: 15_000 },
+    Workload { name: "50 clients, pipeline 16", clients: 50, pipeline: 16, bytes: 64, requests: 200_000 },
+    Workload { name: "20 clients, 16 KiB", clients: 20, pipeline: 1, bytes: 16 << 10, requests: 10_000 },
+    Workload { name: "8 clients, 1 MiB", clients: 8, pipeline: 1, bytes: MEBIBYTE, requests: 400 },
 ];
 
 #[derive(Clone, Copy, Default)]
@@ -90,10 +93,11 @@ pub fn run(flags: &Flags) -> Result<Vec<Target>> {
     }
     let mut idle = Vec::new();
     for peer in Peer::ALL {
-        idle.push(
-            (0..flags.rounds.get()).map(|_| idle_kibibytes(&start(peer)?)).collect::<Result<Spread>>()?,
-        );
+        idle.push((0..IDLE_ROUNDS).map(|_| idle_kibibytes(&start(peer)?)).collect::<Result<Spread>>()?);
     }
+    // BBR's pacing shows in the peers' figures, and rolecall turns it off on loopback.
+    let congestion = fs::read_to_string("/proc/sys/net/ipv4/tcp_congestion_control")?;
+    println!("Median (lowest-highest) of {} rounds. Congestion control: {congestion}", flags.rounds);
     report(&cases, &idle);
     Ok(targets(&cases, &idle[column(Peer::Rolecall) - 1]))
 }

@@ -35,6 +35,7 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     tune(&socket, Peer::Client)?;
+    unpace_loopback(&socket, address);
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     Ok(socket.into())
@@ -52,6 +53,7 @@ pub(crate) async fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
 pub(crate) async fn connect(address: SocketAddr, peer: Peer) -> io::Result<TcpStream> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     tune(&SockRef::from(&socket), peer)?;
+    unpace_loopback(&SockRef::from(&socket), address);
     socket.connect(address).await
 }
 
@@ -70,12 +72,22 @@ fn tune(socket: &Socket, peer: Peer) -> io::Result<()> {
     Ok(())
 }
 
+/// Where BBR is the default, it sets a timer for each 64 KiB sent, which doubles the cost of a
+/// spliced byte. Loopback has no network to spare; every other link keeps the system's choice.
+fn unpace_loopback(socket: &Socket, address: SocketAddr) {
+    if address.ip().is_loopback() {
+        // Only an optimisation, and some sandboxes refuse it.
+        #[cfg(target_os = "linux")]
+        let _ = socket.set_tcp_congestion(b"reno");
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn both_sides_have_no_delay_keepalive_and_a_user_timeout() {
+    async fn both_sides_have_their_options() {
         let listener = TcpListener::from_std(listen("127.0.0.1:0".parse().unwrap()).unwrap()).unwrap();
         let dialled = connect(listener.local_addr().unwrap(), Peer::Backend).await.unwrap();
         let accepted = accept(&listener).await.unwrap();
@@ -85,6 +97,8 @@ mod tests {
             assert_eq!(socket.tcp_keepalive_time().unwrap().as_secs(), seconds / 3);
             #[cfg(target_os = "linux")]
             assert_eq!(socket.tcp_user_timeout().unwrap(), Some(Duration::from_secs(seconds)));
+            #[cfg(target_os = "linux")]
+            assert!(socket.tcp_congestion().unwrap().starts_with(b"reno"));
         }
     }
 }
