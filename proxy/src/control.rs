@@ -42,6 +42,14 @@ impl Control {
         Ok(Self { stream: socket::connect(address, Peer::Probe).await?, server, received: BytesMut::new() })
     }
 
+    /// Whether the other end is a listener on this machine that is bound to `address`.
+    pub fn reaches(&self, address: SocketAddr) -> bool {
+        let (Ok(local), Ok(peer)) = (self.stream.local_addr(), self.stream.peer_addr()) else { return false };
+        let is_here = peer.ip().is_loopback() || peer.ip() == local.ip();
+        let takes_any = address.ip().is_unspecified() && (address.is_ipv6() || peer.is_ipv4());
+        peer == address || (takes_any && is_here && peer.port() == address.port())
+    }
+
     pub async fn log_in(&mut self, login: Option<&Login>) -> Result<(), ControlError> {
         let Some(login) = login else { return Ok(()) };
         let mut words = vec![b"AUTH".as_slice()];

@@ -32,6 +32,8 @@ pub enum Problem {
     ClusterMode,
     #[error("it is a Sentinel; list it with --sentinel instead of --backend")]
     IsSentinel,
+    #[error("it is this proxy's own address; list only Redis servers, or listen elsewhere")]
+    IsThisProxy,
     #[error("it is not a Sentinel; list Redis servers with --backend")]
     NotSentinel,
     #[error("it monitors no master named {0:?}; set --master-name to a name from SENTINEL MASTERS")]

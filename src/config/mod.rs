@@ -33,7 +33,10 @@ pub struct ProxySettings {
 
 pub fn for_proxy(flags: ProxyFlags) -> Result<ProxySettings> {
     let ProxyFlags { serving, backends } = complete(flags)?;
-    let topology = topology(backends)?;
+    let listen = listen_address("--listen", serving.listen.as_deref().unwrap_or("127.0.0.1:6379"))?;
+    let read_listen = serving.read_listen.map(|text| listen_address("--read-listen", &text)).transpose()?;
+    let own_addresses = [listen].into_iter().chain(read_listen).collect();
+    let topology = TopologyConfig { own_addresses, ..topology(backends)? };
     let admin_listen =
         serving.admin_listen.map(|text| listen_address("--admin-listen", &text)).transpose()?;
     let threads =
@@ -48,8 +51,8 @@ pub fn for_proxy(flags: ProxyFlags) -> Result<ProxySettings> {
             suspect_after: topology.suspect_after,
         },
         topology,
-        listen: listen_address("--listen", serving.listen.as_deref().unwrap_or("127.0.0.1:6379"))?,
-        read_listen: serving.read_listen.map(|text| listen_address("--read-listen", &text)).transpose()?,
+        listen,
+        read_listen,
         admin_listen,
         max_clients: serving.max_clients.map(NonZeroUsize::get),
         threads,
@@ -119,6 +122,7 @@ pub fn without_login(flags: &BackendFlags) -> Result<TopologyConfig> {
         sentinel_login: None,
         suspect_after,
         max_replica_lag: flags.max_replica_lag.unwrap_or(Duration::from_secs(1)),
+        own_addresses: Vec::new(),
     })
 }
 
@@ -126,9 +130,16 @@ fn endpoints(flag: &str, texts: &[String]) -> Result<Vec<Endpoint>> {
     // A comma may have cut a URL in two, leaving part of its password without a telltale.
     let has_url = texts.iter().any(|text| text.parse::<Endpoint>() == Err(EndpointError::Url));
     ensure!(!has_url, "bad {flag}: {}", EndpointError::Url);
-    (texts.iter().filter(|text| !text.trim().is_empty()))
-        .map(|text| text.parse().map_err(|error| anyhow!("bad {flag} {text:?}: {error}")))
-        .collect()
+    // Some clients write "host:6379,password=...", so only the first entry is safe to repeat.
+    let parse = |(index, text): (usize, &String)| {
+        let shown = if index == 0 && !text.contains('=') {
+            format!("{text:?}")
+        } else {
+            format!("number {}", index + 1)
+        };
+        text.parse().map_err(|error| anyhow!("bad {flag} {shown}: {error}"))
+    };
+    texts.iter().filter(|text| !text.trim().is_empty()).enumerate().map(parse).collect()
 }
 
 fn listen_address(flag: &str, text: &str) -> Result<SocketAddr> {

@@ -46,9 +46,12 @@ impl Source {
         let mut bytes = Vec::new();
         File::open(path).and_then(|file| file.take(LONGEST as u64 + 3).read_to_end(&mut bytes)).map_err(
             |error| {
-                // A bare word that names no file may be the password itself, given by mistake.
-                let is_path = path.exists() || path.is_absolute() || path.parent().is_some_and(Path::is_dir);
-                let shown = if is_path { format!(" {}", path.display()) } else { String::new() };
+                // What names no file may be the password itself, given by mistake.
+                let shown = match path.ancestors().find(|part| part.exists()) {
+                    Some(whole) if whole == path => format!(" {}", path.display()),
+                    Some(folder) => format!(" under {}", folder.display()),
+                    None => String::new(),
+                };
                 anyhow!("cannot read {flag}{shown}: {error}; give the path of a file that holds the password")
             },
         )?;

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rolecall_sandbox::{Group, GroupOptions, Port, Server, ServerOptions};
+use rolecall_sandbox::{Client, Group, GroupOptions, Port, Process, Server, ServerOptions};
 
 use crate::support::{Proxy, flags, redis, rolecall, until};
 
@@ -114,6 +114,15 @@ fn a_backend_that_accepts_but_never_answers() {
 }
 
 #[test]
+fn the_proxys_own_address_as_a_backend() {
+    let (server, port, folder) = (redis(""), Port::reserve().unwrap(), tempfile::tempdir().unwrap());
+    let flags = format!("proxy --listen {0} --backend {0} --backend {1}", port.address(), server.address);
+    let proxy = Process::start(rolecall().args(flags.split(' ')), &folder.path().join("log")).unwrap();
+    until("the message", || proxy.log().contains("it is this proxy's own address"));
+    assert_eq!(Client::connect(port.address()).unwrap().run(&["PING"]).unwrap(), "PONG");
+}
+
+#[test]
 fn a_busy_port() {
     let server = redis("");
     let (busy, free) = (server.address, Port::reserve().unwrap());
@@ -147,6 +156,11 @@ fn bad_flags() {
         ("proxy".into(), "give --backend HOST:PORT or --sentinel HOST:PORT"),
         ("status --backend redis".into(), "bad --backend \"redis\": it has no port"),
         (format!("status --backend redis://:{SECRET},x@host:6379"), "it is a URL"),
+        (format!("status {backend},password={SECRET}"), "bad --backend number 2: it has no port"),
+        (
+            format!("status {backend} --password-file /etc/{SECRET}"),
+            "cannot read --password-file under /etc:",
+        ),
         (format!("status {backend} --password={SECRET}"), "--password-file"),
         (format!("status {backend} --password-file {SECRET}"), "cannot read --password-file"),
         (format!("status {backend} --password-file /dev/null"), "is empty"),

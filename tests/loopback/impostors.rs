@@ -65,7 +65,7 @@ fn an_old_master_that_thaws_or_restarts() {
         }
 
         group.nodes[0].process.thaw().unwrap();
-        let ([proxy, _], mut clients) = knock(proxy, &group);
+        let ([proxy, _fresh], mut clients) = knock(proxy, &group);
         expect_served_but_not_by(&group.nodes[0], &mut clients);
 
         if sentinels > 0 {

@@ -100,11 +100,15 @@ impl Election {
             (None, None) => None,
         };
         let no_majority = Vacancy::NoMajority { answering: view.voters.len(), of: view.sentinel_count };
-        let Some((term, node)) = self.sitting().zip(view.claimants().find(|node| self.is_sitting(*node)))
-        else {
+        let last = self.last.as_ref().and_then(|term| {
+            let node =
+                view.claimants().find(|node| node.is(&term.info.run_id) && self.is_available(*node))?;
+            Some((term, node))
+        });
+        let Some((term, node)) = last else {
             return Err(refusal.unwrap_or(no_majority));
         };
-        let recently_confirmed = view.now.duration_since(term.confirmed_at) < view.down_after;
+        let recently_confirmed = term.sitting && view.now.duration_since(term.confirmed_at) < view.down_after;
         if let Some(refusal) = refusal.filter(|_| !(term.provisional && recently_confirmed)) {
             return Err(refusal);
         }
@@ -122,12 +126,8 @@ impl Election {
         let sitting = credible.iter().copied().find(|node| self.is_sitting(*node));
         match (sitting, recent.as_slice()) {
             (Some(node), _) if credible.len() == 1 => Ok((node, sole_basis(view, node))),
-            // A silent master keeps its connections until there is somewhere better to go.
-            (Some(node), _)
-                if view.is_recent(node) || !recent.iter().any(|rival| rival.contact.is_alive()) =>
-            {
-                Ok((node, Basis::Sitting))
-            }
+            // A silent master keeps its connections until one of its replicas is promoted.
+            (Some(node), _) => Ok((node, Basis::Sitting)),
             (_, [node]) if node.contact.is_alive() => Ok((*node, sole_basis(view, *node))),
             (_, [first, second, ..]) => Err(Vacancy::Rivals(first.address, second.address)),
             _ => {
@@ -151,7 +151,7 @@ impl Election {
     }
 
     fn vet<'a>(&self, view: &View<'a>, node: Node<'a>) -> Result<(), Vacancy> {
-        match lineage::objection(view, node, self.last.as_ref().map(|term| &term.info)) {
+        match lineage::objection(view, node, self.last.as_ref().map(|term| (term.address, &term.info))) {
             Some(objection) => Err(Vacancy::Barred(node.address, objection)),
             None => Ok(()),
         }
@@ -175,7 +175,7 @@ impl Election {
             self.last.iter_mut().for_each(|term| term.sitting = false);
             return;
         };
-        let earlier = self.sitting().filter(|term| node.is(&term.info.run_id));
+        let earlier = self.last.as_ref().filter(|term| node.is(&term.info.run_id));
         let (confirmed_at, provisional) = match (basis, earlier) {
             (Basis::Majority { .. }, _) => {
                 (view.votes_for(*node).map(|voter| voter.at).min().unwrap_or(view.now), false)

@@ -16,6 +16,7 @@ const WAIT_FOR_SILENT_REPLICA: Duration = Duration::from_secs(30);
 pub enum Objection {
     Loading,
     Superseded { by: SocketAddr },
+    Abandoned { by: SocketAddr },
     LacksWrites { held_by: SocketAddr },
     MayLackWrites { silent: SocketAddr },
 }
@@ -24,7 +25,7 @@ pub enum Objection {
 pub fn objection<'a>(
     view: &View<'a>,
     claimant: Node<'a>,
-    last_master: Option<&NodeInfo>,
+    last_master: Option<(SocketAddr, &NodeInfo)>,
 ) -> Option<Objection> {
     if claimant.info.loading {
         return Some(Objection::Loading);
@@ -32,21 +33,46 @@ pub fn objection<'a>(
     if let Some(descendant) = descendant(view, claimant) {
         return Some(Objection::Superseded { by: descendant.address });
     }
-    if last_master.is_some_and(|last| claimant.is(&last.run_id)) {
+    if last_master.is_some_and(|(_, last)| claimant.is(&last.run_id)) {
         return None;
     }
-    lost_writes(view, claimant, last_master)
+    traces_of_successor(view, claimant, last_master)
+        .or_else(|| lost_writes(view, claimant, last_master.map(|(_, last)| last)))
 }
 
 pub fn descendant<'a>(view: &View<'a>, claimant: Node<'a>) -> Option<Node<'a>> {
-    // A descendant may have taken writes before it died, so its claim stands until Sentinel,
-    // or whoever attaches a replica, settles on the ancestor again.
-    let reinstated = view.has_sentinels() || has_follower(view, claimant);
+    let reinstated = is_reinstated(view, claimant);
     view.others(claimant).find(|other| {
         other.info.link().is_none()
             && other.info.descends_from(&claimant.info.history)
             && (view.is_recent(*other) || !reinstated)
     })
+}
+
+/// A descendant may have taken writes before it died, so its claim stands until Sentinel,
+/// or whoever attaches a replica, settles on the ancestor again.
+fn is_reinstated<'a>(view: &View<'a>, ancestor: Node<'a>) -> bool {
+    view.has_sentinels() || has_follower(view, ancestor)
+}
+
+/// A descendant that has restarted, or has never answered us, cannot speak for itself.
+fn traces_of_successor<'a>(
+    view: &View<'a>,
+    claimant: Node<'a>,
+    last_master: Option<(SocketAddr, &NodeInfo)>,
+) -> Option<Objection> {
+    let history = &claimant.info.history;
+    if is_reinstated(view, claimant) {
+        return None;
+    }
+    if let Some((by, _)) = last_master.filter(|(_, last)| last.descends_from(history)) {
+        return Some(Objection::Superseded { by });
+    }
+    let mut replicas =
+        view.others(claimant).filter(|other| other.contact.is_alive() && other.info.link().is_some());
+    replicas
+        .find(|replica| replica.info.forked_from(history))
+        .map(|replica| Objection::Abandoned { by: replica.address })
 }
 
 fn lost_writes<'a>(view: &View<'a>, claimant: Node<'a>, last_master: Option<&NodeInfo>) -> Option<Objection> {
@@ -89,6 +115,9 @@ impl fmt::Display for Objection {
         match self {
             Self::Loading => write!(f, "is loading its data"),
             Self::Superseded { by } => write!(f, "was replaced by {by}, which was promoted from its history"),
+            Self::Abandoned { by } => {
+                write!(f, "was replaced, since its replica {by} has followed a successor")
+            }
             Self::LacksWrites { held_by } => {
                 write!(
                     f,

@@ -19,6 +19,7 @@ mod status;
 mod tests;
 mod view;
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use monitor::Monitor;
@@ -38,4 +39,6 @@ pub struct TopologyConfig {
     pub suspect_after: Duration,
     /// How far behind the master a replica may be and still get readers.
     pub max_replica_lag: Duration,
+    /// Where this proxy listens for clients.
+    pub own_addresses: Vec<SocketAddr>,
 }

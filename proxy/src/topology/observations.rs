@@ -92,11 +92,14 @@ impl<T> Observed<T> {
 
 impl Observations {
     pub fn new(backends: &[Endpoint], sentinels: &[Endpoint]) -> Self {
-        Self {
-            listed_backends: backends.iter().cloned().collect(),
-            listed_sentinels: sentinels.iter().cloned().collect(),
-            ..Self::default()
-        }
+        let mut observations = Self::default();
+        observations.list(backends, sentinels);
+        observations
+    }
+
+    pub fn list(&mut self, backends: &[Endpoint], sentinels: &[Endpoint]) {
+        self.listed_backends = backends.iter().cloned().collect();
+        self.listed_sentinels = sentinels.iter().cloned().collect();
     }
 
     /// Returns whether the node changed in a way that the others may have a view on.
@@ -162,8 +165,13 @@ impl Observations {
             .chain(sentinels.clone())
             .filter(|endpoint| matches!(endpoint, Endpoint::Name(..)));
         keep_exactly(&mut self.lookups, names.cloned());
-        let nodes: Vec<_> =
-            master.into_iter().chain(backends.flat_map(|name| self.addresses(name)).copied()).collect();
+        // Sentinels never forget a dead replica, so those that matter go before the cap can apply.
+        let chosen = self.sentinels.values().filter_map(Observed::current).flat_map(|answer| {
+            let promoted = answer.info.members.iter().filter(|member| member.promoted);
+            promoted.map(|member| &member.endpoint).chain([&answer.info.names])
+        });
+        let addresses = chosen.chain(backends).flat_map(|name| self.addresses(name));
+        let nodes: Vec<_> = master.into_iter().chain(addresses.copied()).collect();
         let sentinels: Vec<_> = sentinels.flat_map(|name| self.addresses(name)).copied().collect();
         keep_exactly(&mut self.nodes, nodes);
         keep_exactly(&mut self.sentinels, sentinels);

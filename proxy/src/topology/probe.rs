@@ -112,6 +112,10 @@ impl Probe {
                 Err(error) => return error,
             };
         *progress = Progress::Connected;
+        // We would relay the probe, take ourselves for the master, and send each client round in a loop.
+        if config.own_addresses.iter().any(|address| control.reaches(*address)) {
+            return Problem::IsThisProxy.into();
+        }
         if let Err(error) = self.await_reply::<Q, _>(REPLY_TIMEOUT, control.log_in(Q::login(&config))).await {
             return error;
         }

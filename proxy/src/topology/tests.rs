@@ -323,3 +323,49 @@ fn readers_stay_on_their_replica_while_there_is_no_master() {
         assert_eq!(world.after(1).readers(), (vec![], 2));
     }
 }
+
+#[test]
+fn an_ancestor_does_not_return_because_its_descendant_restarted() {
+    let mut world = World::new(&[]);
+    assert_eq!(world.goes(&[C], Contact::Refused).says(B, promoted("b", 100)).master(), Ok(B));
+    let loading = NodeInfo { loading: true, ..master("b2", "new", 0) };
+    assert_eq!(world.says(B, loading).master(), barred(A, Objection::Superseded { by: at(B) }));
+}
+
+#[test]
+fn a_new_proxy_learns_of_a_silent_successor_from_its_replica() {
+    let mut world = World::new(&[]);
+    world.observations.nodes.insert(at(B), Default::default());
+    let moved_on = NodeInfo { fork: promoted("b", 100).fork, ..replica("c", "b", 150, Link::Up) };
+    world.goes(&[B], Contact::Silent).says(C, moved_on);
+    assert_eq!(world.restart_proxy().master(), barred(A, Objection::Abandoned { by: at(C) }));
+}
+
+#[test]
+fn silence_never_hands_writes_to_an_unrelated_claimant() {
+    let mut world = World::new(&[]);
+    world.goes(&[A, C], Contact::Silent).after(600).says(B, master("other", "other", 0));
+    assert_eq!(world.master(), Ok(A));
+}
+
+#[test]
+fn with_the_sentinels_away_a_slow_replica_stops_writes_only_while_it_is_slow() {
+    let mut world = World::new(&SENTINELS);
+    assert!(world.goes(&SENTINELS, Contact::Silent).after(60).goes(&[B], Contact::Silent).master().is_err());
+    assert_eq!(world.says(B, replica("b", "one", 100, Link::Up)).verdict(), Ok((A, Basis::ReplicasFollow)));
+}
+
+#[test]
+fn dead_replicas_never_crowd_out_the_node_that_sentinel_names() {
+    let mut world = World::new(&SENTINELS);
+    let mut info = world.observations.sentinels[&at(11)].info().unwrap().clone();
+    info.members.extend((100..200).map(|port| Member {
+        endpoint: endpoint(port),
+        run_id: None,
+        promoted: port == 198,
+    }));
+    info.names = endpoint(199);
+    world.observations.see_sentinel(at(11), Sighting::Answer(info, Duration::ZERO), world.now);
+    world.observations.update_watch_list(None);
+    assert!([198, 199].iter().all(|port| world.observations.nodes.contains_key(&at(*port))));
+}
