@@ -123,14 +123,15 @@ fn a_master_that_restarts_empty_while_a_replica_holds_the_data() {
 
 #[test]
 fn a_node_that_is_loading() {
-    let mut group = Group::start(&GroupOptions { nodes: 1, sentinels: 0, ..Default::default() }).unwrap();
+    // While it replays its log, every version answers once in a thousand commands.
+    let node_config = "appendonly yes\nappendfsync always\nkey-load-delay 10".to_owned();
+    let options = GroupOptions { nodes: 1, sentinels: 0, node_config, ..Default::default() };
+    let mut group = Group::start(&options).unwrap();
     let proxy = Proxy::before(&group.nodes[0], "");
-    let fill = "for i = 1, 5000 do redis.call('SET', i, string.rep('x', 2000)) end";
+    let fill = "for i = 1, 700000 do redis.call('INCR', 'n') end";
     group.nodes[0].run(&["EVAL", fill, "0"]).unwrap();
-    group.nodes[0].run(&["CONFIG", "SET", "rdbcompression", "no"]).unwrap();
-    group.nodes[0].run(&["SAVE"]).unwrap();
 
-    group.nodes[0].restart("key-load-delay 20000\nloading-process-events-interval-bytes 1024").unwrap();
+    group.nodes[0].restart(&options.node_config).unwrap();
     let (proxies, _clients) = knock(proxy, &group);
     expect_held(&proxies, "is loading its data");
     assert!(!has_seen(&group.nodes[0], "echo"));

@@ -94,7 +94,7 @@ fn random_pipelines_cut_at_random_get_the_same_replies_as_direct() {
                 2 => encode(&[&b"EVAL"[..], b"return {ARGV[1], {1, false}}", b"0", &value]),
                 3 => encode(&[&b"HSET"[..], b"hash", b"field", &value]),
                 4 => b"MULTI\r\nGET k\r\nHGETALL hash\r\nEXEC\r\n".into(),
-                5 => b"LRANGE list -3 -1\nBLPOP list 0.001\r\n".into(),
+                5 => b"LRANGE list -3 -1\nBLPOP list 0.005\r\n".into(),
                 6 => b"\r\n*0\r\nECHO \"a \\x41\"\r\nNOSUCH\r\n".into(),
                 7 => b"CLIENT REPLY SKIP\r\nGET k\r\n".into(),
                 _ => b"GET k\r\n".into(),
