@@ -131,3 +131,15 @@ pub fn text(reply: &Reply) -> Option<std::borrow::Cow<'_, str>> {
         _ => None,
     }
 }
+
+/// One value of a list of names and values.
+pub fn field<'a>(record: &'a Reply, name: &str) -> Option<std::borrow::Cow<'a, str>> {
+    text(&items(record).chunks_exact(2).find(|pair| text(&pair[0]).is_some_and(|key| key == name))?[1])
+}
+
+pub fn items(reply: &Reply) -> &[Reply] {
+    match reply {
+        Reply::Array(items) => items,
+        _ => &[],
+    }
+}

@@ -79,6 +79,11 @@ impl Server {
 }
 
 impl Problem {
+    /// The message without its fix.
+    pub fn cause(&self) -> String {
+        self.to_string().split(';').next().unwrap_or_default().into()
+    }
+
     /// Reads an error reply to `command`.
     pub fn from_reply(error: &str, command: &'static str, server: Server) -> Self {
         match error.split(' ').next() {

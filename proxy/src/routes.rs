@@ -1,5 +1,6 @@
 //! Where clients may go: all that the relay knows of the topology.
 
+use std::fmt;
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -18,6 +19,12 @@ pub struct RunId(Arc<str>);
 impl From<&str> for RunId {
     fn from(text: &str) -> Self {
         Self(text.into())
+    }
+}
+
+impl fmt::Display for RunId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
     }
 }
 

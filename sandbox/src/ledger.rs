@@ -18,6 +18,7 @@ pub struct Write {
     pub started: Instant,
     pub ended: Instant,
     pub acknowledged: bool,
+    pub connect_timed_out: bool,
 }
 
 #[derive(Clone)]
@@ -48,23 +49,37 @@ impl Writer {
         pause: Duration,
         mut connect: impl FnMut() -> io::Result<Client> + Send + 'static,
     ) -> Self {
-        let ledger = Arc::new(Mutex::new(Ledger { key: key.into(), writes: Vec::new() }));
-        let stop = Arc::new(AtomicBool::new(false));
-        let (key, record, stopped) = (key.to_owned(), ledger.clone(), stop.clone());
-        let thread = thread::spawn(move || {
+        Self::spawn(key, move |pen| {
             let mut connection = None;
-            for number in (0..MOST_WRITES).take_while(|_| !stopped.load(Ordering::Relaxed)) {
-                let started = Instant::now();
-                connection = (connection.take().or_else(|| connect().ok())).and_then(|mut client: Client| {
-                    client.run(&["RPUSH", &key, &number.to_string()]).ok().map(|_| client)
-                });
-                let write =
-                    Write { number, started, ended: Instant::now(), acknowledged: connection.is_some() };
-                record.lock().unwrap_or_else(PoisonError::into_inner).writes.push(write);
+            for number in pen.numbers() {
+                connection = pen.write(number, || connection.take().map_or_else(&mut connect, Ok));
                 thread::sleep(pause);
             }
-        });
-        Self { ledger, stop, thread: Some(thread) }
+        })
+    }
+
+    /// Starts a write on a new connection at each interval, whatever became of the last.
+    pub fn start_on_new_connections(
+        key: &str,
+        interval: Duration,
+        connect: impl Fn() -> io::Result<Client> + Send + Sync + 'static,
+    ) -> Self {
+        Self::spawn(key, move |pen| {
+            thread::scope(|scope| {
+                for number in pen.numbers() {
+                    let connect = &connect;
+                    scope.spawn(move || drop(pen.write(number, connect)));
+                    thread::sleep(interval);
+                }
+            });
+        })
+    }
+
+    fn spawn(key: &str, work: impl FnOnce(&Pen) + Send + 'static) -> Self {
+        let ledger = Arc::new(Mutex::new(Ledger { key: key.into(), writes: Vec::new() }));
+        let stop = Arc::new(AtomicBool::new(false));
+        let pen = Pen { key: key.into(), ledger: ledger.clone(), stop: stop.clone() };
+        Self { ledger, stop, thread: Some(thread::spawn(move || work(&pen))) }
     }
 
     pub fn so_far(&self) -> Ledger {
@@ -75,6 +90,36 @@ impl Writer {
         self.stop.store(true, Ordering::Relaxed);
         self.thread.take().map(JoinHandle::join);
         self.so_far()
+    }
+}
+
+/// The writing thread's side of a [`Writer`].
+struct Pen {
+    key: String,
+    ledger: Arc<Mutex<Ledger>>,
+    stop: Arc<AtomicBool>,
+}
+
+impl Pen {
+    fn numbers(&self) -> impl Iterator<Item = u64> {
+        (0..MOST_WRITES).take_while(|_| !self.stop.load(Ordering::Relaxed))
+    }
+
+    /// Gives the connection back if the write was acknowledged.
+    fn write(&self, number: u64, connect: impl FnOnce() -> io::Result<Client>) -> Option<Client> {
+        let started = Instant::now();
+        let client = connect()
+            .and_then(|mut client| client.run(&["RPUSH", &self.key, &number.to_string()]).map(|_| client));
+        let write = Write {
+            number,
+            started,
+            ended: Instant::now(),
+            acknowledged: client.is_ok(),
+            // A read that times out is WouldBlock instead.
+            connect_timed_out: client.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut),
+        };
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner).writes.push(write);
+        client.ok()
     }
 }
 

@@ -22,13 +22,22 @@ pub use server::{Server, ServerOptions, default_program};
 pub const PATIENCE: Duration = Duration::from_secs(45);
 
 /// Polls until `check` gives a value.
-pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> anyhow::Result<T> {
-    let deadline = Instant::now() + PATIENCE;
+pub fn wait_for<T>(what: &str, check: impl FnMut() -> Option<T>) -> anyhow::Result<T> {
+    poll(what, PATIENCE, Duration::from_millis(10), check)
+}
+
+pub fn poll<T>(
+    what: &str,
+    patience: Duration,
+    pause: Duration,
+    mut check: impl FnMut() -> Option<T>,
+) -> anyhow::Result<T> {
+    let deadline = Instant::now() + patience;
     loop {
         if let Some(value) = check() {
             return Ok(value);
         }
         anyhow::ensure!(Instant::now() < deadline, "timed out waiting for {what}");
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(pause);
     }
 }

@@ -5,7 +5,7 @@
 //! `status` describes both.
 
 mod election;
-mod info;
+pub mod info;
 mod journal;
 mod lineage;
 mod monitor;
@@ -28,7 +28,7 @@ pub use status::{MasterStatus, NodeStatus, ProblemStatus, SentinelStatus, Status
 use crate::endpoint::Endpoint;
 use crate::login::Login;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TopologyConfig {
     pub backends: Vec<Endpoint>,
     pub sentinels: Vec<Endpoint>,
@@ -41,4 +41,22 @@ pub struct TopologyConfig {
     pub max_replica_lag: Duration,
     /// Where this proxy listens for clients.
     pub own_addresses: Vec<SocketAddr>,
+    /// Whether a controller set all this, so that advice about flags would mislead.
+    pub managed: bool,
+}
+
+impl Default for TopologyConfig {
+    fn default() -> Self {
+        Self {
+            backends: Vec::new(),
+            sentinels: Vec::new(),
+            master_name: "mymaster".into(),
+            login: None,
+            sentinel_login: None,
+            suspect_after: Duration::from_millis(200),
+            max_replica_lag: Duration::from_secs(1),
+            own_addresses: Vec::new(),
+            managed: false,
+        }
+    }
 }

@@ -36,6 +36,7 @@ type Tasks<K> = BTreeMap<K, AbortOnDropHandle<()>>;
 
 pub struct Monitor {
     config: Arc<TopologyConfig>,
+    wanted_config: watch::Sender<TopologyConfig>,
     observations: Observations,
     election: Election,
     readers: Readers,
@@ -67,6 +68,7 @@ impl Monitor {
             node_probes: Tasks::new(),
             sentinel_probes: Tasks::new(),
             resolvers: Tasks::new(),
+            wanted_config: watch::Sender::new(config.clone()),
             config: Arc::new(config),
         }
     }
@@ -79,9 +81,15 @@ impl Monitor {
         self.status.subscribe()
     }
 
+    /// Changes the servers, the master's name or the logins while it runs. The routes stay in force.
+    pub fn config(&self) -> watch::Sender<TopologyConfig> {
+        self.wanted_config.clone()
+    }
+
     pub async fn run(mut self) -> std::convert::Infallible {
         let mut news = false;
         loop {
+            self.adopt_config();
             self.watch_what_is_wanted();
             self.decide(Instant::now(), news);
             news = false;
@@ -90,6 +98,16 @@ impl Monitor {
                 news |= self.observe(event);
                 next = self.events.1.try_recv().ok();
             }
+        }
+    }
+
+    fn adopt_config(&mut self) {
+        let wanted = self.wanted_config.borrow();
+        if *wanted != *self.config {
+            self.config = Arc::new(wanted.clone());
+            self.observations.list(&wanted.backends, &wanted.sentinels);
+            self.node_probes.clear();
+            self.sentinel_probes.clear();
         }
     }
 
@@ -123,7 +141,7 @@ impl Monitor {
         let pace = if in_doubt { Pace::InDoubt } else { Pace::Steady };
         self.pace.send_if_modified(|current| std::mem::replace(current, pace) != pace || news);
 
-        let mut status = Status::describe(&view, &verdict, &routes);
+        let mut status = Status::describe(&view, &verdict, &routes, self.config.managed);
         self.routing.publish(routes);
         self.journal.record(&mut status, now);
         self.status.send_replace(status);

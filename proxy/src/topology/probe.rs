@@ -94,6 +94,7 @@ impl Probe {
             };
             self.report::<Q>(Sighting::Trouble(contact.clone())).await;
             match contact {
+                Contact::Unusable(Problem::UnknownMasterName(_)) => sleep(Q::INTERVAL).await,
                 Contact::Unusable(_) => sleep(PAUSE_AFTER_PROBLEM).await,
                 // Sentinel kills every client of a node that it promotes: that is our cue to look.
                 _ if progress == Progress::Answered && started.elapsed() > INTERVAL_IN_DOUBT => {}

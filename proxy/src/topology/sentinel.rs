@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::control::{Reply, text};
+use crate::control::{Reply, field, items, text};
 use crate::endpoint::Endpoint;
 use crate::routes::RunId;
 
@@ -56,15 +56,4 @@ impl Member {
 
 fn endpoint(record: &Reply) -> Option<Endpoint> {
     Endpoint::new(&field(record, "ip")?, &field(record, "port")?).ok()
-}
-
-fn field<'a>(record: &'a Reply, name: &str) -> Option<std::borrow::Cow<'a, str>> {
-    text(&items(record).chunks_exact(2).find(|pair| text(&pair[0]).is_some_and(|key| key == name))?[1])
-}
-
-fn items(reply: &Reply) -> &[Reply] {
-    match reply {
-        Reply::Array(items) => items,
-        _ => &[],
-    }
 }

@@ -10,6 +10,7 @@ use super::info::{Link, NodeInfo, Role};
 use super::observations::{Contact, Observed};
 use super::sentinel::SentinelInfo;
 use super::view::View;
+use crate::problem::Problem;
 use crate::routes::{Health, Routes, RunId};
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -73,8 +74,13 @@ impl Status {
         self.master.as_ref().is_some_and(|master| master.health == Health::Serving)
     }
 
+    /// Whether this proxy is on the side of any partition that can fail over.
+    pub fn reaches_sentinel_majority(&self) -> bool {
+        2 * self.sentinels.iter().filter(|sentinel| sentinel.names.is_some()).count() > self.sentinels.len()
+    }
+
     /// Leaves the fields that depend on the past to the journal.
-    pub(super) fn describe(view: &View<'_>, verdict: &Verdict<'_>, routes: &Routes) -> Self {
+    pub(super) fn describe(view: &View<'_>, verdict: &Verdict<'_>, routes: &Routes, managed: bool) -> Self {
         let master = verdict.as_ref().ok().map(|(node, _)| node.info);
         let observations = view.observations;
         Self {
@@ -95,7 +101,7 @@ impl Status {
                 .iter()
                 .map(|(address, seen)| sentinel(*address, seen))
                 .collect(),
-            problems: problems(view),
+            problems: problems(view, managed),
             ..Self::default()
         }
     }
@@ -156,16 +162,21 @@ fn contact(contact: &Contact) -> &'static str {
 }
 
 /// One entry for each cause, however many servers share it.
-fn problems(view: &View<'_>) -> Vec<ProblemStatus> {
+fn problems(view: &View<'_>, managed: bool) -> Vec<ProblemStatus> {
     let observations = view.observations;
     let mut servers = BTreeMap::<String, Vec<String>>::new();
     let nodes = observations.nodes.iter().map(|(address, node)| (address, &node.contact));
     for (address, contact) in
         nodes.chain(observations.sentinels.iter().map(|(address, seen)| (address, &seen.contact)))
     {
-        if let Contact::Unusable(problem) = contact {
-            servers.entry(problem.to_string()).or_default().push(address.to_string());
-        }
+        let message = match contact {
+            // A managed Sentinel starts that way, and the controller is about to mend it.
+            Contact::Unusable(Problem::UnknownMasterName(_)) if managed => continue,
+            Contact::Unusable(problem) if managed => problem.cause(),
+            Contact::Unusable(problem) => problem.to_string(),
+            _ => continue,
+        };
+        servers.entry(message).or_default().push(address.to_string());
     }
     for (name, lookup) in &observations.lookups {
         if let Some(error) = &lookup.error {
