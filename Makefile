@@ -1,7 +1,7 @@
 # The scripts put what they install under .tools, ahead of the system's programs.
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
-.PHONY: build demo test test-versions lint bench bench-recovery
+.PHONY: build demo test test-versions test-cluster lint crd bench bench-recovery bench-failover
 
 build:
 	scripts/need compiler
@@ -19,12 +19,20 @@ test-versions:
 	scripts/need compiler fake-dns
 	scripts/test-versions
 
+test-cluster:
+	scripts/need compiler
+	cargo test --workspace --locked --test cluster --no-run
+	scripts/in-lab cargo test --workspace --locked --offline --test cluster -- --test-threads 1 $(ARGS)
+
+crd:
+	cargo run --quiet --locked -- crd > charts/rolecall/crds/redisfailovers.yaml
+
 lint:
 	scripts/need compiler shellcheck
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	cargo clippy --test versions --locked -- -D warnings
-	shellcheck .ci/run scripts/*
+	cargo clippy --workspace --test versions --test cluster --locked -- -D warnings
+	shellcheck .ci/run scripts/* tests/lab/lab
 
 bench: build
 	scripts/need redis peers
@@ -33,3 +41,8 @@ bench: build
 bench-recovery: build
 	scripts/need redis peers
 	cargo run --release --locked -p rolecall-bench -- recovery $(ARGS)
+
+bench-failover:
+	scripts/need compiler
+	cargo build --locked -p rolecall-bench
+	scripts/in-lab target/debug/rolecall-bench failover $(ARGS)

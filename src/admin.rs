@@ -13,11 +13,9 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use rolecall_proxy::relay::{Relay, Stats};
-use rolecall_proxy::topology::Status;
-use serde::Serialize;
+use rolecall_controller::run::Report;
+use serde_json::{Map, Value, json};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
@@ -27,24 +25,32 @@ const MOST_CONNECTIONS: usize = 16;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const TEXT: &str = "text/plain; charset=utf-8";
 
-pub struct Admin {
-    pub status: watch::Receiver<Status>,
-    pub relay: Arc<Relay>,
-    pub prometheus: Prometheus,
-    pub hold_timeout: Duration,
-    pub stopping: Arc<AtomicBool>,
+/// What the endpoint tells of: one Redis, or the instances of a release.
+pub trait Subject: Send + Sync {
+    fn readiness(&self) -> Result<(), String>;
+    fn reports(&self) -> Vec<Report>;
+    /// `None` outside Kubernetes.
+    fn is_leader(&self) -> Option<bool>;
 }
 
-#[derive(Serialize)]
-struct Report<'a> {
-    #[serde(flatten)]
-    status: &'a Status,
-    stopping: bool,
-    clients: Stats,
+struct Admin {
+    subject: Arc<dyn Subject>,
+    prometheus: Prometheus,
+    stopping: Arc<AtomicBool>,
+}
+
+pub fn start(
+    listener: std::net::TcpListener,
+    subject: Arc<dyn Subject>,
+    stopping: Arc<AtomicBool>,
+) -> anyhow::Result<()> {
+    let admin = Admin { subject, prometheus: Prometheus::install()?, stopping };
+    tokio::spawn(admin.serve(TcpListener::from_std(listener)?));
+    Ok(())
 }
 
 impl Admin {
-    pub async fn serve(self, listener: TcpListener) {
+    async fn serve(self, listener: TcpListener) {
         let admin = Arc::new(self);
         let mut connections = VecDeque::<JoinHandle<()>>::new();
         loop {
@@ -73,30 +79,22 @@ impl Admin {
     }
 
     fn answer(&self, method: &Method, path: &str) -> Response<Full<Bytes>> {
-        let (status, stopping) = (self.status.borrow().clone(), self.stopping.load(Ordering::Relaxed));
+        let stopping = self.stopping.load(Ordering::Relaxed);
         let (code, kind, body) = match path {
             _ if !matches!(*method, Method::GET | Method::HEAD) => {
                 (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
             }
             "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
             "/readyz" if stopping => (StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n".into()),
-            "/readyz" if is_ready(&status, self.hold_timeout) => (StatusCode::OK, TEXT, "ok\n".into()),
-            "/readyz" => {
-                (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("no master serves: {}\n", status.reason))
-            }
-            "/metrics" => (
-                StatusCode::OK,
-                "text/plain; version=0.0.4",
-                self.prometheus.render(&status, &self.relay.stats()),
-            ),
-            "/status" => match serde_json::to_string_pretty(&Report {
-                status: &status,
-                stopping,
-                clients: self.relay.stats(),
-            }) {
-                Ok(json) => (StatusCode::OK, "application/json", json + "\n"),
-                Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, error.to_string()),
+            "/readyz" => match self.subject.readiness() {
+                Ok(()) => (StatusCode::OK, TEXT, "ok\n".into()),
+                Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, reason + "\n"),
             },
+            "/metrics" => {
+                let metrics = self.prometheus.render(&self.subject.reports(), self.subject.is_leader());
+                (StatusCode::OK, "text/plain; version=0.0.4", metrics)
+            }
+            "/status" => (StatusCode::OK, "application/json", format!("{:#}\n", self.status(stopping))),
             _ => (StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz, /metrics or /status\n".into()),
         };
         let mut response = Response::new(Full::from(body));
@@ -104,9 +102,17 @@ impl Admin {
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
         response
     }
-}
 
-/// It stays ready through a failover: if every proxy left its load balancer, none could hold clients.
-fn is_ready(status: &Status, hold_timeout: Duration) -> bool {
-    status.is_serving() || (status.has_served && status.seconds_without_master < hold_timeout.as_secs_f64())
+    fn status(&self, stopping: bool) -> Value {
+        let mut instances = Map::new();
+        for Report { name, status, stats } in self.subject.reports() {
+            instances.entry(name).or_insert(json!(status))["clients"] = json!(stats);
+        }
+        let mut status = match self.subject.is_leader() {
+            Some(leader) => json!({"leader": leader, "instances": instances}),
+            None => instances.into_values().next().unwrap_or_default(),
+        };
+        status["stopping"] = stopping.into();
+        status
+    }
 }

@@ -7,6 +7,9 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use crate::render::RenderFlags;
+use crate::run::RunFlags;
+
 const EXAMPLES: &str = "\
 Examples:
   rolecall demo
@@ -34,6 +37,13 @@ Examples:
   rolecall status --sentinel 10.0.0.1:26379
   rolecall status --config rolecall.toml -o json";
 
+const RENDER_EXAMPLES: &str = "\
+Exits with 1 if a manifest is not valid.
+
+Examples:
+  rolecall render cache.yaml
+  helm template cache charts/rolecall | rolecall render -";
+
 /// One plain address that always reaches the Redis master
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES, max_term_width = 110)]
@@ -50,6 +60,18 @@ pub enum Command {
     /// Show which node is master, and why
     #[command(after_help = STATUS_EXAMPLES)]
     Status(Box<StatusFlags>),
+    /// Be the proxy and controller of a Kubernetes pod, as the chart does
+    #[command(after_help = "Examples:\n  helm install cache charts/rolecall")]
+    Run(Box<RunFlags>),
+    /// Check RedisFailover manifests offline, and print the objects that they would make
+    #[command(after_help = RENDER_EXAMPLES)]
+    Render(RenderFlags),
+    /// Print the CustomResourceDefinition
+    #[command(after_help = "Examples:\n  rolecall crd | kubectl apply --server-side --force-conflicts -f -")]
+    Crd,
+    /// What runs inside the Redis and Sentinel pods
+    #[command(subcommand, hide = true)]
+    Pod(crate::pod::Command),
     /// Watch a failover of real Redis servers on this machine
     #[command(after_help = "Examples:\n  rolecall demo\n  rolecall demo --once")]
     Demo(DemoFlags),

@@ -5,9 +5,14 @@ mod cli;
 mod config;
 mod demo;
 mod logging;
+mod output;
+mod pod;
 mod prometheus;
 mod proxy;
+mod render;
+mod run;
 mod signals;
+mod startup;
 mod status;
 
 use std::process::ExitCode;
@@ -36,6 +41,10 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Proxy(flags) => proxy::run(*flags).await,
         Command::Status(flags) => status::run(*flags).await,
+        Command::Run(flags) => run::run(*flags).await,
+        Command::Render(flags) => render::run(flags),
+        Command::Crd => output::print(&rolecall_controller::api::crd_yaml()?).map(|()| ExitCode::SUCCESS),
+        Command::Pod(command) => pod::run(command).await,
         Command::Demo(flags) => demo::run(flags).await,
     }
 }

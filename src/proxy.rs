@@ -1,25 +1,26 @@
 //! `rolecall proxy`: start-up and shutdown.
 
-use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use rolecall_proxy::relay::{self, Capacity, DEFAULT_MAX_CLIENTS, Relay, Workers};
+use anyhow::{Context, Result};
+use rolecall_controller::run::Report;
+use rolecall_proxy::relay::{Relay, Workers};
 use rolecall_proxy::routes::Port;
-use rolecall_proxy::topology::Monitor;
+use rolecall_proxy::topology::{Monitor, Status};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{sleep, timeout};
+use tokio::sync::watch;
 use tracing::{info, warn};
 
-use crate::admin::Admin;
+use crate::admin::{self, Subject};
 use crate::cli::ProxyFlags;
 use crate::config::{self, ProxySettings};
 use crate::logging;
-use crate::prometheus::Prometheus;
-use crate::signals::{Signals, Stop};
+use crate::signals::Signals;
+use crate::startup::{bind, capacity};
 
 pub async fn run(flags: ProxyFlags) -> Result<ExitCode> {
     let settings = config::for_proxy(flags)?;
@@ -31,7 +32,7 @@ pub async fn run(flags: ProxyFlags) -> Result<ExitCode> {
     let master = bind("--listen", settings.listen)?;
     let reads = settings.read_listen.map(|address| bind("--read-listen", address)).transpose()?;
     let admin = settings.admin_listen.map(|address| bind("--admin-listen", address)).transpose()?;
-    let capacity = capacity(&settings)?;
+    let capacity = capacity(settings.threads, settings.max_clients)?;
     let shown = |listener: Option<&TcpListener>| listener?.local_addr().ok().map(tracing::field::display);
     info!(
         version = env!("CARGO_PKG_VERSION"),
@@ -52,74 +53,50 @@ pub async fn run(flags: ProxyFlags) -> Result<ExitCode> {
 
     let stopping = Arc::new(AtomicBool::new(false));
     if let Some(listener) = admin {
-        let admin = Admin {
-            status: monitor.status(),
-            relay: relay.clone(),
-            prometheus: Prometheus::install()?,
-            hold_timeout: settings.relay.hold_timeout,
-            stopping: stopping.clone(),
-        };
-        tokio::spawn(admin.serve(tokio::net::TcpListener::from_std(listener)?));
+        let (status, hold_timeout) = (monitor.status(), settings.relay.hold_timeout);
+        let subject = Arc::new(Standalone { status, relay: relay.clone(), hold_timeout });
+        admin::start(listener, subject, stopping.clone())?;
     }
+    let stop = async {
+        let signal = signals.next().await;
+        stopping.store(true, Ordering::Relaxed);
+        info!(clients = relay.stats().open, "draining");
+        signals.drain(signal, settings.drain_delay, settings.drain_timeout, relay.drain()).await;
+        info!(clients_cut_off = relay.stats().open, "stopped");
+    };
 
     // Not a task of its own, so that a panic in it ends the process instead of freezing the routes.
     tokio::select! {
         never = monitor.run() => match never {},
-        () = stop_on_signal(&mut signals, &settings, &relay, &stopping) => Ok(ExitCode::SUCCESS),
+        () = stop => Ok(ExitCode::SUCCESS),
     }
 }
 
-async fn stop_on_signal(
-    signals: &mut Signals,
-    settings: &ProxySettings,
-    relay: &Relay,
-    stopping: &AtomicBool,
-) {
-    let signal = signals.next().await;
-    stopping.store(true, Ordering::Relaxed);
-    info!(clients = relay.stats().open, "draining");
-    let drain = async {
-        if signal == Stop::Terminate {
-            sleep(settings.drain_delay).await;
+struct Standalone {
+    status: watch::Receiver<Status>,
+    relay: Arc<Relay>,
+    hold_timeout: Duration,
+}
+
+impl Subject for Standalone {
+    /// It stays ready through a failover: if every proxy left its load balancer, none could hold clients.
+    fn readiness(&self) -> Result<(), String> {
+        let status = self.status.borrow();
+        let can_hold = status.has_served && status.seconds_without_master < self.hold_timeout.as_secs_f64();
+        if status.is_serving() || can_hold {
+            Ok(())
+        } else {
+            Err(format!("no master serves: {}", status.reason))
         }
-        timeout(settings.drain_timeout, relay.drain()).await
-    };
-    tokio::select! {
-        _ = drain => {}
-        _ = signals.next() => {}
     }
-    info!(clients_cut_off = relay.stats().open, "stopped");
-}
 
-fn bind(flag: &str, address: SocketAddr) -> Result<TcpListener> {
-    relay::listen(address).map_err(|error| {
-        let advice = match error.kind() {
-            io::ErrorKind::AddrInUse => {
-                "the port is already in use; stop what listens there, or choose another"
-            }
-            io::ErrorKind::AddrNotAvailable => {
-                "this machine has no such address; use one of its own, or 0.0.0.0,"
-            }
-            io::ErrorKind::PermissionDenied => "permission denied; choose a port above 1023",
-            _ => &format!("{error}; choose another address"),
-        };
-        anyhow!("cannot listen on {address}: {advice} with {flag}")
-    })
-}
-
-fn capacity(settings: &ProxySettings) -> Result<Capacity> {
-    let (limit, wanted) = (relay::raise_file_limit(), settings.max_clients.unwrap_or(DEFAULT_MAX_CLIENTS));
-    let needed = Capacity::files_needed(settings.threads, wanted);
-    let capacity = Capacity::plan(settings.threads, wanted, limit).with_context(|| {
-        format!("the open-file limit of {limit} leaves no room for clients; raise it to {needed} (ulimit -n)")
-    })?;
-    if settings.max_clients.is_some() && capacity.max_clients < wanted {
-        let allowed = capacity.max_clients;
-        warn!(
-            "the open-file limit of {limit} allows {allowed} clients, not --max-clients {wanted}; raise it to {needed} (ulimit -n)"
-        );
+    fn reports(&self) -> Vec<Report> {
+        vec![Report { name: String::new(), status: self.status.borrow().clone(), stats: self.relay.stats() }]
     }
-    Ok(capacity)
+
+    fn is_leader(&self) -> Option<bool> {
+        None
+    }
 }
 
 fn warn_of_mistakes(settings: &ProxySettings) {
@@ -132,9 +109,12 @@ fn warn_of_mistakes(settings: &ProxySettings) {
         );
     }
     let mut logins = topology.login.iter().chain(&topology.sentinel_login);
-    if logins.any(|login| login.password.expose().starts_with("\u{feff}".as_bytes())) {
+    let looks_mistyped = |bytes: &[u8]| {
+        bytes.starts_with("\u{feff}".as_bytes()) || bytes.last().is_some_and(u8::is_ascii_whitespace)
+    };
+    if logins.any(|login| looks_mistyped(login.password.expose())) {
         warn!(
-            "a password starts with a byte-order mark, which counts as part of it; save its file without one"
+            "a password starts with a byte-order mark or ends in white space, which counts as part of it; if it is refused, remove that"
         );
     }
 }

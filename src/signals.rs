@@ -1,8 +1,10 @@
 //! The signals that ask us to stop.
 
 use std::io;
+use std::time::Duration;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::{sleep, timeout};
 
 pub struct Signals {
     terminate: Signal,
@@ -24,6 +26,26 @@ impl Signals {
         tokio::select! {
             _ = self.terminate.recv() => Stop::Terminate,
             _ = self.interrupt.recv() => Stop::Interrupt,
+        }
+    }
+
+    /// After SIGTERM it waits for `delay` first. A second signal ends it at once.
+    pub async fn drain(
+        &mut self,
+        signal: Stop,
+        delay: Duration,
+        limit: Duration,
+        drain: impl Future<Output = ()>,
+    ) {
+        let drain = async {
+            if signal == Stop::Terminate {
+                sleep(delay).await;
+            }
+            timeout(limit, drain).await
+        };
+        tokio::select! {
+            _ = drain => {}
+            _ = self.next() => {}
         }
     }
 }

@@ -1,13 +1,12 @@
 //! `rolecall status`: one look at the servers, by the proxy's own rules.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use rolecall_proxy::topology::{Monitor, NodeStatus, Status};
 
 use crate::cli::{Output, StatusFlags};
-use crate::config;
+use crate::{config, output};
 
 pub async fn run(flags: StatusFlags) -> Result<ExitCode> {
     let monitor = Monitor::new(config::for_status(flags.backends)?);
@@ -20,10 +19,8 @@ pub async fn run(flags: StatusFlags) -> Result<ExitCode> {
         Output::Table => describe(&status),
         Output::Json => serde_json::to_string_pretty(&status)? + "\n",
     };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(if status.is_serving() { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
-    }
+    output::print(&text)?;
+    Ok(if status.is_serving() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn describe(status: &Status) -> String {

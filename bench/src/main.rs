@@ -1,9 +1,11 @@
 //! Measures rolecall beside its peers. Each command prints Markdown, and fails if a target is missed.
 
+mod failover;
 mod figures;
 mod peers;
 mod recovery;
 mod speed;
+mod timeline;
 
 use std::process::ExitCode;
 
@@ -21,12 +23,15 @@ enum Command {
     Speed(speed::Flags),
     /// Time to recover and writes lost, when the master dies, freezes or is replaced
     Recovery(recovery::Flags),
+    /// The power cut of the master's node, in the lab
+    Failover(failover::Flags),
 }
 
 fn main() -> anyhow::Result<ExitCode> {
     let targets = match Cli::parse().command {
         Command::Speed(flags) => speed::run(&flags)?,
         Command::Recovery(flags) => recovery::run(&flags)?,
+        Command::Failover(flags) => failover::run(&flags)?,
     };
     for target in &targets {
         println!("- {}: {}", if target.met { "met" } else { "MISSED" }, target.text);

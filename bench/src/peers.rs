@@ -1,6 +1,5 @@
 //! The proxies under test, each configured as its users would for Redis.
 
-use std::fmt::Write;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Command;
@@ -76,8 +75,18 @@ impl Proxy {
     }
 }
 
-fn haproxy(file: &Path, address: SocketAddr, nodes: &[Server], options: &str) -> Result<Command> {
-    let mut config = format!(
+pub fn haproxy_config(
+    address: SocketAddr,
+    nodes: &[SocketAddr],
+    password: Option<&str>,
+    options: &str,
+) -> String {
+    let log_in = |password| format!("tcp-check send AUTH\\ {password}\\r\\n\ntcp-check expect string +OK");
+    let log_in = password.map(log_in).unwrap_or_default();
+    let check = "check inter 1s fall 1 rise 1 on-marked-down shutdown-sessions";
+    let servers: String =
+        nodes.iter().enumerate().map(|(index, node)| format!("server r{index} {node} {check}\n")).collect();
+    format!(
         r"global
         maxconn {MOST_CLIENTS}
         listen redis
@@ -89,17 +98,18 @@ fn haproxy(file: &Path, address: SocketAddr, nodes: &[Server], options: &str) ->
         timeout server 330s
         {options}
         option tcp-check
+        {log_in}
         tcp-check send INFO\ replication\r\n
         tcp-check expect string role:master
         tcp-check send QUIT\r\n
         tcp-check expect string +OK
-"
-    );
-    for (index, node) in nodes.iter().enumerate() {
-        let check = "check inter 1s fall 1 rise 1 on-marked-down shutdown-sessions";
-        writeln!(config, "server r{index} {} {check}", node.address)?;
-    }
-    fs::write(file, config)?;
+        {servers}"
+    )
+}
+
+fn haproxy(file: &Path, address: SocketAddr, nodes: &[Server], options: &str) -> Result<Command> {
+    let nodes: Vec<_> = nodes.iter().map(|node| node.address).collect();
+    fs::write(file, haproxy_config(address, &nodes, None, options))?;
     let mut command = Command::new("haproxy");
     command.args(["-db", "-f"]).arg(file);
     Ok(command)

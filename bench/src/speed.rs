@@ -85,7 +85,8 @@ pub fn run(flags: &Flags) -> Result<Vec<Target>> {
         for command in ["SET", "GET"] {
             let name = format!("{}, {command}", workload.name);
             eprintln!("{name}");
-            let rounds = (0..flags.rounds.get())
+            // A lone client's cost is mostly that of waking an idle core, which is far noisier.
+            let rounds = (0..flags.rounds.get() * if workload.clients == 1 { 3 } else { 1 })
                 .map(|round| run_round(round, workload, command, redis[0].address, &proxies))
                 .collect::<Result<_>>()?;
             cases.push(Case { name, bytes: workload.bytes, rounds });

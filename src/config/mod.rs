@@ -1,7 +1,7 @@
 //! Turns flags, environment and file into checked settings, in that order of precedence.
 
 mod file;
-mod password;
+pub mod password;
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
@@ -39,12 +39,6 @@ pub fn for_proxy(flags: ProxyFlags) -> Result<ProxySettings> {
     let topology = TopologyConfig { own_addresses, ..topology(backends)? };
     let admin_listen =
         serving.admin_listen.map(|text| listen_address("--admin-listen", &text)).transpose()?;
-    let threads =
-        serving.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
-    ensure!(
-        threads <= MOST_THREADS,
-        "--threads is too high; use at most {MOST_THREADS}, and usually one for each core"
-    );
     Ok(ProxySettings {
         relay: RelayConfig {
             hold_timeout: serving.hold_timeout.unwrap_or(Duration::from_secs(15)),
@@ -55,7 +49,7 @@ pub fn for_proxy(flags: ProxyFlags) -> Result<ProxySettings> {
         read_listen,
         admin_listen,
         max_clients: serving.max_clients.map(NonZeroUsize::get),
-        threads,
+        threads: threads(serving.threads)?,
         // Without /readyz, nobody could notice the delay and steer clients away.
         drain_delay: serving.drain_delay.unwrap_or(Duration::from_secs(if admin_listen.is_some() {
             2
@@ -66,6 +60,15 @@ pub fn for_proxy(flags: ProxyFlags) -> Result<ProxySettings> {
         log_format: serving.log_format.unwrap_or_default(),
         log_level: serving.log_level.unwrap_or_default(),
     })
+}
+
+pub fn threads(wanted: Option<NonZeroUsize>) -> Result<usize> {
+    let threads = wanted.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+    ensure!(
+        threads <= MOST_THREADS,
+        "--threads is too high; use at most {MOST_THREADS}, and usually one for each core"
+    );
+    Ok(threads)
 }
 
 pub fn for_status(backends: BackendFlags) -> Result<TopologyConfig> {
@@ -104,7 +107,8 @@ pub fn without_login(flags: &BackendFlags) -> Result<TopologyConfig> {
         !backends.is_empty() || !sentinels.is_empty(),
         "no Redis to watch; give --backend HOST:PORT or --sentinel HOST:PORT"
     );
-    let suspect_after = flags.suspect_after.unwrap_or(Duration::from_millis(200));
+    let default = TopologyConfig::default();
+    let suspect_after = flags.suspect_after.unwrap_or(default.suspect_after);
     ensure!(
         suspect_after >= Duration::from_millis(10),
         "--suspect-after would suspect healthy servers; use 10ms or more"
@@ -112,17 +116,10 @@ pub fn without_login(flags: &BackendFlags) -> Result<TopologyConfig> {
     Ok(TopologyConfig {
         backends,
         sentinels,
-        master_name: flags
-            .master_name
-            .as_deref()
-            .filter(|name| !name.is_empty())
-            .unwrap_or("mymaster")
-            .into(),
-        login: None,
-        sentinel_login: None,
+        master_name: flags.master_name.clone().filter(|name| !name.is_empty()).unwrap_or(default.master_name),
         suspect_after,
-        max_replica_lag: flags.max_replica_lag.unwrap_or(Duration::from_secs(1)),
-        own_addresses: Vec::new(),
+        max_replica_lag: flags.max_replica_lag.unwrap_or(default.max_replica_lag),
+        ..default
     })
 }
 

@@ -176,7 +176,15 @@ fn bad_flags() {
 
 #[test]
 fn help_has_examples_and_no_secret() {
-    for command in ["--help", "proxy --help", "status --help", "demo --help"] {
+    for command in [
+        "--help",
+        "proxy --help",
+        "status --help",
+        "demo --help",
+        "run --help",
+        "render --help",
+        "crd --help",
+    ] {
         let help =
             rolecall().args(command.split(' ')).env("ROLECALL_PASSWORD", SECRET).output().unwrap().stdout;
         let help = String::from_utf8(help).unwrap();

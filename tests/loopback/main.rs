@@ -15,4 +15,5 @@ mod impostors;
 mod limits;
 mod reads;
 mod relay;
+mod render;
 mod shutdown;

@@ -1,0 +1,73 @@
+{{- define "rolecall.name" -}}
+{{ .Release.Name | replace "." "-" }}-rolecall
+{{- end }}
+
+{{- define "rolecall.selector" -}}
+app.kubernetes.io/name: rolecall
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/component: proxy
+{{- end }}
+
+{{- define "rolecall.labels" -}}
+{{ include "rolecall.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "rolecall.metadata" -}}
+name: {{ include "rolecall.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels: {{- include "rolecall.labels" . | nindent 2 }}
+{{- end }}
+
+{{- define "rolecall.serviceAccount" -}}
+{{ .Values.serviceAccount.name | default (include "rolecall.name" .) }}
+{{- end }}
+
+{{/* By the rule that the controller applies to the other images. */}}
+{{- define "rolecall.image" -}}
+{{- $path := .Values.image.repository }}
+{{- $registry := .Values.imageRegistry | trimSuffix "/" }}
+{{- if and $registry (not (hasPrefix (print $registry "/") $path)) }}
+{{- $host := regexFind "^([^/]*[.:][^/]*|localhost)/" $path }}
+{{- $path = trimPrefix $host $path }}
+{{- if and (has $host (list "" "docker.io/")) (not (contains "/" $path)) }}{{ $path = print "library/" $path }}{{ end }}
+{{- $path = print $registry "/" $path }}
+{{- end }}
+{{- printf "%s:%s" $path (.Values.image.tag | default .Chart.AppVersion | toString) }}
+{{- end }}
+
+{{/* Filled in here, since Helm would merge defaults in values.yaml into what a user writes. */}}
+{{- define "rolecall.instanceSpec" -}}
+{{- $spec := deepCopy (.Values.instance.spec | default dict) }}
+{{- if not (hasKey $spec "auth") }}
+{{- $_ := set $spec "auth" (dict "secretPath" (print .Release.Name "-auth") "generate" true) }}
+{{- end }}
+{{- $redis := $spec.redis | default dict }}
+{{- $storage := $redis.storage | default dict }}
+{{- if not (or (hasKey $storage "emptyDir") (hasKey $storage "persistentVolumeClaim")) }}
+{{- $_ := set $storage "persistentVolumeClaim" (dict "spec" (dict "resources" (dict "requests" (dict "storage" "1Gi")))) }}
+{{- end }}
+{{- toYaml (set $spec "redis" (set $redis "storage" $storage)) }}
+{{- end }}
+
+{{/* What the proxy pods and the test pod share. */}}
+{{- define "rolecall.placement" -}}
+enableServiceLinks: false
+securityContext: {{- toYaml .Values.podSecurityContext | nindent 2 }}
+{{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
+{{- with get $.Values $field }}
+{{ $field }}: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "rolecall.container" -}}
+image: {{ include "rolecall.image" . | quote }}
+{{- with .Values.image.pullPolicy }}
+imagePullPolicy: {{ . }}
+{{- end }}
+resources: {{- toYaml .Values.resources | nindent 2 }}
+securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}

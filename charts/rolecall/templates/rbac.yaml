@@ -1,0 +1,91 @@
+{{- define "rolecall.ownRules" -}}
+# Elect the pod that reconciles. Kubernetes cannot limit create to one name.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [{{ include "rolecall.name" . }}]
+  verbs: [get, update]
+# Learn the proxies' zones and readiness.
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [list, watch]
+{{- end }}
+
+{{- define "rolecall.instanceRules" -}}
+# Read the resources, claim them for this release, and report on them.
+- apiGroups: [rolecall.dev]
+  resources: [redisfailovers]
+  verbs: [list, watch, patch]
+- apiGroups: [rolecall.dev]
+  resources: [redisfailovers/status]
+  verbs: [patch]
+# Mark transitions.
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+# Run Redis and Sentinel. Get shows whether a name is someone else's.
+- apiGroups: [apps]
+  resources: [statefulsets]
+  verbs: [get, list, watch, create, patch]
+# Keep the roster, and check that users' scripts exist.
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [get, list, watch, create, patch]
+# Make the Services and budgets, and remove those that the spec no longer asks for.
+- apiGroups: [""]
+  resources: [services]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, list, watch, create, patch, delete]
+# Point the Services without a selector at live proxies and Sentinels.
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [list, watch, create, update]
+# Keep the role labels true.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, watch, patch]
+# Read the clients' password, generate passwords, and record the last master. Nothing is ever
+# deleted, but some clusters ask for that right to set an owner for keepAfterDeletion: false.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get, list, watch, create, patch, delete]
+# Grow the claims, and set their owner in the same way.
+- apiGroups: [""]
+  resources: [persistentvolumeclaims]
+  verbs: [list, watch, patch, delete]
+{{- end }}
+
+{{- if .Values.rbac.create }}
+{{- $name := include "rolecall.name" . }}
+{{- $grants := list (dict "name" $name "namespace" .Release.Namespace "rules" "rolecall.ownRules") }}
+{{- /* An empty namespace stands for the whole cluster. */}}
+{{- range ternary (list "") (.Values.scope.namespaces | default (list .Release.Namespace)) .Values.scope.allNamespaces }}
+{{- $grants = append $grants (dict "name" (print $name ":" $.Release.Namespace ":instances") "namespace" . "rules" "rolecall.instanceRules") }}
+{{- end }}
+{{- range $grants }}
+{{- $kind := ternary "ClusterRole" "Role" (empty .namespace) }}
+{{- $metadata := dict "name" .name "labels" (include "rolecall.labels" $ | fromYaml) }}
+{{- with .namespace }}{{ $_ := set $metadata "namespace" . }}{{ end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{- toYaml $metadata | nindent 2 }}
+rules: {{- include .rules $ | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{- toYaml $metadata | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ .name | quote }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "rolecall.serviceAccount" $ | quote }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,68 @@
+image:
+  repository: rolecall
+  # Default: the chart's appVersion.
+  tag: ""
+  # Default: as Kubernetes decides from the tag.
+  pullPolicy: ""
+# Replaces the registry of every image, those of Redis and the exporters included: redis:8.8.0
+# becomes REGISTRY/library/redis:8.8.0.
+imageRegistry: ""
+# For every pod, as a list of {name: ...}.
+imagePullSecrets: []
+
+# A RedisFailover named after the release.
+instance:
+  enabled: true
+  labels: {}
+  annotations: {}
+  # See docs/resource.md. Unless it has `auth`, a password is generated once into the Secret
+  # RELEASE-auth; `auth: {}` means none. Unless it has `redis.storage`, each pod gets a 1Gi claim.
+  spec: {}
+
+# Which resources this release serves. Default: those of its own namespace.
+scope:
+  namespaces: []
+  allNamespaces: false
+  # A label selector, such as tier=gold.
+  selector: ""
+
+# The rest is for the proxy pods. Redis and Sentinel pods have the same settings in instance.spec.
+replicas: 3
+proxy:
+  # Keep it above Sentinel's down-after plus 3 s.
+  holdTimeout: 15s
+  # For each pod, over all instances.
+  maxClients: 10000
+  # Default: the cores that the pod may use.
+  threads: 0
+  logFormat: text
+  logLevel: info
+resources:
+  requests: {cpu: 100m, memory: 64Mi}
+  limits: {memory: 512Mi}
+podLabels: {}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+# Replaces the default, which prefers different nodes and zones.
+affinity: {}
+topologySpreadConstraints: []
+podSecurityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+podDisruptionBudget:
+  enabled: true
+
+rbac:
+  # With false, an administrator grants what `helm template` shows with true.
+  create: true
+serviceAccount:
+  create: true
+  # Default: RELEASE-rolecall.
+  name: ""
+  annotations: {}

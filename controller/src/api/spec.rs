@@ -1,0 +1,293 @@
+//! What users write. Defaults are applied in memory, and never written back.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{
+    Affinity, Container, EmptyDirVolumeSource, EnvVar, LocalObjectReference, PersistentVolumeClaim,
+    PodSecurityContext, Probe, ResourceRequirements, SecurityContext, Toleration, TopologySpreadConstraint,
+    Volume, VolumeMount,
+};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::RedisFailoverStatus;
+
+pub const MOST_REPLICAS: i32 = 32;
+
+/// The servers to run. Every field is optional.
+#[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[kube(group = "rolecall.dev", version = "v1alpha1", kind = "RedisFailover", namespaced, shortname = "rf")]
+#[kube(status = "RedisFailoverStatus")]
+#[kube(doc = "A Redis master with replicas and Sentinels, behind one plain address.")]
+#[serde(default, rename_all = "camelCase")]
+pub struct RedisFailoverSpec {
+    /// Picks the server's program name and the default image. Default: Redis.
+    pub engine: Option<Engine>,
+    /// The master and its replicas.
+    pub redis: RedisSpec,
+    /// The Sentinels, which replace a dead master.
+    pub sentinel: SentinelSpec,
+    /// The password that clients give. Default: none.
+    pub auth: Auth,
+    /// Regular expressions. The resource's labels whose keys match one are copied to its objects. Default: all.
+    pub label_whitelist: Vec<String>,
+    /// The Service that leads to the master, rfrm-NAME.
+    pub service: ServiceSpec,
+    /// The Service that leads to the replicas, rfrs-NAME.
+    pub replica_service: ServiceSpec,
+    /// Replication from an outside master. Not supported: a resource that sets it is refused.
+    pub bootstrap_node: Option<BootstrapNode>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub enum Engine {
+    #[default]
+    Redis,
+    Valkey,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Auth {
+    /// The name of a Secret in this namespace, whose key "password" holds the password.
+    pub secret_path: String,
+    /// Create that Secret with a random password if it does not exist.
+    pub generate: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BootstrapNode {
+    /// The outside master's host.
+    pub host: String,
+    /// Its port.
+    pub port: String,
+    /// Run Sentinels meanwhile.
+    pub allow_sentinels: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RedisSpec {
+    #[serde(flatten)]
+    pub pods: PodsSpec,
+    /// The port of the containers and of the two Services. Default: 6379.
+    #[schemars(range(min = 0, max = 65535))]
+    pub port: i32,
+    /// The share of the memory request, or else limit, that maxmemory must leave free. Default: 10.
+    #[schemars(range(min = 0, max = 99))]
+    pub reserved_pod_memory_percent: Option<i32>,
+    /// Commands to rename, or with an empty "to", disable. Those that failover or replication needs are refused.
+    pub custom_command_renames: Vec<CommandRename>,
+    /// A ConfigMap whose shutdown.sh runs before the server stops, after a master has handed over.
+    pub shutdown_config_map: String,
+    /// Seconds for the handover, the shutdown script and the last save. Default: 30.
+    #[schemars(range(min = 0))]
+    pub termination_grace_period: i64,
+    /// Tell the cluster autoscaler that the master is not safe to evict, and that replicas are.
+    pub prevent_master_eviction: bool,
+    /// Leave the master on its old pod template when the template changes.
+    pub disable_master_rollout: bool,
+    /// The volume at /data. Default: an emptyDir.
+    pub storage: Storage,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SentinelSpec {
+    #[serde(flatten)]
+    pub pods: PodsSpec,
+    /// Monitor the master under the resource's name instead of "mymaster".
+    pub disable_my_master: bool,
+    /// The init container that prepares the pod.
+    pub config_copy: ConfigCopy,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodsSpec {
+    /// Redis 6.2 or later, or Valkey. Default: redis:8.8.0, or valkey/valkey:9.1.0.
+    pub image: String,
+    /// Default: as Kubernetes decides from the tag.
+    pub image_pull_policy: Option<PullPolicy>,
+    /// Secrets for pulling the images.
+    pub image_pull_secrets: Vec<LocalObjectReference>,
+    /// The number of pods. Default, also for 0 or less: 3.
+    #[schemars(range(max = MOST_REPLICAS))]
+    pub replicas: i32,
+    /// Of the server's container.
+    pub resources: Option<ResourceRequirements>,
+    /// Replaces the server's command line. It must read /redis/redis.conf, or /redis/sentinel.conf.
+    pub command: Vec<String>,
+    /// Settings, each "key value". They are applied to running servers and at each start.
+    pub custom_config: Vec<String>,
+    /// A ConfigMap whose startup.sh runs as the startup probe.
+    pub startup_config_map: String,
+    /// Replaces the default, which prefers different nodes and zones.
+    pub affinity: Option<Affinity>,
+    /// The pods' tolerations.
+    pub tolerations: Vec<Toleration>,
+    /// The pods' spread constraints.
+    pub topology_spread_constraints: Vec<TopologySpreadConstraint>,
+    /// The pods' node selector.
+    pub node_selector: BTreeMap<String, String>,
+    /// The pods' priority class.
+    pub priority_class_name: Option<String>,
+    /// The pods' service account. Without one, no token is mounted.
+    pub service_account_name: Option<String>,
+    /// Use the node's network.
+    pub host_network: bool,
+    /// Default: ClusterFirst.
+    pub dns_policy: Option<DnsPolicy>,
+    /// Replaces the default: user, group and fsGroup 1000, non-root, the runtime's seccomp profile.
+    pub security_context: Option<PodSecurityContext>,
+    /// Replaces the default: user 1000, non-root, no capabilities, no escalation, a read-only root.
+    pub container_security_context: Option<SecurityContext>,
+    /// Labels that the pods have from their creation.
+    pub pod_labels: BTreeMap<String, String>,
+    /// The pods' annotations.
+    pub pod_annotations: BTreeMap<String, String>,
+    /// Annotations of rfr-NAME, rfrm-NAME and rfrs-NAME, or of rfs-NAME.
+    pub service_annotations: BTreeMap<String, String>,
+    /// More init containers. In Redis pods they get the REDIS_* variables.
+    pub init_containers: Vec<Container>,
+    /// More containers. In Redis pods they get the REDIS_* variables.
+    pub extra_containers: Vec<Container>,
+    /// More volumes.
+    pub extra_volumes: Vec<Volume>,
+    /// More mounts for the server's container.
+    pub extra_volume_mounts: Vec<VolumeMount>,
+    /// Replaces the liveness probe, which passes while the server loads or is busy.
+    pub custom_liveness_probe: Option<Probe>,
+    /// Replaces the readiness probe, which passes for a master, a replica in sync and a Sentinel with a master.
+    pub custom_readiness_probe: Option<Probe>,
+    /// The startup probe.
+    pub custom_startup_probe: Option<Probe>,
+    /// Have no disruption budget. The default one lets one pod be evicted at a time.
+    pub disable_pod_disruption_budget: bool,
+    /// A Prometheus exporter beside each server.
+    pub exporter: Exporter,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Exporter {
+    /// Add the sidecar, on port 9121 for Redis and 9355 for Sentinel.
+    pub enabled: bool,
+    /// Default: quay.io/oliver006/redis_exporter:v1.90.0.
+    pub image: String,
+    /// Default: as Kubernetes decides from the tag.
+    pub image_pull_policy: Option<PullPolicy>,
+    /// Replaces the default, which is that of the server's container.
+    pub container_security_context: Option<SecurityContext>,
+    /// Its arguments.
+    pub args: Vec<String>,
+    /// Variables, which win over the REDIS_* ones that it is given.
+    pub env: Vec<EnvVar>,
+    /// Default: requests of 10m and 50Mi, limits of 1 CPU and 100Mi.
+    pub resources: Option<ResourceRequirements>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ConfigCopy {
+    /// Replaces the default, which is that of the server's container.
+    pub container_security_context: Option<SecurityContext>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(default)]
+pub struct CommandRename {
+    /// The command.
+    pub from: String,
+    /// Its new name.
+    pub to: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Storage {
+    /// A volume that ends with its pod.
+    pub empty_dir: Option<EmptyDirVolumeSource>,
+    /// A claim for each pod; it wins over emptyDir. Only its size can change later, and only upwards.
+    #[schemars(with = "Option<ClaimSchema>")]
+    pub persistent_volume_claim: Option<PersistentVolumeClaim>,
+    /// With false, the claims and the generated Secrets are deleted with the resource. Default: true.
+    pub keep_after_deletion: Option<bool>,
+}
+
+/// A CRD may not embed the whole of an object's metadata.
+#[derive(JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[allow(dead_code, reason = "only its schema is used")]
+struct ClaimSchema {
+    /// Has no effect.
+    api_version: Option<String>,
+    /// Has no effect.
+    kind: Option<String>,
+    /// The claims' name, labels and annotations.
+    metadata: Option<ClaimMetadataSchema>,
+    /// The claims' spec. Its access mode is ReadWriteOnce unless given.
+    spec: Option<k8s_openapi::api::core::v1::PersistentVolumeClaimSpec>,
+    /// Has no effect.
+    status: Option<k8s_openapi::api::core::v1::PersistentVolumeClaimStatus>,
+}
+
+#[derive(JsonSchema)]
+#[allow(dead_code, reason = "only its schema is used")]
+struct ClaimMetadataSchema {
+    /// The volume's name, and the start of each claim's. Default: redis-data.
+    name: Option<String>,
+    /// The claims' labels.
+    labels: Option<BTreeMap<String, String>>,
+    /// The claims' annotations.
+    annotations: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ServiceSpec {
+    /// Default: ClusterIP.
+    #[serde(rename = "type")]
+    pub kind: Option<ServiceType>,
+    /// Annotations for this Service alone.
+    pub annotations: BTreeMap<String, String>,
+    /// With Local, only the nodes that run a proxy take outside traffic. Default: Cluster.
+    pub external_traffic_policy: Option<TrafficPolicy>,
+    /// Default: any free one.
+    #[schemars(range(min = 1, max = 65535))]
+    pub node_port: Option<i32>,
+    /// The load balancer's class.
+    pub load_balancer_class: Option<String>,
+    /// The client networks that the load balancer admits.
+    pub load_balancer_source_ranges: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub enum ServiceType {
+    #[default]
+    ClusterIP,
+    NodePort,
+    LoadBalancer,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, Serialize)]
+pub enum TrafficPolicy {
+    Cluster,
+    Local,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, Serialize)]
+pub enum PullPolicy {
+    Always,
+    IfNotPresent,
+    Never,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, Serialize)]
+pub enum DnsPolicy {
+    ClusterFirst,
+    ClusterFirstWithHostNet,
+    Default,
+}

@@ -1,0 +1,101 @@
+//! Checks a resource against the CRD's schema, as the API server would, but naming the fix.
+
+use std::fmt;
+
+use serde_json::Value;
+
+/// One thing wrong with a resource. Its text never quotes a value, which may be a password.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub path: String,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Faults(pub Vec<Fault>);
+
+impl Faults {
+    pub fn add(&mut self, path: impl Into<String>, text: impl Into<String>) {
+        self.0.push(Fault { path: path.into(), text: text.into() });
+    }
+
+    pub fn or_ok<T>(self, value: T) -> Result<T, Self> {
+        if self.0.is_empty() { Ok(value) } else { Err(self) }
+    }
+
+    pub fn lines(&self) -> Vec<String> {
+        self.0.iter().map(Fault::to_string).collect()
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.path, self.text)
+    }
+}
+
+pub fn check(value: &Value, schema: &Value, path: &str, faults: &mut Faults) {
+    if let Some(wanted) = wanted_instead(value, schema) {
+        return faults.add(path, format!("write {wanted}"));
+    }
+    match value {
+        Value::Array(items) => {
+            for (index, item) in items.iter().enumerate() {
+                check(item, &schema["items"], &format!("{path}[{index}]"), faults);
+            }
+        }
+        Value::Object(fields) => {
+            for name in texts(&schema["required"]).filter(|name| !fields.contains_key(*name)) {
+                faults.add(format!("{path}.{name}"), "it is missing; add it");
+            }
+            for (name, field) in fields {
+                let path = format!("{path}.{name}");
+                match schema["properties"].as_object() {
+                    None => check(field, &schema["additionalProperties"], &path, faults),
+                    Some(known) => match known.get(name) {
+                        Some(schema) => check(field, schema, &path, faults),
+                        None => faults.add(path, unknown_field(name, known.keys())),
+                    },
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+fn wanted_instead(value: &Value, schema: &Value) -> Option<String> {
+    let choices: Vec<_> = texts(&schema["enum"]).collect();
+    if !choices.is_empty() && !value.as_str().is_some_and(|text| choices.contains(&text)) {
+        return Some(format!("one of {}", choices.join(", ")));
+    }
+    let (fits, wanted) = match schema["type"].as_str() {
+        _ if schema["x-kubernetes-int-or-string"] == true => {
+            (value.is_string() || value.is_i64(), "a whole number, or a value in quotes")
+        }
+        Some("string") => (value.is_string(), "text, in quotes if it looks like a number or a boolean"),
+        Some("boolean") => (value.is_boolean(), "true or false, without quotes"),
+        Some("integer") => (value.is_i64(), "a whole number, without quotes"),
+        Some("array") => (value.is_array(), "a list"),
+        Some("object") => (value.is_object(), "a mapping of names to values"),
+        _ => return None,
+    };
+    let number = value.as_f64().unwrap_or(f64::NAN);
+    match (schema["minimum"].as_f64(), schema["maximum"].as_f64()) {
+        _ if !fits => Some(wanted.into()),
+        (Some(least), _) if number < least => Some(format!("at least {least}")),
+        (_, Some(most)) if number > most => Some(format!("at most {most}")),
+        _ => None,
+    }
+}
+
+fn texts(list: &Value) -> impl Iterator<Item = &str> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_str)
+}
+
+fn unknown_field<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> String {
+    let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), &other.to_lowercase());
+    match known.map(|other| (likeness(other), other)).max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((0.85.., closest)) => format!("no such field; did you mean {closest}?"),
+        _ => "no such field; remove it, or check its indentation".into(),
+    }
+}

@@ -1,0 +1,126 @@
+//! Which node should be master, when the Sentinels name none that is.
+
+use std::cmp::Reverse;
+
+use super::{Obstacle, Record, Situation};
+use crate::survey::Node;
+
+type Candidate<'a> = (usize, &'a Node);
+
+pub fn master<'a>(situation: &Situation<'a>, record: &Record) -> Result<Candidate<'a>, Obstacle> {
+    let survey = situation.survey;
+    leave_it_to_sentinel(situation)?;
+    if let Some((ordinal, _)) = survey.answering().find(|(_, node)| node.info.loading) {
+        return Err(Obstacle::Loading(ordinal));
+    }
+    let is_missing = |ordinal: &usize| {
+        survey.node(*ordinal).is_none() && situation.may_hold_data.get(*ordinal) != Some(&false)
+    };
+    let missing: Vec<_> = (0..survey.nodes.len()).filter(is_missing).collect();
+    let mut claimants = situation.claimants();
+    match (claimants.next(), claimants.next()) {
+        (Some((first, _)), Some((second, _))) => Err(Obstacle::Ambiguous(vec![first, second])),
+        (Some(claimant), None) => vet_claimant(situation, record, claimant, missing),
+        _ if survey.answering().any(|(_, node)| node.hears_a_master()) => Err(Obstacle::MasterOutOfReach),
+        _ => match survivor(situation, record) {
+            Some(survivor) => Ok(survivor),
+            None if missing.is_empty() => best_after_restart(situation, record),
+            None => Err(Obstacle::Missing(missing)),
+        },
+    }
+}
+
+/// While the master that Sentinel monitors is absent, it is Sentinel's turn.
+fn leave_it_to_sentinel(situation: &Situation<'_>) -> Result<(), Obstacle> {
+    let Situation { roster, survey, .. } = situation;
+    let has_successor = survey.answering().any(|(_, node)| node.priority > 0 || node.claims_master());
+    for (_, watch) in survey.watches() {
+        if roster.ordinal_of(watch.master).is_some_and(|ordinal| survey.node(ordinal).is_some()) {
+            continue;
+        }
+        match watch.down_for {
+            None => return Err(Obstacle::MasterOutOfReach),
+            Some(time) if has_successor && time < roster.failover_allowance() => {
+                return Err(Obstacle::FailingOver);
+            }
+            Some(_) => {}
+        }
+    }
+    Ok(())
+}
+
+/// No node boots as master, so this one was promoted once. The question is whether it was the last.
+fn vet_claimant<'a>(
+    situation: &Situation<'a>,
+    record: &Record,
+    (ordinal, node): Candidate<'a>,
+    missing: Vec<usize>,
+) -> Result<Candidate<'a>, Obstacle> {
+    let others = situation.survey.answering().filter(|(other, _)| *other != ordinal);
+    let fork = node.info.fork.as_ref().map(|fork| fork.id.as_str());
+    let is_recorded = record.ordinal == Some(ordinal)
+        && record.run_id.as_ref().is_none_or(|run_id| *run_id == node.info.run_id.to_string());
+    let is_successor = fork.is_some() && fork == record.current_history();
+    let is_vouched_for = is_recorded || is_successor;
+    let may_be_newer = |other: &Node| {
+        let history = &other.info.history;
+        let is_unrelated = history.id != node.info.history.id && Some(history.id.as_str()) != fork;
+        is_unrelated && (other.info.forked_from(&node.info.history) || (!is_vouched_for && other.keys > 0))
+    };
+    match others.into_iter().find(|(_, other)| may_be_newer(other)) {
+        Some((other, _)) => Err(Obstacle::Ambiguous(vec![ordinal, other])),
+        None if is_vouched_for || missing.is_empty() => Ok((ordinal, node)),
+        None => Err(Obstacle::Missing(missing)),
+    }
+}
+
+/// A replica that followed the last master to its end. Promoting it is an ordinary failover,
+/// which waits for no missing node. The bound on its silence is Sentinel's own.
+fn survivor<'a>(situation: &Situation<'a>, record: &Record) -> Option<Candidate<'a>> {
+    let longest = situation.masterless_for + 10 * situation.roster.down_after();
+    let followers = situation
+        .survey
+        .answering()
+        .filter(|(_, node)| Some(&*node.info.history.id) == record.current_history());
+    followers.clone().find(|(_, node)| node.quiet_for.is_some_and(|quiet| quiet <= longest))?;
+    furthest(followers, record)
+}
+
+/// Every node answers. Offsets rank nodes within one history only, and the record ranks histories.
+fn best_after_restart<'a>(situation: &Situation<'a>, record: &Record) -> Result<Candidate<'a>, Obstacle> {
+    let answering = situation.survey.answering();
+    let holders: Vec<_> = answering.clone().filter(|(_, node)| node.keys > 0).collect();
+    let ambiguous = || Obstacle::Ambiguous(holders.iter().map(|(ordinal, _)| *ordinal).collect());
+    let Some((_, first)) = holders.first() else {
+        return furthest(answering, record)
+            .ok_or_else(|| Obstacle::Missing((0..situation.survey.nodes.len()).collect()));
+    };
+    let last_master =
+        holders.iter().find(|(ordinal, _)| Some(*ordinal) == record.ordinal).map(|(_, node)| *node);
+    let newest_known =
+        holders.iter().filter_map(|(_, node)| Some((record.age(node)?, *node))).min_by_key(|(age, _)| *age);
+    let is_one_history = holders.iter().all(|(_, node)| node.info.history.id == first.info.history.id);
+    let anchor = match (last_master.filter(|node| record.age(node).is_none()), newest_known) {
+        _ if is_one_history => first,
+        // The last master's history is unknown to us, and another node has the one that we knew it by.
+        (Some(_), Some((0, _))) if record.current_history().is_some() => return Err(ambiguous()),
+        (Some(node), _) | (None, Some((_, node))) => node,
+        (None, None) => return Err(ambiguous()),
+    };
+    let history = &anchor.info.history.id;
+    let best = furthest(holders.iter().copied().filter(|(_, node)| node.info.history.id == *history), record);
+    let best = best.ok_or_else(ambiguous)?;
+    // Further on in a history that we never saw: it may have been promoted behind our back.
+    let may_be_newer = |node: &Node| {
+        record.age(node).is_none()
+            && node.has_true_offset
+            && node.info.history.offset > best.1.info.history.offset
+    };
+    if holders.iter().any(|(_, node)| may_be_newer(node)) { Err(ambiguous()) } else { Ok(best) }
+}
+
+fn furthest<'a>(nodes: impl Iterator<Item = Candidate<'a>>, record: &Record) -> Option<Candidate<'a>> {
+    nodes.max_by_key(|(ordinal, node)| {
+        (node.info.history.offset, Some(*ordinal) == record.ordinal, Reverse(*ordinal))
+    })
+}

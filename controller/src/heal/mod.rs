@@ -1,0 +1,136 @@
+//! Decides what an instance needs, from one survey. Pure.
+//!
+//! Sentinel replaces a dead master. This covers what it cannot: the first start, a cold start, a
+//! master that came back as a replica, and members that have lost their place. Each step is safe
+//! to repeat, and the next one is decided from a new survey.
+
+mod choose;
+mod record;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+
+use std::time::Duration;
+
+pub use record::Record;
+
+use crate::roster::Roster;
+use crate::survey::{Node, Survey};
+
+pub struct Situation<'a> {
+    pub roster: &'a Roster,
+    pub survey: &'a Survey,
+    pub record: &'a Record,
+    /// By ordinal: false for a pod that has never had a disk.
+    pub may_hold_data: &'a [bool],
+    /// Since this controller last saw a master, or else since it began to look.
+    pub masterless_for: Duration,
+    /// A person's choice, for when there is no master.
+    pub chosen: Option<usize>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub master: Result<usize, Obstacle>,
+    /// In order, and none after one that fails.
+    pub steps: Vec<Step>,
+    /// Each on its own.
+    pub upkeep: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    Record(Record),
+    Promote { node: usize },
+    Follow { node: usize, master: usize },
+    Forget { sentinel: usize, name: String },
+    Monitor { sentinel: usize, master: usize },
+    Tune { sentinel: usize },
+    Reset { sentinel: usize },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    NoSentinelMajority,
+    /// Sentinel is replacing the master, or may be about to.
+    FailingOver,
+    /// Others see a master that we cannot reach.
+    MasterOutOfReach,
+    Loading(usize),
+    /// They may hold newer data than any that answers.
+    Missing(Vec<usize>),
+    Ambiguous(Vec<usize>),
+    TwoMasters(usize, usize),
+    Promoting(usize),
+}
+
+pub fn plan(situation: &Situation<'_>) -> Plan {
+    decide(situation).unwrap_or_else(|obstacle| Plan {
+        master: Err(obstacle),
+        steps: Vec::new(),
+        upkeep: Vec::new(),
+    })
+}
+
+fn decide(situation: &Situation<'_>) -> Result<Plan, Obstacle> {
+    let Situation { roster, survey, .. } = situation;
+    if survey.sentinels.iter().flatten().count() < roster.majority() {
+        return Err(Obstacle::NoSentinelMajority);
+    }
+    if survey.watches().any(|(_, watch)| watch.failing_over) {
+        return Err(Obstacle::FailingOver);
+    }
+    let named = survey.named().and_then(|address| roster.ordinal_of(address));
+    if let Some((master, node)) = situation.claimants().find(|(ordinal, _)| Some(*ordinal) == named) {
+        return upkeep::plan(situation, master, node);
+    }
+    let record = situation.record.corrected(situation.last_named());
+    let (ordinal, node) = match situation.chosen.and_then(|ordinal| Some((ordinal, survey.node(ordinal)?))) {
+        Some((ordinal, node)) if node.info.loading => Err(Obstacle::Loading(ordinal)),
+        Some(chosen) => Ok(chosen),
+        None => choose::master(situation, &record),
+    }?;
+    Ok(install(situation, record, ordinal, node))
+}
+
+/// Sentinel is taken out of play first, so that it cannot promote another node at the same moment.
+fn install(situation: &Situation<'_>, record: Record, ordinal: usize, node: &Node) -> Plan {
+    let is_in_the_way =
+        |master| !node.claims_master() || situation.roster.ordinal_of(master) != Some(ordinal);
+    let watches = situation.survey.watches().filter(|(_, watch)| is_in_the_way(watch.master));
+    let name = &situation.roster.master_name;
+    let forget: Vec<_> = watches.map(|(sentinel, _)| Step::Forget { sentinel, name: name.clone() }).collect();
+    let mut plan = Plan { master: Err(Obstacle::Promoting(ordinal)), steps: Vec::new(), upkeep: Vec::new() };
+    if !forget.is_empty() {
+        // Whom they named is evidence, and must outlast their forgetting it.
+        let record = if node.claims_master() { record.with_master(ordinal, node) } else { record };
+        plan.steps.push(Step::Record(record));
+        plan.steps.extend(forget);
+        return plan;
+    }
+    plan.steps.push(Step::Record(record.with_master(ordinal, node)));
+    let rivals = situation.claimants().filter(|(other, _)| *other != ordinal);
+    plan.steps.extend(rivals.map(|(node, _)| Step::Follow { node, master: ordinal }));
+    if node.claims_master() {
+        plan.upkeep = upkeep::steps(situation, ordinal, node);
+    } else {
+        plan.steps.push(Step::Promote { node: ordinal });
+    }
+    plan
+}
+
+impl<'a> Situation<'a> {
+    fn claimants(&self) -> impl Iterator<Item = (usize, &'a Node)> + use<'a> {
+        self.survey.answering().filter(|(_, node)| node.claims_master())
+    }
+
+    /// Whom the best-informed Sentinel names, unless that node has since followed a master.
+    fn last_named(&self) -> Option<usize> {
+        let agrees = |master| self.roster.ordinal_of(master) == self.record.ordinal;
+        let (_, watch) =
+            self.survey.watches().max_by_key(|(_, watch)| (watch.epoch, agrees(watch.master)))?;
+        let ordinal = self.roster.ordinal_of(watch.master)?;
+        let follows = |node: &Node| self.claimants().any(|(_, master)| node.info.follows(&master.info));
+        (!self.survey.node(ordinal).is_some_and(follows)).then_some(ordinal)
+    }
+}

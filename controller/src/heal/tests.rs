@@ -1,0 +1,294 @@
+//! The healer's decisions, on made-up surveys.
+
+use std::time::Duration;
+
+use rolecall_proxy::endpoint::Endpoint;
+use rolecall_proxy::topology::info::{History, Link, NodeInfo, Role};
+
+use super::{Obstacle, Plan, Record, Situation, Step, plan};
+use crate::names::Component;
+use crate::roster::Roster;
+use crate::survey::{Absence, Member, Node, Sentinel, Survey, Watch};
+
+/// Just started from a snapshot at that point, or with offset 0, empty.
+fn booted(history: &str, offset: u64) -> Node {
+    let info = NodeInfo {
+        run_id: format!("run-{history}-{offset}").as_str().into(),
+        version: String::new(),
+        role: Role::Replica { of: None, link: Link::NeverUp },
+        loading: false,
+        history: History { id: history.into(), offset },
+        fork: None,
+        was_replica: true,
+    };
+    Node { info, keys: offset, priority: 0, quiet_for: None, has_true_offset: true, replicas: Vec::new() }
+}
+
+fn from_log(history: &str) -> Node {
+    Node { keys: 9, has_true_offset: false, ..booted(history, 0) }
+}
+
+fn master(history: &str, offset: u64, fork: Option<&str>) -> Node {
+    let mut node = booted(history, offset);
+    node.info.role = Role::Master;
+    node.info.fork = fork.map(|id| History { id: id.into(), offset });
+    node
+}
+
+fn replica(history: &str, offset: u64, link: Link, quiet_seconds: u64) -> Node {
+    let mut node = booted(history, offset);
+    node.info.role = Role::Replica { of: Some(Endpoint::Address(redis(0))), link };
+    Node { priority: 100, quiet_for: Some(Duration::from_secs(quiet_seconds)), ..node }
+}
+
+fn redis(ordinal: usize) -> std::net::SocketAddr {
+    Roster::example(9).addresses(Component::Redis)[ordinal]
+}
+
+struct World {
+    survey: Survey,
+    record: Record,
+    may_hold_data: Vec<bool>,
+    chosen: Option<usize>,
+}
+
+impl World {
+    /// The Sentinels monitor nothing. Pod 0 was last master, with the history "now", and before it there was "old".
+    fn new<const N: usize>(nodes: [Option<Node>; N]) -> Self {
+        let nodes = nodes.into_iter().map(|node| node.ok_or(Absence::Silent)).collect();
+        let survey = Survey { nodes, sentinels: vec![Ok(Sentinel::default()); 3] };
+        let record = Record::default()
+            .with_master(1, &master("old", 1, None))
+            .with_master(0, &master("now", 100, None));
+        Self { survey, record, may_hold_data: vec![true; N], chosen: None }
+    }
+
+    fn naming(mut self, master: usize, down_seconds: Option<u64>) -> Self {
+        let members = |addresses: Vec<_>, own| {
+            let others = addresses.into_iter().enumerate().filter(|(ordinal, _)| *ordinal != own);
+            others.map(|(_, address)| Member { address, down: false, promotable: true }).collect()
+        };
+        for ordinal in 0..3 {
+            let watch = Watch {
+                master: redis(master),
+                epoch: 1,
+                down_for: down_seconds.map(Duration::from_secs),
+                failing_over: false,
+                numbers: self.roster().sentinel_settings,
+                replicas: members(self.roster().addresses(Component::Redis), master),
+                peers: members(self.roster().addresses(Component::Sentinel), ordinal),
+            };
+            self.survey.sentinels[ordinal] = Ok(Sentinel { watch: Some(watch), other_names: Vec::new() });
+        }
+        self
+    }
+
+    fn roster(&self) -> Roster {
+        Roster::example(self.survey.nodes.len() as u8)
+    }
+
+    fn watch(&mut self, sentinel: usize) -> &mut Watch {
+        self.survey.sentinels[sentinel].as_mut().unwrap().watch.as_mut().unwrap()
+    }
+
+    fn plan(&self) -> Plan {
+        let Self { survey, record, may_hold_data, chosen } = self;
+        let masterless_for = Duration::from_secs(30);
+        plan(&Situation {
+            roster: &self.roster(),
+            survey,
+            record,
+            may_hold_data,
+            masterless_for,
+            chosen: *chosen,
+        })
+    }
+
+    /// Takes one step as Redis and Sentinel would.
+    fn take(&mut self, step: Step) {
+        match step {
+            Step::Record(record) => self.record = record,
+            Step::Promote { node } => {
+                assert_eq!(self.survey.watches().count(), 0, "a Sentinel could promote another");
+                assert_eq!(self.record.ordinal, Some(node), "it is not on record");
+                let info = &mut self.survey.nodes[node].as_mut().unwrap().info;
+                info.role = Role::Master;
+                info.fork = Some(info.history.clone());
+                info.history.id += "+";
+            }
+            Step::Follow { node, master } => {
+                let role = Role::Replica { of: Some(Endpoint::Address(redis(master))), link: Link::NeverUp };
+                self.survey.nodes[node].as_mut().unwrap().info.role = role;
+            }
+            Step::Forget { sentinel, .. } => self.survey.sentinels[sentinel] = Ok(Sentinel::default()),
+            Step::Monitor { sentinel, master } => {
+                let copy = Self { survey: self.survey.clone(), ..Self::new([]) };
+                self.survey.sentinels[sentinel] =
+                    copy.naming(master, None).survey.sentinels[sentinel].clone();
+            }
+            Step::Tune { .. } | Step::Reset { .. } => panic!("{step:?}"),
+        }
+    }
+
+    /// Follows the plans to their end. The controller crashes after each step, so each is decided afresh.
+    fn outcome(mut self) -> Result<usize, Obstacle> {
+        for _ in 0..30 {
+            let Plan { master, steps, upkeep } = self.plan();
+            let mut steps =
+                steps.into_iter().chain(upkeep).filter(|step| *step != Step::Record(self.record.clone()));
+            match steps.next() {
+                Some(step) => self.take(step),
+                None => return master,
+            }
+        }
+        panic!("it does not settle: {:?}", self.plan());
+    }
+}
+
+#[test]
+fn a_first_start_waits_only_for_pods_that_have_a_disk() {
+    let new = || World {
+        record: Record::default(),
+        ..World::new([None, Some(booted("a", 0)), Some(booted("b", 0))])
+    };
+    assert_eq!(new().outcome(), Err(Obstacle::Missing(vec![0])));
+    assert_eq!(World { may_hold_data: vec![false, true, true], ..new() }.outcome(), Ok(1));
+}
+
+#[test]
+fn after_a_cold_start_the_newest_data_wins() {
+    for (nodes, winner) in [
+        ([booted("now", 90), booted("now", 95), booted("x", 0)], 1),
+        ([booted("now", 95), booted("now", 95), booted("now", 95)], 0),
+        ([booted("x", 0), booted("y", 0), booted("old", 5)], 2),
+        // A deposed master took more writes than its successor's snapshot has.
+        ([booted("x", 0), booted("old", 500), booted("now", 90)], 2),
+        ([booted("old", 40), booted("now", 90), booted("ancient", 7)], 1),
+        ([from_log("x"), from_log("y"), booted("old", 0)], 0),
+    ] {
+        assert_eq!(World::new(nodes.clone().map(Some)).outcome(), Ok(winner), "{nodes:?}");
+        assert_eq!(World::new(nodes.map(Some)).naming(0, None).outcome(), Ok(winner));
+    }
+}
+
+#[test]
+fn a_failover_that_only_sentinel_remembers_outranks_the_record() {
+    let nodes = [booted("now", 100), booted("next", 100), booted("x", 0)];
+    assert_eq!(World::new(nodes.map(Some)).naming(1, None).outcome(), Ok(1));
+    assert_eq!(World::new([from_log("x"), from_log("y")].map(Some)).naming(1, None).outcome(), Ok(1));
+}
+
+#[test]
+fn ambiguous_data_stops_it_until_a_person_chooses() {
+    for nodes in [
+        [booted("x", 0), from_log("y"), from_log("z")],
+        [booted("x", 0), booted("now", 100), booted("unheard-of", 101)],
+        [booted("x", 0), master("y", 5, None), master("z", 5, None)],
+    ] {
+        let new = || World::new(nodes.clone().map(Some));
+        assert_eq!(new().outcome(), Err(Obstacle::Ambiguous(vec![1, 2])));
+        assert_eq!(World { chosen: Some(2), ..new() }.outcome(), Ok(2));
+    }
+}
+
+#[test]
+fn nothing_is_promoted_while_a_better_node_may_be_missing_or_loading() {
+    assert_eq!(World::new([Some(booted("now", 90)), None]).outcome(), Err(Obstacle::Missing(vec![1])));
+    let mut loading = booted("x", 0);
+    loading.info.loading = true;
+    assert_eq!(World::new([Some(booted("now", 90)), Some(loading)]).outcome(), Err(Obstacle::Loading(1)));
+    let mut alone = World::new([Some(booted("now", 90))]);
+    alone.survey.sentinels[1..].fill(Err(Absence::Silent));
+    assert_eq!(alone.outcome(), Err(Obstacle::NoSentinelMajority));
+}
+
+#[test]
+fn a_dead_master_is_sentinels_to_replace_until_it_has_had_two_tries() {
+    let new = |quiet| {
+        World::new([
+            None,
+            Some(replica("now", 99, Link::Up, quiet)),
+            Some(replica("now", 100, Link::Lost, quiet)),
+        ])
+    };
+    assert_eq!(new(30).naming(0, None).outcome(), Err(Obstacle::MasterOutOfReach));
+    assert_eq!(new(30).naming(0, Some(24)).outcome(), Err(Obstacle::FailingOver));
+    assert_eq!(new(30).naming(0, Some(25)).outcome(), Ok(2));
+    assert_eq!(new(3).outcome(), Err(Obstacle::MasterOutOfReach));
+    // They were cut off long before the master died, so its disk is worth waiting for.
+    assert_eq!(new(600).naming(0, Some(25)).outcome(), Err(Obstacle::Missing(vec![0])));
+}
+
+#[test]
+fn a_master_that_came_back_empty_loses_to_its_replica() {
+    let nodes = [Some(booted("x", 0)), Some(replica("now", 100, Link::Lost, 9)), None];
+    assert_eq!(World::new(nodes).naming(0, None).outcome(), Ok(1));
+}
+
+#[test]
+fn blank_sentinels_are_given_the_last_master_but_never_a_deposed_one() {
+    assert_eq!(World::new([Some(master("now", 100, None)), None]).outcome(), Ok(0));
+    assert_eq!(World::new([None, Some(master("next", 120, Some("now")))]).outcome(), Ok(1));
+    let deposed = || Some(master("old", 50, None));
+    assert_eq!(World::new([None, deposed()]).outcome(), Err(Obstacle::Missing(vec![0])));
+    assert_eq!(
+        World::new([Some(booted("now", 90)), deposed()]).naming(0, None).outcome(),
+        Err(Obstacle::Ambiguous(vec![1, 0]))
+    );
+}
+
+#[test]
+fn a_failover_is_never_undone() {
+    let steady = || {
+        World::new([Some(master("now", 100, None)), Some(replica("now", 100, Link::Up, 0))]).naming(0, None)
+    };
+    assert_eq!(steady().plan(), Plan { master: Ok(0), steps: Vec::new(), upkeep: Vec::new() });
+    assert_eq!(World { chosen: Some(1), ..steady() }.outcome(), Ok(0));
+
+    let mut promoted = steady();
+    promoted.survey.nodes[1] = Ok(master("next", 100, Some("now")));
+    assert_eq!(promoted.outcome(), Err(Obstacle::TwoMasters(0, 1)));
+    let mut begun = steady();
+    begun.watch(2).failing_over = true;
+    assert_eq!(begun.outcome(), Err(Obstacle::FailingOver));
+    for (epoch, outcome) in [(2, Err(Obstacle::FailingOver)), (0, Ok(0))] {
+        let mut split = steady();
+        (split.watch(2).master, split.watch(2).epoch) = (redis(1), epoch);
+        assert_eq!(split.outcome(), outcome);
+    }
+}
+
+#[test]
+fn removed_members_are_cleared_from_one_sentinel_at_a_time() {
+    let mut world = World::new([Some(master("now", 100, None))]).naming(0, None);
+    for sentinel in 0..3 {
+        world.watch(sentinel).replicas.push(Member { address: redis(5), down: true, promotable: false });
+    }
+    assert_eq!(world.plan().upkeep, [Step::Reset { sentinel: 0 }]);
+    world.watch(0).peers.clear();
+    assert_eq!(world.plan().upkeep, []);
+}
+
+#[test]
+fn whatever_the_disks_hold_no_empty_or_lesser_node_is_promoted() {
+    for seed in 0..3000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let nodes = [0, 1, 2].map(|ordinal| match rng.u8(..6) {
+            0 => None,
+            1 => Some(booted(&format!("empty-{ordinal}"), 0)),
+            2 => Some(from_log(&format!("log-{ordinal}"))),
+            _ => Some(booted(["now", "old", "other"][rng.usize(..3)], rng.u64(1..5))),
+        });
+        let world = World::new(nodes.clone());
+        let world = if rng.bool() { world.naming(rng.usize(..3), Some(99)) } else { world };
+        let Ok(winner) = world.outcome() else { continue };
+        let winner = nodes[winner].as_ref().unwrap();
+        for other in &nodes {
+            let other = other.as_ref().unwrap_or_else(|| panic!("seed {seed}: a node was missing"));
+            let (ours, theirs) = (&winner.info.history, &other.info.history);
+            assert!(winner.keys > 0 || other.keys == 0, "seed {seed}");
+            assert!(ours.id != theirs.id || ours.offset >= theirs.offset, "seed {seed}");
+            assert!(ours.id != "old" || theirs.id != "now", "seed {seed}");
+        }
+    }
+}

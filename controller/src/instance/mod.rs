@@ -1,0 +1,170 @@
+//! A resource that has passed every check, with its defaults. Rendering takes nothing else.
+
+mod pods;
+mod quantity;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use regex::Regex;
+use serde_json::Value;
+
+pub use quantity::parse_quantity;
+
+use crate::api::strict::{self, Faults};
+use crate::api::{self, Engine, LONGEST_NAME, PodsSpec, RedisFailoverSpec, ServiceSpec, ServiceType};
+use crate::json::without_nulls;
+use crate::names::{Component, Key, Labels};
+use crate::roster::Roster;
+
+const DEFAULT_REPLICAS: usize = 3;
+
+pub struct Instance {
+    pub key: Key,
+    /// Absent offline.
+    pub uid: Option<String>,
+    pub spec: RedisFailoverSpec,
+    /// Still without addresses and a proxy port.
+    pub roster: Roster,
+}
+
+impl Instance {
+    pub fn check(key: Key, resource: &Value) -> Result<Self, Faults> {
+        let mut faults = Faults::default();
+        if key.name.len() > LONGEST_NAME || !is_dns_label(&key.name) {
+            let text = format!("use 1 to {LONGEST_NAME} lower-case letters, digits and inner hyphens");
+            faults.add("metadata.name", text);
+        }
+        let spec = without_nulls(
+            resource
+                .get("spec")
+                .filter(|spec| !spec.is_null())
+                .cloned()
+                .unwrap_or(Value::Object(Default::default())),
+        );
+        strict::check(&spec, &api::schema()["properties"]["spec"], "spec", &mut faults);
+        let mut faults = faults.or_ok(Faults::default())?;
+        let spec = serde_json::from_value(spec).unwrap_or_else(|error| {
+            faults.add("spec", format!("{error}; correct that value"));
+            RedisFailoverSpec::default()
+        });
+        let uid = resource["metadata"]["uid"].as_str().map(str::to_owned);
+        let mut instance = Self { key, uid, spec, roster: Roster::default() };
+        instance.roster = Roster {
+            copied_labels: instance.copied_labels(&resource["metadata"]["labels"], &mut faults),
+            ..settings::check(&instance, &mut faults)
+        };
+        instance.check_top_level(&mut faults);
+        pods::check(&instance, &mut faults);
+        faults.or_ok(instance)
+    }
+
+    pub fn pods(&self, component: Component) -> &PodsSpec {
+        match component {
+            Component::Redis => &self.spec.redis.pods,
+            Component::Sentinel => &self.spec.sentinel.pods,
+        }
+    }
+
+    pub fn replicas(&self, component: Component) -> usize {
+        usize::try_from(self.pods(component).replicas)
+            .ok()
+            .filter(|count| *count > 0)
+            .unwrap_or(DEFAULT_REPLICAS)
+    }
+
+    /// What the container listens on.
+    pub fn port(&self, component: Component) -> i32 {
+        match (component, self.spec.redis.port) {
+            (Component::Redis, port @ 1..) => port,
+            _ => component.member_port().into(),
+        }
+    }
+
+    pub fn engine(&self) -> Engine {
+        self.spec.engine.unwrap_or_default()
+    }
+
+    pub fn password_secret(&self) -> Option<&str> {
+        Some(self.spec.auth.secret_path.as_str()).filter(|name| !name.is_empty())
+    }
+
+    pub fn claim(&self) -> Option<&PersistentVolumeClaim> {
+        self.spec.redis.storage.persistent_volume_claim.as_ref()
+    }
+
+    pub fn data_volume(&self) -> &str {
+        self.claim().and_then(|claim| claim.metadata.name.as_deref()).unwrap_or("redis-data")
+    }
+
+    /// Whether the claims and generated Secrets outlive the resource.
+    pub fn keeps_data(&self) -> bool {
+        self.spec.redis.storage.keep_after_deletion.unwrap_or(true)
+    }
+
+    fn copied_labels(&self, labels: &Value, faults: &mut Faults) -> Labels {
+        let mut whitelist = Vec::new();
+        for (index, pattern) in self.spec.label_whitelist.iter().enumerate() {
+            match Regex::new(pattern) {
+                Ok(pattern) => whitelist.push(pattern),
+                Err(_) => faults.add(
+                    format!("spec.labelWhitelist[{index}]"),
+                    "it is not a regular expression; write one such as ^team$",
+                ),
+            }
+        }
+        let is_wanted =
+            |key: &str| whitelist.is_empty() || whitelist.iter().any(|pattern| pattern.is_match(key));
+        let mut copied = Labels::new();
+        for (key, value) in labels.as_object().into_iter().flatten() {
+            match value.as_str() {
+                None => faults.add(format!("metadata.labels.{key}"), "write text, in quotes"),
+                Some(value) if is_wanted(key) && !self.key.is_reserved_label(key) => {
+                    copied.insert(key.clone(), value.into());
+                }
+                Some(_) => {}
+            }
+        }
+        copied
+    }
+
+    fn check_top_level(&self, faults: &mut Faults) {
+        if self.spec.bootstrap_node.is_some() {
+            faults
+                .add("spec.bootstrapNode", "replicating from an outside master is not supported; remove it");
+        }
+        match self.password_secret() {
+            None if self.spec.auth.generate => {
+                faults.add("spec.auth.secretPath", "auth.generate needs it; name the Secret to create");
+            }
+            Some(name) if !name.split('.').all(is_dns_label) || name == self.key.internal_secret() => {
+                faults.add("spec.auth.secretPath", "write the name of a Secret of yours in this namespace");
+            }
+            _ => {}
+        }
+        check_service(&self.spec.service, "spec.service", faults);
+        check_service(&self.spec.replica_service, "spec.replicaService", faults);
+    }
+}
+
+fn check_service(service: &ServiceSpec, path: &str, faults: &mut Faults) {
+    let kind = service.kind.unwrap_or_default();
+    let outside = (kind != ServiceType::ClusterIP, "NodePort or LoadBalancer");
+    let balanced = (kind == ServiceType::LoadBalancer, "LoadBalancer");
+    for (field, is_set, (applies, needed)) in [
+        ("externalTrafficPolicy", service.external_traffic_policy.is_some(), outside),
+        ("nodePort", service.node_port.is_some(), outside),
+        ("loadBalancerClass", service.load_balancer_class.is_some(), balanced),
+        ("loadBalancerSourceRanges", !service.load_balancer_source_ranges.is_empty(), balanced),
+    ] {
+        if is_set && !applies {
+            faults.add(format!("{path}.{field}"), format!("it needs type {needed}; set that, or remove it"));
+        }
+    }
+}
+
+fn is_dns_label(text: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    !text.is_empty() && text.bytes().all(is_allowed) && !text.starts_with('-') && !text.ends_with('-')
+}

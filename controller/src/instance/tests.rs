@@ -1,0 +1,132 @@
+use serde_json::{Value, json};
+
+use super::Instance;
+use crate::names::{Key, labels};
+use crate::roster::{DOWN_AFTER, FAILOVER_TIMEOUT, QUORUM, Setting};
+
+fn check(resource: Value) -> Result<Instance, Vec<String>> {
+    Instance::check(Key::example(), &resource).map_err(|faults| faults.lines())
+}
+
+#[test]
+fn no_spec_and_nulls_are_valid() {
+    for resource in
+        [json!({}), json!({"spec": null}), json!({"spec": {"redis": {"tolerations": null, "replicas": -1}}})]
+    {
+        let instance = check(resource).unwrap();
+        assert_eq!(super::Component::BOTH.map(|component| instance.replicas(component)), [3, 3]);
+        assert!(instance.keeps_data() && instance.password_secret().is_none());
+    }
+}
+
+#[test]
+fn each_mistake_gets_its_path_and_its_fix() {
+    let redis = |redis: Value| json!({"redis": redis});
+    let setting = |line: &str| redis(json!({"customConfig": ["loglevel notice", line]}));
+    let memory = json!({"requests": {"memory": "100Mi"}, "limits": {"memory": "1Gi"}});
+    for (spec, expected) in [
+        (redis(json!({"replcas": 2})), "spec.redis.replcas: no such field; did you mean replicas?"),
+        (
+            redis(json!({"tolerations": [{"efect": "x"}]})),
+            "spec.redis.tolerations[0].efect: no such field; did you mean effect?",
+        ),
+        (redis(json!({"replicas": "2"})), "spec.redis.replicas: write a whole number, without quotes"),
+        (redis(json!({"replicas": 99})), "spec.redis.replicas: write at most 32"),
+        (redis(json!({"extraContainers": [{}]})), "spec.redis.extraContainers[0].name: it is missing"),
+        (json!({"engine": "valkey"}), "spec.engine: write one of Redis, Valkey"),
+        (json!({"bootstrapNode": {"host": "a"}}), "spec.bootstrapNode: "),
+        (json!({"labelWhitelist": ["("]}), "spec.labelWhitelist[0]: it is not a regular expression"),
+        (json!({"auth": {"generate": true}}), "spec.auth.secretPath: auth.generate needs it"),
+        (
+            json!({"service": {"externalTrafficPolicy": "Local"}}),
+            "spec.service.externalTrafficPolicy: it needs type NodePort",
+        ),
+        (
+            json!({"sentinel": {"customConfig": ["auth-pass hunter2"]}}),
+            "spec.sentinel.customConfig[0]: set only",
+        ),
+        (
+            json!({"sentinel": {"customConfig": ["quorum 4"]}}),
+            "spec.sentinel.customConfig[0]: write quorum and one number from 1 to 3",
+        ),
+        (setting("requirepass hunter2"), "spec.redis.customConfig[1]: requirepass is refused: it would put"),
+        (setting("SLAVEOF no one"), "spec.redis.customConfig[1]: slaveof is refused"),
+        (setting("primaryauth hunter2"), "spec.redis.customConfig[1]: primaryauth is refused"),
+        (setting("slave-priority 0"), "spec.redis.customConfig[1]: replica-priority needs a number above 0"),
+        (setting("replica-read-only no"), "spec.redis.customConfig[1]: a writable replica"),
+        (
+            setting("save 1 1\nrequirepass hunter2"),
+            "spec.redis.customConfig[1]: write one setting in each item",
+        ),
+        (setting("appendonly"), "spec.redis.customConfig[1]: write a key, a space and a value"),
+        (setting("maxmemory 1Gi"), "spec.redis.customConfig[1]: write maxmemory as Redis does"),
+        (
+            redis(json!({"customConfig": ["maxmemory 91mb"], "resources": memory})),
+            "spec.redis.customConfig[0]: maxmemory must leave 10% of the pod's memory free; lower it to 94371840",
+        ),
+        (
+            redis(json!({"resources": {"limits": {"memory": "1GB"}}})),
+            "spec.redis.resources.limits.memory: write a quantity",
+        ),
+        (
+            redis(json!({"customCommandRenames": [{"from": "CONFIG"}]})),
+            "spec.redis.customCommandRenames[0].from: Sentinel, replication",
+        ),
+        (
+            redis(json!({"command": ["redis-server", "--save", ""]})),
+            "spec.redis.command: the server would start without the boot rules",
+        ),
+        (
+            redis(json!({"command": ["sh", "-c", "redis-server /redis/redis.conf --requirepass hunter2"]})),
+            "spec.redis.command[2]: --requirepass is refused",
+        ),
+        (
+            redis(json!({"podLabels": {"redisfailovers-role": "master"}})),
+            "spec.redis.podLabels.redisfailovers-role: the controller sets",
+        ),
+        (
+            redis(json!({"extraContainers": [{"name": "redis"}]})),
+            "spec.redis.extraContainers[0].name: the pod has redis already",
+        ),
+        (
+            redis(json!({"extraVolumeMounts": [{"name": "a", "mountPath": "/a"}]})),
+            "spec.redis.extraVolumeMounts[0].name: no such volume",
+        ),
+        (
+            redis(json!({"terminationGracePeriod": 2})),
+            "spec.redis.terminationGracePeriod: a master could be killed",
+        ),
+        (
+            redis(json!({"storage": {"persistentVolumeClaim": {}}})),
+            "spec.redis.storage.persistentVolumeClaim.spec.resources.requests.storage: ",
+        ),
+    ] {
+        let faults = check(json!({"spec": spec})).err().unwrap_or_default();
+        assert!(
+            matches!(&faults[..], [only] if only.starts_with(expected) && !only.contains("hunter2")),
+            "{expected}: {faults:?}"
+        );
+    }
+}
+
+#[test]
+fn settings_are_split_as_redis_would_and_sentinels_keep_their_other_defaults() {
+    let redis = json!({"customConfig": ["SAVE \"\"", " syslog-ident\t'a b' ", "replica-priority 7"]});
+    let sentinel =
+        json!({"replicas": 5, "customConfig": ["down-after-milliseconds 1000"], "disableMyMaster": true});
+    let roster = check(json!({"spec": {"redis": redis, "sentinel": sentinel}})).unwrap().roster;
+    assert_eq!(roster.redis_settings, [Setting::new("save", &[""]), Setting::new("syslog-ident", &["a b"])]);
+    assert_eq!((roster.replica_priority, roster.master_name.as_str()), (7, "cache"));
+    assert_eq!(
+        [DOWN_AFTER, FAILOVER_TIMEOUT, QUORUM].map(|key| roster.sentinel_settings[key]),
+        [1000, 10_000, 3]
+    );
+}
+
+#[test]
+fn a_users_label_never_overrides_one_of_ours() {
+    let metadata = json!({"labels": {"team": "shop", "tier": "a", "app.kubernetes.io/name": "x", "redisfailovers-role": "master"}});
+    let copied = |spec| check(json!({"metadata": metadata, "spec": spec})).unwrap().roster.copied_labels;
+    assert_eq!(copied(json!({})), labels([("team", "shop"), ("tier", "a")]));
+    assert_eq!(copied(json!({"labelWhitelist": ["^te", "name"]})), labels([("team", "shop")]));
+}

@@ -1,0 +1,27 @@
+//! JSON as the API server treats it: a null is an absent field.
+
+use serde_json::Value;
+
+pub fn without_nulls(mut value: Value) -> Value {
+    drop_nulls(&mut value);
+    value
+}
+
+/// `None` for an empty list or map, which is better left out than owned.
+pub fn unless_empty<T>(collection: &T) -> Option<&T>
+where
+    for<'a> &'a T: IntoIterator,
+{
+    collection.into_iter().next().map(|_| collection)
+}
+
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}

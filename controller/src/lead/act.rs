@@ -1,0 +1,236 @@
+//! Sends a plan's steps, and the settings, to Redis and Sentinel.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use anyhow::{Context as _, Result};
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::{Patch, PatchParams};
+use rolecall_proxy::control::{Reply, field};
+use serde_json::json;
+use tracing::info;
+
+use super::events::{self, Notice};
+use crate::heal::{Plan, Record, Step};
+use crate::names::{Component, Key};
+use crate::roster::{QUORUM, Roster, Setting};
+use crate::run::cache::Objects;
+use crate::run::{Context, call};
+use crate::survey::{self, Absence, Node, Seen, Survey};
+use crate::users::{User, Users};
+
+/// On the internal Secret, which is kept for as long as the volumes are.
+const RECORD_ANNOTATION: &str = "rolecall.dev/last-master";
+const RECORDED_AT_ANNOTATION: &str = "rolecall.dev/last-master-recorded-at";
+
+pub struct Actor<'a> {
+    context: &'a Context,
+    key: &'a Key,
+    pub roster: Roster,
+    pub users: Users,
+    pub record: Record,
+    record_version: Option<String>,
+    resource_uid: Option<String>,
+}
+
+/// By run id: the settings that each server was last given, and those that it refused.
+#[derive(Default)]
+pub struct Configured(BTreeMap<String, (Vec<Setting>, String, Vec<String>)>);
+
+impl<'a> Actor<'a> {
+    pub fn new(context: &'a Context, key: &'a Key, objects: &Objects) -> Option<Self> {
+        let secret = objects.secrets.get(&key.internal_secret())?;
+        let record =
+            secret.annotations().get(RECORD_ANNOTATION).and_then(|text| serde_json::from_str(text).ok());
+        Some(Self {
+            context,
+            key,
+            roster: objects.roster(key)?,
+            users: objects.users(key)?,
+            record: record.unwrap_or_default(),
+            record_version: secret.resource_version(),
+            resource_uid: objects.resource()?.uid(),
+        })
+    }
+
+    pub async fn carry_out(&mut self, plan: &Plan) -> Result<()> {
+        for step in &plan.steps {
+            self.take(step).await?;
+        }
+        let mut outcome = Ok(());
+        for step in &plan.upkeep {
+            outcome = outcome.and(self.take(step).await);
+        }
+        outcome
+    }
+
+    async fn take(&self, step: &Step) -> Result<()> {
+        let name = self.roster.master_name.as_str();
+        let (redis, sentinel) =
+            (|node| self.key.pod(Component::Redis, node), |it| self.key.pod(Component::Sentinel, it));
+        let (doing, result) = match *step {
+            Step::Record(ref record) => return self.write_record(record).await,
+            Step::Promote { node } => return self.promote(node).await,
+            Step::Follow { node, master } => {
+                let followed = survey::follow(
+                    self.address(Component::Redis, node),
+                    self.address(Component::Redis, master),
+                    &self.users,
+                );
+                (format!("make {} follow {}", redis(node), redis(master)), followed.await)
+            }
+            Step::Forget { sentinel: it, ref name } => (
+                format!("make {} forget its master", sentinel(it)),
+                self.tell_sentinel(it, &[&["SENTINEL", "REMOVE", name]]).await,
+            ),
+            Step::Monitor { sentinel: it, master } => (
+                format!("make {} monitor {}", sentinel(it), redis(master)),
+                self.tune(it, Some(master)).await,
+            ),
+            Step::Tune { sentinel: it } => {
+                (format!("apply the settings to {}", sentinel(it)), self.tune(it, None).await)
+            }
+            Step::Reset { sentinel: it } => (
+                format!("clear removed members from {}", sentinel(it)),
+                self.tell_sentinel(it, &[&["SENTINEL", "RESET", name]]).await,
+            ),
+        };
+        result.with_context(|| doing.clone())?;
+        info!("done: {doing}");
+        Ok(())
+    }
+
+    /// A lease is no fence, but this compare-and-swap is: the time makes each write a change.
+    async fn write_record(&self, record: &Record) -> Result<()> {
+        let annotations = json!({RECORD_ANNOTATION: json!(record).to_string(), RECORDED_AT_ANNOTATION: Timestamp::now().to_string()});
+        let patch = Patch::Merge(
+            json!({"metadata": {"resourceVersion": self.record_version, "annotations": annotations}}),
+        );
+        let api = self.context.api::<Secret>(self.key);
+        call(api.patch_metadata(&self.key.internal_secret(), &PatchParams::default(), &patch)).await.map(drop)
+    }
+
+    async fn promote(&self, node: usize) -> Result<()> {
+        let pod = self.key.pod(Component::Redis, node);
+        let promoted = self.tell_redis(node, &["REPLICAOF", "NO", "ONE"]).await;
+        promoted.with_context(|| format!("promote {pod}"))?;
+        let why = if self.record.ordinal.is_none() {
+            "the instance has had no master"
+        } else {
+            "Sentinel could not replace the last master"
+        };
+        let notice = Notice {
+            is_warning: false,
+            reason: "Promoted".into(),
+            message: format!("Promoted {pod}, since {why}"),
+        };
+        events::publish(self.context, self.key, self.resource_uid.clone(), notice).await;
+        Ok(())
+    }
+
+    /// All in one write, so that no crash of ours leaves a Sentinel that monitors but cannot log in.
+    async fn tune(&self, sentinel: usize, monitor: Option<usize>) -> Seen<Reply> {
+        let (name, settings) = (self.roster.master_name.as_str(), &self.roster.sentinel_settings);
+        let numbers: Vec<_> =
+            settings.iter().flat_map(|(key, value)| [key.clone(), value.to_string()]).collect();
+        let login = [
+            "SENTINEL",
+            "SET",
+            name,
+            "auth-user",
+            User::Sentinel.name(),
+            "auth-pass",
+            self.users.password(User::Sentinel),
+        ];
+        let set: Vec<_> = login.into_iter().chain(numbers.iter().map(String::as_str)).collect();
+        let Some(master) = monitor.map(|master| self.address(Component::Redis, master)) else {
+            return self.tell_sentinel(sentinel, &[&set]).await;
+        };
+        let quorum = settings.get(QUORUM).copied().unwrap_or(self.roster.majority() as u64).to_string();
+        let monitor =
+            ["SENTINEL", "MONITOR", name, &master.ip().to_string(), &master.port().to_string(), &quorum];
+        self.tell_sentinel(sentinel, &[&monitor, &set]).await
+    }
+
+    async fn tell_sentinel<const N: usize>(&self, sentinel: usize, commands: &[&[&str]; N]) -> Seen<Reply> {
+        survey::command(
+            self.address(Component::Sentinel, sentinel),
+            Component::Sentinel,
+            &self.users,
+            commands,
+        )
+        .await
+    }
+
+    async fn tell_redis(&self, node: usize, words: &[&str]) -> Seen<Reply> {
+        survey::command(self.address(Component::Redis, node), Component::Redis, &self.users, &[words]).await
+    }
+
+    fn address(&self, component: Component, ordinal: usize) -> SocketAddr {
+        self.roster.addresses(component)[ordinal]
+    }
+
+    fn live_settings(&self, ordinal: usize, node: &Node) -> Vec<Setting> {
+        let mut settings = self.roster.redis_settings.clone();
+        settings.retain(|setting| setting.key != "loadmodule");
+        settings.push(Setting::new(
+            "replica-announce-ip",
+            &[&self.address(Component::Redis, ordinal).ip().to_string()],
+        ));
+        // Only the pod itself takes its priority from 0, or to it.
+        if node.priority > 0 {
+            settings.push(Setting::new("replica-priority", &[&self.roster.replica_priority.to_string()]));
+        }
+        settings
+    }
+
+    async fn configure(
+        &self,
+        ordinal: usize,
+        settings: &[Setting],
+        password_rule: &str,
+    ) -> Seen<Vec<String>> {
+        self.tell_redis(ordinal, &["ACL", "SETUSER", "default", "resetpass", password_rule]).await?;
+        let mut refusals = Vec::new();
+        for setting in settings {
+            let (key, value) = (setting.key.as_str(), setting.value());
+            let error = match self.tell_redis(ordinal, &["CONFIG", "SET", key, &value]).await {
+                Err(Absence::Unusable(error)) => error,
+                other => {
+                    other?;
+                    continue;
+                }
+            };
+            // A setting that only a start can change is fine once it has the value.
+            match field(&self.tell_redis(ordinal, &["CONFIG", "GET", key]).await?, key) {
+                Some(live) if live.eq_ignore_ascii_case(&value) => {}
+                _ => refusals.push(format!(
+                    "spec.redis.customConfig: {} refuses {key} ({error}); correct it, or if only a start can set it, delete the pods one at a time",
+                    self.key.pod(Component::Redis, ordinal)
+                )),
+            }
+        }
+        Ok(refusals)
+    }
+}
+
+impl Configured {
+    /// Gives each server the settings once, and again when they change. Returns the refusals.
+    pub async fn update(&mut self, actor: &Actor<'_>, survey: &Survey) -> Vec<String> {
+        let mut earlier = std::mem::take(&mut self.0);
+        for (ordinal, node) in survey.answering().filter(|(_, node)| !node.info.loading) {
+            let (run_id, settings) = (node.info.run_id.to_string(), actor.live_settings(ordinal, node));
+            let rule = actor.users.client_password_rule();
+            let refusals = match earlier.remove(&run_id) {
+                Some((given, given_rule, refusals)) if given == settings && given_rule == rule => {
+                    Ok(refusals)
+                }
+                _ => actor.configure(ordinal, &settings, &rule).await,
+            };
+            self.0.extend(refusals.ok().map(|refusals| (run_id, (settings, rule, refusals))));
+        }
+        self.0.values().flat_map(|(_, _, refusals)| refusals.clone()).collect()
+    }
+}

@@ -1,0 +1,48 @@
+//! What only the holder of the lease does for an instance.
+//!
+//! Three loops, none of which waits for another: `apply` makes the objects, `tend` heals Redis and
+//! Sentinel, and `report` writes what both found into the status.
+
+mod act;
+mod apply;
+mod claims;
+pub mod crd_check;
+mod events;
+pub mod lease;
+mod report;
+mod secrets;
+mod status;
+mod tend;
+
+use tokio::sync::watch;
+
+use crate::names::Key;
+use crate::run::Context;
+use crate::run::cache::Objects;
+use crate::run::supervise::supervise;
+
+pub async fn when_leading(context: &Context, key: &Key, objects: watch::Receiver<Objects>) {
+    let mut leading = context.leading.subscribe();
+    loop {
+        let _ = leading.wait_for(|leading| *leading).await;
+        let (applied, assessed) = (watch::Sender::new(None), watch::Sender::new(None));
+        let lead = async {
+            tokio::join!(
+                supervise("apply", || apply::keep(context, key, objects.clone(), &applied)),
+                supervise("tend", || tend::keep(context, key, objects.clone(), &assessed)),
+                supervise("report", || report::keep(
+                    context,
+                    key,
+                    objects.clone(),
+                    applied.subscribe(),
+                    assessed.subscribe()
+                )),
+            )
+        };
+        tokio::select! {
+            biased;
+            _ = leading.wait_for(|leading| !leading) => {}
+            _ = lead => {}
+        }
+    }
+}

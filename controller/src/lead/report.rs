@@ -1,0 +1,91 @@
+//! Writes the status when it changes, and an event for each transition.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::{DynamicObject, Patch, PatchParams};
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::apply::Applied;
+use super::events;
+use super::status::{self, Findings};
+use super::tend::Assessment;
+use crate::api::RedisFailoverStatus;
+use crate::names::Key;
+use crate::run::cache::Objects;
+use crate::run::supervise::Complaints;
+use crate::run::{Context, call};
+
+const TICK: Duration = Duration::from_millis(250);
+const CACHE_LAG: Duration = Duration::from_secs(2);
+
+pub async fn keep(
+    context: &Context,
+    key: &Key,
+    mut objects: watch::Receiver<Objects>,
+    applied: watch::Receiver<Option<Applied>>,
+    assessed: watch::Receiver<Option<Arc<Assessment>>>,
+) {
+    let mut complaints = Complaints::default();
+    // What we last sent, and what the server made of it: an outdated CRD drops fields.
+    let mut written = None;
+    loop {
+        sleep(TICK).await;
+        let (now, applied, assessment) =
+            (objects.borrow().clone(), applied.borrow().clone(), assessed.borrow().clone());
+        let Some((resource, applied)) = now.resource().zip(applied) else { continue };
+        // A new leader says nothing until it has had a look.
+        if assessment.is_none() && now.roster(key).is_some() && now.users(key).is_some() {
+            continue;
+        }
+        let stored = status_of(resource);
+        let before = match &written {
+            Some((sent, kept)) if *kept == stored => RedisFailoverStatus::clone(sent),
+            _ => stored,
+        };
+        let findings = Findings {
+            key,
+            applied: &applied,
+            assessment: assessment.as_deref(),
+            topology: &context.fleet.view(key).map(|(_, status)| status).unwrap_or_default(),
+            objects: &now,
+            crd_problem: context.crd_problem.borrow().clone(),
+        };
+        let after = status::describe(&findings, &before, Timestamp::now());
+        if after == before {
+            continue;
+        }
+        if let Some(kept) =
+            complaints.about("write the status", write(context, key, resource, &after).await).await
+        {
+            for notice in status::transitions(&before, &after) {
+                events::publish(context, key, resource.uid(), notice).await;
+            }
+            written = Some((after, kept));
+            let has_moved =
+                |objects: &Objects| objects.resource().is_none_or(|cached| !Arc::ptr_eq(cached, resource));
+            let _ = timeout(CACHE_LAG, objects.wait_for(has_moved)).await;
+        }
+    }
+}
+
+async fn write(
+    context: &Context,
+    key: &Key,
+    resource: &DynamicObject,
+    status: &RedisFailoverStatus,
+) -> Result<RedisFailoverStatus> {
+    let patch =
+        Patch::Merge(json!({"metadata": {"resourceVersion": resource.resource_version()}, "status": status}));
+    let api = context.resources(Some(&key.namespace));
+    Ok(status_of(&call(api.patch_status(&key.name, &PatchParams::default(), &patch)).await?))
+}
+
+fn status_of(resource: &DynamicObject) -> RedisFailoverStatus {
+    serde_json::from_value(resource.data["status"].clone()).unwrap_or_default()
+}

@@ -1,0 +1,341 @@
+//! The status, from what the other loops found. Pure, and the same for as long as nothing happens.
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use rolecall_proxy::topology::Status;
+
+use super::apply::Applied;
+use super::events::Notice;
+use super::tend::Assessment;
+use crate::api::{NodeStatus, RedisFailoverStatus};
+use crate::heal::Obstacle;
+use crate::names::{Component, Key, PROMOTE_ANNOTATION, ROLE_LABEL};
+use crate::run::cache::Objects;
+use crate::run::membership::is_ready;
+use crate::survey::{Absence, Watch};
+
+const LONGEST_MESSAGE: usize = 2000;
+
+pub struct Findings<'a> {
+    pub key: &'a Key,
+    pub applied: &'a Applied,
+    pub assessment: Option<&'a Assessment>,
+    /// What this proxy routes by.
+    pub topology: &'a Status,
+    pub objects: &'a Objects,
+    pub crd_problem: Option<String>,
+}
+
+/// Why a condition is false: a reason and a message.
+type Check = Result<(), (&'static str, String)>;
+
+pub fn describe(
+    findings: &Findings<'_>,
+    before: &RedisFailoverStatus,
+    now: Timestamp,
+) -> RedisFailoverStatus {
+    let (nodes, generation) = (findings.nodes(), findings.applied.generation);
+    let master = nodes.iter().find(|node| node.role == "master").map(|node| node.name.clone());
+    let (applied, available) = (findings.is_applied(), findings.is_available());
+    let ready = applied.clone().and(available.clone()).and_then(|()| findings.is_whole(&nodes));
+    let condition = |kind: &'static str, check: Check, praise: &str| {
+        let status = if check.is_ok() { "True" } else { "False" };
+        let (reason, mut message) = check.err().unwrap_or((kind, praise.into()));
+        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        let earlier =
+            before.conditions.iter().find(|earlier| earlier.type_ == kind && earlier.status == status);
+        let whole_second = Time(Timestamp::from_second(now.as_second()).unwrap_or(now));
+        Condition {
+            type_: kind.into(),
+            status: status.into(),
+            reason: reason.into(),
+            message,
+            observed_generation: Some(generation),
+            last_transition_time: earlier
+                .map_or(whole_second, |earlier| earlier.last_transition_time.clone()),
+        }
+    };
+    let sentinels = findings.assessment.map_or(0, |assessment| assessment.survey.sentinels.len());
+    RedisFailoverStatus {
+        observed_generation: generation,
+        redis: format!("{}/{}", nodes.iter().filter(|node| node.in_sync).count(), nodes.len()),
+        sentinels: format!(
+            "{}/{sentinels}",
+            (0..sentinels).filter(|ordinal| findings.watch_of_master(*ordinal).is_some()).count()
+        ),
+        proxy_port: findings.assessment.map(|assessment| assessment.roster.proxy_port.into()),
+        conditions: vec![
+            condition("Ready", ready, "Every pod is current and in place, and Sentinel can fail over"),
+            condition("Available", available, "The master takes writes through its Service"),
+            condition("Applied", applied, "The objects and the servers' settings match the spec"),
+        ],
+        master,
+        nodes,
+    }
+}
+
+pub fn transitions(before: &RedisFailoverStatus, after: &RedisFailoverStatus) -> Vec<Notice> {
+    let mut notices = Vec::new();
+    if let Some(master) = after.master.as_ref().filter(|_| after.master != before.master) {
+        notices.push(Notice {
+            is_warning: false,
+            reason: "MasterChanged".into(),
+            message: format!("The master is {master}"),
+        });
+    }
+    for now in &after.conditions {
+        let earlier = before.conditions.iter().find(|earlier| earlier.type_ == now.type_);
+        // Ready repeats the others' reasons, and a first start passes through several.
+        let is_repeat = notices.iter().any(|notice: &Notice| notice.reason == now.reason);
+        let is_news = match (now.type_.as_str(), earlier) {
+            (_, Some(earlier)) if earlier.reason == now.reason => false,
+            ("Ready", _) => true,
+            (_, earlier) => now.status == "False" && earlier.is_some(),
+        };
+        if is_news && !is_repeat {
+            let is_warning =
+                now.status == "False" && !["Starting", "Promoting"].contains(&now.reason.as_str());
+            notices.push(Notice { is_warning, reason: now.reason.clone(), message: now.message.clone() });
+        }
+    }
+    notices
+}
+
+impl Findings<'_> {
+    fn nodes(&self) -> Vec<NodeStatus> {
+        let addresses = self
+            .assessment
+            .map(|assessment| assessment.roster.addresses(Component::Redis))
+            .unwrap_or_default();
+        let describe = |(ordinal, address)| {
+            let node = self.topology.nodes.iter().find(|node| node.address == address);
+            let role = node.map_or("unknown", |node| node.role);
+            let in_sync = node
+                .is_some_and(|node| node.serves_reads || (role == "master" && self.topology.is_serving()));
+            let lag = node
+                .and_then(|node| node.lag_bytes)
+                .map(|bytes| if in_sync { 0 } else { bytes.next_power_of_two() });
+            let lag_bytes = lag.and_then(|bytes| bytes.try_into().ok());
+            NodeStatus {
+                name: self.key.pod(Component::Redis, ordinal),
+                role: role.into(),
+                in_sync,
+                lag_bytes,
+            }
+        };
+        addresses.into_iter().enumerate().map(describe).collect()
+    }
+
+    fn is_applied(&self) -> Check {
+        self.crd_problem.clone().map_or(Ok(()), |problem| Err(("OutdatedCRD", problem)))?;
+        self.applied.result.clone()?;
+        let refusal = self.assessment.and_then(|assessment| assessment.refusals.iter().min());
+        refusal.map_or(Ok(()), |refusal| Err(("SettingRefused", refusal.clone())))
+    }
+
+    fn is_available(&self) -> Check {
+        let assessment = self.assessment.ok_or(("Starting", "The pods have not been made yet".into()))?;
+        match &assessment.master {
+            _ if self.topology.is_serving() => {}
+            Ok(_) => {
+                return Err(("NoMaster", format!("The proxies have no master: {}", self.topology.reason)));
+            }
+            Err(obstacle) => return Err(self.explain(obstacle, assessment)),
+        }
+        let service = self.key.master_service();
+        let has_proxy =
+            self.objects.slices.get(&service).is_some_and(|slice| slice.endpoints.iter().any(is_ready));
+        if has_proxy {
+            Ok(())
+        } else {
+            Err(("NoEndpoints", format!("No proxy is listed for {service}; see the proxies' logs")))
+        }
+    }
+
+    fn is_whole(&self, nodes: &[NodeStatus]) -> Check {
+        let current =
+            self.assessment.filter(|assessment| self.applied.result.as_ref() == Ok(&assessment.roster));
+        let assessment = current.ok_or(("Starting", "The new spec is being applied".into()))?;
+        let master = *assessment.master.as_ref().map_err(|obstacle| self.explain(obstacle, assessment))?;
+        let Assessment { roster, survey, .. } = assessment;
+        if let Some(ordinal) = nodes.iter().position(|node| !node.in_sync) {
+            let why = self.absence(
+                Component::Redis,
+                ordinal,
+                survey.nodes[ordinal].as_ref().err(),
+                "it is not in sync",
+            );
+            return Err(("ReplicaNotInSync", why));
+        }
+        for (ordinal, sentinel) in survey.sentinels.iter().enumerate() {
+            let can_fail_over = self.watch_of_master(ordinal).is_some_and(|watch| {
+                let sees_peer =
+                    |address| watch.peers.iter().any(|peer| peer.address == address && !peer.down);
+                let can_promote =
+                    |address| watch.replicas.iter().any(|it| it.address == address && it.promotable);
+                let all_but = |component, own| {
+                    roster.addresses(component).into_iter().enumerate().filter(move |(it, _)| *it != own)
+                };
+                all_but(Component::Sentinel, ordinal).all(|(_, address)| sees_peer(address))
+                    && all_but(Component::Redis, master).all(|(_, address)| can_promote(address))
+            });
+            if !can_fail_over {
+                let why = self.absence(
+                    Component::Sentinel,
+                    ordinal,
+                    sentinel.as_ref().err(),
+                    "it does not see every member yet",
+                );
+                return Err(("SentinelNotReady", why));
+            }
+        }
+        let master_pod = self.objects.pods.get(&self.key.pod(Component::Redis, master));
+        if master_pod.and_then(|pod| pod.labels().get(ROLE_LABEL)).is_none_or(|role| role != "master") {
+            return Err(("Starting", "The master's pod has yet to get its role label".into()));
+        }
+        self.are_pods_current(master)
+    }
+
+    fn are_pods_current(&self, master: usize) -> Check {
+        let holds_master = self
+            .objects
+            .resource()
+            .is_some_and(|it| it.data["spec"]["redis"]["disableMasterRollout"] == true);
+        let mut outdated = Vec::new();
+        for component in Component::BOTH {
+            let set = self.objects.stateful_sets.get(&self.key.workload(component));
+            let status = set.and_then(|set| {
+                set.status.as_ref().filter(|status| status.observed_generation == set.metadata.generation)
+            });
+            let revision = status
+                .ok_or(("Starting", "Kubernetes has yet to see the new spec".into()))?
+                .update_revision
+                .as_ref();
+            for (name, pod) in
+                self.objects.pods.iter().filter(|(name, _)| name.starts_with(&self.key.workload(component)))
+            {
+                if let Some(trouble) = pod_trouble(pod) {
+                    return Err(("PodNotReady", format!("{name}: {trouble}")));
+                }
+                let is_held = holds_master && *name == self.key.pod(Component::Redis, master);
+                if pod.labels().get("controller-revision-hash") != revision && !is_held {
+                    outdated.push(name.as_str());
+                }
+            }
+        }
+        let advice = "run an older pod template. Delete them one at a time, the master last, each once the one before is ready again";
+        if outdated.is_empty() {
+            Ok(())
+        } else {
+            Err(("RestartNeeded", format!("{} {advice}", outdated.join(", "))))
+        }
+    }
+
+    fn watch_of_master(&self, sentinel: usize) -> Option<&Watch> {
+        let watch = self.assessment?.survey.sentinels.get(sentinel)?.as_ref().ok()?.watch.as_ref()?;
+        (self.topology.master.as_ref()?.address == watch.master).then_some(watch)
+    }
+
+    fn explain(&self, obstacle: &Obstacle, Assessment { survey, .. }: &Assessment) -> (&'static str, String) {
+        let pod = |ordinal: &usize| self.key.pod(Component::Redis, *ordinal);
+        let choose = format!(
+            "kubectl annotate -n {} redisfailovers.rolecall.dev {} {PROMOTE_ANNOTATION}=POD",
+            self.key.namespace, self.key.name
+        );
+        match obstacle {
+            Obstacle::NoSentinelMajority => {
+                let absent = survey
+                    .sentinels
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(ordinal, seen)| Some((ordinal, seen.as_ref().err()?)));
+                let reasons: Vec<_> = absent
+                    .map(|(it, absence)| self.absence(Component::Sentinel, it, Some(absence), ""))
+                    .collect();
+                (
+                    "WaitingForSentinels",
+                    format!("No majority of the Sentinels answers. {}", reasons.join(". ")),
+                )
+            }
+            Obstacle::FailingOver => ("FailingOver", "Sentinel is replacing the master".into()),
+            Obstacle::MasterOutOfReach => (
+                "NoMaster",
+                "The master does not answer, but Sentinel or a replica has yet to give it up".into(),
+            ),
+            Obstacle::Loading(node) => ("Loading", format!("{} is loading its data", pod(node))),
+            Obstacle::Promoting(node) => ("Promoting", format!("{} is becoming the master", pod(node))),
+            Obstacle::Missing(nodes) => {
+                let reasons: Vec<_> = nodes
+                    .iter()
+                    .map(|it| self.absence(Component::Redis, *it, survey.nodes[*it].as_ref().err(), ""))
+                    .collect();
+                let advice = format!("To go on without what they hold, choose the master: {choose}");
+                (
+                    "WaitingForPods",
+                    format!(
+                        "There is no master, and these pods may hold the newest data. {}. {advice}",
+                        reasons.join(". ")
+                    ),
+                )
+            }
+            Obstacle::Ambiguous(nodes) => {
+                let has = |it| survey.node(it).map(|node| format!("{} has {} keys", pod(&it), node.keys));
+                let sizes: Vec<_> = nodes.iter().copied().filter_map(has).collect();
+                let advice = format!("Choose the master, whose data will replace the others': {choose}");
+                (
+                    "AmbiguousData",
+                    format!("Nothing shows which data is newest: {}. {advice}", sizes.join(", ")),
+                )
+            }
+            Obstacle::TwoMasters(named, promoted) => (
+                "TwoMasters",
+                format!(
+                    "Sentinel names {}, but {} was promoted from it. If this lasts, demote one with REPLICAOF",
+                    pod(named),
+                    pod(promoted)
+                ),
+            ),
+        }
+    }
+
+    /// Kubernetes often knows better than a closed port does.
+    fn absence(
+        &self,
+        component: Component,
+        ordinal: usize,
+        absence: Option<&Absence>,
+        otherwise: &str,
+    ) -> String {
+        let name = self.key.pod(component, ordinal);
+        let why = match (absence, self.objects.pods.get(&name)) {
+            (None, _) => otherwise.into(),
+            (Some(_), None) => format!(
+                "it does not exist; see the events of the StatefulSet {}",
+                self.key.workload(component)
+            ),
+            (Some(absence @ Absence::Unusable(_)), _) => absence.to_string(),
+            (Some(absence), Some(pod)) => pod_trouble(pod).unwrap_or_else(|| absence.to_string()),
+        };
+        format!("{name}: {why}")
+    }
+}
+
+fn pod_trouble(pod: &Pod) -> Option<String> {
+    let status = pod.status.as_ref()?;
+    let is_unmet =
+        |kind: &str| status.conditions.iter().flatten().find(|it| it.type_ == kind && it.status != "True");
+    let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    let waiting = containers
+        .into_iter()
+        .find_map(|it| Some((&it.name, it.state.as_ref()?.waiting.as_ref()?.reason.as_ref()?)));
+    match (is_unmet("PodScheduled"), waiting) {
+        _ if pod.metadata.deletion_timestamp.is_some() => Some("it is terminating".into()),
+        (Some(unscheduled), _) => {
+            Some(format!("no node takes it ({})", unscheduled.message.as_deref().unwrap_or_default()))
+        }
+        (_, Some((container, reason))) => Some(format!("its container {container} is in {reason}")),
+        _ => is_unmet("Ready").map(|_| "it is not ready".into()),
+    }
+}

@@ -1,0 +1,24 @@
+//! The `RedisFailover` resource and its controller.
+//!
+//! A resource ([`api`]) is checked into an `instance`, and rendered into objects. One of them
+//! holds the `roster`, and with the `users` that is all that routing, healing and the [`pod`]s
+//! read. So a bad spec or a rejected object stops none of them. [`run`] is what every proxy pod
+//! does, and `lead` what the holder of the lease adds.
+
+pub mod api;
+pub mod manifest;
+pub mod pod;
+pub mod run;
+
+mod digest;
+mod heal;
+mod instance;
+mod json;
+mod lead;
+mod names;
+mod render;
+mod roster;
+mod survey;
+mod users;
+
+pub use render::Platform;

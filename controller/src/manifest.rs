@@ -1,0 +1,92 @@
+//! Checks and renders manifests offline.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use kube::Resource;
+use serde_json::Value;
+
+use crate::api::RedisFailover;
+use crate::instance::Instance;
+use crate::names::{Component, Key};
+use crate::render::{self, Platform};
+use crate::roster::Roster;
+
+const OLD_GROUP: &str = "databases.spotahome.com/";
+const TOP_LEVEL: [&str; 5] = ["apiVersion", "kind", "metadata", "spec", "status"];
+
+/// The objects of every RedisFailover in `text`, as YAML. Other kinds are passed over.
+pub fn render(text: &str, default_namespace: &str, platform: &Platform) -> Result<String> {
+    let (mut objects, mut faults, mut found) = (Vec::new(), Vec::new(), 0);
+    for resource in read(text)?.iter().filter(|document| document["kind"] == *RedisFailover::kind(&())) {
+        found += 1;
+        let field = |name: &str| resource["metadata"][name].as_str().map(str::to_owned);
+        let namespace = field("namespace").unwrap_or_else(|| default_namespace.into());
+        let key = Key { namespace, name: field("name").unwrap_or_default() };
+        let name = key.name.clone();
+        let mut lines = envelope_faults(resource);
+        match Instance::check(key, resource) {
+            Ok(instance) => objects.extend(objects_of(instance, platform)),
+            Err(more) => lines.extend(more.lines()),
+        }
+        faults.extend(lines.into_iter().map(|line| format!("RedisFailover {name:?}: {line}")));
+    }
+    ensure!(found > 0, "it holds no object of kind RedisFailover");
+    if !faults.is_empty() {
+        bail!("it is not valid:\n{}", faults.join("\n"));
+    }
+    let header = "# The controller also makes the Secrets and EndpointSlices. The roster's addresses are placeholders.\n";
+    objects.iter().try_fold(header.to_owned(), |text, object| Ok(text + "---\n" + &to_yaml(object)?))
+}
+
+pub(crate) fn to_yaml(value: &Value) -> Result<String> {
+    // A folded string is easily misread, and no line of ours is worth the risk.
+    Ok(serde_saphyr::to_string_with_options(
+        value,
+        serde_saphyr::ser_options! { min_fold_chars: usize::MAX, folded_wrap_chars: usize::MAX },
+    )?)
+}
+
+/// YAML as kubectl reads it, or JSON; with lists unwrapped.
+pub(crate) fn read(text: &str) -> Result<Vec<Value>> {
+    // A snippet could show a Secret that shares the file.
+    let options = serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: true };
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(text.trim_start_matches('\u{feff}'), options)
+            .map_err(|error| anyhow!("it is neither YAML nor JSON: {error}"))?;
+    let unwrap = |mut document: Value| match document.get_mut("items") {
+        Some(Value::Array(items)) => std::mem::take(items),
+        _ => vec![document],
+    };
+    Ok(documents.into_iter().flat_map(unwrap).collect())
+}
+
+fn envelope_faults(resource: &Value) -> Vec<String> {
+    let ours = RedisFailover::api_version(&());
+    let unknown =
+        resource.as_object().into_iter().flatten().filter(|(key, _)| !TOP_LEVEL.contains(&key.as_str()));
+    let mut faults: Vec<_> =
+        unknown.map(|(key, _)| format!("{key}: no such field; does it belong under spec?")).collect();
+    match resource["apiVersion"].as_str() {
+        Some(version) if version == ours => {}
+        Some(version) if version.starts_with(OLD_GROUP) => faults.push(format!(
+            "apiVersion: write {ours}. That makes a new instance: deleting a live resource of the old group deletes its volumes"
+        )),
+        _ => faults.push(format!("apiVersion: write {ours}")),
+    }
+    faults
+}
+
+fn objects_of(mut instance: Instance, platform: &Platform) -> Vec<Value> {
+    instance.uid = None;
+    let placeholders = |component| vec![Ipv4Addr::UNSPECIFIED.into(); instance.replicas(component)];
+    let roster = Roster {
+        redis: placeholders(Component::Redis),
+        sentinels: placeholders(Component::Sentinel),
+        proxy_port: render::proxy_ports(&instance.key).next().unwrap_or_default(),
+        ..instance.roster.clone()
+    };
+    let members =
+        Component::BOTH.into_iter().flat_map(|component| render::member_services(&instance, component));
+    members.chain(render::objects(&instance, &roster, platform)).collect()
+}

@@ -1,0 +1,152 @@
+//! The configuration file, made afresh at each start of a container. Pure.
+
+use std::net::SocketAddr;
+
+use super::{Pod, layout};
+use crate::digest::sha256;
+use crate::roster::Setting;
+use crate::users::User;
+
+/// Nothing listens there, so a replica of it serves no other replica and loses no data.
+pub const NOBODY: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1);
+
+const REDIS_RIGHTS: [(User, &str); 4] = [
+    (User::Probe, "+info"),
+    (User::Replica, "+ping +psync +replconf"),
+    (
+        User::Sentinel,
+        "&__sentinel__:hello +ping +info +subscribe +publish +multi +exec +slaveof +replicaof +config|rewrite \
+         +client|setname +client|kill +script|kill",
+    ),
+    (User::Admin, "+info +replicaof +config|get +config|set +acl|setuser +client|pause +client|unpause"),
+];
+
+/// Enough to find the master and hear of failovers, and nothing that changes a Sentinel.
+const SENTINEL_READER: &str = "&* -@all +auth +hello +ping +info +role +client|setname +subscribe +psubscribe \
+    +unsubscribe +punsubscribe +sentinel|get-master-addr-by-name +sentinel|master +sentinel|masters \
+    +sentinel|replicas +sentinel|slaves +sentinel|sentinels +sentinel|ckquorum +sentinel|myid";
+
+/// Set anew at each start; a Sentinel's other lines are its memory.
+const SENTINEL_IDENTITY: [&str; 5] =
+    ["myid", "announce-ip", "announce-port", "sentinel-user", "sentinel-pass"];
+
+/// An unpromotable replica, whatever the settings say.
+pub fn redis(pod: &Pod, address: SocketAddr, master: SocketAddr, holds_only_snapshot: bool) -> String {
+    let defaults = [
+        Setting::new("protected-mode", &["no"]),
+        Setting::new("tcp-keepalive", &["60"]),
+        Setting::new("save", &["900", "1", "300", "10"]),
+        Setting::new("repl-diskless-sync-delay", &["1"]),
+    ];
+    let mut lines: Vec<_> = defaults.iter().chain(&pod.roster.redis_settings).flat_map(lines_of).collect();
+    if holds_only_snapshot {
+        // With it on, Redis would pass over the snapshot and start empty. The controller turns it on again.
+        lines.push("appendonly no".into());
+    }
+    lines.extend([
+        format!("port {}", pod.local.port()),
+        format!("dir {}", layout::DATA_FOLDER),
+        format!("replicaof {} {}", master.ip(), master.port()),
+        "replica-priority 0".into(),
+        format!("replica-announce-ip {}", address.ip()),
+        format!("replica-announce-port {}", address.port()),
+        format!("masteruser {}", User::Replica.name()),
+        format!("masterauth {}", quoted(pod.users.password(User::Replica))),
+        format!("user default on {} ~* &* +@all", pod.users.client_password_rule()),
+    ]);
+    lines.extend(
+        REDIS_RIGHTS.map(|(user, rights)| user_line(pod, user, &format!("resetchannels -@all {rights}"))),
+    );
+    lines.extend(
+        pod.roster.renames.iter().map(|(from, to)| format!("rename-command {} {}", quoted(from), quoted(to))),
+    );
+    lines.join("\n") + "\n"
+}
+
+/// Monitors what the `earlier` file did, or else nothing.
+pub fn sentinel(pod: &Pod, address: SocketAddr, earlier: &str) -> String {
+    let mut lines = vec![
+        format!("port {}", pod.local.port()),
+        format!("dir {}", layout::CONFIG_FOLDER),
+        "protected-mode no".into(),
+        format!("user default on nopass {SENTINEL_READER}"),
+        user_line(pod, User::Probe, SENTINEL_READER),
+        user_line(pod, User::SentinelAdmin, "&* +@all"),
+        // A fixed id makes a new pod replace its predecessor among the voters.
+        format!("sentinel myid {}", &sha256(&pod.name)[..40]),
+        format!("sentinel announce-ip {}", address.ip()),
+        format!("sentinel announce-port {}", address.port()),
+        format!("sentinel sentinel-user {}", User::SentinelAdmin.name()),
+        format!("sentinel sentinel-pass {}", quoted(pod.users.password(User::SentinelAdmin))),
+    ];
+    let is_memory = |line: &&str| {
+        let directive = line.strip_prefix("sentinel ").and_then(|rest| rest.split(' ').next());
+        directive.is_some_and(|directive| !SENTINEL_IDENTITY.contains(&directive))
+    };
+    lines.extend(earlier.lines().filter(is_memory).map(str::to_owned));
+    lines.join("\n") + "\n"
+}
+
+fn user_line(pod: &Pod, user: User, rights: &str) -> String {
+    format!("user {} on {} {rights}", user.name(), pod.users.password_rule(user))
+}
+
+/// The lines that have the effect of CONFIG SET, which takes lists that a file must spell out.
+fn lines_of(setting: &Setting) -> Vec<String> {
+    let line =
+        |words: &[&str]| words.iter().fold(setting.key.clone(), |line, word| line + " " + &quoted(word));
+    let value = setting.value();
+    let parts: Vec<_> = value.split_whitespace().collect();
+    match setting.key.as_str() {
+        "save" => [line(&[""])].into_iter().chain(parts.chunks(2).map(line)).collect(),
+        "client-output-buffer-limit" => parts.chunks(4).map(line).collect(),
+        _ => vec![line(&setting.words.iter().map(String::as_str).collect::<Vec<_>>())],
+    }
+}
+
+fn quoted(word: &str) -> String {
+    let escape = |byte: u8| match byte {
+        b' '..=b'~' if byte != b'"' && byte != b'\\' => char::from(byte).to_string(),
+        _ => format!("\\x{byte:02x}"),
+    };
+    format!("\"{}\"", word.bytes().map(escape).collect::<String>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::names::Component;
+    use crate::roster::Roster;
+    use crate::users::Users;
+
+    fn pod(roster: Roster) -> Pod {
+        let (name, users) = ("rfr-cache-1".into(), Users::generate().unwrap());
+        Pod { name, component: Component::Redis, ordinal: 1, local: NOBODY, roster, users }
+    }
+
+    #[test]
+    fn the_boot_rules_come_after_the_settings_and_text_stays_text() {
+        let redis_settings = vec![
+            Setting::new("save", &["60 1", "5", "9"]),
+            Setting::new("appendonly", &["yes"]),
+            Setting::new("syslog-ident", &["a\"\nport 1"]),
+        ];
+        let pod = pod(Roster { redis_settings, ..Roster::example(2) });
+        let file = redis(&pod, pod.address().unwrap(), NOBODY, true);
+        let expected = "save \"\"\nsave \"60\" \"1\"\nsave \"5\" \"9\"\nappendonly \"yes\"\n\
+            syslog-ident \"a\\x22\\x0aport 1\"\nappendonly no\nport 1\ndir /data\nreplicaof 127.0.0.1 1\n\
+            replica-priority 0\nreplica-announce-ip 10.0.0.1\n";
+        assert!(file.contains(expected), "{file}");
+        assert!(!file.contains(pod.users.password(User::Admin)));
+    }
+
+    #[test]
+    fn a_sentinel_keeps_its_memory_but_not_its_old_address() {
+        let pod = pod(Roster::example(2));
+        let first = sentinel(&pod, "10.0.0.8:26379".parse().unwrap(), "");
+        assert!(!first.contains("monitor"));
+        let memory = "sentinel monitor mymaster 10.0.0.1 6379 2\nsentinel current-epoch 7\n";
+        let second = sentinel(&pod, "10.0.0.9:26379".parse().unwrap(), &(first.clone() + memory));
+        assert_eq!(second, first.replace("10.0.0.8", "10.0.0.9") + memory);
+    }
+}

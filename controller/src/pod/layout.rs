@@ -1,0 +1,21 @@
+//! Where things are in a pod. Users' commands and scripts rely on those outside `/rolecall`.
+
+use crate::names::Component;
+
+pub const HELPER_FOLDER: &str = "/rolecall/bin";
+pub const HELPER: &str = "/rolecall/bin/rolecall";
+pub const ROSTER_FOLDER: &str = "/rolecall/roster";
+pub const USERS_FOLDER: &str = "/rolecall/users";
+pub const CONFIG_FOLDER: &str = "/redis";
+pub const DATA_FOLDER: &str = "/data";
+pub const SHUTDOWN_FOLDER: &str = "/redis-shutdown";
+
+pub const POD_VARIABLE: &str = "ROLECALL_POD";
+pub const PORT_VARIABLE: &str = "REDIS_PORT";
+
+pub fn config_file(component: Component) -> &'static str {
+    match component {
+        Component::Redis => "/redis/redis.conf",
+        Component::Sentinel => "/redis/sentinel.conf",
+    }
+}

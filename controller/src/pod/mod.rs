@@ -1,0 +1,71 @@
+//! What rolecall does inside a Redis or Sentinel pod, where an init container copies it.
+//!
+//! None of it needs the controller, the API server, a shell or anything else in the image.
+
+mod boot_config;
+mod handover;
+mod launch;
+pub(crate) mod layout;
+mod probe;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+pub use handover::stop;
+pub use launch::launch;
+pub use probe::{alive, check_writable, ready};
+
+use crate::names::Component;
+use crate::roster::{self, Roster};
+use crate::users::Users;
+
+/// This pod, and what its volumes say of the instance now.
+struct Pod {
+    name: String,
+    component: Component,
+    ordinal: usize,
+    /// The server in this pod.
+    local: SocketAddr,
+    roster: Roster,
+    users: Users,
+}
+
+/// Copies this program to the volume that the server's container runs it from.
+pub fn install() -> Result<()> {
+    // The init container can run again while a probe has the old copy open.
+    let partial = format!("{}.partial", layout::HELPER);
+    fs::copy(env::current_exe()?, &partial).with_context(|| format!("cannot write {partial}"))?;
+    fs::File::open(&partial)?.sync_all()?;
+    Ok(fs::rename(partial, layout::HELPER)?)
+}
+
+impl Pod {
+    fn read() -> Result<Self> {
+        let variable = |name| {
+            env::var(name).with_context(|| format!("{name} is not set; this runs only in rolecall's pods"))
+        };
+        let name = variable(layout::POD_VARIABLE)?;
+        let (component, ordinal) = Component::of_pod(&name).context("this is no Redis or Sentinel pod")?;
+        let roster = fs::read(Path::new(layout::ROSTER_FOLDER).join(roster::FILE))
+            .context("cannot read the roster")?;
+        let users = Users::read(|key| fs::read(Path::new(layout::USERS_FOLDER).join(key)).ok());
+        Ok(Self {
+            name,
+            component,
+            ordinal,
+            local: (Ipv4Addr::LOCALHOST, variable(layout::PORT_VARIABLE)?.parse()?).into(),
+            roster: serde_json::from_slice(&roster).context("cannot read the roster")?,
+            users: users.context(
+                "cannot read the internal users; the pod's user must be able to read their volume",
+            )?,
+        })
+    }
+
+    /// Absent for a moment after scaling up, and for good after scaling down.
+    fn address(&self) -> Option<SocketAddr> {
+        self.roster.addresses(self.component).get(self.ordinal).copied()
+    }
+}

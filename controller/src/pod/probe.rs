@@ -1,0 +1,66 @@
+//! The kubelet's probes, and the chart's test.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rolecall_proxy::control::{Control, Reply};
+use rolecall_proxy::login::Login;
+use rolecall_proxy::problem::Server;
+use tokio::time::{sleep, timeout};
+
+use super::Pod;
+use crate::names::Component;
+use crate::survey;
+
+/// Just under the probes' own timeout.
+const PATIENCE: Duration = Duration::from_secs(4);
+const FIRST_START: Duration = Duration::from_secs(240);
+
+/// Only silence fails. LOADING, BUSY and NOAUTH are answers, and a closed port is a launcher that
+/// still waits: had the server ended, so would the container have.
+pub async fn alive() -> Result<()> {
+    let local = Pod::read()?.local;
+    let ping = async { anyhow::Ok(Control::connect(local, Server::Redis).await?.call([&["PING"]]).await?) };
+    timeout(PATIENCE, ping).await.map(drop).context("the server does not answer")
+}
+
+pub async fn ready() -> Result<()> {
+    let pod = Pod::read()?;
+    match pod.component {
+        Component::Redis => {
+            let node = survey::ask_node(pod.local, &pod.users).await?;
+            ensure!(!node.info.loading, "it is loading its data");
+            ensure!(node.is_in_sync(), "it is not in sync with a master");
+        }
+        Component::Sentinel => {
+            let sentinel = survey::ask_sentinel(pod.local, &pod.roster.master_name, &pod.users).await?;
+            // The roster in this pod may be a minute behind a change of the master's name.
+            ensure!(
+                sentinel.watch.is_some() || !sentinel.other_names.is_empty(),
+                "it monitors no master yet"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Waits until `address` takes a write: one that a replica refuses, and that changes nothing.
+pub async fn check_writable(address: &str, login: Option<Login>) -> Result<()> {
+    let write = || async {
+        let address = tokio::net::lookup_host(address).await?.next().context("the name has no address")?;
+        let mut control = Control::connect(address, Server::Redis).await?;
+        control.log_in(login.as_ref()).await?;
+        match control.call([&["RPUSHX", "rolecall:no-such-list", ""]]).await? {
+            [Reply::Error(error)] => bail!(error),
+            _ => Ok(()),
+        }
+    };
+    let started = Instant::now();
+    loop {
+        match timeout(PATIENCE, write()).await.map_err(anyhow::Error::from).flatten() {
+            Ok(_) => return Ok(()),
+            Err(error) if started.elapsed() > FIRST_START => bail!("{address} takes no write: {error}"),
+            Err(_) => sleep(Duration::from_secs(1)).await,
+        }
+    }
+}

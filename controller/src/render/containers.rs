@@ -1,0 +1,195 @@
+//! The containers of a Redis or Sentinel pod.
+
+use k8s_openapi::api::core::v1::{Container, EnvVar, Probe, SecurityContext};
+use serde_json::{Value, json};
+
+use super::volumes::{HELPER_VOLUME, own_mounts, startup_folder};
+use super::{Platform, images};
+use crate::api::Engine;
+use crate::instance::Instance;
+use crate::json::unless_empty;
+use crate::names::Component;
+use crate::pod::layout;
+
+const HELPER_CONTAINER: &str = "rolecall";
+
+pub fn own_container_names(instance: &Instance, component: Component) -> Vec<String> {
+    let exporter = instance.pods(component).exporter.enabled.then(|| exporter_name(component));
+    [HELPER_CONTAINER.into(), component.name().into()].into_iter().chain(exporter).collect()
+}
+
+pub fn exporter_port(component: Component) -> u16 {
+    match component {
+        Component::Redis => 9121,
+        Component::Sentinel => 9355,
+    }
+}
+
+/// Ours comes first.
+pub fn init_containers(instance: &Instance, component: Component, platform: &Platform) -> Vec<Value> {
+    let context = match component {
+        Component::Redis => &instance.spec.redis.pods.container_security_context,
+        Component::Sentinel => &instance.spec.sentinel.config_copy.container_security_context,
+    };
+    // Requests that equal the limits satisfy quotas, and keep a Guaranteed pod Guaranteed.
+    let amounts = json!({"cpu": "50m", "memory": "64Mi"});
+    let helper = json!({
+        "name": HELPER_CONTAINER,
+        "image": platform.helper_image,
+        "imagePullPolicy": platform.helper_pull_policy,
+        "args": ["pod", "install"],
+        "resources": {"requests": amounts, "limits": amounts},
+        "securityContext": security_context(context),
+        "volumeMounts": [{"name": HELPER_VOLUME, "mountPath": layout::HELPER_FOLDER}],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    });
+    let users = instance.pods(component).init_containers.iter();
+    [helper]
+        .into_iter()
+        .chain(users.map(|container| users_container(instance, component, container)))
+        .collect()
+}
+
+pub fn containers(instance: &Instance, component: Component) -> Vec<Value> {
+    let pods = instance.pods(component);
+    let mut containers = vec![server(instance, component)];
+    containers.extend(pods.exporter.enabled.then(|| exporter(instance, component)));
+    containers.extend(
+        pods.extra_containers.iter().map(|container| users_container(instance, component, container)),
+    );
+    containers
+}
+
+fn server(instance: &Instance, component: Component) -> Value {
+    let pods = instance.pods(component);
+    let own = own_mounts(instance, component)
+        .into_iter()
+        .map(|mount| json!({"name": mount.name, "mountPath": mount.path}));
+    let mounts: Vec<_> = own.chain(pods.extra_volume_mounts.iter().map(|mount| json!(mount))).collect();
+    let mut env = connection_variables(instance, component);
+    env.push(pod_name(layout::POD_VARIABLE));
+    // So that a plain redis-cli works in kubectl exec, and in users' scripts.
+    let cli = if instance.engine() == Engine::Valkey { "VALKEYCLI_AUTH" } else { "REDISCLI_AUTH" };
+    env.extend(password(instance, component, cli));
+
+    let helper = |verb: &str| json!({"command": [layout::HELPER, "pod", verb]});
+    let probe = |custom: &Option<Probe>, exec: Value, period: u8, failures: u8| match custom {
+        Some(custom) => json!(custom),
+        None if exec.is_null() => exec,
+        None => {
+            json!({"exec": exec, "timeoutSeconds": 5, "periodSeconds": period, "failureThreshold": failures})
+        }
+    };
+    let startup_script = (!pods.startup_config_map.is_empty())
+        .then(|| json!({"command": ["/bin/sh", format!("{}/startup.sh", startup_folder(component))]}));
+    json!({
+        "name": component.name(),
+        "image": or_default(&pods.image, images::server(instance.engine())),
+        "imagePullPolicy": pods.image_pull_policy,
+        "command": [layout::HELPER, "pod", "launch", "--"],
+        "args": server_command(instance, component),
+        "env": env,
+        "ports": [{"name": component.name(), "containerPort": instance.port(component)}],
+        "resources": pods.resources,
+        "securityContext": security_context(&pods.container_security_context),
+        "volumeMounts": mounts,
+        "livenessProbe": probe(&pods.custom_liveness_probe, helper("alive"), 15, 6),
+        "readinessProbe": probe(&pods.custom_readiness_probe, helper("ready"), 4, 2),
+        "startupProbe": probe(&pods.custom_startup_probe, json!(startup_script), 5, 24),
+        "lifecycle": (component == Component::Redis).then(|| json!({"preStop": {"exec": helper("stop")}})),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    })
+}
+
+fn server_command(instance: &Instance, component: Component) -> Vec<&str> {
+    let custom = &instance.pods(component).command;
+    if !custom.is_empty() {
+        return custom.iter().map(String::as_str).collect();
+    }
+    let program = if instance.engine() == Engine::Valkey { "valkey-server" } else { "redis-server" };
+    let mode = (component == Component::Sentinel).then_some("--sentinel");
+    [program, layout::config_file(component)].into_iter().chain(mode).collect()
+}
+
+fn exporter(instance: &Instance, component: Component) -> Value {
+    let (exporter, port) = (&instance.pods(component).exporter, exporter_port(component));
+    let mut env = connection_variables(instance, component);
+    env.push(pod_name("REDIS_ALIAS"));
+    env.push(variable("REDIS_EXPORTER_WEB_LISTEN_ADDRESS", format!(":{port}")));
+    let default_resources =
+        json!({"requests": {"cpu": "10m", "memory": "50Mi"}, "limits": {"cpu": "1", "memory": "100Mi"}});
+    json!({
+        "name": exporter_name(component),
+        "image": or_default(&exporter.image, images::EXPORTER),
+        "imagePullPolicy": exporter.image_pull_policy,
+        "args": unless_empty(&exporter.args),
+        "env": overridden(env, &exporter.env),
+        "ports": [{"name": "metrics", "containerPort": port}],
+        "resources": exporter.resources.as_ref().map_or(default_resources, |resources| json!(resources)),
+        "securityContext": security_context(&exporter.container_security_context),
+    })
+}
+
+fn exporter_name(component: Component) -> String {
+    format!("{}-exporter", component.name())
+}
+
+fn users_container(instance: &Instance, component: Component, container: &Container) -> Value {
+    let mut rendered = json!(container);
+    if component == Component::Redis {
+        let theirs = container.env.as_deref().unwrap_or_default();
+        rendered["env"] = overridden(connection_variables(instance, component), theirs).into();
+    }
+    rendered
+}
+
+fn connection_variables(instance: &Instance, component: Component) -> Vec<Value> {
+    let port = instance.port(component);
+    let mut env = vec![
+        variable("REDIS_ADDR", format!("redis://127.0.0.1:{port}")),
+        variable(layout::PORT_VARIABLE, port.to_string()),
+    ];
+    if component == Component::Redis {
+        env.push(variable("REDIS_USER", "default".into()));
+    }
+    env.extend(password(instance, component, "REDIS_PASSWORD"));
+    env
+}
+
+fn password(instance: &Instance, component: Component, name: &str) -> Option<Value> {
+    let secret = instance.password_secret().filter(|_| component == Component::Redis)?;
+    Some(json!({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": "password"}}}))
+}
+
+fn variable(name: &str, value: String) -> Value {
+    json!({"name": name, "value": value})
+}
+
+fn pod_name(name: &str) -> Value {
+    json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}})
+}
+
+/// Server-side apply refuses a name that stands twice.
+fn overridden(mut ours: Vec<Value>, theirs: &[EnvVar]) -> Vec<Value> {
+    for variable in theirs {
+        ours.retain(|earlier| earlier["name"] != *variable.name);
+        ours.push(json!(variable));
+    }
+    ours
+}
+
+fn security_context(custom: &Option<SecurityContext>) -> Value {
+    let default = json!({
+        "runAsUser": 1000,
+        "runAsGroup": 1000,
+        "runAsNonRoot": true,
+        "allowPrivilegeEscalation": false,
+        "readOnlyRootFilesystem": true,
+        "capabilities": {"drop": ["ALL"]},
+    });
+    custom.as_ref().map_or(default, |custom| json!(custom))
+}
+
+fn or_default<'a>(image: &'a str, default: &'a str) -> &'a str {
+    if image.is_empty() { default } else { image }
+}

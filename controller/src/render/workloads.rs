@@ -1,0 +1,127 @@
+//! The StatefulSets and their disruption budgets.
+
+use serde_json::{Value, json};
+
+use super::{Platform, containers, images, metadata, volumes};
+use crate::digest::sha256;
+use crate::instance::Instance;
+use crate::json::{unless_empty, without_nulls};
+use crate::names::{Component, Labels, ROLE_LABEL, labels};
+
+/// A digest of the pod template without the helper's image.
+const TEMPLATE_ANNOTATION: &str = "rolecall.dev/template";
+const HELPER_IMAGE: &str = "/spec/initContainers/0/image";
+
+pub fn stateful_set(instance: &Instance, component: Component, platform: &Platform) -> Value {
+    let name = instance.key.workload(component);
+    let template = without_nulls(template(instance, component, platform));
+    let mut unpinned = template.clone();
+    unpinned.pointer_mut(HELPER_IMAGE).map(Value::take);
+    let annotations = labels([(TEMPLATE_ANNOTATION, &sha256(unpinned.to_string())[..16])]);
+    let claim = volumes::claim_template(instance).filter(|_| component == Component::Redis);
+    json!({
+        "apiVersion": "apps/v1",
+        "kind": "StatefulSet",
+        "metadata": metadata(instance, component, &name, &annotations),
+        "spec": {
+            "serviceName": name,
+            "replicas": instance.replicas(component),
+            // Kubernetes knows nothing of roles, and in order it would stall behind one sick pod.
+            "updateStrategy": {"type": "OnDelete"},
+            "podManagementPolicy": "Parallel",
+            "selector": {"matchLabels": instance.key.selector(component)},
+            "template": template,
+            "volumeClaimTemplates": claim.map(|claim| [claim]),
+        },
+    })
+}
+
+/// Keeps the live helper image while nothing else changes, so that upgrading rolecall outdates no pod.
+pub fn pin_helper(desired: &mut Value, live: &Value) {
+    let digest = |set: &Value| set["metadata"]["annotations"][TEMPLATE_ANNOTATION].clone();
+    if digest(desired) == digest(live)
+        && let Some(pinned) = live["spec"]["template"].pointer(HELPER_IMAGE)
+        && let Some(image) = desired["spec"]["template"].pointer_mut(HELPER_IMAGE)
+    {
+        *image = pinned.clone();
+    }
+}
+
+/// Counting the unavailable lets a drain finish whatever the number of pods.
+pub fn budget(instance: &Instance, component: Component) -> Option<Value> {
+    (!instance.pods(component).disable_pod_disruption_budget).then(|| {
+        json!({
+            "apiVersion": "policy/v1",
+            "kind": "PodDisruptionBudget",
+            "metadata": metadata(instance, component, &instance.key.workload(component), &Labels::new()),
+            "spec": {"maxUnavailable": 1, "selector": {"matchLabels": instance.key.selector(component)}},
+        })
+    })
+}
+
+fn template(instance: &Instance, component: Component, platform: &Platform) -> Value {
+    let pods = instance.pods(component);
+    let mut labels = pods.pod_labels.clone();
+    labels.append(&mut instance.key.labels(component));
+    let mut grace = None;
+    if component == Component::Redis {
+        labels.insert(ROLE_LABEL.into(), "slave".into());
+        grace = Some(instance.spec.redis.termination_grace_period).filter(|seconds| *seconds > 0);
+    }
+    let mut secrets: Vec<_> =
+        pods.image_pull_secrets.iter().map(|secret| &secret.name).chain(&platform.pull_secrets).collect();
+    secrets.sort();
+    secrets.dedup();
+    let secrets: Vec<_> = secrets.into_iter().map(|name| json!({"name": name})).collect();
+    let own_volumes = volumes::own_mounts(instance, component).into_iter().filter_map(|mount| {
+        let mut volume = mount.source?;
+        volume["name"] = mount.name.into();
+        Some(volume)
+    });
+    let volumes: Vec<_> = own_volumes.chain(pods.extra_volumes.iter().map(|volume| json!(volume))).collect();
+    let default_context = json!({
+        "runAsUser": 1000,
+        "runAsGroup": 1000,
+        "runAsNonRoot": true,
+        "fsGroup": 1000,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    });
+    json!({
+        "metadata": {"labels": labels, "annotations": unless_empty(&pods.pod_annotations)},
+        "spec": {
+            "initContainers": in_registry(containers::init_containers(instance, component, platform), platform),
+            "containers": in_registry(containers::containers(instance, component), platform),
+            "volumes": volumes,
+            "affinity": pods.affinity.as_ref().map_or_else(|| spread(instance, component), |affinity| json!(affinity)),
+            "tolerations": unless_empty(&pods.tolerations),
+            "topologySpreadConstraints": unless_empty(&pods.topology_spread_constraints),
+            "nodeSelector": unless_empty(&pods.node_selector),
+            "priorityClassName": pods.priority_class_name,
+            "serviceAccountName": pods.service_account_name,
+            "automountServiceAccountToken": pods.service_account_name.is_none().then_some(false),
+            "hostNetwork": pods.host_network.then_some(true),
+            "dnsPolicy": pods.dns_policy,
+            "imagePullSecrets": unless_empty(&secrets),
+            "securityContext": pods.security_context.as_ref().map_or(default_context, |context| json!(context)),
+            "terminationGracePeriodSeconds": grace,
+        },
+    })
+}
+
+fn spread(instance: &Instance, component: Component) -> Value {
+    let terms =
+        [("kubernetes.io/hostname", 100), ("topology.kubernetes.io/zone", 50)].map(|(domain, weight)| {
+            let selector = json!({"matchLabels": instance.key.selector(component)});
+            json!({"weight": weight, "podAffinityTerm": {"topologyKey": domain, "labelSelector": selector}})
+        });
+    json!({"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}})
+}
+
+fn in_registry(mut containers: Vec<Value>, platform: &Platform) -> Vec<Value> {
+    for container in &mut containers {
+        if let Some((image, registry)) = container["image"].as_str().zip(platform.registry.as_deref()) {
+            container["image"] = images::in_registry(image, registry).into();
+        }
+    }
+    containers
+}

@@ -1,0 +1,108 @@
+//! The members' addresses and settings: what proxies, pods and healing know of an instance.
+//!
+//! It is stored in a ConfigMap, and pods read it with the binary they were created with. So a
+//! field may be added, with a default, but none may be removed or change its meaning.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use serde::{Deserialize, Serialize};
+
+use crate::names::{Component, Labels};
+
+pub const FILE: &str = "roster.json";
+pub const DOWN_AFTER: &str = "down-after-milliseconds";
+pub const FAILOVER_TIMEOUT: &str = "failover-timeout";
+pub const QUORUM: &str = "quorum";
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Roster {
+    pub master_name: String,
+    /// The address of each pod's own Service, by ordinal.
+    pub redis: Vec<IpAddr>,
+    pub sentinels: Vec<IpAddr>,
+    /// On the proxy pods, for the master. The next port is for the replicas.
+    pub proxy_port: u16,
+    pub redis_settings: Vec<Setting>,
+    /// What a replica raises its priority to after its first sync.
+    pub replica_priority: u32,
+    pub renames: BTreeMap<String, String>,
+    pub sentinel_settings: BTreeMap<String, u64>,
+    /// The resource's labels. They are patched onto pods, so that changing one restarts nothing.
+    pub copied_labels: Labels,
+    pub prevent_master_eviction: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+pub struct Setting {
+    pub key: String,
+    pub words: Vec<String>,
+}
+
+impl Roster {
+    pub fn read(config_map: &ConfigMap) -> Option<Self> {
+        let roster: Self = serde_json::from_str(config_map.data.as_ref()?.get(FILE)?).ok()?;
+        let is_whole = !roster.redis.is_empty() && !roster.sentinels.is_empty();
+        (is_whole && (1..u16::MAX).contains(&roster.proxy_port)).then_some(roster)
+    }
+
+    pub fn addresses(&self, component: Component) -> Vec<SocketAddr> {
+        let ips = if component == Component::Redis { &self.redis } else { &self.sentinels };
+        ips.iter().map(|ip| SocketAddr::new(*ip, component.member_port())).collect()
+    }
+
+    pub fn ordinal_of(&self, redis: SocketAddr) -> Option<usize> {
+        self.addresses(Component::Redis).iter().position(|address| *address == redis)
+    }
+
+    pub fn majority(&self) -> usize {
+        self.sentinels.len() / 2 + 1
+    }
+
+    pub fn down_after(&self) -> Duration {
+        self.sentinel_time(DOWN_AFTER)
+    }
+
+    /// How long Sentinel gets to replace a master that is down: a first attempt and a second.
+    pub fn failover_allowance(&self) -> Duration {
+        2 * self.sentinel_time(FAILOVER_TIMEOUT) + Duration::from_secs(5)
+    }
+
+    /// The value that Redis is left with.
+    pub fn redis_setting(&self, key: &str) -> Option<String> {
+        self.redis_settings.iter().rfind(|setting| setting.key == key).map(Setting::value)
+    }
+
+    fn sentinel_time(&self, key: &str) -> Duration {
+        Duration::from_millis(self.sentinel_settings.get(key).copied().unwrap_or_default())
+    }
+
+    #[cfg(test)]
+    pub fn example(redis: u8) -> Self {
+        Self {
+            master_name: "mymaster".into(),
+            redis: (0..redis).map(|ordinal| [10, 0, 0, ordinal].into()).collect(),
+            sentinels: (0..3).map(|ordinal| [10, 0, 1, ordinal].into()).collect(),
+            proxy_port: 16000,
+            replica_priority: 100,
+            sentinel_settings: [(DOWN_AFTER, 5000), (FAILOVER_TIMEOUT, 10000), (QUORUM, 2)]
+                .map(|(key, value)| (key.into(), value))
+                .into(),
+            ..Self::default()
+        }
+    }
+}
+
+impl Setting {
+    pub fn new(key: &str, words: &[&str]) -> Self {
+        Self { key: key.into(), words: words.iter().map(|word| word.to_string()).collect() }
+    }
+
+    /// As CONFIG SET takes it.
+    pub fn value(&self) -> String {
+        self.words.join(" ")
+    }
+}

@@ -1,0 +1,214 @@
+//! A monitor and a relay for each instance. They need nothing from Kubernetes once started.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use rolecall_proxy::endpoint::Endpoint;
+use rolecall_proxy::relay::{self, Relay, RelayConfig, Stats, Workers};
+use rolecall_proxy::routes::Port;
+use rolecall_proxy::topology::{Monitor, Status, TopologyConfig};
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{Instrument, error_span, info, warn};
+
+use super::Options;
+use crate::names::{Component, Key};
+use crate::render;
+use crate::roster::Roster;
+use crate::users::User;
+
+/// All that a proxy needs to serve an instance.
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Route {
+    pub key: Key,
+    pub roster: Roster,
+    pub probe_password: String,
+}
+
+pub struct Fleet {
+    served: Mutex<BTreeMap<Key, Served>>,
+    /// Ports that the leader has given out, so that two new instances do not get the same one.
+    promised_ports: Mutex<BTreeMap<Key, u16>>,
+    workers: Arc<Workers>,
+    probes: Handle,
+    listen_ip: IpAddr,
+    hold_timeout: Duration,
+    state_folder: Option<PathBuf>,
+    was_restored: bool,
+    has_settled: AtomicBool,
+    draining: AtomicBool,
+}
+
+struct Served {
+    route: Route,
+    relay: Arc<Relay>,
+    config: watch::Sender<TopologyConfig>,
+    status: watch::Receiver<Status>,
+    monitor: AbortOnDropHandle<std::convert::Infallible>,
+}
+
+pub struct Report {
+    /// As `namespace/name`.
+    pub name: String,
+    pub status: Status,
+    pub stats: Stats,
+}
+
+impl Fleet {
+    /// The probes run on the caller's runtime. Serves at once what an earlier container did.
+    pub fn start(options: &Options, workers: Workers, hold_timeout: Duration) -> Self {
+        let mut fleet = Self {
+            served: Mutex::default(),
+            promised_ports: Mutex::default(),
+            workers: Arc::new(workers),
+            probes: Handle::current(),
+            listen_ip: Self::any_address(options.pod.ip),
+            hold_timeout,
+            state_folder: options.state_folder.clone(),
+            was_restored: false,
+            has_settled: AtomicBool::new(false),
+            draining: AtomicBool::new(false),
+        };
+        let files = fleet.state_folder.iter().flat_map(fs::read_dir).flatten().flatten();
+        let routes: Vec<Route> =
+            files.filter_map(|file| serde_json::from_slice(&fs::read(file.path()).ok()?).ok()).collect();
+        for route in routes {
+            fleet.was_restored |= fleet.serve(route).is_ok();
+        }
+        fleet
+    }
+
+    /// Every address of that one's family.
+    pub fn any_address(like: IpAddr) -> IpAddr {
+        if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
+    }
+
+    pub fn reports(&self) -> Vec<Report> {
+        let report = |(key, served): (&Key, &Served)| Report {
+            name: key.to_string(),
+            status: served.status.borrow().clone(),
+            stats: served.relay.stats(),
+        };
+        lock(&self.served).iter().map(report).collect()
+    }
+
+    /// See [`Relay::drain`].
+    pub async fn drain(&self) {
+        self.draining.store(true, Ordering::Relaxed);
+        let relays: Vec<_> = lock(&self.served).values().map(|served| served.relay.clone()).collect();
+        futures::future::join_all(relays.iter().map(|relay| relay.drain())).await;
+    }
+
+    /// Safe to repeat. Open connections survive every change but one of the port.
+    pub(crate) fn serve(&self, route: Route) -> Result<()> {
+        let mut all = lock(&self.served);
+        let is_reusable = |served: &&mut Served| {
+            served.route.roster.proxy_port == route.roster.proxy_port && !served.monitor.is_finished()
+        };
+        match all.get_mut(&route.key).filter(is_reusable) {
+            Some(served) if served.route == route => return Ok(()),
+            Some(served) => {
+                served.config.send_replace(route.topology());
+                served.route = route.clone();
+            }
+            None => {
+                ensure!(!self.draining.load(Ordering::Relaxed), "this proxy is stopping");
+                all.remove(&route.key);
+                all.insert(route.key.clone(), self.open(route.clone())?);
+            }
+        }
+        if let Some(Err(error)) =
+            self.state_file(&route.key).map(|file| fs::write(file, serde_json::json!(route).to_string()))
+        {
+            warn!(%error, "cannot save the route; a restart will need the API server");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn retain(&self, keep: impl Fn(&Key) -> bool) {
+        lock(&self.promised_ports).retain(|key, _| keep(key));
+        for (key, _) in lock(&self.served).extract_if(.., |key, _| !keep(key)) {
+            info!(instance = %key, "no longer served");
+            self.state_file(&key).map(fs::remove_file);
+        }
+    }
+
+    /// The roster in use, and what the probes make of its members.
+    pub(crate) fn view(&self, key: &Key) -> Option<(Roster, Status)> {
+        lock(&self.served)
+            .get(key)
+            .map(|served| (served.route.roster.clone(), served.status.borrow().clone()))
+    }
+
+    /// The `current` port, unless another instance has it.
+    pub(crate) fn port_for(&self, key: &Key, current: Option<u16>) -> Option<u16> {
+        let (served, mut promised) = (lock(&self.served), lock(&self.promised_ports));
+        let in_use = served.iter().map(|(key, served)| (key, served.route.roster.proxy_port));
+        let others =
+            in_use.chain(promised.iter().map(|(key, port)| (key, *port))).filter(|(other, _)| *other != key);
+        let taken: Vec<_> = others.map(|(_, port)| port).collect();
+        let port = current.into_iter().chain(render::proxy_ports(key)).find(|port| !taken.contains(port))?;
+        promised.insert(key.clone(), port);
+        Some(port)
+    }
+
+    pub(crate) fn was_restored(&self) -> bool {
+        self.was_restored
+    }
+
+    /// An instance that comes later must not make the pod unready.
+    pub(crate) fn has_settled_once(&self) -> bool {
+        let is_settled = lock(&self.served).values().all(|served| served.status.borrow().settled);
+        self.has_settled.fetch_or(is_settled, Ordering::Relaxed) || is_settled
+    }
+
+    fn open(&self, route: Route) -> Result<Served> {
+        let topology = route.topology();
+        let config = RelayConfig { hold_timeout: self.hold_timeout, suspect_after: topology.suspect_after };
+        let monitor = Monitor::new(topology);
+        let relay = Arc::new(Relay::new(config, monitor.routing(), self.workers.clone()));
+        let first = route.roster.proxy_port;
+        for (number, port) in [(first, Port::Master), (first + 1, Port::Read)] {
+            let listener = relay::listen((self.listen_ip, number).into());
+            relay.serve(listener.with_context(|| format!("cannot listen on port {number}"))?, port)?;
+        }
+        let span = error_span!(parent: None, "instance", name = %route.key);
+        span.in_scope(|| info!(port = first, "serving"));
+        let (config, status) = (monitor.config(), monitor.status());
+        let monitor = AbortOnDropHandle::new(self.probes.spawn(monitor.run().instrument(span)));
+        Ok(Served { route, relay, config, status, monitor })
+    }
+
+    fn state_file(&self, key: &Key) -> Option<PathBuf> {
+        Some(self.state_folder.as_ref()?.join(format!("{}.{}.json", key.namespace, key.name)))
+    }
+}
+
+impl Route {
+    fn topology(&self) -> TopologyConfig {
+        let endpoints =
+            |component| self.roster.addresses(component).into_iter().map(Endpoint::Address).collect();
+        let login = Some(User::Probe.login(&self.probe_password));
+        TopologyConfig {
+            backends: endpoints(Component::Redis),
+            sentinels: endpoints(Component::Sentinel),
+            master_name: self.roster.master_name.clone(),
+            sentinel_login: login.clone(),
+            login,
+            managed: true,
+            ..TopologyConfig::default()
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,106 @@
+//! Runs the loops of each instance that belongs to this release. No instance waits for another.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use kube::ResourceExt;
+use kube::api::{DynamicObject, Patch, PatchParams};
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{Instrument, error_span};
+
+use super::cache::{Cache, Objects};
+use super::fleet::Route;
+use super::supervise::{Complaints, supervise};
+use super::{Context, call, endpoints, labels};
+use crate::lead;
+use crate::names::{Key, RELEASE_ANNOTATION};
+use crate::users::User;
+
+const RETRY: Duration = Duration::from_secs(1);
+
+pub async fn serve(context: &Arc<Context>, namespace: Option<&str>) {
+    let cache = Cache::default();
+    tokio::join!(cache.fill(context, namespace), keep_running(context, &cache, namespace));
+}
+
+async fn keep_running(context: &Arc<Context>, cache: &Cache, namespace: Option<&str>) {
+    let (mut changes, release) = (cache.listed.subscribe(), context.release_id());
+    while !cache.is_synced() && changes.changed().await.is_ok() {}
+    // By the resource's uid too: one that is deleted and made again starts afresh.
+    let mut tasks = BTreeMap::<(Key, Option<String>), AbortOnDropHandle<()>>::new();
+    for round in 0_u64.. {
+        let mut earlier = std::mem::take(&mut tasks);
+        for (key, resource, objects) in cache.resources() {
+            if resource.annotations().get(RELEASE_ANNOTATION).is_none_or(|named| *named == release) {
+                let (id, span) = ((key.clone(), resource.uid()), error_span!("instance", name = %key));
+                let start = || {
+                    AbortOnDropHandle::new(tokio::spawn(run(context.clone(), key, objects).instrument(span)))
+                };
+                let task = earlier.remove(&id).unwrap_or_else(start);
+                tasks.insert(id, task);
+            }
+        }
+        drop(earlier);
+        let is_elsewhere = |key: &Key| namespace.is_some_and(|namespace| key.namespace != namespace);
+        context.fleet.retain(|key| is_elsewhere(key) || tasks.keys().any(|(served, _)| served == key));
+        if round == 0 {
+            // So that the new tasks have their routes by the time that this pod says it is ready.
+            tokio::task::yield_now().await;
+            context.synced_namespaces.fetch_add(1, Ordering::Relaxed);
+        }
+        let _ = changes.changed().await;
+    }
+}
+
+async fn run(context: Arc<Context>, key: Key, objects: watch::Receiver<Objects>) {
+    let (context, key) = (&*context, &key);
+    claim(context, key, objects.clone()).await;
+    tokio::join!(
+        supervise("route", || route(context, key, objects.clone())),
+        supervise("endpoints", || endpoints::keep(context, key, objects.clone())),
+        supervise("labels", || labels::keep(context, key, objects.clone())),
+        supervise("lead", || lead::when_leading(context, key, objects.clone())),
+    );
+}
+
+/// Returns once the resource names this release. If another release wins, this task is ended.
+async fn claim(context: &Context, key: &Key, mut objects: watch::Receiver<Objects>) {
+    let (release, mut complaints) = (context.release_id(), Complaints::default());
+    loop {
+        let resource: Option<Arc<DynamicObject>> = objects.borrow_and_update().resource().cloned();
+        match resource.as_ref().map(|resource| (resource, resource.annotations().get(RELEASE_ANNOTATION))) {
+            Some((_, Some(named))) if *named == release => return,
+            Some((resource, None)) => {
+                let annotations = json!({RELEASE_ANNOTATION: release});
+                let patch = json!({"metadata": {"resourceVersion": resource.resource_version(), "annotations": annotations}});
+                let api = context.resources(Some(&key.namespace));
+                let claimed = call(api.patch(&key.name, &PatchParams::default(), &Patch::Merge(patch))).await;
+                complaints.about("claim the resource", claimed).await;
+            }
+            _ => {}
+        }
+        let _ = timeout(RETRY, objects.changed()).await;
+    }
+}
+
+/// If the roster or the Secret goes missing, the last route stays.
+async fn route(context: &Context, key: &Key, mut objects: watch::Receiver<Objects>) {
+    let mut complaints = Complaints::default();
+    loop {
+        let (roster, users) = {
+            let objects = objects.borrow_and_update();
+            (objects.roster(key), objects.users(key))
+        };
+        if let Some((roster, users)) = roster.zip(users) {
+            let route =
+                Route { key: key.clone(), roster, probe_password: users.password(User::Probe).into() };
+            complaints.about("serve clients", context.fleet.serve(route)).await;
+        }
+        let _ = timeout(RETRY, objects.changed()).await;
+    }
+}

@@ -1,0 +1,181 @@
+//! What every proxy pod does in Kubernetes, lease or no lease.
+//!
+//! `cache` follows the API server. For each instance of this release, `fleet` relays its clients,
+//! `endpoints` keeps its Services pointed at live proxies and `labels` keeps its role labels true.
+//! All that talks to the API server runs on a thread of its own, and none of it can stall a client.
+
+pub(crate) mod cache;
+mod endpoints;
+mod fleet;
+mod instances;
+mod labels;
+pub(crate) mod membership;
+mod peers;
+pub(crate) mod supervise;
+
+use std::net::{IpAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow};
+use futures::future::join_all;
+use kube::api::{Api, ApiResource, DynamicObject};
+use kube::{Client, Config};
+use tokio::sync::watch;
+
+pub use fleet::{Fleet, Report};
+
+use crate::Platform;
+use crate::api::RedisFailover;
+use crate::lead::{crd_check, lease};
+use crate::names::Key;
+use peers::Peers;
+use supervise::supervise;
+
+/// For every request but a watch. The client itself would wait for ever.
+const API_DEADLINE: Duration = Duration::from_secs(5);
+
+pub struct Options {
+    /// The name of this release's Deployment, Lease and Service.
+    pub release: String,
+    pub pod: OwnPod,
+    /// `None` stands for all.
+    pub namespaces: Vec<Option<String>>,
+    /// Narrows the resources by their labels.
+    pub selector: Option<String>,
+    pub platform: Platform,
+    /// Where proxies listen for each other.
+    pub peer_port: u16,
+    /// Outlasts the container, and keeps the routes for a restart during an API outage.
+    pub state_folder: Option<PathBuf>,
+}
+
+pub struct OwnPod {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub ip: IpAddr,
+    pub node: String,
+}
+
+pub struct Controller(Arc<Context>);
+
+/// What the tasks share.
+pub(crate) struct Context {
+    pub options: Options,
+    pub client: Client,
+    pub fleet: Arc<Fleet>,
+    pub leading: watch::Sender<bool>,
+    pub stopping: watch::Sender<bool>,
+    /// What to tell users while the installed CRD lacks fields of ours.
+    pub crd_problem: watch::Sender<Option<String>>,
+    peers: Peers,
+    synced_namespaces: AtomicUsize,
+}
+
+impl Controller {
+    /// Call it on the runtime of the fleet's probes, so that peers hear when that one stalls.
+    pub async fn start(options: Options, fleet: Arc<Fleet>, peer_listener: TcpListener) -> Result<Self> {
+        tokio::spawn(peers::beat(tokio::net::TcpListener::from_std(peer_listener)?, options.pod.uid.clone()));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let mut config = Config::infer()
+            .await
+            .context("cannot find the API server; run this in a pod, as the chart does")?;
+        // Its retries would carry a stale decision on for minutes.
+        config.default_retry = false;
+        let client = {
+            let _on_its_runtime = runtime.enter();
+            Client::try_from(config)?
+        };
+        let context = Arc::new(Context {
+            peers: Peers::new(options.peer_port),
+            options,
+            client,
+            fleet,
+            leading: watch::Sender::new(false),
+            stopping: watch::Sender::new(false),
+            crd_problem: watch::Sender::new(None),
+            synced_namespaces: AtomicUsize::new(0),
+        });
+        let shared = context.clone();
+        std::thread::Builder::new()
+            .name("controller".into())
+            .spawn(move || runtime.block_on(run(&shared)))?;
+        Ok(Self(context))
+    }
+
+    /// Whether this pod knows its instances and has had a look at each.
+    pub fn is_ready(&self) -> bool {
+        let knows = self.0.synced_namespaces.load(Ordering::Relaxed) > 0 || self.0.fleet.was_restored();
+        knows && self.0.fleet.has_settled_once()
+    }
+
+    pub fn is_leader(&self) -> bool {
+        *self.0.leading.borrow()
+    }
+
+    /// Leaves the Services and gives up the lease. Clients are served until the fleet is drained.
+    pub fn stop(&self) {
+        self.0.stopping.send_replace(true);
+    }
+}
+
+async fn run(context: &Arc<Context>) {
+    let namespaces = context.options.namespaces.iter();
+    tokio::join!(
+        join_all(
+            namespaces
+                .map(|namespace| supervise("watches", || instances::serve(context, namespace.as_deref())))
+        ),
+        supervise("peers", || context.peers.follow_kubernetes(context)),
+        supervise("lease", || lease::hold(context)),
+        supervise("CRD check", || crd_check::watch(context)),
+    );
+}
+
+impl Context {
+    /// As resources name it.
+    pub fn release_id(&self) -> String {
+        format!("{}/{}", self.options.pod.namespace, self.options.release)
+    }
+
+    pub fn api<K>(&self, key: &Key) -> Api<K>
+    where
+        K: kube::Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>,
+    {
+        Api::namespaced(self.client.clone(), &key.namespace)
+    }
+
+    /// Untyped, so that one resource that does not parse cannot break the list of all.
+    pub fn resources(&self, namespace: Option<&str>) -> Api<DynamicObject> {
+        let (client, kind) = (self.client.clone(), ApiResource::erase::<RedisFailover>(&()));
+        match namespace {
+            Some(namespace) => Api::namespaced_with(client, namespace, &kind),
+            None => Api::all_with(client, &kind),
+        }
+    }
+}
+
+/// A request with a deadline. A refusal reads as the API server put it.
+pub(crate) async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    match tokio::time::timeout(API_DEADLINE, request).await {
+        Err(_) => Err(anyhow!("the API server did not answer in {API_DEADLINE:?}")),
+        Ok(Err(kube::Error::Api(status))) if status.code == 409 => Err(Stale.into()),
+        Ok(Err(kube::Error::Api(status))) => Err(anyhow!(status.message)),
+        Ok(result) => Ok(result?),
+    }
+}
+
+/// Someone else wrote first. It is routine: the cache will show what they wrote.
+#[derive(Debug)]
+pub(crate) struct Stale;
+
+impl std::fmt::Display for Stale {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the object changed meanwhile")
+    }
+}
+
+impl std::error::Error for Stale {}

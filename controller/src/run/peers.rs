@@ -1,0 +1,145 @@
+//! Proxies listen to each other, since Kubernetes takes most of a minute to notice a dead node.
+//!
+//! Each repeats its pod's uid to whoever connects. The uid tells it from a pod that has since been
+//! given its address.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
+use kube::api::Api;
+use kube::runtime::reflector::Store;
+use kube::runtime::reflector::store::Writer;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::membership::{Hearing, Identity, is_ready};
+use super::{Context, cache};
+
+const BEAT: Duration = Duration::from_millis(150);
+/// Five beats. A proxy that is withdrawn by mistake adds itself back.
+pub const SILENCE: Duration = Duration::from_millis(750);
+const MOST_LISTENERS: usize = 256;
+const FORGET_AFTER: Duration = Duration::from_secs(60);
+
+pub struct Peers {
+    port: u16,
+    ears: Mutex<BTreeMap<Identity, Ear>>,
+    /// The slices that Kubernetes keeps for the release's own Service.
+    listed: watch::Sender<Option<Store<EndpointSlice>>>,
+}
+
+struct Ear {
+    hearing: watch::Receiver<Hearing>,
+    asked_at: Instant,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Peers {
+    pub fn new(port: u16) -> Self {
+        Self { port, ears: Mutex::default(), listed: watch::Sender::new(None) }
+    }
+
+    /// Starts to listen the first time that it is asked.
+    pub fn hearing(&self, peer: &Identity) -> Hearing {
+        let Ok(ip) = peer.address.parse() else { return Hearing::Silent };
+        let mut ears = self.ears.lock().unwrap_or_else(PoisonError::into_inner);
+        ears.retain(|_, ear| ear.asked_at.elapsed() < FORGET_AFTER);
+        let ear = ears.entry(peer.clone()).or_insert_with(|| {
+            let (sender, hearing) = watch::channel(Hearing::Unknown);
+            let task = tokio::spawn(listen(SocketAddr::new(ip, self.port), peer.uid.clone(), sender));
+            Ear { hearing, asked_at: Instant::now(), _task: AbortOnDropHandle::new(task) }
+        });
+        ear.asked_at = Instant::now();
+        *ear.hearing.borrow()
+    }
+
+    /// How Kubernetes lists that proxy. This is where our zone comes from, with no right to read nodes.
+    pub fn as_listed(&self, uid: &str) -> Option<Endpoint> {
+        let slices = self.listed.borrow().as_ref()?.state();
+        let mut endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
+        endpoints.find(|endpoint| Identity::of(endpoint).uid == uid).cloned()
+    }
+
+    pub fn is_ready_for_kubernetes(&self, peer: &Identity) -> bool {
+        self.as_listed(&peer.uid).as_ref().is_some_and(is_ready)
+    }
+
+    pub async fn follow_kubernetes(&self, context: &Context) {
+        let api = Api::<EndpointSlice>::namespaced(context.client.clone(), &context.options.pod.namespace);
+        let mut writer = Writer::default();
+        self.listed.send_replace(Some(writer.as_reader()));
+        let selector = format!("kubernetes.io/service-name={}", context.options.release);
+        cache::for_each_event(api, &selector, |event| writer.apply_watcher_event(&event)).await;
+    }
+}
+
+pub async fn beat(listener: TcpListener, uid: String) {
+    let (uid, mut listeners) = (Arc::<str>::from(uid), JoinSet::new());
+    loop {
+        let Ok((mut stream, _)) = listener.accept().await else {
+            sleep(BEAT).await;
+            continue;
+        };
+        while listeners.try_join_next().is_some() {}
+        if listeners.len() < MOST_LISTENERS {
+            let uid = uid.clone();
+            listeners.spawn(async move {
+                while matches!(timeout(SILENCE, stream.write_all(uid.as_bytes())).await, Ok(Ok(()))) {
+                    sleep(BEAT).await;
+                }
+            });
+        }
+    }
+}
+
+async fn listen(address: SocketAddr, uid: String, hearing: watch::Sender<Hearing>) {
+    let hear = async || {
+        let (mut stream, mut heard) =
+            (timeout(SILENCE, TcpStream::connect(address)).await??, vec![0; uid.len()]);
+        while !uid.is_empty()
+            && timeout(SILENCE, stream.read_exact(&mut heard)).await?.is_ok()
+            && heard == uid.as_bytes()
+        {
+            hearing.send_replace(Hearing::Heard);
+        }
+        anyhow::Ok(())
+    };
+    loop {
+        // However it ends, it means the same.
+        let _ = hear().await;
+        hearing.send_replace(Hearing::Silent);
+        sleep(BEAT).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_peer_is_heard_by_its_uid_until_it_stops() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let peers = Peers::new(listener.local_addr().unwrap().port());
+        let beating = AbortOnDropHandle::new(tokio::spawn(beat(listener, "uid-1".into())));
+        let until = async |uid: &str, wanted| {
+            let peer = Identity { uid: uid.into(), address: "127.0.0.1".into() };
+            let heard = async {
+                while peers.hearing(&peer) != wanted {
+                    sleep(Duration::from_millis(5)).await;
+                }
+            };
+            timeout(Duration::from_secs(45), heard).await.unwrap();
+        };
+        until("uid-1", Hearing::Heard).await;
+        until("uid-2", Hearing::Silent).await;
+        drop(beating);
+        until("uid-1", Hearing::Silent).await;
+    }
+}

@@ -1,0 +1,284 @@
+//! One look at every member of an instance, in parallel. A member that fails is an observation.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures::future::join_all;
+use rolecall_proxy::control::{Control, ControlError, Reply, field, items, text};
+use rolecall_proxy::endpoint::Endpoint;
+use rolecall_proxy::problem::{Problem, Server};
+use rolecall_proxy::topology::info::{self, Identity, Link, NodeInfo, Role};
+use tokio::time::timeout;
+
+use crate::names::Component;
+use crate::roster::Roster;
+use crate::users::{User, Users};
+
+const DEADLINE: Duration = Duration::from_secs(1);
+/// A master pings its replicas every 10 s, and a dead one's link reads "up" for a minute.
+const LONGEST_QUIET_LINK: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug)]
+pub struct Survey {
+    /// By ordinal.
+    pub nodes: Vec<Seen<Node>>,
+    pub sentinels: Vec<Seen<Sentinel>>,
+}
+
+pub type Seen<T> = Result<T, Absence>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Absence {
+    Refused,
+    Silent,
+    Unusable(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub info: NodeInfo,
+    pub keys: u64,
+    /// Of a replica: 0 until its first sync, and again once it is stopping.
+    pub priority: u64,
+    /// How long a replica has heard nothing from its master; `None` if it never has.
+    pub quiet_for: Option<Duration>,
+    /// False after a start from an append-only file, whose offset means nothing.
+    pub has_true_offset: bool,
+    /// Those that are connected to it.
+    pub replicas: Vec<SocketAddr>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Sentinel {
+    pub watch: Option<Watch>,
+    /// Masters that it monitors under other names.
+    pub other_names: Vec<String>,
+}
+
+/// What a Sentinel knows of our master.
+#[derive(Clone, Debug)]
+pub struct Watch {
+    pub master: SocketAddr,
+    pub epoch: u64,
+    pub down_for: Option<Duration>,
+    pub failing_over: bool,
+    /// Every number that it reports, its settings among them.
+    pub numbers: BTreeMap<String, u64>,
+    pub replicas: Vec<Member>,
+    pub peers: Vec<Member>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub address: SocketAddr,
+    pub down: bool,
+    pub promotable: bool,
+}
+
+impl Survey {
+    pub async fn take(roster: &Roster, users: &Users) -> Self {
+        let nodes = roster.addresses(Component::Redis).into_iter().map(|address| ask_node(address, users));
+        let sentinels = roster.addresses(Component::Sentinel).into_iter();
+        let sentinels = sentinels.map(|address| ask_sentinel(address, &roster.master_name, users));
+        let (nodes, sentinels) = tokio::join!(join_all(nodes), join_all(sentinels));
+        Self { nodes, sentinels }
+    }
+
+    pub fn answering(&self) -> impl Iterator<Item = (usize, &Node)> + Clone {
+        self.nodes.iter().enumerate().filter_map(|(ordinal, node)| Some((ordinal, node.as_ref().ok()?)))
+    }
+
+    pub fn node(&self, ordinal: usize) -> Option<&Node> {
+        self.nodes.get(ordinal)?.as_ref().ok()
+    }
+
+    pub fn watches(&self) -> impl Iterator<Item = (usize, &Watch)> + Clone {
+        let sentinels = self.sentinels.iter().enumerate();
+        sentinels.filter_map(|(ordinal, sentinel)| Some((ordinal, sentinel.as_ref().ok()?.watch.as_ref()?)))
+    }
+
+    /// The address that a majority of all the Sentinels names.
+    pub fn named(&self) -> Option<SocketAddr> {
+        let votes = |address| self.watches().filter(|(_, watch)| watch.master == address).count();
+        self.watches()
+            .map(|(_, watch)| watch.master)
+            .find(|address| 2 * votes(*address) > self.sentinels.len())
+    }
+}
+
+impl Node {
+    pub fn claims_master(&self) -> bool {
+        self.info.role == Role::Master
+    }
+
+    pub fn is_told_to_follow(&self, master: SocketAddr) -> bool {
+        matches!(&self.info.role, Role::Replica { of: Some(Endpoint::Address(of)), .. } if *of == master)
+    }
+
+    pub fn hears_a_master(&self) -> bool {
+        self.info.link() == Some(Link::Up) && self.quiet_for.is_some_and(|quiet| quiet < LONGEST_QUIET_LINK)
+    }
+
+    /// A master, or a replica that has all of its master's data and is linked to it.
+    pub fn is_in_sync(&self) -> bool {
+        !self.info.loading && self.info.link().is_none_or(|link| link == Link::Up)
+    }
+
+    fn parse(text: &str) -> Result<Self, Problem> {
+        let info = Identity::parse(text)?.describe(text).ok_or(Problem::NotRedis)?;
+        let seconds = |name| info::number(text, name).map(Duration::from_secs);
+        Ok(Self {
+            keys: records(text, "db").filter_map(|db| db.get("keys")?.parse::<u64>().ok()).sum(),
+            priority: info::number(text, "slave_priority").unwrap_or_default(),
+            quiet_for: match info.link() {
+                Some(Link::Up) => seconds("master_last_io_seconds_ago"),
+                Some(Link::Lost) => seconds("master_link_down_since_seconds"),
+                Some(Link::NeverUp) | None => None,
+            },
+            has_true_offset: info::number(text, "slave_repl_offset")
+                .is_none_or(|offset| offset == info.history.offset),
+            replicas: records(text, "slave")
+                .filter_map(|replica| address(replica.get("ip")?, replica.get("port")?))
+                .collect(),
+            info,
+        })
+    }
+}
+
+/// Logs in as the user that may change things. The caller sets the deadline.
+async fn connect(address: SocketAddr, component: Component, users: &Users) -> Result<Control, ControlError> {
+    let (server, user) = match component {
+        Component::Redis => (Server::Redis, User::Admin),
+        Component::Sentinel => (Server::Sentinel, User::SentinelAdmin),
+    };
+    let mut control = Control::connect(address, server).await?;
+    control.log_in(Some(&users.login(user))).await?;
+    Ok(control)
+}
+
+/// Sends the commands in one write on a new connection, and gives the last reply if none fails.
+pub async fn command<const N: usize>(
+    address: SocketAddr,
+    component: Component,
+    users: &Users,
+    commands: &[&[&str]; N],
+) -> Seen<Reply> {
+    within_deadline(async {
+        let replies = connect(address, component, users).await?.call(*commands).await?;
+        replies.into_iter().try_fold(Reply::Null, |_, reply| match reply {
+            Reply::Error(error) if error.starts_with("BUSY ") => Err(ControlError::Busy),
+            Reply::Error(error) => Err(io::Error::other(error).into()),
+            reply => Ok(reply),
+        })
+    })
+    .await
+}
+
+pub async fn follow(node: SocketAddr, master: SocketAddr, users: &Users) -> Seen<Reply> {
+    let (ip, port) = (master.ip().to_string(), master.port().to_string());
+    command(node, Component::Redis, users, &[&["REPLICAOF", &ip, &port]]).await
+}
+
+pub async fn ask_node(address: SocketAddr, users: &Users) -> Seen<Node> {
+    let reply = command(address, Component::Redis, users, &[&["INFO"]]).await?;
+    Node::parse(&text(&reply).unwrap_or_default()).map_err(|problem| Absence::Unusable(problem.cause()))
+}
+
+pub async fn ask_sentinel(address: SocketAddr, name: &str, users: &Users) -> Seen<Sentinel> {
+    within_deadline(async {
+        let mut control = connect(address, Component::Sentinel, users).await?;
+        let [masters, named, replicas, peers] = control
+            .call([
+                &["SENTINEL", "MASTERS"],
+                &["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name],
+                &["SENTINEL", "REPLICAS", name],
+                &["SENTINEL", "SENTINELS", name],
+            ])
+            .await?;
+        let mut sentinel = Sentinel::default();
+        for master in items(&control.accept(masters, "SENTINEL")?) {
+            match field(master, "name").unwrap_or_default() {
+                other if other != name => sentinel.other_names.push(other.into()),
+                _ => {
+                    sentinel.watch =
+                        Some(Watch::parse(master, &named, &replicas, &peers).ok_or(Problem::NotSentinel)?)
+                }
+            }
+        }
+        Ok(sentinel)
+    })
+    .await
+}
+
+impl Watch {
+    fn parse(master: &Reply, named: &Reply, replicas: &Reply, peers: &Reply) -> Option<Self> {
+        let [ip, port] = items(named) else { return None };
+        let pairs = items(master).chunks_exact(2);
+        let numbers: BTreeMap<String, u64> =
+            pairs.filter_map(|pair| Some((text(&pair[0])?.into(), text(&pair[1])?.parse().ok()?))).collect();
+        let members = |list| items(list).iter().filter_map(Member::parse).collect();
+        Some(Self {
+            master: address(&text(ip)?, &text(port)?)?,
+            epoch: *numbers.get("config-epoch")?,
+            down_for: numbers.get("s-down-time").copied().map(Duration::from_millis),
+            failing_over: has_flag(master, "failover_in_progress"),
+            replicas: members(replicas),
+            peers: members(peers),
+            numbers,
+        })
+    }
+}
+
+impl Member {
+    fn parse(record: &Reply) -> Option<Self> {
+        let (down, is) =
+            (has_flag(record, "s_down"), |name, value| field(record, name).is_some_and(|it| it == value));
+        Some(Self {
+            address: address(&field(record, "ip")?, &field(record, "port")?)?,
+            down,
+            promotable: !down && is("master-link-status", "ok") && !is("slave-priority", "0"),
+        })
+    }
+}
+
+impl std::fmt::Display for Absence {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Refused => "it is not listening",
+            Self::Silent => "it does not answer",
+            Self::Unusable(cause) => cause,
+        })
+    }
+}
+
+impl std::error::Error for Absence {}
+
+async fn within_deadline<T>(work: impl Future<Output = Result<T, ControlError>>) -> Seen<T> {
+    timeout(DEADLINE, work).await.map_err(|_| Absence::Silent)?.map_err(|error| match error {
+        ControlError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => Absence::Refused,
+        ControlError::Io(error) if error.kind() == io::ErrorKind::Other => {
+            Absence::Unusable(error.to_string())
+        }
+        ControlError::Problem(problem) => Absence::Unusable(problem.cause()),
+        ControlError::Io(_) | ControlError::Closed | ControlError::Busy => Absence::Silent,
+    })
+}
+
+fn has_flag(record: &Reply, flag: &str) -> bool {
+    field(record, "flags").is_some_and(|flags| flags.split(',').any(|it| it == flag))
+}
+
+fn address(ip: &str, port: &str) -> Option<SocketAddr> {
+    Some(SocketAddr::new(ip.parse().ok()?, port.parse().ok()?))
+}
+
+/// Lines of INFO such as `db0:keys=1,expires=0`.
+fn records<'a>(info: &'a str, prefix: &'a str) -> impl Iterator<Item = BTreeMap<&'a str, &'a str>> {
+    info.lines().filter_map(move |line| {
+        let (number, fields) = line.strip_prefix(prefix)?.split_once(':')?;
+        number.parse::<u32>().ok()?;
+        Some(fields.split(',').filter_map(|pair| pair.split_once('=')).collect())
+    })
+}

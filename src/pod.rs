@@ -1,0 +1,47 @@
+//! `rolecall pod`: the commands in the pod templates. A pod keeps the binary it was created with.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use rolecall_controller::pod;
+
+use crate::cli::{LogFormat, LogLevel};
+use crate::config::password;
+use crate::logging;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Copy this program to the pod's volume
+    Install,
+    /// Start the server by the boot rules
+    Launch {
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+    /// The liveness probe
+    Alive,
+    /// The readiness probe
+    Ready,
+    /// Hand over if this is the master, then run the shutdown script
+    Stop,
+    /// Wait until an address takes writes, with the password in ROLECALL_PASSWORD
+    Writable { address: String },
+}
+
+pub async fn run(command: Command) -> Result<ExitCode> {
+    if matches!(command, Command::Launch { .. } | Command::Stop) {
+        logging::start(LogFormat::Text, LogLevel::Info)?;
+    }
+    match command {
+        Command::Launch { command } => return Ok(pod::launch(&command).await?.into()),
+        Command::Install => pod::install(),
+        Command::Alive => pod::alive().await,
+        Command::Ready => pod::ready().await,
+        Command::Stop => pod::stop().await,
+        Command::Writable { address } => {
+            pod::check_writable(&address, password::REDIS.login(None, None)?).await
+        }
+    }?;
+    Ok(ExitCode::SUCCESS)
+}

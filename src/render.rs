@@ -1,0 +1,71 @@
+//! `rolecall render`: checks manifests without a cluster.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use rolecall_controller::{Platform, manifest};
+
+use crate::output;
+
+const LARGEST: u64 = 16 << 20;
+
+#[derive(clap::Args)]
+pub struct RenderFlags {
+    /// YAML or JSON, or - for standard input. Objects of other kinds are passed over
+    file: PathBuf,
+    /// The namespace of resources that name none
+    #[arg(short, long, default_value = "default")]
+    namespace: String,
+    #[command(flatten)]
+    images: ImageFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Images")]
+pub struct ImageFlags {
+    /// The image of rolecall, from which Redis and Sentinel pods copy their launcher
+    #[arg(long, default_value = concat!("rolecall:", env!("CARGO_PKG_VERSION")))]
+    image: String,
+    /// Its pull policy
+    #[arg(long, value_name = "POLICY", value_parser = ["Always", "IfNotPresent", "Never"])]
+    image_pull_policy: Option<String>,
+    /// Replaces the registry of every image
+    #[arg(long, value_name = "HOST[/PATH]")]
+    image_registry: Option<String>,
+    /// A pull secret for every pod; repeat it for more
+    #[arg(long, value_name = "NAME")]
+    image_pull_secret: Vec<String>,
+}
+
+impl From<ImageFlags> for Platform {
+    fn from(flags: ImageFlags) -> Self {
+        Self {
+            helper_image: flags.image,
+            helper_pull_policy: flags.image_pull_policy,
+            registry: flags.image_registry.filter(|registry| !registry.is_empty()),
+            pull_secrets: flags.image_pull_secret,
+        }
+    }
+}
+
+pub fn run(flags: RenderFlags) -> Result<ExitCode> {
+    let is_input = flags.file.as_os_str() == "-";
+    let name = if is_input { "standard input".into() } else { flags.file.display().to_string() };
+    let source: io::Result<Box<dyn Read>> = if is_input {
+        Ok(Box::new(io::stdin()))
+    } else {
+        File::open(&flags.file).map(|file| Box::new(file) as _)
+    };
+    let mut bytes = Vec::new();
+    source
+        .and_then(|source| source.take(LARGEST + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {name}"))?;
+    ensure!(bytes.len() as u64 <= LARGEST, "{name} is over 16 MiB; give only the manifests");
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))?;
+    output::print(&manifest::render(&text, &flags.namespace, &flags.images.into()).context(name)?)?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,152 @@
+//! `rolecall run`: start-up and shutdown of a proxy pod.
+
+use std::net::IpAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rolecall_controller::run::{Controller, Fleet, Options, OwnPod, Report};
+use rolecall_proxy::relay::Workers;
+use tracing::info;
+
+use crate::admin::{self, Subject};
+use crate::cli::{LogFormat, LogLevel, count, duration};
+use crate::render::ImageFlags;
+use crate::signals::Signals;
+use crate::startup::{bind, capacity};
+use crate::{config, logging};
+
+#[derive(clap::Args)]
+pub struct RunFlags {
+    /// The name of this release's Deployment, Service and Lease
+    #[arg(long, value_name = "NAME")]
+    release: String,
+    /// A namespace to serve; repeat it or use commas [default: this pod's]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    namespace: Vec<String>,
+    /// Serve every namespace
+    #[arg(long, conflicts_with = "namespace")]
+    all_namespaces: bool,
+    /// Serve only the resources whose labels match
+    #[arg(long, value_name = "LABELS")]
+    selector: Option<String>,
+    /// For /healthz, /readyz, /metrics and /status
+    #[arg(long, value_name = "PORT", default_value = "9180")]
+    admin_port: u16,
+    /// Where the proxies of this release hear each other
+    #[arg(long, value_name = "PORT", default_value = "9181")]
+    peer_port: u16,
+    /// A folder that outlasts the container, for restarting while the API server is down
+    #[arg(long, value_name = "FOLDER")]
+    state_dir: Option<PathBuf>,
+    /// How long a client waits for a master before it gets -MASTERDOWN
+    #[arg(long, value_name = "TIME", default_value = "15s", value_parser = duration)]
+    hold_timeout: Duration,
+    /// The most clients at once, over all instances [default: 10000, or what the open-file limit allows]
+    #[arg(long, value_name = "N", value_parser = count)]
+    max_clients: Option<NonZeroUsize>,
+    /// Threads that relay [default: the cores that the cgroup allows]
+    #[arg(long, value_name = "N", value_parser = count)]
+    threads: Option<NonZeroUsize>,
+    /// After SIGTERM, how long to go on accepting while kube-proxy catches up
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = duration)]
+    drain_delay: Duration,
+    /// After that, how long clients may take to finish their commands
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = duration)]
+    drain_timeout: Duration,
+    /// How to write logs
+    #[arg(long, value_name = "FORMAT", value_enum, default_value = "text")]
+    log_format: LogFormat,
+    /// The least severe messages to log
+    #[arg(long, value_name = "LEVEL", value_enum, default_value = "info")]
+    log_level: LogLevel,
+    #[command(flatten)]
+    images: ImageFlags,
+    #[command(flatten)]
+    pod: PodFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "This pod, from the downward API")]
+struct PodFlags {
+    #[arg(long, env = "POD_NAMESPACE")]
+    pod_namespace: String,
+    #[arg(long, env = "POD_NAME")]
+    pod_name: String,
+    #[arg(long, env = "POD_UID")]
+    pod_uid: String,
+    #[arg(long, env = "POD_IP")]
+    pod_ip: IpAddr,
+    #[arg(long, env = "NODE_NAME")]
+    node_name: String,
+}
+
+struct Release {
+    fleet: Arc<Fleet>,
+    controller: Controller,
+}
+
+pub async fn run(flags: RunFlags) -> Result<ExitCode> {
+    logging::start(flags.log_format, flags.log_level)?;
+    let mut signals = Signals::catch()?;
+    let PodFlags { pod_namespace: namespace, pod_name: name, pod_uid: uid, pod_ip: ip, node_name: node } =
+        flags.pod;
+    let admin = bind("--admin-port", (Fleet::any_address(ip), flags.admin_port).into())?;
+    let peers = bind("--peer-port", (Fleet::any_address(ip), flags.peer_port).into())?;
+    let capacity = capacity(config::threads(flags.threads)?, flags.max_clients.map(NonZeroUsize::get))?;
+    let workers = Workers::start(capacity).context("cannot start the relay threads; lower --threads")?;
+    let mut namespaces: Vec<_> = flags.namespace.into_iter().map(Some).collect();
+    namespaces.sort();
+    namespaces.dedup();
+    if namespaces.is_empty() {
+        namespaces.push((!flags.all_namespaces).then(|| namespace.clone()));
+    }
+    let options = Options {
+        release: flags.release,
+        pod: OwnPod { namespace, name, uid, ip, node },
+        namespaces,
+        selector: flags.selector,
+        platform: flags.images.into(),
+        peer_port: flags.peer_port,
+        state_folder: flags.state_dir,
+    };
+    let (threads, max_clients) = (capacity.threads, capacity.max_clients);
+    info!(version = env!("CARGO_PKG_VERSION"), release = options.release, threads, max_clients, "starting");
+
+    let fleet = Arc::new(Fleet::start(&options, workers, flags.hold_timeout));
+    let release =
+        Arc::new(Release { controller: Controller::start(options, fleet.clone(), peers).await?, fleet });
+    let stopping = Arc::new(AtomicBool::new(false));
+    admin::start(admin, release.clone(), stopping.clone())?;
+
+    let signal = signals.next().await;
+    stopping.store(true, Ordering::Relaxed);
+    release.controller.stop();
+    info!("draining");
+    signals.drain(signal, flags.drain_delay, flags.drain_timeout, release.fleet.drain()).await;
+    info!("stopped");
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Subject for Release {
+    /// No instance's health counts: each has its own endpoints.
+    fn readiness(&self) -> Result<(), String> {
+        if self.controller.is_ready() {
+            Ok(())
+        } else {
+            Err("it has yet to list its instances; see its log".into())
+        }
+    }
+
+    fn reports(&self) -> Vec<Report> {
+        self.fleet.reports()
+    }
+
+    fn is_leader(&self) -> Option<bool> {
+        Some(self.controller.is_leader())
+    }
+}

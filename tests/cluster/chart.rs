@@ -1,0 +1,243 @@
+//! Installing, upgrading and removing releases.
+
+use std::process::Command;
+use std::time::Duration;
+
+use rolecall_lab::{CHART, Namespace, run};
+use rolecall_sandbox::{Client, Writer};
+use serde_json::{Value, json};
+
+use crate::{expect_filled, fill, until, wait_for_writes};
+
+const OBJECTS: &str =
+    "redisfailovers,statefulsets,services,configmaps,secrets,pdb,pods,pvc,endpointslices,events";
+
+fn small(name: &str) -> Value {
+    let spec = json!({"redis": {"replicas": 1}, "sentinel": {"replicas": 1}});
+    json!({"apiVersion": "rolecall.dev/v1alpha1", "kind": "RedisFailover", "metadata": {"name": name}, "spec": spec})
+}
+
+#[test]
+fn an_install_with_no_values_is_writable_and_keeps_its_data_through_upgrade_and_reinstall() {
+    let namespace = Namespace::new("chart").unwrap();
+    let notes = namespace.helm(&format!("install cache {CHART} --wait")).unwrap();
+    let from_notes = |start: &str| {
+        let line = notes.lines().map(str::trim).find(|line| line.starts_with(start)).unwrap();
+        run(Command::new("sh").args(["-c", line]), "ping\n").unwrap()
+    };
+    from_notes("kubectl wait");
+    namespace.helm("test cache").unwrap();
+    assert_eq!(from_notes("kubectl exec").trim(), "PONG");
+    let (instance, password) = (namespace.instance("cache"), from_notes("kubectl get secret"));
+    assert!(
+        Client::connect(instance.address("rfrm").unwrap())
+            .unwrap()
+            .run(&["PING"])
+            .unwrap_err()
+            .to_string()
+            .contains("NOAUTH")
+    );
+    let benchmark = format!("-h rfrm-cache.{} -a {password} -n 2000 -q", namespace.name);
+    assert!(
+        run(Command::new("redis-benchmark").args(benchmark.split(' ')), "")
+            .unwrap()
+            .contains("MSET (10 keys): ")
+    );
+    fill(&instance, 2);
+    assert_eq!(
+        instance.connector("rfrs", Duration::from_secs(3)).unwrap()().unwrap().info("role").unwrap(),
+        "slave"
+    );
+
+    let status = instance.status().unwrap();
+    assert_eq!(
+        status["nodes"][2],
+        json!({"name": "rfr-cache-2", "role": "replica", "inSync": true, "lagBytes": 0})
+    );
+    assert!(
+        namespace
+            .kubectl("get rf")
+            .unwrap()
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ")
+            .contains("cache True rfr-cache-0 3/3 3/3")
+    );
+    for service in ["rfrm", "rfrs", "rfs"] {
+        assert!(namespace.get(&format!("service/{service}-cache")).unwrap()["spec"]["selector"].is_null());
+        let zones =
+            namespace.kubectl(&format!("get endpointslice {service}-cache -o jsonpath={{..zone}}")).unwrap();
+        assert!(["z1", "z2", "z3"].iter().all(|zone| zones.contains(zone)), "{service}: {zones}");
+    }
+    let visible = namespace.kubectl(&format!("get {} -o yaml", OBJECTS.replace("secrets,", ""))).unwrap()
+        + &namespace.proxy_logs().unwrap();
+    assert!(visible.contains("MasterChanged") && !visible.contains(&password));
+
+    // An upgrade replaces the proxies, fails no new connection and restarts no server.
+    let run_id = instance.client().unwrap().info("run_id").unwrap();
+    let connect = instance.connector("rfrm", Duration::from_secs(10)).unwrap();
+    let writer = Writer::start_on_new_connections("ledger", Duration::from_millis(50), connect);
+    namespace
+        .install(
+            "cache",
+            &json!({"podLabels": {"upgraded": "yes"}, "instance": {"labels": {"team": "shop"}}}),
+        )
+        .unwrap();
+    namespace.kubectl("rollout status deployment/cache-rolecall").unwrap();
+    until("the old proxies to go", || {
+        Ok(namespace.list("pods -l app.kubernetes.io/component=proxy,!upgraded")?.is_empty())
+    });
+    until("the copied label", || Ok(namespace.list("pods -l team=shop")?.len() == 6));
+    instance.wait_until_ready().unwrap();
+    expect_silence(&namespace);
+    wait_for_writes(&writer);
+    assert_eq!(writer.finish().failed(), 0);
+    assert_eq!(instance.client().unwrap().info("run_id").unwrap(), run_id);
+
+    namespace.helm("uninstall cache").unwrap();
+    until("the pods to go", || Ok(namespace.list("pods")?.is_empty()));
+    namespace.helm(&format!("install cache {CHART}")).unwrap();
+    instance.wait_until_ready().unwrap();
+    assert_eq!(instance.password().unwrap(), Some(password));
+    expect_filled(&instance);
+}
+
+/// No object changes for as long as the lease takes to be renewed five times.
+fn expect_silence(namespace: &Namespace) {
+    let versions = || {
+        namespace
+            .kubectl(&format!("get {OBJECTS} -o jsonpath={{.items[*].metadata.resourceVersion}}"))
+            .unwrap()
+    };
+    let renewal = || {
+        let before = namespace.field("lease/cache-rolecall", "/spec/renewTime").unwrap();
+        until("a renewal", || Ok(namespace.field("lease/cache-rolecall", "/spec/renewTime")? != before));
+    };
+    renewal();
+    let before = versions();
+    (0..5).for_each(|_| renewal());
+    assert_eq!(versions(), before);
+}
+
+#[test]
+fn two_releases_share_a_namespace_and_a_broken_instance_delays_no_other() {
+    let namespace = Namespace::new("shared").unwrap();
+    for release in ["one", "two"] {
+        namespace.install(release, &json!({"replicas": 1, "instance": {"spec": small("")["spec"]}})).unwrap();
+    }
+    let foreign = json!({"selector": {"operator": "other"}, "ports": [{"port": 1}]});
+    namespace.apply(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "rfrm-taken"}, "spec": foreign})).unwrap();
+    let broken = [
+        ("taken", json!({}), "CannotApply", "the Service rfrm-taken exists and is not ours"),
+        (
+            "invalid",
+            json!({"redis": {"customCommandRenames": [{"from": "config"}]}}),
+            "InvalidSpec",
+            "spec.redis.customCommandRenames[0].from: ",
+        ),
+        (
+            "locked",
+            json!({"auth": {"secretPath": "absent"}}),
+            "CannotApply",
+            "spec.auth.secretPath: there is no Secret absent",
+        ),
+        (
+            "stuck",
+            json!({"redis": {"replicas": 1, "nodeSelector": {"no": "node"}}, "sentinel": {"replicas": 1}}),
+            "WaitingForPods",
+            "rfr-stuck-0: no node takes it",
+        ),
+    ];
+    for (name, spec, ..) in &broken {
+        let mut resource = small(name);
+        resource["spec"] = spec.clone();
+        namespace.apply(resource).unwrap();
+    }
+    namespace
+        .apply("{apiVersion: rolecall.dev/v1alpha1, kind: RedisFailover, metadata: {name: bare}}")
+        .unwrap();
+    assert!(
+        namespace
+            .apply(small("no.dots"))
+            .unwrap_err()
+            .to_string()
+            .contains("at most 48 characters, and no dots")
+    );
+
+    for name in ["one", "two", "bare"] {
+        namespace.instance(name).wait_until_ready().unwrap();
+        assert_eq!(namespace.instance(name).client().unwrap().run(&["INCR", "mine"]).unwrap(), "1");
+        let release = namespace
+            .field(&format!("redisfailover/{name}"), "/metadata/annotations/rolecall.dev~1release")
+            .unwrap();
+        let proxies = namespace
+            .kubectl(&format!("get endpointslice rfrm-{name} -o jsonpath={{..targetRef.name}}"))
+            .unwrap();
+        assert!(
+            proxies.starts_with(release.split_once('/').unwrap().1) && !proxies.contains(' '),
+            "{release}: {proxies}"
+        );
+    }
+    for (name, _, reason, expected) in broken {
+        let message = namespace.instance(name).wait_for_reason("Ready", reason).unwrap();
+        assert!(message.contains(expected), "{message}");
+    }
+    assert_eq!(namespace.field("service/rfrm-taken", "/spec/selector/operator").unwrap(), "other");
+}
+
+#[test]
+fn a_release_serves_listed_or_all_namespaces() {
+    let (own, other) = (Namespace::new("operator").unwrap(), Namespace::new("tenant").unwrap());
+    for (name, scope) in
+        [("listed", json!({"namespaces": [other.name]})), ("all", json!({"allNamespaces": true}))]
+    {
+        let mut values = json!({"replicas": 1, "instance": {"enabled": false}, "scope": scope});
+        values["scope"]["selector"] = format!("served-by={name}").into();
+        own.install(name, &values).unwrap();
+        let mut resource = small(name);
+        resource["metadata"]["labels"] = json!({"served-by": name});
+        other.apply(resource).unwrap();
+    }
+    for name in ["listed", "all"] {
+        other.instance(name).wait_until_ready().unwrap();
+        let release = other
+            .field(&format!("redisfailover/{name}"), "/metadata/annotations/rolecall.dev~1release")
+            .unwrap();
+        assert_eq!(release, format!("{}/{name}-rolecall", own.name));
+    }
+}
+
+#[test]
+fn it_renders_the_same_bytes_checks_its_values_and_passes_on_what_platforms_need() {
+    let template = |values: &Value| {
+        run(Command::new("helm").args(["template", "cache", CHART, "-f", "-"]), &values.to_string())
+    };
+    let values = json!({
+        "imageRegistry": "mirror.example/all",
+        "imagePullSecrets": [{"name": "pull"}],
+        "podLabels": {"policy": "allowed", "app.kubernetes.io/name": "override"},
+        "podAnnotations": {"note": "kept"},
+        "nodeSelector": {"pool": "redis"},
+        "tolerations": [{"key": "dedicated"}],
+        "priorityClassName": "high",
+        "resources": {"limits": {"cpu": 7}},
+    });
+    let text = template(&values).unwrap();
+    assert_eq!(text, template(&values).unwrap());
+    for line in [
+        "image: \"mirror.example/all/library/rolecall:",
+        "- name: pull",
+        "policy: allowed",
+        "note: kept",
+        "pool: redis",
+        "- key: dedicated",
+        " high",
+        "cpu: 7",
+    ] {
+        assert_eq!(text.matches(line).count(), 2, "the proxies and the test pod each need {line}");
+    }
+    assert!(!text.contains("override"));
+    assert!(template(&json!({"replica": 2})).unwrap_err().to_string().contains("'replica' not allowed"));
+    run(Command::new("helm").args(["lint", "--strict", CHART]), "").unwrap();
+    run(Command::new(env!("CARGO_BIN_EXE_rolecall")).args(["render", "-"]), &text).unwrap();
+}

@@ -1,0 +1,75 @@
+//! Trouble with the API server, the lease or the CRD, none of which may reach a client.
+
+use std::process::Command;
+use std::time::Duration;
+
+use rolecall_lab::{CHART, Fault, Namespace, lab, run};
+use rolecall_sandbox::{Client, wait_for};
+use serde_json::json;
+
+use crate::{two_nodes, until, wait_for_writes, writer};
+
+#[test]
+fn an_api_outage_ends_the_lease_but_no_connection_and_a_proxy_restarts_during_it() {
+    let namespace = Namespace::new("outage").unwrap();
+    let instance = namespace.ready_instance(two_nodes()).unwrap();
+    let (port, password) = (instance.status().unwrap()["proxyPort"].clone(), instance.password().unwrap());
+    let holder = namespace.field("lease/cache-rolecall", "/spec/holderIdentity").unwrap();
+    let (leaders, others): (Vec<_>, Vec<_>) =
+        namespace.proxies("cache").unwrap().into_iter().partition(|pod| pod["metadata"]["name"] == holder);
+    let text = |pod: &serde_json::Value, pointer| pod.pointer(pointer).unwrap().as_str().unwrap().to_owned();
+    let connect = |pod| -> anyhow::Result<Client> {
+        let address = format!("{}:{port}", text(pod, "/status/podIP")).parse()?;
+        let mut client = Client::connect(address)?.log_in(password.as_deref().map(str::as_bytes))?;
+        client.run(&["INCR", "count"])?;
+        Ok(client)
+    };
+    let leads = || {
+        let mut admin =
+            Client::connect(format!("{}:9180", text(&leaders[0], "/status/podIP")).parse().unwrap())
+                .unwrap()
+                .stream;
+        std::io::Write::write_all(&mut admin, b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        std::io::read_to_string(admin).unwrap().contains("\nrolecall_leader 1\n")
+    };
+    let (mut on_leader, mut on_other) = (connect(&leaders[0]).unwrap(), connect(&others[0]).unwrap());
+    assert!(leads());
+
+    let frozen = Fault::freeze_api().unwrap();
+    lab(&format!(
+        "kill {} {} rolecall",
+        text(&others[0], "/spec/nodeName"),
+        text(&others[0], "/metadata/uid")
+    ))
+    .unwrap();
+    until("the old process to end", || Ok(on_other.run(&["PING"]).is_err()));
+    wait_for("the restarted proxy to serve", || connect(&others[0]).ok()).unwrap();
+    until("the lease to lapse", || Ok(!leads()));
+    assert!(on_leader.run(&["INCR", "count"]).is_ok());
+    drop(frozen);
+
+    instance.change(json!({"redis": {"customConfig": ["hz 23"]}})).unwrap();
+    instance.wait_until_ready().unwrap();
+    assert_eq!(on_leader.run(&["CONFIG", "GET", "hz"]).unwrap(), "hz 23");
+}
+
+#[test]
+fn an_outdated_crd_is_reported_with_a_command_that_fixes_it() {
+    let namespace = Namespace::new("crd").unwrap();
+    let instance =
+        namespace.ready_instance(json!({"redis": {"replicas": 1}, "sentinel": {"replicas": 1}})).unwrap();
+    let writer = writer(&instance, Duration::from_millis(50));
+    let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/replicaService";
+    let remove = json!([{"op": "remove", "path": path}]);
+    namespace.kubectl(&format!("patch crd redisfailovers.rolecall.dev --type json -p {remove}")).unwrap();
+
+    let message = instance.wait_for_reason("Ready", "OutdatedCRD");
+    let fix =
+        message.as_ref().ok().and_then(|message| message.split_once("lacks spec.replicaService. Run: "));
+    let restore = format!("kubectl apply --server-side --force-conflicts -f {CHART}/crds");
+    run(Command::new("sh").args(["-c", fix.map_or(&restore, |(_, fix)| fix)]), "").unwrap();
+    assert!(fix.is_some(), "{message:?}");
+    instance.wait_until_ready().unwrap();
+    wait_for_writes(&writer);
+    assert_eq!(writer.finish().failed(), 0);
+}

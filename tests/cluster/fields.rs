@@ -1,0 +1,122 @@
+//! The resource's fields, on running pods of Redis 6.2.
+
+use std::io::Write;
+use std::time::Duration;
+
+use rolecall_lab::{Namespace, eventually, run};
+use rolecall_sandbox::Client;
+use serde_json::json;
+
+use crate::{expect_nothing_lost, until, writer};
+
+const EVERY_FIELD: &str = include_str!("every-field.yaml");
+const PASSWORD: &str = "a \"quoted\" $(word)\n#é";
+
+#[test]
+fn every_field_takes_effect() {
+    let namespace = Namespace::new("fields").unwrap();
+    namespace.install("cache", &json!({"replicas": 2, "instance": {"enabled": false}})).unwrap();
+    let rendered = run(
+        std::process::Command::new(env!("CARGO_BIN_EXE_rolecall")).args([
+            "render",
+            "-n",
+            &namespace.name,
+            "-",
+        ]),
+        EVERY_FIELD,
+    );
+    run(&mut namespace.command("kubectl", "apply --server-side --dry-run=server -f -"), &rendered.unwrap())
+        .unwrap();
+    let secret = |password| json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "own-password"}, "stringData": {"password": password}});
+    namespace.apply(secret(PASSWORD)).unwrap();
+    let scripts = json!({"startup.sh": "touch /extra/started", "shutdown.sh": "redis-cli -p $REDIS_PORT role | head -1 > /data/last-role"});
+    namespace.apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "scripts"}, "data": scripts})).unwrap();
+    namespace.apply(EVERY_FIELD.split_once("\n---\n").unwrap().0).unwrap();
+    let instance = namespace.instance("full");
+    instance.wait_until_ready().unwrap();
+
+    let mut client = instance.client().unwrap();
+    for setting in ["hz 17", "maxmemory 99614720", "save 60 1 30 9", "databases 4", "port 7000"] {
+        assert_eq!(client.run(&["CONFIG", "GET", setting.split(' ').next().unwrap()]).unwrap(), setting);
+    }
+    assert!(client.run(&["FLUSHALL"]).is_err() && client.run(&["LIST", "*"]).is_ok());
+    assert_eq!(instance.member(1).unwrap().info("slave_priority").unwrap(), "50");
+    assert_eq!(instance.exec(0, "ls /extra; id -u").unwrap(), "started\n2000\n");
+    assert_eq!(
+        namespace.kubectl("exec rfr-full-0 -c beside -- printenv REDIS_PORT REDIS_PASSWORD").unwrap(),
+        format!("7000\n{PASSWORD}\n")
+    );
+    let mut sentinel = Client::connect(instance.address("rfs").unwrap()).unwrap();
+    assert!(sentinel.run(&["SENTINEL", "MASTER", "full"]).unwrap().contains("down-after-milliseconds 3000"));
+    for (pod, port) in [("rfr-full-0", 9121), ("rfs-full-0", 9355)] {
+        let ip = namespace.field(&format!("pod/{pod}"), "/status/podIP").unwrap();
+        let mut exporter = Client::connect(format!("{ip}:{port}").parse().unwrap()).unwrap().stream;
+        exporter.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        assert!(std::io::read_to_string(exporter).unwrap().contains("\nredis_up 1\n"), "{pod}");
+    }
+    assert_eq!(
+        namespace.list("pods -l team=shop,from=template,!private,app.kubernetes.io/name=full").unwrap().len(),
+        4
+    );
+    let safe_to_evict = |pod| {
+        namespace
+            .field(
+                &format!("pod/{pod}"),
+                "/metadata/annotations/cluster-autoscaler.kubernetes.io~1safe-to-evict",
+            )
+            .unwrap()
+    };
+    assert_eq!(["rfr-full-0", "rfr-full-1"].map(safe_to_evict), ["false", "true"]);
+
+    // With the policy Local, exactly the nodes that run a proxy take outside traffic.
+    let proxies = namespace.proxies("cache").unwrap();
+    for node in 1..=3 {
+        let has_proxy = proxies.iter().any(|pod| pod["spec"]["nodeName"] == format!("n{node}"));
+        let ping = || {
+            Client::connect_within(([10, 77, 0, 10 + node], 31379).into(), Duration::from_secs(1))?
+                .log_in(Some(PASSWORD.as_bytes()))
+        };
+        until("the node port", || Ok(ping().is_ok() == has_proxy));
+    }
+
+    let writer = writer(&instance, Duration::from_millis(1));
+    namespace.kubectl("delete pod rfr-full-0").unwrap();
+    until("the handover", || Ok(instance.master()? == 1));
+    instance.wait_until_ready().unwrap();
+    assert_eq!(
+        instance.exec(0, "cat /data/last-role").unwrap(),
+        "slave\n",
+        "the script ran before the handover"
+    );
+    expect_nothing_lost(writer, &instance);
+
+    instance.change(json!({"redis": {"customConfig": ["no-such-setting 1"]}})).unwrap();
+    assert!(instance.wait_for_reason("Ready", "SettingRefused").unwrap().contains("refuses no-such-setting"));
+    instance
+        .change(json!({"redis": {"storage": {"persistentVolumeClaim": null}, "customConfig": null}}))
+        .unwrap();
+    assert!(instance.wait_for_reason("Ready", "CannotApply").unwrap().contains("only its size can change"));
+    namespace.apply(secret("new")).unwrap();
+    namespace
+        .apply(EVERY_FIELD.split_once("\n---\n").unwrap().0.replace("storage: 1Gi", "storage: 2Gi"))
+        .unwrap();
+    instance
+        .change(json!({"redis": {"podAnnotations": {"note": "changed"}, "disablePodDisruptionBudget": true}}))
+        .unwrap();
+    assert!(instance.wait_for_reason("Ready", "RestartNeeded").unwrap().starts_with("rfr-full-0 run"));
+    assert_eq!(
+        namespace
+            .kubectl(
+                "get pdb,pvc -l rolecall.dev/name=full -o jsonpath={..spec.maxUnavailable},{..spec..storage}"
+            )
+            .unwrap(),
+        "1,2Gi 2Gi"
+    );
+    eventually("the new password", || instance.client()).unwrap();
+
+    namespace.kubectl("delete redisfailover full").unwrap();
+    until("all that is ours to go", || {
+        Ok(namespace.list("pvc,secrets,services,pods,endpointslices -l rolecall.dev/name=full")?.is_empty())
+    });
+    namespace.get("secret/own-password").unwrap();
+}

@@ -1,0 +1,152 @@
+//! Pods and containers that come back: none may overwrite better data.
+
+use std::time::{Duration, Instant};
+
+use rolecall_lab::{Fault, Instance, Namespace};
+use serde_json::json;
+
+use crate::{expect_filled, expect_nothing_lost, fill, two_nodes, until, wait_for_writes, writer};
+
+#[test]
+fn the_masters_container_restarts_with_an_empty_disk() {
+    let namespace = Namespace::new("empty").unwrap();
+    let instance = namespace.ready_instance(two_nodes()).unwrap();
+    fill(&instance, 1);
+    let writer = writer(&instance, Duration::from_millis(200));
+    for (master, freeze) in [(0, false), (1, true)] {
+        let (kill, member) = (
+            instance.killer(master).unwrap(),
+            instance.connector(&format!("rfr{master}"), Duration::from_secs(1)).unwrap(),
+        );
+        assert_eq!(instance.exec(master, "rm -rf /data/* && ls /data").unwrap(), "");
+        let frozen = freeze.then(|| Fault::freeze_api().unwrap());
+        kill().unwrap();
+        let killed = Instant::now();
+        wait_for_writes(&writer);
+        let outage = writer.so_far().resumed_after(killed).unwrap() - killed;
+        eprintln!("writes resumed after {outage:.2?}; API server frozen: {freeze}");
+        assert!(outage < Duration::from_secs(10), "{outage:?}");
+        until("it to rejoin, promotable", || Ok(member()?.info("slave_priority")? == "100"));
+        drop(frozen);
+
+        until("the status", || Ok(instance.master()? == 1 - master));
+        instance.wait_until_ready().unwrap();
+        let log = namespace.kubectl(&format!("logs {} -c redis", instance.pod(master))).unwrap();
+        assert!(log.contains("waiting for Sentinel to replace it"), "it came back after down-after: {log}");
+    }
+    expect_filled(&instance);
+    expect_nothing_lost(writer, &instance);
+    for ordinal in 0..2 {
+        assert_eq!(
+            instance.member(ordinal).unwrap().run(&["ACL", "LOG"]).unwrap(),
+            "",
+            "an internal user lacks a right"
+        );
+    }
+}
+
+#[test]
+fn a_deleted_valkey_master_hands_over_and_new_sentinels_replace_the_old() {
+    let namespace = Namespace::new("valkey").unwrap();
+    let instance = namespace.ready_instance(json!({"engine": "Valkey"})).unwrap();
+    let writer = writer(&instance, Duration::from_millis(1));
+    namespace.kubectl("delete pods -l app.kubernetes.io/component=sentinel").unwrap();
+    until("Sentinels", || {
+        Ok(sentinel(&instance, &["SENTINEL", "CKQUORUM", "mymaster"])?.starts_with("OK 3 usable"))
+    });
+    instance.wait_until_ready().unwrap();
+    assert!(
+        sentinel(&instance, &["SENTINEL", "MASTER", "mymaster"]).unwrap().contains("num-other-sentinels 2 ")
+    );
+    assert!(
+        sentinel(&instance, &["SENTINEL", "REMOVE", "mymaster"]).unwrap_err().to_string().contains("NOPERM")
+    );
+    assert_eq!(writer.so_far().failed(), 0);
+
+    namespace.kubectl("delete pod rfr-cache-0").unwrap();
+    until("another master", || Ok(instance.master()? != 0));
+    instance.wait_until_ready().unwrap();
+    let longest = writer.so_far().writes.iter().map(|write| write.ended - write.started).max().unwrap();
+    assert!(
+        longest < Duration::from_secs(5),
+        "it took {longest:?}, as if Sentinel had waited for down-after"
+    );
+
+    instance.change(json!({"redis": {"replicas": 1}})).unwrap();
+    instance.wait_until_ready().unwrap();
+    until("Sentinel to forget the rest", || {
+        Ok(sentinel(&instance, &["SENTINEL", "REPLICAS", "mymaster"])?.is_empty())
+    });
+    expect_nothing_lost(writer, &instance);
+}
+
+#[test]
+fn a_cold_start_picks_the_newest_disk_and_waits_for_one_that_is_missing() {
+    let namespace = Namespace::new("cold").unwrap();
+    let instance = namespace.ready_instance(two_nodes()).unwrap();
+    fill(&instance, 1);
+    assert_eq!(instance.member(1).unwrap().run(&["SAVE"]).unwrap(), "OK");
+    let killers = [0, 1].map(|ordinal| instance.killer(ordinal).unwrap());
+    instance.exec(0, "rm -rf /data/*").unwrap();
+    // The replica goes first, so that Sentinel has nobody to promote.
+    killers.iter().rev().for_each(|kill| _ = kill().unwrap());
+    until("the pod with the data", || Ok(instance.master()? == 1));
+    instance.wait_until_ready().unwrap();
+    expect_filled(&instance);
+
+    // Turning the log on must not lose the snapshot either, whenever the pods restart.
+    instance.change(json!({"redis": {"customConfig": ["appendonly yes"]}})).unwrap();
+    let node = instance.node_of(&instance.pod(1)).unwrap();
+    namespace.kubectl(&format!("cordon {node}")).unwrap();
+    let waited = namespace.kubectl("delete pods --all").and_then(|_| {
+        rolecall_lab::eventually("the wait for that pod", || {
+            let message = instance.wait_for_reason("Available", "WaitingForPods")?;
+            anyhow::ensure!(!message.contains("rfr-cache-0"), message);
+            Ok(message)
+        })
+    });
+    let chosen = namespace.kubectl("annotate redisfailover cache rolecall.dev/promote=rfr-cache-0");
+    let available = instance.wait_for_reason("Available", "Available");
+    namespace.kubectl(&format!("uncordon {node}")).unwrap();
+    assert!(waited.unwrap().contains("rfr-cache-1: no node takes it"));
+    chosen.and(available).unwrap();
+    instance.wait_until_ready().unwrap();
+    expect_filled(&instance);
+    assert_eq!(instance.client().unwrap().info("aof_enabled").unwrap(), "1");
+    assert!(namespace.field("redisfailover/cache", "/metadata/annotations/rolecall.dev~1promote").is_err());
+}
+
+#[test]
+fn sentinels_that_have_forgotten_the_replica_do_not_leave_it_without_a_master() {
+    let namespace = Namespace::new("reset").unwrap();
+    let sentinel = json!({"customConfig": ["down-after-milliseconds 2000", "failover-timeout 3000"]});
+    let instance = namespace.ready_instance(json!({"redis": {"replicas": 2}, "sentinel": sentinel})).unwrap();
+    fill(&instance, 1);
+    let template = "go-template={{index .data `rolecall-sentinel-admin` | base64decode}}";
+    let mut get = namespace.command("kubectl", "get secret rfi-cache -o");
+    let password = rolecall_lab::run(get.arg(template), "").unwrap();
+    let node = instance.node_of(&instance.pod(0)).unwrap();
+    let mut survivors: Vec<_> = (0..3)
+        .filter(|ordinal| instance.node_of(&format!("rfs-cache-{ordinal}")).unwrap() != node)
+        .map(|ordinal| {
+            rolecall_sandbox::Client::connect(instance.address(&format!("rfs{ordinal}")).unwrap()).unwrap()
+        })
+        .collect();
+    let _off = Fault::power_off(&node, || {
+        for sentinel in &mut survivors {
+            sentinel.run(&["AUTH", "rolecall-sentinel-admin", &password]).unwrap();
+            assert_eq!(sentinel.run(&["SENTINEL", "RESET", "mymaster"]).unwrap(), "1");
+        }
+    })
+    .unwrap();
+    until("the controller to step in", || Ok(instance.master()? == 1));
+    expect_filled(&instance);
+    assert!(
+        namespace.kubectl("get events").unwrap().contains("Promoted rfr-cache-1, since Sentinel could not")
+    );
+}
+
+/// As a Sentinel-aware client: through the Service, with no password.
+fn sentinel(instance: &Instance<'_>, words: &[&str]) -> anyhow::Result<String> {
+    Ok(rolecall_sandbox::Client::connect(instance.address("rfs")?)?.run(words)?)
+}

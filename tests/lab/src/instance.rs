@@ -1,0 +1,112 @@
+//! One RedisFailover, seen from outside.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rolecall_sandbox::{Client, PATIENCE};
+use serde_json::{Value, json};
+
+use crate::{Namespace, eventually, lab};
+
+pub struct Instance<'a> {
+    pub namespace: &'a Namespace,
+    pub name: String,
+}
+
+impl Instance<'_> {
+    pub fn status(&self) -> Result<Value> {
+        Ok(self.namespace.get(&format!("redisfailover/{}", self.name))?["status"].take())
+    }
+
+    pub fn change(&self, spec: Value) -> Result<String> {
+        self.namespace.patch(&format!("redisfailover/{}", self.name), &json!({"spec": spec}))
+    }
+
+    pub fn wait_until_ready(&self) -> Result<()> {
+        self.wait_for_reason("Ready", "Ready")?;
+        // kube-proxy may be a moment behind.
+        eventually("the Service", || Ok(self.client()?.run(&["PING"]).map(drop)?))
+    }
+
+    /// Returns the condition's message, once it has that reason for the current spec.
+    pub fn wait_for_reason(&self, kind: &str, reason: &str) -> Result<String> {
+        eventually(&format!("{kind} to be {reason}"), || {
+            let resource = self.namespace.get(&format!("redisfailover/{}", self.name))?;
+            let mut conditions = resource["status"]["conditions"].as_array().into_iter().flatten();
+            let condition = conditions.find(|condition| condition["type"] == kind).context("no condition")?;
+            let is_current = condition["observedGeneration"] == resource["metadata"]["generation"];
+            ensure!(is_current && condition["reason"] == reason, "{condition}");
+            Ok(condition["message"].as_str().unwrap_or_default().into())
+        })
+    }
+
+    /// The master's ordinal, as the status has it.
+    pub fn master(&self) -> Result<usize> {
+        let status = self.status()?;
+        Ok(status["master"].as_str().and_then(|pod| pod.rsplit('-').next()).context("no master")?.parse()?)
+    }
+
+    pub fn pod(&self, ordinal: usize) -> String {
+        format!("rfr-{}-{ordinal}", self.name)
+    }
+
+    pub fn node_of(&self, pod: &str) -> Result<String> {
+        self.namespace.field(&format!("pod/{pod}"), "/spec/nodeName")
+    }
+
+    /// The pods labelled as master.
+    pub fn labelled_masters(&self) -> Result<String> {
+        let selector = format!("redisfailovers-role=master,app.kubernetes.io/name={}", self.name);
+        self.namespace.kubectl(&format!("get pods -l {selector} -o jsonpath={{.items[*].metadata.name}}"))
+    }
+
+    pub fn password(&self) -> Result<Option<String>> {
+        let resource = self.namespace.get(&format!("redisfailover/{}", self.name))?;
+        let template = "go-template={{.data.password|base64decode}}";
+        let secret = resource["spec"]["auth"]["secretPath"].as_str();
+        secret.map(|name| self.namespace.kubectl(&format!("get secret {name} -o {template}"))).transpose()
+    }
+
+    /// Of the Service with that prefix, such as `rfrm` or `rfs1`.
+    pub fn address(&self, prefix: &str) -> Result<SocketAddr> {
+        let spec = self.namespace.get(&format!("service/{prefix}-{}", self.name))?["spec"].take();
+        Ok(format!("{}:{}", spec["clusterIP"].as_str().context("no cluster IP")?, spec["ports"][0]["port"])
+            .parse()?)
+    }
+
+    /// Connects to that Service and logs in, with no further need of the API server.
+    pub fn connector(
+        &self,
+        prefix: &str,
+        timeout: Duration,
+    ) -> Result<impl Fn() -> std::io::Result<Client> + Clone + Send + Sync + use<>> {
+        let (address, password) = (self.address(prefix)?, self.password()?);
+        Ok(move || Client::connect_within(address, timeout)?.log_in(password.as_deref().map(str::as_bytes)))
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        Ok(self.connector("rfrm", PATIENCE)?()?)
+    }
+
+    /// Straight to one pod.
+    pub fn member(&self, ordinal: usize) -> Result<Client> {
+        Ok(self.connector(&format!("rfr{ordinal}"), Duration::from_secs(3))?()?)
+    }
+
+    /// Runs a shell command in a pod's Redis container.
+    pub fn exec(&self, ordinal: usize, script: &str) -> Result<String> {
+        let exec = format!("exec {} -c redis -- sh -c", self.pod(ordinal));
+        crate::run(self.namespace.command("kubectl", &exec).arg(script), "")
+    }
+
+    /// Gives a function that kills that pod's Redis container, with no need of the API server.
+    pub fn killer(&self, ordinal: usize) -> Result<impl Fn() -> Result<String> + use<>> {
+        let kill = format!(
+            "kill {} {} redis",
+            self.node_of(&self.pod(ordinal))?,
+            self.namespace.field(&format!("pod/{}", self.pod(ordinal)), "/metadata/uid")?
+        );
+        Ok(move || lab(&kill))
+    }
+}

@@ -1,0 +1,67 @@
+//! Drives the lab as a user would, with kubectl and helm. It works only under `lab run`.
+
+mod instance;
+mod namespace;
+pub mod power_cut;
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+pub use instance::Instance;
+pub use namespace::Namespace;
+
+pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../charts/rolecall");
+const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab");
+
+/// `arguments` are split at spaces.
+pub fn lab(arguments: &str) -> Result<String> {
+    run(Command::new(SCRIPT).args(arguments.split(' ')), "")
+}
+
+/// Standard output, or an error with standard error.
+pub fn run(command: &mut Command, input: &str) -> Result<String> {
+    // Without this, kubectl and helm would change whichever cluster is current.
+    ensure!(std::env::var_os("IN_LAB").is_some(), "this needs the lab; run it through make");
+    let name = format!("{command:?}");
+    let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = piped.spawn().with_context(|| format!("cannot start {name}"))?;
+    child.stdin.take().context("no standard input")?.write_all(input.as_bytes())?;
+    let output = child.wait_with_output()?;
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    ensure!(output.status.success(), "{name} failed: {}{}", text(&output.stdout), text(&output.stderr));
+    Ok(text(&output.stdout))
+}
+
+/// Polls until `check` succeeds. The error has the last failure.
+pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut last = String::new();
+    let attempt = || check().map_err(|error| last = format!("{error:#}")).ok();
+    rolecall_sandbox::poll(what, Duration::from_secs(150), Duration::from_millis(300), attempt).context(last)
+}
+
+/// A fault, which is undone when this is dropped, so that a test that fails leaves a sound lab.
+pub struct Fault(String);
+
+impl Fault {
+    pub fn freeze_api() -> Result<Self> {
+        lab("api stop").map(|_| Self("api start".into()))
+    }
+
+    /// `at_the_moment` runs as soon as the node has gone silent.
+    pub fn power_off(node: &str, at_the_moment: impl FnOnce()) -> Result<Self> {
+        lab(&format!("cut {node}"))?;
+        at_the_moment();
+        lab(&format!("power-off {node}")).map(|_| Self(format!("power-on {node}")))
+    }
+}
+
+impl Drop for Fault {
+    fn drop(&mut self) {
+        if let Err(error) = lab(&self.0) {
+            eprintln!("{error:#}");
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! A namespace that enforces the `restricted` Pod Security level, and ends with its owner.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use crate::{CHART, Instance, eventually, run};
+
+pub struct Namespace {
+    pub name: String,
+}
+
+impl Namespace {
+    pub fn new(purpose: &str) -> Result<Self> {
+        eventually("the nodes", || {
+            run(Command::new("kubectl").args("wait --for condition=Ready node --all".split(' ')), "")
+        })?;
+        let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
+        let object = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"generateName": format!("{purpose}-"), "labels": labels}});
+        let create = "create -o jsonpath={.metadata.name} -f -".split(' ');
+        Ok(Self { name: run(Command::new("kubectl").args(create), &object.to_string())? })
+    }
+
+    /// `arguments` are split at spaces.
+    pub fn kubectl(&self, arguments: &str) -> Result<String> {
+        run(&mut self.command("kubectl", arguments), "")
+    }
+
+    pub fn helm(&self, arguments: &str) -> Result<String> {
+        run(&mut self.command("helm", arguments), "")
+    }
+
+    pub fn command(&self, program: &str, arguments: &str) -> Command {
+        let mut command = Command::new(program);
+        command.args(["--namespace", &self.name]).args(arguments.split_whitespace());
+        command
+    }
+
+    pub fn apply(&self, manifest: impl ToString) -> Result<String> {
+        run(&mut self.command("kubectl", "apply -f -"), &manifest.to_string())
+    }
+
+    pub fn patch(&self, object: &str, patch: &Value) -> Result<String> {
+        run(self.command("kubectl", &format!("patch {object} --type merge -p")).arg(patch.to_string()), "")
+    }
+
+    pub fn get(&self, what: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.kubectl(&format!("get -o json {what}"))?)?)
+    }
+
+    pub fn list(&self, what: &str) -> Result<Vec<Value>> {
+        Ok(self.get(what)?["items"].as_array().context("no list")?.clone())
+    }
+
+    /// A string, by JSON pointer.
+    pub fn field(&self, object: &str, pointer: &str) -> Result<String> {
+        let value = self.get(object)?.pointer(pointer).and_then(Value::as_str).map(str::to_owned);
+        value.with_context(|| format!("{object} has no {pointer}"))
+    }
+
+    /// Installs or upgrades the chart, and returns its notes.
+    pub fn install(&self, release: &str, values: &Value) -> Result<String> {
+        run(
+            &mut self.command("helm", &format!("upgrade --install {release} {CHART} -f -")),
+            &values.to_string(),
+        )
+    }
+
+    /// A release called `cache` whose instance has this spec and is ready.
+    pub fn ready_instance(&self, spec: Value) -> Result<Instance<'_>> {
+        self.install("cache", &json!({"instance": {"spec": spec}}))?;
+        let instance = self.instance("cache");
+        instance.wait_until_ready()?;
+        Ok(instance)
+    }
+
+    pub fn instance(&self, name: &str) -> Instance<'_> {
+        Instance { namespace: self, name: name.into() }
+    }
+
+    /// The pods of a release's proxies that are not on their way out.
+    pub fn proxies(&self, release: &str) -> Result<Vec<Value>> {
+        let mut pods = self.list(&format!(
+            "pods -l app.kubernetes.io/component=proxy,app.kubernetes.io/instance={release}"
+        ))?;
+        pods.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+        Ok(pods)
+    }
+
+    pub fn proxy_logs(&self) -> Result<String> {
+        self.kubectl("logs -l app.kubernetes.io/component=proxy --prefix --tail -1 --ignore-errors")
+    }
+}
+
+impl Drop for Namespace {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let state = ["get pods,endpointslices -o wide", "get redisfailovers -o yaml"]
+                .map(|what| self.kubectl(what));
+            let redis =
+                self.kubectl("logs -l app.kubernetes.io/component=redis --prefix --tail 25 --ignore-errors");
+            for text in state.into_iter().chain([self.proxy_logs(), redis]) {
+                eprintln!("{}", text.unwrap_or_else(|error| error.to_string()));
+            }
+        }
+        // Cluster-wide roles would outlive the namespace, and its pods would load the next test.
+        for release in self.helm("list --short").unwrap_or_default().lines() {
+            let _ = self.helm(&format!("uninstall {release}"));
+        }
+        let _ = self.kubectl(&format!("delete namespace {} --wait=false", self.name));
+        let _ = self.kubectl("delete pods --all --grace-period 1 --wait=false");
+    }
+}
