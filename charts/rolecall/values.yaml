@@ -31,8 +31,8 @@ replicas: 3
 proxy:
   # Keep it above Sentinel's down-after plus 3 s.
   holdTimeout: 15s
-  # For each pod, over all instances.
-  maxClients: 10000
+  # For each pod, over all instances. Default: 10000, or what the open-file limit allows.
+  maxClients: 0
   # Default: the cores that the pod may use.
   threads: 0
   logFormat: text

@@ -126,6 +126,11 @@ impl Key {
     }
 }
 
+/// A fixed id makes a new pod replace its predecessor among the voters.
+pub fn sentinel_id(pod: &str) -> String {
+    crate::digest::sha256(pod)[..40].into()
+}
+
 pub fn labels<const N: usize>(pairs: [(&str, &str); N]) -> Labels {
     pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect()
 }

@@ -101,6 +101,11 @@ impl Setting {
         Self { key: key.into(), words: words.iter().map(|word| word.to_string()).collect() }
     }
 
+    /// Redis has more, but of those CONFIG GET shows whether a server has the value.
+    pub fn is_boot_only(&self) -> bool {
+        self.key == "loadmodule"
+    }
+
     /// As CONFIG SET takes it.
     pub fn value(&self) -> String {
         self.words.join(" ")

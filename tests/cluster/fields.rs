@@ -42,10 +42,12 @@ fn every_field_takes_effect() {
     assert!(client.run(&["FLUSHALL"]).is_err() && client.run(&["LIST", "*"]).is_ok());
     assert_eq!(instance.member(1).unwrap().info("slave_priority").unwrap(), "50");
     assert_eq!(instance.exec(0, "ls /extra; id -u").unwrap(), "started\n2000\n");
-    assert_eq!(
-        namespace.kubectl("exec rfr-full-0 -c beside -- printenv REDIS_PORT REDIS_PASSWORD").unwrap(),
-        format!("7000\n{PASSWORD}\n")
+    let variables = namespace.kubectl("exec rfr-full-0 -c beside -- env").unwrap();
+    assert!(
+        variables.contains("REDIS_PORT=7000\n")
+            && variables.contains(&format!("REDIS_PASSWORD={PASSWORD}\n"))
     );
+    assert!(namespace.kubectl("logs rfs-full-0 -c sentinel").unwrap().contains("auth-pass (hidden)\n"));
     let mut sentinel = Client::connect(instance.address("rfs").unwrap()).unwrap();
     assert!(sentinel.run(&["SENTINEL", "MASTER", "full"]).unwrap().contains("down-after-milliseconds 3000"));
     for (pod, port) in [("rfr-full-0", 9121), ("rfs-full-0", 9355)] {

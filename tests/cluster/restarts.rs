@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rolecall_lab::{Fault, Instance, Namespace};
+use rolecall_sandbox::Client;
 use serde_json::json;
 
 use crate::{expect_filled, expect_nothing_lost, fill, two_nodes, until, wait_for_writes, writer};
@@ -81,6 +82,22 @@ fn a_deleted_valkey_master_hands_over_and_new_sentinels_replace_the_old() {
 }
 
 #[test]
+fn a_master_deleted_while_its_replica_is_out_of_sync_keeps_the_role_and_its_writes() {
+    let namespace = Namespace::new("behind").unwrap();
+    let instance = namespace.ready_instance(two_nodes()).unwrap();
+    let mut master = instance.member(0).unwrap();
+    // Until its next start, which writes its users afresh.
+    master.run(&["ACL", "SETUSER", "rolecall-replica", "off"]).unwrap();
+    master.run(&["CLIENT", "KILL", "TYPE", "replica"]).unwrap();
+    fill(&instance, 0);
+    let uid = namespace.field("pod/rfr-cache-0", "/metadata/uid").unwrap();
+    namespace.kubectl("delete pod rfr-cache-0").unwrap();
+    until("the new pod", || Ok(namespace.field("pod/rfr-cache-0", "/metadata/uid")? != uid));
+    expect_filled(&instance);
+    until("the replica to be promotable again", || Ok(instance.member(1)?.info("slave_priority")? == "100"));
+}
+
+#[test]
 fn a_cold_start_picks_the_newest_disk_and_waits_for_one_that_is_missing() {
     let namespace = Namespace::new("cold").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();
@@ -128,10 +145,13 @@ fn sentinels_that_have_forgotten_the_replica_do_not_leave_it_without_a_master() 
     let node = instance.node_of(&instance.pod(0)).unwrap();
     let mut survivors: Vec<_> = (0..3)
         .filter(|ordinal| instance.node_of(&format!("rfs-cache-{ordinal}")).unwrap() != node)
-        .map(|ordinal| {
-            rolecall_sandbox::Client::connect(instance.address(&format!("rfs{ordinal}")).unwrap()).unwrap()
-        })
+        .map(|ordinal| Client::connect(instance.address(&format!("rfs{ordinal}")).unwrap()).unwrap())
         .collect();
+    let epoch = |sentinel: &mut Client| {
+        let master = sentinel.run(&["SENTINEL", "MASTER", "mymaster"]).unwrap();
+        master.split(' ').skip_while(|word| *word != "config-epoch").nth(1).unwrap().parse::<u64>().unwrap()
+    };
+    let first_epoch = epoch(&mut survivors[0]);
     let _off = Fault::power_off(&node, || {
         for sentinel in &mut survivors {
             sentinel.run(&["AUTH", "rolecall-sentinel-admin", &password]).unwrap();
@@ -140,6 +160,8 @@ fn sentinels_that_have_forgotten_the_replica_do_not_leave_it_without_a_master() 
     })
     .unwrap();
     until("the controller to step in", || Ok(instance.master()? == 1));
+    // Above the epoch of the Sentinel that is off, which would otherwise win the others back.
+    assert!(survivors.iter_mut().all(|sentinel| epoch(sentinel) > first_epoch));
     expect_filled(&instance);
     assert!(
         namespace.kubectl("get events").unwrap().contains("Promoted rfr-cache-1, since Sentinel could not")
@@ -148,5 +170,5 @@ fn sentinels_that_have_forgotten_the_replica_do_not_leave_it_without_a_master() 
 
 /// As a Sentinel-aware client: through the Service, with no password.
 fn sentinel(instance: &Instance<'_>, words: &[&str]) -> anyhow::Result<String> {
-    Ok(rolecall_sandbox::Client::connect(instance.address("rfs")?)?.run(words)?)
+    Ok(Client::connect(instance.address("rfs")?)?.run(words)?)
 }

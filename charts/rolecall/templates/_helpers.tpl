@@ -34,7 +34,8 @@ labels: {{- include "rolecall.labels" . | nindent 2 }}
 {{- if and (has $host (list "" "docker.io/")) (not (contains "/" $path)) }}{{ $path = print "library/" $path }}{{ end }}
 {{- $path = print $registry "/" $path }}
 {{- end }}
-{{- printf "%s:%s" $path (.Values.image.tag | default .Chart.AppVersion | toString) }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion }}
+{{- printf "%s:%v" $path (kindIs "string" $tag | ternary $tag (int64 $tag)) }}
 {{- end }}
 
 {{/* Filled in here, since Helm would merge defaults in values.yaml into what a user writes. */}}

@@ -65,7 +65,9 @@ spec:
             - {{ print "--selector=" . | quote }}
             {{- end }}
             - --hold-timeout={{ .Values.proxy.holdTimeout }}
-            - --max-clients={{ int .Values.proxy.maxClients }}
+            {{- with .Values.proxy.maxClients }}
+            - --max-clients={{ int . }}
+            {{- end }}
             {{- with .Values.proxy.threads }}
             - --threads={{ int . }}
             {{- end }}

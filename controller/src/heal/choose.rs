@@ -9,36 +9,37 @@ type Candidate<'a> = (usize, &'a Node);
 
 pub fn master<'a>(situation: &Situation<'a>, record: &Record) -> Result<Candidate<'a>, Obstacle> {
     let survey = situation.survey;
-    leave_it_to_sentinel(situation)?;
+    leave_it_to_sentinel(situation, record)?;
     if let Some((ordinal, _)) = survey.answering().find(|(_, node)| node.info.loading) {
         return Err(Obstacle::Loading(ordinal));
     }
-    let is_missing = |ordinal: &usize| {
-        survey.node(*ordinal).is_none() && situation.may_hold_data.get(*ordinal) != Some(&false)
-    };
-    let missing: Vec<_> = (0..survey.nodes.len()).filter(is_missing).collect();
-    let mut claimants = situation.claimants();
+    let missing = possibly_better(situation, record);
+    // Beside the last master, one with an earlier history of ours is a deposed master that has come back.
+    let has_last_master = situation.claimants().any(|(_, node)| record.is_of(node));
+    let is_deposed = |node: &Node| has_last_master && !record.is_of(node) && record.age(node).is_some();
+    let mut claimants = situation.claimants().filter(|(_, node)| !is_deposed(node));
     match (claimants.next(), claimants.next()) {
         (Some((first, _)), Some((second, _))) => Err(Obstacle::Ambiguous(vec![first, second])),
         (Some(claimant), None) => vet_claimant(situation, record, claimant, missing),
         _ if survey.answering().any(|(_, node)| node.hears_a_master()) => Err(Obstacle::MasterOutOfReach),
-        _ => match survivor(situation, record) {
-            Some(survivor) => Ok(survivor),
-            None if missing.is_empty() => best_after_restart(situation, record),
-            None => Err(Obstacle::Missing(missing)),
+        _ => match (survivor(situation, record), record.ordinal) {
+            (Some(survivor), _) => Ok(survivor),
+            (None, Some(last)) if last >= survey.nodes.len() => Err(Obstacle::ScaledAway(last)),
+            (None, _) if missing.is_empty() => best_after_restart(situation, record),
+            (None, _) => Err(Obstacle::Missing(missing)),
         },
     }
 }
 
 /// While the master that Sentinel monitors is absent, it is Sentinel's turn.
-fn leave_it_to_sentinel(situation: &Situation<'_>) -> Result<(), Obstacle> {
+fn leave_it_to_sentinel(situation: &Situation<'_>, record: &Record) -> Result<(), Obstacle> {
     let Situation { roster, survey, .. } = situation;
     let has_successor = survey.answering().any(|(_, node)| node.priority > 0 || node.claims_master());
     for (_, watch) in survey.watches() {
-        if roster.ordinal_of(watch.master).is_some_and(|ordinal| survey.node(ordinal).is_some()) {
-            continue;
-        }
+        let named = roster.ordinal_of(watch.master);
+        let is_out_of_date = watch.epoch < record.epoch && named != record.ordinal;
         match watch.down_for {
+            _ if is_out_of_date || named.is_some_and(|ordinal| survey.node(ordinal).is_some()) => {}
             None => return Err(Obstacle::MasterOutOfReach),
             Some(time) if has_successor && time < roster.failover_allowance() => {
                 return Err(Obstacle::FailingOver);
@@ -47,6 +48,20 @@ fn leave_it_to_sentinel(situation: &Situation<'_>) -> Result<(), Obstacle> {
         }
     }
     Ok(())
+}
+
+/// The pods that do not answer, and may hold more than those that do.
+fn possibly_better(situation: &Situation<'_>, record: &Record) -> Vec<usize> {
+    let survey = situation.survey;
+    // What the last master saved while in office is newer than all that a pod that never followed it has.
+    let last_master = record.current_history().and(record.ordinal).and_then(|ordinal| survey.node(ordinal));
+    let has_own_data = last_master
+        .is_some_and(|node| node.keys > 0 && (record.age(node) == Some(0) || !node.has_true_offset));
+    let may_be_better = |ordinal: &usize| {
+        situation.may_hold_data.get(*ordinal) != Some(&false)
+            && (!has_own_data || record.followers.contains(ordinal))
+    };
+    (0..survey.nodes.len()).filter(|ordinal| survey.node(*ordinal).is_none()).filter(may_be_better).collect()
 }
 
 /// No node boots as master, so this one was promoted once. The question is whether it was the last.
@@ -58,8 +73,7 @@ fn vet_claimant<'a>(
 ) -> Result<Candidate<'a>, Obstacle> {
     let others = situation.survey.answering().filter(|(other, _)| *other != ordinal);
     let fork = node.info.fork.as_ref().map(|fork| fork.id.as_str());
-    let is_recorded = record.ordinal == Some(ordinal)
-        && record.run_id.as_ref().is_none_or(|run_id| *run_id == node.info.run_id.to_string());
+    let is_recorded = record.is_of(node) || (record.ordinal == Some(ordinal) && record.run_id.is_none());
     let is_successor = fork.is_some() && fork == record.current_history();
     let is_vouched_for = is_recorded || is_successor;
     let may_be_newer = |other: &Node| {
@@ -82,7 +96,9 @@ fn survivor<'a>(situation: &Situation<'a>, record: &Record) -> Option<Candidate<
         .survey
         .answering()
         .filter(|(_, node)| Some(&*node.info.history.id) == record.current_history());
-    followers.clone().find(|(_, node)| node.quiet_for.is_some_and(|quiet| quiet <= longest))?;
+    followers
+        .clone()
+        .find(|(_, node)| node.priority > 0 && node.quiet_for.is_some_and(|quiet| quiet <= longest))?;
     furthest(followers, record)
 }
 
@@ -102,8 +118,10 @@ fn best_after_restart<'a>(situation: &Situation<'a>, record: &Record) -> Result<
     let is_one_history = holders.iter().all(|(_, node)| node.info.history.id == first.info.history.id);
     let anchor = match (last_master.filter(|node| record.age(node).is_none()), newest_known) {
         _ if is_one_history => first,
-        // The last master's history is unknown to us, and another node has the one that we knew it by.
-        (Some(_), Some((0, _))) if record.current_history().is_some() => return Err(ambiguous()),
+        // The last master's history is unknown to us, and another's snapshot has the one that we knew it by.
+        (Some(_), Some((0, other))) if record.current_history().is_some() && other.quiet_for.is_none() => {
+            return Err(ambiguous());
+        }
         (Some(node), _) | (None, Some((_, node))) => node,
         (None, None) => return Err(ambiguous()),
     };

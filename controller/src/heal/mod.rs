@@ -44,7 +44,7 @@ pub enum Step {
     Promote { node: usize },
     Follow { node: usize, master: usize },
     Forget { sentinel: usize, name: String },
-    Monitor { sentinel: usize, master: usize },
+    Monitor { sentinel: usize, master: usize, epoch: u64 },
     Tune { sentinel: usize },
     Reset { sentinel: usize },
 }
@@ -59,6 +59,8 @@ pub enum Obstacle {
     Loading(usize),
     /// They may hold newer data than any that answers.
     Missing(Vec<usize>),
+    /// The last master was scaled away, and no node that is left has its data.
+    ScaledAway(usize),
     Ambiguous(Vec<usize>),
     TwoMasters(usize, usize),
     Promoting(usize),
@@ -84,7 +86,10 @@ fn decide(situation: &Situation<'_>) -> Result<Plan, Obstacle> {
     if let Some((master, node)) = situation.claimants().find(|(ordinal, _)| Some(*ordinal) == named) {
         return upkeep::plan(situation, master, node);
     }
-    let record = situation.record.corrected(situation.last_named());
+    let latest = survey.watches().map(|(_, watch)| watch).max_by_key(|watch| watch.epoch);
+    let latest = latest.and_then(|watch| Some((roster.ordinal_of(watch.master)?, watch.epoch)));
+    let record = latest
+        .map_or_else(|| situation.record.clone(), |(named, epoch)| situation.record.corrected(named, epoch));
     let (ordinal, node) = match situation.chosen.and_then(|ordinal| Some((ordinal, survey.node(ordinal)?))) {
         Some((ordinal, node)) if node.info.loading => Err(Obstacle::Loading(ordinal)),
         Some(chosen) => Ok(chosen),
@@ -101,18 +106,20 @@ fn install(situation: &Situation<'_>, record: Record, ordinal: usize, node: &Nod
     let name = &situation.roster.master_name;
     let forget: Vec<_> = watches.map(|(sentinel, _)| Step::Forget { sentinel, name: name.clone() }).collect();
     let mut plan = Plan { master: Err(Obstacle::Promoting(ordinal)), steps: Vec::new(), upkeep: Vec::new() };
+    // Above every Sentinel's, so that none that is away now can win the others back.
+    let epoch = situation.survey.watches().map(|(_, watch)| watch.epoch).fold(record.epoch, u64::max) + 1;
     if !forget.is_empty() {
         // Whom they named is evidence, and must outlast their forgetting it.
-        let record = if node.claims_master() { record.with_master(ordinal, node) } else { record };
+        let record = if node.claims_master() { record.with_master(ordinal, node, epoch) } else { record };
         plan.steps.push(Step::Record(record));
         plan.steps.extend(forget);
         return plan;
     }
-    plan.steps.push(Step::Record(record.with_master(ordinal, node)));
+    plan.steps.push(Step::Record(record.with_master(ordinal, node, epoch)));
     let rivals = situation.claimants().filter(|(other, _)| *other != ordinal);
     plan.steps.extend(rivals.map(|(node, _)| Step::Follow { node, master: ordinal }));
     if node.claims_master() {
-        plan.upkeep = upkeep::steps(situation, ordinal, node);
+        plan.upkeep = upkeep::steps(situation, ordinal, node, epoch);
     } else {
         plan.steps.push(Step::Promote { node: ordinal });
     }
@@ -122,15 +129,5 @@ fn install(situation: &Situation<'_>, record: Record, ordinal: usize, node: &Nod
 impl<'a> Situation<'a> {
     fn claimants(&self) -> impl Iterator<Item = (usize, &'a Node)> + use<'a> {
         self.survey.answering().filter(|(_, node)| node.claims_master())
-    }
-
-    /// Whom the best-informed Sentinel names, unless that node has since followed a master.
-    fn last_named(&self) -> Option<usize> {
-        let agrees = |master| self.roster.ordinal_of(master) == self.record.ordinal;
-        let (_, watch) =
-            self.survey.watches().max_by_key(|(_, watch)| (watch.epoch, agrees(watch.master)))?;
-        let ordinal = self.roster.ordinal_of(watch.master)?;
-        let follows = |node: &Node| self.claimants().any(|(_, master)| node.info.follows(&master.info));
-        (!self.survey.node(ordinal).is_some_and(follows)).then_some(ordinal)
     }
 }

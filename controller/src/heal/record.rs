@@ -1,5 +1,7 @@
 //! Who was master last. It is kept with the volumes, since after a cold start nothing else says.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::survey::Node;
@@ -13,25 +15,38 @@ pub struct Record {
     pub ordinal: Option<usize>,
     /// Absent if only Sentinel has told us of this master. Then its own history is not listed.
     pub run_id: Option<String>,
+    /// Sentinel's config epoch for this master. A Sentinel with a lower one is out of date.
+    pub epoch: u64,
     /// The masters' replication ids, newest first.
     pub histories: Vec<String>,
+    /// The pods that have been told to follow this master.
+    pub followers: BTreeSet<usize>,
 }
 
 impl Record {
-    pub fn with_master(mut self, ordinal: usize, node: &Node) -> Self {
-        let history = &node.info.history.id;
+    pub fn with_master(mut self, ordinal: usize, node: &Node, epoch: u64) -> Self {
+        let (history, run_id) = (&node.info.history.id, Some(node.info.run_id.to_string()));
         self.histories.retain(|earlier| earlier != history);
         self.histories.insert(0, history.clone());
         self.histories.truncate(MOST_HISTORIES);
-        Self { ordinal: Some(ordinal), run_id: Some(node.info.run_id.to_string()), ..self }
+        if self.run_id != run_id {
+            self.followers.clear();
+        }
+        Self { ordinal: Some(ordinal), run_id, epoch, ..self }
     }
 
     /// Sentinel may have failed over while no controller was looking.
-    pub fn corrected(&self, named: Option<usize>) -> Self {
-        match named {
-            Some(_) if named != self.ordinal => Self { ordinal: named, run_id: None, ..self.clone() },
-            _ => self.clone(),
+    pub fn corrected(&self, named: usize, epoch: u64) -> Self {
+        match self.ordinal {
+            Some(_) if epoch <= self.epoch => self.clone(),
+            Some(ordinal) if ordinal == named => Self { epoch, ..self.clone() },
+            _ => Self { ordinal: Some(named), run_id: None, epoch, ..self.clone() },
         }
+    }
+
+    /// Whether this very process is the last master.
+    pub fn is_of(&self, node: &Node) -> bool {
+        self.run_id == Some(node.info.run_id.to_string())
     }
 
     /// The last master's own history, if we have seen it.

@@ -57,9 +57,12 @@ impl World {
     fn new<const N: usize>(nodes: [Option<Node>; N]) -> Self {
         let nodes = nodes.into_iter().map(|node| node.ok_or(Absence::Silent)).collect();
         let survey = Survey { nodes, sentinels: vec![Ok(Sentinel::default()); 3] };
-        let record = Record::default()
-            .with_master(1, &master("old", 1, None))
-            .with_master(0, &master("now", 100, None));
+        let record = Record::default().with_master(1, &master("old", 1, None), 0).with_master(
+            0,
+            &master("now", 100, None),
+            1,
+        );
+        let record = Record { followers: (1..N).collect(), ..record };
         Self { survey, record, may_hold_data: vec![true; N], chosen: None }
     }
 
@@ -71,7 +74,7 @@ impl World {
         for ordinal in 0..3 {
             let watch = Watch {
                 master: redis(master),
-                epoch: 1,
+                epoch: if master == 0 { 1 } else { 2 },
                 down_for: down_seconds.map(Duration::from_secs),
                 failing_over: false,
                 numbers: self.roster().sentinel_settings,
@@ -121,10 +124,11 @@ impl World {
                 self.survey.nodes[node].as_mut().unwrap().info.role = role;
             }
             Step::Forget { sentinel, .. } => self.survey.sentinels[sentinel] = Ok(Sentinel::default()),
-            Step::Monitor { sentinel, master } => {
+            Step::Monitor { sentinel, master, epoch } => {
                 let copy = Self { survey: self.survey.clone(), ..Self::new([]) };
                 self.survey.sentinels[sentinel] =
                     copy.naming(master, None).survey.sentinels[sentinel].clone();
+                self.watch(sentinel).epoch = epoch;
             }
             Step::Tune { .. } | Step::Reset { .. } => panic!("{step:?}"),
         }
@@ -134,8 +138,8 @@ impl World {
     fn outcome(mut self) -> Result<usize, Obstacle> {
         for _ in 0..30 {
             let Plan { master, steps, upkeep } = self.plan();
-            let mut steps =
-                steps.into_iter().chain(upkeep).filter(|step| *step != Step::Record(self.record.clone()));
+            let is_done = |step: &Step| matches!(step, Step::Record(it) if *it == Record { epoch: it.epoch, ..self.record.clone() } && it.epoch <= self.record.epoch + 1);
+            let mut steps = steps.into_iter().chain(upkeep).filter(|step| !is_done(step));
             match steps.next() {
                 Some(step) => self.take(step),
                 None => return master,
@@ -256,6 +260,53 @@ fn a_failover_is_never_undone() {
         (split.watch(2).master, split.watch(2).epoch) = (redis(1), epoch);
         assert_eq!(split.outcome(), outcome);
     }
+}
+
+#[test]
+fn a_sentinel_that_was_away_neither_outranks_the_record_nor_the_next_promotion() {
+    let returned = |nodes| {
+        let mut world = World::new::<2>(nodes).naming(1, None);
+        world.watch(0).epoch = 0;
+        world.survey.sentinels[1..].fill(Ok(Sentinel::default()));
+        world
+    };
+    assert_eq!(returned([from_log("x"), from_log("y")].map(Some)).outcome(), Ok(0));
+    assert_eq!(
+        returned([master("now", 100, Some("old")), master("old", 120, None)].map(Some)).outcome(),
+        Ok(0)
+    );
+
+    let upkeep = World::new([Some(master("now", 100, None))]).plan().upkeep;
+    assert_eq!(upkeep[0], Step::Monitor { sentinel: 0, master: 0, epoch: 2 });
+}
+
+#[test]
+fn a_restarted_master_does_not_wait_for_a_pod_that_never_followed_it() {
+    for (node, outcome) in [
+        (booted("now", 90), Ok(0)),
+        (from_log("x"), Ok(0)),
+        (booted("old", 9), Err(Obstacle::Missing(vec![1]))),
+    ] {
+        let mut world = World::new([Some(node), None]);
+        world.record.followers.clear();
+        assert_eq!(world.outcome(), outcome);
+    }
+}
+
+#[test]
+fn a_replica_that_the_master_barred_as_it_stopped_waits_for_its_return() {
+    let barred = || Some(Node { priority: 0, ..replica("now", 50, Link::Lost, 20) });
+    assert_eq!(World::new([None, barred()]).naming(0, Some(1)).outcome(), Err(Obstacle::Missing(vec![0])));
+    for (returned, winner) in [(booted("now", 100), 0), (from_log("x"), 0), (booted("x", 0), 1)] {
+        assert_eq!(World::new([Some(returned), barred()]).naming(0, None).outcome(), Ok(winner));
+    }
+}
+
+#[test]
+fn scaling_the_only_copy_away_promotes_no_empty_node() {
+    let mut world = World::new([Some(booted("x", 0))]);
+    world.record.ordinal = Some(1);
+    assert_eq!(world.outcome(), Err(Obstacle::ScaledAway(1)));
 }
 
 #[test]

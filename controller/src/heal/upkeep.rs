@@ -13,19 +13,23 @@ pub fn plan(situation: &Situation<'_>, master: usize, node: &Node) -> Result<Pla
         return Err(Obstacle::TwoMasters(master, rival));
     }
     let names_master = |watch: &Watch| situation.roster.ordinal_of(watch.master) == Some(master);
-    let epoch = survey.watches().filter(|(_, watch)| names_master(watch)).map(|(_, watch)| watch.epoch).max();
+    let epochs = survey.watches().filter(|(_, watch)| names_master(watch)).map(|(_, watch)| watch.epoch);
+    let epoch = epochs.max().unwrap_or_default();
     // One that knows of a later failover is about to win the others over.
-    if survey.watches().any(|(_, watch)| !names_master(watch) && Some(watch.epoch) > epoch) {
+    if survey.watches().any(|(_, watch)| !names_master(watch) && watch.epoch > epoch) {
         return Err(Obstacle::FailingOver);
     }
-    let record = situation.record.clone().with_master(master, node);
-    let mut upkeep = steps(situation, master, node);
-    upkeep.extend((record != *situation.record).then_some(Step::Record(record)));
+    let mut record = situation.record.clone().with_master(master, node, epoch);
+    record
+        .followers
+        .extend(survey.answering().map(|(ordinal, _)| ordinal).filter(|ordinal| *ordinal != master));
+    let mut upkeep = Vec::from_iter((record != *situation.record).then_some(Step::Record(record)));
+    upkeep.extend(steps(situation, master, node, epoch));
     Ok(Plan { master: Ok(master), steps: Vec::new(), upkeep })
 }
 
 /// Replicas first, so that a new Sentinel finds them in the master's first INFO.
-pub fn steps(situation: &Situation<'_>, master: usize, master_node: &Node) -> Vec<Step> {
+pub fn steps(situation: &Situation<'_>, master: usize, master_node: &Node, epoch: u64) -> Vec<Step> {
     let Situation { roster, survey, .. } = situation;
     let addresses = roster.addresses(Component::Redis);
     let mut steps = Vec::new();
@@ -43,7 +47,7 @@ pub fn steps(situation: &Situation<'_>, master: usize, master_node: &Node) -> Ve
         let Ok(seen) = seen else { continue };
         steps.extend(seen.other_names.iter().map(|name| Step::Forget { sentinel, name: name.clone() }));
         steps.extend(match &seen.watch {
-            None => Some(Step::Monitor { sentinel, master }),
+            None => Some(Step::Monitor { sentinel, master, epoch }),
             Some(watch) if watch.master != addresses[master] => {
                 Some(Step::Forget { sentinel, name: roster.master_name.clone() })
             }

@@ -21,6 +21,21 @@ pub fn check(instance: &Instance, faults: &mut Faults) {
         for label in pods.pod_labels.keys().filter(|label| instance.key.is_reserved_label(label)) {
             faults.add(format!("{path}.podLabels.{label}"), "the controller sets this label; remove it");
         }
+        for (field, probe, ours) in [
+            ("customLivenessProbe", &pods.custom_liveness_probe, "alive"),
+            ("customReadinessProbe", &pods.custom_readiness_probe, "ready"),
+            ("customStartupProbe", &pods.custom_startup_probe, "alive"),
+        ] {
+            let command = probe.iter().flat_map(|probe| &probe.exec).flat_map(|exec| &exec.command).flatten();
+            if command.into_iter().any(|word| word.contains("/redis-readiness/") || word.contains("pingpass"))
+            {
+                let text = format!(
+                    "it needs another operator's script or user; run [{}, pod, {ours}]",
+                    layout::HELPER
+                );
+                faults.add(format!("{path}.{field}.exec.command"), text);
+            }
+        }
         if pods.custom_startup_probe.is_some() && !pods.startup_config_map.is_empty() {
             let text = "customStartupProbe replaces the probe that would run it; remove one of the two";
             faults.add(format!("{path}.startupConfigMap"), text);
@@ -59,6 +74,9 @@ fn check_command(command: &[String], component: Component, path: &str, faults: &
             let reason = match option.to_ascii_lowercase().as_str() {
                 "replica-priority" | "slave-priority" => {
                     Some("an empty node could be promoted; set it in customConfig")
+                }
+                "replica-read-only" | "slave-read-only" => {
+                    Some("a writable replica would lose writes; remove it")
                 }
                 option => settings::why_reserved(option),
             };

@@ -58,6 +58,16 @@ fn each_mistake_gets_its_path_and_its_fix() {
             setting("save 1 1\nrequirepass hunter2"),
             "spec.redis.customConfig[1]: write one setting in each item",
         ),
+        (
+            redis(
+                json!({"customReadinessProbe": {"exec": {"command": ["/bin/sh", "/redis-readiness/ready.sh"]}}}),
+            ),
+            "spec.redis.customReadinessProbe.exec.command: it needs another operator's script",
+        ),
+        (
+            redis(json!({"command": ["start", "--slave-read-only"]})),
+            "spec.redis.command[1]: --slave-read-only is refused",
+        ),
         (setting("appendonly"), "spec.redis.customConfig[1]: write a key, a space and a value"),
         (setting("maxmemory 1Gi"), "spec.redis.customConfig[1]: write maxmemory as Redis does"),
         (

@@ -14,7 +14,7 @@ use tracing::info;
 
 use super::events::{self, Notice};
 use crate::heal::{Plan, Record, Step};
-use crate::names::{Component, Key};
+use crate::names::{Component, Key, sentinel_id};
 use crate::roster::{QUORUM, Roster, Setting};
 use crate::run::cache::Objects;
 use crate::run::{Context, call};
@@ -85,13 +85,14 @@ impl<'a> Actor<'a> {
                 format!("make {} forget its master", sentinel(it)),
                 self.tell_sentinel(it, &[&["SENTINEL", "REMOVE", name]]).await,
             ),
-            Step::Monitor { sentinel: it, master } => (
+            Step::Monitor { sentinel: it, master, epoch } => (
                 format!("make {} monitor {}", sentinel(it), redis(master)),
-                self.tune(it, Some(master)).await,
+                self.monitor(it, master, epoch).await,
             ),
-            Step::Tune { sentinel: it } => {
-                (format!("apply the settings to {}", sentinel(it)), self.tune(it, None).await)
-            }
+            Step::Tune { sentinel: it } => (
+                format!("apply the settings to {}", sentinel(it)),
+                self.tell_sentinel(it, &[&words(&self.tuning())]).await,
+            ),
             Step::Reset { sentinel: it } => (
                 format!("clear removed members from {}", sentinel(it)),
                 self.tell_sentinel(it, &[&["SENTINEL", "RESET", name]]).await,
@@ -130,28 +131,37 @@ impl<'a> Actor<'a> {
         Ok(())
     }
 
-    /// All in one write, so that no crash of ours leaves a Sentinel that monitors but cannot log in.
-    async fn tune(&self, sentinel: usize, monitor: Option<usize>) -> Seen<Reply> {
-        let (name, settings) = (self.roster.master_name.as_str(), &self.roster.sentinel_settings);
-        let numbers: Vec<_> =
-            settings.iter().flat_map(|(key, value)| [key.clone(), value.to_string()]).collect();
-        let login = [
-            "SENTINEL",
-            "SET",
-            name,
-            "auth-user",
-            User::Sentinel.name(),
-            "auth-pass",
-            self.users.password(User::Sentinel),
+    /// All in one write, so that no crash of ours leaves a Sentinel half set up.
+    async fn monitor(&self, sentinel: usize, master: usize, epoch: u64) -> Seen<Reply> {
+        let (name, master) = (self.roster.master_name.as_str(), self.address(Component::Redis, master));
+        let (ip, port) = (master.ip().to_string(), master.port().to_string());
+        let quorum = self
+            .roster
+            .sentinel_settings
+            .get(QUORUM)
+            .map_or(self.roster.majority().to_string(), u64::to_string);
+        // No command sets the epoch, so it is told as a peer would tell it. One with no peer needs none.
+        let peer = (sentinel + 1) % self.roster.sentinels.len();
+        let (at, id) =
+            (self.address(Component::Sentinel, peer), sentinel_id(&self.key.pod(Component::Sentinel, peer)));
+        let hello = format!("{},{},{id},{epoch},{name},{ip},{port},{epoch}", at.ip(), at.port());
+        let password = self.users.password(User::Sentinel);
+        let tuning = self.tuning();
+        let commands: [&[&str]; _] = [
+            &["SENTINEL", "MONITOR", name, &ip, &port, &quorum],
+            // Redis 6.2 tells its subscribers each value that is set.
+            &["CLIENT", "KILL", "TYPE", "pubsub"],
+            &["SENTINEL", "SET", name, "auth-user", User::Sentinel.name(), "auth-pass", password],
+            if peer == sentinel { &["PING"] } else { &["PUBLISH", "__sentinel__:hello", &hello] },
+            &words(&tuning),
         ];
-        let set: Vec<_> = login.into_iter().chain(numbers.iter().map(String::as_str)).collect();
-        let Some(master) = monitor.map(|master| self.address(Component::Redis, master)) else {
-            return self.tell_sentinel(sentinel, &[&set]).await;
-        };
-        let quorum = settings.get(QUORUM).copied().unwrap_or(self.roster.majority() as u64).to_string();
-        let monitor =
-            ["SENTINEL", "MONITOR", name, &master.ip().to_string(), &master.port().to_string(), &quorum];
-        self.tell_sentinel(sentinel, &[&monitor, &set]).await
+        self.tell_sentinel(sentinel, &commands).await
+    }
+
+    fn tuning(&self) -> Vec<String> {
+        let settings =
+            self.roster.sentinel_settings.iter().flat_map(|(key, value)| [key.clone(), value.to_string()]);
+        ["SENTINEL", "SET", &self.roster.master_name].map(String::from).into_iter().chain(settings).collect()
     }
 
     async fn tell_sentinel<const N: usize>(&self, sentinel: usize, commands: &[&[&str]; N]) -> Seen<Reply> {
@@ -174,7 +184,7 @@ impl<'a> Actor<'a> {
 
     fn live_settings(&self, ordinal: usize, node: &Node) -> Vec<Setting> {
         let mut settings = self.roster.redis_settings.clone();
-        settings.retain(|setting| setting.key != "loadmodule");
+        settings.retain(|setting| !setting.is_boot_only());
         settings.push(Setting::new(
             "replica-announce-ip",
             &[&self.address(Component::Redis, ordinal).ip().to_string()],
@@ -233,4 +243,8 @@ impl Configured {
         }
         self.0.values().flat_map(|(_, _, refusals)| refusals.clone()).collect()
     }
+}
+
+fn words(command: &[String]) -> Vec<&str> {
+    command.iter().map(String::as_str).collect()
 }

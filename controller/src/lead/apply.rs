@@ -110,23 +110,34 @@ impl Applier<'_> {
 
         let (mut desired, mut outcome) =
             (render::objects(instance, &roster, &context.options.platform), volumes);
-        for object in &mut desired {
-            // One rejected object does not keep the others from being applied.
-            outcome = outcome.and(self.apply_beside_live(object, objects).await);
+        let mut workloads = Ok(());
+        for set in desired.iter_mut().filter(|object| object["kind"] == "StatefulSet") {
+            workloads = workloads.and(self.try_stateful_set(set, objects).await);
         }
+        // The roster must list the pods that run, so it changes with both StatefulSets or not at all.
+        let is_held_back = |object: &Value| {
+            workloads.is_err() && ["ConfigMap", "StatefulSet"].contains(&&*identity(object).0)
+        };
+        for object in desired.iter().filter(|object| !is_held_back(object)) {
+            outcome = outcome.and(self.apply(object, objects).await.map(drop));
+        }
+        workloads?;
         outcome?;
         desired.extend(members.into_iter().flatten());
         self.delete_unwanted(&desired, objects).await?;
         Ok(roster)
     }
 
-    async fn apply_beside_live(&mut self, desired: &mut Value, objects: &Objects) -> Result<()> {
-        let (kind, name) = identity(desired);
-        if let Some(live) = objects.stateful_sets.get(&name).filter(|_| kind == "StatefulSet") {
+    /// Keeps what is pinned to the live one, and asks the API server whether it would take the result.
+    async fn try_stateful_set(&self, desired: &mut Value, objects: &Objects) -> Result<()> {
+        if let Some(live) = objects.stateful_sets.get(&identity(desired).1) {
             render::pin_helper(desired, &json!(live));
             claims::keep_template(desired, live)?;
         }
-        self.apply(desired, objects).await.map(drop)
+        if !self.is_unchanged(desired, objects) {
+            self.send(desired, PatchParams::apply(FIELD_MANAGER).force().dry_run()).await?;
+        }
+        Ok(())
     }
 
     async fn member_address(&mut self, service: &Value, objects: &Objects) -> Result<IpAddr> {
@@ -144,18 +155,25 @@ impl Applier<'_> {
 
     /// Gives the server's answer, or `None` if neither side has changed since the last time.
     async fn apply(&mut self, desired: &Value, objects: &Objects) -> Result<Option<DynamicObject>> {
-        let id = identity(desired);
-        let is_unchanged = |(applied, at): &(Value, String)| {
-            applied == desired && live(objects, desired).map(version).as_ref() == Some(at)
-        };
-        if self.applied.get(&id).is_some_and(is_unchanged) {
+        if self.is_unchanged(desired, objects) {
             return Ok(None);
         }
-        let (api, params) = (self.api(desired)?, PatchParams::apply(FIELD_MANAGER).force());
-        let answer = call(api.patch(&id.1, &params, &Patch::Apply(desired))).await;
-        let answer = answer.with_context(|| format!("cannot apply the {} {}", id.0, id.1))?;
-        self.applied.insert(id, (desired.clone(), version(&answer.metadata)));
+        let answer = self.send(desired, PatchParams::apply(FIELD_MANAGER).force()).await?;
+        self.applied.insert(identity(desired), (desired.clone(), version(&answer.metadata)));
         Ok(Some(answer))
+    }
+
+    fn is_unchanged(&self, desired: &Value, objects: &Objects) -> bool {
+        let last = self.applied.get(&identity(desired));
+        last.is_some_and(|(applied, at)| {
+            applied == desired && live(objects, desired).map(version).as_ref() == Some(at)
+        })
+    }
+
+    async fn send(&self, desired: &Value, params: PatchParams) -> Result<DynamicObject> {
+        let (kind, name) = identity(desired);
+        let answer = call(self.api(desired)?.patch(&name, &params, &Patch::Apply(desired))).await;
+        answer.with_context(|| format!("cannot apply the {kind} {name}"))
     }
 
     async fn refuse_if_foreign(&self, desired: &Value) -> Result<()> {

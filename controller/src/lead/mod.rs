@@ -13,6 +13,7 @@ mod report;
 mod secrets;
 mod status;
 mod tend;
+mod transitions;
 
 use tokio::sync::watch;
 

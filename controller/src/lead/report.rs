@@ -1,7 +1,7 @@
 //! Writes the status when it changes, and an event for each transition.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
@@ -12,9 +12,9 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::apply::Applied;
-use super::events;
 use super::status::{self, Findings};
 use super::tend::Assessment;
+use super::{events, transitions};
 use crate::api::RedisFailoverStatus;
 use crate::names::Key;
 use crate::run::cache::Objects;
@@ -22,6 +22,7 @@ use crate::run::supervise::Complaints;
 use crate::run::{Context, call};
 
 const TICK: Duration = Duration::from_millis(250);
+const FIRST_START: Duration = Duration::from_secs(120);
 const CACHE_LAG: Duration = Duration::from_secs(2);
 
 pub async fn keep(
@@ -34,6 +35,7 @@ pub async fn keep(
     let mut complaints = Complaints::default();
     // What we last sent, and what the server made of it: an outdated CRD drops fields.
     let mut written = None;
+    let mut agreed_at = Instant::now();
     loop {
         sleep(TICK).await;
         let (now, applied, assessment) =
@@ -58,12 +60,18 @@ pub async fn keep(
         };
         let after = status::describe(&findings, &before, Timestamp::now());
         if after == before {
+            agreed_at = Instant::now();
+        }
+        if after == before || agreed_at.elapsed() < transitions::patience(&before, &after) {
             continue;
         }
         if let Some(kept) =
             complaints.about("write the status", write(context, key, resource, &after).await).await
         {
-            for notice in status::transitions(&before, &after) {
+            agreed_at = Instant::now();
+            let is_new =
+                resource.creation_timestamp().is_some_and(|it| Timestamp::now() < it.0 + FIRST_START);
+            for notice in transitions::notices(&before, &after, is_new) {
                 events::publish(context, key, resource.uid(), notice).await;
             }
             written = Some((after, kept));

@@ -1,7 +1,9 @@
 //! The clients' password and the internal users. Each is generated once, and never replaced.
 
+use std::sync::Arc;
+
 use anyhow::{Context as _, Result, bail, ensure};
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use kube::api::{Patch, PatchParams, PostParams};
 use serde_json::{Value, json};
 
@@ -27,6 +29,11 @@ pub async fn ensure(
     *known = objects.users(key).or(known.take());
     let client_hash = client_password_hash(context, instance).await?;
     match (objects.secrets.get(&name), known) {
+        (None, None) if objects.pods.values().any(is_running) => {
+            bail!(
+                "the Secret {name} is gone, and running pods need its passwords; restore it, or delete every pod"
+            )
+        }
         (None, known) => {
             let mut users = known.clone().map_or_else(Users::generate, Ok)?;
             users.client_hash = client_hash;
@@ -50,6 +57,10 @@ pub async fn ensure(
         }
     }
     Ok(())
+}
+
+fn is_running(pod: &Arc<Pod>) -> bool {
+    pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Running")
 }
 
 /// A pod that names a missing ConfigMap would only hang in ContainerCreating.

@@ -7,7 +7,6 @@ use kube::ResourceExt;
 use rolecall_proxy::topology::Status;
 
 use super::apply::Applied;
-use super::events::Notice;
 use super::tend::Assessment;
 use crate::api::{NodeStatus, RedisFailoverStatus};
 use crate::heal::Obstacle;
@@ -74,33 +73,6 @@ pub fn describe(
         master,
         nodes,
     }
-}
-
-pub fn transitions(before: &RedisFailoverStatus, after: &RedisFailoverStatus) -> Vec<Notice> {
-    let mut notices = Vec::new();
-    if let Some(master) = after.master.as_ref().filter(|_| after.master != before.master) {
-        notices.push(Notice {
-            is_warning: false,
-            reason: "MasterChanged".into(),
-            message: format!("The master is {master}"),
-        });
-    }
-    for now in &after.conditions {
-        let earlier = before.conditions.iter().find(|earlier| earlier.type_ == now.type_);
-        // Ready repeats the others' reasons, and a first start passes through several.
-        let is_repeat = notices.iter().any(|notice: &Notice| notice.reason == now.reason);
-        let is_news = match (now.type_.as_str(), earlier) {
-            (_, Some(earlier)) if earlier.reason == now.reason => false,
-            ("Ready", _) => true,
-            (_, earlier) => now.status == "False" && earlier.is_some(),
-        };
-        if is_news && !is_repeat {
-            let is_warning =
-                now.status == "False" && !["Starting", "Promoting"].contains(&now.reason.as_str());
-            notices.push(Notice { is_warning, reason: now.reason.clone(), message: now.message.clone() });
-        }
-    }
-    notices
 }
 
 impl Findings<'_> {
@@ -280,6 +252,13 @@ impl Findings<'_> {
                     ),
                 )
             }
+            Obstacle::ScaledAway(last) => (
+                "WaitingForPods",
+                format!(
+                    "{} was the master, and was scaled away before it could hand over. Scale up again, or choose the master: {choose}",
+                    pod(last)
+                ),
+            ),
             Obstacle::Ambiguous(nodes) => {
                 let has = |it| survey.node(it).map(|node| format!("{} has {} keys", pod(&it), node.keys));
                 let sizes: Vec<_> = nodes.iter().copied().filter_map(has).collect();

@@ -48,6 +48,10 @@ pub async fn keep(
             continue;
         };
         let survey = Survey::take(&actor.roster, &actor.users).await;
+        // The master may have died long before this pod took the lease.
+        let down_for = survey.watches().filter_map(|(_, watch)| watch.down_for).min();
+        let died_at = down_for.and_then(|time| Instant::now().checked_sub(time + actor.roster.down_after()));
+        master_seen_at = died_at.map_or(master_seen_at, |died_at| died_at.min(master_seen_at));
         let choice = now.resource().and_then(|resource| resource.annotations().get(PROMOTE_ANNOTATION));
         let ordinals = 0..survey.nodes.len();
         let plan = heal::plan(&Situation {

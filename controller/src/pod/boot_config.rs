@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::{Pod, layout};
-use crate::digest::sha256;
+use crate::names::sentinel_id;
 use crate::roster::Setting;
 use crate::users::User;
 
@@ -72,8 +72,7 @@ pub fn sentinel(pod: &Pod, address: SocketAddr, earlier: &str) -> String {
         format!("user default on nopass {SENTINEL_READER}"),
         user_line(pod, User::Probe, SENTINEL_READER),
         user_line(pod, User::SentinelAdmin, "&* +@all"),
-        // A fixed id makes a new pod replace its predecessor among the voters.
-        format!("sentinel myid {}", &sha256(&pod.name)[..40]),
+        format!("sentinel myid {}", sentinel_id(&pod.name)),
         format!("sentinel announce-ip {}", address.ip()),
         format!("sentinel announce-port {}", address.port()),
         format!("sentinel sentinel-user {}", User::SentinelAdmin.name()),

@@ -1,23 +1,25 @@
 //! Process 1 of a server's container: starts the server by the boot rules, and stays as its parent.
 
 use std::ffi::OsString;
+use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use anyhow::{Context, Result, bail, ensure};
-use rolecall_proxy::problem::{Problem, Server};
+use anyhow::{Context, Result, ensure};
+use futures::future::OptionFuture;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tracing::info;
 
-use super::{Pod, boot_config, layout};
+use super::{Pod, boot_config, join, layout};
 use crate::names::Component;
-use crate::survey::{self, Absence, Survey};
+use crate::survey::{Absence, Survey};
+use crate::users::User;
 
 const POLL: Duration = Duration::from_millis(100);
 /// A volume follows its ConfigMap within about a minute.
@@ -31,12 +33,19 @@ pub async fn launch(command: &[OsString]) -> Result<u8> {
         _ = terminate.recv() => return Ok(0),
     };
     let (program, arguments) = command.split_first().context("no command was given")?;
-    let server = Command::new(program).args(arguments).spawn().with_context(|| {
+    let mut server = Command::new(program);
+    if pod.component == Component::Sentinel {
+        server.stdout(Stdio::piped());
+    }
+    let mut server = server.args(arguments).spawn().with_context(|| {
         format!("cannot start {}; check the image, spec.engine and the command", program.display())
     })?;
+    let secret = pod.users.password(User::Sentinel).to_owned();
+    let logged =
+        server.stdout.take().map(|log| tokio::task::spawn_blocking(move || copy_without(&secret, log)));
     let server = Pid::from_child(&server);
     let mut joining = std::pin::pin!(async {
-        join(&pod).await?;
+        join::keep_promotable(&pod).await?;
         std::future::pending::<Result<u8>>().await
     });
     loop {
@@ -45,9 +54,18 @@ pub async fn launch(command: &[OsString]) -> Result<u8> {
             failed = &mut joining => return failed,
             _ = terminate.recv() => kill_process(server, Signal::TERM)?,
             _ = exited.recv() => if let Some(code) = reap(server) {
+                // Its last words may say why it ended.
+                let _ = timeout(POLL, OptionFuture::from(logged)).await;
                 return Ok(code);
             }
         }
+    }
+}
+
+/// Sentinel 6.2 logs the password that it is given.
+fn copy_without(secret: &str, log: ChildStdout) {
+    for line in BufReader::new(log).split(b'\n').map_while(Result::ok) {
+        let _ = writeln!(io::stdout(), "{}", String::from_utf8_lossy(&line).replace(secret, "(hidden)"));
     }
 }
 
@@ -73,6 +91,8 @@ async fn prepare() -> Result<Pod> {
         );
         sleep(POLL).await;
     };
+    // It is absent, unless an earlier container was stopped.
+    let _ = fs::remove_file(layout::STOPPING_FILE);
     let file = layout::config_file(pod.component);
     let config = match pod.component {
         Component::Sentinel => {
@@ -120,47 +140,11 @@ fn awaits_successor(survey: &Survey, ordinal: usize, address: SocketAddr) -> boo
     has_successor && 2 * may_name_us.count() > survey.sentinels.len()
 }
 
-/// Makes a replica promotable once it has the data, with no help from the controller.
-async fn join(pod: &Pod) -> Result<()> {
-    let ignores_our_file = [Problem::WrongPassword(Server::Redis), Problem::PasswordUnwanted(Server::Redis)];
-    for round in (0_u8..10).cycle().take_while(|_| pod.component == Component::Redis) {
-        sleep(POLL).await;
-        match survey::ask_node(pod.local, &pod.users).await {
-            Err(Absence::Unusable(cause))
-                if ignores_our_file.iter().any(|problem| problem.cause() == cause) =>
-            {
-                bail!(
-                    "the server did not read {}; make the command pass it on",
-                    layout::config_file(pod.component)
-                );
-            }
-            Ok(node) if node.is_in_sync() => {
-                let raise = ["CONFIG", "SET", "replica-priority", &pod.roster.replica_priority.to_string()];
-                if survey::command(pod.local, Component::Redis, &pod.users, &[&raise]).await.is_ok() {
-                    info!("in sync; this pod may now be promoted");
-                    break;
-                }
-            }
-            Ok(node) if round == 0 && node.is_told_to_follow(boot_config::NOBODY) => {
-                let survey = Survey::take(&pod.roster, &pod.users).await;
-                let is_master = |address: &SocketAddr| {
-                    let node = pod.roster.ordinal_of(*address).and_then(|ordinal| survey.node(ordinal));
-                    node.is_some_and(survey::Node::claims_master) && pod.address() != Some(*address)
-                };
-                if let Some(master) = survey.named().filter(is_master) {
-                    // The next round shows whether it worked.
-                    let _ = survey::follow(pod.local, master, &pod.users).await;
-                }
-            }
-            _ => {}
-        }
-    }
-    Ok(())
-}
-
 fn holds_only_snapshot(pod: &Pod) -> bool {
     let setting = |key, default: &str| pod.roster.redis_setting(key).unwrap_or_else(|| default.into());
-    let exists = |name: String| Path::new(layout::DATA_FOLDER).join(name).exists();
+    // Redis 6.2 leaves the log empty until its first rewrite is done.
+    let exists =
+        |name: String| Path::new(layout::DATA_FOLDER).join(name).metadata().is_ok_and(|file| file.len() > 0);
     let log = setting("appendfilename", "appendonly.aof");
     let manifest = format!("{}/{log}.manifest", setting("appenddirname", "appendonlydir"));
     exists(setting("dbfilename", "dump.rdb")) && !exists(manifest) && !exists(log)
@@ -170,7 +154,7 @@ fn write_privately(file: &str, text: &str) -> io::Result<()> {
     let partial = format!("{file}.partial");
     let mut output =
         fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-    io::Write::write_all(&mut output, text.as_bytes())?;
+    output.write_all(text.as_bytes())?;
     output.sync_all()?;
     fs::rename(partial, file)
 }

@@ -7,6 +7,8 @@ pub const HELPER: &str = "/rolecall/bin/rolecall";
 pub const ROSTER_FOLDER: &str = "/rolecall/roster";
 pub const USERS_FOLDER: &str = "/rolecall/users";
 pub const CONFIG_FOLDER: &str = "/redis";
+/// Exists from the pre-stop hook until the next start.
+pub const STOPPING_FILE: &str = "/redis/stopping";
 pub const DATA_FOLDER: &str = "/data";
 pub const SHUTDOWN_FOLDER: &str = "/redis-shutdown";
 

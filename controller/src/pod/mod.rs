@@ -4,6 +4,7 @@
 
 mod boot_config;
 mod handover;
+mod join;
 mod launch;
 pub(crate) mod layout;
 mod probe;

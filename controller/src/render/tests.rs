@@ -81,6 +81,17 @@ fn neither_the_resources_labels_nor_settings_nor_a_new_helper_change_a_pod_templ
 }
 
 #[test]
+fn the_template_has_what_only_a_start_or_the_scheduler_can_use() {
+    let metadata = |redis| {
+        let resource = json!({"metadata": {"labels": {"team": "shop"}}, "spec": {"redis": redis}});
+        redis_set(resource, &platform("helper"))["spec"]["template"]["metadata"].take()
+    };
+    assert_ne!(metadata(json!({"customCommandRenames": [{"from": "keys"}]})), metadata(json!({})));
+    let rule = json!({"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule", "matchLabelKeys": ["team"]});
+    assert_eq!(metadata(json!({"topologySpreadConstraints": [rule]}))["labels"]["team"], "shop");
+}
+
+#[test]
 fn the_registry_applies_to_every_container() {
     let platform = Platform { registry: Some("mirror.example".into()), ..platform("helper") };
     let text = manifest::render(EVERY_FIELD, "default", &platform).unwrap();

@@ -7,9 +7,12 @@ use crate::digest::sha256;
 use crate::instance::Instance;
 use crate::json::{unless_empty, without_nulls};
 use crate::names::{Component, Labels, ROLE_LABEL, labels};
+use crate::roster::Roster;
 
 /// A digest of the pod template without the helper's image.
 const TEMPLATE_ANNOTATION: &str = "rolecall.dev/template";
+/// A digest of what no running server can be told, so that changing it outdates the pods.
+const BOOT_ANNOTATION: &str = "rolecall.dev/boot-settings";
 const HELPER_IMAGE: &str = "/spec/initContainers/0/image";
 
 pub fn stateful_set(instance: &Instance, component: Component, platform: &Platform) -> Value {
@@ -61,11 +64,17 @@ pub fn budget(instance: &Instance, component: Component) -> Option<Value> {
 
 fn template(instance: &Instance, component: Component, platform: &Platform) -> Value {
     let pods = instance.pods(component);
-    let mut labels = pods.pod_labels.clone();
+    // Copied labels reach a pod after it is scheduled, too late for the rules that select on them.
+    let rules = json!([pods.affinity, pods.topology_spread_constraints]).to_string();
+    let mut labels = instance.roster.copied_labels.clone();
+    labels.retain(|key, _| rules.contains(&json!(key).to_string()));
+    labels.extend(pods.pod_labels.clone());
     labels.append(&mut instance.key.labels(component));
+    let mut annotations = pods.pod_annotations.clone();
     let mut grace = None;
     if component == Component::Redis {
         labels.insert(ROLE_LABEL.into(), "slave".into());
+        annotations.extend(boot_only_digest(&instance.roster).map(|digest| (BOOT_ANNOTATION.into(), digest)));
         grace = Some(instance.spec.redis.termination_grace_period).filter(|seconds| *seconds > 0);
     }
     let mut secrets: Vec<_> =
@@ -87,7 +96,7 @@ fn template(instance: &Instance, component: Component, platform: &Platform) -> V
         "seccompProfile": {"type": "RuntimeDefault"},
     });
     json!({
-        "metadata": {"labels": labels, "annotations": unless_empty(&pods.pod_annotations)},
+        "metadata": {"labels": labels, "annotations": unless_empty(&annotations)},
         "spec": {
             "initContainers": in_registry(containers::init_containers(instance, component, platform), platform),
             "containers": in_registry(containers::containers(instance, component), platform),
@@ -106,6 +115,12 @@ fn template(instance: &Instance, component: Component, platform: &Platform) -> V
             "terminationGracePeriodSeconds": grace,
         },
     })
+}
+
+fn boot_only_digest(roster: &Roster) -> Option<String> {
+    let modules: Vec<_> = roster.redis_settings.iter().filter(|setting| setting.is_boot_only()).collect();
+    let has_any = !modules.is_empty() || !roster.renames.is_empty();
+    has_any.then(|| sha256(json!([modules, roster.renames]).to_string())[..16].into())
 }
 
 fn spread(instance: &Instance, component: Component) -> Value {

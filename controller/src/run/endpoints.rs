@@ -22,7 +22,7 @@ use super::cache::Objects;
 use super::membership::{Hearing, Identity, Withdrawn, is_ready};
 use super::peers::SILENCE;
 use super::supervise::Complaints;
-use super::{Context, call};
+use super::{Context, URGENT_DEADLINE, call_within};
 use crate::names::{Component, Key};
 use crate::render::owner_reference;
 use crate::roster::Roster;
@@ -208,8 +208,8 @@ impl Writer<'_> {
         let (api, name, params) =
             (self.context.api::<EndpointSlice>(self.key), self.name(), PostParams::default());
         match slice.resource_version() {
-            Some(_) => call(api.replace(&name, &params, &slice)).await,
-            None => call(api.create(&params, &slice)).await,
+            Some(_) => call_within(URGENT_DEADLINE, api.replace(&name, &params, &slice)).await,
+            None => call_within(URGENT_DEADLINE, api.create(&params, &slice)).await,
         }?;
         let ready = slice.endpoints.iter().filter(|endpoint| is_ready(endpoint));
         let pods: Vec<_> =

@@ -29,7 +29,7 @@ pub async fn serve(context: &Arc<Context>, namespace: Option<&str>) {
 }
 
 async fn keep_running(context: &Arc<Context>, cache: &Cache, namespace: Option<&str>) {
-    let (mut changes, release) = (cache.listed.subscribe(), context.release_id());
+    let (mut changes, release) = (cache.listed.subscribe(), context.options.release_id());
     while !cache.is_synced() && changes.changed().await.is_ok() {}
     // By the resource's uid too: one that is deleted and made again starts afresh.
     let mut tasks = BTreeMap::<(Key, Option<String>), AbortOnDropHandle<()>>::new();
@@ -70,7 +70,7 @@ async fn run(context: Arc<Context>, key: Key, objects: watch::Receiver<Objects>)
 
 /// Returns once the resource names this release. If another release wins, this task is ended.
 async fn claim(context: &Context, key: &Key, mut objects: watch::Receiver<Objects>) {
-    let (release, mut complaints) = (context.release_id(), Complaints::default());
+    let (release, mut complaints) = (context.options.release_id(), Complaints::default());
     loop {
         let resource: Option<Arc<DynamicObject>> = objects.borrow_and_update().resource().cloned();
         match resource.as_ref().map(|resource| (resource, resource.annotations().get(RELEASE_ANNOTATION))) {

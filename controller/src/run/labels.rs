@@ -16,7 +16,7 @@ use tracing::info;
 
 use super::cache::Objects;
 use super::supervise::Complaints;
-use super::{Context, call};
+use super::{Context, URGENT_DEADLINE, call_within};
 use crate::names::{Component, Key, ROLE_LABEL};
 use crate::roster::Roster;
 
@@ -40,7 +40,11 @@ pub async fn keep(context: &Context, key: &Key, objects: watch::Receiver<Objects
         wanted.sort_by_key(|(_, patch)| patch["metadata"]["labels"][ROLE_LABEL] == "master");
         let mut outcome = Ok(());
         for (name, patch) in wanted.iter().filter(|wish| earlier.contains(*wish)) {
-            let patched = call(api.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch))).await;
+            let patched = call_within(
+                URGENT_DEADLINE,
+                api.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)),
+            )
+            .await;
             if let (Ok(_), Some(role)) = (&patched, patch["metadata"]["labels"][ROLE_LABEL].as_str()) {
                 info!(pod = name, role, "labelled");
             }
@@ -58,8 +62,7 @@ fn role(pod: &str, roster: &Roster, status: &Status) -> Option<&'static str> {
     let says_replica =
         status.nodes.iter().any(|node| Some(node.address) == address && node.role == "replica");
     match &status.master {
-        _ if !status.reaches_sentinel_majority() => None,
-        Some(master) if status.is_serving() => {
+        Some(master) if status.is_serving() && status.reaches_sentinel_majority() => {
             Some(if Some(master.address) == address { "master" } else { "slave" })
         }
         _ => says_replica.then_some("slave"),

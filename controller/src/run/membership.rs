@@ -42,7 +42,8 @@ impl Identity {
 
 impl Withdrawn {
     /// The endpoints to list, and what to remember once they are written. `offers` are endpoints
-    /// that this writer vouches for. Without one, it withdraws nothing, so no slice is ever emptied.
+    /// that this writer vouches for. Without one it withdraws only what Kubernetes has given up too,
+    /// and either way a ready endpoint stays.
     pub fn revise(
         &mut self,
         current: &[Endpoint],
@@ -50,6 +51,9 @@ impl Withdrawn {
         hearing: impl Fn(&Identity) -> Hearing,
     ) -> (Vec<Endpoint>, Self) {
         let (mut listed, mut after) = (offers.to_vec(), Self::default());
+        let vouches = offers.iter().any(is_ready);
+        let hears_another =
+            current.iter().any(|it| is_ready(it) && hearing(&Identity::of(it)) == Hearing::Heard);
         for endpoint in current {
             let identity = Identity::of(endpoint);
             let is_offered = offers.iter().map(Identity::of).any(|offer| offer == identity);
@@ -57,10 +61,12 @@ impl Withdrawn {
             if spell.1 == Hearing::Heard {
                 self.0.retain(|(withdrawn, _)| *withdrawn != identity);
             }
-            if offers.iter().any(is_ready)
-                && matches!(spell.1, Hearing::Silent | Hearing::Gone)
-                && !self.0.contains(&spell)
-            {
+            let may_withdraw = match spell.1 {
+                Hearing::Silent => vouches,
+                Hearing::Gone => vouches || hears_another,
+                Hearing::Heard | Hearing::Unknown => false,
+            };
+            if may_withdraw && !self.0.contains(&spell) {
                 after.0.push_back(spell);
             } else if !is_offered {
                 listed.push(endpoint.clone());
@@ -104,6 +110,14 @@ mod tests {
             assert!(turn(&mut slice, &mut memory, &["a"], Hearing::Silent));
             assert_eq!(slice, [endpoint("a")]);
         }
+    }
+
+    #[test]
+    fn without_a_majority_kubernetes_word_withdraws_a_peer_but_never_the_last() {
+        let both = [endpoint("a"), endpoint("b")];
+        let only_a = |peer: &Identity| if peer.address == "a" { Hearing::Heard } else { Hearing::Gone };
+        assert_eq!(Withdrawn::default().revise(&both, &[], only_a).0, both[..1]);
+        assert_eq!(Withdrawn::default().revise(&both, &[], |_| Hearing::Gone).0, both);
     }
 
     #[test]

@@ -37,6 +37,9 @@ use supervise::supervise;
 /// For every request but a watch. The client itself would wait for ever.
 const API_DEADLINE: Duration = Duration::from_secs(5);
 
+/// For endpoints and labels. The node that died may have run the API server that we were talking to.
+const URGENT_DEADLINE: Duration = Duration::from_secs(1);
+
 pub struct Options {
     /// The name of this release's Deployment, Lease and Service.
     pub release: String,
@@ -78,7 +81,9 @@ pub(crate) struct Context {
 impl Controller {
     /// Call it on the runtime of the fleet's probes, so that peers hear when that one stalls.
     pub async fn start(options: Options, fleet: Arc<Fleet>, peer_listener: TcpListener) -> Result<Self> {
-        tokio::spawn(peers::beat(tokio::net::TcpListener::from_std(peer_listener)?, options.pod.uid.clone()));
+        let peers = Peers::new(options.peer_port, options.release_id());
+        let peer_listener = tokio::net::TcpListener::from_std(peer_listener)?;
+        tokio::spawn(peers::beat(peer_listener, peers.greeting(&options.pod.uid)));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let mut config = Config::infer()
             .await
@@ -90,7 +95,7 @@ impl Controller {
             Client::try_from(config)?
         };
         let context = Arc::new(Context {
-            peers: Peers::new(options.peer_port),
+            peers,
             options,
             client,
             fleet,
@@ -135,12 +140,14 @@ async fn run(context: &Arc<Context>) {
     );
 }
 
-impl Context {
+impl Options {
     /// As resources name it.
-    pub fn release_id(&self) -> String {
-        format!("{}/{}", self.options.pod.namespace, self.options.release)
+    fn release_id(&self) -> String {
+        format!("{}/{}", self.pod.namespace, self.release)
     }
+}
 
+impl Context {
     pub fn api<K>(&self, key: &Key) -> Api<K>
     where
         K: kube::Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>,
@@ -160,8 +167,12 @@ impl Context {
 
 /// A request with a deadline. A refusal reads as the API server put it.
 pub(crate) async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    match tokio::time::timeout(API_DEADLINE, request).await {
-        Err(_) => Err(anyhow!("the API server did not answer in {API_DEADLINE:?}")),
+    call_within(API_DEADLINE, request).await
+}
+
+async fn call_within<T>(deadline: Duration, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    match tokio::time::timeout(deadline, request).await {
+        Err(_) => Err(anyhow!("the API server did not answer in {deadline:?}")),
         Ok(Err(kube::Error::Api(status))) if status.code == 409 => Err(Stale.into()),
         Ok(Err(kube::Error::Api(status))) => Err(anyhow!(status.message)),
         Ok(result) => Ok(result?),

@@ -1,7 +1,7 @@
 //! Proxies listen to each other, since Kubernetes takes most of a minute to notice a dead node.
 //!
-//! Each repeats its pod's uid to whoever connects. The uid tells it from a pod that has since been
-//! given its address.
+//! Each repeats its pod's uid and its release to whoever connects. That tells it from a pod that has
+//! since been given its address, and from the proxy of a release that an instance has left.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -30,6 +30,7 @@ const FORGET_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Peers {
     port: u16,
+    release: String,
     ears: Mutex<BTreeMap<Identity, Ear>>,
     /// The slices that Kubernetes keeps for the release's own Service.
     listed: watch::Sender<Option<Store<EndpointSlice>>>,
@@ -42,8 +43,12 @@ struct Ear {
 }
 
 impl Peers {
-    pub fn new(port: u16) -> Self {
-        Self { port, ears: Mutex::default(), listed: watch::Sender::new(None) }
+    pub fn new(port: u16, release: String) -> Self {
+        Self { port, release, ears: Mutex::default(), listed: watch::Sender::new(None) }
+    }
+
+    pub fn greeting(&self, uid: &str) -> String {
+        format!("{uid} {}\n", self.release)
     }
 
     /// Starts to listen the first time that it is asked.
@@ -53,7 +58,7 @@ impl Peers {
         ears.retain(|_, ear| ear.asked_at.elapsed() < FORGET_AFTER);
         let ear = ears.entry(peer.clone()).or_insert_with(|| {
             let (sender, hearing) = watch::channel(Hearing::Unknown);
-            let task = tokio::spawn(listen(SocketAddr::new(ip, self.port), peer.uid.clone(), sender));
+            let task = tokio::spawn(listen(SocketAddr::new(ip, self.port), self.greeting(&peer.uid), sender));
             Ear { hearing, asked_at: Instant::now(), _task: AbortOnDropHandle::new(task) }
         });
         ear.asked_at = Instant::now();
@@ -80,8 +85,8 @@ impl Peers {
     }
 }
 
-pub async fn beat(listener: TcpListener, uid: String) {
-    let (uid, mut listeners) = (Arc::<str>::from(uid), JoinSet::new());
+pub async fn beat(listener: TcpListener, greeting: String) {
+    let (greeting, mut listeners) = (Arc::<str>::from(greeting), JoinSet::new());
     loop {
         let Ok((mut stream, _)) = listener.accept().await else {
             sleep(BEAT).await;
@@ -89,9 +94,9 @@ pub async fn beat(listener: TcpListener, uid: String) {
         };
         while listeners.try_join_next().is_some() {}
         if listeners.len() < MOST_LISTENERS {
-            let uid = uid.clone();
+            let greeting = greeting.clone();
             listeners.spawn(async move {
-                while matches!(timeout(SILENCE, stream.write_all(uid.as_bytes())).await, Ok(Ok(()))) {
+                while matches!(timeout(SILENCE, stream.write_all(greeting.as_bytes())).await, Ok(Ok(()))) {
                     sleep(BEAT).await;
                 }
             });
@@ -99,14 +104,11 @@ pub async fn beat(listener: TcpListener, uid: String) {
     }
 }
 
-async fn listen(address: SocketAddr, uid: String, hearing: watch::Sender<Hearing>) {
+async fn listen(address: SocketAddr, greeting: String, hearing: watch::Sender<Hearing>) {
     let hear = async || {
         let (mut stream, mut heard) =
-            (timeout(SILENCE, TcpStream::connect(address)).await??, vec![0; uid.len()]);
-        while !uid.is_empty()
-            && timeout(SILENCE, stream.read_exact(&mut heard)).await?.is_ok()
-            && heard == uid.as_bytes()
-        {
+            (timeout(SILENCE, TcpStream::connect(address)).await??, vec![0; greeting.len()]);
+        while timeout(SILENCE, stream.read_exact(&mut heard)).await?.is_ok() && heard == greeting.as_bytes() {
             hearing.send_replace(Hearing::Heard);
         }
         anyhow::Ok(())
@@ -126,8 +128,8 @@ mod tests {
     #[tokio::test]
     async fn a_peer_is_heard_by_its_uid_until_it_stops() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let peers = Peers::new(listener.local_addr().unwrap().port());
-        let beating = AbortOnDropHandle::new(tokio::spawn(beat(listener, "uid-1".into())));
+        let peers = Peers::new(listener.local_addr().unwrap().port(), "shop/one".into());
+        let beating = AbortOnDropHandle::new(tokio::spawn(beat(listener, peers.greeting("uid-1"))));
         let until = async |uid: &str, wanted| {
             let peer = Identity { uid: uid.into(), address: "127.0.0.1".into() };
             let heard = async {

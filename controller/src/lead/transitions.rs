@@ -1,0 +1,90 @@
+//! Which changes of status are worth a write, and which an event. Pure.
+
+use std::time::Duration;
+
+use super::events::Notice;
+use crate::api::RedisFailoverStatus;
+
+/// Longer than a fork or a slow command stalls a server.
+const HICCUP: Duration = Duration::from_secs(3);
+const LAG_INTERVAL: Duration = Duration::from_secs(30);
+
+/// How long the status must have differed before it is written.
+pub fn patience(before: &RedisFailoverStatus, after: &RedisFailoverStatus) -> Duration {
+    let has_new_master = after.master.is_some() && after.master != before.master;
+    if has_new_master || after.observed_generation != before.observed_generation {
+        Duration::ZERO
+    } else if after.conditions == before.conditions && after.redis == before.redis {
+        LAG_INTERVAL
+    } else if is_ready(before) {
+        HICCUP
+    } else {
+        Duration::ZERO
+    }
+}
+
+/// A `new` instance passes through several kinds of unreadiness, and none is news.
+pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new: bool) -> Vec<Notice> {
+    let mut notices = Vec::new();
+    if let Some(master) = after.master.as_ref().filter(|_| after.master != before.master) {
+        notices.push(Notice {
+            is_warning: false,
+            reason: "MasterChanged".into(),
+            message: format!("The master is {master}"),
+        });
+    }
+    for now in &after.conditions {
+        let (earlier, is_false) =
+            (before.conditions.iter().find(|earlier| earlier.type_ == now.type_), now.status == "False");
+        let is_news = match now.type_.as_str() {
+            _ if earlier.is_some_and(|earlier| earlier.reason == now.reason) => false,
+            "Applied" => is_false,
+            _ if is_false => now.reason != "Starting" && (!is_new || is_ready(before)),
+            kind => kind == "Ready",
+        };
+        // Ready repeats the others' reasons.
+        if is_news && !notices.iter().any(|notice| notice.reason == now.reason) {
+            notices.push(Notice {
+                is_warning: is_false,
+                reason: now.reason.clone(),
+                message: now.message.clone(),
+            });
+        }
+    }
+    notices
+}
+
+fn is_ready(status: &RedisFailoverStatus) -> bool {
+    status.conditions.iter().any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn status(master: &str, reason: &str, lag: i64) -> RedisFailoverStatus {
+        let status = if reason == "Ready" { "True" } else { "False" };
+        let ready = json!({"type": "Ready", "status": status, "reason": reason, "lastTransitionTime": "2026-01-01T00:00:00Z"});
+        serde_json::from_value(json!({"master": master, "conditions": [ready], "nodes": [{"lagBytes": lag}]}))
+            .unwrap()
+    }
+
+    #[test]
+    fn a_hiccup_or_a_changing_lag_waits_but_a_new_master_or_a_recovery_does_not() {
+        let (ready, behind) = (status("a", "Ready", 0), status("a", "ReplicaNotInSync", 8));
+        assert_eq!(patience(&ready, &behind), HICCUP);
+        assert_eq!(patience(&behind, &status("a", "ReplicaNotInSync", 16)), LAG_INTERVAL);
+        assert_eq!(patience(&ready, &status("b", "ReplicaNotInSync", 0)), Duration::ZERO);
+        assert_eq!(patience(&behind, &ready), Duration::ZERO);
+    }
+
+    #[test]
+    fn a_first_start_warns_of_nothing() {
+        let (waiting, behind) = (status("a", "WaitingForPods", 0), status("a", "ReplicaNotInSync", 0));
+        assert_eq!(notices(&waiting, &behind, true), []);
+        assert!(notices(&waiting, &behind, false)[0].is_warning);
+        assert!(notices(&status("a", "Ready", 0), &behind, true)[0].is_warning);
+    }
+}
