@@ -1,7 +1,7 @@
 # The scripts put what they install under .tools, ahead of the system's programs.
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
-.PHONY: build demo test test-versions test-cluster lint crd bench bench-recovery bench-failover
+.PHONY: build demo test test-versions test-cluster lint lint-workflows crd bench bench-recovery bench-failover
 
 build:
 	scripts/need compiler
@@ -33,6 +33,10 @@ lint:
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy --workspace --test versions --test cluster --locked -- -D warnings
 	shellcheck .ci/run scripts/* tests/lab/lab
+
+lint-workflows:
+	scripts/conda-install "$(CURDIR)/.tools/actionlint" actionlint
+	.tools/actionlint/bin/actionlint
 
 bench: build
 	scripts/need redis peers

@@ -98,6 +98,30 @@ fn a_master_deleted_while_its_replica_is_out_of_sync_keeps_the_role_and_its_writ
 }
 
 #[test]
+fn a_loading_server_is_alive_but_unready_and_one_that_ignores_the_boot_rules_is_stopped() {
+    let namespace = Namespace::new("loading").unwrap();
+    let slow = ["key-load-delay 10000", "loading-process-events-interval-bytes 1024"];
+    let spec = json!({"redis": {"replicas": 1, "customConfig": slow}, "sentinel": {"replicas": 1}});
+    let instance = namespace.ready_instance(spec).unwrap();
+    let redis = json!({"replicas": 1, "command": ["sh", "-c", "exec redis-server"]});
+    let spec = json!({"redis": redis, "sentinel": {"replicas": 1}});
+    namespace.apply(json!({"apiVersion": "rolecall.dev/v1alpha1", "kind": "RedisFailover", "metadata": {"name": "rogue"}, "spec": spec})).unwrap();
+
+    fill(&instance, 0);
+    instance.client().unwrap().run(&["SAVE"]).unwrap();
+    instance.killer(0).unwrap()().unwrap();
+    let probes = "cd /rolecall/bin; ./rolecall pod alive && ./rolecall pod ready 2>&1; true";
+    until("the probes", || Ok(instance.exec(0, probes)?.contains("it is loading its data")));
+    instance.wait_for_reason("Available", "Loading").unwrap();
+    expect_filled(&instance);
+
+    let last_words = "/status/containerStatuses/0/lastState/terminated/message";
+    until("the launcher", || {
+        Ok(namespace.field("pod/rfr-rogue-0", last_words)?.contains("did not read /redis/redis.conf"))
+    });
+}
+
+#[test]
 fn a_cold_start_picks_the_newest_disk_and_waits_for_one_that_is_missing() {
     let namespace = Namespace::new("cold").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();

@@ -17,10 +17,11 @@ const WHILE_SYNCING: Duration = Duration::from_millis(100);
 const OTHERWISE: Duration = Duration::from_secs(1);
 
 /// Goes on for the life of a Redis server, since a stopping master bars replicas that are out of sync.
-pub async fn keep_promotable(pod: &Pod) -> Result<()> {
+/// It ends only in an error.
+pub async fn keep_promotable(pod: &Pod) -> Result<u8> {
     let ignores_our_file = [Problem::WrongPassword(Server::Redis), Problem::PasswordUnwanted(Server::Redis)];
     let mut has_logged_in = false;
-    while pod.component == Component::Redis {
+    loop {
         let seen = survey::ask_node(pod.local, &pod.users).await;
         has_logged_in |= seen.is_ok();
         let pause = match seen {
@@ -52,7 +53,6 @@ pub async fn keep_promotable(pod: &Pod) -> Result<()> {
         };
         sleep(pause).await;
     }
-    Ok(())
 }
 
 async fn attach(pod: &Pod) {

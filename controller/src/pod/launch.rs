@@ -45,8 +45,10 @@ pub async fn launch(command: &[OsString]) -> Result<u8> {
         server.stdout.take().map(|log| tokio::task::spawn_blocking(move || copy_without(&secret, log)));
     let server = Pid::from_child(&server);
     let mut joining = std::pin::pin!(async {
-        join::keep_promotable(&pod).await?;
-        std::future::pending::<Result<u8>>().await
+        match pod.component {
+            Component::Redis => join::keep_promotable(&pod).await,
+            Component::Sentinel => std::future::pending().await,
+        }
     });
     loop {
         tokio::select! {
