@@ -100,7 +100,7 @@ fn a_master_deleted_while_its_replica_is_out_of_sync_keeps_the_role_and_its_writ
 #[test]
 fn a_loading_server_is_alive_but_unready_and_one_that_ignores_the_boot_rules_is_stopped() {
     let namespace = Namespace::new("loading").unwrap();
-    let slow = ["key-load-delay 10000", "loading-process-events-interval-bytes 1024"];
+    let slow = ["key-load-delay 2000", "rdbcompression no", "loading-process-events-interval-bytes 1024"];
     let spec = json!({"redis": {"replicas": 1, "customConfig": slow}, "sentinel": {"replicas": 1}});
     let instance = namespace.ready_instance(spec).unwrap();
     let redis = json!({"replicas": 1, "command": ["sh", "-c", "exec redis-server"]});
@@ -108,6 +108,9 @@ fn a_loading_server_is_alive_but_unready_and_one_that_ignores_the_boot_rules_is_
     namespace.apply(json!({"apiVersion": "rolecall.dev/v1alpha1", "kind": "RedisFailover", "metadata": {"name": "rogue"}, "spec": spec})).unwrap();
 
     fill(&instance, 0);
+    // It answers once in every 1,024 bytes that it loads, so the keys must not be tiny.
+    let ballast = "for i = 1, 5000 do redis.call('SET', i, string.rep('x', 500)) end";
+    instance.client().unwrap().run(&["EVAL", ballast, "0"]).unwrap();
     instance.client().unwrap().run(&["SAVE"]).unwrap();
     instance.killer(0).unwrap()().unwrap();
     let probes = "cd /rolecall/bin; ./rolecall pod alive && ./rolecall pod ready 2>&1; true";
