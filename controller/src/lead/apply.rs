@@ -71,6 +71,9 @@ pub async fn keep(
                 pause = RETRY;
             }
             if let Some(result) = result {
+                // Or the status would judge the pods of a new spec by the old StatefulSets.
+                let _ =
+                    timeout(RETRY, objects.clone().wait_for(|cached| applier.is_reflected_in(cached))).await;
                 outcome.send_replace(Some(Applied {
                     generation: resource.metadata.generation.unwrap_or_default(),
                     result,
@@ -161,6 +164,11 @@ impl Applier<'_> {
         let answer = self.send(desired, PatchParams::apply(FIELD_MANAGER).force()).await?;
         self.applied.insert(identity(desired), (desired.clone(), version(&answer.metadata)));
         Ok(Some(answer))
+    }
+
+    fn is_reflected_in(&self, objects: &Objects) -> bool {
+        let mut sets = self.applied.values().filter(|(applied, _)| applied["kind"] == "StatefulSet");
+        sets.all(|(applied, _)| self.is_unchanged(applied, objects))
     }
 
     fn is_unchanged(&self, desired: &Value, objects: &Objects) -> bool {
