@@ -4,6 +4,7 @@ mod admin;
 mod cli;
 mod config;
 mod demo;
+mod input;
 mod logging;
 mod output;
 mod pod;

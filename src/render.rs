@@ -5,12 +5,13 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rolecall_controller::{Platform, manifest};
 
+use crate::input::read_text;
 use crate::output;
 
-const LARGEST: u64 = 16 << 20;
+const MOST_MEBIBYTES: u64 = 16;
 
 #[derive(clap::Args)]
 pub struct RenderFlags {
@@ -59,13 +60,7 @@ pub fn run(flags: RenderFlags) -> Result<ExitCode> {
     } else {
         File::open(&flags.file).map(|file| Box::new(file) as _)
     };
-    let mut bytes = Vec::new();
-    source
-        .and_then(|source| source.take(LARGEST + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {name}"))?;
-    ensure!(bytes.len() as u64 <= LARGEST, "{name} is over 16 MiB; give only the manifests");
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))?;
+    let text = read_text(source, &name, MOST_MEBIBYTES, "give a file of manifests")?;
     output::print(&manifest::render(&text, &flags.namespace, &flags.images.into()).context(name)?)?;
     Ok(ExitCode::SUCCESS)
 }

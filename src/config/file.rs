@@ -3,27 +3,26 @@
 //! No error quotes a value or a line of it, in case someone has put a password there.
 
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
 use toml::de::{DeTable, DeValue};
 
 use crate::cli::{self, ProxyFlags};
+use crate::input::read_text;
 
-const LARGEST: u64 = 1 << 20;
+const MOST_MEBIBYTES: u64 = 1;
 
 /// Fills in the flags that are not set.
 pub fn fill(flags: &mut ProxyFlags, path: &Path) -> Result<()> {
     let name = path.display();
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes))
-        .map_err(|error| anyhow!("cannot read --config {name}: {error}; give the path of a TOML file"))?;
-    ensure!(bytes.len() as u64 <= LARGEST, "--config {name} is over 1 MiB; give the path of a TOML file");
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.with_context(|| format!("--config {name} is not UTF-8 text; save it as UTF-8"))?;
+    let text = read_text(
+        File::open(path),
+        &format!("--config {name}"),
+        MOST_MEBIBYTES,
+        "give the path of a TOML file",
+    )?;
     apply(flags, &text, path.parent().unwrap_or(Path::new("")))
         .map_err(|(line, error)| anyhow!("{name}, line {line}: {error}"))
 }
