@@ -1,7 +1,7 @@
 # The scripts put what they install under .tools, ahead of the system's programs.
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
-.PHONY: build demo test test-versions test-cluster lint lint-workflows crd bench bench-recovery bench-failover
+.PHONY: build demo test test-versions test-clients test-cluster lint lint-workflows crd bench bench-recovery bench-switchover bench-failover
 
 build:
 	scripts/need compiler
@@ -17,7 +17,16 @@ test:
 
 test-versions:
 	scripts/need compiler fake-dns
-	scripts/test-versions
+	scripts/with-each-server cargo test --workspace --locked --test loopback
+	cargo test --workspace --locked --test versions
+
+test-clients:
+	scripts/need compiler redis
+	scripts/install-clients
+	.tools/python/bin/ruff check tests/clients
+	.tools/python/bin/ruff format --check tests/clients
+	cd tests/clients && npm run --silent lint
+	cargo test --workspace --locked --test clients -- $(ARGS)
 
 test-cluster:
 	scripts/need compiler
@@ -31,7 +40,7 @@ lint:
 	scripts/need compiler shellcheck
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	cargo clippy --workspace --test versions --test cluster --locked -- -D warnings
+	cargo clippy --workspace --test versions --test clients --test cluster --locked -- -D warnings
 	shellcheck .ci/run scripts/* tests/lab/lab
 
 lint-workflows:
@@ -45,6 +54,9 @@ bench: build
 bench-recovery: build
 	scripts/need redis peers
 	cargo run --release --locked -p rolecall-bench -- recovery $(ARGS)
+
+bench-switchover: build
+	scripts/with-each-server cargo run --release --locked -p rolecall-bench -- switchover $(ARGS)
 
 bench-failover:
 	scripts/need compiler

@@ -37,6 +37,14 @@ Examples:
   rolecall status --sentinel 10.0.0.1:26379
   rolecall status --config rolecall.toml -o json";
 
+const SWITCHOVER_EXAMPLES: &str = "\
+Exits with 0 if the master has changed, and with 1 if not. Log in as the proxies do.
+
+Examples:
+  rolecall switchover --config rolecall.toml
+  rolecall switchover --backend 10.0.0.1:6379 --backend 10.0.0.2:6379 --to 10.0.0.2:6379
+  rolecall switchover cache -n shop --to rfr-cache-1";
+
 const RENDER_EXAMPLES: &str = "\
 Exits with 1 if a manifest is not valid.
 
@@ -60,6 +68,9 @@ pub enum Command {
     /// Show which node is master, and why
     #[command(after_help = STATUS_EXAMPLES)]
     Status(Box<StatusFlags>),
+    /// Hand the master's role to a replica, with no write lost and no client disconnected
+    #[command(after_help = SWITCHOVER_EXAMPLES)]
+    Switchover(Box<SwitchoverFlags>),
     /// Be the proxy and controller of a Kubernetes pod, as the chart does
     #[command(after_help = "Examples:\n  helm install cache charts/rolecall")]
     Run(Box<RunFlags>),
@@ -92,6 +103,36 @@ pub struct StatusFlags {
     pub output: Output,
     #[command(flatten)]
     pub backends: BackendFlags,
+}
+
+#[derive(Args)]
+pub struct SwitchoverFlags {
+    /// The replica to promote, as HOST:PORT or in Kubernetes as a pod [default: the best that is fit]
+    #[arg(long, value_name = "NODE")]
+    pub to: Option<String>,
+    /// Go on without proxies that cannot take part. Their clients may see errors, but lose no write
+    #[arg(long, conflicts_with = "instance")]
+    pub force: bool,
+    /// How to print it
+    #[arg(short, long, value_enum, default_value = "table")]
+    pub output: Output,
+    #[command(flatten)]
+    pub cluster: ClusterFlags,
+    #[command(flatten)]
+    pub backends: BackendFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "In Kubernetes")]
+pub struct ClusterFlags {
+    /// The name of a RedisFailover, instead of the backends
+    pub instance: Option<String>,
+    /// Its namespace [default: that of the context]
+    #[arg(short, long, value_name = "NAME", requires = "instance")]
+    pub namespace: Option<String>,
+    /// The kubeconfig context [default: the current one]
+    #[arg(long, value_name = "NAME", requires = "instance")]
+    pub context: Option<String>,
 }
 
 #[derive(Args)]

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rolecall_proxy::relay::{self, Capacity, Relay, RelayConfig, Workers};
 use rolecall_proxy::routes::Port;
+use rolecall_proxy::switchover::{Access, Participant};
 use rolecall_proxy::topology::{Monitor, Status};
 use rolecall_sandbox::{Client, Group, GroupOptions, Ledger, PATIENCE, Writer};
 use tokio::signal::unix::{SignalKind, signal};
@@ -38,6 +39,7 @@ pub async fn run(flags: DemoFlags) -> Result<ExitCode> {
     let sentinel = group.sentinels.iter().map(|sentinel| sentinel.address.to_string()).collect();
     let topology = config::without_login(&BackendFlags { sentinel, ..BackendFlags::default() })?;
     let config = RelayConfig { hold_timeout: PATIENCE, suspect_after: topology.suspect_after };
+    let (_, access) = watch::channel(Some(Access::from(&topology)));
     let monitor = Monitor::new(topology);
     let capacity = Capacity::plan(1, relay::DEFAULT_MAX_CLIENTS, relay::raise_file_limit());
     let workers = Workers::start(capacity.context("the open-file limit is too low; raise it (ulimit -n)")?)?;
@@ -46,20 +48,22 @@ pub async fn run(flags: DemoFlags) -> Result<ExitCode> {
     let address = listener.local_addr()?;
     relay.serve(listener, Port::Master)?;
 
-    let status = monitor.status();
+    let (status, participant) = (monitor.status(), Participant::new(&monitor, &relay, access));
     let show = async {
         fail_over(&mut group, address, status).await?;
         if !flags.once {
             say!("\nStill running, until Ctrl-C. Try:");
             say!("  redis-cli -p {} lrange ledger -5 -1", address.port());
-            say!("  redis-cli -p {} sentinel failover mymaster", group.sentinels[0].address.port());
-            say!("  {} status --sentinel {}", std::env::current_exe()?.display(), group.sentinels[0].address);
+            let (program, sentinel) = (std::env::current_exe()?, group.sentinels[0].address);
+            say!("  {} switchover --sentinel {sentinel}", program.display());
+            say!("  {} status --sentinel {sentinel}", program.display());
             std::future::pending::<()>().await;
         }
         anyhow::Ok(())
     };
     tokio::select! {
         never = monitor.run() => match never {},
+        never = participant.run() => match never {},
         shown = show => shown?,
         _ = signals.next() => {}
         _ = hang_up.recv() => {}

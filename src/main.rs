@@ -15,6 +15,7 @@ mod run;
 mod signals;
 mod startup;
 mod status;
+mod switchover;
 
 use std::process::ExitCode;
 
@@ -42,6 +43,7 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Proxy(flags) => proxy::run(*flags).await,
         Command::Status(flags) => status::run(*flags).await,
+        Command::Switchover(flags) => switchover::run(*flags).await,
         Command::Run(flags) => run::run(*flags).await,
         Command::Render(flags) => render::run(flags),
         Command::Crd => output::print(&rolecall_controller::api::crd_yaml()?).map(|()| ExitCode::SUCCESS),

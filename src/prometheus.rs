@@ -104,6 +104,10 @@ fn record_relay(stats: &Stats, instance: &Instance<'_>) {
     describe_gauge!("rolecall_connections_max", "The client limit in force.");
     describe_counter!("rolecall_connections_accepted_total", "Client connections accepted.");
     describe_counter!("rolecall_connections_closed_total", "Client connections closed, by reason.");
+    describe_counter!(
+        "rolecall_connections_moved_total",
+        "Client connections moved to another node, by cause."
+    );
     describe_counter!("rolecall_dial_failures_total", "Failed attempts to connect a client to a backend.");
     describe_counter!("rolecall_bytes_total", "Bytes relayed, by direction and method.");
     gauge!("rolecall_connections", instance.with([])).set(stats.open as f64);
@@ -113,6 +117,9 @@ fn record_relay(stats: &Stats, instance: &Instance<'_>) {
     counter!("rolecall_dial_failures_total", instance.with([])).absolute(stats.dial_failures);
     for (reason, count) in &stats.closed {
         counter!("rolecall_connections_closed_total", instance.with([("reason", reason)])).absolute(*count);
+    }
+    for (cause, count) in &stats.moved {
+        counter!("rolecall_connections_moved_total", instance.with([("cause", cause)])).absolute(*count);
     }
     for (direction, traffic) in [("request", stats.requests), ("reply", stats.replies)] {
         for (method, bytes) in [("copied", traffic.copied_bytes), ("spliced", traffic.spliced_bytes)] {

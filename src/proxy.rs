@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use rolecall_controller::run::Report;
 use rolecall_proxy::relay::{Relay, Workers};
 use rolecall_proxy::routes::Port;
+use rolecall_proxy::switchover::{Access, Participant};
 use rolecall_proxy::topology::{Monitor, Status};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -51,6 +52,9 @@ pub async fn run(flags: ProxyFlags) -> Result<ExitCode> {
     relay.serve(master, Port::Master)?;
     reads.map(|listener| relay.serve(listener, Port::Read)).transpose()?;
 
+    let (_, access) = watch::channel(Some(Access::from(&settings.topology)));
+    let participant = Participant::new(&monitor, &relay, access);
+
     let stopping = Arc::new(AtomicBool::new(false));
     if let Some(listener) = admin {
         let (status, hold_timeout) = (monitor.status(), settings.relay.hold_timeout);
@@ -65,9 +69,10 @@ pub async fn run(flags: ProxyFlags) -> Result<ExitCode> {
         info!(clients_cut_off = relay.stats().open, "stopped");
     };
 
-    // Not a task of its own, so that a panic in it ends the process instead of freezing the routes.
+    // Not tasks of their own, so that a panic in one ends the process instead of freezing the routes.
     tokio::select! {
         never = monitor.run() => match never {},
+        never = participant.run() => match never {},
         () = stop => Ok(ExitCode::SUCCESS),
     }
 }

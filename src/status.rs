@@ -3,24 +3,28 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use rolecall_proxy::topology::{Monitor, NodeStatus, Status};
+use rolecall_proxy::topology::{Monitor, NodeStatus, Status, TopologyConfig};
 
 use crate::cli::{Output, StatusFlags};
 use crate::{config, output};
 
 pub async fn run(flags: StatusFlags) -> Result<ExitCode> {
-    let monitor = Monitor::new(config::for_status(flags.backends)?);
-    let mut updates = monitor.status();
-    let status = tokio::select! {
-        never = monitor.run() => match never {},
-        status = updates.wait_for(|status| status.settled) => status?.clone(),
-    };
+    let status = look(config::for_status(flags.backends)?).await?;
     let text = match flags.output {
         Output::Table => describe(&status),
         Output::Json => serde_json::to_string_pretty(&status)? + "\n",
     };
     output::print(&text)?;
     Ok(if status.is_serving() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+pub async fn look(config: TopologyConfig) -> Result<Status> {
+    let monitor = Monitor::new(config);
+    let mut updates = monitor.status();
+    tokio::select! {
+        never = monitor.run() => match never {},
+        status = updates.wait_for(|status| status.settled) => Ok(status?.clone()),
+    }
 }
 
 fn describe(status: &Status) -> String {

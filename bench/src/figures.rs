@@ -22,6 +22,12 @@ impl Spread {
         f64::midpoint(at(self.0.len().saturating_sub(1) / 2), at(self.0.len() / 2))
     }
 
+    /// The value that this share of the rounds does not exceed.
+    pub fn quantile(&self, share: f64) -> f64 {
+        let rank = (share * self.0.len() as f64).ceil() as usize;
+        self.0.get(rank.saturating_sub(1)).copied().unwrap_or(f64::NAN)
+    }
+
     pub fn lowest(&self) -> f64 {
         self.0.first().copied().unwrap_or(f64::NAN)
     }

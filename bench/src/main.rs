@@ -5,6 +5,7 @@ mod figures;
 mod peers;
 mod recovery;
 mod speed;
+mod switchover;
 mod timeline;
 
 use std::process::ExitCode;
@@ -23,6 +24,8 @@ enum Command {
     Speed(speed::Flags),
     /// Time to recover and writes lost, when the master dies, freezes or is replaced
     Recovery(recovery::Flags),
+    /// Errors and stalls in a series of switchovers under a mixed load
+    Switchover(switchover::Flags),
     /// The power cut of the master's node, in the lab
     Failover(failover::Flags),
 }
@@ -31,6 +34,7 @@ fn main() -> anyhow::Result<ExitCode> {
     let targets = match Cli::parse().command {
         Command::Speed(flags) => speed::run(&flags)?,
         Command::Recovery(flags) => recovery::run(&flags)?,
+        Command::Switchover(flags) => switchover::run(&flags)?,
         Command::Failover(flags) => failover::run(&flags)?,
     };
     for target in &targets {

@@ -22,8 +22,10 @@ pub enum Peer {
 
 pub struct Proxy {
     pub address: SocketAddr,
+    /// Only rolecall listens there.
+    pub read_address: SocketAddr,
     pub process: Process,
-    _port: Port,
+    _ports: [Port; 2],
     _folder: TempDir,
 }
 
@@ -41,15 +43,19 @@ impl Peer {
 
     /// Returns once it leads to the first node.
     pub fn start(self, nodes: &[Server], sentinels: &[Server]) -> Result<Proxy> {
-        let (port, folder) = (Port::reserve()?, tempfile::tempdir()?);
-        let (address, file) = (port.address(), folder.path().join("config"));
+        let (ports, folder) = ([Port::reserve()?, Port::reserve()?], tempfile::tempdir()?);
+        let ([address, read_address], file) =
+            (ports.each_ref().map(Port::address), folder.path().join("config"));
         let mut command = match self {
             Self::Haproxy => haproxy(&file, address, nodes, ""),
             Self::HaproxySplicing => {
                 haproxy(&file, address, nodes, "option splice-request\noption splice-response")
             }
             Self::Nginx => nginx(&file, address, nodes[0].address),
-            Self::Rolecall => rolecall(address, nodes, sentinels),
+            Self::Rolecall => rolecall("proxy", nodes, sentinels).map(|mut command| {
+                command.args([format!("--listen={address}"), format!("--read-listen={read_address}")]);
+                command
+            }),
         }?;
         let process = Process::start(command.current_dir(folder.path()), &folder.path().join("log"))?;
         let master = nodes[0].info("run_id")?;
@@ -59,7 +65,7 @@ impl Peer {
         };
         wait_for(self.name(), || (0..2 * nodes.len()).all(|_| leads_to_master()).then_some(()))
             .with_context(|| process.log())?;
-        Ok(Proxy { address, process, _port: port, _folder: folder })
+        Ok(Proxy { address, read_address, process, _ports: ports, _folder: folder })
     }
 }
 
@@ -129,9 +135,9 @@ fn nginx(file: &Path, address: SocketAddr, master: SocketAddr) -> Result<Command
     Ok(command)
 }
 
-fn rolecall(address: SocketAddr, nodes: &[Server], sentinels: &[Server]) -> Result<Command> {
+pub fn rolecall(subcommand: &str, nodes: &[Server], sentinels: &[Server]) -> Result<Command> {
     let mut command = Command::new(env::current_exe()?.with_file_name("rolecall"));
-    command.args(["proxy", "--listen", &address.to_string()]);
+    command.arg(subcommand);
     for (flag, servers) in [("--backend", nodes), ("--sentinel", sentinels)] {
         command.args(servers.iter().map(|server| format!("{flag}={}", server.address)));
     }

@@ -6,6 +6,7 @@
 //! does, and `lead` what the holder of the lease adds.
 
 pub mod api;
+pub mod ask;
 pub mod manifest;
 pub mod pod;
 pub mod run;
@@ -19,6 +20,7 @@ mod names;
 mod render;
 mod roster;
 mod survey;
+mod switchover;
 mod users;
 
 pub use render::Platform;

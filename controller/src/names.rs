@@ -12,6 +12,11 @@ pub const ROLE_LABEL: &str = "redisfailovers-role";
 pub const RELEASE_ANNOTATION: &str = "rolecall.dev/release";
 /// On the resource: the pod that a person picks when the evidence is ambiguous.
 pub const PROMOTE_ANNOTATION: &str = "rolecall.dev/promote";
+/// On the resource: asks for one switchover, to that pod or to [`ANY_POD`].
+pub const SWITCHOVER_ANNOTATION: &str = "rolecall.dev/switchover";
+/// Beside it, and repeated in the status, so that whoever asked can tell their own result.
+pub const SWITCHOVER_ID_ANNOTATION: &str = "rolecall.dev/switchover-id";
+pub const ANY_POD: &str = "any";
 pub const FIELD_MANAGER: &str = "rolecall";
 
 /// Which instance.

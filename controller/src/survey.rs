@@ -9,7 +9,7 @@ use futures::future::join_all;
 use rolecall_proxy::control::{Control, ControlError, Reply, field, items, text};
 use rolecall_proxy::endpoint::Endpoint;
 use rolecall_proxy::problem::{Problem, Server};
-use rolecall_proxy::topology::info::{self, Identity, Link, NodeInfo, Role};
+use rolecall_proxy::topology::info::{self, Identity, Link, NodeInfo, Role, records};
 use tokio::time::timeout;
 
 use crate::names::Component;
@@ -272,13 +272,4 @@ fn has_flag(record: &Reply, flag: &str) -> bool {
 
 fn address(ip: &str, port: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(ip.parse().ok()?, port.parse().ok()?))
-}
-
-/// Lines of INFO such as `db0:keys=1,expires=0`.
-fn records<'a>(info: &'a str, prefix: &'a str) -> impl Iterator<Item = BTreeMap<&'a str, &'a str>> {
-    info.lines().filter_map(move |line| {
-        let (number, fields) = line.strip_prefix(prefix)?.split_once(':')?;
-        number.parse::<u32>().ok()?;
-        Some(fields.split(',').filter_map(|pair| pair.split_once('=')).collect())
-    })
 }

@@ -16,6 +16,8 @@ use crate::problem::{Problem, Server};
 use crate::socket::{self, Peer};
 
 const LONGEST_REPLY: usize = 1 << 20;
+/// CLIENT LIST of a hundred thousand clients.
+const LONGEST_TEXT: usize = 64 << 20;
 /// The decoder recurses into arrays. Real replies have one for each replica or Sentinel.
 const MOST_ARRAYS: usize = 256;
 
@@ -67,13 +69,7 @@ impl Control {
         &mut self,
         commands: [&[W]; N],
     ) -> Result<[Reply; N], ControlError> {
-        let mut request = BytesMut::new();
-        for command in commands {
-            let words: Vec<_> = command.iter().map(|word| BorrowedFrame::BulkString(word.as_ref())).collect();
-            extend_encode_borrowed(&mut request, &BorrowedFrame::Array(&words), false)
-                .map_err(io::Error::other)?;
-        }
-        self.stream.write_all(&request).await.map_err(closed_or_io)?;
+        self.send(&commands).await?;
         let mut replies = [const { Reply::Null }; N];
         for index in 0..N {
             replies[index] = match (self.read_reply().await, &replies[0]) {
@@ -83,6 +79,17 @@ impl Control {
             };
         }
         Ok(replies)
+    }
+
+    /// Expects no reply.
+    pub(crate) async fn send<W: AsRef<[u8]>>(&mut self, commands: &[&[W]]) -> Result<(), ControlError> {
+        let mut request = BytesMut::new();
+        for command in commands {
+            let words: Vec<_> = command.iter().map(|word| BorrowedFrame::BulkString(word.as_ref())).collect();
+            extend_encode_borrowed(&mut request, &BorrowedFrame::Array(&words), false)
+                .map_err(io::Error::other)?;
+        }
+        self.stream.write_all(&request).await.map_err(closed_or_io)
     }
 
     /// Turns an error reply to `command` into an error.
@@ -99,10 +106,16 @@ impl Control {
         let _ = self.stream.read(&mut [0]).await;
     }
 
-    async fn read_reply(&mut self) -> Result<Reply, ControlError> {
+    pub(crate) async fn read_reply(&mut self) -> Result<Reply, ControlError> {
         loop {
-            let arrays = memchr::memchr_iter(b'*', &self.received).count();
-            if arrays > MOST_ARRAYS || self.received.len() > LONGEST_REPLY {
+            let is_too_much = match self.received.first() {
+                Some(b'$') => self.received.len() > LONGEST_TEXT,
+                _ => {
+                    let arrays = memchr::memchr_iter(b'*', &self.received).count();
+                    arrays > MOST_ARRAYS || self.received.len() > LONGEST_REPLY
+                }
+            };
+            if is_too_much {
                 return Err(Problem::NotRedis.into());
             }
             if let Some((reply, length)) = decode(&self.received).map_err(|_| Problem::NotRedis)? {

@@ -40,6 +40,21 @@ impl Endpoint {
         }
         Ok(Self::Name(host.to_ascii_lowercase(), port))
     }
+
+    /// Without brackets, as Redis takes it.
+    pub fn host(&self) -> String {
+        match self {
+            Self::Address(address) => address.ip().to_string(),
+            Self::Name(host, _) => host.clone(),
+        }
+    }
+
+    pub fn port(&self) -> u16 {
+        match self {
+            Self::Address(address) => address.port(),
+            Self::Name(_, port) => *port,
+        }
+    }
 }
 
 impl FromStr for Endpoint {

@@ -1,6 +1,7 @@
 //! Finds the Redis master and relays clients to it. Knows nothing of Kubernetes.
 //!
 //! [`topology`] watches Redis and Sentinel and publishes [`routes`]; [`relay`] follows them.
+//! A [`switchover`] changes the master on purpose, and holds the relay meanwhile.
 
 pub mod control;
 pub mod endpoint;
@@ -9,6 +10,9 @@ pub mod problem;
 pub mod relay;
 pub mod resp;
 pub mod routes;
+pub mod switchover;
 pub mod topology;
 
+mod course;
+mod routing;
 mod socket;

@@ -1,4 +1,4 @@
-//! A blocking RESP2 client that never retries or reconnects, so that it shows what really happened.
+//! A blocking client that never retries or reconnects, so that it shows what really happened.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -6,10 +6,13 @@ use std::time::Duration;
 
 use redis_protocol::resp2::decode::decode;
 pub use redis_protocol::resp2::types::OwnedFrame as Reply;
+use redis_protocol::resp3;
+use redis_protocol::resp3::types::OwnedFrame as Resp3;
 
 pub struct Client {
     pub stream: TcpStream,
     received: Vec<u8>,
+    is_resp3: bool,
 }
 
 impl Client {
@@ -23,7 +26,7 @@ impl Client {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(timeout))?;
         stream.set_write_timeout(Some(timeout))?;
-        Ok(Self { stream, received: Vec::new() })
+        Ok(Self { stream, received: Vec::new(), is_resp3: false })
     }
 
     pub fn log_in(mut self, password: Option<&[u8]>) -> io::Result<Self> {
@@ -33,13 +36,25 @@ impl Client {
         Ok(self)
     }
 
+    /// Replies then come in their RESP2 form, and a push as an array.
+    pub fn speak_resp3(mut self) -> io::Result<Self> {
+        self.is_resp3 = true;
+        self.run(&["HELLO", "3"])?;
+        Ok(self)
+    }
+
     pub fn send(&mut self, words: &[impl AsRef<[u8]>]) -> io::Result<()> {
         self.stream.write_all(&encode(words))
     }
 
     pub fn receive(&mut self) -> io::Result<Reply> {
         loop {
-            if let Some((reply, length)) = decode(&self.received).map_err(io::Error::other)? {
+            let decoded = match self.is_resp3 {
+                true => resp3::decode::complete::decode(&self.received)
+                    .map(|frame| frame.map(|(frame, length)| (as_resp2(frame), length))),
+                false => decode(&self.received),
+            };
+            if let Some((reply, length)) = decoded.map_err(io::Error::other)? {
                 self.received.drain(..length);
                 return Ok(reply);
             }
@@ -60,7 +75,13 @@ impl Client {
 
     /// The reply as text. An error reply is an error.
     pub fn run(&mut self, words: &[impl AsRef<[u8]>]) -> io::Result<String> {
-        match self.call(words)? {
+        self.send(words)?;
+        self.next_text()
+    }
+
+    /// Like [`Self::run`], for a command that has been sent.
+    pub fn next_text(&mut self) -> io::Result<String> {
+        match self.receive()? {
             Reply::Error(error) => Err(io::Error::other(error)),
             reply => Ok(text(&reply)),
         }
@@ -82,6 +103,20 @@ pub fn encode(words: &[impl AsRef<[u8]>]) -> Vec<u8> {
         bytes.extend_from_slice(b"\r\n");
     }
     bytes
+}
+
+fn as_resp2(frame: Resp3) -> Reply {
+    let array = |items: Vec<Resp3>| Reply::Array(items.into_iter().map(as_resp2).collect());
+    match frame {
+        Resp3::BlobString { data, .. } | Resp3::VerbatimString { data, .. } => Reply::BulkString(data),
+        Resp3::SimpleString { data, .. } => Reply::SimpleString(data),
+        Resp3::SimpleError { data, .. } => Reply::Error(data),
+        Resp3::Number { data, .. } => Reply::Integer(data),
+        Resp3::Null => Reply::Null,
+        Resp3::Array { data, .. } | Resp3::Push { data, .. } => array(data),
+        Resp3::Map { data, .. } => array(data.into_iter().flat_map(|(key, value)| [key, value]).collect()),
+        other => Reply::BulkString(format!("{other:?}").into()),
+    }
 }
 
 /// An array's items are joined by spaces, and null is empty.

@@ -1,10 +1,11 @@
-//! Real Redis servers and Sentinels on loopback, and a writer that keeps a ledger.
+//! Real Redis servers and Sentinels on loopback, a writer that keeps a ledger, and a mixed load.
 //!
 //! The demo, the tests and the benchmarks all use it. Everything it starts ends when dropped.
 
 mod client;
 mod group;
 mod ledger;
+mod load;
 mod port;
 mod process;
 mod server;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 pub use client::{Client, Reply, encode, text};
 pub use group::{Group, GroupOptions, MASTER_NAME, ask_sentinel};
 pub use ledger::{Audit, Ledger, Write, Writer};
+pub use load::{Door, Load};
 pub use port::Port;
 pub use process::Process;
 pub use server::{Server, ServerOptions, default_program};

@@ -75,6 +75,11 @@ impl Server {
         }
     }
 
+    /// Its configuration file, as the server may have rewritten it.
+    pub fn config(&self) -> String {
+        fs::read_to_string(self.folder.path().join("server.conf")).unwrap_or_default()
+    }
+
     pub fn client(&self) -> io::Result<Client> {
         Client::connect(self.address)?.log_in(self.options.password.as_deref())
     }

@@ -6,6 +6,7 @@ mod control_plane;
 mod fields;
 mod power_cut;
 mod restarts;
+mod switchover;
 
 use std::time::Duration;
 

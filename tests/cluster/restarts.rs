@@ -49,7 +49,10 @@ fn the_masters_container_restarts_with_an_empty_disk() {
 #[test]
 fn a_deleted_valkey_master_hands_over_and_new_sentinels_replace_the_old() {
     let namespace = Namespace::new("valkey").unwrap();
-    let instance = namespace.ready_instance(json!({"engine": "Valkey"})).unwrap();
+    let disabled = ["failover", "hello"].map(|command| json!({"from": command, "to": "\"\""}));
+    let instance = namespace
+        .ready_instance(json!({"engine": "Valkey", "redis": {"customCommandRenames": disabled}}))
+        .unwrap();
     let writer = writer(&instance, Duration::from_millis(1));
     namespace.kubectl("delete pods -l app.kubernetes.io/component=sentinel").unwrap();
     until("Sentinels", || {
@@ -67,6 +70,7 @@ fn a_deleted_valkey_master_hands_over_and_new_sentinels_replace_the_old() {
     namespace.kubectl("delete pod rfr-cache-0").unwrap();
     until("another master", || Ok(instance.master()? != 0));
     instance.wait_until_ready().unwrap();
+    assert_eq!(writer.so_far().failed(), 0);
     let longest = writer.so_far().writes.iter().map(|write| write.ended - write.started).max().unwrap();
     assert!(
         longest < Duration::from_secs(5),

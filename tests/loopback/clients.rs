@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use redis::{Commands, Value};
 use rolecall_sandbox::encode;
 
+use crate::support::stage::{Stage, with_sentinels};
 use crate::support::{Proxy, redis, until};
 
 fn tool(name: &str, proxy: &Proxy) -> Command {
@@ -26,6 +27,46 @@ fn redis_benchmark_runs_its_whole_default_suite() {
     }
     assert_eq!(server.run(&["GET", "counter:__rand_int__"]).unwrap(), "500");
     assert_eq!(server.info("total_error_replies").unwrap(), "0");
+}
+
+#[test]
+fn redis_benchmark_runs_through_switchovers_to_its_end() {
+    let stage = Stage::start(&with_sentinels(3), 1);
+    let count = || stage.client().run(&["GET", "n"]).unwrap().parse::<u32>().unwrap_or(0);
+    let mut runs = ["-n 200000 -P 4 INCR n", "-n 1 -c 1 BLPOP go 0"].map(|arguments| {
+        let mut benchmark = tool("redis-benchmark", &stage.proxies[0]);
+        benchmark.arg("--csv").args(arguments.split(' ')).spawn().unwrap()
+    });
+    until("the benchmark", || count() > 0);
+    stage.wait_for_blocked(0, 1);
+    for node in [1, 2, 0] {
+        stage.switch_to(node);
+    }
+    stage.client().run(&["RPUSH", "go", "on"]).unwrap();
+    assert!(runs.iter_mut().all(|run| run.wait().unwrap().success()));
+    assert_eq!(count(), 200_000);
+    assert!(stage.proxies[0].metric("rolecall_connections_moved_total{cause=\"switchover\"}") >= 50.0);
+}
+
+#[test]
+fn a_client_library_with_no_retries_keeps_its_connection_through_switchovers() {
+    let stage = Stage::start(&with_sentinels(3), 1);
+    for (node, protocol) in [(1, "resp2"), (2, "resp3")] {
+        let url =
+            format!("redis://load:load-password@{}/{node}?protocol={protocol}", stage.proxies[0].address);
+        let mut connection = redis::Client::open(url).unwrap().get_connection().unwrap();
+        std::thread::scope(|scope| {
+            let switchover = scope.spawn(|| stage.switch_to(node));
+            for count in (1..2_000_000).take_while(|_| !switchover.is_finished()) {
+                let (counted,): (u32,) = redis::pipe().atomic().incr("n", 1).query(&mut connection).unwrap();
+                assert_eq!(counted, count);
+            }
+        });
+        let count: String = connection.get("n").unwrap();
+        let mut master = stage.group.nodes[node].client().unwrap();
+        master.run(&["SELECT", &node.to_string()]).unwrap();
+        assert_eq!(master.run(&["GET", "n"]).unwrap(), count);
+    }
 }
 
 #[test]

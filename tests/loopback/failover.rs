@@ -38,18 +38,18 @@ fn writes_resume_after_the_master_is_killed() {
 }
 
 #[test]
-fn every_connection_to_a_frozen_master_closes_when_it_is_replaced() {
+fn busy_connections_to_a_frozen_master_close_when_it_is_replaced() {
     let group = group();
     let proxy = Proxy::before_group(&group, "");
     let writer = proxy.writer(None);
-    let commands: [&[&str]; 3] = [&["PING"], &["SUBSCRIBE", "news"], &["MULTI"]];
+    let commands: [&[&str]; 2] = [&["SUBSCRIBE", "news"], &["MULTI"]];
     let mut clients = Vec::from(commands.map(|command| {
         let mut client = proxy.client();
         client.run(command).unwrap();
         client
     }));
     clients.push(proxy.linked_client());
-    clients[3].send(&["BLPOP", "queue", "0"]).unwrap();
+    clients[2].send(&["BLPOP", "queue", "0"]).unwrap();
     until("BLPOP to block", || group.nodes[0].info("blocked_clients").unwrap() == "1");
 
     group.nodes[0].process.freeze().unwrap();
@@ -110,10 +110,12 @@ fn losing_the_sentinels_stops_nothing_until_the_replicas_are_lost_too() {
 
     group.nodes[1..].iter().for_each(|replica| replica.process.freeze().unwrap());
     proxy.wait_for_no_master("no majority");
-    assert_eq!(read_to_close(&mut client.stream), "");
+    client.send(&["INCR", "k"]).unwrap();
+    proxy.wait_for_held(1);
+    assert_eq!(group.nodes[0].run(&["GET", "k"]).unwrap(), "1");
 
     group.sentinels.iter().for_each(|sentinel| sentinel.process.thaw().unwrap());
-    proxy.wait_for_master(&group.nodes[0]);
+    assert_eq!(client.next_text().unwrap(), "2");
 }
 
 #[test]
@@ -124,18 +126,19 @@ fn without_sentinels_it_follows_a_promotion_by_hand() {
 
     group.nodes[2].run(&["REPLICAOF", "NO", "ONE"]).unwrap();
     proxy.wait_for_master(&group.nodes[2]);
-    assert_eq!(read_to_close(&mut client.stream), "");
+    assert_eq!(client.info("run_id").unwrap(), group.nodes[2].info("run_id").unwrap());
     proxy.wait_for_log("promoted from the history of the other");
 }
 
 #[test]
 fn a_demoted_master_loses_its_clients_although_it_kills_none() {
     let (master, elsewhere) = (redis(""), redis(""));
-    let proxy = Proxy::before(&master, "");
+    let proxy = Proxy::before(&master, "--hold-timeout 100ms");
     let mut client = proxy.linked_client();
     master.run(&["REPLICAOF", "127.0.0.1", &elsewhere.address.port().to_string()]).unwrap();
-    assert_eq!(read_to_close(&mut client.stream), "");
     proxy.wait_for_no_master("no backend that answers says role:master");
+    client.send(&["GET", "k"]).unwrap();
+    assert!(read_to_close(&mut client.stream).starts_with("-MASTERDOWN no master"));
 }
 
 #[test]
@@ -146,7 +149,7 @@ fn a_killed_probe_connection_disturbs_no_client() {
     let proxy = Proxy::start_with(command, &format!("--backend {} --username probe", master.address));
     let mut client = proxy.linked_client();
     for _ in 0..5 {
-        until("a probe to kill", || client.run(&["CLIENT", "KILL", "USER", "probe"]).unwrap() == "1");
+        until("a probe to kill", || client.run(&["CLIENT", "KILL", "USER", "probe"]).unwrap() == "2");
         proxy.wait_for_probes(2);
     }
     assert_eq!(proxy.metric("rolecall_master_changes_total"), 0.0);

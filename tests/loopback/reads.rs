@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rolecall_sandbox::{Client, Group, GroupOptions};
 
-use crate::support::{Proxy, flags, read_to_close, redis, until};
+use crate::support::{Proxy, flags, redis, until};
 
 fn start(more: &str) -> (Group, Proxy) {
     let group = Group::start(&GroupOptions { sentinels: 0, ..Default::default() }).unwrap();
@@ -55,7 +55,7 @@ fn a_replica_that_is_linked_but_behind_loses_its_readers() {
     wait_for_readers(&proxy, 1);
     assert_eq!(group.nodes[behind].info("master_link_status").unwrap(), "up");
     assert_eq!(spread(&proxy, &group), [(3 - behind, 10)]);
-    assert_eq!(read_to_close(&mut client.stream), "");
+    until("the reader to move", || client.run(&["GET", "k"]).unwrap() == "v");
 
     group.nodes[behind].run(&["CLIENT", "UNPAUSE"]).unwrap();
     wait_for_readers(&proxy, 2);

@@ -1,6 +1,8 @@
 //! The built binary, and what the tests ask of it.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+pub mod stage;
+
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::process::{Command, ExitStatus};

@@ -6865,6 +6865,58 @@ spec:
               sentinels:
                 description: Sentinels that name the master, of those wanted.
                 type: string
+              switchover:
+                description: The latest switchover that was asked for with the annotation rolecall.dev/switchover.
+                nullable: true
+                properties:
+                  from:
+                    description: The master's pod before.
+                    nullable: true
+                    type: string
+                  heldMs:
+                    description: The longest that clients were held, in milliseconds.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  id:
+                    description: The annotation rolecall.dev/switchover-id, or else a random one.
+                    type: string
+                  message:
+                    description: Why it did not succeed.
+                    nullable: true
+                    type: string
+                  phase:
+                    description: Running, Succeeded, Refused (nothing was changed) or Interrupted.
+                    type: string
+                  startedAt:
+                    description: When it began.
+                    type: string
+                  steps:
+                    description: What was done, in order.
+                    items:
+                      properties:
+                        detail:
+                          description: What happened.
+                          type: string
+                        elapsedMs:
+                          description: From the start to this step's end.
+                          format: int64
+                          type: integer
+                        name:
+                          description: check, prepare, hold, retry, fence, promote, move, release or tidy.
+                          type: string
+                      type: object
+                    type: array
+                  to:
+                    description: The master's pod after one that succeeded.
+                    nullable: true
+                    type: string
+                  warnings:
+                    description: What it went on without.
+                    items:
+                      type: string
+                    type: array
+                type: object
             type: object
         title: RedisFailover
         type: object

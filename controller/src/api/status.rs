@@ -1,6 +1,8 @@
 //! What the controller reports. Nothing in it changes while the instance is steady.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::api::DynamicObject;
+use rolecall_proxy::switchover::Step;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +24,62 @@ pub struct RedisFailoverStatus {
     pub nodes: Vec<NodeStatus>,
     /// Ready, Available and Applied.
     pub conditions: Vec<Condition>,
+    /// The latest switchover that was asked for with the annotation rolecall.dev/switchover.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub switchover: Option<SwitchoverStatus>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SwitchoverStatus {
+    /// The annotation rolecall.dev/switchover-id, or else a random one.
+    pub id: String,
+    /// Running, Succeeded, Refused (nothing was changed) or Interrupted.
+    pub phase: String,
+    /// When it began.
+    pub started_at: String,
+    /// The master's pod before.
+    pub from: Option<String>,
+    /// The master's pod after one that succeeded.
+    pub to: Option<String>,
+    /// Why it did not succeed.
+    pub message: Option<String>,
+    /// The longest that clients were held, in milliseconds.
+    pub held_ms: Option<i64>,
+    /// What was done, in order.
+    pub steps: Vec<SwitchoverStep>,
+    /// What it went on without.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SwitchoverStep {
+    /// check, prepare, hold, retry, fence, promote, move, release or tidy.
+    pub name: String,
+    /// From the start to this step's end.
+    pub elapsed_ms: i64,
+    /// What happened.
+    pub detail: String,
+}
+
+impl RedisFailoverStatus {
+    pub fn of(resource: &DynamicObject) -> Self {
+        serde_json::from_value(resource.data["status"].clone()).unwrap_or_default()
+    }
+}
+
+impl SwitchoverStatus {
+    pub const RUNNING: &str = "Running";
+    pub const SUCCEEDED: &str = "Succeeded";
+    pub const REFUSED: &str = "Refused";
+    pub const INTERRUPTED: &str = "Interrupted";
+}
+
+impl From<Step> for SwitchoverStep {
+    fn from(Step { name, elapsed_ms, detail }: Step) -> Self {
+        Self { name, elapsed_ms: elapsed_ms as i64, detail }
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

@@ -20,6 +20,7 @@ fn booted(history: &str, offset: u64) -> Node {
         history: History { id: history.into(), offset },
         fork: None,
         was_replica: true,
+        is_handing_over: false,
     };
     Node { info, keys: offset, priority: 0, quiet_for: None, has_true_offset: true, replicas: Vec::new() }
 }

@@ -9,6 +9,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use rolecall_proxy::control::{Reply, field};
+use rolecall_proxy::switchover::RIGHTS;
 use serde_json::json;
 use tracing::info;
 
@@ -203,6 +204,13 @@ impl<'a> Actor<'a> {
         password_rule: &str,
     ) -> Seen<Vec<String>> {
         self.tell_redis(ordinal, &["ACL", "SETUSER", "default", "resetpass", password_rule]).await?;
+        // A pod whose launcher is older than this controller starts with fewer.
+        let grant: Vec<_> =
+            ["ACL", "SETUSER", User::Admin.name()].into_iter().chain(RIGHTS.split(' ')).collect();
+        match self.tell_redis(ordinal, &grant).await {
+            Ok(_) | Err(Absence::Unusable(_)) => {}
+            Err(absence) => return Err(absence),
+        }
         let mut refusals = Vec::new();
         for setting in settings {
             let (key, value) = (setting.key.as_str(), setting.value());

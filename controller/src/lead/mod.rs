@@ -1,7 +1,7 @@
 //! What only the holder of the lease does for an instance.
 //!
 //! Three loops, none of which waits for another: `apply` makes the objects, `tend` heals Redis and
-//! Sentinel, and `report` writes what both found into the status.
+//! Sentinel and runs switchovers, and `report` writes what both found into the status.
 
 mod act;
 mod apply;
@@ -12,6 +12,7 @@ pub mod lease;
 mod report;
 mod secrets;
 mod status;
+mod switchover;
 mod tend;
 mod transitions;
 

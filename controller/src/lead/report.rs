@@ -45,7 +45,7 @@ pub async fn keep(
         if assessment.is_none() && now.roster(key).is_some() && now.users(key).is_some() {
             continue;
         }
-        let stored = status_of(resource);
+        let stored = RedisFailoverStatus::of(resource);
         let before = match &written {
             Some((sent, kept)) if *kept == stored => RedisFailoverStatus::clone(sent),
             _ => stored,
@@ -91,9 +91,5 @@ async fn write(
     let patch =
         Patch::Merge(json!({"metadata": {"resourceVersion": resource.resource_version()}, "status": status}));
     let api = context.resources(Some(&key.namespace));
-    Ok(status_of(&call(api.patch_status(&key.name, &PatchParams::default(), &patch)).await?))
-}
-
-fn status_of(resource: &DynamicObject) -> RedisFailoverStatus {
-    serde_json::from_value(resource.data["status"].clone()).unwrap_or_default()
+    Ok(RedisFailoverStatus::of(&call(api.patch_status(&key.name, &PatchParams::default(), &patch)).await?))
 }

@@ -72,6 +72,7 @@ pub fn describe(
         ],
         master,
         nodes,
+        switchover: before.switchover.clone(),
     }
 }
 

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::act::{Actor, Configured};
+use super::switchover::Switcher;
 use crate::heal::{self, Obstacle, Situation};
 use crate::names::{Component, Key, PROMOTE_ANNOTATION};
 use crate::roster::Roster;
@@ -40,6 +41,7 @@ pub async fn keep(
 ) {
     let (mut complaints, mut configured, mut master_seen_at) =
         (Complaints::default(), Configured::default(), Instant::now());
+    let mut request_complaints = Complaints::default();
     loop {
         // Read before the survey: a write of the record then proves that nobody else acted meanwhile.
         let now = objects.borrow_and_update().clone();
@@ -47,7 +49,13 @@ pub async fn keep(
             let _ = objects.changed().await;
             continue;
         };
+        let calm = context.fleet.calm(key);
         let survey = Survey::take(&actor.roster, &actor.users).await;
+        // In the middle of a switchover, the servers look as if they needed healing.
+        if calm.is_none() || context.fleet.calm(key) != calm {
+            sleep(SOON).await;
+            continue;
+        }
         // The master may have died long before this pod took the lease.
         let down_for = survey.watches().filter_map(|(_, watch)| watch.down_for).min();
         let died_at = down_for.and_then(|time| Instant::now().checked_sub(time + actor.roster.down_after()));
@@ -75,13 +83,16 @@ pub async fn keep(
             && survey.nodes.iter().all(|node| node.as_ref().is_ok_and(Node::is_in_sync));
         let spent_choice =
             if plan.master.is_ok() && choice.is_some() { forget_choice(context, key).await } else { Ok(()) };
+        let master = plan.master.as_ref().ok().copied();
         outcome.send_replace(Some(Arc::new(Assessment {
-            roster: actor.roster,
+            roster: actor.roster.clone(),
             survey,
             master: plan.master,
             refusals,
         })));
         complaints.about("heal the instance", acted.and(spent_choice)).await;
+        let switcher = Switcher { context, key, roster: &actor.roster, users: &actor.users };
+        request_complaints.about("run the switchover", switcher.serve(&now, master).await).await;
         sleep(SOON).await;
         if is_steady {
             let _ = timeout(WHILE_STEADY, objects.changed()).await;

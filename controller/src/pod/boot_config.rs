@@ -2,9 +2,12 @@
 
 use std::net::SocketAddr;
 
+use rolecall_proxy::switchover::RIGHTS;
+
 use super::{Pod, layout};
 use crate::names::sentinel_id;
 use crate::roster::Setting;
+use crate::switchover;
 use crate::users::User;
 
 /// Nothing listens there, so a replica of it serves no other replica and loses no data.
@@ -18,7 +21,7 @@ const REDIS_RIGHTS: [(User, &str); 4] = [
         "&__sentinel__:hello +ping +info +subscribe +publish +multi +exec +slaveof +replicaof +config|rewrite \
          +client|setname +client|kill +script|kill",
     ),
-    (User::Admin, "+info +replicaof +config|get +config|set +acl|setuser +client|pause +client|unpause"),
+    (User::Admin, "+config|get +config|set +acl|setuser +client|pause +client|unpause"),
 ];
 
 /// Enough to find the master and hear of failovers, and nothing that changes a Sentinel.
@@ -54,12 +57,14 @@ pub fn redis(pod: &Pod, address: SocketAddr, master: SocketAddr, holds_only_snap
         format!("masterauth {}", quoted(pod.users.password(User::Replica))),
         format!("user default on {} ~* &* +@all", pod.users.client_password_rule()),
     ]);
-    lines.extend(
-        REDIS_RIGHTS.map(|(user, rights)| user_line(pod, user, &format!("resetchannels -@all {rights}"))),
-    );
-    lines.extend(
-        pod.roster.renames.iter().map(|(from, to)| format!("rename-command {} {}", quoted(from), quoted(to))),
-    );
+    for (user, rights) in REDIS_RIGHTS {
+        let more = if user == User::Admin { RIGHTS } else { "" };
+        lines.push(user_line(pod, user, format!("resetchannels -@all {rights} {more}").trim_end()));
+    }
+    for (from, to) in &pod.roster.renames {
+        let to = if from == "failover" { &switchover::command(&pod.roster, &pod.users) } else { to };
+        lines.push(format!("rename-command {} {}", quoted(from), quoted(to)));
+    }
     lines.join("\n") + "\n"
 }
 

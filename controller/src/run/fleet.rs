@@ -12,6 +12,7 @@ use anyhow::{Context as _, Result, ensure};
 use rolecall_proxy::endpoint::Endpoint;
 use rolecall_proxy::relay::{self, Relay, RelayConfig, Stats, Workers};
 use rolecall_proxy::routes::Port;
+use rolecall_proxy::switchover::{Access, Activity, Participant};
 use rolecall_proxy::topology::{Monitor, Status, TopologyConfig};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
@@ -31,6 +32,9 @@ pub(crate) struct Route {
     pub key: Key,
     pub roster: Roster,
     pub probe_password: String,
+    /// Not saved: its passwords can change the servers, and routing does without.
+    #[serde(skip)]
+    pub access: Option<Access>,
 }
 
 pub struct Fleet {
@@ -51,7 +55,9 @@ struct Served {
     route: Route,
     relay: Arc<Relay>,
     config: watch::Sender<TopologyConfig>,
+    access: watch::Sender<Option<Access>>,
     status: watch::Receiver<Status>,
+    activity: Activity,
     monitor: AbortOnDropHandle<std::convert::Infallible>,
 }
 
@@ -117,6 +123,7 @@ impl Fleet {
             Some(served) if served.route == route => return Ok(()),
             Some(served) => {
                 served.config.send_replace(route.topology());
+                served.access.send_replace(route.access.clone());
                 served.route = route.clone();
             }
             None => {
@@ -146,6 +153,11 @@ impl Fleet {
         lock(&self.served)
             .get(key)
             .map(|served| (served.route.roster.clone(), served.status.borrow().clone()))
+    }
+
+    /// See [`Activity::calm`].
+    pub(crate) fn calm(&self, key: &Key) -> Option<u64> {
+        lock(&self.served).get(key).map_or(Some(0), |served| served.activity.calm())
     }
 
     /// The `current` port, unless another instance has it.
@@ -183,8 +195,17 @@ impl Fleet {
         let span = error_span!(parent: None, "instance", name = %route.key);
         span.in_scope(|| info!(port = first, "serving"));
         let (config, status) = (monitor.config(), monitor.status());
-        let monitor = AbortOnDropHandle::new(self.probes.spawn(monitor.run().instrument(span)));
-        Ok(Served { route, relay, config, status, monitor })
+        let access = watch::Sender::new(route.access.clone());
+        let participant = Participant::new(&monitor, &relay, access.subscribe());
+        let activity = participant.activity();
+        let both = async {
+            tokio::select! {
+                never = monitor.run() => never,
+                never = participant.run() => never,
+            }
+        };
+        let monitor = AbortOnDropHandle::new(self.probes.spawn(both.instrument(span)));
+        Ok(Served { route, relay, config, access, status, activity, monitor })
     }
 
     fn state_file(&self, key: &Key) -> Option<PathBuf> {

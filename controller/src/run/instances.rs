@@ -19,6 +19,7 @@ use super::supervise::{Complaints, supervise};
 use super::{Context, call, endpoints, labels};
 use crate::lead;
 use crate::names::{Key, RELEASE_ANNOTATION};
+use crate::switchover;
 use crate::users::User;
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -97,8 +98,9 @@ async fn route(context: &Context, key: &Key, mut objects: watch::Receiver<Object
             (objects.roster(key), objects.users(key))
         };
         if let Some((roster, users)) = roster.zip(users) {
-            let route =
-                Route { key: key.clone(), roster, probe_password: users.password(User::Probe).into() };
+            let (probe_password, access) =
+                (users.password(User::Probe).into(), switchover::access(&roster, &users));
+            let route = Route { key: key.clone(), roster, probe_password, access: Some(access) };
             complaints.about("serve clients", context.fleet.serve(route)).await;
         }
         let _ = timeout(RETRY, objects.changed()).await;

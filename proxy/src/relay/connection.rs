@@ -7,18 +7,24 @@ use tokio::io::{self, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tracing::debug;
 
+use super::caller::Caller;
 use super::link::{Gate, Link};
+use super::relocate::{Parting, relocate};
 use super::workers::Seat;
 use super::{End, Shared, dial};
-use crate::routes::{Order, Port};
-use crate::socket;
+use crate::course::Order;
+use crate::routes::Port;
 
 /// How long a client that we close may go on sending before it gets a reset.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) async fn run(mut client: TcpStream, port: Port, seat: Seat, shared: Arc<Shared>) {
     let open = shared.counters.open.enter();
-    let (end, last_words) = serve(&mut client, port, seat.worker, &shared).await;
+    let (end, last_words) = {
+        let mut caller = Caller::new(&mut client, port, seat.worker, &shared);
+        let Err(end) = serve(&mut caller).await;
+        (end, if caller.is_holding_next_command() { refusal(end) } else { b"" })
+    };
     shared.counters.count_end(end);
     debug!(client = client.peer_addr().ok().map(tracing::field::display), reason = end.name(), "closed");
     if end != End::ClientClosed {
@@ -27,31 +33,30 @@ pub(super) async fn run(mut client: TcpStream, port: Port, seat: Seat, shared: A
     drop((open, seat));
 }
 
-async fn serve(client: &mut TcpStream, port: Port, worker: usize, shared: &Shared) -> (End, &'static [u8]) {
-    // Boxed, like the close, so that an open connection does not carry their timers.
-    let dialled = match Box::pin(dial::dial(client, port, shared)).await {
-        Ok(dialled) => dialled,
-        Err(end) => return (end, refusal(end)),
-    };
-    let mut link = Link::new(client, dialled.backend, dialled.hold, shared, worker);
-    let end = loop {
-        let snapshot = shared.routing.snapshot();
-        link.set_gate(match snapshot.routes.order(port, &dialled.node) {
-            Order::Leave => break End::Deposed,
-            _ if snapshot.draining => Gate::Closing,
-            Order::Hold => Gate::Holding,
-            Order::Flow => Gate::Open,
-        });
-        if let Some(end) = snapshot.while_current(|cx| link.poll(cx)).await {
-            break end;
-        }
-    };
-    let last_words = if link.is_holding_next_command() { refusal(end) } else { b"" };
-    let backend = link.into_backend();
-    if end == End::Deposed {
-        socket::abort(backend);
+async fn serve(caller: &mut Caller<'_>) -> Result<std::convert::Infallible, End> {
+    let (port, shared) = (caller.port, caller.shared);
+    // Boxed, like the move and the close, so that an open connection does not carry their timers.
+    let (mut backend, mut place) = Box::pin(dial::for_new_client(caller)).await?;
+    loop {
+        let mut link = Link::new(caller, backend);
+        let parting = loop {
+            let snapshot = shared.routing.snapshot();
+            link.set_gate(match snapshot.course.order(port, &place) {
+                Order::Leave => break Parting::Deposed,
+                Order::HandOver => break Parting::HandedOver,
+                Order::Pause { leaves } => Gate::Paused { leaves },
+                _ if snapshot.course.draining => Gate::Closing,
+                Order::Hold => Gate::Holding,
+                Order::Flow => Gate::Open,
+            });
+            match snapshot.while_current(|cx| link.poll(cx)).await {
+                Some(End::BackendClosed) => break Parting::Closed,
+                Some(end) => return Err(end),
+                None => {}
+            }
+        };
+        (backend, place) = Box::pin(relocate(link, parting, &place)).await?;
     }
-    (end, last_words)
 }
 
 /// The reply to a command that was held and never sent.
@@ -64,7 +69,10 @@ fn refusal(end: End) -> &'static [u8] {
         End::GaveUp => b"-MASTERDOWN no master, and the client stopped sending; the command was not sent\r\n",
         End::Shutdown => b"-MASTERDOWN this proxy is shutting down; the command was not sent\r\n",
         End::Deposed | End::BackendClosed => b"-MASTERDOWN the master is gone; the command was not sent\r\n",
-        End::ClientClosed | End::MaxClients => b"",
+        End::MoveRefused => {
+            b"-MASTERDOWN the new master refused this connection's login or settings; the command was not sent\r\n"
+        }
+        End::ClientClosed | End::MaxClients | End::CannotVouch => b"",
     }
 }
 

@@ -1,87 +1,185 @@
-//! Finds a backend for a new client, holding it while there is none.
+//! Finds a backend for a client and gives it the client's state, holding the client while there is none.
 
 use std::future::{pending, poll_fn};
+use std::io;
 use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 
+use super::caller::Caller;
 use super::hold::Hold;
 use super::{End, Shared};
-use crate::routes::{Port, RunId, Target};
+use crate::course::{Course, Place};
+use crate::resp::{Cause, Conversation};
+use crate::routes::{Port, Target};
 use crate::socket::{self, Peer};
 
 /// Long enough for one lost SYN to be sent again.
-const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const MOST_EARLY_BYTES: usize = 16 << 20;
 
-pub(super) struct Dialled {
-    pub(super) backend: TcpStream,
-    pub(super) node: RunId,
-    /// What the client sent while it waited.
-    pub(super) hold: Option<Box<Hold>>,
+/// Of a client that has had a backend.
+#[derive(Clone, Copy)]
+pub(super) struct Origin<'a> {
+    pub place: &'a Place,
+    pub cause: Cause,
+    /// It may go to the new master while a switchover still holds the others.
+    pub arrives_first: bool,
 }
 
-pub(super) async fn dial(client: &mut TcpStream, port: Port, shared: &Shared) -> Result<Dialled, End> {
-    if let Some(target) = choose(port, shared)
-        && let Some(backend) = connect(&target, port, shared.config.suspect_after, shared).await
-    {
-        return Ok(Dialled { backend, node: target.run_id, hold: None });
+pub(super) struct Arrival {
+    pub backend: TcpStream,
+    pub place: Place,
+    pub conversation: Conversation,
+    /// For the client: what the backend has said besides its answers to us.
+    pub early: Vec<u8>,
+}
+
+struct Dialler<'a> {
+    port: Port,
+    origin: Option<Origin<'a>>,
+    earlier: &'a Conversation,
+    shared: &'a Shared,
+}
+
+pub(super) async fn for_new_client(caller: &mut Caller<'_>) -> Result<(TcpStream, Place), End> {
+    dial(caller, None).await.map(|arrival| (arrival.backend, arrival.place))
+}
+
+pub(super) async fn dial(caller: &mut Caller<'_>, origin: Option<Origin<'_>>) -> Result<Arrival, End> {
+    let shared = caller.shared;
+    // Taken out, so that the caller can be held while it is read.
+    let earlier = std::mem::take(&mut caller.conversation);
+    let arrival = Dialler { port: caller.port, origin, earlier: &earlier, shared }.dial(caller).await;
+    caller.conversation = earlier;
+    if arrival.is_err() && origin.is_none_or(|origin| !origin.arrives_first) {
+        // It is owed a refusal, even if nothing of its has been read yet.
+        caller.hold.get_or_insert_with(|| Hold::new(shared, &[]));
     }
-    let mut hold = Hold::new(shared);
-    tokio::select! {
-        biased;
-        end = poll_fn(|cx| hold.poll_wait(cx, client)) => Err(end),
-        connected = connect_when_routed(port, shared) => {
-            connected.map(|(backend, node)| Dialled { backend, node, hold: Some(hold) })
-        }
+    arrival
+}
+
+impl Origin<'_> {
+    /// A client may sleep through a failover before it next needs a backend.
+    pub(super) fn cause_at(&self, place: &Place) -> Cause {
+        if self.place.since.failovers == place.since.failovers { self.cause } else { Cause::Failover }
     }
 }
 
-/// Nothing has been sent yet, so trying again is safe.
-async fn connect_when_routed(port: Port, shared: &Shared) -> Result<(TcpStream, RunId), End> {
-    let mut pause = FIRST_PAUSE;
-    loop {
-        let snapshot = shared.routing.snapshot();
-        if snapshot.draining {
-            return Err(End::Shutdown);
-        }
-        let mut attempt = pin!(async {
-            let Some(target) = choose(port, shared) else { return pending().await };
-            let backend = connect(&target, port, DIAL_TIMEOUT, shared).await;
-            if backend.is_none() {
-                sleep(pause).await;
-                pause = LONGEST_PAUSE.min(pause * 2);
+impl Arrival {
+    /// Sends commands that the conversation has accounted for, and reads until ours are answered.
+    pub(super) async fn exchange(&mut self, commands: &[u8]) -> io::Result<()> {
+        self.backend.write_all(commands).await?;
+        let mut chunk = Vec::new();
+        while self.conversation.awaits_own_replies() && !self.conversation.replay_failed() {
+            chunk.clear();
+            chunk.reserve(1024);
+            if self.backend.read_buf(&mut chunk).await? == 0 || self.early.len() > MOST_EARLY_BYTES {
+                return Err(io::ErrorKind::UnexpectedEof.into());
             }
-            backend.map(|backend| (backend, target.run_id))
-        });
-        if let Some(Some(connected)) = snapshot.while_current(|cx| attempt.as_mut().poll(cx)).await {
-            return Ok(connected);
+            self.early.extend_from_slice(&self.conversation.filter(&chunk));
+        }
+        Ok(())
+    }
+}
+
+impl Dialler<'_> {
+    async fn dial(&self, caller: &mut Caller<'_>) -> Result<Arrival, End> {
+        let routing = &self.shared.routing;
+        let first = self.choose(&routing.snapshot().course);
+        if let Some(place) = first
+            && let Some(arrival) = self.connect(place, self.shared.config.suspect_after).await?
+        {
+            return Ok(arrival);
+        }
+        tokio::select! {
+            biased;
+            end = poll_fn(|cx| caller.poll_held(cx, routing.snapshot().course.switch().is_some())) => Err(end),
+            arrival = self.connect_when_routed() => arrival,
         }
     }
-}
 
-fn choose(port: Port, shared: &Shared) -> Option<Target> {
-    match shared.routing.snapshot().routes.choices(port) {
-        [] => None,
-        [only] => Some(only.clone()),
-        several => Some(several[shared.next_reader.fetch_add(1, Relaxed) % several.len()].clone()),
+    /// None of the client's commands has been sent yet, so trying again is safe.
+    async fn connect_when_routed(&self) -> Result<Arrival, End> {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let snapshot = self.shared.routing.snapshot();
+            if snapshot.course.draining && !snapshot.course.is_paused() {
+                return Err(End::Shutdown);
+            }
+            let place = self.choose(&snapshot.course);
+            let is_still_good = |course: &Course| match &place {
+                Some(place) => self.allows(course, place),
+                None => *course == snapshot.course,
+            };
+            let attempt = async {
+                let Some(place) = place.clone() else { return pending().await };
+                let arrival = self.connect(place, DIAL_TIMEOUT).await;
+                if matches!(arrival, Ok(None)) {
+                    sleep(pause).await;
+                    pause = LONGEST_PAUSE.min(pause * 2);
+                }
+                arrival
+            };
+            let outdated = self.shared.routing.wait_for(|course| (!is_still_good(course)).then_some(()));
+            tokio::select! {
+                arrival = pin!(attempt) => if let Some(arrival) = arrival? {
+                    return Ok(arrival);
+                },
+                () = outdated => {}
+            }
+        }
     }
-}
 
-async fn connect(target: &Target, port: Port, limit: Duration, shared: &Shared) -> Option<TcpStream> {
-    let connected = timeout(limit, socket::connect(target.address, Peer::Backend)).await;
-    match connected.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-        // The routes may have changed meanwhile, and with them the process at that address.
-        Ok(backend) => shared.routing.snapshot().routes.choices(port).contains(target).then_some(backend),
-        Err(error) => {
-            shared.counters.dial_failures.add(1);
-            debug!(backend = %target.address, %error, "cannot connect for a client");
-            None
+    fn choices<'a>(&'a self, course: &'a Course) -> Vec<&'a Target> {
+        let origin = self.origin.filter(|origin| origin.arrives_first);
+        match origin.and_then(|origin| course.early_choice(&origin.place.node)) {
+            Some(target) => vec![target],
+            None => course.choices(self.port),
+        }
+    }
+
+    fn choose(&self, course: &Course) -> Option<Place> {
+        let node = match self.choices(course)[..] {
+            [] => return None,
+            [only] => only,
+            ref several => several[self.shared.next_reader.fetch_add(1, Relaxed) % several.len()],
+        };
+        Some(Place { node: node.clone(), since: course.era() })
+    }
+
+    fn allows(&self, course: &Course, place: &Place) -> bool {
+        course.era() == place.since && self.choices(course).contains(&&place.node)
+    }
+
+    async fn connect(&self, place: Place, limit: Duration) -> Result<Option<Arrival>, End> {
+        let address = place.node.address;
+        let greet = async {
+            let backend = socket::connect(address, Peer::Backend).await?;
+            // The routes may have changed meanwhile, and with them the process at that address.
+            if !self.allows(&self.shared.routing.snapshot().course, &place) {
+                return Ok(None);
+            }
+            let successor = self.origin.map(|origin| self.earlier.successor(origin.cause_at(&place)));
+            let (conversation, replay) = successor.unwrap_or_default();
+            let mut arrival = Arrival { backend, place, conversation, early: Vec::new() };
+            arrival.exchange(&replay).await.map(|()| Some(arrival))
+        };
+        match timeout(limit, greet).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            Ok(Some(arrival)) if arrival.conversation.replay_failed() => Err(End::MoveRefused),
+            Ok(arrival) => Ok(arrival),
+            Err(error) => {
+                self.shared.counters.dial_failures.add(1);
+                debug!(backend = %address, %error, "cannot connect for a client");
+                Ok(None)
+            }
         }
     }
 }

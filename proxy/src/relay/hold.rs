@@ -37,7 +37,8 @@ pub(super) struct Hold {
     sent: usize,
     budget: Budget,
     granted: Option<OwnedSemaphorePermit>,
-    /// `None` once the bytes are being delivered.
+    is_full: bool,
+    /// `None` while the bytes are being delivered.
     waiting: Option<Waiting>,
 }
 
@@ -53,22 +54,25 @@ impl Waiting {
 }
 
 impl Hold {
-    pub(super) fn new(shared: &Shared) -> Box<Self> {
+    /// `bytes` are the rest of one chunk.
+    pub(super) fn new(shared: &Shared, bytes: &[u8]) -> Box<Self> {
         let budget = shared.workers.hold_budget.clone();
-        let mut hold = Box::new(Self { bytes: Vec::new(), sent: 0, budget, granted: None, waiting: None });
-        hold.resume(shared);
-        hold
-    }
-
-    /// Waits again, if delivery had begun.
-    pub(super) fn resume(&mut self, shared: &Shared) {
-        self.waiting.get_or_insert_with(|| Waiting::new(shared.config.hold_timeout, &shared.counters.held));
+        Box::new(Self { bytes: bytes.into(), sent: 0, budget, granted: None, is_full: false, waiting: None })
     }
 
     /// Keeps what the client sends, until it closes, sends too much or has waited too long.
-    pub(super) fn poll_wait(&mut self, cx: &mut Context<'_>, client: &mut TcpStream) -> Poll<End> {
-        if self.waiting.as_mut().is_some_and(|waiting| waiting.deadline.as_mut().poll(cx).is_ready()) {
+    pub(super) fn poll_wait(
+        &mut self,
+        cx: &mut Context<'_>,
+        client: &mut TcpStream,
+        shared: &Shared,
+    ) -> Poll<End> {
+        let wait = || Waiting::new(shared.config.hold_timeout, &shared.counters.held);
+        if self.waiting.get_or_insert_with(wait).deadline.as_mut().poll(cx).is_ready() {
             return Poll::Ready(End::HoldTimeout);
+        }
+        if self.is_full {
+            return Poll::Ready(End::HoldOverflow);
         }
         with_scratch(|scratch| {
             loop {
@@ -83,7 +87,7 @@ impl Hold {
     /// Ends the wait, unless the client has gone. It asks the kernel, since the runtime may not
     /// have heard of the close yet.
     pub(super) fn release(&mut self, client: &TcpStream) -> Result<(), End> {
-        if self.waiting.take().is_none() {
+        if self.waiting.take().is_none() || self.is_full {
             return Ok(());
         }
         with_scratch(|scratch| {
@@ -101,6 +105,10 @@ impl Hold {
         })
     }
 
+    pub(super) fn is_waiting(&self) -> bool {
+        self.waiting.is_some()
+    }
+
     pub(super) fn next_chunk(&self) -> &[u8] {
         let unsent = &self.bytes[self.sent..];
         &unsent[..unsent.len().min(CHUNK)]
@@ -116,11 +124,10 @@ impl Hold {
         self.bytes.extend_from_slice(bytes);
         let granted = self.granted.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
         let missing = self.bytes.len().saturating_sub(FREE_BYTES + granted);
-        if self.bytes.len() > CLIENT_BYTES {
-            return Err(End::HoldOverflow);
-        }
-        let more =
-            self.budget.0.clone().try_acquire_many_owned(missing as u32).map_err(|_| End::HoldOverflow)?;
+        let more = self.budget.0.clone().try_acquire_many_owned(missing as u32).ok();
+        let more = more.filter(|_| self.bytes.len() <= CLIENT_BYTES);
+        self.is_full = more.is_none();
+        let more = more.ok_or(End::HoldOverflow)?;
         match &mut self.granted {
             Some(granted) => granted.merge(more),
             None => self.granted = Some(more),

@@ -2,6 +2,7 @@
 //!
 //! Nothing more is read until that is written, which is all the back-pressure there is.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::io;
 use std::pin::Pin;
@@ -86,7 +87,7 @@ impl<'a> Lane<'a> {
     }
 
     /// Moves one chunk through a flushed lane. The next `body_left` bytes may pass unseen; any
-    /// others go to `admit`, which says how many of them to send. The rest are dropped.
+    /// others go to `admit`, which says what to send.
     #[inline]
     pub(super) fn poll_move(
         &mut self,
@@ -94,7 +95,7 @@ impl<'a> Lane<'a> {
         from: &mut TcpStream,
         to: &mut TcpStream,
         body_left: u64,
-        admit: impl FnOnce(&[u8]) -> usize,
+        admit: impl FnOnce(&[u8]) -> Cow<'_, [u8]>,
     ) -> Poll<Result<Moved, Broken>> {
         if body_left >= SPLICE_FROM
             && let Some(pipe) = ready!(Pipe::poll_fill(cx, from, body_left)).map_err(|_| Broken::Source)?
@@ -109,8 +110,7 @@ impl<'a> Lane<'a> {
             if count == 0 {
                 return Poll::Ready(Ok(Moved::EndOfStream));
             }
-            let admitted = admit(&scratch[..count]);
-            Poll::Ready(self.send(cx, to, &scratch[..admitted]).map(|()| Moved::Copied))
+            Poll::Ready(self.send(cx, to, &admit(&scratch[..count])).map(|()| Moved::Copied))
         })
     }
 

@@ -1,16 +1,19 @@
 //! A client joined to a backend: two independent lanes, and a gate on the client's commands.
 //!
-//! The link borrows the client and owns the backend, so the client can outlive it.
+//! The link borrows the caller and owns the backend, so the caller can outlive it.
 
+use std::borrow::Cow;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncWrite, ReadBuf};
+use tokio::io::AsyncWrite;
 use tokio::net::TcpStream;
 
+use super::End;
+use super::caller::Caller;
 use super::hold::Hold;
 use super::lane::{Broken, Lane, Moved};
-use super::{End, Shared};
+use super::stats::Counted;
 use crate::resp::Conversation;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,20 +22,23 @@ pub(super) enum Gate {
     /// The next command waits unsent. A connection with something in flight goes on as a direct
     /// one would, since its fate is already tied to this backend.
     Holding,
+    /// What follows the command or transaction under way waits unsent. If the connection
+    /// `leaves` and must do so before the others resume, the switchover waits for that too.
+    Paused {
+        leaves: bool,
+    },
     /// The command or transaction under way is the last.
     Closing,
 }
 
-pub(super) struct Link<'a> {
-    client: &'a mut TcpStream,
+pub(super) struct Link<'c, 'a> {
+    pub(super) caller: &'c mut Caller<'a>,
     backend: TcpStream,
-    conversation: Conversation,
     requests: Lane<'a>,
-    replies: Lane<'a>,
     gate: Gate,
-    hold: Option<Box<Hold>>,
     sending: Sending,
-    shared: &'a Shared,
+    /// Keeps a switchover waiting until this connection is at rest.
+    busy: Option<Counted>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,30 +52,20 @@ enum Sending {
 /// `Ready(Ok(()))` is progress: poll again.
 type Step = Poll<Result<(), End>>;
 
-impl<'a> Link<'a> {
-    pub(super) fn new(
-        client: &'a mut TcpStream,
-        backend: TcpStream,
-        hold: Option<Box<Hold>>,
-        shared: &'a Shared,
-        worker: usize,
-    ) -> Self {
-        let counters = &shared.counters.bytes[worker];
-        Self {
-            client,
-            backend,
-            conversation: Conversation::default(),
-            requests: Lane::new(&counters.requests),
-            replies: Lane::new(&counters.replies),
-            gate: Gate::Open,
-            hold,
-            sending: Sending::Open,
-            shared,
-        }
+impl<'c, 'a> Link<'c, 'a> {
+    pub(super) fn new(caller: &'c mut Caller<'a>, backend: TcpStream) -> Self {
+        let requests = Lane::new(&caller.shared.counters.bytes[caller.worker].requests);
+        Self { caller, backend, requests, gate: Gate::Open, sending: Sending::Open, busy: None }
     }
 
+    /// The caller checks its snapshot after this, so either it sees a pause or the pause sees it busy.
     pub(super) fn set_gate(&mut self, gate: Gate) {
         self.gate = gate;
+        if !self.is_paused() {
+            self.caller.conversation.expect_unblocking(false);
+            self.count_busy(true);
+            self.caller.arrives_first = None;
+        }
     }
 
     /// The lanes take turns, a chunk each, until both wait or the runtime asks us to yield.
@@ -80,13 +76,14 @@ impl<'a> Link<'a> {
         }
     }
 
-    /// Whether the next reply that the client expects is to a command that was never sent.
-    pub(super) fn is_holding_next_command(&self) -> bool {
-        self.hold.is_some() && self.conversation.is_quiet() && self.replies.is_flushed()
+    /// Sends the command after whose reply the client gets nothing more from this backend.
+    pub(super) fn take_leave(&mut self, cx: &mut Context<'_>) -> Result<(), End> {
+        let command = self.caller.conversation.take_leave();
+        self.requests.send(cx, &mut self.backend, command).map_err(|_| End::BackendClosed)
     }
 
-    pub(super) fn into_backend(self) -> TcpStream {
-        self.backend
+    pub(super) fn into_parts(self) -> (&'c mut Caller<'a>, TcpStream) {
+        (self.caller, self.backend)
     }
 
     fn poll_lanes(&mut self, cx: &mut Context<'_>) -> Poll<End> {
@@ -101,15 +98,55 @@ impl<'a> Link<'a> {
             }
             if replying {
                 match self.step_replies(cx) {
-                    Poll::Ready(Ok(())) => {}
+                    // A reply can bring a connection to rest, and then its client is held.
+                    Poll::Ready(Ok(())) => sending |= self.is_paused(),
                     Poll::Ready(Err(end)) => return Poll::Ready(end),
                     Poll::Pending => replying = false,
                 }
             }
         }
-        let done =
-            self.conversation.may_stop_sending() && self.conversation.is_quiet() && self.replies.is_flushed();
-        if self.gate == Gate::Closing && done { Poll::Ready(End::Shutdown) } else { Poll::Pending }
+        if self.gate == Gate::Open && !self.caller.conversation.is_interrupted() {
+            return Poll::Pending;
+        }
+        self.take_stock().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    #[cold]
+    fn take_stock(&mut self) -> Option<End> {
+        let conversation = &self.caller.conversation;
+        let is_delivered = conversation.is_quiet() && self.caller.replies.is_flushed();
+        match self.gate {
+            _ if conversation.is_over() && is_delivered => Some(End::CannotVouch),
+            _ if conversation.is_sealed() => Some(End::BackendClosed),
+            _ if self.is_closing() && is_delivered && conversation.may_stop_sending() => {
+                // The rest of a pipeline gets no refusal: libraries resend after a close, not after an error.
+                self.caller.hold.take_if(|hold| !hold.is_waiting());
+                Some(End::Shutdown)
+            }
+            Gate::Paused { leaves } => {
+                // Waiting for one that can never be seen at rest would only hold up the others.
+                let is_at_rest = conversation.is_opaque() || conversation.is_at_rest();
+                self.caller.claim_first_arrival(leaves);
+                self.count_busy(!is_at_rest || !self.requests.is_flushed());
+                None
+            }
+            _ => None,
+        }
+    }
+
+    fn is_paused(&self) -> bool {
+        matches!(self.gate, Gate::Paused { .. })
+    }
+
+    /// A subscriber stays to the last, since it misses messages until it has reconnected.
+    fn is_closing(&self) -> bool {
+        self.gate == Gate::Closing && !self.caller.conversation.is_subscribed()
+    }
+
+    fn count_busy(&mut self, is_busy: bool) {
+        if is_busy != self.busy.is_some() {
+            self.busy = is_busy.then(|| self.caller.shared.counters.busy.enter());
+        }
     }
 
     fn step_requests(&mut self, cx: &mut Context<'_>) -> Step {
@@ -119,24 +156,25 @@ impl<'a> Link<'a> {
         if let Err(broken) = ready!(self.requests.poll_flush(cx, &mut self.backend)) {
             return self.after_request(cx, Err(broken));
         }
+        let conversation = &self.caller.conversation;
         match self.gate {
-            Gate::Closing if self.conversation.may_stop_sending() => Poll::Pending,
-            Gate::Holding if self.conversation.is_quiet() => self.step_holding(cx),
+            _ if conversation.is_interrupted() => {
+                let Some(command) = self.caller.conversation.interjection() else { return Poll::Pending };
+                let sent = self.requests.send(cx, &mut self.backend, command);
+                self.after_request(cx, sent.map(|()| Moved::Copied))
+            }
+            Gate::Open => self.step_sending(cx),
+            _ if self.is_closing() && conversation.may_stop_sending() => Poll::Pending,
+            Gate::Paused { .. } if conversation.is_at_rest() => self.step_holding(cx),
+            Gate::Paused { .. } if conversation.may_stop_sending() => Poll::Pending,
+            Gate::Holding if conversation.is_quiet() => self.step_holding(cx),
             _ => self.step_sending(cx),
         }
     }
 
     fn step_holding(&mut self, cx: &mut Context<'_>) -> Step {
-        // An idle client is not held, and has no deadline.
-        if self.hold.is_none() {
-            match ready!(self.client.poll_peek(cx, &mut ReadBuf::new(&mut [0]))) {
-                Ok(0) | Err(_) => return Poll::Ready(Err(End::ClientClosed)),
-                Ok(_) => {}
-            }
-        }
-        let hold = self.hold.get_or_insert_with(|| Hold::new(self.shared));
-        hold.resume(self.shared);
-        match ready!(hold.poll_wait(cx, self.client)) {
+        ready!(self.caller.poll_speaks(cx))?;
+        match ready!(self.caller.poll_held(cx, self.is_paused())) {
             // A bulk load should outlive a slow fork, so from here on it feels the stall directly.
             End::HoldOverflow => self.gate = Gate::Open,
             end => return Poll::Ready(Err(end)),
@@ -145,23 +183,27 @@ impl<'a> Link<'a> {
     }
 
     fn step_sending(&mut self, cx: &mut Context<'_>) -> Step {
-        let (conversation, closing) = (&mut self.conversation, self.gate == Gate::Closing);
+        let stops = self.is_paused() || self.is_closing();
+        let Caller { socket, conversation, hold, shared, .. } = self.caller;
         let body_left = conversation.request_body_left();
-        let mut admit = |bytes: &[u8]| {
-            if closing {
-                return conversation.send_until_stop(bytes);
-            }
-            conversation.send(bytes);
-            bytes.len()
+        let admit = |conversation: &mut Conversation, bytes: &[u8]| match stops {
+            true => conversation.send_until_stop(bytes),
+            false => conversation.admit(bytes),
         };
-        let moved = match &mut self.hold {
-            None => ready!(self.requests.poll_move(cx, self.client, &mut self.backend, body_left, admit)),
-            Some(hold) => {
-                hold.release(self.client)?;
-                let chunk = &hold.next_chunk()[..admit(hold.next_chunk())];
+        let moved = match hold {
+            None => ready!(self.requests.poll_move(cx, socket, &mut self.backend, body_left, |bytes| {
+                let (admitted, rest) = bytes.split_at(admit(conversation, bytes));
+                if !rest.is_empty() {
+                    *hold = Some(Hold::new(shared, rest));
+                }
+                Cow::Borrowed(admitted)
+            })),
+            Some(held) => {
+                held.release(socket)?;
+                let chunk = &held.next_chunk()[..admit(conversation, held.next_chunk())];
                 let sent = self.requests.send(cx, &mut self.backend, chunk);
-                hold.advance(chunk.len());
-                self.hold.take_if(|hold| hold.next_chunk().is_empty());
+                held.advance(chunk.len());
+                hold.take_if(|held| held.next_chunk().is_empty());
                 sent.map(|()| Moved::Copied)
             }
         };
@@ -171,7 +213,7 @@ impl<'a> Link<'a> {
     fn after_request(&mut self, cx: &mut Context<'_>, moved: Result<Moved, Broken>) -> Step {
         match moved {
             Ok(Moved::Copied) => {}
-            Ok(Moved::Spliced(count)) => self.conversation.send_unseen(count),
+            Ok(Moved::Spliced(count)) => self.caller.conversation.send_unseen(count),
             Ok(Moved::EndOfStream) => {
                 // Shutting down a TCP socket never waits, and the reply lane will see any failure.
                 let _ = Pin::new(&mut self.backend).poll_shutdown(cx);
@@ -184,17 +226,22 @@ impl<'a> Link<'a> {
     }
 
     fn step_replies(&mut self, cx: &mut Context<'_>) -> Step {
-        ready!(self.replies.poll_flush(cx, self.client)).map_err(|_| End::ClientClosed)?;
-        let body_left = self.conversation.reply_body_left();
-        let admit = |bytes: &[u8]| {
-            self.conversation.receive(bytes);
-            bytes.len()
-        };
-        match ready!(self.replies.poll_move(cx, &mut self.backend, self.client, body_left, admit)) {
+        ready!(self.caller.poll_flush(cx))?;
+        if self.is_paused() {
+            self.caller.conversation.expect_unblocking(true);
+        }
+        let Caller { socket, conversation, replies, shared, .. } = self.caller;
+        let body_left = conversation.reply_body_left();
+        let moved =
+            replies.poll_move(cx, &mut self.backend, socket, body_left, |bytes| conversation.filter(bytes));
+        match ready!(moved) {
             Ok(Moved::Copied) => {}
-            Ok(Moved::Spliced(count)) => self.conversation.receive_unseen(count),
+            Ok(Moved::Spliced(count)) => conversation.receive_unseen(count),
             Ok(Moved::EndOfStream) | Err(Broken::Source) => return Poll::Ready(Err(End::BackendClosed)),
             Err(Broken::Sink) => return Poll::Ready(Err(End::ClientClosed)),
+        }
+        while let Some(news) = conversation.script_news() {
+            shared.scripts.note(news);
         }
         Poll::Ready(Ok(()))
     }

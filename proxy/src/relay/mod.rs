@@ -1,9 +1,10 @@
 //! Moves bytes between clients and the node that the routes name.
 //!
 //! One task per client, on one of the [`Workers`]: `dial` finds it a backend, `link` runs the two
-//! directions, and `connection` ties them to the routes.
+//! directions, `connection` ties them to the routes, and `relocate` moves it when those change.
 
 mod accept;
+mod caller;
 mod capacity;
 mod connection;
 mod dial;
@@ -12,6 +13,8 @@ mod lane;
 mod link;
 #[cfg_attr(not(target_os = "linux"), path = "no_pipe.rs")]
 mod pipe;
+mod relocate;
+mod scripts;
 mod stats;
 mod workers;
 
@@ -52,7 +55,12 @@ struct Shared {
     counters: stats::Counters,
     connections: TaskTracker,
     next_reader: AtomicUsize,
+    scripts: scripts::Scripts,
 }
+
+/// What a switchover needs of a relay.
+#[derive(Clone)]
+pub(crate) struct Clients(Arc<Shared>);
 
 /// Binds an address for [`Relay::serve`].
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
@@ -68,6 +76,7 @@ impl Relay {
             workers,
             connections: TaskTracker::new(),
             next_reader: AtomicUsize::new(0),
+            scripts: scripts::Scripts::default(),
         };
         Self {
             shared: Arc::new(shared),
@@ -91,13 +100,37 @@ impl Relay {
         self.stop_accepting.cancel();
         self.acceptors.close();
         self.acceptors.wait().await;
-        self.shared.routing.start_draining();
+        self.shared.routing.change(|course| course.draining = true);
         self.shared.connections.close();
         self.shared.connections.wait().await;
     }
 
     pub fn stats(&self) -> Stats {
         self.shared.counters.snapshot(self.shared.workers.max_clients())
+    }
+
+    pub(crate) fn clients(&self) -> Clients {
+        Clients(self.shared.clone())
+    }
+}
+
+impl Clients {
+    pub(crate) fn routing(&self) -> &Routing {
+        &self.0.routing
+    }
+
+    pub(crate) fn scripts(&self) -> &scripts::Scripts {
+        &self.0.scripts
+    }
+
+    /// During a pause: those in the middle of a command or a transaction.
+    pub(crate) fn busy(&self) -> u64 {
+        self.0.counters.busy.get()
+    }
+
+    /// During a pause: those that must be on the new master before it ends, and are not yet.
+    pub(crate) fn arriving(&self) -> u64 {
+        self.0.counters.arriving.get()
     }
 }
 

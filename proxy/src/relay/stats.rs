@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 use serde::Serialize;
+
+use crate::resp::Cause;
 
 /// Why a client's connection ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,10 +20,14 @@ pub enum End {
     HoldOverflow,
     MaxClients,
     Shutdown,
+    /// The new master refused its login or settings.
+    MoveRefused,
+    /// It sent WAIT about writes that it had made on another server.
+    CannotVouch,
 }
 
 impl End {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 10] = [
         Self::ClientClosed,
         Self::BackendClosed,
         Self::Deposed,
@@ -30,6 +36,8 @@ impl End {
         Self::HoldOverflow,
         Self::MaxClients,
         Self::Shutdown,
+        Self::MoveRefused,
+        Self::CannotVouch,
     ];
 
     pub fn name(self) -> &'static str {
@@ -42,6 +50,8 @@ impl End {
             Self::HoldOverflow => "hold_overflow",
             Self::MaxClients => "max_clients",
             Self::Shutdown => "shutdown",
+            Self::MoveRefused => "move_refused",
+            Self::CannotVouch => "cannot_vouch",
         }
     }
 }
@@ -55,6 +65,8 @@ pub struct Stats {
     pub dial_failures: u64,
     /// By [`End::name`].
     pub closed: BTreeMap<&'static str, u64>,
+    /// By cause: `switchover` or `failover`.
+    pub moved: BTreeMap<&'static str, u64>,
     pub requests: Traffic,
     pub replies: Traffic,
 }
@@ -86,14 +98,18 @@ pub(super) struct Counted(Arc<AtomicU64>);
 
 impl Gauge {
     pub(super) fn enter(&self) -> Counted {
-        self.0.fetch_add(1, Relaxed);
+        self.0.fetch_add(1, SeqCst);
         Counted(self.0.clone())
+    }
+
+    pub(super) fn get(&self) -> u64 {
+        self.0.load(SeqCst)
     }
 }
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+        self.0.fetch_sub(1, SeqCst);
     }
 }
 
@@ -115,10 +131,14 @@ pub(super) struct ByteCounters {
 pub(super) struct Counters {
     pub(super) open: Gauge,
     pub(super) held: Gauge,
+    /// Connections that a switchover must wait for: before it changes the master, and before it releases.
+    pub(super) busy: Gauge,
+    pub(super) arriving: Gauge,
     pub(super) accepted: Counter,
     pub(super) dial_failures: Counter,
     pub(super) bytes: Vec<ByteCounters>,
     closed: [Counter; End::ALL.len()],
+    moved: [Counter; 2],
 }
 
 impl Counters {
@@ -130,18 +150,25 @@ impl Counters {
         self.closed[end as usize].add(1);
     }
 
+    pub(super) fn count_move(&self, cause: Cause) {
+        self.moved[cause as usize].add(1);
+    }
+
     pub(super) fn snapshot(&self, max: usize) -> Stats {
         let traffic = |lane: fn(&ByteCounters) -> &LaneCounters| Traffic {
             copied_bytes: self.bytes.iter().map(|worker| lane(worker).copied.get()).sum(),
             spliced_bytes: self.bytes.iter().map(|worker| lane(worker).spliced.get()).sum(),
         };
         Stats {
-            open: self.open.0.load(Relaxed),
-            held: self.held.0.load(Relaxed),
+            open: self.open.get(),
+            held: self.held.get(),
             max,
             accepted: self.accepted.get(),
             dial_failures: self.dial_failures.get(),
             closed: End::ALL.iter().map(|end| (end.name(), self.closed[*end as usize].get())).collect(),
+            moved: [("switchover", Cause::Switchover), ("failover", Cause::Failover)]
+                .map(|(name, cause)| (name, self.moved[cause as usize].get()))
+                .into(),
             requests: traffic(|worker| &worker.requests),
             replies: traffic(|worker| &worker.replies),
         }

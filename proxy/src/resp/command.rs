@@ -1,66 +1,161 @@
-//! What a command does to the pairing of requests and replies.
+//! Which commands are more than one request and one reply.
 
-/// The longest word that matters is PUNSUBSCRIBE.
-pub(super) const LONGEST_WORD: usize = 12;
+/// The longest name that matters is PUNSUBSCRIBE.
+pub(super) const LONGEST_NAME: usize = 12;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Command {
     /// An empty line or array, which Redis does not answer.
     Empty,
+    #[default]
     Ordinary,
-    BeginsTransaction,
-    EndsTransaction,
+    Multi,
+    Exec,
+    Discard,
+    Watch,
+    Unwatch,
+    Reset,
+    Quit,
+    Wait,
+    WaitAof,
+    Auth,
+    Hello,
+    Select,
+    /// READONLY or READWRITE.
+    ReadMode,
+    Client,
+    Subscribe(Topics),
+    Unsubscribe(Topics),
+    MayBlock,
+    Scan(Scanned),
+    Eval,
+    Script,
     /// Replies no longer match requests one to one.
     BreaksPairing,
     /// What comes back is no longer RESP.
     StartsReplication,
 }
 
-/// The first two words of a command, in lower case.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Words([Word; 2]);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Topics {
+    Channels,
+    Patterns,
+    Shards,
+}
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Scanned {
+    Keys,
+    Hash,
+    Set,
+    SortedSet,
+}
+
+/// A command's first word, in lower case.
 #[derive(Clone, Copy, Debug, Default)]
-struct Word {
-    bytes: [u8; LONGEST_WORD],
+pub(super) struct Name {
+    bytes: [u8; LONGEST_NAME],
     /// Goes on counting past the buffer, so that a longer word matches nothing.
     length: u8,
 }
 
-impl Words {
-    /// Whether the word at `index` could change the verdict.
+impl Name {
     #[inline]
-    pub(super) fn wants(&self, index: u8) -> bool {
-        index == 0 || (index == 1 && self.0[0].text() == b"client")
-    }
-
-    #[inline]
-    pub(super) fn append(&mut self, index: u8, bytes: &[u8]) {
-        let Some(word) = self.0.get_mut(usize::from(index)) else { return };
+    pub(super) fn append(&mut self, bytes: &[u8]) {
         for byte in bytes {
-            if let Some(slot) = word.bytes.get_mut(usize::from(word.length)) {
+            if let Some(slot) = self.bytes.get_mut(usize::from(self.length)) {
                 *slot = byte.to_ascii_lowercase();
             }
-            word.length = word.length.saturating_add(1);
+            self.length = self.length.saturating_add(1);
         }
+    }
+
+    pub(super) fn text(&self) -> &[u8] {
+        self.bytes.get(..usize::from(self.length)).unwrap_or_default()
     }
 
     #[inline]
     pub(super) fn command(&self) -> Command {
-        match self.0[0].text() {
-            b"multi" => Command::BeginsTransaction,
-            b"exec" | b"discard" | b"reset" => Command::EndsTransaction,
+        match self.text() {
+            b"multi" => Command::Multi,
+            b"exec" => Command::Exec,
+            b"discard" => Command::Discard,
+            b"watch" => Command::Watch,
+            b"unwatch" => Command::Unwatch,
+            b"reset" => Command::Reset,
+            b"quit" => Command::Quit,
+            b"wait" => Command::Wait,
+            b"waitaof" => Command::WaitAof,
+            b"auth" => Command::Auth,
+            b"hello" => Command::Hello,
+            b"select" => Command::Select,
+            b"readonly" | b"readwrite" => Command::ReadMode,
+            b"client" => Command::Client,
+            b"subscribe" => Command::Subscribe(Topics::Channels),
+            b"psubscribe" => Command::Subscribe(Topics::Patterns),
+            b"ssubscribe" => Command::Subscribe(Topics::Shards),
+            b"unsubscribe" => Command::Unsubscribe(Topics::Channels),
+            b"punsubscribe" => Command::Unsubscribe(Topics::Patterns),
+            b"sunsubscribe" => Command::Unsubscribe(Topics::Shards),
+            b"blpop" | b"brpop" | b"brpoplpush" | b"blmove" | b"blmpop" | b"bzpopmin" | b"bzpopmax"
+            | b"bzmpop" | b"xread" | b"xreadgroup" => Command::MayBlock,
+            b"scan" => Command::Scan(Scanned::Keys),
+            b"hscan" => Command::Scan(Scanned::Hash),
+            b"sscan" => Command::Scan(Scanned::Set),
+            b"zscan" => Command::Scan(Scanned::SortedSet),
+            b"eval" | b"eval_ro" => Command::Eval,
+            b"script" => Command::Script,
+            b"monitor" | b"replconf" => Command::BreaksPairing,
             b"sync" | b"psync" => Command::StartsReplication,
-            b"subscribe" | b"psubscribe" | b"ssubscribe" | b"unsubscribe" | b"punsubscribe"
-            | b"sunsubscribe" | b"monitor" | b"replconf" => Command::BreaksPairing,
-            b"client" if self.0[1].text() == b"reply" => Command::BreaksPairing,
             _ => Command::Ordinary,
         }
     }
 }
 
-impl Word {
-    fn text(&self) -> &[u8] {
-        self.bytes.get(..usize::from(self.length)).unwrap_or_default()
+impl Command {
+    /// How many of its words to keep, the name included.
+    #[inline]
+    pub(super) fn words_wanted(self) -> usize {
+        match self {
+            Self::Eval => 2,
+            Self::Scan(scanned) => scanned.cursor_index() + 1,
+            Self::Auth
+            | Self::Hello
+            | Self::Select
+            | Self::ReadMode
+            | Self::Client
+            | Self::Subscribe(_)
+            | Self::Unsubscribe(_)
+            | Self::MayBlock
+            | Self::Script => usize::MAX,
+            _ => 0,
+        }
+    }
+
+    /// With arguments Redis refuses it, so it changes nothing.
+    pub(super) fn takes_no_arguments(self) -> bool {
+        matches!(self, Self::Multi | Self::Exec | Self::Discard | Self::Unwatch | Self::Reset)
+    }
+}
+
+impl Topics {
+    pub(super) const ALL: [Self; 3] = [Self::Channels, Self::Patterns, Self::Shards];
+
+    pub(super) fn subscribe_command(self) -> &'static [u8] {
+        match self {
+            Self::Channels => b"SUBSCRIBE",
+            Self::Patterns => b"PSUBSCRIBE",
+            Self::Shards => b"SSUBSCRIBE",
+        }
+    }
+}
+
+impl Scanned {
+    pub(super) fn cursor_index(self) -> usize {
+        if self == Self::Keys { 1 } else { 2 }
+    }
+
+    pub(super) fn bit(self) -> u8 {
+        1 << self as u8
     }
 }

@@ -1,30 +1,77 @@
 //! Pairs the two directions of one connection, to know when nothing is in flight.
 
+use std::borrow::Cow;
+use std::time::Instant;
+
+use super::blocking;
 use super::command::Command;
+use super::head::Head;
+use super::pending::{Entry, Pending, ScriptNews, Treatment};
 use super::reply::{Frame, Replies};
 use super::request::Requests;
+use super::successor::Debts;
+use super::words::Words;
 
 #[derive(Debug, Default)]
 pub struct Conversation {
     requests: Requests,
     replies: Replies,
-    unanswered: u64,
+    pub(super) sent: u64,
+    pub(super) answered: u64,
+    /// Absent on a connection that has sent only ordinary commands.
+    pub(super) close_look: Option<Box<CloseLook>>,
+    pub(super) debts: Debts,
+    pub(super) is_watching: bool,
+    /// Whether it has sent anything that may be a write.
+    pub(super) has_worked: bool,
+    pub(super) has_quit: bool,
     in_transaction: bool,
+    /// The last command was CLIENT CACHING, which is about the next.
+    has_prefix: bool,
     unpaired: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct CloseLook {
+    pub(super) pending: Pending,
+    /// Of the frame that is passing. `None` if it began before there was a reason to look.
+    head: Option<Head>,
+    passage: Passage,
+    /// The treatment of commands that we send ourselves, while we do.
+    pub(super) own: Option<Treatment>,
+    /// The server may be demoted, and that must not reach a blocked client.
+    pub(super) expects_unblocking: bool,
+    pub(super) was_unblocked: bool,
+    /// The client gets nothing more from this server.
+    pub(super) is_sealed: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Passage {
+    #[default]
+    Passing,
+    /// Until the head shows whether the client may see it.
+    Withheld,
+    Dropping,
 }
 
 impl Conversation {
     /// Accounts for bytes on their way to the server.
-    pub fn send(&mut self, mut bytes: &[u8]) {
-        while let Some(command) = self.requests.next(&mut bytes) {
-            self.count_command(command);
-        }
+    pub fn send(&mut self, bytes: &[u8]) {
+        self.admit(bytes);
     }
 
-    /// Like [`Self::send`], but stops once [`Self::may_stop_sending`]. Returns the bytes taken.
-    pub fn send_until_stop(&mut self, bytes: &[u8]) -> usize {
+    /// Accounts for bytes on their way to the client.
+    pub fn receive(&mut self, bytes: &[u8]) {
+        self.filter(bytes);
+    }
+
+    /// Like [`Self::send`], but stops where a connection that has moved must
+    /// [interject](Self::interjection) or end. Returns the bytes taken.
+    #[inline]
+    pub(crate) fn admit(&mut self, bytes: &[u8]) -> usize {
         let mut rest = bytes;
-        while !self.may_stop_sending()
+        while !self.debts.interrupts()
             && let Some(command) = self.requests.next(&mut rest)
         {
             self.count_command(command);
@@ -32,11 +79,29 @@ impl Conversation {
         bytes.len() - rest.len()
     }
 
-    /// Accounts for bytes on their way to the client.
-    pub fn receive(&mut self, mut bytes: &[u8]) {
-        while let Some(frame) = self.replies.next(&mut bytes) {
+    /// Like [`Self::send`], but stops once [`Self::may_stop_sending`]. Returns the bytes taken.
+    pub fn send_until_stop(&mut self, bytes: &[u8]) -> usize {
+        let mut rest = bytes;
+        while !self.may_stop_sending()
+            && !self.debts.interrupts()
+            && let Some(command) = self.requests.next(&mut rest)
+        {
+            self.count_command(command);
+        }
+        bytes.len() - rest.len()
+    }
+
+    /// Like [`Self::receive`], and gives the bytes for the client. They differ only in a move.
+    #[inline]
+    pub(crate) fn filter<'b>(&mut self, bytes: &'b [u8]) -> Cow<'b, [u8]> {
+        if self.close_look.as_ref().is_some_and(|look| look.is_needed()) {
+            return self.receive_closely(bytes);
+        }
+        let mut rest = bytes;
+        while let Some(frame) = self.replies.next(&mut rest) {
             self.count_frame(frame);
         }
+        Cow::Borrowed(bytes)
     }
 
     /// How many of the client's next bytes may pass unseen.
@@ -46,7 +111,12 @@ impl Conversation {
 
     /// How many of the server's next bytes may pass unseen.
     pub fn reply_body_left(&self) -> u64 {
-        self.replies.body_left()
+        let must_see = |look: &CloseLook| {
+            look.is_sealed
+                || look.passage != Passage::Passing
+                || look.head.is_some_and(|head| !head.is_full())
+        };
+        if self.close_look.as_deref().is_some_and(must_see) { 0 } else { self.replies.body_left() }
     }
 
     /// `count` is at most [`Self::request_body_left`].
@@ -59,7 +129,7 @@ impl Conversation {
     /// `count` is at most [`Self::reply_body_left`].
     pub fn receive_unseen(&mut self, count: usize) {
         if let Some(frame) = self.replies.skip(count as u64) {
-            self.count_frame(frame);
+            self.end_frame(frame);
         }
     }
 
@@ -70,31 +140,183 @@ impl Conversation {
 
     /// Every command sent is whole and has its whole reply.
     pub fn is_quiet(&self) -> bool {
-        self.unanswered == 0 && self.requests.is_between() && self.replies.is_between() && !self.is_opaque()
+        self.sent == self.answered
+            && self.requests.is_between()
+            && self.replies.is_between()
+            && !self.is_opaque()
     }
 
     /// Sending no more would cut no command and no transaction in half.
     pub fn may_stop_sending(&self) -> bool {
-        self.requests.is_between() && !self.in_transaction && !self.is_opaque()
+        self.requests.is_between() && !self.in_transaction && !self.has_prefix && !self.is_opaque()
     }
 
+    /// What replies have shown of Redis's script cache since this was last called.
+    #[inline]
+    pub(crate) fn script_news(&mut self) -> Option<ScriptNews> {
+        self.close_look.as_mut()?.pending.scripts.pop_front()
+    }
+
+    pub(super) fn look(&mut self) -> &mut CloseLook {
+        self.close_look.get_or_insert_default()
+    }
+
+    #[inline]
     fn count_command(&mut self, command: Command) {
+        if command == Command::Ordinary && !self.requests.keeps_all {
+            (self.has_worked, self.has_prefix) = (true, false);
+            self.sent += 1;
+        } else if command != Command::Empty {
+            self.count_notable(command);
+        }
+    }
+
+    #[inline(never)]
+    fn count_notable(&mut self, command: Command) {
+        let words = self.requests.take_words();
+        let own = self.close_look.as_ref().and_then(|look| look.own);
+        let is_resp3 = self.close_look.as_ref().is_some_and(|look| look.pending.session.is_resp3);
+        let treatment =
+            own.unwrap_or_else(|| self.debts.treat(command, &words, self.in_transaction, is_resp3));
+        // Asked again elsewhere, it would have lost its WATCH.
+        let blocks = command == Command::MayBlock
+            && !self.in_transaction
+            && !self.is_watching
+            && words.whole().is_some_and(blocking::blocks);
+        let needs_reply = match command {
+            Command::Exec | Command::Discard => {
+                self.close_look.as_ref().is_some_and(|look| look.pending.may_have_queued())
+            }
+            Command::MayBlock => blocks,
+            command => command == Command::Reset || command.words_wanted() > 0,
+        };
+        self.follow(command, &words);
+        if needs_reply || treatment != Treatment::Pass || self.requests.keeps_all {
+            let blocked_since = blocks.then(Instant::now);
+            let entry = Entry { index: self.sent, command, words, treatment, blocked_since };
+            self.look().pending.push(entry);
+            self.read_pending();
+        }
+        self.sent += 1;
+    }
+
+    /// What must be known before the reply comes. In doubt, a connection is harder to move.
+    fn follow(&mut self, command: Command, words: &Words) {
+        self.has_prefix = command == Command::Client && words.has(1, "caching");
         match command {
-            Command::Empty => return,
-            Command::Ordinary => {}
-            Command::BeginsTransaction => self.in_transaction = true,
-            Command::EndsTransaction => self.in_transaction = false,
+            Command::Multi => self.in_transaction = true,
+            Command::Exec | Command::Discard if self.in_transaction => {
+                (self.in_transaction, self.is_watching) = (false, false);
+                self.has_worked = true;
+            }
+            Command::Reset => (self.in_transaction, self.is_watching) = (false, false),
+            Command::Watch => self.is_watching |= !self.in_transaction,
+            Command::Unwatch => self.is_watching &= self.in_transaction,
+            Command::Quit => self.has_quit = true,
+            Command::Subscribe(_) | Command::Unsubscribe(_) => {
+                self.unpaired |= self.in_transaction || words.whole().is_none();
+            }
+            Command::Client => self.unpaired |= words.has(1, "reply"),
+            Command::Script => self.unpaired |= words.has(1, "debug"),
             Command::BreaksPairing => self.unpaired = true,
             Command::StartsReplication => self.replies.give_up(),
+            Command::Ordinary | Command::MayBlock | Command::Eval => self.has_worked = true,
+            _ => {}
         }
-        self.unanswered += 1;
     }
 
+    /// Whatever is sent behind a blocked command must be asked again with it.
+    pub(super) fn read_pending(&mut self) {
+        let Some(look) = &self.close_look else { return };
+        self.requests.keeps_all = look.pending.has_blocking() || look.own.is_some();
+        self.unpaired |= look.pending.lost_count;
+    }
+
+    #[inline]
     fn count_frame(&mut self, frame: Frame) {
-        match (frame, self.unanswered) {
-            (Frame::Push, _) => {}
-            (Frame::Reply, 0) => self.unpaired = true,
-            (Frame::Reply, _) => self.unanswered -= 1,
+        match frame {
+            Frame::Push => {}
+            Frame::Reply if self.answered == self.sent => self.unpaired = true,
+            Frame::Reply => self.answered += 1,
+        }
+    }
+
+    #[inline(never)]
+    fn receive_closely<'b>(&mut self, bytes: &'b [u8]) -> Cow<'b, [u8]> {
+        let may_edit = self.look().may_edit();
+        let (mut rest, mut shown) = (bytes, Vec::new());
+        while !rest.is_empty() && !self.look().is_sealed {
+            if self.replies.is_between() {
+                let look = self.look();
+                look.head = Some(Head::default());
+                look.passage = if may_edit { Passage::Withheld } else { Passage::Passing };
+            }
+            let before = rest;
+            let frame = self.replies.next(&mut rest);
+            let piece = &before[..before.len() - rest.len()];
+            let (index, can_retry) = (self.answered, self.look().expects_unblocking && self.is_blocked());
+            let has_ended = frame.is_some() || self.replies.is_lost();
+            let look = self.look();
+            look.see(piece, has_ended, index, can_retry, &mut shown);
+            if may_edit && look.passage == Passage::Passing {
+                shown.extend_from_slice(piece);
+            }
+            if let Some(frame) = frame.filter(|_| !look.was_unblocked) {
+                self.end_frame(frame);
+            }
+        }
+        if may_edit { Cow::Owned(shown) } else { Cow::Borrowed(bytes) }
+    }
+
+    fn end_frame(&mut self, frame: Frame) {
+        let Some((look, head)) = self.close_look.as_mut().and_then(|look| {
+            let head = look.head.take()?;
+            Some((look, head))
+        }) else {
+            return self.count_frame(frame);
+        };
+        look.passage = Passage::Passing;
+        if look.pending.answers(self.answered, &head) && look.pending.take_answer(self.answered, &head) {
+            self.count_frame(Frame::Reply);
+            self.read_pending();
+        }
+    }
+}
+
+impl CloseLook {
+    #[inline]
+    fn is_needed(&self) -> bool {
+        self.pending.needs_heads() || self.head.is_some() || self.is_sealed
+    }
+
+    fn may_edit(&self) -> bool {
+        self.pending.has_edits()
+            || (self.expects_unblocking && self.pending.has_blocking())
+            || self.passage != Passage::Passing
+            || self.is_sealed
+    }
+
+    /// Adds to the head, and decides on a withheld frame once that is possible.
+    fn see(&mut self, piece: &[u8], has_ended: bool, index: u64, can_retry: bool, shown: &mut Vec<u8>) {
+        let Some(head) = &mut self.head else { return };
+        let withheld = *head;
+        head.extend(piece);
+        if self.passage != Passage::Withheld || !(has_ended || head.is_full()) {
+            return;
+        }
+        let entry = self.pending.next(index).filter(|_| self.pending.answers(index, head));
+        self.passage = Passage::Dropping;
+        match entry.map(|entry| entry.treatment) {
+            Some(Treatment::Replace(reply)) => shown.extend_from_slice(reply),
+            Some(Treatment::Replayed) => {}
+            Some(Treatment::Last) => self.is_sealed = true,
+            Some(_) if can_retry && self.pending.was_unblocked(head) => {
+                (self.was_unblocked, self.is_sealed) = (true, true);
+            }
+            _ => {
+                self.passage = Passage::Passing;
+                shown.extend_from_slice(withheld.bytes());
+            }
         }
     }
 }

@@ -1,14 +1,27 @@
-//! Follows RESP frames as they stream past, without buffering or changing them.
+//! Follows RESP frames as they stream past, and the state that they leave on a connection.
 //!
 //! The trackers accept only what is plainly well formed. On anything else they stop counting and
 //! let the bytes through, so that Redis gives its own answer.
+//!
+//! Ordinary commands are only counted. The few that matter to a move are kept in `pending` until
+//! their reply shows whether Redis accepted them, and then in `session`.
 
+mod blocking;
 mod command;
 mod conversation;
+mod head;
 mod length;
+#[cfg(test)]
+mod move_tests;
+mod pending;
 mod reply;
 mod request;
+mod session;
+mod successor;
 #[cfg(test)]
 mod tests;
+mod words;
 
 pub use conversation::Conversation;
+pub(crate) use pending::ScriptNews;
+pub(crate) use successor::Cause;

@@ -1,7 +1,9 @@
-//! Finds where each command ends: an array of bulk strings, or an inline line.
+//! Finds where each command ends, an array of bulk strings or an inline line, and keeps the words
+//! of those that matter.
 
-use super::command::{Command, LONGEST_WORD, Words};
+use super::command::{Command, LONGEST_NAME, Name};
 use super::length::{Length, Parsed, take_body};
+use super::words::Words;
 
 #[derive(Debug, Default)]
 pub(super) struct Requests {
@@ -9,7 +11,12 @@ pub(super) struct Requests {
     arguments_left: u64,
     /// Which argument, or inline word, is passing. Saturates.
     index: u8,
-    words: Words,
+    name: Name,
+    command: Command,
+    /// Of the command that is passing, or has just ended.
+    words: Option<Box<Words>>,
+    /// Keep every word of the commands that begin from now on.
+    pub(super) keeps_all: bool,
 }
 
 #[derive(Debug, Default)]
@@ -26,7 +33,7 @@ enum State {
     },
     Inline {
         in_word: bool,
-        quoted: bool,
+        keep: bool,
     },
     Lost,
 }
@@ -37,11 +44,17 @@ impl Requests {
     pub(super) fn next(&mut self, bytes: &mut &[u8]) -> Option<Command> {
         while let [first, rest @ ..] = *bytes {
             match &mut self.state {
-                State::Between if *first == b'*' => {
-                    *bytes = rest;
-                    self.state = State::Count(Length::default());
+                State::Between => {
+                    if self.keeps_all || self.words.is_some() {
+                        self.words = self.keeps_all.then(|| Words::wanting(usize::MAX).into());
+                    }
+                    if *first == b'*' {
+                        *bytes = rest;
+                        self.state = State::Count(Length::default());
+                    } else {
+                        self.state = State::Inline { in_word: false, keep: false };
+                    }
                 }
-                State::Between => self.state = State::Inline { in_word: false, quoted: false },
                 State::Count(length) => match length.read(bytes) {
                     Parsed::Partial => {}
                     Parsed::Null | Parsed::Length(0) => return self.finish(Command::Empty),
@@ -55,26 +68,25 @@ impl Requests {
                 State::Length(length) => match length.read(bytes) {
                     Parsed::Partial => {}
                     Parsed::Length(length) => {
-                        let keep = length <= LONGEST_WORD as u64 && self.words.wants(self.index);
-                        self.state = State::Body { left: length + 2, keep };
+                        self.state = State::Body { left: length + 2, keep: self.begin_word(length) };
                     }
                     Parsed::Null | Parsed::Malformed => self.state = State::Lost,
                 },
                 State::Body { left, keep } => {
                     let text_left = left.saturating_sub(2) as usize;
                     let body = take_body(bytes, left);
+                    let has_ended = *left == 0;
                     if *keep {
-                        self.words.append(self.index, &body[..body.len().min(text_left)]);
+                        self.keep(&body[..body.len().min(text_left)]);
                     }
-                    if *left == 0
-                        && let Some(command) = self.end_argument()
-                    {
+                    if has_ended && let Some(command) = self.end_argument() {
                         return Some(command);
                     }
                 }
-                State::Inline { .. } => {
+                State::Inline { in_word, keep } => {
                     *bytes = rest;
-                    if let Some(command) = self.inline(*first) {
+                    let (in_word, keep) = (*in_word, *keep);
+                    if let Some(command) = self.inline(*first, in_word, keep) {
                         return Some(command);
                     }
                 }
@@ -82,6 +94,11 @@ impl Requests {
             }
         }
         None
+    }
+
+    /// Of the command that has just ended.
+    pub(super) fn take_words(&mut self) -> Words {
+        self.words.take().map(|words| *words).unwrap_or_default()
     }
 
     /// How many of the next bytes need not be seen.
@@ -107,43 +124,90 @@ impl Requests {
         matches!(self.state, State::Lost)
     }
 
+    /// Says whether its bytes must be seen.
     #[inline]
-    fn end_argument(&mut self) -> Option<Command> {
-        self.arguments_left -= 1;
-        if self.arguments_left == 0 {
-            return self.finish(self.words.command());
+    fn begin_word(&mut self, length: u64) -> bool {
+        match &mut self.words {
+            Some(words) => words.begin(length),
+            None => self.index == 0 && length <= LONGEST_NAME as u64,
+        }
+    }
+
+    #[inline]
+    fn keep(&mut self, bytes: &[u8]) {
+        if self.index == 0 {
+            self.name.append(bytes);
+        }
+        if let Some(words) = &mut self.words {
+            words.append(bytes);
+        }
+    }
+
+    #[inline]
+    fn end_word(&mut self) {
+        if self.index == 0 {
+            self.command = self.name.command();
+            if self.command != Command::Ordinary && self.words.is_none() {
+                self.begin_keeping();
+            }
         }
         self.index = self.index.saturating_add(1);
+    }
+
+    #[cold]
+    fn begin_keeping(&mut self) {
+        let mut words = Words::wanting(self.command.words_wanted());
+        if words.begin(0) {
+            words.append(self.name.text());
+            self.words = Some(words.into());
+        }
+    }
+
+    #[inline]
+    fn end_argument(&mut self) -> Option<Command> {
+        self.end_word();
+        self.arguments_left -= 1;
+        if self.arguments_left == 0 {
+            return self.finish(self.command);
+        }
         self.state = State::Dollar;
         None
     }
 
-    fn inline(&mut self, byte: u8) -> Option<Command> {
-        let State::Inline { in_word, quoted } = &mut self.state else { return None };
+    fn inline(&mut self, byte: u8, in_word: bool, keep: bool) -> Option<Command> {
         match byte {
-            b'\n' if self.index == 0 && !*in_word => return self.finish(Command::Empty),
-            // Quotes can spell any name, so assume the worst instead of unquoting.
-            b'\n' if *quoted => return self.finish(Command::BreaksPairing),
-            b'\n' => return self.finish(self.words.command()),
+            b' ' | b'\t' | b'\r' | b'\n' => {
+                if in_word {
+                    self.end_word();
+                }
+                self.state = State::Inline { in_word: false, keep: false };
+                if byte == b'\n' {
+                    return self.finish(if self.index == 0 { Command::Empty } else { self.command });
+                }
+            }
             // Redis looks no further than a NUL, and the other two are spaces only between words.
             b'\0' | b'\x0b' | b'\x0c' => self.state = State::Lost,
-            b' ' | b'\t' | b'\r' => {
-                self.index = self.index.saturating_add(u8::from(*in_word));
-                *in_word = false;
+            // Quotes can spell any word, so assume the worst instead of unquoting.
+            b'"' | b'\'' if self.index == 0 || (self.index == 1 && self.command == Command::Client) => {
+                self.state = State::Lost;
             }
             _ => {
-                *in_word = true;
-                if self.words.wants(self.index) {
-                    *quoted |= matches!(byte, b'"' | b'\'');
-                    self.words.append(self.index, &[byte]);
+                let keep = if in_word { keep } else { self.begin_word(0) };
+                self.state = State::Inline { in_word: true, keep };
+                match &mut self.words {
+                    Some(words) if keep && matches!(byte, b'"' | b'\'') => words.spoil(),
+                    _ if keep => self.keep(&[byte]),
+                    _ => {}
                 }
             }
         }
         None
     }
 
+    #[inline]
     fn finish(&mut self, command: Command) -> Option<Command> {
-        *self = Self::default();
-        Some(command)
+        let is_refused = command.takes_no_arguments() && self.index > 1;
+        (self.state, self.index, self.name) = (State::Between, 0, Name::default());
+        Some(if is_refused { Command::Ordinary } else { command })
     }
 }

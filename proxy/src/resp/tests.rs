@@ -177,7 +177,7 @@ fn traffic_that_cannot_be_counted_is_opaque() {
     for (sent, received) in [
         ("monitor\r\n", ""),
         ("\"MONI\\x54OR\"\r\n", ""),
-        ("*2\r\n$12\r\nPUnsubscribe\r\n$1\r\na\r\n", ""),
+        ("MULTI\r\n*2\r\n$12\r\nPUnsubscribe\r\n$1\r\na\r\n", ""),
         ("*3\r\n$6\r\nCLIENT\r\n$5\r\nreply\r\n$3\r\noff\r\n", ""),
         ("  client   REPLY skip\n", ""),
         ("PSYNC ? -1\r\n", ""),

@@ -1,5 +1,7 @@
 //! What a Redis server says about itself in INFO.
 
+use std::collections::BTreeMap;
+
 use crate::endpoint::Endpoint;
 use crate::problem::Problem;
 use crate::routes::RunId;
@@ -15,6 +17,8 @@ pub struct NodeInfo {
     pub fork: Option<History>,
     /// Tells a promoted replica from a server that booted as master. Since Redis 7, both have a fork.
     pub was_replica: bool,
+    /// A FAILOVER command is under way, and can still be undone.
+    pub is_handing_over: bool,
 }
 
 /// A point in a replication stream.
@@ -83,6 +87,7 @@ impl Identity {
             version: self.version.clone(),
             loading: field(info, "loading")? != "0",
             was_replica: role != Role::Master || self.has_replicated.unwrap_or(fork.is_some()),
+            is_handing_over: field(info, "master_failover_state").is_some_and(|state| state != "no-failover"),
             role,
             history,
             fork,
@@ -108,6 +113,15 @@ pub fn field<'a>(info: &'a str, name: &str) -> Option<&'a str> {
 
 pub fn number(info: &str, name: &str) -> Option<u64> {
     field(info, name)?.parse().ok()
+}
+
+/// Lines such as `db0:keys=1,expires=0`.
+pub fn records<'a>(info: &'a str, prefix: &'a str) -> impl Iterator<Item = BTreeMap<&'a str, &'a str>> {
+    info.lines().filter_map(move |line| {
+        let (number, fields) = line.strip_prefix(prefix)?.split_once(':')?;
+        number.parse::<u32>().ok()?;
+        Some(fields.split(',').filter_map(|pair| pair.split_once('=')).collect())
+    })
 }
 
 /// A value that is safe to print.

@@ -17,6 +17,7 @@ pub enum Objection {
     Loading,
     Superseded { by: SocketAddr },
     Abandoned { by: SocketAddr },
+    Unconfirmed { by: SocketAddr },
     LacksWrites { held_by: SocketAddr },
     MayLackWrites { silent: SocketAddr },
 }
@@ -32,6 +33,14 @@ pub fn objection<'a>(
     }
     if let Some(descendant) = descendant(view, claimant) {
         return Some(Objection::Superseded { by: descendant.address });
+    }
+    let may_take_it_back = |other: &Node<'_>| {
+        other.info.is_handing_over
+            && other.contact.is_alive()
+            && claimant.info.descends_from(&other.info.history)
+    };
+    if let Some(giver) = view.others(claimant).find(may_take_it_back) {
+        return Some(Objection::Unconfirmed { by: giver.address });
     }
     if last_master.is_some_and(|(_, last)| claimant.is(&last.run_id)) {
         return None;
@@ -117,6 +126,9 @@ impl fmt::Display for Objection {
             Self::Superseded { by } => write!(f, "was replaced by {by}, which was promoted from its history"),
             Self::Abandoned { by } => {
                 write!(f, "was replaced, since its replica {by} has followed a successor")
+            }
+            Self::Unconfirmed { by } => {
+                write!(f, "{by} has not finished handing over; if this lasts, run FAILOVER ABORT there")
             }
             Self::LacksWrites { held_by } => {
                 write!(

@@ -86,6 +86,12 @@ impl Monitor {
         self.wanted_config.clone()
     }
 
+    /// Gives a function that makes every probe ask again at once.
+    pub(crate) fn prompter(&self) -> impl Fn() + Send + Sync + use<> {
+        let pace = self.pace.clone();
+        move || pace.send_modify(|_| ())
+    }
+
     pub async fn run(mut self) -> std::convert::Infallible {
         let mut news = false;
         loop {

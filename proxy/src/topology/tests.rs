@@ -34,6 +34,7 @@ fn master(run: &str, history: &str, offset: u64) -> NodeInfo {
         history: History { id: history.into(), offset },
         fork: None,
         was_replica: false,
+        is_handing_over: false,
     }
 }
 

@@ -1,0 +1,135 @@
+//! Asks the controller for a switchover from outside the cluster, with the user's own kubeconfig.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use kube::api::{Api, ApiResource, DynamicObject, Patch, PatchParams};
+use kube::config::KubeConfigOptions;
+use kube::{Client, Config, ResourceExt};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use crate::api::{RedisFailover, RedisFailoverStatus, SwitchoverStatus};
+use crate::digest::random_password;
+use crate::names::{ANY_POD, SWITCHOVER_ANNOTATION, SWITCHOVER_ID_ANNOTATION};
+use crate::run::{Stale, call};
+
+/// Long enough for another pod to take the lease.
+const PATIENCE: Duration = Duration::from_secs(45);
+const POLL: Duration = Duration::from_millis(200);
+
+pub struct Remote {
+    api: Api<DynamicObject>,
+    name: String,
+}
+
+impl Remote {
+    pub async fn connect(name: &str, namespace: Option<&str>, context: Option<&str>) -> Result<Self> {
+        let config = match context {
+            None => Config::infer().await.map_err(anyhow::Error::from),
+            Some(context) => {
+                let options =
+                    KubeConfigOptions { context: Some(context.into()), ..KubeConfigOptions::default() };
+                Config::from_kubeconfig(&options).await.map_err(anyhow::Error::from)
+            }
+        };
+        // Its error may quote the file, credentials and all.
+        let mut config =
+            config.ok().context("cannot use the kubeconfig; check it, and any --context, with kubectl")?;
+        config.default_retry = false;
+        let namespace = namespace.unwrap_or(&config.default_namespace).to_owned();
+        let is_name = |text: &str| {
+            !text.is_empty() && text.bytes().all(|it| it.is_ascii_alphanumeric() || b"-.".contains(&it))
+        };
+        ensure!(
+            is_name(name) && is_name(&namespace),
+            "that is no name of an instance and a namespace; see kubectl get redisfailovers.rolecall.dev, or use --backend or --sentinel"
+        );
+        let api = Api::namespaced_with(
+            Client::try_from(config)?,
+            &namespace,
+            &ApiResource::erase::<RedisFailover>(&()),
+        );
+        Ok(Self { api, name: name.into() })
+    }
+
+    /// Gives how it ended. A request that nobody takes, or that `cancel` ends first, is withdrawn.
+    pub async fn switch_over(
+        &self,
+        to: Option<&str>,
+        cancel: impl Future<Output = ()>,
+    ) -> Result<SwitchoverStatus> {
+        let id: String = random_password()?.chars().take(8).collect();
+        let request = json!({SWITCHOVER_ANNOTATION: to.unwrap_or(ANY_POD), SWITCHOVER_ID_ANNOTATION: id});
+        let is_free = |resource: &DynamicObject| {
+            let conditions = RedisFailoverStatus::of(resource).conditions;
+            if let Some(outdated) = conditions.iter().find(|condition| condition.reason == "OutdatedCRD") {
+                bail!("{}", outdated.message);
+            }
+            let is_asked = resource.annotations().contains_key(SWITCHOVER_ANNOTATION);
+            ensure!(
+                !is_asked,
+                "a switchover has been asked for already; wait, or remove the annotation {SWITCHOVER_ANNOTATION}"
+            );
+            Ok(true)
+        };
+        self.annotate_if(is_free, &request).await?;
+        let why = tokio::select! {
+            status = self.wait_for_end(&id) => match status {
+                Some(status) => return Ok(status),
+                None => "the controller did not finish in time; see kubectl logs -l app.kubernetes.io/component=proxy",
+            },
+            () = cancel => "interrupted",
+        };
+        let is_ours =
+            |resource: &DynamicObject| Ok(resource.annotations().get(SWITCHOVER_ID_ANNOTATION) == Some(&id));
+        match self
+            .annotate_if(is_ours, &json!({SWITCHOVER_ANNOTATION: null, SWITCHOVER_ID_ANNOTATION: null}))
+            .await
+        {
+            Ok(true) => bail!("{why}. The request is withdrawn"),
+            Ok(false) => bail!("{why}. It has begun, and status.switchover will say how it ended"),
+            Err(error) => {
+                bail!("{why}. Remove the annotation {SWITCHOVER_ANNOTATION}, which still stands: {error:#}")
+            }
+        }
+    }
+
+    async fn wait_for_end(&self, id: &str) -> Option<SwitchoverStatus> {
+        let deadline = Instant::now() + PATIENCE;
+        while Instant::now() < deadline {
+            sleep(POLL).await;
+            let latest =
+                self.get().await.ok().and_then(|resource| RedisFailoverStatus::of(&resource).switchover);
+            if let Some(status) = latest.filter(|it| it.id == id && it.phase != SwitchoverStatus::RUNNING) {
+                return Some(status);
+            }
+        }
+        None
+    }
+
+    async fn annotate_if(
+        &self,
+        holds: impl Fn(&DynamicObject) -> Result<bool>,
+        annotations: &Value,
+    ) -> Result<bool> {
+        let mut conflicts = 0..10;
+        loop {
+            let resource = self.get().await?;
+            if !holds(&resource)? {
+                return Ok(false);
+            }
+            let patch = json!({"metadata": {"resourceVersion": resource.resource_version(), "annotations": annotations}});
+            match call(self.api.patch(&self.name, &PatchParams::default(), &Patch::Merge(patch))).await {
+                Err(error) if error.is::<Stale>() && conflicts.next().is_some() => {}
+                result => return result.map(|_| true),
+            }
+        }
+    }
+
+    async fn get(&self) -> Result<DynamicObject> {
+        let advice =
+            || format!("cannot read the RedisFailover {}; check its name, -n and --context", self.name);
+        call(self.api.get(&self.name)).await.with_context(advice)
+    }
+}

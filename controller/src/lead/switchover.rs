@@ -1,0 +1,158 @@
+//! Runs the switchover that the resource's annotation asks for, at most once, and records how it went.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::{DynamicObject, Patch, PatchParams};
+use rolecall_proxy::switchover::{Failure, Request, Step};
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::events::{self, Notice};
+use crate::api::{RedisFailoverStatus, SwitchoverStatus};
+use crate::digest::random_password;
+use crate::names::{ANY_POD, Component, Key, SWITCHOVER_ANNOTATION, SWITCHOVER_ID_ANNOTATION};
+use crate::roster::Roster;
+use crate::run::cache::Objects;
+use crate::run::{Context, call};
+use crate::switchover;
+use crate::users::Users;
+
+const WRITE_ATTEMPTS: usize = 5;
+const LONGEST_ID: usize = 64;
+
+pub struct Switcher<'a> {
+    pub context: &'a Context,
+    pub key: &'a Key,
+    pub roster: &'a Roster,
+    pub users: &'a Users,
+}
+
+impl Switcher<'_> {
+    pub async fn serve(&self, objects: &Objects, master: Option<usize>) -> Result<()> {
+        let Some(resource) = objects.resource() else { return Ok(()) };
+        let Some(wanted) = resource.annotations().get(SWITCHOVER_ANNOTATION) else {
+            return self.close_abandoned(resource).await;
+        };
+        let id = match resource.annotations().get(SWITCHOVER_ID_ANNOTATION) {
+            Some(id) => id.chars().take(LONGEST_ID).collect(),
+            None => random_password()?.chars().take(8).collect(),
+        };
+        let mut status = SwitchoverStatus {
+            id,
+            phase: SwitchoverStatus::RUNNING.into(),
+            started_at: Timestamp::now().strftime("%FT%TZ").to_string(),
+            from: master.map(|ordinal| self.key.pod(Component::Redis, ordinal)),
+            ..SwitchoverStatus::default()
+        };
+        // Each write is a compare-and-swap, so of two leaders only one takes the request.
+        let version = self.record(&status, resource.resource_version()).await?.resource_version();
+        let annotations = json!({SWITCHOVER_ANNOTATION: null, SWITCHOVER_ID_ANNOTATION: null});
+        let taken =
+            Patch::Merge(json!({"metadata": {"resourceVersion": version, "annotations": annotations}}));
+        let api = self.context.resources(Some(&self.key.namespace));
+        call(api.patch_metadata(&self.key.name, &PatchParams::default(), &taken)).await?;
+
+        let result = match self.request(wanted, master) {
+            Ok(request) => self.run(&request, &mut status).await,
+            Err(why) => Err(Failure::Refused(why)),
+        };
+        let phase = match &result {
+            Ok(()) => SwitchoverStatus::SUCCEEDED,
+            Err(Failure::Refused(_)) => SwitchoverStatus::REFUSED,
+            Err(Failure::Interrupted(_)) => SwitchoverStatus::INTERRUPTED,
+        };
+        status.phase = phase.into();
+        status.message = result.err().map(|failure| self.in_our_terms(&failure.to_string()));
+        let mut written = Err(anyhow!("not written"));
+        for _ in 0..WRITE_ATTEMPTS {
+            written = self.record(&status, None).await;
+            if written.is_ok() {
+                break;
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
+        self.announce(resource, &status).await;
+        written.map(drop)
+    }
+
+    /// Switchovers run in this loop, so one that is still running belongs to a leader that is gone.
+    async fn close_abandoned(&self, resource: &DynamicObject) -> Result<()> {
+        let latest = RedisFailoverStatus::of(resource).switchover;
+        let Some(mut status) = latest.filter(|status| status.phase == SwitchoverStatus::RUNNING) else {
+            return Ok(());
+        };
+        status.phase = SwitchoverStatus::INTERRUPTED.into();
+        status.message = Some(
+            "the controller stopped meanwhile, and the proxies finished or undid it; see status.master"
+                .into(),
+        );
+        self.record(&status, resource.resource_version()).await?;
+        self.announce(resource, &status).await;
+        Ok(())
+    }
+
+    fn request(&self, wanted: &str, master: Option<usize>) -> Result<Request, String> {
+        let addresses = self.roster.addresses(Component::Redis);
+        let master =
+            master.ok_or("there is no settled master; see the conditions, and ask again once there is")?;
+        let to = match (0..addresses.len()).find(|ordinal| self.key.pod(Component::Redis, *ordinal) == wanted)
+        {
+            Some(ordinal) if ordinal == master => return Err(format!("{wanted} is the master already")),
+            Some(ordinal) => Some(addresses[ordinal]),
+            None if wanted == ANY_POD || wanted.is_empty() => None,
+            None => {
+                let example = self.key.pod(Component::Redis, (master + 1) % addresses.len());
+                return Err(format!(
+                    "the instance has no such Redis pod; name one, such as {example}, or write {ANY_POD}"
+                ));
+            }
+        };
+        Ok(Request { master: addresses[master], to, force: false })
+    }
+
+    async fn run(&self, request: &Request, status: &mut SwitchoverStatus) -> Result<(), Failure> {
+        let (members, access) =
+            (switchover::members(self.roster), switchover::access(self.roster, self.users));
+        let mut note =
+            |step: Step| status.steps.push(Step { detail: self.in_our_terms(&step.detail), ..step }.into());
+        let outcome = rolecall_proxy::switchover::run(&members, access, request, &mut note).await?;
+        status.to = Some(self.in_our_terms(&outcome.to.to_string()));
+        status.held_ms = Some(outcome.held_ms as i64);
+        status.warnings = outcome.warnings.iter().map(|warning| self.in_our_terms(warning)).collect();
+        Ok(())
+    }
+
+    /// Pods in place of addresses, and no advice about flags.
+    fn in_our_terms(&self, text: &str) -> String {
+        let text = text.replace(", or use --force", "").replace("see rolecall status", "see the conditions");
+        let members = Component::BOTH.into_iter().flat_map(|component| {
+            let addresses = self.roster.addresses(component).into_iter().enumerate();
+            addresses.map(move |(ordinal, address)| (address, self.key.pod(component, ordinal)))
+        });
+        members.fold(text, |text, (address, pod)| text.replace(&address.to_string(), &pod))
+    }
+
+    async fn record(&self, status: &SwitchoverStatus, version: Option<String>) -> Result<DynamicObject> {
+        let metadata = version.map_or(json!({}), |version| json!({"resourceVersion": version}));
+        let patch = Patch::Merge(json!({"metadata": metadata, "status": {"switchover": status}}));
+        let api = self.context.resources(Some(&self.key.namespace));
+        call(api.patch_status(&self.key.name, &PatchParams::default(), &patch)).await
+    }
+
+    async fn announce(&self, resource: &DynamicObject, status: &SwitchoverStatus) {
+        let [from, to] = [&status.from, &status.to].map(|pod| pod.as_deref().unwrap_or_default());
+        let held_ms = status.held_ms.unwrap_or_default();
+        let notice = Notice {
+            is_warning: status.message.is_some(),
+            reason: format!("Switchover{}", status.phase),
+            message: status
+                .message
+                .clone()
+                .unwrap_or_else(|| format!("{from} handed over to {to}; clients were held for {held_ms} ms")),
+        };
+        events::publish(self.context, self.key, resource.uid(), notice).await;
+    }
+}

@@ -1,0 +1,188 @@
+//! What each connection must do, given the routes and any switchover. Pure.
+
+use crate::routes::{Health, Port, Routes, RunId, Target};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Course {
+    pub routes: Routes,
+    pub draining: bool,
+    switch: Option<Switch>,
+    era: Era,
+    /// The latest switchover that got as far as moving connections.
+    last_handover: Option<Switch>,
+    /// The latest master that was named or handed over to.
+    last_master: Option<RunId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Switch {
+    pub from: RunId,
+    pub to: Target,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// Commands flow, but the old master gets no new readers, since it will close its clients.
+    Flowing,
+    Paused,
+    /// Still paused. The target is master, and connections that must arrive first go there.
+    Moving,
+}
+
+/// Counts changes of master, so that a connection that slept through some still learns of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Era {
+    pub handovers: u32,
+    pub failovers: u32,
+}
+
+/// Where a connection is, and since when.
+#[derive(Clone, Debug)]
+pub(crate) struct Place {
+    pub node: Target,
+    pub since: Era,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    Flow,
+    /// The master is suspect.
+    Hold,
+    /// A switchover wants everything to come to rest. Those on the old master will then leave it.
+    Pause {
+        leaves: bool,
+    },
+    /// Its node has handed over, and lost nothing.
+    HandOver,
+    Leave,
+}
+
+impl Course {
+    pub fn set_switch(&mut self, switch: Option<Switch>) {
+        if let Some(moving) = switch.as_ref().filter(|switch| switch.stage == Stage::Moving)
+            && self.switch != switch
+        {
+            self.era.handovers = self.era.handovers.wrapping_add(1);
+            self.last_master = Some(moving.to.run_id.clone());
+            self.last_handover = switch.clone();
+        }
+        self.switch = switch;
+        self.count_failover();
+    }
+
+    pub fn set_routes(&mut self, routes: Routes) {
+        self.routes = routes;
+        self.count_failover();
+    }
+
+    pub fn era(&self) -> Era {
+        self.era
+    }
+
+    pub fn switch(&self) -> Option<&Switch> {
+        self.switch.as_ref()
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.switch.as_ref().is_some_and(|switch| switch.stage != Stage::Flowing)
+    }
+
+    /// Where a new connection may go.
+    pub fn choices(&self, port: Port) -> Vec<&Target> {
+        if self.is_paused() {
+            return Vec::new();
+        }
+        let takes_readers = |node: &&Target| port == Port::Read && !self.is_leaving(&node.run_id);
+        let readers: Vec<_> = self.routes.readers.iter().filter(takes_readers).collect();
+        if readers.is_empty() { self.routes.serving_master().into_iter().collect() } else { readers }
+    }
+
+    /// Where a connection that was at `node` may go before the pause ends.
+    pub fn early_choice<'a>(&'a self, node: &'a Target) -> Option<&'a Target> {
+        let switch = self.switch.as_ref().filter(|switch| switch.stage == Stage::Moving)?;
+        Some(if switch.from == node.run_id { &switch.to } else { node })
+    }
+
+    pub fn order(&self, port: Port, place: &Place) -> Order {
+        let node = &place.node.run_id;
+        let has_handed_over = place.since.handovers != self.era.handovers
+            && self.last_handover.as_ref().is_some_and(|switch| switch.from == *node);
+        match &self.routes.master {
+            _ if has_handed_over => Order::HandOver,
+            _ if self.is_paused() => Order::Pause { leaves: self.is_leaving(node) },
+            Some((master, Health::Suspect)) if master.run_id == *node => Order::Hold,
+            Some((master, _)) if master.run_id == *node => Order::Flow,
+            _ if port == Port::Read && self.routes.keeps_readers(node) => Order::Flow,
+            _ => Order::Leave,
+        }
+    }
+
+    fn is_leaving(&self, node: &RunId) -> bool {
+        self.switch.as_ref().is_some_and(|switch| switch.from == *node)
+    }
+
+    /// During a pause the routes may be ahead of the switchover, or behind it.
+    fn count_failover(&mut self) {
+        let master = self.routes.master.as_ref().map(|(master, _)| &master.run_id);
+        if !self.is_paused() && master.is_some() && master != self.last_master.as_ref() {
+            self.era.failovers = self.era.failovers.wrapping_add(1);
+            self.last_master = master.cloned();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn node(name: &str) -> Target {
+        Target { address: ([127, 0, 0, 1], 1).into(), run_id: name.into() }
+    }
+
+    fn led_by(master: &str, readers: &[&str]) -> Routes {
+        let readers = readers.iter().copied().map(node).collect();
+        Routes { master: Some((node(master), Health::Serving)), readers, lapsed_readers: Vec::new() }
+    }
+
+    fn a_to_b(stage: Stage) -> Option<Switch> {
+        Some(Switch { from: "a".into(), to: node("b"), stage })
+    }
+
+    fn paused_at_a() -> (Course, Place) {
+        let mut course = Course::default();
+        course.set_routes(led_by("a", &["b"]));
+        let place = Place { node: node("a"), since: course.era() };
+        course.set_switch(a_to_b(Stage::Paused));
+        (course, place)
+    }
+
+    #[test]
+    fn a_connection_that_sleeps_through_a_switchover_still_hands_over() {
+        for routes_come_first in [false, true] {
+            let (mut course, place) = paused_at_a();
+            course.set_routes(if routes_come_first { led_by("b", &[]) } else { Routes::default() });
+            assert_eq!(course.order(Port::Master, &place), Order::Pause { leaves: true });
+            assert!(course.choices(Port::Read).is_empty() && course.early_choice(&place.node).is_none());
+
+            course.set_switch(a_to_b(Stage::Moving));
+            assert_eq!(course.early_choice(&place.node), Some(&node("b")));
+            course.set_routes(led_by("b", &["a"]));
+            course.set_switch(a_to_b(Stage::Flowing));
+            assert_eq!(course.choices(Port::Read), [&node("b")]);
+            course.set_switch(None);
+            assert_eq!(course.choices(Port::Read), [&node("a")]);
+            assert_eq!(course.order(Port::Master, &place), Order::HandOver);
+            assert_eq!(course.era().failovers, place.since.failovers);
+        }
+    }
+
+    #[test]
+    fn a_master_that_changes_during_a_pause_without_handing_over_has_failed_over() {
+        let (mut course, place) = paused_at_a();
+        course.set_routes(led_by("b", &[]));
+        course.set_switch(None);
+        assert_eq!(course.order(Port::Master, &place), Order::Leave);
+        assert_ne!(course.era().failovers, place.since.failovers);
+    }
+}

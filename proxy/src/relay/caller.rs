@@ -1,0 +1,74 @@
+//! All of a connection that outlives its backends.
+
+use std::task::{Context, Poll, ready};
+
+use tokio::io::ReadBuf;
+use tokio::net::TcpStream;
+
+use super::hold::Hold;
+use super::lane::Lane;
+use super::stats::Counted;
+use super::{End, Shared};
+use crate::resp::Conversation;
+use crate::routes::Port;
+
+pub(super) struct Caller<'a> {
+    pub socket: &'a mut TcpStream,
+    pub port: Port,
+    pub conversation: Conversation,
+    pub replies: Lane<'a>,
+    /// What it has sent and no backend has got.
+    pub hold: Option<Box<Hold>>,
+    /// Keeps a switchover from releasing anyone until this one is on the new master.
+    pub arrives_first: Option<Counted>,
+    pub shared: &'a Shared,
+    pub worker: usize,
+}
+
+impl<'a> Caller<'a> {
+    pub(super) fn new(socket: &'a mut TcpStream, port: Port, worker: usize, shared: &'a Shared) -> Self {
+        let (conversation, replies) =
+            (Conversation::default(), Lane::new(&shared.counters.bytes[worker].replies));
+        Self { socket, port, conversation, replies, hold: None, arrives_first: None, shared, worker }
+    }
+
+    /// Whether the next reply that it expects is to a command that was never sent.
+    pub(super) fn is_holding_next_command(&self) -> bool {
+        self.hold.is_some() && self.conversation.is_quiet() && self.replies.is_flushed()
+    }
+
+    /// Makes a switchover wait for it, if it `leaves` and cannot be without a backend.
+    pub(super) fn claim_first_arrival(&mut self, leaves: bool) {
+        let needs_backend = self.conversation.is_blocked() || self.conversation.hears_pushes();
+        if (leaves && needs_backend) || self.conversation.was_unblocked() {
+            self.arrives_first.get_or_insert_with(|| self.shared.counters.arriving.enter());
+        } else {
+            self.arrives_first = None;
+        }
+    }
+
+    pub(super) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
+        self.replies.poll_flush(cx, self.socket).map_err(|_| End::ClientClosed)
+    }
+
+    /// Ready once it has something to send. An idle client is not held, and has no deadline.
+    pub(super) fn poll_speaks(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
+        if self.hold.is_some() {
+            return Poll::Ready(Ok(()));
+        }
+        match ready!(self.socket.poll_peek(cx, &mut ReadBuf::new(&mut [0]))) {
+            Ok(0) | Err(_) => Poll::Ready(Err(End::ClientClosed)),
+            Ok(_) => Poll::Ready(Ok(())),
+        }
+    }
+
+    /// Keeps what it sends, until it closes, sends too much or has waited too long.
+    /// A switchover is short, so then one that sends too much is only left unread.
+    pub(super) fn poll_held(&mut self, cx: &mut Context<'_>, in_switchover: bool) -> Poll<End> {
+        let hold = self.hold.get_or_insert_with(|| Hold::new(self.shared, &[]));
+        match ready!(hold.poll_wait(cx, self.socket, self.shared)) {
+            End::HoldOverflow if in_switchover => Poll::Pending,
+            end => Poll::Ready(end),
+        }
+    }
+}

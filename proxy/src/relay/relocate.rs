@@ -1,0 +1,165 @@
+//! Takes a client from a backend that is no longer its place to one that is, or decides to close it.
+//!
+//! Most clients move when they next send something, so a change of master costs nothing for an idle
+//! one. Blocked clients and those that hear pushes move at once, and only in a switchover.
+
+use std::future::poll_fn;
+use std::task::Poll;
+
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::End;
+use super::caller::Caller;
+use super::dial::{Arrival, DIAL_TIMEOUT, Origin, dial};
+use super::link::{Gate, Link};
+use crate::course::{Course, Order, Place};
+use crate::resp::Cause;
+use crate::socket;
+
+pub(super) enum Parting {
+    HandedOver,
+    Deposed,
+    /// The backend closed the connection, or unblocked the client.
+    Closed,
+}
+
+type Moved = Result<(TcpStream, Place), End>;
+
+pub(super) async fn relocate(mut link: Link<'_, '_>, parting: Parting, place: &Place) -> Moved {
+    let is_open = match parting {
+        Parting::HandedOver => come_to_rest(&mut link).await?,
+        Parting::Deposed => {
+            let (caller, backend) = link.into_parts();
+            socket::abort(backend);
+            return move_when_needed(caller, place, Cause::Failover).await;
+        }
+        Parting::Closed => false,
+    };
+    let conversation = &link.caller.conversation;
+    if conversation.was_unblocked() || (is_open && conversation.hears_pushes()) {
+        return move_now(link, place).await;
+    }
+    let (caller, backend) = link.into_parts();
+    drop(backend);
+    caller.arrives_first = None;
+    let cause = if is_open { Cause::Switchover } else { why_closed(caller, place).await? };
+    move_when_needed(caller, place, cause).await
+}
+
+/// Lets the old master finish answering. Returns whether the connection to it is still open.
+async fn come_to_rest(link: &mut Link<'_, '_>) -> Result<bool, End> {
+    if !link.caller.conversation.may_stop_sending() {
+        return Err(End::Deposed);
+    }
+    link.set_gate(Gate::Paused { leaves: true });
+    let limit = link.caller.shared.config.hold_timeout;
+    let rest = poll_fn(|cx| match link.poll(cx) {
+        Poll::Ready(End::BackendClosed) => Poll::Ready(Ok(false)),
+        Poll::Ready(end) => Poll::Ready(Err(end)),
+        Poll::Pending if link.caller.conversation.is_blocked() => Poll::Pending,
+        Poll::Pending if link.caller.conversation.is_at_rest() => Poll::Ready(Ok(true)),
+        Poll::Pending => Poll::Pending,
+    });
+    timeout(limit, rest).await.map_err(|_| End::Deposed)?
+}
+
+/// A server that dies closes its clients a moment before the probes notice. One that lives on meant
+/// to close this client, by CLIENT KILL or its idle timeout, and so do we.
+async fn why_closed(caller: &Caller<'_>, place: &Place) -> Result<Cause, End> {
+    if !caller.conversation.can_move(Cause::Failover) {
+        return Err(End::BackendClosed);
+    }
+    let (port, routing) = (caller.port, &caller.shared.routing);
+    let cause = |course: &Course| match course.order(port, place) {
+        Order::HandOver => Some(Cause::Switchover),
+        Order::Pause { .. } => None,
+        Order::Flow
+            if course.routes.serving_master().is_some()
+                && course.era().failovers == place.since.failovers =>
+        {
+            None
+        }
+        _ => Some(Cause::Failover),
+    };
+    // A lost probe connection alone proves nothing: CLIENT KILL may have closed that too.
+    let certain = |course: &Course| cause(course).filter(|_| course.order(port, place) != Order::Flow);
+    if let Ok(cause) = timeout(caller.shared.config.suspect_after, routing.wait_for(certain)).await {
+        return Ok(cause);
+    }
+    routing.wait_for(|course| (!course.is_paused()).then(|| cause(course))).await.ok_or(End::BackendClosed)
+}
+
+async fn move_when_needed(caller: &mut Caller<'_>, place: &Place, cause: Cause) -> Moved {
+    if !caller.conversation.can_move(cause) {
+        return Err(End::Deposed);
+    }
+    caller.arrives_first = None;
+    let routing = &caller.shared.routing;
+    tokio::select! {
+        biased;
+        spoke = poll_fn(|cx| match caller.poll_flush(cx) {
+            Poll::Ready(Err(end)) => Poll::Ready(Err(end)),
+            _ => caller.poll_speaks(cx),
+        }) => spoke?,
+        () = routing.wait_for(|course| course.draining.then_some(())) => return Err(End::Shutdown),
+    }
+    let origin = Origin { place, cause, arrives_first: false };
+    let arrival = dial(caller, Some(origin)).await?;
+    settle_in(caller, origin, arrival).await
+}
+
+async fn move_now(mut link: Link<'_, '_>, place: &Place) -> Moved {
+    if !link.caller.conversation.can_move(Cause::Switchover) {
+        return Err(End::Deposed);
+    }
+    link.caller.claim_first_arrival(true);
+    let origin = Origin { place, cause: Cause::Switchover, arrives_first: true };
+    let mut arrival = dial(link.caller, Some(origin)).await?;
+    let (earlier, shared) = (&link.caller.conversation, link.caller.shared);
+    let was_unblocked = earlier.was_unblocked();
+    if was_unblocked {
+        // Outside the dial, which retries: a pop that may have run is never sent again.
+        let commands = arrival.conversation.ask_again(earlier);
+        timeout(DIAL_TIMEOUT, arrival.exchange(&commands))
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .ok_or(End::Deposed)?;
+    }
+    let is_first = shared.routing.snapshot().course.early_choice(&place.node).is_some();
+    if earlier.must_arrive_first() && !is_first {
+        return Err(End::Deposed);
+    }
+    if !was_unblocked {
+        // Nobody publishes now, so what the old master sends before this reply is all that it has.
+        poll_fn(|cx| Poll::Ready(link.take_leave(cx))).await?;
+        link.set_gate(Gate::Paused { leaves: false });
+        match timeout(shared.config.hold_timeout, poll_fn(|cx| link.poll(cx))).await {
+            Ok(End::BackendClosed) if link.caller.conversation.is_sealed() => {}
+            ended => return Err(ended.unwrap_or(End::Deposed)),
+        }
+    }
+    let (caller, _old_backend) = link.into_parts();
+    caller.arrives_first = None;
+    settle_in(caller, origin, arrival).await
+}
+
+async fn settle_in(caller: &mut Caller<'_>, origin: Origin<'_>, arrival: Arrival) -> Moved {
+    let Arrival { backend, place, conversation, early } = arrival;
+    let news = [conversation.arrival_notice(), &early].concat();
+    if !news.is_empty() {
+        let limit = caller.shared.config.hold_timeout;
+        let told =
+            poll_fn(|cx| {
+                let flushed = std::task::ready!(caller.poll_flush(cx));
+                Poll::Ready(flushed.and_then(|()| {
+                    caller.replies.send(cx, caller.socket, &news).map_err(|_| End::ClientClosed)
+                }))
+            });
+        timeout(limit, told).await.map_err(|_| End::Deposed)??;
+    }
+    caller.conversation = conversation;
+    caller.shared.counters.count_move(origin.cause_at(&place));
+    Ok((backend, place))
+}

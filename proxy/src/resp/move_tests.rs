@@ -1,0 +1,215 @@
+//! The conversation across a move, with every stream cut at random.
+
+use fastrand::Rng;
+
+use super::words::encode;
+use super::{Cause, Conversation, ScriptNews};
+
+const SEEDS: u64 = 200;
+const UNBLOCKED: &str = "-UNBLOCKED force unblock from blocking operation, instance state changed\r\n";
+
+struct Talk {
+    conversation: Conversation,
+    rng: Rng,
+}
+
+fn commands(text: &str) -> Vec<u8> {
+    text.split("; ").flat_map(|command| encode(&command.split(' ').collect::<Vec<_>>())).collect()
+}
+
+fn array(kind: char, items: &str) -> String {
+    let body = String::from_utf8(encode(&items.split(' ').collect::<Vec<_>>())).unwrap();
+    format!("{kind}{}", &body[1..])
+}
+
+fn for_each_seed(test: impl Fn(Talk)) {
+    (0..SEEDS)
+        .for_each(|seed| test(Talk { conversation: Conversation::default(), rng: Rng::with_seed(seed) }));
+}
+
+impl Talk {
+    /// Gives what reaches the server.
+    fn send(&mut self, text: &str) -> Vec<u8> {
+        let (stream, mut sent) = (commands(text), Vec::new());
+        let mut rest = &stream[..];
+        while !rest.is_empty() && !self.conversation.is_over() {
+            let cut = &rest[..self.rng.usize(1..=rest.len().min(30))];
+            let mut taken = cut.len().min(self.conversation.request_body_left() as usize);
+            match taken > 0 && self.rng.bool() {
+                true => self.conversation.send_unseen(taken),
+                false => taken = self.conversation.admit(cut),
+            }
+            sent.extend(rest.split_off(..taken).unwrap());
+            sent.extend(self.conversation.interjection().unwrap_or_default());
+        }
+        sent
+    }
+
+    /// Gives what reaches the client.
+    fn receive(&mut self, stream: &str) -> String {
+        let (mut rest, mut shown) = (stream.as_bytes(), Vec::new());
+        while !rest.is_empty() {
+            let cut = self.rng.usize(1..=rest.len().min(50));
+            let unseen = cut.min(self.conversation.reply_body_left() as usize);
+            if unseen > 0 && self.rng.bool() {
+                self.conversation.receive_unseen(unseen);
+                shown.extend(rest.split_off(..unseen).unwrap());
+            } else {
+                shown.extend(self.conversation.filter(rest.split_off(..cut).unwrap()).iter());
+            }
+        }
+        String::from_utf8(shown).unwrap()
+    }
+
+    fn exchange(&mut self, sent: &str, replies: &str) {
+        assert_eq!(self.send(sent), commands(sent));
+        assert_eq!(self.receive(replies), replies);
+    }
+
+    /// Gives the replay and the conversation before.
+    fn relocate(&mut self, cause: Cause) -> (Vec<u8>, Conversation) {
+        assert!(self.conversation.can_move(cause));
+        let (next, replay) = self.conversation.successor(cause);
+        (replay, std::mem::replace(&mut self.conversation, next))
+    }
+}
+
+#[test]
+fn the_replay_has_the_accepted_state_and_the_client_sees_none_of_its_replies() {
+    for_each_seed(|mut talk| {
+        talk.exchange(
+            "AUTH a first; GET k; hello 3 auth b second; SELECT 1; SELECT 99",
+            "+OK\r\n$1\r\nv\r\n%0\r\n+OK\r\n-ERR\r\n",
+        );
+        for _ in 0..2 {
+            assert_eq!(
+                talk.relocate(Cause::Failover).0.to_ascii_lowercase(),
+                commands("auth b second; hello 3; select 1")
+            );
+            assert_eq!(talk.receive("+OK\r\n%1\r\n+proto\r\n:3\r\n+OK\r\n"), "");
+            assert!(talk.conversation.is_quiet() && !talk.conversation.replay_failed());
+        }
+        assert!(!format!("{:?}", talk.conversation).contains("115, 101, 99"), "it shows the password");
+    });
+}
+
+#[test]
+fn messages_are_told_from_replies_in_both_protocols() {
+    for (kind, hello) in [('*', "HELLO 2"), ('>', "HELLO 3")] {
+        for_each_seed(|mut talk| {
+            let frames = |all: &[&str]| all.iter().map(|items| array(kind, items)).collect::<String>();
+            let message = format!("message a {}", "*3\r\n".repeat(30));
+            talk.exchange(
+                &format!("{hello}; LRANGE list 0 -1"),
+                &format!("*0\r\n{}", array('*', "message a b")),
+            );
+            talk.exchange(
+                "SUBSCRIBE a b; PSUBSCRIBE denied",
+                &frames(&["subscribe a 1", "subscribe b 2", &message]),
+            );
+            assert!(!talk.conversation.is_at_rest());
+            talk.exchange(
+                "UNSUBSCRIBE; SUBSCRIBE a",
+                &format!("-NOPERM\r\n{}", frames(&["unsubscribe a 1", "unsubscribe b 0", "subscribe a 1"])),
+            );
+            assert!(talk.conversation.is_at_rest() && !talk.conversation.can_move(Cause::Failover));
+
+            let (replay, old) = talk.relocate(Cause::Switchover);
+            assert_eq!(replay, commands(&format!("{}; SUBSCRIBE a", hello.to_lowercase())));
+            assert_eq!(
+                talk.receive(&format!("*0\r\n{}", frames(&["subscribe a 1", &message]))),
+                frames(&[&message])
+            );
+
+            talk.conversation = old;
+            talk.conversation.take_leave();
+            let last =
+                format!("{}{}{}", frames(&[&message]), array('*', "pong "), frames(&["message a late"]));
+            assert_eq!(talk.receive(&last), frames(&[&message]));
+            assert!(talk.conversation.is_sealed());
+        });
+    }
+}
+
+#[test]
+fn a_blocked_command_is_asked_again_only_if_redis_says_that_nothing_ran() {
+    for (sent, reply, expected, is_asked_again) in [
+        ("BLPOP q 0; INCR n", UNBLOCKED, true, true),
+        ("BLPOP q 0", "-READONLY You can't write\r\n", true, true),
+        ("BLPOP q 0; INCR n", "-READONLY You can't write\r\n", true, false),
+        ("BLPOP q 0", UNBLOCKED, false, false),
+        ("BLPOP q 0", "-UNBLOCKED client unblocked via CLIENT UNBLOCK\r\n", true, false),
+        ("BLPOP q 0", "*2\r\n$1\r\nq\r\n$30\r\n-UNBLOCKED force unblock from \r\n", true, false),
+        ("BLPOP q 0; MULTI", UNBLOCKED, true, false),
+        ("WAIT 1 0", UNBLOCKED, true, false),
+    ] {
+        for_each_seed(|mut talk| {
+            talk.send(sent);
+            talk.conversation.expect_unblocking(expected);
+            assert_eq!(talk.receive(reply), if is_asked_again { "" } else { reply }, "{sent}");
+            assert_eq!(talk.conversation.was_unblocked(), is_asked_again, "{sent}");
+            if is_asked_again {
+                let (_, old) = talk.relocate(Cause::Switchover);
+                let again = talk.conversation.ask_again(&old).to_ascii_lowercase();
+                assert_eq!(again, commands(&format!("PING; {sent}")).to_ascii_lowercase());
+                assert_eq!(
+                    (talk.receive("+PONG\r\n"), talk.conversation.is_blocked()),
+                    (String::new(), true)
+                );
+            }
+        });
+    }
+}
+
+#[test]
+fn a_transaction_behind_a_blocked_command_cannot_shed_its_watch() {
+    for_each_seed(|mut talk| {
+        talk.exchange("WATCH k; BLPOP q 0; MULTI; SET k 1; EXEC", "+OK\r\n");
+        assert!(!talk.conversation.can_move(Cause::Switchover));
+    });
+}
+
+#[test]
+fn a_lost_watch_spoils_one_transaction_however_often_the_connection_moves() {
+    for_each_seed(|mut talk| {
+        talk.exchange("WATCH k; EXEC; UNWATCH extra", "+OK\r\n-ERR\r\n-ERR\r\n");
+        (0..2).for_each(|_| _ = talk.relocate(Cause::Switchover));
+        let sent = talk.send("MULTI; UNWATCH; EXEC; MULTI; EXEC");
+        assert_eq!(sent, commands("MULTI; rolecall-watch-lost; UNWATCH; EXEC; MULTI; EXEC"));
+        let replies = talk.receive("+OK\r\n-ERR unknown\r\n+QUEUED\r\n-EXECABORT\r\n+OK\r\n*0\r\n");
+        assert_eq!(replies, "+OK\r\n+QUEUED\r\n*-1\r\n+OK\r\n*0\r\n");
+    });
+}
+
+#[test]
+fn state_that_is_too_large_or_not_understood_keeps_a_connection_from_moving() {
+    let many: Vec<_> = (0..30_000).map(|n| format!("SUBSCRIBE {n}")).collect();
+    for (sent, reply) in [
+        (format!("CLIENT SETNAME {}", "x".repeat(300_000)), "+OK\r\n"),
+        ("CLIENT NOVELTY on".into(), "+OK\r\n"),
+        ("CLIENT TRACKING on".into(), "+OK\r\n"),
+        ("CLIENT CACHING yes".into(), "+OK\r\n"),
+        ("QUIT".into(), "+OK\r\n"),
+        (many.join("; "), "*3\r\n$9\r\nsubscribe\r\n$1\r\n0\r\n:1\r\n"),
+    ] {
+        let mut conversation = Conversation::default();
+        for command in sent.split("; ") {
+            conversation.send(&commands(command));
+            conversation.receive(reply.as_bytes());
+        }
+        assert!(!conversation.can_move(Cause::Switchover), "{}", &sent[..4]);
+    }
+}
+
+#[test]
+fn only_scripts_that_redis_took_are_remembered() {
+    for_each_seed(|mut talk| {
+        let replies = "-NOAUTH\r\n:1\r\n-ERR Error compiling script\r\n$1\r\nd\r\n+OK\r\n";
+        talk.exchange("EVAL a 0; EVAL b 1 key; EVAL c 0; SCRIPT load d; SCRIPT FLUSH", replies);
+        let news: Vec<_> = std::iter::from_fn(|| talk.conversation.script_news()).collect();
+        assert_eq!(
+            news,
+            [ScriptNews::Evaluated("b".into()), ScriptNews::Loaded("d".into()), ScriptNews::Flushed]
+        );
+    });
+}

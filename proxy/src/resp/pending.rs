@@ -1,0 +1,209 @@
+//! Commands that wait for their reply, because it decides what they did or must not reach the client.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use super::command::Command;
+use super::head::Head;
+use super::session::Session;
+use super::words::{WORD_COST, Words};
+
+const MOST_BYTES: usize = 1 << 20;
+
+#[derive(Debug)]
+pub(super) struct Entry {
+    /// How many commands came before it on this connection.
+    pub(super) index: u64,
+    pub(super) command: Command,
+    pub(super) words: Words,
+    pub(super) treatment: Treatment,
+    /// Since when it has waited, if it blocks and could be asked again elsewhere.
+    pub(super) blocked_since: Option<Instant>,
+}
+
+/// What the client gets of a reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Treatment {
+    Pass,
+    Replace(&'static [u8]),
+    /// Nothing: the command is ours, and Redis must accept it.
+    Replayed,
+    /// Nothing, and nothing after it either.
+    Last,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum ScriptNews {
+    Evaluated(Vec<u8>),
+    Loaded(Vec<u8>),
+    Flushed,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Pending {
+    pub(super) entries: VecDeque<Entry>,
+    /// Accepted into a transaction, and in force once it runs.
+    queued: Vec<Entry>,
+    cost: usize,
+    /// How many entries block, and how many have a treatment other than `Pass`.
+    blocking: usize,
+    edited: usize,
+    /// The first entry's confirmations so far. A subscription has one for each name.
+    confirmations: usize,
+    pub(super) session: Session,
+    /// The kinds of scan whose last reply had a cursor.
+    pub(super) open_scans: u8,
+    pub(super) scripts: VecDeque<ScriptNews>,
+    pub(super) replay_failed: bool,
+    pub(super) lost_count: bool,
+}
+
+impl Entry {
+    fn cost(&self) -> usize {
+        self.words.cost() + 2 * WORD_COST
+    }
+
+    fn changes_session(&self) -> bool {
+        use Command::{Auth, Client, Hello, ReadMode, Reset, Select};
+        matches!(self.command, Auth | Client | Hello | ReadMode | Reset | Select)
+    }
+
+    fn is_subscription(&self) -> bool {
+        matches!(self.command, Command::Subscribe(_) | Command::Unsubscribe(_))
+    }
+}
+
+impl Pending {
+    pub(super) fn push(&mut self, entry: Entry) {
+        if self.cost + entry.cost() > MOST_BYTES && entry.treatment == Treatment::Pass {
+            let ends_queueing = matches!(entry.command, Command::Exec | Command::Discard);
+            self.session.is_unknown |= entry.changes_session() || ends_queueing;
+            self.lost_count |= entry.is_subscription();
+            return;
+        }
+        self.cost += entry.cost();
+        self.blocking += usize::from(entry.blocked_since.is_some());
+        self.edited += usize::from(entry.treatment != Treatment::Pass);
+        self.entries.push_back(entry);
+    }
+
+    /// Whether replies must be looked into, and not only counted.
+    #[inline]
+    pub(super) fn needs_heads(&self) -> bool {
+        !self.entries.is_empty() || self.session.is_subscribed()
+    }
+
+    pub(super) fn has_blocking(&self) -> bool {
+        self.blocking > 0
+    }
+
+    pub(super) fn has_edits(&self) -> bool {
+        self.edited > 0
+    }
+
+    /// Whether the end of a transaction could change the session.
+    pub(super) fn may_have_queued(&self) -> bool {
+        !self.entries.is_empty() || !self.queued.is_empty()
+    }
+
+    /// The entry of the command at `index`, which is the next to be answered.
+    pub(super) fn next(&self, index: u64) -> Option<&Entry> {
+        self.entries.front().filter(|entry| entry.index == index)
+    }
+
+    /// Whether the frame is part of an answer, and no message that came by itself.
+    pub(super) fn answers(&self, index: u64, head: &Head) -> bool {
+        if head.is(">") {
+            return self.next(index).is_some_and(Entry::is_subscription)
+                && head.first_item().ends_with(b"subscribe");
+        }
+        let hears_arrays = self.session.is_subscribed() && !self.session.is_resp3;
+        !(hears_arrays && matches!(head.first_item(), b"message" | b"pmessage" | b"smessage"))
+    }
+
+    /// Whether this answer says that a blocked command ended unserved, with nothing behind it run.
+    pub(super) fn was_unblocked(&self, head: &Head) -> bool {
+        // After these two the connection stays open, so what follows does run.
+        let is_refused = head.is("-READONLY ") || head.is("-REDIRECT ");
+        head.is("-UNBLOCKED force unblock") || (is_refused && self.entries.len() == 1)
+    }
+
+    /// Takes one frame of the answer to the command at `index`. Returns whether it was the last.
+    pub(super) fn take_answer(&mut self, index: u64, head: &Head) -> bool {
+        let Some(entry) = self.next(index) else { return true };
+        if !head.is_error() && self.confirmations + 1 < self.frames_of(entry) {
+            self.confirmations += 1;
+            return false;
+        }
+        let Some(entry) = self.entries.pop_front() else { return true };
+        self.confirmations = 0;
+        self.cost -= entry.cost();
+        self.edited -= usize::from(entry.treatment != Treatment::Pass);
+        if entry.blocked_since.is_some() {
+            self.blocking -= 1;
+            // The next one starts to wait only now.
+            if let Some(since) = self.entries.iter_mut().find_map(|next| next.blocked_since.as_mut()) {
+                *since = Instant::now();
+            }
+        }
+        if self.entries.is_empty() {
+            self.entries.shrink_to(4);
+        }
+        self.replay_failed |= entry.treatment == Treatment::Replayed && head.is_error();
+        self.conclude(entry, head);
+        true
+    }
+
+    fn frames_of(&self, entry: &Entry) -> usize {
+        let names = entry.words.whole().map_or(0, |words| words.len().saturating_sub(1));
+        match entry.command {
+            Command::Unsubscribe(topics) if names == 0 => self.session.subscription_count(topics),
+            Command::Subscribe(_) | Command::Unsubscribe(_) => names,
+            _ => 1,
+        }
+    }
+
+    fn conclude(&mut self, entry: Entry, head: &Head) {
+        let names = entry.words.whole().and_then(|words| words.get(1..)).unwrap_or_default();
+        match entry.command {
+            Command::Exec => self.end_transaction(head.is("*") && !head.is("*-")),
+            // A script that fails while it runs is in Redis's cache all the same.
+            Command::Eval if !["-NOAUTH", "-NOPERM", "-ERR Error compiling"].iter().any(|it| head.is(it)) => {
+                self.scripts.extend(entry.words.into_last().map(ScriptNews::Evaluated));
+            }
+            // Before 7.2, HELLO logs in first and may fail afterwards.
+            Command::Hello if head.is("-ERR") => self.session.is_unknown |= names.len() > 4,
+            _ if head.is_error() => {}
+            Command::Discard => self.end_transaction(false),
+            Command::Script if entry.words.has(1, "load") => {
+                self.scripts.extend(entry.words.into_last().map(ScriptNews::Loaded));
+            }
+            Command::Script if entry.words.has(1, "flush") => self.scripts.push_back(ScriptNews::Flushed),
+            Command::Subscribe(topics) => self.lost_count |= !self.session.subscribe(topics, names),
+            Command::Unsubscribe(topics) => self.session.unsubscribe(topics, names),
+            Command::Scan(scanned) if head.first_item() == b"0" => self.open_scans &= !scanned.bit(),
+            Command::Scan(scanned) if head.is("*") => self.open_scans |= scanned.bit(),
+            _ if !entry.changes_session() => {}
+            _ if head.is("+QUEUED") => {
+                self.cost += entry.cost();
+                self.queued.push(entry);
+            }
+            command => {
+                if command == Command::Reset {
+                    self.end_transaction(false);
+                }
+                self.session.apply(command, &entry.words);
+            }
+        }
+    }
+
+    /// One that failed inside the transaction will fail in a replay too, and close the connection.
+    fn end_transaction(&mut self, has_run: bool) {
+        for entry in std::mem::take(&mut self.queued) {
+            self.cost -= entry.cost();
+            if has_run {
+                self.session.apply(entry.command, &entry.words);
+            }
+        }
+    }
+}

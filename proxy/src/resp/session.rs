@@ -1,0 +1,197 @@
+//! The state that Redis has accepted on one connection, and the commands that make it again.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use super::command::{Command, Topics};
+use super::words::{WORD_COST, Words, encode, is};
+
+/// Of subscriptions, and again of all else.
+const MOST_BYTES: usize = 1 << 20;
+const MOST_COMMANDS: usize = 128;
+/// RESP2 clients hear of stale keys there, from a connection that names this one by its id.
+const INVALIDATIONS: &[u8] = b"__redis__:invalidate";
+const STATELESS_CLIENT_COMMANDS: [&str; 12] = [
+    "caching",
+    "getname",
+    "getredir",
+    "help",
+    "id",
+    "info",
+    "kill",
+    "list",
+    "pause",
+    "trackinginfo",
+    "unblock",
+    "unpause",
+];
+
+/// In the order of replay.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Slot {
+    Login,
+    Name,
+    Protocol,
+    Database,
+    LibraryName,
+    LibraryVersion,
+    Capability,
+    ImportSource,
+    NoEvict,
+    NoTouch,
+    ReadMode,
+    Tracking,
+}
+
+#[derive(Default)]
+pub(super) struct Session {
+    /// Encoded, and sorted by slot.
+    commands: Vec<(Slot, Box<[u8]>)>,
+    subscriptions: Option<Box<Subscriptions>>,
+    pub(super) is_resp3: bool,
+    redirects_tracking: bool,
+    /// Redis holds state that we cannot make again.
+    pub(super) is_unknown: bool,
+}
+
+#[derive(Default)]
+struct Subscriptions {
+    names: [BTreeSet<Vec<u8>>; 3],
+    cost: usize,
+}
+
+impl Session {
+    /// For a command that Redis has accepted.
+    pub(super) fn apply(&mut self, command: Command, words: &Words) {
+        match (command, words.whole()) {
+            (Command::Reset, _) => self.reset(),
+            (_, None) => self.is_unknown = true,
+            (Command::Auth, Some(words)) => self.set(Slot::Login, words),
+            (Command::Select, Some(words)) => self.set(Slot::Database, words),
+            (Command::ReadMode, Some(words)) => self.set(Slot::ReadMode, words),
+            (Command::Hello, Some(words)) => self.hello(words),
+            (Command::Client, Some(words)) => self.client(words),
+            _ => {}
+        }
+    }
+
+    /// Returns false if there are too many to keep.
+    pub(super) fn subscribe(&mut self, topics: Topics, names: &[Vec<u8>]) -> bool {
+        let all = self.subscriptions.get_or_insert_default();
+        for name in names {
+            if all.cost <= MOST_BYTES && all.names[topics as usize].insert(name.clone()) {
+                all.cost += name.len() + WORD_COST;
+            }
+        }
+        all.cost <= MOST_BYTES
+    }
+
+    /// No names means all.
+    pub(super) fn unsubscribe(&mut self, topics: Topics, names: &[Vec<u8>]) {
+        let Some(all) = &mut self.subscriptions else { return };
+        let set = &mut all.names[topics as usize];
+        let removed = match names {
+            [] => std::mem::take(set),
+            names => names.iter().filter_map(|name| set.take(name)).collect(),
+        };
+        all.cost -= removed.iter().map(|name| name.len() + WORD_COST).sum::<usize>();
+        self.subscriptions.take_if(|all| all.cost == 0);
+    }
+
+    pub(super) fn subscription_count(&self, topics: Topics) -> usize {
+        self.subscriptions.as_ref().map_or(0, |all| all.names[topics as usize].len())
+    }
+
+    pub(super) fn is_subscribed(&self) -> bool {
+        self.subscriptions.is_some()
+    }
+
+    pub(super) fn is_tracking(&self) -> bool {
+        self.commands.last().is_some_and(|(slot, _)| *slot == Slot::Tracking)
+    }
+
+    /// Client ids mean nothing to another server, and only RESP3 can tell a client to empty its cache.
+    pub(super) fn can_be_replayed(&self) -> bool {
+        let hears_for_another = self.subscriptions.iter().any(|all| all.names[0].contains(INVALIDATIONS));
+        let can_be_told = self.is_resp3 && !self.redirects_tracking;
+        !self.is_unknown && !hears_for_another && (can_be_told || !self.is_tracking())
+    }
+
+    pub(super) fn replay(&self) -> Vec<u8> {
+        let mut bytes: Vec<u8> = self.commands.iter().flat_map(|(_, command)| command).copied().collect();
+        for (topics, names) in self.subscriptions.iter().flat_map(|all| Topics::ALL.iter().zip(&all.names)) {
+            bytes.extend(names.iter().flat_map(|name| encode(&[topics.subscribe_command(), name])));
+        }
+        bytes
+    }
+
+    fn reset(&mut self) {
+        let outlasts = |slot| matches!(slot, Slot::LibraryName | Slot::LibraryVersion | Slot::Capability);
+        self.commands.retain(|(slot, _)| outlasts(*slot));
+        *self = Self { commands: std::mem::take(&mut self.commands), ..Self::default() };
+    }
+
+    fn hello(&mut self, words: &[Vec<u8>]) {
+        let [hello, version, options @ ..] = words else { return };
+        self.is_resp3 = version == b"3";
+        self.set(Slot::Protocol, &[hello, version]);
+        let mut options = options;
+        loop {
+            options = match options {
+                [] => return,
+                [option, user, password, rest @ ..] if is(option, "auth") => {
+                    self.set(Slot::Login, &[option, user, password]);
+                    rest
+                }
+                // Unlike CLIENT SETNAME, this form needs no permission.
+                [option, name, rest @ ..] if is(option, "setname") => {
+                    self.set(Slot::Name, &[hello, version, option, name]);
+                    rest
+                }
+                _ => return self.is_unknown = true,
+            };
+        }
+    }
+
+    fn client(&mut self, words: &[Vec<u8>]) {
+        let word = |index: usize| words.get(index).map(|word| word.to_ascii_lowercase()).unwrap_or_default();
+        match (word(1).as_slice(), word(2).as_slice()) {
+            (b"setname", _) => self.set(Slot::Name, words),
+            (b"setinfo", b"lib-name") => self.set(Slot::LibraryName, words),
+            (b"setinfo", b"lib-ver") => self.set(Slot::LibraryVersion, words),
+            (b"capa", _) => self.add(Slot::Capability, words),
+            (b"import-source", _) => self.set(Slot::ImportSource, words),
+            (b"no-evict", _) => self.set(Slot::NoEvict, words),
+            (b"no-touch", _) => self.set(Slot::NoTouch, words),
+            (b"tracking", b"off") => self.commands.retain(|(slot, _)| *slot != Slot::Tracking),
+            // Prefixes add up over several commands.
+            (b"tracking", _) => {
+                self.redirects_tracking = words.iter().any(|word| is(word, "redirect"));
+                self.add(Slot::Tracking, words);
+            }
+            (other, _) => self.is_unknown |= !STATELESS_CLIENT_COMMANDS.iter().any(|it| is(other, it)),
+        }
+    }
+
+    fn set(&mut self, slot: Slot, words: &[impl AsRef<[u8]>]) {
+        self.commands.retain(|(taken, _)| *taken != slot);
+        self.add(slot, words);
+    }
+
+    fn add(&mut self, slot: Slot, words: &[impl AsRef<[u8]>]) {
+        let entry = (slot, encode(words).into_boxed_slice());
+        self.commands.retain(|earlier| *earlier != entry);
+        let bytes: usize = self.commands.iter().chain([&entry]).map(|(_, command)| command.len()).sum();
+        if bytes > MOST_BYTES || self.commands.len() >= MOST_COMMANDS {
+            return self.is_unknown = true;
+        }
+        self.commands.insert(self.commands.partition_point(|(earlier, _)| *earlier <= slot), entry);
+    }
+}
+
+/// It holds the client's password.
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Session of {} commands", self.commands.len())
+    }
+}

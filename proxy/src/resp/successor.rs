@@ -1,0 +1,243 @@
+//! Carries a conversation on with another server: what can move, and what it then owes the client.
+
+use std::time::Duration;
+
+use super::blocking;
+use super::command::Command;
+use super::conversation::Conversation;
+use super::pending::{Entry, Treatment};
+use super::session::Session;
+use super::words::{Words, encode};
+
+/// No such command exists, so Redis refuses the transaction that it is in.
+const SPOIL_TRANSACTION: &[u8] = b"*1\r\n$19\r\nrolecall-watch-lost\r\n";
+const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
+/// What Redis tells a tracking client when every key may have changed.
+const EMPTY_YOUR_CACHE: &[u8] = b">2\r\n$10\r\ninvalidate\r\n_\r\n";
+const CANNOT_VOUCH: &[u8] =
+    b"-UNBLOCKED the master has changed, so this connection's earlier writes cannot be vouched for\r\n";
+const STALE_CURSOR: &[u8] = b"-ERR invalid cursor: it belongs to another server; scan again from 0\r\n";
+
+/// Why a connection moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    Switchover,
+    /// Acknowledged writes may be lost.
+    Failover,
+}
+
+/// What the new server does not know, and so would answer untruthfully.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Debts {
+    lost_watch: bool,
+    refuses_wait: bool,
+    refuses_wait_aof: bool,
+    stale_scans: u8,
+    next: Next,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Next {
+    #[default]
+    Client,
+    SpoilTransaction,
+    Nothing,
+}
+
+impl Debts {
+    #[inline]
+    pub(super) fn interrupts(&self) -> bool {
+        self.next != Next::Client
+    }
+
+    pub(super) fn treat(
+        &mut self,
+        command: Command,
+        words: &Words,
+        in_transaction: bool,
+        is_resp3: bool,
+    ) -> Treatment {
+        match command {
+            Command::Multi if self.lost_watch && !in_transaction => self.next = Next::SpoilTransaction,
+            Command::Exec if self.lost_watch && in_transaction => {
+                self.lost_watch = false;
+                return Treatment::Replace(if is_resp3 { b"_\r\n" } else { b"*-1\r\n" });
+            }
+            Command::Discard => self.lost_watch &= !in_transaction,
+            Command::Unwatch => self.lost_watch &= in_transaction,
+            Command::Reset => self.lost_watch = false,
+            Command::Wait if self.refuses_wait => return self.refuse_wait(),
+            Command::WaitAof if self.refuses_wait_aof => return self.refuse_wait(),
+            Command::Scan(scanned) if self.stale_scans & scanned.bit() != 0 && !in_transaction => {
+                self.stale_scans &= !scanned.bit();
+                if !words.has(scanned.cursor_index(), "0") {
+                    return Treatment::Replace(STALE_CURSOR);
+                }
+            }
+            _ => {}
+        }
+        Treatment::Pass
+    }
+
+    /// A second WAIT would be no truer, so the connection ends here.
+    fn refuse_wait(&mut self) -> Treatment {
+        self.next = Next::Nothing;
+        Treatment::Replace(CANNOT_VOUCH)
+    }
+}
+
+impl Conversation {
+    /// The server has nothing more to do for it, until the client sends more or it is unblocked.
+    pub(crate) fn is_at_rest(&self) -> bool {
+        let is_answered = if self.hears_pushes() { self.sent == self.answered } else { self.is_quiet() };
+        self.may_stop_sending() && (is_answered || self.is_blocked())
+    }
+
+    /// Whether it can be made again on another server, as it is now.
+    pub(crate) fn can_move(&self, cause: Cause) -> bool {
+        let is_known = self.session().is_none_or(Session::can_be_replayed);
+        let is_idle = match cause {
+            Cause::Switchover => self.is_at_rest(),
+            Cause::Failover => self.is_quiet() && self.may_stop_sending() && !self.hears_pushes(),
+        };
+        is_known && is_idle && !self.has_quit && !self.debts.interrupts()
+    }
+
+    /// The server speaks to it unasked, so it cannot be without one.
+    pub(crate) fn hears_pushes(&self) -> bool {
+        self.session().is_some_and(|session| session.is_subscribed() || session.is_tracking())
+    }
+
+    pub(crate) fn is_subscribed(&self) -> bool {
+        self.session().is_some_and(Session::is_subscribed)
+    }
+
+    /// It waits in a blocking command, and we have every word of that and of all behind it.
+    pub(crate) fn is_blocked(&self) -> bool {
+        let Some(pending) = self.close_look.as_ref().map(|look| &look.pending) else { return false };
+        let is_kept = |entry: &Entry| entry.treatment == Treatment::Pass && entry.words.whole().is_some();
+        pending.next(self.answered).is_some_and(|entry| entry.blocked_since.is_some())
+            && pending.entries.len() as u64 == self.sent - self.answered
+            && self.may_stop_sending()
+            && pending.entries.iter().all(is_kept)
+    }
+
+    /// While this is on, a demoted server's word that it has unblocked the client seals the conversation.
+    pub(crate) fn expect_unblocking(&mut self, expects: bool) {
+        if let Some(look) = &mut self.close_look {
+            look.expects_unblocking = expects;
+        }
+    }
+
+    pub(crate) fn was_unblocked(&self) -> bool {
+        self.close_look.as_ref().is_some_and(|look| look.was_unblocked)
+    }
+
+    /// The client gets nothing more from this server.
+    pub(crate) fn is_sealed(&self) -> bool {
+        self.close_look.as_ref().is_some_and(|look| look.is_sealed)
+    }
+
+    /// Whether it could miss something, if writers reached the new server before it did.
+    pub(crate) fn must_arrive_first(&self) -> bool {
+        self.is_subscribed() || self.unanswered().any(|(words, _)| blocking::depends_on_the_moment(words))
+    }
+
+    /// A conversation for a new server, and the commands that bring that server up to date.
+    pub(crate) fn successor(&self, cause: Cause) -> (Self, Vec<u8>) {
+        let mut next = Self::default();
+        let replay = self.session().map(Session::replay).unwrap_or_default();
+        next.send_own(&replay, Treatment::Replayed);
+        (next.is_watching, next.has_worked) = (self.is_watching, self.has_worked);
+        next.debts = Debts {
+            lost_watch: self.is_watching,
+            refuses_wait: self.debts.refuses_wait || (self.has_worked && cause == Cause::Failover),
+            refuses_wait_aof: self.has_worked,
+            stale_scans: self.debts.stale_scans
+                | self.close_look.as_ref().map_or(0, |look| look.pending.open_scans),
+            next: Next::Client,
+        };
+        (next, replay)
+    }
+
+    /// Sends what `earlier` was blocked in. A reply of our own shows when the server has read it.
+    pub(crate) fn ask_again(&mut self, earlier: &Self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for (position, (words, waited)) in earlier.unanswered().enumerate() {
+            let waited = waited.filter(|_| position == 0);
+            bytes.extend(
+                waited.map_or_else(|| encode(words), |time| encode(&blocking::after_waiting(words, time))),
+            );
+        }
+        self.send_own(PING, Treatment::Replace(b""));
+        // These were first sent before the move, with no WATCH open.
+        let debts = std::mem::take(&mut self.debts);
+        self.is_watching = false;
+        self.send(&bytes);
+        self.debts = Debts { lost_watch: false, ..debts };
+        [PING, &bytes].concat()
+    }
+
+    /// A command whose reply marks the end of what this server has for the client.
+    pub(crate) fn take_leave(&mut self) -> &'static [u8] {
+        self.send_own(PING, Treatment::Last);
+        PING
+    }
+
+    /// What the client must be told on arrival.
+    pub(crate) fn arrival_notice(&self) -> &'static [u8] {
+        if self.session().is_some_and(Session::is_tracking) { EMPTY_YOUR_CACHE } else { b"" }
+    }
+
+    /// Whether a command of ours is unanswered.
+    pub(crate) fn awaits_own_replies(&self) -> bool {
+        self.close_look.as_ref().is_some_and(|look| look.pending.has_edits())
+    }
+
+    pub(crate) fn replay_failed(&self) -> bool {
+        self.is_opaque() || self.close_look.as_ref().is_some_and(|look| look.pending.replay_failed)
+    }
+
+    /// Whether [`Self::admit`] takes nothing for now.
+    #[inline]
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.debts.interrupts()
+    }
+
+    /// Nothing more may be sent at all.
+    pub(crate) fn is_over(&self) -> bool {
+        self.debts.next == Next::Nothing
+    }
+
+    /// What to send before the client's next bytes.
+    pub(crate) fn interjection(&mut self) -> Option<&'static [u8]> {
+        (self.debts.next == Next::SpoilTransaction).then(|| {
+            self.debts.next = Next::Client;
+            self.send_own(SPOIL_TRANSACTION, Treatment::Replace(b""));
+            SPOIL_TRANSACTION
+        })
+    }
+
+    fn send_own(&mut self, commands: &[u8], treatment: Treatment) {
+        if commands.is_empty() {
+            return;
+        }
+        let has_worked = self.has_worked;
+        self.look().own = Some(treatment);
+        self.read_pending();
+        self.send(commands);
+        self.look().own = None;
+        self.read_pending();
+        self.has_worked = has_worked;
+    }
+
+    fn session(&self) -> Option<&Session> {
+        self.close_look.as_ref().map(|look| &look.pending.session)
+    }
+
+    /// The words of each, and how long it has been blocked.
+    fn unanswered(&self) -> impl Iterator<Item = (&[Vec<u8>], Option<Duration>)> {
+        let entries = self.close_look.iter().flat_map(|look| &look.pending.entries);
+        entries.filter_map(|entry| Some((entry.words.whole()?, entry.blocked_since.map(|at| at.elapsed()))))
+    }
+}

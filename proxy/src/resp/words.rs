@@ -1,0 +1,88 @@
+//! The words of one command, kept as it passes.
+
+use std::fmt;
+
+/// Of one command. Room for the largest real scripts.
+const MOST_BYTES: usize = 256 << 10;
+/// What a word costs besides its bytes.
+pub(super) const WORD_COST: usize = 48;
+
+#[derive(Clone, Default)]
+pub(super) struct Words {
+    list: Vec<Vec<u8>>,
+    wanted: usize,
+    cost: usize,
+    /// A wanted word is missing.
+    spoilt: bool,
+}
+
+impl Words {
+    pub(super) fn wanting(wanted: usize) -> Self {
+        Self { wanted, ..Self::default() }
+    }
+
+    /// Says whether the word's bytes are wanted.
+    pub(super) fn begin(&mut self, length: u64) -> bool {
+        if self.spoilt || self.list.len() >= self.wanted {
+            return false;
+        }
+        if length + (self.cost + WORD_COST) as u64 > MOST_BYTES as u64 {
+            self.spoil();
+            return false;
+        }
+        self.cost += WORD_COST;
+        self.list.push(Vec::new());
+        true
+    }
+
+    pub(super) fn append(&mut self, bytes: &[u8]) {
+        self.cost += bytes.len();
+        match self.list.last_mut() {
+            Some(word) if !self.spoilt && self.cost <= MOST_BYTES => word.extend_from_slice(bytes),
+            _ => self.spoilt = true,
+        }
+    }
+
+    pub(super) fn spoil(&mut self) {
+        self.spoilt = true;
+    }
+
+    /// `None` unless every wanted word was kept.
+    pub(super) fn whole(&self) -> Option<&[Vec<u8>]> {
+        (!self.spoilt).then_some(&self.list)
+    }
+
+    /// Even of a command that was not kept whole.
+    pub(super) fn has(&self, index: usize, lower_case: &str) -> bool {
+        self.list.get(index).is_some_and(|word| is(word, lower_case))
+    }
+
+    pub(super) fn cost(&self) -> usize {
+        self.cost
+    }
+
+    pub(super) fn into_last(mut self) -> Option<Vec<u8>> {
+        self.list.pop().filter(|_| !self.spoilt)
+    }
+}
+
+/// They may hold a password.
+impl fmt::Debug for Words {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} words", self.list.len())
+    }
+}
+
+pub(super) fn is(word: &[u8], lower_case: &str) -> bool {
+    word.eq_ignore_ascii_case(lower_case.as_bytes())
+}
+
+pub(super) fn encode(words: &[impl AsRef<[u8]>]) -> Vec<u8> {
+    let mut bytes = format!("*{}\r\n", words.len()).into_bytes();
+    for word in words.iter().map(AsRef::as_ref) {
+        bytes.extend_from_slice(format!("${}\r\n", word.len()).as_bytes());
+        bytes.extend_from_slice(word);
+        bytes.extend_from_slice(b"\r\n");
+    }
+    bytes
+}

@@ -1,0 +1,344 @@
+//! Runs one switchover, step by step.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use super::board::Phase;
+use super::fate::Fate;
+use super::finish::{Finisher, HANDSHAKE};
+use super::plan::{self, Evidence};
+use super::proxies::{Proxies, explain};
+use super::servers::{DEADLINE, Fault, Line, Node, Servers};
+use super::{Access, Members};
+use crate::endpoint::Endpoint;
+
+/// How far behind a replica may be, and still be fit.
+const LAG: Duration = Duration::from_secs(1);
+/// One attempt stalls clients for these two at most. Failing either, they are released for a while.
+const DRAIN: Duration = Duration::from_millis(120);
+const CATCH_UP: Duration = Duration::from_millis(120);
+const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(400);
+const ATTEMPTS: u32 = 5;
+/// The last attempt waits longer, but a pause also stalls Sentinel's pings, so never for half of down-after.
+const LAST_CATCH_UP: Duration = Duration::from_secs(1);
+const REGROUP: Duration = Duration::from_millis(100);
+const ARRIVE: Duration = Duration::from_secs(1);
+const CONCLUDE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub master: SocketAddr,
+    /// Otherwise the fit replica that Sentinel would prefer.
+    pub to: Option<SocketAddr>,
+    /// Go on without proxies that cannot take part. Their clients may see errors, but lose no write.
+    pub force: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+pub struct Step {
+    pub name: String,
+    /// From the start to this step's end.
+    pub elapsed_ms: u64,
+    pub detail: String,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Outcome {
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    /// The longest that the proxies were asked to hold clients at a time.
+    pub held_ms: u64,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    #[error("{0}. Nothing was changed")]
+    Refused(String),
+    #[error("{0}")]
+    Interrupted(String),
+}
+
+struct Driver<'a> {
+    finisher: Finisher,
+    proxies: Proxies,
+    force: bool,
+    last_catch_up: Duration,
+    progress: Progress<'a>,
+    held_since: Instant,
+    longest_hold: Duration,
+    warnings: Vec<String>,
+}
+
+struct Progress<'a> {
+    started: Instant,
+    report: &'a mut (dyn FnMut(Step) + Send),
+}
+
+/// Dropping this future is as safe as the death of its process: the proxies finish or undo it.
+pub async fn run(
+    members: &Members,
+    access: Access,
+    request: &Request,
+    report: &mut (dyn FnMut(Step) + Send),
+) -> Result<Outcome, Failure> {
+    let progress = Progress { started: Instant::now(), report };
+    let mut driver =
+        Driver::begin(Servers::new(members, access), request, progress).await.map_err(Failure::Refused)?;
+    let (fate, why_not) = driver.promote().await;
+    let Finisher { from, to, .. } = driver.finisher;
+    if fate != Some(Fate::Switched) {
+        return Err(driver.give_up(fate, why_not).await);
+    }
+    driver.progress.say("promote", format!("{to} has every write and is master; {from} follows it"));
+    driver.complete().await;
+    Ok(Outcome { from, to, held_ms: driver.longest_hold.as_millis() as u64, warnings: driver.warnings })
+}
+
+impl<'a> Driver<'a> {
+    /// Changes nothing.
+    async fn begin(
+        mut servers: Servers,
+        request: &Request,
+        mut progress: Progress<'a>,
+    ) -> Result<Self, String> {
+        let (id, from) = (fastrand::u64(..), request.master);
+        let (proxies, is_watched) = Proxies::open(id, from, &servers.access).await?;
+        if is_watched && servers.sentinels.is_empty() {
+            return Err("Sentinel watches this master, and would undo the change; give --sentinel too".into());
+        }
+        let master = servers.node(from).node().await.map_err(|fault| explain(from, &fault))?;
+        let name = &servers.access.master_name;
+        let others = servers.nodes.iter_mut().filter(|line| line.address != from);
+        let (mut others, sentinels, addresses) = tokio::join!(
+            join_all(others.map(async |line| (line.address, caught_up(line, &master).await))),
+            join_all(servers.sentinels.iter_mut().map(|line| line.watch(name))),
+            resolve(&master.replicas),
+        );
+        others.retain(|(_, seen)| !seen.as_ref().is_ok_and(|node| node.info.run_id == master.info.run_id));
+        let evidence =
+            Evidence { master: &master, others: &others, sentinels: &sentinels, addresses: &addresses };
+        let (plan, to) = plan::make(id, &evidence, request.to)?;
+
+        // Those that are away would only cost each later step its deadline.
+        servers
+            .nodes
+            .retain(|line| !others.iter().any(|(address, seen)| *address == line.address && seen.is_err()));
+        let mut answered = sentinels.iter().map(Result::is_ok);
+        servers.sentinels.retain(|_| answered.next().unwrap_or(false));
+        let down_after = sentinels.iter().flatten().map(|watch| watch.down_after).min();
+        let last_catch_up = down_after.map_or(LAST_CATCH_UP, |time| LAST_CATCH_UP.min(time / 2));
+        check_rights(&mut servers, to, sentinels.iter().flatten().any(|watch| watch.peer.is_none())).await?;
+        progress.say("check", format!("{from} is master, and {to} is fit to take over"));
+        Ok(Self {
+            finisher: Finisher { plan, servers, from, to },
+            proxies,
+            force: request.force,
+            last_catch_up,
+            progress,
+            held_since: Instant::now(),
+            longest_hold: Duration::ZERO,
+            warnings: Vec::new(),
+        })
+    }
+
+    /// Gives the fate, if it could be learned, and what went wrong.
+    async fn promote(&mut self) -> (Option<Fate>, String) {
+        let why_not = match self.attempt_until_done().await {
+            Ok(fate) => return (fate, "the target did not take over".into()),
+            Err(why_not) => why_not,
+        };
+        (timeout(CONCLUDE, self.finisher.conclude(HANDSHAKE)).await.ok(), why_not)
+    }
+
+    async fn attempt_until_done(&mut self) -> Result<Option<Fate>, String> {
+        let (plan, from) = (self.finisher.plan.clone(), self.finisher.from);
+        let unusable = |fault| explain(from, &fault);
+        let hindrances = self.proxies.gather(&plan).await.map_err(unusable)?;
+        if !hindrances.is_empty() && !self.force {
+            return Err(format!("{}, or use --force", hindrances.join("; ")));
+        }
+        self.warnings.extend(hindrances.into_iter().map(|it| format!("went on although {it}")));
+        self.progress.say("prepare", format!("proxies that take part: {}", self.proxies.count()));
+        for attempt in 1..=ATTEMPTS {
+            let is_last = attempt == ATTEMPTS;
+            self.held_since = Instant::now();
+            self.proxies.call(Phase::Hold, &plan).await.map_err(unusable)?;
+            let tally = self.proxies.wait(DRAIN).await.map_err(unusable)?;
+            let obstacle = match tally.silent.first() {
+                Some(proxy) if is_last && !self.force => {
+                    return Err(format!("the proxy at {proxy} does not answer"));
+                }
+                Some(proxy) if !is_last => format!("the proxy at {proxy} is slow to answer"),
+                None if tally.connections > 0 && !is_last => {
+                    format!("connections in the middle of a command or a transaction: {}", tally.connections)
+                }
+                _ => {
+                    if tally.connections > 0 {
+                        let count = tally.connections;
+                        self.warnings.push(format!("connections that stayed in a command or a transaction, and were not waited for: {count}"));
+                    }
+                    self.progress.say("hold", "the proxies hold their clients".into());
+                    match self.hand_over(if is_last { self.last_catch_up } else { CATCH_UP }).await? {
+                        Some(Fate::Unchanged) => "the target did not catch up, or would not take over".into(),
+                        fate => return Ok(fate),
+                    }
+                }
+            };
+            if is_last {
+                return Err(obstacle);
+            }
+            self.proxies.call(Phase::Prepare, &plan).await.map_err(unusable)?;
+            self.longest_hold = self.longest_hold.max(self.held_since.elapsed());
+            self.progress.say("retry", obstacle);
+            sleep(BETWEEN_ATTEMPTS).await;
+        }
+        Ok(Some(Fate::Unchanged))
+    }
+
+    async fn hand_over(&mut self, catch_up: Duration) -> Result<Option<Fate>, String> {
+        let Finisher { plan, servers, from, .. } = &self.finisher;
+        let (host, port) = (plan.to_endpoint.host(), plan.to_endpoint.port().to_string());
+        let limit = catch_up.as_millis().max(1).to_string();
+        let command = [&servers.access.failover_command, "TO", &host, &port, "TIMEOUT", &limit];
+        self.proxies.line.ask(&command).await.map_err(|fault| explain(*from, &fault))?;
+        self.progress.say("fence", format!("{from} takes no more writes"));
+        Ok(timeout(CONCLUDE, self.finisher.conclude(catch_up + HANDSHAKE)).await.ok())
+    }
+
+    /// Nothing can stop it from here on. A proxy that misses a call finishes by itself.
+    async fn complete(&mut self) {
+        let plan = self.finisher.plan.clone();
+        self.finisher.regroup(Fate::Switched, REGROUP, false).await;
+        let _ = self.proxies.call(Phase::Move, &plan).await;
+        if !self.proxies.wait(ARRIVE).await.is_ok_and(|tally| tally.is_done()) {
+            self.warnings
+                .push("some subscribers or blocked clients did not move in time, and may be closed".into());
+        }
+        self.progress.say("move", "the other replicas, subscribers and blocked clients are on it".into());
+
+        // Only now, so that clients who ask Sentinel cannot publish before the subscribers are there.
+        let release = async {
+            let _ = self.proxies.call(Phase::Release, &plan).await;
+            let _ = self.proxies.wait(ARRIVE).await;
+            self.held_since.elapsed()
+        };
+        let (agreeing, held) = tokio::join!(self.finisher.announce(), release);
+        self.longest_hold = self.longest_hold.max(held);
+        let asked = self.finisher.servers.sentinels.len();
+        if agreeing < asked {
+            self.warnings.push(format!(
+                "only {agreeing} of {asked} Sentinels name the new master; see rolecall status"
+            ));
+        }
+        let sentinels = if asked > 0 { format!("; {agreeing} Sentinels name it") } else { String::new() };
+        self.progress.say("release", format!("clients go to the new master{sentinels}"));
+
+        let evicted = self.finisher.evict().await;
+        self.warnings
+            .extend(evicted.err().map(|fault| format!("the old master keeps its direct clients: {fault}")));
+        self.tidy(Fate::Switched).await;
+        self.progress.say("tidy", "the old master's direct clients are closed".into());
+    }
+
+    async fn tidy(&mut self, fate: Fate) {
+        let late = self.finisher.regroup(fate, 2 * LAG, true).await;
+        self.warnings.extend(late.iter().map(|node| format!("{node} has yet to sync with the new master")));
+        let unsaved = self.finisher.persist().await;
+        let warning = |(node, fault)| {
+            format!("{node} will forget its role if it restarts, since CONFIG REWRITE failed: {fault}")
+        };
+        self.warnings.extend(unsaved.into_iter().map(warning));
+    }
+
+    async fn give_up(mut self, fate: Option<Fate>, why_not: String) -> Failure {
+        let Finisher { from, to, .. } = self.finisher;
+        if fate == Some(Fate::Inherited) {
+            self.finisher.announce().await;
+        }
+        // With its name gone, the proxies release their clients.
+        self.proxies.line = Line::new(from, crate::problem::Server::Redis, None);
+        if let Some(fate @ (Fate::Inherited | Fate::TakenBack { .. })) = fate {
+            self.tidy(fate).await;
+        }
+        Failure::Interrupted(match fate {
+            Some(Fate::Unchanged) => return Failure::Refused(why_not),
+            Some(Fate::TakenBack { .. }) => format!(
+                "{to} did not take over, so {from} is master again, with every write; check that {from} can reach it and has masterauth set"
+            ),
+            Some(Fate::Inherited) => {
+                format!("{from} or {to} failed as the role passed to {to}; see rolecall status")
+            }
+            Some(Fate::Switched | Fate::OutOfOurHands) => {
+                format!("{from} failed or was replaced meanwhile; see rolecall status")
+            }
+            None => format!(
+                "{from} or {to} has stopped answering; the proxies will see it through. See rolecall status"
+            ),
+        })
+    }
+}
+
+impl Progress<'_> {
+    fn say(&mut self, name: &str, detail: String) {
+        (self.report)(Step {
+            name: name.into(),
+            elapsed_ms: self.started.elapsed().as_millis() as u64,
+            detail,
+        });
+    }
+}
+
+/// Gives a replica time to reach the offset that the master had.
+async fn caught_up(line: &mut Line, master: &Node) -> Result<Node, Fault> {
+    let deadline = Instant::now() + LAG;
+    loop {
+        let node = line.node().await?;
+        let is_behind =
+            node.info.follows(&master.info) && node.info.history.offset < master.info.history.offset;
+        if !is_behind || Instant::now() > deadline {
+            return Ok(node);
+        }
+        sleep(Duration::from_millis(5)).await;
+    }
+}
+
+async fn resolve(endpoints: &[Endpoint]) -> BTreeMap<Endpoint, Vec<SocketAddr>> {
+    let look_up = async |endpoint: &Endpoint| {
+        let Endpoint::Name(host, port) = endpoint else { return None };
+        let found = timeout(DEADLINE, tokio::net::lookup_host((host.as_str(), *port))).await.ok()?.ok()?;
+        Some((endpoint.clone(), found.collect()))
+    };
+    join_all(endpoints.iter().map(look_up)).await.into_iter().flatten().collect()
+}
+
+/// Tries, in forms that do nothing, the commands that come after the point of no return.
+async fn check_rights(
+    servers: &mut Servers,
+    target: SocketAddr,
+    has_lone_sentinel: bool,
+) -> Result<(), String> {
+    let is_barred = |result: Result<_, Fault>| {
+        result.err().filter(|it| matches!(it, Fault::Denied(_) | Fault::Unknown(_)))
+    };
+    for command in
+        [&["REPLCONF"][..], &["REPLICAOF", "-", "-"], &["CLIENT", "KILL", "ID", "9223372036854775807"]]
+    {
+        if let Some(fault) = is_barred(servers.node(target).ask(command).await) {
+            return Err(explain(target, &fault));
+        }
+    }
+    let commands: [&[&str]; 2] = [&["PUBLISH", "__sentinel__:hello", ""], &["SENTINEL", "RESET", ""]];
+    for line in &mut servers.sentinels {
+        if let Err(fault) = line.ask_all(&commands[..1 + usize::from(has_lone_sentinel)]).await {
+            let grants = "+publish &__sentinel__:hello +sentinel|reset";
+            return Err(format!("cannot use the Sentinel {}: {fault}; grant it {grants}", line.address));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,153 @@
+//! The proxies, as a driver sees them on the board.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+
+use super::board::{self, Answer, Call, Entry, Notice, Phase};
+use super::finish::POLL;
+use super::plan::Plan;
+use super::servers::{Fault, Line};
+use super::{Access, RIGHTS};
+use crate::problem::Server;
+
+const GATHER: Duration = Duration::from_secs(2);
+const GATHER_POLL: Duration = Duration::from_millis(10);
+
+pub struct Proxies {
+    /// The driver's own connection. A proxy that gives up on the driver closes it, so a late
+    /// FAILOVER must go through it too.
+    pub line: Line,
+    id: u64,
+    user: String,
+    number: u32,
+    /// The connections of those that take part.
+    client_ids: Vec<String>,
+}
+
+/// Who has not yet done what was asked.
+#[derive(Default)]
+pub struct Tally {
+    pub silent: Vec<String>,
+    pub connections: u64,
+}
+
+impl Proxies {
+    /// Takes the board for one switchover. Also says whether a Sentinel is connected to the master.
+    pub async fn open(id: u64, master: SocketAddr, access: &Access) -> Result<(Self, bool), String> {
+        let mut line = Line::new(master, Server::Redis, access.login.clone());
+        let unusable = |fault| explain(master, &fault);
+        board::post(&mut line, &Notice::Driver { id, call: None }).await.map_err(unusable)?;
+        line.is_pinned = true;
+        let entries = board::read_all(&mut line).await.map_err(unusable)?;
+        let is_driver = |entry: &&Entry, ours| matches!(entry.notice, Notice::Driver { id: it, .. } if (it == id) == ours);
+        let user = entries.iter().find(|entry| is_driver(entry, true)).map(|entry| entry.user.clone());
+        let user = user
+            .ok_or(format!("{master} does not list our connection; give its own address, not a proxy's"))?;
+        if let Some(rival) = entries.iter().find(|entry| is_driver(entry, false) && entry.user == user) {
+            return Err(format!("another switchover is under way, from {}; wait for it", rival.address));
+        }
+        let has_sentinel = entries.iter().any(|entry| entry.notice == Notice::Sentinel);
+        Ok((Self { line, id, user, number: 0, client_ids: Vec::new() }, has_sentinel))
+    }
+
+    pub fn count(&self) -> usize {
+        self.client_ids.len()
+    }
+
+    pub async fn call(&mut self, phase: Phase, plan: &Plan) -> Result<(), Fault> {
+        self.number += 1;
+        let call = Call { number: self.number, phase, plan: plan.clone() };
+        board::post(&mut self.line, &Notice::Driver { id: self.id, call: Some(call.into()) }).await
+    }
+
+    /// Wakes every proxy and waits until each is ready. Returns what keeps any from taking part.
+    pub async fn gather(&mut self, plan: &Plan) -> Result<Vec<String>, Fault> {
+        self.call(Phase::Prepare, plan).await?;
+        let (deadline, mut woken) = (Instant::now() + GATHER, BTreeMap::<u64, String>::new());
+        loop {
+            let (mut ready, mut hindrances) = (Vec::new(), Vec::new());
+            let mut awaited = woken.clone();
+            for entry in board::read_all(&mut self.line).await? {
+                let Entry { client_id, address, user, notice: Notice::Proxy { id, answer } } = entry else {
+                    continue;
+                };
+                match answer {
+                    _ if user != self.user => {
+                        hindrances.push(format!(
+                            "the proxy at {address} logs in as {user:?}; log in as the proxies do"
+                        ));
+                    }
+                    _ if woken.insert(id, address.clone()).is_none() => {
+                        board::close(&mut self.line, &client_id).await?;
+                        awaited.insert(id, address);
+                        continue;
+                    }
+                    Answer::Denied => {
+                        hindrances.push(format!("the proxy at {address} lacks a right; grant it {RIGHTS}"))
+                    }
+                    Answer::Blind => hindrances
+                        .push(format!("the proxy at {address} does not reach the target; list it there")),
+                    answer if self.waiting(&answer).is_some() => ready.push(client_id),
+                    _ => continue,
+                }
+                awaited.remove(&id);
+            }
+            if awaited.is_empty() || Instant::now() > deadline {
+                self.client_ids = ready;
+                hindrances.extend(
+                    awaited
+                        .values()
+                        .map(|address| format!("the proxy at {address} does not answer; try again")),
+                );
+                return Ok(hindrances);
+            }
+            sleep(GATHER_POLL).await;
+        }
+    }
+
+    /// Waits until every proxy has done all of the last call, or for `limit`. One that has died has no clients to wait for.
+    pub async fn wait(&mut self, limit: Duration) -> Result<Tally, Fault> {
+        let deadline = Instant::now() + limit;
+        loop {
+            let mut tally = Tally::default();
+            let client_ids: Vec<_> = self.client_ids.iter().map(String::as_str).collect();
+            for entry in board::read(&mut self.line, &client_ids).await? {
+                let Notice::Proxy { answer, .. } = &entry.notice else { continue };
+                match self.waiting(answer) {
+                    Some(connections) => tally.connections += connections,
+                    None => tally.silent.push(entry.address),
+                }
+            }
+            if tally.is_done() || Instant::now() > deadline {
+                return Ok(tally);
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    fn waiting(&self, answer: &Answer) -> Option<u64> {
+        match *answer {
+            Answer::Followed { plan, number, waiting } if (plan, number) == (self.id, self.number) => {
+                Some(waiting)
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Tally {
+    pub fn is_done(&self) -> bool {
+        self.silent.is_empty() && self.connections == 0
+    }
+}
+
+pub fn explain(node: SocketAddr, fault: &Fault) -> String {
+    match fault {
+        Fault::Denied(_) => format!("on {node}, {fault}; grant it {RIGHTS}"),
+        Fault::Unknown(_) => format!("cannot use {node}: {fault}; do not rename or disable it"),
+        _ => format!("cannot use {node}: {fault}"),
+    }
+}

@@ -1,0 +1,61 @@
+//! A proxy's named connection to one node.
+
+use super::board::{self, Answer, Notice};
+use super::servers::{Fault, Line};
+use crate::login::Login;
+use crate::problem::Server;
+use crate::relay::Clients;
+use crate::routes::Target;
+
+/// Few enough that their replies fit the socket while we write.
+const SCRIPTS_AT_ONCE: usize = 50;
+
+pub struct Seat {
+    pub node: Target,
+    pub login: Option<Login>,
+    pub line: Line,
+    proxy: u64,
+    /// Of the scripts that the node has been given.
+    script_mark: Option<u64>,
+}
+
+impl Seat {
+    pub fn new(proxy: u64, node: Target, login: Option<Login>) -> Self {
+        Self {
+            line: Line::new(node.address, Server::Redis, login.clone()),
+            node,
+            login,
+            proxy,
+            script_mark: None,
+        }
+    }
+
+    pub fn reopen(&mut self) {
+        self.line = Line::new(self.node.address, Server::Redis, self.login.clone());
+    }
+
+    pub async fn answer(&mut self, answer: Answer) -> Result<(), Fault> {
+        board::post(&mut self.line, &Notice::Proxy { id: self.proxy, answer }).await?;
+        self.line.is_pinned = true;
+        Ok(())
+    }
+
+    pub fn has_had_scripts(&self) -> bool {
+        self.script_mark.is_some()
+    }
+
+    pub async fn load_scripts(&mut self, clients: &Clients) -> Result<(), Fault> {
+        let (scripts, mark) = clients.scripts().since(*self.script_mark.get_or_insert(0));
+        for batch in scripts.chunks(SCRIPTS_AT_ONCE) {
+            let commands: Vec<[&[u8]; 3]> =
+                batch.iter().map(|body| [b"SCRIPT", &b"LOAD"[..], body]).collect();
+            match self.line.ask_all(&commands.iter().map(|it| &it[..]).collect::<Vec<_>>()).await {
+                // A script that does not compile was never in the old master's cache either.
+                Ok(_) | Err(Fault::Other(_) | Fault::Unknown(_)) => {}
+                Err(fault) => return Err(fault),
+            }
+        }
+        self.script_mark = Some(mark);
+        Ok(())
+    }
+}

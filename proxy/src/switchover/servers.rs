@@ -1,0 +1,232 @@
+//! Connections to the members that stay open for one switchover, and what those members say.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use super::{Access, Members};
+use crate::control::{Control, ControlError, Reply, field, items, text};
+use crate::endpoint::Endpoint;
+use crate::login::Login;
+use crate::problem::Server;
+use crate::routes::RunId;
+use crate::topology::info::{self, Identity, NodeInfo};
+
+pub const DEADLINE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error("nothing listens there")]
+    Refused,
+    #[error("it does not answer")]
+    Silent,
+    #[error("it closed the connection")]
+    Closed,
+    #[error("the user may not run {0}")]
+    Denied(String),
+    #[error("it has no command {0}")]
+    Unknown(String),
+    #[error("{0}")]
+    Other(String),
+}
+
+/// A connection that is opened when needed. One that is abandoned in mid-call is not used again.
+pub struct Line {
+    pub address: SocketAddr,
+    server: Server,
+    login: Option<Login>,
+    control: Option<Control>,
+    identity: Option<Identity>,
+    /// The connection has a name that matters, so another must not take its place unnoticed.
+    pub is_pinned: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub address: SocketAddr,
+    pub info: NodeInfo,
+    pub priority: u64,
+    /// Those that are online, as they announce themselves.
+    pub replicas: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Watch {
+    pub id: String,
+    pub master: Member,
+    pub epoch: u64,
+    pub down_after: Duration,
+    /// It is failing over, or thinks that the master is down.
+    pub is_troubled: bool,
+    pub replicas: Vec<Member>,
+    pub peer: Option<Member>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub endpoint: Endpoint,
+    pub run_id: RunId,
+}
+
+pub struct Servers {
+    pub access: Access,
+    pub nodes: Vec<Line>,
+    pub sentinels: Vec<Line>,
+}
+
+impl Servers {
+    pub fn new(members: &Members, access: Access) -> Self {
+        let lines = |addresses: &[SocketAddr], server, login: &Option<Login>| {
+            addresses.iter().map(|address| Line::new(*address, server, login.clone())).collect()
+        };
+        Self {
+            nodes: lines(&members.nodes, Server::Redis, &access.login),
+            sentinels: lines(&members.sentinels, Server::Sentinel, &access.sentinel_login),
+            access,
+        }
+    }
+
+    pub fn node(&mut self, address: SocketAddr) -> &mut Line {
+        let index = self.nodes.iter().position(|line| line.address == address).unwrap_or_else(|| {
+            self.nodes.push(Line::new(address, Server::Redis, self.access.login.clone()));
+            self.nodes.len() - 1
+        });
+        &mut self.nodes[index]
+    }
+}
+
+impl Line {
+    pub fn new(address: SocketAddr, server: Server, login: Option<Login>) -> Self {
+        Self { address, server, login, control: None, identity: None, is_pinned: false }
+    }
+
+    pub async fn ask<W: AsRef<[u8]>>(&mut self, words: &[W]) -> Result<Reply, Fault> {
+        self.ask_all(&[words]).await?.pop().ok_or(Fault::Closed)
+    }
+
+    /// In one write. The first error reply is the result.
+    pub async fn ask_all<W: AsRef<[u8]>>(&mut self, commands: &[&[W]]) -> Result<Vec<Reply>, Fault> {
+        let replies = self.exchange(commands, commands.len()).await?;
+        let check = |(reply, command): (Reply, &&[W])| {
+            let Reply::Error(error) = reply else { return Ok(reply) };
+            let name = String::from_utf8_lossy(command.first().map_or(&[], AsRef::as_ref)).into_owned();
+            Err(match error {
+                _ if error.starts_with("NOPERM") => Fault::Denied(name),
+                _ if error.starts_with("ERR unknown command") => Fault::Unknown(name),
+                _ => Fault::Other(error),
+            })
+        };
+        replies.into_iter().zip(commands).map(check).collect()
+    }
+
+    /// For a command that has no reply.
+    pub async fn tell(&mut self, words: &[&str]) -> Result<(), Fault> {
+        self.exchange(&[words], 0).await.map(drop)
+    }
+
+    /// Ends when the server closes the connection.
+    pub async fn lost(&mut self) {
+        if let Some(control) = &mut self.control {
+            control.lost().await;
+        }
+        self.control = None;
+    }
+
+    pub async fn node(&mut self) -> Result<Node, Fault> {
+        // Someone may have closed the connection since its last use.
+        let info = match self.describe().await {
+            Err(Fault::Closed) => self.describe().await,
+            other => other,
+        }?;
+        let described = self.identity.as_ref().and_then(|identity| identity.describe(&info));
+        let online = info::records(&info, "slave").filter(|replica| replica.get("state") == Some(&"online"));
+        Ok(Node {
+            address: self.address,
+            info: described.ok_or(Fault::Other("it does not speak the Redis protocol".into()))?,
+            priority: info::number(&info, "slave_priority").unwrap_or_default(),
+            replicas: online.filter_map(|it| Endpoint::new(it.get("ip")?, it.get("port")?).ok()).collect(),
+        })
+    }
+
+    pub async fn watch(&mut self, name: &str) -> Result<Watch, Fault> {
+        let lists = ["MASTER", "REPLICAS", "SENTINELS"].map(|list| ["SENTINEL", list, name]);
+        let replies = self.ask_all(&[&["SENTINEL", "MYID"], &lists[0], &lists[1], &lists[2]]).await?;
+        Watch::parse(&replies).ok_or(Fault::Other("it is not a Sentinel".into()))
+    }
+
+    async fn describe(&mut self) -> Result<String, Fault> {
+        let is_new = self.control.is_none() || self.identity.is_none();
+        let sections = ["replication", "persistence", "server", "stats"].map(|section| ["INFO", section]);
+        let commands: Vec<_> = sections.iter().take(if is_new { 4 } else { 2 }).map(|it| &it[..]).collect();
+        let info: String = self.ask_all(&commands).await?.iter().filter_map(text).collect();
+        if is_new {
+            self.identity = Some(Identity::parse(&info).map_err(|problem| Fault::Other(problem.cause()))?);
+        }
+        Ok(info)
+    }
+
+    async fn exchange<W: AsRef<[u8]>>(
+        &mut self,
+        commands: &[&[W]],
+        count: usize,
+    ) -> Result<Vec<Reply>, Fault> {
+        if self.control.is_none() && self.is_pinned {
+            return Err(Fault::Closed);
+        }
+        let exchange = async {
+            let mut control = match self.control.take() {
+                Some(control) => control,
+                None => {
+                    self.identity = None;
+                    let mut control = Control::connect(self.address, self.server).await?;
+                    control.log_in(self.login.as_ref()).await?;
+                    control
+                }
+            };
+            control.send(commands).await?;
+            let mut replies = Vec::new();
+            while replies.len() < count {
+                replies.push(control.read_reply().await?);
+            }
+            self.control = Some(control);
+            Ok(replies)
+        };
+        timeout(DEADLINE, exchange).await.map_err(|_| Fault::Silent)?.map_err(|error| match error {
+            ControlError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => Fault::Refused,
+            ControlError::Io(_) | ControlError::Busy => Fault::Silent,
+            ControlError::Closed => Fault::Closed,
+            ControlError::Problem(problem) => Fault::Other(problem.cause()),
+        })
+    }
+}
+
+impl Watch {
+    fn parse(replies: &[Reply]) -> Option<Self> {
+        let [id, master, replicas, peers] = replies else { return None };
+        let number = |name| field(master, name)?.parse().ok();
+        Some(Self {
+            id: text(id)?.into(),
+            master: Member::parse(master)?,
+            epoch: number("config-epoch")?,
+            down_after: Duration::from_millis(number("down-after-milliseconds")?),
+            is_troubled: field(master, "flags")?
+                .split(',')
+                .any(|it| matches!(it, "s_down" | "failover_in_progress")),
+            replicas: items(replicas).iter().filter_map(Member::parse).collect(),
+            peer: items(peers).iter().filter_map(Member::parse).find(|peer| peer.run_id != "".into()),
+        })
+    }
+}
+
+impl Member {
+    fn parse(record: &Reply) -> Option<Self> {
+        let endpoint = Endpoint::new(&field(record, "ip")?, &field(record, "port")?).ok()?;
+        Some(Self { endpoint, run_id: field(record, "runid")?.as_ref().into() })
+    }
+
+    pub fn is(&self, node: &Node) -> bool {
+        self.run_id == node.info.run_id || self.endpoint == Endpoint::Address(node.address)
+    }
+}

@@ -1,0 +1,108 @@
+//! `rolecall switchover`: drives one, or in Kubernetes asks the controller to.
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, anyhow, bail};
+use rolecall_controller::api::{SwitchoverStatus, SwitchoverStep};
+use rolecall_controller::ask::Remote;
+use rolecall_proxy::endpoint::Endpoint;
+use rolecall_proxy::switchover::{self, Access, Failure, Members, Request, Step};
+use rolecall_proxy::topology::Status;
+
+use crate::cli::{BackendFlags, Output, SwitchoverFlags};
+use crate::signals::Signals;
+use crate::{config, output, status};
+
+pub async fn run(flags: SwitchoverFlags) -> Result<ExitCode> {
+    let SwitchoverFlags { to, force, output: format, cluster, backends } = flags;
+    let show = |step: &SwitchoverStep| {
+        if matches!(format, Output::Table) {
+            // A closed terminal must not stop a switchover.
+            let _ = output::print(&format!("{:>5} ms  {:8} {}\n", step.elapsed_ms, step.name, step.detail));
+        }
+    };
+    let result = match &cluster.instance {
+        Some(name) => {
+            let remote =
+                Remote::connect(name, cluster.namespace.as_deref(), cluster.context.as_deref()).await?;
+            let mut signals = Signals::catch()?;
+            let result = remote.switch_over(to.as_deref(), async { _ = signals.next().await }).await?;
+            result.steps.iter().for_each(show);
+            result
+        }
+        None => drive(backends, to.as_deref(), force, show).await?,
+    };
+    output::print(&match format {
+        Output::Json => serde_json::to_string_pretty(&result)? + "\n",
+        Output::Table => summary(&result),
+    })?;
+    result.message.map_or(Ok(ExitCode::SUCCESS), |message| Err(anyhow!(message)))
+}
+
+async fn drive(
+    backends: BackendFlags,
+    to: Option<&str>,
+    force: bool,
+    show: impl Fn(&SwitchoverStep) + Sync,
+) -> Result<SwitchoverStatus> {
+    let to: Option<Endpoint> =
+        to.map(str::parse).transpose().map_err(|error| anyhow!("bad --to: {error}"))?;
+    let config = config::for_status(backends)?;
+    let (access, status) = (Access::from(&config), status::look(config).await?);
+    let mut result = SwitchoverStatus {
+        started_at: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        from: status.master.as_ref().map(|master| master.address.to_string()),
+        ..SwitchoverStatus::default()
+    };
+    let mut note = |step: Step| show(result.steps.push_mut(step.into()));
+    // It ends by itself within seconds, and with no proxy to take over, only it can end it cleanly.
+    let _signals = Signals::catch()?;
+    let outcome = match request(&status, to, force).await {
+        Ok(request) => switchover::run(&Members::from(&status), access, &request, &mut note).await,
+        Err(why) => Err(Failure::Refused(format!("{why:#}"))),
+    };
+    result.message = outcome.as_ref().err().map(Failure::to_string);
+    result.phase = match outcome {
+        Ok(outcome) => {
+            (result.to, result.held_ms) = (Some(outcome.to.to_string()), Some(outcome.held_ms as i64));
+            result.warnings = outcome.warnings;
+            SwitchoverStatus::SUCCEEDED
+        }
+        Err(Failure::Refused(_)) => SwitchoverStatus::REFUSED,
+        Err(Failure::Interrupted(_)) => SwitchoverStatus::INTERRUPTED,
+    }
+    .into();
+    Ok(result)
+}
+
+async fn request(status: &Status, to: Option<Endpoint>, force: bool) -> Result<Request> {
+    let Some(master) = status.master.as_ref().filter(|_| status.is_serving()) else {
+        match status.problems.first() {
+            Some(problem) => bail!("cannot use {}: {}", problem.servers.join(", "), problem.message),
+            None => bail!("no master serves: {}", status.reason),
+        }
+    };
+    let Some(to) = to else { return Ok(Request { master: master.address, to: None, force }) };
+    let found = tokio::net::lookup_host((to.host(), to.port())).await;
+    let addresses: Vec<SocketAddr> = found.with_context(|| format!("--to {to} does not resolve"))?.collect();
+    let mut named = status.nodes.iter().filter(|node| addresses.contains(&node.address));
+    let node =
+        named.next().with_context(|| format!("--to {to} is none of the nodes; see rolecall status"))?;
+    if named.any(|other| other.run_id.is_some() && node.run_id.is_some() && other.run_id != node.run_id) {
+        bail!("--to {to} names several nodes; give the address of one");
+    }
+    if node.role == "master" {
+        bail!("{to} is the master already");
+    }
+    Ok(Request { master: master.address, to: Some(node.address), force })
+}
+
+fn summary(result: &SwitchoverStatus) -> String {
+    let warnings = result.warnings.iter().map(|warning| format!("Warning: {warning}\n"));
+    let done = result.to.iter().zip(result.held_ms);
+    warnings
+        .chain(done.map(|(to, held_ms)| format!("The master is {to}. Clients were held for {held_ms} ms.\n")))
+        .collect()
+}

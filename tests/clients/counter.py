@@ -1,0 +1,28 @@
+"""Counts with redis-py, retries off, through the proxy or by asking Sentinel."""
+
+import os
+import sys
+import time
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+mode = sys.argv[1]
+options = {"retry": Retry(NoBackoff(), 0), "socket_timeout": 20, "db": 1}
+if mode == "sentinel":
+    sentinels = [("127.0.0.1", int(port)) for port in os.environ["SENTINEL_PORTS"].split()]
+    client = redis.Sentinel(sentinels).master_for("mymaster", **options)
+else:
+    client = redis.Redis("127.0.0.1", int(os.environ["PROXY_PORT"]), protocol=int(mode), **options)
+
+count = 0
+for _ in range(100_000):
+    try:
+        [reply] = client.pipeline().incr(mode).execute()
+        print("ok" if count is None or reply == count + 1 else f"wrong: {reply} after {count}", flush=True)
+        count = reply
+    except redis.RedisError as error:
+        print(f"error: {type(error).__name__}", flush=True)
+        count = None
+    time.sleep(0.005)

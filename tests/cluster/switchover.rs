@@ -1,0 +1,95 @@
+//! Switchovers through the resource, seen by clients of every proxy.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use rolecall_lab::{Instance, Namespace, eventually};
+use rolecall_sandbox::{Door, Load};
+use serde_json::{Value, json};
+
+use crate::until;
+
+fn load(instance: &Instance<'_>) -> Load {
+    for ordinal in 0..3 {
+        instance.member(ordinal).unwrap().run(&[&["ACL", "SETUSER"][..], &Load::USER].concat()).unwrap();
+    }
+    let port = instance.status().unwrap()["proxyPort"].as_u64().unwrap() as u16;
+    let door = |pod: &Value| {
+        let ip = pod["status"]["podIP"].as_str().unwrap().parse().unwrap();
+        Door { master: SocketAddr::new(ip, port), reads: SocketAddr::new(ip, port + 1) }
+    };
+    let doors: Vec<_> = instance.namespace.proxies("cache").unwrap().iter().map(door).collect();
+    Load::start(&doors, instance.password().unwrap().as_deref()).unwrap()
+}
+
+fn command(namespace: &Namespace, arguments: &str) -> Result<String> {
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_rolecall"));
+    rolecall_lab::run(command.args(["switchover", "-n", &namespace.name]).args(arguments.split(' ')), "")
+}
+
+#[test]
+fn the_command_and_kubectl_alone_switch_over_unnoticed() {
+    let namespace = Namespace::new("switch").unwrap();
+    let instance = namespace.ready_instance(json!({})).unwrap();
+    let load = load(&instance);
+    let expect_master = |ordinal| {
+        load.wait_for_progress().unwrap();
+        eprintln!("longest stall: {:.0?}", load.take_longest_stall());
+        until("the status and the labels", || {
+            Ok(instance.master()? == ordinal && instance.labelled_masters()? == instance.pod(ordinal))
+        });
+        instance.wait_until_ready().unwrap();
+    };
+
+    let printed = command(&namespace, "cache --to rfr-cache-2").unwrap();
+    eprintln!("{printed}");
+    assert!(printed.contains("proxies that take part: 3") && printed.contains("The master is rfr-cache-2."));
+    expect_master(2);
+
+    // As on a pod that an earlier release started.
+    let earlier =
+        ["ACL", "SETUSER", "rolecall-admin", "-failover", "-replconf", "-client|list", "-script|load"];
+    (0..3).for_each(|ordinal| _ = instance.member(ordinal).unwrap().run(&earlier).unwrap());
+    let refusal = command(&namespace, "cache").unwrap_err().to_string();
+    assert!(refusal.contains("on rfr-cache-2, the user may not run CLIENT"), "{refusal}");
+    instance.change(json!({"redis": {"customConfig": ["slowlog-max-len 7"]}})).unwrap();
+    until("the rights", || {
+        Ok(instance.member(2)?.run(&["CONFIG", "GET", "slowlog-max-len"])?.ends_with('7'))
+    });
+    (0..3).for_each(|ordinal| _ = instance.member(ordinal).unwrap().run(&["ACL", "LOG", "RESET"]).unwrap());
+
+    for ordinal in [0, 1] {
+        namespace.kubectl(&format!("annotate rf cache rolecall.dev/switchover=rfr-cache-{ordinal}")).unwrap();
+        expect_master(ordinal);
+        let done = eventually("the result", || {
+            let status = instance.status()?["switchover"].take();
+            anyhow::ensure!(
+                status["phase"] == "Succeeded" && status["to"] == instance.pod(ordinal),
+                "{status}"
+            );
+            Ok(status)
+        });
+        assert_eq!(done.unwrap()["warnings"], json!([]));
+    }
+    assert!(namespace.field("rf/cache", "/metadata/annotations/rolecall.dev~1switchover").is_err());
+    assert!(namespace.kubectl("get events").unwrap().contains("rfr-cache-0 handed over to rfr-cache-1"));
+
+    for (arguments, reason) in [
+        ("cache --to rfr-cache-1", "is the master already. Nothing was changed"),
+        ("cache --to rfr-cache-7", "no such Redis pod"),
+        ("nothing", "cannot read the RedisFailover nothing"),
+        ("cache --context nowhere", "cannot use the kubeconfig"),
+    ] {
+        let refusal = command(&namespace, arguments).unwrap_err().to_string();
+        assert!(refusal.contains(reason), "{refusal}");
+    }
+    load.wait_for_progress().unwrap();
+    for ordinal in 0..3 {
+        assert_eq!(instance.member(ordinal).unwrap().run(&["ACL", "LOG"]).unwrap(), "", "a right is lacking");
+    }
+    assert!(!namespace.proxy_logs().unwrap().contains("forget its master"), "healing got in the way");
+
+    let abandoned = json!({"status": {"switchover": {"id": "left", "phase": "Running"}}});
+    namespace.patch("rf/cache --subresource status", &abandoned).unwrap();
+    until("the leader to close it", || Ok(instance.status()?["switchover"]["phase"] == "Interrupted"));
+}
