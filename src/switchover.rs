@@ -10,6 +10,7 @@ use rolecall_controller::ask::Remote;
 use rolecall_proxy::endpoint::Endpoint;
 use rolecall_proxy::switchover::{self, Access, Failure, Members, Request, Step};
 use rolecall_proxy::topology::Status;
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cli::{BackendFlags, Output, SwitchoverFlags};
 use crate::signals::Signals;
@@ -58,7 +59,7 @@ async fn drive(
     };
     let mut note = |step: Step| show(result.steps.push_mut(step.into()));
     // It ends by itself within seconds, and with no proxy to take over, only it can end it cleanly.
-    let _signals = Signals::catch()?;
+    let _signals = (Signals::catch()?, signal(SignalKind::hangup())?);
     let outcome = match request(&status, to, force).await {
         Ok(request) => switchover::run(&Members::from(&status), access, &request, &mut note).await,
         Err(why) => Err(Failure::Refused(format!("{why:#}"))),

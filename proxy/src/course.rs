@@ -1,5 +1,7 @@
 //! What each connection must do, given the routes and any switchover. Pure.
 
+use std::time::Instant;
+
 use crate::routes::{Health, Port, Routes, RunId, Target};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,7 +29,10 @@ pub(crate) enum Stage {
     Flowing,
     Paused,
     /// Still paused. The target is master, and connections that must arrive first go there.
-    Moving,
+    /// Past `first_until`, other proxies may have let their clients go without waiting for this one.
+    Moving {
+        first_until: Instant,
+    },
 }
 
 /// Counts changes of master, so that a connection that slept through some still learns of them.
@@ -58,9 +63,15 @@ pub(crate) enum Order {
     Leave,
 }
 
+impl Switch {
+    fn is_moving(&self) -> bool {
+        matches!(self.stage, Stage::Moving { .. })
+    }
+}
+
 impl Course {
     pub fn set_switch(&mut self, switch: Option<Switch>) {
-        if let Some(moving) = switch.as_ref().filter(|switch| switch.stage == Stage::Moving)
+        if let Some(moving) = switch.as_ref().filter(|switch| switch.is_moving())
             && self.switch != switch
         {
             self.era.handovers = self.era.handovers.wrapping_add(1);
@@ -100,8 +111,13 @@ impl Course {
 
     /// Where a connection that was at `node` may go before the pause ends.
     pub fn early_choice<'a>(&'a self, node: &'a Target) -> Option<&'a Target> {
-        let switch = self.switch.as_ref().filter(|switch| switch.stage == Stage::Moving)?;
+        let switch = self.switch.as_ref().filter(|switch| switch.is_moving())?;
         Some(if switch.from == node.run_id { &switch.to } else { node })
+    }
+
+    /// Whether no client of any proxy can have reached the new master yet.
+    pub fn is_before_release(&self, now: Instant) -> bool {
+        matches!(self.switch, Some(Switch { stage: Stage::Moving { first_until }, .. }) if now < first_until)
     }
 
     pub fn order(&self, port: Port, place: &Place) -> Order {
@@ -165,7 +181,7 @@ mod tests {
             assert_eq!(course.order(Port::Master, &place), Order::Pause { leaves: true });
             assert!(course.choices(Port::Read).is_empty() && course.early_choice(&place.node).is_none());
 
-            course.set_switch(a_to_b(Stage::Moving));
+            course.set_switch(a_to_b(Stage::Moving { first_until: Instant::now() }));
             assert_eq!(course.early_choice(&place.node), Some(&node("b")));
             course.set_routes(led_by("b", &["a"]));
             course.set_switch(a_to_b(Stage::Flowing));

@@ -58,8 +58,8 @@ impl Load {
 
     /// Waits until every client has done two more steps. Fails on the first error that any has met.
     pub fn wait_for_progress(&self) -> Result<()> {
-        for (name, steps) in &self.steps {
-            let wanted = steps.load(Relaxed) + 2;
+        let wanted: Vec<_> = self.steps.iter().map(|(_, steps)| steps.load(Relaxed) + 2).collect();
+        for ((name, steps), wanted) in self.steps.iter().zip(wanted) {
             let errors = || self.shared.errors.lock().unwrap_or_else(PoisonError::into_inner).join("\n");
             wait_for(name, || (steps.load(Relaxed) >= wanted || !errors().is_empty()).then_some(()))?;
             ensure!(errors().is_empty(), errors());

@@ -71,7 +71,13 @@ fn the_command_and_kubectl_alone_switch_over_unnoticed() {
         });
         assert_eq!(done.unwrap()["warnings"], json!([]));
     }
-    assert!(namespace.field("rf/cache", "/metadata/annotations/rolecall.dev~1switchover").is_err());
+    let id = instance.status().unwrap()["switchover"]["id"].take();
+    let again = json!({"rolecall.dev/switchover": "any", "rolecall.dev/switchover-id": id});
+    namespace.patch("rf/cache", &json!({"metadata": {"annotations": again}})).unwrap();
+    until("the repeat to be dropped", || {
+        Ok(namespace.field("rf/cache", "/metadata/annotations/rolecall.dev~1switchover").is_err())
+    });
+    assert_eq!(instance.status().unwrap()["switchover"]["to"], "rfr-cache-1");
     assert!(namespace.kubectl("get events").unwrap().contains("rfr-cache-0 handed over to rfr-cache-1"));
 
     for (arguments, reason) in [

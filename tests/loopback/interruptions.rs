@@ -132,6 +132,26 @@ fn a_target_that_hangs_costs_a_few_short_stalls_and_changes_nothing() {
 }
 
 #[test]
+fn a_proxy_promotes_no_target_once_a_person_has_promoted_another() {
+    let mut stage = Stage::start(&with_sentinels(0), 1);
+    let drive = AssertUnwindSafe(|| {
+        stage.drive(|stage, step| {
+            if step == "prepare" {
+                stage.group.nodes[0].process.freeze().unwrap();
+                resume_unwind(Box::new(()));
+            }
+        })
+    });
+    assert!(catch_unwind(drive).is_err());
+    stage.proxies[0].wait_for_log("sees it through");
+    stage.group.nodes[2].run(&["REPLICAOF", "NO", "ONE"]).unwrap();
+    stage.group.nodes[0].process.kill();
+    stage.proxies[0].wait_for_master(&stage.group.nodes[2]);
+    stage.proxies[0].wait_for_probes(40);
+    assert_eq!(stage.group.nodes[1].info("role").unwrap(), "slave");
+}
+
+#[test]
 fn a_proxy_that_hangs_stops_it_and_loses_nothing_when_it_wakes() {
     let stage = Stage::start(&with_sentinels(0), 2);
     let writer = stage.proxies[1].writer(None);

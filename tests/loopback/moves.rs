@@ -216,6 +216,46 @@ fn a_blocked_client_that_leaves_during_the_hold_takes_no_element() {
 }
 
 #[test]
+fn a_proxy_that_moves_too_late_closes_those_who_may_have_missed_something() {
+    let mut stage = Stage::start(&with_sentinels(0), 2);
+    let [mut reader, mut subscriber, mut popper] = [(); 3].map(|()| stage.proxies[1].client());
+    reader.send(&["XREAD", "BLOCK", "0", "STREAMS", "stream", "$"]).unwrap();
+    popper.send(&["BLPOP", "queue", "0"]).unwrap();
+    say(&mut subscriber, "SUBSCRIBE news");
+    stage.wait_for_blocked(0, 2);
+    let driven = stage.drive(|stage, step| match step {
+        "hold" => stage.proxies[1].process.freeze().unwrap(),
+        "release" => _ = after(stage, &["XADD stream 1-1 f v", "RPUSH queue one"]),
+        _ => {}
+    });
+    stage.proxies[1].process.thaw().unwrap();
+    assert!(driven.unwrap().warnings[0].contains("did not move in time"));
+    assert_eq!([&mut reader, &mut subscriber].map(|client| read_to_close(&mut client.stream)), ["", ""]);
+    assert_eq!(popper.next_text().unwrap(), "queue one");
+}
+
+#[test]
+fn clients_that_send_more_than_can_be_held_only_wait() {
+    let mut stage = stage();
+    let mut clients: Vec<_> = (0..4).map(|_| after(&stage, &["SELECT 1"])).collect();
+    let load = encode(&["SET", "k", &"x".repeat(18 << 20)]);
+    let read = |stage: &Stage| stage.proxies[0].process.resident_bytes().unwrap();
+    std::thread::scope(|scope| {
+        let driven = stage.drive(|stage, step| {
+            if step == "promote" {
+                let before = read(stage);
+                for (mut stream, load) in clients.iter().map(|it| (it.stream.try_clone().unwrap(), &load)) {
+                    scope.spawn(move || stream.write_all(load));
+                }
+                until("the holds to fill", || read(stage) > before + (60 << 20));
+            }
+        });
+        driven.unwrap();
+    });
+    assert!(clients.iter_mut().all(|client| client.next_text().unwrap() == "OK"));
+}
+
+#[test]
 fn a_subscriber_that_is_far_behind_gets_every_message_once_and_in_order() {
     let mut stage = stage();
     let mut subscriber = after(&stage, &["SUBSCRIBE gone", "PSUBSCRIBE n*", "UNSUBSCRIBE gone"]);

@@ -172,7 +172,7 @@ fn a_client_that_takes_a_drivers_name_holds_nobody() {
     let mut impostor = stage.client();
     impostor.run(&["AUTH", "load", "load-password"]).unwrap();
     impostor
-        .run(&["CLIENT", "SETNAME", &format!("rolecall-switchover-1,1,1,hold,{from},{to},h,a:1,b:1,b:1,0")])
+        .run(&["CLIENT", "SETNAME", &format!("rolecall-switchover-1,1,1,hold,{from},{to},h,a:1,b:1,b:1,0,0")])
         .unwrap();
     nodes[0].run(&["CLIENT", "KILL", "USER", "default"]).unwrap();
     until("the proxy to read the names", || {

@@ -47,13 +47,14 @@ impl Switcher<'_> {
             from: master.map(|ordinal| self.key.pod(Component::Redis, ordinal)),
             ..SwitchoverStatus::default()
         };
+        // A manifest that is applied again brings its annotations back.
+        let latest = RedisFailoverStatus::of(resource).switchover;
+        if latest.is_some_and(|latest| latest.id == status.id && latest.phase != SwitchoverStatus::RUNNING) {
+            return self.remove_request(resource.resource_version()).await;
+        }
         // Each write is a compare-and-swap, so of two leaders only one takes the request.
-        let version = self.record(&status, resource.resource_version()).await?.resource_version();
-        let annotations = json!({SWITCHOVER_ANNOTATION: null, SWITCHOVER_ID_ANNOTATION: null});
-        let taken =
-            Patch::Merge(json!({"metadata": {"resourceVersion": version, "annotations": annotations}}));
-        let api = self.context.resources(Some(&self.key.namespace));
-        call(api.patch_metadata(&self.key.name, &PatchParams::default(), &taken)).await?;
+        let recorded = self.record(&status, resource.resource_version()).await?;
+        self.remove_request(recorded.resource_version()).await?;
 
         let result = match self.request(wanted, master) {
             Ok(request) => self.run(&request, &mut status).await,
@@ -78,7 +79,7 @@ impl Switcher<'_> {
         written.map(drop)
     }
 
-    /// Switchovers run in this loop, so one that is still running belongs to a leader that is gone.
+    /// Switchovers run in this loop, so one that is still running is no longer being driven.
     async fn close_abandoned(&self, resource: &DynamicObject) -> Result<()> {
         let latest = RedisFailoverStatus::of(resource).switchover;
         let Some(mut status) = latest.filter(|status| status.phase == SwitchoverStatus::RUNNING) else {
@@ -86,12 +87,20 @@ impl Switcher<'_> {
         };
         status.phase = SwitchoverStatus::INTERRUPTED.into();
         status.message = Some(
-            "the controller stopped meanwhile, and the proxies finished or undid it; see status.master"
+            "it was withdrawn, or the controller lost track of it; the proxies finish or undo one that has begun, so see status.master"
                 .into(),
         );
         self.record(&status, resource.resource_version()).await?;
         self.announce(resource, &status).await;
         Ok(())
+    }
+
+    async fn remove_request(&self, version: Option<String>) -> Result<()> {
+        let annotations = json!({SWITCHOVER_ANNOTATION: null, SWITCHOVER_ID_ANNOTATION: null});
+        let patch =
+            Patch::Merge(json!({"metadata": {"resourceVersion": version, "annotations": annotations}}));
+        let api = self.context.resources(Some(&self.key.namespace));
+        call(api.patch_metadata(&self.key.name, &PatchParams::default(), &patch)).await.map(drop)
     }
 
     fn request(&self, wanted: &str, master: Option<usize>) -> Result<Request, String> {

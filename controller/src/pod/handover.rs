@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
-use rolecall_proxy::switchover::{Request, Step};
+use rolecall_proxy::switchover::{Access, Request, Step};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -50,14 +50,9 @@ async fn hand_over(pod: &Pod) -> Result<()> {
         let mut members = switchover::members(&pod.roster);
         members.nodes.retain(|address| Some(*address) != pod.address());
         let mut log = |step: Step| info!(ms = step.elapsed_ms, "{}: {}", step.name, step.detail);
-        match rolecall_proxy::switchover::run(
-            &members,
-            switchover::access(&pod.roster, &pod.users),
-            &request,
-            &mut log,
-        )
-        .await
-        {
+        let failover_command = std::fs::read_to_string(layout::FAILOVER_NAME_FILE)?;
+        let access = Access { failover_command, ..switchover::access(&pod.roster, &pod.users) };
+        match rolecall_proxy::switchover::run(&members, access, &request, &mut log).await {
             Ok(done) => {
                 done.warnings.iter().for_each(|warning| warn!("{warning}"));
                 info!(successor = %done.to, held_ms = done.held_ms, "handed over");

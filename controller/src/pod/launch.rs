@@ -101,6 +101,8 @@ async fn prepare() -> Result<Pod> {
             boot_config::sentinel(&pod, address, &fs::read_to_string(file).unwrap_or_default())
         }
         Component::Redis => {
+            let name = crate::switchover::command(&pod.roster, &pod.users);
+            write_privately(layout::FAILOVER_NAME_FILE, &name).context("cannot write to the pod's volume")?;
             let master = wait_for_successor(&pod, address).await.unwrap_or(boot_config::NOBODY);
             boot_config::redis(&pod, address, master, holds_only_snapshot(&pod))
         }

@@ -9,6 +9,8 @@ pub const USERS_FOLDER: &str = "/rolecall/users";
 pub const CONFIG_FOLDER: &str = "/redis";
 /// Exists from the pre-stop hook until the next start.
 pub const STOPPING_FILE: &str = "/redis/stopping";
+/// What the running server calls FAILOVER. The roster may have changed since it started.
+pub const FAILOVER_NAME_FILE: &str = "/redis/failover-name";
 pub const DATA_FOLDER: &str = "/data";
 pub const SHUTDOWN_FOLDER: &str = "/redis-shutdown";
 

@@ -99,9 +99,15 @@ impl Dialler<'_> {
         {
             return Ok(arrival);
         }
+        // Once so, always: the dial can outlast the switchover that made it wait.
+        let mut in_switchover = self.origin.is_some_and(|origin| origin.cause == Cause::Switchover);
+        let held = poll_fn(|cx| {
+            in_switchover |= routing.snapshot().course.switch().is_some();
+            caller.poll_held(cx, in_switchover)
+        });
         tokio::select! {
             biased;
-            end = poll_fn(|cx| caller.poll_held(cx, routing.snapshot().course.switch().is_some())) => Err(end),
+            end = held => Err(end),
             arrival = self.connect_when_routed() => arrival,
         }
     }

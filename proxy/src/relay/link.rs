@@ -125,7 +125,8 @@ impl<'c, 'a> Link<'c, 'a> {
             }
             Gate::Paused { leaves } => {
                 // Waiting for one that can never be seen at rest would only hold up the others.
-                let is_at_rest = conversation.is_opaque() || conversation.is_at_rest();
+                let is_at_rest = conversation.is_opaque()
+                    || (conversation.is_at_rest() && !conversation.is_about_to_wake());
                 self.caller.claim_first_arrival(leaves);
                 self.count_busy(!is_at_rest || !self.requests.is_flushed());
                 None

@@ -5,6 +5,7 @@
 
 use std::future::poll_fn;
 use std::task::Poll;
+use std::time::Instant;
 
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -49,7 +50,9 @@ pub(super) async fn relocate(mut link: Link<'_, '_>, parting: Parting, place: &P
 
 /// Lets the old master finish answering. Returns whether the connection to it is still open.
 async fn come_to_rest(link: &mut Link<'_, '_>) -> Result<bool, End> {
-    if !link.caller.conversation.may_stop_sending() {
+    let conversation = &link.caller.conversation;
+    // Everyone would wait for a subscriber whose reply is stuck behind its unread messages.
+    if !conversation.may_stop_sending() || (conversation.hears_pushes() && !conversation.is_at_rest()) {
         return Err(End::Deposed);
     }
     link.set_gate(Gate::Paused { leaves: true });
@@ -127,7 +130,7 @@ async fn move_now(mut link: Link<'_, '_>, place: &Place) -> Moved {
             .and_then(Result::ok)
             .ok_or(End::Deposed)?;
     }
-    let is_first = shared.routing.snapshot().course.early_choice(&place.node).is_some();
+    let is_first = shared.routing.snapshot().course.is_before_release(Instant::now());
     if earlier.must_arrive_first() && !is_first {
         return Err(End::Deposed);
     }

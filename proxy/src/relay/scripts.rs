@@ -1,6 +1,7 @@
 //! The scripts that clients have given Redis. Replicas do not get them, so a new master needs them from us.
 
 use std::collections::{HashSet, VecDeque};
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::resp::ScriptNews;
@@ -10,7 +11,10 @@ const MOST_BYTES: usize = 4 << 20;
 const MOST_SCRIPTS: usize = 1000;
 
 #[derive(Default)]
-pub(crate) struct Scripts(Mutex<Shelves>);
+pub(crate) struct Scripts {
+    shelves: Mutex<Shelves>,
+    hasher: RandomState,
+}
 
 #[derive(Default)]
 struct Shelves {
@@ -21,18 +25,27 @@ struct Shelves {
 
 #[derive(Default)]
 struct Shelf {
-    known: HashSet<Arc<[u8]>>,
-    /// Oldest first, each with its number.
-    order: VecDeque<(u64, Arc<[u8]>)>,
+    /// By hash.
+    known: HashSet<u64>,
+    /// Oldest first.
+    order: VecDeque<Script>,
     bytes: usize,
+}
+
+struct Script {
+    number: u64,
+    hash: u64,
+    body: Arc<[u8]>,
 }
 
 impl Scripts {
     pub(super) fn note(&self, news: ScriptNews) {
+        // Outside the lock, which every EVAL of every thread takes.
+        let hash = self.hasher.hash_one(&news);
         let Shelves { evaluated, loaded, count } = &mut *self.shelves();
-        match news {
-            ScriptNews::Evaluated(body) => evaluated.add(body, count),
-            ScriptNews::Loaded(body) => loaded.add(body, count),
+        match &news {
+            ScriptNews::Evaluated(body) => evaluated.add(hash, body, count),
+            ScriptNews::Loaded(body) => loaded.add(hash, body, count),
             ScriptNews::Flushed => (*evaluated, *loaded) = Default::default(),
         }
     }
@@ -41,29 +54,27 @@ impl Scripts {
     pub(crate) fn since(&self, mark: u64) -> (Vec<Arc<[u8]>>, u64) {
         let shelves = self.shelves();
         let all = shelves.loaded.order.iter().chain(&shelves.evaluated.order);
-        (all.filter(|(number, _)| *number > mark).map(|(_, body)| body.clone()).collect(), shelves.count)
+        (all.filter(|script| script.number > mark).map(|script| script.body.clone()).collect(), shelves.count)
     }
 
     fn shelves(&self) -> MutexGuard<'_, Shelves> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shelves.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Shelf {
-    fn add(&mut self, body: Vec<u8>, count: &mut u64) {
-        if self.known.contains(body.as_slice()) {
+    fn add(&mut self, hash: u64, body: &[u8], count: &mut u64) {
+        if !self.known.insert(hash) {
             return;
         }
-        let body = Arc::<[u8]>::from(body);
         *count += 1;
         self.bytes += body.len();
-        self.known.insert(body.clone());
-        self.order.push_back((*count, body));
+        self.order.push_back(Script { number: *count, hash, body: body.into() });
         while (self.bytes > MOST_BYTES || self.order.len() > MOST_SCRIPTS)
-            && let Some((_, oldest)) = self.order.pop_front()
+            && let Some(oldest) = self.order.pop_front()
         {
-            self.bytes -= oldest.len();
-            self.known.remove(&oldest);
+            self.bytes -= oldest.body.len();
+            self.known.remove(&oldest.hash);
         }
     }
 }

@@ -23,24 +23,27 @@ pub(super) fn depends_on_the_moment(words: &[Vec<u8>]) -> bool {
         && words.iter().any(|word| word == b"$" || word == b"+")
 }
 
-pub(super) fn after_waiting(words: &[Vec<u8>], waited: Duration) -> Vec<Vec<u8>> {
-    let mut words = words.to_vec();
-    let (index, seconds_each) = match timeout(&words) {
-        Some(Timeout::Seconds(index)) => (index, 1.0),
-        Some(Timeout::Milliseconds(index)) => (index, 0.001),
-        None => return words,
+/// `None` if it waits for ever.
+pub(super) fn time_left(words: &[Vec<u8>], waited: Duration) -> Option<Duration> {
+    let (index, seconds_each) = match timeout(words)? {
+        Timeout::Seconds(index) => (index, 1.0),
+        Timeout::Milliseconds(index) => (index, 0.001),
     };
-    let number = str::from_utf8(&words[index]).ok().and_then(|text| text.parse::<f64>().ok());
-    let wanted = number.and_then(|number| Duration::try_from_secs_f64(number * seconds_each).ok());
-    if let Some(wanted) = wanted.filter(|wanted| !wanted.is_zero()) {
-        let left = wanted.saturating_sub(waited).max(SHORTEST).as_millis();
-        words[index] = match seconds_each < 1.0 {
-            true => left.to_string(),
-            false => format!("{}.{:03}", left / 1000, left % 1000),
+    let number: f64 = str::from_utf8(&words[index]).ok()?.parse().ok()?;
+    let wanted = Duration::try_from_secs_f64(number * seconds_each).ok()?;
+    (!wanted.is_zero()).then(|| wanted.saturating_sub(waited))
+}
+
+pub(super) fn after_waiting(words: &[Vec<u8>], waited: Duration) -> Vec<Vec<u8>> {
+    let mut again = words.to_vec();
+    match timeout(words).zip(time_left(words, waited).map(|left| left.max(SHORTEST).as_millis())) {
+        Some((Timeout::Seconds(index), left)) => {
+            again[index] = format!("{}.{:03}", left / 1000, left % 1000).into()
         }
-        .into_bytes();
+        Some((Timeout::Milliseconds(index), left)) => again[index] = left.to_string().into(),
+        None => {}
     }
-    words
+    again
 }
 
 fn timeout(words: &[Vec<u8>]) -> Option<Timeout> {

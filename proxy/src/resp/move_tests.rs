@@ -142,6 +142,7 @@ fn a_blocked_command_is_asked_again_only_if_redis_says_that_nothing_ran() {
         ("BLPOP q 0", "*2\r\n$1\r\nq\r\n$30\r\n-UNBLOCKED force unblock from \r\n", true, false),
         ("BLPOP q 0; MULTI", UNBLOCKED, true, false),
         ("WAIT 1 0", UNBLOCKED, true, false),
+        ("BLPOP q 0; WAIT 1 0", UNBLOCKED, true, false),
     ] {
         for_each_seed(|mut talk| {
             talk.send(sent);
@@ -202,9 +203,22 @@ fn state_that_is_too_large_or_not_understood_keeps_a_connection_from_moving() {
 }
 
 #[test]
+fn a_transaction_of_more_scripts_than_are_kept_leaves_the_session_known() {
+    let (mut conversation, script) = (Conversation::default(), format!("EVAL {} 0; ", "x".repeat(200)));
+    conversation.send(&commands(&format!(
+        "MULTI; {}EXEC",
+        script.repeat(4000) + &"EVAL x 0; ".repeat(9) + &"MULTI; EXEC; ".repeat(9)
+    )));
+    conversation.receive("+OK\r\n".repeat(4029).as_bytes());
+    assert!(conversation.can_move(Cause::Failover));
+}
+
+#[test]
 fn only_scripts_that_redis_took_are_remembered() {
     for_each_seed(|mut talk| {
         let replies = "-NOAUTH\r\n:1\r\n-ERR Error compiling script\r\n$1\r\nd\r\n+OK\r\n";
+        talk.send("BLPOP q 1");
+        let replies = &format!("*-1\r\n{replies}");
         talk.exchange("EVAL a 0; EVAL b 1 key; EVAL c 0; SCRIPT load d; SCRIPT FLUSH", replies);
         let news: Vec<_> = std::iter::from_fn(|| talk.conversation.script_news()).collect();
         assert_eq!(

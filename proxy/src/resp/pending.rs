@@ -32,7 +32,7 @@ pub(super) enum Treatment {
     Last,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Hash, PartialEq, Eq)]
 pub(crate) enum ScriptNews {
     Evaluated(Vec<u8>),
     Loaded(Vec<u8>),
@@ -45,8 +45,9 @@ pub(super) struct Pending {
     /// Accepted into a transaction, and in force once it runs.
     queued: Vec<Entry>,
     cost: usize,
-    /// How many entries block, and how many have a treatment other than `Pass`.
+    /// How many entries block, change the session, and have a treatment other than `Pass`.
     blocking: usize,
+    changing: usize,
     edited: usize,
     /// The first entry's confirmations so far. A subscription has one for each name.
     confirmations: usize,
@@ -77,12 +78,13 @@ impl Pending {
     pub(super) fn push(&mut self, entry: Entry) {
         if self.cost + entry.cost() > MOST_BYTES && entry.treatment == Treatment::Pass {
             let ends_queueing = matches!(entry.command, Command::Exec | Command::Discard);
-            self.session.is_unknown |= entry.changes_session() || ends_queueing;
+            self.session.is_unknown |= entry.changes_session() || (ends_queueing && self.may_have_queued());
             self.lost_count |= entry.is_subscription();
             return;
         }
         self.cost += entry.cost();
         self.blocking += usize::from(entry.blocked_since.is_some());
+        self.changing += usize::from(entry.changes_session());
         self.edited += usize::from(entry.treatment != Treatment::Pass);
         self.entries.push_back(entry);
     }
@@ -103,7 +105,7 @@ impl Pending {
 
     /// Whether the end of a transaction could change the session.
     pub(super) fn may_have_queued(&self) -> bool {
-        !self.entries.is_empty() || !self.queued.is_empty()
+        self.changing > 0 || !self.queued.is_empty()
     }
 
     /// The entry of the command at `index`, which is the next to be answered.
@@ -138,6 +140,7 @@ impl Pending {
         let Some(entry) = self.entries.pop_front() else { return true };
         self.confirmations = 0;
         self.cost -= entry.cost();
+        self.changing -= usize::from(entry.changes_session());
         self.edited -= usize::from(entry.treatment != Treatment::Pass);
         if entry.blocked_since.is_some() {
             self.blocking -= 1;
@@ -169,14 +172,14 @@ impl Pending {
             Command::Exec => self.end_transaction(head.is("*") && !head.is("*-")),
             // A script that fails while it runs is in Redis's cache all the same.
             Command::Eval if !["-NOAUTH", "-NOPERM", "-ERR Error compiling"].iter().any(|it| head.is(it)) => {
-                self.scripts.extend(entry.words.into_last().map(ScriptNews::Evaluated));
+                self.scripts.extend(entry.words.into_word(1).map(ScriptNews::Evaluated));
             }
             // Before 7.2, HELLO logs in first and may fail afterwards.
             Command::Hello if head.is("-ERR") => self.session.is_unknown |= names.len() > 4,
             _ if head.is_error() => {}
             Command::Discard => self.end_transaction(false),
             Command::Script if entry.words.has(1, "load") => {
-                self.scripts.extend(entry.words.into_last().map(ScriptNews::Loaded));
+                self.scripts.extend(entry.words.into_word(2).map(ScriptNews::Loaded));
             }
             Command::Script if entry.words.has(1, "flush") => self.scripts.push_back(ScriptNews::Flushed),
             Command::Subscribe(topics) => self.lost_count |= !self.session.subscribe(topics, names),

@@ -18,6 +18,9 @@ const CANNOT_VOUCH: &[u8] =
     b"-UNBLOCKED the master has changed, so this connection's earlier writes cannot be vouched for\r\n";
 const STALE_CURSOR: &[u8] = b"-ERR invalid cursor: it belongs to another server; scan again from 0\r\n";
 
+/// Longer than it takes from a hold to the demotion of the master.
+const SOON: Duration = Duration::from_millis(300);
+
 /// Why a connection moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
@@ -115,11 +118,23 @@ impl Conversation {
     /// It waits in a blocking command, and we have every word of that and of all behind it.
     pub(crate) fn is_blocked(&self) -> bool {
         let Some(pending) = self.close_look.as_ref().map(|look| &look.pending) else { return false };
-        let is_kept = |entry: &Entry| entry.treatment == Treatment::Pass && entry.words.whole().is_some();
+        // A WAIT that is sent again would vouch for writes that the new server never saw it make.
+        let is_kept = |entry: &Entry| {
+            let is_wait = matches!(entry.command, Command::Wait | Command::WaitAof);
+            entry.treatment == Treatment::Pass && entry.words.whole().is_some() && !is_wait
+        };
         pending.next(self.answered).is_some_and(|entry| entry.blocked_since.is_some())
             && pending.entries.len() as u64 == self.sent - self.answered
             && self.may_stop_sending()
             && pending.entries.iter().all(is_kept)
+    }
+
+    /// Its blocking command is about to time out, which would set off the commands behind it.
+    pub(crate) fn is_about_to_wake(&self) -> bool {
+        let ends_soon = |(words, waited): (_, Option<Duration>)| {
+            waited.and_then(|waited| blocking::time_left(words, waited)).is_some_and(|left| left < SOON)
+        };
+        self.sent - self.answered > 1 && self.unanswered().next().is_some_and(ends_soon)
     }
 
     /// While this is on, a demoted server's word that it has unblocked the client seals the conversation.

@@ -61,8 +61,8 @@ impl Words {
         self.cost
     }
 
-    pub(super) fn into_last(mut self) -> Option<Vec<u8>> {
-        self.list.pop().filter(|_| !self.spoilt)
+    pub(super) fn into_word(self, index: usize) -> Option<Vec<u8>> {
+        self.list.into_iter().nth(index).filter(|_| !self.spoilt)
     }
 }
 

@@ -136,7 +136,7 @@ impl Notice {
                 proxy(id, Answer::Followed { plan: hex(plan)?, number, waiting })
             }
             (DRIVER, []) => Some(Self::Driver { id, call: None }),
-            (DRIVER, [number, phase, from, to, history, from_at, to_at, known_as, epoch]) => {
+            (DRIVER, [number, phase, from, to, history, from_at, to_at, known_as, epoch, lone]) => {
                 let plan = Plan {
                     id,
                     from: (*from).into(),
@@ -146,6 +146,7 @@ impl Notice {
                     to_endpoint: to_at.parse().ok()?,
                     to_for_sentinels: known_as.parse().ok()?,
                     epoch: epoch.parse().ok().filter(|epoch| *epoch > 0),
+                    has_lone_sentinel: *lone == "1",
                 };
                 let phase = Phase::NAMES.iter().find(|(_, name)| name == phase)?.0;
                 Some(Self::Driver {
@@ -176,7 +177,8 @@ impl fmt::Display for Notice {
                 let Plan { from, to, history, from_endpoint, to_endpoint, to_for_sentinels, epoch, .. } =
                     plan;
                 write!(f, ",{number},{},{from},{to},{history}", Phase::NAMES[*phase as usize].1)?;
-                write!(f, ",{from_endpoint},{to_endpoint},{to_for_sentinels},{}", epoch.unwrap_or(0))
+                write!(f, ",{from_endpoint},{to_endpoint},{to_for_sentinels}")?;
+                write!(f, ",{},{}", epoch.unwrap_or(0), u8::from(plan.has_lone_sentinel))
             }
             Self::Sentinel => write!(f, "sentinel--cmd"),
         }
@@ -201,8 +203,8 @@ mod tests {
             "rolecall-proxy-1,ab,blind",
             "rolecall-proxy-1,ab,cd,3,12",
             "rolecall-switchover-1,cd",
-            "rolecall-switchover-1,cd,2,hold,run1,run2,history,10.0.0.1:6379,[::2]:6379,redis-2.example:6379,8",
-            "rolecall-switchover-1,cd,4,release,a,b,h,a:1,b:1,b:1,0",
+            "rolecall-switchover-1,cd,2,hold,run1,run2,history,10.0.0.1:6379,[::2]:6379,redis-2.example:6379,8,1",
+            "rolecall-switchover-1,cd,4,release,a,b,h,a:1,b:1,b:1,0,0",
         ] {
             assert_eq!(listed(name, 5)[0].to_string(), name);
         }

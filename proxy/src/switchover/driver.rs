@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::board::Phase;
 use super::fate::Fate;
-use super::finish::{Finisher, HANDSHAKE};
+use super::finish::{ARRIVE, Announced, Finisher, HANDSHAKE};
 use super::plan::{self, Evidence};
 use super::proxies::{Proxies, explain};
 use super::servers::{DEADLINE, Fault, Line, Node, Servers};
@@ -27,7 +27,6 @@ const ATTEMPTS: u32 = 5;
 /// The last attempt waits longer, but a pause also stalls Sentinel's pings, so never for half of down-after.
 const LAST_CATCH_UP: Duration = Duration::from_secs(1);
 const REGROUP: Duration = Duration::from_millis(100);
-const ARRIVE: Duration = Duration::from_secs(1);
 const CONCLUDE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
@@ -96,7 +95,7 @@ pub async fn run(
         return Err(driver.give_up(fate, why_not).await);
     }
     driver.progress.say("promote", format!("{to} has every write and is master; {from} follows it"));
-    driver.complete().await;
+    driver.complete().await?;
     Ok(Outcome { from, to, held_ms: driver.longest_hold.as_millis() as u64, warnings: driver.warnings })
 }
 
@@ -125,18 +124,18 @@ impl<'a> Driver<'a> {
             Evidence { master: &master, others: &others, sentinels: &sentinels, addresses: &addresses };
         let (plan, to) = plan::make(id, &evidence, request.to)?;
 
+        let mut finisher = Finisher::new(plan, servers, from, to);
         // Those that are away would only cost each later step its deadline.
-        servers
-            .nodes
-            .retain(|line| !others.iter().any(|(address, seen)| *address == line.address && seen.is_err()));
+        let Servers { nodes, sentinels: lines, .. } = &mut finisher.servers;
+        nodes.retain(|line| !others.iter().any(|(address, seen)| *address == line.address && seen.is_err()));
         let mut answered = sentinels.iter().map(Result::is_ok);
-        servers.sentinels.retain(|_| answered.next().unwrap_or(false));
+        lines.retain(|_| answered.next().unwrap_or(false));
         let down_after = sentinels.iter().flatten().map(|watch| watch.down_after).min();
         let last_catch_up = down_after.map_or(LAST_CATCH_UP, |time| LAST_CATCH_UP.min(time / 2));
-        check_rights(&mut servers, to, sentinels.iter().flatten().any(|watch| watch.peer.is_none())).await?;
+        check_rights(&mut finisher).await?;
         progress.say("check", format!("{from} is master, and {to} is fit to take over"));
         Ok(Self {
-            finisher: Finisher { plan, servers, from, to },
+            finisher,
             proxies,
             force: request.force,
             last_catch_up,
@@ -170,7 +169,7 @@ impl<'a> Driver<'a> {
             self.held_since = Instant::now();
             self.proxies.call(Phase::Hold, &plan).await.map_err(unusable)?;
             let tally = self.proxies.wait(DRAIN).await.map_err(unusable)?;
-            let obstacle = match tally.silent.first() {
+            let obstacle = match tally.silent.first().map(|proxy| &proxy.address) {
                 Some(proxy) if is_last && !self.force => {
                     return Err(format!("the proxy at {proxy} does not answer"));
                 }
@@ -205,20 +204,23 @@ impl<'a> Driver<'a> {
         let Finisher { plan, servers, from, .. } = &self.finisher;
         let (host, port) = (plan.to_endpoint.host(), plan.to_endpoint.port().to_string());
         let limit = catch_up.as_millis().max(1).to_string();
-        let command = [&servers.access.failover_command, "TO", &host, &port, "TIMEOUT", &limit];
-        self.proxies.line.ask(&command).await.map_err(|fault| explain(*from, &fault))?;
+        let arguments = ["TO", &host, &port, "TIMEOUT", &limit];
+        let sent = self.proxies.line.failover(&servers.access.failover_command, &arguments).await;
+        sent.map_err(|fault| explain(*from, &fault))?;
         self.progress.say("fence", format!("{from} takes no more writes"));
         Ok(timeout(CONCLUDE, self.finisher.conclude(catch_up + HANDSHAKE)).await.ok())
     }
 
     /// Nothing can stop it from here on. A proxy that misses a call finishes by itself.
-    async fn complete(&mut self) {
-        let plan = self.finisher.plan.clone();
+    async fn complete(&mut self) -> Result<(), Failure> {
+        let (plan, to) = (self.finisher.plan.clone(), self.finisher.to);
         self.finisher.regroup(Fate::Switched, REGROUP, false).await;
         let _ = self.proxies.call(Phase::Move, &plan).await;
-        if !self.proxies.wait(ARRIVE).await.is_ok_and(|tally| tally.is_done()) {
+        let tally = self.proxies.wait(ARRIVE).await.unwrap_or_default();
+        if !tally.is_done() {
             self.warnings
                 .push("some subscribers or blocked clients did not move in time, and may be closed".into());
+            self.proxies.pass_over(&tally.silent);
         }
         self.progress.say("move", "the other replicas, subscribers and blocked clients are on it".into());
 
@@ -228,22 +230,30 @@ impl<'a> Driver<'a> {
             let _ = self.proxies.wait(ARRIVE).await;
             self.held_since.elapsed()
         };
-        let (agreeing, held) = tokio::join!(self.finisher.announce(), release);
+        let (announced, held) = tokio::join!(self.finisher.announce(), release);
         self.longest_hold = self.longest_hold.max(held);
-        let asked = self.finisher.servers.sentinels.len();
-        if agreeing < asked {
-            self.warnings.push(format!(
-                "only {agreeing} of {asked} Sentinels name the new master; see rolecall status"
-            ));
-        }
-        let sentinels = if asked > 0 { format!("; {agreeing} Sentinels name it") } else { String::new() };
+        let sentinels = match announced {
+            Announced::Agreed(0) => String::new(),
+            Announced::Agreed(count) => format!("; Sentinels that name it: {count}"),
+            Announced::Overtaken | Announced::Unheard => {
+                let why =
+                    if announced == Announced::Unheard { "could not be told" } else { "began a failover" };
+                let outlook = "so clients wait until they have settled on a master; see rolecall status";
+                return Err(Failure::Interrupted(format!(
+                    "{to} was promoted, but the Sentinels {why}, {outlook}"
+                )));
+            }
+        };
         self.progress.say("release", format!("clients go to the new master{sentinels}"));
 
         let evicted = self.finisher.evict().await;
         self.warnings
             .extend(evicted.err().map(|fault| format!("the old master keeps its direct clients: {fault}")));
         self.tidy(Fate::Switched).await;
-        self.progress.say("tidy", "the old master's direct clients are closed".into());
+        let advice =
+            if plan.epoch.is_some() { "" } else { "; change the replicaof lines before a server restarts" };
+        self.progress.say("tidy", format!("done{advice}"));
+        Ok(())
     }
 
     async fn tidy(&mut self, fate: Fate) {
@@ -261,8 +271,7 @@ impl<'a> Driver<'a> {
         if fate == Some(Fate::Inherited) {
             self.finisher.announce().await;
         }
-        // With its name gone, the proxies release their clients.
-        self.proxies.line = Line::new(from, crate::problem::Server::Redis, None);
+        self.proxies.leave();
         if let Some(fate @ (Fate::Inherited | Fate::TakenBack { .. })) = fate {
             self.tidy(fate).await;
         }
@@ -277,8 +286,13 @@ impl<'a> Driver<'a> {
             Some(Fate::Switched | Fate::OutOfOurHands) => {
                 format!("{from} failed or was replaced meanwhile; see rolecall status")
             }
+            None if self.proxies.count() > 0 => {
+                format!(
+                    "{from} or {to} has stopped answering; the proxies will see it through, see rolecall status"
+                )
+            }
             None => format!(
-                "{from} or {to} has stopped answering; the proxies will see it through. See rolecall status"
+                "{from} or {to} has stopped answering; if {from} then takes no writes, run FAILOVER ABORT there"
             ),
         })
     }
@@ -317,12 +331,9 @@ async fn resolve(endpoints: &[Endpoint]) -> BTreeMap<Endpoint, Vec<SocketAddr>> 
     join_all(endpoints.iter().map(look_up)).await.into_iter().flatten().collect()
 }
 
-/// Tries, in forms that do nothing, the commands that come after the point of no return.
-async fn check_rights(
-    servers: &mut Servers,
-    target: SocketAddr,
-    has_lone_sentinel: bool,
-) -> Result<(), String> {
+/// Tries, in forms that do nothing, the commands that would fail only once clients are held.
+async fn check_rights(Finisher { plan, servers, from, to: target, .. }: &mut Finisher) -> Result<(), String> {
+    let (from, target, name) = (*from, *target, servers.access.failover_command.clone());
     let is_barred = |result: Result<_, Fault>| {
         result.err().filter(|it| matches!(it, Fault::Denied(_) | Fault::Unknown(_)))
     };
@@ -333,9 +344,12 @@ async fn check_rights(
             return Err(explain(target, &fault));
         }
     }
+    if let Some(fault) = is_barred(servers.node(from).failover(&name, &["-"]).await) {
+        return Err(explain(from, &fault));
+    }
     let commands: [&[&str]; 2] = [&["PUBLISH", "__sentinel__:hello", ""], &["SENTINEL", "RESET", ""]];
     for line in &mut servers.sentinels {
-        if let Err(fault) = line.ask_all(&commands[..1 + usize::from(has_lone_sentinel)]).await {
+        if let Err(fault) = line.ask_all(&commands[..1 + usize::from(plan.has_lone_sentinel)]).await {
             let grants = "+publish &__sentinel__:hello +sentinel|reset";
             return Err(format!("cannot use the Sentinel {}: {fault}; grant it {grants}", line.address));
         }

@@ -1,7 +1,7 @@
 //! What has become of a switchover, judged from its two servers alone. Pure.
 //!
-//! Several may judge at once, so each step is safe to repeat, and is tied to this switchover's own
-//! history: none can touch a later one.
+//! Several may judge at once, and some late. So each step is safe to repeat, and a role changes only
+//! for a node whose history is this switchover's own. An abort is safe at any time.
 
 use super::plan::Plan;
 use super::servers::{Fault, Node};
@@ -75,17 +75,26 @@ pub fn by_both(plan: &Plan, old: &Sight, target: &Sight, is_overdue: bool) -> Ve
         if survivor.link() == Some(Link::Up) { Verdict::Wait } else { verdict }
     };
     let has_sentinels = plan.epoch.is_some();
+    // Telling a lone Sentinel makes it forget the replicas, and a dead master cannot remind it.
+    let can_leave_it_to_sentinel = has_sentinels && !plan.has_lone_sentinel;
+    let has_taken_writes =
+        |node: &NodeInfo| node.fork.as_ref().is_none_or(|fork| fork.offset != node.history.offset);
     let fate = match (old, target) {
+        // Sentinel may have elected it since, and demotes a stray master by itself.
         (Alive(old), Alive(target)) if old.role == Role::Master && is_promoted(target) => {
-            return Verdict::DemoteTarget;
+            if !has_sentinels && !has_taken_writes(target) {
+                return Verdict::DemoteTarget;
+            }
+            Fate::OutOfOurHands
         }
         (Alive(old), _) if old.role == Role::Master => {
-            Fate::TakenBack { target_may_claim: matches!(target, Silent) }
+            Fate::TakenBack { target_may_claim: matches!(target, Silent) && !has_sentinels }
         }
         (Alive(_), Alive(target)) if is_promoted(target) => Fate::Switched,
         (Alive(_), Alive(_)) => Fate::OutOfOurHands,
-        (Alive(old), Dead) if !has_sentinels => return replace(old, Verdict::PromoteOld),
-        (Alive(_), Silent) if !is_overdue || !has_sentinels => return Verdict::Wait,
+        (Alive(old), Dead) if !can_leave_it_to_sentinel => return replace(old, Verdict::PromoteOld),
+        (Alive(_), Silent) if !is_overdue || !can_leave_it_to_sentinel => return Verdict::Wait,
+        (Alive(_), Restarted) if !can_leave_it_to_sentinel => Fate::OutOfOurHands,
         // Sentinel replaces a master that is down far sooner than one that says it is a replica.
         (Alive(_), Dead | Restarted | Silent) => Fate::Inherited,
         (Silent, Alive(target)) if is_promoted(target) && is_overdue => Fate::Inherited,
@@ -145,10 +154,23 @@ mod tests {
     }
 
     #[test]
-    fn only_without_sentinels_and_only_for_the_dead_is_anyone_promoted() {
+    fn a_target_that_may_have_taken_writes_is_never_demoted() {
+        let (aborted, mut elected) = (forked(Role::Master, "back", "h"), forked(Role::Master, "new", "h"));
+        assert_eq!(judge(&aborted, &elected, Some(1), true), Verdict::Over(Fate::OutOfOurHands));
+        if let Sight::Alive(elected) = &mut elected {
+            elected.history.offset += 1;
+        }
+        assert_eq!(judge(&aborted, &elected, None, true), Verdict::Over(Fate::OutOfOurHands));
+    }
+
+    #[test]
+    fn only_where_sentinel_cannot_and_only_for_the_dead_is_anyone_promoted() {
         let replica = |link| forked(Role::Replica { of: None, link }, "h", "older");
         assert_eq!(judge(&Sight::Dead, &replica(Link::Lost), None, false), Verdict::PromoteTarget);
         assert_eq!(judge(&demoted(Link::Lost), &Sight::Dead, None, false), Verdict::PromoteOld);
+        let lone =
+            Plan { epoch: Some(1), has_lone_sentinel: true, ..planned([node(1), node(2)], &[]).unwrap() };
+        assert_eq!(by_both(&lone, &demoted(Link::Lost), &Sight::Dead, false), Verdict::PromoteOld);
         for (old, target, epoch, verdict) in [
             (Sight::Dead, replica(Link::Up), None, Verdict::Wait),
             (Sight::Silent, replica(Link::Lost), None, Verdict::Wait),

@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use super::fate::{self, Fate, Sight, Verdict};
 use super::plan::Plan;
-use super::servers::{Fault, Line, Member, Node, Servers};
+use super::servers::{Fault, Line, Member, Node, Servers, Watch};
 use crate::endpoint::Endpoint;
 use crate::topology::info::{Link, Role};
 
@@ -17,6 +17,12 @@ pub const POLL: Duration = Duration::from_millis(1);
 /// For the two servers to agree on the change, once the target has caught up.
 pub const HANDSHAKE: Duration = Duration::from_millis(500);
 const SLOW_POLL: Duration = Duration::from_millis(50);
+/// How long the proxies have to move those who must arrive first. Nobody releases clients any sooner
+/// without their word, so a proxy can tell by its own clock whether it was in time.
+pub const ARRIVE: Duration = Duration::from_secs(1);
+/// Later, a death is no longer part of the switchover, and a person may be dealing with it.
+const PROMOTE_WITHIN: Duration = Duration::from_secs(5);
+const ANNOUNCE_FOR: Duration = Duration::from_secs(2);
 /// A look that is older was taken by a process that has since been frozen, and nothing is done on it.
 const STALE: Duration = Duration::from_secs(3);
 
@@ -25,31 +31,67 @@ pub struct Finisher {
     pub servers: Servers,
     pub from: SocketAddr,
     pub to: SocketAddr,
+    /// Reachable or not.
+    sentinel_count: usize,
+    first_look: Option<Instant>,
+    has_promoted_old: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Announced {
+    /// That many name the new master, and they are a majority, or there are no Sentinels.
+    Agreed(usize),
+    /// A Sentinel has begun a failover of its own, and is left to finish it.
+    Overtaken,
+    Unheard,
 }
 
 impl Finisher {
+    pub fn new(plan: Plan, servers: Servers, from: SocketAddr, to: SocketAddr) -> Self {
+        let sentinel_count = servers.sentinels.len();
+        Self { plan, servers, from, to, sentinel_count, first_look: None, has_promoted_old: false }
+    }
+
     /// Waits for the outcome, and forces one where that is safe. The caller sets the deadline.
     pub async fn conclude(&mut self, patience: Duration) -> Fate {
-        let started = Instant::now();
+        let (started, mut handing_over_since) = (Instant::now(), None);
+        self.first_look.get_or_insert(started);
         loop {
             let looked_at = Instant::now();
-            let verdict = self.judge(started.elapsed() > patience).await;
-            let (node, command) = match verdict {
+            let old = Sight::of(self.servers.node(self.from).node().await, &self.plan.from);
+            // A FAILOVER that begins while we watch is another's, and gets its own time.
+            let is_handing_over = matches!(&old, Sight::Alive(old) if old.is_handing_over);
+            handing_over_since = is_handing_over.then(|| handing_over_since.unwrap_or(looked_at));
+            let is_overdue = handing_over_since.unwrap_or(started).elapsed() > patience;
+            let verdict = match self.judge(&old, is_overdue).await {
+                Verdict::PromoteTarget | Verdict::PromoteOld if !self.may_promote().await => {
+                    return Fate::OutOfOurHands;
+                }
                 _ if looked_at.elapsed() > STALE => continue,
+                verdict => verdict,
+            };
+            let promote = ["REPLICAOF", "NO", "ONE"];
+            let done = match verdict {
                 Verdict::Over(fate) => return fate,
                 Verdict::Wait => {
-                    sleep(if started.elapsed() > patience { SLOW_POLL } else { POLL }).await;
+                    sleep(if is_overdue { SLOW_POLL } else { POLL }).await;
                     continue;
                 }
                 Verdict::Abort => {
-                    (self.from, vec![self.servers.access.failover_command.clone(), "ABORT".into()])
+                    let name = self.servers.access.failover_command.clone();
+                    self.servers.node(self.from).failover(&name, &["ABORT"]).await
                 }
-                Verdict::DemoteTarget => (self.to, replicaof(&self.plan.from_endpoint)),
-                Verdict::PromoteTarget => (self.to, ["REPLICAOF", "NO", "ONE"].map(String::from).into()),
-                Verdict::PromoteOld => (self.from, ["REPLICAOF", "NO", "ONE"].map(String::from).into()),
+                Verdict::DemoteTarget => {
+                    self.servers.node(self.to).ask(&replicaof(&self.plan.from_endpoint)).await
+                }
+                Verdict::PromoteTarget => self.servers.node(self.to).ask(&promote).await,
+                Verdict::PromoteOld => {
+                    self.has_promoted_old = true;
+                    self.servers.node(self.from).ask(&promote).await
+                }
             };
             // Someone else may have been first. The next look shows.
-            if self.servers.node(node).ask(&command).await.is_err() {
+            if done.is_err() {
                 sleep(SLOW_POLL).await;
             }
         }
@@ -61,8 +103,8 @@ impl Finisher {
         let (old, new) = ((self.from, &self.plan.from_endpoint), (self.to, &self.plan.to_endpoint));
         let (loser, winner) = match fate {
             Fate::Switched | Fate::Inherited => (old, new),
-            Fate::TakenBack { .. } => (new, old),
-            Fate::Unchanged | Fate::OutOfOurHands => return Vec::new(),
+            Fate::TakenBack { .. } if self.has_promoted_old => (new, old),
+            _ => return Vec::new(),
         };
         let (has_role, deadline) = (self.servers.node(winner.0), Instant::now() + limit);
         let Ok(Ok(Node { info: master, .. })) = timeout(limit, has_role.node()).await else {
@@ -100,31 +142,29 @@ impl Finisher {
         join_all(late).await.into_iter().flatten().collect()
     }
 
-    /// Tells each Sentinel of the new master, as a peer would. Returns how many then name it.
-    ///
-    /// No command does this without resetting their epochs, and Sentinel's own failover closes the
-    /// clients of every replica.
-    pub async fn announce(&mut self) -> usize {
-        let (plan, name) = (&self.plan, self.servers.access.master_name.as_str());
-        let Some(epoch) = plan.epoch else { return 0 };
-        let tell = async |line: &mut Line| {
-            let watch = line.watch(name).await.ok()?;
-            // One that has begun a failover of its own is left to finish it.
-            if watch.epoch < epoch && !watch.is_troubled {
-                let itself =
-                    Member { endpoint: Endpoint::Address(line.address), run_id: watch.id.as_str().into() };
-                let Member { endpoint: peer, run_id } = watch.peer.as_ref().unwrap_or(&itself);
-                let (host, port) = (plan.to_for_sentinels.host(), plan.to_for_sentinels.port());
-                let hello =
-                    format!("{},{},{run_id},{epoch},{name},{host},{port},{epoch}", peer.host(), peer.port());
-                let commands: [&[&str]; 2] =
-                    [&["PUBLISH", "__sentinel__:hello", &hello], &["SENTINEL", "RESET", name]];
-                // A lone Sentinel has just taken itself for a peer, and must forget that.
-                line.ask_all(&commands[..1 + usize::from(watch.peer.is_none())]).await.ok()?;
-            }
-            (line.watch(name).await.ok()?.master.endpoint == plan.to_for_sentinels).then_some(())
+    /// Tells each Sentinel of the new master, and tries again for a while unless a majority agrees.
+    pub async fn announce(&mut self) -> Announced {
+        let Some(epoch) = self.plan.epoch.filter(|_| self.sentinel_count > 0) else {
+            return Announced::Agreed(0);
         };
-        join_all(self.servers.sentinels.iter_mut().map(tell)).await.into_iter().flatten().count()
+        let (name, master) = (self.servers.access.master_name.as_str(), &self.plan.to_for_sentinels);
+        let (sentinels, deadline) = (&mut self.servers.sentinels, Instant::now() + ANNOUNCE_FOR);
+        loop {
+            // Sentinels pass the news on, so one failover under way must keep it from all. One that
+            // is slow to answer is not waited for here.
+            let glance = async |line: &mut Line| timeout(SLOW_POLL, line.watch(name)).await.ok()?.ok();
+            let watches = join_all(sentinels.iter_mut().map(glance)).await;
+            if watches.iter().flatten().any(|watch| watch.objects_to(master, epoch)) {
+                return Announced::Overtaken;
+            }
+            let told =
+                sentinels.iter_mut().zip(watches).map(|(line, watch)| tell(line, watch, name, master, epoch));
+            match join_all(told).await.into_iter().flatten().count() {
+                agreeing if 2 * agreeing > self.sentinel_count => return Announced::Agreed(agreeing),
+                _ if Instant::now() > deadline => return Announced::Unheard,
+                _ => sleep(SLOW_POLL).await,
+            }
+        }
     }
 
     /// Clients that ask Sentinel count on being closed when the master changes.
@@ -146,10 +186,17 @@ impl Finisher {
         join_all(nodes.map(rewrite)).await.into_iter().flatten().collect()
     }
 
-    async fn judge(&mut self, is_overdue: bool) -> Verdict {
-        let old = Sight::of(self.servers.node(self.from).node().await, &self.plan.from);
+    async fn may_promote(&mut self) -> bool {
+        let others =
+            self.servers.nodes.iter_mut().filter(|line| line.address != self.from && line.address != self.to);
+        let seen = join_all(others.map(Line::node)).await;
+        self.first_look.is_some_and(|at| at.elapsed() < PROMOTE_WITHIN)
+            && seen.iter().flatten().all(|node| node.info.role != Role::Master)
+    }
+
+    async fn judge(&mut self, old: &Sight, is_overdue: bool) -> Verdict {
         let target = self.servers.node(self.to);
-        match fate::by_old_master(&self.plan, &old, is_overdue) {
+        match fate::by_old_master(&self.plan, old, is_overdue) {
             Some(Verdict::Wait) => {
                 // The master waits for an acknowledgement, which a replica sends only once a second.
                 let _ = timeout(SLOW_POLL, target.tell(&["REPLCONF", "GETACK", "*"])).await;
@@ -157,10 +204,36 @@ impl Finisher {
             }
             Some(verdict) => verdict,
             None => {
-                fate::by_both(&self.plan, &old, &Sight::of(target.node().await, &self.plan.to), is_overdue)
+                fate::by_both(&self.plan, old, &Sight::of(target.node().await, &self.plan.to), is_overdue)
             }
         }
     }
+}
+
+/// Speaks as a peer would: no command does this without resetting the epoch, and Sentinel's own
+/// failover closes the clients of every replica. Gives `Some` if it then names `master`.
+async fn tell(
+    line: &mut Line,
+    watch: Option<Watch>,
+    name: &str,
+    master: &Endpoint,
+    epoch: u64,
+) -> Option<()> {
+    let watch = match watch {
+        Some(watch) => watch,
+        None => line.watch(name).await.ok().filter(|watch| !watch.objects_to(master, epoch))?,
+    };
+    if watch.epoch < epoch {
+        let itself = Member { endpoint: Endpoint::Address(line.address), run_id: watch.id.as_str().into() };
+        let Member { endpoint: peer, run_id } = watch.peer.as_ref().unwrap_or(&itself);
+        let (host, port) = (master.host(), master.port());
+        let hello = format!("{},{},{run_id},{epoch},{name},{host},{port},{epoch}", peer.host(), peer.port());
+        let commands: [&[&str]; 2] =
+            [&["PUBLISH", "__sentinel__:hello", &hello], &["SENTINEL", "RESET", name]];
+        // A lone Sentinel has just taken itself for a peer, and must forget that.
+        line.ask_all(&commands[..1 + usize::from(watch.peer.is_none())]).await.ok()?;
+    }
+    (line.watch(name).await.ok()?.master.endpoint == *master).then_some(())
 }
 
 fn replicaof(master: &Endpoint) -> Vec<String> {

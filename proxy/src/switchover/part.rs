@@ -4,12 +4,12 @@
 use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
 use super::board::{self, Answer, Call, Entry, Notice, Phase};
 use super::fate::Fate;
-use super::finish::{Finisher, HANDSHAKE, POLL};
+use super::finish::{ARRIVE, Announced, Finisher, HANDSHAKE, POLL};
 use super::plan::Plan;
 use super::seat::Seat;
 use super::servers::{Fault, Servers};
@@ -22,9 +22,9 @@ use crate::topology::Status;
 /// A driver that makes no new call for this long is taken for dead.
 const SILENCE: Duration = Duration::from_secs(3);
 /// How much longer clients are held to find out what the driver left, and again to finish it.
-const TAKE_OVER: Duration = Duration::from_millis(1500);
-/// With no driver to say so, the time that other proxies get to move their subscribers.
-const GRACE: Duration = Duration::from_millis(100);
+const TAKE_OVER: Duration = Duration::from_secs(2);
+/// For work that helps, but that clients should not wait long for.
+const BRIEFLY: Duration = Duration::from_millis(100);
 /// How long a server that hangs is watched, in case it goes on with the switchover when it wakes.
 const AFTERCARE: Duration = Duration::from_secs(120);
 const LATE_REPLICAS: Duration = Duration::from_secs(2);
@@ -43,6 +43,8 @@ pub struct Part<'a> {
     old: Seat,
     new: Seat,
     held_since: Option<Instant>,
+    /// When we last knew that no proxy had been asked to move yet.
+    saw_hold_at: Option<Instant>,
     prompted_at: Option<Instant>,
     has_moved: bool,
     has_released: bool,
@@ -56,6 +58,7 @@ impl<'a> Part<'a> {
             old,
             new,
             held_since: None,
+            saw_hold_at: None,
             prompted_at: None,
             has_moved: false,
             has_released: false,
@@ -80,6 +83,7 @@ impl<'a> Part<'a> {
     async fn follow(&mut self, driver: &str) -> Fault {
         let (mut heard, mut said) = ((0, Instant::now()), Answer::Idle);
         loop {
+            let asked_at = Instant::now();
             let Call { number, phase, .. } =
                 match board::read(&mut self.old.line, &[driver]).await.map(|mut all| all.pop()) {
                     Ok(Some(Entry { notice: Notice::Driver { call: Some(call), .. }, .. })) => *call,
@@ -90,6 +94,9 @@ impl<'a> Part<'a> {
                 heard = (number, Instant::now());
             } else if heard.1.elapsed() > SILENCE {
                 return Fault::Silent;
+            }
+            if phase == Phase::Hold {
+                self.saw_hold_at = Some(asked_at);
             }
             let answer = Answer::Followed { plan: self.plan.id, number, waiting: self.obey(phase).await };
             if answer != said {
@@ -127,7 +134,8 @@ impl<'a> Part<'a> {
     async fn take_over(&mut self, driver: &str, access: Access) -> Option<Finisher> {
         let servers = Servers::new(&Members::from(&*self.proxy.status.borrow()), access);
         let (from, to) = (self.old.node.address, self.new.node.address);
-        let mut finisher = Finisher { plan: self.plan.clone(), servers, from, to };
+        let mut finisher = Finisher::new(self.plan.clone(), servers, from, to);
+        let others_have_moved = Instant::now() + ARRIVE;
         let conclude = async {
             // A driver that was only frozen must not send its FAILOVER after we have let clients go.
             let old = finisher.servers.node(from);
@@ -145,11 +153,9 @@ impl<'a> Part<'a> {
             match fate {
                 Some(Fate::Switched) if self.has_released => _ = finisher.evict().await,
                 Some(Fate::Switched) => {
-                    finisher.regroup(Fate::Switched, GRACE, false).await;
-                    while self.begin_moving().await > 0 {
-                        sleep(POLL).await;
-                    }
-                    sleep(GRACE).await;
+                    finisher.regroup(Fate::Switched, BRIEFLY, false).await;
+                    self.begin_moving().await;
+                    sleep_until(others_have_moved.into()).await;
                     finisher.announce().await;
                     let _ = finisher.evict().await;
                     self.wait_for_routes(&finisher.plan.to).await;
@@ -166,9 +172,10 @@ impl<'a> Part<'a> {
     async fn begin_moving(&mut self) -> u64 {
         if !self.has_moved {
             // Before the move, since a command behind a blocked one may call a script.
-            let _ = timeout(GRACE, self.new.load_scripts(&self.proxy.clients)).await;
+            let _ = timeout(BRIEFLY, self.new.load_scripts(&self.proxy.clients)).await;
             self.has_moved = true;
-            self.set_stage(Some(Stage::Moving));
+            let first_until = self.saw_hold_at.map_or_else(Instant::now, |at| at + ARRIVE);
+            self.set_stage(Some(Stage::Moving { first_until }));
         }
         self.proxy.clients.arriving()
     }
@@ -177,7 +184,7 @@ impl<'a> Part<'a> {
         let switch =
             stage.map(|stage| Switch { from: self.plan.from.clone(), to: self.new.node.clone(), stage });
         self.proxy.clients.routing().change(|course| course.set_switch(switch));
-        if matches!(stage, Some(Stage::Paused | Stage::Moving)) {
+        if matches!(stage, Some(Stage::Paused | Stage::Moving { .. })) {
             self.held_since.get_or_insert_with(Instant::now);
         } else if let Some(since) = self.held_since.take() {
             let held_ms = since.elapsed().as_millis() as u64;
@@ -214,14 +221,13 @@ async fn aftercare(mut finisher: Finisher) {
     let care = async {
         loop {
             let fate = finisher.conclude(HANDSHAKE).await;
-            if matches!(fate, Fate::Switched | Fate::Inherited) {
-                finisher.announce().await;
-            }
+            let has_passed = matches!(fate, Fate::Switched | Fate::Inherited);
+            let is_unheard = has_passed && finisher.announce().await == Announced::Unheard;
             finisher.regroup(fate, LATE_REPLICAS, true).await;
-            if fate != (Fate::TakenBack { target_may_claim: true }) {
+            if !is_unheard && fate != (Fate::TakenBack { target_may_claim: true }) {
                 break finisher.persist().await;
             }
-            sleep(GRACE).await;
+            sleep(BRIEFLY).await;
         }
     };
     let _ = timeout(AFTERCARE, care).await;

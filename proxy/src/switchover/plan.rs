@@ -21,8 +21,9 @@ pub struct Plan {
     pub from_endpoint: Endpoint,
     pub to_endpoint: Endpoint,
     pub to_for_sentinels: Endpoint,
-    /// One above the Sentinels' own, so that news of ours that comes late loses to any real failover.
+    /// One above the Sentinels' own, so that news of ours cannot undo a failover that came after it.
     pub epoch: Option<u64>,
+    pub has_lone_sentinel: bool,
 }
 
 pub struct Evidence<'a> {
@@ -70,6 +71,7 @@ pub fn make(
         history: master.info.history.id.clone(),
         to_for_sentinels: known.find(|it| it.is(target)).map_or(to_endpoint, |it| &it.endpoint).clone(),
         epoch: evidence.next_epoch(from_endpoint)?,
+        has_lone_sentinel: evidence.watches().any(|watch| watch.peer.is_none()),
         from_endpoint: from_endpoint.clone(),
         to_endpoint: to_endpoint.clone(),
     };

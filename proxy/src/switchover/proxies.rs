@@ -30,7 +30,7 @@ pub struct Proxies {
 /// Who has not yet done what was asked.
 #[derive(Default)]
 pub struct Tally {
-    pub silent: Vec<String>,
+    pub silent: Vec<Entry>,
     pub connections: u64,
 }
 
@@ -55,6 +55,16 @@ impl Proxies {
 
     pub fn count(&self) -> usize {
         self.client_ids.len()
+    }
+
+    /// With the driver's name gone, the proxies see the rest through by themselves.
+    pub fn leave(&mut self) {
+        self.line = Line::new(self.line.address, Server::Redis, None);
+    }
+
+    /// They are not waited for again.
+    pub fn pass_over(&mut self, silent: &[Entry]) {
+        self.client_ids.retain(|id| silent.iter().all(|entry| entry.client_id != *id));
     }
 
     pub async fn call(&mut self, phase: Phase, plan: &Plan) -> Result<(), Fault> {
@@ -118,7 +128,7 @@ impl Proxies {
                 let Notice::Proxy { answer, .. } = &entry.notice else { continue };
                 match self.waiting(answer) {
                     Some(connections) => tally.connections += connections,
-                    None => tally.silent.push(entry.address),
+                    None => tally.silent.push(entry),
                 }
             }
             if tally.is_done() || Instant::now() > deadline {

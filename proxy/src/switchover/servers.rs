@@ -121,6 +121,16 @@ impl Line {
         replies.into_iter().zip(commands).map(check).collect()
     }
 
+    /// A server that has not restarted since FAILOVER was renamed still has it under that name.
+    /// The other name may be a secret, so no fault has it.
+    pub async fn failover(&mut self, name: &str, arguments: &[&str]) -> Result<Reply, Fault> {
+        match self.ask(&[&[name], arguments].concat()).await {
+            Err(Fault::Unknown(_)) => self.ask(&[&["FAILOVER"], arguments].concat()).await,
+            Err(Fault::Denied(_)) => Err(Fault::Denied("FAILOVER".into())),
+            other => other,
+        }
+    }
+
     /// For a command that has no reply.
     pub async fn tell(&mut self, words: &[&str]) -> Result<(), Fault> {
         self.exchange(&[words], 0).await.map(drop)
@@ -203,6 +213,11 @@ impl Line {
 }
 
 impl Watch {
+    /// Whether it is busy with, or has finished, a failover of its own.
+    pub fn objects_to(&self, master: &Endpoint, epoch: u64) -> bool {
+        if self.epoch < epoch { self.is_troubled } else { self.master.endpoint != *master }
+    }
+
     fn parse(replies: &[Reply]) -> Option<Self> {
         let [id, master, replicas, peers] = replies else { return None };
         let number = |name| field(master, name)?.parse().ok();
