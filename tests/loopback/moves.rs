@@ -320,6 +320,18 @@ fn in_a_crash_the_idle_move_and_their_commands_wait_but_the_rest_close() {
 }
 
 #[test]
+fn a_command_that_arrives_together_with_the_crash_is_not_sent_into_it() {
+    let mut stage = stage();
+    let mut clients: Vec<_> = (0..20).map(|_| stage.proxies[0].linked_client()).collect();
+    stage.proxies[0].process.freeze().unwrap();
+    stage.group.nodes[0].process.kill();
+    clients.iter_mut().for_each(|client| client.send(&["ECHO", "held"]).unwrap());
+    stage.group.nodes[1].run(&["REPLICAOF", "NO", "ONE"]).unwrap();
+    stage.proxies[0].process.thaw().unwrap();
+    assert!(clients.iter_mut().all(|client| client.next_text().is_ok_and(|reply| reply == "held")));
+}
+
+#[test]
 fn a_client_that_redis_means_to_close_is_closed() {
     let stage = stage();
     let mut killed = stage.client();

@@ -89,19 +89,20 @@ impl<'c, 'a> Link<'c, 'a> {
     fn poll_lanes(&mut self, cx: &mut Context<'_>) -> Poll<End> {
         let (mut sending, mut replying) = (true, true);
         while sending || replying {
-            if sending {
-                match self.step_requests(cx) {
-                    Poll::Ready(Ok(())) => {}
-                    Poll::Ready(Err(end)) => return Poll::Ready(end),
-                    Poll::Pending => sending = false,
-                }
-            }
+            // Replies first: a command must not be sent into a close that has already arrived.
             if replying {
                 match self.step_replies(cx) {
                     // A reply can bring a connection to rest, and then its client is held.
                     Poll::Ready(Ok(())) => sending |= self.is_paused(),
                     Poll::Ready(Err(end)) => return Poll::Ready(end),
                     Poll::Pending => replying = false,
+                }
+            }
+            if sending {
+                match self.step_requests(cx) {
+                    Poll::Ready(Ok(())) => {}
+                    Poll::Ready(Err(end)) => return Poll::Ready(end),
+                    Poll::Pending => sending = false,
                 }
             }
         }
