@@ -45,15 +45,8 @@ fn interrupt(fault: Fault, sentinels: usize, at: &str) {
     let driven = catch_unwind(drive).ok();
     assert!(has_struck && driven.is_none() == (fault == Fault::DriverDies), "{driven:?}");
 
-    // Without Sentinels, nothing replaces a master that dies once the switchover is over.
-    if sentinels == 0 && fault == Fault::TargetDies && ["promote", "move", "release"].contains(&at) {
-        until("the old master to lose its link", || {
-            stage.group.nodes[0].info("master_link_status").ok().is_none_or(|it| it == "down")
-        });
-        stage.group.nodes[0].run(&["REPLICAOF", "NO", "ONE"]).unwrap();
-        stage.group.nodes[2]
-            .run(&["REPLICAOF", "127.0.0.1", &stage.group.nodes[0].address.port().to_string()])
-            .unwrap();
+    if fault == Fault::TargetDies {
+        assert!(driven.as_ref().is_some_and(Result::is_err), "{driven:?}");
     }
     let master = stage.master();
     wait_for_writes(&writer);

@@ -95,7 +95,13 @@ pub async fn run(
         return Err(driver.give_up(fate, why_not).await);
     }
     driver.progress.say("promote", format!("{to} has every write and is master; {from} follows it"));
-    driver.complete().await?;
+    driver.move_clients().await?;
+    // The target may have died since.
+    let fate = timeout(CONCLUDE, driver.finisher.conclude(HANDSHAKE)).await.ok();
+    if fate != Some(Fate::Switched) {
+        return Err(driver.give_up(fate, why_not).await);
+    }
+    driver.finish().await;
     Ok(Outcome { from, to, held_ms: driver.longest_hold.as_millis() as u64, warnings: driver.warnings })
 }
 
@@ -212,7 +218,7 @@ impl<'a> Driver<'a> {
     }
 
     /// Nothing can stop it from here on. A proxy that misses a call finishes by itself.
-    async fn complete(&mut self) -> Result<(), Failure> {
+    async fn move_clients(&mut self) -> Result<(), Failure> {
         let (plan, to) = (self.finisher.plan.clone(), self.finisher.to);
         self.finisher.regroup(Fate::Switched, REGROUP, false).await;
         let _ = self.proxies.call(Phase::Move, &plan).await;
@@ -245,15 +251,20 @@ impl<'a> Driver<'a> {
             }
         };
         self.progress.say("release", format!("clients go to the new master{sentinels}"));
+        Ok(())
+    }
 
+    async fn finish(&mut self) {
         let evicted = self.finisher.evict().await;
         self.warnings
             .extend(evicted.err().map(|fault| format!("the old master keeps its direct clients: {fault}")));
         self.tidy(Fate::Switched).await;
-        let advice =
-            if plan.epoch.is_some() { "" } else { "; change the replicaof lines before a server restarts" };
+        let advice = if self.finisher.plan.epoch.is_some() {
+            ""
+        } else {
+            "; change the replicaof lines before a server restarts"
+        };
         self.progress.say("tidy", format!("done{advice}"));
-        Ok(())
     }
 
     async fn tidy(&mut self, fate: Fate) {
@@ -277,8 +288,11 @@ impl<'a> Driver<'a> {
         }
         Failure::Interrupted(match fate {
             Some(Fate::Unchanged) => return Failure::Refused(why_not),
+            Some(Fate::TakenBack { .. }) if self.finisher.has_promoted_old => {
+                format!("{to} died after its promotion, so {from} is master again")
+            }
             Some(Fate::TakenBack { .. }) => format!(
-                "{to} did not take over, so {from} is master again, with every write; check that {from} can reach it and has masterauth set"
+                "{to} did not take over, so {from} is master again; check that {to} is up, and that {from} can reach it and has masterauth set"
             ),
             Some(Fate::Inherited) => {
                 format!("{from} or {to} failed as the role passed to {to}; see rolecall status")

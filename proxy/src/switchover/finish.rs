@@ -10,7 +10,7 @@ use super::fate::{self, Fate, Sight, Verdict};
 use super::plan::Plan;
 use super::servers::{Fault, Line, Member, Node, Servers, Watch};
 use crate::endpoint::Endpoint;
-use crate::topology::info::{Link, Role};
+use crate::topology::info::{History, Link, Role};
 
 /// Every wait during which clients are held polls this often.
 pub const POLL: Duration = Duration::from_millis(1);
@@ -34,7 +34,7 @@ pub struct Finisher {
     /// Reachable or not.
     sentinel_count: usize,
     first_look: Option<Instant>,
-    has_promoted_old: bool,
+    pub has_promoted_old: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,9 +110,8 @@ impl Finisher {
         let Ok(Ok(Node { info: master, .. })) = timeout(limit, has_role.node()).await else {
             return Vec::new();
         };
-        let Some(fork) =
-            master.fork.as_ref().filter(|fork| master.role == Role::Master && fork.id == self.plan.history)
-        else {
+        let is_ours = |fork: &&History| fork.id == self.plan.history || self.has_promoted_old;
+        let Some(fork) = master.fork.as_ref().filter(is_ours).filter(|_| master.role == Role::Master) else {
             return Vec::new();
         };
         let follow = async |line: &mut Line| loop {
