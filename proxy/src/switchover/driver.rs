@@ -1,24 +1,19 @@
 //! Runs one switchover, step by step.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
 use super::board::Phase;
+use super::check::{Checked, LAG, check};
 use super::fate::Fate;
 use super::finish::{ARRIVE, Announced, Finisher, HANDSHAKE};
-use super::plan::{self, Evidence};
 use super::proxies::{Proxies, explain};
-use super::servers::{DEADLINE, Fault, Line, Node, Servers};
+use super::servers::Servers;
 use super::{Access, Members};
-use crate::endpoint::Endpoint;
 
-/// How far behind a replica may be, and still be fit.
-const LAG: Duration = Duration::from_secs(1);
 /// One attempt stalls clients for these two at most. Failing either, they are released for a while.
 const DRAIN: Duration = Duration::from_millis(120);
 const CATCH_UP: Duration = Duration::from_millis(120);
@@ -87,10 +82,11 @@ pub async fn run(
     report: &mut (dyn FnMut(Step) + Send),
 ) -> Result<Outcome, Failure> {
     let progress = Progress { started: Instant::now(), report };
-    let mut driver =
-        Driver::begin(Servers::new(members, access), request, progress).await.map_err(Failure::Refused)?;
-    let (fate, why_not) = driver.promote().await;
+    let checked = check(Servers::new(members, access), request).await.map_err(Failure::Refused)?;
+    let mut driver = Driver::new(checked, request.force, progress);
     let Finisher { from, to, .. } = driver.finisher;
+    driver.progress.say("check", format!("{from} is master, and {to} is fit to take over"));
+    let (fate, why_not) = driver.promote().await;
     if fate != Some(Fate::Switched) {
         return Err(driver.give_up(fate, why_not).await);
     }
@@ -106,50 +102,20 @@ pub async fn run(
 }
 
 impl<'a> Driver<'a> {
-    /// Changes nothing.
-    async fn begin(
-        mut servers: Servers,
-        request: &Request,
-        mut progress: Progress<'a>,
-    ) -> Result<Self, String> {
-        let (id, from) = (fastrand::u64(..), request.master);
-        let (proxies, is_watched) = Proxies::open(id, from, &servers.access).await?;
-        if is_watched && servers.sentinels.is_empty() {
-            return Err("Sentinel watches this master, and would undo the change; give --sentinel too".into());
-        }
-        let master = servers.node(from).node().await.map_err(|fault| explain(from, &fault))?;
-        let name = &servers.access.master_name;
-        let others = servers.nodes.iter_mut().filter(|line| line.address != from);
-        let (mut others, sentinels, addresses) = tokio::join!(
-            join_all(others.map(async |line| (line.address, caught_up(line, &master).await))),
-            join_all(servers.sentinels.iter_mut().map(|line| line.watch(name))),
-            resolve(&master.replicas),
-        );
-        others.retain(|(_, seen)| !seen.as_ref().is_ok_and(|node| node.info.run_id == master.info.run_id));
-        let evidence =
-            Evidence { master: &master, others: &others, sentinels: &sentinels, addresses: &addresses };
-        let (plan, to) = plan::make(id, &evidence, request.to)?;
-
-        let mut finisher = Finisher::new(plan, servers, from, to);
-        // Those that are away would only cost each later step its deadline.
-        let Servers { nodes, sentinels: lines, .. } = &mut finisher.servers;
-        nodes.retain(|line| !others.iter().any(|(address, seen)| *address == line.address && seen.is_err()));
-        let mut answered = sentinels.iter().map(Result::is_ok);
-        lines.retain(|_| answered.next().unwrap_or(false));
-        let down_after = sentinels.iter().flatten().map(|watch| watch.down_after).min();
+    fn new(checked: Checked, force: bool, progress: Progress<'a>) -> Self {
+        let Checked { finisher, proxies, down_after } = checked;
         let last_catch_up = down_after.map_or(LAST_CATCH_UP, |time| LAST_CATCH_UP.min(time / 2));
-        check_rights(&mut finisher).await?;
-        progress.say("check", format!("{from} is master, and {to} is fit to take over"));
-        Ok(Self {
+        let (held_since, longest_hold) = (Instant::now(), Duration::ZERO);
+        Self {
             finisher,
             proxies,
-            force: request.force,
+            force,
             last_catch_up,
             progress,
-            held_since: Instant::now(),
-            longest_hold: Duration::ZERO,
+            held_since,
+            longest_hold,
             warnings: Vec::new(),
-        })
+        }
     }
 
     /// Gives the fate, if it could be learned, and what went wrong.
@@ -186,7 +152,8 @@ impl<'a> Driver<'a> {
                 _ => {
                     if tally.connections > 0 {
                         let count = tally.connections;
-                        self.warnings.push(format!("connections that stayed in a command or a transaction, and were not waited for: {count}"));
+                        let what = "connections that stayed in a command or a transaction";
+                        self.warnings.push(format!("{what}, and were not waited for: {count}"));
                     }
                     self.progress.say("hold", "the proxies hold their clients".into());
                     match self.hand_over(if is_last { self.last_catch_up } else { CATCH_UP }).await? {
@@ -320,53 +287,4 @@ impl Progress<'_> {
             detail,
         });
     }
-}
-
-/// Gives a replica time to reach the offset that the master had.
-async fn caught_up(line: &mut Line, master: &Node) -> Result<Node, Fault> {
-    let deadline = Instant::now() + LAG;
-    loop {
-        let node = line.node().await?;
-        let is_behind =
-            node.info.follows(&master.info) && node.info.history.offset < master.info.history.offset;
-        if !is_behind || Instant::now() > deadline {
-            return Ok(node);
-        }
-        sleep(Duration::from_millis(5)).await;
-    }
-}
-
-async fn resolve(endpoints: &[Endpoint]) -> BTreeMap<Endpoint, Vec<SocketAddr>> {
-    let look_up = async |endpoint: &Endpoint| {
-        let Endpoint::Name(host, port) = endpoint else { return None };
-        let found = timeout(DEADLINE, tokio::net::lookup_host((host.as_str(), *port))).await.ok()?.ok()?;
-        Some((endpoint.clone(), found.collect()))
-    };
-    join_all(endpoints.iter().map(look_up)).await.into_iter().flatten().collect()
-}
-
-/// Tries, in forms that do nothing, the commands that would fail only once clients are held.
-async fn check_rights(Finisher { plan, servers, from, to: target, .. }: &mut Finisher) -> Result<(), String> {
-    let (from, target, name) = (*from, *target, servers.access.failover_command.clone());
-    let is_barred = |result: Result<_, Fault>| {
-        result.err().filter(|it| matches!(it, Fault::Denied(_) | Fault::Unknown(_)))
-    };
-    for command in
-        [&["REPLCONF"][..], &["REPLICAOF", "-", "-"], &["CLIENT", "KILL", "ID", "9223372036854775807"]]
-    {
-        if let Some(fault) = is_barred(servers.node(target).ask(command).await) {
-            return Err(explain(target, &fault));
-        }
-    }
-    if let Some(fault) = is_barred(servers.node(from).failover(&name, &["-"]).await) {
-        return Err(explain(from, &fault));
-    }
-    let commands: [&[&str]; 2] = [&["PUBLISH", "__sentinel__:hello", ""], &["SENTINEL", "RESET", ""]];
-    for line in &mut servers.sentinels {
-        if let Err(fault) = line.ask_all(&commands[..1 + usize::from(plan.has_lone_sentinel)]).await {
-            let grants = "+publish &__sentinel__:hello +sentinel|reset";
-            return Err(format!("cannot use the Sentinel {}: {fault}; grant it {grants}", line.address));
-        }
-    }
-    Ok(())
 }

@@ -7,6 +7,7 @@
 //! begin and `fate` how it went; both are pure. Whoever is left when the other dies does what `finish` says.
 
 mod board;
+mod check;
 mod driver;
 mod fate;
 mod finish;
