@@ -18,6 +18,7 @@ fn series(sentinels: usize, count: usize) {
         assert_eq!(stage.master(), round % 3);
         assert_eq!(report["warnings"].as_array().unwrap().len(), 0, "{report:#}");
     }
+    assert!(!stage.proxies[0].process.log().contains("no master"));
     for node in &stage.group.nodes {
         assert!(
             node.info("sync_full").unwrap().parse::<u32>().unwrap() <= 2,

@@ -38,11 +38,14 @@ impl Journal {
         }
     }
 
-    pub fn record(&mut self, status: &mut Status, now: Instant) {
+    /// Every switchover passes through a moment with no master, and that is no cause for a warning.
+    pub fn record(&mut self, status: &mut Status, now: Instant, in_switchover: bool) {
         if status.settled {
             self.log_problems(status);
             self.log_contacts(status);
-            self.log_master(status, now);
+            if status.master.is_some() || !in_switchover {
+                self.log_master(status, now);
+            }
         }
         if status.is_serving() {
             self.has_served = true;

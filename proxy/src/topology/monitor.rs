@@ -149,7 +149,7 @@ impl Monitor {
 
         let mut status = Status::describe(&view, &verdict, &routes, self.config.managed);
         self.routing.publish(routes);
-        self.journal.record(&mut status, now);
+        self.journal.record(&mut status, now, self.routing.snapshot().course.is_paused());
         self.status.send_replace(status);
     }
 
