@@ -60,3 +60,29 @@ pub(super) fn take_body<'a>(bytes: &mut &'a [u8], left: &mut u64) -> &'a [u8] {
     *bytes = rest;
     body
 }
+
+/// The number in a short, plain header that has all arrived, and what follows it.
+#[inline]
+pub(super) fn whole_header(kind: u8, bytes: &[u8]) -> Option<(usize, &[u8])> {
+    let (mut value, mut rest) = match bytes {
+        [first, digit @ b'0'..=b'9', rest @ ..] if *first == kind => (usize::from(digit - b'0'), rest),
+        _ => return None,
+    };
+    loop {
+        match rest {
+            [b'\r', b'\n', after @ ..] => return Some((value, after)),
+            [digit @ b'0'..=b'9', after @ ..] if (1..1 << 16).contains(&value) => {
+                (value, rest) = (value * 10 + usize::from(digit - b'0'), after);
+            }
+            _ => return None,
+        }
+    }
+}
+
+/// Takes a bulk string from the front of `bytes`, if it has all arrived.
+#[inline]
+pub(super) fn take_whole_string<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let (length, rest) = whole_header(b'$', bytes)?;
+    *bytes = rest.get(length + 2..)?;
+    Some(&rest[..length])
+}

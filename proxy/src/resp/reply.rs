@@ -2,7 +2,7 @@
 //!
 //! One count of outstanding values replaces a stack, so nesting costs no memory.
 
-use super::length::{Length, Parsed, take_body};
+use super::length::{Length, Parsed, take_body, take_whole_string};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Frame {
@@ -44,6 +44,15 @@ impl Replies {
     /// Takes bytes from the front of `bytes`, up to the end of one frame.
     #[inline]
     pub(super) fn next(&mut self, bytes: &mut &[u8]) -> Option<Frame> {
+        // A shortcut for the two most usual replies.
+        if self.is_between() {
+            if let Some(rest) = bytes.strip_prefix(b"+OK\r\n") {
+                *bytes = rest;
+                return Some(Frame::Reply);
+            } else if take_whole_string(bytes).is_some() {
+                return Some(Frame::Reply);
+            }
+        }
         while let [first, rest @ ..] = *bytes {
             let value_ended = match &mut self.state {
                 State::Type => {

@@ -2,7 +2,7 @@
 //! of those that matter.
 
 use super::command::{Command, LONGEST_NAME, Name};
-use super::length::{Length, Parsed, take_body};
+use super::length::{Length, Parsed, take_body, take_whole_string, whole_header};
 use super::words::Words;
 
 #[derive(Debug, Default)]
@@ -45,6 +45,12 @@ impl Requests {
         while let [first, rest @ ..] = *bytes {
             match &mut self.state {
                 State::Between => {
+                    if !self.keeps_all
+                        && let Some(rest) = after_ordinary_command(bytes)
+                    {
+                        *bytes = rest;
+                        return Some(Command::Ordinary);
+                    }
                     if self.keeps_all || self.words.is_some() {
                         self.words = self.keeps_all.then(|| Words::wanting(usize::MAX).into());
                     }
@@ -210,4 +216,15 @@ impl Requests {
         (self.state, self.index, self.name) = (State::Between, 0, Name::default());
         Some(if is_refused { Command::Ordinary } else { command })
     }
+}
+
+/// A shortcut for the usual case, in which all of it has arrived and none of it matters.
+#[inline]
+fn after_ordinary_command(bytes: &[u8]) -> Option<&[u8]> {
+    let (count, mut rest) = whole_header(b'*', bytes).filter(|(count, _)| *count > 0)?;
+    let mut name = Name::default();
+    name.append(take_whole_string(&mut rest).filter(|name| name.len() <= LONGEST_NAME)?);
+    (name.command() == Command::Ordinary).then_some(())?;
+    (1..count).try_for_each(|_| take_whole_string(&mut rest).map(drop))?;
+    Some(rest)
 }

@@ -139,6 +139,29 @@ fn noise_gives_the_same_state_however_it_is_cut() {
 }
 
 #[test]
+fn the_shortcuts_agree_with_reading_byte_by_byte_even_on_damaged_frames() {
+    for seed in 0..SEEDS * 20 {
+        let mut rng = Rng::with_seed(seed);
+        let mut stream =
+            b"*2\r\n$3\r\nGET\r\n$10\r\n0123456789\r\n*1\r\n$5\r\nMULTI\r\n+OK\r\n$0\r\n\r\n".to_vec();
+        let at = rng.usize(..stream.len());
+        stream.splice(at..at + rng.usize(..2), noise(&mut rng, 2));
+        let [whole, cut] = [stream.len(), 1].map(|size| {
+            let mut conversation = Conversation::default();
+            stream.chunks(size).for_each(|chunk| conversation.send(chunk));
+            stream[4..].chunks(size).for_each(|chunk| conversation.receive(chunk));
+            (
+                conversation.sent,
+                conversation.answered,
+                conversation.is_opaque(),
+                conversation.may_stop_sending(),
+            )
+        });
+        assert_eq!(whole, cut, "seed {seed}");
+    }
+}
+
+#[test]
 fn deep_nesting_needs_no_stack() {
     let mut stream = b"*1\r\n".repeat(1_000_000);
     stream.extend(b":1\r\n");
