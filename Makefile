@@ -1,5 +1,7 @@
 # The scripts put what they install under .tools, ahead of the system's programs.
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
+# The loopback tests spend most of their time waiting for Sentinel.
+export RUST_TEST_THREADS ?= 3
 
 .PHONY: build demo test test-versions test-clients test-cluster lint lint-workflows crd bench bench-recovery bench-switchover bench-failover
 
@@ -21,12 +23,12 @@ test-versions:
 	cargo test --workspace --locked --test versions
 
 test-clients:
-	scripts/need compiler redis
+	scripts/need compiler
 	scripts/install-clients
 	.tools/python/bin/ruff check tests/clients
 	.tools/python/bin/ruff format --check tests/clients
 	cd tests/clients && npm run --silent lint
-	cargo test --workspace --locked --test clients -- $(ARGS)
+	scripts/with-each-server cargo test --workspace --locked --test clients -- $(ARGS)
 
 test-cluster:
 	scripts/need compiler

@@ -38,7 +38,7 @@ Examples:
   rolecall status --config rolecall.toml -o json";
 
 const SWITCHOVER_EXAMPLES: &str = "\
-Exits with 0 if the master has changed, and with 1 if not. Log in as the proxies do.
+Exits with 1 if it was refused or interrupted. Log in as the proxies do.
 
 Examples:
   rolecall switchover --config rolecall.toml
@@ -167,7 +167,7 @@ pub struct BackendFlags {
     /// The name under which the Sentinels monitor the master [default: mymaster]
     #[arg(long, value_name = "NAME", env = "ROLECALL_MASTER_NAME")]
     pub master_name: Option<String>,
-    /// The ACL user for probes, which needs only +info. Clients log in by themselves
+    /// The ACL user for probes, which need only +info, and for switchovers. Clients log in by themselves
     #[arg(long, value_name = "USER", env = "ROLECALL_USERNAME")]
     pub username: Option<String>,
     /// A file with the password for probes; or set ROLECALL_PASSWORD

@@ -16,13 +16,13 @@ if mode == "sentinel":
 else:
     client = redis.Redis("127.0.0.1", int(os.environ["PROXY_PORT"]), protocol=int(mode), **options)
 
-count = 0
+count, unanswered = 0, 0
 for _ in range(100_000):
     try:
         [reply] = client.pipeline().incr(mode).execute()
-        print("ok" if count is None or reply == count + 1 else f"wrong: {reply} after {count}", flush=True)
-        count = reply
+        print("ok" if 0 <= reply - count - 1 <= unanswered else f"wrong: {reply} after {count}", flush=True)
+        count, unanswered = reply, 0
     except redis.RedisError as error:
         print(f"error: {type(error).__name__}", flush=True)
-        count = None
+        unanswered += 1
     time.sleep(0.005)

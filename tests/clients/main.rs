@@ -95,6 +95,13 @@ fn they_notice_no_switchover_and_recover_from_a_crash() {
         assert!(complaints.keys().all(|line| program.name == ASKS_SENTINEL && line.starts_with("error")));
     }
 
+    // A pool replaces a closed connection without a word.
+    let closed = stage.proxies[0].status()["clients"]["closed"].take();
+    assert!(
+        closed.as_object().unwrap().iter().all(|(why, count)| why == "client_closed" || count == 0),
+        "{closed}"
+    );
+
     let master = stage.master();
     stage.group.nodes[master].process.kill();
     successor(&stage.proxies[0], &stage.group, master);

@@ -33,19 +33,20 @@ fn redis_benchmark_runs_its_whole_default_suite() {
 fn redis_benchmark_runs_through_switchovers_to_its_end() {
     let stage = Stage::start(&with_sentinels(3), 1);
     let count = || stage.client().run(&["GET", "n"]).unwrap().parse::<u32>().unwrap_or(0);
-    let mut runs = ["-n 200000 -P 4 INCR n", "-n 1 -c 1 BLPOP go 0"].map(|arguments| {
-        let mut benchmark = tool("redis-benchmark", &stage.proxies[0]);
-        benchmark.arg("--csv").args(arguments.split(' ')).spawn().unwrap()
-    });
-    until("the benchmark", || count() > 0);
-    stage.wait_for_blocked(0, 1);
-    for node in [1, 2, 0] {
-        stage.switch_to(node);
+    let moved = || stage.proxies[0].metric("rolecall_connections_moved_total{cause=\"switchover\"}");
+    // A run can end before its switchover begins. Then none of its 50 clients has moved, and it is repeated.
+    for round in 1..=10 {
+        let (before, arguments) = (count(), "--csv -n 100000 -P 4 INCR n".split(' '));
+        let mut benchmark = tool("redis-benchmark", &stage.proxies[0]).args(arguments).spawn().unwrap();
+        until("the benchmark", || count() > before);
+        stage.switch_to(round % 3);
+        assert!(benchmark.wait().unwrap().success());
+        assert_eq!(count(), before + 100_000);
+        if moved() >= 100.0 {
+            return;
+        }
     }
-    stage.client().run(&["RPUSH", "go", "on"]).unwrap();
-    assert!(runs.iter_mut().all(|run| run.wait().unwrap().success()));
-    assert_eq!(count(), 200_000);
-    assert!(stage.proxies[0].metric("rolecall_connections_moved_total{cause=\"switchover\"}") >= 50.0);
+    panic!("no two runs met a switchover");
 }
 
 #[test]

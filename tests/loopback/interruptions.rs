@@ -19,21 +19,30 @@ enum Fault {
     MasterDies,
 }
 
-/// Each step has a group of its own, and they run at once, since most of the time is Sentinel's wait.
-fn at_each_step(fault: Fault, sentinels: usize, steps: &[&str]) {
-    std::thread::scope(|scope| {
-        for step in steps {
-            let thread =
-                std::thread::Builder::new().name(format!("{fault:?} after {step}, {sentinels} Sentinels"));
-            thread.spawn_scoped(scope, move || interrupt(fault, sentinels, step)).unwrap();
-        }
-    });
+/// Each step has a group of its own. Several run at once, since most of the time is spent waiting.
+fn at_each_step(fault: Fault, sentinel_counts: &[usize]) {
+    for (&sentinels, steps) in
+        sentinel_counts.iter().flat_map(|count| STEPS.chunks(4).map(move |steps| (count, steps)))
+    {
+        std::thread::scope(|scope| {
+            for step in steps {
+                let thread = std::thread::Builder::new()
+                    .name(format!("{fault:?} after {step}, {sentinels} Sentinels"));
+                thread.spawn_scoped(scope, move || interrupt(fault, sentinels, step)).unwrap();
+            }
+        });
+    }
 }
 
 fn interrupt(fault: Fault, sentinels: usize, at: &str) {
-    let options = GroupOptions { down_after: Duration::from_secs(3), ..with_sentinels(sentinels) };
-    let mut stage = Stage::start(&options, 2);
-    let writer = stage.proxies[0].writer(None);
+    let servers_live = matches!(fault, Fault::DriverDies | Fault::DriverHangs | Fault::ProxyDies);
+    let down_after = Duration::from_secs(if servers_live { 30 } else { 3 });
+    let mut stage = Stage::start(&GroupOptions { down_after, ..with_sentinels(sentinels) }, 2);
+    let (writer, mut subscriber, mut blocked) =
+        (stage.proxies[0].writer(None), stage.client(), stage.client());
+    subscriber.run(&["SUBSCRIBE", "news"]).unwrap();
+    blocked.send(&["XREAD", "BLOCK", "0", "STREAMS", "stream", "$"]).unwrap();
+    stage.wait_for_blocked(0, 1);
     let mut has_struck = false;
     let drive = AssertUnwindSafe(|| {
         stage.drive(|stage, step| {
@@ -61,8 +70,26 @@ fn interrupt(fault: Fault, sentinels: usize, at: &str) {
         _ => false,
     };
     assert!(master_died || audit.lost.is_empty(), "{audit:?}");
-    if matches!(fault, Fault::DriverDies | Fault::DriverHangs | Fault::ProxyDies) {
+    if servers_live {
         assert_eq!(ledger.failed(), 0, "{driven:?}");
+        client.run(&["PUBLISH", "news", "one"]).unwrap();
+        client.run(&["XADD", "stream", "1-1", "f", "v"]).unwrap();
+        assert_eq!(
+            [&mut subscriber, &mut blocked].map(|it| it.next_text().unwrap()),
+            ["message news one", "stream 1-1 f v"]
+        );
+    }
+    match (fault, at) {
+        (Fault::DriverDies, "check") | (Fault::DriverDies | Fault::DriverHangs, "prepare" | "hold") => {
+            assert_eq!(master, 0)
+        }
+        (
+            Fault::DriverDies | Fault::DriverHangs | Fault::ProxyDies | Fault::MasterDies,
+            "promote" | "move" | "release",
+        ) => {
+            assert_eq!(master, 1);
+        }
+        _ => {}
     }
 }
 
@@ -84,32 +111,36 @@ fn strike(fault: Fault, stage: &mut Stage, writer: &Writer, step: &str) {
 
 #[test]
 fn the_driver_dies() {
-    [0, 3].into_iter().for_each(|sentinels| at_each_step(Fault::DriverDies, sentinels, &STEPS));
+    at_each_step(Fault::DriverDies, &[0, 3]);
 }
 
 #[test]
 fn the_driver_hangs_and_then_goes_on() {
-    at_each_step(Fault::DriverHangs, 3, &STEPS);
+    at_each_step(Fault::DriverHangs, &[3]);
 }
 
 #[test]
 fn a_proxy_dies() {
-    at_each_step(Fault::ProxyDies, 3, &STEPS);
+    at_each_step(Fault::ProxyDies, &[0, 3]);
 }
 
 #[test]
 fn the_target_dies() {
-    [0, 3].into_iter().for_each(|sentinels| at_each_step(Fault::TargetDies, sentinels, &STEPS));
+    at_each_step(Fault::TargetDies, &[0, 3]);
+}
+
+#[test]
+fn the_target_dies_when_a_lone_sentinel_has_been_told_of_it() {
+    interrupt(Fault::TargetDies, 1, "release");
 }
 
 #[test]
 fn the_old_master_dies() {
-    at_each_step(Fault::MasterDies, 3, &STEPS);
-    at_each_step(Fault::MasterDies, 0, &STEPS);
+    at_each_step(Fault::MasterDies, &[0, 3]);
 }
 
 #[test]
-fn a_target_that_hangs_costs_a_few_short_stalls_and_changes_nothing() {
+fn a_target_that_hangs_changes_nothing_and_fails_no_write() {
     let mut stage = Stage::start(&with_sentinels(3), 1);
     let writer = stage.proxies[0].writer(None);
     let driven = stage.drive(|stage, step| {

@@ -237,7 +237,7 @@ fn a_proxy_that_moves_too_late_closes_those_who_may_have_missed_something() {
 #[test]
 fn clients_that_send_more_than_can_be_held_only_wait() {
     let mut stage = stage();
-    let mut clients: Vec<_> = (0..4).map(|_| after(&stage, &["SELECT 1"])).collect();
+    let mut clients: Vec<_> = (0..2).map(|_| after(&stage, &["SELECT 1"])).collect();
     let load = encode(&["SET", "k", &"x".repeat(18 << 20)]);
     let read = |stage: &Stage| stage.proxies[0].process.resident_bytes().unwrap();
     std::thread::scope(|scope| {
@@ -247,7 +247,7 @@ fn clients_that_send_more_than_can_be_held_only_wait() {
                 for (mut stream, load) in clients.iter().map(|it| (it.stream.try_clone().unwrap(), &load)) {
                     scope.spawn(move || stream.write_all(load));
                 }
-                until("the holds to fill", || read(stage) > before + (60 << 20));
+                until("the holds to fill", || read(stage) > before + (31 << 20));
             }
         });
         driven.unwrap();

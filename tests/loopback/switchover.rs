@@ -11,7 +11,8 @@ use crate::support::{flags, read_to_close, successor, until, wait_for_writes};
 fn series(sentinels: usize, count: usize) {
     let options = GroupOptions { password: Some("secret".into()), ..with_sentinels(sentinels) };
     let stage = Stage::start(&options, 2);
-    let load = stage.load();
+    let full_syncs = || [0, 1, 2].map(|node| stage.group.nodes[node].info("sync_full").unwrap());
+    let (load, full_syncs_before) = (stage.load(), full_syncs());
     for round in 1..=count {
         let report = stage.switch_to(round % 3);
         load.wait_for_progress().unwrap();
@@ -19,12 +20,7 @@ fn series(sentinels: usize, count: usize) {
         assert_eq!(report["warnings"].as_array().unwrap().len(), 0, "{report:#}");
     }
     assert!(!stage.proxies[0].process.log().contains("no master"));
-    for node in &stage.group.nodes {
-        assert!(
-            node.info("sync_full").unwrap().parse::<u32>().unwrap() <= 2,
-            "a replica had to copy everything"
-        );
-    }
+    assert_eq!(full_syncs(), full_syncs_before, "a replica had to copy everything");
     assert!(
         stage.proxies[0].metric("rolecall_connections_moved_total{cause=\"switchover\"}") >= count as f64
     );

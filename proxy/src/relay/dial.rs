@@ -100,7 +100,8 @@ impl Dialler<'_> {
             return Ok(arrival);
         }
         // Once so, always: the dial can outlast the switchover that made it wait.
-        let mut in_switchover = self.origin.is_some_and(|origin| origin.cause == Cause::Switchover);
+        let mut in_switchover =
+            caller.hold.is_some() && self.origin.is_some_and(|it| it.cause == Cause::Switchover);
         let held = poll_fn(|cx| {
             in_switchover |= routing.snapshot().course.switch().is_some();
             caller.poll_held(cx, in_switchover)

@@ -11,7 +11,7 @@ use super::plan::Plan;
 use super::servers::{Fault, Line};
 use crate::control::text;
 
-/// Each has its format's version in it.
+/// A later release may add fields at the end of a call or an answer.
 const PROXY: &str = "rolecall-proxy-1";
 const DRIVER: &str = "rolecall-switchover-1";
 pub const RENEW_EVERY: Duration = Duration::from_secs(1);
@@ -131,12 +131,12 @@ impl Notice {
             (PROXY, []) => proxy(id, Answer::Idle),
             (PROXY, ["denied"]) => proxy(id, Answer::Denied),
             (PROXY, ["blind"]) => proxy(id, Answer::Blind),
-            (PROXY, [plan, number, waiting]) => {
+            (PROXY, [plan, number, waiting, ..]) => {
                 let (number, waiting) = (number.parse().ok()?, waiting.parse().ok()?);
                 proxy(id, Answer::Followed { plan: hex(plan)?, number, waiting })
             }
             (DRIVER, []) => Some(Self::Driver { id, call: None }),
-            (DRIVER, [number, phase, from, to, history, from_at, to_at, known_as, epoch, lone]) => {
+            (DRIVER, [number, phase, from, to, history, from_at, to_at, known_as, epoch, lone, ..]) => {
                 let plan = Plan {
                     id,
                     from: (*from).into(),

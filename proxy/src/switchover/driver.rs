@@ -9,12 +9,13 @@ use tokio::time::{sleep, timeout};
 use super::board::Phase;
 use super::check::{Checked, LAG, check};
 use super::fate::Fate;
-use super::finish::{ARRIVE, Announced, Finisher, HANDSHAKE};
+use super::finish::{ARRIVE, Finisher, HANDSHAKE};
+use super::news::Announced;
 use super::proxies::{Proxies, explain};
 use super::servers::Servers;
 use super::{Access, Members};
 
-/// One attempt stalls clients for these two at most. Failing either, they are released for a while.
+/// If either takes longer, clients are released for a while, and there is another attempt.
 const DRAIN: Duration = Duration::from_millis(120);
 const CATCH_UP: Duration = Duration::from_millis(120);
 const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(400);
@@ -140,7 +141,10 @@ impl<'a> Driver<'a> {
             let is_last = attempt == ATTEMPTS;
             self.held_since = Instant::now();
             self.proxies.call(Phase::Hold, &plan).await.map_err(unusable)?;
-            let tally = self.proxies.wait(DRAIN).await.map_err(unusable)?;
+            let mut tally = self.proxies.wait(DRAIN).await.map_err(unusable)?;
+            if is_last && !self.force && !tally.silent.is_empty() {
+                tally = self.proxies.wait(ARRIVE).await.map_err(unusable)?;
+            }
             let obstacle = match tally.silent.first().map(|proxy| &proxy.address) {
                 Some(proxy) if is_last && !self.force => {
                     return Err(format!("the proxy at {proxy} does not answer"));
@@ -184,16 +188,20 @@ impl<'a> Driver<'a> {
         Ok(timeout(CONCLUDE, self.finisher.conclude(catch_up + HANDSHAKE)).await.ok())
     }
 
-    /// Nothing can stop it from here on. A proxy that misses a call finishes by itself.
+    /// A proxy that misses a call finishes by itself.
     async fn move_clients(&mut self) -> Result<(), Failure> {
         let (plan, to) = (self.finisher.plan.clone(), self.finisher.to);
         self.finisher.regroup(Fate::Switched, REGROUP, false).await;
         let _ = self.proxies.call(Phase::Move, &plan).await;
-        let tally = self.proxies.wait(ARRIVE).await.unwrap_or_default();
-        if !tally.is_done() {
+        let tally = self.proxies.wait(ARRIVE).await;
+        match &tally {
+            Ok(tally) => self.proxies.pass_over(&tally.silent),
+            // They may be moving all the same, and count on having that long.
+            Err(_) => sleep(ARRIVE).await,
+        }
+        if !tally.is_ok_and(|tally| tally.is_done()) {
             self.warnings
                 .push("some subscribers or blocked clients did not move in time, and may be closed".into());
-            self.proxies.pass_over(&tally.silent);
         }
         self.progress.say("move", "the other replicas, subscribers and blocked clients are on it".into());
 
@@ -210,7 +218,7 @@ impl<'a> Driver<'a> {
             Announced::Agreed(count) => format!("; Sentinels that name it: {count}"),
             Announced::Overtaken | Announced::Unheard => {
                 let why =
-                    if announced == Announced::Unheard { "could not be told" } else { "began a failover" };
+                    if announced == Announced::Unheard { "could not be told" } else { "failed over too" };
                 let outlook = "so clients wait until they have settled on a master; see rolecall status";
                 return Err(Failure::Interrupted(format!(
                     "{to} was promoted, but the Sentinels {why}, {outlook}"
@@ -246,7 +254,7 @@ impl<'a> Driver<'a> {
 
     async fn give_up(mut self, fate: Option<Fate>, why_not: String) -> Failure {
         let Finisher { from, to, .. } = self.finisher;
-        if fate == Some(Fate::Inherited) {
+        if fate.is_some_and(|fate| self.finisher.is_news(fate)) {
             self.finisher.announce().await;
         }
         self.proxies.leave();

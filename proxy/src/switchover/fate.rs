@@ -24,7 +24,7 @@ pub enum Fate {
     Inherited,
     /// The old master never gave the role up.
     Unchanged,
-    /// It gave the role up for a moment, in which the target took no write.
+    /// It gave the role up, and has it again.
     TakenBack { target_may_claim: bool },
     /// Sentinel, or a person, decides from here.
     OutOfOurHands,
@@ -35,7 +35,7 @@ pub enum Verdict {
     Wait,
     Abort,
     DemoteTarget,
-    /// Without Sentinels nobody else would replace the one that died.
+    /// Without Sentinels, or with a lone one, nobody else would replace the one that died.
     PromoteTarget,
     PromoteOld,
     Over(Fate),

@@ -7,8 +7,9 @@ use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use super::fate::{self, Fate, Sight, Verdict};
+use super::news::{Announced, News};
 use super::plan::Plan;
-use super::servers::{Fault, Line, Member, Node, Servers, Watch};
+use super::servers::{Fault, Line, Node, Servers};
 use crate::endpoint::Endpoint;
 use crate::topology::info::{History, Link, Role};
 
@@ -22,7 +23,6 @@ const SLOW_POLL: Duration = Duration::from_millis(50);
 pub const ARRIVE: Duration = Duration::from_secs(1);
 /// Later, a death is no longer part of the switchover, and a person may be dealing with it.
 const PROMOTE_WITHIN: Duration = Duration::from_secs(5);
-const ANNOUNCE_FOR: Duration = Duration::from_secs(2);
 /// A look that is older was taken by a process that has since been frozen, and nothing is done on it.
 const STALE: Duration = Duration::from_secs(3);
 
@@ -35,15 +35,6 @@ pub struct Finisher {
     sentinel_count: usize,
     first_look: Option<Instant>,
     pub has_promoted_old: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Announced {
-    /// That many name the new master, and they are a majority, or there are no Sentinels.
-    Agreed(usize),
-    /// A Sentinel has begun a failover of its own, and is left to finish it.
-    Overtaken,
-    Unheard,
 }
 
 impl Finisher {
@@ -72,7 +63,10 @@ impl Finisher {
             };
             let promote = ["REPLICAOF", "NO", "ONE"];
             let done = match verdict {
-                Verdict::Over(fate) => return fate,
+                Verdict::Over(fate) => {
+                    self.first_look.take_if(|_| fate == Fate::Unchanged);
+                    return fate;
+                }
                 Verdict::Wait => {
                     sleep(if is_overdue { SLOW_POLL } else { POLL }).await;
                     continue;
@@ -141,29 +135,28 @@ impl Finisher {
         join_all(late).await.into_iter().flatten().collect()
     }
 
-    /// Tells each Sentinel of the new master, and tries again for a while unless a majority agrees.
+    /// Whether the Sentinels must be told of this fate.
+    pub fn is_news(&self, fate: Fate) -> bool {
+        matches!(fate, Fate::Switched | Fate::Inherited)
+            || (matches!(fate, Fate::TakenBack { .. }) && self.has_promoted_old)
+    }
+
+    /// Tells each Sentinel who is master, and tries again for a while unless a majority agrees.
     pub async fn announce(&mut self) -> Announced {
         let Some(epoch) = self.plan.epoch.filter(|_| self.sentinel_count > 0) else {
             return Announced::Agreed(0);
         };
-        let (name, master) = (self.servers.access.master_name.as_str(), &self.plan.to_for_sentinels);
-        let (sentinels, deadline) = (&mut self.servers.sentinels, Instant::now() + ANNOUNCE_FOR);
-        loop {
-            // Sentinels pass the news on, so one failover under way must keep it from all. One that
-            // is slow to answer is not waited for here.
-            let glance = async |line: &mut Line| timeout(SLOW_POLL, line.watch(name)).await.ok()?.ok();
-            let watches = join_all(sentinels.iter_mut().map(glance)).await;
-            if watches.iter().flatten().any(|watch| watch.objects_to(master, epoch)) {
-                return Announced::Overtaken;
-            }
-            let told =
-                sentinels.iter_mut().zip(watches).map(|(line, watch)| tell(line, watch, name, master, epoch));
-            match join_all(told).await.into_iter().flatten().count() {
-                agreeing if 2 * agreeing > self.sentinel_count => return Announced::Agreed(agreeing),
-                _ if Instant::now() > deadline => return Announced::Unheard,
-                _ => sleep(SLOW_POLL).await,
-            }
-        }
+        let (master, epoch) = match self.has_promoted_old {
+            true => (&self.plan.from_endpoint, epoch + 1),
+            false => (&self.plan.to_for_sentinels, epoch),
+        };
+        let news = News {
+            name: &self.servers.access.master_name,
+            master,
+            epoch,
+            is_for_lone: self.plan.has_lone_sentinel,
+        };
+        news.spread(&mut self.servers.sentinels, self.sentinel_count).await
     }
 
     /// Clients that ask Sentinel count on being closed when the master changes.
@@ -207,32 +200,6 @@ impl Finisher {
             }
         }
     }
-}
-
-/// Speaks as a peer would: no command does this without resetting the epoch, and Sentinel's own
-/// failover closes the clients of every replica. Gives `Some` if it then names `master`.
-async fn tell(
-    line: &mut Line,
-    watch: Option<Watch>,
-    name: &str,
-    master: &Endpoint,
-    epoch: u64,
-) -> Option<()> {
-    let watch = match watch {
-        Some(watch) => watch,
-        None => line.watch(name).await.ok().filter(|watch| !watch.objects_to(master, epoch))?,
-    };
-    if watch.epoch < epoch {
-        let itself = Member { endpoint: Endpoint::Address(line.address), run_id: watch.id.as_str().into() };
-        let Member { endpoint: peer, run_id } = watch.peer.as_ref().unwrap_or(&itself);
-        let (host, port) = (master.host(), master.port());
-        let hello = format!("{},{},{run_id},{epoch},{name},{host},{port},{epoch}", peer.host(), peer.port());
-        let commands: [&[&str]; 2] =
-            [&["PUBLISH", "__sentinel__:hello", &hello], &["SENTINEL", "RESET", name]];
-        // A lone Sentinel has just taken itself for a peer, and must forget that.
-        line.ask_all(&commands[..1 + usize::from(watch.peer.is_none())]).await.ok()?;
-    }
-    (line.watch(name).await.ok()?.master.endpoint == *master).then_some(())
 }
 
 fn replicaof(master: &Endpoint) -> Vec<String> {

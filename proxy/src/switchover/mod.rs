@@ -11,6 +11,7 @@ mod check;
 mod driver;
 mod fate;
 mod finish;
+mod news;
 mod part;
 mod participant;
 mod plan;

@@ -9,7 +9,8 @@ use tracing::{info, warn};
 
 use super::board::{self, Answer, Call, Entry, Notice, Phase};
 use super::fate::Fate;
-use super::finish::{ARRIVE, Announced, Finisher, HANDSHAKE, POLL};
+use super::finish::{ARRIVE, Finisher, HANDSHAKE, POLL};
+use super::news::Announced;
 use super::plan::Plan;
 use super::seat::Seat;
 use super::servers::{Fault, Servers};
@@ -21,8 +22,9 @@ use crate::topology::Status;
 
 /// A driver that makes no new call for this long is taken for dead.
 const SILENCE: Duration = Duration::from_secs(3);
-/// How much longer clients are held to find out what the driver left, and again to finish it.
+/// How much longer clients are held to find out what the driver left, and then to finish it.
 const TAKE_OVER: Duration = Duration::from_secs(2);
+const FINISH: Duration = Duration::from_secs(3);
 /// For work that helps, but that clients should not wait long for.
 const BRIEFLY: Duration = Duration::from_millis(100);
 /// How long a server that hangs is watched, in case it goes on with the switchover when it wakes.
@@ -135,7 +137,6 @@ impl<'a> Part<'a> {
         let servers = Servers::new(&Members::from(&*self.proxy.status.borrow()), access);
         let (from, to) = (self.old.node.address, self.new.node.address);
         let mut finisher = Finisher::new(self.plan.clone(), servers, from, to);
-        let others_have_moved = Instant::now() + ARRIVE;
         let conclude = async {
             // A driver that was only frozen must not send its FAILOVER after we have let clients go.
             let old = finisher.servers.node(from);
@@ -149,6 +150,7 @@ impl<'a> Part<'a> {
             return None;
         }
         warn!(?fate, "a switchover was interrupted; this proxy sees it through");
+        let others_have_moved = Instant::now() + ARRIVE;
         let finish = async {
             match fate {
                 Some(Fate::Switched) if self.has_released => _ = finisher.evict().await,
@@ -164,7 +166,7 @@ impl<'a> Part<'a> {
                 _ => {}
             }
         };
-        let _ = timeout(TAKE_OVER, finish).await;
+        let _ = timeout(FINISH, finish).await;
         Some(finisher)
     }
 
@@ -221,8 +223,7 @@ async fn aftercare(mut finisher: Finisher) {
     let care = async {
         loop {
             let fate = finisher.conclude(HANDSHAKE).await;
-            let has_passed = matches!(fate, Fate::Switched | Fate::Inherited);
-            let is_unheard = has_passed && finisher.announce().await == Announced::Unheard;
+            let is_unheard = finisher.is_news(fate) && finisher.announce().await == Announced::Unheard;
             finisher.regroup(fate, LATE_REPLICAS, true).await;
             if !is_unheard && fate != (Fate::TakenBack { target_may_claim: true }) {
                 break finisher.persist().await;

@@ -71,7 +71,8 @@ pub fn make(
         history: master.info.history.id.clone(),
         to_for_sentinels: known.find(|it| it.is(target)).map_or(to_endpoint, |it| &it.endpoint).clone(),
         epoch: evidence.next_epoch(from_endpoint)?,
-        has_lone_sentinel: evidence.watches().any(|watch| watch.peer.is_none()),
+        has_lone_sentinel: !evidence.sentinels.is_empty()
+            && evidence.watches().all(|watch| watch.peer.is_none()),
         from_endpoint: from_endpoint.clone(),
         to_endpoint: to_endpoint.clone(),
     };

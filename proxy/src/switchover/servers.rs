@@ -213,9 +213,8 @@ impl Line {
 }
 
 impl Watch {
-    /// Whether it is busy with, or has finished, a failover of its own.
-    pub fn objects_to(&self, master: &Endpoint, epoch: u64) -> bool {
-        if self.epoch < epoch { self.is_troubled } else { self.master.endpoint != *master }
+    pub fn has_failed_over_past(&self, master: &Endpoint, epoch: u64) -> bool {
+        self.epoch >= epoch && self.master.endpoint != *master
     }
 
     fn parse(replies: &[Reply]) -> Option<Self> {
