@@ -65,16 +65,11 @@ async fn drive(
         Err(why) => Err(Failure::Refused(format!("{why:#}"))),
     };
     result.message = outcome.as_ref().err().map(Failure::to_string);
-    result.phase = match outcome {
-        Ok(outcome) => {
-            (result.to, result.held_ms) = (Some(outcome.to.to_string()), Some(outcome.held_ms as i64));
-            result.warnings = outcome.warnings;
-            SwitchoverStatus::SUCCEEDED
-        }
-        Err(Failure::Refused(_)) => SwitchoverStatus::REFUSED,
-        Err(Failure::Interrupted(_)) => SwitchoverStatus::INTERRUPTED,
+    result.phase = SwitchoverStatus::phase_after(&outcome).into();
+    if let Ok(outcome) = outcome {
+        (result.to, result.held_ms) = (Some(outcome.to.to_string()), Some(outcome.held_ms as i64));
+        result.warnings = outcome.warnings;
     }
-    .into();
     Ok(result)
 }
 

@@ -11,6 +11,7 @@ pub use redis_protocol::resp2::types::OwnedFrame as Reply;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use crate::endpoint::Endpoint;
 use crate::login::Login;
 use crate::problem::{Problem, Server};
 use crate::socket::{self, Peer};
@@ -135,6 +136,12 @@ fn closed_or_io(error: io::Error) -> ControlError {
         io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => ControlError::Closed,
         _ => error.into(),
     }
+}
+
+/// What the Sentinel at `peer` would publish to say that `master` has the role as of `epoch`.
+pub fn sentinel_hello(peer: &Endpoint, peer_id: &str, name: &str, master: &Endpoint, epoch: u64) -> String {
+    let (host, port) = (master.host(), master.port());
+    format!("{},{},{peer_id},{epoch},{name},{host},{port},{epoch}", peer.host(), peer.port())
 }
 
 /// The text of a string reply.

@@ -2,7 +2,7 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::api::DynamicObject;
-use rolecall_proxy::switchover::Step;
+use rolecall_proxy::switchover::{Failure, Step};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -74,6 +74,14 @@ impl SwitchoverStatus {
     pub const SUCCEEDED: &str = "Succeeded";
     pub const REFUSED: &str = "Refused";
     pub const INTERRUPTED: &str = "Interrupted";
+
+    pub fn phase_after<T>(result: &Result<T, Failure>) -> &'static str {
+        match result {
+            Ok(_) => Self::SUCCEEDED,
+            Err(Failure::Refused(_)) => Self::REFUSED,
+            Err(Failure::Interrupted(_)) => Self::INTERRUPTED,
+        }
+    }
 }
 
 impl From<Step> for SwitchoverStep {

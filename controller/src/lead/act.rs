@@ -8,7 +8,8 @@ use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
-use rolecall_proxy::control::{Reply, field};
+use rolecall_proxy::control::{Reply, field, sentinel_hello};
+use rolecall_proxy::endpoint::Endpoint;
 use rolecall_proxy::switchover::RIGHTS;
 use serde_json::json;
 use tracing::info;
@@ -145,7 +146,7 @@ impl<'a> Actor<'a> {
         let peer = (sentinel + 1) % self.roster.sentinels.len();
         let (at, id) =
             (self.address(Component::Sentinel, peer), sentinel_id(&self.key.pod(Component::Sentinel, peer)));
-        let hello = format!("{},{},{id},{epoch},{name},{ip},{port},{epoch}", at.ip(), at.port());
+        let hello = sentinel_hello(&Endpoint::Address(at), &id, name, &Endpoint::Address(master), epoch);
         let password = self.users.password(User::Sentinel);
         let tuning = self.tuning();
         let commands: [&[&str]; _] = [

@@ -60,12 +60,7 @@ impl Switcher<'_> {
             Ok(request) => self.run(&request, &mut status).await,
             Err(why) => Err(Failure::Refused(why)),
         };
-        let phase = match &result {
-            Ok(()) => SwitchoverStatus::SUCCEEDED,
-            Err(Failure::Refused(_)) => SwitchoverStatus::REFUSED,
-            Err(Failure::Interrupted(_)) => SwitchoverStatus::INTERRUPTED,
-        };
-        status.phase = phase.into();
+        status.phase = SwitchoverStatus::phase_after(&result).into();
         status.message = result.err().map(|failure| self.in_our_terms(&failure.to_string()));
         let mut written = Err(anyhow!("not written"));
         for _ in 0..WRITE_ATTEMPTS {

@@ -9,6 +9,7 @@ use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use super::servers::{Line, Member, Watch};
+use crate::control::sentinel_hello;
 use crate::endpoint::Endpoint;
 
 const KEEP_TRYING: Duration = Duration::from_secs(2);
@@ -66,9 +67,7 @@ impl News<'_> {
             let itself =
                 Member { endpoint: Endpoint::Address(line.address), run_id: watch.id.as_str().into() };
             let Member { endpoint: peer, run_id } = watch.peer.as_ref().unwrap_or(&itself);
-            let (host, port) = (master.host(), master.port());
-            let hello =
-                format!("{},{},{run_id},{epoch},{name},{host},{port},{epoch}", peer.host(), peer.port());
+            let hello = sentinel_hello(peer, &run_id.to_string(), name, master, epoch);
             let commands: [&[&str]; 2] =
                 [&["PUBLISH", "__sentinel__:hello", &hello], &["SENTINEL", "RESET", name]];
             // A lone Sentinel has just taken itself for a peer, and must forget that.
