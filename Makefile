@@ -33,7 +33,7 @@ test-clients:
 test-cluster:
 	scripts/need compiler
 	cargo test --workspace --locked --test cluster --no-run
-	scripts/in-lab cargo test --workspace --locked --offline --test cluster -- --test-threads 1 $(ARGS)
+	scripts/in-lab cargo test --workspace --locked --offline --test cluster -- --test-threads 64 $(ARGS)
 
 crd:
 	cargo run --quiet --locked -- crd > charts/rolecall/crds/redisfailovers.yaml

@@ -187,7 +187,8 @@ fn two_releases_share_a_namespace_and_a_broken_instance_delays_no_other() {
 
 #[test]
 fn a_release_serves_listed_or_all_namespaces() {
-    let (own, other) = (Namespace::new("operator").unwrap(), Namespace::new("tenant").unwrap());
+    let own = Namespace::new("operator").unwrap();
+    let other = own.neighbour("tenant").unwrap();
     for (name, scope) in
         [("listed", json!({"namespaces": [other.name]})), ("all", json!({"allNamespaces": true}))]
     {

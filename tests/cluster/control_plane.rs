@@ -11,7 +11,7 @@ use crate::{two_nodes, until, wait_for_writes, writer};
 
 #[test]
 fn an_api_outage_ends_the_lease_but_no_connection_and_a_proxy_restarts_during_it() {
-    let namespace = Namespace::new("outage").unwrap();
+    let namespace = Namespace::alone("outage").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();
     let (port, password) = (instance.status().unwrap()["proxyPort"].clone(), instance.password().unwrap());
     let holder = namespace.field("lease/cache-rolecall", "/spec/holderIdentity").unwrap();
@@ -55,7 +55,7 @@ fn an_api_outage_ends_the_lease_but_no_connection_and_a_proxy_restarts_during_it
 
 #[test]
 fn an_outdated_crd_is_reported_with_a_command_that_fixes_it() {
-    let namespace = Namespace::new("crd").unwrap();
+    let namespace = Namespace::alone("crd").unwrap();
     let instance =
         namespace.ready_instance(json!({"redis": {"replicas": 1}, "sentinel": {"replicas": 1}})).unwrap();
     let writer = writer(&instance, Duration::from_millis(50));

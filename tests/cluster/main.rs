@@ -1,18 +1,20 @@
-//! The chart, the image and the controller, on the lab's real Kubernetes. One test runs at a time.
+//! The chart, the image and the controller, on the lab's real Kubernetes.
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod chart;
 mod control_plane;
+mod drivers;
 mod fields;
 mod power_cut;
 mod restarts;
 mod switchover;
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rolecall_lab::{Instance, eventually};
-use rolecall_sandbox::{PATIENCE, Writer};
+use rolecall_lab::{Instance, Namespace, eventually};
+use rolecall_sandbox::{Door, Load, PATIENCE, Writer};
 use serde_json::{Value, json};
 
 fn two_nodes() -> Value {
@@ -26,6 +28,29 @@ fn until(what: &str, mut holds: impl FnMut() -> Result<bool>) {
         Ok(())
     })
     .unwrap();
+}
+
+/// Runs rolecall as a user would.
+fn command(namespace: &Namespace, arguments: &str) -> Result<String> {
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_rolecall"));
+    rolecall_lab::run(command.args(arguments.split(' ')).args(["-n", &namespace.name]), "")
+}
+
+/// The instance's ports on one proxy pod.
+fn door(instance: &Instance<'_>, proxy: &Value) -> Door {
+    let port = instance.status().unwrap()["proxyPort"].as_u64().unwrap() as u16;
+    let ip = proxy["status"]["podIP"].as_str().unwrap().parse().unwrap();
+    Door { master: SocketAddr::new(ip, port), reads: SocketAddr::new(ip, port + 1) }
+}
+
+/// Through every proxy, to three Redis pods.
+fn load(instance: &Instance<'_>) -> Load {
+    for ordinal in 0..3 {
+        instance.member(ordinal).unwrap().run(&[&["ACL", "SETUSER"][..], &Load::USER].concat()).unwrap();
+    }
+    let proxies = instance.namespace.proxies("cache").unwrap();
+    let doors: Vec<_> = proxies.iter().map(|proxy| door(instance, proxy)).collect();
+    Load::start(&doors, instance.password().unwrap().as_deref()).unwrap()
 }
 
 /// Writes 1,000 keys, and waits until that many replicas have them.

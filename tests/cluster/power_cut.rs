@@ -11,7 +11,7 @@ use crate::{two_nodes, until};
 
 #[test]
 fn the_plain_address_survives_whichever_ordinal_dies() {
-    let namespace = Namespace::new("power").unwrap();
+    let namespace = Namespace::alone("power").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();
     let selector = json!({"app.kubernetes.io/name": "cache", "redisfailovers-role": "master"});
     let spec = json!({"selector": selector, "ports": [{"port": 6379, "targetPort": "redis"}]});

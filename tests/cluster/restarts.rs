@@ -10,7 +10,7 @@ use crate::{expect_filled, expect_nothing_lost, fill, two_nodes, until, wait_for
 
 #[test]
 fn the_masters_container_restarts_with_an_empty_disk() {
-    let namespace = Namespace::new("empty").unwrap();
+    let namespace = Namespace::alone("empty").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();
     fill(&instance, 1);
     let writer = writer(&instance, Duration::from_millis(200));
@@ -130,7 +130,7 @@ fn a_loading_server_is_alive_but_unready_and_one_that_ignores_the_boot_rules_is_
 
 #[test]
 fn a_cold_start_picks_the_newest_disk_and_waits_for_one_that_is_missing() {
-    let namespace = Namespace::new("cold").unwrap();
+    let namespace = Namespace::alone("cold").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();
     fill(&instance, 1);
     assert_eq!(instance.member(1).unwrap().run(&["SAVE"]).unwrap(), "OK");
@@ -166,7 +166,7 @@ fn a_cold_start_picks_the_newest_disk_and_waits_for_one_that_is_missing() {
 
 #[test]
 fn sentinels_that_have_forgotten_the_replica_do_not_leave_it_without_a_master() {
-    let namespace = Namespace::new("reset").unwrap();
+    let namespace = Namespace::alone("reset").unwrap();
     let sentinel = json!({"customConfig": ["down-after-milliseconds 2000", "failover-timeout 3000"]});
     let instance = namespace.ready_instance(json!({"redis": {"replicas": 2}, "sentinel": sentinel})).unwrap();
     fill(&instance, 1);

@@ -1,31 +1,9 @@
 //! Switchovers through the resource, seen by clients of every proxy.
 
-use std::net::SocketAddr;
+use rolecall_lab::{Namespace, eventually};
+use serde_json::json;
 
-use anyhow::Result;
-use rolecall_lab::{Instance, Namespace, eventually};
-use rolecall_sandbox::{Door, Load};
-use serde_json::{Value, json};
-
-use crate::until;
-
-fn load(instance: &Instance<'_>) -> Load {
-    for ordinal in 0..3 {
-        instance.member(ordinal).unwrap().run(&[&["ACL", "SETUSER"][..], &Load::USER].concat()).unwrap();
-    }
-    let port = instance.status().unwrap()["proxyPort"].as_u64().unwrap() as u16;
-    let door = |pod: &Value| {
-        let ip = pod["status"]["podIP"].as_str().unwrap().parse().unwrap();
-        Door { master: SocketAddr::new(ip, port), reads: SocketAddr::new(ip, port + 1) }
-    };
-    let doors: Vec<_> = instance.namespace.proxies("cache").unwrap().iter().map(door).collect();
-    Load::start(&doors, instance.password().unwrap().as_deref()).unwrap()
-}
-
-fn command(namespace: &Namespace, arguments: &str) -> Result<String> {
-    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_rolecall"));
-    rolecall_lab::run(command.args(["switchover", "-n", &namespace.name]).args(arguments.split(' ')), "")
-}
+use crate::{command, load, until};
 
 #[test]
 fn the_command_and_kubectl_alone_switch_over_unnoticed() {
@@ -41,7 +19,7 @@ fn the_command_and_kubectl_alone_switch_over_unnoticed() {
         instance.wait_until_ready().unwrap();
     };
 
-    let printed = command(&namespace, "cache --to rfr-cache-2").unwrap();
+    let printed = command(&namespace, "switchover cache --to rfr-cache-2").unwrap();
     eprintln!("{printed}");
     assert!(printed.contains("proxies that take part: 3") && printed.contains("The master is rfr-cache-2."));
     expect_master(2);
@@ -50,7 +28,7 @@ fn the_command_and_kubectl_alone_switch_over_unnoticed() {
     let earlier =
         ["ACL", "SETUSER", "rolecall-admin", "-failover", "-replconf", "-client|list", "-script|load"];
     (0..3).for_each(|ordinal| _ = instance.member(ordinal).unwrap().run(&earlier).unwrap());
-    let refusal = command(&namespace, "cache").unwrap_err().to_string();
+    let refusal = command(&namespace, "switchover cache").unwrap_err().to_string();
     assert!(refusal.contains("on rfr-cache-2, the user may not run CLIENT"), "{refusal}");
     instance.change(json!({"redis": {"customConfig": ["slowlog-max-len 7"]}})).unwrap();
     until("the rights", || {
@@ -86,7 +64,7 @@ fn the_command_and_kubectl_alone_switch_over_unnoticed() {
         ("nothing", "cannot read the RedisFailover nothing"),
         ("cache --context nowhere", "cannot use the kubeconfig"),
     ] {
-        let refusal = command(&namespace, arguments).unwrap_err().to_string();
+        let refusal = command(&namespace, &format!("switchover {arguments}")).unwrap_err().to_string();
         assert!(refusal.contains(reason), "{refusal}");
     }
     load.wait_for_progress().unwrap();

@@ -3,12 +3,14 @@
 mod instance;
 mod namespace;
 pub mod power_cut;
+mod turn;
 
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 pub use instance::Instance;
 pub use namespace::Namespace;
@@ -40,6 +42,20 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Result<T>) -> Result
     let mut last = String::new();
     let attempt = || check().map_err(|error| last = format!("{error:#}")).ok();
     rolecall_sandbox::poll(what, Duration::from_secs(150), Duration::from_millis(300), attempt).context(last)
+}
+
+/// Gives a function that kills, within microseconds, the process of that pod whose command line has these words.
+pub fn aim_at(pod_uid: &str, words: &str) -> Result<impl FnOnce() + use<>> {
+    let has = |id: &i32, file: &str, text: &str| {
+        std::fs::read_to_string(format!("/proc/{id}/{file}"))
+            .is_ok_and(|it| it.replace('\0', " ").contains(text))
+    };
+    let mut ids =
+        std::fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let id = ids.find(|id| has(id, "cmdline", words) && has(id, "cgroup", pod_uid)).and_then(Pid::from_raw);
+    let process = pidfd_open(id.context("the pod has no such process")?, PidfdFlags::empty())?;
+    // It may have ended by itself.
+    Ok(move || _ = pidfd_send_signal(process, Signal::KILL))
 }
 
 /// A fault, which is undone when this is dropped, so that a test that fails leaves a sound lab.

@@ -5,21 +5,38 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
+use crate::turn::Turn;
 use crate::{CHART, Instance, eventually, run};
 
 pub struct Namespace {
     pub name: String,
+    _turn: Option<Turn>,
 }
 
 impl Namespace {
+    /// Other tests may run beside it.
     pub fn new(purpose: &str) -> Result<Self> {
+        Self::create(purpose, Some(Turn::shared()))
+    }
+
+    /// For a test that harms nodes, the API server or the CRD, or that takes times.
+    pub fn alone(purpose: &str) -> Result<Self> {
+        Self::create(purpose, Some(Turn::alone()))
+    }
+
+    /// Another one for the same test.
+    pub fn neighbour(&self, purpose: &str) -> Result<Self> {
+        Self::create(purpose, None)
+    }
+
+    fn create(purpose: &str, turn: Option<Turn>) -> Result<Self> {
         eventually("the nodes", || {
             run(Command::new("kubectl").args("wait --for condition=Ready node --all".split(' ')), "")
         })?;
         let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
         let object = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"generateName": format!("{purpose}-"), "labels": labels}});
         let create = "create -o jsonpath={.metadata.name} -f -".split(' ');
-        Ok(Self { name: run(Command::new("kubectl").args(create), &object.to_string())? })
+        Ok(Self { name: run(Command::new("kubectl").args(create), &object.to_string())?, _turn: turn })
     }
 
     /// `arguments` are split at spaces.

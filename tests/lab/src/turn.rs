@@ -1,0 +1,47 @@
+//! Tests share the lab, a few at a time. Those that break it, or time it, have it alone afterwards.
+
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+/// Starting pods takes most of two cores.
+const MOST_SHARING: usize = 3;
+
+static ROOM: Mutex<Room> = Mutex::new(Room { taken: 0, waiting_to_share: 0 });
+static CHANGED: Condvar = Condvar::new();
+
+struct Room {
+    taken: usize,
+    waiting_to_share: usize,
+}
+
+/// Holds that many places.
+pub(crate) struct Turn(usize);
+
+impl Turn {
+    pub fn shared() -> Self {
+        room().waiting_to_share += 1;
+        let turn = Self::take(1, |room| room.taken < MOST_SHARING);
+        room().waiting_to_share -= 1;
+        turn
+    }
+
+    pub fn alone() -> Self {
+        Self::take(MOST_SHARING, |room| room.taken == 0 && room.waiting_to_share == 0)
+    }
+
+    fn take(places: usize, is_free: impl Fn(&Room) -> bool) -> Self {
+        CHANGED.wait_while(room(), |room| !is_free(room)).unwrap_or_else(PoisonError::into_inner).taken +=
+            places;
+        Self(places)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        room().taken -= self.0;
+        CHANGED.notify_all();
+    }
+}
+
+fn room() -> MutexGuard<'static, Room> {
+    ROOM.lock().unwrap_or_else(PoisonError::into_inner)
+}
