@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::render::RenderFlags;
+use crate::replace::ReplaceFlags;
 use crate::run::RunFlags;
 
 const EXAMPLES: &str = "\
@@ -71,6 +72,11 @@ pub enum Command {
     /// Hand the master's role to a replica, with no write lost and no client disconnected
     #[command(after_help = SWITCHOVER_EXAMPLES)]
     Switchover(Box<SwitchoverFlags>),
+    /// Fence a pod whose Kubernetes node is gone, delete its volume claim, and rebuild it elsewhere
+    #[command(
+        after_help = "Exits with 1 if it was refused.\n\nExamples:\n  rolecall replace rfr-cache-1 -n shop"
+    )]
+    Replace(ReplaceFlags),
     /// Be the proxy and controller of a Kubernetes pod, as the chart does
     #[command(after_help = "Examples:\n  helm install cache charts/rolecall")]
     Run(Box<RunFlags>),

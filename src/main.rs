@@ -11,6 +11,7 @@ mod pod;
 mod prometheus;
 mod proxy;
 mod render;
+mod replace;
 mod run;
 mod signals;
 mod startup;
@@ -44,6 +45,7 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Proxy(flags) => proxy::run(*flags).await,
         Command::Status(flags) => status::run(*flags).await,
         Command::Switchover(flags) => switchover::run(*flags).await,
+        Command::Replace(flags) => replace::run(flags).await,
         Command::Run(flags) => run::run(*flags).await,
         Command::Render(flags) => render::run(flags),
         Command::Crd => output::print(&rolecall_controller::api::crd_yaml()?).map(|()| ExitCode::SUCCESS),

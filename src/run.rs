@@ -52,7 +52,7 @@ pub struct RunFlags {
     /// Threads that relay [default: the cores that the cgroup allows]
     #[arg(long, value_name = "N", value_parser = count)]
     threads: Option<NonZeroUsize>,
-    /// After SIGTERM, how long to go on accepting while kube-proxy catches up
+    /// After SIGTERM and leaving the EndpointSlices, how long to go on accepting while kube-proxy catches up
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = duration)]
     drain_delay: Duration,
     /// After that, how long clients may take to finish their commands
@@ -126,8 +126,16 @@ pub async fn run(flags: RunFlags) -> Result<ExitCode> {
     let signal = signals.next().await;
     stopping.store(true, Ordering::Relaxed);
     release.controller.stop();
-    info!("draining");
-    signals.drain(signal, flags.drain_delay, flags.drain_timeout, release.fleet.drain()).await;
+    let is_urgent = tokio::select! {
+        has_left = release.controller.has_left_services() => {
+            info!(has_left_services = has_left, "draining");
+            false
+        }
+        _ = signals.next() => true,
+    };
+    if !is_urgent {
+        signals.drain(signal, flags.drain_delay, flags.drain_timeout, release.fleet.drain()).await;
+    }
     info!("stopped");
     Ok(ExitCode::SUCCESS)
 }

@@ -1,8 +1,8 @@
-//! Asks the controller for a switchover from outside the cluster, with the user's own kubeconfig.
+//! Asks the controller for a switchover or a replacement from outside the cluster, with the user's own kubeconfig.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use kube::api::{Api, ApiResource, DynamicObject, Patch, PatchParams};
 use kube::config::KubeConfigOptions;
 use kube::{Client, Config, ResourceExt};
@@ -11,12 +11,15 @@ use tokio::time::sleep;
 
 use crate::api::{RedisFailover, RedisFailoverStatus, SwitchoverStatus};
 use crate::digest::random_password;
-use crate::names::{ANY_POD, SWITCHOVER_ANNOTATION, SWITCHOVER_ID_ANNOTATION};
+use crate::names::{ANY_POD, Component, REPLACE_ANNOTATION, SWITCHOVER_ANNOTATION, SWITCHOVER_ID_ANNOTATION};
+use crate::replacement::{self, Phase, Replacement};
 use crate::run::{Stale, call};
 
 /// Long enough for another pod to take the lease.
 const PATIENCE: Duration = Duration::from_secs(45);
 const POLL: Duration = Duration::from_millis(200);
+const TOO_SLOW: &str =
+    "the controller did not finish in time; see kubectl logs -l app.kubernetes.io/component=proxy";
 
 pub struct Remote {
     api: Api<DynamicObject>,
@@ -53,6 +56,44 @@ impl Remote {
         Ok(Self { api, name: name.into() })
     }
 
+    pub async fn of_pod(pod: &str, namespace: Option<&str>, context: Option<&str>) -> Result<Self> {
+        let name = Component::instance_of_pod(pod);
+        Self::connect(
+            name.context("that is no Redis or Sentinel pod; name one, such as rfr-cache-1")?,
+            namespace,
+            context,
+        )
+        .await
+    }
+
+    /// Gives what was done. A request that nobody takes, or that `cancel` ends first, is withdrawn.
+    pub async fn replace(&self, pod: &str, cancel: impl Future<Output = ()>) -> Result<String> {
+        let asked = |resource: &DynamicObject| resource.annotations().get(REPLACE_ANNOTATION).cloned();
+        let latest = |it: &DynamicObject| {
+            Replacement::read(it.annotations().get(replacement::ANNOTATION).map(String::as_str))
+        };
+        let is_free = |resource: &DynamicObject| {
+            let other =
+                asked(resource).or(latest(resource).filter(|it| it.phase == Phase::Running).map(|it| it.pod));
+            other.map_or(Ok(true), |other| bail!("{other:?} is being replaced already; wait for that"))
+        };
+        self.annotate_if(is_free, &json!({REPLACE_ANNOTATION: pod, replacement::ANNOTATION: null})).await?;
+        let ended = |resource: &DynamicObject| {
+            latest(resource).filter(|it| it.pod == pod && it.phase != Phase::Running)
+        };
+        let why = tokio::select! {
+            ended = self.wait_for(ended) => match ended {
+                Some(ended) if ended.phase == Phase::Succeeded => return Ok(ended.message),
+                Some(ended) => bail!(ended.message),
+                None => TOO_SLOW,
+            },
+            () = cancel => "interrupted",
+        };
+        let is_ours = |resource: &DynamicObject| Ok(asked(resource).as_deref() == Some(pod));
+        let withdrawn = self.annotate_if(is_ours, &json!({REPLACE_ANNOTATION: null})).await;
+        Err(abandoned(why, withdrawn, REPLACE_ANNOTATION, "an event"))
+    }
+
     /// Gives how it ended. A request that nobody takes, or that `cancel` ends first, is withdrawn.
     pub async fn switch_over(
         &self,
@@ -74,35 +115,35 @@ impl Remote {
             Ok(true)
         };
         self.annotate_if(is_free, &request).await?;
+        let ended = |resource: &DynamicObject| {
+            RedisFailoverStatus::of(resource)
+                .switchover
+                .filter(|it| it.id == id && it.phase != SwitchoverStatus::RUNNING)
+        };
         let why = tokio::select! {
-            status = self.wait_for_end(&id) => match status {
+            status = self.wait_for(ended) => match status {
                 Some(status) => return Ok(status),
-                None => "the controller did not finish in time; see kubectl logs -l app.kubernetes.io/component=proxy",
+                None => TOO_SLOW,
             },
             () = cancel => "interrupted",
         };
         let is_ours =
             |resource: &DynamicObject| Ok(resource.annotations().get(SWITCHOVER_ID_ANNOTATION) == Some(&id));
-        match self
-            .annotate_if(is_ours, &json!({SWITCHOVER_ANNOTATION: null, SWITCHOVER_ID_ANNOTATION: null}))
-            .await
-        {
-            Ok(true) => bail!("{why}. The request is withdrawn"),
-            Ok(false) => bail!("{why}. It has begun, and status.switchover will say how it ended"),
-            Err(error) => {
-                bail!("{why}. Remove the annotation {SWITCHOVER_ANNOTATION}, which still stands: {error:#}")
-            }
-        }
+        let withdrawal = json!({SWITCHOVER_ANNOTATION: null, SWITCHOVER_ID_ANNOTATION: null});
+        Err(abandoned(
+            why,
+            self.annotate_if(is_ours, &withdrawal).await,
+            SWITCHOVER_ANNOTATION,
+            "status.switchover",
+        ))
     }
 
-    async fn wait_for_end(&self, id: &str) -> Option<SwitchoverStatus> {
+    async fn wait_for<T>(&self, find: impl Fn(&DynamicObject) -> Option<T>) -> Option<T> {
         let deadline = Instant::now() + PATIENCE;
         while Instant::now() < deadline {
             sleep(POLL).await;
-            let latest =
-                self.get().await.ok().and_then(|resource| RedisFailoverStatus::of(&resource).switchover);
-            if let Some(status) = latest.filter(|it| it.id == id && it.phase != SwitchoverStatus::RUNNING) {
-                return Some(status);
+            if let Some(found) = self.get().await.ok().as_ref().and_then(&find) {
+                return Some(found);
             }
         }
         None
@@ -131,5 +172,13 @@ impl Remote {
         let advice =
             || format!("cannot read the RedisFailover {}; check its name, -n and --context", self.name);
         call(self.api.get(&self.name)).await.with_context(advice)
+    }
+}
+
+fn abandoned(why: &str, withdrawn: Result<bool>, annotation: &str, report: &str) -> anyhow::Error {
+    match withdrawn {
+        Ok(true) => anyhow!("{why}. The request is withdrawn"),
+        Ok(false) => anyhow!("{why}. It has begun, and {report} will say how it ended"),
+        Err(error) => anyhow!("{why}. Remove the annotation {annotation}, which still stands: {error:#}"),
     }
 }

@@ -11,13 +11,17 @@ pub mod manifest;
 pub mod pod;
 pub mod run;
 
+mod config;
 mod digest;
 mod heal;
 mod instance;
 mod json;
 mod lead;
 mod names;
+mod pod_state;
 mod render;
+mod replacement;
+mod rollout;
 mod roster;
 mod survey;
 mod switchover;

@@ -86,7 +86,8 @@ fn objects_of(mut instance: Instance, platform: &Platform) -> Vec<Value> {
         proxy_port: render::proxy_ports(&instance.key).next().unwrap_or_default(),
         ..instance.roster.clone()
     };
-    let members =
-        Component::BOTH.into_iter().flat_map(|component| render::member_services(&instance, component));
+    let members = Component::BOTH
+        .into_iter()
+        .flat_map(|component| render::member_services(&instance, component, instance.replicas(component)));
     members.chain(render::objects(&instance, &roster, platform)).collect()
 }

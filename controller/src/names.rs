@@ -16,6 +16,12 @@ pub const PROMOTE_ANNOTATION: &str = "rolecall.dev/promote";
 pub const SWITCHOVER_ANNOTATION: &str = "rolecall.dev/switchover";
 /// Beside it, and repeated in the status, so that whoever asked can tell their own result.
 pub const SWITCHOVER_ID_ANNOTATION: &str = "rolecall.dev/switchover-id";
+/// On the resource: with any value but "false", the controller changes nothing.
+pub const PAUSED_ANNOTATION: &str = "rolecall.dev/paused";
+/// On the resource: each new value asks for a rollout.
+pub const RESTART_ANNOTATION: &str = "rolecall.dev/restart";
+/// On the resource: asks for that pod to be fenced and rebuilt.
+pub const REPLACE_ANNOTATION: &str = "rolecall.dev/replace";
 pub const ANY_POD: &str = "any";
 pub const FIELD_MANAGER: &str = "rolecall";
 
@@ -56,6 +62,12 @@ impl Component {
         Some((component, pod.rsplit_once('-')?.1.parse().ok()?))
     }
 
+    /// The instance in a pod's name.
+    pub fn instance_of_pod(pod: &str) -> Option<&str> {
+        let (component, _) = Self::of_pod(pod)?;
+        Some(pod.strip_prefix(component.prefix())?.strip_prefix('-')?.rsplit_once('-')?.0)
+    }
+
     fn prefix(self) -> &'static str {
         match self {
             Self::Redis => "rfr",
@@ -85,6 +97,18 @@ impl Key {
 
     pub fn replica_service(&self) -> String {
         format!("rfrs-{}", self.name)
+    }
+
+    /// For advice in a message.
+    pub fn annotate_command(&self, annotation: &str) -> String {
+        format!(
+            "kubectl annotate -n {} redisfailovers.rolecall.dev {} {annotation}",
+            self.namespace, self.name
+        )
+    }
+
+    pub fn restart_command(&self) -> String {
+        self.annotate_command(&format!("--overwrite {RESTART_ANNOTATION}=$(date +%s)"))
     }
 
     pub fn roster(&self) -> String {

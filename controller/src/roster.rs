@@ -15,6 +15,8 @@ use crate::names::{Component, Labels};
 pub const FILE: &str = "roster.json";
 pub const DOWN_AFTER: &str = "down-after-milliseconds";
 pub const FAILOVER_TIMEOUT: &str = "failover-timeout";
+/// Sentinel does not report this one, and 6.2 does not know it.
+pub const REBOOT_PERIOD: &str = "master-reboot-down-after-period";
 pub const QUORUM: &str = "quorum";
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
@@ -34,6 +36,8 @@ pub struct Roster {
     /// The resource's labels. They are patched onto pods, so that changing one restarts nothing.
     pub copied_labels: Labels,
     pub prevent_master_eviction: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reserved_memory_percent: Option<u32>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
@@ -99,11 +103,6 @@ impl Roster {
 impl Setting {
     pub fn new(key: &str, words: &[&str]) -> Self {
         Self { key: key.into(), words: words.iter().map(|word| word.to_string()).collect() }
-    }
-
-    /// Redis has more, but of those CONFIG GET shows whether a server has the value.
-    pub fn is_boot_only(&self) -> bool {
-        self.key == "loadmodule"
     }
 
     /// As CONFIG SET takes it.

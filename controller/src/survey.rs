@@ -48,6 +48,16 @@ pub struct Node {
     pub has_true_offset: bool,
     /// Those that are connected to it.
     pub replicas: Vec<SocketAddr>,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Usage {
+    /// What counts against `maxmemory`.
+    pub memory: u64,
+    pub maxmemory: u64,
+    pub writes_log: bool,
+    pub saves_fail: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -142,8 +152,26 @@ impl Node {
             replicas: records(text, "slave")
                 .filter_map(|replica| address(replica.get("ip")?, replica.get("port")?))
                 .collect(),
+            usage: Usage::parse(text),
             info,
         })
+    }
+}
+
+impl Usage {
+    fn parse(text: &str) -> Self {
+        let (number, failed) = (
+            |name| info::number(text, name).unwrap_or_default(),
+            |name| info::field(text, name) == Some("err"),
+        );
+        let writes_log = number("aof_enabled") != 0;
+        Self {
+            memory: number("used_memory").saturating_sub(number("mem_not_counted_for_evict")),
+            maxmemory: number("maxmemory"),
+            writes_log,
+            saves_fail: failed("rdb_last_bgsave_status")
+                || (writes_log && (failed("aof_last_write_status") || failed("aof_last_bgrewrite_status"))),
+        }
     }
 }
 
@@ -213,6 +241,14 @@ pub async fn ask_sentinel(address: SocketAddr, name: &str, users: &Users) -> See
 }
 
 impl Watch {
+    pub fn sees(&self, peer: SocketAddr) -> bool {
+        self.peers.iter().any(|it| it.address == peer && !it.down)
+    }
+
+    pub fn could_promote(&self, replica: SocketAddr) -> bool {
+        self.replicas.iter().any(|it| it.address == replica && it.promotable)
+    }
+
     fn parse(master: &Reply, named: &Reply, replicas: &Reply, peers: &Reply) -> Option<Self> {
         let [ip, port] = items(named) else { return None };
         let pairs = items(master).chunks_exact(2);

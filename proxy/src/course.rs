@@ -60,6 +60,8 @@ pub(crate) enum Order {
     },
     /// Its node has handed over, and lost nothing.
     HandOver,
+    /// Its replica is about to stop.
+    Retire,
     Leave,
 }
 
@@ -129,8 +131,9 @@ impl Course {
             _ if self.is_paused() => Order::Pause { leaves: self.is_leaving(node) },
             Some((master, Health::Suspect)) if master.run_id == *node => Order::Hold,
             Some((master, _)) if master.run_id == *node => Order::Flow,
-            _ if port == Port::Read && self.routes.keeps_readers(node) => Order::Flow,
-            _ => Order::Leave,
+            _ if port == Port::Master || !self.routes.keeps_readers(node) => Order::Leave,
+            _ if self.routes.retiring_readers.contains(node) => Order::Retire,
+            _ => Order::Flow,
         }
     }
 
@@ -158,7 +161,7 @@ mod tests {
 
     fn led_by(master: &str, readers: &[&str]) -> Routes {
         let readers = readers.iter().copied().map(node).collect();
-        Routes { master: Some((node(master), Health::Serving)), readers, lapsed_readers: Vec::new() }
+        Routes { master: Some((node(master), Health::Serving)), readers, ..Routes::default() }
     }
 
     fn a_to_b(stage: Stage) -> Option<Switch> {

@@ -55,6 +55,8 @@ pub struct Routes {
     pub readers: Vec<Target>,
     /// Replicas that keep their connections for now, but get no new ones.
     pub lapsed_readers: Vec<RunId>,
+    /// Replicas that are about to stop. Their connections leave between commands.
+    pub retiring_readers: Vec<RunId>,
 }
 
 impl Routes {

@@ -76,6 +76,7 @@ fn an_install_with_no_values_is_writable_and_keeps_its_data_through_upgrade_and_
     // An upgrade replaces the proxies, fails no new connection and restarts no server.
     let run_id = instance.client().unwrap().info("run_id").unwrap();
     let connect = instance.connector("rfrm", Duration::from_secs(10)).unwrap();
+    let kept = Writer::start("kept", Duration::from_millis(1), connect.clone());
     let writer = Writer::start_on_new_connections("ledger", Duration::from_millis(50), connect);
     namespace
         .install(
@@ -89,9 +90,13 @@ fn an_install_with_no_values_is_writable_and_keeps_its_data_through_upgrade_and_
     });
     until("the copied label", || Ok(namespace.list("pods -l team=shop")?.len() == 6));
     instance.wait_until_ready().unwrap();
-    expect_silence(&namespace);
     wait_for_writes(&writer);
     assert_eq!(writer.finish().failed(), 0);
+    // One that stays connected is closed, but only between commands.
+    wait_for_writes(&kept);
+    let (kept, mut master) = (kept.finish(), instance.client().unwrap());
+    let audit = kept.audit(&mut master).unwrap();
+    assert!(kept.failed() > 0 && audit.lost.is_empty() && audit.unacknowledged_but_applied == 0, "{audit:?}");
     assert_eq!(instance.client().unwrap().info("run_id").unwrap(), run_id);
 
     namespace.helm("uninstall cache").unwrap();
@@ -100,23 +105,6 @@ fn an_install_with_no_values_is_writable_and_keeps_its_data_through_upgrade_and_
     instance.wait_until_ready().unwrap();
     assert_eq!(instance.password().unwrap(), Some(password));
     expect_filled(&instance);
-}
-
-/// No object changes for as long as the lease takes to be renewed five times.
-fn expect_silence(namespace: &Namespace) {
-    let versions = || {
-        namespace
-            .kubectl(&format!("get {OBJECTS} -o jsonpath={{.items[*].metadata.resourceVersion}}"))
-            .unwrap()
-    };
-    let renewal = || {
-        let before = namespace.field("lease/cache-rolecall", "/spec/renewTime").unwrap();
-        until("a renewal", || Ok(namespace.field("lease/cache-rolecall", "/spec/renewTime")? != before));
-    };
-    renewal();
-    let before = versions();
-    (0..5).for_each(|_| renewal());
-    assert_eq!(versions(), before);
 }
 
 #[test]

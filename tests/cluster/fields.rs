@@ -105,7 +105,11 @@ fn every_field_takes_effect() {
     instance
         .change(json!({"redis": {"podAnnotations": {"note": "changed"}, "disablePodDisruptionBudget": true}}))
         .unwrap();
-    assert!(instance.wait_for_reason("Ready", "RestartNeeded").unwrap().starts_with("rfr-full-0 run"));
+    instance.wait_for_reason("UpToDate", "MasterHeld").unwrap();
+    instance.wait_until_ready().unwrap();
+    let notes = ["rfr-full-0", "rfr-full-1"]
+        .map(|pod| namespace.field(&format!("pod/{pod}"), "/metadata/annotations/note").unwrap());
+    assert_eq!(notes, ["changed", "kept"]);
     assert_eq!(
         namespace
             .kubectl(

@@ -2,12 +2,17 @@
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod chart;
+mod clients;
 mod control_plane;
+mod convergence;
 mod drivers;
 mod fields;
+mod nodes;
 mod power_cut;
 mod restarts;
+mod rollouts;
 mod switchover;
+mod volumes;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -16,6 +21,15 @@ use anyhow::{Result, ensure};
 use rolecall_lab::{Instance, Namespace, eventually};
 use rolecall_sandbox::{Door, Load, PATIENCE, Writer};
 use serde_json::{Value, json};
+
+/// The second with SOAK=1, which makes the long tests as long as the docs' figures say.
+fn soak(usual: u64, long: u64) -> u64 {
+    if std::env::var_os("SOAK").is_some() { long } else { usual }
+}
+
+fn setting(instance: &Instance<'_>, ordinal: usize, key: &str) -> String {
+    instance.member(ordinal).unwrap().run(&["CONFIG", "GET", key]).unwrap()[key.len() + 1..].into()
+}
 
 fn two_nodes() -> Value {
     json!({"redis": {"replicas": 2}})

@@ -6,7 +6,7 @@ use rolecall_lab::{Fault, Instance, Namespace};
 use rolecall_sandbox::Client;
 use serde_json::json;
 
-use crate::{expect_filled, expect_nothing_lost, fill, two_nodes, until, wait_for_writes, writer};
+use crate::{command, expect_filled, expect_nothing_lost, fill, two_nodes, until, wait_for_writes, writer};
 
 #[test]
 fn the_masters_container_restarts_with_an_empty_disk() {
@@ -109,7 +109,7 @@ fn a_loading_server_is_alive_but_unready_and_one_that_ignores_the_boot_rules_is_
     let instance = namespace.ready_instance(spec).unwrap();
     let redis = json!({"replicas": 1, "command": ["sh", "-c", "exec redis-server"]});
     let spec = json!({"redis": redis, "sentinel": {"replicas": 1}});
-    namespace.apply(json!({"apiVersion": "rolecall.dev/v1alpha1", "kind": "RedisFailover", "metadata": {"name": "rogue"}, "spec": spec})).unwrap();
+    namespace.add_instance("rogue", spec).unwrap();
 
     fill(&instance, 0);
     // It answers once in every 1,024 bytes that it loads, so the keys must not be tiny.
@@ -165,7 +165,7 @@ fn a_cold_start_picks_the_newest_disk_and_waits_for_one_that_is_missing() {
 }
 
 #[test]
-fn sentinels_that_have_forgotten_the_replica_do_not_leave_it_without_a_master() {
+fn a_node_dies_for_good_just_as_the_sentinels_have_forgotten_the_replica() {
     let namespace = Namespace::alone("reset").unwrap();
     let sentinel = json!({"customConfig": ["down-after-milliseconds 2000", "failover-timeout 3000"]});
     let instance = namespace.ready_instance(json!({"redis": {"replicas": 2}, "sentinel": sentinel})).unwrap();
@@ -197,6 +197,29 @@ fn sentinels_that_have_forgotten_the_replica_do_not_leave_it_without_a_master() 
     assert!(
         namespace.kubectl("get events").unwrap().contains("Promoted rfr-cache-1, since Sentinel could not")
     );
+
+    // The node never returns.
+    let early = command(&namespace, "replace rfr-cache-0").unwrap_err().to_string();
+    assert!(early.contains("Kubernetes has not given rfr-cache-0 up"), "{early}");
+    let (address, writer) = (instance.address("rfr0").unwrap(), writer(&instance, Duration::from_millis(10)));
+    let mut lost = namespace
+        .list(&format!("pods -l rolecall.dev/name=cache --field-selector spec.nodeName={node}"))
+        .unwrap();
+    for pod in lost.iter_mut().map(|pod| pod["metadata"]["name"].take()) {
+        let pod = pod.as_str().unwrap();
+        until("it to be lost", || {
+            Ok(instance
+                .wait_for_reason("Degraded", "MemberLost")?
+                .contains(&format!("{pod}: its node {node} does not report")))
+        });
+        assert!(command(&namespace, &format!("replace {pod}")).unwrap().contains("is fenced"));
+    }
+    instance.wait_until_ready().unwrap();
+    instance.wait_for_reason("Degraded", "Sound").unwrap();
+    assert_ne!(instance.address("rfr0").unwrap(), address);
+    assert_eq!(instance.member(0).unwrap().run(&["GET", "key7"]).unwrap(), "7");
+    assert_eq!(writer.so_far().failed(), 0);
+    expect_nothing_lost(writer, &instance);
 }
 
 /// As a Sentinel-aware client: through the Service, with no password.

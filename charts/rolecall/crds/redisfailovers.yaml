@@ -562,7 +562,7 @@ spec:
                       type: object
                     type: array
                   customConfig:
-                    description: Settings, each "key value". They are applied to running servers and at each start.
+                    description: Settings, each "key value". They are applied to running servers, or else by a rollout, and at each start.
                     items:
                       type: string
                     type: array
@@ -789,7 +789,7 @@ spec:
                         type: integer
                     type: object
                   disableMasterRollout:
-                    description: Leave the master on its old pod template when the template changes.
+                    description: Stop a rollout before its last step, so that the master keeps its role and its pod.
                     type: boolean
                   disablePodDisruptionBudget:
                     description: Have no disruption budget. The default one lets one pod be evicted at a time.
@@ -3081,7 +3081,7 @@ spec:
                     maximum: 32.0
                     type: integer
                   reservedPodMemoryPercent:
-                    description: "The share of the memory request, or else limit, that maxmemory must leave free. Default: 10."
+                    description: "The share of the container's memory that maxmemory must leave free. Its default is three quarters of the rest. Default: 10."
                     format: int32
                     maximum: 99.0
                     minimum: 0.0
@@ -4051,7 +4051,7 @@ spec:
                         type: object
                     type: object
                   customConfig:
-                    description: Settings, each "key value". They are applied to running servers and at each start.
+                    description: Settings, each "key value". They are applied to running servers, or else by a rollout, and at each start.
                     items:
                       type: string
                     type: array
@@ -6794,7 +6794,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: Ready, Available and Applied.
+                description: Ready, Available, Applied, UpToDate and Degraded.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

@@ -44,16 +44,16 @@
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
   verbs: [list, watch, create, update]
-# Keep the role labels true.
+# Keep the role labels true, and restart pods in a rollout.
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, watch, patch]
+  verbs: [list, watch, patch, delete]
 # Read the clients' password, generate passwords, and record the last master. Nothing is ever
 # deleted, but some clusters ask for that right to set an owner for keepAfterDeletion: false.
 - apiGroups: [""]
   resources: [secrets]
   verbs: [get, list, watch, create, patch, delete]
-# Grow the claims, and set their owner in the same way.
+# Grow the claims, set their owner in the same way, and delete that of a pod that a person replaces.
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
   verbs: [list, watch, patch, delete]

@@ -75,7 +75,7 @@ pub struct RedisSpec {
     /// The port of the containers and of the two Services. Default: 6379.
     #[schemars(range(min = 0, max = 65535))]
     pub port: i32,
-    /// The share of the memory request, or else limit, that maxmemory must leave free. Default: 10.
+    /// The share of the container's memory that maxmemory must leave free. Its default is three quarters of the rest. Default: 10.
     #[schemars(range(min = 0, max = 99))]
     pub reserved_pod_memory_percent: Option<i32>,
     /// Commands to rename, or with an empty "to", disable. Those that failover or replication needs are refused.
@@ -87,7 +87,7 @@ pub struct RedisSpec {
     pub termination_grace_period: i64,
     /// Tell the cluster autoscaler that the master is not safe to evict, and that replicas are.
     pub prevent_master_eviction: bool,
-    /// Leave the master on its old pod template when the template changes.
+    /// Stop a rollout before its last step, so that the master keeps its role and its pod.
     pub disable_master_rollout: bool,
     /// The volume at /data. Default: an emptyDir.
     pub storage: Storage,
@@ -120,7 +120,7 @@ pub struct PodsSpec {
     pub resources: Option<ResourceRequirements>,
     /// Replaces the server's command line. It must read /redis/redis.conf, or /redis/sentinel.conf.
     pub command: Vec<String>,
-    /// Settings, each "key value". They are applied to running servers and at each start.
+    /// Settings, each "key value". They are applied to running servers, or else by a rollout, and at each start.
     pub custom_config: Vec<String>,
     /// A ConfigMap whose startup.sh runs as the startup probe.
     pub startup_config_map: String,

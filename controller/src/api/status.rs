@@ -22,7 +22,7 @@ pub struct RedisFailoverStatus {
     pub proxy_port: Option<i32>,
     /// The Redis pods.
     pub nodes: Vec<NodeStatus>,
-    /// Ready, Available and Applied.
+    /// Ready, Available, Applied, UpToDate and Degraded.
     pub conditions: Vec<Condition>,
     /// The latest switchover that was asked for with the annotation rolecall.dev/switchover.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -105,9 +105,16 @@ fn survivor<'a>(situation: &Situation<'a>, record: &Record) -> Option<Candidate<
 /// Every node answers. Offsets rank nodes within one history only, and the record ranks histories.
 fn best_after_restart<'a>(situation: &Situation<'a>, record: &Record) -> Result<Candidate<'a>, Obstacle> {
     let answering = situation.survey.answering();
-    let holders: Vec<_> = answering.clone().filter(|(_, node)| node.keys > 0).collect();
-    let ambiguous = || Obstacle::Ambiguous(holders.iter().map(|(ordinal, _)| *ordinal).collect());
+    let with_data: Vec<_> = answering.clone().filter(|(_, node)| node.keys > 0).collect();
+    let has_old_volume =
+        |(ordinal, node): &Candidate<'_>| record.is_newcomer(*ordinal) && node.quiet_for.is_none();
+    let holders: Vec<_> = with_data.iter().copied().filter(|it| !has_old_volume(it)).collect();
+    let ambiguous = || Obstacle::Ambiguous(with_data.iter().map(|(ordinal, _)| *ordinal).collect());
     let Some((_, first)) = holders.first() else {
+        // The others may have lost their data, or had none.
+        if !with_data.is_empty() {
+            return Err(Obstacle::Ambiguous(answering.map(|(ordinal, _)| ordinal).collect()));
+        }
         return furthest(answering, record)
             .ok_or_else(|| Obstacle::Missing((0..situation.survey.nodes.len()).collect()));
     };
@@ -134,7 +141,7 @@ fn best_after_restart<'a>(situation: &Situation<'a>, record: &Record) -> Result<
             && node.has_true_offset
             && node.info.history.offset > best.1.info.history.offset
     };
-    if holders.iter().any(|(_, node)| may_be_newer(node)) { Err(ambiguous()) } else { Ok(best) }
+    if with_data.iter().any(|(_, node)| may_be_newer(node)) { Err(ambiguous()) } else { Ok(best) }
 }
 
 fn furthest<'a>(nodes: impl Iterator<Item = Candidate<'a>>, record: &Record) -> Option<Candidate<'a>> {

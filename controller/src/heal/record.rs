@@ -21,6 +21,10 @@ pub struct Record {
     pub histories: Vec<String>,
     /// The pods that have been told to follow this master.
     pub followers: BTreeSet<usize>,
+    /// How many pods there were, or 0 if that is not known.
+    pub size: usize,
+    /// Those that scaling has added, and that have yet to sync.
+    pub newcomers: BTreeSet<usize>,
 }
 
 impl Record {
@@ -33,6 +37,18 @@ impl Record {
             self.followers.clear();
         }
         Self { ordinal: Some(ordinal), run_id, epoch, ..self }
+    }
+
+    pub fn with_members(mut self, size: usize, has_synced: impl Fn(usize) -> bool) -> Self {
+        self.newcomers =
+            (0..size).filter(|ordinal| self.is_newcomer(*ordinal) && !has_synced(*ordinal)).collect();
+        Self { size, ..self }
+    }
+
+    /// Whatever its volume holds is from before it was scaled away.
+    pub fn is_newcomer(&self, ordinal: usize) -> bool {
+        let was_added = self.newcomers.contains(&ordinal) || (1..=ordinal).contains(&self.size);
+        was_added && self.ordinal != Some(ordinal)
     }
 
     /// Sentinel may have failed over while no controller was looking.

@@ -8,7 +8,7 @@ use rolecall_proxy::topology::info::{History, Link, NodeInfo, Role};
 use super::{Obstacle, Plan, Record, Situation, Step, plan};
 use crate::names::Component;
 use crate::roster::Roster;
-use crate::survey::{Absence, Member, Node, Sentinel, Survey, Watch};
+use crate::survey::{Absence, Member, Node, Sentinel, Survey, Usage, Watch};
 
 /// Just started from a snapshot at that point, or with offset 0, empty.
 fn booted(history: &str, offset: u64) -> Node {
@@ -21,8 +21,17 @@ fn booted(history: &str, offset: u64) -> Node {
         fork: None,
         was_replica: true,
         is_handing_over: false,
+        is_unpromotable: false,
     };
-    Node { info, keys: offset, priority: 0, quiet_for: None, has_true_offset: true, replicas: Vec::new() }
+    Node {
+        info,
+        keys: offset,
+        priority: 0,
+        quiet_for: None,
+        has_true_offset: true,
+        replicas: Vec::new(),
+        usage: Usage::default(),
+    }
 }
 
 fn from_log(history: &str) -> Node {
@@ -63,7 +72,7 @@ impl World {
             &master("now", 100, None),
             1,
         );
-        let record = Record { followers: (1..N).collect(), ..record };
+        let record = Record { followers: (1..N).collect(), size: N, ..record };
         Self { survey, record, may_hold_data: vec![true; N], chosen: None }
     }
 
@@ -308,6 +317,42 @@ fn scaling_the_only_copy_away_promotes_no_empty_node() {
     let mut world = World::new([Some(booted("x", 0))]);
     world.record.ordinal = Some(1);
     assert_eq!(world.outcome(), Err(Obstacle::ScaledAway(1)));
+}
+
+#[test]
+fn a_volume_that_was_scaled_away_never_wins_before_it_has_synced() {
+    let grown = |nodes: [Node; 3]| {
+        let mut world = World::new(nodes.map(Some));
+        world.record.size = 2;
+        world
+    };
+    assert_eq!(grown([from_log("x"), from_log("y"), booted("now", 50)]).outcome(), Ok(0));
+    let emptied = [booted("x", 0), booted("y", 0), booted("old", 50)];
+    assert_eq!(grown(emptied).outcome(), Err(Obstacle::Ambiguous(vec![0, 1, 2])));
+
+    for (third, is_newcomer) in [(booted("old", 50), true), (replica("now", 100, Link::Up, 0), false)] {
+        let world =
+            grown([master("now", 100, None), replica("now", 100, Link::Up, 0), third]).naming(0, None);
+        let Step::Record(record) = &world.plan().upkeep[0] else { panic!("nothing is recorded") };
+        assert_eq!([1, 2, 3].map(|ordinal| record.is_newcomer(ordinal)), [false, is_newcomer, true]);
+    }
+}
+
+#[test]
+fn an_old_master_that_returns_with_its_old_disk_follows() {
+    let mut world =
+        World::new([Some(booted("now", 100)), Some(master("next", 150, Some("now")))]).naming(1, None);
+    assert!(world.plan().upkeep.contains(&Step::Follow { node: 0, master: 1 }));
+    world.survey.sentinels.fill(Ok(Sentinel::default()));
+    assert_eq!(world.outcome(), Ok(1));
+}
+
+#[test]
+fn a_record_of_the_first_release_reads_and_takes_no_pod_for_a_newcomer() {
+    let text = r#"{"ordinal":1,"runId":"r","epoch":4,"histories":["b","a"],"followers":[0,2]}"#;
+    let record: Record = serde_json::from_str(text).unwrap();
+    assert_eq!((record.ordinal, record.current_history(), record.followers.len()), (Some(1), Some("b"), 2));
+    assert!((0..9).all(|ordinal| !record.is_newcomer(ordinal)));
 }
 
 #[test]

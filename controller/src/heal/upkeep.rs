@@ -19,7 +19,12 @@ pub fn plan(situation: &Situation<'_>, master: usize, node: &Node) -> Result<Pla
     if survey.watches().any(|(_, watch)| !names_master(watch) && watch.epoch > epoch) {
         return Err(Obstacle::FailingOver);
     }
-    let mut record = situation.record.clone().with_master(master, node, epoch);
+    let has_synced = |ordinal| survey.node(ordinal).is_some_and(|it| it.info.follows(&node.info));
+    let mut record = situation
+        .record
+        .clone()
+        .with_master(master, node, epoch)
+        .with_members(survey.nodes.len(), has_synced);
     record
         .followers
         .extend(survey.answering().map(|(ordinal, _)| ordinal).filter(|ordinal| *ordinal != master));
@@ -51,7 +56,6 @@ pub fn steps(situation: &Situation<'_>, master: usize, master_node: &Node, epoch
             Some(watch) if watch.master != addresses[master] => {
                 Some(Step::Forget { sentinel, name: roster.master_name.clone() })
             }
-            // It does not report every setting; those that it does not are set with the others.
             Some(watch) => (roster.sentinel_settings.iter())
                 .any(|(key, value)| watch.numbers.get(key).is_some_and(|live| live != value))
                 .then_some(Step::Tune { sentinel }),

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use regex::Regex;
 use serde_json::Value;
 
-pub use quantity::parse_quantity;
+pub use quantity::{parse_quantity, parse_redis_size};
 
 use crate::api::strict::{self, Faults};
 use crate::api::{self, Engine, LONGEST_NAME, PodsSpec, RedisFailoverSpec, ServiceSpec, ServiceType};

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::quantity::{parse_quantity, parse_redis_size};
 use super::{Faults, Instance};
+use crate::config::memory::DEFAULT_RESERVED_PERCENT;
 use crate::names::Component;
-use crate::roster::{DOWN_AFTER, FAILOVER_TIMEOUT, QUORUM, Roster, Setting};
+use crate::roster::{DOWN_AFTER, FAILOVER_TIMEOUT, QUORUM, REBOOT_PERIOD, Roster, Setting};
 
 const DAY_MS: u64 = 86_400_000;
 
@@ -41,6 +42,7 @@ pub fn check(instance: &Instance, faults: &mut Faults) -> Roster {
         renames: renames(instance, faults),
         sentinel_settings: sentinel_settings(instance, faults),
         prevent_master_eviction: instance.spec.redis.prevent_master_eviction,
+        reserved_memory_percent: instance.spec.redis.reserved_pod_memory_percent.map(i32::unsigned_abs),
         ..Roster::default()
     };
     for (index, line) in instance.spec.redis.pods.custom_config.iter().enumerate() {
@@ -91,14 +93,14 @@ fn add_redis_setting(roster: &mut Roster, setting: Setting, instance: &Instance)
                 "without a password it shuts out the proxies and replicas; set spec.auth instead".into()
             );
         }
-        "maxmemory" => check_maxmemory(&value, instance)?,
+        "maxmemory" => check_maxmemory(&value, roster, instance)?,
         _ => {}
     }
     roster.redis_settings.push(setting);
     Ok(())
 }
 
-fn check_maxmemory(value: &str, instance: &Instance) -> Result<(), String> {
+fn check_maxmemory(value: &str, roster: &Roster, instance: &Instance) -> Result<(), String> {
     let bytes = parse_redis_size(value).ok_or("write maxmemory as Redis does, such as 512mb or 2gb")?;
     let resources = instance.spec.redis.pods.resources.as_ref();
     let granted = resources.and_then(|resources| {
@@ -106,7 +108,7 @@ fn check_maxmemory(value: &str, instance: &Instance) -> Result<(), String> {
             .into_iter()
             .find_map(|amounts| amounts.as_ref()?.get("memory"))
     });
-    let reserved = instance.spec.redis.reserved_pod_memory_percent.unwrap_or(10);
+    let reserved = roster.reserved_memory_percent.unwrap_or(DEFAULT_RESERVED_PERCENT);
     let share = f64::from(100 - reserved) / 100.0;
     match granted.and_then(|memory| parse_quantity(&memory.0)).map(|memory| (memory * share).floor()) {
         Some(most) if bytes > most => Err(format!(
@@ -125,12 +127,12 @@ fn sentinel_settings(instance: &Instance, faults: &mut Faults) -> BTreeMap<Strin
         let added = parse(line).and_then(|setting| {
             let (least, most) = match setting.key.as_str() {
                 DOWN_AFTER | FAILOVER_TIMEOUT | "parallel-syncs" => (1, DAY_MS),
-                "master-reboot-down-after-period" => (0, DAY_MS),
+                REBOOT_PERIOD => (0, DAY_MS),
                 QUORUM => (1, count),
                 _ => {
                     return Err(format!(
                         "set only {DOWN_AFTER}, {FAILOVER_TIMEOUT}, parallel-syncs, {QUORUM} or \
-                         master-reboot-down-after-period; the controller owns the rest"
+                         {REBOOT_PERIOD}; the controller owns the rest"
                     ));
                 }
             };

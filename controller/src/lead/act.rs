@@ -1,6 +1,5 @@
-//! Sends a plan's steps, and the settings, to Redis and Sentinel.
+//! Sends a plan's steps to Redis and Sentinel.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use anyhow::{Context as _, Result};
@@ -8,19 +7,18 @@ use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
-use rolecall_proxy::control::{Reply, field, sentinel_hello};
+use rolecall_proxy::control::{Reply, sentinel_hello};
 use rolecall_proxy::endpoint::Endpoint;
-use rolecall_proxy::switchover::RIGHTS;
 use serde_json::json;
 use tracing::info;
 
 use super::events::{self, Notice};
 use crate::heal::{Plan, Record, Step};
 use crate::names::{Component, Key, sentinel_id};
-use crate::roster::{QUORUM, Roster, Setting};
+use crate::roster::{QUORUM, REBOOT_PERIOD, Roster};
 use crate::run::cache::Objects;
 use crate::run::{Context, call};
-use crate::survey::{self, Absence, Node, Seen, Survey};
+use crate::survey::{self, Seen};
 use crate::users::{User, Users};
 
 /// On the internal Secret, which is kept for as long as the volumes are.
@@ -36,10 +34,6 @@ pub struct Actor<'a> {
     record_version: Option<String>,
     resource_uid: Option<String>,
 }
-
-/// By run id: the settings that each server was last given, and those that it refused.
-#[derive(Default)]
-pub struct Configured(BTreeMap<String, (Vec<Setting>, String, Vec<String>)>);
 
 impl<'a> Actor<'a> {
     pub fn new(context: &'a Context, key: &'a Key, objects: &Objects) -> Option<Self> {
@@ -161,8 +155,8 @@ impl<'a> Actor<'a> {
     }
 
     fn tuning(&self) -> Vec<String> {
-        let settings =
-            self.roster.sentinel_settings.iter().flat_map(|(key, value)| [key.clone(), value.to_string()]);
+        let reported = self.roster.sentinel_settings.iter().filter(|(key, _)| *key != REBOOT_PERIOD);
+        let settings = reported.flat_map(|(key, value)| [key.clone(), value.to_string()]);
         ["SENTINEL", "SET", &self.roster.master_name].map(String::from).into_iter().chain(settings).collect()
     }
 
@@ -182,75 +176,6 @@ impl<'a> Actor<'a> {
 
     fn address(&self, component: Component, ordinal: usize) -> SocketAddr {
         self.roster.addresses(component)[ordinal]
-    }
-
-    fn live_settings(&self, ordinal: usize, node: &Node) -> Vec<Setting> {
-        let mut settings = self.roster.redis_settings.clone();
-        settings.retain(|setting| !setting.is_boot_only());
-        settings.push(Setting::new(
-            "replica-announce-ip",
-            &[&self.address(Component::Redis, ordinal).ip().to_string()],
-        ));
-        // Only the pod itself takes its priority from 0, or to it.
-        if node.priority > 0 {
-            settings.push(Setting::new("replica-priority", &[&self.roster.replica_priority.to_string()]));
-        }
-        settings
-    }
-
-    async fn configure(
-        &self,
-        ordinal: usize,
-        settings: &[Setting],
-        password_rule: &str,
-    ) -> Seen<Vec<String>> {
-        self.tell_redis(ordinal, &["ACL", "SETUSER", "default", "resetpass", password_rule]).await?;
-        // A pod whose launcher is older than this controller starts with fewer.
-        let grant: Vec<_> =
-            ["ACL", "SETUSER", User::Admin.name()].into_iter().chain(RIGHTS.split(' ')).collect();
-        match self.tell_redis(ordinal, &grant).await {
-            Ok(_) | Err(Absence::Unusable(_)) => {}
-            Err(absence) => return Err(absence),
-        }
-        let mut refusals = Vec::new();
-        for setting in settings {
-            let (key, value) = (setting.key.as_str(), setting.value());
-            let error = match self.tell_redis(ordinal, &["CONFIG", "SET", key, &value]).await {
-                Err(Absence::Unusable(error)) => error,
-                other => {
-                    other?;
-                    continue;
-                }
-            };
-            // A setting that only a start can change is fine once it has the value.
-            match field(&self.tell_redis(ordinal, &["CONFIG", "GET", key]).await?, key) {
-                Some(live) if live.eq_ignore_ascii_case(&value) => {}
-                _ => refusals.push(format!(
-                    "spec.redis.customConfig: {} refuses {key} ({error}); correct it, or if only a start can set it, delete the pods one at a time",
-                    self.key.pod(Component::Redis, ordinal)
-                )),
-            }
-        }
-        Ok(refusals)
-    }
-}
-
-impl Configured {
-    /// Gives each server the settings once, and again when they change. Returns the refusals.
-    pub async fn update(&mut self, actor: &Actor<'_>, survey: &Survey) -> Vec<String> {
-        let mut earlier = std::mem::take(&mut self.0);
-        for (ordinal, node) in survey.answering().filter(|(_, node)| !node.info.loading) {
-            let (run_id, settings) = (node.info.run_id.to_string(), actor.live_settings(ordinal, node));
-            let rule = actor.users.client_password_rule();
-            let refusals = match earlier.remove(&run_id) {
-                Some((given, given_rule, refusals)) if given == settings && given_rule == rule => {
-                    Ok(refusals)
-                }
-                _ => actor.configure(ordinal, &settings, &rule).await,
-            };
-            self.0.extend(refusals.ok().map(|refusals| (run_id, (settings, rule, refusals))));
-        }
-        self.0.values().flat_map(|(_, _, refusals)| refusals.clone()).collect()
     }
 }
 

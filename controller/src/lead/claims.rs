@@ -1,12 +1,13 @@
 //! The volume claims: who owns them, and their size. A StatefulSet's claim template cannot change.
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::api::{ObjectMeta, Patch, PatchParams};
 use serde_json::{Value, json};
 
 use crate::instance::{Instance, parse_quantity};
+use crate::pod_state;
 use crate::render::{claim_size, owner_reference};
 use crate::run::cache::Objects;
 use crate::run::{Context, call};
@@ -48,18 +49,22 @@ pub async fn settle(context: &Context, instance: &Instance, objects: &Objects) -
     let is_bound = |claim: &PersistentVolumeClaim| {
         claim.status.as_ref().and_then(|it| it.phase.as_deref()) == Some("Bound")
     };
-    for (name, claim) in &objects.claims {
+    // Those of pods that were scaled away may have any size, and grow when they are used again.
+    let is_used =
+        |name: &String| objects.pods.values().any(|pod| pod_state::claims(pod).any(|it| it == name));
+    let mut outcome = Ok(());
+    for (name, claim) in objects.claims.iter().filter(|(name, _)| is_used(name)) {
         let (has, wants) = (bytes(claim), parse_quantity(&wanted.0));
-        ensure!(
-            has <= wants,
-            "{PATH}.spec.resources.requests.storage: {name} is larger, and cannot shrink; raise it again"
-        );
-        if has < wants && is_bound(claim) {
+        if has > wants {
+            let text = format!("{name} is larger, and cannot shrink; raise it again");
+            outcome = outcome.and(Err(anyhow!("{PATH}.spec.resources.requests.storage: {text}")));
+        } else if has < wants && is_bound(claim) {
             let patch = Patch::Merge(json!({"spec": {"resources": {"requests": {"storage": wanted}}}}));
-            call(api.patch(name, &params, &patch)).await.with_context(|| format!("cannot grow {name}"))?;
+            let grown = call(api.patch(name, &params, &patch)).await.map(drop);
+            outcome = outcome.and(grown.with_context(|| format!("{PATH}: cannot grow {name}")));
         }
     }
-    Ok(())
+    outcome
 }
 
 /// Makes the resource an owner only if `keepAfterDeletion` is false. Other owners stay.

@@ -1,20 +1,27 @@
 //! What only the holder of the lease does for an instance.
 //!
 //! Three loops, none of which waits for another: `apply` makes the objects, `tend` heals Redis and
-//! Sentinel and runs switchovers, and `report` writes what both found into the status.
+//! Sentinel and runs switchovers and rollouts, and `report` writes what both found into the status.
 
 mod act;
 mod apply;
 mod claims;
+mod configure;
+mod contest;
 pub mod crd_check;
 mod events;
 pub mod lease;
+mod outlook;
+mod replace;
 mod report;
+mod roll;
 mod secrets;
+mod sets;
 mod status;
 mod switchover;
 mod tend;
 mod transitions;
+mod writer;
 
 use tokio::sync::watch;
 
@@ -30,8 +37,20 @@ pub async fn when_leading(context: &Context, key: &Key, objects: watch::Receiver
         let (applied, assessed) = (watch::Sender::new(None), watch::Sender::new(None));
         let lead = async {
             tokio::join!(
-                supervise("apply", || apply::keep(context, key, objects.clone(), &applied)),
-                supervise("tend", || tend::keep(context, key, objects.clone(), &assessed)),
+                supervise("apply", || apply::keep(
+                    context,
+                    key,
+                    objects.clone(),
+                    assessed.subscribe(),
+                    &applied
+                )),
+                supervise("tend", || tend::keep(
+                    context,
+                    key,
+                    objects.clone(),
+                    applied.subscribe(),
+                    &assessed
+                )),
                 supervise("report", || report::keep(
                     context,
                     key,

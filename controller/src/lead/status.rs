@@ -1,5 +1,7 @@
 //! The status, from what the other loops found. Pure, and the same for as long as nothing happens.
 
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
@@ -11,10 +13,13 @@ use super::tend::Assessment;
 use crate::api::{NodeStatus, RedisFailoverStatus};
 use crate::heal::Obstacle;
 use crate::names::{Component, Key, PROMOTE_ANNOTATION, ROLE_LABEL};
+use crate::pod_state;
 use crate::run::cache::Objects;
 use crate::run::membership::is_ready;
 use crate::survey::{Absence, Watch};
 
+/// The one condition that is true when something is wrong.
+pub const DEGRADED: &str = "Degraded";
 const LONGEST_MESSAGE: usize = 2000;
 
 pub struct Findings<'a> {
@@ -28,7 +33,7 @@ pub struct Findings<'a> {
 }
 
 /// Why a condition is false: a reason and a message.
-type Check = Result<(), (&'static str, String)>;
+pub type Check = Result<(), (&'static str, String)>;
 
 pub fn describe(
     findings: &Findings<'_>,
@@ -38,10 +43,12 @@ pub fn describe(
     let (nodes, generation) = (findings.nodes(), findings.applied.generation);
     let master = nodes.iter().find(|node| node.role == "master").map(|node| node.name.clone());
     let (applied, available) = (findings.is_applied(), findings.is_available());
-    let ready = applied.clone().and(available.clone()).and_then(|()| findings.is_whole(&nodes));
+    let ready = applied.clone().and(available.clone()).and(findings.is_at_rest());
+    let ready = ready.and_then(|()| findings.is_whole(&nodes));
     let condition = |kind: &'static str, check: Check, praise: &str| {
-        let status = if check.is_ok() { "True" } else { "False" };
-        let (reason, mut message) = check.err().unwrap_or((kind, praise.into()));
+        let status = if check.is_ok() == (kind == DEGRADED) { "False" } else { "True" };
+        let (reason, mut message) =
+            check.err().unwrap_or((if kind == DEGRADED { "Sound" } else { kind }, praise.into()));
         message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
         let earlier =
             before.conditions.iter().find(|earlier| earlier.type_ == kind && earlier.status == status);
@@ -66,9 +73,11 @@ pub fn describe(
         ),
         proxy_port: findings.assessment.map(|assessment| assessment.roster.proxy_port.into()),
         conditions: vec![
-            condition("Ready", ready, "Every pod is current and in place, and Sentinel can fail over"),
+            condition("Ready", ready, "Every pod is in place, and Sentinel can fail over"),
             condition("Available", available, "The master takes writes through its Service"),
             condition("Applied", applied, "The objects and the servers' settings match the spec"),
+            condition("UpToDate", findings.is_up_to_date(), "Every pod runs the newest template"),
+            condition(DEGRADED, findings.is_sound(), "Nothing needs a person"),
         ],
         master,
         nodes,
@@ -103,9 +112,9 @@ impl Findings<'_> {
 
     fn is_applied(&self) -> Check {
         self.crd_problem.clone().map_or(Ok(()), |problem| Err(("OutdatedCRD", problem)))?;
-        self.applied.result.clone()?;
-        let refusal = self.assessment.and_then(|assessment| assessment.refusals.iter().min());
-        refusal.map_or(Ok(()), |refusal| Err(("SettingRefused", refusal.clone())))
+        self.applied.problem.clone().map_or(Ok(()), Err)?;
+        let refusal = self.assessment.and_then(|assessment| assessment.refusals.first(self.key));
+        refusal.map_or(Ok(()), |refusal| Err(("SettingRefused", refusal)))
     }
 
     fn is_available(&self) -> Check {
@@ -128,9 +137,7 @@ impl Findings<'_> {
     }
 
     fn is_whole(&self, nodes: &[NodeStatus]) -> Check {
-        let current =
-            self.assessment.filter(|assessment| self.applied.result.as_ref() == Ok(&assessment.roster));
-        let assessment = current.ok_or(("Starting", "The new spec is being applied".into()))?;
+        let assessment = self.assessment.ok_or(("Starting", "The pods have not been made yet".into()))?;
         let master = *assessment.master.as_ref().map_err(|obstacle| self.explain(obstacle, assessment))?;
         let Assessment { roster, survey, .. } = assessment;
         if let Some(ordinal) = nodes.iter().position(|node| !node.in_sync) {
@@ -144,15 +151,11 @@ impl Findings<'_> {
         }
         for (ordinal, sentinel) in survey.sentinels.iter().enumerate() {
             let can_fail_over = self.watch_of_master(ordinal).is_some_and(|watch| {
-                let sees_peer =
-                    |address| watch.peers.iter().any(|peer| peer.address == address && !peer.down);
-                let can_promote =
-                    |address| watch.replicas.iter().any(|it| it.address == address && it.promotable);
                 let all_but = |component, own| {
                     roster.addresses(component).into_iter().enumerate().filter(move |(it, _)| *it != own)
                 };
-                all_but(Component::Sentinel, ordinal).all(|(_, address)| sees_peer(address))
-                    && all_but(Component::Redis, master).all(|(_, address)| can_promote(address))
+                all_but(Component::Sentinel, ordinal).all(|(_, address)| watch.sees(address))
+                    && all_but(Component::Redis, master).all(|(_, address)| watch.could_promote(address))
             });
             if !can_fail_over {
                 let why = self.absence(
@@ -168,42 +171,10 @@ impl Findings<'_> {
         if master_pod.and_then(|pod| pod.labels().get(ROLE_LABEL)).is_none_or(|role| role != "master") {
             return Err(("Starting", "The master's pod has yet to get its role label".into()));
         }
-        self.are_pods_current(master)
-    }
-
-    fn are_pods_current(&self, master: usize) -> Check {
-        let holds_master = self
-            .objects
-            .resource()
-            .is_some_and(|it| it.data["spec"]["redis"]["disableMasterRollout"] == true);
-        let mut outdated = Vec::new();
-        for component in Component::BOTH {
-            let set = self.objects.stateful_sets.get(&self.key.workload(component));
-            let status = set.and_then(|set| {
-                set.status.as_ref().filter(|status| status.observed_generation == set.metadata.generation)
-            });
-            let revision = status
-                .ok_or(("Starting", "Kubernetes has yet to see the new spec".into()))?
-                .update_revision
-                .as_ref();
-            for (name, pod) in
-                self.objects.pods.iter().filter(|(name, _)| name.starts_with(&self.key.workload(component)))
-            {
-                if let Some(trouble) = pod_trouble(pod) {
-                    return Err(("PodNotReady", format!("{name}: {trouble}")));
-                }
-                let is_held = holds_master && *name == self.key.pod(Component::Redis, master);
-                if pod.labels().get("controller-revision-hash") != revision && !is_held {
-                    outdated.push(name.as_str());
-                }
-            }
-        }
-        let advice = "run an older pod template. Delete them one at a time, the master last, each once the one before is ready again";
-        if outdated.is_empty() {
-            Ok(())
-        } else {
-            Err(("RestartNeeded", format!("{} {advice}", outdated.join(", "))))
-        }
+        let trouble = |(name, pod): (&String, &Arc<Pod>)| {
+            Component::of_pod(name).and(pod_state::trouble(pod)).map(|trouble| format!("{name}: {trouble}"))
+        };
+        self.objects.pods.iter().find_map(trouble).map_or(Ok(()), |trouble| Err(("PodNotReady", trouble)))
     }
 
     fn watch_of_master(&self, sentinel: usize) -> Option<&Watch> {
@@ -213,10 +184,7 @@ impl Findings<'_> {
 
     fn explain(&self, obstacle: &Obstacle, Assessment { survey, .. }: &Assessment) -> (&'static str, String) {
         let pod = |ordinal: &usize| self.key.pod(Component::Redis, *ordinal);
-        let choose = format!(
-            "kubectl annotate -n {} redisfailovers.rolecall.dev {} {PROMOTE_ANNOTATION}=POD",
-            self.key.namespace, self.key.name
-        );
+        let choose = self.key.annotate_command(&format!("{PROMOTE_ANNOTATION}=POD"));
         match obstacle {
             Obstacle::NoSentinelMajority => {
                 let absent = survey
@@ -296,26 +264,8 @@ impl Findings<'_> {
                 self.key.workload(component)
             ),
             (Some(absence @ Absence::Unusable(_)), _) => absence.to_string(),
-            (Some(absence), Some(pod)) => pod_trouble(pod).unwrap_or_else(|| absence.to_string()),
+            (Some(absence), Some(pod)) => pod_state::trouble(pod).unwrap_or_else(|| absence.to_string()),
         };
         format!("{name}: {why}")
-    }
-}
-
-fn pod_trouble(pod: &Pod) -> Option<String> {
-    let status = pod.status.as_ref()?;
-    let is_unmet =
-        |kind: &str| status.conditions.iter().flatten().find(|it| it.type_ == kind && it.status != "True");
-    let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    let waiting = containers
-        .into_iter()
-        .find_map(|it| Some((&it.name, it.state.as_ref()?.waiting.as_ref()?.reason.as_ref()?)));
-    match (is_unmet("PodScheduled"), waiting) {
-        _ if pod.metadata.deletion_timestamp.is_some() => Some("it is terminating".into()),
-        (Some(unscheduled), _) => {
-            Some(format!("no node takes it ({})", unscheduled.message.as_deref().unwrap_or_default()))
-        }
-        (_, Some((container, reason))) => Some(format!("its container {container} is in {reason}")),
-        _ => is_unmet("Ready").map(|_| "it is not ready".into()),
     }
 }

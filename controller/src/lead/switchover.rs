@@ -1,4 +1,4 @@
-//! Runs the switchover that the resource's annotation asks for, at most once, and records how it went.
+//! Runs a rollout's switchover, or the one that the resource's annotation asks for: that at most once, and on record.
 
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use tokio::time::sleep;
 
 use super::events::{self, Notice};
 use crate::api::{RedisFailoverStatus, SwitchoverStatus};
+use crate::config::BootOnly;
 use crate::digest::random_password;
 use crate::names::{ANY_POD, Component, Key, SWITCHOVER_ANNOTATION, SWITCHOVER_ID_ANNOTATION};
 use crate::roster::Roster;
@@ -26,13 +27,14 @@ const LONGEST_ID: usize = 64;
 pub struct Switcher<'a> {
     pub context: &'a Context,
     pub key: &'a Key,
+    pub objects: &'a Objects,
     pub roster: &'a Roster,
     pub users: &'a Users,
 }
 
 impl Switcher<'_> {
-    pub async fn serve(&self, objects: &Objects, master: Option<usize>) -> Result<()> {
-        let Some(resource) = objects.resource() else { return Ok(()) };
+    pub async fn serve(&self, master: Option<usize>) -> Result<()> {
+        let Some(resource) = self.objects.resource() else { return Ok(()) };
         let Some(wanted) = resource.annotations().get(SWITCHOVER_ANNOTATION) else {
             return self.close_abandoned(resource).await;
         };
@@ -72,6 +74,19 @@ impl Switcher<'_> {
         }
         self.announce(resource, &status).await;
         written.map(drop)
+    }
+
+    /// For a rollout, which reports a failure itself.
+    pub async fn hand_over(&self, master: Option<usize>, to: usize) -> Result<(), String> {
+        let request = self.request(&self.key.pod(Component::Redis, to), master)?;
+        let from = master.map(|ordinal| self.key.pod(Component::Redis, ordinal));
+        let mut status =
+            SwitchoverStatus { phase: SwitchoverStatus::SUCCEEDED.into(), from, ..Default::default() };
+        self.run(&request, &mut status).await.map_err(|failure| self.in_our_terms(&failure.to_string()))?;
+        if let Some(resource) = self.objects.resource() {
+            self.announce(resource, &status).await;
+        }
+        Ok(())
     }
 
     /// Switchovers run in this loop, so one that is still running is no longer being driven.
@@ -118,8 +133,14 @@ impl Switcher<'_> {
     }
 
     async fn run(&self, request: &Request, status: &mut SwitchoverStatus) -> Result<(), Failure> {
-        let (members, access) =
-            (switchover::members(self.roster), switchover::access(self.roster, self.users));
+        // The master calls FAILOVER what the spec did when its pod was made.
+        let master = self
+            .roster
+            .ordinal_of(request.master)
+            .and_then(|it| self.objects.pod(self.key, Component::Redis, it));
+        let own = master.and_then(BootOnly::of_pod).map(|own| own.put_into(self.roster.clone()));
+        let members = switchover::members(self.roster);
+        let access = switchover::access(own.as_ref().unwrap_or(self.roster), self.users);
         let mut note =
             |step: Step| status.steps.push(Step { detail: self.in_our_terms(&step.detail), ..step }.into());
         let outcome = rolecall_proxy::switchover::run(&members, access, request, &mut note).await?;

@@ -1,19 +1,24 @@
-//! Surveys an instance again and again, and does what [`heal`] decides.
+//! Surveys an instance again and again, and does what [`heal`] and the rollout decide.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::act::{Actor, Configured};
+use super::act::Actor;
+use super::apply::Applied;
+use super::configure::{Configured, Refusals};
+use super::replace::Replacer;
+use super::roll::{Progress, Roller};
 use super::switchover::Switcher;
-use crate::heal::{self, Obstacle, Situation};
-use crate::names::{Component, Key, PROMOTE_ANNOTATION};
+use crate::heal::{self, Obstacle, Plan, Situation, Step};
+use crate::names::{Component, Key, PROMOTE_ANNOTATION, SWITCHOVER_ANNOTATION};
+use crate::pod_state;
+use crate::rollout::{Next, Sight, Workloads};
 use crate::roster::Roster;
 use crate::run::cache::Objects;
 use crate::run::supervise::Complaints;
@@ -29,70 +34,41 @@ pub struct Assessment {
     pub roster: Roster,
     pub survey: Survey,
     pub master: Result<usize, Obstacle>,
-    /// Settings that a server would not take.
-    pub refusals: Vec<String>,
+    pub refusals: Refusals,
+    /// `None` while no pod may be restarted.
+    pub progress: Option<Progress>,
+    pub churn: Option<String>,
+}
+
+struct Tender<'a> {
+    context: &'a Context,
+    key: &'a Key,
+    applied: watch::Receiver<Option<Applied>>,
+    outcome: &'a watch::Sender<Option<Arc<Assessment>>>,
+    configured: Configured,
+    roller: Roller,
+    master_seen_at: Instant,
+    complaints: [Complaints; 3],
 }
 
 pub async fn keep(
     context: &Context,
     key: &Key,
     mut objects: watch::Receiver<Objects>,
+    applied: watch::Receiver<Option<Applied>>,
     outcome: &watch::Sender<Option<Arc<Assessment>>>,
 ) {
-    let (mut complaints, mut configured, mut master_seen_at) =
-        (Complaints::default(), Configured::default(), Instant::now());
-    let mut request_complaints = Complaints::default();
+    let ((configured, roller, complaints), master_seen_at) = (Default::default(), Instant::now());
+    let mut tender =
+        Tender { context, key, applied, outcome, configured, roller, master_seen_at, complaints };
     loop {
         // Read before the survey: a write of the record then proves that nobody else acted meanwhile.
         let now = objects.borrow_and_update().clone();
-        let Some(mut actor) = Actor::new(context, key, &now) else {
+        let Some(actor) = Actor::new(context, key, &now) else {
             let _ = objects.changed().await;
             continue;
         };
-        let calm = context.fleet.calm(key);
-        let survey = Survey::take(&actor.roster, &actor.users).await;
-        // In the middle of a switchover, the servers look as if they needed healing.
-        if calm.is_none() || context.fleet.calm(key) != calm {
-            sleep(SOON).await;
-            continue;
-        }
-        // The master may have died long before this pod took the lease.
-        let down_for = survey.watches().filter_map(|(_, watch)| watch.down_for).min();
-        let died_at = down_for.and_then(|time| Instant::now().checked_sub(time + actor.roster.down_after()));
-        master_seen_at = died_at.map_or(master_seen_at, |died_at| died_at.min(master_seen_at));
-        let choice = now.resource().and_then(|resource| resource.annotations().get(PROMOTE_ANNOTATION));
-        let ordinals = 0..survey.nodes.len();
-        let plan = heal::plan(&Situation {
-            roster: &actor.roster,
-            survey: &survey,
-            record: &actor.record,
-            may_hold_data: &ordinals
-                .clone()
-                .map(|ordinal| may_hold_data(key, ordinal, &now))
-                .collect::<Vec<_>>(),
-            masterless_for: master_seen_at.elapsed(),
-            chosen: ordinals.clone().find(|ordinal| choice == Some(&key.pod(Component::Redis, *ordinal))),
-        });
-        let acted = actor.carry_out(&plan).await;
-        let refusals = configured.update(&actor, &survey).await;
-        if plan.master.is_ok() {
-            master_seen_at = Instant::now();
-        }
-        let is_steady = plan.master.is_ok()
-            && plan.upkeep.is_empty()
-            && survey.nodes.iter().all(|node| node.as_ref().is_ok_and(Node::is_in_sync));
-        let spent_choice =
-            if plan.master.is_ok() && choice.is_some() { forget_choice(context, key).await } else { Ok(()) };
-        let master = plan.master.as_ref().ok().copied();
-        outcome.send_replace(Some(Arc::new(Assessment {
-            roster: actor.roster.clone(),
-            survey,
-            master: plan.master,
-            refusals,
-        })));
-        complaints.about("heal the instance", acted.and(spent_choice)).await;
-        let switcher = Switcher { context, key, roster: &actor.roster, users: &actor.users };
-        request_complaints.about("run the switchover", switcher.serve(&now, master).await).await;
+        let is_steady = tender.pass(actor, &now).await;
         sleep(SOON).await;
         if is_steady {
             let _ = timeout(WHILE_STEADY, objects.changed()).await;
@@ -100,19 +76,116 @@ pub async fn keep(
     }
 }
 
+impl Tender<'_> {
+    /// Returns whether there is nothing to do.
+    async fn pass(&mut self, mut actor: Actor<'_>, objects: &Objects) -> bool {
+        let (context, key) = (self.context, self.key);
+        let calm = context.fleet.calm(key);
+        let survey = Survey::take(&actor.roster, &actor.users).await;
+        // In the middle of a switchover, the servers look as if they needed healing.
+        if calm.is_none() || context.fleet.calm(key) != calm {
+            return false;
+        }
+        let plan = self.heal(&mut actor, objects, &survey).await;
+        let (master, Actor { roster, users, record, .. }) = (plan.master.as_ref().ok().copied(), &actor);
+        let refusals = match objects.is_paused() {
+            true => Refusals::default(),
+            false => self.configured.update(key, objects, roster, users, &survey).await,
+        };
+        let applied = self.applied.borrow().clone();
+        let generation = objects.resource().and_then(|resource| resource.metadata.generation);
+        let workloads = applied.as_ref().and_then(|applied| applied.workloads.as_ref());
+        let is_current = |it: &&Workloads| {
+            Some(it.generation) == generation && it.roster == *roster && !objects.is_paused()
+        };
+        let switcher = Switcher { context, key, objects, roster, users };
+        let churn = self.roller.churn(&switcher);
+        let progress = workloads.filter(is_current).and_then(|workloads| {
+            let topology = &context.fleet.view(key)?.1;
+            let (survey, refusals, has_had_master) = (&survey, &refusals.redis, record.ordinal.is_some());
+            self.roller.decide(&Sight {
+                key,
+                workloads,
+                objects,
+                survey,
+                topology,
+                master,
+                has_had_master,
+                refusals,
+            })
+        });
+        let next = progress.as_ref().map(|progress| progress.plan.next);
+        let is_steady = master.is_some()
+            && plan.upkeep.is_empty()
+            && survey.nodes.iter().all(|node| node.as_ref().is_ok_and(Node::is_in_sync))
+            && next.map_or(workloads.is_none(), |next| matches!(next, Next::Done | Next::HoldMaster));
+        let assessment = Arc::new(Assessment {
+            roster: roster.clone(),
+            survey,
+            master: plan.master,
+            refusals,
+            progress,
+            churn,
+        });
+        self.outcome.send_replace(Some(assessment.clone()));
+
+        // Whatever a person asks for comes first, and outdates the survey.
+        if next.is_some() && objects.annotation(SWITCHOVER_ANNOTATION).is_none() {
+            self.roller.act(&switcher, master).await;
+        }
+        self.complaints[1].about("run the switchover", switcher.serve(master).await).await;
+        if applied.is_some() {
+            let (survey, is_applying) = (&assessment.survey, workloads.is_some());
+            let replacer = Replacer { context, key, objects, survey, master, is_applying };
+            self.complaints[2].about("replace a pod", replacer.serve().await).await;
+        }
+        is_steady
+    }
+
+    async fn heal(&mut self, actor: &mut Actor<'_>, objects: &Objects, survey: &Survey) -> Plan {
+        // The master may have died long before this pod took the lease.
+        let down_for = survey.watches().filter_map(|(_, watch)| watch.down_for).min();
+        let died_at = down_for.and_then(|time| Instant::now().checked_sub(time + actor.roster.down_after()));
+        self.master_seen_at = died_at.map_or(self.master_seen_at, |died_at| died_at.min(self.master_seen_at));
+        let (choice, ordinals) = (objects.annotation(PROMOTE_ANNOTATION), 0..survey.nodes.len());
+        let may_hold_data: Vec<_> = ordinals.clone().map(|it| may_hold_data(self.key, it, objects)).collect();
+        let mut plan = heal::plan(&Situation {
+            roster: &actor.roster,
+            survey,
+            record: &actor.record,
+            may_hold_data: &may_hold_data,
+            masterless_for: self.master_seen_at.elapsed(),
+            chosen: ordinals
+                .clone()
+                .find(|ordinal| choice == Some(&self.key.pod(Component::Redis, *ordinal))),
+        });
+        if objects.is_paused() {
+            // A later cold start still needs to know who was master.
+            plan.steps.clear();
+            plan.upkeep.retain(|step| matches!(step, Step::Record(_)));
+        }
+        let mut acted = actor.carry_out(&plan).await;
+        if plan.master.is_ok() {
+            self.master_seen_at = Instant::now();
+            if choice.is_some() {
+                acted = acted.and(forget_choice(self.context, self.key).await);
+            }
+        }
+        self.complaints[0].about("heal the instance", acted).await;
+        plan
+    }
+}
+
 /// A pod that no node has taken, and whose claim is unbound, has nothing to wait for.
 fn may_hold_data(key: &Key, ordinal: usize, objects: &Objects) -> bool {
-    let name = key.pod(Component::Redis, ordinal);
-    let Some(spec) = objects.pods.get(&name).and_then(|pod| pod.spec.as_ref()) else { return true };
-    let claims = spec.volumes.iter().flatten().filter_map(|volume| volume.persistent_volume_claim.as_ref());
+    let Some(pod) = objects.pod(key, Component::Redis, ordinal) else { return true };
     let is_blank = |name: &String| {
         let spec = objects.claims.get(name).and_then(|claim| claim.spec.as_ref());
         spec.is_some_and(|spec| {
             spec.volume_name.is_none() && spec.data_source.is_none() && spec.data_source_ref.is_none()
         })
     };
-    spec.node_name.is_some()
-        || claims.into_iter().any(|claim| claim.claim_name.ends_with(&name) && !is_blank(&claim.claim_name))
+    pod.spec.as_ref().is_none_or(|spec| spec.node_name.is_some()) || !pod_state::claims(pod).all(is_blank)
 }
 
 /// Left in place, it would decide some later cold start.

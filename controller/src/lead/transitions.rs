@@ -3,16 +3,23 @@
 use std::time::Duration;
 
 use super::events::Notice;
+use super::status::DEGRADED;
 use crate::api::RedisFailoverStatus;
 
 /// Longer than a fork or a slow command stalls a server.
 const HICCUP: Duration = Duration::from_secs(3);
+/// Reasons that warn of nothing.
+const PLANNED: [&str; 3] = ["RollingOut", "Scaling", "Paused"];
 const LAG_INTERVAL: Duration = Duration::from_secs(30);
 
 /// How long the status must have differed before it is written.
 pub fn patience(before: &RedisFailoverStatus, after: &RedisFailoverStatus) -> Duration {
     let has_new_master = after.master.is_some() && after.master != before.master;
-    if has_new_master || after.observed_generation != before.observed_generation {
+    let is_rolling = after.conditions.iter().any(|condition| PLANNED.contains(&condition.reason.as_str()));
+    if has_new_master
+        || (is_rolling && is_ready(before))
+        || after.observed_generation != before.observed_generation
+    {
         Duration::ZERO
     } else if after.conditions == before.conditions && after.redis == before.redis {
         LAG_INTERVAL
@@ -34,18 +41,20 @@ pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new
         });
     }
     for now in &after.conditions {
-        let (earlier, is_false) =
-            (before.conditions.iter().find(|earlier| earlier.type_ == now.type_), now.status == "False");
+        let earlier = before.conditions.iter().find(|earlier| earlier.type_ == now.type_);
+        let is_bad = (now.status == "False") != (now.type_ == DEGRADED);
+        let is_held = ["UpdateWaiting", "MasterHeld"].contains(&now.reason.as_str());
         let is_news = match now.type_.as_str() {
             _ if earlier.is_some_and(|earlier| earlier.reason == now.reason) => false,
-            "Applied" => is_false,
-            _ if is_false => now.reason != "Starting" && (!is_new || is_ready(before)),
+            "Applied" | DEGRADED => is_bad,
+            "UpToDate" => is_held || now.reason == "Halted",
+            _ if is_bad => now.reason != "Starting" && (!is_new || is_ready(before)),
             kind => kind == "Ready",
         };
         // Ready repeats the others' reasons.
         if is_news && !notices.iter().any(|notice| notice.reason == now.reason) {
             notices.push(Notice {
-                is_warning: is_false,
+                is_warning: is_bad && !is_held && !PLANNED.contains(&now.reason.as_str()),
                 reason: now.reason.clone(),
                 message: now.message.clone(),
             });

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use rolecall_proxy::switchover::RIGHTS;
 
 use super::{Pod, layout};
+use crate::config::Notes;
 use crate::names::sentinel_id;
 use crate::roster::Setting;
 use crate::switchover;
@@ -21,7 +22,7 @@ const REDIS_RIGHTS: [(User, &str); 4] = [
         "&__sentinel__:hello +ping +info +subscribe +publish +multi +exec +slaveof +replicaof +config|rewrite \
          +client|setname +client|kill +script|kill",
     ),
-    (User::Admin, "+config|get +config|set +acl|setuser +client|pause +client|unpause"),
+    (User::Admin, "+config|get +config|set +acl|getuser +acl|setuser +bgsave +client|pause +client|unpause"),
 ];
 
 /// Enough to find the master and hear of failovers, and nothing that changes a Sentinel.
@@ -33,19 +34,20 @@ const SENTINEL_READER: &str = "&* -@all +auth +hello +ping +info +role +client|s
 const SENTINEL_IDENTITY: [&str; 5] =
     ["myid", "announce-ip", "announce-port", "sentinel-user", "sentinel-pass"];
 
-/// An unpromotable replica, whatever the settings say.
-pub fn redis(pod: &Pod, address: SocketAddr, master: SocketAddr, holds_only_snapshot: bool) -> String {
+/// Our defaults, and then those settings.
+pub fn settings(settings: &[Setting]) -> Vec<String> {
     let defaults = [
         Setting::new("protected-mode", &["no"]),
         Setting::new("tcp-keepalive", &["60"]),
         Setting::new("save", &["900", "1", "300", "10"]),
         Setting::new("repl-diskless-sync-delay", &["1"]),
     ];
-    let mut lines: Vec<_> = defaults.iter().chain(&pod.roster.redis_settings).flat_map(lines_of).collect();
-    if holds_only_snapshot {
-        // With it on, Redis would pass over the snapshot and start empty. The controller turns it on again.
-        lines.push("appendonly no".into());
-    }
+    defaults.iter().chain(settings).flat_map(lines_of).collect()
+}
+
+/// An unpromotable replica, whatever the settings say.
+pub fn redis(pod: &Pod, address: SocketAddr, master: SocketAddr, notes: &Notes) -> String {
+    let mut lines = settings(&pod.roster.redis_settings);
     lines.extend([
         format!("port {}", pod.local.port()),
         format!("dir {}", layout::DATA_FOLDER),
@@ -56,6 +58,7 @@ pub fn redis(pod: &Pod, address: SocketAddr, master: SocketAddr, holds_only_snap
         format!("masteruser {}", User::Replica.name()),
         format!("masterauth {}", quoted(pod.users.password(User::Replica))),
         format!("user default on {} ~* &* +@all", pod.users.client_password_rule()),
+        format!("user {} off {}", Notes::USER, notes.rule()),
     ]);
     for (user, rights) in REDIS_RIGHTS {
         let more = if user == User::Admin { RIGHTS } else { "" };
@@ -136,9 +139,9 @@ mod tests {
             Setting::new("syslog-ident", &["a\"\nport 1"]),
         ];
         let pod = pod(Roster { redis_settings, ..Roster::example(2) });
-        let file = redis(&pod, pod.address().unwrap(), NOBODY, true);
+        let file = redis(&pod, pod.address().unwrap(), NOBODY, &Notes::default());
         let expected = "save \"\"\nsave \"60\" \"1\"\nsave \"5\" \"9\"\nappendonly \"yes\"\n\
-            syslog-ident \"a\\x22\\x0aport 1\"\nappendonly no\nport 1\ndir /data\nreplicaof 127.0.0.1 1\n\
+            syslog-ident \"a\\x22\\x0aport 1\"\nport 1\ndir /data\nreplicaof 127.0.0.1 1\n\
             replica-priority 0\nreplica-announce-ip 10.0.0.1\n";
         assert!(file.contains(expected), "{file}");
         assert!(!file.contains(pod.users.password(User::Admin)));

@@ -1,13 +1,15 @@
-//! Before a Redis container stops: a master hands over, by a switchover.
+//! Before a Redis container stops: a master hands over, by a switchover, and a replica's readers leave.
 
+use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
+use rolecall_proxy::control::text;
 use rolecall_proxy::switchover::{Access, Request, Step};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::{Pod, layout};
@@ -18,11 +20,16 @@ use crate::{survey, switchover};
 const SETTLE: Duration = Duration::from_millis(500);
 /// Another switchover may be under way, or a replica about to be fit. The rest of the grace period is for saving.
 const KEEP_TRYING: Duration = Duration::from_secs(3);
+/// The proxies take far less. Clients that bypass them would never leave.
+const READERS_LEAVE: Duration = Duration::from_secs(2);
+/// To the proxies it also means that this pod is stopping.
 const UNPROMOTABLE: [&str; 4] = ["CONFIG", "SET", "replica-priority", "0"];
 
 pub async fn stop() -> Result<()> {
-    if let Err(error) = hand_over(&Pod::read()?).await {
-        warn!("no handover: {error:#}");
+    let pod = Pod::read()?;
+    match hand_over(&pod).await {
+        Ok(()) => _ = timeout(READERS_LEAVE, wait_for_readers(&pod)).await,
+        Err(error) => warn!("no handover: {error:#}"),
     }
     let script = Path::new(layout::SHUTDOWN_FOLDER).join("shutdown.sh");
     if Path::new(layout::SHUTDOWN_FOLDER).exists() {
@@ -34,21 +41,24 @@ pub async fn stop() -> Result<()> {
 
 async fn hand_over(pod: &Pod) -> Result<()> {
     std::fs::write(layout::STOPPING_FILE, "")?;
-    survey::command(pod.local, Component::Redis, &pod.users, &[&UNPROMOTABLE]).await?;
+    pod.server().tell(&UNPROMOTABLE).await?;
     let (started, mut outcome) = (Instant::now(), Ok(()));
     loop {
         sleep(SETTLE).await;
-        if !survey::ask_node(pod.local, &pod.users).await?.claims_master() {
+        let node = survey::ask_node(pod.local, &pod.users).await?;
+        if !node.claims_master() {
             return Ok(());
         }
-        let is_any_promotable = bar_stale_replicas(pod).await;
+        // The roster in this pod may not have the newest replica yet.
+        let mut members = switchover::members(&pod.roster);
+        members.nodes.retain(|address| Some(*address) != pod.address() && !node.replicas.contains(address));
+        members.nodes.extend(node.replicas);
+        let is_any_promotable = bar_stale_replicas(pod, &members.nodes).await;
         if outcome.is_err() && (started.elapsed() > KEEP_TRYING || !is_any_promotable) {
             return outcome;
         }
         // This pod stops whatever a proxy says.
         let request = Request { master: pod.local, to: None, force: true };
-        let mut members = switchover::members(&pod.roster);
-        members.nodes.retain(|address| Some(*address) != pod.address());
         let mut log = |step: Step| info!(ms = step.elapsed_ms, "{}: {}", step.name, step.detail);
         let failover_command = std::fs::read_to_string(layout::FAILOVER_NAME_FILE)?;
         let access = Access { failover_command, ..switchover::access(&pod.roster, &pod.users) };
@@ -63,11 +73,18 @@ async fn hand_over(pod: &Pod) -> Result<()> {
     }
 }
 
+async fn wait_for_readers(pod: &Pod) {
+    let is_client = |line: &str| !line.contains(" user=rolecall-");
+    while let Ok(list) = pod.server().tell(&["CLIENT", "LIST", "TYPE", "normal"]).await
+        && text(&list).is_some_and(|list| list.lines().any(is_client))
+    {
+        sleep(READERS_LEAVE / 20).await;
+    }
+}
+
 /// Sentinel would promote one for a while yet, and it would overwrite what we are about to save.
 /// Returns whether any replica could still be promoted.
-async fn bar_stale_replicas(pod: &Pod) -> bool {
-    let others =
-        pod.roster.addresses(Component::Redis).into_iter().filter(|address| Some(*address) != pod.address());
+async fn bar_stale_replicas(pod: &Pod, others: &[SocketAddr]) -> bool {
     let vet = async |address| {
         let node = survey::ask_node(address, &pod.users).await.ok().filter(|node| node.priority > 0)?;
         if !node.is_in_sync() {
@@ -75,5 +92,5 @@ async fn bar_stale_replicas(pod: &Pod) -> bool {
         }
         node.is_in_sync().then_some(())
     };
-    join_all(others.map(vet)).await.iter().any(Option::is_some)
+    join_all(others.iter().copied().map(vet)).await.iter().any(Option::is_some)
 }

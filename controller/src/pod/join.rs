@@ -1,34 +1,41 @@
-//! Attaches a replica and makes it promotable, with no help from the controller.
+//! What a Redis pod does for its server while that runs, with no help from the controller.
 
+use std::cell::Cell;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::anyhow;
 use rolecall_proxy::problem::{Problem, Server};
 use tokio::time::sleep;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{Pod, boot_config, layout};
-use crate::names::Component;
 use crate::survey::{self, Absence, Node, Survey};
 
 const WHILE_SYNCING: Duration = Duration::from_millis(100);
 const OTHERWISE: Duration = Duration::from_secs(1);
+const BETWEEN_SAVES: Duration = Duration::from_secs(60);
 
-/// Goes on for the life of a Redis server, since a stopping master bars replicas that are out of sync.
-/// It ends only in an error.
-pub async fn keep_promotable(pod: &Pod) -> Result<u8> {
+/// Attaches a replica and makes it promotable, again and again, since a stopping master bars replicas
+/// that are out of sync.
+pub async fn accompany(pod: &Pod, is_starting: &Cell<bool>) -> anyhow::Error {
     let ignores_our_file = [Problem::WrongPassword(Server::Redis), Problem::PasswordUnwanted(Server::Redis)];
-    let mut has_logged_in = false;
+    let (mut has_logged_in, mut saved_at) = (false, None);
     loop {
         let seen = survey::ask_node(pod.local, &pod.users).await;
         has_logged_in |= seen.is_ok();
+        if let Some(node) = seen.as_ref().ok().filter(|node| !node.info.loading) {
+            is_starting.set(false);
+            if !node.usage.writes_log && node.is_in_sync() {
+                retire_log(pod, &mut saved_at).await;
+            }
+        }
         let pause = match seen {
             Err(Absence::Unusable(cause))
                 if !has_logged_in && ignores_our_file.iter().any(|it| it.cause() == cause) =>
             {
-                bail!(
+                return anyhow!(
                     "the server did not read {}; make the command pass it on",
                     layout::config_file(pod.component)
                 );
@@ -39,12 +46,15 @@ pub async fn keep_promotable(pod: &Pod) -> Result<u8> {
                 OTHERWISE
             }
             Ok(node) if node.is_told_to_follow(boot_config::NOBODY) => {
-                attach(pod).await;
+                if let Some(master) = find_master(pod).await {
+                    // The next round shows whether it worked.
+                    let _ = survey::follow(pod.local, master, &pod.users).await;
+                }
                 OTHERWISE
             }
             Ok(node) if node.is_in_sync() => {
                 let raise = ["CONFIG", "SET", "replica-priority", &pod.roster.replica_priority.to_string()];
-                if survey::command(pod.local, Component::Redis, &pod.users, &[&raise]).await.is_ok() {
+                if pod.server().tell(&raise).await.is_ok() {
                     info!("in sync; this pod may now be promoted");
                 }
                 OTHERWISE
@@ -55,14 +65,30 @@ pub async fn keep_promotable(pod: &Pod) -> Result<u8> {
     }
 }
 
-async fn attach(pod: &Pod) {
+/// Replaces a log that has been switched off with a snapshot.
+async fn retire_log(pod: &Pod, saved_at: &mut Option<Instant>) {
+    let (data, server) = (pod.data(), pod.server());
+    // INFO also says that it is off during a sync.
+    if !data.has_log() || server.get("appendonly").await != Ok(Some("no".into())) {
+        *saved_at = None;
+        return;
+    }
+    let is_due = saved_at.is_none_or(|at| at.elapsed() > BETWEEN_SAVES);
+    match data.discard_log() {
+        Ok(true) => info!("the append-only file is off, and a snapshot has replaced it"),
+        _ if !is_due => return,
+        Ok(false) => _ = server.tell(&["BGSAVE", "SCHEDULE"]).await,
+        Err(error) => warn!(%error, "cannot remove the old append-only file"),
+    }
+    *saved_at = Some(Instant::now());
+}
+
+/// Another pod, which the Sentinels name and which says so itself.
+pub async fn find_master(pod: &Pod) -> Option<SocketAddr> {
     let survey = Survey::take(&pod.roster, &pod.users).await;
     let is_master = |address: &SocketAddr| {
         let node = pod.roster.ordinal_of(*address).and_then(|ordinal| survey.node(ordinal));
         node.is_some_and(Node::claims_master) && pod.address() != Some(*address)
     };
-    if let Some(master) = survey.named().filter(is_master) {
-        // The next round shows whether it worked.
-        let _ = survey::follow(pod.local, master, &pod.users).await;
-    }
+    survey.named().filter(is_master)
 }

@@ -1,64 +1,97 @@
 //! Process 1 of a server's container: starts the server by the boot rules, and stays as its parent.
 
+use std::cell::Cell;
 use std::ffi::OsString;
-use std::io::{BufRead, BufReader, Write};
-use std::net::SocketAddr;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::io::{self, BufRead, BufReader, Write};
 use std::process::{ChildStdout, Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{fs, io};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures::future::OptionFuture;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{sleep, timeout};
-use tracing::info;
+use tokio::signal::unix::{self, SignalKind, signal};
+use tokio::time::timeout;
+use tracing::warn;
 
-use super::{Pod, boot_config, join, layout};
+use super::prepare::prepare;
+use super::{Pod, join};
 use crate::names::Component;
-use crate::survey::{Absence, Survey};
 use crate::users::User;
 
-const POLL: Duration = Duration::from_millis(100);
-/// A volume follows its ConfigMap within about a minute.
-const ROSTER_WAIT: Duration = Duration::from_secs(180);
+const LAST_WORDS: Duration = Duration::from_millis(100);
+/// As by the kernel, for lack of memory.
+const KILLED: u8 = 128 + 9;
+
+struct Launcher<'a> {
+    command: &'a [OsString],
+    pod: Pod,
+    terminate: unix::Signal,
+    exited: unix::Signal,
+}
+
+struct Ending {
+    code: u8,
+    /// It gave up by itself, before it had loaded its data.
+    failed_to_start: bool,
+}
 
 /// Returns the server's exit code.
 pub async fn launch(command: &[OsString]) -> Result<u8> {
-    let (mut terminate, mut exited) = (signal(SignalKind::terminate())?, signal(SignalKind::child())?);
+    let (mut terminate, exited) = (signal(SignalKind::terminate())?, signal(SignalKind::child())?);
+    let words: Vec<_> = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let pod = tokio::select! {
-        prepared = prepare() => prepared?,
+        prepared = prepare(&words) => prepared?,
         _ = terminate.recv() => return Ok(0),
     };
-    let (program, arguments) = command.split_first().context("no command was given")?;
-    let mut server = Command::new(program);
-    if pod.component == Component::Sentinel {
-        server.stdout(Stdio::piped());
-    }
-    let mut server = server.args(arguments).spawn().with_context(|| {
-        format!("cannot start {}; check the image, spec.engine and the command", program.display())
-    })?;
-    let secret = pod.users.password(User::Sentinel).to_owned();
-    let logged =
-        server.stdout.take().map(|log| tokio::task::spawn_blocking(move || copy_without(&secret, log)));
-    let server = Pid::from_child(&server);
-    let mut joining = std::pin::pin!(async {
-        match pod.component {
-            Component::Redis => join::keep_promotable(&pod).await,
-            Component::Sentinel => std::future::pending().await,
+    let mut launcher = Launcher { command, pod, terminate, exited };
+    let (mut ending, data) = (launcher.serve().await?, launcher.pod.data());
+    // Without a master to sync from, even damaged files may be the best copy.
+    if ending.failed_to_start
+        && join::find_master(&launcher.pod).await.is_some()
+        && let Some(aside) = data.set_aside().context("cannot set the data aside")?
+    {
+        warn!(
+            "the server cannot load its data; that is now in {}, and the master's will replace it",
+            aside.display()
+        );
+        ending = launcher.serve().await?;
+        if ending.failed_to_start {
+            warn!("the data was not the cause, so it is put back");
+            data.put_back().context("cannot put the data back")?;
         }
-    });
-    loop {
-        tokio::select! {
-            // Our exit ends everything else in the container.
-            failed = &mut joining => return failed,
-            _ = terminate.recv() => kill_process(server, Signal::TERM)?,
-            _ = exited.recv() => if let Some(code) = reap(server) {
-                // Its last words may say why it ended.
-                let _ = timeout(POLL, OptionFuture::from(logged)).await;
-                return Ok(code);
+    }
+    Ok(ending.code)
+}
+
+impl Launcher<'_> {
+    async fn serve(&mut self) -> Result<Ending> {
+        let (pod, is_redis) = (&self.pod, self.pod.component == Component::Redis);
+        let (program, arguments) = self.command.split_first().context("no command was given")?;
+        let mut server = Command::new(program);
+        if !is_redis {
+            server.stdout(Stdio::piped());
+        }
+        let mut server = server.args(arguments).spawn().with_context(|| {
+            format!("cannot start {}; check the image, spec.engine and the command", program.display())
+        })?;
+        let secret = pod.users.password(User::Sentinel).to_owned();
+        let logged =
+            server.stdout.take().map(|log| tokio::task::spawn_blocking(move || copy_without(&secret, log)));
+        let (server, is_starting) = (Pid::from_child(&server), Cell::new(is_redis));
+        let mut joining = std::pin::pin!(join::accompany(pod, &is_starting));
+        loop {
+            tokio::select! {
+                // Our exit ends everything else in the container.
+                error = &mut joining, if is_redis => return Err(error),
+                _ = self.terminate.recv() => {
+                    is_starting.set(false);
+                    kill_process(server, Signal::TERM)?;
+                }
+                _ = self.exited.recv() => if let Some(code) = reap(server) {
+                    // They may say why it ended.
+                    let _ = timeout(LAST_WORDS, OptionFuture::from(logged)).await;
+                    return Ok(Ending { code, failed_to_start: is_starting.get() && code != 0 && code != KILLED });
+                }
             }
         }
     }
@@ -77,88 +110,4 @@ fn reap(server: Pid) -> Option<u8> {
         std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok()?).find(|(pid, _)| *pid == server)?;
     let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
     Some(code.and_then(|code| code.try_into().ok()).unwrap_or(1))
-}
-
-async fn prepare() -> Result<Pod> {
-    let started = Instant::now();
-    let (pod, address) = loop {
-        let pod = Pod::read()?;
-        if let Some(address) = pod.address() {
-            break (pod, address);
-        }
-        ensure!(
-            started.elapsed() < ROSTER_WAIT,
-            "{} is not in the roster; see the RedisFailover's status",
-            pod.name
-        );
-        sleep(POLL).await;
-    };
-    // It is absent, unless an earlier container was stopped.
-    let _ = fs::remove_file(layout::STOPPING_FILE);
-    let file = layout::config_file(pod.component);
-    let config = match pod.component {
-        Component::Sentinel => {
-            boot_config::sentinel(&pod, address, &fs::read_to_string(file).unwrap_or_default())
-        }
-        Component::Redis => {
-            let name = crate::switchover::command(&pod.roster, &pod.users);
-            write_privately(layout::FAILOVER_NAME_FILE, &name).context("cannot write to the pod's volume")?;
-            let master = wait_for_successor(&pod, address).await.unwrap_or(boot_config::NOBODY);
-            boot_config::redis(&pod, address, master, holds_only_snapshot(&pod))
-        }
-    };
-    write_privately(file, &config).with_context(|| format!("cannot write {file}"))?;
-    Ok(pod)
-}
-
-/// A master that came back as a replica would answer Sentinel's pings, and so put off its own
-/// replacement for half a minute. It keeps its port closed instead.
-async fn wait_for_successor(pod: &Pod, address: SocketAddr) -> Option<SocketAddr> {
-    let deadline = Instant::now() + pod.roster.down_after() + pod.roster.failover_allowance();
-    for round in 0.. {
-        let survey = Survey::take(&pod.roster, &pod.users).await;
-        if Instant::now() > deadline || !awaits_successor(&survey, pod.ordinal, address) {
-            return survey.named().filter(|master| *master != address);
-        }
-        if round == 0 {
-            info!("this pod was the master; waiting for Sentinel to replace it");
-        }
-        sleep(2 * POLL).await;
-    }
-    None
-}
-
-fn awaits_successor(survey: &Survey, ordinal: usize, address: SocketAddr) -> bool {
-    let others = survey.nodes.iter().enumerate().filter(|(other, _)| *other != ordinal);
-    let has_successor = others.into_iter().any(|(_, node)| match node {
-        Ok(node) => node.priority > 0 || node.claims_master(),
-        // It has yet to start, and will be unpromotable when it does.
-        Err(Absence::Refused) => false,
-        Err(_) => true,
-    });
-    // A new pod's network may not work at once, so silence may hide Sentinels that name us.
-    let may_name_us = survey.sentinels.iter().filter(|sentinel| match sentinel {
-        Ok(sentinel) => sentinel.watch.as_ref().is_some_and(|watch| watch.master == address),
-        Err(absence) => *absence == Absence::Silent,
-    });
-    has_successor && 2 * may_name_us.count() > survey.sentinels.len()
-}
-
-fn holds_only_snapshot(pod: &Pod) -> bool {
-    let setting = |key, default: &str| pod.roster.redis_setting(key).unwrap_or_else(|| default.into());
-    // Redis 6.2 leaves the log empty until its first rewrite is done.
-    let exists =
-        |name: String| Path::new(layout::DATA_FOLDER).join(name).metadata().is_ok_and(|file| file.len() > 0);
-    let log = setting("appendfilename", "appendonly.aof");
-    let manifest = format!("{}/{log}.manifest", setting("appenddirname", "appendonlydir"));
-    exists(setting("dbfilename", "dump.rdb")) && !exists(manifest) && !exists(log)
-}
-
-fn write_privately(file: &str, text: &str) -> io::Result<()> {
-    let partial = format!("{file}.partial");
-    let mut output =
-        fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-    output.write_all(text.as_bytes())?;
-    output.sync_all()?;
-    fs::rename(partial, file)
 }

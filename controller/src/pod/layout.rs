@@ -11,11 +11,15 @@ pub const CONFIG_FOLDER: &str = "/redis";
 pub const STOPPING_FILE: &str = "/redis/stopping";
 /// What the running server calls FAILOVER. The roster may have changed since it started.
 pub const FAILOVER_NAME_FILE: &str = "/redis/failover-name";
+pub const TRIAL_FOLDER: &str = "/redis/trial";
 pub const DATA_FOLDER: &str = "/data";
 pub const SHUTDOWN_FOLDER: &str = "/redis-shutdown";
 
 pub const POD_VARIABLE: &str = "ROLECALL_POD";
 pub const PORT_VARIABLE: &str = "REDIS_PORT";
+pub const BOOT_ONLY_VARIABLE: &str = "ROLECALL_BOOT_ONLY";
+/// In bytes: the container's limit, or else its request.
+pub const MEMORY_VARIABLE: &str = "ROLECALL_MEMORY";
 
 pub fn config_file(component: Component) -> &'static str {
     match component {

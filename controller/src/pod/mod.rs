@@ -3,11 +3,16 @@
 //! None of it needs the controller, the API server, a shell or anything else in the image.
 
 mod boot_config;
+mod data;
 mod handover;
 mod join;
 mod launch;
 pub(crate) mod layout;
+mod prepare;
 mod probe;
+#[cfg(test)]
+mod real_server_tests;
+mod trial;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
@@ -19,9 +24,11 @@ pub use handover::stop;
 pub use launch::launch;
 pub use probe::{alive, check_writable, ready};
 
+use crate::config::{BootOnly, live};
 use crate::names::Component;
 use crate::roster::{self, Roster};
 use crate::users::Users;
+use data::Data;
 
 /// This pod, and what its volumes say of the instance now.
 struct Pod {
@@ -52,17 +59,31 @@ impl Pod {
         let (component, ordinal) = Component::of_pod(&name).context("this is no Redis or Sentinel pod")?;
         let roster = fs::read(Path::new(layout::ROSTER_FOLDER).join(roster::FILE))
             .context("cannot read the roster")?;
+        let mut roster = serde_json::from_slice(&roster).context("cannot read the roster")?;
+        if let Some(own) =
+            env::var(layout::BOOT_ONLY_VARIABLE).ok().and_then(|it| serde_json::from_str(&it).ok())
+        {
+            roster = BootOnly::put_into(own, roster);
+        }
         let users = Users::read(|key| fs::read(Path::new(layout::USERS_FOLDER).join(key)).ok());
         Ok(Self {
             name,
             component,
             ordinal,
             local: (Ipv4Addr::LOCALHOST, variable(layout::PORT_VARIABLE)?.parse()?).into(),
-            roster: serde_json::from_slice(&roster).context("cannot read the roster")?,
+            roster,
             users: users.context(
                 "cannot read the internal users; the pod's user must be able to read their volume",
             )?,
         })
+    }
+
+    fn server(&self) -> live::Server<'_> {
+        live::Server { address: self.local, users: &self.users }
+    }
+
+    fn data(&self) -> Data {
+        Data::new(Path::new(layout::DATA_FOLDER), &self.roster)
     }
 
     /// Absent for a moment after scaling up, and for good after scaling down.

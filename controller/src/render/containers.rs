@@ -1,11 +1,12 @@
 //! The containers of a Redis or Sentinel pod.
 
-use k8s_openapi::api::core::v1::{Container, EnvVar, Probe, SecurityContext};
+use k8s_openapi::api::core::v1::{Container, EnvVar, Probe, ResourceRequirements, SecurityContext};
 use serde_json::{Value, json};
 
 use super::volumes::{HELPER_VOLUME, own_mounts, startup_folder};
 use super::{Platform, images};
 use crate::api::Engine;
+use crate::config::BootOnly;
 use crate::instance::Instance;
 use crate::json::unless_empty;
 use crate::names::Component;
@@ -67,7 +68,14 @@ fn server(instance: &Instance, component: Component) -> Value {
         .map(|mount| json!({"name": mount.name, "mountPath": mount.path}));
     let mounts: Vec<_> = own.chain(pods.extra_volume_mounts.iter().map(|mount| json!(mount))).collect();
     let mut env = connection_variables(instance, component);
-    env.push(pod_name(layout::POD_VARIABLE));
+    env.push(pod_field(layout::POD_VARIABLE, "metadata.name"));
+    if component == Component::Redis {
+        env.push(pod_field(
+            layout::BOOT_ONLY_VARIABLE,
+            &format!("metadata.annotations['{}']", BootOnly::ANNOTATION),
+        ));
+        env.extend(pods.resources.as_ref().and_then(memory));
+    }
     // So that a plain redis-cli works in kubectl exec, and in users' scripts.
     let cli = if instance.engine() == Engine::Valkey { "VALKEYCLI_AUTH" } else { "REDISCLI_AUTH" };
     env.extend(password(instance, component, cli));
@@ -114,7 +122,7 @@ fn server_command(instance: &Instance, component: Component) -> Vec<&str> {
 fn exporter(instance: &Instance, component: Component) -> Value {
     let (exporter, port) = (&instance.pods(component).exporter, exporter_port(component));
     let mut env = connection_variables(instance, component);
-    env.push(pod_name("REDIS_ALIAS"));
+    env.push(pod_field("REDIS_ALIAS", "metadata.name"));
     env.push(variable("REDIS_EXPORTER_WEB_LISTEN_ADDRESS", format!(":{port}")));
     let default_resources =
         json!({"requests": {"cpu": "10m", "memory": "50Mi"}, "limits": {"cpu": "1", "memory": "100Mi"}});
@@ -165,8 +173,17 @@ fn variable(name: &str, value: String) -> Value {
     json!({"name": name, "value": value})
 }
 
-fn pod_name(name: &str) -> Value {
-    json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}})
+fn pod_field(name: &str, path: &str) -> Value {
+    json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}})
+}
+
+/// Without a limit, Kubernetes would give the node's memory for it.
+fn memory(resources: &ResourceRequirements) -> Option<Value> {
+    let mut sources =
+        [("limits.memory", &resources.limits), ("requests.memory", &resources.requests)].into_iter();
+    let (source, _) =
+        sources.find(|(_, amounts)| amounts.as_ref().is_some_and(|it| it.contains_key("memory")))?;
+    Some(json!({"name": layout::MEMORY_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": source}}}))
 }
 
 /// Server-side apply refuses a name that stands twice.

@@ -2,6 +2,7 @@
 
 mod containers;
 mod images;
+mod pin;
 mod services;
 #[cfg(test)]
 mod tests;
@@ -13,9 +14,9 @@ use std::ops::Range;
 use serde_json::{Value, json};
 
 pub use containers::own_container_names;
+pub use pin::{Cause, Pin};
 pub use services::member_services;
 pub use volumes::{claim_size, own_mounts};
-pub use workloads::pin_helper;
 
 use crate::api::RedisFailover;
 use crate::instance::Instance;
@@ -37,7 +38,8 @@ pub struct Platform {
     pub pull_secrets: Vec<String>,
 }
 
-/// All but the Secrets and the [`member_services`], whose addresses the roster needs first.
+/// All but the Secrets and the [`member_services`], whose addresses the roster needs first. In a
+/// cluster, each StatefulSet then gets its [`Pin`] and the size that is safe for now.
 pub fn objects(instance: &Instance, roster: &Roster, platform: &Platform) -> Vec<Value> {
     let config_map = json!({
         "apiVersion": "v1",

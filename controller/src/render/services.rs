@@ -10,7 +10,7 @@ use crate::json::{unless_empty, without_nulls};
 use crate::names::{Component, Labels, labels};
 
 /// A pod's address for life. It leads to the pod whether or not that is ready.
-pub fn member_services(instance: &Instance, component: Component) -> Vec<Value> {
+pub fn member_services(instance: &Instance, component: Component, count: usize) -> Vec<Value> {
     let member = |ordinal| {
         let mut selector = instance.key.selector(component);
         selector.insert("statefulset.kubernetes.io/pod-name".into(), instance.key.pod(component, ordinal));
@@ -22,7 +22,7 @@ pub fn member_services(instance: &Instance, component: Component) -> Vec<Value> 
         let name = instance.key.member_service(component, ordinal);
         without_nulls(service(instance, component, &name, &Labels::new(), spec))
     };
-    (0..instance.replicas(component)).map(member).collect()
+    (0..count).map(member).collect()
 }
 
 pub fn shared_services(instance: &Instance) -> [Value; 4] {

@@ -1,10 +1,10 @@
 use serde_json::{Value, json};
 
-use super::{Platform, objects, pin_helper};
+use super::{Cause, Pin, Platform, objects};
 use crate::api;
 use crate::instance::Instance;
 use crate::manifest;
-use crate::names::Key;
+use crate::names::{Component, Key};
 
 const EVERY_FIELD: &str = include_str!("../../../tests/cluster/every-field.yaml");
 
@@ -67,17 +67,101 @@ fn no_field_is_ignored() {
     }
 }
 
-#[test]
-fn neither_the_resources_labels_nor_settings_nor_a_new_helper_change_a_pod_template() {
-    let live = redis_set(json!({}), &platform("old"));
-    let changed = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"redis": {"replicas": 5, "customConfig": ["hz 20"]}}});
-    let mut desired = redis_set(changed, &platform("new"));
-    pin_helper(&mut desired, &live);
-    assert_eq!(desired["spec"]["template"], live["spec"]["template"]);
+fn pin(resource: &Value, platform: &Platform, earlier: Option<&Pin>) -> Pin {
+    let cause =
+        Cause::of(&Instance::check(Key::example(), resource).unwrap(), Component::Redis, resource, earlier);
+    let fresh = redis_set(resource.clone(), platform)["spec"]["template"].take();
+    match earlier.filter(|earlier| earlier.cause == cause) {
+        Some(earlier) => earlier.clone(),
+        None => Pin::new(cause, fresh.clone(), &fresh, earlier),
+    }
+}
 
-    let mut desired = redis_set(json!({"spec": {"redis": {"image": "redis:9"}}}), &platform("new"));
-    pin_helper(&mut desired, &live);
-    assert_eq!(desired["spec"]["template"]["spec"]["initContainers"][0]["image"], "new");
+#[test]
+fn only_a_real_change_or_a_request_gives_a_new_template() {
+    let with = |metadata, redis| json!({"metadata": metadata, "spec": {"redis": redis}});
+    let half = json!({"resources": {"limits": {"cpu": "0.5", "memory": "1Gi"}}});
+    let (first, new) = (pin(&with(json!({}), half.clone()), &platform("old"), None), platform("new"));
+    let respelt = json!({
+        "resources": {"limits": {"cpu": "500m", "memory": 1 << 30}},
+        "replicas": 5, "customConfig": ["hz 20"], "tolerations": [], "hostNetwork": false, "reservedPodMemoryPercent": 30,
+    });
+    let by_helm =
+        json!({"labels": {"helm.sh/chart": "x-2"}, "annotations": {"argocd.argoproj.io/tracking-id": "y"}});
+    let upgraded = with(by_helm, respelt);
+    assert_eq!(pin(&upgraded, &new, Some(&first)), first);
+    let is_behind = |platform| first.is_behind(&redis_set(upgraded.clone(), platform)["spec"]["template"]);
+    assert!(is_behind(&new) && !is_behind(&platform("old")));
+
+    let mut spelt_out = with(json!({}), half.clone());
+    spelt_out["spec"]["redis"]["image"] = "redis:8.8.0".into();
+    assert_eq!(pin(&spelt_out, &new, Some(&first)).template, first.template);
+
+    let asked = with(json!({"annotations": {"rolecall.dev/restart": "1"}}), half.clone());
+    let restarted = pin(&asked, &new, Some(&first));
+    for changed in
+        [&restarted, &pin(&with(json!({}), json!({"customConfig": ["databases 4"]})), &new, Some(&first))]
+    {
+        assert_ne!(changed.revision(), first.revision());
+        assert_eq!(changed.template["spec"]["initContainers"][0]["image"], "new");
+        assert_eq!(
+            pin(&with(json!({}), half.clone()), &new, Some(changed)).revision() == first.revision(),
+            changed != &restarted
+        );
+    }
+    assert_eq!(
+        pin(&with(json!({}), half), &new, Some(&restarted)),
+        restarted,
+        "the annotation was only removed"
+    );
+}
+
+#[test]
+fn every_field_that_reaches_a_template_is_among_its_causes() {
+    for sample in manifest::read(EVERY_FIELD).unwrap() {
+        let sets = |resource: &Value| {
+            let instance = Instance::check(Key::example(), resource).ok()?;
+            let mut sets = render(resource, &platform("helper"))?;
+            sets.retain(|object| object["kind"] == "StatefulSet");
+            let describe = |component| {
+                (
+                    sets[component as usize]["spec"]["template"].clone(),
+                    Cause::of(&instance, component, resource, None),
+                )
+            };
+            Some(Component::BOTH.map(describe))
+        };
+        let whole = sets(&sample).unwrap();
+        for field in own_fields(&api::schema()["properties"]["spec"], "/spec") {
+            let mut without = sample.clone();
+            without.pointer_mut(&field).map(Value::take);
+            for (before, after) in whole.iter().zip(sets(&without).iter().flatten()) {
+                let cannot_change = field.contains("/storage") && !field.contains("emptyDir");
+                assert!(before.0 == after.0 || before.1 != after.1 || cannot_change, "{field}");
+            }
+        }
+    }
+}
+
+/// If it changed, upgrading rolecall would restart every pod.
+#[test]
+fn a_stored_pin_reads_and_the_same_spec_still_has_the_same_cause() {
+    let stored = json!({"spec": "4d25c0096aa537be", "restart": "", "template": {"metadata": {"annotations": {"rolecall.dev/revision": "r"}}}});
+    let set = json!({"metadata": {"annotations": {"rolecall.dev/pinned": stored.to_string()}}});
+    let stored = Pin::read(&serde_json::from_value(set).unwrap()).unwrap();
+    let redis = json!({"image": "redis:7", "customConfig": ["databases 2"], "affinity": {}, "exporter": {"enabled": true}, "resources": {"requests": {"cpu": 1}}});
+    let resource = json!({"spec": {"auth": {"secretPath": "s"}, "redis": redis}});
+    assert_eq!(pin(&resource, &platform("helper"), None).cause, stored.cause);
+    assert_eq!(stored.revision(), Some("r"));
+}
+
+#[test]
+fn a_template_of_the_first_release_is_kept_and_outdates_no_pod() {
+    let template = json!({"spec": {"containers": [{"name": "redis", "image": "redis:7"}]}});
+    let set = json!({"metadata": {"annotations": {"rolecall.dev/template": "0123"}}, "spec": {"selector": {}, "template": template}});
+    let (fresh, cause) = (json!({"spec": {}}), pin(&json!({}), &platform("new"), None).cause);
+    let adopted = Pin::adopt(cause, Some(&serde_json::from_value(set).unwrap()), fresh.clone());
+    assert_eq!((&adopted.template, adopted.revision(), adopted.is_behind(&fresh)), (&template, None, true));
 }
 
 #[test]

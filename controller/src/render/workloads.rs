@@ -3,29 +3,18 @@
 use serde_json::{Value, json};
 
 use super::{Platform, containers, images, metadata, volumes};
-use crate::digest::sha256;
+use crate::config::BootOnly;
 use crate::instance::Instance;
-use crate::json::{unless_empty, without_nulls};
-use crate::names::{Component, Labels, ROLE_LABEL, labels};
-use crate::roster::Roster;
-
-/// A digest of the pod template without the helper's image.
-const TEMPLATE_ANNOTATION: &str = "rolecall.dev/template";
-/// A digest of what no running server can be told, so that changing it outdates the pods.
-const BOOT_ANNOTATION: &str = "rolecall.dev/boot-settings";
-const HELPER_IMAGE: &str = "/spec/initContainers/0/image";
+use crate::json::unless_empty;
+use crate::names::{Component, Labels, ROLE_LABEL};
 
 pub fn stateful_set(instance: &Instance, component: Component, platform: &Platform) -> Value {
     let name = instance.key.workload(component);
-    let template = without_nulls(template(instance, component, platform));
-    let mut unpinned = template.clone();
-    unpinned.pointer_mut(HELPER_IMAGE).map(Value::take);
-    let annotations = labels([(TEMPLATE_ANNOTATION, &sha256(unpinned.to_string())[..16])]);
     let claim = volumes::claim_template(instance).filter(|_| component == Component::Redis);
     json!({
         "apiVersion": "apps/v1",
         "kind": "StatefulSet",
-        "metadata": metadata(instance, component, &name, &annotations),
+        "metadata": metadata(instance, component, &name, &Labels::new()),
         "spec": {
             "serviceName": name,
             "replicas": instance.replicas(component),
@@ -33,21 +22,10 @@ pub fn stateful_set(instance: &Instance, component: Component, platform: &Platfo
             "updateStrategy": {"type": "OnDelete"},
             "podManagementPolicy": "Parallel",
             "selector": {"matchLabels": instance.key.selector(component)},
-            "template": template,
+            "template": template(instance, component, platform),
             "volumeClaimTemplates": claim.map(|claim| [claim]),
         },
     })
-}
-
-/// Keeps the live helper image while nothing else changes, so that upgrading rolecall outdates no pod.
-pub fn pin_helper(desired: &mut Value, live: &Value) {
-    let digest = |set: &Value| set["metadata"]["annotations"][TEMPLATE_ANNOTATION].clone();
-    if digest(desired) == digest(live)
-        && let Some(pinned) = live["spec"]["template"].pointer(HELPER_IMAGE)
-        && let Some(image) = desired["spec"]["template"].pointer_mut(HELPER_IMAGE)
-    {
-        *image = pinned.clone();
-    }
 }
 
 /// Counting the unavailable lets a drain finish whatever the number of pods.
@@ -74,7 +52,7 @@ fn template(instance: &Instance, component: Component, platform: &Platform) -> V
     let mut grace = None;
     if component == Component::Redis {
         labels.insert(ROLE_LABEL.into(), "slave".into());
-        annotations.extend(boot_only_digest(&instance.roster).map(|digest| (BOOT_ANNOTATION.into(), digest)));
+        annotations.insert(BootOnly::ANNOTATION.into(), json!(BootOnly::of(&instance.roster)).to_string());
         grace = Some(instance.spec.redis.termination_grace_period).filter(|seconds| *seconds > 0);
     }
     let mut secrets: Vec<_> =
@@ -115,12 +93,6 @@ fn template(instance: &Instance, component: Component, platform: &Platform) -> V
             "terminationGracePeriodSeconds": grace,
         },
     })
-}
-
-fn boot_only_digest(roster: &Roster) -> Option<String> {
-    let modules: Vec<_> = roster.redis_settings.iter().filter(|setting| setting.is_boot_only()).collect();
-    let has_any = !modules.is_empty() || !roster.renames.is_empty();
-    has_any.then(|| sha256(json!([modules, roster.renames]).to_string())[..16].into())
 }
 
 fn spread(instance: &Instance, component: Component) -> Value {

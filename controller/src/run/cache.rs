@@ -10,7 +10,7 @@ use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use kube::api::{Api, DynamicObject};
+use kube::api::{Api, DynamicObject, ObjectMeta};
 use kube::runtime::watcher::{self, Event};
 use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
@@ -18,7 +18,8 @@ use tokio::sync::watch;
 
 use super::Context;
 use super::supervise::Complaints;
-use crate::names::{INSTANCE_LABEL, Key};
+use crate::digest::sha256;
+use crate::names::{Component, FIELD_MANAGER, INSTANCE_LABEL, Key, PAUSED_ANNOTATION};
 use crate::roster::Roster;
 use crate::users::Users;
 
@@ -53,6 +54,19 @@ pub struct Cache {
 impl Objects {
     pub fn resource(&self) -> Option<&Arc<DynamicObject>> {
         self.resources.values().next()
+    }
+
+    /// One of the resource's.
+    pub fn annotation(&self, name: &str) -> Option<&str> {
+        self.resource()?.annotations().get(name).map(String::as_str)
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.annotation(PAUSED_ANNOTATION).is_some_and(|value| !value.eq_ignore_ascii_case("false"))
+    }
+
+    pub fn pod(&self, key: &Key, component: Component, ordinal: usize) -> Option<&Pod> {
+        self.pods.get(&key.pod(component, ordinal)).map(AsRef::as_ref)
     }
 
     pub fn roster(&self, key: &Key) -> Option<Roster> {
@@ -175,6 +189,14 @@ impl Cache {
     }
 }
 
+/// The lists of who owns which field are most of an object. Only whether ours has changed matters.
+pub fn condense_managers(metadata: &mut ObjectMeta) {
+    for entry in metadata.managed_fields.iter_mut().flatten() {
+        entry.fields_v1.take_if(|_| entry.manager.as_deref() != Some(FIELD_MANAGER));
+        entry.fields_v1.iter_mut().for_each(|fields| fields.0 = sha256(fields.0.to_string()).into());
+    }
+}
+
 /// Watches for ever. A failed watch is retried every second or so, since failover depends on it.
 pub async fn for_each_event<K>(api: Api<K>, selector: &str, mut handle: impl FnMut(Event<K>))
 where
@@ -192,7 +214,7 @@ where
         };
         if let Some(mut event) = event {
             if let Event::Apply(object) | Event::InitApply(object) = &mut event {
-                object.meta_mut().managed_fields = None;
+                condense_managers(object.meta_mut());
             }
             handle(event);
         }

@@ -61,8 +61,13 @@ impl Writer<'_> {
         let (name, mut complaints) = (self.name(), Complaints::default());
         let version =
             |objects: &Objects| objects.slices.get(&name).and_then(|slice| slice.resource_version());
+        let is_me = |it: &Endpoint| is_ready(it) && Identity::of(it).uid == self.context.options.pod.uid;
+        let mut _listing = None;
         loop {
             sleep(TICK).await;
+            let is_listed =
+                objects.borrow().slices.get(&name).is_some_and(|it| it.endpoints.iter().any(is_me));
+            _listing = is_listed.then(|| self.context.listings.subscribe());
             let Some((slice, withdrawn)) = self.decide(&objects.borrow()) else { continue };
             let seen = slice.resource_version();
             if complaints

@@ -74,6 +74,8 @@ pub(crate) struct Context {
     pub stopping: watch::Sender<bool>,
     /// What to tell users while the installed CRD lacks fields of ours.
     pub crd_problem: watch::Sender<Option<String>>,
+    /// Has a receiver for each EndpointSlice that sends new clients to this pod.
+    listings: watch::Sender<()>,
     peers: Peers,
     synced_namespaces: AtomicUsize,
 }
@@ -102,6 +104,7 @@ impl Controller {
             leading: watch::Sender::new(false),
             stopping: watch::Sender::new(false),
             crd_problem: watch::Sender::new(None),
+            listings: watch::Sender::new(()),
             synced_namespaces: AtomicUsize::new(0),
         });
         let shared = context.clone();
@@ -124,6 +127,11 @@ impl Controller {
     /// Leaves the Services and gives up the lease. Clients are served until the fleet is drained.
     pub fn stop(&self) {
         self.0.stopping.send_replace(true);
+    }
+
+    /// Waits, after [`Self::stop`], until no Service sends new clients here or the API server has had its time.
+    pub async fn has_left_services(&self) -> bool {
+        tokio::time::timeout(API_DEADLINE, self.0.listings.closed()).await.is_ok()
     }
 }
 

@@ -1,6 +1,7 @@
 //! One client, from accept to close.
 
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::io::{self, AsyncWriteExt};
@@ -41,17 +42,25 @@ async fn serve(caller: &mut Caller<'_>) -> Result<std::convert::Infallible, End>
         let mut link = Link::new(caller, backend);
         let parting = loop {
             let snapshot = shared.routing.snapshot();
-            link.set_gate(match snapshot.course.order(port, &place) {
+            let order = snapshot.course.order(port, &place);
+            link.set_gate(match order {
                 Order::Leave => break Parting::Deposed,
                 Order::HandOver => break Parting::HandedOver,
                 Order::Pause { leaves } => Gate::Paused { leaves },
                 _ if snapshot.course.draining => Gate::Closing,
+                Order::Retire => Gate::Paused { leaves: false },
                 Order::Hold => Gate::Holding,
                 Order::Flow => Gate::Open,
             });
-            match snapshot.while_current(|cx| link.poll(cx)).await {
-                Some(End::BackendClosed) => break Parting::Closed,
-                Some(end) => return Err(end),
+            let until_parting = |cx: &mut Context<'_>| match link.poll(cx) {
+                Poll::Ready(End::BackendClosed) => Poll::Ready(Ok(Parting::Closed)),
+                Poll::Pending if order == Order::Retire && link.is_idle() => {
+                    Poll::Ready(Ok(Parting::Retired))
+                }
+                other => other.map(Err),
+            };
+            match snapshot.while_current(until_parting).await {
+                Some(parting) => break parting?,
                 None => {}
             }
         };

@@ -14,7 +14,7 @@ use super::caller::Caller;
 use super::hold::Hold;
 use super::lane::{Broken, Lane, Moved};
 use super::stats::Counted;
-use crate::resp::Conversation;
+use crate::resp::{Cause, Conversation};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Gate {
@@ -80,6 +80,11 @@ impl<'c, 'a> Link<'c, 'a> {
     pub(super) fn take_leave(&mut self, cx: &mut Context<'_>) -> Result<(), End> {
         let command = self.caller.conversation.take_leave();
         self.requests.send(cx, &mut self.backend, command).map_err(|_| End::BackendClosed)
+    }
+
+    /// Whether it would lose nothing by being without a backend.
+    pub(super) fn is_idle(&self) -> bool {
+        self.caller.conversation.can_move(Cause::Failover)
     }
 
     pub(super) fn into_parts(self) -> (&'c mut Caller<'a>, TcpStream) {

@@ -20,6 +20,7 @@ use crate::socket;
 
 pub(super) enum Parting {
     HandedOver,
+    Retired,
     Deposed,
     /// The backend closed the connection, or unblocked the client.
     Closed,
@@ -30,6 +31,7 @@ type Moved = Result<(TcpStream, Place), End>;
 pub(super) async fn relocate(mut link: Link<'_, '_>, parting: Parting, place: &Place) -> Moved {
     let is_open = match parting {
         Parting::HandedOver => come_to_rest(&mut link).await?,
+        Parting::Retired => true,
         Parting::Deposed => {
             let (caller, backend) = link.into_parts();
             socket::abort(backend);

@@ -159,6 +159,7 @@ pub(super) mod tests {
             fork: None,
             was_replica: host != 0,
             is_handing_over: false,
+            is_unpromotable: false,
         };
         Node {
             address: at(host),

@@ -19,6 +19,8 @@ pub struct NodeInfo {
     pub was_replica: bool,
     /// A FAILOVER command is under way, and can still be undone.
     pub is_handing_over: bool,
+    /// A replica whose priority is 0.
+    pub is_unpromotable: bool,
 }
 
 /// A point in a replication stream.
@@ -88,6 +90,7 @@ impl Identity {
             loading: field(info, "loading")? != "0",
             was_replica: role != Role::Master || self.has_replicated.unwrap_or(fork.is_some()),
             is_handing_over: field(info, "master_failover_state").is_some_and(|state| state != "no-failover"),
+            is_unpromotable: number(info, "slave_priority") == Some(0),
             role,
             history,
             fork,

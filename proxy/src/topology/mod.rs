@@ -41,7 +41,7 @@ pub struct TopologyConfig {
     pub max_replica_lag: Duration,
     /// Where this proxy listens for clients.
     pub own_addresses: Vec<SocketAddr>,
-    /// Whether a controller set all this, so that advice about flags would mislead.
+    /// Whether a controller set all this. Then advice about flags would mislead, and a priority of 0 means "stopping".
     pub managed: bool,
 }
 

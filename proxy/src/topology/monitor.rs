@@ -58,7 +58,7 @@ impl Monitor {
         Self {
             observations: Observations::new(&config.backends, &config.sentinels),
             election: Election::default(),
-            readers: Readers::new(config.max_replica_lag),
+            readers: Readers::new(config.max_replica_lag, config.managed),
             journal: Journal::new(now),
             first_look_ends: Some(now + FIRST_LOOK.max(5 * config.suspect_after)),
             routing: Arc::default(),
@@ -141,6 +141,7 @@ impl Monitor {
             master: master.map(|node| (node.target(), election::health(node))),
             readers,
             lapsed_readers,
+            retiring_readers: self.readers.retiring(&view, master),
         };
 
         let in_doubt = routes.serving_master().is_none() || matches!(verdict, Ok((_, Basis::Promoted)));

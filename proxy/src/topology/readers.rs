@@ -14,6 +14,8 @@ const GRACE: Duration = Duration::from_secs(5);
 
 pub struct Readers {
     max_lag: Duration,
+    /// Under a controller, a replica's priority is 0 only until its first sync and once it is stopping.
+    is_managed: bool,
     master: Option<RunId>,
     /// The master's offset over the last `max_lag`. Lag in bytes would mean nothing without a rate.
     offsets: VecDeque<(Instant, u64)>,
@@ -21,8 +23,8 @@ pub struct Readers {
 }
 
 impl Readers {
-    pub fn new(max_lag: Duration) -> Self {
-        Self { max_lag, master: None, offsets: VecDeque::new(), kept_until: BTreeMap::new() }
+    pub fn new(max_lag: Duration, is_managed: bool) -> Self {
+        Self { max_lag, is_managed, master: None, offsets: VecDeque::new(), kept_until: BTreeMap::new() }
     }
 
     /// The replicas fit for new connections, and those that only keep the ones they have.
@@ -53,10 +55,22 @@ impl Readers {
         (fit, lapsed)
     }
 
+    /// The replicas whose connections have time, and somewhere, to go before it stops.
+    pub fn retiring(&self, view: &View<'_>, master: Option<Node<'_>>) -> Vec<RunId> {
+        let has_master = master.is_some_and(|master| master.contact.is_alive());
+        let retiring = view.nodes.iter().filter(|node| has_master && self.is_stopping(**node));
+        retiring.map(|node| node.info.run_id.clone()).collect()
+    }
+
+    fn is_stopping(&self, replica: Node<'_>) -> bool {
+        self.is_managed && replica.info.is_unpromotable
+    }
+
     fn is_fit(&self, replica: Node<'_>, master: Node<'_>) -> bool {
         let is_due = |at: Instant| at + self.max_lag <= replica.answered_at;
         let due = self.offsets.iter().rfind(|(at, _)| is_due(*at)).or(self.offsets.front());
         *replica.contact == Contact::Answering
+            && !self.is_stopping(replica)
             && replica.info.follows(master.info)
             && due.is_some_and(|(_, offset)| replica.info.history.offset >= *offset)
     }

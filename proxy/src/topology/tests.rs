@@ -35,6 +35,7 @@ fn master(run: &str, history: &str, offset: u64) -> NodeInfo {
         fork: None,
         was_replica: false,
         is_handing_over: false,
+        is_unpromotable: false,
     }
 }
 
@@ -63,7 +64,7 @@ impl World {
     fn new(sentinels: &[u16]) -> Self {
         let listed: Vec<_> = sentinels.iter().copied().map(endpoint).collect();
         let observations = Observations::new(&[A, B, C].map(endpoint), &listed);
-        let readers = Readers::new(Duration::from_secs(1));
+        let readers = Readers::new(Duration::from_secs(1), false);
         let mut world = Self { observations, election: Election::default(), readers, now: Instant::now() };
         world.observations.update_watch_list(None);
         world.says(A, master("a", "one", 100));

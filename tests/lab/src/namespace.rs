@@ -92,6 +92,12 @@ impl Namespace {
         Ok(instance)
     }
 
+    /// One more for the release that is there.
+    pub fn add_instance(&self, name: &str, spec: Value) -> Result<Instance<'_>> {
+        self.apply(json!({"apiVersion": "rolecall.dev/v1alpha1", "kind": "RedisFailover", "metadata": {"name": name}, "spec": spec}))?;
+        Ok(self.instance(name))
+    }
+
     pub fn instance(&self, name: &str) -> Instance<'_> {
         Instance { namespace: self, name: name.into() }
     }

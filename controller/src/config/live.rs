@@ -1,0 +1,100 @@
+//! Gives a running server its settings, and takes back those that it should no longer have.
+
+use std::net::SocketAddr;
+
+use rolecall_proxy::control::{Reply, field};
+
+use super::{Notes, is_boot_only};
+use crate::names::Component;
+use crate::roster::Setting;
+use crate::survey::{self, Absence, Seen};
+use crate::users::Users;
+
+/// Each line of it changes only the classes of client that it names.
+const CUMULATIVE: &str = "client-output-buffer-limit";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Rejected {
+        key: String,
+        error: String,
+    },
+    /// The server would not start with it, so the launcher left it out.
+    Skipped(String),
+    /// It was removed from the spec, and holds until the server next starts.
+    Lingers(String),
+}
+
+#[derive(Clone, Copy)]
+pub struct Server<'a> {
+    pub address: SocketAddr,
+    pub users: &'a Users,
+}
+
+impl Server<'_> {
+    /// Safe to repeat, and to interrupt.
+    pub async fn configure(self, settings: &[Setting]) -> Seen<Vec<Refusal>> {
+        let settings: Vec<_> = settings.iter().filter(|setting| !is_boot_only(&setting.key)).collect();
+        let is_wanted = |key: &str| settings.iter().any(|setting| setting.key == key);
+        let found = Notes::find(&self.tell(&["ACL", "GETUSER", Notes::USER]).await?);
+        let mut notes = found.clone().unwrap_or_default();
+        let skipped = notes.skipped.iter().filter(|key| is_boot_only(key));
+        let mut refusals: Vec<_> = skipped.cloned().map(Refusal::Skipped).collect();
+
+        // First, since a setting may have come back under its other name.
+        for (key, default) in notes.defaults.clone().into_iter().filter(|(key, _)| !is_wanted(key)) {
+            match default {
+                Some(default) if self.set(&key, &default).await?.is_none() => _ = notes.defaults.remove(&key),
+                _ => refusals.push(Refusal::Lingers(key)),
+            }
+        }
+        for key in settings.iter().map(|setting| &setting.key) {
+            if !notes.defaults.contains_key(key)
+                && let Some(value) = self.get(key).await?
+            {
+                // A launcher that leaves no notes may have set it.
+                notes.defaults.insert(key.clone(), found.is_some().then_some(value));
+            }
+        }
+        if found.as_ref() != Some(&notes) {
+            self.tell(&["ACL", "SETUSER", Notes::USER, "resetkeys", &notes.rule()]).await?;
+        }
+        for (key, value) in final_values(&settings, &notes) {
+            refusals.extend(
+                self.set(key, &value).await?.map(|error| Refusal::Rejected { key: key.into(), error }),
+            );
+        }
+        Ok(refusals)
+    }
+
+    /// Gives Redis's error, unless the setting has that value anyway.
+    pub async fn set(self, key: &str, value: &str) -> Seen<Option<String>> {
+        match self.tell(&["CONFIG", "SET", key, value]).await {
+            Err(Absence::Unusable(error)) => {
+                Ok(self.get(key).await?.is_none_or(|live| !live.eq_ignore_ascii_case(value)).then_some(error))
+            }
+            other => other.map(|_| None),
+        }
+    }
+
+    pub async fn get(self, key: &str) -> Seen<Option<String>> {
+        Ok(field(&self.tell(&["CONFIG", "GET", key]).await?, key).map(Into::into))
+    }
+
+    pub async fn tell(self, words: &[&str]) -> Seen<Reply> {
+        survey::command(self.address, Component::Redis, self.users, &[words]).await
+    }
+}
+
+/// One value for each key, so that one that a later line overrides never takes effect.
+fn final_values<'a>(settings: &[&'a Setting], notes: &Notes) -> Vec<(&'a str, String)> {
+    let mut values = Vec::<(&str, String)>::new();
+    for setting in settings {
+        let earlier = values.extract_if(.., |(key, _)| *key == setting.key).next().map(|(_, value)| value);
+        let base = earlier.or_else(|| notes.defaults.get(&setting.key).cloned().flatten());
+        let base = base.filter(|_| setting.key == CUMULATIVE);
+        values
+            .push((&setting.key, base.map_or_else(|| setting.value(), |base| base + " " + &setting.value())));
+    }
+    values
+}

@@ -1,0 +1,154 @@
+//! Gives each server its settings once, and again when they change.
+
+use std::collections::BTreeMap;
+
+use rolecall_proxy::switchover::RIGHTS;
+
+use crate::config::live::{Refusal, Server};
+use crate::config::memory;
+use crate::names::{Component, Key};
+use crate::pod_state;
+use crate::roster::{REBOOT_PERIOD, Roster, Setting};
+use crate::run::cache::Objects;
+use crate::survey::{self, Absence, Node, Seen, Survey};
+use crate::users::{User, Users};
+
+#[derive(Default)]
+pub struct Configured {
+    /// By run id.
+    redis: BTreeMap<String, (Given, Vec<Refusal>)>,
+    /// By ordinal: the master's address and the period that it was given, and its error.
+    sentinels: BTreeMap<usize, ((std::net::SocketAddr, u64), Option<String>)>,
+}
+
+#[derive(PartialEq)]
+struct Given {
+    settings: Vec<Setting>,
+    password_rule: String,
+    announced: String,
+    priority: Option<u32>,
+}
+
+/// What the servers would not take.
+#[derive(Clone, Debug, Default)]
+pub struct Refusals {
+    /// By ordinal; `None` for one that has yet to be given its settings.
+    pub redis: Vec<Option<Vec<Refusal>>>,
+    pub sentinel: Option<String>,
+}
+
+impl Configured {
+    pub async fn update(
+        &mut self,
+        key: &Key,
+        objects: &Objects,
+        roster: &Roster,
+        users: &Users,
+        survey: &Survey,
+    ) -> Refusals {
+        let (mut earlier, mut redis) = (std::mem::take(&mut self.redis), vec![None; survey.nodes.len()]);
+        for (ordinal, node) in survey.answering().filter(|(_, node)| !node.info.loading) {
+            let pod = objects.pod(key, Component::Redis, ordinal);
+            let Some(container) = pod.and_then(|pod| pod_state::server(pod, Component::Redis)) else {
+                continue;
+            };
+            let server = Server { address: roster.addresses(Component::Redis)[ordinal], users };
+            let given = Given {
+                settings: memory::settings_of(roster, container),
+                password_rule: users.client_password_rule(),
+                announced: server.address.ip().to_string(),
+                priority: wrong_priority(roster, node),
+            };
+            let refusals = match earlier.remove(&node.info.run_id.to_string()) {
+                Some((before, refusals)) if before == given => Ok(refusals),
+                _ => configure(server, &given).await,
+            };
+            redis[ordinal] = refusals.clone().ok();
+            self.redis
+                .extend(refusals.ok().map(|refusals| (node.info.run_id.to_string(), (given, refusals))));
+        }
+        Refusals { redis, sentinel: self.update_sentinels(roster, users, survey).await }
+    }
+
+    /// The one setting that cannot be compared with what Sentinel reports.
+    async fn update_sentinels(&mut self, roster: &Roster, users: &Users, survey: &Survey) -> Option<String> {
+        let (mut earlier, wanted) =
+            (std::mem::take(&mut self.sentinels), roster.sentinel_settings.get(REBOOT_PERIOD));
+        for (ordinal, watch) in survey.watches() {
+            let given = (watch.master, wanted.copied().unwrap_or_default());
+            let error = match earlier.remove(&ordinal) {
+                Some((before, error)) if before == given => error,
+                _ => {
+                    let set = ["SENTINEL", "SET", &roster.master_name, REBOOT_PERIOD, &given.1.to_string()];
+                    let address = roster.addresses(Component::Sentinel)[ordinal];
+                    match survey::command(address, Component::Sentinel, users, &[&set]).await {
+                        Ok(_) => None,
+                        Err(Absence::Unusable(error)) => Some(error),
+                        Err(_) => continue,
+                    }
+                }
+            };
+            self.sentinels.insert(ordinal, (given, error));
+        }
+        wanted.and(self.sentinels.values().find_map(|(_, error)| error.clone()))
+    }
+}
+
+/// Only the pod itself takes its priority from 0, or to it.
+fn wrong_priority(roster: &Roster, node: &Node) -> Option<u32> {
+    Some(roster.replica_priority).filter(|wanted| ![0, u64::from(*wanted)].contains(&node.priority))
+}
+
+async fn configure(server: Server<'_>, given: &Given) -> Seen<Vec<Refusal>> {
+    if let Some(priority) = given.priority {
+        server.set("replica-priority", &priority.to_string()).await?;
+    }
+    server.tell(&["ACL", "SETUSER", "default", "resetpass", &given.password_rule]).await?;
+    // A pod whose launcher is older than this controller starts with fewer.
+    for rights in [RIGHTS, "+acl|getuser"] {
+        let grant: Vec<_> =
+            ["ACL", "SETUSER", User::Admin.name()].into_iter().chain(rights.split(' ')).collect();
+        match server.tell(&grant).await {
+            Ok(_) | Err(Absence::Unusable(_)) => {}
+            Err(absence) => return Err(absence),
+        }
+    }
+    server.set("replica-announce-ip", &given.announced).await?;
+    server.configure(&given.settings).await
+}
+
+impl Refusals {
+    /// The same one for as long as it lasts.
+    pub fn first(&self, key: &Key) -> Option<String> {
+        let describe = |(ordinal, refusals): (usize, &Option<Vec<Refusal>>)| {
+            let pod = key.pod(Component::Redis, ordinal);
+            Some(match refusals.as_ref()?.first()? {
+                Refusal::Rejected { key: setting, error } if error.contains("can't set") => {
+                    format!("{pod} takes {setting} only at a start; run: {}", key.restart_command())
+                }
+                Refusal::Rejected { key, error } => {
+                    format!("{pod} refuses {key} ({error}); correct it, or remove it")
+                }
+                Refusal::Skipped(key) => {
+                    format!("{pod} refuses {key}, and started without it; its log says why")
+                }
+                Refusal::Lingers(setting) => {
+                    format!(
+                        "{pod} keeps the removed {setting} until it restarts; run: {}",
+                        key.restart_command()
+                    )
+                }
+            })
+        };
+        let redis = self
+            .redis
+            .iter()
+            .enumerate()
+            .find_map(describe)
+            .map(|it| format!("spec.redis.customConfig: {it}"));
+        let sentinel = |error| {
+            format!("spec.sentinel.customConfig: Sentinel refuses {REBOOT_PERIOD} ({error}); remove it")
+        };
+        redis.or(self.sentinel.as_ref().map(sentinel))
+    }
+}

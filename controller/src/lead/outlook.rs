@@ -1,0 +1,142 @@
+//! The conditions about work in progress, and about trouble that needs a person. Pure.
+
+use super::status::{Check, Findings};
+use super::tend::Assessment;
+use crate::names::Component;
+use crate::pod_state;
+use crate::replacement::why_lost;
+use crate::rollout::Next;
+
+impl Findings<'_> {
+    /// Fails while a rollout or a change of size is under way.
+    pub(super) fn is_at_rest(&self) -> Check {
+        let starting = || ("Starting", "The new spec is being applied".to_owned());
+        let assessment = self.assessment.ok_or_else(starting)?;
+        let is_current = |it: &&super::roll::Progress| Some(&it.workloads) == self.applied.workloads.as_ref();
+        let progress = assessment.progress.as_ref().filter(is_current).ok_or_else(starting)?;
+        let doing = match progress.plan.next {
+            Next::Done | Next::HoldMaster => return Ok(()),
+            Next::Restart(component, ordinal) => format!("Restarting {}", self.key.pod(component, ordinal)),
+            Next::HandOver { to } => format!("Handing over to {}", self.key.pod(Component::Redis, to)),
+            Next::WaitFor(component, ordinal) => {
+                let waiting = format!("Waiting for {}", self.key.pod(component, ordinal));
+                match self.fault(assessment, component, ordinal) {
+                    Some(fault) => {
+                        return Err(("Halted", format!("{waiting}: {fault}. Mend that, or undo the change")));
+                    }
+                    None => waiting + " to be in sync and ready",
+                }
+            }
+            Next::WaitForMaster => "Waiting for a master".into(),
+            Next::WaitForSize => "Changing the number of pods".into(),
+            Next::DataDoesNotFit => {
+                let most = progress.workloads.maxmemory;
+                let advice = "Raise spec.redis.resources, set maxmemory in customConfig, or undo the change";
+                return Err((
+                    "Halted",
+                    format!(
+                        "The data is more than the {most} bytes of maxmemory that new pods get. {advice}"
+                    ),
+                ));
+            }
+        };
+        Err(match (&progress.hindrance, progress.outdated) {
+            (Some(hindrance), _) => ("Halted", format!("{doing}: {hindrance}")),
+            (None, 0) => ("Scaling", doing),
+            (None, count) => ("RollingOut", format!("{doing}. Pods with an earlier template: {count}")),
+        })
+    }
+
+    pub(super) fn is_up_to_date(&self) -> Check {
+        if let (None, Some((reason, _))) = (&self.applied.workloads, &self.applied.problem) {
+            return Err((reason, "See the condition Applied".into()));
+        }
+        self.is_at_rest()?;
+        let Some(progress) = self.assessment.and_then(|assessment| assessment.progress.as_ref()) else {
+            return Ok(());
+        };
+        if progress.plan.next == Next::HoldMaster {
+            let advice = "To finish, unset it or ask for a switchover";
+            return Err((
+                "MasterHeld",
+                format!("disableMasterRollout keeps the master on its earlier template. {advice}"),
+            ));
+        }
+        if progress.workloads.sets.iter().any(|set| set.is_behind) {
+            let text = "This release of rolecall has a newer pod template, which waits for the next rollout. For one now";
+            return Err(("UpdateWaiting", format!("{text}: {}", self.key.restart_command())));
+        }
+        Ok(())
+    }
+
+    /// Fails when the instance is degraded.
+    pub(super) fn is_sound(&self) -> Check {
+        let Some(Assessment { survey, churn, .. }) = self.assessment else { return Ok(()) };
+        let silent = |component, absences: Vec<bool>| {
+            absences
+                .into_iter()
+                .enumerate()
+                .filter(|(_, is_absent)| *is_absent)
+                .map(move |(it, _)| (component, it))
+        };
+        let redis = silent(Component::Redis, survey.nodes.iter().map(Result::is_err).collect());
+        let sentinels = silent(Component::Sentinel, survey.sentinels.iter().map(Result::is_err).collect());
+        let mut lost = Vec::new();
+        for (component, ordinal) in redis.chain(sentinels) {
+            let why = why_lost(self.key, component, ordinal, self.objects);
+            lost.extend(why.map(|why| format!("{}: {why}", self.key.pod(component, ordinal))));
+        }
+        if !lost.is_empty() {
+            let advice = format!(
+                "If the node will not return, run for each: rolecall replace -n {} POD",
+                self.key.namespace
+            );
+            return Err(("MemberLost", format!("{}. {advice}", lost.join(". "))));
+        }
+        if let Some((ordinal, _)) = survey.answering().find(|(_, node)| node.usage.saves_fail) {
+            let pod = self.key.pod(Component::Redis, ordinal);
+            return Err((
+                "SavesFailing",
+                format!("{pod} cannot save its data; see its log, and whether its volume is full"),
+            ));
+        }
+        churn.clone().map_or(Ok(()), |churn| Err(("PodChurn", churn)))
+    }
+
+    /// What keeps a member from settling, if waiting will not help.
+    fn fault(&self, assessment: &Assessment, component: Component, ordinal: usize) -> Option<String> {
+        let pod = self.objects.pod(self.key, component, ordinal)?;
+        let survey = &assessment.survey;
+        let Some(node) = survey.node(ordinal).filter(|_| component == Component::Redis) else {
+            let fault = pod_state::fault(pod, component).filter(|_| !pod_state::is_terminating(pod));
+            return fault.or_else(|| why_lost(self.key, component, ordinal, self.objects));
+        };
+        let master = &survey.node(*assessment.master.as_ref().ok()?)?.info.version;
+        if !node.is_in_sync() && may_not_read(&node.info.version, master) {
+            return Some(format!(
+                "it runs {}, and has not loaded the data of the master's {master}",
+                node.info.version
+            ));
+        }
+        let refusal =
+            assessment.refusals.redis.get(ordinal)?.iter().flatten().find_map(|refusal| match refusal {
+                crate::config::live::Refusal::Skipped(key) => Some(format!("it refuses {key}")),
+                _ => None,
+            });
+        refusal.or_else(|| pod_state::fault(pod, component))
+    }
+}
+
+/// An older server cannot read a newer one's snapshots, and Redis and Valkey have parted ways.
+fn may_not_read(replica: &str, master: &str) -> bool {
+    let parse = |version: &str| {
+        let (engine, number) = version.split_once(' ')?;
+        Some((
+            engine.to_owned(),
+            number.split('.').take(2).map(|part| part.parse().ok()).collect::<Option<Vec<u32>>>()?,
+        ))
+    };
+    parse(replica)
+        .zip(parse(master))
+        .is_some_and(|(replica, master)| replica.0 != master.0 || replica.1 < master.1)
+}

@@ -1,0 +1,134 @@
+//! Takes the step that [`rollout`] has decided on, once it has stayed the same for a moment.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use kube::api::{DeleteParams, ListParams, ObjectMeta, Preconditions};
+
+use super::contest::latest_writer;
+use super::events::{self, Notice};
+use super::switchover::Switcher;
+use crate::names::{Component, INSTANCE_LABEL};
+use crate::rollout::{self, Churn, Next, Plan, Sight, Workloads};
+use crate::run::{Stale, call};
+
+/// Longer than a replica whose syncs keep failing looks sound between two of them.
+const STEADY_FOR: Duration = Duration::from_secs(2);
+/// Each attempt at a switchover stalls clients.
+const FIRST_RETRY: Duration = Duration::from_secs(2);
+const LONGEST_RETRY: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Debug)]
+pub struct Progress {
+    /// What it was decided from.
+    pub workloads: Workloads,
+    pub plan: Plan,
+    /// The pods that run an earlier template.
+    pub outdated: usize,
+    /// Why the step is not being taken.
+    pub hindrance: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Roller {
+    /// The resource's generation and the two revisions. All the rest is forgotten when they change.
+    goal: (i64, [Option<String>; 2]),
+    churn: Churn,
+    /// The uid that each pod had when we deleted it.
+    restarted: BTreeMap<String, Option<String>>,
+    step: Option<Step>,
+}
+
+struct Step {
+    next: Next,
+    due_at: Instant,
+    pause: Duration,
+    failure: Option<String>,
+}
+
+impl Roller {
+    /// Why pods are being replaced behind our back, if they are.
+    pub fn churn(&mut self, switcher: &Switcher<'_>) -> Option<String> {
+        self.churn.observe(&switcher.objects.pods, Instant::now());
+        let (pod, cause) = self.churn.worst()?;
+        let set = switcher.objects.stateful_sets.get(&switcher.key.workload(Component::of_pod(pod)?.0));
+        let clue = match (cause, set.and_then(|set| latest_writer(&set.metadata))) {
+            (Some(cause), _) => format!("Kubernetes gives the cause {cause}"),
+            (None, Some(writer)) => format!("The field manager {writer:?} also writes its StatefulSet"),
+            (None, None) => "Only the API server's audit log shows who deletes it".into(),
+        };
+        let outlook = "Rollouts wait until the spec changes or that is ten minutes ago";
+        Some(format!(
+            "Something else has replaced {pod} three times with no change of spec. {clue}. {outlook}"
+        ))
+    }
+
+    pub fn decide(&mut self, sight: &Sight<'_>) -> Option<Progress> {
+        let goal = (sight.workloads.generation, sight.workloads.sets.clone().map(|set| set.revision));
+        if self.goal != goal {
+            *self = Self { goal, ..Self::default() };
+        }
+        let situation = sight.situation()?;
+        let plan = rollout::plan(&situation);
+        self.step.take_if(|step| step.next != plan.next);
+        let due_at = Instant::now() + STEADY_FOR;
+        let step =
+            self.step.get_or_insert(Step { next: plan.next, due_at, pause: FIRST_RETRY, failure: None });
+        let is_action = matches!(plan.next, Next::Restart(..) | Next::HandOver { .. });
+        let churn = self.churn.worst().map(|(pod, _)| format!("something else keeps replacing {pod}"));
+        let members = situation.redis.members.iter().chain(&situation.sentinels.members);
+        Some(Progress {
+            workloads: sight.workloads.clone(),
+            outdated: members.filter(|member| member.is_outdated).count(),
+            hindrance: churn.filter(|_| is_action).or(step.failure.clone()),
+            plan,
+        })
+    }
+
+    /// Call it only right after [`Self::decide`] has given something.
+    pub async fn act(&mut self, switcher: &Switcher<'_>, master: Option<usize>) {
+        let is_due = |step: &mut Step| Instant::now() >= step.due_at && self.churn.worst().is_none();
+        let Some(mut step) = self.step.take_if(is_due) else { return };
+        let result = match step.next {
+            Next::Restart(component, ordinal) => {
+                self.restart(switcher, switcher.key.pod(component, ordinal)).await
+            }
+            Next::HandOver { to } => switcher.hand_over(master, to).await.map_err(|failure| anyhow!(failure)),
+            _ => Ok(()),
+        };
+        if let Some(error) = result.err().filter(|error| !error.is::<Stale>()) {
+            (step.failure, step.due_at) = (Some(format!("{error:#}")), Instant::now() + step.pause);
+            step.pause = LONGEST_RETRY.min(2 * step.pause);
+            self.step = Some(step);
+        }
+    }
+
+    async fn restart(&mut self, switcher: &Switcher<'_>, name: String) -> Result<()> {
+        let Switcher { context, key, objects, .. } = *switcher;
+        let (api, uid) = (context.api::<Pod>(key), objects.pods.get(&name).and_then(|pod| pod.uid()));
+        ensure!(
+            self.restarted.get(&name).is_none_or(|earlier| *earlier == uid),
+            "{name} was restarted and came back outdated; see what changes its annotations, such as a webhook"
+        );
+        // The cache may not show yet that another pod is leaving.
+        let ours = ListParams::default().labels(&format!("{INSTANCE_LABEL}={}", key.name));
+        let life = |it: &ObjectMeta| (it.name.clone(), (it.uid.clone(), it.deletion_timestamp.is_some()));
+        let live: BTreeMap<_, _> =
+            call(api.list_metadata(&ours)).await?.iter().map(|pod| life(&pod.metadata)).collect();
+        if live != objects.pods.values().map(|pod| life(&pod.metadata)).collect() {
+            return Err(Stale.into());
+        }
+        let params =
+            DeleteParams::default().preconditions(Preconditions { uid: uid.clone(), resource_version: None });
+        call(api.delete(&name, &params)).await.with_context(|| format!("cannot delete {name}"))?;
+        self.churn.expect_restart(&name);
+        let message = format!("Restarting {name}, which runs an earlier pod template");
+        self.restarted.insert(name, uid);
+        let notice = Notice { is_warning: false, reason: "Restarting".into(), message };
+        events::publish(context, key, objects.resource().and_then(|it| it.uid()), notice).await;
+        Ok(())
+    }
+}

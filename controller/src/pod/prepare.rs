@@ -1,0 +1,126 @@
+//! All that happens before a server starts.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, ensure};
+use tokio::time::sleep;
+use tracing::info;
+
+use super::data::Data;
+use super::trial::Trial;
+use super::{Pod, boot_config, layout};
+use crate::config::Notes;
+use crate::config::memory::{self, Grant};
+use crate::names::Component;
+use crate::roster::Setting;
+use crate::survey::{Absence, Survey};
+
+const POLL: Duration = Duration::from_millis(100);
+/// A volume follows its ConfigMap within about a minute.
+const ROSTER_WAIT: Duration = Duration::from_secs(180);
+const APPEND_ONLY: &str = "appendonly";
+
+/// Writes the configuration file. The roster that it gives has only the settings that the server takes.
+pub async fn prepare(command: &[String]) -> Result<Pod> {
+    let started = Instant::now();
+    let (mut pod, address) = loop {
+        let pod = Pod::read()?;
+        if let Some(address) = pod.address() {
+            break (pod, address);
+        }
+        ensure!(
+            started.elapsed() < ROSTER_WAIT,
+            "{} is not in the roster; see the RedisFailover's status",
+            pod.name
+        );
+        sleep(POLL).await;
+    };
+    // It is absent, unless an earlier container was stopped.
+    let _ = fs::remove_file(layout::STOPPING_FILE);
+    let file = layout::config_file(pod.component);
+    let config = match pod.component {
+        Component::Sentinel => {
+            boot_config::sentinel(&pod, address, &fs::read_to_string(file).unwrap_or_default())
+        }
+        Component::Redis => {
+            let name = crate::switchover::command(&pod.roster, &pod.users);
+            write_privately(layout::FAILOVER_NAME_FILE, &name).context("cannot write to the pod's volume")?;
+            let bytes = env::var(layout::MEMORY_VARIABLE).ok().and_then(|bytes| bytes.parse().ok());
+            let grant = bytes.map(|bytes| Grant { bytes, gives_defaults: true });
+            let trial = Trial { command, folder: Path::new(layout::TRIAL_FOLDER) };
+            let notes = choose_settings(&mut pod, grant, &trial, Path::new(layout::DATA_FOLDER)).await;
+            let master = wait_for_successor(&pod, address).await.unwrap_or(boot_config::NOBODY);
+            boot_config::redis(&pod, address, master, &notes)
+        }
+    };
+    write_privately(file, &config).with_context(|| format!("cannot write {file}"))?;
+    Ok(pod)
+}
+
+pub(super) async fn choose_settings(
+    pod: &mut Pod,
+    grant: Option<Grant>,
+    trial: &Trial<'_>,
+    data: &Path,
+) -> Notes {
+    let (roster, mut notes) = (&mut pod.roster, Notes::default());
+    let has_users_own = !roster.redis_settings.is_empty();
+    roster.redis_settings = memory::settings(roster, grant, trial.command);
+    if has_users_own {
+        (roster.redis_settings, notes) = trial.vet(std::mem::take(&mut roster.redis_settings)).await;
+    }
+    let wants_log = roster.redis_setting(APPEND_ONLY).is_some_and(|value| value.eq_ignore_ascii_case("yes"));
+    let starts_with_log = Data::new(data, roster).starts_with_log(wants_log);
+    if starts_with_log != wants_log && !memory::is_on_command_line(APPEND_ONLY, trial.command) {
+        roster.redis_settings.push(Setting::new(APPEND_ONLY, &[if starts_with_log { "yes" } else { "no" }]));
+        notes.defaults.insert(APPEND_ONLY.into(), Some("no".into()));
+    }
+    notes
+}
+
+/// A master that came back as a replica would answer Sentinel's pings, and so put off its own
+/// replacement for half a minute. It keeps its port closed instead.
+async fn wait_for_successor(pod: &Pod, address: SocketAddr) -> Option<SocketAddr> {
+    let deadline = Instant::now() + pod.roster.down_after() + pod.roster.failover_allowance();
+    for round in 0.. {
+        let survey = Survey::take(&pod.roster, &pod.users).await;
+        if Instant::now() > deadline || !awaits_successor(&survey, pod.ordinal, address) {
+            return survey.named().filter(|master| *master != address);
+        }
+        if round == 0 {
+            info!("this pod was the master; waiting for Sentinel to replace it");
+        }
+        sleep(2 * POLL).await;
+    }
+    None
+}
+
+fn awaits_successor(survey: &Survey, ordinal: usize, address: SocketAddr) -> bool {
+    let others = survey.nodes.iter().enumerate().filter(|(other, _)| *other != ordinal);
+    let has_successor = others.into_iter().any(|(_, node)| match node {
+        Ok(node) => node.priority > 0 || node.claims_master(),
+        // It has yet to start, and will be unpromotable when it does.
+        Err(Absence::Refused) => false,
+        Err(_) => true,
+    });
+    // A new pod's network may not work at once, so silence may hide Sentinels that name us.
+    let may_name_us = survey.sentinels.iter().filter(|sentinel| match sentinel {
+        Ok(sentinel) => sentinel.watch.as_ref().is_some_and(|watch| watch.master == address),
+        Err(absence) => *absence == Absence::Silent,
+    });
+    has_successor && 2 * may_name_us.count() > survey.sentinels.len()
+}
+
+fn write_privately(file: &str, text: &str) -> io::Result<()> {
+    let partial = format!("{file}.partial");
+    let mut output =
+        fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
+    output.write_all(text.as_bytes())?;
+    output.sync_all()?;
+    fs::rename(partial, file)
+}

@@ -1,0 +1,169 @@
+//! Keeps a pod template as it was rendered until the spec gives cause for a new one. Pure.
+//!
+//! A pod is outdated only if its revision annotation differs from the pinned one. Neither a new
+//! release of rolecall, nor the API server, nor another writer changes that, so none restarts a pod.
+
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::api::{Engine, RedisSpec, SentinelSpec};
+use crate::config::BootOnly;
+use crate::digest::sha256;
+use crate::instance::{Instance, parse_quantity};
+use crate::json::without_nulls;
+use crate::names::{Component, RESTART_ANNOTATION};
+
+/// On the StatefulSet. Its own template also holds defaults and other writers' fields.
+const PIN_ANNOTATION: &str = "rolecall.dev/pinned";
+const REVISION_ANNOTATION: &str = "rolecall.dev/revision";
+/// On a StatefulSet that the first release made.
+const FIRST_RELEASE_ANNOTATION: &str = "rolecall.dev/template";
+const HELPER: &str = "/spec/initContainers/0";
+
+/// Fields of `spec.redis` and `spec.sentinel` that reach no template, or that cannot change.
+const LIVE_FIELDS: [&str; 10] = [
+    "/customConfig",
+    "/disableMasterRollout",
+    "/disableMyMaster",
+    "/disablePodDisruptionBudget",
+    "/preventMasterEviction",
+    "/replicas",
+    "/reservedPodMemoryPercent",
+    "/serviceAnnotations",
+    "/storage/keepAfterDeletion",
+    "/storage/persistentVolumeClaim",
+];
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Pin {
+    #[serde(flatten)]
+    pub cause: Cause,
+    pub template: Value,
+}
+
+/// Digests of what the user has asked for. They must come out the same in every release.
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+pub struct Cause {
+    spec: String,
+    restart: String,
+}
+
+impl Cause {
+    /// Removing the restart annotation asks for nothing, so the `earlier` request then stands.
+    pub fn of(instance: &Instance, component: Component, resource: &Value, earlier: Option<&Pin>) -> Self {
+        let (mut pods, defaults) = match component {
+            Component::Redis => (json!(instance.spec.redis), json!(RedisSpec::default())),
+            Component::Sentinel => (json!(instance.spec.sentinel), json!(SentinelSpec::default())),
+        };
+        LIVE_FIELDS.iter().for_each(|field| _ = pods.pointer_mut(field).map(Value::take));
+        let is_redis = component == Component::Redis;
+        let asked = json!({
+            "pods": without_defaults(pods, &defaults),
+            "engine": Some(instance.engine()).filter(|engine| *engine != Engine::Redis),
+            "password": instance.password_secret().filter(|_| is_redis),
+            "bootOnly": is_redis.then(|| BootOnly::of(&instance.roster)),
+        });
+        let request = resource["metadata"]["annotations"].get(RESTART_ANNOTATION).map(digest);
+        let restart = request.or_else(|| Some(earlier?.cause.restart.clone()));
+        Self { spec: digest(&asked), restart: restart.unwrap_or_default() }
+    }
+}
+
+impl Pin {
+    /// `defaulted` is `fresh` as the API server would store it. If that is what it was, as after
+    /// spelling out a default, the revision and the helper stay too.
+    pub fn new(cause: Cause, mut fresh: Value, defaulted: &Value, earlier: Option<&Self>) -> Self {
+        let mut essence = unmarked(defaulted);
+        essence.pointer_mut(&format!("{HELPER}/image")).map(Value::take);
+        essence.pointer_mut(&format!("{HELPER}/imagePullPolicy")).map(Value::take);
+        let revision = digest(&json!([essence, cause.restart]));
+        let same = earlier.filter(|earlier| earlier.revision() == Some(&revision));
+        if let Some((helper, kept)) =
+            fresh.pointer_mut(HELPER).zip(same.and_then(|it| it.template.pointer(HELPER)))
+        {
+            *helper = kept.clone();
+        }
+        fresh["metadata"]["annotations"][REVISION_ANNOTATION] = revision.into();
+        Self { cause, template: fresh }
+    }
+
+    /// For pods whose making is not on record. It has no revision, and so outdates none of them.
+    pub fn adopt(cause: Cause, live: Option<&StatefulSet>, fresh: Value) -> Self {
+        let ours = live.filter(|set| set.annotations().contains_key(FIRST_RELEASE_ANNOTATION));
+        let template = ours.and_then(|set| set.spec.as_ref()).map_or(fresh, |spec| json!(spec.template));
+        Self { cause, template: unmarked(&template) }
+    }
+
+    pub fn read(set: &StatefulSet) -> Option<Self> {
+        serde_json::from_str(set.annotations().get(PIN_ANNOTATION)?).ok()
+    }
+
+    pub fn put_into(&self, set: &mut Value) {
+        set["metadata"]["annotations"][PIN_ANNOTATION] = json!(self).to_string().into();
+        set["spec"]["template"] = self.template.clone();
+    }
+
+    pub fn revision(&self) -> Option<&str> {
+        self.template["metadata"]["annotations"][REVISION_ANNOTATION].as_str()
+    }
+
+    pub fn revision_of(pod: &Pod) -> Option<&str> {
+        pod.annotations().get(REVISION_ANNOTATION).map(String::as_str)
+    }
+
+    /// Whether a rollout would bring the pods anything new.
+    pub fn is_behind(&self, fresh: &Value) -> bool {
+        self.revision().is_none() || digest(&unmarked(&self.template)) != digest(&unmarked(fresh))
+    }
+}
+
+fn unmarked(template: &Value) -> Value {
+    let mut template = template.clone();
+    if let Some(annotations) = template.pointer_mut("/metadata/annotations") {
+        annotations.as_object_mut().map(|all| all.remove(REVISION_ANNOTATION));
+        if *annotations == json!({}) {
+            annotations.take();
+        }
+    }
+    without_nulls(template)
+}
+
+/// So that a field that a later release adds changes nothing until it is set.
+fn without_defaults(value: Value, default: &Value) -> Value {
+    match value {
+        Value::Object(fields) if default.is_object() => {
+            let fields =
+                fields.into_iter().map(|(name, it)| (name.clone(), without_defaults(it, &default[&name])));
+            let set: serde_json::Map<_, _> = fields.filter(|(_, field)| !field.is_null()).collect();
+            if set.is_empty() { Value::Null } else { set.into() }
+        }
+        value if value == *default => Value::Null,
+        value => value,
+    }
+}
+
+fn digest(value: &Value) -> String {
+    let mut value = without_nulls(value.clone());
+    respell_quantities(&mut value, false);
+    value.sort_all_objects();
+    sha256(value.to_string())[..16].into()
+}
+
+fn respell_quantities(value: &mut Value, is_quantity: bool) {
+    match value {
+        Value::Object(fields) => fields.iter_mut().for_each(|(name, field)| {
+            respell_quantities(
+                field,
+                is_quantity || ["requests", "limits", "sizeLimit"].contains(&name.as_str()),
+            );
+        }),
+        Value::Array(items) => items.iter_mut().for_each(|item| respell_quantities(item, false)),
+        Value::String(text) if is_quantity => {
+            *text = parse_quantity(text).map_or(text.clone(), |amount| format!("{:.0}m", amount * 1000.0));
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,200 @@
+//! Changes of the spec, under clients that must not notice them.
+
+use rolecall_lab::{Instance, Namespace, lab};
+use rolecall_sandbox::{Client, PATIENCE};
+use serde_json::json;
+
+use crate::clients::Clients;
+use crate::{expect_filled, fill, setting, two_nodes, until};
+
+const NEXT_IMAGE: &str = "docker.io/library/redis:8.8.0-next";
+
+/// The messages of the events with these reasons, in order.
+fn story(instance: &Instance<'_>) -> Vec<String> {
+    let mut events =
+        instance.namespace.list("events --field-selector involvedObject.kind=RedisFailover").unwrap();
+    events.retain(|event| event["reason"] == "Restarting" || event["reason"] == "SwitchoverSucceeded");
+    events
+        .sort_by_key(|event| event["metadata"]["resourceVersion"].as_str().unwrap().parse::<u64>().unwrap());
+    events
+        .iter()
+        .map(|event| event["message"].as_str().unwrap().split([',', ';']).next().unwrap().into())
+        .collect()
+}
+
+#[test]
+fn a_new_image_new_settings_new_sizes_and_a_deleted_master_go_unnoticed() {
+    let namespace = Namespace::new("roll").unwrap();
+    lab(&format!("tag docker.io/library/redis:8.8.0 {NEXT_IMAGE}")).unwrap();
+    let instance = namespace.ready_instance(json!({})).unwrap();
+    let holder = namespace.field("lease/cache-rolecall", "/spec/holderIdentity").unwrap();
+    let clients = Clients::start(&instance, |proxy| proxy["metadata"]["name"] != holder);
+
+    instance.change(json!({"redis": {"image": NEXT_IMAGE}, "sentinel": {"image": NEXT_IMAGE}})).unwrap();
+    let mut has_restarted_controller = false;
+    for stage in ["rfs-cache-1", "rfr-cache-2", "rfr-cache-1", "rfr-cache-0"] {
+        until(stage, || {
+            let pods = namespace.list("pods -l rolecall.dev/name=cache")?;
+            let is_up = |pod: &&serde_json::Value| {
+                pod["metadata"]["deletionTimestamp"].is_null()
+                    && pod["status"]["containerStatuses"][0]["ready"] == true
+            };
+            assert!(pods.iter().filter(is_up).count() >= 5, "two pods are down at once");
+            Ok(pods.iter().any(|pod| {
+                pod["metadata"]["name"] == stage && pod["spec"]["containers"][0]["image"] == NEXT_IMAGE
+            }))
+        });
+        if stage == "rfr-cache-2" && !std::mem::replace(&mut has_restarted_controller, true) {
+            namespace.kubectl(&format!("delete pod {holder} --wait=false")).unwrap();
+        }
+    }
+    instance.wait_until_ready().unwrap();
+    instance.wait_for_reason("UpToDate", "UpToDate").unwrap();
+    let restart = |pod| format!("Restarting {pod}");
+    let mut expected =
+        ["rfs-cache-2", "rfs-cache-1", "rfs-cache-0", "rfr-cache-2", "rfr-cache-1"].map(restart).to_vec();
+    expected.extend(["rfr-cache-0 handed over to rfr-cache-1".into(), restart("rfr-cache-0")]);
+    assert_eq!(story(&instance), expected);
+    clients.expect_unharmed("the image");
+
+    for (lines, hz) in [(json!(["hz 20", "appendonly yes"]), "20"), (json!([]), "10")] {
+        instance.change(json!({"redis": {"customConfig": lines}})).unwrap();
+        instance.wait_until_ready().unwrap();
+        assert_eq!([0, 1, 2].map(|ordinal| setting(&instance, ordinal, "hz")), [hz; 3]);
+    }
+    until("a snapshot to replace the log", || {
+        Ok(instance.exec(1, "ls /data /data/appendonlydir")?.ends_with("dump.rdb\n\n/data/appendonlydir:\n"))
+    });
+    assert_eq!(story(&instance), expected, "a live setting restarted a pod");
+
+    crate::command(&namespace, "switchover cache --to rfr-cache-2").unwrap();
+    for replicas in [2, 5] {
+        instance.change(json!({"redis": {"replicas": replicas}})).unwrap();
+        instance.wait_until_ready().unwrap();
+        assert_eq!(instance.status().unwrap()["redis"], format!("{replicas}/{replicas}"));
+        clients.expect_unharmed("scaling");
+    }
+    assert_eq!(story(&instance).last().unwrap(), "rfr-cache-2 handed over to rfr-cache-0");
+
+    let master = instance.master().unwrap();
+    namespace.kubectl(&format!("delete pod {}", instance.pod(master))).unwrap();
+    until("another master", || Ok(instance.master()? != master));
+    instance.wait_until_ready().unwrap();
+    clients.finish(&instance);
+}
+
+#[test]
+fn a_bad_change_halts_at_the_first_replica_and_undoing_it_recovers() {
+    let namespace = Namespace::new("halt").unwrap();
+    let instance = namespace.ready_instance(json!({"sentinel": {"replicas": 1}})).unwrap();
+    fill(&instance, 2);
+    let clients = Clients::start(&instance, |_| true);
+    let untouched = || [0, 1].map(|ordinal| instance.member(ordinal).unwrap().info("run_id").unwrap());
+    let before = untouched();
+    for (field, value, why) in [
+        ("image", json!("redis:no-such-tag"), "its container redis is in "),
+        ("nodeSelector", json!({"no": "node"}), "no node takes it"),
+        (
+            "image",
+            json!("redis:6.2.6"),
+            "it runs redis 6.2.6, and has not loaded the data of the master's redis 8.8.0",
+        ),
+        ("customConfig", json!(["databases many"]), "it refuses databases"),
+    ] {
+        let mut redis = json!({"image": null, "nodeSelector": null, "customConfig": null});
+        redis[field] = value;
+        instance.change(json!({"redis": redis})).unwrap();
+        until(why, || {
+            Ok(instance.wait_for_reason("UpToDate", "Halted")?.contains(&format!("rfr-cache-2: {why}")))
+        });
+    }
+
+    namespace.kubectl("annotate rf cache rolecall.dev/paused=true").unwrap();
+    instance.change(json!({"redis": {"customConfig": ["hz 30"]}})).unwrap();
+    instance.wait_for_reason("Ready", "Paused").unwrap();
+    assert_eq!(setting(&instance, 0, "hz"), "10");
+    assert!(namespace.get("statefulset/rfr-cache").unwrap()["spec"].to_string().contains("many"));
+    namespace.kubectl("annotate rf cache rolecall.dev/paused-").unwrap();
+    instance.wait_until_ready().unwrap();
+    assert_eq!((setting(&instance, 0, "hz").as_str(), untouched()), ("30", before));
+    expect_filled(&instance);
+    clients.finish(&instance);
+}
+
+#[test]
+fn a_lone_master_without_a_volume_rolls_through_a_spare_and_then_lives_within_its_memory() {
+    let namespace = Namespace::new("lone").unwrap();
+    let spec = json!({"redis": {"replicas": 1, "storage": {"emptyDir": {}}}, "sentinel": {"replicas": 1}});
+    let instance = namespace.ready_instance(spec).unwrap();
+    fill(&instance, 0);
+    let mut client = instance.client().unwrap();
+    client.run(&["SETRANGE", "ballast", "30000000", "x"]).unwrap();
+    let limit = |memory| json!({"limits": {"memory": memory}});
+    instance.change(json!({"redis": {"resources": limit("32Mi")}})).unwrap();
+    assert!(instance.wait_for_reason("Ready", "Halted").unwrap().starts_with("The data is more than"));
+    client.run(&["DEL", "ballast"]).unwrap();
+
+    let clients = Clients::start(&instance, |_| true);
+    let renames = json!([{"from": "failover", "to": "yield"}]);
+    let redis = json!({"resources": limit("200Mi"), "customConfig": ["databases 4"], "customCommandRenames": renames});
+    instance.change(json!({"redis": redis})).unwrap();
+    instance.wait_until_ready().unwrap();
+    assert_eq!(namespace.list("pods -l app.kubernetes.io/component=redis").unwrap().len(), 1);
+    assert_eq!(["databases", "maxmemory"].map(|key| setting(&instance, 0, key)), ["4", "141557760"]);
+    assert!(instance.exec(0, "grep -x 'maxmemory \"141557760\"' /redis/redis.conf").is_ok());
+    expect_filled(&instance);
+    clients.finish(&instance);
+
+    // Full, and then a tenth of it is overwritten during a save and a full sync.
+    instance.change(json!({"redis": {"replicas": 2}})).unwrap();
+    let run_id = client.info("run_id").unwrap();
+    let write =
+        |client: &mut Client, key: usize| client.run(&["SET", &format!("big{key}"), &"v".repeat(4000)]);
+    let count = (0..100_000)
+        .position(|key| write(&mut client, key).is_err_and(|it| it.to_string().starts_with("OOM")))
+        .unwrap();
+    (0..count / 50).for_each(|key| _ = client.run(&["DEL", &format!("big{}", count - key)]).unwrap());
+    instance.wait_until_ready().unwrap();
+    client.run(&["CONFIG", "SET", "rdb-key-save-delay", "50"]).unwrap();
+    instance.member(1).unwrap().run(&["REPLICAOF", "NO", "ONE"]).unwrap();
+    until("the full sync", || Ok(client.info("rdb_bgsave_in_progress")? == "1"));
+    (0..count).step_by(10).for_each(|key| _ = write(&mut client, key));
+    instance.wait_until_ready().unwrap();
+    assert_eq!(client.info("run_id").unwrap(), run_id);
+    assert_eq!(namespace.kubectl("get pods -l app.kubernetes.io/component=redis -o jsonpath={..containerStatuses..restartCount}").unwrap(), "0 0");
+}
+
+#[test]
+fn sentinels_that_are_replaced_added_and_removed_still_fail_over_without_dns() {
+    let namespace = Namespace::new("voters").unwrap();
+    let mut spec = two_nodes();
+    // The lab's nodes have no resolver.
+    spec["redis"]["dnsPolicy"] = "Default".into();
+    spec["sentinel"] = json!({"dnsPolicy": "Default"});
+    let instance = namespace.ready_instance(spec).unwrap();
+    fill(&instance, 1);
+    for _ in 0..3 {
+        let uid = namespace.field("pod/rfs-cache-0", "/metadata/uid").unwrap();
+        namespace.kubectl("delete pods -l app.kubernetes.io/component=sentinel").unwrap();
+        until("new Sentinels", || Ok(namespace.field("pod/rfs-cache-0", "/metadata/uid")? != uid));
+    }
+    assert!(instance.wait_for_reason("Degraded", "PodChurn").unwrap().contains("replaced rfs-cache-"));
+    for replicas in [5, 3] {
+        instance.change(json!({"sentinel": {"replicas": replicas}})).unwrap();
+        instance.wait_until_ready().unwrap();
+    }
+    instance.wait_for_reason("Degraded", "Sound").unwrap();
+    for ordinal in 0..3 {
+        until("two known peers", || {
+            let mut sentinel = Client::connect_within(instance.address(&format!("rfs{ordinal}"))?, PATIENCE)?;
+            Ok(sentinel
+                .run(&["SENTINEL", "MASTER", "mymaster"])?
+                .contains("num-slaves 1 num-other-sentinels 2 quorum 2"))
+        });
+    }
+    instance.wait_until_ready().unwrap();
+    instance.killer(0).unwrap()().unwrap();
+    until("a failover", || Ok(instance.master()? == 1));
+    assert!(!namespace.kubectl("get events").unwrap().contains("since Sentinel could not"));
+    expect_filled(&instance);
+}

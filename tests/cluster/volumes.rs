@@ -1,0 +1,80 @@
+//! What is on the pods' volumes, when all start at once and when a file is damaged.
+
+use std::time::Duration;
+
+use rolecall_lab::Namespace;
+use serde_json::json;
+
+use crate::{expect_filled, fill, soak, until, writer};
+
+#[test]
+fn every_pod_is_deleted_at_once_under_a_writer() {
+    let namespace = Namespace::new("everyone").unwrap();
+    let instance = namespace.ready_instance(json!({})).unwrap();
+    let writer = writer(&instance, Duration::from_millis(10));
+    for round in 0..soak(2, 20) {
+        let lines = if round % 2 == 0 { json!([]) } else { json!(["appendonly yes", "save \"\""]) };
+        instance.change(json!({"redis": {"customConfig": lines}})).unwrap();
+        instance.wait_until_ready().unwrap();
+        crate::wait_for_writes(&writer);
+        namespace.kubectl("delete pods --all").unwrap();
+        crate::wait_for_writes(&writer);
+    }
+    instance.wait_until_ready().unwrap();
+    crate::expect_nothing_lost(writer, &instance);
+}
+
+#[test]
+fn a_damaged_log_is_set_aside_only_beside_a_master_and_failing_saves_are_reported() {
+    let namespace = Namespace::new("damage").unwrap();
+    let redis = json!({"replicas": 2, "customConfig": ["appendonly yes", "stop-writes-on-bgsave-error no"]});
+    let instance = namespace.ready_instance(json!({"redis": redis, "sentinel": {"replicas": 1}})).unwrap();
+    fill(&instance, 1);
+    let damage = |ordinal| {
+        until("the rewrite", || Ok(instance.member(ordinal)?.info("aof_rewrite_in_progress")? == "0"));
+        instance
+            .exec(ordinal, "for file in /data/appendonlydir/*.incr.aof; do echo damage >> $file; done")
+            .unwrap();
+        instance.killer(ordinal).unwrap()
+    };
+    damage(1)().unwrap();
+    until("the files", || {
+        Ok(instance.exec(1, "cat /data/damaged/appendonlydir/*.incr.aof")?.contains("damage"))
+    });
+    until("the replica", || Ok(instance.member(1)?.run(&["DBSIZE"])? == "1000"));
+    instance.wait_until_ready().unwrap();
+
+    // Probes that time out leave orphans like these.
+    instance.exec(0, "for i in $(seq 300); do (true &); done").unwrap();
+    until("the orphans to be reaped", || Ok(instance.exec(0, "ls -d /proc/[0-9]*")?.lines().count() < 10));
+
+    instance.exec(0, "rm -f /data/dump.rdb; mkdir -p /data/dump.rdb/in-the-way").unwrap();
+    instance.client().unwrap().run(&["BGSAVE", "SCHEDULE"]).unwrap();
+    assert!(
+        instance.wait_for_reason("Degraded", "SavesFailing").unwrap().starts_with("rfr-cache-0 cannot save")
+    );
+    instance.exec(0, "rm -r /data/dump.rdb").unwrap();
+    instance.client().unwrap().run(&["SAVE"]).unwrap();
+    instance.wait_for_reason("Degraded", "Sound").unwrap();
+
+    let storage =
+        |size| json!({"persistentVolumeClaim": {"spec": {"resources": {"requests": {"storage": size}}}}});
+    let run_id = instance.client().unwrap().info("run_id").unwrap();
+    instance.change(json!({"redis": {"storage": storage("2Gi")}})).unwrap();
+    until("the claims", || Ok(namespace.kubectl("get pvc -o jsonpath={..spec..storage}")? == "2Gi 2Gi"));
+    instance.change(json!({"redis": {"storage": storage("1Gi"), "replicas": 1}})).unwrap();
+    assert!(instance.wait_for_reason("Applied", "CannotApply").unwrap().contains("cannot shrink"));
+    until("the other change", || {
+        Ok(namespace.list("pods,services -l app.kubernetes.io/component=redis")?.len() == 5)
+    });
+    assert_eq!(instance.client().unwrap().info("run_id").unwrap(), run_id);
+    expect_filled(&instance);
+
+    damage(0)().unwrap();
+    let last_words = "/status/containerStatuses/0/lastState/terminated/message";
+    until("it to fail, and keep its files", || {
+        let words = namespace.field("pod/rfr-cache-0", last_words)?;
+        assert!(!words.contains("/data/damaged"), "{words}");
+        Ok(words.contains("append only file"))
+    });
+}
