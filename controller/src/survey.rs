@@ -57,6 +57,8 @@ pub struct Usage {
     pub memory: u64,
     pub maxmemory: u64,
     pub writes_log: bool,
+    /// After a sync, and after it is turned on, the log on disk is old or missing until that is done.
+    pub rewrites_log: bool,
     pub saves_fail: bool,
 }
 
@@ -159,6 +161,11 @@ impl Node {
 }
 
 impl Usage {
+    /// A cache that is full stays a little above its own limit, so only a lower one counts.
+    pub fn fits(&self, maxmemory: u64) -> bool {
+        maxmemory == 0 || self.memory <= maxmemory || (1..=maxmemory).contains(&self.maxmemory)
+    }
+
     fn parse(text: &str) -> Self {
         let (number, failed) = (
             |name| info::number(text, name).unwrap_or_default(),
@@ -169,6 +176,9 @@ impl Usage {
             memory: number("used_memory").saturating_sub(number("mem_not_counted_for_evict")),
             maxmemory: number("maxmemory"),
             writes_log,
+            rewrites_log: writes_log
+                && (number("aof_rewrite_in_progress") + number("aof_rewrite_scheduled") > 0
+                    || failed("aof_last_bgrewrite_status")),
             saves_fail: failed("rdb_last_bgsave_status")
                 || (writes_log && (failed("aof_last_write_status") || failed("aof_last_bgrewrite_status"))),
         }

@@ -21,7 +21,7 @@ pub struct Clients {
 }
 
 impl Clients {
-    /// A writer and a reader on each proxy that `stays_up`.
+    /// A writer and a reader on each proxy that `stays_up`. The second reader has a client-side cache.
     pub fn start(instance: &Instance<'_>, stays_up: impl Fn(&Value) -> bool) -> Self {
         let mut clients = Self { writers: Vec::new(), readers: Vec::new(), stop: Arc::default() };
         for proxy in instance.namespace.proxies("cache").unwrap().iter().filter(|proxy| stays_up(proxy)) {
@@ -29,10 +29,15 @@ impl Clients {
             let connect =
                 move |address| Client::connect(address)?.log_in(password.as_deref().map(str::as_bytes));
             let (mut reader, stop) = (connect(door.reads).unwrap(), clients.stop.clone());
+            if clients.readers.len() == 1 {
+                reader = reader.speak_resp3().unwrap();
+                reader.run(&["CLIENT", "TRACKING", "on"]).unwrap();
+            }
             // Each read takes a while, so that one is nearly always in flight when a replica stops.
             clients.readers.push(thread::spawn(move || {
                 for _ in (0..MOST_READS).take_while(|_| !stop.load(Relaxed)) {
-                    reader.run(&["XREAD", "BLOCK", "50", "STREAMS", "nothing", "0"]).unwrap();
+                    reader.send(&["XREAD", "BLOCK", "50", "STREAMS", "nothing", "0"]).unwrap();
+                    while reader.next_text().unwrap().starts_with("invalidate") {}
                 }
             }));
             let key = format!("ledger-{}", fastrand::u32(..));

@@ -25,7 +25,7 @@ fn writes(namespace: &Namespace) -> String {
 
 /// As a webhook would: a field that differs each time on the StatefulSets, and one more on their pods.
 fn add_admission_policy(namespace: &Namespace) {
-    let stamp = r#"metadata: Object.metadata{annotations: {"injected": string(request.uid)}}"#;
+    let stamp = r#"metadata: Object.metadata{annotations: {"injected": object.metadata.?resourceVersion.orValue("0")}}"#;
     let in_template = stamp.replace("Object.", "Object.spec.template.");
     for (group, resource, fields) in [
         (

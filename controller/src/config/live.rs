@@ -23,6 +23,8 @@ pub enum Refusal {
     Skipped(String),
     /// It was removed from the spec, and holds until the server next starts.
     Lingers(String),
+    /// The data is more than the default `maxmemory`, which is therefore not applied.
+    DataTooLarge(u64),
 }
 
 #[derive(Clone, Copy)]

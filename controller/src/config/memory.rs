@@ -9,7 +9,7 @@ use crate::pod::layout;
 use crate::roster::{Roster, Setting};
 
 pub const DEFAULT_RESERVED_PERCENT: u32 = 10;
-const MAXMEMORY: &str = "maxmemory";
+pub const MAXMEMORY: &str = "maxmemory";
 
 /// The memory of a Redis container.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +20,13 @@ pub struct Grant {
 }
 
 impl Grant {
-    fn of(container: &Container) -> Option<Self> {
+    /// All but the reserve.
+    pub fn usable(self, roster: &Roster) -> u64 {
+        let reserved = roster.reserved_memory_percent.unwrap_or(DEFAULT_RESERVED_PERCENT).min(99);
+        (u128::from(self.bytes) * u128::from(100 - reserved) / 100) as u64
+    }
+
+    pub fn of(container: &Container) -> Option<Self> {
         let variable = container.env.iter().flatten().find(|it| it.name == layout::MEMORY_VARIABLE);
         let source = variable.and_then(|it| it.value_from.as_ref()?.resource_field_ref.as_ref());
         let resources = container.resources.as_ref()?;
@@ -36,8 +42,7 @@ impl Grant {
 pub fn settings(roster: &Roster, grant: Option<Grant>, command: &[impl AsRef<str>]) -> Vec<Setting> {
     let mut settings = roster.redis_settings.clone();
     let Some(grant) = grant.filter(|grant| grant.bytes > 0) else { return settings };
-    let reserved = roster.reserved_memory_percent.unwrap_or(DEFAULT_RESERVED_PERCENT).min(99);
-    let usable = (u128::from(grant.bytes) * u128::from(100 - reserved) / 100) as u64;
+    let usable = grant.usable(roster);
     // A value that was raised together with the memory waits for the pod that has that memory.
     for setting in settings.iter_mut().filter(|setting| setting.key == MAXMEMORY) {
         if parse_redis_size(&setting.value()).is_some_and(|bytes| bytes as u64 > usable) {

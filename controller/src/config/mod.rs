@@ -4,6 +4,7 @@ mod boot_only;
 pub mod live;
 pub mod memory;
 mod notes;
+pub mod wanted;
 
 pub use boot_only::{BootOnly, is_boot_only};
 pub use notes::Notes;

@@ -105,7 +105,12 @@ fn survivor<'a>(situation: &Situation<'a>, record: &Record) -> Option<Candidate<
 /// Every node answers. Offsets rank nodes within one history only, and the record ranks histories.
 fn best_after_restart<'a>(situation: &Situation<'a>, record: &Record) -> Result<Candidate<'a>, Obstacle> {
     let answering = situation.survey.answering();
-    let with_data: Vec<_> = answering.clone().filter(|(_, node)| node.keys > 0).collect();
+    // An empty snapshot is data too, where it can be ranked against all the rest.
+    let is_ranked =
+        |node: &Node| node.has_true_offset && node.info.history.offset > 0 && record.age(node).is_some();
+    let all_rank = answering.clone().all(|(_, node)| node.keys == 0 || is_ranked(node));
+    let with_data: Vec<_> =
+        answering.clone().filter(|(_, node)| node.keys > 0 || (all_rank && is_ranked(node))).collect();
     let has_old_volume =
         |(ordinal, node): &Candidate<'_>| record.is_newcomer(*ordinal) && node.quiet_for.is_none();
     let holders: Vec<_> = with_data.iter().copied().filter(|it| !has_old_volume(it)).collect();
@@ -125,6 +130,7 @@ fn best_after_restart<'a>(situation: &Situation<'a>, record: &Record) -> Result<
     let is_one_history = holders.iter().all(|(_, node)| node.info.history.id == first.info.history.id);
     let anchor = match (last_master.filter(|node| record.age(node).is_none()), newest_known) {
         _ if is_one_history => first,
+        (Some(node), _) if node.usage.writes_log && !node.has_true_offset => node,
         // The last master's history is unknown to us, and another's snapshot has the one that we knew it by.
         (Some(_), Some((0, other))) if record.current_history().is_some() && other.quiet_for.is_none() => {
             return Err(ambiguous());

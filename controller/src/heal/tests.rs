@@ -35,7 +35,8 @@ fn booted(history: &str, offset: u64) -> Node {
 }
 
 fn from_log(history: &str) -> Node {
-    Node { keys: 9, has_true_offset: false, ..booted(history, 0) }
+    let usage = Usage { writes_log: true, ..Usage::default() };
+    Node { keys: 9, has_true_offset: false, usage, ..booted(history, 0) }
 }
 
 fn master(history: &str, offset: u64, fork: Option<&str>) -> Node {
@@ -179,6 +180,19 @@ fn after_a_cold_start_the_newest_data_wins() {
         ([booted("x", 0), booted("old", 500), booted("now", 90)], 2),
         ([booted("old", 40), booted("now", 90), booted("ancient", 7)], 1),
         ([from_log("x"), from_log("y"), booted("old", 0)], 0),
+        // The log was being turned on, which the master does first.
+        ([from_log("x"), booted("now", 90), booted("now", 95)], 0),
+        // A queue that was drained stays so, but a node that a failed sync has emptied is no evidence of that.
+        ([Node { keys: 0, ..booted("now", 99) }, booted("now", 50), booted("x", 0)], 0),
+        (
+            [
+                Node { keys: 0, has_true_offset: false, ..booted("now", 99) },
+                booted("now", 50),
+                booted("x", 0),
+            ],
+            1,
+        ),
+        ([booted("x", 0), Node { keys: 0, ..booted("now", 1) }, from_log("y")], 2),
     ] {
         assert_eq!(World::new(nodes.clone().map(Some)).outcome(), Ok(winner), "{nodes:?}");
         assert_eq!(World::new(nodes.map(Some)).naming(0, None).outcome(), Ok(winner));
@@ -330,7 +344,10 @@ fn a_volume_that_was_scaled_away_never_wins_before_it_has_synced() {
     let emptied = [booted("x", 0), booted("y", 0), booted("old", 50)];
     assert_eq!(grown(emptied).outcome(), Err(Obstacle::Ambiguous(vec![0, 1, 2])));
 
-    for (third, is_newcomer) in [(booted("old", 50), true), (replica("now", 100, Link::Up, 0), false)] {
+    let synced = || replica("now", 100, Link::Up, 0);
+    for (third, is_newcomer) in
+        [(booted("old", 50), true), (Node { priority: 0, ..synced() }, true), (synced(), false)]
+    {
         let world =
             grown([master("now", 100, None), replica("now", 100, Link::Up, 0), third]).naming(0, None);
         let Step::Record(record) = &world.plan().upkeep[0] else { panic!("nothing is recorded") };

@@ -19,7 +19,8 @@ pub fn plan(situation: &Situation<'_>, master: usize, node: &Node) -> Result<Pla
     if survey.watches().any(|(_, watch)| !names_master(watch) && watch.epoch > epoch) {
         return Err(Obstacle::FailingOver);
     }
-    let has_synced = |ordinal| survey.node(ordinal).is_some_and(|it| it.info.follows(&node.info));
+    let has_synced =
+        |ordinal| survey.node(ordinal).is_some_and(|it| it.info.follows(&node.info) && it.priority > 0);
     let mut record = situation
         .record
         .clone()

@@ -1,15 +1,16 @@
 //! Gives each server its settings once, and again when they change.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use rolecall_proxy::switchover::RIGHTS;
 
+use super::Site;
 use crate::config::live::{Refusal, Server};
-use crate::config::memory;
+use crate::config::wanted;
 use crate::names::{Component, Key};
 use crate::pod_state;
 use crate::roster::{REBOOT_PERIOD, Roster, Setting};
-use crate::run::cache::Objects;
 use crate::survey::{self, Absence, Node, Seen, Survey};
 use crate::users::{User, Users};
 
@@ -18,12 +19,13 @@ pub struct Configured {
     /// By run id.
     redis: BTreeMap<String, (Given, Vec<Refusal>)>,
     /// By ordinal: the master's address and the period that it was given, and its error.
-    sentinels: BTreeMap<usize, ((std::net::SocketAddr, u64), Option<String>)>,
+    sentinels: BTreeMap<usize, ((SocketAddr, u64), Option<String>)>,
 }
 
 #[derive(PartialEq)]
 struct Given {
     settings: Vec<Setting>,
+    withheld: Option<Refusal>,
     password_rule: String,
     announced: String,
     priority: Option<u32>,
@@ -38,34 +40,43 @@ pub struct Refusals {
 }
 
 impl Configured {
-    pub async fn update(
+    /// Without a master nothing is changed, since how each server started is evidence for the choice of one.
+    pub(super) async fn update(
         &mut self,
-        key: &Key,
-        objects: &Objects,
-        roster: &Roster,
-        users: &Users,
+        site: &Site<'_>,
         survey: &Survey,
+        master: Option<usize>,
     ) -> Refusals {
+        let Site { key, objects, roster, users, .. } = *site;
         let (mut earlier, mut redis) = (std::mem::take(&mut self.redis), vec![None; survey.nodes.len()]);
         for (ordinal, node) in survey.answering().filter(|(_, node)| !node.info.loading) {
-            let pod = objects.pod(key, Component::Redis, ordinal);
-            let Some(container) = pod.and_then(|pod| pod_state::server(pod, Component::Redis)) else {
-                continue;
-            };
-            let server = Server { address: roster.addresses(Component::Redis)[ordinal], users };
-            let given = Given {
-                settings: memory::settings_of(roster, container),
-                password_rule: users.client_password_rule(),
-                announced: server.address.ip().to_string(),
-                priority: wrong_priority(roster, node),
-            };
-            let refusals = match earlier.remove(&node.info.run_id.to_string()) {
-                Some((before, refusals)) if before == given => Ok(refusals),
-                _ => configure(server, &given).await,
-            };
-            redis[ordinal] = refusals.clone().ok();
-            self.redis
-                .extend(refusals.ok().map(|refusals| (node.info.run_id.to_string(), (given, refusals))));
+            let (run_id, pod) = (node.info.run_id.to_string(), objects.pod(key, Component::Redis, ordinal));
+            let container = pod
+                .filter(|pod| !pod_state::is_terminating(pod))
+                .and_then(|pod| pod_state::server(pod, Component::Redis));
+            let mut done = earlier.remove(&run_id);
+            if let Some((container, master_node)) =
+                container.zip(master.and_then(|master| survey.node(master)))
+            {
+                let server = Server { address: roster.addresses(Component::Redis)[ordinal], users };
+                let replica = (master != Some(ordinal)).then_some(&node.usage);
+                let (settings, withheld) = wanted::settings(roster, container, &master_node.usage, replica);
+                let (password_rule, priority) = (users.client_password_rule(), wrong_priority(roster, node));
+                let given = Given {
+                    settings,
+                    withheld,
+                    password_rule,
+                    announced: server.address.ip().to_string(),
+                    priority,
+                };
+                if done.as_ref().is_none_or(|(before, _)| *before != given) {
+                    done = configure(server, &given).await.ok().map(|refusals| (given, refusals));
+                }
+            }
+            redis[ordinal] = done
+                .as_ref()
+                .map(|(given, refusals)| refusals.iter().chain(&given.withheld).cloned().collect());
+            self.redis.extend(done.map(|done| (run_id, done)));
         }
         Refusals { redis, sentinel: self.update_sentinels(roster, users, survey).await }
     }
@@ -132,6 +143,9 @@ impl Refusals {
                 Refusal::Skipped(key) => {
                     format!("{pod} refuses {key}, and started without it; its log says why")
                 }
+                Refusal::DataTooLarge(default) => format!(
+                    "the data is more than {pod}'s default maxmemory of {default} bytes, so it keeps a higher one; set maxmemory, or raise the memory"
+                ),
                 Refusal::Lingers(setting) => {
                     format!(
                         "{pod} keeps the removed {setting} until it restarts; run: {}",

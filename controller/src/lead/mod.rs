@@ -26,9 +26,21 @@ mod writer;
 use tokio::sync::watch;
 
 use crate::names::Key;
+use crate::roster::Roster;
 use crate::run::Context;
 use crate::run::cache::Objects;
 use crate::run::supervise::supervise;
+use crate::users::Users;
+
+/// An instance, as one pass of `tend` knows it.
+#[derive(Clone, Copy)]
+struct Site<'a> {
+    context: &'a Context,
+    key: &'a Key,
+    objects: &'a Objects,
+    roster: &'a Roster,
+    users: &'a Users,
+}
 
 pub async fn when_leading(context: &Context, key: &Key, objects: watch::Receiver<Objects>) {
     let mut leading = context.leading.subscribe();

@@ -8,9 +8,9 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, ObjectMeta, Preconditions};
 
+use super::Site;
 use super::contest::latest_writer;
 use super::events::{self, Notice};
-use super::switchover::Switcher;
 use crate::names::{Component, INSTANCE_LABEL};
 use crate::rollout::{self, Churn, Next, Plan, Sight, Workloads};
 use crate::run::{Stale, call};
@@ -51,10 +51,10 @@ struct Step {
 
 impl Roller {
     /// Why pods are being replaced behind our back, if they are.
-    pub fn churn(&mut self, switcher: &Switcher<'_>) -> Option<String> {
-        self.churn.observe(&switcher.objects.pods, Instant::now());
+    pub(super) fn churn(&mut self, site: &Site<'_>) -> Option<String> {
+        self.churn.observe(&site.objects.pods, Instant::now());
         let (pod, cause) = self.churn.worst()?;
-        let set = switcher.objects.stateful_sets.get(&switcher.key.workload(Component::of_pod(pod)?.0));
+        let set = site.objects.stateful_sets.get(&site.key.workload(Component::of_pod(pod)?.0));
         let clue = match (cause, set.and_then(|set| latest_writer(&set.metadata))) {
             (Some(cause), _) => format!("Kubernetes gives the cause {cause}"),
             (None, Some(writer)) => format!("The field manager {writer:?} also writes its StatefulSet"),
@@ -89,14 +89,12 @@ impl Roller {
     }
 
     /// Call it only right after [`Self::decide`] has given something.
-    pub async fn act(&mut self, switcher: &Switcher<'_>, master: Option<usize>) {
+    pub(super) async fn act(&mut self, site: &Site<'_>, master: Option<usize>) {
         let is_due = |step: &mut Step| Instant::now() >= step.due_at && self.churn.worst().is_none();
         let Some(mut step) = self.step.take_if(is_due) else { return };
         let result = match step.next {
-            Next::Restart(component, ordinal) => {
-                self.restart(switcher, switcher.key.pod(component, ordinal)).await
-            }
-            Next::HandOver { to } => switcher.hand_over(master, to).await.map_err(|failure| anyhow!(failure)),
+            Next::Restart(component, ordinal) => self.restart(site, site.key.pod(component, ordinal)).await,
+            Next::HandOver { to } => site.hand_over(master, to).await.map_err(|failure| anyhow!(failure)),
             _ => Ok(()),
         };
         if let Some(error) = result.err().filter(|error| !error.is::<Stale>()) {
@@ -106,8 +104,8 @@ impl Roller {
         }
     }
 
-    async fn restart(&mut self, switcher: &Switcher<'_>, name: String) -> Result<()> {
-        let Switcher { context, key, objects, .. } = *switcher;
+    async fn restart(&mut self, site: &Site<'_>, name: String) -> Result<()> {
+        let Site { context, key, objects, .. } = *site;
         let (api, uid) = (context.api::<Pod>(key), objects.pods.get(&name).and_then(|pod| pod.uid()));
         ensure!(
             self.restarted.get(&name).is_none_or(|earlier| *earlier == uid),

@@ -10,30 +10,20 @@ use rolecall_proxy::switchover::{Failure, Request, Step};
 use serde_json::json;
 use tokio::time::sleep;
 
+use super::Site;
 use super::events::{self, Notice};
 use crate::api::{RedisFailoverStatus, SwitchoverStatus};
 use crate::config::BootOnly;
 use crate::digest::random_password;
-use crate::names::{ANY_POD, Component, Key, SWITCHOVER_ANNOTATION, SWITCHOVER_ID_ANNOTATION};
-use crate::roster::Roster;
-use crate::run::cache::Objects;
-use crate::run::{Context, call};
+use crate::names::{ANY_POD, Component, SWITCHOVER_ANNOTATION, SWITCHOVER_ID_ANNOTATION};
+use crate::run::call;
 use crate::switchover;
-use crate::users::Users;
 
 const WRITE_ATTEMPTS: usize = 5;
 const LONGEST_ID: usize = 64;
 
-pub struct Switcher<'a> {
-    pub context: &'a Context,
-    pub key: &'a Key,
-    pub objects: &'a Objects,
-    pub roster: &'a Roster,
-    pub users: &'a Users,
-}
-
-impl Switcher<'_> {
-    pub async fn serve(&self, master: Option<usize>) -> Result<()> {
+impl Site<'_> {
+    pub async fn serve_switchover(&self, master: Option<usize>) -> Result<()> {
         let Some(resource) = self.objects.resource() else { return Ok(()) };
         let Some(wanted) = resource.annotations().get(SWITCHOVER_ANNOTATION) else {
             return self.close_abandoned(resource).await;

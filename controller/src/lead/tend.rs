@@ -9,12 +9,12 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::Site;
 use super::act::Actor;
 use super::apply::Applied;
 use super::configure::{Configured, Refusals};
 use super::replace::Replacer;
 use super::roll::{Progress, Roller};
-use super::switchover::Switcher;
 use crate::heal::{self, Obstacle, Plan, Situation, Step};
 use crate::names::{Component, Key, PROMOTE_ANNOTATION, SWITCHOVER_ANNOTATION};
 use crate::pod_state;
@@ -88,9 +88,10 @@ impl Tender<'_> {
         }
         let plan = self.heal(&mut actor, objects, &survey).await;
         let (master, Actor { roster, users, record, .. }) = (plan.master.as_ref().ok().copied(), &actor);
+        let site = Site { context, key, objects, roster, users };
         let refusals = match objects.is_paused() {
             true => Refusals::default(),
-            false => self.configured.update(key, objects, roster, users, &survey).await,
+            false => self.configured.update(&site, &survey, master).await,
         };
         let applied = self.applied.borrow().clone();
         let generation = objects.resource().and_then(|resource| resource.metadata.generation);
@@ -98,8 +99,7 @@ impl Tender<'_> {
         let is_current = |it: &&Workloads| {
             Some(it.generation) == generation && it.roster == *roster && !objects.is_paused()
         };
-        let switcher = Switcher { context, key, objects, roster, users };
-        let churn = self.roller.churn(&switcher);
+        let churn = self.roller.churn(&site);
         let progress = workloads.filter(is_current).and_then(|workloads| {
             let topology = &context.fleet.view(key)?.1;
             let (survey, refusals, has_had_master) = (&survey, &refusals.redis, record.ordinal.is_some());
@@ -131,9 +131,9 @@ impl Tender<'_> {
 
         // Whatever a person asks for comes first, and outdates the survey.
         if next.is_some() && objects.annotation(SWITCHOVER_ANNOTATION).is_none() {
-            self.roller.act(&switcher, master).await;
+            self.roller.act(&site, master).await;
         }
-        self.complaints[1].about("run the switchover", switcher.serve(master).await).await;
+        self.complaints[1].about("run the switchover", site.serve_switchover(master).await).await;
         if applied.is_some() {
             let (survey, is_applying) = (&assessment.survey, workloads.is_some());
             let replacer = Replacer { context, key, objects, survey, master, is_applying };

@@ -12,8 +12,11 @@ use rolecall_proxy::switchover::{Access, Request, Step};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use super::data::Data;
 use super::{Pod, layout};
+use crate::config::live::Server;
 use crate::names::Component;
+use crate::survey::Seen;
 use crate::{survey, switchover};
 
 /// Pods that are deleted together get this long to make themselves unpromotable.
@@ -30,6 +33,9 @@ pub async fn stop() -> Result<()> {
     match hand_over(&pod).await {
         Ok(()) => _ = timeout(READERS_LEAVE, wait_for_readers(&pod)).await,
         Err(error) => warn!("no handover: {error:#}"),
+    }
+    if let Err(error) = abandon_first_log(pod.server(), &pod.data()).await {
+        warn!("the server may be unable to save as it stops: {error}");
     }
     let script = Path::new(layout::SHUTDOWN_FOLDER).join("shutdown.sh");
     if Path::new(layout::SHUTDOWN_FOLDER).exists() {
@@ -71,6 +77,15 @@ async fn hand_over(pod: &Pod) -> Result<()> {
             Err(failure) => outcome = Err(failure.into()),
         }
     }
+}
+
+/// Redis refuses to stop until its first log is written, which may outlast the grace period. A snapshot will do.
+pub(super) async fn abandon_first_log(server: Server<'_>, data: &Data) -> Seen<()> {
+    if survey::ask_node(server.address, server.users).await?.usage.rewrites_log && !data.has_log() {
+        server.set("appendonly", "no").await?;
+        server.set("save", "900 1").await?;
+    }
+    Ok(())
 }
 
 async fn wait_for_readers(pod: &Pod) {

@@ -52,7 +52,8 @@ pub async fn accompany(pod: &Pod, is_starting: &Cell<bool>) -> anyhow::Error {
                 }
                 OTHERWISE
             }
-            Ok(node) if node.is_in_sync() => {
+            // As master, it would come back from a crash with the log that it had before the sync.
+            Ok(node) if node.is_in_sync() && !node.usage.rewrites_log => {
                 let raise = ["CONFIG", "SET", "replica-priority", &pod.roster.replica_priority.to_string()];
                 if pod.server().tell(&raise).await.is_ok() {
                     info!("in sync; this pod may now be promoted");

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use futures::future::OptionFuture;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use tokio::signal::unix::{self, SignalKind, signal};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::prepare::prepare;
@@ -19,6 +19,8 @@ use crate::names::Component;
 use crate::users::User;
 
 const LAST_WORDS: Duration = Duration::from_millis(100);
+/// Redis calls a shutdown off if it cannot save just then, and does not try again.
+const INSIST: Duration = Duration::from_secs(1);
 /// As by the kernel, for lack of memory.
 const KILLED: u8 = 128 + 9;
 
@@ -79,14 +81,17 @@ impl Launcher<'_> {
             server.stdout.take().map(|log| tokio::task::spawn_blocking(move || copy_without(&secret, log)));
         let (server, is_starting) = (Pid::from_child(&server), Cell::new(is_redis));
         let mut joining = std::pin::pin!(join::accompany(pod, &is_starting));
+        let mut is_stopping = false;
         loop {
             tokio::select! {
                 // Our exit ends everything else in the container.
                 error = &mut joining, if is_redis => return Err(error),
                 _ = self.terminate.recv() => {
                     is_starting.set(false);
+                    is_stopping = true;
                     kill_process(server, Signal::TERM)?;
                 }
+                () = sleep(INSIST), if is_stopping => kill_process(server, Signal::TERM)?,
                 _ = self.exited.recv() => if let Some(code) = reap(server) {
                     // They may say why it ended.
                     let _ = timeout(LAST_WORDS, OptionFuture::from(logged)).await;

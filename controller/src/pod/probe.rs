@@ -31,6 +31,8 @@ pub async fn ready() -> Result<()> {
             let node = survey::ask_node(pod.local, &pod.users).await?;
             ensure!(!node.info.loading, "it is loading its data");
             ensure!(node.is_in_sync(), "it is not in sync with a master");
+            // Or a drain would go on to the master, which could not hand over.
+            ensure!(node.claims_master() || node.priority > 0, "it cannot be promoted yet");
         }
         Component::Sentinel => {
             let sentinel = survey::ask_sentinel(pod.local, &pod.roster.master_name, &pod.users).await?;

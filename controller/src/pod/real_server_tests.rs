@@ -7,6 +7,7 @@ use rolecall_sandbox::{Server, ServerOptions, default_program, wait_for};
 use tempfile::TempDir;
 
 use super::data::Data;
+use super::handover::abandon_first_log;
 use super::prepare::choose_settings;
 use super::trial::Trial;
 use super::{Pod, boot_config};
@@ -218,6 +219,21 @@ async fn a_crash_during_or_after_turning_the_log_on_keeps_the_data() {
     server.run(&["SAVE"]).unwrap();
     assert!(rig.data().discard_log().unwrap());
     assert_eq!(rig.crash(server, &ON).await, "saved again");
+}
+
+#[tokio::test]
+async fn a_server_that_is_stopped_during_its_first_rewrite_saves_a_snapshot() {
+    const ON: [&str; 2] = ["appendonly yes", "save "];
+    let rig = Rig::new();
+    let (mut server, pod) = rig.boot(&[], None).await;
+    server.run(&["SET", "k", "unsaved"]).unwrap();
+    server.run(&["CONFIG", "SET", "rdb-key-save-delay", "60000000"]).unwrap();
+    pod.server().configure(&settings(&ON)).await.unwrap();
+    server.run(&["CONFIG", "SET", "rdb-key-save-delay", "0"]).unwrap();
+    abandon_first_log(pod.server(), &rig.data()).await.unwrap();
+    server.process.terminate().unwrap();
+    wait_for("it to stop", || server.process.exit_status()).unwrap();
+    assert_eq!(rig.crash(server, &ON).await, "unsaved");
 }
 
 #[tokio::test]

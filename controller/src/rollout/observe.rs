@@ -53,7 +53,7 @@ impl Sight<'_> {
     /// `None` unless Kubernetes has seen the StatefulSets as we applied them, and would make pods from those.
     pub fn situation(&self) -> Option<Situation> {
         let roster = &self.workloads.roster;
-        let (voters, most) = (roster.addresses(Component::Sentinel), self.workloads.maxmemory);
+        let voters = roster.addresses(Component::Sentinel);
         let usage = self.master.and_then(|master| self.survey.node(master)).map(|node| &node.usage);
         let least_replicas =
             ["min-replicas-to-write", "min-slaves-to-write"].map(|key| roster.redis_setting(key));
@@ -68,9 +68,7 @@ impl Sight<'_> {
                 .flatten()
                 .find_map(|it| it.parse::<u16>().ok())
                 .map_or(0, Into::into),
-            // A cache that is full stays a little above its maxmemory, so only a lower one counts.
-            data_fits: most == 0
-                || usage.is_none_or(|it| it.memory <= most || (1..=most).contains(&it.maxmemory)),
+            data_fits: usage.is_none_or(|usage| usage.fits(self.workloads.maxmemory)),
             has_stale_voters: (self.survey.watches())
                 .any(|(_, watch)| watch.peers.iter().any(|peer| !voters.contains(&peer.address))),
         })

@@ -48,13 +48,13 @@ async fn serve(caller: &mut Caller<'_>) -> Result<std::convert::Infallible, End>
                 Order::HandOver => break Parting::HandedOver,
                 Order::Pause { leaves } => Gate::Paused { leaves },
                 _ if snapshot.course.draining => Gate::Closing,
-                Order::Retire => Gate::Paused { leaves: false },
+                Order::Retire if link.may_ever_retire() => Gate::Paused { leaves: false },
                 Order::Hold => Gate::Holding,
-                Order::Flow => Gate::Open,
+                Order::Flow | Order::Retire => Gate::Open,
             });
             let until_parting = |cx: &mut Context<'_>| match link.poll(cx) {
                 Poll::Ready(End::BackendClosed) => Poll::Ready(Ok(Parting::Closed)),
-                Poll::Pending if order == Order::Retire && link.is_idle() => {
+                Poll::Pending if order == Order::Retire && link.may_retire_now() => {
                     Poll::Ready(Ok(Parting::Retired))
                 }
                 other => other.map(Err),

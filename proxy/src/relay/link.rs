@@ -82,9 +82,14 @@ impl<'c, 'a> Link<'c, 'a> {
         self.requests.send(cx, &mut self.backend, command).map_err(|_| End::BackendClosed)
     }
 
-    /// Whether it would lose nothing by being without a backend.
-    pub(super) fn is_idle(&self) -> bool {
-        self.caller.conversation.can_move(Cause::Failover)
+    /// While writes go on, only a switchover's pause could move a subscriber without a gap.
+    pub(super) fn may_ever_retire(&self) -> bool {
+        !self.caller.conversation.is_subscribed() && !self.caller.conversation.is_opaque()
+    }
+
+    pub(super) fn may_retire_now(&self) -> bool {
+        let conversation = &self.caller.conversation;
+        self.may_ever_retire() && conversation.can_move(Cause::Switchover) && !conversation.is_blocked()
     }
 
     pub(super) fn into_parts(self) -> (&'c mut Caller<'a>, TcpStream) {

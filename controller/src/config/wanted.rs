@@ -1,0 +1,71 @@
+//! The settings that a running server should have now. Two of them wait for the master. Pure.
+
+use k8s_openapi::api::core::v1::Container;
+
+use super::live::Refusal;
+use super::memory::{self, Grant, MAXMEMORY};
+use crate::roster::{Roster, Setting};
+use crate::survey::Usage;
+
+/// `replica` is `None` for the master itself.
+pub fn settings(
+    roster: &Roster,
+    container: &Container,
+    master: &Usage,
+    replica: Option<&Usage>,
+) -> (Vec<Setting>, Option<Refusal>) {
+    let mut settings = memory::settings_of(roster, container);
+    // Logs cannot be ranked against snapshots, so after a crash the master's must not be the lesser kind.
+    if replica.is_some_and(|replica| !replica.writes_log) && (!master.writes_log || master.rewrites_log) {
+        settings.retain(|setting| setting.key != "appendonly");
+    }
+    // Only a value that a person wrote may evict keys or refuse writes that were taken until now.
+    let default = Some(memory::maxmemory(&settings)).filter(|_| roster.redis_setting(MAXMEMORY).is_none());
+    let too_small = default.filter(|default| !master.fits(*default));
+    if let Some((_, grant)) = too_small.zip(Grant::of(container)) {
+        let kept = [master.maxmemory, grant.usable(roster)].into_iter().filter(|bytes| *bytes > 0).min();
+        settings.push(Setting::new(MAXMEMORY, &[&kept.unwrap_or_default().to_string()]));
+    }
+    (settings, too_small.map(Refusal::DataTooLarge))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::pod::layout;
+
+    fn container() -> Container {
+        let source = json!({"resourceFieldRef": {"resource": "limits.memory"}});
+        let env = json!([{"name": layout::MEMORY_VARIABLE, "valueFrom": source}]);
+        serde_json::from_value(
+            json!({"name": "redis", "env": env, "resources": {"limits": {"memory": "4k"}}}),
+        )
+        .unwrap()
+    }
+
+    #[test]
+    fn the_default_maxmemory_is_never_lowered_below_the_data() {
+        for (memory, maxmemory, wanted) in
+            [(2000, 3500, 2700), (2710, 2700, 2700), (3000, 3500, 3500), (3000, 0, 3600)]
+        {
+            let master = Usage { memory, maxmemory, ..Usage::default() };
+            let (settings, refusal) = settings(&Roster::example(2), &container(), &master, None);
+            assert_eq!((memory::maxmemory(&settings), refusal.is_some()), (wanted, wanted != 2700));
+        }
+    }
+
+    #[test]
+    fn a_replica_turns_its_log_on_only_once_the_masters_is_whole() {
+        let roster =
+            Roster { redis_settings: vec![Setting::new("appendonly", &["yes"])], ..Roster::example(2) };
+        let [off, begun, whole] = [(false, false), (true, true), (true, false)]
+            .map(|(writes_log, rewrites_log)| Usage { writes_log, rewrites_log, ..Usage::default() });
+        let logs = |master, replica| {
+            settings(&roster, &container(), master, replica).0.iter().any(|it| it.key == "appendonly")
+        };
+        assert!(logs(&off, None) && logs(&whole, Some(&off)) && logs(&begun, Some(&whole)));
+        assert!(!logs(&off, Some(&off)) && !logs(&begun, Some(&off)));
+    }
+}
