@@ -9,7 +9,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-use crate::names::{Component, Key};
+use crate::names::{Component, Key, PROMOTE_ANNOTATION};
 use crate::pod_state;
 use crate::run::cache::Objects;
 use crate::survey::Survey;
@@ -64,6 +64,11 @@ impl Replacement {
         };
         if answers {
             return Err(format!("{name} answers, so it is not lost. To restart it, delete it"));
+        }
+        if is_redis && survey.answering().next().is_none() {
+            return Err(format!(
+                "no other Redis pod answers. To give up the data, add a replica, choose it with the annotation {PROMOTE_ANNOTATION}, and then replace {name}"
+            ));
         }
         if is_redis && master.is_none() {
             return Err(format!(

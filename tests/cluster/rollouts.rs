@@ -145,8 +145,7 @@ fn a_lone_master_without_a_volume_rolls_through_a_spare_and_then_lives_within_it
     expect_filled(&instance);
     clients.finish(&instance);
 
-    // Full, and then a tenth of it is overwritten during a save and a full sync.
-    instance.change(json!({"redis": {"replicas": 2}})).unwrap();
+    // Full, and then a tenth of it is overwritten during a full sync.
     let run_id = client.info("run_id").unwrap();
     let write =
         |client: &mut Client, key: usize| client.run(&["SET", &format!("big{key}"), &"v".repeat(4000)]);
@@ -154,11 +153,10 @@ fn a_lone_master_without_a_volume_rolls_through_a_spare_and_then_lives_within_it
         .position(|key| write(&mut client, key).is_err_and(|it| it.to_string().starts_with("OOM")))
         .unwrap();
     (0..count / 50).for_each(|key| _ = client.run(&["DEL", &format!("big{}", count - key)]).unwrap());
-    instance.wait_until_ready().unwrap();
-    client.run(&["CONFIG", "SET", "rdb-key-save-delay", "50"]).unwrap();
-    instance.member(1).unwrap().run(&["REPLICAOF", "NO", "ONE"]).unwrap();
+    client.run(&["CONFIG", "SET", "rdb-key-save-delay", "200"]).unwrap();
+    instance.change(json!({"redis": {"replicas": 2}})).unwrap();
     until("the full sync", || Ok(client.info("rdb_bgsave_in_progress")? == "1"));
-    (0..count).step_by(10).for_each(|key| _ = write(&mut client, key));
+    (0..count).step_by(10).for_each(|key| _ = write(&mut client, key).unwrap());
     instance.wait_until_ready().unwrap();
     assert_eq!(client.info("run_id").unwrap(), run_id);
     assert_eq!(namespace.kubectl("get pods -l app.kubernetes.io/component=redis -o jsonpath={..containerStatuses..restartCount}").unwrap(), "0 0");

@@ -54,6 +54,8 @@ struct Applier<'a> {
     workloads: Option<Workloads>,
     /// The generation and the annotations by which a person last asked for something.
     asked: (i64, bool, Option<String>),
+    /// Kept through a pass that fails, or it would swing between this size and the last.
+    planned: Option<[usize; 2]>,
     races: u8,
 }
 
@@ -64,9 +66,18 @@ pub async fn keep(
     mut assessed: watch::Receiver<Option<Arc<Assessment>>>,
     outcome: &watch::Sender<Option<Applied>>,
 ) {
-    let (users, kept, workloads, asked, races) = Default::default();
-    let mut applier =
-        Applier { context, key, writer: Writer::new(context, key), users, kept, workloads, asked, races };
+    let (users, kept, workloads, asked, planned, races) = Default::default();
+    let mut applier = Applier {
+        context,
+        key,
+        writer: Writer::new(context, key),
+        users,
+        kept,
+        workloads,
+        asked,
+        planned,
+        races,
+    };
     loop {
         let (now, sizes) = (objects.borrow_and_update().clone(), applier.new_sizes(&assessed.borrow()));
         let applied = applier.attempt(&now, sizes).await;
@@ -106,8 +117,10 @@ impl Applier<'_> {
         self.writer.notice_rewrites(objects, Instant::now());
         if std::mem::replace(&mut self.asked, asked) != self.asked {
             self.writer.resume();
+            self.planned = None;
         }
-        let sizes = sizes.filter(|(planned_for, _)| *planned_for == generation).map(|(_, sizes)| sizes);
+        self.planned =
+            sizes.filter(|(planned_for, _)| *planned_for == generation).map(|(_, it)| it).or(self.planned);
         let problem = match Instance::check(self.key.clone(), &json!(resource)) {
             _ if objects.is_paused() => {
                 let resume = self.key.annotate_command(&format!("{PAUSED_ANNOTATION}-"));
@@ -119,7 +132,7 @@ impl Applier<'_> {
                 ))
             }
             Err(faults) => Some(("InvalidSpec", faults.lines().join("\n"))),
-            Ok(instance) => match self.pass(&instance, objects, sizes).await {
+            Ok(instance) => match self.pass(&instance, objects, self.planned).await {
                 // The cache is behind. If it stays so, an object of that name is not ours.
                 Err(error) if error.is::<Stale>() && self.races < 5 => {
                     (self.races, self.workloads) = (self.races + 1, None);

@@ -63,7 +63,7 @@ impl Findings<'_> {
             ));
         }
         if progress.workloads.sets.iter().any(|set| set.is_behind) {
-            let text = "This release of rolecall has a newer pod template, which waits for the next rollout. For one now";
+            let text = "This release would render another pod template, which waits for the next rollout. For one now";
             return Err(("UpdateWaiting", format!("{text}: {}", self.key.restart_command())));
         }
         Ok(())

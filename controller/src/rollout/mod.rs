@@ -121,19 +121,11 @@ fn next(situation: &Situation, goals: [usize; 2]) -> Next {
     let restarts_redis = replicas().any(|seat| seat.is_outdated) || (moves_master && !situation.holds_master);
     match victim {
         _ if restarts_redis && !situation.data_fits => Next::DataDoesNotFit,
-        Some(victim) => {
-            // One that is of no use as it is waits only for the new pods to prove themselves.
-            let matters =
-                |seat: &Seat| match (seat.component, seat.ordinal) == (victim.component, victim.ordinal) {
-                    _ if seat.state == State::Leaving => true,
-                    true => false,
-                    false => victim.state <= State::Joining || !seat.is_outdated,
-                };
-            wait_for(seats.iter().copied().filter(matters))
-                .unwrap_or(Next::Restart(victim.component, victim.ordinal))
-        }
+        Some(victim) if victim.state == State::Settled && situation.has_stale_voters => Next::WaitForSize,
+        Some(victim) => wait_for(seats.iter().copied().filter(|seat| holds_back(seat, &victim)))
+            .unwrap_or(Next::Restart(victim.component, victim.ordinal)),
         None if restarts_redis => wait_for(others()).or(successor).unwrap_or(Next::WaitForSize),
-        None if !has_size => wait_for(others()).unwrap_or(Next::WaitForSize),
+        None if !has_size || situation.has_stale_voters => wait_for(others()).unwrap_or(Next::WaitForSize),
         None if moves_master => Next::HoldMaster,
         None => Next::Done,
     }
@@ -157,19 +149,30 @@ fn seats(groups: [&Group; 2], goals: [usize; 2]) -> Vec<Seat> {
     Component::BOTH.into_iter().flat_map(of_group).collect()
 }
 
+/// Whether `seat` must be settled before `victim` is restarted.
+fn holds_back(seat: &Seat, victim: &Seat) -> bool {
+    if (seat.component, seat.ordinal) == (victim.component, victim.ordinal) {
+        return false;
+    }
+    // One that is of no use as it is waits only for the new pods to prove themselves. If it is a Sentinel,
+    // it may itself be what keeps them from settling.
+    let may_wait_for_victim = victim.component == Component::Sentinel && seat.state == State::Joining;
+    victim.state <= State::Joining || (!seat.is_outdated && !may_wait_for_victim)
+}
+
 /// An outdated pod that cannot run is replaced out of turn, or undoing a bad change could never finish.
 fn is_dead_weight(situation: &Situation, seats: &[Seat], seat: &Seat) -> bool {
-    let is_unproved = |other: &Seat| {
-        other.component == seat.component
-            && (other.state == State::Leaving || (!other.is_outdated && other.state >= State::Silent))
-    };
-    let is_expendable = match seat.state {
-        State::Stuck { .. } if situation.master.is_some() => return seat.is_outdated,
-        State::Stuck { has_data_to_lose } => !has_data_to_lose || !situation.has_had_master,
-        State::Silent => !situation.has_had_master,
-        _ => false,
-    };
-    seat.is_outdated && is_expendable && !seats.iter().any(is_unproved)
+    let kin = || seats.iter().filter(|other| other.component == seat.component && !other.is_outdated);
+    let is_first = !kin().any(|other| other.state >= State::Silent);
+    let may_be_bad = kin().any(|other| matches!(other.state, State::Behind | State::Stuck { .. }))
+        || (seat.component == Component::Redis && !situation.data_fits);
+    seat.is_outdated
+        && match seat.state {
+            State::Stuck { .. } if situation.master.is_some() => !may_be_bad,
+            State::Stuck { has_data_to_lose } => is_first && !(has_data_to_lose && situation.has_had_master),
+            State::Silent => is_first && !situation.has_had_master,
+            _ => false,
+        }
 }
 
 /// The worst of those that are not settled.

@@ -129,9 +129,9 @@ impl Sight<'_> {
     fn sentinel_state(&self, ordinal: usize) -> Option<State> {
         let roster = &self.workloads.roster;
         let watch = self.survey.sentinels.get(ordinal)?.as_ref().ok()?.watch.as_ref();
-        let Some(watch) =
-            watch.filter(|it| self.master.is_some() && roster.ordinal_of(it.master) == self.master)
-        else {
+        let Some(watch) = watch.filter(|it| {
+            it.down_for.is_none() && self.master.is_some() && roster.ordinal_of(it.master) == self.master
+        }) else {
             return Some(State::Behind);
         };
         let addresses = roster.addresses(Component::Sentinel);
@@ -139,7 +139,7 @@ impl Sight<'_> {
             .survey
             .watches()
             .all(|(peer, _)| peer == ordinal || addresses.get(peer).is_some_and(|it| watch.sees(*it)));
-        Some(if sees_the_rest && watch.down_for.is_none() { State::Settled } else { State::Joining })
+        Some(if sees_the_rest { State::Settled } else { State::Joining })
     }
 }
 

@@ -1,6 +1,6 @@
 //! How many pods each StatefulSet may have for now.
 
-use super::{Member, Situation, State};
+use super::{Group, Member, Situation, State};
 
 /// One more than the spec's while a rollout would otherwise leave no master, or one that takes no writes.
 pub fn redis_goal(situation: &Situation) -> usize {
@@ -30,7 +30,11 @@ pub fn redis(situation: &Situation, goal: usize) -> usize {
 
 /// Those that are removed count as voters until they are forgotten, so each step leaves a majority.
 pub fn sentinels(situation: &Situation) -> usize {
-    let (size, wanted) = (situation.sentinels.size, situation.sentinels.wanted);
-    let is_waiting = situation.has_stale_voters && situation.master.is_some();
-    wanted.max(if is_waiting { size } else { (size / 2 + 1).min(size.saturating_sub(1)) })
+    let Group { size, wanted, ref members } = situation.sentinels;
+    let has_majority =
+        |count| 2 * members.iter().take(count).filter(|it| it.state < State::Silent).count() > count;
+    let next = wanted.max((size / 2 + 1).min(size.saturating_sub(1)));
+    let is_waiting = (situation.has_stale_voters && situation.master.is_some())
+        || (has_majority(size) && !has_majority(next));
+    if is_waiting { wanted.max(size) } else { next }
 }

@@ -208,3 +208,38 @@ fn any_change_ends_with_each_pod_restarted_at_most_once_and_the_master_never() {
         }
     }
 }
+
+#[test]
+fn a_halted_rollout_does_not_spread_to_an_old_pod_that_crashes() {
+    for state in [Behind, STUCK] {
+        assert_eq!(with(&[old(Settled), old(STUCK), new(state)]).next(), Next::WaitFor(Redis, 2));
+    }
+    assert_eq!(
+        Situation { data_fits: false, ..with(&[old(Settled), old(STUCK)]) }.next(),
+        Next::DataDoesNotFit
+    );
+}
+
+#[test]
+fn a_sentinel_that_is_cut_off_is_replaced_although_the_others_wait_for_it() {
+    let mut situation = with(&[new(Settled), new(Joining)]);
+    situation.sentinels.members = vec![new(Joining), new(Joining), old(Behind)];
+    assert_eq!(situation.next(), Next::Restart(Sentinel, 2));
+    situation.sentinels.members = vec![old(Joining), old(Joining), new(Behind)];
+    assert_eq!(situation.next(), Next::WaitFor(Sentinel, 2));
+}
+
+#[test]
+fn no_sentinel_is_removed_or_restarted_at_the_cost_of_the_majority() {
+    let outcome = |members: &[Member], wanted, has_stale_voters| {
+        let sentinels = Group { wanted, size: members.len(), members: members.into() };
+        let plan = plan(&Situation { sentinels, has_stale_voters, ..with(&[new(Settled)]) });
+        (plan.sizes[1], plan.next)
+    };
+    assert_eq!(
+        outcome(&[new(Silent), new(Settled), new(Settled)], 1, false),
+        (3, Next::WaitFor(Sentinel, 0))
+    );
+    assert_eq!(outcome(&[new(Settled), new(STUCK), new(STUCK)], 1, false).0, 2);
+    assert_eq!(outcome(&[old(Settled); 3], 3, true), (3, Next::WaitForSize));
+}
