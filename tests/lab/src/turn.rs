@@ -1,6 +1,7 @@
 //! Tests share the lab, a few at a time. Those that break it, or time it, have it alone afterwards.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 /// Starting pods takes most of two cores.
 const MOST_SHARING: usize = 3;
@@ -13,8 +14,8 @@ struct Room {
     waiting_to_share: usize,
 }
 
-/// Holds that many places.
-pub(crate) struct Turn(usize);
+/// Holds that many places, since then.
+pub(crate) struct Turn(usize, Instant);
 
 impl Turn {
     pub fn shared() -> Self {
@@ -31,12 +32,13 @@ impl Turn {
     fn take(places: usize, is_free: impl Fn(&Room) -> bool) -> Self {
         CHANGED.wait_while(room(), |room| !is_free(room)).unwrap_or_else(PoisonError::into_inner).taken +=
             places;
-        Self(places)
+        Self(places, Instant::now())
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
+        eprintln!("{}: {:.0?}", std::thread::current().name().unwrap_or_default(), self.1.elapsed());
         room().taken -= self.0;
         CHANGED.notify_all();
     }
