@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 # The loopback tests spend most of their time waiting for Sentinel.
 export RUST_TEST_THREADS ?= 3
 
-.PHONY: build demo test test-versions test-clients test-cluster lint lint-workflows crd bench bench-recovery bench-switchover bench-failover
+.PHONY: build demo test test-versions test-clients test-cluster lint lint-workflows crd bench bench-recovery bench-switchover bench-room bench-failover
 
 build:
 	scripts/need compiler
@@ -60,6 +60,10 @@ bench-recovery: build
 
 bench-switchover: build
 	scripts/with-each-server cargo run --release --locked -p rolecall-bench -- switchover $(ARGS)
+
+bench-room:
+	scripts/need compiler
+	cargo run --release --locked -p rolecall-bench -- room
 
 bench-failover:
 	scripts/need compiler

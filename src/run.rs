@@ -34,6 +34,9 @@ pub struct RunFlags {
     /// Serve only the resources whose labels match
     #[arg(long, value_name = "LABELS")]
     selector: Option<String>,
+    /// Make room for a master's resize by evicting other instances' replicas from its node
+    #[arg(long)]
+    evict_neighbours: bool,
     /// For /healthz, /readyz, /metrics and /status
     #[arg(long, value_name = "PORT", default_value = "9180")]
     admin_port: u16,
@@ -111,6 +114,7 @@ pub async fn run(flags: RunFlags) -> Result<ExitCode> {
         namespaces,
         selector: flags.selector,
         platform: flags.images.into(),
+        evicts_neighbours: flags.evict_neighbours,
         peer_port: flags.peer_port,
         state_folder: flags.state_dir,
     };

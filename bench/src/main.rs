@@ -4,6 +4,7 @@ mod failover;
 mod figures;
 mod peers;
 mod recovery;
+mod room;
 mod speed;
 mod switchover;
 mod timeline;
@@ -28,6 +29,8 @@ enum Command {
     Switchover(switchover::Flags),
     /// The power cut of the master's node, in the lab
     Failover(failover::Flags),
+    /// The time to choose which pods to evict for a resize
+    Room,
 }
 
 fn main() -> anyhow::Result<ExitCode> {
@@ -36,6 +39,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Command::Recovery(flags) => recovery::run(&flags)?,
         Command::Switchover(flags) => switchover::run(&flags)?,
         Command::Failover(flags) => failover::run(&flags)?,
+        Command::Room => room::run(),
     };
     for target in &targets {
         println!("- {}: {}", if target.met { "met" } else { "MISSED" }, target.text);

@@ -26,6 +26,11 @@ scope:
   # A label selector, such as tier=gold.
   selector: ""
 
+resize:
+  # When a master's node has no room for its resize, evict replicas of other instances from it, in any
+  # namespace and of any release. This grants cluster-wide rights to read pods and to evict them.
+  evictNeighbours: false
+
 # The rest is for the proxy pods. Redis and Sentinel pods have the same settings in instance.spec.
 replicas: 3
 proxy:

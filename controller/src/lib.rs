@@ -9,6 +9,7 @@ pub mod api;
 pub mod ask;
 pub mod manifest;
 pub mod pod;
+pub mod room;
 pub mod run;
 
 mod config;
@@ -21,6 +22,7 @@ mod names;
 mod pod_state;
 mod render;
 mod replacement;
+mod resize;
 mod rollout;
 mod roster;
 mod survey;

@@ -8,6 +8,7 @@ pub type Labels = BTreeMap<String, String>;
 /// On every object of an instance. The watches select by it.
 pub const INSTANCE_LABEL: &str = "rolecall.dev/name";
 pub const ROLE_LABEL: &str = "redisfailovers-role";
+pub const REVISION_HASH_LABEL: &str = "controller-revision-hash";
 /// On the resource: the release that serves it, as `namespace/name`.
 pub const RELEASE_ANNOTATION: &str = "rolecall.dev/release";
 /// On the resource: the pod that a person picks when the evidence is ambiguous.
@@ -139,11 +140,8 @@ impl Key {
     }
 
     pub fn is_reserved_label(&self, label: &str) -> bool {
-        let of_stateful_sets = [
-            "controller-revision-hash",
-            "statefulset.kubernetes.io/pod-name",
-            "apps.kubernetes.io/pod-index",
-        ];
+        let of_stateful_sets =
+            [REVISION_HASH_LABEL, "statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index"];
         label == ROLE_LABEL
             || of_stateful_sets.contains(&label)
             || self.labels(Component::Redis).contains_key(label)
@@ -153,6 +151,10 @@ impl Key {
     pub fn example() -> Self {
         Self { namespace: "shop".into(), name: "cache".into() }
     }
+}
+
+pub fn is_paused(annotations: &Labels) -> bool {
+    annotations.get(PAUSED_ANNOTATION).is_some_and(|value| !value.eq_ignore_ascii_case("false"))
 }
 
 /// A fixed id makes a new pod replace its predecessor among the voters.

@@ -5,18 +5,11 @@ use std::time::{Duration, Instant};
 use rolecall_lab::{Instance, Namespace, lab};
 use serde_json::{Value, json};
 
-use crate::{soak, until, wait_for_writes, writer};
+use crate::{lives, setting, soak, until, wait_for_writes, writer};
 
 fn values(cpu: &str) -> Value {
     let resources = json!({"requests": {"cpu": cpu}, "limits": {"memory": "256Mi"}});
     json!({"replicas": 2, "instance": {"spec": {"redis": {"replicas": 2, "resources": resources, "customConfig": ["hz 20"]}}}})
-}
-
-/// Of the servers' pods: each one's uid and restart count.
-fn lives(namespace: &Namespace) -> String {
-    namespace
-        .kubectl("get pods -l rolecall.dev/name=cache -o jsonpath={..metadata.uid}/{..restartCount}")
-        .unwrap()
 }
 
 fn writes(namespace: &Namespace) -> String {
@@ -71,7 +64,7 @@ fn upgrade(instance: &Instance<'_>) {
     let image =
         namespace.field("deployment/cache-rolecall", "/spec/template/spec/containers/0/image").unwrap();
     lab(&format!("tag docker.io/library/{image} docker.io/library/rolecall:next")).unwrap();
-    let template = || namespace.get("statefulset/rfr-cache").unwrap()["spec"]["template"].take();
+    let template = || namespace.get("statefulset/rfr-cache").unwrap()["spec"]["template"]["spec"].take();
     let (before, mut values) = (template(), values("0.01"));
     values["image"] = json!({"tag": "next"});
     namespace.install("cache", &values).unwrap();
@@ -149,6 +142,10 @@ fn nothing_is_written_or_restarted_when_idle_after_an_upgrade_or_beside_a_second
     instances[2].change(json!({"redis": {"customConfig": ["hz 21"]}})).unwrap();
     instances[2].wait_until_ready().unwrap();
     assert_eq!((probe().unwrap().as_str(), &lives(&contested)), ("pod", &lives_before[2]));
+    instances[1].change(json!({"redis": {"resources": {"limits": {"memory": "320Mi"}}}})).unwrap();
+    instances[1].wait_until_ready().unwrap();
+    until("maxmemory", || Ok(setting(&instances[1], 0, "maxmemory") == "226492416"));
+    assert_eq!(lives(&upgraded), lives_before[1], "a resize brought the new template with it");
     upgraded.kubectl("annotate rf cache rolecall.dev/restart=now").unwrap();
     instances[1].wait_for_reason("UpToDate", "UpToDate").unwrap();
     let helpers =

@@ -53,6 +53,7 @@ spec:
     customCommandRenames: [{from: FLUSHALL, to: ""}, {from: KEYS, to: LIST}]
     shutdownConfigMap: scripts
     terminationGracePeriod: 20
+    resize: {timeout: 90s}
     preventMasterEviction: true
     disableMasterRollout: true
     storage:

@@ -9,6 +9,7 @@ mod drivers;
 mod fields;
 mod nodes;
 mod power_cut;
+mod resize;
 mod restarts;
 mod rollouts;
 mod switchover;
@@ -29,6 +30,13 @@ fn soak(usual: u64, long: u64) -> u64 {
 
 fn setting(instance: &Instance<'_>, ordinal: usize, key: &str) -> String {
     instance.member(ordinal).unwrap().run(&["CONFIG", "GET", key]).unwrap()[key.len() + 1..].into()
+}
+
+/// Of the servers' pods: each one's uid and restart count.
+fn lives(namespace: &Namespace) -> String {
+    namespace
+        .kubectl("get pods -l rolecall.dev/name=cache -o jsonpath={..metadata.uid}/{..restartCount}")
+        .unwrap()
 }
 
 fn two_nodes() -> Value {

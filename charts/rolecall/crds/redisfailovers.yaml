@@ -3087,8 +3087,15 @@ spec:
                     minimum: 0.0
                     nullable: true
                     type: integer
+                  resize:
+                    description: Changes of CPU and memory, which are made without a restart. It covers the Sentinels too.
+                    properties:
+                      timeout:
+                        description: "How long a pod's node may take, such as 90s or 1h. After that the pod is restarted by a rollout. Default: 10m."
+                        type: string
+                    type: object
                   resources:
-                    description: Of the server's container.
+                    description: Of the server's container. CPU and memory change in place where Kubernetes allows it.
                     nullable: true
                     properties:
                       claims:
@@ -6561,7 +6568,7 @@ spec:
                     maximum: 32.0
                     type: integer
                   resources:
-                    description: Of the server's container.
+                    description: Of the server's container. CPU and memory change in place where Kubernetes allows it.
                     nullable: true
                     properties:
                       claims:

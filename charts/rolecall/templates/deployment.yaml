@@ -64,6 +64,9 @@ spec:
             {{- with .Values.scope.selector }}
             - {{ print "--selector=" . | quote }}
             {{- end }}
+            {{- if (.Values.resize).evictNeighbours }}
+            - --evict-neighbours
+            {{- end }}
             - --hold-timeout={{ .Values.proxy.holdTimeout }}
             {{- with .Values.proxy.maxClients }}
             - --max-clients={{ int . }}

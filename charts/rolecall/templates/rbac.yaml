@@ -48,6 +48,10 @@
 - apiGroups: [""]
   resources: [pods]
   verbs: [list, watch, patch, delete]
+# Change CPU and memory without a restart.
+- apiGroups: [""]
+  resources: [pods/resize]
+  verbs: [patch]
 # Read the clients' password, generate passwords, and record the last master. Nothing is ever
 # deleted, but some clusters ask for that right to set an owner for keepAfterDeletion: false.
 - apiGroups: [""]
@@ -59,12 +63,36 @@
   verbs: [list, watch, patch, delete]
 {{- end }}
 
+{{- define "rolecall.roomRules" -}}
+# Work out what a node lacks.
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list]
+# Learn which replicas their instances can spare, and which could run elsewhere.
+- apiGroups: [rolecall.dev]
+  resources: [redisfailovers]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [persistentvolumeclaims, persistentvolumes]
+  verbs: [get]
+# Evict them, and tell their owners.
+- apiGroups: [""]
+  resources: [pods/eviction, events]
+  verbs: [create]
+{{- end }}
+
 {{- if .Values.rbac.create }}
 {{- $name := include "rolecall.name" . }}
 {{- $grants := list (dict "name" $name "namespace" .Release.Namespace "rules" "rolecall.ownRules") }}
 {{- /* An empty namespace stands for the whole cluster. */}}
 {{- range ternary (list "") (.Values.scope.namespaces | default (list .Release.Namespace)) .Values.scope.allNamespaces }}
 {{- $grants = append $grants (dict "name" (print $name ":" $.Release.Namespace ":instances") "namespace" . "rules" "rolecall.instanceRules") }}
+{{- end }}
+{{- if (.Values.resize).evictNeighbours }}
+{{- $grants = append $grants (dict "name" (print $name ":" .Release.Namespace ":room") "namespace" "" "rules" "rolecall.roomRules") }}
 {{- end }}
 {{- range $grants }}
 {{- $kind := ternary "ClusterRole" "Role" (empty .namespace) }}

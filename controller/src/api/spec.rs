@@ -89,8 +89,17 @@ pub struct RedisSpec {
     pub prevent_master_eviction: bool,
     /// Stop a rollout before its last step, so that the master keeps its role and its pod.
     pub disable_master_rollout: bool,
+    /// Changes of CPU and memory, which are made without a restart. It covers the Sentinels too.
+    pub resize: Resize,
     /// The volume at /data. Default: an emptyDir.
     pub storage: Storage,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(default)]
+pub struct Resize {
+    /// How long a pod's node may take, such as 90s or 1h. After that the pod is restarted by a rollout. Default: 10m.
+    pub timeout: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
@@ -116,7 +125,7 @@ pub struct PodsSpec {
     /// The number of pods. Default, also for 0 or less: 3.
     #[schemars(range(max = MOST_REPLICAS))]
     pub replicas: i32,
-    /// Of the server's container.
+    /// Of the server's container. CPU and memory change in place where Kubernetes allows it.
     pub resources: Option<ResourceRequirements>,
     /// Replaces the server's command line. It must read /redis/redis.conf, or /redis/sentinel.conf.
     pub command: Vec<String>,

@@ -2,10 +2,13 @@
 //!
 //! It goes by each pod's own memory, so that during a rollout no pod gets another's figures.
 
-use k8s_openapi::api::core::v1::Container;
+use k8s_openapi::api::core::v1::{Container, Pod};
 
-use crate::instance::{parse_quantity, parse_redis_size};
+use crate::instance::parse_redis_size;
+use crate::names::Component;
 use crate::pod::layout;
+use crate::pod_state;
+use crate::resize::{Amounts, Attempt, Sizes, amounts};
 use crate::roster::{Roster, Setting};
 
 pub const DEFAULT_RESERVED_PERCENT: u32 = 10;
@@ -27,14 +30,25 @@ impl Grant {
     }
 
     pub fn of(container: &Container) -> Option<Self> {
+        Self::within(container, &amounts(container.resources.as_ref()))
+    }
+
+    /// During a resize it is the least of what the pod has, has asked for and is about to ask for.
+    pub fn of_pod(pod: &Pod) -> Option<Self> {
+        let container = pod_state::server(pod, Component::Redis)?;
+        let all =
+            [Sizes::asked_by(pod), Sizes::given_to(pod)].into_iter().chain(Attempt::of(pod).map(|it| it.to));
+        all.filter_map(|sizes| Self::within(container, sizes.0.get(&container.name)?))
+            .min_by_key(|it| it.bytes)
+    }
+
+    fn within(container: &Container, amounts: &Amounts) -> Option<Self> {
         let variable = container.env.iter().flatten().find(|it| it.name == layout::MEMORY_VARIABLE);
         let source = variable.and_then(|it| it.value_from.as_ref()?.resource_field_ref.as_ref());
-        let resources = container.resources.as_ref()?;
-        let limits =
-            resources.limits.as_ref().filter(|_| source.is_none_or(|it| it.resource == "limits.memory"));
-        let memory =
-            limits.into_iter().chain(&resources.requests).find_map(|amounts| amounts.get("memory"))?;
-        Some(Self { bytes: parse_quantity(&memory.0)? as u64, gives_defaults: source.is_some() })
+        let keys =
+            source.map(|it| it.resource.as_str()).into_iter().chain(["limits.memory", "requests.memory"]);
+        let bytes = *keys.filter_map(|key| amounts.get(key)).next()?;
+        Some(Self { bytes, gives_defaults: source.is_some() })
     }
 }
 
@@ -110,6 +124,25 @@ mod tests {
         let mut own_command = container("limits.memory");
         own_command["args"] = json!(["sh", "-c", "redis-server /redis/redis.conf --maxmemory 1mb"]);
         assert_eq!(fitted(own_command, None, None).len(), 2);
+    }
+
+    #[test]
+    fn a_grow_counts_once_it_is_confirmed_and_a_shrink_once_it_is_intended() {
+        let bytes = |given: &str, intended: u64| {
+            let status = json!({"name": "redis", "image": "", "imageID": "", "ready": true, "restartCount": 0, "resources": {"limits": {"memory": given}}});
+            let attempt =
+                json!({"to": {"redis": {"limits.memory": intended}}, "startedAt": "2026-01-01T00:00:00Z"});
+            let pod = json!({
+                "metadata": {"annotations": {"rolecall.dev/resize": attempt.to_string()}},
+                "spec": {"containers": [container("limits.memory")]},
+                "status": {"containerStatuses": [status]},
+            });
+            Grant::of_pod(&serde_json::from_value(pod).unwrap()).unwrap().bytes
+        };
+        assert_eq!(
+            [bytes("1M", 3_200_000), bytes("3200k", 3_200_000), bytes("3200k", 7)],
+            [1_000_000, 3_200_000, 7]
+        );
     }
 
     #[test]

@@ -11,10 +11,11 @@ use crate::survey::Usage;
 pub fn settings(
     roster: &Roster,
     container: &Container,
+    grant: Option<Grant>,
     master: &Usage,
     replica: Option<&Usage>,
 ) -> (Vec<Setting>, Option<Refusal>) {
-    let mut settings = memory::settings_of(roster, container);
+    let mut settings = memory::settings(roster, grant, container.args.as_deref().unwrap_or_default());
     // Logs cannot be ranked against snapshots, so after a crash the master's must not be the lesser kind.
     if replica.is_some_and(|replica| !replica.writes_log) && (!master.writes_log || master.rewrites_log) {
         settings.retain(|setting| setting.key != "appendonly");
@@ -22,8 +23,9 @@ pub fn settings(
     // Only a value that a person wrote may evict keys or refuse writes that were taken until now.
     let default = Some(memory::maxmemory(&settings)).filter(|_| roster.redis_setting(MAXMEMORY).is_none());
     let too_small = default.filter(|default| !master.fits(*default));
-    if let Some((_, grant)) = too_small.zip(Grant::of(container)) {
-        let kept = [master.maxmemory, grant.usable(roster)].into_iter().filter(|bytes| *bytes > 0).min();
+    if let Some((_, grant)) = too_small.zip(grant) {
+        let most = if replica.is_none() && master.maxmemory > 0 { 0 } else { grant.usable(roster) };
+        let kept = [master.maxmemory, most].into_iter().filter(|bytes| *bytes > 0).min();
         settings.push(Setting::new(MAXMEMORY, &[&kept.unwrap_or_default().to_string()]));
     }
     (settings, too_small.map(Refusal::DataTooLarge))
@@ -51,7 +53,8 @@ mod tests {
             [(2000, 3500, 2700), (2710, 2700, 2700), (3000, 3500, 3500), (3000, 0, 3600)]
         {
             let master = Usage { memory, maxmemory, ..Usage::default() };
-            let (settings, refusal) = settings(&Roster::example(2), &container(), &master, None);
+            let (settings, refusal) =
+                settings(&Roster::example(2), &container(), Grant::of(&container()), &master, None);
             assert_eq!((memory::maxmemory(&settings), refusal.is_some()), (wanted, wanted != 2700));
         }
     }
@@ -63,7 +66,10 @@ mod tests {
         let [off, begun, whole] = [(false, false), (true, true), (true, false)]
             .map(|(writes_log, rewrites_log)| Usage { writes_log, rewrites_log, ..Usage::default() });
         let logs = |master, replica| {
-            settings(&roster, &container(), master, replica).0.iter().any(|it| it.key == "appendonly")
+            settings(&roster, &container(), Grant::of(&container()), master, replica)
+                .0
+                .iter()
+                .any(|it| it.key == "appendonly")
         };
         assert!(logs(&off, None) && logs(&whole, Some(&off)) && logs(&begun, Some(&whole)));
         assert!(!logs(&off, Some(&off)) && !logs(&begun, Some(&off)));

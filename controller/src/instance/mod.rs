@@ -6,6 +6,8 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use regex::Regex;
 use serde_json::Value;
@@ -18,6 +20,7 @@ use crate::json::without_nulls;
 use crate::names::{Component, Key, Labels};
 use crate::roster::Roster;
 
+const DEFAULT_RESIZE_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_REPLICAS: usize = 3;
 
 pub struct Instance {
@@ -103,6 +106,10 @@ impl Instance {
         self.spec.redis.storage.keep_after_deletion.unwrap_or(true)
     }
 
+    pub fn resize_timeout(&self) -> Duration {
+        humantime::parse_duration(&self.spec.redis.resize.timeout).unwrap_or(DEFAULT_RESIZE_TIMEOUT)
+    }
+
     fn copied_labels(&self, labels: &Value, faults: &mut Faults) -> Labels {
         let mut whitelist = Vec::new();
         for (index, pattern) in self.spec.label_whitelist.iter().enumerate() {
@@ -133,6 +140,13 @@ impl Instance {
         if self.spec.bootstrap_node.is_some() {
             faults
                 .add("spec.bootstrapNode", "replicating from an outside master is not supported; remove it");
+        }
+        let timeout = &self.spec.redis.resize.timeout;
+        if !timeout.is_empty() && !humantime::parse_duration(timeout).is_ok_and(|time| time.as_secs() > 0) {
+            faults.add(
+                "spec.redis.resize.timeout",
+                "write a time of at least 1s with its unit, such as 90s or 10m",
+            );
         }
         match self.password_secret() {
             None if self.spec.auth.generate => {

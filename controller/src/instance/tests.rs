@@ -33,6 +33,7 @@ fn each_mistake_gets_its_path_and_its_fix() {
         (redis(json!({"replicas": "2"})), "spec.redis.replicas: write a whole number, without quotes"),
         (redis(json!({"replicas": 99})), "spec.redis.replicas: write at most 32"),
         (redis(json!({"extraContainers": [{}]})), "spec.redis.extraContainers[0].name: it is missing"),
+        (redis(json!({"resize": {"timeout": "600"}})), "spec.redis.resize.timeout: write a time"),
         (json!({"engine": "valkey"}), "spec.engine: write one of Redis, Valkey"),
         (json!({"bootstrapNode": {"host": "a"}}), "spec.bootstrapNode: "),
         (json!({"labelWhitelist": ["("]}), "spec.labelWhitelist[0]: it is not a regular expression"),

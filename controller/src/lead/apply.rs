@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
@@ -17,10 +17,11 @@ use super::sets::{Kept, Set};
 use super::tend::Assessment;
 use super::writer::{Writer, identity};
 use super::{claims, secrets};
-use crate::config::memory;
+use crate::config::memory::{self, Grant};
 use crate::instance::Instance;
 use crate::names::{Component, Key, PAUSED_ANNOTATION, RESTART_ANNOTATION};
 use crate::render;
+use crate::resize::amounts;
 use crate::rollout::{Workload, Workloads};
 use crate::roster::Roster;
 use crate::run::cache::Objects;
@@ -224,7 +225,8 @@ impl Applier<'_> {
         {
             self.refresh_volumes(objects, written.resource_version()).await;
         }
-        let server = serde_json::from_value(settled[0].3.pin.template["spec"]["containers"][0].clone())?;
+        let server: Container =
+            serde_json::from_value(settled[0].3.pin.template["spec"]["containers"][0].clone())?;
         let mut workloads = Vec::new();
         for (desired, component, is_behind, kept) in settled {
             self.writer.apply(desired, objects).await?;
@@ -232,6 +234,7 @@ impl Applier<'_> {
                 wanted: instance.replicas(component),
                 size: kept.size,
                 revision: kept.pin.revision().map(Into::into),
+                sizes_mark: kept.pin.sizes_mark().map(Into::into),
                 generation: self.writer.generation(desired),
                 is_behind,
             });
@@ -242,6 +245,9 @@ impl Applier<'_> {
             sets: workloads.try_into().ok().context("the StatefulSets were not applied")?,
             holds_master: instance.spec.redis.disable_master_rollout,
             maxmemory: memory::maxmemory(&memory::settings_of(&roster, &server)),
+            limit: Grant::of(&server)
+                .filter(|_| amounts(server.resources.as_ref()).contains_key("limits.memory")),
+            resize_timeout: instance.resize_timeout(),
             roster,
         })
     }

@@ -7,10 +7,13 @@ use rolecall_proxy::switchover::RIGHTS;
 
 use super::Site;
 use crate::config::live::{Refusal, Server};
+use crate::config::memory::Grant;
 use crate::config::wanted;
 use crate::names::{Component, Key};
 use crate::pod_state;
+use crate::resize::Attempt;
 use crate::roster::{REBOOT_PERIOD, Roster, Setting};
+use crate::run::cache::Objects;
 use crate::survey::{self, Absence, Node, Seen, Survey};
 use crate::users::{User, Users};
 
@@ -60,7 +63,11 @@ impl Configured {
             {
                 let server = Server { address: roster.addresses(Component::Redis)[ordinal], users };
                 let replica = (master != Some(ordinal)).then_some(&node.usage);
-                let (settings, withheld) = wanted::settings(roster, container, &master_node.usage, replica);
+                let grant = pod
+                    .and_then(Grant::of_pod)
+                    .map(|own| if replica.is_some() { own } else { within_replicas(own, objects) });
+                let (settings, withheld) =
+                    wanted::settings(roster, container, grant, &master_node.usage, replica);
                 let (password_rule, priority) = (users.client_password_rule(), wrong_priority(roster, node));
                 let given = Given {
                     settings,
@@ -102,6 +109,15 @@ impl Configured {
             self.sentinels.insert(ordinal, (given, error));
         }
         wanted.and(self.sentinels.values().find_map(|(_, error)| error.clone()))
+    }
+}
+
+/// A master must not grow past a replica that has yet to, which would run out of memory.
+fn within_replicas(own: Grant, objects: &Objects) -> Grant {
+    let resizing = objects.pods.values().filter(|pod| Attempt::of(pod).is_some());
+    Grant {
+        bytes: resizing.filter_map(|pod| Grant::of_pod(pod)).fold(own.bytes, |least, it| least.min(it.bytes)),
+        ..own
     }
 }
 

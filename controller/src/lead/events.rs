@@ -7,6 +7,7 @@ use kube::api::PostParams;
 use serde_json::json;
 use tracing::{info, warn};
 
+use super::Site;
 use crate::api::RedisFailover;
 use crate::names::Key;
 use crate::run::{Context, call};
@@ -16,6 +17,13 @@ pub struct Notice {
     pub is_warning: bool,
     pub reason: String,
     pub message: String,
+}
+
+impl Site<'_> {
+    pub async fn tell(&self, reason: &str, is_warning: bool, message: String) {
+        let uid = self.objects.resource().and_then(|resource| resource.metadata.uid.clone());
+        publish(self.context, self.key, uid, Notice { is_warning, reason: reason.into(), message }).await;
+    }
 }
 
 /// Best effort: the log has it too.

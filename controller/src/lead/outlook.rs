@@ -1,11 +1,17 @@
 //! The conditions about work in progress, and about trouble that needs a person. Pure.
 
+use kube::ResourceExt;
+
 use super::status::{Check, Findings};
 use super::tend::Assessment;
 use crate::names::Component;
 use crate::pod_state;
 use crate::replacement::why_lost;
-use crate::rollout::Next;
+use crate::resize::{Delay, Step};
+use crate::rollout::{Next, Resize};
+
+const DATA_TOO_LARGE: &str = "The data is more than the new resources leave room for, so no pod is changed. Raise \
+    spec.redis.resources, delete keys, or to evict some set a lower maxmemory in customConfig";
 
 impl Findings<'_> {
     /// Fails while a rollout or a change of size is under way.
@@ -15,7 +21,7 @@ impl Findings<'_> {
         let is_current = |it: &&super::roll::Progress| Some(&it.workloads) == self.applied.workloads.as_ref();
         let progress = assessment.progress.as_ref().filter(is_current).ok_or_else(starting)?;
         let doing = match progress.plan.next {
-            Next::Done | Next::HoldMaster => return Ok(()),
+            Next::Done | Next::HoldMaster => return are_sizes_at_rest(assessment, &progress.resizes),
             Next::Restart(component, ordinal) => format!("Restarting {}", self.key.pod(component, ordinal)),
             Next::HandOver { to } => format!("Handing over to {}", self.key.pod(Component::Redis, to)),
             Next::WaitFor(component, ordinal) => {
@@ -29,16 +35,7 @@ impl Findings<'_> {
             }
             Next::WaitForMaster => "Waiting for a master".into(),
             Next::WaitForSize => "Changing the number of pods".into(),
-            Next::DataDoesNotFit => {
-                let most = progress.workloads.maxmemory;
-                let advice = "Raise spec.redis.resources, set maxmemory in customConfig, or undo the change";
-                return Err((
-                    "Halted",
-                    format!(
-                        "The data is more than the {most} bytes of maxmemory that new pods get. {advice}"
-                    ),
-                ));
-            }
+            Next::DataDoesNotFit => return Err(("Halted", DATA_TOO_LARGE.into())),
         };
         Err(match (&progress.hindrance, progress.outdated) {
             (Some(hindrance), _) => ("Halted", format!("{doing}: {hindrance}")),
@@ -125,6 +122,36 @@ impl Findings<'_> {
             });
         refusal.or_else(|| pod_state::fault(pod, component))
     }
+}
+
+fn are_sizes_at_rest(assessment: &Assessment, resizes: &[Resize]) -> Check {
+    // One that is left to a rollout shows as that.
+    let under_way = || resizes.iter().filter(|resize| resize.step != Step::RollOut);
+    if under_way().any(|resize| resize.step == Step::Refuse) {
+        return Err(("ResizeRefused", DATA_TOO_LARGE.into()));
+    }
+    let Some(slowest) = under_way().min_by_key(|resize| !resize.step.is_slow()) else { return Ok(()) };
+    let pod = slowest.pod.name_any();
+    let (attempt, delay) = match (&assessment.resize_failure, &slowest.step) {
+        (Some(failure), _) => return Err(("CannotResize", failure.clone())),
+        (None, Step::Wait(attempt, delay)) => (attempt, delay),
+        (None, _) => return Err(("Resizing", format!("Resizing {pod}"))),
+    };
+    let doing = format!("Resizing {pod} since {}", attempt.started_at);
+    Err(match delay {
+        Delay::Maxmemory => {
+            ("Resizing", format!("{doing}: the master's data must fit, and maxmemory is lowered first"))
+        }
+        Delay::Kubelet(None) => ("Resizing", doing),
+        Delay::Kubelet(Some(words)) => ("Resizing", format!("{doing}: {words}")),
+        Delay::Deferred(words) => {
+            let room = assessment
+                .why_no_room
+                .as_ref()
+                .map(|why| format!(". No room can be made for the master: {why}"));
+            ("ResizeDeferred", format!("{doing}: {words}{}", room.unwrap_or_default()))
+        }
+    })
 }
 
 /// An older server cannot read a newer one's snapshots, and Redis and Valkey have parted ways.

@@ -10,9 +10,8 @@ use kube::api::{DeleteParams, ListParams, ObjectMeta, Preconditions};
 
 use super::Site;
 use super::contest::latest_writer;
-use super::events::{self, Notice};
 use crate::names::{Component, INSTANCE_LABEL};
-use crate::rollout::{self, Churn, Next, Plan, Sight, Workloads};
+use crate::rollout::{self, Churn, Next, Plan, Resize, Sight, Workloads};
 use crate::run::{Stale, call};
 
 /// Longer than a replica whose syncs keep failing looks sound between two of them.
@@ -30,6 +29,7 @@ pub struct Progress {
     pub outdated: usize,
     /// Why the step is not being taken.
     pub hindrance: Option<String>,
+    pub resizes: Vec<Resize>,
 }
 
 #[derive(Default)]
@@ -84,6 +84,7 @@ impl Roller {
             workloads: sight.workloads.clone(),
             outdated: members.filter(|member| member.is_outdated).count(),
             hindrance: churn.filter(|_| is_action).or(step.failure.clone()),
+            resizes: sight.resizes(),
             plan,
         })
     }
@@ -125,8 +126,7 @@ impl Roller {
         self.churn.expect_restart(&name);
         let message = format!("Restarting {name}, which runs an earlier pod template");
         self.restarted.insert(name, uid);
-        let notice = Notice { is_warning: false, reason: "Restarting".into(), message };
-        events::publish(context, key, objects.resource().and_then(|it| it.uid()), notice).await;
+        site.tell("Restarting", false, message).await;
         Ok(())
     }
 }

@@ -14,6 +14,7 @@ use super::act::Actor;
 use super::apply::Applied;
 use super::configure::{Configured, Refusals};
 use super::replace::Replacer;
+use super::resize::Resizer;
 use super::roll::{Progress, Roller};
 use crate::heal::{self, Obstacle, Plan, Situation, Step};
 use crate::names::{Component, Key, PROMOTE_ANNOTATION, SWITCHOVER_ANNOTATION};
@@ -38,6 +39,8 @@ pub struct Assessment {
     /// `None` while no pod may be restarted.
     pub progress: Option<Progress>,
     pub churn: Option<String>,
+    pub resize_failure: Option<String>,
+    pub why_no_room: Option<String>,
 }
 
 struct Tender<'a> {
@@ -47,6 +50,7 @@ struct Tender<'a> {
     outcome: &'a watch::Sender<Option<Arc<Assessment>>>,
     configured: Configured,
     roller: Roller,
+    resizer: Resizer,
     master_seen_at: Instant,
     complaints: [Complaints; 3],
 }
@@ -58,9 +62,9 @@ pub async fn keep(
     applied: watch::Receiver<Option<Applied>>,
     outcome: &watch::Sender<Option<Arc<Assessment>>>,
 ) {
-    let ((configured, roller, complaints), master_seen_at) = (Default::default(), Instant::now());
+    let ((configured, roller, resizer, complaints), master_seen_at) = (Default::default(), Instant::now());
     let mut tender =
-        Tender { context, key, applied, outcome, configured, roller, master_seen_at, complaints };
+        Tender { context, key, applied, outcome, configured, roller, resizer, master_seen_at, complaints };
     loop {
         // Read before the survey: a write of the record then proves that nobody else acted meanwhile.
         let now = objects.borrow_and_update().clone();
@@ -118,6 +122,7 @@ impl Tender<'_> {
         let is_steady = master.is_some()
             && plan.upkeep.is_empty()
             && survey.nodes.iter().all(|node| node.as_ref().is_ok_and(Node::is_in_sync))
+            && progress.as_ref().is_none_or(|it| it.resizes.iter().all(|it| it.step.is_slow()))
             && next.map_or(workloads.is_none(), |next| matches!(next, Next::Done | Next::HoldMaster));
         let assessment = Arc::new(Assessment {
             roster: roster.clone(),
@@ -126,9 +131,14 @@ impl Tender<'_> {
             refusals,
             progress,
             churn,
+            resize_failure: self.resizer.failure(),
+            why_no_room: self.resizer.why_no_room(),
         });
         self.outcome.send_replace(Some(assessment.clone()));
 
+        if let Some(progress) = &assessment.progress {
+            self.resizer.act(&site, &progress.resizes, master).await;
+        }
         // Whatever a person asks for comes first, and outdates the survey.
         if next.is_some() && objects.annotation(SWITCHOVER_ANNOTATION).is_none() {
             self.roller.act(&site, master).await;

@@ -1,6 +1,6 @@
 //! The containers of a Redis or Sentinel pod.
 
-use k8s_openapi::api::core::v1::{Container, EnvVar, Probe, ResourceRequirements, SecurityContext};
+use k8s_openapi::api::core::v1::{Container, EnvVar, Probe, SecurityContext};
 use serde_json::{Value, json};
 
 use super::volumes::{HELPER_VOLUME, own_mounts, startup_folder};
@@ -11,6 +11,7 @@ use crate::instance::Instance;
 use crate::json::unless_empty;
 use crate::names::Component;
 use crate::pod::layout;
+use crate::resize::amounts;
 
 const HELPER_CONTAINER: &str = "rolecall";
 
@@ -74,7 +75,10 @@ fn server(instance: &Instance, component: Component) -> Value {
             layout::BOOT_ONLY_VARIABLE,
             &format!("metadata.annotations['{}']", BootOnly::ANNOTATION),
         ));
-        env.extend(pods.resources.as_ref().and_then(memory));
+        let from = |source| json!({"resourceFieldRef": {"resource": source}});
+        env.extend(
+            memory_source(instance).map(|it| json!({"name": layout::MEMORY_VARIABLE, "valueFrom": from(it)})),
+        );
     }
     // So that a plain redis-cli works in kubectl exec, and in users' scripts.
     let cli = if instance.engine() == Engine::Valkey { "VALKEYCLI_AUTH" } else { "REDISCLI_AUTH" };
@@ -99,6 +103,7 @@ fn server(instance: &Instance, component: Component) -> Value {
         "env": env,
         "ports": [{"name": component.name(), "containerPort": instance.port(component)}],
         "resources": pods.resources,
+        "resizePolicy": without_restart(),
         "securityContext": security_context(&pods.container_security_context),
         "volumeMounts": mounts,
         "livenessProbe": probe(&pods.custom_liveness_probe, helper("alive"), 15, 6),
@@ -134,8 +139,13 @@ fn exporter(instance: &Instance, component: Component) -> Value {
         "env": overridden(env, &exporter.env),
         "ports": [{"name": "metrics", "containerPort": port}],
         "resources": exporter.resources.as_ref().map_or(default_resources, |resources| json!(resources)),
+        "resizePolicy": without_restart(),
         "securityContext": security_context(&exporter.container_security_context),
     })
+}
+
+fn without_restart() -> [Value; 2] {
+    ["cpu", "memory"].map(|name| json!({"resourceName": name, "restartPolicy": "NotRequired"}))
 }
 
 fn exporter_name(component: Component) -> String {
@@ -178,12 +188,9 @@ fn pod_field(name: &str, path: &str) -> Value {
 }
 
 /// Without a limit, Kubernetes would give the node's memory for it.
-fn memory(resources: &ResourceRequirements) -> Option<Value> {
-    let mut sources =
-        [("limits.memory", &resources.limits), ("requests.memory", &resources.requests)].into_iter();
-    let (source, _) =
-        sources.find(|(_, amounts)| amounts.as_ref().is_some_and(|it| it.contains_key("memory")))?;
-    Some(json!({"name": layout::MEMORY_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": source}}}))
+pub fn memory_source(instance: &Instance) -> Option<&'static str> {
+    let amounts = amounts(instance.spec.redis.pods.resources.as_ref());
+    ["limits.memory", "requests.memory"].into_iter().find(|source| amounts.contains_key(*source))
 }
 
 /// Server-side apply refuses a name that stands twice.

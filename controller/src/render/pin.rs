@@ -2,6 +2,7 @@
 //!
 //! A pod is outdated only if its revision annotation differs from the pinned one. Neither a new
 //! release of rolecall, nor the API server, nor another writer changes that, so none restarts a pod.
+//! CPU and memory are no part of the revision: they have an annotation of their own, and change in place.
 
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::Pod;
@@ -9,22 +10,25 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::containers::memory_source;
 use crate::api::{Engine, RedisSpec, SentinelSpec};
 use crate::config::BootOnly;
 use crate::digest::sha256;
 use crate::instance::{Instance, parse_quantity};
 use crate::json::without_nulls;
 use crate::names::{Component, RESTART_ANNOTATION};
+use crate::resize::{SIZES_ANNOTATION, Sizes, neutralise};
 
 /// On the StatefulSet. Its own template also holds defaults and other writers' fields.
 const PIN_ANNOTATION: &str = "rolecall.dev/pinned";
 const REVISION_ANNOTATION: &str = "rolecall.dev/revision";
 /// On a StatefulSet that the first release made.
 const FIRST_RELEASE_ANNOTATION: &str = "rolecall.dev/template";
+const CONTAINERS: &str = "/spec/containers";
 const HELPER: &str = "/spec/initContainers/0";
 
 /// Fields of `spec.redis` and `spec.sentinel` that reach no template, or that cannot change.
-const LIVE_FIELDS: [&str; 10] = [
+const LIVE_FIELDS: [&str; 11] = [
     "/customConfig",
     "/disableMasterRollout",
     "/disableMyMaster",
@@ -32,6 +36,7 @@ const LIVE_FIELDS: [&str; 10] = [
     "/preventMasterEviction",
     "/replicas",
     "/reservedPodMemoryPercent",
+    "/resize",
     "/serviceAnnotations",
     "/storage/keepAfterDeletion",
     "/storage/persistentVolumeClaim",
@@ -47,7 +52,9 @@ pub struct Pin {
 /// Digests of what the user has asked for. They must come out the same in every release.
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 pub struct Cause {
+    /// Without CPU and memory.
     spec: String,
+    resources: String,
     restart: String,
 }
 
@@ -60,7 +67,13 @@ impl Cause {
         };
         LIVE_FIELDS.iter().for_each(|field| _ = pods.pointer_mut(field).map(Value::take));
         let is_redis = component == Component::Redis;
+        let resources = digest(&without_defaults(pods.clone(), &defaults));
+        for owner in ["/resources", "/exporter/resources"] {
+            pods.pointer_mut(owner).map(neutralise);
+        }
+        neutralise_all(&mut pods, "/extraContainers");
         let asked = json!({
+            "memory": memory_source(instance).filter(|_| is_redis),
             "pods": without_defaults(pods, &defaults),
             "engine": Some(instance.engine()).filter(|engine| *engine != Engine::Redis),
             "password": instance.password_secret().filter(|_| is_redis),
@@ -68,7 +81,7 @@ impl Cause {
         });
         let request = resource["metadata"]["annotations"].get(RESTART_ANNOTATION).map(digest);
         let restart = request.or_else(|| Some(earlier?.cause.restart.clone()));
-        Self { spec: digest(&asked), restart: restart.unwrap_or_default() }
+        Self { spec: digest(&asked), resources, restart: restart.unwrap_or_default() }
     }
 }
 
@@ -79,6 +92,7 @@ impl Pin {
         let mut essence = unmarked(defaulted);
         essence.pointer_mut(&format!("{HELPER}/image")).map(Value::take);
         essence.pointer_mut(&format!("{HELPER}/imagePullPolicy")).map(Value::take);
+        neutralise_all(&mut essence, CONTAINERS);
         let revision = digest(&json!([essence, cause.restart]));
         let same = earlier.filter(|earlier| earlier.revision() == Some(&revision));
         if let Some((helper, kept)) =
@@ -87,7 +101,19 @@ impl Pin {
             *helper = kept.clone();
         }
         fresh["metadata"]["annotations"][REVISION_ANNOTATION] = revision.into();
-        Self { cause, template: fresh }
+        Self { cause, template: with_sizes(fresh) }
+    }
+
+    /// For a change of CPU and memory alone. The rest stays as an earlier release may have rendered it.
+    pub fn resized(&self, cause: &Cause, fresh: &Value) -> Option<Self> {
+        (self.cause.spec == cause.spec && self.cause.restart == cause.restart).then_some(())?;
+        let (mut template, wanted) = (self.template.clone(), fresh.pointer(CONTAINERS)?.as_array()?);
+        for container in template.pointer_mut(CONTAINERS)?.as_array_mut()? {
+            if let Some(same) = wanted.iter().find(|it| it["name"] == container["name"]) {
+                container["resources"] = same["resources"].clone();
+            }
+        }
+        Some(Self { cause: cause.clone(), template: with_sizes(without_nulls(template)) })
     }
 
     /// For pods whose making is not on record. It has no revision, and so outdates none of them.
@@ -110,6 +136,10 @@ impl Pin {
         self.template["metadata"]["annotations"][REVISION_ANNOTATION].as_str()
     }
 
+    pub fn sizes_mark(&self) -> Option<&str> {
+        self.template["metadata"]["annotations"][SIZES_ANNOTATION].as_str()
+    }
+
     pub fn revision_of(pod: &Pod) -> Option<&str> {
         pod.annotations().get(REVISION_ANNOTATION).map(String::as_str)
     }
@@ -120,10 +150,24 @@ impl Pin {
     }
 }
 
+fn with_sizes(mut template: Value) -> Value {
+    let containers: Vec<_> =
+        serde_json::from_value(template["spec"]["containers"].clone()).unwrap_or_default();
+    template["metadata"]["annotations"][SIZES_ANNOTATION] = json!(Sizes::of(&containers)).to_string().into();
+    template
+}
+
+fn neutralise_all(owner: &mut Value, list: &str) {
+    let containers = owner.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
+    containers.filter_map(|container| container.get_mut("resources")).for_each(neutralise);
+}
+
 fn unmarked(template: &Value) -> Value {
     let mut template = template.clone();
     if let Some(annotations) = template.pointer_mut("/metadata/annotations") {
-        annotations.as_object_mut().map(|all| all.remove(REVISION_ANNOTATION));
+        annotations
+            .as_object_mut()
+            .map(|all| [REVISION_ANNOTATION, SIZES_ANNOTATION].map(|it| all.remove(it)));
         if *annotations == json!({}) {
             annotations.take();
         }

@@ -48,6 +48,7 @@ fn no_field_is_ignored() {
         "auth/generate",
         "keepAfterDeletion",
         "disableMasterRollout",
+        "redis/resize",
         "persistentVolumeClaim/apiVersion",
         "persistentVolumeClaim/kind",
         "persistentVolumeClaim/status",
@@ -73,7 +74,8 @@ fn pin(resource: &Value, platform: &Platform, earlier: Option<&Pin>) -> Pin {
     let fresh = redis_set(resource.clone(), platform)["spec"]["template"].take();
     match earlier.filter(|earlier| earlier.cause == cause) {
         Some(earlier) => earlier.clone(),
-        None => Pin::new(cause, fresh.clone(), &fresh, earlier),
+        None => (earlier.and_then(|earlier| earlier.resized(&cause, &fresh)))
+            .unwrap_or_else(|| Pin::new(cause, fresh.clone(), &fresh, earlier)),
     }
 }
 
@@ -117,6 +119,26 @@ fn only_a_real_change_or_a_request_gives_a_new_template() {
 }
 
 #[test]
+fn only_cpu_and_memory_change_without_a_new_revision() {
+    let with =
+        |image: &str, limits| json!({"spec": {"redis": {"image": image, "resources": {"limits": limits}}}});
+    let (small, large) = (json!({"memory": "1Gi"}), json!({"memory": "2Gi", "cpu": 1}));
+    let (first, new) = (pin(&with("a", small.clone()), &platform("old"), None), platform("new"));
+    let grown = pin(&with("a", large.clone()), &new, Some(&first));
+    assert!(grown.revision() == first.revision() && grown.sizes_mark() != first.sizes_mark());
+    assert_eq!(grown.template["spec"]["initContainers"][0]["image"], "old");
+    assert_eq!(grown.template["spec"]["containers"][0]["resources"]["limits"]["memory"], "2Gi");
+
+    let image_then_memory =
+        pin(&with("b", large.clone()), &new, Some(&pin(&with("b", small), &new, Some(&first))));
+    assert_ne!(image_then_memory.revision(), first.revision());
+    assert_eq!(pin(&with("a", large), &new, Some(&image_then_memory)).revision(), first.revision());
+    for other in [json!({"memory": "1Gi", "ephemeral-storage": "1Gi"}), json!({"cpu": 1})] {
+        assert_ne!(pin(&with("a", other), &new, Some(&first)).revision(), first.revision());
+    }
+}
+
+#[test]
 fn every_field_that_reaches_a_template_is_among_its_causes() {
     for sample in manifest::read(EVERY_FIELD).unwrap() {
         let sets = |resource: &Value| {
@@ -146,7 +168,7 @@ fn every_field_that_reaches_a_template_is_among_its_causes() {
 /// If it changed, upgrading rolecall would restart every pod.
 #[test]
 fn a_stored_pin_reads_and_the_same_spec_still_has_the_same_cause() {
-    let stored = json!({"spec": "4d25c0096aa537be", "restart": "", "template": {"metadata": {"annotations": {"rolecall.dev/revision": "r"}}}});
+    let stored = json!({"spec": "bf9b6119a96ad89f", "resources": "7484c2b732164a7c", "restart": "", "template": {"metadata": {"annotations": {"rolecall.dev/revision": "r"}}}});
     let set = json!({"metadata": {"annotations": {"rolecall.dev/pinned": stored.to_string()}}});
     let stored = Pin::read(&serde_json::from_value(set).unwrap()).unwrap();
     let redis = json!({"image": "redis:7", "customConfig": ["databases 2"], "affinity": {}, "exporter": {"enabled": true}, "resources": {"requests": {"cpu": 1}}});

@@ -4,12 +4,14 @@
 
 mod churn;
 mod observe;
+mod resizes;
 mod size;
 #[cfg(test)]
 mod tests;
 
 pub use churn::Churn;
 pub use observe::{Sight, Workload, Workloads};
+pub use resizes::Resize;
 
 use crate::names::Component;
 

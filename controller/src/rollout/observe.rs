@@ -1,14 +1,19 @@
 //! Sums up what Kubernetes, the servers and the proxy each say of a member.
 
+use std::time::Duration;
+
+use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use rolecall_proxy::topology::Status;
 
 use super::{Group, Member, Situation, State};
 use crate::config::live::Refusal;
-use crate::names::{Component, Key};
+use crate::config::memory::Grant;
+use crate::names::{Component, Key, REVISION_HASH_LABEL};
 use crate::pod_state;
 use crate::render::Pin;
+use crate::resize::Step;
 use crate::roster::Roster;
 use crate::run::cache::Objects;
 use crate::survey::Survey;
@@ -23,6 +28,9 @@ pub struct Workloads {
     pub holds_master: bool,
     /// Of a new pod, or 0 for none.
     pub maxmemory: u64,
+    /// Of a new pod, if it has a memory limit.
+    pub limit: Option<Grant>,
+    pub resize_timeout: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,6 +38,7 @@ pub struct Workload {
     pub wanted: usize,
     pub size: usize,
     pub revision: Option<String>,
+    pub sizes_mark: Option<String>,
     /// Of the StatefulSet.
     pub generation: Option<i64>,
     /// This release would render it differently.
@@ -54,7 +63,6 @@ impl Sight<'_> {
     pub fn situation(&self) -> Option<Situation> {
         let roster = &self.workloads.roster;
         let voters = roster.addresses(Component::Sentinel);
-        let usage = self.master.and_then(|master| self.survey.node(master)).map(|node| &node.usage);
         let least_replicas =
             ["min-replicas-to-write", "min-slaves-to-write"].map(|key| roster.redis_setting(key));
         Some(Situation {
@@ -68,26 +76,39 @@ impl Sight<'_> {
                 .flatten()
                 .find_map(|it| it.parse::<u16>().ok())
                 .map_or(0, Into::into),
-            data_fits: usage.is_none_or(|usage| usage.fits(self.workloads.maxmemory)),
+            data_fits: self.data_fits(),
             has_stale_voters: (self.survey.watches())
                 .any(|(_, watch)| watch.peers.iter().any(|peer| !voters.contains(&peer.address))),
         })
     }
 
-    fn group(&self, component: Component, count: usize) -> Option<Group> {
-        let workload = &self.workloads.sets[component as usize];
+    /// With its latest revision hash.
+    pub(super) fn observed_set(&self, component: Component) -> Option<(&StatefulSet, &str)> {
+        let generation = self.workloads.sets[component as usize].generation;
         let set = self.objects.stateful_sets.get(&self.key.workload(component))?;
-        let status = set.status.as_ref().filter(|status| status.observed_generation == workload.generation);
-        let latest =
-            status.filter(|_| set.metadata.generation == workload.generation)?.update_revision.as_ref();
+        let status = set
+            .status
+            .as_ref()
+            .filter(|it| it.observed_generation == generation && set.metadata.generation == generation);
+        Some((set, status?.update_revision.as_ref()?))
+    }
+
+    /// One made from the latest template would come back the same, whatever a webhook did to it.
+    pub(super) fn has_other_revision(&self, pod: &Pod, component: Component) -> bool {
+        let wanted = self.workloads.sets[component as usize].revision.as_deref();
+        let latest = self.observed_set(component).map(|(_, hash)| hash);
+        wanted.is_some_and(|it| Pin::revision_of(pod) != Some(it))
+            && pod.labels().get(REVISION_HASH_LABEL).map(String::as_str) != latest
+    }
+
+    fn group(&self, component: Component, count: usize) -> Option<Group> {
+        let workload = self.observed_set(component).map(|_| &self.workloads.sets[component as usize])?;
         let member = |ordinal| {
             let pod =
                 self.objects.pod(self.key, component, ordinal).filter(|pod| !pod_state::is_terminating(pod));
             let Some(pod) = pod else { return Member { state: State::Leaving, is_outdated: false } };
-            // One made from the latest template would come back the same, whatever a webhook did to it.
-            let is_outdated =
-                workload.revision.as_deref().is_some_and(|it| Pin::revision_of(pod) != Some(it))
-                    && pod.labels().get("controller-revision-hash") != latest;
+            let is_outdated = self.has_other_revision(pod, component)
+                || self.resize(component, ordinal).is_some_and(|resize| resize.step == Step::RollOut);
             let state = match component {
                 Component::Redis => self.redis_state(ordinal, is_outdated),
                 Component::Sentinel => self.sentinel_state(ordinal),

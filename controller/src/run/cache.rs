@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use super::Context;
 use super::supervise::Complaints;
 use crate::digest::sha256;
-use crate::names::{Component, FIELD_MANAGER, INSTANCE_LABEL, Key, PAUSED_ANNOTATION};
+use crate::names::{Component, FIELD_MANAGER, INSTANCE_LABEL, Key, is_paused};
 use crate::roster::Roster;
 use crate::users::Users;
 
@@ -62,7 +62,7 @@ impl Objects {
     }
 
     pub fn is_paused(&self) -> bool {
-        self.annotation(PAUSED_ANNOTATION).is_some_and(|value| !value.eq_ignore_ascii_case("false"))
+        self.resource().is_some_and(|resource| is_paused(resource.annotations()))
     }
 
     pub fn pod(&self, key: &Key, component: Component, ordinal: usize) -> Option<&Pod> {

@@ -49,6 +49,8 @@ pub struct Options {
     /// Narrows the resources by their labels.
     pub selector: Option<String>,
     pub platform: Platform,
+    /// Whether other instances' replicas may be evicted to make room for a master's resize.
+    pub evicts_neighbours: bool,
     /// Where proxies listen for each other.
     pub peer_port: u16,
     /// Outlasts the container, and keeps the routes for a restart during an API outage.
@@ -182,19 +184,23 @@ async fn call_within<T>(deadline: Duration, request: impl Future<Output = kube::
     match tokio::time::timeout(deadline, request).await {
         Err(_) => Err(anyhow!("the API server did not answer in {deadline:?}")),
         Ok(Err(kube::Error::Api(status))) if status.code == 409 => Err(Stale.into()),
-        Ok(Err(kube::Error::Api(status))) => Err(anyhow!(status.message)),
+        Ok(Err(kube::Error::Api(status))) => Err(Refused(status.code, status.message).into()),
         Ok(result) => Ok(result?),
     }
 }
 
-/// Someone else wrote first. It is routine: the cache will show what they wrote.
-#[derive(Debug)]
-pub(crate) struct Stale;
+/// The API server's code and its words.
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
+pub(crate) struct Refused(u16, String);
 
-impl std::fmt::Display for Stale {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the object changed meanwhile")
+impl Refused {
+    pub fn code(error: &anyhow::Error) -> Option<u16> {
+        error.downcast_ref::<Self>().map(|refused| refused.0)
     }
 }
 
-impl std::error::Error for Stale {}
+/// Someone else wrote first. It is routine: the cache will show what they wrote.
+#[derive(Debug, thiserror::Error)]
+#[error("the object changed meanwhile")]
+pub(crate) struct Stale;

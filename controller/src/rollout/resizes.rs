@@ -1,0 +1,75 @@
+//! Which pods can take the latest template in place, and whether the data allows it.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
+
+use super::Sight;
+use crate::config::memory::Grant;
+use crate::names::Component;
+use crate::pod_state;
+use crate::resize::{self, Fit, Goal, Sizes, Step};
+
+#[derive(Clone, Debug)]
+pub struct Resize {
+    pub pod: Arc<Pod>,
+    pub step: Step,
+    /// What the pod is marked with at the end.
+    pub mark: String,
+    pub revision_hash: String,
+}
+
+impl Sight<'_> {
+    pub fn resizes(&self) -> Vec<Resize> {
+        let of = |component: Component| {
+            (0..self.workloads.sets[component as usize].size).filter_map(move |it| self.resize(component, it))
+        };
+        Component::BOTH.into_iter().flat_map(of).collect()
+    }
+
+    pub(super) fn resize(&self, component: Component, ordinal: usize) -> Option<Resize> {
+        let (set, revision_hash) = self.observed_set(component)?;
+        let pod = self.objects.pods.get(&self.key.pod(component, ordinal))?;
+        if pod_state::is_terminating(pod) || self.has_other_revision(pod, component) {
+            return None;
+        }
+        let mark = self.workloads.sets[component as usize].sizes_mark.clone()?;
+        let ours: Sizes = serde_json::from_str(&mark).ok()?;
+        let mut sizes = Sizes::of(&set.spec.as_ref()?.template.spec.as_ref()?.containers);
+        let asked = Sizes::asked_by(pod);
+        sizes.0.retain(|container, _| ours.0.contains_key(container) && asked.0.contains_key(container));
+        let (most, node) = (self.workloads.maxmemory, self.survey.node(ordinal));
+        let fit = match component {
+            Component::Redis if !self.data_fits() => Fit::DataTooLarge,
+            // Without a master the size of the data is not known.
+            Component::Redis if self.master.is_none() && self.has_had_master => Fit::MaxmemoryTooHigh,
+            Component::Redis
+                if most > 0 && node.is_some_and(|it| !(1..=most).contains(&it.usage.maxmemory)) =>
+            {
+                Fit::MaxmemoryTooHigh
+            }
+            _ => Fit::Fits,
+        };
+        let goal = Goal { component, mark, sizes, timeout: self.workloads.resize_timeout };
+        let step = resize::decide(pod, &goal, fit, Timestamp::now())?;
+        Some(Resize { pod: pod.clone(), step, mark: goal.mark, revision_hash: revision_hash.into() })
+    }
+
+    /// Within the `maxmemory` of a new pod, or where that has none, within a limit that is to be lower than today's.
+    pub(super) fn data_fits(&self) -> bool {
+        let Some((master, node)) = self.master.and_then(|it| Some((it, self.survey.node(it)?))) else {
+            return true;
+        };
+        let container = self
+            .objects
+            .pod(self.key, Component::Redis, master)
+            .and_then(|pod| pod_state::server(pod, Component::Redis));
+        let is_lower =
+            |limit: &Grant| container.and_then(Grant::of).is_none_or(|today| limit.bytes < today.bytes);
+        match (self.workloads.maxmemory, self.workloads.limit.filter(is_lower)) {
+            (0, Some(limit)) => node.usage.memory <= limit.usable(&self.workloads.roster),
+            (most, _) => node.usage.fits(most),
+        }
+    }
+}
