@@ -75,6 +75,12 @@ impl Roster {
         2 * self.sentinel_time(FAILOVER_TIMEOUT) + Duration::from_secs(5)
     }
 
+    /// How many replicas the master needs in order to take writes.
+    pub fn least_replicas(&self) -> usize {
+        let values = ["min-replicas-to-write", "min-slaves-to-write"].map(|key| self.redis_setting(key));
+        values.iter().flatten().find_map(|value| value.parse::<u16>().ok()).map_or(0, Into::into)
+    }
+
     /// The value that Redis is left with.
     pub fn redis_setting(&self, key: &str) -> Option<String> {
         self.redis_settings.iter().rfind(|setting| setting.key == key).map(Setting::value)

@@ -3,9 +3,13 @@
 use std::time::Duration;
 
 use rolecall_lab::Namespace;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::{expect_filled, fill, soak, until, writer};
+use crate::{expect_filled, expect_nothing_lost, fill, setting, soak, until, wait_for_writes, writer};
+
+fn storage(size: &str) -> Value {
+    json!({"persistentVolumeClaim": {"spec": {"resources": {"requests": {"storage": size}}}}})
+}
 
 #[test]
 fn every_pod_is_deleted_at_once_under_a_writer() {
@@ -16,12 +20,12 @@ fn every_pod_is_deleted_at_once_under_a_writer() {
         let lines = if round % 2 == 0 { json!([]) } else { json!(["appendonly yes", "save \"\""]) };
         instance.change(json!({"redis": {"customConfig": lines}})).unwrap();
         instance.wait_until_ready().unwrap();
-        crate::wait_for_writes(&writer);
+        wait_for_writes(&writer);
         namespace.kubectl("delete pods --all").unwrap();
-        crate::wait_for_writes(&writer);
+        wait_for_writes(&writer);
     }
     instance.wait_until_ready().unwrap();
-    crate::expect_nothing_lost(writer, &instance);
+    expect_nothing_lost(writer, &instance);
 }
 
 #[test]
@@ -57,8 +61,6 @@ fn a_damaged_log_is_set_aside_only_beside_a_master_and_failing_saves_are_reporte
     instance.client().unwrap().run(&["SAVE"]).unwrap();
     instance.wait_for_reason("Degraded", "Sound").unwrap();
 
-    let storage =
-        |size| json!({"persistentVolumeClaim": {"spec": {"resources": {"requests": {"storage": size}}}}});
     let run_id = instance.client().unwrap().info("run_id").unwrap();
     instance.change(json!({"redis": {"storage": storage("2Gi")}})).unwrap();
     until("the claims", || Ok(namespace.kubectl("get pvc -o jsonpath={..spec..storage}")? == "2Gi 2Gi"));
@@ -77,4 +79,20 @@ fn a_damaged_log_is_set_aside_only_beside_a_master_and_failing_saves_are_reporte
         assert!(!words.contains("/data/damaged"), "{words}");
         Ok(words.contains("append only file"))
     });
+}
+
+#[test]
+fn a_class_that_cannot_expand_gives_a_condition_and_other_changes_apply() {
+    let namespace = Namespace::alone("fixed").unwrap();
+    let instance =
+        namespace.ready_instance(json!({"redis": {"replicas": 1}, "sentinel": {"replicas": 1}})).unwrap();
+    let allow =
+        |allowed| namespace.patch("storageclass/local", &json!({"allowVolumeExpansion": allowed})).unwrap();
+    allow(false);
+    let message = instance.change(json!({"redis": {"storage": storage("2Gi"), "customConfig": ["hz 20"]}}));
+    let message = message.and_then(|_| instance.wait_for_reason("Applied", "CannotApply"));
+    let applied = message.as_ref().map(|_| until("the setting", || Ok(setting(&instance, 0, "hz") == "20")));
+    assert!(allow(true).contains("patched") && applied.is_ok(), "{message:?}");
+    assert!(message.unwrap().contains("cannot grow redis-data-rfr-cache-0: "));
+    instance.wait_until_ready().unwrap();
 }

@@ -21,7 +21,8 @@ pub fn settings(
         settings.retain(|setting| setting.key != "appendonly");
     }
     // Only a value that a person wrote may evict keys or refuse writes that were taken until now.
-    let default = Some(memory::maxmemory(&settings)).filter(|_| roster.redis_setting(MAXMEMORY).is_none());
+    let written = roster.redis_setting(MAXMEMORY).map(|_| memory::maxmemory(&roster.redis_settings));
+    let default = Some(memory::maxmemory(&settings)).filter(|ours| Some(*ours) != written);
     let too_small = default.filter(|default| !master.fits(*default));
     if let Some((_, grant)) = too_small.zip(grant) {
         let most = if replica.is_none() && master.maxmemory > 0 { 0 } else { grant.usable(roster) };
@@ -57,6 +58,17 @@ mod tests {
                 settings(&Roster::example(2), &container(), Grant::of(&container()), &master, None);
             assert_eq!((memory::maxmemory(&settings), refusal.is_some()), (wanted, wanted != 2700));
         }
+    }
+
+    #[test]
+    fn nor_is_a_written_one_cut_down_to_a_smaller_replica() {
+        let roster =
+            Roster { redis_settings: vec![Setting::new(MAXMEMORY, &["3500"])], ..Roster::example(2) };
+        let (master, small) = (
+            Usage { memory: 3000, maxmemory: 3500, ..Usage::default() },
+            Grant { bytes: 100, gives_defaults: true },
+        );
+        assert_eq!(memory::maxmemory(&settings(&roster, &container(), Some(small), &master, None).0), 3500);
     }
 
     #[test]

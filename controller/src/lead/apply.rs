@@ -235,6 +235,7 @@ impl Applier<'_> {
                 size: kept.size,
                 revision: kept.pin.revision().map(Into::into),
                 sizes_mark: kept.pin.sizes_mark().map(Into::into),
+                first_sizes: kept.pin.first_sizes.clone(),
                 generation: self.writer.generation(desired),
                 is_behind,
             });

@@ -11,9 +11,7 @@ use crate::config::memory::Grant;
 use crate::config::wanted;
 use crate::names::{Component, Key};
 use crate::pod_state;
-use crate::resize::Attempt;
 use crate::roster::{REBOOT_PERIOD, Roster, Setting};
-use crate::run::cache::Objects;
 use crate::survey::{self, Absence, Node, Seen, Survey};
 use crate::users::{User, Users};
 
@@ -65,7 +63,7 @@ impl Configured {
                 let replica = (master != Some(ordinal)).then_some(&node.usage);
                 let grant = pod
                     .and_then(Grant::of_pod)
-                    .map(|own| if replica.is_some() { own } else { within_replicas(own, objects) });
+                    .map(|own| if replica.is_some() { own } else { within_replicas(own, site, survey) });
                 let (settings, withheld) =
                     wanted::settings(roster, container, grant, &master_node.usage, replica);
                 let (password_rule, priority) = (users.client_password_rule(), wrong_priority(roster, node));
@@ -112,13 +110,12 @@ impl Configured {
     }
 }
 
-/// A master must not grow past a replica that has yet to, which would run out of memory.
-fn within_replicas(own: Grant, objects: &Objects) -> Grant {
-    let resizing = objects.pods.values().filter(|pod| Attempt::of(pod).is_some());
-    Grant {
-        bytes: resizing.filter_map(|pod| Grant::of_pod(pod)).fold(own.bytes, |least, it| least.min(it.bytes)),
-        ..own
-    }
+/// A master must not grow past a replica, which would run out of memory.
+fn within_replicas(own: Grant, site: &Site<'_>, survey: &Survey) -> Grant {
+    let pods =
+        survey.answering().filter_map(|(ordinal, _)| site.objects.pod(site.key, Component::Redis, ordinal));
+    let grants = pods.filter(|pod| !pod_state::is_terminating(pod)).filter_map(Grant::of_pod);
+    Grant { bytes: grants.fold(own.bytes, |least, it| least.min(it.bytes)), ..own }
 }
 
 /// Only the pod itself takes its priority from 0, or to it.
@@ -160,7 +157,7 @@ impl Refusals {
                     format!("{pod} refuses {key}, and started without it; its log says why")
                 }
                 Refusal::DataTooLarge(default) => format!(
-                    "the data is more than {pod}'s default maxmemory of {default} bytes, so it keeps a higher one; set maxmemory, or raise the memory"
+                    "the data is more than the {default} bytes of maxmemory that {pod} should have, so it keeps a higher one; set maxmemory, or raise the memory"
                 ),
                 Refusal::Lingers(setting) => {
                     format!(

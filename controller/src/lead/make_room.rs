@@ -11,7 +11,9 @@ use serde_json::{Value, json};
 use super::Site;
 use super::events::{self, Notice};
 use crate::api::RedisFailoverStatus;
+use crate::instance::Instance;
 use crate::names::{INSTANCE_LABEL, Key, is_paused};
+use crate::pod_state;
 use crate::room::{self, Candidate, Load};
 use crate::run::{Refused, Stale, call};
 
@@ -28,6 +30,8 @@ struct Neighbour {
 impl Site<'_> {
     /// An error says why there is no room to be made.
     pub async fn make_room(&self, master: &Pod) -> Result<()> {
+        // The caller tries again, and must not keep its instance from being healed meanwhile.
+        let Ok(_alone) = self.context.making_room.try_lock() else { return Ok(()) };
         let client = &self.context.client;
         let name = master.spec.as_ref().and_then(|spec| spec.node_name.as_ref()).context("it has no node")?;
         let node = call(Api::<Node>::all(client.clone()).get(name)).await?;
@@ -82,6 +86,7 @@ impl Site<'_> {
             let Some(resource) = resource.filter(|resource| !is_paused(resource.annotations())) else {
                 continue;
             };
+            let Ok(instance) = Instance::check(key.clone(), &json!(resource)) else { continue };
             let theirs = ListParams::default().labels(&format!("{INSTANCE_LABEL}={}", key.name));
             let (status, members) = (
                 RedisFailoverStatus::of(&resource),
@@ -90,7 +95,7 @@ impl Site<'_> {
             let Some(in_sync) = room::replicas_in_sync(&status, &members.items) else { continue };
             for pod in pods {
                 // A ready one that the status has yet to count may be the only one in sync.
-                let is_in_sync = in_sync.contains(&pod.name_any()) || crate::pod_state::is_ready(pod);
+                let is_in_sync = in_sync.contains(&pod.name_any()) || pod_state::is_ready(pod);
                 if status.master != pod.metadata.name && !self.is_pinned(&key, pod).await? {
                     let candidate = Candidate {
                         load: room::load(pod),
@@ -104,7 +109,7 @@ impl Site<'_> {
                     });
                 }
             }
-            allowances.push(in_sync.len().saturating_sub(1));
+            allowances.push(in_sync.len().saturating_sub(instance.roster.least_replicas().max(1)));
         }
         Ok((neighbours, allowances))
     }

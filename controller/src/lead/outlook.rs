@@ -40,7 +40,7 @@ impl Findings<'_> {
         Err(match (&progress.hindrance, progress.outdated) {
             (Some(hindrance), _) => ("Halted", format!("{doing}: {hindrance}")),
             (None, 0) => ("Scaling", doing),
-            (None, count) => ("RollingOut", format!("{doing}. Pods with an earlier template: {count}")),
+            (None, count) => ("RollingOut", format!("{doing}. Pods to go: {count}")),
         })
     }
 

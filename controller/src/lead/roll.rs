@@ -11,7 +11,7 @@ use kube::api::{DeleteParams, ListParams, ObjectMeta, Preconditions};
 use super::Site;
 use super::contest::latest_writer;
 use crate::names::{Component, INSTANCE_LABEL};
-use crate::rollout::{self, Churn, Next, Plan, Resize, Sight, Workloads};
+use crate::rollout::{self, Churn, Next, Plan, Resize, Sight, State, Workloads};
 use crate::run::{Stale, call};
 
 /// Longer than a replica whose syncs keep failing looks sound between two of them.
@@ -25,7 +25,7 @@ pub struct Progress {
     /// What it was decided from.
     pub workloads: Workloads,
     pub plan: Plan,
-    /// The pods that run an earlier template.
+    /// The pods that have yet to run the latest template.
     pub outdated: usize,
     /// Why the step is not being taken.
     pub hindrance: Option<String>,
@@ -39,6 +39,8 @@ pub struct Roller {
     churn: Churn,
     /// The uid that each pod had when we deleted it.
     restarted: BTreeMap<String, Option<String>>,
+    /// The latest of them, until it has settled.
+    unproved: Option<(Component, usize)>,
     step: Option<Step>,
 }
 
@@ -72,7 +74,14 @@ impl Roller {
             *self = Self { goal, ..Self::default() };
         }
         let situation = sight.situation()?;
-        let plan = rollout::plan(&situation);
+        let mut plan = rollout::plan(&situation);
+        self.unproved.take_if(|(component, ordinal)| {
+            let member = [&situation.redis, &situation.sentinels][*component as usize].members.get(*ordinal);
+            member.is_none_or(|it| it.state == State::Settled && !it.is_outdated)
+        });
+        if let (Next::Done | Next::HoldMaster, Some((component, ordinal))) = (plan.next, self.unproved) {
+            plan.next = Next::WaitFor(component, ordinal);
+        }
         self.step.take_if(|step| step.next != plan.next);
         let due_at = Instant::now() + STEADY_FOR;
         let step =
@@ -82,7 +91,8 @@ impl Roller {
         let members = situation.redis.members.iter().chain(&situation.sentinels.members);
         Some(Progress {
             workloads: sight.workloads.clone(),
-            outdated: members.filter(|member| member.is_outdated).count(),
+            outdated: members.filter(|member| member.is_outdated).count()
+                + usize::from(self.unproved.is_some()),
             hindrance: churn.filter(|_| is_action).or(step.failure.clone()),
             resizes: sight.resizes(),
             plan,
@@ -124,6 +134,7 @@ impl Roller {
             DeleteParams::default().preconditions(Preconditions { uid: uid.clone(), resource_version: None });
         call(api.delete(&name, &params)).await.with_context(|| format!("cannot delete {name}"))?;
         self.churn.expect_restart(&name);
+        self.unproved = Component::of_pod(&name);
         let message = format!("Restarting {name}, which runs an earlier pod template");
         self.restarted.insert(name, uid);
         site.tell("Restarting", false, message).await;

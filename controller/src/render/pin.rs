@@ -47,6 +47,9 @@ pub struct Pin {
     #[serde(flatten)]
     pub cause: Cause,
     pub template: Value,
+    /// Of an adopted template, whose pods do not say what they were made from.
+    #[serde(rename = "firstSizes", skip_serializing_if = "Option::is_none")]
+    pub first_sizes: Option<Sizes>,
 }
 
 /// Digests of what the user has asked for. They must come out the same in every release.
@@ -101,7 +104,7 @@ impl Pin {
             *helper = kept.clone();
         }
         fresh["metadata"]["annotations"][REVISION_ANNOTATION] = revision.into();
-        Self { cause, template: with_sizes(fresh) }
+        Self { cause, template: with_sizes(fresh), first_sizes: None }
     }
 
     /// For a change of CPU and memory alone. The rest stays as an earlier release may have rendered it.
@@ -113,14 +116,14 @@ impl Pin {
                 container["resources"] = same["resources"].clone();
             }
         }
-        Some(Self { cause: cause.clone(), template: with_sizes(without_nulls(template)) })
+        Some(Self { cause: cause.clone(), template: with_sizes(without_nulls(template)), ..self.clone() })
     }
 
     /// For pods whose making is not on record. It has no revision, and so outdates none of them.
     pub fn adopt(cause: Cause, live: Option<&StatefulSet>, fresh: Value) -> Self {
         let ours = live.filter(|set| set.annotations().contains_key(FIRST_RELEASE_ANNOTATION));
         let template = ours.and_then(|set| set.spec.as_ref()).map_or(fresh, |spec| json!(spec.template));
-        Self { cause, template: unmarked(&template) }
+        Self { cause, first_sizes: Some(sizes(&template)), template: unmarked(&template) }
     }
 
     pub fn read(set: &StatefulSet) -> Option<Self> {
@@ -150,10 +153,12 @@ impl Pin {
     }
 }
 
+fn sizes(template: &Value) -> Sizes {
+    Sizes::of(&serde_json::from_value::<Vec<_>>(template["spec"]["containers"].clone()).unwrap_or_default())
+}
+
 fn with_sizes(mut template: Value) -> Value {
-    let containers: Vec<_> =
-        serde_json::from_value(template["spec"]["containers"].clone()).unwrap_or_default();
-    template["metadata"]["annotations"][SIZES_ANNOTATION] = json!(Sizes::of(&containers)).to_string().into();
+    template["metadata"]["annotations"][SIZES_ANNOTATION] = json!(sizes(&template)).to_string().into();
     template
 }
 

@@ -46,6 +46,8 @@ pub struct Goal {
     pub mark: String,
     /// The template's own, after any webhook.
     pub sizes: Sizes,
+    /// What a pod with no annotation was made from, if that is known.
+    pub first_sizes: Option<Sizes>,
     pub timeout: Duration,
 }
 
@@ -100,7 +102,8 @@ pub fn decide(pod: &Pod, goal: &Goal, fit: Fit, now: Timestamp) -> Option<Step> 
     if mark == Some(&goal.mark) && attempt.is_none() {
         return None;
     }
-    let before = mark.and_then(|mark| serde_json::from_str(mark).ok()).unwrap_or_else(|| asked.clone());
+    let before = mark.and_then(|mark| serde_json::from_str(mark).ok()).or(goal.first_sizes.clone());
+    let before = before.unwrap_or_else(|| asked.clone());
     let is_removed = |(container, key, _): &(&str, &str, u64)| {
         goal.sizes.0.get(*container).is_some_and(|it| !it.contains_key(*key))
             && asked.get(container, key).is_some()
@@ -109,9 +112,12 @@ pub fn decide(pod: &Pod, goal: &Goal, fit: Fit, now: Timestamp) -> Option<Step> 
     let removed = removed
         .map(|(container, key, _)| format!("{key} of the container {container} cannot be removed in place"));
     let same = attempt.filter(|attempt| attempt.to == goal.sizes);
-    let is_asked = asked.include(&goal.sizes);
+    let given = Sizes::given_to(pod);
+    // A cluster that cannot resize reports no amounts, and there a pod has what it was made with.
+    let is_given =
+        given.include(&goal.sizes) || (mark == Some(&goal.mark) && given.entries().next().is_none());
     let may_lack_more = same.as_ref().is_some_and(|it| it.abandoned.is_some() && it.accepted_at.is_none());
-    if is_asked && Sizes::given_to(pod).include(&goal.sizes) && removed.is_none() && !may_lack_more {
+    if asked.include(&goal.sizes) && is_given && removed.is_none() && !may_lack_more {
         return Some(Step::Finish);
     }
     let memory =
@@ -121,13 +127,15 @@ pub fn decide(pod: &Pod, goal: &Goal, fit: Fit, now: Timestamp) -> Option<Step> 
     Some(match same {
         _ if shrinks && fit == Fit::DataTooLarge => Step::Refuse,
         None => {
-            let unborn = || (!pod_state::has_run(pod, goal.component)).then(|| "it has not started".into());
+            // The kubelet would report success, and leave the pod's own cgroup as it is.
+            let stuck =
+                || pod_state::is_stuck(pod, goal.component).then(|| "its server is not running".into());
             let started_at = Timestamp::from_second(now.as_second()).unwrap_or(now);
             Step::Record(Attempt {
                 to: goal.sizes.clone(),
                 started_at,
                 accepted_at: None,
-                abandoned: removed.or_else(unborn),
+                abandoned: removed.or_else(stuck),
             })
         }
         Some(Attempt { abandoned: Some(_), .. }) => Step::RollOut,

@@ -15,6 +15,7 @@ fn goal(resources: Value) -> Goal {
         component: Component::Redis,
         mark: json!(sizes).to_string(),
         sizes,
+        first_sizes: None,
         timeout: Duration::from_secs(600),
     }
 }
@@ -115,8 +116,32 @@ fn removing_an_amount_needs_a_rollout_unless_it_was_never_ours() {
     added_and_undone.advance(&goal(both.clone()), Fit::Fits, 0);
     assert_eq!(added_and_undone.advance(&goal(limit("1Gi")), Fit::Fits, 0), Step::RollOut);
 
-    let mut by_limit_range = Rig::new(both);
+    let mut by_limit_range = Rig::new(both.clone());
     by_limit_range.0["metadata"]["annotations"][SIZES_ANNOTATION] = goal(limit("1Gi")).mark.into();
     assert_eq!(by_limit_range.next(&goal(limit("1Gi")), Fit::Fits, 0), None);
     assert!(matches!(by_limit_range.advance(&goal(limit("2Gi")), Fit::Fits, 0), Step::Wait(..)));
+
+    let mut of_first_release = Rig::new(both);
+    of_first_release.0["metadata"]["annotations"] = json!({});
+    let bigger = Goal { first_sizes: Some(goal(limit("1Gi")).sizes), ..goal(limit("2Gi")) };
+    assert!(matches!(of_first_release.advance(&bigger, Fit::Fits, 0), Step::Wait(..)));
+}
+
+#[test]
+fn a_server_that_keeps_failing_is_replaced_instead() {
+    let mut rig = Rig::new(limit("1Gi"));
+    rig.0["status"]["containerStatuses"][0]["restartCount"] = 3.into();
+    rig.0["status"]["containerStatuses"][0]["state"] =
+        json!({"terminated": {"exitCode": 137, "reason": "OOMKilled"}});
+    assert_eq!(rig.advance(&goal(limit("2Gi")), Fit::Fits, 0), Step::RollOut);
+}
+
+#[test]
+fn on_a_cluster_that_cannot_resize_an_undone_change_restarts_nothing() {
+    let (mut rig, bigger) = (Rig::new(limit("1Gi")), goal(limit("2Gi")));
+    rig.0["status"]["containerStatuses"][0]["resources"].take();
+    let Some(Step::Record(attempt)) = rig.next(&bigger, Fit::Fits, 0) else { panic!("it does not begin") };
+    rig.0["metadata"]["annotations"][ATTEMPT_ANNOTATION] = json!(attempt.abandon("404")).to_string().into();
+    assert_eq!(rig.next(&bigger, Fit::Fits, 0), Some(Step::RollOut));
+    assert_eq!(rig.next(&goal(limit("1Gi")), Fit::Fits, 0), Some(Step::Finish));
 }

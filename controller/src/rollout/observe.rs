@@ -13,7 +13,7 @@ use crate::config::memory::Grant;
 use crate::names::{Component, Key, REVISION_HASH_LABEL};
 use crate::pod_state;
 use crate::render::Pin;
-use crate::resize::Step;
+use crate::resize::{Sizes, Step};
 use crate::roster::Roster;
 use crate::run::cache::Objects;
 use crate::survey::Survey;
@@ -39,6 +39,7 @@ pub struct Workload {
     pub size: usize,
     pub revision: Option<String>,
     pub sizes_mark: Option<String>,
+    pub first_sizes: Option<Sizes>,
     /// Of the StatefulSet.
     pub generation: Option<i64>,
     /// This release would render it differently.
@@ -63,19 +64,13 @@ impl Sight<'_> {
     pub fn situation(&self) -> Option<Situation> {
         let roster = &self.workloads.roster;
         let voters = roster.addresses(Component::Sentinel);
-        let least_replicas =
-            ["min-replicas-to-write", "min-slaves-to-write"].map(|key| roster.redis_setting(key));
         Some(Situation {
             redis: self.group(Component::Redis, self.survey.nodes.len())?,
             sentinels: self.group(Component::Sentinel, self.survey.sentinels.len())?,
             master: self.master,
             has_had_master: self.has_had_master,
             holds_master: self.workloads.holds_master,
-            least_replicas: least_replicas
-                .iter()
-                .flatten()
-                .find_map(|it| it.parse::<u16>().ok())
-                .map_or(0, Into::into),
+            least_replicas: roster.least_replicas(),
             data_fits: self.data_fits(),
             has_stale_voters: (self.survey.watches())
                 .any(|(_, watch)| watch.peers.iter().any(|peer| !voters.contains(&peer.address))),

@@ -6,10 +6,10 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 
 use super::Sight;
-use crate::config::memory::Grant;
 use crate::names::Component;
 use crate::pod_state;
 use crate::resize::{self, Fit, Goal, Sizes, Step};
+use crate::survey::Usage;
 
 #[derive(Clone, Debug)]
 pub struct Resize {
@@ -51,25 +51,39 @@ impl Sight<'_> {
             }
             _ => Fit::Fits,
         };
-        let goal = Goal { component, mark, sizes, timeout: self.workloads.resize_timeout };
+        let first_sizes = self.workloads.sets[component as usize].first_sizes.clone();
+        let goal = Goal { component, mark, sizes, first_sizes, timeout: self.workloads.resize_timeout };
         let step = resize::decide(pod, &goal, fit, Timestamp::now())?;
         Some(Resize { pod: pod.clone(), step, mark: goal.mark, revision_hash: revision_hash.into() })
     }
 
-    /// Within the `maxmemory` of a new pod, or where that has none, within a limit that is to be lower than today's.
     pub(super) fn data_fits(&self) -> bool {
         let Some((master, node)) = self.master.and_then(|it| Some((it, self.survey.node(it)?))) else {
             return true;
         };
-        let container = self
-            .objects
-            .pod(self.key, Component::Redis, master)
-            .and_then(|pod| pod_state::server(pod, Component::Redis));
-        let is_lower =
-            |limit: &Grant| container.and_then(Grant::of).is_none_or(|today| limit.bytes < today.bytes);
-        match (self.workloads.maxmemory, self.workloads.limit.filter(is_lower)) {
-            (0, Some(limit)) => node.usage.memory <= limit.usable(&self.workloads.roster),
-            (most, _) => node.usage.fits(most),
-        }
+        let in_force = self.objects.pod(self.key, Component::Redis, master).and_then(|pod| {
+            let limit = |sizes: Sizes| sizes.get(Component::Redis.name(), "limits.memory");
+            limit(Sizes::given_to(pod)).or(limit(Sizes::asked_by(pod)))
+        });
+        let lower = self.workloads.limit.filter(|limit| in_force.is_none_or(|bytes| limit.bytes < bytes));
+        fits(&node.usage, self.workloads.maxmemory, lower.map(|limit| limit.usable(&self.workloads.roster)))
+    }
+}
+
+/// Within the `maxmemory` of a new pod, and within what a lower limit leaves, since a `maxmemory` may evict nothing.
+fn fits(usage: &Usage, maxmemory: u64, usable: Option<u64>) -> bool {
+    // A cache that is full stays a little above its maxmemory.
+    usage.fits(maxmemory) && usable.is_none_or(|usable| usage.memory <= usable.saturating_add(usable / 50))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lower_maxmemory_does_not_make_data_fit_that_was_not_evicted() {
+        let usage = |memory| Usage { memory, maxmemory: 400, ..Usage::default() };
+        assert!(fits(&usage(405), 400, Some(400)) && fits(&usage(1200), 400, None));
+        assert!(!fits(&usage(1200), 400, Some(460)) && !fits(&usage(1200), 0, Some(460)));
     }
 }

@@ -76,6 +76,8 @@ pub(crate) struct Context {
     pub stopping: watch::Sender<bool>,
     /// What to tell users while the installed CRD lacks fields of ours.
     pub crd_problem: watch::Sender<Option<String>>,
+    /// Held while evicting for a resize, or two could each take one of an instance's last two replicas.
+    pub making_room: tokio::sync::Mutex<()>,
     /// Has a receiver for each EndpointSlice that sends new clients to this pod.
     listings: watch::Sender<()>,
     peers: Peers,
@@ -106,6 +108,7 @@ impl Controller {
             leading: watch::Sender::new(false),
             stopping: watch::Sender::new(false),
             crd_problem: watch::Sender::new(None),
+            making_room: tokio::sync::Mutex::default(),
             listings: watch::Sender::new(()),
             synced_namespaces: AtomicUsize::new(0),
         });

@@ -59,9 +59,8 @@ async fn serve(caller: &mut Caller<'_>) -> Result<std::convert::Infallible, End>
                 }
                 other => other.map(Err),
             };
-            match snapshot.while_current(until_parting).await {
-                Some(parting) => break parting?,
-                None => {}
+            if let Some(parting) = snapshot.while_current(until_parting).await {
+                break parting?;
             }
         };
         (backend, place) = Box::pin(relocate(link, parting, &place)).await?;
