@@ -39,6 +39,10 @@ fn lives(namespace: &Namespace) -> String {
         .unwrap()
 }
 
+fn storage(size: &str) -> Value {
+    json!({"persistentVolumeClaim": {"spec": {"resources": {"requests": {"storage": size}}}}})
+}
+
 fn two_nodes() -> Value {
     json!({"redis": {"replicas": 2}})
 }

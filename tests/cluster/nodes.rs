@@ -4,7 +4,7 @@ use rolecall_lab::{Fault, Namespace, run};
 use serde_json::json;
 
 use crate::clients::Clients;
-use crate::{command, expect_filled, fill, until};
+use crate::{command, expect_filled, fill, storage, until};
 
 /// Uncordons the node when dropped.
 struct Drain<'a>(&'a Namespace, String);
@@ -84,9 +84,7 @@ fn a_drain_hands_over_and_finishes_with_one_two_and_three_replicas() {
 fn after_all_nodes_lose_power_the_best_snapshot_or_log_wins_though_it_starts_last() {
     let namespace = Namespace::alone("dark").unwrap();
     let snapshots = namespace.ready_instance(json!({"redis": {"replicas": 2}})).unwrap();
-    let claim = json!({"persistentVolumeClaim": {"spec": {"resources": {"requests": {"storage": "1Gi"}}}}});
-    let redis =
-        json!({"storage": claim, "customConfig": ["appendonly yes", "appendfsync always", "save \"\""]});
+    let redis = json!({"storage": storage("1Gi"), "customConfig": ["appendonly yes", "appendfsync always", "save \"\""]});
     let logs = namespace.add_instance("logs", json!({"redis": redis})).unwrap();
     logs.wait_until_ready().unwrap();
     let last = snapshots.node_of(&snapshots.pod(1)).unwrap();

@@ -6,7 +6,7 @@ use rolecall_lab::{Instance, Namespace, lab};
 use serde_json::{Value, json};
 
 use crate::clients::Clients;
-use crate::{command, expect_filled, fill, lives, setting, until};
+use crate::{command, expect_filled, fill, lives, setting, storage, until};
 
 fn memory(request: &str, limit: &str) -> Value {
     json!({"requests": {"memory": request}, "limits": {"memory": limit}})
@@ -112,10 +112,22 @@ fn on_a_packed_node_exactly_the_other_instances_replica_makes_room() {
         )
         .unwrap();
     let (instance, other) =
-        (namespace.instance("cache"), namespace.add_instance("other", small(3, "1000Mi")).unwrap());
-    [&instance, &other].iter().for_each(|it| it.wait_until_ready().unwrap());
+        (namespace.instance("cache"), namespace.add_instance("other", small(3, "700Mi")).unwrap());
+    // Their replicas would waste less, but one is tied to the node, and a budget protects the other.
+    let mut on_volumes = small(3, "600Mi");
+    on_volumes["redis"]["storage"] = storage("1Gi");
+    let spared = [("pinned", on_volumes), ("guarded", small(3, "650Mi"))]
+        .map(|(name, spec)| namespace.add_instance(name, spec).unwrap());
+    let selector =
+        json!({"matchLabels": {"app.kubernetes.io/name": "guarded", "app.kubernetes.io/component": "redis"}});
+    let spec = json!({"maxUnavailable": 0, "selector": selector});
+    namespace.apply(json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "strict"}, "spec": spec})).unwrap();
+    spared.iter().chain([&instance, &other]).for_each(|it| it.wait_until_ready().unwrap());
     let node = instance.node_of(&instance.pod(0)).unwrap();
     let neighbour = (0..3).map(|it| other.pod(it)).find(|pod| other.node_of(pod).unwrap() == node).unwrap();
+    for it in spared.iter().filter(|it| it.node_of(&it.pod(0)).unwrap() == node) {
+        command(&namespace, &format!("switchover {}", it.name)).unwrap();
+    }
     let holder = namespace.field("lease/cache-rolecall", "/spec/holderIdentity").unwrap();
     let clients =
         [&instance, &other].map(|it| Clients::start(it, |proxy| proxy["metadata"]["name"] != holder));
@@ -135,18 +147,13 @@ fn on_a_packed_node_exactly_the_other_instances_replica_makes_room() {
         command(&namespace, &format!("switchover other --to {neighbour}")).unwrap();
     }
     until("its label", || Ok(other.labelled_masters()? == neighbour));
-    ask("3400Mi");
+    ask("2300Mi");
     expect_deferred("no replicas that may be evicted would free ");
-    ask("600Mi");
+    ask("550Mi");
     instance.wait_until_ready().unwrap();
 
-    let selector =
-        json!({"matchLabels": {"app.kubernetes.io/name": "other", "app.kubernetes.io/component": "redis"}});
-    let spec = json!({"maxUnavailable": 0, "selector": selector});
-    namespace.apply(json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "strict"}, "spec": spec})).unwrap();
-    command(&namespace, "switchover other").unwrap();
-    ask("3400Mi");
-    expect_deferred(&format!("a disruption budget protects {}/{neighbour}", namespace.name));
+    ask("2300Mi");
+    expect_deferred(&format!("a disruption budget protects {}/rfr-guarded-", namespace.name));
     let attempt =
         || namespace.field("pod/rfr-cache-0", "/metadata/annotations/rolecall.dev~1resize").unwrap();
     let first = attempt();
@@ -157,7 +164,7 @@ fn on_a_packed_node_exactly_the_other_instances_replica_makes_room() {
     );
     assert_eq!((attempt(), uids()), (first, before.clone()));
 
-    namespace.kubectl("delete pdb strict").unwrap();
+    command(&namespace, "switchover other").unwrap();
     instance.wait_until_ready().unwrap();
     until("the replica to be back", || Ok(other.node_of(&neighbour)? != node));
     other.wait_until_ready().unwrap();
@@ -166,7 +173,7 @@ fn on_a_packed_node_exactly_the_other_instances_replica_makes_room() {
     assert_eq!(changed, [json!(neighbour)]);
     assert_eq!(
         namespace.field("pod/rfr-cache-0", "/status/containerStatuses/0/allocatedResources/memory").unwrap(),
-        "3400Mi"
+        "2300Mi"
     );
     assert!(
         events(&namespace, "MadeRoom").contains(&neighbour)

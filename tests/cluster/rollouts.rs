@@ -26,7 +26,8 @@ fn story(instance: &Instance<'_>) -> Vec<String> {
 fn a_new_image_new_settings_new_sizes_and_a_deleted_master_go_unnoticed() {
     let namespace = Namespace::new("roll").unwrap();
     lab(&format!("tag docker.io/library/redis:8.8.0 {NEXT_IMAGE}")).unwrap();
-    let instance = namespace.ready_instance(json!({})).unwrap();
+    let guard = "min-replicas-to-write 1";
+    let instance = namespace.ready_instance(json!({"redis": {"customConfig": [guard]}})).unwrap();
     let holder = namespace.field("lease/cache-rolecall", "/spec/holderIdentity").unwrap();
     let clients = Clients::start(&instance, |proxy| proxy["metadata"]["name"] != holder);
 
@@ -57,7 +58,7 @@ fn a_new_image_new_settings_new_sizes_and_a_deleted_master_go_unnoticed() {
     assert_eq!(story(&instance), expected);
     clients.expect_unharmed("the image");
 
-    for (lines, hz) in [(json!(["hz 20", "appendonly yes"]), "20"), (json!([]), "10")] {
+    for (lines, hz) in [(json!([guard, "hz 20", "appendonly yes"]), "20"), (json!([guard]), "10")] {
         instance.change(json!({"redis": {"customConfig": lines}})).unwrap();
         instance.wait_until_ready().unwrap();
         assert_eq!([0, 1, 2].map(|ordinal| setting(&instance, ordinal, "hz")), [hz; 3]);
@@ -91,6 +92,11 @@ fn a_bad_change_halts_at_the_first_replica_and_undoing_it_recovers() {
     let clients = Clients::start(&instance, |_| true);
     let untouched = || [0, 1].map(|ordinal| instance.member(ordinal).unwrap().info("run_id").unwrap());
     let before = untouched();
+    let expect_halt = |why: &str| {
+        until(why, || {
+            Ok(instance.wait_for_reason("UpToDate", "Halted")?.contains(&format!("rfr-cache-2: {why}")))
+        })
+    };
     for (field, value, why) in [
         ("image", json!("redis:no-such-tag"), "its container redis is in "),
         ("nodeSelector", json!({"no": "node"}), "no node takes it"),
@@ -99,15 +105,31 @@ fn a_bad_change_halts_at_the_first_replica_and_undoing_it_recovers() {
             json!("redis:6.2.6"),
             "it runs redis 6.2.6, and has not loaded the data of the master's redis 8.8.0",
         ),
-        ("customConfig", json!(["databases many"]), "it refuses databases"),
     ] {
-        let mut redis = json!({"image": null, "nodeSelector": null, "customConfig": null});
+        let mut redis = json!({"image": null, "nodeSelector": null});
         redis[field] = value;
         instance.change(json!({"redis": redis})).unwrap();
-        until(why, || {
-            Ok(instance.wait_for_reason("UpToDate", "Halted")?.contains(&format!("rfr-cache-2: {why}")))
-        });
+        expect_halt(why);
     }
+
+    // The downgrade has left it empty, and now its syncs break off.
+    let mut master = instance.member(0).unwrap();
+    master.run(&["CONFIG", "SET", "rdb-key-save-delay", "30000"]).unwrap();
+    instance.change(json!({"redis": {"image": null, "podAnnotations": {"new": "yes"}}})).unwrap();
+    until("the new pod", || Ok(instance.member(2)?.info("redis_version")? == "8.8.0"));
+    for _ in 0..3 {
+        until("a sync", || {
+            Ok(instance.member(2)?.info("master_sync_in_progress")? == "1"
+                && master.info("rdb_bgsave_in_progress")? == "1")
+        });
+        master.run(&["CLIENT", "KILL", "TYPE", "replica"]).unwrap();
+        assert!(
+            instance.wait_for_reason("Ready", "RollingOut").unwrap().starts_with("Waiting for rfr-cache-")
+        );
+    }
+    instance.change(json!({"redis": {"podAnnotations": null, "customConfig": ["databases many"]}})).unwrap();
+    master.run(&["CONFIG", "SET", "rdb-key-save-delay", "0"]).unwrap();
+    expect_halt("it refuses databases");
 
     namespace.kubectl("annotate rf cache rolecall.dev/paused=true").unwrap();
     instance.change(json!({"redis": {"customConfig": ["hz 30"]}})).unwrap();

@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use rolecall_lab::Namespace;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::{expect_filled, expect_nothing_lost, fill, setting, soak, until, wait_for_writes, writer};
-
-fn storage(size: &str) -> Value {
-    json!({"persistentVolumeClaim": {"spec": {"resources": {"requests": {"storage": size}}}}})
-}
+use crate::{
+    expect_filled, expect_nothing_lost, fill, setting, soak, storage, until, wait_for_writes, writer,
+};
 
 #[test]
 fn every_pod_is_deleted_at_once_under_a_writer() {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
+use k8s_openapi::api::core::v1::Pod;
 use rolecall_proxy::switchover::RIGHTS;
 
 use super::Site;
@@ -12,6 +14,7 @@ use crate::config::wanted;
 use crate::names::{Component, Key};
 use crate::pod_state;
 use crate::roster::{REBOOT_PERIOD, Roster, Setting};
+use crate::run::cache::Named;
 use crate::survey::{self, Absence, Node, Seen, Survey};
 use crate::users::{User, Users};
 
@@ -63,7 +66,7 @@ impl Configured {
                 let replica = (master != Some(ordinal)).then_some(&node.usage);
                 let grant = pod
                     .and_then(Grant::of_pod)
-                    .map(|own| if replica.is_some() { own } else { within_replicas(own, site, survey) });
+                    .map(|own| if replica.is_some() { own } else { within_replicas(own, &objects.pods) });
                 let (settings, withheld) =
                     wanted::settings(roster, container, grant, &master_node.usage, replica);
                 let (password_rule, priority) = (users.client_password_rule(), wrong_priority(roster, node));
@@ -111,10 +114,10 @@ impl Configured {
 }
 
 /// A master must not grow past a replica, which would run out of memory.
-fn within_replicas(own: Grant, site: &Site<'_>, survey: &Survey) -> Grant {
-    let pods =
-        survey.answering().filter_map(|(ordinal, _)| site.objects.pod(site.key, Component::Redis, ordinal));
-    let grants = pods.filter(|pod| !pod_state::is_terminating(pod)).filter_map(Grant::of_pod);
+fn within_replicas(own: Grant, pods: &Named<Pod>) -> Grant {
+    let counts =
+        |pod: &&Arc<Pod>| pod_state::has_run(pod, Component::Redis) && !pod_state::is_terminating(pod);
+    let grants = pods.values().filter(counts).filter_map(|pod| Grant::of_pod(pod));
     Grant { bytes: grants.fold(own.bytes, |least, it| least.min(it.bytes)), ..own }
 }
 
@@ -177,5 +180,26 @@ impl Refusals {
             format!("spec.sentinel.customConfig: Sentinel refuses {REBOOT_PERIOD} ({error}); remove it")
         };
         redis.or(self.sentinel.as_ref().map(sentinel))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_master_stays_within_a_replica_that_has_run_and_is_not_leaving() {
+        let pod = |memory: &str, restarts: u8, deleted: Option<&str>| {
+            let status = json!({"name": "redis", "image": "", "imageID": "", "ready": false, "restartCount": restarts});
+            let spec =
+                json!({"containers": [{"name": "redis", "resources": {"limits": {"memory": memory}}}]});
+            let pod = json!({"metadata": {"deletionTimestamp": deleted}, "spec": spec, "status": {"containerStatuses": [status]}});
+            (memory.to_owned(), serde_json::from_value(pod).unwrap())
+        };
+        let pods =
+            [pod("30", 1, None), pod("20", 0, None), pod("10", 1, Some("2026-01-01T00:00:00Z"))].into();
+        assert_eq!(within_replicas(Grant { bytes: 40, gives_defaults: true }, &pods).bytes, 30);
     }
 }

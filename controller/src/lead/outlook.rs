@@ -11,7 +11,7 @@ use crate::resize::{Delay, Step};
 use crate::rollout::{Next, Resize};
 
 const DATA_TOO_LARGE: &str = "The data is more than the new resources leave room for, so no pod is changed. Raise \
-    spec.redis.resources, delete keys, or to evict some set a lower maxmemory in customConfig";
+    spec.redis.resources, delete keys, or with a maxmemory-policy that evicts, set a lower maxmemory";
 
 impl Findings<'_> {
     /// Fails while a rollout or a change of size is under way.

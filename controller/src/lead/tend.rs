@@ -93,9 +93,12 @@ impl Tender<'_> {
         let plan = self.heal(&mut actor, objects, &survey).await;
         let (master, Actor { roster, users, record, .. }) = (plan.master.as_ref().ok().copied(), &actor);
         let site = Site { context, key, objects, roster, users };
+        let topology = context.fleet.view(key).map(|(_, status)| status).unwrap_or_default();
+        // The proxies go on without the Sentinels, and so must a change of password.
+        let serving = master.or_else(|| roster.ordinal_of(topology.master.as_ref()?.address));
         let refusals = match objects.is_paused() {
             true => Refusals::default(),
-            false => self.configured.update(&site, &survey, master).await,
+            false => self.configured.update(&site, &survey, serving).await,
         };
         let applied = self.applied.borrow().clone();
         let generation = objects.resource().and_then(|resource| resource.metadata.generation);
@@ -105,14 +108,13 @@ impl Tender<'_> {
         };
         let churn = self.roller.churn(&site);
         let progress = workloads.filter(is_current).and_then(|workloads| {
-            let topology = &context.fleet.view(key)?.1;
             let (survey, refusals, has_had_master) = (&survey, &refusals.redis, record.ordinal.is_some());
             self.roller.decide(&Sight {
                 key,
                 workloads,
                 objects,
                 survey,
-                topology,
+                topology: &topology,
                 master,
                 has_had_master,
                 refusals,

@@ -23,7 +23,7 @@ pub fn patience(before: &RedisFailoverStatus, after: &RedisFailoverStatus) -> Du
         Duration::ZERO
     } else if after.conditions == before.conditions && after.redis == before.redis {
         LAG_INTERVAL
-    } else if is_ready(before) {
+    } else if is_ready(before) || (is_serving_in_full(before) && !is_serving_in_full(after)) {
         HICCUP
     } else {
         Duration::ZERO
@@ -63,6 +63,14 @@ pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new
     notices
 }
 
+fn is_serving_in_full(status: &RedisFailoverStatus) -> bool {
+    status.redis.split_once('/').is_some_and(|(in_sync, all)| in_sync == all)
+        && !status
+            .conditions
+            .iter()
+            .any(|condition| condition.type_ == "Available" && condition.status != "True")
+}
+
 fn is_ready(status: &RedisFailoverStatus) -> bool {
     status.conditions.iter().any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
@@ -87,6 +95,19 @@ mod tests {
         assert_eq!(patience(&behind, &status("a", "ReplicaNotInSync", 16)), LAG_INTERVAL);
         assert_eq!(patience(&ready, &status("b", "ReplicaNotInSync", 0)), Duration::ZERO);
         assert_eq!(patience(&behind, &ready), Duration::ZERO);
+    }
+
+    #[test]
+    fn a_hiccup_also_waits_while_something_else_keeps_it_from_being_ready() {
+        let contested = RedisFailoverStatus { redis: "2/2".into(), ..status("a", "OtherWriter", 0) };
+        assert_eq!(
+            patience(&contested, &RedisFailoverStatus { redis: "1/2".into(), ..contested.clone() }),
+            HICCUP
+        );
+        assert_eq!(
+            patience(&contested, &RedisFailoverStatus { redis: "2/2".into(), ..status("a", "Ready", 0) }),
+            Duration::ZERO
+        );
     }
 
     #[test]

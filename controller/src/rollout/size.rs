@@ -28,13 +28,19 @@ pub fn redis(situation: &Situation, goal: usize) -> usize {
     if is_safe { goal } else { goal.max(redis.size) }
 }
 
-/// Those that are removed count as voters until they are forgotten, so each step leaves a majority.
+/// Those that are removed count as voters until they are forgotten, which needs all the rest to answer.
+/// So each step leaves a majority, unless only a longer one gets past a Sentinel that is down.
 pub fn sentinels(situation: &Situation) -> usize {
     let Group { size, wanted, ref members } = situation.sentinels;
-    let has_majority =
-        |count| 2 * members.iter().take(count).filter(|it| it.state < State::Silent).count() > count;
-    let next = wanted.max((size / 2 + 1).min(size.saturating_sub(1)));
-    let is_waiting = (situation.has_stale_voters && situation.master.is_some())
-        || (has_majority(size) && !has_majority(next));
-    if is_waiting { wanted.max(size) } else { next }
+    let answering = |count| members.iter().take(count).filter(|it| it.state < State::Silent).count();
+    let (has_majority, step) =
+        (2 * answering(size) > size, wanted.max((size / 2 + 1).min(size.saturating_sub(1))));
+    let next = [step, wanted].into_iter().find(|count| answering(*count) == *count);
+    match next {
+        _ if wanted >= size => wanted,
+        _ if has_majority && situation.has_stale_voters => size,
+        Some(next) => next,
+        None if has_majority => size,
+        None => step,
+    }
 }

@@ -240,6 +240,9 @@ fn no_sentinel_is_removed_or_restarted_at_the_cost_of_the_majority() {
         outcome(&[new(Silent), new(Settled), new(Settled)], 1, false),
         (3, Next::WaitFor(Sentinel, 0))
     );
-    assert_eq!(outcome(&[new(Settled), new(STUCK), new(STUCK)], 1, false).0, 2);
+    assert_eq!(outcome(&[new(Settled), new(STUCK), new(STUCK)], 1, false).0, 1);
+    assert_eq!(outcome(&[new(Settled), new(STUCK), new(Settled)], 1, false).0, 1);
+    let five = [Settled, Settled, Silent, Settled, Settled].map(new);
+    assert_eq!(outcome(&five, 3, false), (5, Next::WaitFor(Sentinel, 2)));
     assert_eq!(outcome(&[old(Settled); 3], 3, true), (3, Next::WaitForSize));
 }
