@@ -1,6 +1,7 @@
 //! A namespace that enforces the `restricted` Pod Security level, and ends with its owner.
 
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
@@ -45,7 +46,16 @@ impl Namespace {
     }
 
     pub fn helm(&self, arguments: &str) -> Result<String> {
-        run(&mut self.command("helm", arguments), "")
+        self.helm_with(arguments, "")
+    }
+
+    /// The first install makes the CRD. One beside it would find that there, but not yet served.
+    fn helm_with(&self, arguments: &str, input: &str) -> Result<String> {
+        static HAS_INSTALLED: Mutex<bool> = Mutex::new(false);
+        let first = Some(HAS_INSTALLED.lock().unwrap_or_else(PoisonError::into_inner)).filter(|done| !**done);
+        let output = run(&mut self.command("helm", arguments), input)?;
+        first.into_iter().for_each(|mut done| *done = arguments.contains(CHART));
+        Ok(output)
     }
 
     pub fn command(&self, program: &str, arguments: &str) -> Command {
@@ -78,10 +88,7 @@ impl Namespace {
 
     /// Installs or upgrades the chart, and returns its notes.
     pub fn install(&self, release: &str, values: &Value) -> Result<String> {
-        run(
-            &mut self.command("helm", &format!("upgrade --install {release} {CHART} -f -")),
-            &values.to_string(),
-        )
+        self.helm_with(&format!("upgrade --install {release} {CHART} -f -"), &values.to_string())
     }
 
     /// A release called `cache` whose instance has this spec and is ready.
