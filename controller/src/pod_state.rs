@@ -64,8 +64,9 @@ pub fn why_lost(pod: &Pod, has_volume: bool, now: Timestamp) -> Option<String> {
     let unscheduled_since =
         condition(pod, "PodScheduled", "False").and_then(|it| it.last_transition_time.as_ref());
     match node {
-        Some(node) => (is_overdue(pod, now) || (is_given_up && !is_terminating(pod)))
-            .then(|| format!("its node {node} does not report")),
+        Some(node) => {
+            (is_overdue(pod, now) || is_given_up).then(|| format!("its node {node} does not report"))
+        }
         None => (has_volume && unscheduled_since.is_some_and(|since| now > since.0 + OVERDUE))
             .then(|| "no node that can mount its volume takes it".into()),
     }
@@ -104,4 +105,24 @@ fn waiting(pod: &Pod) -> Option<(&String, &String)> {
     let status = pod.status.as_ref()?;
     let mut containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
     containers.find_map(|it| Some((&it.name, it.state.as_ref()?.waiting.as_ref()?.reason.as_ref()?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_on_a_silent_node_stays_lost_through_its_eviction() {
+        let now = Timestamp::constant(1_800_000_000, 0);
+        let is_lost = |containers_ready: &str, deadline: Option<Timestamp>| {
+            let conditions = json!([{"type": "Ready", "status": "False"}, {"type": "ContainersReady", "status": containers_ready}]);
+            let pod = json!({"metadata": {"deletionTimestamp": deadline}, "spec": {"nodeName": "n1", "containers": []}, "status": {"conditions": conditions}});
+            why_lost(&serde_json::from_value(pod).unwrap(), false, now).is_some()
+        };
+        let deadlines = [None, Some(now + OVERDUE), Some(now - 2 * OVERDUE)];
+        assert_eq!(deadlines.map(|deadline| is_lost("True", deadline)), [true; 3]);
+        assert_eq!(deadlines.map(|deadline| is_lost("False", deadline)), [false, false, true]);
+    }
 }
