@@ -78,7 +78,7 @@ pub enum Command {
     )]
     Replace(ReplaceFlags),
     /// Be the proxy and controller of a Kubernetes pod, as the chart does
-    #[command(after_help = "Examples:\n  helm install cache charts/rolecall")]
+    #[command(after_help = "Examples:\n  helm install cache charts/rolecall --wait")]
     Run(Box<RunFlags>),
     /// Check RedisFailover manifests offline, and print the objects that they would make
     #[command(after_help = RENDER_EXAMPLES)]

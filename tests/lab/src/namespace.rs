@@ -49,11 +49,19 @@ impl Namespace {
         self.helm_with(arguments, "")
     }
 
-    /// The first install makes the CRD. One beside it would find that there, but not yet served.
+    /// The first install makes the CRD. Without `--wait`, Helm 4 may look for it before it is served.
     fn helm_with(&self, arguments: &str, input: &str) -> Result<String> {
         static HAS_INSTALLED: Mutex<bool> = Mutex::new(false);
         let first = Some(HAS_INSTALLED.lock().unwrap_or_else(PoisonError::into_inner)).filter(|done| !**done);
-        let output = run(&mut self.command("helm", arguments), input)?;
+        let attempt = || run(&mut self.command("helm", arguments), input);
+        let output = match attempt() {
+            Err(error)
+                if first.is_some() && error.to_string().contains("ensure CRDs are installed first") =>
+            {
+                eventually("the CRD", attempt)
+            }
+            result => result,
+        }?;
         first.into_iter().for_each(|mut done| *done = arguments.contains(CHART));
         Ok(output)
     }
