@@ -87,6 +87,11 @@ impl Key {
         format!("{}-{ordinal}", self.workload(component))
     }
 
+    /// The component and ordinal of a pod of this instance.
+    pub fn member(&self, pod: &str) -> Option<(Component, usize)> {
+        Component::of_pod(pod).filter(|(component, ordinal)| self.pod(*component, *ordinal) == pod)
+    }
+
     /// Not the pod's name, which is also the headless Service of an instance called `<name>-<ordinal>`.
     pub fn member_service(&self, component: Component, ordinal: usize) -> String {
         format!("{}{ordinal}-{}", component.prefix(), self.name)

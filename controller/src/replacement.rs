@@ -50,19 +50,13 @@ impl Replacement {
         survey: &Survey,
         master: Option<usize>,
     ) -> Result<Self, String> {
-        let member =
-            Component::of_pod(name).filter(|(component, ordinal)| key.pod(*component, *ordinal) == name);
+        let member = key.member(name);
         let example = key.pod(Component::Redis, 0);
         let ((component, ordinal), pod) = member
             .zip(objects.pods.get(name))
             .ok_or(format!("the instance has no such pod; name one, such as {example}"))?;
         let is_redis = component == Component::Redis;
-        let answers = if is_redis {
-            survey.node(ordinal).is_some()
-        } else {
-            matches!(survey.sentinels.get(ordinal), Some(Ok(_)))
-        };
-        if answers {
+        if survey.answers(component, ordinal) {
             return Err(format!("{name} answers, so it is not lost. To restart it, delete it"));
         }
         if is_redis && survey.answering().next().is_none() {

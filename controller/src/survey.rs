@@ -106,6 +106,13 @@ impl Survey {
         self.nodes.get(ordinal)?.as_ref().ok()
     }
 
+    pub fn answers(&self, component: Component, ordinal: usize) -> bool {
+        match component {
+            Component::Redis => self.node(ordinal).is_some(),
+            Component::Sentinel => matches!(self.sentinels.get(ordinal), Some(Ok(_))),
+        }
+    }
+
     pub fn watches(&self) -> impl Iterator<Item = (usize, &Watch)> + Clone {
         let sentinels = self.sentinels.iter().enumerate();
         sentinels.filter_map(|(ordinal, sentinel)| Some((ordinal, sentinel.as_ref().ok()?.watch.as_ref()?)))

@@ -69,17 +69,12 @@ impl Findings<'_> {
     /// Fails when the instance is degraded.
     pub(super) fn is_sound(&self) -> Check {
         let Some(Assessment { survey, churn, .. }) = self.assessment else { return Ok(()) };
-        let silent = |component, absences: Vec<bool>| {
-            absences
-                .into_iter()
-                .enumerate()
-                .filter(|(_, is_absent)| *is_absent)
-                .map(move |(it, _)| (component, it))
-        };
-        let redis = silent(Component::Redis, survey.nodes.iter().map(Result::is_err).collect());
-        let sentinels = silent(Component::Sentinel, survey.sentinels.iter().map(Result::is_err).collect());
+        let redis = (0..survey.nodes.len()).map(|ordinal| (Component::Redis, ordinal));
+        let sentinels = (0..survey.sentinels.len()).map(|ordinal| (Component::Sentinel, ordinal));
         let mut lost = Vec::new();
-        for (component, ordinal) in redis.chain(sentinels) {
+        for (component, ordinal) in
+            redis.chain(sentinels).filter(|(it, ordinal)| !survey.answers(*it, *ordinal))
+        {
             let why = why_lost(self.key, component, ordinal, self.objects);
             lost.extend(why.map(|why| format!("{}: {why}", self.key.pod(component, ordinal))));
         }

@@ -9,17 +9,14 @@ use kube::ResourceExt;
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use serde_json::{Value, json};
 
-use super::events::{self, Notice};
-use crate::names::{Component, Key, REPLACE_ANNOTATION};
+use super::Site;
+use crate::names::{Component, REPLACE_ANNOTATION};
 use crate::replacement::{ANNOTATION, Phase, Replacement};
-use crate::run::cache::Objects;
-use crate::run::{Context, Stale, call};
+use crate::run::{Stale, call};
 use crate::survey::Survey;
 
-pub struct Replacer<'a> {
-    pub context: &'a Context,
-    pub key: &'a Key,
-    pub objects: &'a Objects,
+pub(super) struct Replacer<'a> {
+    pub site: Site<'a>,
     pub survey: &'a Survey,
     pub master: Option<usize>,
     /// Without that, a deleted Service would not be made again.
@@ -29,13 +26,15 @@ pub struct Replacer<'a> {
 impl Replacer<'_> {
     /// One step, if any is due.
     pub async fn serve(&self) -> Result<()> {
-        let running =
-            Replacement::read(self.objects.annotation(ANNOTATION)).filter(|it| it.phase == Phase::Running);
-        match (running, self.objects.annotation(REPLACE_ANNOTATION)) {
+        let running = Replacement::read(self.site.objects.annotation(ANNOTATION))
+            .filter(|it| it.phase == Phase::Running);
+        match (running, self.site.objects.annotation(REPLACE_ANNOTATION)) {
             (Some(running), _) if self.is_applying => self.go_on(running).await,
             (None, Some(pod)) => {
                 let begun = match self.is_applying {
-                    true => Replacement::begin(self.key, pod, self.objects, self.survey, self.master),
+                    true => {
+                        Replacement::begin(self.site.key, pod, self.site.objects, self.survey, self.master)
+                    }
                     false => Err("the spec is not being applied; see the condition Applied".into()),
                 };
                 let refusal = |message| Replacement {
@@ -50,12 +49,10 @@ impl Replacer<'_> {
     }
 
     async fn go_on(&self, running: Replacement) -> Result<()> {
-        let Self { context, key, objects, .. } = *self;
+        let Site { context, key, objects, .. } = self.site;
         let name = &running.pod;
-        let member =
-            Component::of_pod(name).filter(|(component, ordinal)| key.pod(*component, *ordinal) == *name);
         let Some((component, ordinal)) =
-            member.filter(|it| Some(*it) != self.master.map(|it| (Component::Redis, it)))
+            key.member(name).filter(|it| Some(*it) != self.master.map(|it| (Component::Redis, it)))
         else {
             let message = format!("{name} has come back, and is the master");
             return self.record(Replacement { phase: Phase::Refused, message, ..running }, json!({})).await;
@@ -94,17 +91,16 @@ impl Replacer<'_> {
 
     /// A compare-and-swap, so that a request is taken once.
     async fn record(&self, replacement: Replacement, mut annotations: Value) -> Result<()> {
-        let Some(resource) = self.objects.resource() else { return Ok(()) };
+        let Some(resource) = self.site.objects.resource() else { return Ok(()) };
         annotations[ANNOTATION] = json!(replacement).to_string().into();
         let patch =
             json!({"metadata": {"resourceVersion": resource.resource_version(), "annotations": annotations}});
-        let api = self.context.resources(Some(&self.key.namespace));
-        call(api.patch_metadata(&self.key.name, &PatchParams::default(), &Patch::Merge(patch))).await?;
+        let api = self.site.context.resources(Some(&self.site.key.namespace));
+        call(api.patch_metadata(&self.site.key.name, &PatchParams::default(), &Patch::Merge(patch))).await?;
         if replacement.phase != Phase::Running {
             let is_warning = replacement.phase == Phase::Refused;
-            let reason = if is_warning { "ReplaceRefused" } else { "Replaced" }.into();
-            let notice = Notice { is_warning, reason, message: replacement.message };
-            events::publish(self.context, self.key, resource.uid(), notice).await;
+            let reason = if is_warning { "ReplaceRefused" } else { "Replaced" };
+            self.site.tell(reason, is_warning, replacement.message).await;
         }
         Ok(())
     }

@@ -11,7 +11,6 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::Site;
-use super::events::{self, Notice};
 use crate::api::{RedisFailoverStatus, SwitchoverStatus};
 use crate::config::BootOnly;
 use crate::digest::random_password;
@@ -62,7 +61,7 @@ impl Site<'_> {
             }
             sleep(Duration::from_secs(1)).await;
         }
-        self.announce(resource, &status).await;
+        self.announce(&status).await;
         written.map(drop)
     }
 
@@ -73,9 +72,7 @@ impl Site<'_> {
         let mut status =
             SwitchoverStatus { phase: SwitchoverStatus::SUCCEEDED.into(), from, ..Default::default() };
         self.run(&request, &mut status).await.map_err(|failure| self.in_our_terms(&failure.to_string()))?;
-        if let Some(resource) = self.objects.resource() {
-            self.announce(resource, &status).await;
-        }
+        self.announce(&status).await;
         Ok(())
     }
 
@@ -91,7 +88,7 @@ impl Site<'_> {
                 .into(),
         );
         self.record(&status, resource.resource_version()).await?;
-        self.announce(resource, &status).await;
+        self.announce(&status).await;
         Ok(())
     }
 
@@ -157,17 +154,11 @@ impl Site<'_> {
         call(api.patch_status(&self.key.name, &PatchParams::default(), &patch)).await
     }
 
-    async fn announce(&self, resource: &DynamicObject, status: &SwitchoverStatus) {
+    async fn announce(&self, status: &SwitchoverStatus) {
         let [from, to] = [&status.from, &status.to].map(|pod| pod.as_deref().unwrap_or_default());
         let held_ms = status.held_ms.unwrap_or_default();
-        let notice = Notice {
-            is_warning: status.message.is_some(),
-            reason: format!("Switchover{}", status.phase),
-            message: status
-                .message
-                .clone()
-                .unwrap_or_else(|| format!("{from} handed over to {to}; clients were held for {held_ms} ms")),
-        };
-        events::publish(self.context, self.key, resource.uid(), notice).await;
+        let done = || format!("{from} handed over to {to}; clients were held for {held_ms} ms");
+        let message = status.message.clone().unwrap_or_else(done);
+        self.tell(&format!("Switchover{}", status.phase), status.message.is_some(), message).await;
     }
 }

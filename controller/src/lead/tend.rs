@@ -148,7 +148,7 @@ impl Tender<'_> {
         self.complaints[1].about("run the switchover", site.serve_switchover(master).await).await;
         if applied.is_some() {
             let (survey, is_applying) = (&assessment.survey, workloads.is_some());
-            let replacer = Replacer { context, key, objects, survey, master, is_applying };
+            let replacer = Replacer { site, survey, master, is_applying };
             self.complaints[2].about("replace a pod", replacer.serve().await).await;
         }
         is_steady

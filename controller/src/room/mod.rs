@@ -44,9 +44,8 @@ pub(crate) fn load(pod: &Pod) -> Load {
 /// The instance of a pod that is labelled as a Redis replica, and is not leaving.
 pub(crate) fn instance_of_replica(pod: &Pod) -> Option<Key> {
     let key = Key { namespace: pod.namespace()?, name: pod.labels().get(INSTANCE_LABEL)?.clone() };
-    let (_, ordinal) = Component::of_pod(&pod.name_any())?;
-    let is_replica =
-        key.pod(Component::Redis, ordinal) == pod.name_any() && pod.labels().get(ROLE_LABEL)? == "slave";
+    let (component, _) = key.member(&pod.name_any())?;
+    let is_replica = component == Component::Redis && pod.labels().get(ROLE_LABEL)? == "slave";
     (is_replica && !pod_state::is_terminating(pod)).then_some(key)
 }
 
