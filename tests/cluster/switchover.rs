@@ -7,7 +7,8 @@ use crate::{command, load, until};
 
 #[test]
 fn the_command_and_kubectl_alone_switch_over_unnoticed() {
-    let namespace = Namespace::new("switch").unwrap();
+    // The load takes what the machine has, and a starved proxy or replica rightly makes a switchover refuse.
+    let namespace = Namespace::alone("switch").unwrap();
     let instance = namespace.ready_instance(json!({})).unwrap();
     let load = load(&instance);
     let expect_master = |ordinal| {
