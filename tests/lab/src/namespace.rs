@@ -1,13 +1,19 @@
 //! A namespace that enforces the `restricted` Pod Security level, and ends with its owner.
 
+use std::cell::RefCell;
+use std::panic;
 use std::process::Command;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, Once, PoisonError};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use crate::turn::Turn;
 use crate::{CHART, Instance, eventually, run};
+
+thread_local! {
+    static FAILURE: RefCell<String> = RefCell::default();
+}
 
 pub struct Namespace {
     pub name: String,
@@ -31,6 +37,7 @@ impl Namespace {
     }
 
     fn create(purpose: &str, turn: Option<Turn>) -> Result<Self> {
+        remember_failures();
         eventually("the nodes", || {
             run(Command::new("kubectl").args("wait --for condition=Ready node --all".split(' ')), "")
         })?;
@@ -131,6 +138,18 @@ impl Namespace {
     }
 }
 
+/// To repeat one after the logs, which would bury it.
+fn remember_failures() {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let usual = panic::take_hook();
+        panic::set_hook(Box::new(move |failure| {
+            FAILURE.set(failure.to_string());
+            usual(failure);
+        }));
+    });
+}
+
 impl Drop for Namespace {
     fn drop(&mut self) {
         if std::thread::panicking() {
@@ -141,6 +160,7 @@ impl Drop for Namespace {
             for text in state.into_iter().chain([self.proxy_logs(), redis]) {
                 eprintln!("{}", text.unwrap_or_else(|error| error.to_string()));
             }
+            FAILURE.with_borrow(|failure| eprintln!("{failure}"));
         }
         // Cluster-wide roles would outlive the namespace, and its pods would load the next test.
         for release in self.helm("list --short").unwrap_or_default().lines() {
