@@ -217,6 +217,10 @@ pub struct ServingFlags {
     /// Threads that relay [default: the cores that the cgroup allows]
     #[arg(long, value_name = "N", env = "ROLECALL_THREADS", value_parser = count)]
     pub threads: Option<NonZeroUsize>,
+    /// Carry many clients on a few backend connections, which spares Redis's CPU
+    #[arg(long, value_name = "BOOL", env = "ROLECALL_SHARE", value_parser = switch)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub share: Option<bool>,
     /// After SIGTERM, how long to go on accepting while unready [default: 2s with --admin-listen, else 0s]
     #[arg(long, value_name = "TIME", env = "ROLECALL_DRAIN_DELAY", value_parser = duration)]
     pub drain_delay: Option<Duration>,
@@ -251,6 +255,14 @@ pub enum LogLevel {
     #[default]
     Info,
     Debug,
+}
+
+pub fn switch(text: &str) -> Result<bool, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "1" | "yes" | "on" => Ok(true),
+        "false" | "0" | "no" | "off" => Ok(false),
+        _ => Err("write true or false".into()),
+    }
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {

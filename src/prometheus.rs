@@ -110,6 +110,18 @@ fn record_relay(stats: &Stats, instance: &Instance<'_>) {
     );
     describe_counter!("rolecall_dial_failures_total", "Failed attempts to connect a client to a backend.");
     describe_counter!("rolecall_bytes_total", "Bytes relayed, by direction and method.");
+    describe_gauge!("rolecall_shared_clients", "Clients that are on a shared backend connection.");
+    describe_gauge!("rolecall_shared_backend_connections", "Open shared backend connections.");
+    describe_counter!(
+        "rolecall_shared_left_total",
+        "Times that a client went back to a connection of its own."
+    );
+    describe_counter!("rolecall_shared_joined_total", "Times that a client gave up a connection of its own.");
+    counter!("rolecall_shared_joined_total", instance.with([])).absolute(stats.sharing.joined);
+    gauge!("rolecall_shared_clients", instance.with([])).set(stats.sharing.clients as f64);
+    gauge!("rolecall_shared_backend_connections", instance.with([]))
+        .set(stats.sharing.backend_connections as f64);
+    counter!("rolecall_shared_left_total", instance.with([])).absolute(stats.sharing.left);
     gauge!("rolecall_connections", instance.with([])).set(stats.open as f64);
     gauge!("rolecall_connections_held", instance.with([])).set(stats.held as f64);
     gauge!("rolecall_connections_max", instance.with([])).set(stats.max as f64);

@@ -42,6 +42,7 @@ pub async fn run(flags: ProxyFlags) -> Result<ExitCode> {
         admin_listen = shown(admin.as_ref()),
         threads = capacity.threads,
         max_clients = capacity.max_clients,
+        share = settings.share,
         "listening"
     );
     warn_of_mistakes(&settings);
@@ -49,6 +50,7 @@ pub async fn run(flags: ProxyFlags) -> Result<ExitCode> {
     let monitor = Monitor::new(settings.topology.clone());
     let workers = Workers::start(capacity).context("cannot start the relay threads; lower --threads")?;
     let relay = Arc::new(Relay::new(settings.relay, monitor.routing(), Arc::new(workers)));
+    relay.share(settings.share);
     relay.serve(master, Port::Master)?;
     reads.map(|listener| relay.serve(listener, Port::Read)).transpose()?;
 

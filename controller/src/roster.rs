@@ -38,6 +38,8 @@ pub struct Roster {
     pub prevent_master_eviction: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reserved_memory_percent: Option<u32>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub share: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]

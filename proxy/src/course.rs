@@ -137,6 +137,12 @@ impl Course {
         }
     }
 
+    /// Whether a connection that is there may be joined, or replaced, by another to the same process.
+    pub fn welcomes(&self, port: Port, place: &Place) -> bool {
+        let mut verified = self.routes.serving_master().into_iter().chain(&self.routes.readers);
+        self.order(port, place) == Order::Flow && verified.any(|node| *node == place.node)
+    }
+
     fn is_leaving(&self, node: &RunId) -> bool {
         self.switch.as_ref().is_some_and(|switch| switch.from == *node)
     }

@@ -9,7 +9,7 @@ use serde::Serialize;
 pub use crate::routing::Routing;
 
 /// One run of one server process. An address is no identity: it outlives the process behind it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, Hash, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct RunId(Arc<str>);
 
 impl From<&str> for RunId {
@@ -42,7 +42,7 @@ pub enum Health {
 }
 
 /// Which of the proxy's addresses a client called.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub enum Port {
     Master,
     Read,

@@ -57,10 +57,10 @@ pub(crate) async fn connect(address: SocketAddr, peer: Peer) -> io::Result<TcpSt
     socket.connect(address).await
 }
 
-/// Closes with a reset, so that the kernel drops what it has not delivered yet.
-pub(crate) fn abort(stream: TcpStream) {
+/// The kernel then drops what it has not delivered yet.
+pub(crate) fn reset_on_close(stream: &TcpStream) {
     // This fails only on a socket that is already dead.
-    let _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+    let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
 }
 
 fn tune(socket: &Socket, peer: Peer) -> io::Result<()> {

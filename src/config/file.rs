@@ -62,6 +62,13 @@ fn set(flags: &mut ProxyFlags, key: &str, value: &DeValue<'_>, folder: &Path) ->
         "hold-timeout" => fill_one(&mut serving.hold_timeout, value, cli::duration),
         "max-clients" => fill_one(&mut serving.max_clients, value, cli::count),
         "threads" => fill_one(&mut serving.threads, value, cli::count),
+        "share" => match value {
+            DeValue::Boolean(shares) => {
+                serving.share.get_or_insert(*shares);
+                Ok(())
+            }
+            _ => Err("write true or false, without quotes".into()),
+        },
         "drain-delay" => fill_one(&mut serving.drain_delay, value, cli::duration),
         "drain-timeout" => fill_one(&mut serving.drain_timeout, value, cli::duration),
         "log-format" => fill_one(&mut serving.log_format, value, choice),
@@ -150,7 +157,7 @@ mod tests {
     #[test]
     fn every_flag_is_a_key() {
         for key in keys() {
-            assert!(error(&format!("{key} = true")).1.starts_with(&format!("bad {key}: write")), "{key}");
+            assert!(error(&format!("{key} = 1.5")).1.starts_with(&format!("bad {key}: write")), "{key}");
         }
     }
 

@@ -25,6 +25,7 @@ pub struct ProxySettings {
     pub admin_listen: Option<SocketAddr>,
     pub max_clients: Option<usize>,
     pub threads: usize,
+    pub share: bool,
     pub drain_delay: Duration,
     pub drain_timeout: Duration,
     pub log_format: LogFormat,
@@ -50,6 +51,7 @@ pub fn for_proxy(flags: ProxyFlags) -> Result<ProxySettings> {
         admin_listen,
         max_clients: serving.max_clients.map(NonZeroUsize::get),
         threads: threads(serving.threads)?,
+        share: serving.share.unwrap_or_default(),
         // Without /readyz, nobody could notice the delay and steer clients away.
         drain_delay: serving.drain_delay.unwrap_or(Duration::from_secs(if admin_listen.is_some() {
             2

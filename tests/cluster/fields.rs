@@ -92,6 +92,16 @@ fn every_field_takes_effect() {
     );
     expect_nothing_lost(writer, &instance);
 
+    let mut rider = instance.client().unwrap();
+    let mut shares = || {
+        rider.run(&["PING"])?;
+        anyhow::Ok(instance.member(1)?.run(&["CLIENT", "LIST"])?.contains("name=rolecall-shared"))
+    };
+    until("a client to share", &mut shares);
+    instance.change(json!({"proxy": {"share": false}})).unwrap();
+    until("it to stop sharing", || Ok(!shares()?));
+    assert_eq!(rider.run(&["PING"]).unwrap(), "PONG");
+
     instance.change(json!({"redis": {"customConfig": ["no-such-setting 1"]}})).unwrap();
     assert!(instance.wait_for_reason("Ready", "SettingRefused").unwrap().contains("refuses no-such-setting"));
     instance

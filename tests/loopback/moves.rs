@@ -6,7 +6,7 @@ use std::time::Duration;
 use rolecall_sandbox::{Client, GroupOptions, Reply, encode};
 
 use crate::support::stage::{Stage, with_sentinels};
-use crate::support::{major_version, read_to_close, successor, until};
+use crate::support::{self, major_version, read_to_close, say, successor, until};
 
 fn stage() -> Stage {
     Stage::start(&with_sentinels(0), 1)
@@ -28,22 +28,8 @@ fn switch(stage: &mut Stage) {
 
 const BOTH: [fn(&mut Stage); 2] = [switch, crash];
 
-/// A client that has run these commands, which are split at spaces.
 fn after(stage: &Stage, commands: &[&str]) -> Client {
-    let mut client = stage.client();
-    for command in commands {
-        if *command == "HELLO 3" {
-            client = client.speak_resp3().unwrap();
-        } else {
-            say(&mut client, command);
-        }
-    }
-    client
-}
-
-/// An error's text too.
-fn say(client: &mut Client, command: &str) -> String {
-    rolecall_sandbox::text(&client.call(&command.split(' ').collect::<Vec<_>>()).unwrap())
+    support::after(stage.client(), commands)
 }
 
 #[test]

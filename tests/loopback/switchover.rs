@@ -8,12 +8,13 @@ use rolecall_sandbox::{Client, GroupOptions, MASTER_NAME, Writer, ask_sentinel};
 use crate::support::stage::{Stage, with_sentinels};
 use crate::support::{flags, read_to_close, successor, until, wait_for_writes};
 
-fn series(sentinels: usize, count: usize) {
+fn series(sentinels: usize, count: usize, shares: bool) {
     let options = GroupOptions { password: Some("secret".into()), ..with_sentinels(sentinels) };
-    let stage = Stage::start(&options, 2);
+    let stage = Stage::start_with(&options, 2, &format!("--share={shares}"));
     let full_syncs = || [0, 1, 2].map(|node| stage.group.nodes[node].info("sync_full").unwrap());
     let (load, full_syncs_before) = (stage.load(), full_syncs());
     for round in 1..=count {
+        until("clients to share", || !shares || stage.proxies[0].metric("rolecall_shared_clients") >= 5.0);
         let report = stage.switch_to(round % 3);
         load.wait_for_progress().unwrap();
         assert_eq!(stage.master(), round % 3);
@@ -28,12 +29,17 @@ fn series(sentinels: usize, count: usize) {
 
 #[test]
 fn a_series_under_mixed_load_with_sentinels_is_noticed_by_no_client() {
-    series(3, 10);
+    series(3, 10, false);
 }
 
 #[test]
 fn a_series_under_mixed_load_without_sentinels_is_noticed_by_no_client() {
-    series(0, 6);
+    series(0, 6, false);
+}
+
+#[test]
+fn a_series_under_mixed_load_on_shared_connections_is_noticed_by_no_client() {
+    series(3, 6, true);
 }
 
 #[test]

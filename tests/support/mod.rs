@@ -52,6 +52,23 @@ pub fn read_to_close(stream: &mut TcpStream) -> String {
     }
 }
 
+/// A client that has run these commands, which are split at spaces.
+pub fn after(mut client: Client, commands: &[&str]) -> Client {
+    for command in commands {
+        if *command == "HELLO 3" {
+            client = client.speak_resp3().unwrap();
+        } else {
+            say(&mut client, command);
+        }
+    }
+    client
+}
+
+/// An error's text too.
+pub fn say(client: &mut Client, command: &str) -> String {
+    rolecall_sandbox::text(&client.call(&command.split(' ').collect::<Vec<_>>()).unwrap())
+}
+
 /// Whether the server has run this command since it started, or refused it.
 pub fn has_seen(server: &Server, command: &str) -> bool {
     server.run(&["INFO", "commandstats"]).unwrap().contains(&format!("cmdstat_{command}:"))
@@ -106,6 +123,21 @@ impl Proxy {
     pub fn linked_client(&self) -> Client {
         let mut client = self.client();
         assert_eq!(client.run(&["PING"]).unwrap(), "PONG");
+        client
+    }
+
+    /// A client that has run these commands, and is now on a shared connection.
+    #[track_caller]
+    pub fn rider(&self, commands: &[&str]) -> Client {
+        self.share(|| after(self.client(), commands))
+    }
+
+    /// No other client may join a shared connection meanwhile.
+    #[track_caller]
+    pub fn share(&self, connect: impl FnOnce() -> Client) -> Client {
+        let joined = || self.metric("rolecall_shared_joined_total");
+        let (before, mut client) = (joined(), connect());
+        until("the client to share", || client.run(&["PING"]).unwrap() == "PONG" && joined() > before);
         client
     }
 

@@ -25,9 +25,14 @@ pub fn with_sentinels(sentinels: usize) -> GroupOptions {
 
 impl Stage {
     pub fn start(options: &GroupOptions, proxies: usize) -> Self {
+        Self::start_with(options, proxies, "")
+    }
+
+    /// With more flags for the proxies.
+    pub fn start_with(options: &GroupOptions, proxies: usize, more: &str) -> Self {
         let group = Group::start(options).unwrap();
         let mut stage = Self { proxies: Vec::new(), group, password: options.password.clone() };
-        (0..proxies).for_each(|_| stage.add_proxy(&stage.flags()));
+        (0..proxies).for_each(|_| stage.add_proxy(&format!("{} {more}", stage.flags())));
         stage
     }
 

@@ -81,6 +81,13 @@ spec:
                 items:
                   type: string
                 type: array
+              proxy:
+                description: How the proxies carry this instance's clients.
+                properties:
+                  share:
+                    description: Carry many clients on a few connections to Redis. Turning it on affects new clients only.
+                    type: boolean
+                type: object
               redis:
                 description: The master and its replicas.
                 properties:

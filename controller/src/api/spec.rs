@@ -36,8 +36,17 @@ pub struct RedisFailoverSpec {
     pub service: ServiceSpec,
     /// The Service that leads to the replicas, rfrs-NAME.
     pub replica_service: ServiceSpec,
+    /// How the proxies carry this instance's clients.
+    pub proxy: ProxySpec,
     /// Replication from an outside master. Not supported: a resource that sets it is refused.
     pub bootstrap_node: Option<BootstrapNode>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ProxySpec {
+    /// Carry many clients on a few connections to Redis. Turning it on affects new clients only.
+    pub share: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

@@ -124,6 +124,7 @@ impl Fleet {
             Some(served) => {
                 served.config.send_replace(route.topology());
                 served.access.send_replace(route.access.clone());
+                served.relay.share(route.roster.share);
                 served.route = route.clone();
             }
             None => {
@@ -187,6 +188,7 @@ impl Fleet {
         let config = RelayConfig { hold_timeout: self.hold_timeout, suspect_after: topology.suspect_after };
         let monitor = Monitor::new(topology);
         let relay = Arc::new(Relay::new(config, monitor.routing(), self.workers.clone()));
+        relay.share(route.roster.share);
         let first = route.roster.proxy_port;
         for (number, port) in [(first, Port::Master), (first + 1, Port::Read)] {
             let listener = relay::listen((self.listen_ip, number).into());

@@ -1,5 +1,6 @@
 //! All of a connection that outlives its backends.
 
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use tokio::io::ReadBuf;
@@ -21,20 +22,24 @@ pub(super) struct Caller<'a> {
     pub hold: Option<Box<Hold>>,
     /// Keeps a switchover from releasing anyone until this one is on the new master.
     pub arrives_first: Option<Counted>,
-    pub shared: &'a Shared,
+    pub shared: &'a Arc<Shared>,
     pub worker: usize,
 }
 
 impl<'a> Caller<'a> {
-    pub(super) fn new(socket: &'a mut TcpStream, port: Port, worker: usize, shared: &'a Shared) -> Self {
-        let (conversation, replies) =
-            (Conversation::default(), Lane::new(&shared.counters.bytes[worker].replies));
+    pub(super) fn new(socket: &'a mut TcpStream, port: Port, worker: usize, shared: &'a Arc<Shared>) -> Self {
+        let conversation = if shared.shares() { Conversation::sociable() } else { Conversation::default() };
+        let replies = Lane::new(&shared.counters.bytes[worker].replies);
         Self { socket, port, conversation, replies, hold: None, arrives_first: None, shared, worker }
     }
 
     /// Whether the next reply that it expects is to a command that was never sent.
     pub(super) fn is_holding_next_command(&self) -> bool {
-        self.hold.is_some() && self.conversation.is_quiet() && self.replies.is_flushed()
+        self.hold.is_some() && self.has_had_every_reply()
+    }
+
+    pub(super) fn has_had_every_reply(&self) -> bool {
+        self.conversation.is_quiet() && self.replies.is_flushed()
     }
 
     /// Makes a switchover wait for it, if it `leaves` and cannot be without a backend.
@@ -44,6 +49,13 @@ impl<'a> Caller<'a> {
             self.arrives_first.get_or_insert_with(|| self.shared.counters.arriving.enter());
         } else {
             self.arrives_first = None;
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_scripts(&mut self) {
+        while let Some(news) = self.conversation.script_news() {
+            self.shared.scripts.note(news);
         }
     }
 

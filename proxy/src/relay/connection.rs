@@ -52,11 +52,12 @@ async fn serve(caller: &mut Caller<'_>) -> Result<std::convert::Infallible, End>
                 Order::Hold => Gate::Holding,
                 Order::Flow | Order::Retire => Gate::Open,
             });
-            let until_parting = |cx: &mut Context<'_>| match link.poll(cx) {
+            let until_parting = |cx: &mut Context<'_>| match link.poll_and_share(cx, &place) {
                 Poll::Ready(End::BackendClosed) => Poll::Ready(Ok(Parting::Closed)),
                 Poll::Pending if order == Order::Retire && link.may_retire_now() => {
                     Poll::Ready(Ok(Parting::Retired))
                 }
+                Poll::Pending if link.must_alight() => Poll::Ready(Ok(Parting::Alighted)),
                 other => other.map(Err),
             };
             if let Some(parting) = snapshot.while_current(until_parting).await {
@@ -80,7 +81,10 @@ fn refusal(end: End) -> &'static [u8] {
         End::MoveRefused => {
             b"-MASTERDOWN the new master refused this connection's login or settings; the command was not sent\r\n"
         }
-        End::ClientClosed | End::MaxClients | End::CannotVouch => b"",
+        End::LoginRefused => {
+            b"-MASTERDOWN Redis now refuses this connection's login or settings; the command was not sent\r\n"
+        }
+        End::ClientClosed | End::MaxClients | End::CannotVouch | End::TooSlow => b"",
     }
 }
 

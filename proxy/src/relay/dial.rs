@@ -13,6 +13,7 @@ use tracing::debug;
 
 use super::caller::Caller;
 use super::hold::Hold;
+use super::share::vouch;
 use super::{End, Shared};
 use crate::course::{Course, Place};
 use crate::resp::{Cause, Conversation};
@@ -30,8 +31,21 @@ const MOST_EARLY_BYTES: usize = 16 << 20;
 pub(super) struct Origin<'a> {
     pub place: &'a Place,
     pub cause: Cause,
+    pub way: Way,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Way {
+    Usual,
     /// It may go to the new master while a switchover still holds the others.
-    pub arrives_first: bool,
+    First,
+    /// It leaves a shared connection, and keeps its node if it may.
+    Stay,
+}
+
+/// It has kept its node, so its earlier conversation goes on.
+pub(super) struct Stay {
+    pub covers_writes: bool,
 }
 
 pub(super) struct Arrival {
@@ -40,6 +54,7 @@ pub(super) struct Arrival {
     pub conversation: Conversation,
     /// For the client: what the backend has said besides its answers to us.
     pub early: Vec<u8>,
+    pub stay: Option<Stay>,
 }
 
 struct Dialler<'a> {
@@ -59,7 +74,7 @@ pub(super) async fn dial(caller: &mut Caller<'_>, origin: Option<Origin<'_>>) ->
     let earlier = std::mem::take(&mut caller.conversation);
     let arrival = Dialler { port: caller.port, origin, earlier: &earlier, shared }.dial(caller).await;
     caller.conversation = earlier;
-    if arrival.is_err() && origin.is_none_or(|origin| !origin.arrives_first) {
+    if arrival.is_err() && origin.is_none_or(|origin| origin.way != Way::First) {
         // It is owed a refusal, even if nothing of its has been read yet.
         caller.hold.get_or_insert_with(|| Hold::new(shared, &[]));
     }
@@ -100,8 +115,8 @@ impl Dialler<'_> {
             return Ok(arrival);
         }
         // Once so, always: the dial can outlast the switchover that made it wait.
-        let mut in_switchover =
-            caller.hold.is_some() && self.origin.is_some_and(|it| it.cause == Cause::Switchover);
+        let mut in_switchover = caller.hold.is_some()
+            && self.origin.is_some_and(|it| it.cause == Cause::Switchover && it.way != Way::Stay);
         let held = poll_fn(|cx| {
             in_switchover |= routing.snapshot().course.switch().is_some();
             caller.poll_held(cx, in_switchover)
@@ -146,11 +161,17 @@ impl Dialler<'_> {
     }
 
     fn choices<'a>(&'a self, course: &'a Course) -> Vec<&'a Target> {
-        let origin = self.origin.filter(|origin| origin.arrives_first);
-        match origin.and_then(|origin| course.early_choice(&origin.place.node)) {
+        let origin = self.origin.filter(|origin| origin.way == Way::First);
+        match origin.and_then(|origin| course.early_choice(&origin.place.node)).or(self.own_node(course)) {
             Some(target) => vec![target],
             None => course.choices(self.port),
         }
+    }
+
+    /// The node that it is on, if it wants to stay there and may.
+    fn own_node(&self, course: &Course) -> Option<&Target> {
+        let origin = self.origin.filter(|it| it.way == Way::Stay && course.welcomes(self.port, it.place))?;
+        Some(&origin.place.node)
     }
 
     fn choose(&self, course: &Course) -> Option<Place> {
@@ -171,13 +192,20 @@ impl Dialler<'_> {
         let greet = async {
             let backend = socket::connect(address, Peer::Backend).await?;
             // The routes may have changed meanwhile, and with them the process at that address.
-            if !self.allows(&self.shared.routing.snapshot().course, &place) {
+            let snapshot = self.shared.routing.snapshot();
+            if !self.allows(&snapshot.course, &place) {
                 return Ok(None);
             }
             let successor = self.origin.map(|origin| self.earlier.successor(origin.cause_at(&place)));
             let (conversation, replay) = successor.unwrap_or_default();
-            let mut arrival = Arrival { backend, place, conversation, early: Vec::new() };
-            arrival.exchange(&replay).await.map(|()| Some(arrival))
+            let mut arrival = Arrival { backend, place, conversation, early: Vec::new(), stay: None };
+            arrival.exchange(&replay).await?;
+            if self.own_node(&snapshot.course).is_some() && !arrival.conversation.replay_failed() {
+                let covers_writes =
+                    !self.earlier.may_have_written() || vouch::catch_up(&mut arrival.backend).await?;
+                arrival.stay = Some(Stay { covers_writes });
+            }
+            io::Result::Ok(Some(arrival))
         };
         match timeout(limit, greet).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(Some(arrival)) if arrival.conversation.replay_failed() => Err(End::MoveRefused),

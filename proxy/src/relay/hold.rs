@@ -5,15 +5,14 @@
 
 use std::io::{self, Read};
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use socket2::SockRef;
 use tokio::net::TcpStream;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Sleep, sleep};
 
+use super::budget::{Budget, Grant};
 use super::lane::{CHUNK, poll_chunk, with_scratch};
 use super::stats::{Counted, Gauge};
 use super::{End, Shared};
@@ -21,22 +20,13 @@ use super::{End, Shared};
 /// Outside the shared budget, so that large senders cannot push out ordinary commands.
 const FREE_BYTES: usize = 4 << 10;
 const CLIENT_BYTES: usize = 16 << 20;
-const SHARED_BYTES: usize = 64 << 20;
-
-#[derive(Clone)]
-pub(super) struct Budget(Arc<Semaphore>);
-
-impl Default for Budget {
-    fn default() -> Self {
-        Self(Arc::new(Semaphore::new(SHARED_BYTES)))
-    }
-}
+pub(super) const SHARED_BYTES: usize = 64 << 20;
 
 pub(super) struct Hold {
     bytes: Vec<u8>,
     sent: usize,
     budget: Budget,
-    granted: Option<OwnedSemaphorePermit>,
+    grant: Grant,
     is_full: bool,
     /// `None` while the bytes are being delivered.
     waiting: Option<Waiting>,
@@ -57,7 +47,14 @@ impl Hold {
     /// `bytes` are the rest of one chunk.
     pub(super) fn new(shared: &Shared, bytes: &[u8]) -> Box<Self> {
         let budget = shared.workers.hold_budget.clone();
-        Box::new(Self { bytes: bytes.into(), sent: 0, budget, granted: None, is_full: false, waiting: None })
+        Box::new(Self {
+            bytes: bytes.into(),
+            sent: 0,
+            budget,
+            grant: Grant::default(),
+            is_full: false,
+            waiting: None,
+        })
     }
 
     /// Keeps what the client sends, until it closes, sends too much or has waited too long.
@@ -105,6 +102,21 @@ impl Hold {
         })
     }
 
+    /// Adds one chunk to the beginning of a command, which is all that is left.
+    pub(super) fn poll_more(
+        &mut self,
+        cx: &mut Context<'_>,
+        client: &mut TcpStream,
+    ) -> Poll<io::Result<usize>> {
+        with_scratch(|scratch| {
+            let count = ready!(poll_chunk(cx, client, scratch))?;
+            self.bytes.drain(..std::mem::take(&mut self.sent));
+            self.bytes.extend_from_slice(&scratch[..count]);
+            self.is_full = false;
+            Poll::Ready(Ok(count))
+        })
+    }
+
     pub(super) fn is_waiting(&self) -> bool {
         self.waiting.is_some()
     }
@@ -122,16 +134,9 @@ impl Hold {
     fn keep(&mut self, read: io::Result<&[u8]>) -> Result<(), End> {
         let bytes = read.ok().filter(|bytes| !bytes.is_empty()).ok_or(End::GaveUp)?;
         self.bytes.extend_from_slice(bytes);
-        let granted = self.granted.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
-        let missing = self.bytes.len().saturating_sub(FREE_BYTES + granted);
-        let more = self.budget.0.clone().try_acquire_many_owned(missing as u32).ok();
-        let more = more.filter(|_| self.bytes.len() <= CLIENT_BYTES);
-        self.is_full = more.is_none();
-        let more = more.ok_or(End::HoldOverflow)?;
-        match &mut self.granted {
-            Some(granted) => granted.merge(more),
-            None => self.granted = Some(more),
-        }
-        Ok(())
+        let length = self.bytes.len();
+        self.is_full =
+            length > CLIENT_BYTES || !self.grant.grow_to(length.saturating_sub(FREE_BYTES), &self.budget);
+        if self.is_full { Err(End::HoldOverflow) } else { Ok(()) }
     }
 }

@@ -9,7 +9,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+use tokio::io::{AsyncWrite, Interest};
 use tokio::net::TcpStream;
 
 use super::pipe::Pipe;
@@ -29,14 +31,29 @@ pub(super) fn with_scratch<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
     SCRATCH.with_borrow_mut(|scratch| work(scratch))
 }
 
-/// After a short read the runtime knows the socket is empty, which saves a call that would fail.
+/// This and [`Lane::send`] go past the C library, whose wrappers cost a hundredth of a small request.
+#[inline]
 pub(super) fn poll_chunk(
     cx: &mut Context<'_>,
     from: &mut TcpStream,
     into: &mut [u8],
 ) -> Poll<io::Result<usize>> {
-    let mut buffer = ReadBuf::new(into);
-    Pin::new(from).poll_read(cx, &mut buffer).map_ok(|()| buffer.filled().len())
+    loop {
+        ready!(from.poll_read_ready(cx))?;
+        let mut count = None;
+        let read = from.try_io(Interest::READABLE, || {
+            let length = *count.insert(recv(&*from, &mut *into, RecvFlags::empty())?.0);
+            // A short read shows that the socket is empty. Saying so saves a call that would fail.
+            if (1..into.len()).contains(&length) { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(()) }
+        });
+        match (count, read) {
+            (Some(count), _) => return Poll::Ready(Ok(count)),
+            (None, Err(error)) if error.kind() != io::ErrorKind::WouldBlock => {
+                return Poll::Ready(Err(error));
+            }
+            (None, _) => {}
+        }
+    }
 }
 
 pub(super) struct Lane<'a> {
@@ -114,6 +131,17 @@ impl<'a> Lane<'a> {
         })
     }
 
+    /// Lets `append` add to the bytes that wait for the next flush, none of which are in a pipe.
+    pub(super) fn extend<T: AsRef<[u8]> + Send + 'static>(&mut self, append: impl FnOnce(Vec<u8>) -> T) {
+        let before = if let Unsent::Bytes(bytes) = &self.unsent { bytes.to_vec() } else { Vec::new() };
+        let length = before.len();
+        let after = Bytes::from_owner(append(before));
+        if after.len() > length {
+            self.counters.copied.add(after.len() - length);
+            self.unsent = Unsent::Bytes(after);
+        }
+    }
+
     /// Writes through a flushed lane what fits now, and keeps the rest for the next flush.
     #[inline]
     pub(super) fn send(
@@ -123,6 +151,13 @@ impl<'a> Lane<'a> {
         mut bytes: &[u8],
     ) -> Result<(), Broken> {
         self.counters.copied.add(bytes.len());
+        if !bytes.is_empty() {
+            match send(&*to, bytes, SendFlags::empty()) {
+                Ok(count) => bytes.advance(count),
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Err(_) => return Err(Broken::Sink),
+            }
+        }
         match poll_write_all(cx, to, &mut bytes) {
             Poll::Ready(written) => written.map_err(|_| Broken::Sink),
             Poll::Pending => {
@@ -134,7 +169,11 @@ impl<'a> Lane<'a> {
 }
 
 #[inline]
-fn poll_write_all(cx: &mut Context<'_>, to: &mut TcpStream, bytes: &mut impl Buf) -> Poll<io::Result<()>> {
+pub(super) fn poll_write_all(
+    cx: &mut Context<'_>,
+    to: &mut TcpStream,
+    bytes: &mut impl Buf,
+) -> Poll<io::Result<()>> {
     while bytes.has_remaining() {
         match ready!(Pin::new(&mut *to).poll_write(cx, bytes.chunk()))? {
             0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),

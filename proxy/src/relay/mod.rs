@@ -2,8 +2,10 @@
 //!
 //! One task per client, on one of the [`Workers`]: `dial` finds it a backend, `link` runs the two
 //! directions, `connection` ties them to the routes, and `relocate` moves it when those change.
+//! The backend is a connection of its own, or a seat on one that is [shared](share).
 
 mod accept;
+mod budget;
 mod caller;
 mod capacity;
 mod connection;
@@ -15,20 +17,21 @@ mod link;
 mod pipe;
 mod relocate;
 mod scripts;
+mod share;
 mod stats;
 mod workers;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use capacity::{Capacity, DEFAULT_MAX_CLIENTS, raise_file_limit};
-pub use stats::{End, Stats, Traffic};
+pub use stats::{End, Sharing, Stats, Traffic};
 pub use workers::Workers;
 
 use crate::routes::{Port, Routing};
@@ -56,6 +59,9 @@ struct Shared {
     connections: TaskTracker,
     next_reader: AtomicUsize,
     scripts: scripts::Scripts,
+    shares: AtomicBool,
+    /// By worker.
+    pools: Vec<share::Pool>,
 }
 
 /// What a switchover needs of a relay.
@@ -73,6 +79,8 @@ impl Relay {
             config,
             routing,
             counters: stats::Counters::new(workers.count()),
+            shares: AtomicBool::new(false),
+            pools: (0..workers.count()).map(|_| share::Pool::default()).collect(),
             workers,
             connections: TaskTracker::new(),
             next_reader: AtomicUsize::new(0),
@@ -94,6 +102,12 @@ impl Relay {
         Ok(())
     }
 
+    /// Lets the clients that connect from now on share backend connections. When it is turned off,
+    /// each gets its own with its next command.
+    pub fn share(&self, shares: bool) {
+        self.shared.shares.store(shares, Relaxed);
+    }
+
     /// Stops accepting, closes each client once it is between commands, and waits for the last.
     /// Blocked clients and subscribers may never get there, so give this a deadline.
     pub async fn drain(&self) {
@@ -111,6 +125,13 @@ impl Relay {
 
     pub(crate) fn clients(&self) -> Clients {
         Clients(self.shared.clone())
+    }
+}
+
+impl Shared {
+    #[inline]
+    fn shares(&self) -> bool {
+        self.shares.load(Relaxed)
     }
 }
 

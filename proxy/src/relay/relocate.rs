@@ -12,11 +12,10 @@ use tokio::time::timeout;
 
 use super::End;
 use super::caller::Caller;
-use super::dial::{Arrival, DIAL_TIMEOUT, Origin, dial};
+use super::dial::{Arrival, DIAL_TIMEOUT, Origin, Way, dial};
 use super::link::{Gate, Link};
 use crate::course::{Course, Order, Place};
 use crate::resp::Cause;
-use crate::socket;
 
 pub(super) enum Parting {
     HandedOver,
@@ -24,6 +23,8 @@ pub(super) enum Parting {
     Deposed,
     /// The backend closed the connection, or unblocked the client.
     Closed,
+    /// Its next command cannot be shared.
+    Alighted,
 }
 
 type Moved = Result<(TcpStream, Place), End>;
@@ -34,10 +35,21 @@ pub(super) async fn relocate(mut link: Link<'_, '_>, parting: Parting, place: &P
         Parting::Retired => true,
         Parting::Deposed => {
             let (caller, backend) = link.into_parts();
-            socket::abort(backend);
+            backend.reset_on_close();
+            drop(backend);
             return move_when_needed(caller, place, Cause::Failover).await;
         }
         Parting::Closed => false,
+        Parting::Alighted => {
+            // If its node is no longer its place by then, this becomes an ordinary move.
+            let origin = Origin { place, cause: Cause::Switchover, way: Way::Stay };
+            let caller = link.alight();
+            return match dial(caller, Some(origin)).await {
+                Ok(arrival) => settle_in(caller, origin, arrival).await,
+                Err(End::MoveRefused) => Err(End::LoginRefused),
+                Err(end) => Err(end),
+            };
+        }
     };
     let conversation = &link.caller.conversation;
     if conversation.was_unblocked() || (is_open && conversation.hears_pushes()) {
@@ -109,7 +121,7 @@ async fn move_when_needed(caller: &mut Caller<'_>, place: &Place, cause: Cause) 
         }) => spoke?,
         () = routing.wait_for(|course| course.draining.then_some(())) => return Err(End::Shutdown),
     }
-    let origin = Origin { place, cause, arrives_first: false };
+    let origin = Origin { place, cause, way: Way::Usual };
     let arrival = dial(caller, Some(origin)).await?;
     settle_in(caller, origin, arrival).await
 }
@@ -119,7 +131,7 @@ async fn move_now(mut link: Link<'_, '_>, place: &Place) -> Moved {
         return Err(End::Deposed);
     }
     link.caller.claim_first_arrival(true);
-    let origin = Origin { place, cause: Cause::Switchover, arrives_first: true };
+    let origin = Origin { place, cause: Cause::Switchover, way: Way::First };
     let mut arrival = dial(link.caller, Some(origin)).await?;
     let (earlier, shared) = (&link.caller.conversation, link.caller.shared);
     let was_unblocked = earlier.was_unblocked();
@@ -151,7 +163,12 @@ async fn move_now(mut link: Link<'_, '_>, place: &Place) -> Moved {
 }
 
 async fn settle_in(caller: &mut Caller<'_>, origin: Origin<'_>, arrival: Arrival) -> Moved {
-    let Arrival { backend, place, conversation, early } = arrival;
+    let Arrival { backend, place, conversation, early, stay } = arrival;
+    if let Some(stay) = stay {
+        caller.conversation.resume_alone(stay.covers_writes);
+        caller.shared.counters.rides_ended.add(1);
+        return Ok((backend, origin.place.clone()));
+    }
     let news = [conversation.arrival_notice(), &early].concat();
     if !news.is_empty() {
         let limit = caller.shared.config.hold_timeout;

@@ -24,10 +24,14 @@ pub enum End {
     MoveRefused,
     /// It sent WAIT about writes that it had made on another server.
     CannotVouch,
+    /// It left so much unread that other clients' replies had to wait.
+    TooSlow,
+    /// It needed a connection of its own again, and there Redis refused its login or settings.
+    LoginRefused,
 }
 
 impl End {
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 12] = [
         Self::ClientClosed,
         Self::BackendClosed,
         Self::Deposed,
@@ -38,6 +42,8 @@ impl End {
         Self::Shutdown,
         Self::MoveRefused,
         Self::CannotVouch,
+        Self::TooSlow,
+        Self::LoginRefused,
     ];
 
     pub fn name(self) -> &'static str {
@@ -52,6 +58,8 @@ impl End {
             Self::Shutdown => "shutdown",
             Self::MoveRefused => "move_refused",
             Self::CannotVouch => "cannot_vouch",
+            Self::TooSlow => "too_slow",
+            Self::LoginRefused => "login_refused",
         }
     }
 }
@@ -69,6 +77,16 @@ pub struct Stats {
     pub moved: BTreeMap<&'static str, u64>,
     pub requests: Traffic,
     pub replies: Traffic,
+    pub sharing: Sharing,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Sharing {
+    pub clients: u64,
+    pub backend_connections: u64,
+    /// Times that a client gave up a connection of its own, and that one needed it again.
+    pub joined: u64,
+    pub left: u64,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -134,6 +152,10 @@ pub(super) struct Counters {
     /// Connections that a switchover must wait for: before it changes the master, and before it releases.
     pub(super) busy: Gauge,
     pub(super) arriving: Gauge,
+    pub(super) riders: Gauge,
+    pub(super) trunks: Gauge,
+    pub(super) rides_begun: Counter,
+    pub(super) rides_ended: Counter,
     pub(super) accepted: Counter,
     pub(super) dial_failures: Counter,
     pub(super) bytes: Vec<ByteCounters>,
@@ -171,6 +193,12 @@ impl Counters {
                 .into(),
             requests: traffic(|worker| &worker.requests),
             replies: traffic(|worker| &worker.replies),
+            sharing: Sharing {
+                clients: self.riders.get(),
+                backend_connections: self.trunks.get(),
+                joined: self.rides_begun.get(),
+                left: self.rides_ended.get(),
+            },
         }
     }
 }

@@ -11,13 +11,18 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Capacity, hold, pipe};
+use super::budget::Budget;
+use super::{Capacity, hold, pipe, share};
+
+/// The runtime looks for new events when it runs out of tasks, or after this many. Its default is 61.
+const TASKS_PER_TURN: u32 = 2048;
 
 pub struct Workers {
     workers: Vec<Worker>,
     max_clients: usize,
     seats: Arc<Semaphore>,
-    pub(super) hold_budget: hold::Budget,
+    pub(super) hold_budget: Budget,
+    pub(super) reply_budget: Budget,
     _stop_threads: DropGuard,
 }
 
@@ -44,7 +49,8 @@ impl Workers {
             workers,
             max_clients: capacity.max_clients,
             seats: Arc::new(Semaphore::new(capacity.max_clients.min(Semaphore::MAX_PERMITS))),
-            hold_budget: hold::Budget::default(),
+            hold_budget: Budget::new(hold::SHARED_BYTES),
+            reply_budget: Budget::new(share::SHARED_BYTES),
             _stop_threads: stop_threads,
         })
     }
@@ -73,7 +79,7 @@ impl Workers {
 
 impl Worker {
     fn start(index: usize, pipes: usize, stop: CancellationToken) -> io::Result<Self> {
-        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let runtime = Builder::new_current_thread().event_interval(TASKS_PER_TURN).enable_all().build()?;
         let handle = runtime.handle().clone();
         std::thread::Builder::new().name(format!("relay-{index}")).spawn(move || {
             pipe::allow(pipes);

@@ -1,7 +1,7 @@
 //! Which commands are more than one request and one reply.
 
-/// The longest name that matters is PUNSUBSCRIBE.
-pub(super) const LONGEST_NAME: usize = 12;
+/// The longest name that matters is GEORADIUSBYMEMBER_RO.
+pub(super) const LONGEST_NAME: usize = 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Command {
@@ -60,6 +60,20 @@ pub(super) struct Name {
 }
 
 impl Name {
+    /// Of the first `length` of `bytes`. It takes them in one piece where more bytes follow.
+    #[inline]
+    pub(super) fn at_front_of(bytes: &[u8], length: usize) -> Self {
+        let mut name = Self::default();
+        match bytes.first_chunk::<LONGEST_NAME>() {
+            Some(chunk) => {
+                name.bytes = chunk.map(|byte| byte.to_ascii_lowercase());
+                name.length = length.min(LONGEST_NAME + 1) as u8;
+            }
+            None => name.append(&bytes[..length]),
+        }
+        name
+    }
+
     #[inline]
     pub(super) fn append(&mut self, bytes: &[u8]) {
         for byte in bytes {

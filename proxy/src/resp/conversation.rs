@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::blocking;
 use super::command::Command;
+use super::habit::Habit;
 use super::head::Head;
 use super::pending::{Entry, Pending, ScriptNews, Treatment};
 use super::reply::{Frame, Replies};
@@ -21,6 +22,8 @@ pub struct Conversation {
     /// Absent on a connection that has sent only ordinary commands.
     pub(super) close_look: Option<Box<CloseLook>>,
     pub(super) debts: Debts,
+    /// Absent unless it may come to share a connection.
+    pub(super) habit: Option<Habit>,
     pub(super) is_watching: bool,
     /// Whether it has sent anything that may be a write.
     pub(super) has_worked: bool,
@@ -94,6 +97,9 @@ impl Conversation {
     /// Like [`Self::receive`], and gives the bytes for the client. They differ only in a move.
     #[inline]
     pub(crate) fn filter<'b>(&mut self, bytes: &'b [u8]) -> Cow<'b, [u8]> {
+        if let Some(habit) = self.habit.as_mut().filter(|_| self.replies.is_between()) {
+            habit.see_reply(bytes, self.sent - self.answered);
+        }
         if self.close_look.as_ref().is_some_and(|look| look.is_needed()) {
             return self.receive_closely(bytes);
         }
@@ -124,10 +130,12 @@ impl Conversation {
         if let Some(command) = self.requests.skip(count as u64) {
             self.count_command(command);
         }
+        self.habit.iter_mut().for_each(Habit::start_over);
     }
 
     /// `count` is at most [`Self::reply_body_left`].
     pub fn receive_unseen(&mut self, count: usize) {
+        self.habit.iter_mut().for_each(Habit::start_over);
         if let Some(frame) = self.replies.skip(count as u64) {
             self.end_frame(frame);
         }
@@ -163,6 +171,9 @@ impl Conversation {
 
     #[inline]
     fn count_command(&mut self, command: Command) {
+        if let Some(habit) = self.habit.as_mut().filter(|_| command != Command::Empty) {
+            habit.see_command(self.requests.name.text(), self.requests.is_inline, self.sent - self.answered);
+        }
         if command == Command::Ordinary && !self.requests.keeps_all {
             (self.has_worked, self.has_prefix) = (true, false);
             self.sent += 1;
@@ -191,6 +202,7 @@ impl Conversation {
             command => command == Command::Reset || command.words_wanted() > 0,
         };
         self.follow(command, &words);
+        self.habit.iter_mut().for_each(|habit| habit.see_words(command, &words));
         if needs_reply || treatment != Treatment::Pass || self.requests.keeps_all {
             let blocked_since = blocks.then(Instant::now);
             let entry = Entry { index: self.sent, command, words, treatment, blocked_since };

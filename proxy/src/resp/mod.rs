@@ -9,6 +9,7 @@
 mod blocking;
 mod command;
 mod conversation;
+mod habit;
 mod head;
 mod length;
 #[cfg(test)]
@@ -17,6 +18,7 @@ mod pending;
 mod reply;
 mod request;
 mod session;
+mod shareable;
 mod successor;
 #[cfg(test)]
 mod tests;
@@ -24,4 +26,7 @@ mod words;
 
 pub use conversation::Conversation;
 pub(crate) use pending::ScriptNews;
+pub(crate) use reply::Replies;
+pub(crate) use shareable::{Batch, DEEPEST, LARGE};
 pub(crate) use successor::Cause;
+pub(crate) use words::encode;

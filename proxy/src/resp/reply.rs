@@ -12,7 +12,7 @@ pub(super) enum Frame {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Replies {
+pub(crate) struct Replies {
     state: State,
     /// Values that the current frame still needs, counting the one that is passing.
     values_left: u64,
@@ -83,6 +83,19 @@ impl Replies {
             }
         }
         None
+    }
+
+    /// Takes bytes up to the end of `most` replies, and counts those that ended. `None` at anything else.
+    #[inline]
+    pub(crate) fn take_replies(&mut self, bytes: &mut &[u8], most: usize) -> Option<usize> {
+        let mut count = 0;
+        while count < most && !bytes.is_empty() {
+            if self.is_between() && bytes.starts_with(b">") {
+                return None;
+            }
+            count += usize::from(self.next(bytes).is_some());
+        }
+        (!self.is_lost()).then_some(count)
     }
 
     /// How many of the next bytes need not be seen.

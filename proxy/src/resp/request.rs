@@ -11,9 +11,10 @@ pub(super) struct Requests {
     arguments_left: u64,
     /// Which argument, or inline word, is passing. Saturates.
     index: u8,
-    name: Name,
     command: Command,
-    /// Of the command that is passing, or has just ended.
+    /// These three are of the command that is passing, or has just ended.
+    pub(super) name: Name,
+    pub(super) is_inline: bool,
     words: Option<Box<Words>>,
     /// Keep every word of the commands that begin from now on.
     pub(super) keeps_all: bool,
@@ -45,12 +46,14 @@ impl Requests {
         while let [first, rest @ ..] = *bytes {
             match &mut self.state {
                 State::Between => {
+                    (self.name, self.is_inline) = (Name::default(), *first != b'*');
                     if !self.keeps_all
-                        && let Some(rest) = after_ordinary_command(bytes)
+                        && let Some(rest) = after_ordinary_command(bytes, &mut self.name)
                     {
                         *bytes = rest;
                         return Some(Command::Ordinary);
                     }
+                    self.name = Name::default();
                     if self.keeps_all || self.words.is_some() {
                         self.words = self.keeps_all.then(|| Words::wanting(usize::MAX).into());
                     }
@@ -213,17 +216,18 @@ impl Requests {
     #[inline]
     fn finish(&mut self, command: Command) -> Option<Command> {
         let is_refused = command.takes_no_arguments() && self.index > 1;
-        (self.state, self.index, self.name) = (State::Between, 0, Name::default());
+        (self.state, self.index) = (State::Between, 0);
         Some(if is_refused { Command::Ordinary } else { command })
     }
 }
 
 /// A shortcut for the usual case, in which all of it has arrived and none of it matters.
 #[inline]
-fn after_ordinary_command(bytes: &[u8]) -> Option<&[u8]> {
+fn after_ordinary_command<'a>(bytes: &'a [u8], name: &mut Name) -> Option<&'a [u8]> {
     let (count, mut rest) = whole_header(b'*', bytes).filter(|(count, _)| *count > 0)?;
-    let mut name = Name::default();
-    name.append(take_whole_string(&mut rest).filter(|name| name.len() <= LONGEST_NAME)?);
+    let (length, word) = whole_header(b'$', rest)?;
+    rest = word.get(length + 2..)?;
+    *name = Name::at_front_of(word, length);
     (name.command() == Command::Ordinary).then_some(())?;
     (1..count).try_for_each(|_| take_whole_string(&mut rest).map(drop))?;
     Some(rest)

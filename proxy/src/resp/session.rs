@@ -66,6 +66,8 @@ impl Session {
         match (command, words.whole()) {
             (Command::Reset, _) => self.reset(),
             (_, None) => self.is_unknown = true,
+            (Command::Auth, Some([_, password])) => self.log_in(b"default", password),
+            (Command::Auth, Some([_, user, password])) => self.log_in(user, password),
             (Command::Auth, Some(words)) => self.set(Slot::Login, words),
             (Command::Select, Some(words)) => self.set(Slot::Database, words),
             (Command::ReadMode, Some(words)) => self.set(Slot::ReadMode, words),
@@ -125,6 +127,21 @@ impl Session {
         bytes
     }
 
+    /// The part of the replay that changes what commands do.
+    pub(super) fn identity(&self) -> Vec<Box<[u8]>> {
+        let defaults = [encode(&["hello", "2"]), encode(&["select", "0"])];
+        let matters = |(slot, command): &&(Slot, Box<[u8]>)| {
+            !matches!(slot, Slot::Name | Slot::LibraryName | Slot::LibraryVersion)
+                && !defaults.iter().any(|default| default.eq_ignore_ascii_case(command))
+        };
+        self.commands.iter().filter(matters).map(|(_, command)| command.clone()).collect()
+    }
+
+    /// In one spelling, so that equal logins compare equal.
+    fn log_in(&mut self, user: &[u8], password: &[u8]) {
+        self.set(Slot::Login, &[b"auth", user, password]);
+    }
+
     fn reset(&mut self) {
         let outlasts = |slot| matches!(slot, Slot::LibraryName | Slot::LibraryVersion | Slot::Capability);
         self.commands.retain(|(slot, _)| outlasts(*slot));
@@ -134,13 +151,13 @@ impl Session {
     fn hello(&mut self, words: &[Vec<u8>]) {
         let [hello, version, options @ ..] = words else { return };
         self.is_resp3 = version == b"3";
-        self.set(Slot::Protocol, &[hello, version]);
+        self.set(Slot::Protocol, &[&b"hello"[..], version]);
         let mut options = options;
         loop {
             options = match options {
                 [] => return,
                 [option, user, password, rest @ ..] if is(option, "auth") => {
-                    self.set(Slot::Login, &[option, user, password]);
+                    self.log_in(user, password);
                     rest
                 }
                 // Unlike CLIENT SETNAME, this form needs no permission.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::blocking;
 use super::command::Command;
 use super::conversation::Conversation;
+use super::habit::Habit;
 use super::pending::{Entry, Treatment};
 use super::session::Session;
 use super::words::{Words, encode};
@@ -16,6 +17,8 @@ const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
 const EMPTY_YOUR_CACHE: &[u8] = b">2\r\n$10\r\ninvalidate\r\n_\r\n";
 const CANNOT_VOUCH: &[u8] =
     b"-UNBLOCKED the master has changed, so this connection's earlier writes cannot be vouched for\r\n";
+const LACKS_RIGHT: &[u8] =
+    b"-UNBLOCKED this connection's writes on a shared connection cannot be vouched for; grant its user +swapdb\r\n";
 const STALE_CURSOR: &[u8] = b"-ERR invalid cursor: it belongs to another server; scan again from 0\r\n";
 
 /// Longer than it takes from a hold to the demotion of the master.
@@ -35,6 +38,8 @@ pub(super) struct Debts {
     lost_watch: bool,
     refuses_wait: bool,
     refuses_wait_aof: bool,
+    /// It has left a shared connection, and its writes there could not be made to count here.
+    has_uncovered_writes: bool,
     stale_scans: u8,
     next: Next,
 }
@@ -69,8 +74,11 @@ impl Debts {
             Command::Discard => self.lost_watch &= !in_transaction,
             Command::Unwatch => self.lost_watch &= in_transaction,
             Command::Reset => self.lost_watch = false,
-            Command::Wait if self.refuses_wait => return self.refuse_wait(),
-            Command::WaitAof if self.refuses_wait_aof => return self.refuse_wait(),
+            Command::Wait if self.refuses_wait => return self.refuse_wait(CANNOT_VOUCH),
+            Command::WaitAof if self.refuses_wait_aof => return self.refuse_wait(CANNOT_VOUCH),
+            Command::Wait | Command::WaitAof if self.has_uncovered_writes => {
+                return self.refuse_wait(LACKS_RIGHT);
+            }
             Command::Scan(scanned) if self.stale_scans & scanned.bit() != 0 && !in_transaction => {
                 self.stale_scans &= !scanned.bit();
                 if !words.has(scanned.cursor_index(), "0") {
@@ -83,9 +91,9 @@ impl Debts {
     }
 
     /// A second WAIT would be no truer, so the connection ends here.
-    fn refuse_wait(&mut self) -> Treatment {
+    fn refuse_wait(&mut self, reply: &'static [u8]) -> Treatment {
         self.next = Next::Nothing;
-        Treatment::Replace(CANNOT_VOUCH)
+        Treatment::Replace(reply)
     }
 }
 
@@ -168,11 +176,19 @@ impl Conversation {
             lost_watch: self.is_watching,
             refuses_wait: self.debts.refuses_wait || (self.has_worked && cause == Cause::Failover),
             refuses_wait_aof: self.has_worked,
+            has_uncovered_writes: false,
             stale_scans: self.debts.stale_scans
                 | self.close_look.as_ref().map_or(0, |look| look.pending.open_scans),
             next: Next::Client,
         };
+        next.habit = self.habit;
+        next.habit.iter_mut().for_each(Habit::start_over);
         (next, replay)
+    }
+
+    /// For one that goes on with the same server, on a connection of its own.
+    pub(crate) fn resume_alone(&mut self, are_writes_covered: bool) {
+        self.debts.has_uncovered_writes = !are_writes_covered;
     }
 
     /// Sends what `earlier` was blocked in. A reply of our own shows when the server has read it.
@@ -246,7 +262,7 @@ impl Conversation {
         self.has_worked = has_worked;
     }
 
-    fn session(&self) -> Option<&Session> {
+    pub(super) fn session(&self) -> Option<&Session> {
         self.close_look.as_ref().map(|look| &look.pending.session)
     }
 

@@ -77,7 +77,7 @@ pub(super) fn is(word: &[u8], lower_case: &str) -> bool {
     word.eq_ignore_ascii_case(lower_case.as_bytes())
 }
 
-pub(super) fn encode(words: &[impl AsRef<[u8]>]) -> Vec<u8> {
+pub(crate) fn encode(words: &[impl AsRef<[u8]>]) -> Vec<u8> {
     let mut bytes = format!("*{}\r\n", words.len()).into_bytes();
     for word in words.iter().map(AsRef::as_ref) {
         bytes.extend_from_slice(format!("${}\r\n", word.len()).as_bytes());

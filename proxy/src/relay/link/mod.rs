@@ -2,6 +2,8 @@
 //!
 //! The link borrows the caller and owns the backend, so the caller can outlive it.
 
+mod riding;
+
 use std::borrow::Cow;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -13,8 +15,10 @@ use super::End;
 use super::caller::Caller;
 use super::hold::Hold;
 use super::lane::{Broken, Lane, Moved};
+use super::share::Rider;
 use super::stats::Counted;
 use crate::resp::{Cause, Conversation};
+use crate::socket;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Gate {
@@ -33,12 +37,20 @@ pub(super) enum Gate {
 
 pub(super) struct Link<'c, 'a> {
     pub(super) caller: &'c mut Caller<'a>,
-    backend: TcpStream,
+    backend: Backend,
+    /// Keeps a trunk that is opening for this client.
+    reservation: Option<Rider>,
     requests: Lane<'a>,
     gate: Gate,
     sending: Sending,
     /// Keeps a switchover waiting until this connection is at rest.
     busy: Option<Counted>,
+}
+
+pub(super) enum Backend {
+    Own(TcpStream),
+    /// Its client is never blocked, subscribed or in a transaction, and so is never sent anything of ours.
+    Shared(riding::Ride),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,10 +64,28 @@ enum Sending {
 /// `Ready(Ok(()))` is progress: poll again.
 type Step = Poll<Result<(), End>>;
 
+impl Backend {
+    /// A trunk decides that for itself.
+    pub(super) fn reset_on_close(&self) {
+        if let Self::Own(backend) = self {
+            socket::reset_on_close(backend);
+        }
+    }
+}
+
 impl<'c, 'a> Link<'c, 'a> {
     pub(super) fn new(caller: &'c mut Caller<'a>, backend: TcpStream) -> Self {
         let requests = Lane::new(&caller.shared.counters.bytes[caller.worker].requests);
-        Self { caller, backend, requests, gate: Gate::Open, sending: Sending::Open, busy: None }
+        let backend = Backend::Own(backend);
+        Self {
+            caller,
+            backend,
+            reservation: None,
+            requests,
+            gate: Gate::Open,
+            sending: Sending::Open,
+            busy: None,
+        }
     }
 
     /// The caller checks its snapshot after this, so either it sees a pause or the pause sees it busy.
@@ -78,8 +108,9 @@ impl<'c, 'a> Link<'c, 'a> {
 
     /// Sends the command after whose reply the client gets nothing more from this backend.
     pub(super) fn take_leave(&mut self, cx: &mut Context<'_>) -> Result<(), End> {
+        let Backend::Own(backend) = &mut self.backend else { return Err(End::BackendClosed) };
         let command = self.caller.conversation.take_leave();
-        self.requests.send(cx, &mut self.backend, command).map_err(|_| End::BackendClosed)
+        self.requests.send(cx, backend, command).map_err(|_| End::BackendClosed)
     }
 
     /// While writes go on, only a switchover's pause could move a subscriber without a gap.
@@ -92,7 +123,7 @@ impl<'c, 'a> Link<'c, 'a> {
         self.may_ever_retire() && conversation.can_move(Cause::Switchover) && !conversation.is_blocked()
     }
 
-    pub(super) fn into_parts(self) -> (&'c mut Caller<'a>, TcpStream) {
+    pub(super) fn into_parts(self) -> (&'c mut Caller<'a>, Backend) {
         (self.caller, self.backend)
     }
 
@@ -125,7 +156,7 @@ impl<'c, 'a> Link<'c, 'a> {
     #[cold]
     fn take_stock(&mut self) -> Option<End> {
         let conversation = &self.caller.conversation;
-        let is_delivered = conversation.is_quiet() && self.caller.replies.is_flushed();
+        let is_delivered = self.caller.has_had_every_reply();
         match self.gate {
             _ if conversation.is_over() && is_delivered => Some(End::CannotVouch),
             _ if conversation.is_sealed() => Some(End::BackendClosed),
@@ -165,16 +196,18 @@ impl<'c, 'a> Link<'c, 'a> {
         if self.sending != Sending::Open {
             return Poll::Pending;
         }
-        if let Err(broken) = ready!(self.requests.poll_flush(cx, &mut self.backend)) {
-            return self.after_request(cx, Err(broken));
+        if let Backend::Own(backend) = &mut self.backend {
+            if let Err(broken) = ready!(self.requests.poll_flush(cx, backend)) {
+                return self.after_request(cx, Err(broken));
+            }
+            if self.caller.conversation.is_interrupted() {
+                let Some(command) = self.caller.conversation.interjection() else { return Poll::Pending };
+                let sent = self.requests.send(cx, backend, command);
+                return self.after_request(cx, sent.map(|()| Moved::Copied));
+            }
         }
         let conversation = &self.caller.conversation;
         match self.gate {
-            _ if conversation.is_interrupted() => {
-                let Some(command) = self.caller.conversation.interjection() else { return Poll::Pending };
-                let sent = self.requests.send(cx, &mut self.backend, command);
-                self.after_request(cx, sent.map(|()| Moved::Copied))
-            }
             Gate::Open => self.step_sending(cx),
             _ if self.is_closing() && conversation.may_stop_sending() => Poll::Pending,
             Gate::Paused { .. } if conversation.is_at_rest() => self.step_holding(cx),
@@ -196,14 +229,19 @@ impl<'c, 'a> Link<'c, 'a> {
 
     fn step_sending(&mut self, cx: &mut Context<'_>) -> Step {
         let stops = self.is_paused() || self.is_closing();
+        let backend = match &mut self.backend {
+            Backend::Own(backend) => backend,
+            Backend::Shared(ride) => return ride.step_requests(cx, self.caller, &mut self.sending),
+        };
         let Caller { socket, conversation, hold, shared, .. } = self.caller;
         let body_left = conversation.request_body_left();
-        let admit = |conversation: &mut Conversation, bytes: &[u8]| match stops {
-            true => conversation.send_until_stop(bytes),
-            false => conversation.admit(bytes),
+        let admit = |conversation: &mut Conversation, bytes: &[u8]| {
+            let taken = if stops { conversation.send_until_stop(bytes) } else { conversation.admit(bytes) };
+            conversation.note_transfer(taken);
+            taken
         };
         let moved = match hold {
-            None => ready!(self.requests.poll_move(cx, socket, &mut self.backend, body_left, |bytes| {
+            None => ready!(self.requests.poll_move(cx, socket, backend, body_left, |bytes| {
                 let (admitted, rest) = bytes.split_at(admit(conversation, bytes));
                 if !rest.is_empty() {
                     *hold = Some(Hold::new(shared, rest));
@@ -213,7 +251,7 @@ impl<'c, 'a> Link<'c, 'a> {
             Some(held) => {
                 held.release(socket)?;
                 let chunk = &held.next_chunk()[..admit(conversation, held.next_chunk())];
-                let sent = self.requests.send(cx, &mut self.backend, chunk);
+                let sent = self.requests.send(cx, backend, chunk);
                 held.advance(chunk.len());
                 hold.take_if(|held| held.next_chunk().is_empty());
                 sent.map(|()| Moved::Copied)
@@ -226,9 +264,18 @@ impl<'c, 'a> Link<'c, 'a> {
         match moved {
             Ok(Moved::Copied) => {}
             Ok(Moved::Spliced(count)) => self.caller.conversation.send_unseen(count),
+            Ok(Moved::EndOfStream)
+                if self.caller.has_had_every_reply() && !self.caller.conversation.hears_pushes() =>
+            {
+                // A reset spares both ends a handshake, and us a port that is barred for a minute.
+                self.backend.reset_on_close();
+                return Poll::Ready(Err(End::ClientClosed));
+            }
             Ok(Moved::EndOfStream) => {
                 // Shutting down a TCP socket never waits, and the reply lane will see any failure.
-                let _ = Pin::new(&mut self.backend).poll_shutdown(cx);
+                if let Backend::Own(backend) = &mut self.backend {
+                    let _ = Pin::new(backend).poll_shutdown(cx);
+                }
                 self.sending = Sending::ClientFinished;
             }
             Err(Broken::Sink) => self.sending = Sending::BackendRefused,
@@ -238,23 +285,28 @@ impl<'c, 'a> Link<'c, 'a> {
     }
 
     fn step_replies(&mut self, cx: &mut Context<'_>) -> Step {
+        let is_paused = self.is_paused();
+        let backend = match &mut self.backend {
+            Backend::Own(backend) => backend,
+            Backend::Shared(ride) => return ride.step_replies(cx, self.caller, self.sending),
+        };
         ready!(self.caller.poll_flush(cx))?;
-        if self.is_paused() {
+        if is_paused {
             self.caller.conversation.expect_unblocking(true);
         }
-        let Caller { socket, conversation, replies, shared, .. } = self.caller;
+        let Caller { socket, conversation, replies, .. } = self.caller;
         let body_left = conversation.reply_body_left();
-        let moved =
-            replies.poll_move(cx, &mut self.backend, socket, body_left, |bytes| conversation.filter(bytes));
+        let moved = replies.poll_move(cx, backend, socket, body_left, |bytes| {
+            conversation.note_transfer(bytes.len());
+            conversation.filter(bytes)
+        });
         match ready!(moved) {
             Ok(Moved::Copied) => {}
             Ok(Moved::Spliced(count)) => conversation.receive_unseen(count),
             Ok(Moved::EndOfStream) | Err(Broken::Source) => return Poll::Ready(Err(End::BackendClosed)),
             Err(Broken::Sink) => return Poll::Ready(Err(End::ClientClosed)),
         }
-        while let Some(news) = conversation.script_news() {
-            shared.scripts.note(news);
-        }
+        self.caller.note_scripts();
         Poll::Ready(Ok(()))
     }
 }

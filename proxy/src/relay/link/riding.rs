@@ -1,0 +1,150 @@
+//! A link whose backend is a trunk, and its way there and back.
+
+use std::task::{Context, Poll, ready};
+
+use super::{Backend, Gate, Link, Sending, Step};
+use crate::course::Place;
+use crate::relay::End;
+use crate::relay::caller::Caller;
+use crate::relay::hold::Hold;
+use crate::relay::lane::{poll_chunk, with_scratch};
+use crate::relay::share::{self, Rider};
+use crate::relay::stats::Counted;
+use crate::resp::LARGE;
+
+pub(in crate::relay) struct Ride {
+    rider: Rider,
+    has_had_large_reply: bool,
+    /// The client's next command waits in its hold, for a connection of its own.
+    is_ending: bool,
+    _counted: Counted,
+}
+
+impl<'c, 'a> Link<'c, 'a> {
+    /// Like [`Self::poll`], and exchanges the client's own connection for a seat when it may.
+    #[inline]
+    pub(in crate::relay) fn poll_and_share(&mut self, cx: &mut Context<'_>, place: &Place) -> Poll<End> {
+        let polled = self.poll(cx);
+        let may_board = matches!(self.backend, Backend::Own(_)) && self.caller.conversation.may_share();
+        if polled.is_pending() && may_board && self.try_board(cx, place) { self.poll(cx) } else { polled }
+    }
+
+    #[cold]
+    fn try_board(&mut self, cx: &mut Context<'_>, place: &Place) -> bool {
+        let Caller { conversation, hold, replies, shared, port, worker, .. } = self.caller;
+        let is_idle = self.sending == Sending::Open && hold.is_none() && replies.is_flushed();
+        if self.gate != Gate::Open || !is_idle || !shared.shares() {
+            return false;
+        }
+        // The client may have changed its login or database while the trunk was opening.
+        let (earlier, identity) = (self.reservation.take(), conversation.identity());
+        let rider = share::reserve(shared, *worker, (*port, place), identity);
+        drop(earlier);
+        match rider.map(|rider| (rider.poll_open(cx), rider)) {
+            Some((Poll::Pending, rider)) => self.reservation = Some(rider),
+            Some((Poll::Ready(true), rider)) => {
+                shared.counters.rides_begun.add(1);
+                let _counted = shared.counters.riders.enter();
+                let ride = Ride { rider, has_had_large_reply: false, is_ending: false, _counted };
+                self.backend.reset_on_close();
+                self.backend = Backend::Shared(ride);
+                return true;
+            }
+            Some((Poll::Ready(false), _)) | None => conversation.put_off_sharing(),
+        }
+        false
+    }
+
+    /// Whether its next command needs a connection of its own, and nothing is left to run before it.
+    #[inline]
+    pub(in crate::relay) fn must_alight(&self) -> bool {
+        matches!(&self.backend, Backend::Shared(ride)
+            if ride.is_ending && self.gate == Gate::Open && ride.rider.is_owed_nothing())
+    }
+
+    /// Its unread replies go along, so that a client which reads only after it has written all is not stuck.
+    pub(in crate::relay) fn alight(self) -> &'c mut Caller<'a> {
+        let (caller, backend) = self.into_parts();
+        if let Backend::Shared(Ride { rider, .. }) = backend {
+            let Caller { conversation, replies, .. } = caller;
+            replies.extend(|unsent| {
+                rider.leave(unsent, |chunk, unsent| unsent.extend_from_slice(&conversation.filter(chunk)))
+            });
+            caller.note_scripts();
+        }
+        caller.conversation.put_off_sharing();
+        caller
+    }
+}
+
+impl Ride {
+    #[inline]
+    pub(super) fn step_requests(
+        &mut self,
+        cx: &mut Context<'_>,
+        caller: &mut Caller<'_>,
+        sending: &mut Sending,
+    ) -> Step {
+        if self.is_ending {
+            return Poll::Pending;
+        }
+        let Caller { socket, conversation, hold, replies, shared, worker, .. } = caller;
+        // Only Redis can keep any amount for a client that does not read.
+        let is_welcome = replies.is_flushed() && !self.has_had_large_reply && shared.shares();
+        let mut offer = |bytes: &[u8]| {
+            let batch = is_welcome.then(|| self.rider.offer(bytes));
+            self.is_ending = batch.as_ref().is_none_or(|batch| batch.is_last);
+            let taken = batch.map_or(0, |batch| batch.bytes);
+            shared.counters.bytes[*worker].requests.copied.add(taken);
+            conversation.send(&bytes[..taken]);
+            taken
+        };
+        let count = match hold {
+            None => ready!(with_scratch(|scratch| {
+                poll_chunk(cx, socket, scratch).map_ok(|count| {
+                    let taken = if count > 0 { offer(&scratch[..count]) } else { 0 };
+                    *hold = (taken < count).then(|| Hold::new(shared, &scratch[taken..count]));
+                    count
+                })
+            })),
+            Some(held) => {
+                held.release(socket)?;
+                let taken = if held.next_chunk().is_empty() { 0 } else { offer(held.next_chunk()) };
+                held.advance(taken);
+                if taken > 0 || self.is_ending || held.next_chunk().is_empty() {
+                    hold.take_if(|held| held.next_chunk().is_empty());
+                    return Poll::Ready(Ok(()));
+                }
+                ready!(held.poll_more(cx, socket))
+            }
+        };
+        if count.map_err(|_| End::ClientClosed)? > 0 {
+            return Poll::Ready(Ok(()));
+        }
+        (*hold, *sending) = (None, Sending::ClientFinished);
+        Poll::Ready(if caller.has_had_every_reply() { Err(End::ClientClosed) } else { Ok(()) })
+    }
+
+    #[inline]
+    pub(super) fn step_replies(
+        &mut self,
+        cx: &mut Context<'_>,
+        caller: &mut Caller<'_>,
+        sending: Sending,
+    ) -> Step {
+        if !caller.replies.is_flushed() {
+            // It may be stuck in the flush for good.
+            (!self.rider.is_cut_off()).then_some(()).ok_or(End::TooSlow)?;
+            ready!(caller.poll_flush(cx))?;
+        }
+        let Poll::Ready(chunk) = self.rider.poll_replies(cx)? else {
+            let is_done = sending == Sending::ClientFinished && caller.conversation.is_quiet();
+            return if is_done { Poll::Ready(Err(End::ClientClosed)) } else { Poll::Pending };
+        };
+        self.has_had_large_reply |= chunk.len() >= LARGE;
+        let Caller { socket, conversation, replies, .. } = caller;
+        replies.send(cx, socket, &conversation.filter(&chunk)).map_err(|_| End::ClientClosed)?;
+        caller.note_scripts();
+        Poll::Ready(Ok(()))
+    }
+}

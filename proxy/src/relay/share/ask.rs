@@ -1,0 +1,34 @@
+//! Our own commands on a connection that is logged in as a client, in either protocol.
+
+use std::io;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::resp::Replies;
+
+const MOST_BYTES: usize = 64 << 10;
+
+/// Sends the encoded commands in one write, and gives the bytes of each reply.
+pub(super) async fn ask<const N: usize>(
+    server: &mut TcpStream,
+    commands: [&[u8]; N],
+) -> io::Result<[Vec<u8>; N]> {
+    server.write_all(&commands.concat()).await?;
+    let (mut tracker, mut received, mut seen) = (Replies::default(), Vec::with_capacity(1024), 0);
+    let mut replies = [const { Vec::new() }; N];
+    for reply in &mut replies {
+        loop {
+            let mut rest = &received[seen..];
+            let count = tracker.take_replies(&mut rest, 1).ok_or(io::ErrorKind::InvalidData)?;
+            seen = received.len() - rest.len();
+            if count == 1 {
+                break;
+            } else if seen > MOST_BYTES || server.read_buf(&mut received).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        reply.extend(received.drain(..std::mem::take(&mut seen)));
+    }
+    if received.is_empty() { Ok(replies) } else { Err(io::ErrorKind::InvalidData.into()) }
+}

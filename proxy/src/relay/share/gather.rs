@@ -1,0 +1,66 @@
+//! Decides when a trunk's commands go out. Pure.
+//!
+//! Each write costs Redis a wake-up, a read and a write, however little it holds. So while
+//! commands pour in, the write waits for more. At any lower rate it waits for nothing.
+
+use std::time::{Duration, Instant};
+
+/// The thread stays awake meanwhile, so this is about what it costs to sleep and wake again.
+const LONGEST_GAP: Duration = Duration::from_micros(40);
+/// Waiting longer gained no throughput.
+const LONGEST_WAIT: Duration = Duration::from_micros(200);
+
+#[derive(Default)]
+pub(super) struct Gathering {
+    /// How many offers the last write held.
+    last: usize,
+    waiting: Option<Waiting>,
+}
+
+struct Waiting {
+    since: Instant,
+    offers: usize,
+    grew_at: Instant,
+}
+
+impl Gathering {
+    /// Asked in each turn in which `offers` are unsent, on a trunk with that many `riders`.
+    pub(super) fn is_due(&mut self, offers: usize, riders: usize, now: Instant) -> bool {
+        let is_calm = self.last.max(offers) < 2;
+        let is_due = is_calm || offers >= riders || self.has_waited(offers, now);
+        if is_due {
+            (self.last, self.waiting) = (offers, None);
+        }
+        is_due
+    }
+
+    fn has_waited(&mut self, offers: usize, now: Instant) -> bool {
+        let waiting = self.waiting.get_or_insert(Waiting { since: now, offers, grew_at: now });
+        if offers > waiting.offers {
+            (waiting.offers, waiting.grew_at) = (offers, now);
+        }
+        now - waiting.grew_at >= LONGEST_GAP || now - waiting.since >= LONGEST_WAIT
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many microseconds a write waits, if it begins with `first` offers and gets one more every `gap`.
+    fn wait(gathering: &mut Gathering, first: usize, gap: usize, riders: usize) -> usize {
+        let start = Instant::now();
+        let at = |micros: usize| start + Duration::from_micros(micros as u64);
+        (0..1000).find(|micros| gathering.is_due(first + micros / gap, riders, at(*micros))).unwrap()
+    }
+
+    #[test]
+    fn a_write_waits_only_while_commands_pour_in_and_never_for_long() {
+        let mut gathering = Gathering::default();
+        assert_eq!(wait(&mut gathering, 1, 10, 100), 0, "nothing has shown a crowd");
+        assert_eq!(wait(&mut gathering, 2, 10, 100), 200);
+        assert_eq!(wait(&mut gathering, 1, 10, 3), 20, "every rider has spoken");
+        assert_eq!(wait(&mut gathering, 1, 500, 100), 40);
+        assert_eq!(wait(&mut gathering, 1, 500, 100), 0, "the crowd has gone");
+    }
+}

@@ -1,0 +1,50 @@
+//! Makes WAIT and WAITAOF on a new connection cover the writes that its client made on a trunk.
+//!
+//! They wait for the replication offset that Redis last noted for their connection. Before 7.2 any
+//! command brings that up to date, and since then only one that is replicated.
+
+use std::io;
+
+use tokio::net::TcpStream;
+
+use super::ask::ask;
+use crate::resp::encode;
+
+/// No pattern subscription sees a shard channel.
+const CHANNEL: &str = "rolecall:wait";
+pub(super) const GRANT: &str =
+    "+spublish &rolecall:wait, and +swapdb too if the master has a log but no replica";
+
+/// Says whether both now cover all that the server has run. Nothing that it sends changes any data.
+pub(in crate::relay) async fn catch_up(server: &mut TcpStream) -> io::Result<bool> {
+    let [hello] = ask(server, [&encode(&["HELLO"])]).await?;
+    if hello.starts_with(b"-NOAUTH") {
+        return Err(io::Error::other("Redis wants a password"));
+    } else if is_before_7_2(&hello) {
+        return Ok(true);
+    }
+    let commands =
+        [&["SPUBLISH", CHANNEL, ""][..], &["WAIT", "0", "0"], &["WAITAOF", "0", "0", "0"]].map(encode);
+    let [published, wait, wait_aof] = ask(server, commands.each_ref().map(Vec::as_slice)).await?;
+    if is_enough(&published, &wait, &wait_aof) {
+        return Ok(true);
+    }
+    let [swapped] = ask(server, [&encode(&["SWAPDB", "0", "0"])]).await?;
+    match swapped.starts_with(b"-BUSY") || swapped.starts_with(b"-LOADING") {
+        true => Err(io::Error::other("Redis is busy")),
+        false => Ok(swapped.starts_with(b"+OK")),
+    }
+}
+
+/// A master that never had a replica replicates no message. WAITAOF then finds nothing to wait for.
+fn is_enough(published: &[u8], wait: &[u8], wait_aof: &[u8]) -> bool {
+    let is_of_no_use = |reply: &[u8]| reply.starts_with(b"-NOPERM") || reply.starts_with(b"-ERR");
+    let has_published = published.starts_with(b":");
+    (is_of_no_use(wait) || has_published)
+        && (is_of_no_use(wait_aof) || (has_published && wait_aof.starts_with(b"*2\r\n:0\r\n")))
+}
+
+fn is_before_7_2(hello: &[u8]) -> bool {
+    let mut lines = hello.split(|byte| *byte == b'\n').skip_while(|line| *line != b"version\r");
+    lines.nth(2).is_some_and(|version| version.starts_with(b"6.") || version.starts_with(b"7.0."))
+}

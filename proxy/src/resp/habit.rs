@@ -1,0 +1,176 @@
+//! Judges from a client's commands when it may give up its own connection for a shared one.
+//!
+//! Every client begins on its own, so Redis itself decides whether it is let in.
+
+use super::command::Command;
+use super::conversation::Conversation;
+use super::session::Session;
+use super::shareable::{self, DEEPEST, Kind, LARGE};
+use super::successor::Cause;
+use super::words::Words;
+
+/// A connection that is made for one request is not worth moving.
+const FIRST_STREAK: u16 = 2;
+/// Each return to a connection of its own costs a dial, and so makes the next wait longer.
+const LONGEST_STREAK: u16 = 1024;
+/// These tell a client its id, or make it wait for its own command.
+const CLIENT_COMMANDS_THAT_PIN: [&str; 4] = ["id", "info", "list", "pause"];
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Habit {
+    /// Shareable commands in a row.
+    streak: u16,
+    needed: u16,
+    /// Redis has run one of them, so the client is logged in and in no transaction.
+    is_proven: bool,
+    is_pinned: bool,
+    may_have_written: bool,
+}
+
+impl Habit {
+    #[inline]
+    pub(super) fn see_command(&mut self, name: &[u8], is_inline: bool, in_flight: u64) {
+        let kind = shareable::kind(name);
+        self.is_pinned |= kind == Kind::Unknown;
+        self.may_have_written |= !matches!(kind, Kind::Read | Kind::Setting);
+        if matches!(kind, Kind::Read | Kind::Write) && !is_inline && in_flight < DEEPEST as u64 {
+            self.streak = self.streak.saturating_add(1);
+        } else {
+            self.start_over();
+        }
+    }
+
+    pub(super) fn see_words(&mut self, command: Command, words: &Words) {
+        self.is_pinned |=
+            command == Command::Client && CLIENT_COMMANDS_THAT_PIN.iter().any(|it| words.has(1, it));
+    }
+
+    /// `bytes` begin the reply to the oldest of the commands in flight.
+    #[inline]
+    pub(super) fn see_reply(&mut self, bytes: &[u8], in_flight: u64) {
+        let has_run = !matches!(bytes, [] | [b'-' | b'!' | b'>', ..] | [b'+'] | [b'+', b'Q', ..]);
+        self.is_proven |= has_run && (1..=u64::from(self.streak)).contains(&in_flight);
+    }
+
+    pub(super) fn start_over(&mut self) {
+        (self.streak, self.is_proven) = (0, false);
+    }
+}
+
+impl Conversation {
+    /// One that may come to share. That needs every command seen, from the first.
+    pub(crate) fn sociable() -> Self {
+        let mut conversation = Self::default();
+        conversation.habit = Some(Habit {
+            streak: 0,
+            needed: FIRST_STREAK,
+            is_proven: false,
+            is_pinned: false,
+            may_have_written: false,
+        });
+        conversation
+    }
+
+    #[inline]
+    pub(crate) fn may_share(&self) -> bool {
+        self.habit.is_some_and(|habit| habit.is_proven && habit.streak >= habit.needed && !habit.is_pinned)
+            && self.can_move(Cause::Failover)
+            && !self.is_watching
+    }
+
+    /// The commands that make a connection on which this client's commands would mean the same.
+    pub(crate) fn identity(&self) -> Vec<Box<[u8]>> {
+        self.session().map(Session::identity).unwrap_or_default()
+    }
+
+    pub(crate) fn may_have_written(&self) -> bool {
+        self.habit.is_some_and(|habit| habit.may_have_written)
+    }
+
+    /// Of bytes that came at once, in either direction.
+    #[inline]
+    pub(crate) fn note_transfer(&mut self, bytes: usize) {
+        if bytes >= LARGE {
+            self.habit.iter_mut().for_each(Habit::start_over);
+        }
+    }
+
+    pub(crate) fn put_off_sharing(&mut self) {
+        if let Some(habit) = &mut self.habit {
+            habit.start_over();
+            habit.needed = LONGEST_STREAK.min(habit.needed * 4);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::words::encode;
+    use super::*;
+
+    const GETS: [(&str, &str); 2] = [("GET k", "$-1"), ("GET k", "$-1")];
+
+    fn talk(conversation: &mut Conversation, exchanges: &[(&str, &str)]) {
+        for (commands, replies) in exchanges {
+            commands.split(';').for_each(|it| conversation.send(&encode(&Vec::from_iter(it.split(' ')))));
+            conversation.receive(format!("{}\r\n", replies.replace(';', "\r\n")).as_bytes());
+        }
+    }
+
+    fn after(exchanges: &[(&str, &str)]) -> Conversation {
+        let mut conversation = Conversation::sociable();
+        talk(&mut conversation, exchanges);
+        conversation
+    }
+
+    #[test]
+    fn only_a_reply_to_a_shareable_command_proves_a_login() {
+        assert!(after(&GETS).may_share() && !after(&GETS[1..]).may_share());
+        for refused in [
+            &[("GET k;GET k", "-NOAUTH;-NOAUTH")][..],
+            &[("RESET;GET k;GET k", "+RESET;-NOAUTH;-NOAUTH")],
+            &[GETS[0], ("RESET", "+RESET"), ("GET k;GET k", "-NOAUTH;-NOAUTH")],
+            &[("MULTI;DISCARD", "+OK;-NOPERM"), ("GET k;GET k", "+QUEUED;+QUEUED")],
+        ] {
+            assert!(!after(refused).may_share(), "{refused:?}");
+        }
+    }
+
+    #[test]
+    fn state_that_a_shared_connection_lacks_keeps_a_client_on_its_own() {
+        for (first, may_share) in [
+            (("WATCH k", "+OK"), false),
+            (("CLIENT TRACKING on", "+OK"), false),
+            (("CLIENT ID", ":7"), false),
+            (("MODULE.LOGIN x", "+OK"), false),
+            (("CLIENT SETNAME x", "+OK"), true),
+            (("WATCH k;MULTI;EXEC", "+OK;+OK;*0"), true),
+        ] {
+            assert_eq!(after(&[first, GETS[0], GETS[1]]).may_share(), may_share, "{first:?}");
+        }
+    }
+
+    #[test]
+    fn a_client_that_keeps_leaving_waits_longer_each_time() {
+        let mut conversation = after(&[]);
+        for needed in [2, 8, 32, 128, 512, 1024, 1024] {
+            talk(&mut conversation, &vec![GETS[0]; needed - 1]);
+            assert!(!conversation.may_share());
+            talk(&mut conversation, &GETS[..1]);
+            assert!(conversation.may_share());
+            conversation.put_off_sharing();
+        }
+    }
+
+    #[test]
+    fn the_identity_is_the_login_protocol_and_database_however_they_were_spelt() {
+        let identity = |commands: &str| {
+            after(&Vec::from_iter(commands.split(';').map(|command| (command, "+OK")))).identity()
+        };
+        let plain = identity("AUTH pw");
+        assert_eq!(identity("HELLO 2 Auth default pw SETNAME x;select 0;CLIENT SETINFO lib-name y"), plain);
+        for other in ["AUTH other", "AUTH u pw", "AUTH pw;HELLO 3", "AUTH pw;SELECT 1", "PING"] {
+            assert_ne!(identity(other), plain, "{other}");
+        }
+    }
+}

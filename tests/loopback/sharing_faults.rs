@@ -1,0 +1,171 @@
+//! `--share` with clients that misbehave, and masters that fail.
+
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::time::Duration;
+
+use rolecall_sandbox::{Client, Group, GroupOptions, Server, encode};
+
+use crate::support::{Proxy, has_seen, read_to_close, redis, say, successor, until, wait_for_writes};
+
+/// More than the proxy keeps for one client, and than the kernel does.
+const HUGE: usize = 60 << 20;
+
+fn two_riders() -> (Server, Proxy, Client, Client) {
+    let server = redis("");
+    let proxy = Proxy::before(&server, "--share --threads 1");
+    let (first, second) = (proxy.rider(&[]), proxy.rider(&[]));
+    (server, proxy, first, second)
+}
+
+fn store_huge(server: &Server) {
+    server.run(&["SETRANGE", "huge", &(HUGE - 1).to_string(), "x"]).unwrap();
+}
+
+/// Without the copies that a [`Client`] makes.
+fn skip(client: &mut Client, bytes: usize) {
+    let skipped = std::io::copy(&mut (&client.stream).take(bytes as u64), &mut std::io::sink()).unwrap();
+    assert_eq!(skipped, bytes as u64);
+}
+
+#[test]
+fn a_malformed_frame_gets_redis_own_answer_and_harms_nobody_else() {
+    let (server, proxy, _, mut other) = two_riders();
+    let frames: [&[u8]; 5] = [
+        b"*x\r\n",
+        b"*1\r\n:1\r\n",
+        b"*2\r\n$3\r\nGET\r\n$-5\r\n",
+        b"*1\r\n$999999999999\r\n",
+        b"GET \"k\r\n",
+    ];
+    for frame in frames {
+        let answers = [proxy.rider(&[]), server.client().unwrap()].map(|mut client| {
+            client.stream.write_all(&[&encode(&["ECHO", "first"]), frame].concat()).unwrap();
+            read_to_close(&mut client.stream)
+        });
+        assert!(answers[0] == answers[1] && answers[0].contains("Protocol error"), "{answers:?}");
+        assert_eq!(say(&mut other, "ECHO mine"), "mine");
+    }
+}
+
+#[test]
+fn half_a_command_waits_in_the_proxy_and_is_dropped_with_its_client() {
+    let (server, proxy, mut slow, mut other) = two_riders();
+    for byte in encode(&["SET", "k", "v"]) {
+        assert_eq!(say(&mut other, "GET k"), "");
+        slow.stream.write_all(&[byte]).unwrap();
+    }
+    assert_eq!(slow.next_text().unwrap(), "OK");
+
+    let append = encode(&["APPEND", "k", "more"]);
+    slow.stream.write_all(&[&encode(&["PING"]), &append[..append.len() - 1]].concat()).unwrap();
+    slow.stream.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(read_to_close(&mut slow.stream), "+PONG\r\n");
+    assert_eq!(say(&mut other, "GET k"), "v");
+    assert!(!has_seen(&server, "append"));
+    assert_eq!(proxy.metric("rolecall_shared_left_total"), 0.0);
+}
+
+#[test]
+fn the_replies_of_a_client_that_has_gone_reach_nobody_and_its_commands_run() {
+    let (server, proxy, mut gone, mut other) = two_riders();
+    server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
+    gone.stream.write_all(&encode(&["INCR", "n"]).repeat(3)).unwrap();
+    until("the command to arrive", || server.info("blocked_clients").unwrap() == "1");
+    // A reset, since an ordinary close looks like a half-close.
+    rustix::net::sockopt::set_socket_linger(&gone.stream, Some(Duration::ZERO)).unwrap();
+    drop(gone);
+    until("it to go", || proxy.metric("rolecall_shared_clients") == 1.0);
+    other.send(&["GET", "n"]).unwrap();
+    server.run(&["CLIENT", "UNPAUSE"]).unwrap();
+    assert_eq!(other.next_text().unwrap(), "3");
+    assert_eq!(say(&mut other, "ECHO mine"), "mine");
+}
+
+#[test]
+fn a_client_may_write_everything_before_it_reads_anything() {
+    let (_server, _proxy, mut bulk, mut other) = two_riders();
+    let (value, count) = ("x".repeat(8_000), 3_000);
+    let echo = encode(&["ECHO", &value]);
+    for index in 0..count {
+        bulk.stream.write_all(&echo).unwrap();
+        if index % 100 == 0 {
+            assert_eq!(say(&mut other, "ECHO mine"), "mine");
+        }
+    }
+    (0..count).for_each(|_| assert!(bulk.next_text().unwrap() == value));
+    assert_eq!(say(&mut bulk, "PING"), "PONG");
+}
+
+#[test]
+fn a_huge_reply_waits_for_its_client_while_the_others_go_another_way() {
+    let (server, proxy, mut slow, mut other) = two_riders();
+    store_huge(&server);
+    let memory = proxy.process.resident_bytes().unwrap();
+    let grown = || proxy.process.resident_bytes().unwrap().saturating_sub(memory);
+    slow.send(&["GET", "huge"]).unwrap();
+    proxy.wait_for_log("a client does not read its replies");
+    assert_eq!(say(&mut other, "ECHO mine"), "mine");
+    assert!(grown() < 40 << 20, "it has grown by {}", grown());
+    skip(&mut slow, format!("${HUGE}\r\n\r\n").len() + HUGE);
+    assert_eq!(say(&mut slow, "ECHO next"), "next");
+}
+
+#[test]
+fn a_client_that_leaves_a_huge_reply_unread_in_front_of_anothers_is_closed() {
+    let (server, proxy, mut deaf, mut other) = two_riders();
+    store_huge(&server);
+    server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
+    deaf.stream.write_all(&[encode(&["INCR", "n"]), encode(&["GET", "huge"])].concat()).unwrap();
+    until("the command to arrive", || server.info("blocked_clients").unwrap() == "1");
+    let sent = || proxy.metric("rolecall_bytes_total{direction=\"request\",method=\"copied\"}");
+    let before = sent();
+    other.send(&["ECHO", "mine"]).unwrap();
+    until("it to be behind", || sent() > before);
+    server.run(&["CLIENT", "UNPAUSE"]).unwrap();
+    assert_eq!(other.next_text().unwrap(), "mine");
+    until("the close", || proxy.metric("rolecall_connections_closed_total{reason=\"too_slow\"}") == 1.0);
+    assert!(read_to_close(&mut deaf.stream).len() < HUGE);
+}
+
+#[test]
+fn when_the_master_is_replaced_only_clients_with_a_command_in_flight_are_closed() {
+    let group = Group::start(&GroupOptions::default()).unwrap();
+    let proxy = Proxy::before_group(&group, "--share --threads 1");
+    let [mut busy, mut idle, mut held, mut gives_up] = [(); 4].map(|()| proxy.rider(&["SELECT 2"]));
+    let writer = proxy.writer(None);
+    group.nodes[0].run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
+    busy.send(&["INCR", "n"]).unwrap();
+    until("the command to arrive", || group.nodes[0].run(&["CLIENT", "LIST"]).unwrap().contains("cmd=incr"));
+    group.nodes[0].process.freeze().unwrap();
+    proxy.wait_for_status("suspicion", |status| status["master"]["health"] != "serving");
+    held.send(&["INCR", "n"]).unwrap();
+    gives_up.send(&["INCR", "n"]).unwrap();
+    gives_up.stream.shutdown(Shutdown::Write).unwrap();
+    assert!(read_to_close(&mut gives_up.stream).starts_with("-MASTERDOWN"));
+
+    let master = &group.nodes[successor(&proxy, &group, 0)];
+    assert_eq!(read_to_close(&mut busy.stream), "");
+    assert_eq!(held.next_text().unwrap(), "1");
+    assert_eq!(say(&mut idle, "GET n"), "1");
+    wait_for_writes(&writer);
+    until("the writer to share again", || proxy.metric("rolecall_shared_clients") == 1.0);
+    assert!(say(&mut proxy.share(|| idle), "WAIT 0 0").starts_with("UNBLOCKED the master has changed"));
+    assert_eq!(writer.finish().audit(&mut master.client().unwrap()).unwrap().doubled, 0);
+}
+
+#[test]
+fn a_stopping_proxy_delivers_the_replies_that_it_owes() {
+    let server = redis("");
+    let mut proxy = Proxy::before(&server, "--share --threads 1 --drain-delay 0s --drain-timeout 40s");
+    let (mut busy, mut idle) = (proxy.rider(&[]), proxy.rider(&[]));
+    server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
+    busy.send(&["INCR", "n"]).unwrap();
+    until("the command to arrive", || server.info("blocked_clients").unwrap() == "1");
+    proxy.process.terminate().unwrap();
+    assert_eq!(read_to_close(&mut idle.stream), "");
+    server.run(&["CLIENT", "UNPAUSE"]).unwrap();
+    assert_eq!(read_to_close(&mut busy.stream), ":1\r\n");
+    drop((busy, idle));
+    assert!(proxy.wait_for_exit().success());
+}
