@@ -6,6 +6,7 @@ mod peers;
 mod recovery;
 mod room;
 mod speed;
+mod svg;
 mod switchover;
 mod timeline;
 

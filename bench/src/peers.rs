@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
@@ -11,40 +10,54 @@ use rolecall_sandbox::{Client, Port, Process, Server, wait_for};
 use tempfile::TempDir;
 
 const MOST_CLIENTS: usize = 5_500;
+/// Of every listener. A thousand clients connect at once, and one that is dropped waits a second.
+pub const BACKLOG: usize = 4_096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Peer {
     Haproxy,
     HaproxySplicing,
     Nginx,
+    Twemproxy,
     Rolecall,
+    RolecallSharing,
 }
 
 pub struct Proxy {
     pub address: SocketAddr,
-    /// Only rolecall listens there.
+    /// Only rolecall listens on these two.
     pub read_address: SocketAddr,
+    pub admin_address: SocketAddr,
     pub process: Process,
-    _ports: [Port; 2],
+    _ports: [Port; 3],
     _folder: TempDir,
 }
 
 impl Peer {
-    pub const ALL: [Self; 4] = [Self::Haproxy, Self::HaproxySplicing, Self::Nginx, Self::Rolecall];
+    pub const ALL: [Self; 6] = [
+        Self::Haproxy,
+        Self::HaproxySplicing,
+        Self::Nginx,
+        Self::Twemproxy,
+        Self::Rolecall,
+        Self::RolecallSharing,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Haproxy => "HAProxy",
             Self::HaproxySplicing => "HAProxy, splice",
             Self::Nginx => "nginx",
+            Self::Twemproxy => "twemproxy",
             Self::Rolecall => "rolecall",
+            Self::RolecallSharing => "rolecall --share",
         }
     }
 
     /// Returns once it leads to the first node.
     pub fn start(self, nodes: &[Server], sentinels: &[Server]) -> Result<Proxy> {
-        let (ports, folder) = ([Port::reserve()?, Port::reserve()?], tempfile::tempdir()?);
-        let ([address, read_address], file) =
+        let (ports, folder) = ([Port::reserve()?, Port::reserve()?, Port::reserve()?], tempfile::tempdir()?);
+        let ([address, read_address, admin_address], file) =
             (ports.each_ref().map(Port::address), folder.path().join("config"));
         let mut command = match self {
             Self::Haproxy => haproxy(&file, address, nodes, ""),
@@ -52,32 +65,29 @@ impl Peer {
                 haproxy(&file, address, nodes, "option splice-request\noption splice-response")
             }
             Self::Nginx => nginx(&file, address, nodes[0].address),
-            Self::Rolecall => rolecall("proxy", nodes, sentinels).map(|mut command| {
-                command.args([format!("--listen={address}"), format!("--read-listen={read_address}")]);
-                command
-            }),
+            Self::Twemproxy => twemproxy(&file, address, admin_address, nodes[0].address),
+            Self::Rolecall | Self::RolecallSharing => {
+                rolecall("proxy", nodes, sentinels).map(|mut command| {
+                    command.args([format!("--listen={address}"), format!("--read-listen={read_address}")]);
+                    command.arg(format!("--admin-listen={admin_address}"));
+                    command.args((self == Self::RolecallSharing).then_some("--share"));
+                    command
+                })
+            }
         }?;
         let process = Process::start(command.current_dir(folder.path()), &folder.path().join("log"))?;
         let master = nodes[0].info("run_id")?;
         // HAProxy takes turns among all nodes until their first checks fail.
         let leads_to_master = || {
-            Client::connect(address).and_then(|mut client| client.info("run_id")).is_ok_and(|id| id == master)
+            Client::connect(address).is_ok_and(|mut client| match self {
+                // It has no INFO, and only one server.
+                Self::Twemproxy => client.run(&["EXISTS", "k"]).is_ok(),
+                _ => client.info("run_id").is_ok_and(|id| id == master),
+            })
         };
         wait_for(self.name(), || (0..2 * nodes.len()).all(|_| leads_to_master()).then_some(()))
             .with_context(|| process.log())?;
-        Ok(Proxy { address, read_address, process, _ports: ports, _folder: folder })
-    }
-}
-
-impl Proxy {
-    /// User and system time of all its threads, health checks included.
-    pub fn cpu_time(&self) -> Result<Duration> {
-        let mut total = Duration::ZERO;
-        for task in fs::read_dir(format!("/proc/{}/task", self.process.id()))? {
-            let stats = fs::read_to_string(task?.path().join("schedstat"))?;
-            total += Duration::from_nanos(stats.split(' ').next().unwrap_or_default().parse()?);
-        }
-        Ok(total)
+        Ok(Proxy { address, read_address, admin_address, process, _ports: ports, _folder: folder })
     }
 }
 
@@ -127,11 +137,19 @@ fn nginx(file: &Path, address: SocketAddr, master: SocketAddr) -> Result<Command
         "load_module /usr/lib/nginx/modules/ngx_stream_module.so;
         daemon off; master_process off; pid nginx.pid;
         events {{ worker_connections {connections}; }}
-        stream {{ server {{ listen {address}; proxy_pass {master}; }} }}"
+        stream {{ server {{ listen {address} backlog={BACKLOG}; proxy_pass {master}; }} }}"
     );
     fs::write(file, config)?;
     let mut command = Command::new("nginx");
     command.args(["-e", "stderr", "-p", ".", "-c"]).arg(file);
+    Ok(command)
+}
+
+fn twemproxy(file: &Path, address: SocketAddr, stats: SocketAddr, master: SocketAddr) -> Result<Command> {
+    let settings = format!("listen: {address}\n  backlog: {BACKLOG}\n  redis: true\n  preconnect: true");
+    fs::write(file, format!("redis:\n  {settings}\n  servers:\n    - {master}:1\n"))?;
+    let mut command = Command::new("nutcracker");
+    command.args(["-a", &stats.ip().to_string(), "-s", &stats.port().to_string(), "-c"]).arg(file);
     Ok(command)
 }
 
