@@ -38,7 +38,7 @@ const COMMON: [&str; 20] = [
     "EVAL return(redis.call('INCR',KEYS[1])) 1 @n",
     "PUBLISH @quiet #",
 ];
-const RARE: [&str; 21] = [
+const RARE: [&str; 20] = [
     "MULTI;INCR @n;GET @s;EXEC",
     "MULTI;INCR @n;DISCARD",
     "MULTI",
@@ -50,7 +50,6 @@ const RARE: [&str; 21] = [
     "HELLO 3",
     "HELLO 2",
     "AUTH ann her",
-    "AUTH ann wrong",
     "RESET;GET @s;AUTH pw",
     "CLIENT SETNAME @name",
     "CLIENT GETNAME",
@@ -82,6 +81,10 @@ fn commands(template: &str, prefix: &str, random: &mut Rng) -> Vec<u8> {
 }
 
 fn burst(prefix: &str, random: &mut Rng) -> Vec<u8> {
+    // Alone, since Redis 8 does not answer a failed AUTH that is behind other replies.
+    if random.u8(..80) == 0 {
+        return commands("AUTH ann wrong", prefix, random);
+    }
     let count = if random.u8(..100) == 0 { 300 } else { random.usize(1..5) };
     let mut one = || match random.u8(..50) {
         0 => random.choice(RAW).unwrap().to_vec(),
@@ -111,8 +114,13 @@ fn transcript(address: SocketAddr, seed: u64) -> Vec<String> {
         tracker.send(&burst);
         let (mut reply, mut chunk) = (Vec::new(), [0; 16 << 10]);
         while !tracker.is_quiet() {
-            let count = client.stream.read(&mut chunk).unwrap();
-            assert!(count > 0, "seed {seed}: closed after {}", burst.escape_ascii());
+            let count = client.stream.read(&mut chunk).unwrap_or_default();
+            assert!(
+                count > 0,
+                "{address}, seed {seed}: {} got only {}",
+                burst.escape_ascii(),
+                reply.escape_ascii()
+            );
             tracker.receive(&chunk[..count]);
             reply.extend_from_slice(&chunk[..count]);
         }

@@ -104,7 +104,7 @@ pub(super) fn kind(name: &[u8]) -> Kind {
     match name {
         b"get" | b"mget" | b"getrange" | b"substr" | b"strlen" | b"lcs" | b"getbit" | b"bitcount" | b"bitpos"
         | b"bitfield_ro" | b"exists" | b"type" | b"ttl" | b"pttl" | b"expiretime" | b"pexpiretime" | b"touch"
-        | b"dump" | b"object" | b"keys" | b"scan" | b"randomkey" | b"dbsize" | b"sort_ro"
+        | b"dump" | b"object" | b"keys" | b"scan" | b"randomkey" | b"dbsize" | b"sort_ro" | b"digest"
         | b"hget" | b"hmget" | b"hgetall" | b"hkeys" | b"hvals" | b"hlen" | b"hexists" | b"hstrlen" | b"hscan"
         | b"hrandfield" | b"httl" | b"hpttl" | b"hexpiretime" | b"hpexpiretime"
         | b"lindex" | b"llen" | b"lrange" | b"lpos"
@@ -132,11 +132,12 @@ pub(super) fn kind(name: &[u8]) -> Kind {
         | b"zunionstore" | b"pfadd" | b"pfcount" | b"pfmerge"
         | b"geoadd" | b"geosearchstore" | b"georadius" | b"georadiusbymember"
         | b"xadd" | b"xdel" | b"xtrim" | b"xack" | b"xclaim" | b"xautoclaim" | b"xgroup" | b"xsetid"
+        | b"xackdel" | b"xdelex" | b"delex" | b"msetex"
         | b"eval" | b"evalsha" | b"fcall" | b"publish" | b"spublish"
         => Kind::Write,
 
         b"auth" | b"hello" | b"select" | b"reset" | b"client" | b"readonly" | b"readwrite" | b"command"
-        | b"config" | b"role" | b"acl" | b"memory" | b"slowlog" | b"latency" | b"sentinel" | b"cluster"
+        | b"config" | b"role" | b"acl" | b"memory" | b"slowlog" | b"latency" | b"cluster"
         => Kind::Setting,
 
         b"multi" | b"exec" | b"discard" | b"watch" | b"unwatch" | b"wait" | b"waitaof" | b"script" | b"function"
