@@ -19,7 +19,7 @@ test:
 
 test-versions:
 	scripts/need compiler fake-dns
-	scripts/with-each-server cargo test --workspace --locked --test loopback
+	EXCEPT=$(TESTED) scripts/with-each-server cargo test --workspace --locked --test loopback
 	scripts/with-each-server cargo test --workspace --locked --lib real_server
 	cargo test --workspace --locked --test versions
 

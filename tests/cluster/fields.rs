@@ -14,7 +14,7 @@ const PASSWORD: &str = "a \"quoted\" $(word)\n#é";
 
 #[test]
 fn every_field_takes_effect() {
-    let namespace = Namespace::new("fields").unwrap();
+    let namespace = Namespace::long("fields").unwrap();
     namespace.install("cache", &json!({"replicas": 2, "instance": {"enabled": false}})).unwrap();
     let rendered = run(
         std::process::Command::new(env!("CARGO_BIN_EXE_rolecall")).args([

@@ -26,7 +26,7 @@ fn events(namespace: &Namespace, reason: &str) -> String {
 
 #[test]
 fn memory_changes_in_place_or_else_by_a_rollout() {
-    let namespace = Namespace::new("resize").unwrap();
+    let namespace = Namespace::long("resize").unwrap();
     let spec = json!({"redis": {"replicas": 2, "resources": memory("64Mi", "200Mi")}, "sentinel": {"replicas": 1, "resources": memory("32Mi", "64Mi")}});
     let instance = namespace.ready_instance(spec).unwrap();
     fill(&instance, 1);

@@ -24,7 +24,7 @@ fn story(instance: &Instance<'_>) -> Vec<String> {
 
 #[test]
 fn a_new_image_new_settings_new_sizes_and_a_deleted_master_go_unnoticed() {
-    let namespace = Namespace::new("roll").unwrap();
+    let namespace = Namespace::long("roll").unwrap();
     lab(&format!("tag docker.io/library/redis:8.8.0 {NEXT_IMAGE}")).unwrap();
     let guard = "min-replicas-to-write 1";
     let instance = namespace.ready_instance(json!({"redis": {"customConfig": [guard]}})).unwrap();
@@ -86,7 +86,7 @@ fn a_new_image_new_settings_new_sizes_and_a_deleted_master_go_unnoticed() {
 
 #[test]
 fn a_bad_change_halts_at_the_first_replica_and_undoing_it_recovers() {
-    let namespace = Namespace::new("halt").unwrap();
+    let namespace = Namespace::long("halt").unwrap();
     let instance = namespace.ready_instance(json!({"sentinel": {"replicas": 1}})).unwrap();
     fill(&instance, 2);
     let clients = Clients::start(&instance, |_| true);
@@ -145,7 +145,7 @@ fn a_bad_change_halts_at_the_first_replica_and_undoing_it_recovers() {
 
 #[test]
 fn a_lone_master_without_a_volume_rolls_through_a_spare_and_then_lives_within_its_memory() {
-    let namespace = Namespace::new("lone").unwrap();
+    let namespace = Namespace::long("lone").unwrap();
     let spec = json!({"redis": {"replicas": 1, "storage": {"emptyDir": {}}}, "sentinel": {"replicas": 1}});
     let instance = namespace.ready_instance(spec).unwrap();
     fill(&instance, 0);

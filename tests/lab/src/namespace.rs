@@ -23,7 +23,12 @@ pub struct Namespace {
 impl Namespace {
     /// Other tests may run beside it.
     pub fn new(purpose: &str) -> Result<Self> {
-        Self::create(purpose, Some(Turn::shared()))
+        Self::create(purpose, Some(Turn::shared(false)))
+    }
+
+    /// The same, for a test that takes minutes.
+    pub fn long(purpose: &str) -> Result<Self> {
+        Self::create(purpose, Some(Turn::shared(true)))
     }
 
     /// For a test that harms nodes, the API server or the CRD, or that takes times.
