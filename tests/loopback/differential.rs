@@ -16,7 +16,7 @@ const LOGINS: [&[&str]; 4] =
     [&["AUTH pw"], &["AUTH pw", "SELECT 1"], &["AUTH pw", "HELLO 3"], &["AUTH ann her"]];
 
 /// `@` is the client's own prefix, and `#` a random value. `;` parts commands.
-const COMMON: [&str; 20] = [
+const COMMON: [&str; 19] = [
     "GET @s",
     "GET @s",
     "SET @s #",
@@ -35,10 +35,9 @@ const COMMON: [&str; 20] = [
     "PING",
     "GET",
     "LLEN @s",
-    "EVAL return(redis.call('INCR',KEYS[1])) 1 @n",
     "PUBLISH @quiet #",
 ];
-const RARE: [&str; 20] = [
+const RARE: [&str; 21] = [
     "MULTI;INCR @n;GET @s;EXEC",
     "MULTI;INCR @n;DISCARD",
     "MULTI",
@@ -57,6 +56,7 @@ const RARE: [&str; 20] = [
     "RPUSH @q x;BLPOP @q 0",
     "DISCARD;SUBSCRIBE @a @b;PING;UNSUBSCRIBE @a @b",
     "WAIT 0 0",
+    "EVAL return(redis.call('INCR',KEYS[1])) 1 @n",
     "NO.SUCH @s",
     "SETRANGE @big 70000 x;GET @big",
 ];
@@ -126,7 +126,8 @@ fn transcript(address: SocketAddr, seed: u64) -> Vec<String> {
         }
         replies.push(without_ids(&String::from_utf8_lossy(&reply)));
     }
-    send_in_pieces(&mut client, random.choice(ENDINGS).unwrap(), &mut random);
+    // In one piece, since bytes that come after Redis has closed would reset the connection.
+    client.stream.write_all(random.choice(ENDINGS).unwrap()).unwrap();
     // Redis may have closed already.
     let _ = client.stream.shutdown(Shutdown::Write);
     replies.push(read_to_close(&mut client.stream));

@@ -37,6 +37,7 @@ fn clients_with_the_same_user_database_and_protocol_share_one_connection() {
     let mut listed = |text| admin.run(&["CLIENT", "LIST"]).unwrap().matches(text).count();
     assert_eq!(listed("name=rolecall-shared "), 4);
     until("their own connections to close", || listed("name=mine") == 0 && listed("user=ann") == 1);
+    let _subscriber = after(proxy.client(), &["AUTH pw", "SELECT 5", "PING", "PING", "SUBSCRIBE news"]);
     drop(clients);
     until("the shared ones to close", || listed("name=rolecall-shared ") == 0);
 }
@@ -58,6 +59,7 @@ fn any_other_command_runs_in_order_on_a_connection_with_the_clients_state() {
     let cases = [
         ("BLPOP list 0.01", ""),
         ("WATCH k", "OK"),
+        ("EVAL return(7) 0", "7"),
         ("MULTI", "OK"),
         ("SUBSCRIBE news", "subscribe news 1"),
         ("WAIT 0 0", "0"),
@@ -151,13 +153,45 @@ fn redis_checks_every_login_although_a_shared_connection_is_logged_in() {
 }
 
 #[test]
+fn a_login_that_only_seems_accepted_opens_no_shared_connection() {
+    let (server, proxy) = sharing("user ann on >old ~* &* +@all\nuser guest on >pw ~* +@all -@write\n");
+    let _ann = proxy.rider(&["AUTH ann old"]);
+    server.run(&["ACL", "SETUSER", "ann", "resetpass", ">new"]).unwrap();
+    let mut guest = after(proxy.client(), &["AUTH guest pw", "MULTI", "AUTH ann old"]);
+    // Redis 8 leaves the refusal out of EXEC's reply, which so takes in the next one.
+    guest.send(&["EXEC"]).unwrap();
+    guest.send(&["ECHO", "next"]).unwrap();
+    while guest.next_text().unwrap() != "next" {}
+    (0..20).for_each(|_| _ = say(&mut guest, "PING"));
+    assert!(say(&mut guest, "SET k v").starts_with("NOPERM"));
+}
+
+#[test]
+fn a_client_can_log_in_again_after_its_password_has_changed() {
+    let (server, proxy) = sharing("user ann on >old ~* &* +@all\n");
+    let cases =
+        [("AUTH ann old", "AUTH ann new"), ("AUTH ann old", "HELLO 2 AUTH ann new"), ("PING", "AUTH new")];
+    let mut clients = cases.map(|(login, _)| proxy.rider(&[login, "SELECT 1", "SET k v"]));
+    let changes = ["ACL SETUSER ann resetpass >new", "CONFIG SET requirepass new"];
+    after(server.client().unwrap(), &changes);
+    for (client, (_, login)) in clients.iter_mut().zip(cases) {
+        client.run(&Vec::from_iter(login.split(' '))).unwrap();
+        assert_eq!(say(client, "GET k"), "v");
+    }
+}
+
+#[test]
 fn a_revoked_user_loses_access_and_nobody_else_does() {
     let (server, proxy) = sharing("user ann on >her ~* &* +@all\n");
     let (mut other, mut anns) = (proxy.rider(&[]), [(); 2].map(|()| proxy.rider(&["AUTH ann her"])));
     server.run(&["ACL", "SETUSER", "ann", "-get"]).unwrap();
     assert!(say(&mut anns[0], "GET k").starts_with("NOPERM"));
     server.run(&["ACL", "DELUSER", "ann"]).unwrap();
-    anns.iter_mut().for_each(|ann| assert_eq!(read_to_close(&mut ann.stream), ""));
+    until("Redis to close theirs", || proxy.metric("rolecall_shared_clients") == 1.0);
+    for ann in &mut anns {
+        ann.send(&["PING"]).unwrap();
+        assert!(read_to_close(&mut ann.stream).starts_with("-MASTERDOWN Redis now refuses"));
+    }
     assert_eq!(say(&mut other, "PING"), "PONG");
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rolecall_sandbox::{Client, Group, GroupOptions, Server, encode};
 
-use crate::support::{Proxy, has_seen, read_to_close, redis, say, successor, until, wait_for_writes};
+use crate::support::{Proxy, after, has_seen, read_to_close, redis, say, successor, until, wait_for_writes};
 
 /// More than the proxy keeps for one client, and than the kernel does.
 const HUGE: usize = 60 << 20;
@@ -20,6 +20,14 @@ fn two_riders() -> (Server, Proxy, Client, Client) {
 
 fn store_huge(server: &Server) {
     server.run(&["SETRANGE", "huge", &(HUGE - 1).to_string(), "x"]).unwrap();
+}
+
+/// Returns once the proxy has passed it on.
+fn send_through(proxy: &Proxy, client: &mut Client, words: &[&str]) {
+    let sent = || proxy.metric("rolecall_bytes_total{direction=\"request\",method=\"copied\"}");
+    let before = sent();
+    client.send(words).unwrap();
+    until("the proxy to pass it on", || sent() > before);
 }
 
 /// Without the copies that a [`Client`] makes.
@@ -46,6 +54,57 @@ fn a_malformed_frame_gets_redis_own_answer_and_harms_nobody_else() {
         assert!(answers[0] == answers[1] && answers[0].contains("Protocol error"), "{answers:?}");
         assert_eq!(say(&mut other, "ECHO mine"), "mine");
     }
+}
+
+#[test]
+fn a_script_error_that_redis_sends_as_two_replies_reaches_only_its_client() {
+    let (server, proxy, mut scripter, mut other) = two_riders();
+    server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
+    scripter.send(&["EVAL", "error(redis.error_reply(ARGV[1]))", "0", "a\r\n+b"]).unwrap();
+    until("the script to arrive", || server.info("blocked_clients").unwrap() == "1");
+    send_through(&proxy, &mut other, &["ECHO", "mine"]);
+    server.run(&["CLIENT", "UNPAUSE"]).unwrap();
+    assert_eq!(other.next_text().unwrap(), "mine");
+}
+
+#[test]
+fn an_idle_client_outlives_a_shared_connection_that_redis_closes_over_anothers_reply() {
+    let (server, _proxy, mut greedy, mut idle) = two_riders();
+    store_huge(&server);
+    server.run(&["CONFIG", "SET", "client-output-buffer-limit", "normal 1mb 0 0"]).unwrap();
+    greedy.send(&["GET", "huge"]).unwrap();
+    assert!(read_to_close(&mut greedy.stream).len() < HUGE);
+    assert_eq!(say(&mut idle, "PING"), "PONG");
+}
+
+#[test]
+fn a_client_that_has_written_can_end_a_pause_and_outlasts_a_busy_script() {
+    let (server, proxy, mut pauser, _) = two_riders();
+    let mut patient = proxy.rider(&["SELECT 1"]);
+    say(&mut pauser, "SET k v");
+    server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
+    assert_eq!(say(&mut pauser, "CLIENT UNPAUSE"), "OK");
+
+    let mut scripter = after(server.client().unwrap(), &["CONFIG SET lua-time-limit 10"]);
+    scripter.send(&["EVAL", "while true do end", "0"]).unwrap();
+    until("the script", || server.run(&["PING"]).is_err());
+    patient.send(&["MULTI"]).unwrap();
+    until("a second try", || proxy.metric("rolecall_dial_failures_total") >= 2.0);
+    server.run(&["SCRIPT", "KILL"]).unwrap();
+    assert_eq!(patient.next_text().unwrap(), "OK");
+}
+
+#[test]
+fn a_value_too_large_to_hold_outlasts_a_stall() {
+    let (server, proxy, mut client, _) = two_riders();
+    server.process.freeze().unwrap();
+    proxy.wait_for_status("suspicion", |status| status["master"]["health"] == "suspect");
+    let writer = std::thread::spawn(move || client.run(&["SET", "k", &"x".repeat(HUGE / 2)]).unwrap());
+    let memory = proxy.process.resident_bytes().unwrap();
+    until("the hold to fill", || proxy.process.resident_bytes().unwrap() > memory + (15 << 20));
+    proxy.wait_for_held(1);
+    server.process.thaw().unwrap();
+    assert_eq!(writer.join().unwrap(), "OK");
 }
 
 #[test]
@@ -98,6 +157,28 @@ fn a_client_may_write_everything_before_it_reads_anything() {
 }
 
 #[test]
+fn it_may_do_so_behind_more_replies_than_the_proxy_keeps() {
+    let (server, _proxy, mut bulk, _) = two_riders();
+    store_huge(&server);
+    let (set, count) = (encode(&["SET", "k", &"x".repeat(1_000)]), 14_000);
+    bulk.stream.write_all(&[encode(&["GET", "huge"]), set.repeat(count)].concat()).unwrap();
+    skip(&mut bulk, format!("${HUGE}\r\n\r\n").len() + HUGE + "+OK\r\n".len() * count);
+    assert_eq!(say(&mut bulk, "PING"), "PONG");
+}
+
+#[test]
+fn while_unread_replies_fill_the_budget_clients_use_connections_of_their_own() {
+    let (server, proxy, mut deaf, _) = two_riders();
+    let (mut also_deaf, mut other) = (proxy.rider(&["SELECT 1"]), proxy.rider(&["SELECT 2"]));
+    store_huge(&server);
+    server.run(&["COPY", "huge", "huge", "DB", "1"]).unwrap();
+    [&mut deaf, &mut also_deaf].into_iter().for_each(|client| client.send(&["GET", "huge"]).unwrap());
+    until("both to stall", || proxy.process.log().matches("does not read its replies").count() == 2);
+    assert_eq!(say(&mut other, "PING"), "PONG");
+    assert_eq!(proxy.metric("rolecall_shared_left_total"), 1.0);
+}
+
+#[test]
 fn a_huge_reply_waits_for_its_client_while_the_others_go_another_way() {
     let (server, proxy, mut slow, mut other) = two_riders();
     store_huge(&server);
@@ -118,10 +199,7 @@ fn a_client_that_leaves_a_huge_reply_unread_in_front_of_anothers_is_closed() {
     server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
     deaf.stream.write_all(&[encode(&["INCR", "n"]), encode(&["GET", "huge"])].concat()).unwrap();
     until("the command to arrive", || server.info("blocked_clients").unwrap() == "1");
-    let sent = || proxy.metric("rolecall_bytes_total{direction=\"request\",method=\"copied\"}");
-    let before = sent();
-    other.send(&["ECHO", "mine"]).unwrap();
-    until("it to be behind", || sent() > before);
+    send_through(&proxy, &mut other, &["ECHO", "mine"]);
     server.run(&["CLIENT", "UNPAUSE"]).unwrap();
     assert_eq!(other.next_text().unwrap(), "mine");
     until("the close", || proxy.metric("rolecall_connections_closed_total{reason=\"too_slow\"}") == 1.0);
@@ -155,17 +233,23 @@ fn when_the_master_is_replaced_only_clients_with_a_command_in_flight_are_closed(
 }
 
 #[test]
-fn a_stopping_proxy_delivers_the_replies_that_it_owes() {
+fn a_stopping_proxy_finishes_the_commands_that_it_has_begun_to_read() {
     let server = redis("");
     let mut proxy = Proxy::before(&server, "--share --threads 1 --drain-delay 0s --drain-timeout 40s");
     let (mut busy, mut idle) = (proxy.rider(&[]), proxy.rider(&[]));
+    let (mut half, echo) = (proxy.rider(&[]), encode(&["ECHO", "whole"]));
+    half.stream.write_all(&[&encode(&["PING"]), &echo[..9]].concat()).unwrap();
+    assert_eq!(half.next_text().unwrap(), "PONG");
     server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
-    busy.send(&["INCR", "n"]).unwrap();
+    let commands = [&["INCR", "n"][..], &["MULTI"], &["INCR", "n"], &["EXEC"], &["INCR", "n"]];
+    busy.stream.write_all(&commands.map(encode).concat()).unwrap();
     until("the command to arrive", || server.info("blocked_clients").unwrap() == "1");
     proxy.process.terminate().unwrap();
     assert_eq!(read_to_close(&mut idle.stream), "");
     server.run(&["CLIENT", "UNPAUSE"]).unwrap();
-    assert_eq!(read_to_close(&mut busy.stream), ":1\r\n");
-    drop((busy, idle));
+    half.stream.write_all(&echo[9..]).unwrap();
+    assert_eq!(read_to_close(&mut half.stream), "$5\r\nwhole\r\n");
+    assert_eq!(read_to_close(&mut busy.stream), ":1\r\n+OK\r\n+QUEUED\r\n*1\r\n:2\r\n");
+    drop((busy, idle, half));
     assert!(proxy.wait_for_exit().success());
 }

@@ -15,6 +15,11 @@ impl Budget {
     pub(super) fn new(bytes: usize) -> Self {
         Self(Arc::new(Semaphore::new(bytes)))
     }
+
+    #[inline]
+    pub(super) fn left(&self) -> usize {
+        self.0.available_permits()
+    }
 }
 
 impl Grant {

@@ -20,6 +20,8 @@ pub(super) struct Caller<'a> {
     pub replies: Lane<'a>,
     /// What it has sent and no backend has got.
     pub hold: Option<Box<Hold>>,
+    /// The first of that would be on its way, had it been on a connection of its own. A drain waits for it.
+    pub has_begun_command: bool,
     /// Keeps a switchover from releasing anyone until this one is on the new master.
     pub arrives_first: Option<Counted>,
     pub shared: &'a Arc<Shared>,
@@ -30,12 +32,27 @@ impl<'a> Caller<'a> {
     pub(super) fn new(socket: &'a mut TcpStream, port: Port, worker: usize, shared: &'a Arc<Shared>) -> Self {
         let conversation = if shared.shares() { Conversation::sociable() } else { Conversation::default() };
         let replies = Lane::new(&shared.counters.bytes[worker].replies);
-        Self { socket, port, conversation, replies, hold: None, arrives_first: None, shared, worker }
+        Self {
+            socket,
+            port,
+            conversation,
+            replies,
+            hold: None,
+            has_begun_command: false,
+            arrives_first: None,
+            shared,
+            worker,
+        }
     }
 
     /// Whether the next reply that it expects is to a command that was never sent.
     pub(super) fn is_holding_next_command(&self) -> bool {
         self.hold.is_some() && self.has_had_every_reply()
+    }
+
+    /// The beginning of what is held.
+    pub(super) fn unsent(&self) -> &[u8] {
+        self.hold.as_ref().map_or(&[], |hold| hold.next_chunk())
     }
 
     pub(super) fn has_had_every_reply(&self) -> bool {
@@ -49,13 +66,6 @@ impl<'a> Caller<'a> {
             self.arrives_first.get_or_insert_with(|| self.shared.counters.arriving.enter());
         } else {
             self.arrives_first = None;
-        }
-    }
-
-    #[inline]
-    pub(super) fn note_scripts(&mut self) {
-        while let Some(news) = self.conversation.script_news() {
-            self.shared.scripts.note(news);
         }
     }
 

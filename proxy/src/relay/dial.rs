@@ -15,8 +15,8 @@ use super::caller::Caller;
 use super::hold::Hold;
 use super::share::vouch;
 use super::{End, Shared};
-use crate::course::{Course, Place};
-use crate::resp::{Cause, Conversation};
+use crate::course::{Course, Order, Place};
+use crate::resp::{Cause, Conversation, ends_a_stall};
 use crate::routes::{Port, Target};
 use crate::socket::{self, Peer};
 
@@ -61,6 +61,8 @@ struct Dialler<'a> {
     port: Port,
     origin: Option<Origin<'a>>,
     earlier: &'a Conversation,
+    /// False where that would keep back the very command that lets Redis take writes again.
+    may_vouch: bool,
     shared: &'a Shared,
 }
 
@@ -72,7 +74,9 @@ pub(super) async fn dial(caller: &mut Caller<'_>, origin: Option<Origin<'_>>) ->
     let shared = caller.shared;
     // Taken out, so that the caller can be held while it is read.
     let earlier = std::mem::take(&mut caller.conversation);
-    let arrival = Dialler { port: caller.port, origin, earlier: &earlier, shared }.dial(caller).await;
+    let may_vouch = !ends_a_stall(caller.unsent());
+    let arrival =
+        Dialler { port: caller.port, origin, earlier: &earlier, may_vouch, shared }.dial(caller).await;
     caller.conversation = earlier;
     if arrival.is_err() && origin.is_none_or(|origin| origin.way != Way::First) {
         // It is owed a refusal, even if nothing of its has been read yet.
@@ -118,8 +122,12 @@ impl Dialler<'_> {
         let mut in_switchover = caller.hold.is_some()
             && self.origin.is_some_and(|it| it.cause == Cause::Switchover && it.way != Way::Stay);
         let held = poll_fn(|cx| {
-            in_switchover |= routing.snapshot().course.switch().is_some();
-            caller.poll_held(cx, in_switchover)
+            let course = &routing.snapshot().course;
+            in_switchover |= course.switch().is_some();
+            // One that only changes connections outlasts a stall, as it would have on one of its own.
+            let stays =
+                |it: Origin<'_>| it.way == Way::Stay && course.order(self.port, it.place) != Order::Leave;
+            caller.poll_held(cx, in_switchover || self.origin.is_some_and(stays))
         });
         tokio::select! {
             biased;
@@ -133,7 +141,10 @@ impl Dialler<'_> {
         let mut pause = FIRST_PAUSE;
         loop {
             let snapshot = self.shared.routing.snapshot();
-            if snapshot.course.draining && !snapshot.course.is_paused() {
+            if snapshot.course.draining
+                && !snapshot.course.is_paused()
+                && self.own_node(&snapshot.course).is_none()
+            {
                 return Err(End::Shutdown);
             }
             let place = self.choose(&snapshot.course);
@@ -200,15 +211,21 @@ impl Dialler<'_> {
             let (conversation, replay) = successor.unwrap_or_default();
             let mut arrival = Arrival { backend, place, conversation, early: Vec::new(), stay: None };
             arrival.exchange(&replay).await?;
+            if arrival.conversation.replay_may_work_later() {
+                return Err(io::Error::other("Redis is busy"));
+            }
             if self.own_node(&snapshot.course).is_some() && !arrival.conversation.replay_failed() {
-                let covers_writes =
-                    !self.earlier.may_have_written() || vouch::catch_up(&mut arrival.backend).await?;
+                let covers_writes = !self.earlier.may_have_written()
+                    || (self.may_vouch && vouch::catch_up(&mut arrival.backend).await?);
                 arrival.stay = Some(Stay { covers_writes });
             }
             io::Result::Ok(Some(arrival))
         };
         match timeout(limit, greet).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(Some(arrival)) if arrival.conversation.replay_failed() => Err(End::MoveRefused),
+            Err(error) if error.get_ref().is_some_and(|it| it.is::<vouch::NotLoggedIn>()) => {
+                Err(End::MoveRefused)
+            }
             Ok(arrival) => Ok(arrival),
             Err(error) => {
                 self.shared.counters.dial_failures.add(1);

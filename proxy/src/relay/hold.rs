@@ -117,6 +117,16 @@ impl Hold {
         })
     }
 
+    /// Keeps what the client has sent, as far as there is room. Its close is left for a later read.
+    pub(super) fn fill(&mut self, cx: &mut Context<'_>, client: &mut TcpStream) {
+        with_scratch(|scratch| {
+            while !self.is_full
+                && let Poll::Ready(read) = poll_chunk(cx, client, scratch)
+                && self.keep(read.map(|count| &scratch[..count])).is_ok()
+            {}
+        });
+    }
+
     pub(super) fn is_waiting(&self) -> bool {
         self.waiting.is_some()
     }

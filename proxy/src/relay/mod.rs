@@ -133,6 +133,12 @@ impl Shared {
     fn shares(&self) -> bool {
         self.shares.load(Relaxed)
     }
+
+    /// Not while unread replies leave so little room that a client which does read could be cut off.
+    #[inline]
+    fn takes_riders(&self) -> bool {
+        self.shares() && self.workers.reply_budget.left() > share::SHARED_BYTES / 4
+    }
 }
 
 impl Clients {

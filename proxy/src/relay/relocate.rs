@@ -40,26 +40,38 @@ pub(super) async fn relocate(mut link: Link<'_, '_>, parting: Parting, place: &P
             return move_when_needed(caller, place, Cause::Failover).await;
         }
         Parting::Closed => false,
-        Parting::Alighted => {
-            // If its node is no longer its place by then, this becomes an ordinary move.
-            let origin = Origin { place, cause: Cause::Switchover, way: Way::Stay };
-            let caller = link.alight();
-            return match dial(caller, Some(origin)).await {
-                Ok(arrival) => settle_in(caller, origin, arrival).await,
-                Err(End::MoveRefused) => Err(End::LoginRefused),
-                Err(end) => Err(end),
-            };
-        }
+        Parting::Alighted => return stay(link.alight(), place).await,
     };
     let conversation = &link.caller.conversation;
     if conversation.was_unblocked() || (is_open && conversation.hears_pushes()) {
         return move_now(link, place).await;
     }
+    let was_riding = link.is_riding();
     let (caller, backend) = link.into_parts();
     drop(backend);
     caller.arrives_first = None;
-    let cause = if is_open { Cause::Switchover } else { why_closed(caller, place).await? };
-    move_when_needed(caller, place, cause).await
+    let cause = if is_open { Ok(Cause::Switchover) } else { why_closed(caller, place).await };
+    // Redis may have meant another of the trunk's clients. If it meant this one's user, the replay fails.
+    if cause.is_err() && was_riding && caller.conversation.is_quiet() {
+        until_needed(caller).await?;
+        return stay(caller, place).await;
+    }
+    move_when_needed(caller, place, cause?).await
+}
+
+/// Gives a client that has shared a connection its own. If its node is no longer its place, it moves.
+async fn stay(caller: &mut Caller<'_>, place: &Place) -> Moved {
+    let origin = Origin { place, cause: Cause::Switchover, way: Way::Stay };
+    let mut arrival = dial(caller, Some(origin)).await;
+    let Caller { conversation, hold, .. } = caller;
+    // Its password may have changed, and it may be about to give the new one.
+    if matches!(arrival, Err(End::MoveRefused))
+        && hold.as_ref().is_some_and(|hold| conversation.adopt_login(hold.next_chunk()))
+    {
+        arrival = dial(caller, Some(origin)).await;
+    }
+    let arrival = arrival.map_err(|end| if end == End::MoveRefused { End::LoginRefused } else { end })?;
+    settle_in(caller, origin, arrival).await
 }
 
 /// Lets the old master finish answering. Returns whether the connection to it is still open.
@@ -112,18 +124,22 @@ async fn move_when_needed(caller: &mut Caller<'_>, place: &Place, cause: Cause) 
         return Err(End::Deposed);
     }
     caller.arrives_first = None;
+    until_needed(caller).await?;
+    let origin = Origin { place, cause, way: Way::Usual };
+    let arrival = dial(caller, Some(origin)).await?;
+    settle_in(caller, origin, arrival).await
+}
+
+async fn until_needed(caller: &mut Caller<'_>) -> Result<(), End> {
     let routing = &caller.shared.routing;
     tokio::select! {
         biased;
         spoke = poll_fn(|cx| match caller.poll_flush(cx) {
             Poll::Ready(Err(end)) => Poll::Ready(Err(end)),
             _ => caller.poll_speaks(cx),
-        }) => spoke?,
-        () = routing.wait_for(|course| course.draining.then_some(())) => return Err(End::Shutdown),
+        }) => spoke,
+        () = routing.wait_for(|course| course.draining.then_some(())) => Err(End::Shutdown),
     }
-    let origin = Origin { place, cause, way: Way::Usual };
-    let arrival = dial(caller, Some(origin)).await?;
-    settle_in(caller, origin, arrival).await
 }
 
 async fn move_now(mut link: Link<'_, '_>, place: &Place) -> Moved {

@@ -201,8 +201,10 @@ impl Conversation {
             Command::MayBlock => blocks,
             command => command == Command::Reset || command.words_wanted() > 0,
         };
+        if let Some(habit) = &mut self.habit {
+            habit.see_notable(command, &words, self.in_transaction, self.sent - self.answered);
+        }
         self.follow(command, &words);
-        self.habit.iter_mut().for_each(|habit| habit.see_words(command, &words));
         if needs_reply || treatment != Treatment::Pass || self.requests.keeps_all {
             let blocked_since = blocks.then(Instant::now);
             let entry = Entry { index: self.sent, command, words, treatment, blocked_since };

@@ -7,7 +7,7 @@ use super::conversation::Conversation;
 use super::session::Session;
 use super::shareable::{self, DEEPEST, Kind, LARGE};
 use super::successor::Cause;
-use super::words::Words;
+use super::words::{Words, is};
 
 /// A connection that is made for one request is not worth moving.
 const FIRST_STREAK: u16 = 2;
@@ -25,6 +25,7 @@ pub(super) struct Habit {
     is_proven: bool,
     is_pinned: bool,
     may_have_written: bool,
+    has_run_script: bool,
 }
 
 impl Habit {
@@ -32,6 +33,7 @@ impl Habit {
     pub(super) fn see_command(&mut self, name: &[u8], is_inline: bool, in_flight: u64) {
         let kind = shareable::kind(name);
         self.is_pinned |= kind == Kind::Unknown;
+        self.has_run_script |= kind == Kind::Script;
         self.may_have_written |= !matches!(kind, Kind::Read | Kind::Setting);
         if matches!(kind, Kind::Read | Kind::Write) && !is_inline && in_flight < DEEPEST as u64 {
             self.streak = self.streak.saturating_add(1);
@@ -40,9 +42,23 @@ impl Habit {
         }
     }
 
-    pub(super) fn see_words(&mut self, command: Command, words: &Words) {
-        self.is_pinned |=
-            command == Command::Client && CLIENT_COMMANDS_THAT_PIN.iter().any(|it| words.has(1, it));
+    /// A trunk is joined without a replay, so the settings that choose it must be beyond doubt.
+    pub(super) fn see_notable(
+        &mut self,
+        command: Command,
+        words: &Words,
+        in_transaction: bool,
+        in_flight: u64,
+    ) {
+        use Command::{Auth, Client, Hello, ReadMode, Select};
+        self.is_pinned |= match command {
+            // EXEC's reply is not searched for the ones that failed.
+            Auth | Hello | Select | ReadMode | Client if in_transaction => true,
+            // Redis 8 leaves a failed one unanswered behind other replies, and a script can forge an answer.
+            Auth | Hello => in_flight > 0 || self.has_run_script,
+            Client => CLIENT_COMMANDS_THAT_PIN.iter().any(|it| words.has(1, it)),
+            _ => false,
+        };
     }
 
     /// `bytes` begin the reply to the oldest of the commands in flight.
@@ -57,6 +73,13 @@ impl Habit {
     }
 }
 
+/// Whether the `unsent` bytes begin with a command that must get through while Redis takes no writes.
+pub(crate) fn ends_a_stall(unsent: &[u8]) -> bool {
+    let pairs = [("client", "unpause"), ("script", "kill"), ("function", "kill"), ("shutdown", "nosave")];
+    let [name, verb, ..] = shareable::first_words(unsent)[..] else { return false };
+    pairs.iter().any(|pair| is(name, pair.0) && is(verb, pair.1))
+}
+
 impl Conversation {
     /// One that may come to share. That needs every command seen, from the first.
     pub(crate) fn sociable() -> Self {
@@ -67,6 +90,7 @@ impl Conversation {
             is_proven: false,
             is_pinned: false,
             may_have_written: false,
+            has_run_script: false,
         });
         conversation
     }
@@ -85,6 +109,20 @@ impl Conversation {
 
     pub(crate) fn may_have_written(&self) -> bool {
         self.habit.is_some_and(|habit| habit.may_have_written)
+    }
+
+    /// If the `unsent` bytes begin with a login, the next replay uses it. Says whether they do.
+    pub(crate) fn adopt_login(&mut self, unsent: &[u8]) -> bool {
+        let (user, password) = match shareable::first_words(unsent)[..] {
+            [auth, password] if is(auth, "auth") => (&b"default"[..], password),
+            [auth, user, password] if is(auth, "auth") => (user, password),
+            [hello, _, auth, user, password, ..] if is(hello, "hello") && is(auth, "auth") => {
+                (user, password)
+            }
+            _ => return false,
+        };
+        self.look().pending.session.log_in(user, password);
+        true
     }
 
     /// Of bytes that came at once, in either direction.
@@ -143,11 +181,20 @@ mod tests {
             (("CLIENT TRACKING on", "+OK"), false),
             (("CLIENT ID", ":7"), false),
             (("MODULE.LOGIN x", "+OK"), false),
+            (("MULTI;SELECT 99;EXEC", "+OK;+QUEUED;*1;-ERR"), false),
+            (("PING;AUTH pw", "+PONG;+OK"), false),
             (("CLIENT SETNAME x", "+OK"), true),
             (("WATCH k;MULTI;EXEC", "+OK;+OK;*0"), true),
         ] {
             assert_eq!(after(&[first, GETS[0], GETS[1]]).may_share(), may_share, "{first:?}");
         }
+    }
+
+    #[test]
+    fn a_login_after_a_script_is_not_trusted() {
+        let (script, login) = (("EVAL x 0", "-ERR x"), ("AUTH pw", "+OK"));
+        assert!(after(&[login, script, GETS[0], GETS[1]]).may_share());
+        assert!(!after(&[script, login, GETS[0], GETS[1]]).may_share());
     }
 
     #[test]

@@ -25,6 +25,7 @@ mod tests;
 mod words;
 
 pub use conversation::Conversation;
+pub(crate) use habit::ends_a_stall;
 pub(crate) use pending::ScriptNews;
 pub(crate) use reply::Replies;
 pub(crate) use shareable::{Batch, DEEPEST, LARGE};

@@ -56,6 +56,8 @@ pub(super) struct Pending {
     pub(super) open_scans: u8,
     pub(super) scripts: VecDeque<ScriptNews>,
     pub(super) replay_failed: bool,
+    /// For a reason that passes.
+    pub(super) replay_met_busy_server: bool,
     pub(super) lost_count: bool,
 }
 
@@ -152,7 +154,10 @@ impl Pending {
         if self.entries.is_empty() {
             self.entries.shrink_to(4);
         }
-        self.replay_failed |= entry.treatment == Treatment::Replayed && head.is_error();
+        if entry.treatment == Treatment::Replayed && head.is_error() {
+            self.replay_met_busy_server |= !self.replay_failed && (head.is("-BUSY ") || head.is("-LOADING "));
+            self.replay_failed = true;
+        }
         self.conclude(entry, head);
         true
     }

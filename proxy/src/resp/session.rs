@@ -138,7 +138,7 @@ impl Session {
     }
 
     /// In one spelling, so that equal logins compare equal.
-    fn log_in(&mut self, user: &[u8], password: &[u8]) {
+    pub(super) fn log_in(&mut self, user: &[u8], password: &[u8]) {
         self.set(Slot::Login, &[b"auth", user, password]);
     }
 

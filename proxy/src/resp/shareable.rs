@@ -19,6 +19,8 @@ pub(super) enum Kind {
     Setting,
     /// It needs a connection of its own. What it leaves there, we can follow.
     Alone,
+    /// Like `Alone`. Redis leaves line ends in a script's error, so its reply can pass for several.
+    Script,
     /// It may leave anything.
     Unknown,
 }
@@ -53,6 +55,13 @@ impl Batch {
         }
         batch
     }
+}
+
+/// None, unless that command is small and has all arrived.
+pub(super) fn first_words(mut bytes: &[u8]) -> Vec<&[u8]> {
+    let words =
+        take_header(b'*', &mut bytes).and_then(|count| (0..count).map(|_| take_word(&mut bytes)).collect());
+    words.unwrap_or_default()
 }
 
 #[inline]
@@ -115,7 +124,7 @@ pub(super) fn kind(name: &[u8]) -> Kind {
         | b"zrandmember" | b"zscan" | b"zdiff" | b"zinter" | b"zintercard" | b"zunion"
         | b"geodist" | b"geohash" | b"geopos" | b"geosearch" | b"georadius_ro" | b"georadiusbymember_ro"
         | b"xlen" | b"xrange" | b"xrevrange" | b"xpending" | b"xinfo"
-        | b"eval_ro" | b"evalsha_ro" | b"fcall_ro" | b"ping" | b"echo" | b"time" | b"info" | b"pubsub"
+        | b"ping" | b"echo" | b"time" | b"info" | b"pubsub"
         => Kind::Read,
 
         b"set" | b"setnx" | b"setex" | b"psetex" | b"mset" | b"msetnx" | b"getset" | b"getdel" | b"getex"
@@ -133,7 +142,7 @@ pub(super) fn kind(name: &[u8]) -> Kind {
         | b"geoadd" | b"geosearchstore" | b"georadius" | b"georadiusbymember"
         | b"xadd" | b"xdel" | b"xtrim" | b"xack" | b"xclaim" | b"xautoclaim" | b"xgroup" | b"xsetid"
         | b"xackdel" | b"xdelex" | b"delex" | b"msetex"
-        | b"eval" | b"evalsha" | b"fcall" | b"publish" | b"spublish"
+        | b"publish" | b"spublish"
         => Kind::Write,
 
         b"auth" | b"hello" | b"select" | b"reset" | b"client" | b"readonly" | b"readwrite" | b"command"
@@ -145,6 +154,8 @@ pub(super) fn kind(name: &[u8]) -> Kind {
         | b"xread" | b"xreadgroup" | b"flushdb" | b"flushall" | b"subscribe" | b"psubscribe" | b"ssubscribe"
         | b"unsubscribe" | b"punsubscribe" | b"sunsubscribe"
         => Kind::Alone,
+
+        b"eval" | b"evalsha" | b"fcall" | b"eval_ro" | b"evalsha_ro" | b"fcall_ro" => Kind::Script,
 
         _ => Kind::Unknown,
     }

@@ -18,7 +18,7 @@ const EMPTY_YOUR_CACHE: &[u8] = b">2\r\n$10\r\ninvalidate\r\n_\r\n";
 const CANNOT_VOUCH: &[u8] =
     b"-UNBLOCKED the master has changed, so this connection's earlier writes cannot be vouched for\r\n";
 const LACKS_RIGHT: &[u8] =
-    b"-UNBLOCKED this connection's writes on a shared connection cannot be vouched for; grant its user +swapdb\r\n";
+    b"-UNBLOCKED this connection's writes on a shared connection cannot be vouched for; check that its user may run SPUBLISH and SWAPDB\r\n";
 const STALE_CURSOR: &[u8] = b"-ERR invalid cursor: it belongs to another server; scan again from 0\r\n";
 
 /// Longer than it takes from a hold to the demotion of the master.
@@ -227,6 +227,10 @@ impl Conversation {
 
     pub(crate) fn replay_failed(&self) -> bool {
         self.is_opaque() || self.close_look.as_ref().is_some_and(|look| look.pending.replay_failed)
+    }
+
+    pub(crate) fn replay_may_work_later(&self) -> bool {
+        self.close_look.as_ref().is_some_and(|look| look.pending.replay_met_busy_server)
     }
 
     /// Whether [`Self::admit`] takes nothing for now.

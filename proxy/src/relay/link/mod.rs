@@ -123,6 +123,10 @@ impl<'c, 'a> Link<'c, 'a> {
         self.may_ever_retire() && conversation.can_move(Cause::Switchover) && !conversation.is_blocked()
     }
 
+    pub(super) fn is_riding(&self) -> bool {
+        matches!(self.backend, Backend::Shared(_))
+    }
+
     pub(super) fn into_parts(self) -> (&'c mut Caller<'a>, Backend) {
         (self.caller, self.backend)
     }
@@ -160,7 +164,7 @@ impl<'c, 'a> Link<'c, 'a> {
         match self.gate {
             _ if conversation.is_over() && is_delivered => Some(End::CannotVouch),
             _ if conversation.is_sealed() => Some(End::BackendClosed),
-            _ if self.is_closing() && is_delivered && conversation.may_stop_sending() => {
+            _ if self.has_sent_its_last() && is_delivered => {
                 // The rest of a pipeline gets no refusal: libraries resend after a close, not after an error.
                 self.caller.hold.take_if(|hold| !hold.is_waiting());
                 Some(End::Shutdown)
@@ -186,6 +190,10 @@ impl<'c, 'a> Link<'c, 'a> {
         self.gate == Gate::Closing && !self.caller.conversation.is_subscribed()
     }
 
+    fn has_sent_its_last(&self) -> bool {
+        self.is_closing() && self.caller.conversation.may_stop_sending() && !self.caller.has_begun_command
+    }
+
     fn count_busy(&mut self, is_busy: bool) {
         if is_busy != self.busy.is_some() {
             self.busy = is_busy.then(|| self.caller.shared.counters.busy.enter());
@@ -209,7 +217,7 @@ impl<'c, 'a> Link<'c, 'a> {
         let conversation = &self.caller.conversation;
         match self.gate {
             Gate::Open => self.step_sending(cx),
-            _ if self.is_closing() && conversation.may_stop_sending() => Poll::Pending,
+            _ if self.has_sent_its_last() => Poll::Pending,
             Gate::Paused { .. } if conversation.is_at_rest() => self.step_holding(cx),
             Gate::Paused { .. } if conversation.may_stop_sending() => Poll::Pending,
             Gate::Holding if conversation.is_quiet() => self.step_holding(cx),
@@ -231,12 +239,17 @@ impl<'c, 'a> Link<'c, 'a> {
         let stops = self.is_paused() || self.is_closing();
         let backend = match &mut self.backend {
             Backend::Own(backend) => backend,
-            Backend::Shared(ride) => return ride.step_requests(cx, self.caller, &mut self.sending),
+            Backend::Shared(ride) => return ride.step_requests(cx, self.caller, &mut self.sending, stops),
         };
-        let Caller { socket, conversation, hold, shared, .. } = self.caller;
+        let Caller { socket, conversation, hold, has_begun_command, shared, .. } = self.caller;
         let body_left = conversation.request_body_left();
-        let admit = |conversation: &mut Conversation, bytes: &[u8]| {
-            let taken = if stops { conversation.send_until_stop(bytes) } else { conversation.admit(bytes) };
+        let mut admit = |conversation: &mut Conversation, bytes: &[u8]| {
+            let taken = match (stops, std::mem::take(has_begun_command)) {
+                (false, _) => conversation.admit(bytes),
+                (true, false) => conversation.send_until_stop(bytes),
+                // From its first byte on, it is the command under way.
+                (true, true) => conversation.admit(&bytes[..bytes.len().min(1)]),
+            };
             conversation.note_transfer(taken);
             taken
         };
@@ -294,7 +307,7 @@ impl<'c, 'a> Link<'c, 'a> {
         if is_paused {
             self.caller.conversation.expect_unblocking(true);
         }
-        let Caller { socket, conversation, replies, .. } = self.caller;
+        let Caller { socket, conversation, replies, shared, .. } = self.caller;
         let body_left = conversation.reply_body_left();
         let moved = replies.poll_move(cx, backend, socket, body_left, |bytes| {
             conversation.note_transfer(bytes.len());
@@ -306,7 +319,9 @@ impl<'c, 'a> Link<'c, 'a> {
             Ok(Moved::EndOfStream) | Err(Broken::Source) => return Poll::Ready(Err(End::BackendClosed)),
             Err(Broken::Sink) => return Poll::Ready(Err(End::ClientClosed)),
         }
-        self.caller.note_scripts();
+        while let Some(news) = conversation.script_news() {
+            shared.scripts.note(news);
+        }
         Poll::Ready(Ok(()))
     }
 }

@@ -25,7 +25,10 @@ impl<'c, 'a> Link<'c, 'a> {
     #[inline]
     pub(in crate::relay) fn poll_and_share(&mut self, cx: &mut Context<'_>, place: &Place) -> Poll<End> {
         let polled = self.poll(cx);
-        let may_board = matches!(self.backend, Backend::Own(_)) && self.caller.conversation.may_share();
+        let may_board = !self.is_riding() && self.caller.conversation.may_share();
+        if self.reservation.is_some() && !may_board && self.caller.conversation.is_quiet() {
+            self.reservation = None;
+        }
         if polled.is_pending() && may_board && self.try_board(cx, place) { self.poll(cx) } else { polled }
     }
 
@@ -33,7 +36,7 @@ impl<'c, 'a> Link<'c, 'a> {
     fn try_board(&mut self, cx: &mut Context<'_>, place: &Place) -> bool {
         let Caller { conversation, hold, replies, shared, port, worker, .. } = self.caller;
         let is_idle = self.sending == Sending::Open && hold.is_none() && replies.is_flushed();
-        if self.gate != Gate::Open || !is_idle || !shared.shares() {
+        if self.gate != Gate::Open || !is_idle || !shared.takes_riders() {
             return false;
         }
         // The client may have changed its login or database while the trunk was opening.
@@ -58,8 +61,10 @@ impl<'c, 'a> Link<'c, 'a> {
     /// Whether its next command needs a connection of its own, and nothing is left to run before it.
     #[inline]
     pub(in crate::relay) fn must_alight(&self) -> bool {
+        let is_open =
+            self.gate == Gate::Open || (self.gate == Gate::Closing && self.caller.has_begun_command);
         matches!(&self.backend, Backend::Shared(ride)
-            if ride.is_ending && self.gate == Gate::Open && ride.rider.is_owed_nothing())
+            if ride.is_ending && is_open && ride.rider.is_owed_nothing())
     }
 
     /// Its unread replies go along, so that a client which reads only after it has written all is not stuck.
@@ -70,7 +75,6 @@ impl<'c, 'a> Link<'c, 'a> {
             replies.extend(|unsent| {
                 rider.leave(unsent, |chunk, unsent| unsent.extend_from_slice(&conversation.filter(chunk)))
             });
-            caller.note_scripts();
         }
         caller.conversation.put_off_sharing();
         caller
@@ -84,19 +88,25 @@ impl Ride {
         cx: &mut Context<'_>,
         caller: &mut Caller<'_>,
         sending: &mut Sending,
+        stops: bool,
     ) -> Step {
+        let Caller { socket, conversation, hold, has_begun_command, replies, shared, worker, .. } = caller;
         if self.is_ending {
+            // It may not read before it has written all, and it cannot leave before it has read.
+            if let Some(held) = hold.as_mut().filter(|_| !replies.is_flushed()) {
+                held.fill(cx, socket);
+            }
             return Poll::Pending;
         }
-        let Caller { socket, conversation, hold, replies, shared, worker, .. } = caller;
         // Only Redis can keep any amount for a client that does not read.
-        let is_welcome = replies.is_flushed() && !self.has_had_large_reply && shared.shares();
+        let is_welcome = replies.is_flushed() && !self.has_had_large_reply && shared.takes_riders();
         let mut offer = |bytes: &[u8]| {
             let batch = is_welcome.then(|| self.rider.offer(bytes));
             self.is_ending = batch.as_ref().is_none_or(|batch| batch.is_last);
             let taken = batch.map_or(0, |batch| batch.bytes);
             shared.counters.bytes[*worker].requests.copied.add(taken);
             conversation.send(&bytes[..taken]);
+            *has_begun_command = taken < bytes.len() && (taken == 0 || !stops);
             taken
         };
         let count = match hold {
@@ -121,7 +131,7 @@ impl Ride {
         if count.map_err(|_| End::ClientClosed)? > 0 {
             return Poll::Ready(Ok(()));
         }
-        (*hold, *sending) = (None, Sending::ClientFinished);
+        (*hold, *has_begun_command, *sending) = (None, false, Sending::ClientFinished);
         Poll::Ready(if caller.has_had_every_reply() { Err(End::ClientClosed) } else { Ok(()) })
     }
 
@@ -144,7 +154,6 @@ impl Ride {
         self.has_had_large_reply |= chunk.len() >= LARGE;
         let Caller { socket, conversation, replies, .. } = caller;
         replies.send(cx, socket, &conversation.filter(&chunk)).map_err(|_| End::ClientClosed)?;
-        caller.note_scripts();
         Poll::Ready(Ok(()))
     }
 }

@@ -28,6 +28,8 @@ const BARRED_WITHOUT_RIGHT: Duration = Duration::from_secs(60);
 /// How long others wait behind a client that has no more room: while it takes nothing, and in all.
 const IDLE_STALL: Duration = Duration::from_millis(250);
 const LONGEST_STALL: Duration = Duration::from_secs(2);
+/// How long one that keeps nobody waiting may take nothing, since it pins memory that is for all.
+const LONE_STALL: Duration = Duration::from_secs(15);
 
 struct Pump {
     server: TcpStream,
@@ -39,7 +41,8 @@ struct Pump {
 struct Stall {
     undelivered: Vec<u8>,
     timer: Pin<Box<Sleep>>,
-    deadline: Instant,
+    began: Instant,
+    progressed: Instant,
 }
 
 /// Closes the trunk however its task ends, so that no rider waits for ever.
@@ -163,13 +166,12 @@ fn until_next_turn(cx: &mut Context<'_>) -> Poll<()> {
 impl Stall {
     fn new() -> Self {
         warn!("a client does not read its replies, so the others leave its shared connection");
-        let (timer, deadline) = (Box::pin(sleep(IDLE_STALL)), Instant::now() + LONGEST_STALL);
-        Self { undelivered: Vec::new(), timer, deadline }
+        let (timer, now) = (Box::pin(sleep(IDLE_STALL)), Instant::now());
+        Self { undelivered: Vec::new(), timer, began: now, progressed: now }
     }
 
     fn begin(&mut self, undelivered: &[u8]) {
-        self.undelivered = undelivered.into();
-        self.timer.as_mut().reset(self.deadline.min(Instant::now() + IDLE_STALL));
+        (self.undelivered, self.progressed) = (undelivered.into(), Instant::now());
     }
 
     fn poll_over(&mut self, cx: &mut Context<'_>, trunk: &mut Trunk) -> Poll<Result<(), Halt>> {
@@ -179,11 +181,15 @@ impl Stall {
                 return Poll::Ready(Err(Halt::Garbled));
             } else if rest.len() < self.undelivered.len() {
                 self.begin(&Vec::from(rest));
-            } else if trunk.keeps_others_waiting() {
-                ready!(self.timer.as_mut().poll(cx));
-                trunk.cut_off_first();
             } else {
-                return Poll::Pending;
+                self.timer.as_mut().reset(match trunk.keeps_others_waiting() {
+                    true => (self.progressed + IDLE_STALL).min(self.began + LONGEST_STALL),
+                    false => self.progressed + LONE_STALL,
+                });
+                if Instant::now() < self.timer.deadline() {
+                    ready!(self.timer.as_mut().poll(cx));
+                }
+                trunk.cut_off_first();
             }
         }
         Poll::Ready(Ok(()))

@@ -15,11 +15,15 @@ const CHANNEL: &str = "rolecall:wait";
 pub(super) const GRANT: &str =
     "+spublish &rolecall:wait, and +swapdb too if the master has a log but no replica";
 
+#[derive(Debug, thiserror::Error)]
+#[error("Redis wants a password")]
+pub(in crate::relay) struct NotLoggedIn;
+
 /// Says whether both now cover all that the server has run. Nothing that it sends changes any data.
 pub(in crate::relay) async fn catch_up(server: &mut TcpStream) -> io::Result<bool> {
     let [hello] = ask(server, [&encode(&["HELLO"])]).await?;
     if hello.starts_with(b"-NOAUTH") {
-        return Err(io::Error::other("Redis wants a password"));
+        return Err(io::Error::other(NotLoggedIn));
     } else if is_before_7_2(&hello) {
         return Ok(true);
     }
