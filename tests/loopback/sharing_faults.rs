@@ -80,7 +80,7 @@ fn an_idle_client_outlives_a_shared_connection_that_redis_closes_over_anothers_r
 #[test]
 fn a_client_that_has_written_can_end_a_pause_and_outlasts_a_busy_script() {
     let (server, proxy, mut pauser, _) = two_riders();
-    let mut patient = proxy.rider(&["SELECT 1"]);
+    let mut patient = proxy.rider(&["SELECT 1", "SET k v"]);
     say(&mut pauser, "SET k v");
     server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
     assert_eq!(say(&mut pauser, "CLIENT UNPAUSE"), "OK");
