@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rolecall_sandbox::{Client, Group, GroupOptions, Server, encode};
 
+use crate::support::stage::{Stage, with_sentinels};
 use crate::support::{Proxy, after, has_seen, read_to_close, redis, say, successor, until, wait_for_writes};
 
 /// More than the proxy keeps for one client, and than the kernel does.
@@ -75,6 +76,45 @@ fn an_idle_client_outlives_a_shared_connection_that_redis_closes_over_anothers_r
     greedy.send(&["GET", "huge"]).unwrap();
     assert!(read_to_close(&mut greedy.stream).len() < HUGE);
     assert_eq!(say(&mut idle, "PING"), "PONG");
+}
+
+fn close_shared_connections(server: &Server, proxy: &Proxy) {
+    server.run(&["CLIENT", "KILL", "USER", "ann"]).unwrap();
+    until("the proxy to notice", || proxy.metric("rolecall_shared_clients") == 0.0);
+}
+
+#[test]
+fn while_the_proxy_wonders_why_it_closed_a_client_may_give_up_or_log_in_anew() {
+    let server = redis("user ann on >her ~* &* +@all\n");
+    let proxy = Proxy::before(&server, "--share --suspect-after 2s");
+    let [mut gives_up, mut stays] = [(); 2].map(|()| proxy.rider(&["AUTH ann her"]));
+    server.run(&["ACL", "SETUSER", "ann", ">new"]).unwrap();
+    close_shared_connections(&server, &proxy);
+    gives_up.send(&["INCR", "n"]).unwrap();
+    gives_up.stream.shutdown(Shutdown::Write).unwrap();
+    assert!(read_to_close(&mut gives_up.stream).starts_with("-MASTERDOWN"));
+    assert!(!has_seen(&server, "incr"));
+
+    server.run(&["ACL", "SETUSER", "ann", "<her"]).unwrap();
+    assert_eq!(say(&mut stays, "AUTH ann new"), "OK");
+}
+
+#[test]
+fn wait_is_refused_to_a_client_that_slept_through_a_failover_and_the_masters_return() {
+    let node_config = "user ann on >her ~* &* +@all\n".into();
+    let stage = Stage::start_with(&GroupOptions { nodes: 2, node_config, ..with_sentinels(0) }, 1, "--share");
+    let (nodes, proxy) = (&stage.group.nodes, &stage.proxies[0]);
+    let mut sleeper = proxy.rider(&["AUTH ann her", "SET k v"]);
+    close_shared_connections(&nodes[0], proxy);
+    proxy.wait_for_probes(12);
+    nodes[1].run(&["REPLICAOF", "NO", "ONE"]).unwrap();
+    nodes[0].run(&["REPLICAOF", "127.0.0.1", &nodes[1].address.port().to_string()]).unwrap();
+    proxy.wait_for_master(&nodes[1]);
+    assert_eq!(stage.master(), 1);
+    nodes[0].run(&["REPLICAOF", "NO", "ONE"]).unwrap();
+    nodes[1].run(&["REPLICAOF", "127.0.0.1", &nodes[0].address.port().to_string()]).unwrap();
+    proxy.wait_for_master(&nodes[0]);
+    assert!(say(&mut sleeper, "WAIT 0 0").starts_with("UNBLOCKED the master has changed"));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! All of a connection that outlives its backends.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -10,7 +11,7 @@ use super::hold::Hold;
 use super::lane::Lane;
 use super::stats::Counted;
 use super::{End, Shared};
-use crate::resp::Conversation;
+use crate::resp::{Conversation, LARGE};
 use crate::routes::Port;
 
 pub(super) struct Caller<'a> {
@@ -81,6 +82,25 @@ impl<'a> Caller<'a> {
         match ready!(self.socket.poll_peek(cx, &mut ReadBuf::new(&mut [0]))) {
             Ok(0) | Err(_) => Poll::Ready(Err(End::ClientClosed)),
             Ok(_) => Poll::Ready(Ok(())),
+        }
+    }
+
+    /// After a wait in which it went unread, and may have given up.
+    pub(super) fn hold_if_it_has_spoken(&mut self, cx: &mut Context<'_>) -> Result<(), End> {
+        if self.poll_speaks(cx)?.is_ready()
+            && let Poll::Ready(end) = self.poll_held(cx, true)
+        {
+            return Err(end);
+        }
+        Ok(())
+    }
+
+    /// Adds to [`Self::unsent`] what has arrived of a small command, and waits for nothing.
+    pub(super) async fn read_next_command(&mut self) {
+        if self.unsent().len() < LARGE {
+            let hold = self.hold.get_or_insert_with(|| Hold::new(self.shared, &[]));
+            // A later read finds the close, if this one fails.
+            let _ = poll_fn(|cx| Poll::Ready(hold.poll_more(cx, self.socket))).await;
         }
     }
 

@@ -182,7 +182,9 @@ impl Dialler<'_> {
     /// The node that it is on, if it wants to stay there and may.
     fn own_node(&self, course: &Course) -> Option<&Target> {
         let origin = self.origin.filter(|it| it.way == Way::Stay && course.welcomes(self.port, it.place))?;
-        Some(&origin.place.node)
+        // A master that was deposed while the client slept may have lost its writes.
+        let has_lasted = self.port == Port::Read || course.era().failovers == origin.place.since.failovers;
+        has_lasted.then_some(&origin.place.node)
     }
 
     fn choose(&self, course: &Course) -> Option<Place> {

@@ -50,19 +50,30 @@ pub(super) async fn relocate(mut link: Link<'_, '_>, parting: Parting, place: &P
     let (caller, backend) = link.into_parts();
     drop(backend);
     caller.arrives_first = None;
-    let cause = if is_open { Ok(Cause::Switchover) } else { why_closed(caller, place).await };
-    // Redis may have meant another of the trunk's clients. If it meant this one's user, the replay fails.
-    if cause.is_err() && was_riding && caller.conversation.is_quiet() {
-        until_needed(caller).await?;
-        return stay(caller, place).await;
+    if is_open {
+        return move_when_needed(caller, place, Cause::Switchover).await;
     }
-    move_when_needed(caller, place, cause?).await
+    let cause = match why_closed(caller, place).await {
+        // Redis may have meant another of the trunk's clients. If it meant this one's user, the replay fails.
+        Err(_) if was_riding && caller.conversation.is_quiet() => None,
+        cause => Some(cause?),
+    };
+    poll_fn(|cx| Poll::Ready(caller.hold_if_it_has_spoken(cx))).await?;
+    match cause {
+        Some(cause) => move_when_needed(caller, place, cause).await,
+        None => {
+            until_needed(caller).await?;
+            stay(caller, place).await
+        }
+    }
 }
 
 /// Gives a client that has shared a connection its own. If its node is no longer its place, it moves.
 async fn stay(caller: &mut Caller<'_>, place: &Place) -> Moved {
     let origin = Origin { place, cause: Cause::Switchover, way: Way::Stay };
+    caller.read_next_command().await;
     let mut arrival = dial(caller, Some(origin)).await;
+    caller.read_next_command().await;
     let Caller { conversation, hold, .. } = caller;
     // Its password may have changed, and it may be about to give the new one.
     if matches!(arrival, Err(End::MoveRefused))

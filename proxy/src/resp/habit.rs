@@ -55,6 +55,7 @@ impl Habit {
             // EXEC's reply is not searched for the ones that failed.
             Auth | Hello | Select | ReadMode | Client if in_transaction => true,
             // Redis 8 leaves a failed one unanswered behind other replies, and a script can forge an answer.
+            Hello if !(2..6).any(|index| words.has(index, "auth")) => false,
             Auth | Hello => in_flight > 0 || self.has_run_script,
             Client => CLIENT_COMMANDS_THAT_PIN.iter().any(|it| words.has(1, it)),
             _ => false,
@@ -113,15 +114,13 @@ impl Conversation {
 
     /// If the `unsent` bytes begin with a login, the next replay uses it. Says whether they do.
     pub(crate) fn adopt_login(&mut self, unsent: &[u8]) -> bool {
-        let (user, password) = match shareable::first_words(unsent)[..] {
-            [auth, password] if is(auth, "auth") => (&b"default"[..], password),
-            [auth, user, password] if is(auth, "auth") => (user, password),
-            [hello, _, auth, user, password, ..] if is(hello, "hello") && is(auth, "auth") => {
-                (user, password)
-            }
+        let words = shareable::first_words(unsent);
+        let login = match &words[..] {
+            [auth, _] | [auth, _, _] if is(auth, "auth") => &words[..],
+            [hello, b"2" | b"3", auth, _, _, ..] if is(hello, "hello") && is(auth, "auth") => &words[2..5],
             _ => return false,
         };
-        self.look().pending.session.log_in(user, password);
+        self.look().pending.session.replace_login(login);
         true
     }
 
@@ -183,6 +182,7 @@ mod tests {
             (("MODULE.LOGIN x", "+OK"), false),
             (("MULTI;SELECT 99;EXEC", "+OK;+QUEUED;*1;-ERR"), false),
             (("PING;AUTH pw", "+PONG;+OK"), false),
+            (("AUTH pw;HELLO 3", "+OK;%0"), true),
             (("CLIENT SETNAME x", "+OK"), true),
             (("WATCH k;MULTI;EXEC", "+OK;+OK;*0"), true),
         ] {

@@ -137,8 +137,13 @@ impl Session {
         self.commands.iter().filter(matters).map(|(_, command)| command.clone()).collect()
     }
 
+    /// By a whole AUTH command, which Redis has yet to accept.
+    pub(super) fn replace_login(&mut self, words: &[&[u8]]) {
+        self.set(Slot::Login, words);
+    }
+
     /// In one spelling, so that equal logins compare equal.
-    pub(super) fn log_in(&mut self, user: &[u8], password: &[u8]) {
+    fn log_in(&mut self, user: &[u8], password: &[u8]) {
         self.set(Slot::Login, &[b"auth", user, password]);
     }
 
