@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 /// The thread stays awake meanwhile, so this is about what it costs to sleep and wake again.
 const LONGEST_GAP: Duration = Duration::from_micros(40);
-/// Waiting longer gained no throughput.
+/// Twice this gained only 2 to 3% of throughput.
 const LONGEST_WAIT: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
