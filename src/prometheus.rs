@@ -9,7 +9,7 @@ use anyhow::Result;
 use metrics::{Label, counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use rolecall_controller::run::Report;
-use rolecall_proxy::relay::Stats;
+use rolecall_proxy::relay::{Sharing, Stats};
 use rolecall_proxy::topology::Status;
 
 const PROBE_BUCKETS: [f64; 9] = [0.0005, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0];
@@ -53,6 +53,7 @@ impl Prometheus {
                 let instance = Instance(is_leader.map(|_| report.name.as_str()));
                 record_topology(&report.status, &instance);
                 record_relay(&report.stats, &instance);
+                record_sharing(&report.stats.sharing, &instance);
                 let label = instance.0.map(|name| format!("{{{INSTANCE}=\"{name}\"}}")).unwrap_or_default();
                 seconds += &format!("{name}{label} {:.3}\n", report.status.total_seconds_without_master);
             }
@@ -110,18 +111,6 @@ fn record_relay(stats: &Stats, instance: &Instance<'_>) {
     );
     describe_counter!("rolecall_dial_failures_total", "Failed attempts to connect a client to a backend.");
     describe_counter!("rolecall_bytes_total", "Bytes relayed, by direction and method.");
-    describe_gauge!("rolecall_shared_clients", "Clients that are on a shared backend connection.");
-    describe_gauge!("rolecall_shared_backend_connections", "Open shared backend connections.");
-    describe_counter!(
-        "rolecall_shared_left_total",
-        "Times that a client went back to a connection of its own."
-    );
-    describe_counter!("rolecall_shared_joined_total", "Times that a client gave up a connection of its own.");
-    counter!("rolecall_shared_joined_total", instance.with([])).absolute(stats.sharing.joined);
-    gauge!("rolecall_shared_clients", instance.with([])).set(stats.sharing.clients as f64);
-    gauge!("rolecall_shared_backend_connections", instance.with([]))
-        .set(stats.sharing.backend_connections as f64);
-    counter!("rolecall_shared_left_total", instance.with([])).absolute(stats.sharing.left);
     gauge!("rolecall_connections", instance.with([])).set(stats.open as f64);
     gauge!("rolecall_connections_held", instance.with([])).set(stats.held as f64);
     gauge!("rolecall_connections_max", instance.with([])).set(stats.max as f64);
@@ -139,4 +128,18 @@ fn record_relay(stats: &Stats, instance: &Instance<'_>) {
                 .absolute(bytes);
         }
     }
+}
+
+fn record_sharing(sharing: &Sharing, instance: &Instance<'_>) {
+    describe_gauge!("rolecall_shared_clients", "Clients that are on a shared backend connection.");
+    describe_gauge!("rolecall_shared_backend_connections", "Open shared backend connections.");
+    describe_counter!(
+        "rolecall_shared_left_total",
+        "Times that a client went back to a connection of its own."
+    );
+    describe_counter!("rolecall_shared_joined_total", "Times that a client gave up a connection of its own.");
+    counter!("rolecall_shared_joined_total", instance.with([])).absolute(sharing.joined);
+    gauge!("rolecall_shared_clients", instance.with([])).set(sharing.clients as f64);
+    gauge!("rolecall_shared_backend_connections", instance.with([])).set(sharing.backend_connections as f64);
+    counter!("rolecall_shared_left_total", instance.with([])).absolute(sharing.left);
 }

@@ -157,7 +157,8 @@ mod tests {
     #[test]
     fn every_flag_is_a_key() {
         for key in keys() {
-            assert!(error(&format!("{key} = 1.5")).1.starts_with(&format!("bad {key}: write")), "{key}");
+            let misfit = if key == "share" { "1" } else { "true" };
+            assert!(error(&format!("{key} = {misfit}")).1.starts_with(&format!("bad {key}: write")), "{key}");
         }
     }
 

@@ -104,6 +104,12 @@ impl<'a> Caller<'a> {
         }
     }
 
+    /// Says whether its next command gives a login, as after a change of password. The next dial then uses that.
+    pub(super) async fn adopt_next_login(&mut self) -> bool {
+        self.read_next_command().await;
+        self.hold.as_ref().is_some_and(|hold| self.conversation.adopt_login(hold.next_chunk()))
+    }
+
     /// Keeps what it sends, until it closes, sends too much or has waited too long.
     /// A switchover is short, so then one that sends too much is only left unread.
     pub(super) fn poll_held(&mut self, cx: &mut Context<'_>, in_switchover: bool) -> Poll<End> {

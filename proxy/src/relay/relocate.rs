@@ -73,12 +73,7 @@ async fn stay(caller: &mut Caller<'_>, place: &Place) -> Moved {
     let origin = Origin { place, cause: Cause::Switchover, way: Way::Stay };
     caller.read_next_command().await;
     let mut arrival = dial(caller, Some(origin)).await;
-    caller.read_next_command().await;
-    let Caller { conversation, hold, .. } = caller;
-    // Its password may have changed, and it may be about to give the new one.
-    if matches!(arrival, Err(End::MoveRefused))
-        && hold.as_ref().is_some_and(|hold| conversation.adopt_login(hold.next_chunk()))
-    {
+    if matches!(arrival, Err(End::MoveRefused)) && caller.adopt_next_login().await {
         arrival = dial(caller, Some(origin)).await;
     }
     let arrival = arrival.map_err(|end| if end == End::MoveRefused { End::LoginRefused } else { end })?;

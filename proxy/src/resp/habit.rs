@@ -54,8 +54,8 @@ impl Habit {
         self.is_pinned |= match command {
             // EXEC's reply is not searched for the ones that failed.
             Auth | Hello | Select | ReadMode | Client if in_transaction => true,
-            // Redis 8 leaves a failed one unanswered behind other replies, and a script can forge an answer.
             Hello if !(2..6).any(|index| words.has(index, "auth")) => false,
+            // Redis 8 leaves a failed one unanswered behind other replies, and a script can forge an answer.
             Auth | Hello => in_flight > 0 || self.has_run_script,
             Client => CLIENT_COMMANDS_THAT_PIN.iter().any(|it| words.has(1, it)),
             _ => false,

@@ -23,7 +23,7 @@ use super::Shared;
 use crate::course::Place;
 use crate::routes::{Port, RunId};
 
-/// The loss of a trunk closes them all, and a huge reply delays them all.
+/// The loss of a trunk, or a huge reply on it, reaches no more clients than this.
 const MOST_RIDERS: usize = 256;
 const MOST_TRUNKS: usize = 256;
 

@@ -121,7 +121,7 @@ impl Pump {
         if let Poll::Ready(Err(_)) = poll_write_all(cx, &mut self.server, &mut unsent) {
             // The replies that came before the failure are still to be read.
             unsent = &[];
-            trunk.stage = Stage::Retired;
+            trunk.retire();
         }
         let sent = trunk.outgoing.len() - unsent.len();
         trunk.outgoing.drain(..sent);
