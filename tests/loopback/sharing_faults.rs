@@ -73,7 +73,8 @@ fn an_idle_client_outlives_a_shared_connection_that_redis_closes_over_anothers_r
     let (server, _proxy, mut greedy, mut idle) = two_riders();
     store_huge(&server);
     server.run(&["CONFIG", "SET", "client-output-buffer-limit", "normal 1mb 0 0"]).unwrap();
-    greedy.send(&["GET", "huge"]).unwrap();
+    // Valkey 9 sends the reply to a GET without copying it, and may finish before it checks the limit.
+    greedy.send(&["GETRANGE", "huge", "0", "-1"]).unwrap();
     assert!(read_to_close(&mut greedy.stream).len() < HUGE);
     assert_eq!(say(&mut idle, "PING"), "PONG");
 }
