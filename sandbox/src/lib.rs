@@ -24,13 +24,18 @@ pub use client::{Client, Reply, encode, text};
 pub use group::{Group, GroupOptions, MASTER_NAME, ask_sentinel};
 pub use ledger::{Audit, Ledger, Write, Writer};
 pub use load::{Door, Load};
-pub use port::Port;
+pub use port::{Port, loopback};
 pub use process::Process;
 pub use server::{Server, ServerOptions, default_program};
 pub use tls::{ClientTls, Issued};
 
 /// Generous, since a busy machine must make things slow, not fail.
 pub const PATIENCE: Duration = Duration::from_secs(45);
+
+/// The second with SOAK=1, which makes the long tests as long as the docs' figures say.
+pub fn soak(usual: u64, long: u64) -> u64 {
+    if std::env::var_os("SOAK").is_some() { long } else { usual }
+}
 
 /// Polls until `check` gives a value.
 pub fn wait_for<T>(what: &str, check: impl FnMut() -> Option<T>) -> anyhow::Result<T> {

@@ -1,6 +1,6 @@
 //! A loopback port that stays ours while its server is down or restarting.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 /// Below the ephemeral range, so that no outgoing connection takes one. With room for the
@@ -9,6 +9,14 @@ const FIRST: u32 = 12_000;
 const COUNT: u32 = 10_000;
 
 static NEXT: AtomicU32 = AtomicU32::new(0);
+
+/// 127.0.0.1, or ::1 with `LAB_FAMILY=6`.
+pub fn loopback() -> IpAddr {
+    match std::env::var_os("LAB_FAMILY").is_some_and(|family| family == "6") {
+        true => Ipv6Addr::LOCALHOST.into(),
+        false => Ipv4Addr::LOCALHOST.into(),
+    }
+}
 
 pub struct Port {
     number: u16,
@@ -36,11 +44,11 @@ impl Port {
     }
 
     pub fn address(&self) -> SocketAddr {
-        (Ipv4Addr::LOCALHOST, self.number).into()
+        (loopback(), self.number).into()
     }
 }
 
 /// Connects instead of binding: a child that another thread forks meanwhile would keep a listener open.
 fn is_free(number: u16) -> bool {
-    TcpStream::connect((Ipv4Addr::LOCALHOST, number)).is_err()
+    TcpStream::connect((loopback(), number)).is_err()
 }

@@ -1,7 +1,7 @@
 //! One Redis server or Sentinel, in a folder of its own.
 
 use std::fmt::Write;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
@@ -9,13 +9,13 @@ use std::{env, fs, io};
 use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
-use crate::{Client, ClientTls, Issued, Port, Process, wait_for};
+use crate::{Client, ClientTls, Issued, Port, Process, loopback, wait_for};
 
 #[derive(Clone, Default)]
 pub struct ServerOptions {
     /// Otherwise [`default_program`].
     pub program: Option<PathBuf>,
-    /// Otherwise 127.0.0.1.
+    /// Otherwise [`loopback`].
     pub ip: Option<IpAddr>,
     pub password: Option<Vec<u8>>,
     pub sentinel: bool,
@@ -57,7 +57,7 @@ impl Server {
 
     /// On a port that the caller has reserved.
     pub fn start_on(port: u16, options: ServerOptions) -> Result<Self> {
-        let address = SocketAddr::new(options.ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), port);
+        let address = SocketAddr::new(options.ip.unwrap_or_else(loopback), port);
         let folder = tempfile::Builder::new().prefix("rolecall-").tempdir()?;
         let tls = options.tls.as_ref().map(|issued| issued.client("localhost")).transpose()?;
         let process = launch(address, &options, tls.as_ref(), folder.path())?;
@@ -94,6 +94,10 @@ impl Server {
 
     pub fn info(&self, name: &str) -> io::Result<String> {
         self.client()?.info(name)
+    }
+
+    pub fn follow(&self, master: &Self) -> io::Result<String> {
+        self.run(&["REPLICAOF", &master.address.ip().to_string(), &master.address.port().to_string()])
     }
 
     /// The configuration line that makes another server its replica.

@@ -113,6 +113,26 @@ fn an_install_with_no_values_is_writable_and_keeps_its_data_through_upgrade_and_
 }
 
 #[test]
+fn manifests_that_are_rendered_offline_and_synced_again_leave_the_password_alone() {
+    let namespace = Namespace::new("gitops").unwrap();
+    let values = json!({"replicas": 1, "instance": {"spec": small("")["spec"]}}).to_string();
+    run(
+        &mut namespace.command("kubectl", &format!("apply --server-side --force-conflicts -f {CHART}/crds")),
+        "",
+    )
+    .unwrap();
+    let sync = || {
+        let mut render = namespace.command("helm", &format!("template cache {CHART} --skip-tests -f -"));
+        let manifests = run(&mut render, &values).unwrap();
+        rolecall_lab::eventually("the sync", || namespace.apply(&manifests)).unwrap();
+        namespace.instance("cache").wait_until_ready().unwrap();
+        namespace.get("secret/cache-auth").unwrap()
+    };
+    let first = sync();
+    assert!((0..3).all(|_| sync() == first), "the Secret changed");
+}
+
+#[test]
 fn two_releases_share_a_namespace_and_a_broken_instance_delays_no_other() {
     let namespace = Namespace::new("shared").unwrap();
     for release in ["one", "two"] {

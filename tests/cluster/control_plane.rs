@@ -3,11 +3,11 @@
 use std::process::Command;
 use std::time::Duration;
 
-use rolecall_lab::{CHART, Fault, Namespace, lab, run, socket_address};
+use rolecall_lab::{CHART, Fault, Namespace, PodNetwork, lab, run, socket_address};
 use rolecall_sandbox::{Client, wait_for};
 use serde_json::json;
 
-use crate::{two_nodes, until, wait_for_writes, writer};
+use crate::{expect_timely_failover, soak, two_nodes, until, wait_for_writes, writer};
 
 #[test]
 fn an_api_outage_ends_the_lease_but_no_connection_and_a_proxy_restarts_during_it() {
@@ -45,12 +45,63 @@ fn an_api_outage_ends_the_lease_but_no_connection_and_a_proxy_restarts_during_it
     until("the old process to end", || Ok(on_other.run(&["PING"]).is_err()));
     wait_for("the restarted proxy to serve", || connect(&others[0]).ok()).unwrap();
     until("the lease to lapse", || Ok(!leads()));
-    assert!(on_leader.run(&["INCR", "count"]).is_ok());
+    outlast(std::slice::from_mut(&mut on_leader));
     drop(frozen);
 
     instance.change(json!({"redis": {"customConfig": ["hz 23"]}})).unwrap();
     instance.wait_until_ready().unwrap();
     assert_eq!(on_leader.run(&["CONFIG", "GET", "hz"]).unwrap(), "hz 23");
+}
+
+/// With SOAK=1 the three kinds of outage last more than ten minutes in all.
+fn outlast(clients: &mut [Client]) {
+    for _ in 0..soak(1, 125) {
+        clients.iter_mut().for_each(|client| _ = client.run(&["INCR", "count"]).unwrap());
+        // Here the time is what is tested.
+        std::thread::sleep(Duration::from_secs(1));
+    }
+}
+
+#[test]
+fn an_api_server_that_throttles_or_refuses_stops_no_client_and_no_failover() {
+    let namespace = Namespace::calm_and_short("refusals").unwrap();
+    let instance = namespace.ready_instance(two_nodes()).unwrap();
+    let (name, proxies) = (&namespace.name, namespace.proxies("cache").unwrap());
+    let connect = |proxy| {
+        let client = Client::connect(crate::door(&instance, proxy).master).unwrap();
+        client.log_in(instance.password().unwrap().as_deref().map(str::as_bytes)).unwrap()
+    };
+    let mut clients: Vec<_> = proxies.iter().map(connect).collect();
+    let mut fail_over = |master, complaint| {
+        until(complaint, || Ok(namespace.proxy_logs()?.to_lowercase().contains(complaint)));
+        outlast(&mut clients);
+        let kill = instance.killer(master).unwrap();
+        expect_timely_failover(&instance, complaint, || _ = kill().unwrap());
+        outlast(&mut clients);
+    };
+
+    // A priority level with no seats answers every request with 429.
+    let object = |kind, spec| json!({"apiVersion": "flowcontrol.apiserver.k8s.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+    let limited = json!({"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}});
+    let all = json!({"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "namespaces": ["*"], "clusterScope": true});
+    let subject = json!({"kind": "ServiceAccount", "serviceAccount": {"namespace": name, "name": "*"}});
+    let rules = json!([{"subjects": [subject], "resourceRules": [all]}]);
+    let schema =
+        json!({"priorityLevelConfiguration": {"name": name}, "matchingPrecedence": 50, "rules": rules});
+    namespace
+        .apply(object("PriorityLevelConfiguration", json!({"type": "Limited", "limited": limited})))
+        .unwrap();
+    namespace.apply(object("FlowSchema", schema)).unwrap();
+    fail_over(0, "too many requests");
+    namespace.kubectl(&format!("delete flowschema,prioritylevelconfiguration {name}")).unwrap();
+    until("the status", || Ok(instance.master()? == 1));
+    instance.wait_until_ready().unwrap();
+
+    let networks: Vec<_> = proxies.iter().map(|pod| PodNetwork::of_proxy(pod).unwrap()).collect();
+    networks.iter().for_each(|network| network.be_refused_by_the_api().unwrap());
+    fail_over(1, "connection refused");
+    networks.iter().for_each(|network| network.ignore(&[]).unwrap());
+    until("the label", || Ok(instance.labelled_masters()? == instance.pod(0)));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rolecall_lab::{Instance, Namespace, lab};
+use rolecall_lab::{CHART, Instance, Namespace, lab};
 use serde_json::{Value, json};
 
 use crate::{lives, setting, soak, until, wait_for_writes, writer};
@@ -67,7 +67,10 @@ fn upgrade(instance: &Instance<'_>) {
     let template = || namespace.get("statefulset/rfr-cache").unwrap()["spec"]["template"]["spec"].take();
     let (before, mut values) = (template(), values("0.01"));
     values["image"] = json!({"tag": "next"});
-    namespace.install("cache", &values).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let folder_name = folder.path().display();
+    namespace.helm(&format!("package {CHART} --version 99.0.0 --destination {folder_name}")).unwrap();
+    namespace.install_from(&format!("{folder_name}/rolecall-99.0.0.tgz"), "cache", &values).unwrap();
     namespace.kubectl("rollout status deployment/cache-rolecall").unwrap();
     assert!(instance.wait_for_reason("UpToDate", "UpdateWaiting").unwrap().contains("rolecall.dev/restart="));
     until("the old proxies to be withdrawn", || {
@@ -135,6 +138,10 @@ fn nothing_is_written_or_restarted_when_idle_after_an_upgrade_or_beside_a_second
         assert_eq!(writes(namespace).strip_prefix(&before), Some(""), "{}", namespace.name);
     }
     assert_eq!(namespaces.map(lives), lives_before);
+    for namespace in namespaces {
+        let logs = namespace.kubectl("logs -l app.kubernetes.io/component=sentinel --tail -1").unwrap();
+        assert!(logs.contains("+monitor") && !logs.contains("+reset-master"), "{logs}");
+    }
     for client in clients {
         wait_for_writes(&client);
         assert_eq!(client.finish().first_failure, None);

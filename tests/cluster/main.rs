@@ -1,12 +1,14 @@
 //! The chart, the image and the controller, on the lab's real Kubernetes.
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
+mod addresses;
 mod adopt;
 mod attach;
 mod chart;
 mod clients;
 mod control_plane;
 mod convergence;
+mod deadlines;
 mod drivers;
 mod fields;
 mod monitoring;
@@ -15,6 +17,7 @@ mod outside;
 mod partitions;
 mod plugin;
 mod power_cut;
+mod probes;
 mod resize;
 mod restarts;
 mod rollouts;
@@ -24,17 +27,15 @@ mod unfit;
 mod volumes;
 
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rolecall_lab::{Instance, Namespace, Page, eventually};
-use rolecall_sandbox::{Client, Door, Load, PATIENCE, Writer};
+use rolecall_sandbox::{Client, Door, Load, PATIENCE, Writer, soak};
 use serde_json::{Value, json};
 
-/// The second with SOAK=1, which makes the long tests as long as the docs' figures say.
-fn soak(usual: u64, long: u64) -> u64 {
-    if std::env::var_os("SOAK").is_some() { long } else { usual }
-}
+/// Down-after and 5 s.
+const FAILOVER_LIMIT: Duration = Duration::from_secs(10);
 
 fn setting(instance: &Instance<'_>, ordinal: usize, key: &str) -> String {
     instance.member(ordinal).unwrap().run(&["CONFIG", "GET", key]).unwrap()[key.len() + 1..].into()
@@ -140,7 +141,7 @@ fn writer(instance: &Instance<'_>, pause: Duration) -> Writer {
 
 #[track_caller]
 fn wait_for_writes(writer: &Writer) {
-    let now = std::time::Instant::now();
+    let now = Instant::now();
     until("writes", || Ok(writer.so_far().acknowledged().filter(|write| write.started > now).count() >= 5));
 }
 
@@ -149,6 +150,17 @@ fn expect_nothing_lost(writer: Writer, instance: &Instance<'_>) {
     wait_for_writes(&writer);
     let audit = writer.finish().audit(&mut instance.client().unwrap()).unwrap();
     assert_eq!((audit.lost.len(), audit.doubled), (0, 0), "{audit:?}");
+}
+
+/// For a test that has calm. It needs the API server only before the fault.
+#[track_caller]
+fn expect_timely_failover(instance: &Instance<'_>, what: &str, fault: impl FnOnce()) {
+    let writer = writer(instance, Duration::from_millis(20));
+    fault();
+    wait_for_writes(&writer);
+    let outage = writer.finish().longest_gap();
+    eprintln!("{what}: writes resumed after {outage:.2?}");
+    assert!(outage < FAILOVER_LIMIT, "{what}: {outage:?}");
 }
 
 /// Also prints how long they were interrupted.

@@ -1,6 +1,7 @@
 //! Nodes that are drained, or that all lose power.
 
-use rolecall_lab::{Fault, Namespace, run};
+use rolecall_lab::{Fault, Namespace};
+use rolecall_sandbox::{Client, ask_sentinel};
 use serde_json::json;
 
 use crate::clients::Clients;
@@ -61,13 +62,7 @@ fn a_drain_hands_over_and_finishes_with_one_two_and_three_replicas() {
     drop(drain);
 
     let master = three.master().unwrap();
-    let eviction =
-        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": three.pod(master)}});
-    let path = format!("/api/v1/namespaces/{}/pods/{}/eviction", namespace.name, three.pod(master));
-    rolecall_lab::eventually("the budget", || {
-        run(&mut namespace.command("kubectl", &format!("create --raw {path} -f -")), &eviction.to_string())
-    })
-    .unwrap();
+    three.evict(master).unwrap();
     until("another master", || Ok(three.master()? != master));
     clients.into_iter().for_each(|(instance, clients)| clients.finish(instance));
     for (pod, reason) in [
@@ -116,6 +111,11 @@ fn after_all_nodes_lose_power_the_best_snapshot_or_log_wins_though_it_starts_las
                 .unwrap()
                 .contains("rolecall.dev/promote=POD")
         );
+    }
+    // With no master, nobody has told the Sentinels anything since their nodes started.
+    for ordinal in (0..3).filter(|it| logs.node_of(&format!("rfs-logs-{it}")).unwrap() != last) {
+        let mut sentinel = Client::connect(logs.address(&format!("rfs{ordinal}")).unwrap()).unwrap();
+        assert_eq!(ask_sentinel(&mut sentinel).unwrap(), logs.address(&format!("rfr{on_last}")).unwrap());
     }
     drop(slow);
     for instance in [&snapshots, &logs] {

@@ -7,7 +7,7 @@ use rolecall_lab::{Instance, Namespace, eventually};
 use rolecall_sandbox::{Client, PATIENCE};
 use serde_json::json;
 
-use crate::{two_nodes, until};
+use crate::{FAILOVER_LIMIT, two_nodes, until};
 
 #[test]
 fn the_plain_address_survives_whichever_ordinal_dies() {
@@ -72,7 +72,7 @@ pub fn cut_power(instance: &Instance<'_>, until_terminating: bool) {
         summary(&sentinel_aware)
     );
     eprintln!("{summary}");
-    assert!(new.outage() < Duration::from_secs(10), "later than down-after and 5 s: {summary}");
+    assert!(new.outage() < FAILOVER_LIMIT, "{summary}");
     assert!(
         new.outage() <= sentinel_aware.outage() && new.ledger.failed() < sentinel_aware.ledger.failed(),
         "{summary}"

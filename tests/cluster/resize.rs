@@ -60,14 +60,10 @@ fn memory_changes_in_place_or_else_by_a_rollout() {
     client.run(&["DEL", "ballast"]).unwrap();
     expect_limit(120);
 
-    let role = format!("role/cache-rolecall:{}:instances", namespace.name);
-    let rules = namespace.get(&role).unwrap()["rules"].take();
-    let lesser: Vec<_> =
-        rules.as_array().unwrap().iter().filter(|rule| rule["resources"][0] != "pods/resize").collect();
-    namespace.patch(&role, &json!({"rules": lesser})).unwrap();
+    let restore = namespace.revoke("patch", "pods/resize").unwrap();
     resize(memory("64Mi", "160Mi"));
     assert!(instance.wait_for_reason("Ready", "CannotResize").unwrap().contains("patch pods/resize"));
-    namespace.patch(&role, &json!({"rules": rules})).unwrap();
+    restore().unwrap();
     expect_limit(160);
 
     assert_eq!((lives(&namespace), client.info("run_id").unwrap()), (before, run_id.clone()));
@@ -181,13 +177,9 @@ fn on_a_packed_node_exactly_the_other_instances_replica_makes_room() {
     );
 
     let writes = || lab(&format!("writes {}", namespace.name)).unwrap();
-    let renewal = || {
-        let before = namespace.field("lease/cache-rolecall", "/spec/renewTime").unwrap();
-        until("a renewal", || Ok(namespace.field("lease/cache-rolecall", "/spec/renewTime")? != before));
-    };
-    renewal();
+    namespace.wait_for_renewal().unwrap();
     let quiet = writes();
-    (0..5).for_each(|_| renewal());
+    (0..5).for_each(|_| namespace.wait_for_renewal().unwrap());
     assert_eq!(writes().strip_prefix(&quiet), Some(""));
 
     // A pod that is not ours takes the CPU, and the timeout moves the master away.

@@ -7,16 +7,22 @@ use rolecall_sandbox::Client;
 use serde_json::json;
 
 use crate::{
-    command, expect_filled, expect_nothing_lost, fill, soak, two_nodes, until, wait_for_writes, writer,
+    FAILOVER_LIMIT, command, expect_filled, expect_nothing_lost, fill, setting, two_nodes, until,
+    wait_for_writes, writer,
 };
 
 #[test]
 fn the_masters_container_restarts_with_an_empty_disk() {
     let namespace = Namespace::alone("empty").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();
+    let more = "for i = 1001, 100000 do redis.call('SET', 'key' .. i, i) end";
+    instance.client().unwrap().run(&["EVAL", more, "0"]).unwrap();
     fill(&instance, 1);
     let writer = writer(&instance, Duration::from_millis(200));
-    for (master, freeze) in [(0, false), (1, true)] {
+    for (master, freeze, save) in [(0, false, "900 1"), (1, true, "")] {
+        instance.change(json!({"redis": {"customConfig": [format!("save \"{save}\"")]}})).unwrap();
+        instance.wait_until_ready().unwrap();
+        assert_eq!(setting(&instance, master, "save"), save);
         let (kill, member) = (
             instance.killer(master).unwrap(),
             instance.connector(&format!("rfr{master}"), Duration::from_secs(1)).unwrap(),
@@ -28,7 +34,7 @@ fn the_masters_container_restarts_with_an_empty_disk() {
         wait_for_writes(&writer);
         let outage = writer.so_far().resumed_after(killed).unwrap() - killed;
         eprintln!("writes resumed after {outage:.2?}; API server frozen: {freeze}");
-        assert!(outage < Duration::from_secs(10), "{outage:?}");
+        assert!(outage < FAILOVER_LIMIT, "{outage:?}");
         until("it to rejoin, promotable", || Ok(member()?.info("slave_priority")? == "100"));
         drop(frozen);
 
@@ -37,7 +43,7 @@ fn the_masters_container_restarts_with_an_empty_disk() {
         let log = namespace.kubectl(&format!("logs {} -c redis", instance.pod(master))).unwrap();
         assert!(log.contains("waiting for Sentinel to replace it"), "it came back after down-after: {log}");
     }
-    expect_filled(&instance);
+    assert_eq!(instance.client().unwrap().run(&["DBSIZE"]).unwrap(), "100001");
     expect_nothing_lost(writer, &instance);
     for ordinal in 0..2 {
         assert_eq!(
@@ -125,35 +131,14 @@ fn ambiguous_data_waits_for_a_person_and_nothing_is_overwritten() {
 }
 
 #[test]
-fn a_loading_server_is_alive_but_unready_and_one_that_ignores_the_boot_rules_is_stopped() {
-    let namespace = Namespace::new("loading").unwrap();
-    // With SOAK=1 the load outlasts the liveness probe's patience.
-    let delay = format!("key-load-delay {}", soak(2000, 20_000));
-    let slow = [&delay, "rdbcompression no", "loading-process-events-interval-bytes 1024"];
-    let spec = json!({"redis": {"replicas": 1, "customConfig": slow}, "sentinel": {"replicas": 1}});
-    let instance = namespace.ready_instance(spec).unwrap();
+fn a_server_that_ignores_the_boot_rules_is_stopped() {
+    let namespace = Namespace::new("rogue").unwrap();
     let redis = json!({"replicas": 1, "command": ["sh", "-c", "exec redis-server"]});
     let spec = json!({"redis": redis, "sentinel": {"replicas": 1}});
-    namespace.add_instance("rogue", spec).unwrap();
-
-    fill(&instance, 0);
-    // It answers once in every 1,024 bytes that it loads, so the keys must not be tiny.
-    let ballast = "for i = 1, 5000 do redis.call('SET', i, string.rep('x', 500)) end";
-    instance.client().unwrap().run(&["EVAL", ballast, "0"]).unwrap();
-    instance.client().unwrap().run(&["SAVE"]).unwrap();
-    instance.killer(0).unwrap()().unwrap();
-    let probes = "cd /rolecall/bin; ./rolecall pod alive && ./rolecall pod ready 2>&1; true";
-    until("the probes", || Ok(instance.exec(0, probes)?.contains("it is loading its data")));
-    instance.wait_for_reason("Available", "Loading").unwrap();
-    expect_filled(&instance);
-    assert_eq!(
-        namespace.get("pod/rfr-cache-0").unwrap()["status"]["containerStatuses"][0]["restartCount"],
-        1
-    );
-
+    namespace.install("cache", &json!({"replicas": 1, "instance": {"spec": spec}})).unwrap();
     let last_words = "/status/containerStatuses/0/lastState/terminated/message";
     until("the launcher", || {
-        Ok(namespace.field("pod/rfr-rogue-0", last_words)?.contains("did not read /redis/redis.conf"))
+        Ok(namespace.field("pod/rfr-cache-0", last_words)?.contains("did not read /redis/redis.conf"))
     });
 }
 
@@ -212,6 +197,7 @@ fn a_node_dies_for_good_just_as_the_sentinels_have_forgotten_the_replica() {
         master.split(' ').skip_while(|word| *word != "config-epoch").nth(1).unwrap().parse::<u64>().unwrap()
     };
     let first_epoch = epoch(&mut survivors[0]);
+    let cut_at = Instant::now();
     let _off = Fault::power_off(&node, || {
         for sentinel in &mut survivors {
             sentinel.run(&["AUTH", "rolecall-sentinel-admin", &password]).unwrap();
@@ -220,6 +206,9 @@ fn a_node_dies_for_good_just_as_the_sentinels_have_forgotten_the_replica() {
     })
     .unwrap();
     until("the controller to step in", || Ok(instance.master()? == 1));
+    // Down-after, two failover timeouts and 5 s. The lease may have been on that node, which adds 12 s.
+    eprintln!("the controller stepped in after {:.1?}", cut_at.elapsed());
+    assert!(cut_at.elapsed() < Duration::from_secs(2 + 6 + 5 + 12 + 5), "{:?}", cut_at.elapsed());
     // Above the epoch of the Sentinel that is off, which would otherwise win the others back.
     assert!(survivors.iter_mut().all(|sentinel| epoch(sentinel) > first_epoch));
     expect_filled(&instance);

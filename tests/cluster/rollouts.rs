@@ -1,11 +1,11 @@
 //! Changes of the spec, under clients that must not notice them.
 
 use rolecall_lab::{Instance, Namespace, PodNetwork};
-use rolecall_sandbox::{Client, PATIENCE};
+use rolecall_sandbox::Client;
 use serde_json::json;
 
 use crate::clients::Clients;
-use crate::{expect_filled, fill, setting, two_nodes, until};
+use crate::{expect_filled, fill, setting, until};
 
 /// Of two snapshot formats, so the older cannot copy the newer.
 const FIRST_IMAGE: &str = "redis:6.2.6";
@@ -86,6 +86,33 @@ fn a_new_image_new_settings_new_sizes_and_a_deleted_master_go_unnoticed() {
 }
 
 #[test]
+fn a_controller_whose_cache_is_behind_restarts_no_second_replica() {
+    let namespace = Namespace::new("behind").unwrap();
+    let values = json!({"replicas": 1, "instance": {"spec": {"sentinel": {"replicas": 1}}}});
+    namespace.install("cache", &values).unwrap();
+    let instance = namespace.instance("cache");
+    instance.wait_until_ready().unwrap();
+    let uids =
+        || [0, 1, 2].map(|it| namespace.field(&format!("pod/{}", instance.pod(it)), "/metadata/uid").ok());
+    let (before, proxy) = (uids(), PodNetwork::of_proxy(&namespace.proxies("cache").unwrap()[0]).unwrap());
+
+    // It has decided on the first restart, and makes it only when it has stopped seeing pods change.
+    let restore = namespace.revoke("delete", "pods").unwrap();
+    instance.change(json!({"redis": {"podAnnotations": {"new": "yes"}}})).unwrap();
+    until("its attempt", || Ok(instance.status()?.to_string().contains("cannot delete rfr-cache-2")));
+    assert!(proxy.stall_watches().unwrap() > 0);
+    restore().unwrap();
+    until("the first replica to be back", || {
+        Ok(uids()[2] != before[2] && instance.member(2)?.info("slave_priority")? == "100")
+    });
+    (0..3).for_each(|_| namespace.wait_for_renewal().unwrap());
+    assert_eq!(uids()[..2], before[..2]);
+
+    proxy.ignore(&[]).unwrap();
+    until("the second replica", || Ok(uids()[1] != before[1]));
+}
+
+#[test]
 fn a_bad_change_halts_at_the_first_replica_and_undoing_it_recovers() {
     let namespace = Namespace::long("halt").unwrap();
     let instance = namespace.ready_instance(json!({"sentinel": {"replicas": 1}})).unwrap();
@@ -116,14 +143,24 @@ fn a_bad_change_halts_at_the_first_replica_and_undoing_it_recovers() {
     // The downgrade has left it empty, and now its syncs break off.
     let mut master = instance.member(0).unwrap();
     master.run(&["CONFIG", "SET", "rdb-key-save-delay", "30000"]).unwrap();
+    // The limit is as low as Redis allows. On a channel of its own, a sync would need no buffer there.
+    master
+        .run(&["CONFIG", "SET", "repl-rdb-channel", "no", "client-output-buffer-limit", "replica 1mb 0 0"])
+        .unwrap();
     instance.change(json!({"redis": {"image": null, "podAnnotations": {"new": "yes"}}})).unwrap();
     until("the new pod", || Ok(instance.member(2)?.info("redis_version")? == "8.8.0"));
-    for _ in 0..3 {
+    for aborted in 1..=3 {
         until("a sync", || {
             Ok(instance.member(2)?.info("master_sync_in_progress")? == "1"
                 && master.info("rdb_bgsave_in_progress")? == "1")
         });
-        master.run(&["CLIENT", "KILL", "TYPE", "replica"]).unwrap();
+        until("it to break off", || {
+            for _ in 0..16 {
+                master.run(&["SET", "load", &"x".repeat(64 << 10)])?;
+                master.run(&["WAIT", "1", "30000"])?;
+            }
+            Ok(master.info("client_output_buffer_limit_disconnections")?.parse::<u8>()? >= aborted)
+        });
         assert!(
             instance.wait_for_reason("Ready", "RollingOut").unwrap().starts_with("Waiting for rfr-cache-")
         );
@@ -168,7 +205,7 @@ fn a_lone_master_without_a_volume_rolls_through_a_spare_and_then_lives_within_it
     expect_filled(&instance);
     clients.finish(&instance);
 
-    // Full, and then a tenth of it is overwritten during a full sync.
+    // Full, and then a tenth of it is overwritten during a snapshot and during a full sync.
     let run_id = client.info("run_id").unwrap();
     let write =
         |client: &mut Client, key: usize| client.run(&["SET", &format!("big{key}"), &"v".repeat(4000)]);
@@ -177,65 +214,14 @@ fn a_lone_master_without_a_volume_rolls_through_a_spare_and_then_lives_within_it
         .unwrap();
     (0..count / 50).for_each(|key| _ = client.run(&["DEL", &format!("big{}", count - key)]).unwrap());
     client.run(&["CONFIG", "SET", "rdb-key-save-delay", "200"]).unwrap();
+    client.run(&["BGSAVE", "SCHEDULE"]).unwrap();
+    (0..count).step_by(10).for_each(|key| _ = write(&mut client, key).unwrap());
+    until("the snapshot", || Ok(client.info("rdb_bgsave_in_progress")? == "0"));
+    assert_eq!(client.info("rdb_last_bgsave_status").unwrap(), "ok");
     instance.change(json!({"redis": {"replicas": 2}})).unwrap();
     until("the full sync", || Ok(client.info("rdb_bgsave_in_progress")? == "1"));
     (0..count).step_by(10).for_each(|key| _ = write(&mut client, key).unwrap());
     instance.wait_until_ready().unwrap();
     assert_eq!(client.info("run_id").unwrap(), run_id);
     assert_eq!(namespace.kubectl("get pods -l app.kubernetes.io/component=redis -o jsonpath={..containerStatuses..restartCount}").unwrap(), "0 0");
-}
-
-#[test]
-fn sentinels_that_are_replaced_added_and_removed_still_fail_over_without_dns_and_behind_a_sidecar() {
-    let namespace = Namespace::new("voters").unwrap();
-    let mut spec = two_nodes();
-    // The lab's nodes have no resolver.
-    spec["redis"]["dnsPolicy"] = "Default".into();
-    spec["sentinel"] = json!({"dnsPolicy": "Default"});
-    let instance = namespace.ready_instance(spec).unwrap();
-    fill(&instance, 1);
-    for _ in 0..3 {
-        let uid = namespace.field("pod/rfs-cache-0", "/metadata/uid").unwrap();
-        namespace.delete_pods("-l app.kubernetes.io/component=sentinel").unwrap();
-        until("new Sentinels", || Ok(namespace.field("pod/rfs-cache-0", "/metadata/uid")? != uid));
-    }
-    assert!(instance.wait_for_reason("Degraded", "PodChurn").unwrap().contains("replaced rfs-cache-"));
-    for replicas in [5, 3] {
-        instance.change(json!({"sentinel": {"replicas": replicas}})).unwrap();
-        instance.wait_until_ready().unwrap();
-    }
-    instance.wait_for_reason("Degraded", "Sound").unwrap();
-    for ordinal in 0..3 {
-        until("two known peers", || {
-            let mut sentinel = Client::connect_within(instance.address(&format!("rfs{ordinal}"))?, PATIENCE)?;
-            Ok(sentinel
-                .run(&["SENTINEL", "MASTER", "mymaster"])?
-                .contains("num-slaves 1 num-other-sentinels 2 quorum 2"))
-        });
-    }
-    let pod = |name: &str| namespace.get(&format!("pod/{name}")).unwrap();
-    for name in ["rfs-cache-0", "rfs-cache-1", "rfs-cache-2"] {
-        PodNetwork::of_sentinel(&pod(name)).unwrap().lose_lookups().unwrap();
-    }
-    reconnect_behind_a_sidecar(&instance);
-    instance.wait_until_ready().unwrap();
-    instance.killer(0).unwrap()().unwrap();
-    until("a failover", || Ok(instance.master()? == 1));
-    assert!(!namespace.kubectl("get events").unwrap().contains("since Sentinel could not"));
-    expect_filled(&instance);
-}
-
-/// The master must still list its replica at an address that others can reach.
-fn reconnect_behind_a_sidecar(instance: &Instance<'_>) {
-    let pod = instance.namespace.get("pod/rfr-cache-0").unwrap();
-    PodNetwork::of_redis(&pod).unwrap().hide_sources().unwrap();
-    let mut master = instance.member(0).unwrap();
-    master.run(&["CLIENT", "KILL", "TYPE", "replica"]).unwrap();
-    until("a replica whose address is hidden", || {
-        let replicas = master.run(&["CLIENT", "LIST", "TYPE", "replica"])?;
-        Ok(PodNetwork::SIDECAR.iter().any(|address| replicas.contains(address)))
-    });
-    let announced = format!("ip={},", instance.address("rfr1").unwrap().ip());
-    until("its own address", || Ok(master.info("slave0")?.starts_with(&announced)));
-    fill(instance, 1);
 }

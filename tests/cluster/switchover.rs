@@ -3,7 +3,8 @@
 use rolecall_lab::{Namespace, eventually};
 use serde_json::json;
 
-use crate::{command, load, until};
+use crate::clients::Clients;
+use crate::{command, load, soak, two_nodes, until};
 
 #[test]
 fn the_command_and_kubectl_alone_switch_over_unnoticed() {
@@ -77,4 +78,23 @@ fn the_command_and_kubectl_alone_switch_over_unnoticed() {
     let abandoned = json!({"status": {"switchover": {"id": "left", "phase": "Running"}}});
     namespace.patch("rf/cache --subresource status", &abandoned).unwrap();
     until("the leader to close it", || Ok(instance.status()?["switchover"]["phase"] == "Interrupted"));
+}
+
+#[test]
+fn a_series_by_request_deletion_and_eviction_goes_unnoticed() {
+    let namespace = Namespace::new("series").unwrap();
+    let instance = namespace.ready_instance(two_nodes()).unwrap();
+    let clients = Clients::start(&instance, |_| true);
+    for round in 0..soak(3, 50) as usize {
+        let master = round % 2;
+        match round % 3 {
+            0 => _ = command(&namespace, "switchover cache").unwrap(),
+            1 => namespace.delete_pods(&instance.pod(master)).unwrap(),
+            _ => _ = instance.evict(master).unwrap(),
+        }
+        until("the other pod to be master", || Ok(instance.master()? != master));
+        instance.wait_until_ready().unwrap();
+        clients.expect_unharmed(&format!("round {round}"));
+    }
+    clients.finish(&instance);
 }

@@ -27,6 +27,56 @@ fn every_pod_is_deleted_at_once_under_a_writer() {
 }
 
 #[test]
+fn every_server_is_killed_while_the_log_is_being_turned_on_and_again_afterwards() {
+    let namespace = Namespace::new("log").unwrap();
+    let instance =
+        namespace.ready_instance(json!({"redis": {"replicas": 2}, "sentinel": {"replicas": 1}})).unwrap();
+    fill(&instance, 1);
+    let all_have = |name, value| {
+        until(name, || {
+            Ok(instance.member(0)?.info(name)? == value && instance.member(1)?.info(name)? == value)
+        })
+    };
+    let kill_all = || {
+        let (master, before) =
+            (instance.master().unwrap(), instance.client().unwrap().info("run_id").unwrap());
+        let killers = [1 - master, master].map(|ordinal| instance.killer(ordinal).unwrap());
+        killers.iter().for_each(|kill| _ = kill().unwrap());
+        until("a new master", || Ok(instance.client()?.info("run_id")? != before));
+        expect_filled(&instance);
+        instance.wait_until_ready().unwrap();
+    };
+    for mut member in [0, 1].map(|ordinal| instance.member(ordinal).unwrap()) {
+        member.run(&["SAVE"]).unwrap();
+        member.run(&["CONFIG", "SET", "rdb-key-save-delay", "200000"]).unwrap();
+    }
+    instance.change(json!({"redis": {"customConfig": ["appendonly yes", "save \"\""]}})).unwrap();
+    // The replica's turn comes when that is done.
+    until("the master's first log", || Ok(instance.member(0)?.info("aof_rewrite_in_progress")? == "1"));
+    kill_all();
+
+    all_have("aof_enabled", "1");
+    all_have("aof_rewrite_in_progress", "0");
+    let mut client = instance.client().unwrap();
+    client.run(&["SET", "only", "in the log"]).unwrap();
+    assert_eq!(client.run(&["WAITAOF", "1", "1", "30000"]).unwrap(), "1 1");
+    until("the pods to have the new settings", || {
+        let has_them = |ordinal| instance.exec(ordinal, "grep -q appendonly /rolecall/roster/*");
+        has_them(0).and(has_them(1)).map(|_| true)
+    });
+    kill_all();
+    assert_eq!(instance.client().unwrap().run(&["GET", "only"]).unwrap(), "in the log");
+    for ordinal in 0..2 {
+        let last =
+            |key| instance.exec(ordinal, &format!("grep '^{key} ' /redis/redis.conf | tail -1")).unwrap();
+        assert_eq!(
+            ["appendonly", "save"].map(|key| last(key).replace('"', "")),
+            ["appendonly yes\n", "save \n"]
+        );
+    }
+}
+
+#[test]
 fn a_damaged_log_is_set_aside_only_beside_a_master_and_failing_saves_are_reported() {
     let namespace = Namespace::new("damage").unwrap();
     let redis = json!({"replicas": 2, "customConfig": ["appendonly yes", "stop-writes-on-bgsave-error no"]});
@@ -45,10 +95,6 @@ fn a_damaged_log_is_set_aside_only_beside_a_master_and_failing_saves_are_reporte
     });
     until("the replica", || Ok(instance.member(1)?.run(&["DBSIZE"])? == "1000"));
     instance.wait_until_ready().unwrap();
-
-    // Probes that time out leave orphans like these.
-    instance.exec(0, "for i in $(seq 300); do (true &); done").unwrap();
-    until("the orphans to be reaped", || Ok(instance.exec(0, "ls -d /proc/[0-9]*")?.lines().count() < 10));
 
     instance.exec(0, "rm -f /data/dump.rdb; mkdir -p /data/dump.rdb/in-the-way").unwrap();
     instance.client().unwrap().run(&["BGSAVE", "SCHEDULE"]).unwrap();

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::net::TcpStream;
 
-use rolecall_sandbox::{Group, GroupOptions};
+use rolecall_sandbox::{Group, GroupOptions, soak};
 use serde_json::Value;
 
 use crate::support::{Proxy, flags, redis, rolecall, until};
@@ -20,7 +20,11 @@ fn it_is_always_alive_but_ready_only_while_clients_can_be_served_or_held() {
     patient.wait_for_no_master("");
     until("the hasty one to be unready", || hasty.get("/readyz").0 == 503);
     assert_eq!([patient.get("/readyz").0, never_served.get("/readyz").0], [200, 503]);
-    assert!([patient, hasty, never_served].iter().all(|proxy| proxy.get("/healthz").0 == 200));
+    for _ in 0..soak(1, 120) {
+        assert!([&patient, &hasty, &never_served].iter().all(|proxy| proxy.get("/healthz").0 == 200));
+        // Here the time is what is tested.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    }
 }
 
 #[test]

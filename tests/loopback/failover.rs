@@ -1,10 +1,10 @@
 //! The proxy follows real failovers.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rolecall_sandbox::{Client, Group, GroupOptions, MASTER_NAME, ask_sentinel};
 
-use crate::support::{Proxy, flags, read_to_close, redis, successor, until, wait_for_writes};
+use crate::support::{Proxy, flags, has_seen, read_to_close, redis, successor, until, wait_for_writes};
 
 fn group() -> Group {
     Group::start(&GroupOptions::default()).unwrap()
@@ -61,6 +61,32 @@ fn busy_connections_to_a_frozen_master_close_when_it_is_replaced() {
     }
     wait_for_writes(&writer);
     assert_eq!(writer.finish().audit(&mut master.client().unwrap()).unwrap().doubled, 0);
+}
+
+#[test]
+fn a_frozen_master_delays_no_other_probe_is_left_in_time_and_gets_nothing_when_it_thaws() {
+    // A lone Sentinel cannot split its vote.
+    let options =
+        GroupOptions { nodes: 2, sentinels: 1, down_after: Duration::from_secs(5), ..Default::default() };
+    let group = Group::start(&options).unwrap();
+    let (proxy, [old, new]) = (Proxy::before_group(&group, ""), [&group.nodes[0], &group.nodes[1]]);
+    let (mut idle, mut busy) = (proxy.linked_client(), busy_clients(&proxy, &group));
+
+    old.process.freeze().unwrap();
+    let frozen_at = Instant::now();
+    // Were they made in turn, each would have to outwait the master's.
+    proxy.wait_for_probes(20);
+    assert_eq!(new.info("role").unwrap(), "slave");
+    busy.iter_mut().for_each(|client| assert_eq!(read_to_close(&mut client.stream), ""));
+    idle.run(&["SET", "k", "v"]).unwrap();
+    assert!(frozen_at.elapsed() < options.down_after + Duration::from_secs(5));
+
+    old.process.thaw().unwrap();
+    proxy.wait_for_probes(20);
+    for client in [&mut idle, &mut proxy.client()] {
+        client.run(&["ECHO", "knock"]).unwrap();
+    }
+    assert!(has_seen(new, "echo") && !has_seen(old, "echo"));
 }
 
 #[test]
@@ -139,10 +165,34 @@ fn a_demoted_master_loses_its_clients_although_it_kills_none() {
     let (master, elsewhere) = (redis(""), redis(""));
     let proxy = Proxy::before(&master, "--hold-timeout 100ms");
     let mut client = proxy.linked_client();
-    master.run(&["REPLICAOF", "127.0.0.1", &elsewhere.address.port().to_string()]).unwrap();
+    master.follow(&elsewhere).unwrap();
     proxy.wait_for_no_master("no backend that answers says role:master");
     client.send(&["GET", "k"]).unwrap();
     assert!(read_to_close(&mut client.stream).starts_with("-MASTERDOWN no master"));
+}
+
+#[test]
+fn every_kind_of_connection_leaves_a_demoted_master_at_the_next_probe_and_no_write_is_doubled() {
+    let group = Group::start(&GroupOptions { nodes: 2, sentinels: 0, ..Default::default() }).unwrap();
+    let (proxy, [old, new]) =
+        (Proxy::start(&flags("--backend", &group.nodes)), [&group.nodes[0], &group.nodes[1]]);
+    let (mut pooled, writer) = (proxy.linked_client(), proxy.writer(None));
+    let [subscriber, in_transaction, mut blocked] = busy_clients(&proxy, &group);
+
+    old.follow(&redis("")).unwrap();
+    // One round may have been under way.
+    proxy.wait_for_probes(6);
+    assert!(proxy.status()["master"].is_null());
+    for mut client in [subscriber, in_transaction] {
+        assert_eq!(read_to_close(&mut client.stream), "");
+    }
+    // Redis itself ends the wait.
+    assert!(blocked.next_text().is_err());
+
+    new.run(&["REPLICAOF", "NO", "ONE"]).unwrap();
+    assert_eq!(pooled.info("run_id").unwrap(), new.info("run_id").unwrap());
+    wait_for_writes(&writer);
+    assert_eq!(writer.finish().audit(&mut new.client().unwrap()).unwrap().doubled, 0);
 }
 
 #[test]

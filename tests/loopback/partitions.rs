@@ -1,6 +1,6 @@
 //! The proxy and the master run on, and lose touch with other servers.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rolecall_sandbox::{Group, GroupOptions, MASTER_NAME};
 
@@ -126,5 +126,8 @@ fn min_replicas_to_write_ends_doomed_writes_before_down_after_does() {
     until("a write", || client.run(&["INCR", "k"]).is_ok());
 
     group.sentinels.iter().chain(&group.nodes[1..]).for_each(|server| server.process.freeze().unwrap());
+    let cut_at = Instant::now();
     until("a refusal", || client.run(&["INCR", "k"]).is_err_and(|it| it.to_string().contains("NOREPLICAS")));
+    // Redis counts the lag in whole seconds, once a second.
+    assert!(cut_at.elapsed() < Duration::from_secs(2 + 3), "{:?}", cut_at.elapsed());
 }

@@ -202,7 +202,7 @@ fn quiet_connections_outlast_every_timeout() {
     popper.send(&["BLPOP", "jobs", "0"]).unwrap();
     reader.send(&["XREAD", "BLOCK", "0", "STREAMS", "log", "0"]).unwrap();
     // Here the time is what is tested.
-    std::thread::sleep(Duration::from_secs(if std::env::var_os("SOAK").is_some() { 660 } else { 2 }));
+    std::thread::sleep(Duration::from_secs(rolecall_sandbox::soak(2, 660)));
 
     for command in
         [&["PUBLISH", "news", "hi"][..], &["RPUSH", "jobs", "job"], &["XADD", "log", "1-1", "a", "b"]]

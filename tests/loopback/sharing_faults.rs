@@ -109,11 +109,11 @@ fn wait_is_refused_to_a_client_that_slept_through_a_failover_and_the_masters_ret
     close_shared_connections(&nodes[0], proxy);
     proxy.wait_for_probes(12);
     nodes[1].run(&["REPLICAOF", "NO", "ONE"]).unwrap();
-    nodes[0].run(&["REPLICAOF", "127.0.0.1", &nodes[1].address.port().to_string()]).unwrap();
+    nodes[0].follow(&nodes[1]).unwrap();
     proxy.wait_for_master(&nodes[1]);
     assert_eq!(stage.master(), 1);
     nodes[0].run(&["REPLICAOF", "NO", "ONE"]).unwrap();
-    nodes[1].run(&["REPLICAOF", "127.0.0.1", &nodes[0].address.port().to_string()]).unwrap();
+    nodes[1].follow(&nodes[0]).unwrap();
     proxy.wait_for_master(&nodes[0]);
     assert!(say(&mut sleeper, "WAIT 0 0").starts_with("UNBLOCKED the master has changed"));
 }

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use rolecall_sandbox::text;
 
-use crate::support::{Proxy, read_to_close, redis, until};
+use crate::support::{Proxy, read_to_close, redis, until, wait_for_writes};
 
 fn drain(proxy: &Proxy) {
     proxy.process.terminate().unwrap();
@@ -16,9 +16,12 @@ fn drain(proxy: &Proxy) {
 fn it_goes_unready_but_still_accepts_until_a_second_signal() {
     let server = redis("");
     let mut proxy = Proxy::before(&server, "--drain-delay 10m");
+    let writer = proxy.writer(None);
     proxy.process.terminate().unwrap();
     until("it to be unready", || proxy.get("/readyz").0 == 503);
     proxy.linked_client();
+    wait_for_writes(&writer);
+    assert_eq!(writer.so_far().first_failure, None);
     proxy.process.terminate().unwrap();
     assert!(proxy.wait_for_exit().success());
 }

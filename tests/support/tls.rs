@@ -3,7 +3,7 @@
 use rolecall_sandbox::{ClientTls, Issued};
 use tempfile::TempDir;
 
-pub const NAMES: [&str; 2] = ["localhost", "127.0.0.1"];
+pub const NAMES: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
 
 pub struct Files {
     pub issued: Issued,

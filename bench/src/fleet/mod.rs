@@ -28,7 +28,7 @@ pub struct Flags {
     #[arg(long, default_value = "20,200", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(10..=300))]
     sizes: Vec<u16>,
     /// Failovers at each size
-    #[arg(long, default_value = "3")]
+    #[arg(long, default_value = "5")]
     rounds: NonZeroUsize,
 }
 
@@ -59,11 +59,13 @@ pub fn run(flags: &Flags) -> Result<Vec<Target>> {
         stand_ins.grow_to(size - REAL)?;
         stand_ins.hang(size / 10);
         all.push(measure(&healthy, size, flags)?);
-        if all.len() == 2 {
-            let most = stand_ins.roll()?;
-            let text = format!("a change to all {size} rolls {MOST_ROLLOUTS} at a time at most: {most}");
-            targets.push(Target { met: (1..=MOST_ROLLOUTS).contains(&most), text });
-        }
+        let (started, most) = (Instant::now(), stand_ins.roll()?);
+        let text = format!(
+            "a change to all {size} rolls {MOST_ROLLOUTS} at a time at most: {most}, over {:.0?}",
+            started.elapsed()
+        );
+        eprintln!("{text}");
+        targets.push(Target { met: (1..=MOST_ROLLOUTS).contains(&most), text });
     }
     targets.push(replace_a_proxy(&namespace, &stand_ins)?);
     let header = [
@@ -102,6 +104,11 @@ fn judge(all: &[Figures]) -> Vec<Target> {
         (all.windows(2).all(grows_no_faster), "cost grows no faster than the count"),
         (all.iter().all(|it| it.api_writes == 0), "nothing is written when idle"),
         (all.iter().all(is_as_quick), "clients follow a promotion as quickly as alone, to within 100 ms"),
+        (
+            all.iter().all(|it| it.failover.median() <= alone.failover.median() + 0.3),
+            "a failover is as quick as alone, to within three of Sentinel's ticks of 100 ms",
+        ),
+        (all.iter().all(|it| it.failover.highest() < 10.0), "none takes more than down-after and 5 s"),
     ];
     targets.into_iter().map(|(met, text)| Target { met, text: text.into() }).collect()
 }
@@ -139,6 +146,11 @@ fn measure(healthy: &Instance<'_>, size: usize, flags: &Flags) -> Result<Figures
         after_promotion: rounds.iter().map(|(_, ours)| 1000.0 * ours.as_secs_f64()).collect(),
     };
     eprintln!("{}", figures.row().join(" | "));
+    // The kubelet waits twice as long each time before it restarts a container, but not in a new pod.
+    for ordinal in 0..3 {
+        namespace.delete_pods(&healthy.pod(ordinal))?;
+        healthy.wait_until_ready()?;
+    }
     Ok(figures)
 }
 

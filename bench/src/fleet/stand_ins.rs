@@ -1,12 +1,12 @@
 //! Instances whose objects are real, but whose pods no node runs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rolecall_lab::{Instance, Namespace, run};
+use rolecall_lab::{Instance, Namespace, lab, run};
 use rolecall_sandbox::poll;
 use serde_json::{Value, json};
 
@@ -15,6 +15,7 @@ use super::mirror::{Image, MEMBERS, Mirror};
 /// Objects inherit it from their resource, and kube-proxy leaves a Service that has it alone. Its value names a batch.
 const LABEL: &str = "service.kubernetes.io/service-proxy-name";
 const NAME: &str = "rolecall.dev/name";
+const SENTINELS: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(900);
 
 pub struct StandIns<'a> {
@@ -48,7 +49,7 @@ impl<'a> StandIns<'a> {
                 self.images
                     .insert(name.clone(), self.mirror.add(rolecall_lab::eventually("Services", addresses)?));
             }
-            self.run_pods_until_ready(&format!("{LABEL}={}", names[0]), names.len(), |_| ())?;
+            self.run_pods_until_ready(&format!("{LABEL}={}", names[0]), names.len())?;
             eprintln!("{} stand-ins", self.images.len());
         }
         Ok(())
@@ -67,18 +68,20 @@ impl<'a> StandIns<'a> {
 
     /// Changes every one's Sentinel pods, and gives the most instances that were ever part of the way through.
     pub fn roll(&self) -> Result<usize> {
-        self.batches.iter().try_for_each(|names| self.apply(names, "second"))?;
-        let mut most = 0;
-        self.run_pods_until_ready(LABEL, self.images.len(), |pods| {
-            let count = |name: &str, version: &str| {
-                let of_it = pods.iter().map(|pod| &pod["metadata"]).filter(|it| it["labels"][NAME] == name);
-                of_it.filter(|it| it["annotations"]["version"] == version).count()
+        let writes = || lab(&format!("writes {}", self.namespace.name));
+        let (before, mut to_go) = (writes()?.len(), SENTINELS * (self.images.len() - self.hung().count()));
+        self.batches.iter().try_for_each(|names| self.apply(names, &self.images.len().to_string()))?;
+        while to_go > 0 {
+            let start_some = || {
+                let pods =
+                    self.namespace.list(&format!("pods -l {NAME} --field-selector status.phase=Pending"));
+                pods.and_then(|pods| self.start(&pods)).ok().filter(|started| *started > 0)
             };
-            most = most.max(
-                self.images.keys().filter(|it| count(it, "first") < 3 && count(it, "second") < 3).count(),
-            );
-        })?;
-        Ok(most)
+            to_go =
+                to_go.saturating_sub(poll("a new pod", PATIENCE, Duration::from_millis(500), start_some)?);
+        }
+        self.run_pods_until_ready(LABEL, self.images.len())?;
+        Ok(most_under_way(writes()?.get(before..).context("the audit log was rotated")?))
     }
 
     fn apply(&self, names: &[String], version: &str) -> Result<()> {
@@ -94,17 +97,11 @@ impl<'a> StandIns<'a> {
         self.namespace.apply(json!({"apiVersion": "v1", "kind": "List", "items": items})).map(drop)
     }
 
-    /// Plays the kubelet meanwhile. `watch` sees the pods each time. Listing all of a large fleet would take the machine.
-    fn run_pods_until_ready(
-        &self,
-        selector: &str,
-        count: usize,
-        mut watch: impl FnMut(&[Value]),
-    ) -> Result<()> {
+    /// Plays the kubelet meanwhile. Listing all of a large fleet each time would take the machine.
+    fn run_pods_until_ready(&self, selector: &str, count: usize) -> Result<()> {
         let mut last = String::new();
         let mut attempt = || {
             let pods = self.namespace.list(&format!("pods -l {selector}"))?;
-            watch(&pods);
             self.start(&pods)?;
             let resources = self.namespace.list(&format!("rf -l {selector}"))?;
             let hangs = |name| self.hung().any(|it| it == name);
@@ -119,7 +116,8 @@ impl<'a> StandIns<'a> {
         poll("the stand-ins", PATIENCE, Duration::from_secs(1), attempt).context(last)
     }
 
-    fn start(&self, pods: &[Value]) -> Result<()> {
+    /// Gives the number of those that were pending.
+    fn start(&self, pods: &[Value]) -> Result<usize> {
         let running = |pod: &Value| {
             let container = &pod["spec"]["containers"][0];
             let conditions = ["PodScheduled", "Initialized", "ContainersReady", "Ready"]
@@ -139,8 +137,21 @@ impl<'a> StandIns<'a> {
                 &list.to_string(),
             )?;
         }
-        Ok(())
+        Ok(items.len())
     }
+}
+
+/// From the API server's log of writes. An instance counts from the first deletion of a Sentinel's pod to the last.
+fn most_under_way(writes: &str) -> usize {
+    let mut deleted = BTreeMap::<&str, BTreeSet<&str>>::new();
+    let deletions = writes.lines().filter(|line| line.starts_with("delete "));
+    let pods =
+        deletions.filter_map(|line| line.split_once("/pods/rfs-")?.1.split('?').next()?.rsplit_once('-'));
+    let under_way = pods.map(|(instance, ordinal)| {
+        deleted.entry(instance).or_default().insert(ordinal);
+        deleted.values().filter(|ordinals| ordinals.len() < SENTINELS).count()
+    });
+    under_way.max().unwrap_or(0)
 }
 
 fn keep_from_the_scheduler(namespace: &Namespace) -> Result<()> {
@@ -167,4 +178,15 @@ fn keep_from_the_scheduler(namespace: &Namespace) -> Result<()> {
         ensure!(namespace.kubectl(&pod)? == "nobody", "it is not in force");
         Ok(())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_instance_is_under_way_between_its_first_deletion_and_its_last() {
+        let log =
+            |pods: &str| pods.split(' ').map(|it| format!("delete /x/pods/rfs-{it}?\n")).collect::<String>();
+        assert_eq!(super::most_under_way(&log("a-2 a-1 a-1 a-0 b-2 b-1 b-0")), 1);
+        assert_eq!(super::most_under_way(&log("a-2 a-1 b-2 a-0 b-1 b-0")), 2);
+    }
 }

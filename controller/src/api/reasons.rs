@@ -14,7 +14,7 @@ const ADVICE: [(&str, &str); 39] = [
     ("Starting", "Wait. If it lasts, see the condition Applied and the pods' events."),
     ("Promoting", "Wait a few seconds."),
     ("FailingOver", "Wait for down-after and a few seconds more. If it lasts, see the Sentinels' logs."),
-    ("Loading", "Wait until that pod has read its data."),
+    ("Loading", "Wait until that pod has read its data. Its events show how far it is."),
     ("NoMaster", "Wait for down-after. If it lasts, check the network between the proxies and the master's pod."),
     ("NoEndpoints", "No proxy has listed itself. See the proxies' logs, and their right to write EndpointSlices."),
     ("WaitingForSentinels", "Bring back the Sentinel pods in the message. Without a majority, nothing fails over."),

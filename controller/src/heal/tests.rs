@@ -419,3 +419,17 @@ fn whatever_the_disks_hold_no_empty_or_lesser_node_is_promoted() {
         }
     }
 }
+
+#[test]
+fn a_master_whose_address_has_changed_stays_unless_sentinel_may_have_other_plans() {
+    let plan = |run: u64, epoch, down_seconds| {
+        let nodes = [Some(master("now", run, None)), Some(replica("now", 100, Link::Up, 0))];
+        let mut world = World::new(nodes).naming(0, down_seconds);
+        (0..3).for_each(|it| (world.watch(it).master, world.watch(it).epoch) = (redis(8), epoch));
+        world.plan().master
+    };
+    assert_eq!(plan(100, 1, None), Err(Obstacle::Promoting(0)));
+    assert_eq!(plan(100, 1, Some(1)), Err(Obstacle::FailingOver));
+    assert_eq!(plan(100, 2, None), Err(Obstacle::MasterOutOfReach));
+    assert_eq!(plan(99, 1, None), Err(Obstacle::MasterOutOfReach));
+}

@@ -1,6 +1,6 @@
 //! Makes an instance's objects what its spec says, and writes nothing while they are.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,7 +18,7 @@ use super::sets::{Kept, Set};
 use super::sources::Sources;
 use super::tend::Assessment;
 use super::writer::{Writer, identity};
-use super::{claims, secrets};
+use super::{addresses, claims, secrets};
 use crate::config::memory::{self, Grant};
 use crate::instance::Instance;
 use crate::names::{Component, Key, PAUSED_ANNOTATION, RESTART_ANNOTATION};
@@ -209,9 +209,11 @@ impl Applier<'_> {
         self.keep_secrets(instance, objects, Parts::ALL).await?;
         secrets::set_owners(&Source { context, instance, objects }).await?;
         secrets::check_scripts(context, instance).await?;
-        for (services, addresses) in members.iter().zip([&mut roster.redis, &mut roster.sentinels]) {
-            for service in services {
-                addresses.push(self.member_address(service, objects).await?);
+        for (component, list) in Component::BOTH.into_iter().zip([&mut roster.redis, &mut roster.sentinels]) {
+            let known = current.as_ref().map(|roster| roster.addresses(component)).unwrap_or_default();
+            for (ordinal, service) in members[component as usize].iter().enumerate() {
+                let known = known.get(ordinal).map(SocketAddr::ip);
+                list.push(addresses::ensure(&mut self.writer, service, known, objects).await?);
             }
         }
 
@@ -274,9 +276,12 @@ impl Applier<'_> {
             settled.push((&*desired, set.component, pin.is_behind(&fresh), pin, *size));
         }
         if let Some(written) = self.writer.apply(config_map, objects).await?
-            && objects.roster(self.key).is_some_and(|earlier| earlier != roster)
+            && let Some(earlier) = objects.roster(self.key).filter(|earlier| *earlier != roster)
         {
-            self.refresh_volumes(objects, &[Component::Redis], written.resource_version()).await;
+            let has_moved_sentinel =
+                earlier.sentinels.iter().zip(&roster.sentinels).any(|(old, new)| old != new);
+            let readers = if has_moved_sentinel { &Component::BOTH[..] } else { &[Component::Redis] };
+            self.refresh_volumes(objects, readers, written.resource_version()).await;
         }
         let server: Container =
             serde_json::from_value(settled[0].3.template["spec"]["containers"][0].clone())?;
@@ -313,18 +318,5 @@ impl Applier<'_> {
         let is_meant = |name: &&String| Component::of_pod(name).is_some_and(|(it, _)| of.contains(&it));
         let pods: Vec<_> = objects.pods.keys().filter(is_meant).collect();
         join_all(pods.into_iter().map(|name| call(api.patch_metadata(name, &params, &patch)))).await;
-    }
-
-    async fn member_address(&mut self, service: &Value, objects: &Objects) -> Result<IpAddr> {
-        let (_, name) = identity(service);
-        let cached =
-            objects.services.get(&name).and_then(|service| service.spec.as_ref()?.cluster_ip.clone());
-        let answered = self.writer.apply(service, objects).await?;
-        let address = answered
-            .and_then(|service| Some(service.data["spec"]["clusterIP"].as_str()?.to_owned()))
-            .or(cached);
-        address
-            .and_then(|address| address.parse().ok())
-            .with_context(|| format!("the Service {name} has no cluster IP; delete it"))
     }
 }

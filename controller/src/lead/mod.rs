@@ -4,6 +4,7 @@
 //! Sentinel and runs switchovers and rollouts, and `report` writes what both found into the status.
 
 mod act;
+mod addresses;
 mod admit;
 mod apply;
 mod claims;

@@ -16,7 +16,8 @@ use tracing::{info, warn};
 
 use super::prepare::{prepare, sentinel_config, write_config};
 use super::renewal::Renewal;
-use super::{Pod, join};
+use super::sentinel_file::SentinelFile;
+use super::{Pod, announce, join};
 use crate::names::Component;
 use crate::survey;
 use crate::tls::Tls;
@@ -57,6 +58,9 @@ pub async fn launch(command: &[OsString]) -> Result<u8> {
         prepared = prepare(&words) => prepared?,
         _ = terminate.recv() => return Ok(0),
     };
+    if pod.component == Component::Sentinel {
+        SentinelFile::of_pod().keep_copying().context("cannot start a thread")?;
+    }
     let mut launcher = Launcher { command, pod, terminate, exited };
     let (mut ending, data) = (launcher.serve().await?, launcher.pod.data());
     // Without a master to sync from, even damaged files may be the best copy.
@@ -83,11 +87,13 @@ impl Launcher<'_> {
         let (mut server, is_starting) = (Running::start(self.command, pod)?, Cell::new(is_redis));
         let mut renewal = Renewal::start(pod)?;
         let mut joining = std::pin::pin!(join::accompany(pod, &is_starting));
+        let mut announcing = std::pin::pin!(announce::follow_address(pod));
         let mut is_stopping = false;
         loop {
             tokio::select! {
                 // Our exit ends everything else in the container.
                 error = &mut joining, if is_redis => return Err(error),
+                error = &mut announcing, if !is_stopping => return Err(error),
                 Some(()) = OptionFuture::from(renewal.as_mut().map(Renewal::follow)), if !is_stopping => {
                     if let Some((renewal, (front, _))) = renewal.as_ref().and_then(|it| Some((it, it.front.as_ref()?))) {
                         server = front.hold_during(server.replace(self.command, pod, renewal.loaded())).await?;

@@ -9,6 +9,8 @@ pub const USERS_FOLDER: &str = "/rolecall/users";
 pub const TLS_FOLDER: &str = "/rolecall/tls";
 pub const SOCKET_FOLDER: &str = "/rolecall/run";
 pub const SOCKET: &str = "/rolecall/run/server.sock";
+/// On disk, for a Sentinel, whose [`CONFIG_FOLDER`] is in memory.
+pub const KEPT_FOLDER: &str = "/rolecall/kept";
 pub const CONFIG_FOLDER: &str = "/redis";
 /// Exists from the pre-stop hook until the next start.
 pub const STOPPING_FILE: &str = "/redis/stopping";

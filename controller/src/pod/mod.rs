@@ -2,6 +2,7 @@
 //!
 //! None of it needs the controller, the API server, a shell or anything else in the image.
 
+mod announce;
 mod boot_config;
 mod data;
 mod handover;
@@ -15,6 +16,7 @@ mod real_server_access_tests;
 #[cfg(test)]
 mod real_server_tests;
 mod renewal;
+mod sentinel_file;
 mod trial;
 
 use std::net::{Ipv4Addr, SocketAddr};

@@ -12,6 +12,7 @@ use tokio::time::sleep;
 use tracing::info;
 
 use super::data::Data;
+use super::sentinel_file::SentinelFile;
 use super::trial::Trial;
 use super::{Pod, boot_config, layout, renewal};
 use crate::config::Notes;
@@ -66,8 +67,7 @@ pub async fn prepare(command: &[String]) -> Result<Pod> {
 }
 
 pub fn sentinel_config(pod: &Pod, address: SocketAddr, tls: Option<&Tls>) -> String {
-    let earlier = fs::read_to_string(layout::config_file(pod.component)).unwrap_or_default();
-    boot_config::sentinel(pod, address, tls, &earlier)
+    boot_config::sentinel(pod, address, tls, &SentinelFile::of_pod().recall())
 }
 
 pub fn write_config(pod: &Pod, config: &str) -> Result<()> {
@@ -134,8 +134,8 @@ pub fn awaits_successor(survey: &Survey, ordinal: usize, address: SocketAddr) ->
     has_successor && 2 * may_name_us.count() > survey.sentinels.len()
 }
 
-pub fn write_privately(file: &str, text: &str) -> io::Result<()> {
-    let partial = format!("{file}.partial");
+pub fn write_privately(file: impl AsRef<Path>, text: &str) -> io::Result<()> {
+    let partial = format!("{}.partial", file.as_ref().display());
     let mut output =
         fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
     output.write_all(text.as_bytes())?;

@@ -32,7 +32,8 @@ pub async fn ready() -> Result<()> {
     match pod.component {
         Component::Redis => {
             let node = survey::ask_node(pod.local, &pod.users).await?;
-            ensure!(!node.info.loading, "it is loading its data");
+            let progress = node.usage.loaded_percent.map(|it| format!(": {it}%")).unwrap_or_default();
+            ensure!(!node.info.loading, "it is loading its data{progress}");
             ensure!(node.is_in_sync(), "it is not in sync with a master");
             // Or a drain would go on to the master, which could not hand over.
             ensure!(node.claims_master() || node.priority > 0, "it cannot be promoted yet");

@@ -109,7 +109,7 @@ fn needs_new_process(started_with: &Tls, now: &Tls) -> bool {
 
 pub fn write_files(folder: &Path, tls: &Tls) -> io::Result<()> {
     let files = [("tls.crt", &tls.chain), ("tls.key", &tls.key), ("ca.crt", &tls.roots)];
-    files.into_iter().try_for_each(|(name, text)| write_privately(&folder.join(name).to_string_lossy(), text))
+    files.into_iter().try_for_each(|(name, text)| write_privately(folder.join(name), text))
 }
 
 /// Setting any one of the files makes Redis read all three.

@@ -217,3 +217,18 @@ fn what_is_printed_reads_back_the_same() {
         assert_eq!(manifest::read(&manifest::to_yaml(&object).unwrap()).unwrap(), [object]);
     }
 }
+
+#[test]
+fn a_sentinels_file_is_in_memory_and_its_copy_is_not() {
+    let objects = render(&json!({"metadata": {"name": "cache"}}), &platform("helper")).unwrap();
+    let is_it = |it: &&Value| it["kind"] == "StatefulSet" && it["metadata"]["name"] == "rfs-cache";
+    let pod = &objects.iter().find(is_it).unwrap()["spec"]["template"]["spec"];
+    let source = |path: &str| {
+        let find = |list: &Value, key: &str, value: &Value| {
+            list.as_array().unwrap().iter().find(|it| it[key] == *value).unwrap().clone()
+        };
+        let mount = find(&pod["containers"][0]["volumeMounts"], "mountPath", &path.into());
+        find(&pod["volumes"], "name", &mount["name"])["emptyDir"].clone()
+    };
+    assert_eq!(["/redis", "/rolecall/kept"].map(source), [json!({"medium": "Memory"}), json!({})]);
+}

@@ -32,8 +32,15 @@ pub fn own_mounts(instance: &Instance, component: Component) -> Vec<Mount> {
             layout::USERS_FOLDER,
             json!({"secret": {"secretName": key.internal_secret()}}),
         ),
-        mount(&format!("{}-config", component.name()), layout::CONFIG_FOLDER, json!({"emptyDir": {}})),
     ];
+    mounts.extend(match component {
+        Component::Redis => vec![mount("redis-config", layout::CONFIG_FOLDER, json!({"emptyDir": {}}))],
+        // No election waits for a disk, and the launcher keeps a copy on one.
+        Component::Sentinel => vec![
+            mount("sentinel-config", layout::CONFIG_FOLDER, json!({"emptyDir": {"medium": "Memory"}})),
+            mount("rolecall-kept", layout::KEPT_FOLDER, json!({"emptyDir": {}})),
+        ],
+    });
     if instance.spec.tls.is_some() {
         // In memory, so that the key reaches no disk.
         mounts.push(mount(TLS_VOLUME, layout::TLS_FOLDER, json!({"emptyDir": {"medium": "Memory"}})));

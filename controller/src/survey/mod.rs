@@ -58,6 +58,8 @@ pub struct Usage {
     /// After a sync, and after it is turned on, the log on disk is old or missing until that is done.
     pub rewrites_log: bool,
     pub saves_fail: bool,
+    /// While it loads data of a known size.
+    pub loaded_percent: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -176,6 +178,9 @@ impl Usage {
             rewrites_log: writes_log
                 && (number("aof_rewrite_in_progress") + number("aof_rewrite_scheduled") > 0
                     || failed("aof_last_bgrewrite_status")),
+            loaded_percent: info::number(text, "loading_loaded_bytes")
+                .zip(info::number(text, "loading_total_bytes"))
+                .and_then(|(loaded, total)| loaded.saturating_mul(100).checked_div(total)),
             saves_fail: failed("rdb_last_bgsave_status")
                 || (writes_log && (failed("aof_last_write_status") || failed("aof_last_bgrewrite_status"))),
         }

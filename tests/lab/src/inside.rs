@@ -79,6 +79,29 @@ impl PodNetwork {
         self.set_input("filter", &rules)
     }
 
+    pub fn hear_nothing(&self) -> Result<()> {
+        self.set_input("filter", "iifname != lo drop;")
+    }
+
+    /// Open connections to the API server are reset, and new ones refused.
+    pub fn be_refused_by_the_api(&self) -> Result<()> {
+        self.set("output", "filter", "tcp dport 443 reject with tcp reset;")
+    }
+
+    /// Holds up the watches that have lately brought news, and no other request. Gives their number.
+    pub fn stall_watches(&self) -> Result<usize> {
+        let sockets = run(self.command().args("ss -HOnti state established dport = :443".split(' ')), "")?;
+        let watch_port = |line: &str| {
+            let words: Vec<_> = line.split_whitespace().collect();
+            let since =
+                |name| words.iter().find_map(|it| it.strip_prefix(name)?.parse().ok()).unwrap_or(0u64);
+            let port = words.get(2)?.rsplit(':').next()?;
+            (since("lastsnd:") > since("lastrcv:") + 500).then(|| format!("tcp dport {port} drop;"))
+        };
+        let rules: Vec<_> = sockets.lines().filter_map(watch_port).collect();
+        self.set_input("filter", &rules.concat()).map(|()| rules.len())
+    }
+
     /// Every lookup then waits until its resolver gives up.
     pub fn lose_lookups(&self) -> Result<()> {
         self.set_input("filter", "udp dport 53 drop; udp sport 53 drop;")
@@ -91,13 +114,18 @@ impl PodNetwork {
     }
 
     fn set_input(&self, kind: &str, rules: &str) -> Result<()> {
+        self.set("input", kind, rules)
+    }
+
+    fn set(&self, hook: &str, kind: &str, rules: &str) -> Result<()> {
         let table =
-            format!("table inet lab {{ chain input {{ type {kind} hook input priority 0; {rules} }}; }}");
-        let namespace = format!("--net=/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd());
-        run(
-            Command::new("nsenter").args([&namespace, "nft", "-f", "-"]),
-            &format!("flush ruleset\n{table}\n"),
-        )
-        .map(drop)
+            format!("table inet lab {{ chain lab {{ type {kind} hook {hook} priority 0; {rules} }}; }}");
+        run(self.command().args(["nft", "-f", "-"]), &format!("flush ruleset\n{table}\n")).map(drop)
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new("nsenter");
+        command.arg(format!("--net=/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd()));
+        command
     }
 }

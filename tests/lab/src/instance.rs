@@ -133,6 +133,34 @@ impl Instance<'_> {
         crate::run(self.namespace.command("kubectl", &exec).arg(script), "")
     }
 
+    pub fn network(&self, ordinal: usize) -> Result<PodNetwork> {
+        PodNetwork::of_redis(&self.namespace.get(&format!("pod/{}", self.pod(ordinal)))?)
+    }
+
+    /// Of two Redis pods and three Sentinels. The proxies still reach it.
+    pub fn cut_off_from_members(&self, ordinal: usize) -> Result<PodNetwork> {
+        let pods = self.namespace.list(&format!("pods -l rolecall.dev/name={}", self.name))?;
+        let others = pods.iter().filter(|pod| pod["metadata"]["name"] != self.pod(ordinal));
+        let mut addresses: Vec<_> =
+            others.filter_map(|pod| pod["status"]["podIP"].as_str()).map(str::to_owned).collect();
+        for prefix in [&format!("rfr{}", 1 - ordinal), "rfs0", "rfs1", "rfs2"] {
+            addresses.push(self.address(prefix)?.ip().to_string());
+        }
+        let network = self.network(ordinal)?;
+        network.ignore(&addresses.iter().map(String::as_str).collect::<Vec<_>>())?;
+        Ok(network)
+    }
+
+    /// As a drain does, once the disruption budget allows it.
+    pub fn evict(&self, ordinal: usize) -> Result<String> {
+        let (namespace, pod) = (self.namespace, self.pod(ordinal));
+        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
+        let create = format!("create --raw /api/v1/namespaces/{}/pods/{pod}/eviction -f -", namespace.name);
+        eventually("the budget", || {
+            crate::run(&mut namespace.command("kubectl", &create), &eviction.to_string())
+        })
+    }
+
     /// Gives a function that kills that pod's Redis container, with no need of the API server.
     pub fn killer(&self, ordinal: usize) -> Result<impl Fn() -> Result<String> + use<>> {
         let kill = format!(

@@ -33,9 +33,14 @@ impl Namespace {
         Self::create(purpose, Some(Turn::take(Kind::Long)))
     }
 
-    /// For a test that mostly waits, and that busy neighbours would starve. One more of its kind may run beside it.
+    /// For a test that mostly waits, and that busy neighbours would starve. Others of its kind may run beside it.
     pub fn calm(purpose: &str) -> Result<Self> {
         Self::create(purpose, Some(Turn::take(Kind::Calm)))
+    }
+
+    /// The same, for one that can follow the others.
+    pub fn calm_and_short(purpose: &str) -> Result<Self> {
+        Self::create(purpose, Some(Turn::take(Kind::CalmAndShort)))
     }
 
     /// For a test that harms nodes, the API server or the CRD, or that takes times.
@@ -157,7 +162,24 @@ impl Namespace {
 
     /// Installs or upgrades the chart, and returns its notes.
     pub fn install(&self, release: &str, values: &Value) -> Result<String> {
-        self.helm_with(&format!("upgrade --install {release} {CHART} -f -"), &values.to_string())
+        self.install_from(CHART, release, values)
+    }
+
+    pub fn install_from(&self, chart: &str, release: &str, values: &Value) -> Result<String> {
+        self.helm_with(&format!("upgrade --install {release} {chart} -f -"), &values.to_string())
+    }
+
+    /// Takes a right from the controller of the release `cache`, and gives a function that restores it.
+    pub fn revoke(&self, verb: &str, resource: &str) -> Result<impl FnOnce() -> Result<String>> {
+        let role = format!("role/cache-rolecall:{}:instances", self.name);
+        let rules = self.get(&role)?["rules"].take();
+        let mut lesser = rules.as_array().context("no rules")?.clone();
+        for rule in lesser.iter_mut().filter(|rule| rule["resources"][0] == resource) {
+            rule["verbs"].as_array_mut().context("no verbs")?.retain(|it| it != verb);
+        }
+        lesser.retain(|rule| rule["verbs"] != json!([]));
+        self.patch(&role, &json!({"rules": lesser}))?;
+        Ok(move || self.patch(&role, &json!({"rules": rules})))
     }
 
     /// A release called `cache` whose instance has this spec and is ready.
@@ -185,6 +207,16 @@ impl Namespace {
         ))?;
         pods.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
         Ok(pods)
+    }
+
+    /// Of the lease of the release `cache`, which shows that its controller has been at work for a while.
+    pub fn wait_for_renewal(&self) -> Result<()> {
+        let renewed_at = || self.field("lease/cache-rolecall", "/spec/renewTime");
+        let before = renewed_at()?;
+        eventually("a renewal", || {
+            ensure!(renewed_at()? != before, "there was none");
+            Ok(())
+        })
     }
 
     pub fn proxy_logs(&self) -> Result<String> {

@@ -1,4 +1,4 @@
-//! Tests share the lab, a few at a time. Those that need calm follow in pairs, and then those that
+//! Tests share the lab, a few at a time. Those that need calm follow, and then those that
 //! break it, or time it, have it alone.
 
 use std::io::{self, Write};
@@ -19,23 +19,25 @@ pub(crate) enum Kind {
     Long,
     Short,
     Calm,
+    CalmAndShort,
     Alone,
 }
 
 impl Kind {
     /// Starting pods takes most of two cores.
-    fn most_at_once(self) -> usize {
-        match self {
-            Self::Long | Self::Short => 3,
-            Self::Calm => 2,
-            Self::Alone => 1,
-        }
+    fn has_room_beside(self, others: &[Self]) -> bool {
+        let is_busy = |kind: &Self| matches!(kind, Self::Long | Self::Short);
+        let is_calm = |kind: &Self| matches!(kind, Self::Calm | Self::CalmAndShort);
+        others.len() < 3
+            && match self {
+                Self::Long | Self::Short => others.iter().all(is_busy),
+                Self::Calm | Self::CalmAndShort => others.iter().all(is_calm),
+                Self::Alone => others.is_empty(),
+            }
     }
 
     fn may_enter(self, room: &Room) -> bool {
-        room.inside.len() < self.most_at_once()
-            && room.inside.iter().all(|other| other.most_at_once() == self.most_at_once())
-            && room.waiting.iter().all(|other| *other >= self)
+        self.has_room_beside(&room.inside) && room.waiting.iter().all(|other| *other >= self)
     }
 }
 
