@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use anyhow::ensure;
 use rolecall_lab::{Instance, Namespace};
-use rolecall_sandbox::{Client, PATIENCE};
+use rolecall_sandbox::{Client, PATIENCE, ask_sentinel};
 use serde_json::{Value, json};
 
 use crate::{
@@ -28,7 +29,7 @@ fn take_address(namespace: &Namespace, name: &str, heir: &Namespace, selector: V
 }
 
 #[test]
-fn deleted_services_get_their_addresses_back_and_a_master_that_cannot_keeps_its_role() {
+fn deleted_services_get_their_addresses_back_and_servers_that_cannot_keep_their_roles() {
     let namespace = Namespace::new("moved").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();
     let members = ["rfr0", "rfr1", "rfs0", "rfs1", "rfs2"];
@@ -40,12 +41,23 @@ fn deleted_services_get_their_addresses_back_and_a_master_that_cannot_keeps_its_
     wait_for_writes(&writer);
     assert_eq!(writer.so_far().first_failure, None);
 
-    command(&namespace, "pause cache").unwrap();
-    instance.wait_for_reason("Applied", "Paused").unwrap();
-    take_address(&namespace, "rfr0-cache", &namespace, json!({"no": "pod"}));
-    command(&namespace, "resume cache").unwrap();
-    until("a new address", || Ok(Some(instance.address("rfr0")?) != known[0]));
-    instance.wait_until_ready().unwrap();
+    for ordinal in [1, 0] {
+        command(&namespace, "pause cache").unwrap();
+        instance.wait_for_reason("Applied", "Paused").unwrap();
+        take_address(&namespace, &format!("rfr{ordinal}-cache"), &namespace, json!({"no": "pod"}));
+        command(&namespace, "resume cache").unwrap();
+        until("each Sentinel to know each server once, at its address", || {
+            let [master, replica] = [instance.address("rfr0")?, instance.address("rfr1")?];
+            for sentinel in &members[2..] {
+                let mut sentinel = Client::connect(instance.address(sentinel)?)?;
+                let replicas = sentinel.run(&["SENTINEL", "REPLICAS", "mymaster"])?;
+                ensure!(ask_sentinel(&mut sentinel)? == master && replicas.matches(" ip ").count() == 1);
+                ensure!(replicas.contains(&format!(" ip {} ", replica.ip())));
+            }
+            Ok(true)
+        });
+        instance.wait_until_ready().unwrap();
+    }
     assert_eq!((instance.master().unwrap(), lives(&namespace)), (0, before));
     command(&namespace, "switchover cache").unwrap();
     until("the status", || Ok(instance.master()? == 1));
@@ -100,5 +112,5 @@ fn expect_apart(ours: &Instance<'_>, theirs: &Instance<'_>) {
     let mut sentinel = Client::connect(theirs.address("rfs0").unwrap()).unwrap();
     let known = sentinel.run(&["SENTINEL", "MASTER", "mymaster"]).unwrap();
     assert!(known.contains("num-slaves 0 num-other-sentinels 0 "), "{known}");
-    assert_eq!(rolecall_sandbox::ask_sentinel(&mut sentinel).unwrap(), theirs.address("rfr0").unwrap());
+    assert_eq!(ask_sentinel(&mut sentinel).unwrap(), theirs.address("rfr0").unwrap());
 }

@@ -104,6 +104,7 @@ fn an_install_with_no_values_is_writable_and_keeps_its_data_through_upgrade_and_
     assert!(kept.failed() > 0 && audit.lost.is_empty() && audit.unacknowledged_but_applied == 0, "{audit:?}");
     assert_eq!(instance.client().unwrap().info("run_id").unwrap(), run_id);
 
+    namespace.kubectl("delete rf cache").unwrap();
     namespace.helm("uninstall cache").unwrap();
     until("the pods to go", || Ok(namespace.list("pods")?.is_empty()));
     namespace.helm(&format!("install cache {CHART}")).unwrap();

@@ -19,22 +19,27 @@ fn failover_is_on_time_without_dns_behind_a_sidecar_and_whatever_becomes_of_the_
     let instance = namespace.ready_instance(spec).unwrap();
     fill(&instance, 1);
     replace_add_and_remove_sentinels(&instance);
-    for ordinal in 0..3 {
-        let pod = namespace.get(&format!("pod/rfs-cache-{ordinal}")).unwrap();
-        PodNetwork::of_sentinel(&pod).unwrap().lose_lookups().unwrap();
+    for master in [0, 1] {
+        hold_in_pending(&instance, master);
+        instance.wait_until_ready().unwrap();
+    }
+
+    let sentinels = namespace.list("pods -l app.kubernetes.io/component=sentinel").unwrap();
+    let proxies = namespace.proxies("cache").unwrap();
+    for network in
+        sentinels.iter().map(PodNetwork::of_sentinel).chain(proxies.iter().map(PodNetwork::of_proxy))
+    {
+        network.unwrap().lose_lookups().unwrap();
     }
     reconnect_late_and_behind_a_sidecar(&instance);
-
     let kill = instance.killer(0).unwrap();
     expect_timely_failover(&instance, "killed", || _ = kill().unwrap());
     expect_master(&instance, 1);
-    instance.wait_until_ready().unwrap();
-    for lose_the_master in [hold_in_pending, hold_in_terminating] {
-        for master in [1, 0] {
-            lose_the_master(&instance, master);
-            instance.wait_until_ready().unwrap();
-        }
+    for master in [1, 0] {
+        instance.wait_until_ready().unwrap();
+        hold_in_terminating(&instance, master);
     }
+    instance.wait_until_ready().unwrap();
     cut_off_from_all_but_the_proxies(&instance, 1);
 
     let logs = namespace.kubectl("logs -l app.kubernetes.io/component=sentinel --tail -1").unwrap();

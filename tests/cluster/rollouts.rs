@@ -101,13 +101,17 @@ fn a_controller_whose_cache_is_behind_restarts_no_second_replica() {
     instance.change(json!({"redis": {"podAnnotations": {"new": "yes"}}})).unwrap();
     until("its attempt", || Ok(instance.status()?.to_string().contains("cannot delete rfr-cache-2")));
     assert!(proxy.stall_watches().unwrap() > 0);
+    let let_sync =
+        |state| instance.member(0).unwrap().run(&["ACL", "SETUSER", "rolecall-replica", state]).unwrap();
+    let_sync("off");
     restore().unwrap();
-    until("the first replica to be back", || {
-        Ok(uids()[2] != before[2] && instance.member(2)?.info("slave_priority")? == "100")
+    until("the first replica to be back, and out of sync", || {
+        Ok(uids()[2] != before[2] && instance.member(2)?.info("slave_priority")? == "0")
     });
     (0..3).for_each(|_| namespace.wait_for_renewal().unwrap());
     assert_eq!(uids()[..2], before[..2]);
 
+    let_sync("on");
     proxy.ignore(&[]).unwrap();
     until("the second replica", || Ok(uids()[1] != before[1]));
 }
@@ -214,13 +218,20 @@ fn a_lone_master_without_a_volume_rolls_through_a_spare_and_then_lives_within_it
         .unwrap();
     (0..count / 50).for_each(|key| _ = client.run(&["DEL", &format!("big{}", count - key)]).unwrap());
     client.run(&["CONFIG", "SET", "rdb-key-save-delay", "200"]).unwrap();
+    let overwrite_beside_a_fork = |client: &mut Client| {
+        until("the fork", || Ok(client.info("rdb_bgsave_in_progress")? == "1"));
+        (0..count)
+            .step_by(10)
+            .for_each(|key| client.send(&["SET", &format!("big{key}"), &"w".repeat(4000)]).unwrap());
+        (0..count).step_by(10).for_each(|_| assert_eq!(client.next_text().unwrap(), "OK"));
+        assert_eq!(client.info("rdb_bgsave_in_progress").unwrap(), "1", "it ended first");
+    };
     client.run(&["BGSAVE", "SCHEDULE"]).unwrap();
-    (0..count).step_by(10).for_each(|key| _ = write(&mut client, key).unwrap());
+    overwrite_beside_a_fork(&mut client);
     until("the snapshot", || Ok(client.info("rdb_bgsave_in_progress")? == "0"));
     assert_eq!(client.info("rdb_last_bgsave_status").unwrap(), "ok");
     instance.change(json!({"redis": {"replicas": 2}})).unwrap();
-    until("the full sync", || Ok(client.info("rdb_bgsave_in_progress")? == "1"));
-    (0..count).step_by(10).for_each(|key| _ = write(&mut client, key).unwrap());
+    overwrite_beside_a_fork(&mut client);
     instance.wait_until_ready().unwrap();
     assert_eq!(client.info("run_id").unwrap(), run_id);
     assert_eq!(namespace.kubectl("get pods -l app.kubernetes.io/component=redis -o jsonpath={..containerStatuses..restartCount}").unwrap(), "0 0");

@@ -81,11 +81,11 @@ fn the_command_and_kubectl_alone_switch_over_unnoticed() {
 }
 
 #[test]
-fn a_series_by_request_deletion_and_eviction_goes_unnoticed() {
+fn a_series_by_request_deletion_eviction_and_scaling_goes_unnoticed() {
     let namespace = Namespace::new("series").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();
     let clients = Clients::start(&instance, |_| true);
-    for round in 0..soak(3, 50) as usize {
+    for round in 0..soak(3, 51) as usize {
         let master = round % 2;
         match round % 3 {
             0 => _ = command(&namespace, "switchover cache").unwrap(),
@@ -95,6 +95,13 @@ fn a_series_by_request_deletion_and_eviction_goes_unnoticed() {
         until("the other pod to be master", || Ok(instance.master()? != master));
         instance.wait_until_ready().unwrap();
         clients.expect_unharmed(&format!("round {round}"));
+    }
+    // The highest ordinal is master now, and its volume outlives it.
+    for replicas in [1, 2] {
+        instance.change(json!({"redis": {"replicas": replicas}})).unwrap();
+        instance.wait_until_ready().unwrap();
+        assert_eq!(instance.master().unwrap(), 0);
+        clients.expect_unharmed("scaling");
     }
     clients.finish(&instance);
 }

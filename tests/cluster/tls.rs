@@ -11,8 +11,13 @@ use serde_json::{Value, json};
 use crate::{command, expect_filled, expect_nothing_lost, fill, lives, load, until, wait_for_writes};
 
 /// Each has the same word in it, which nothing that others can read may have.
-const PASSWORDS: [&str; 4] =
-    ["marker \"one\" $(x) #é\\\n", "marker 'two'", "marker-three", "marker 'default' \\ #é $x\n"];
+const PASSWORDS: [&str; 5] = [
+    "marker \"one\" $(x) #é\\\n",
+    "marker 'two'",
+    "marker-three",
+    "marker 'default' \\ #é $x\n",
+    "marker-five",
+];
 const MEMBERS: [&str; 7] = ["rfrm", "rfrs", "rfr0", "rfr1", "rfs0", "rfs1", "rfs2"];
 
 fn name(namespace: &Namespace) -> String {
@@ -219,13 +224,16 @@ fn passwords_and_certificates_change_under_writers_and_converge_after_kills_half
     // Back to the first CA, this time with an overlap.
     put_certificate(&namespace, &Issued { roots: own.roots.clone(), ..last.clone() });
     set_password(PASSWORDS[2]);
+    put_secret(&namespace, "default", json!({"password": PASSWORDS[4]}));
     until("the first step", || {
         Ok(namespace.secret("rfi-cache", "tls.json")?.matches("BEGIN CERT").count() == 3)
     });
     kill_leader();
     kill_master().unwrap();
     app.wait_for_certificate(&last);
-    app.wait_for_password("app", PASSWORDS[2], true);
+    for (user, password) in [("app", PASSWORDS[2]), ("default", PASSWORDS[4]), ("default", PASSWORDS[3])] {
+        app.wait_for_password(user, password, true);
+    }
     instance.wait_until_ready().unwrap();
     for writer in writers {
         wait_for_writes(&writer);
@@ -233,10 +241,13 @@ fn passwords_and_certificates_change_under_writers_and_converge_after_kills_half
     }
     expect_filled(&instance);
 
-    instance.change(json!({"auth": {"overlap": "1s", "disableDefaultUser": true}})).unwrap();
+    instance.change(json!({"auth": {"overlap": "1s"}})).unwrap();
     for (user, password) in [("app", PASSWORDS[0]), ("app", PASSWORDS[1]), ("default", PASSWORDS[3])] {
         app.wait_for_password(user, password, false);
     }
+    app.wait_for_password("default", PASSWORDS[4], true);
+    instance.change(json!({"auth": {"disableDefaultUser": true}})).unwrap();
+    app.wait_for_password("default", PASSWORDS[4], false);
     assert!(
         app.log_in(0, "app", PASSWORDS[2])
             .unwrap()

@@ -11,7 +11,9 @@ use crate::support::{Proxy, redis, until};
 
 fn tool(name: &str, proxy: &Proxy) -> Command {
     let mut command = Command::new(name);
-    command.args(["-p", &proxy.address.port().to_string()]).stdout(Stdio::piped());
+    command
+        .args(["-h", &proxy.address.ip().to_string(), "-p", &proxy.address.port().to_string()])
+        .stdout(Stdio::piped());
     command
 }
 

@@ -101,7 +101,8 @@ fn one_sentinel_is_enough_to_learn_an_ipv6_group_and_to_outlive_that_sentinel() 
 
 #[test]
 fn sentinels_may_announce_host_names() {
-    let master = redis("");
+    // Not every machine gives localhost an IPv6 address.
+    let master = Server::start(ServerOptions { ip: "127.0.0.1".parse().ok(), ..Default::default() }).unwrap();
     let config = format!(
         "sentinel resolve-hostnames yes\nsentinel announce-hostnames yes\nsentinel monitor cache localhost {} 1",
         master.address.port()

@@ -58,7 +58,11 @@ fn past_max_clients_the_refusal_is_immediate_even_with_no_master() {
     let held = [proxy.client(), proxy.client()];
     proxy.wait_for_held(2);
 
-    assert_eq!(read_to_close(&mut proxy.client().stream), "-ERR max number of clients reached\r\n");
+    let memory = proxy.process.resident_bytes().unwrap();
+    for _ in 0..2000 {
+        assert_eq!(read_to_close(&mut proxy.client().stream), "-ERR max number of clients reached\r\n");
+    }
+    assert!(proxy.process.resident_bytes().unwrap() < memory + (2 << 20));
     assert_eq!(proxy.get("/healthz").0, 200);
 
     drop(held);

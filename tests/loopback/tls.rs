@@ -139,13 +139,14 @@ fn what_a_held_client_sent_before_it_closed_is_never_delivered() {
 fn a_server_that_cannot_be_verified_is_not_used_and_the_log_says_why() {
     let (authority, other) = (Authority::new().unwrap(), Files::new(&issued()));
     let files = Files::new(&authority.issue(&["localhost"]).unwrap());
-    let server = tls_redis(&files.issued, "");
+    // Not every machine gives localhost an IPv6 address.
+    let (ip, tls) = ("127.0.0.1".parse().ok(), Some(files.issued.clone()));
+    let server = Server::start(ServerOptions { ip, tls, ..Default::default() }).unwrap();
     let (by_address, by_name) = (server.address.to_string(), format!("localhost:{}", server.address.port()));
     let only_ca = format!("--backend-tls-ca-file {}", files.path("ca.crt"));
-    let lacks_its_address = format!("lacks the name {}", server.address.ip());
     let strangers = other.backend_flags().replace(&other.path("ca.crt"), &files.path("ca.crt"));
     for (backend, flags, problem) in [
-        (&by_address, files.backend_flags(), &*lacks_its_address),
+        (&by_address, files.backend_flags(), "lacks the name 127.0.0.1"),
         (&by_name, files.backend_flags() + " --backend-tls-name elsewhere", "lacks the name elsewhere"),
         (&by_name, other.backend_flags(), "from no CA that we trust"),
         (&by_name, only_ca, "wants a client certificate"),

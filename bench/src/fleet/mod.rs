@@ -38,6 +38,7 @@ struct Figures {
     mebibytes: f64,
     cores: f64,
     api_writes: usize,
+    api_reads: usize,
     failover: Spread,
     /// The rest is Sentinel's.
     after_promotion: Spread,
@@ -73,6 +74,7 @@ pub fn run(flags: &Flags) -> Result<Vec<Target>> {
         "Memory, MiB",
         "Idle CPU, cores",
         "API writes when idle",
+        "Reads",
         "Failover, s",
         "Of it after the promotion, ms",
     ];
@@ -103,6 +105,10 @@ fn judge(all: &[Figures]) -> Vec<Target> {
         ),
         (all.windows(2).all(grows_no_faster), "cost grows no faster than the count"),
         (all.iter().all(|it| it.api_writes == 0), "nothing is written when idle"),
+        (
+            largest.api_reads <= largest.size,
+            "the largest reads at most once for each instance in 30 idle seconds",
+        ),
         (all.iter().all(is_as_quick), "clients follow a promotion as quickly as alone, to within 100 ms"),
         (
             all.iter().all(|it| it.failover.median() <= alone.failover.median() + 0.3),
@@ -115,10 +121,13 @@ fn judge(all: &[Figures]) -> Vec<Target> {
 
 impl Figures {
     fn row(&self) -> Vec<String> {
-        let Self { size, mebibytes, cores, api_writes, failover, after_promotion } = self;
+        let Self { size, mebibytes, cores, api_writes, api_reads, failover, after_promotion } = self;
         let use_of_it =
             [size.to_string(), format!("{mebibytes:.0}"), format!("{cores:.3}"), api_writes.to_string()];
-        use_of_it.into_iter().chain([failover.show(1), after_promotion.show(0)]).collect()
+        use_of_it
+            .into_iter()
+            .chain([api_reads.to_string(), failover.show(1), after_promotion.show(0)])
+            .collect()
     }
 }
 
@@ -128,20 +137,21 @@ fn measure(healthy: &Instance<'_>, size: usize, flags: &Flags) -> Result<Figures
     let proxies = namespace.proxies("cache")?;
     let ids = proxies.iter().map(id).collect::<Result<Vec<_>>>()?;
     let times = || ids.iter().map(|id| usage::cpu_time(*id)).collect::<Result<Vec<_>>>();
-    let writes = || lab(&format!("writes {}", namespace.name)).map(|log| log.lines().count());
+    let count = |kind| lab(&format!("{kind} {}", namespace.name)).map(|log| log.lines().count());
     sleep(SETTLE);
-    let (writes_before, before) = (writes()?, times()?);
+    let (writes_before, reads_before, before) = (count("writes")?, count("reads")?, times()?);
     sleep(IDLE);
     let spent =
         Spread::from_iter(times()?.iter().zip(before).map(|(after, before)| (*after - before).as_secs_f64()));
     let memory = ids.iter().map(|id| Ok(usage::resident_bytes(*id)? as f64)).collect::<Result<Spread>>()?;
-    let api_writes = writes()? - writes_before;
+    let (api_writes, api_reads) = (count("writes")? - writes_before, count("reads")? - reads_before);
     let rounds = (0..flags.rounds.get()).map(|_| fail_over(healthy)).collect::<Result<Vec<_>>>()?;
     let figures = Figures {
         size,
         mebibytes: memory.highest() / f64::from(1 << 20),
         cores: spent.highest() / IDLE.as_secs_f64(),
         api_writes,
+        api_reads,
         failover: rounds.iter().map(|(whole, _)| whole.as_secs_f64()).collect(),
         after_promotion: rounds.iter().map(|(_, ours)| 1000.0 * ours.as_secs_f64()).collect(),
     };

@@ -100,7 +100,7 @@ impl<'a> StandIns<'a> {
     /// Plays the kubelet meanwhile. Listing all of a large fleet each time would take the machine.
     fn run_pods_until_ready(&self, selector: &str, count: usize) -> Result<()> {
         let mut last = String::new();
-        let mut attempt = || {
+        let attempt = || {
             let pods = self.namespace.list(&format!("pods -l {selector}"))?;
             self.start(&pods)?;
             let resources = self.namespace.list(&format!("rf -l {selector}"))?;

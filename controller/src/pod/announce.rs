@@ -4,12 +4,14 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::anyhow;
+use rolecall_proxy::control::Reply;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::Pod;
 use crate::names::Component;
-use crate::survey::Seen;
+use crate::survey::{self, Seen};
+use crate::users::User;
 
 const POLL: Duration = Duration::from_secs(2);
 
@@ -24,7 +26,8 @@ pub async fn follow_address(pod: &Pod) -> anyhow::Error {
             return anyhow!("this pod's Service now has the address {address}, so Sentinel starts again");
         }
         match announce(pod, address).await {
-            Ok(()) => {
+            Ok(false) => {}
+            Ok(true) => {
                 info!(%address, "this pod's Service has a new address");
                 announced = Some(address);
             }
@@ -33,8 +36,15 @@ pub async fn follow_address(pod: &Pod) -> anyhow::Error {
     }
 }
 
-/// With no restart, since the data may be only in memory. A master hears of it when its replica connects.
-async fn announce(pod: &Pod, address: SocketAddr) -> Seen<()> {
-    pod.server().tell(&["CONFIG", "SET", "replica-announce-ip", &address.ip().to_string()]).await?;
-    pod.server().tell(&["CLIENT", "KILL", "TYPE", "master"]).await.map(drop)
+/// With no restart, since the data may be only in memory. Returns false if it must be done again.
+async fn announce(pod: &Pod, address: SocketAddr) -> Seen<bool> {
+    let server = pod.server();
+    server.tell(&["CONFIG", "SET", "replica-announce-ip", &address.ip().to_string()]).await?;
+    if survey::ask_node(pod.local, &pod.users).await?.claims_master() {
+        return Ok(true);
+    }
+    // Connections outlive the old address. Sentinel would know this server twice, and could demote it as it promotes it.
+    server.tell(&["CLIENT", "KILL", "USER", User::Sentinel.name()]).await?;
+    // The master hears of it when its replica connects. A sync that is under way has given the old one.
+    Ok(server.tell(&["CLIENT", "KILL", "TYPE", "master"]).await? == Reply::Integer(1))
 }

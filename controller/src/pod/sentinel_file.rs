@@ -13,7 +13,7 @@ use super::layout;
 use super::prepare::write_privately;
 use crate::names::Component;
 
-const POLL: Duration = Duration::from_millis(200);
+const POLL: Duration = Duration::from_millis(50);
 
 pub struct SentinelFile {
     live: PathBuf,

@@ -331,13 +331,14 @@ mod tests {
     use rolecall_proxy::relay::Capacity;
     use rolecall_sandbox::{Port, wait_for};
 
+    use serde_json::json;
+
     use super::*;
     use crate::Platform;
     use crate::run::OwnPod;
 
-    #[tokio::test]
-    async fn a_freed_port_stays_closed_to_other_instances_even_after_a_restart() {
-        let (folder, text, ip) = (tempfile::tempdir().unwrap(), String::new, Ipv4Addr::LOCALHOST.into());
+    fn start(folder: &std::path::Path) -> Fleet {
+        let (text, ip) = (String::new, rolecall_sandbox::loopback());
         let options = Options {
             release: text(),
             pod: OwnPod { namespace: text(), name: text(), uid: text(), ip, node: text() },
@@ -351,23 +352,40 @@ mod tests {
             },
             evicts_neighbours: false,
             peer_port: 0,
-            state_folder: Some(folder.path().into()),
+            state_folder: Some(folder.into()),
         };
-        let start = || {
-            let workers = Workers::start(Capacity::plan(1, 1, 1000).unwrap()).unwrap();
-            Fleet { listen_ip: ip, ..Fleet::start(&options, workers, Duration::ZERO) }
-        };
+        let workers = Workers::start(Capacity::plan(1, 1, 1000).unwrap()).unwrap();
+        Fleet { listen_ip: ip, ..Fleet::start(&options, workers, rolecall_sandbox::PATIENCE) }
+    }
+
+    fn two_ports() -> [Port; 2] {
         let ports = std::iter::repeat_with(|| [(); 2].map(|()| Port::reserve().unwrap())).take(100);
-        let [port, _next] = ports.into_iter().find(|[one, two]| one.number() + 1 == two.number()).unwrap();
-        // As a route from before TLS was saved.
-        let route = |name: &str| -> Route {
-            let (key, roster) = (
-                serde_json::json!({"namespace": "n", "name": name}),
-                serde_json::json!({"proxyPort": port.number()}),
-            );
-            serde_json::from_value(serde_json::json!({"key": key, "roster": roster, "probe_password": ""}))
-                .unwrap()
-        };
+        ports.into_iter().find(|[one, two]| one.number() + 1 == two.number()).unwrap()
+    }
+
+    /// As one from before TLS was saved.
+    fn route_on(port: &Port, name: &str) -> Route {
+        let (key, roster) = (json!({"namespace": "n", "name": name}), json!({"proxyPort": port.number()}));
+        serde_json::from_value(json!({"key": key, "roster": roster, "probe_password": ""})).unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_controller_loop_that_panics_while_it_changes_the_fleet_drops_no_client() {
+        let (folder, [port, _next]) = (tempfile::tempdir().unwrap(), two_ports());
+        let (fleet, has_panicked) = (start(folder.path()), AtomicBool::new(false));
+        fleet.serve(route_on(&port, "first")).unwrap();
+        let is_held = || (fleet.reports()[0].stats.held == 1).then_some(());
+        let _client = TcpStream::connect(port.address()).unwrap();
+        wait_for("the client", is_held).unwrap();
+        let keep = |_: &Key| has_panicked.swap(true, Ordering::Relaxed) || panic!("a bug");
+        crate::run::supervise::supervise("faulty", || async { fleet.retain(keep) }).await;
+        assert!(has_panicked.load(Ordering::Relaxed) && is_held().is_some());
+    }
+
+    #[tokio::test]
+    async fn a_freed_port_stays_closed_to_other_instances_even_after_a_restart() {
+        let (folder, [port, _next]) = (tempfile::tempdir().unwrap(), two_ports());
+        let (start, route) = (|| start(folder.path()), |name| route_on(&port, name));
         let fleet = start();
         fleet.serve(route("first")).unwrap();
         TcpStream::connect(port.address()).unwrap();

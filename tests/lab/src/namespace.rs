@@ -247,9 +247,21 @@ impl Namespace {
             let logs = containers.into_iter().flatten().flatten().filter_map(log);
             places.extend(logs.flat_map(|log| [format!("{log}&previous=true"), log]));
         }
-        places.into_iter().find(|place| {
-            reader::read_text(place).is_ok_and(|text| passwords.iter().any(|it| text.contains(it)))
-        })
+        let mut texts: Vec<_> =
+            places.into_iter().map(|place| (reader::read_text(&place).ok(), place)).collect();
+        for proxy in self.list("pods -l app.kubernetes.io/component=proxy").unwrap_or_default() {
+            let name = proxy["metadata"]["name"].as_str().filter(|_| crate::expect_ready(&proxy).is_ok());
+            for (pod, path) in name.into_iter().flat_map(|pod| [(pod, "/metrics"), (pod, "/status")]) {
+                texts.push((self.fetch(pod, 9180, path).ok(), format!("{pod}{path}")));
+            }
+        }
+        for file in
+            std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|it| it.path().join("cmdline"))
+        {
+            texts.push((std::fs::read_to_string(&file).ok(), file.display().to_string()));
+        }
+        let has_password = |text: &String| passwords.iter().any(|it| text.contains(it));
+        texts.into_iter().find(|(text, _)| text.as_ref().is_some_and(has_password)).map(|(_, place)| place)
     }
 
     /// The state and the logs, to explain a failure.
