@@ -69,16 +69,15 @@ impl<'a> StandIns<'a> {
     /// Changes every one's Sentinel pods, and gives the most instances that were ever part of the way through.
     pub fn roll(&self) -> Result<usize> {
         let writes = || lab(&format!("writes {}", self.namespace.name));
-        let (before, mut to_go) = (writes()?.len(), SENTINELS * (self.images.len() - self.hung().count()));
+        let (before, mut new_pods) = (writes()?.len(), BTreeSet::new());
         self.batches.iter().try_for_each(|names| self.apply(names, &self.images.len().to_string()))?;
-        while to_go > 0 {
-            let start_some = || {
-                let pods =
-                    self.namespace.list(&format!("pods -l {NAME} --field-selector status.phase=Pending"));
-                pods.and_then(|pods| self.start(&pods)).ok().filter(|started| *started > 0)
-            };
-            to_go =
-                to_go.saturating_sub(poll("a new pod", PATIENCE, Duration::from_millis(500), start_some)?);
+        let pending = format!("pods -l {NAME} --field-selector status.phase=Pending");
+        while new_pods.len() < SENTINELS * (self.images.len() - self.hung().count()) {
+            let some = || self.namespace.list(&pending).ok().filter(|pods| !pods.is_empty());
+            let pods = poll("a new pod", PATIENCE, Duration::from_millis(500), some)?;
+            new_pods.extend(pods.iter().map(|pod| pod["metadata"]["name"].to_string()));
+            // One that the controller has labelled meanwhile is still pending next time.
+            let _ = self.start(&pods);
         }
         self.run_pods_until_ready(LABEL, self.images.len())?;
         Ok(most_under_way(writes()?.get(before..).context("the audit log was rotated")?))
@@ -116,8 +115,7 @@ impl<'a> StandIns<'a> {
         poll("the stand-ins", PATIENCE, Duration::from_secs(1), attempt).context(last)
     }
 
-    /// Gives the number of those that were pending.
-    fn start(&self, pods: &[Value]) -> Result<usize> {
+    fn start(&self, pods: &[Value]) -> Result<()> {
         let running = |pod: &Value| {
             let container = &pod["spec"]["containers"][0];
             let conditions = ["PodScheduled", "Initialized", "ContainersReady", "Ready"]
@@ -137,7 +135,7 @@ impl<'a> StandIns<'a> {
                 &list.to_string(),
             )?;
         }
-        Ok(items.len())
+        Ok(())
     }
 }
 
