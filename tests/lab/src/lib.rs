@@ -2,6 +2,7 @@
 
 mod inside;
 mod instance;
+mod leak;
 mod namespace;
 mod page;
 pub mod power_cut;

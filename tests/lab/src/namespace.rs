@@ -11,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::turn::{Kind, Turn};
-use crate::{CHART, Instance, eventually, reader, run, socket_address};
+use crate::{CHART, Instance, eventually, leak, reader, run, socket_address};
 
 thread_local! {
     static FAILURE: RefCell<String> = RefCell::default();
@@ -223,47 +223,6 @@ impl Namespace {
         self.kubectl("logs -l app.kubernetes.io/component=proxy --prefix --tail -1 --ignore-errors")
     }
 
-    /// Where a password that the chart or the controller made can be read outside a Secret, if it can.
-    fn leak(&self) -> Option<String> {
-        let Ok(secrets) = eventually("the Secrets", || self.list("secrets")) else {
-            return Some("anywhere, for the Secrets cannot be listed".into());
-        };
-        let values = secrets.iter().filter_map(|it| it["data"].as_object()).flat_map(|data| data.values());
-        let passwords: Vec<_> = values
-            .filter_map(|value| String::from_utf8(BASE64_STANDARD.decode(value.as_str()?).ok()?).ok())
-            .filter(|text| text.len() >= 32 && text.bytes().all(|it| it.is_ascii_alphanumeric()))
-            .collect();
-        let core = format!("/api/v1/namespaces/{}", self.name);
-        let mut places = Vec::from(["events", "configmaps", "pods"].map(|kind| format!("{core}/{kind}")));
-        places.extend(reader::path(&self.name, "rf"));
-        for pod in
-            self.list("pods").unwrap_or_default().iter().filter(|it| it["spec"]["nodeName"].is_string())
-        {
-            let log = |container: &Value| {
-                let (pod, container) = (pod["metadata"]["name"].as_str()?, container["name"].as_str()?);
-                Some(format!("{core}/pods/{pod}/log?container={container}"))
-            };
-            let containers = ["containers", "initContainers"].map(|it| pod["spec"][it].as_array());
-            let logs = containers.into_iter().flatten().flatten().filter_map(log);
-            places.extend(logs.flat_map(|log| [format!("{log}&previous=true"), log]));
-        }
-        let mut texts: Vec<_> =
-            places.into_iter().map(|place| (reader::read_text(&place).ok(), place)).collect();
-        for proxy in self.list("pods -l app.kubernetes.io/component=proxy").unwrap_or_default() {
-            let name = proxy["metadata"]["name"].as_str().filter(|_| crate::expect_ready(&proxy).is_ok());
-            for (pod, path) in name.into_iter().flat_map(|pod| [(pod, "/metrics"), (pod, "/status")]) {
-                texts.push((self.fetch(pod, 9180, path).ok(), format!("{pod}{path}")));
-            }
-        }
-        for file in
-            std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|it| it.path().join("cmdline"))
-        {
-            texts.push((std::fs::read_to_string(&file).ok(), file.display().to_string()));
-        }
-        let has_password = |text: &String| passwords.iter().any(|it| text.contains(it));
-        texts.into_iter().find(|(text, _)| text.as_ref().is_some_and(has_password)).map(|(_, place)| place)
-    }
-
     /// The state and the logs, to explain a failure.
     pub fn account(&self) -> String {
         let state = ["get pods,endpointslices -o wide", "get redisfailovers.rolecall.dev -o yaml"]
@@ -289,7 +248,7 @@ fn remember_failures() {
 
 impl Drop for Namespace {
     fn drop(&mut self) {
-        let leak = if std::thread::panicking() { None } else { self.leak() };
+        let leak = if std::thread::panicking() { None } else { leak::find(self) };
         if std::thread::panicking() {
             eprintln!("{}", self.account());
             // The end of the output is all that some CI systems keep.
