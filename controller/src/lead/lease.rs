@@ -11,6 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
 use kube::Client;
 use kube::api::{Api, ObjectMeta, PostParams};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::info;
 
@@ -34,19 +35,28 @@ struct Candidate<'a> {
 
 pub async fn hold(context: &Context, client: Client) {
     let api = Api::namespaced(client, &context.options.pod.namespace);
-    let mut candidate =
+    let candidate =
         Candidate { api, name: &context.options.release, me: &context.options.pod.name, unchanged: None };
-    let (mut stopping, mut complaints, mut until) =
-        (context.presence.stopping.subscribe(), Complaints::default(), None);
+    let stalled_for = || context.alive_at.borrow().elapsed();
+    campaign(candidate, &context.leading, context.presence.stopping.subscribe(), stalled_for).await;
+}
+
+async fn campaign(
+    mut candidate: Candidate<'_>,
+    is_leading: &watch::Sender<bool>,
+    mut stopping: watch::Receiver<bool>,
+    stalled_for: impl Fn() -> Duration,
+) {
+    let (mut complaints, mut until) = (Complaints::default(), None);
     let set_leading = |leading| {
-        if context.leading.send_if_modified(|was| std::mem::replace(was, leading) != leading) {
+        if is_leading.send_if_modified(|was| std::mem::replace(was, leading) != leading) {
             info!(leading, "the lease changed hands");
         }
     };
     while !*stopping.borrow() {
         let (started, expires) = (Instant::now(), until);
         let round = async {
-            let attempt = if context.alive_at.borrow().elapsed() > STUCK_AFTER {
+            let attempt = if stalled_for() > STUCK_AFTER {
                 Err(anyhow!("the controller's thread has not run for {STUCK_AFTER:?}; give the pod more CPU"))
             } else {
                 candidate.try_to_lead().await
@@ -103,5 +113,112 @@ impl Candidate<'_> {
             call(self.api.replace(self.name, &PostParams::default(), &lease)).await?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    use std::sync::{Arc, Mutex};
+
+    use http::{Method, Request, Response};
+    use kube::client::Body;
+    use serde_json::{Value, json};
+    use tokio::time::sleep;
+
+    use super::*;
+
+    /// The API server's copy, which takes a write only from one who has read the last.
+    type Stored = Arc<Mutex<Option<Value>>>;
+
+    fn answer(stored: &Stored, method: &Method, body: &[u8]) -> (u16, Value) {
+        let refusal = |code: u16, reason| (code, json!({"code": code, "reason": reason}));
+        let mut stored = stored.lock().unwrap();
+        if method == Method::GET {
+            return stored.clone().map_or(refusal(404, "NotFound"), |lease| (200, lease));
+        }
+        let mut lease: Value = serde_json::from_slice(body).unwrap();
+        let version = |lease: &Value| lease["metadata"]["resourceVersion"].as_str().map(str::to_owned);
+        if stored.as_ref().and_then(version) != version(&lease) {
+            return refusal(409, "Conflict");
+        }
+        lease["metadata"]["resourceVersion"] = (version(&lease).unwrap_or_default() + "1").into();
+        (200, stored.insert(lease).clone())
+    }
+
+    #[derive(Default)]
+    struct Proxy {
+        leading: watch::Sender<bool>,
+        stopping: watch::Sender<bool>,
+        is_cut_off: Arc<AtomicBool>,
+        is_stuck: AtomicBool,
+    }
+
+    impl Proxy {
+        async fn run(&self, me: &str, stored: Stored) {
+            let is_cut_off = self.is_cut_off.clone();
+            let server = tower::service_fn(move |request: Request<Body>| {
+                let (stored, is_cut_off) = (stored.clone(), is_cut_off.load(Relaxed));
+                async move {
+                    if is_cut_off {
+                        std::future::pending::<()>().await;
+                    }
+                    let (head, body) = request.into_parts();
+                    let (code, body) = answer(&stored, &head.method, &body.collect_bytes().await.unwrap());
+                    let body = Body::from(body.to_string().into_bytes());
+                    Ok::<_, Infallible>(Response::builder().status(code).body(body).unwrap())
+                }
+            });
+            let api = Api::default_namespaced(Client::new(server, "default"));
+            let stalled_for = || if self.is_stuck.load(Relaxed) { 2 * STUCK_AFTER } else { Duration::ZERO };
+            let candidate = Candidate { api, name: "cache", me, unchanged: None };
+            campaign(candidate, &self.leading, self.stopping.subscribe(), stalled_for).await;
+        }
+
+        async fn leads(&self, leading: bool) {
+            self.leading.subscribe().wait_for(|it| *it == leading).await.unwrap();
+        }
+    }
+
+    /// Seconds from the holder's mishap until it stops leading, and until the other starts.
+    async fn handover(mishap: impl Fn(&Proxy)) -> (u64, u64) {
+        let (stored, first, second) = (Stored::default(), Proxy::default(), Proxy::default());
+        let proxies = async {
+            tokio::join!(first.run("first", stored.clone()), async {
+                first.leads(true).await;
+                sleep(INTERVAL / 2).await;
+                second.run("second", stored.clone()).await;
+            })
+        };
+        let story = async {
+            first.leads(true).await;
+            let change = async {
+                tokio::select! { () = first.leads(false) => {} () = second.leads(true) => {} }
+            };
+            timeout(30 * INTERVAL + INTERVAL / 4, change).await.expect_err("a sound holder keeps it");
+            mishap(&first);
+            let started = Instant::now();
+            let seconds_until = async |proxy: &Proxy, leading| {
+                proxy.leads(leading).await;
+                started.elapsed().as_secs()
+            };
+            tokio::join!(seconds_until(&first, false), seconds_until(&second, true))
+        };
+        tokio::select! {
+            _ = proxies => panic!("both have ended"),
+            seconds = timeout(100 * INTERVAL, story) => seconds.expect("the lease did not move"),
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_holder_that_is_stuck_or_cut_off_stops_well_before_the_next_starts() {
+        assert_eq!(handover(|holder| holder.is_stuck.store(true, Relaxed)).await, (6, 10));
+        assert_eq!(handover(|holder| holder.is_cut_off.store(true, Relaxed)).await, (6, 10));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_holder_that_stops_hands_over_without_the_wait() {
+        assert_eq!(handover(|holder| holder.stopping.send_modify(|it| *it = true)).await, (0, 0));
     }
 }

@@ -74,21 +74,22 @@ impl Renewal {
             }
         };
         let behind = behind(source, users, current, waited < WAIT_FOR_SILENT).await;
-        // A certificate that a server would not load must not hold up the one that replaces it.
-        let holds_up = |it: &Behind| {
-            if next.chain == current.chain { !next.takes_all_of(current) } else { it.lacks_trust }
-        };
-        let may_go_on = !behind.iter().filter(|it| !it.is_lost).any(holds_up) && waited >= LEAST_STEP;
-        let overdue =
-            |it: &Behind| format!("{} has not loaded the certificates in force; its log says why", it.pod);
-        Ok(Step {
-            is_under_way: waited < OVERDUE && (next != *current || !behind.is_empty()),
-            tls: Some(if may_go_on { next } else { current.clone() }),
-            problem: behind
-                .first()
-                .filter(|_| waited > OVERDUE)
-                .map(|it| ("CertificateNotLoaded", overdue(it))),
-        })
+        Ok(decide(current, next, &behind, waited))
+    }
+}
+
+/// `waited` is how long `current` has been in force.
+fn decide(current: &Tls, next: Tls, behind: &[Behind], waited: Duration) -> Step {
+    // A certificate that a server would not load must not hold up the one that replaces it.
+    let holds_up =
+        |it: &Behind| if next.chain == current.chain { !next.takes_all_of(current) } else { it.lacks_trust };
+    let may_go_on = !behind.iter().filter(|it| !it.is_lost).any(holds_up) && waited >= LEAST_STEP;
+    let overdue =
+        |it: &Behind| format!("{} has not loaded the certificates in force; its log says why", it.pod);
+    Step {
+        is_under_way: waited < OVERDUE && (next != *current || !behind.is_empty()),
+        tls: Some(if may_go_on { next } else { current.clone() }),
+        problem: behind.first().filter(|_| waited > OVERDUE).map(|it| ("CertificateNotLoaded", overdue(it))),
     }
 }
 
@@ -132,4 +133,46 @@ async fn behind(source: &Source<'_>, users: &Users, tls: &Tls, counts_silent: bo
         }
     }
     join_all(asks).await.into_iter().flatten().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tls(chain: &str, roots: &[&str]) -> Tls {
+        let roots = roots.iter().map(|root| format!("{root}-----END CERTIFICATE-----\n")).collect();
+        Tls { chain: chain.into(), roots, ..Tls::default() }
+    }
+
+    fn member(lacks_trust: bool, is_lost: bool) -> Behind {
+        Behind { pod: "rfr-cache-1".into(), lacks_trust, is_lost }
+    }
+
+    #[test]
+    fn a_step_waits_only_for_members_that_it_would_cut_off() {
+        let current = tls("old", &["a", "b"]);
+        let steps = [tls("old", &["a", "b", "c"]), tls("new", &["a", "b"]), tls("old", &["a"])];
+        let taken = |behind: &[Behind], waited| {
+            steps.each_ref().map(|next| decide(&current, next.clone(), behind, waited).tls.unwrap() == *next)
+        };
+        assert_eq!(taken(&[], LEAST_STEP / 2), [false; 3]);
+        assert_eq!(taken(&[], LEAST_STEP), [true; 3]);
+        assert_eq!(taken(&[member(false, false)], LEAST_STEP), [true, true, false]);
+        assert_eq!(taken(&[member(true, false)], 2 * OVERDUE), [true, false, false]);
+        assert_eq!(taken(&[member(true, true)], LEAST_STEP), [true; 3]);
+    }
+
+    #[test]
+    fn a_member_that_stays_behind_is_named_once_it_is_overdue() {
+        let current = tls("old", &["a"]);
+        let step = |behind: &[Behind], waited| decide(&current, current.clone(), behind, waited);
+        let early = step(&[member(false, false)], OVERDUE / 2);
+        assert!(early.is_under_way && early.problem.is_none());
+        let late = step(&[member(false, false)], 2 * OVERDUE);
+        let (reason, message) = late.problem.unwrap();
+        assert!(
+            !late.is_under_way && reason == "CertificateNotLoaded" && message.starts_with("rfr-cache-1 ")
+        );
+        assert!(step(&[], 2 * OVERDUE).problem.is_none());
+    }
 }
