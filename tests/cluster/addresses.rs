@@ -23,7 +23,9 @@ fn install(namespace: &Namespace, redis: u8, sentinels: u8) -> Instance<'_> {
 fn take_address(namespace: &Namespace, name: &str, heir: &Namespace, selector: Value) {
     let left = namespace.get(&format!("service/{name}")).unwrap()["spec"].take();
     let spec = json!({"clusterIP": left["clusterIP"], "ports": left["ports"], "selector": selector});
-    let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": format!("heir-{name}")}, "spec": spec});
+    let heirs_name = format!("heir-{}", left["clusterIP"].as_str().unwrap().replace(['.', ':'], "-"));
+    let service =
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": heirs_name}, "spec": spec});
     namespace.kubectl(&format!("delete service {name}")).unwrap();
     rolecall_lab::eventually("the address", || heir.apply(&service)).unwrap();
 }
@@ -63,6 +65,30 @@ fn deleted_services_get_their_addresses_back_and_servers_that_cannot_keep_their_
     until("the status", || Ok(instance.master()? == 1));
     instance.wait_until_ready().unwrap();
     expect_nothing_lost(writer, &instance);
+
+    // Only the Sentinels know of this failover, and only by the address that the new master then loses.
+    fill(&instance, 1);
+    let scale =
+        |to: u8| namespace.kubectl(&format!("scale deployment cache-rolecall --replicas {to}")).unwrap();
+    scale(0);
+    until("the controllers to end", || {
+        Ok(!namespace.kubectl("get pods -o name")?.contains("cache-rolecall-"))
+    });
+    let (promoted, run_id) =
+        (instance.address("rfr0").unwrap(), instance.member(0).unwrap().info("run_id").unwrap());
+    instance.killer(1).unwrap()().unwrap();
+    for sentinel in &members[2..] {
+        until("Sentinel to hear from the new master", || {
+            let mut sentinel = Client::connect(instance.address(sentinel)?)?;
+            let known = sentinel.run(&["SENTINEL", "MASTER", "mymaster"])?;
+            Ok(ask_sentinel(&mut sentinel)? == promoted && known.contains(&run_id))
+        });
+    }
+    take_address(&namespace, "rfr0-cache", &namespace, json!({"no": "pod"}));
+    scale(1);
+    until("the status", || Ok(instance.master()? == 0));
+    instance.wait_until_ready().unwrap();
+    expect_filled(&instance);
 }
 
 #[test]

@@ -15,7 +15,7 @@ const ADVICE: [(&str, &str); 39] = [
     ("Promoting", "Wait a few seconds."),
     ("FailingOver", "Wait for down-after and a few seconds more. If it lasts, see the Sentinels' logs."),
     ("Loading", "Wait until that pod has read its data. Its events show how far it is."),
-    ("NoMaster", "Wait for down-after. If it lasts, check the network between the proxies and the master's pod."),
+    ("NoMaster", "Wait for down-after. If it lasts, do as the message says, or check the network between the proxies and the master's pod."),
     ("NoEndpoints", "No proxy has listed itself. See the proxies' logs, and their right to write EndpointSlices."),
     ("WaitingForSentinels", "Bring back the Sentinel pods in the message. Without a majority, nothing fails over."),
     ("WaitingForPods", "Bring back the pods in the message. Choose a master only if their data may be lost."),

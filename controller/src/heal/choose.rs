@@ -39,12 +39,13 @@ fn leave_it_to_sentinel(situation: &Situation<'_>, record: &Record) -> Result<()
         let named = roster.ordinal_of(watch.master);
         let is_out_of_date = watch.epoch < record.epoch && named != record.ordinal;
         // Its Service has a new address. Sentinel's connections to the old one outlive that, but no other can be made.
-        let has_moved = named.is_none()
-            && watch.epoch <= record.epoch
-            && situation.claimants().any(|(_, node)| record.is_of(node));
+        let is_recorded =
+            watch.epoch <= record.epoch && situation.claimants().any(|(_, it)| record.is_of(it));
+        let has_moved = named.is_none() && (is_recorded || situation.named_by(watch).is_some());
         match watch.down_for {
             _ if is_out_of_date || named.is_some_and(|ordinal| survey.node(ordinal).is_some()) => {}
             None if has_moved => {}
+            None if named.is_none() => return Err(Obstacle::UnknownMaster(watch.master)),
             None => return Err(Obstacle::MasterOutOfReach),
             Some(time) if has_successor && time < roster.failover_allowance() => {
                 return Err(Obstacle::FailingOver);

@@ -10,13 +10,14 @@ mod record;
 mod tests;
 mod upkeep;
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use record::Record;
 
 use crate::bootstrap::Wait;
 use crate::roster::Roster;
-use crate::survey::{Node, Survey};
+use crate::survey::{Node, Survey, Watch};
 
 pub struct Situation<'a> {
     pub roster: &'a Roster,
@@ -57,6 +58,8 @@ pub enum Obstacle {
     FailingOver,
     /// Others see a master that we cannot reach.
     MasterOutOfReach,
+    /// Sentinel hears a master at an address that no pod has.
+    UnknownMaster(SocketAddr),
     Loading(usize),
     /// They may hold newer data than any that answers.
     Missing(Vec<usize>),
@@ -89,7 +92,7 @@ fn decide(situation: &Situation<'_>) -> Result<Plan, Obstacle> {
         return upkeep::plan(situation, master, node);
     }
     let latest = survey.watches().map(|(_, watch)| watch).max_by_key(|watch| watch.epoch);
-    let latest = latest.and_then(|watch| Some((roster.ordinal_of(watch.master)?, watch.epoch)));
+    let latest = latest.and_then(|watch| Some((situation.named_by(watch)?, watch.epoch)));
     let record = latest
         .map_or_else(|| situation.record.clone(), |(named, epoch)| situation.record.corrected(named, epoch));
     let (ordinal, node) = match situation.chosen.and_then(|ordinal| Some((ordinal, survey.node(ordinal)?))) {
@@ -131,5 +134,11 @@ fn install(situation: &Situation<'_>, record: Record, ordinal: usize, node: &Nod
 impl<'a> Situation<'a> {
     fn claimants(&self) -> impl Iterator<Item = (usize, &'a Node)> + use<'a> {
         self.survey.answering().filter(|(_, node)| node.claims_master())
+    }
+
+    /// By its address or, if its Service has a new one, by its process.
+    fn named_by(&self, watch: &Watch) -> Option<usize> {
+        let is_heard = |(_, node): &(usize, &Node)| watch.run_id.as_ref() == Some(&node.info.run_id);
+        self.roster.ordinal_of(watch.master).or_else(|| Some(self.claimants().find(is_heard)?.0))
     }
 }

@@ -85,6 +85,7 @@ impl World {
         for ordinal in 0..3 {
             let watch = Watch {
                 master: redis(master),
+                run_id: None,
                 epoch: if master == 0 { 1 } else { 2 },
                 down_for: down_seconds.map(Duration::from_secs),
                 failing_over: false,
@@ -430,6 +431,22 @@ fn a_master_whose_address_has_changed_stays_unless_sentinel_may_have_other_plans
     };
     assert_eq!(plan(100, 1, None), Err(Obstacle::Promoting(0)));
     assert_eq!(plan(100, 1, Some(1)), Err(Obstacle::FailingOver));
-    assert_eq!(plan(100, 2, None), Err(Obstacle::MasterOutOfReach));
-    assert_eq!(plan(99, 1, None), Err(Obstacle::MasterOutOfReach));
+    assert_eq!(plan(100, 2, None), Err(Obstacle::UnknownMaster(redis(8))));
+    assert_eq!(plan(99, 1, None), Err(Obstacle::UnknownMaster(redis(8))));
+}
+
+#[test]
+fn a_master_that_only_sentinel_knew_of_is_told_by_its_process_once_its_address_has_changed() {
+    let plan = |first: Node, heard: &str| {
+        let mut world = World::new([Some(first), Some(master("next", 120, Some("now")))]).naming(1, None);
+        for sentinel in 0..3 {
+            let watch = world.watch(sentinel);
+            (watch.master, watch.run_id) = (redis(8), Some(heard.into()));
+        }
+        world.plan().master
+    };
+    let (follower, deposed) = (replica("next", 120, Link::Up, 0), master("now", 100, None));
+    assert_eq!(plan(follower.clone(), "run-next-120"), Err(Obstacle::Promoting(1)));
+    assert_eq!(plan(follower, "a-stranger"), Err(Obstacle::UnknownMaster(redis(8))));
+    assert_eq!(plan(deposed, "run-next-120"), Err(Obstacle::Ambiguous(vec![0, 1])));
 }

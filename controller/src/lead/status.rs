@@ -234,6 +234,10 @@ impl Findings<'_> {
                 "NoMaster",
                 "The master does not answer, but Sentinel or a replica has yet to give it up".into(),
             ),
+            Obstacle::UnknownMaster(address) => (
+                "NoMaster",
+                format!("Sentinel hears a master at {address}, which is no pod's address. If that lasts, choose the master: {choose}"),
+            ),
             Obstacle::Bootstrap(Wait::Copying) => (
                 "Bootstrapping",
                 "The pods copy an outside master, and take no writes. The log of one that does not get in sync says why".into(),

@@ -162,6 +162,7 @@ mod tests {
         let demoted = |other, failing_over| {
             let watch = Watch {
                 master: address,
+                run_id: None,
                 epoch: 1,
                 down_for: None,
                 failing_over,

@@ -167,6 +167,7 @@ impl Sentinel {
         };
         let watch = self.watch.as_ref().map(|watch| survey::Watch {
             master: address(Redis, watch.named()),
+            run_id: watch.nodes[&watch.master].run_id.clone(),
             epoch: watch.epoch,
             down_for: watch.down_for(now).map(Duration::from_millis),
             failing_over: watch.failover.is_some(),

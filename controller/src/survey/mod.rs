@@ -9,6 +9,7 @@ use std::time::Duration;
 use rolecall_proxy::control::{Reply, field, has_flag, items, text};
 use rolecall_proxy::endpoint::Endpoint;
 use rolecall_proxy::problem::Problem;
+use rolecall_proxy::routes::RunId;
 use rolecall_proxy::topology::info::{self, Identity, Link, NodeInfo, Role, records};
 
 pub use ask::{ask_node, ask_sentinel, ask_tls, command, follow};
@@ -73,6 +74,8 @@ pub struct Sentinel {
 #[derive(Clone, Debug)]
 pub struct Watch {
     pub master: SocketAddr,
+    /// Of the process that it last heard from there.
+    pub run_id: Option<RunId>,
     pub epoch: u64,
     pub down_for: Option<Duration>,
     pub failing_over: bool,
@@ -204,6 +207,7 @@ impl Watch {
         let members = |list| items(list).iter().filter_map(Member::parse).collect();
         Some(Self {
             master: address(&text(ip)?, &text(port)?)?,
+            run_id: field(master, "runid").filter(|it| !it.is_empty()).map(|it| RunId::from(&*it)),
             epoch: *numbers.get("config-epoch")?,
             down_for: numbers.get("s-down-time").copied().map(Duration::from_millis),
             failing_over: has_flag(master, "failover_in_progress"),
