@@ -66,10 +66,13 @@ impl fmt::Display for Round {
             "outage {outage:.1?}, {failed} failed, {lost} lost, settled after {:.0?}",
             self.settled_after
         )?;
-        match self.doomed_for() {
-            Duration::ZERO => Ok(()),
-            window => write!(f, "; the minority acknowledged doomed writes for {window:.2?}"),
+        if !self.doomed_for().is_zero() {
+            write!(f, "; the minority acknowledged doomed writes for {:.2?}", self.doomed_for())?;
         }
+        self.ledgers[..THROUGH_SERVICE].iter().try_for_each(|ledger| match &ledger.first_failure {
+            Some(why) => write!(f, "\n    {} first failed at {why}", ledger.key),
+            None => Ok(()),
+        })
     }
 }
 
