@@ -4,6 +4,7 @@ mod acts;
 mod report;
 mod script;
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -64,6 +65,7 @@ fn play(instance: &Instance<'_>, seed: u64, number: u64) -> Result<Round> {
     let aimed = acts::aim(instance, &script::round(seed, number))?;
     let steps: Vec<_> = aimed.iter().map(|it| it.step).collect();
     eprintln!("round {number}: {steps:.1?}");
+    forget_connections(instance)?;
     let (service, beside) = start_writers(instance, &aimed, number)?;
     let all_write = || {
         let now = Instant::now();
@@ -85,6 +87,19 @@ fn play(instance: &Instance<'_>, seed: u64, number: u64) -> Result<Round> {
     let round = Round { acts: steps.iter().map(|step| step.act).collect(), ledgers, audits, settled_after };
     eprintln!("  {round}");
     Ok(round)
+}
+
+/// The kernel keeps sending a source port to the proxy that it last chose for it, even to one that an earlier round ended.
+fn forget_connections(instance: &Instance<'_>) -> Result<()> {
+    let service = instance.address("rfrm")?.ip().to_string();
+    let output = Command::new("conntrack")
+        .args(["--delete", "--orig-dst", &service])
+        .output()
+        .context("cannot run conntrack")?;
+    // It also fails when there was nothing to delete.
+    let said = String::from_utf8_lossy(&output.stderr);
+    ensure!(said.contains("have been deleted"), "conntrack: {said}");
+    Ok(())
 }
 
 /// Two through the Service, and one on the far side of a partition.
