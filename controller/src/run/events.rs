@@ -71,8 +71,10 @@ mod tests {
     use std::convert::Infallible;
     use std::sync::mpsc;
 
+    use http_body_util::BodyExt;
     use k8s_openapi::api::core::v1::Pod;
     use kube::client::Body;
+    use serde_json::json;
 
     use super::*;
 
@@ -118,5 +120,34 @@ mod tests {
         let api = Api::<Pod>::all(kube::Client::new(server, "default"));
         timeout(Duration::from_secs(150), for_each_event(api, "", drop)).await.unwrap_err();
         assert_eq!(Vec::from_iter(requests.try_iter()), ["list", "list", "watch", "watch"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_watch_that_goes_silent_midway_is_resumed_after_its_last_event() {
+        let server = tower::service_fn(|request: http::Request<Body>| async move {
+            let asks = |word| request.uri().to_string().contains(word);
+            let change = |version: &str| {
+                let pod =
+                    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"resourceVersion": version}});
+                format!("{}\n", json!({"type": "MODIFIED", "object": pod}))
+            };
+            let stays_open = asks("watch=true");
+            let text = match stays_open {
+                false => json!({"metadata": {"resourceVersion": "1"}, "items": []}).to_string(),
+                true if asks("resourceVersion=2") => change("3"),
+                true => change("2"),
+            };
+            let body = Body::from(text.into_bytes())
+                .with_trailers(async move { if stays_open { std::future::pending().await } else { None } });
+            Ok::<_, Infallible>(http::Response::new(body))
+        });
+        let (api, mut versions) = (Api::<Pod>::all(kube::Client::new(server, "default")), Vec::new());
+        let watch = for_each_event(api, "", |event| {
+            if let Event::Apply(pod) = event {
+                versions.extend(pod.metadata.resource_version);
+            }
+        });
+        timeout(Duration::from_secs(u64::from(WATCH_SECONDS) + 10), watch).await.unwrap_err();
+        assert_eq!(versions, ["2", "3"]);
     }
 }
