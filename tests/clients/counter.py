@@ -8,13 +8,13 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-mode = sys.argv[1]
+mode, host = sys.argv[1], os.environ["LOOPBACK"]
 options = {"retry": Retry(NoBackoff(), 0), "socket_timeout": 20, "db": 1}
 if mode == "sentinel":
-    sentinels = [("127.0.0.1", int(port)) for port in os.environ["SENTINEL_PORTS"].split()]
+    sentinels = [(host, int(port)) for port in os.environ["SENTINEL_PORTS"].split()]
     client = redis.Sentinel(sentinels).master_for("mymaster", **options)
 else:
-    client = redis.Redis("127.0.0.1", int(os.environ["PROXY_PORT"]), protocol=int(mode), **options)
+    client = redis.Redis(host, int(os.environ["PROXY_PORT"]), protocol=int(mode), **options)
 
 count, unanswered = 0, 0
 for _ in range(100_000):

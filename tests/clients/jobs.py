@@ -5,7 +5,7 @@ import os
 import redis
 from celery import Celery
 
-url = f"redis://127.0.0.1:{os.environ['PROXY_PORT']}/2"
+url = f"redis://{os.environ['PROXY_ADDRESS']}/2"
 app = Celery("jobs", broker=url, backend=url)
 runs = redis.Redis.from_url(url)
 

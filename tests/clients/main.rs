@@ -65,6 +65,7 @@ fn they_notice_no_switchover_and_recover_from_a_crash() {
         Stage::start(&GroupOptions { down_after: Duration::from_secs(5), ..with_sentinels(3) }, 1);
     let (root, logs) = (Path::new(env!("CARGO_MANIFEST_DIR")), tempfile::tempdir().unwrap());
     let sentinels: Vec<_> = stage.group.sentinels.iter().map(|it| it.address.port().to_string()).collect();
+    let proxy = stage.proxies[0].address;
     let mut programs = PROGRAMS.map(|(name, line)| {
         let (program, arguments) = line.split_once(' ').unwrap();
         let mut command = Command::new(if program == "python" {
@@ -74,7 +75,9 @@ fn they_notice_no_switchover_and_recover_from_a_crash() {
         });
         command.args(arguments.split(' ')).current_dir(root.join("tests/clients"));
         command
-            .env("PROXY_PORT", stage.proxies[0].address.port().to_string())
+            .env("LOOPBACK", proxy.ip().to_string())
+            .env("PROXY_PORT", proxy.port().to_string())
+            .env("PROXY_ADDRESS", proxy.to_string())
             .env("SENTINEL_PORTS", sentinels.join(" "));
         Program {
             name,

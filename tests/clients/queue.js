@@ -16,7 +16,8 @@ class Watched extends Redis {
   }
 }
 
-const options = { host: "127.0.0.1", port: Number(process.env.PROXY_PORT), db: 3, maxRetriesPerRequest: null };
+const { LOOPBACK: host, PROXY_PORT: port } = process.env;
+const options = { host, port: Number(port), db: 3, maxRetriesPerRequest: null };
 const connected = () => ({ connection: new Watched(options) });
 const runs = new Map();
 const run = async ({ data }) => runs.set(data, (runs.get(data) ?? 0) + 1).get(data);

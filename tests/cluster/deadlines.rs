@@ -1,6 +1,7 @@
 //! However the master is lost, and whatever the Sentinels have been through, writes resume in time.
 
 use std::io::Read;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use rolecall_lab::{Instance, Namespace, PodNetwork};
@@ -86,7 +87,7 @@ fn replace_add_and_remove_sentinels(instance: &Instance<'_>) {
 /// The master must still list its replica at an address that others can reach.
 fn reconnect_late_and_behind_a_sidecar(instance: &Instance<'_>) {
     let [masters, replicas] = [0, 1].map(|ordinal| instance.network(ordinal).unwrap());
-    masters.hide_sources().unwrap();
+    let sidecar = masters.hide_sources().unwrap();
     replicas.hear_nothing().unwrap();
     instance.killer(1).unwrap()().unwrap();
     until("the replica to start with no network", || {
@@ -98,7 +99,8 @@ fn reconnect_late_and_behind_a_sidecar(instance: &Instance<'_>) {
     let mut master = instance.member(0).unwrap();
     until("a replica whose address is hidden", || {
         let replicas = master.run(&["CLIENT", "LIST", "TYPE", "replica"])?;
-        Ok(PodNetwork::SIDECAR.iter().any(|address| replicas.contains(address)))
+        let mut sources = replicas.split(' ').filter_map(|field| field.strip_prefix("addr="));
+        Ok(sources.any(|source| source.parse().is_ok_and(|it: SocketAddr| it.ip() == sidecar)))
     });
     instance.wait_until_ready().unwrap();
     let announced = instance.address("rfr1").unwrap().ip();

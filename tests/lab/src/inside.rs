@@ -2,14 +2,14 @@
 
 use std::fs::File;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rolecall_sandbox::Client;
+use rolecall_sandbox::{Client, loopback};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::Value;
@@ -46,8 +46,6 @@ pub fn aim_at(pod_uid: &str, words: &str) -> Result<impl FnOnce() + use<>> {
 pub struct PodNetwork(Arc<File>);
 
 impl PodNetwork {
-    pub const SIDECAR: [&str; 2] = ["127.0.0.6", "::6"];
-
     pub fn of_proxy(pod: &Value) -> Result<Self> {
         Self::of(proxy_process(pod)?)
     }
@@ -107,10 +105,11 @@ impl PodNetwork {
         self.set_input("filter", "udp dport 53 drop; udp sport 53 drop;")
     }
 
-    /// As a mesh's sidecar does: new connections seem to come from one of [`Self::SIDECAR`].
-    pub fn hide_sources(&self) -> Result<()> {
-        let [four, six] = Self::SIDECAR;
-        self.set_input("nat", &format!("iifname != lo snat ip to {four}; iifname != lo snat ip6 to {six};"))
+    /// As a mesh's sidecar does: new connections seem to come from the address that this gives.
+    pub fn hide_sources(&self) -> Result<IpAddr> {
+        let (family, sidecar) = if loopback().is_ipv6() { ("ip6", "::6") } else { ("ip", "127.0.0.6") };
+        self.set_input("nat", &format!("iifname != lo snat {family} to {sidecar};"))?;
+        Ok(sidecar.parse()?)
     }
 
     fn set_input(&self, kind: &str, rules: &str) -> Result<()> {

@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rolecall_sandbox::{Client, ClientTls, Issued, PATIENCE};
+use rolecall_sandbox::{Client, ClientTls, Issued, PATIENCE, loopback};
 use serde_json::{Value, json};
 
-use crate::{Namespace, PodNetwork, eventually, expect_ready, lab};
+use crate::{Namespace, PodNetwork, eventually, expect_ready, lab, socket_address};
 
 pub struct Instance<'a> {
     pub namespace: &'a Namespace,
@@ -114,7 +114,7 @@ impl Instance<'_> {
         timeout: Duration,
     ) -> Result<impl Fn() -> std::io::Result<Client> + Send + Sync + use<>> {
         let (network, password) = (PodNetwork::of_proxy(proxy)?, self.password()?);
-        let address = format!("127.0.0.1:{}", self.status()?["proxyPort"]).parse()?;
+        let address = socket_address(&loopback().to_string().into(), &self.status()?["proxyPort"])?;
         Ok(move || network.connect(address, timeout)?.log_in(password.as_deref().map(str::as_bytes)))
     }
 
