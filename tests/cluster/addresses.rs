@@ -32,7 +32,7 @@ fn take_address(namespace: &Namespace, name: &str, heir: &Namespace, selector: V
 
 #[test]
 fn deleted_services_get_their_addresses_back_and_servers_that_cannot_keep_their_roles() {
-    let namespace = Namespace::new("moved").unwrap();
+    let namespace = Namespace::long("moved").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();
     let members = ["rfr0", "rfr1", "rfs0", "rfs1", "rfs2"];
     let addresses = || members.map(|member| instance.address(member).ok());

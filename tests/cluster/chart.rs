@@ -18,7 +18,7 @@ fn small(name: &str) -> Value {
 
 #[test]
 fn an_install_with_no_values_is_writable_and_keeps_its_data_through_upgrade_and_reinstall() {
-    let namespace = Namespace::new("chart").unwrap();
+    let namespace = Namespace::long("chart").unwrap();
     let folder = tempfile::tempdir().unwrap();
     namespace.helm(&format!("package {CHART} --destination {}", folder.path().display())).unwrap();
     let package = std::fs::read_dir(&folder).unwrap().next().unwrap().unwrap().path();

@@ -82,7 +82,7 @@ fn the_command_and_kubectl_alone_switch_over_unnoticed() {
 
 #[test]
 fn a_series_by_request_deletion_eviction_and_scaling_goes_unnoticed() {
-    let namespace = Namespace::new("series").unwrap();
+    let namespace = Namespace::long("series").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();
     let clients = Clients::start(&instance, |_| true);
     for round in 0..soak(3, 51) as usize {

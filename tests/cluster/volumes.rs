@@ -11,7 +11,7 @@ use crate::{
 
 #[test]
 fn every_pod_is_deleted_at_once_under_a_writer() {
-    let namespace = Namespace::new("everyone").unwrap();
+    let namespace = Namespace::long("everyone").unwrap();
     let instance = namespace.ready_instance(json!({})).unwrap();
     let writer = writer(&instance, Duration::from_millis(10));
     for round in 0..soak(2, 20) {

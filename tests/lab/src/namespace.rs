@@ -38,11 +38,6 @@ impl Namespace {
         Self::create(purpose, Some(Turn::take(Kind::Calm)))
     }
 
-    /// The same, for one that can follow the others.
-    pub fn calm_and_short(purpose: &str) -> Result<Self> {
-        Self::create(purpose, Some(Turn::take(Kind::CalmAndShort)))
-    }
-
     /// For a test that harms nodes, the API server or the CRD, or that takes times.
     pub fn alone(purpose: &str) -> Result<Self> {
         Self::create(purpose, Some(Turn::take(Kind::Alone)))

@@ -19,7 +19,6 @@ pub(crate) enum Kind {
     Long,
     Short,
     Calm,
-    CalmAndShort,
     Alone,
 }
 
@@ -27,13 +26,11 @@ impl Kind {
     /// Starting pods takes most of two cores.
     fn has_room_beside(self, others: &[Self]) -> bool {
         let is_busy = |kind: &Self| matches!(kind, Self::Long | Self::Short);
-        let is_calm = |kind: &Self| matches!(kind, Self::Calm | Self::CalmAndShort);
-        others.len() < 3
-            && match self {
-                Self::Long | Self::Short => others.iter().all(is_busy),
-                Self::Calm | Self::CalmAndShort => others.iter().all(is_calm),
-                Self::Alone => others.is_empty(),
-            }
+        match self {
+            Self::Long | Self::Short => others.len() < 3 && others.iter().all(is_busy),
+            Self::Calm => others.len() < 4 && others.iter().all(|other| *other == Self::Calm),
+            Self::Alone => others.is_empty(),
+        }
     }
 
     fn may_enter(self, room: &Room) -> bool {
