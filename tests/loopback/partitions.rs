@@ -128,6 +128,8 @@ fn min_replicas_to_write_ends_doomed_writes_before_down_after_does() {
     group.sentinels.iter().chain(&group.nodes[1..]).for_each(|server| server.process.freeze().unwrap());
     let cut_at = Instant::now();
     until("a refusal", || client.run(&["INCR", "k"]).is_err_and(|it| it.to_string().contains("NOREPLICAS")));
+    let doomed_for = cut_at.elapsed();
+    println!("With a lag of 2 s allowed, writes were acknowledged for {doomed_for:.1?} after the cut");
     // Redis counts the lag in whole seconds, once a second.
-    assert!(cut_at.elapsed() < Duration::from_secs(2 + 3), "{:?}", cut_at.elapsed());
+    assert!(doomed_for < Duration::from_secs(2 + 3));
 }
