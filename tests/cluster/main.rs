@@ -21,6 +21,7 @@ mod probes;
 mod resize;
 mod restarts;
 mod rollouts;
+mod scaling;
 mod switchover;
 mod tls;
 mod unfit;

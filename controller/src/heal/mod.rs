@@ -48,7 +48,7 @@ pub enum Step {
     Forget { sentinel: usize, name: String },
     Monitor { sentinel: usize, master: usize, epoch: u64 },
     Tune { sentinel: usize },
-    Reset { sentinel: usize },
+    Reset { sentinel: usize, master: usize, epoch: u64 },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -392,7 +392,8 @@ fn removed_members_are_cleared_from_one_sentinel_at_a_time() {
     for sentinel in 0..3 {
         world.watch(sentinel).replicas.push(Member { address: redis(5), down: true, promotable: false });
     }
-    assert_eq!(world.plan().upkeep, [Step::Reset { sentinel: 0 }]);
+    let epoch = world.watch(0).epoch;
+    assert_eq!(world.plan().upkeep, [Step::Reset { sentinel: 0, master: 0, epoch }]);
     world.watch(0).peers.clear();
     assert_eq!(world.plan().upkeep, []);
 }

@@ -63,14 +63,18 @@ pub fn steps(situation: &Situation<'_>, master: usize, master_node: &Node, epoch
         });
     }
     if steps.is_empty() {
-        steps.extend(reset(situation, master_node));
+        steps.extend(to_reset(situation, master_node).map(|sentinel| Step::Reset {
+            sentinel,
+            master,
+            epoch,
+        }));
     }
     steps
 }
 
 /// Sentinel never forgets a member, and removed Sentinels still count towards its majority. A reset
 /// blinds it until it has relearned the rest, so only one is reset, and only while all see everyone.
-fn reset(situation: &Situation<'_>, master: &Node) -> Option<Step> {
+fn to_reset(situation: &Situation<'_>, master: &Node) -> Option<usize> {
     let Situation { roster, survey, .. } = situation;
     let sentinels = roster.addresses(Component::Sentinel);
     let sees_everyone = |watch: &Watch| {
@@ -93,5 +97,5 @@ fn reset(situation: &Situation<'_>, master: &Node) -> Option<Step> {
             .chain(&watch.peers)
             .any(|member| member.down && !current.contains(&member.address))
     };
-    survey.watches().find(|(_, watch)| has_stale_member(watch)).map(|(sentinel, _)| Step::Reset { sentinel })
+    survey.watches().find(|(_, watch)| has_stale_member(watch)).map(|(sentinel, _)| sentinel)
 }

@@ -59,7 +59,6 @@ impl<'a> Actor<'a> {
     }
 
     async fn take(&self, step: &Step) -> Result<()> {
-        let name = self.roster.master_name.as_str();
         let (redis, sentinel) =
             (|node| self.key.pod(Component::Redis, node), |it| self.key.pod(Component::Sentinel, it));
         let (doing, result) = match *step {
@@ -79,16 +78,15 @@ impl<'a> Actor<'a> {
             ),
             Step::Monitor { sentinel: it, master, epoch } => (
                 format!("make {} monitor {}", sentinel(it), redis(master)),
-                self.monitor(it, master, epoch).await,
+                self.monitor(it, &["PING"], master, epoch).await,
             ),
             Step::Tune { sentinel: it } => (
                 format!("apply the settings to {}", sentinel(it)),
                 self.tell_sentinel(it, &[&words(&self.tuning())]).await,
             ),
-            Step::Reset { sentinel: it } => (
-                format!("clear removed members from {}", sentinel(it)),
-                self.tell_sentinel(it, &[&["SENTINEL", "RESET", name]]).await,
-            ),
+            Step::Reset { sentinel: it, master, epoch } => {
+                (format!("clear removed members from {}", sentinel(it)), self.reset(it, master, epoch).await)
+            }
         };
         result.with_context(|| doing.clone())?;
         info!("done: {doing}");
@@ -123,8 +121,22 @@ impl<'a> Actor<'a> {
         Ok(())
     }
 
+    /// After `SENTINEL RESET` it would know no replica until its next INFO, up to 10 s later, and abort any
+    /// failover that it was elected for. A master that is new to it is asked at once.
+    async fn reset(&self, sentinel: usize, master: usize, epoch: u64) -> Seen<Reply> {
+        let name = self.roster.master_name.as_str();
+        let reply = self.monitor(sentinel, &["SENTINEL", "REMOVE", name], master, epoch).await?;
+        if let Some(period) = self.roster.sentinel_settings.get(REBOOT_PERIOD) {
+            // Redis 6.2 refuses it, which the status says already.
+            _ = self
+                .tell_sentinel(sentinel, &[&["SENTINEL", "SET", name, REBOOT_PERIOD, &period.to_string()]])
+                .await;
+        }
+        Ok(reply)
+    }
+
     /// All in one write, so that no crash of ours leaves a Sentinel half set up.
-    async fn monitor(&self, sentinel: usize, master: usize, epoch: u64) -> Seen<Reply> {
+    async fn monitor(&self, sentinel: usize, first: &[&str], master: usize, epoch: u64) -> Seen<Reply> {
         let (name, master) = (self.roster.master_name.as_str(), self.address(Component::Redis, master));
         let (ip, port) = (master.ip().to_string(), master.port().to_string());
         let quorum = self
@@ -132,7 +144,7 @@ impl<'a> Actor<'a> {
             .sentinel_settings
             .get(QUORUM)
             .map_or(self.roster.majority().to_string(), u64::to_string);
-        // No command sets the epoch, so it is told as a peer would tell it. One with no peer needs none.
+        // No command sets the epoch, so it is told as a peer would tell it.
         let peer = (sentinel + 1) % self.roster.sentinels.len();
         let (at, id) =
             (self.address(Component::Sentinel, peer), sentinel_id(&self.key.pod(Component::Sentinel, peer)));
@@ -140,11 +152,14 @@ impl<'a> Actor<'a> {
         let password = self.users.password(User::Sentinel);
         let tuning = self.tuning();
         let commands: [&[&str]; _] = [
+            first,
             &["SENTINEL", "MONITOR", name, &ip, &port, &quorum],
             // Redis 6.2 tells its subscribers each value that is set.
             &["CLIENT", "KILL", "TYPE", "pubsub"],
             &["SENTINEL", "SET", name, "auth-user", User::Sentinel.name(), "auth-pass", password],
-            if peer == sentinel { &["PING"] } else { &["PUBLISH", "__sentinel__:hello", &hello] },
+            &["PUBLISH", "__sentinel__:hello", &hello],
+            // A lone Sentinel has just taken itself for a peer. Its first INFO is still to come.
+            if peer == sentinel { &["SENTINEL", "RESET", name] } else { &["PING"] },
             &words(&tuning),
         ];
         self.tell_sentinel(sentinel, &commands).await

@@ -263,15 +263,16 @@ impl World {
                 self.dial_sentinel(me, sentinel).ok()?;
                 self.sentinels[sentinel].watch.take()?;
             }
-            Action::Heal(heal::Step::Monitor { sentinel, master, epoch }, _) => {
-                self.dial_sentinel(me, sentinel).ok().filter(|it| it.watch.is_none())?;
+            Action::Heal(
+                ref step @ (heal::Step::Monitor { sentinel, master, epoch }
+                | heal::Step::Reset { sentinel, master, epoch }),
+                _,
+            ) => {
+                let removes_first = matches!(step, heal::Step::Reset { .. });
+                self.dial_sentinel(me, sentinel).ok().filter(|it| removes_first || it.watch.is_none())?;
                 self.sentinels[sentinel].watch = Some(Watch::new(master, 0, now));
                 self.sentinels[sentinel].hear_hello(Some((sentinel + 1) % MACHINES), master, epoch, now);
                 self.note_named(master, epoch);
-            }
-            Action::Heal(heal::Step::Reset { sentinel }, _) => {
-                self.dial_sentinel(me, sentinel).ok()?;
-                self.sentinels[sentinel].watch.as_mut()?.reset(now);
             }
             Action::Heal(heal::Step::Tune { .. }, _) => unreachable!("no setting changes"),
             Action::Apply(sets, listed) => {

@@ -75,9 +75,11 @@ impl Watch {
         self.failover.filter(|it| it.is_confirmed).map_or(self.master, |it| it.promoted)
     }
 
-    /// SENTINEL RESET.
+    /// SENTINEL RESET, which does not hasten the next INFO.
     pub fn reset(&mut self, now: Time) {
+        let asked_at = self.nodes[&self.master].asked_at;
         *self = Self::new(self.master, self.epoch, now);
+        self.nodes.values_mut().for_each(|master| master.asked_at = asked_at);
     }
 
     fn switch(&mut self, master: usize, epoch: u64, now: Time) {
