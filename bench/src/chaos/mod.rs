@@ -65,6 +65,7 @@ fn play(instance: &Instance<'_>, seed: u64, number: u64) -> Result<Round> {
     let aimed = acts::aim(instance, &script::round(seed, number))?;
     let steps: Vec<_> = aimed.iter().map(|it| it.step).collect();
     eprintln!("round {number}: {steps:.1?}");
+    let began = Instant::now();
     forget_connections(instance)?;
     let (service, beside) = start_writers(instance, &aimed, number)?;
     let all_write = || {
@@ -86,7 +87,17 @@ fn play(instance: &Instance<'_>, seed: u64, number: u64) -> Result<Round> {
     let audits = ledgers.iter().map(|ledger| ledger.audit(&mut master)).collect::<Result<_, _>>()?;
     let round = Round { acts: steps.iter().map(|step| step.act).collect(), ledgers, audits, settled_after };
     eprintln!("  {round}");
+    if round.has_long_outage() {
+        eprintln!("{}", sentinel_logs(instance, began.elapsed()));
+    }
     Ok(round)
+}
+
+/// They say why a failover was late, and go with the lab.
+fn sentinel_logs(instance: &Instance<'_>, of_last: Duration) -> String {
+    let logs = "logs -l app.kubernetes.io/component=sentinel -c sentinel --prefix --tail 200 --ignore-errors";
+    let logs = instance.namespace.kubectl(&format!("{logs} --since {}s", of_last.as_secs() + 5));
+    logs.unwrap_or_else(|error| format!("{error:#}"))
 }
 
 /// The kernel keeps sending a source port to the proxy that it last chose for it, even to one that an earlier round ended.

@@ -39,6 +39,10 @@ impl Round {
         self.ledgers[0].longest_gap()
     }
 
+    pub fn has_long_outage(&self) -> bool {
+        self.outage() > 2 * DOWN_AFTER
+    }
+
     /// How long the far side of a partition acknowledged writes that were then lost.
     fn doomed_for(&self) -> Duration {
         self.audits.get(THROUGH_SERVICE).map_or(Duration::ZERO, Audit::loss_window)
