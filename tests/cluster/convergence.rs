@@ -140,7 +140,10 @@ fn nothing_is_written_or_restarted_when_idle_after_an_upgrade_or_beside_a_second
     assert_eq!(namespaces.map(lives), lives_before);
     for namespace in namespaces {
         let logs = namespace.kubectl("logs -l app.kubernetes.io/component=sentinel --tail -1").unwrap();
-        assert!(logs.contains("+monitor") && !logs.contains("+reset-master"), "{logs}");
+        assert!(
+            logs.contains("+monitor") && !logs.contains(" -monitor ") && !logs.contains("+reset-master"),
+            "{logs}"
+        );
     }
     for client in clients {
         wait_for_writes(&client);

@@ -13,7 +13,7 @@ const REBOOT_PERIOD: &str = "master-reboot-down-after-period 4000";
 /// One that is elected while it knows no replica gives up, and nobody tries again for 20 s.
 #[test]
 fn a_sentinel_that_forgets_removed_pods_knows_the_rest_at_once_and_keeps_its_settings() {
-    let namespace = Namespace::new("forget").unwrap();
+    let namespace = Namespace::calm("forget").unwrap();
     let instance = namespace.ready_instance(json!({"sentinel": {"customConfig": [REBOOT_PERIOD]}})).unwrap();
     let mut sentinels = [0, 1, 2].map(|ordinal| Sentinel::of(&instance, ordinal));
     wait_until_they_know(&mut sentinels, 2, Duration::MAX);

@@ -18,7 +18,7 @@ use crate::names::{Component, Key, RECORD_ANNOTATION, sentinel_id};
 use crate::roster::{QUORUM, REBOOT_PERIOD, Roster};
 use crate::run::cache::Objects;
 use crate::run::{Context, call};
-use crate::survey::{self, Seen};
+use crate::survey::{self, Absence, Seen};
 use crate::users::{User, Users};
 
 const RECORDED_AT_ANNOTATION: &str = "rolecall.dev/last-master-recorded-at";
@@ -125,14 +125,13 @@ impl<'a> Actor<'a> {
     /// failover that it was elected for. A master that is new to it is asked at once.
     async fn reset(&self, sentinel: usize, master: usize, epoch: u64) -> Seen<Reply> {
         let name = self.roster.master_name.as_str();
-        let reply = self.monitor(sentinel, &["SENTINEL", "REMOVE", name], master, epoch).await?;
-        if let Some(period) = self.roster.sentinel_settings.get(REBOOT_PERIOD) {
-            // Redis 6.2 refuses it, which the status says already.
-            _ = self
-                .tell_sentinel(sentinel, &[&["SENTINEL", "SET", name, REBOOT_PERIOD, &period.to_string()]])
-                .await;
+        // It forgets its vote and any news too, and the survey can be a second old.
+        let seen =
+            survey::ask_sentinel(self.address(Component::Sentinel, sentinel), name, &self.users).await?;
+        if !seen.watch.is_some_and(|it| it.rests_on(self.address(Component::Redis, master), epoch)) {
+            return Err(Absence::Unusable("its master has just changed or gone down".into()));
         }
-        Ok(reply)
+        self.monitor(sentinel, &["SENTINEL", "REMOVE", name], master, epoch).await
     }
 
     /// All in one write, so that no crash of ours leaves a Sentinel half set up.

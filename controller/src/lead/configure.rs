@@ -10,6 +10,7 @@ use super::admit::Admitted;
 use crate::config::live::{Refusal, Server};
 use crate::config::memory::Grant;
 use crate::config::wanted;
+use crate::heal::{Plan, Step};
 use crate::names::{Component, Key};
 use crate::pod_state;
 use crate::roster::{REBOOT_PERIOD, Roster, Setting};
@@ -43,6 +44,15 @@ pub struct Refusals {
 }
 
 impl Configured {
+    /// A Sentinel loses its settings in a reset, even in one that seemed to fail.
+    pub(super) fn note_resets(&mut self, plan: &Plan) {
+        for step in &plan.upkeep {
+            if let Step::Reset { sentinel, .. } = step {
+                self.sentinels.remove(sentinel);
+            }
+        }
+    }
+
     /// Without a master no setting is changed, since how each server started is evidence for the choice of one.
     pub(super) async fn update(
         &mut self,

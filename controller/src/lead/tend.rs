@@ -117,6 +117,7 @@ impl Tender<'_> {
             return false;
         }
         let plan = self.heal(&mut actor, objects, &survey).await;
+        self.configured.note_resets(&plan);
         let (master, Actor { roster, users, record, .. }) = (plan.master.as_ref().ok().copied(), &actor);
         let site = Site { context, key, objects, roster, users };
         let topology = context.fleet.view(key).map(|(_, status)| status).unwrap_or_default();

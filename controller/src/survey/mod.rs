@@ -191,6 +191,11 @@ impl Usage {
 }
 
 impl Watch {
+    /// It hears that master, and knows of nothing later than that epoch.
+    pub fn rests_on(&self, master: SocketAddr, epoch: u64) -> bool {
+        self.master == master && self.epoch <= epoch && self.down_for.is_none() && !self.failing_over
+    }
+
     pub fn sees(&self, peer: SocketAddr) -> bool {
         self.peers.iter().any(|it| it.address == peer && !it.down)
     }
