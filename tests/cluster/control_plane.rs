@@ -64,7 +64,7 @@ fn outlast(clients: &mut [Client]) {
 
 #[test]
 fn an_api_server_that_throttles_or_refuses_stops_no_client_and_no_failover() {
-    let namespace = Namespace::calm("refusals").unwrap();
+    let namespace = Namespace::alone("refusals").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();
     let (name, proxies) = (&namespace.name, namespace.proxies("cache").unwrap());
     let connect = |proxy| {

@@ -12,7 +12,8 @@ use crate::{command, expect_filled, expect_timely_failover, fill, two_nodes, unt
 
 #[test]
 fn failover_is_on_time_without_dns_behind_a_sidecar_and_whatever_becomes_of_the_masters_pod() {
-    let namespace = Namespace::calm("deadlines").unwrap();
+    // Neighbours can starve the Sentinels or the replica during an election, and the next is 20 s later.
+    let namespace = Namespace::alone("deadlines").unwrap();
     let mut spec = two_nodes();
     // The lab's nodes have no resolver.
     spec["redis"]["dnsPolicy"] = "Default".into();
