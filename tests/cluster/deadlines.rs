@@ -5,10 +5,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use rolecall_lab::{Instance, Namespace, PodNetwork};
-use rolecall_sandbox::{Client, PATIENCE};
 use serde_json::json;
 
-use crate::{command, expect_filled, expect_timely_failover, fill, two_nodes, until};
+use crate::{command, expect_filled, expect_timely_failover, fill, sentinel, two_nodes, until};
 
 #[test]
 fn failover_is_on_time_without_dns_behind_a_sidecar_and_whatever_becomes_of_the_masters_pod() {
@@ -48,10 +47,6 @@ fn failover_is_on_time_without_dns_behind_a_sidecar_and_whatever_becomes_of_the_
     assert!(logs.contains("+switch-master") && !logs.contains("+tilt"), "{logs}");
     assert!(!namespace.kubectl("get events").unwrap().contains("since Sentinel could not"));
     expect_filled(&instance);
-}
-
-fn sentinel(instance: &Instance<'_>, ordinal: usize) -> anyhow::Result<Client> {
-    Ok(Client::connect_within(instance.address(&format!("rfs{ordinal}"))?, PATIENCE)?)
 }
 
 #[track_caller]

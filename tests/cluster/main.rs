@@ -42,6 +42,16 @@ fn setting(instance: &Instance<'_>, ordinal: usize, key: &str) -> String {
     instance.member(ordinal).unwrap().run(&["CONFIG", "GET", key]).unwrap()[key.len() + 1..].into()
 }
 
+fn sentinel(instance: &Instance<'_>, ordinal: usize) -> Result<Client> {
+    Ok(Client::connect_within(instance.address(&format!("rfs{ordinal}"))?, PATIENCE)?)
+}
+
+/// One of those that it reports of its master.
+fn sentinel_number(sentinel: &mut Client, field: &str) -> usize {
+    let master = sentinel.run(&["SENTINEL", "MASTER", "mymaster"]).unwrap();
+    master.split(' ').skip_while(|word| *word != field).nth(1).unwrap().parse().unwrap()
+}
+
 /// Of the servers' pods: each one's uid and restart count.
 fn lives(namespace: &Namespace) -> String {
     namespace

@@ -7,8 +7,8 @@ use rolecall_sandbox::Client;
 use serde_json::json;
 
 use crate::{
-    FAILOVER_LIMIT, command, expect_filled, expect_nothing_lost, fill, setting, two_nodes, until,
-    wait_for_writes, writer,
+    FAILOVER_LIMIT, command, expect_filled, expect_nothing_lost, fill, sentinel_number, setting, two_nodes,
+    until, wait_for_writes, writer,
 };
 
 #[test]
@@ -192,10 +192,7 @@ fn a_node_dies_for_good_just_as_the_sentinels_have_forgotten_the_replica() {
         .filter(|ordinal| instance.node_of(&format!("rfs-cache-{ordinal}")).unwrap() != node)
         .map(|ordinal| Client::connect(instance.address(&format!("rfs{ordinal}")).unwrap()).unwrap())
         .collect();
-    let epoch = |sentinel: &mut Client| {
-        let master = sentinel.run(&["SENTINEL", "MASTER", "mymaster"]).unwrap();
-        master.split(' ').skip_while(|word| *word != "config-epoch").nth(1).unwrap().parse::<u64>().unwrap()
-    };
+    let epoch = |sentinel: &mut Client| sentinel_number(sentinel, "config-epoch");
     let first_epoch = epoch(&mut survivors[0]);
     let cut_at = Instant::now();
     let _off = Fault::power_off(&node, || {

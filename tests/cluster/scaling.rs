@@ -6,6 +6,8 @@ use rolecall_lab::{Instance, Namespace};
 use rolecall_sandbox::{Client, PATIENCE, poll};
 use serde_json::json;
 
+use crate::{sentinel, sentinel_number, until};
+
 /// Well under the 10 s that a Sentinel leaves between two looks at the master's replicas.
 const BLIND_LIMIT: Duration = Duration::from_secs(3);
 const REBOOT_PERIOD: &str = "master-reboot-down-after-period 4000";
@@ -27,7 +29,7 @@ fn a_sentinel_that_forgets_removed_pods_knows_the_rest_at_once_and_keeps_its_set
             let kept = ["config-epoch", "down-after-milliseconds", "quorum"].map(|it| sentinel.number(it));
             assert_eq!(kept, [epoch, 5000, quorum]);
             // Sentinel does not report this one.
-            crate::until("the reboot period", || {
+            until("the reboot period", || {
                 let log = namespace.kubectl(&format!("logs rfs-cache-{ordinal} -c sentinel"))?;
                 Ok(log.rsplit("+monitor").next().unwrap().contains(REBOOT_PERIOD))
             });
@@ -58,13 +60,11 @@ struct Sentinel {
 
 impl Sentinel {
     fn of(instance: &Instance<'_>, ordinal: usize) -> Self {
-        let address = instance.address(&format!("rfs{ordinal}")).unwrap();
-        Self { client: Client::connect_within(address, PATIENCE).unwrap(), blind_since: None }
+        Self { client: sentinel(instance, ordinal).unwrap(), blind_since: None }
     }
 
     fn number(&mut self, field: &str) -> usize {
-        let master = self.client.run(&["SENTINEL", "MASTER", "mymaster"]).unwrap();
-        master.split(' ').skip_while(|word| *word != field).nth(1).unwrap().parse().unwrap()
+        sentinel_number(&mut self.client, field)
     }
 
     /// From an answer to a question, so that a slow test cannot lengthen it.
