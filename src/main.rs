@@ -34,7 +34,6 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::CommandFactory;
-
 use cli::{Cli, Command};
 
 fn main() -> ExitCode {

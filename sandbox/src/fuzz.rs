@@ -3,7 +3,8 @@
 //! `FUZZ_TIMES=100` runs a hundred times as many cases. `FUZZ_SEED=7` runs that case alone and shows its input.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, LazyLock};
 use std::{env, thread};

@@ -18,10 +18,10 @@ use rolecall_proxy::problem::Server;
 use rolecall_proxy::relay::{Reception, RelayConfig};
 use rolecall_proxy::topology::TopologyConfig;
 use rolecall_proxy::transport::Transport;
+use tls::{BackendTls, ListenerTls};
 
 use crate::cli::{BackendFlags, LogFormat, LogLevel, ProxyFlags, ServingFlags};
 use crate::credentials::Credentials;
-use tls::{BackendTls, ListenerTls};
 
 const MOST_THREADS: usize = 1024;
 

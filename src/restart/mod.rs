@@ -17,15 +17,14 @@ use std::process::{Child, Command};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use channel::{NewProcess, OldProcess};
+pub use listeners::Listeners;
 use rolecall_proxy::topology::Status;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::{error, info, warn};
-
-use channel::{NewProcess, OldProcess};
-pub use listeners::Listeners;
 
 /// How long the new process may look for the master.
 const MASTER_TIMEOUT: Duration = Duration::from_secs(10);

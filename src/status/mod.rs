@@ -12,10 +12,10 @@ use anyhow::{Context, Result, ensure};
 use rolecall_controller::remote::Summary;
 use rolecall_proxy::topology::{Monitor, NodeStatus, Status, TopologyConfig};
 use rolecall_proxy::transport::Transport;
+use table::{cell, table};
 
 use crate::cli::{ClusterFlags, Output, StatusFlags};
 use crate::{config, output};
-use table::{cell, table};
 
 /// A master is checked for refused writes right after its first probe.
 const WRITE_CHECK_TIMEOUT: Duration = Duration::from_secs(2);

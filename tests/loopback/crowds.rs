@@ -1,7 +1,8 @@
 //! Switchovers with more clients than can move at once, and what the report says of them.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rolecall_proxy::relay::raise_file_limit;

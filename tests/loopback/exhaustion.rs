@@ -5,10 +5,10 @@ mod rig;
 use std::io::{self, Read, Write};
 use std::time::Duration;
 
+use rig::{Rig, in_both_modes};
 use rolecall_sandbox::{Client, encode};
 
 use crate::support::{read_to_close, say, until};
-use rig::{Rig, in_both_modes};
 
 const FULL: &str = "-ERR max number of clients reached\r\n";
 

@@ -1,6 +1,7 @@
 //! A server rejects commands before the probes have noticed why. Its clients must not see that.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rolecall_sandbox::{Client, Group, GroupOptions, Server, encode};
 

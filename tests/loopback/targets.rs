@@ -3,7 +3,8 @@
 use std::io::{Write, copy};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use rolecall_sandbox::{GroupOptions, MASTER_NAME, loopback};

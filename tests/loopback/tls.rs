@@ -1,7 +1,8 @@
 //! TLS to the servers and from clients: what it carries, whom it refuses, and its renewal.
 
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{fs, thread};
@@ -10,8 +11,9 @@ use rolecall_sandbox::{Authority, Client, ClientTls, GroupOptions, Issued, Serve
 
 use crate::support::stage::{Stage, with_sentinels};
 use crate::support::tls::{Files, NAMES};
-use crate::support::wait_for_writes;
-use crate::support::{Proxy, after, has_seen, read_to_close, redis, rolecall, say, successor, until};
+use crate::support::{
+    Proxy, after, has_seen, read_to_close, redis, rolecall, say, successor, until, wait_for_writes,
+};
 
 /// These tests each need most of a core, and Redis must still answer in time.
 fn take_turns() -> MutexGuard<'static, ()> {

@@ -7,16 +7,16 @@ mod script;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use acts::Aimed;
 use anyhow::{Context, Result, anyhow, ensure};
+use report::Round;
 use rolecall_lab::power_cut::{CLIENT_TIMEOUT, NEW_CONNECTION_EVERY};
 use rolecall_lab::{Instance, Namespace, expect_ready};
 use rolecall_sandbox::{Ledger, PATIENCE, Writer, poll, wait_for};
+use script::Act;
 use serde_json::json;
 
 use crate::figures::Target;
-use acts::Aimed;
-use report::Round;
-use script::Act;
 
 const PAUSE: Duration = Duration::from_millis(20);
 /// Longer than the kubelet's longest pause before it restarts a container.

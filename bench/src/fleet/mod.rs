@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 use rolecall_lab::{Instance, Namespace, lab, proxy_process, socket_address};
 use rolecall_sandbox::{Client, PATIENCE, Writer, poll, usage, wait_for};
 use serde_json::json;
+use stand_ins::StandIns;
 
 use crate::figures::{Spread, Target, print_table};
-use stand_ins::StandIns;
 
 const REAL: usize = 2;
 const MOST_CLIENTS: usize = 500;

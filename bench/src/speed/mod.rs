@@ -17,10 +17,10 @@ use anyhow::{Result, bail};
 use rolecall_sandbox::{Client, ClientTls, Server, ServerOptions};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use workload::{Sample, WORKLOADS, Workload};
 
 use crate::figures::{Spread, Target};
 use crate::peers::{BACKLOG, Peer, Proxy};
-use workload::{Sample, WORKLOADS, Workload};
 
 const IDLE_CONNECTIONS: usize = 5_000;
 const IDLE_ROUNDS: usize = 3;

@@ -7,7 +7,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rolecall_sandbox::{Server, usage::cpu_time};
+use rolecall_sandbox::Server;
+use rolecall_sandbox::usage::cpu_time;
 
 use super::Figure;
 use crate::peers::Proxy;

@@ -5,13 +5,13 @@ mod crowd;
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
+use crowd::{Crowd, Kind};
 use rolecall_sandbox::{Door, Group, GroupOptions, Load};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
 
 use crate::figures::{Spread, Target, print_table};
 use crate::peers::{Peer, rolecall};
-use crowd::{Crowd, Kind};
 
 const LONGEST_STALL_MS: f64 = 300.0;
 

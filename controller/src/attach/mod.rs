@@ -22,6 +22,8 @@ use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::api::Api;
 use kube::runtime::reflector::{self, Store};
 use kube::{Resource, ResourceExt};
+use members::Members;
+pub use members::Ports;
 use rolecall_proxy::topology::{Status, TopologyConfig};
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -34,8 +36,6 @@ use crate::run::OwnPod;
 use crate::run::events::for_each_event;
 use crate::run::presence::{Memory, Presence, Wish, reaches_a_node};
 use crate::run::supervise::supervise;
-use members::Members;
-pub use members::Ports;
 
 /// On the Services that lead to the proxies, and on their slices. Its value is the release.
 const ATTACHED_LABEL: &str = "rolecall.dev/attached";

@@ -20,12 +20,12 @@ mod unknown_fields;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+pub(crate) use memory::make_room_for_maxmemory;
 use serde_json::Value;
+pub(crate) use spotahome::from_spotahome;
 
 use crate::manifest;
 use crate::redact::mask_urls;
-pub(crate) use memory::make_room_for_maxmemory;
-pub(crate) use spotahome::from_spotahome;
 
 /// They concern a haproxy.cfg alone.
 #[derive(Default)]

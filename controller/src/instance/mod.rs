@@ -13,12 +13,12 @@ mod whitelist;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use serde_json::{Value, json};
-
 pub use defaults::{Defaults, has_room_for_append_only_file};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 pub use quantity::{parse_quantity, parse_redis_size};
+use serde_json::{Value, json};
 pub use version::Version;
+use whitelist::Whitelist;
 
 use crate::api::strict::{self, Faults};
 use crate::api::{self, Engine, LONGEST_NAME, PodsSpec, RedisFailoverSpec, ServiceSpec, ServiceType};
@@ -26,7 +26,6 @@ use crate::bootstrap::Outsider;
 use crate::json::{set_default, without_nulls};
 use crate::names::{Component, Key, Labels};
 use crate::roster::Roster;
-use whitelist::Whitelist;
 
 const DEFAULT_RESIZE_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_OVERLAP: Duration = Duration::from_secs(600);

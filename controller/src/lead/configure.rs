@@ -13,11 +13,10 @@ use crate::config::memory::Grant;
 use crate::config::wanted;
 use crate::heal::{Plan, Step};
 use crate::names::{Component, Key};
-use crate::pod_state;
 use crate::roster::{REBOOT_PERIOD, Roster, Setting};
 use crate::survey::{self, Absence, Node, Seen, Survey};
-use crate::switchover;
 use crate::users::Users;
+use crate::{pod_state, switchover};
 
 /// A pod that repairs its own replica has begun by then. If both did it, the master would fork twice.
 const OWN_REPAIR_TIME: Duration = Duration::from_secs(2);

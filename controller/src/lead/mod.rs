@@ -38,9 +38,8 @@ mod tend;
 mod transitions;
 mod writer;
 
-use tokio::sync::watch;
-
 pub use status::refusal_reason;
+use tokio::sync::watch;
 
 use crate::names::Key;
 use crate::roster::Roster;

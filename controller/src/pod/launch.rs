@@ -20,10 +20,9 @@ use super::renewal::Renewal;
 use super::sentinel_file::SentinelFile;
 use super::{Pod, announce, join, layout};
 use crate::names::Component;
-use crate::survey;
-use crate::switchover;
 use crate::tls::Tls;
 use crate::users::User;
+use crate::{survey, switchover};
 
 const LAST_WORDS: Duration = Duration::from_millis(100);
 /// Redis calls a shutdown off if it cannot save just then, and does not try again.

@@ -30,7 +30,7 @@ use std::path::Path;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
-
+use data::Data;
 pub use handover::stop;
 pub use launch::launch;
 pub use probe::{alive, check_writable, check_writable_over, ready};
@@ -41,7 +41,6 @@ use crate::config::{BootOnly, live};
 use crate::names::Component;
 use crate::roster::{self, Roster};
 use crate::users::Users;
-use data::Data;
 
 /// This pod, and what its volumes say of the instance now.
 struct Pod {

@@ -8,12 +8,11 @@ mod tunnel;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+pub use inspect::{Advice, ClientRow, NodeRow, Overview, ProxyRow, SentinelRow, Summary};
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::{Api, ApiResource, DynamicObject};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config, Resource};
-
-pub use inspect::{Advice, ClientRow, NodeRow, Overview, ProxyRow, SentinelRow, Summary};
 pub(crate) use tunnel::RedisLine;
 
 use crate::api::RedisFailover;

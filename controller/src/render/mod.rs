@@ -11,10 +11,9 @@ mod workloads;
 
 use std::ops::Range;
 
-use serde_json::{Value, json};
-
 pub use containers::{own_container_names, server_image};
 pub use pin::{Cause, PIN_ANNOTATION, Pin};
+use serde_json::{Value, json};
 pub use services::member_services;
 pub use volumes::{claim_size, has_tls, own_mounts};
 

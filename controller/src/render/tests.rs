@@ -1,10 +1,9 @@
 use serde_json::{Value, json};
 
 use super::{Cause, Pin, Platform, objects};
-use crate::api;
 use crate::instance::{Defaults, Instance};
-use crate::manifest;
 use crate::names::{Component, Key};
+use crate::{api, manifest};
 
 const EVERY_FIELD: &str = include_str!("../../../tests/cluster/every-field.yaml");
 

@@ -9,12 +9,11 @@ mod tests;
 
 use std::time::Duration;
 
+pub use amounts::{Amounts, Sizes, amounts, neutralise, number};
 use k8s_openapi::api::core::v1::{Pod, PodCondition};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
-
-pub use amounts::{Amounts, Sizes, amounts, neutralise, number};
 
 use crate::names::Component;
 use crate::pod_state;

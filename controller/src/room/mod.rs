@@ -6,11 +6,10 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+pub use choose::{Candidate, Load, MOST_EXACT, choose};
 use k8s_openapi::api::core::v1::{Container, Node, PersistentVolume, Pod};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
-
-pub use choose::{Candidate, Load, MOST_EXACT, choose};
 
 use crate::api::RedisFailoverStatus;
 use crate::names::{Component, INSTANCE_LABEL, Key, ROLE_LABEL};

@@ -330,7 +330,6 @@ mod tests {
 
     use rolecall_proxy::relay::Capacity;
     use rolecall_sandbox::{Port, wait_for};
-
     use serde_json::json;
 
     use super::*;

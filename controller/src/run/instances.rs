@@ -18,10 +18,9 @@ use super::fleet::Route;
 use super::ownership::{self, SERVED_BY_ANNOTATION};
 use super::supervise::{Complaints, supervise};
 use super::{Context, call, endpoints, labels};
-use crate::lead;
 use crate::names::{Key, RELEASE_ANNOTATION};
-use crate::switchover;
 use crate::users::User;
+use crate::{lead, switchover};
 
 const RETRY: Duration = Duration::from_secs(1);
 

@@ -32,24 +32,23 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, anyhow};
+pub use fleet::{Fleet, Report};
 use futures::future::{OptionFuture, join_all};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, ApiResource, DynamicObject};
 use kube::{Client, Config};
+use presence::Presence;
+use supervise::{Complaints, supervise};
+use throttle::Throttle;
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
-
-pub use fleet::{Fleet, Report};
 
 use crate::Platform;
 use crate::api::{RedisFailover, RedisFailoverStatus};
 use crate::lead::{crd_check, lease};
 use crate::names::Key;
 use crate::rollout::Turns;
-use presence::Presence;
-use supervise::{Complaints, supervise};
-use throttle::Throttle;
 
 /// For every request but a watch. The client itself would wait for ever.
 const API_DEADLINE: Duration = Duration::from_secs(5);

@@ -6,13 +6,12 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+pub use ask::{ask_node, ask_sentinel, ask_tls, command, follow};
 use rolecall_proxy::control::{Reply, field, has_flag, items, text};
 use rolecall_proxy::endpoint::Endpoint;
 use rolecall_proxy::problem::Problem;
 use rolecall_proxy::routes::RunId;
 use rolecall_proxy::topology::info::{self, Identity, Link, NodeInfo, Role, records};
-
-pub use ask::{ask_node, ask_sentinel, ask_tls, command, follow};
 
 use crate::names::Component;
 

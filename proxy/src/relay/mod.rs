@@ -35,15 +35,11 @@ mod workers;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
-use tracing::{debug, warn};
-
 pub use capacity::{Capacity, DEFAULT_MAX_CLIENTS, raise_file_limit};
 pub use census::Relayed;
 pub(crate) use clients::Clients;
@@ -51,14 +47,18 @@ pub(crate) use connection::close_gently;
 pub use end::End;
 pub use reception::Reception;
 pub(crate) use rehearsal::Findings;
+use seldom::Seldom;
 pub use stats::{Sharing, Stats, Traffic};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::{debug, warn};
 pub(crate) use withdraw::{MAX_UNBLOCKS, Unblock};
 pub use workers::Workers;
 
 use crate::problem::Server;
 use crate::routes::{Port, Routing};
 use crate::tls::Failure;
-use seldom::Seldom;
 
 #[derive(Clone, Copy, Debug)]
 pub struct RelayConfig {

@@ -9,14 +9,13 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::End;
 use super::caller::Caller;
 use super::dial::{self, Arrival, Origin, Way};
 use super::link::{Gate, Link};
-use super::mirror;
 use super::move_now::{block_again, listen_again};
 use super::rehearsal::Rehearsal;
 use super::spare::{self, close_old, take_file};
+use super::{End, mirror};
 use crate::course::{Course, Order, Place};
 use crate::resp::Cause;
 use crate::stream::Stream;

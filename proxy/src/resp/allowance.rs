@@ -2,7 +2,8 @@
 //!
 //! One that finds no room is still relayed. It is only not remembered, like one that is too large.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Outside the shared room, so that large senders cannot push out a login or a blocking command.
 const FREE_BYTES: usize = 4 << 10;

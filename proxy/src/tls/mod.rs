@@ -7,6 +7,8 @@ use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
+pub use certificates::{Authorities, Certificate, Flaw};
+pub use failure::Failure;
 use rustls::client::danger::ServerCertVerifier;
 use rustls::client::{Resumption, WebPkiServerVerifier};
 use rustls::crypto::CryptoProvider;
@@ -15,9 +17,6 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::SingleCertAndKey;
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
-
-pub use certificates::{Authorities, Certificate, Flaw};
-pub use failure::Failure;
 
 #[allow(
     deprecated,

@@ -16,13 +16,12 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
-
 pub use disks::Disks;
 pub use inside::{PodNetwork, aim_at, proxy_process};
 pub use instance::Instance;
 pub use namespace::Namespace;
 pub use page::Page;
+use serde_json::Value;
 
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../charts/rolecall");
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab");

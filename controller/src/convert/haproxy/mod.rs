@@ -13,14 +13,14 @@ mod tls;
 mod words;
 
 use anyhow::Result;
-
-use super::{Conversion, Options};
 use check::{Credential, Login};
 use file::File;
 pub use file::is_config;
 use layout::Layout;
 use report::Report;
 use servers::Servers;
+
+use super::{Conversion, Options};
 
 pub fn convert(text: &str, options: &Options) -> Result<Conversion> {
     let file = File::parse(text, &options.environment)?;

@@ -9,14 +9,14 @@ mod sentinel;
 mod settings;
 
 use anyhow::{Result, ensure};
+use fields::Fields;
+pub use related::check_references;
 use serde_json::{Value, json};
 
 use super::passwords::require_password;
 use super::resource::{finish, set};
 use super::{is_kind, items, name, namespace, not_carried};
 use crate::names::{Component, Key};
-use fields::Fields;
-pub use related::check_references;
 
 const GROUP: &str = "redis.redis.opstreelabs.in";
 

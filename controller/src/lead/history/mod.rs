@@ -12,17 +12,16 @@ mod verdict;
 
 use std::time::{Duration, SystemTime};
 
+pub use ending::PodLog;
 use k8s_openapi::jiff::Timestamp;
 use rolecall_proxy::topology::Status;
 use rolecall_proxy::topology::changes::{Change, ServingMaster};
-
-pub use ending::PodLog;
+use verdict::Succession;
 
 use crate::api::{MasterChange, MasterProcess, NodeStatus, RedisFailoverStatus, ReplicaBehind};
 use crate::names::{Component, Key};
 use crate::roster::Roster;
 use crate::run::cache::Objects;
-use verdict::Succession;
 
 const MAX_CHANGES: usize = 10;
 /// Kubernetes takes up to a minute to report a lost node, so a vague cause may be corrected for this long.
