@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use rolecall_controller::adopt::{Adoption, Options};
+use rolecall_migrate::adopt::{Adoption, Options};
 
 use crate::cli::duration;
 use crate::kube_flags::KubeFlags;

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use rolecall_controller::attach::{Attachment, Options, Ports};
-use rolecall_controller::run::Fleet;
+use rolecall_controller::dataplane::attach::{Attachment, Options, Ports};
 use rolecall_proxy::topology::Monitor;
+use rolecall_redis::socket;
 
 use crate::cli::ProxyFlags;
 use crate::run::PodFlags;
@@ -60,14 +60,14 @@ pub async fn run(flags: AttachFlags) -> Result<ExitCode> {
     let listeners =
         [Some(&mut settings.listen), settings.read_listen.as_mut(), settings.admin_listen.as_mut()];
     for address in listeners.into_iter().flatten().filter(|address| address.ip().is_unspecified()) {
-        address.set_ip(Fleet::any_address(pod.ip));
+        address.set_ip(socket::any_address(pod.ip));
     }
     let mut services = vec![(flags.service, settings.listen.port())];
     if let Some(service) = flags.replica_service {
         services
             .push((service, settings.read_listen.context("--replica-service needs --read-listen")?.port()));
     }
-    let peers = bind("--peer-port", (Fleet::any_address(pod.ip), flags.peer_port).into())?;
+    let peers = bind("--peer-port", (socket::any_address(pod.ip), flags.peer_port).into())?;
     let options = Options {
         release: flags.release,
         selector: flags.selector,

@@ -7,7 +7,7 @@ use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rolecall_controller::convert::{Options, convert};
+use rolecall_migrate::convert::{Options, convert};
 
 use crate::config::password::without_line_end;
 use crate::input::{read_file_or_stdin, shown_path};

@@ -5,11 +5,11 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use rolecall_proxy::login::Login;
-use rolecall_proxy::problem::Server;
 use rolecall_proxy::relay::{Reception, Relay};
 use rolecall_proxy::topology::Status;
-use rolecall_proxy::transport::Transport;
+use rolecall_redis::error::Server;
+use rolecall_redis::login::Login;
+use rolecall_redis::transport::Transport;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::timeout;

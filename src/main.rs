@@ -70,7 +70,7 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::MarkNotServed(flags) => status::not_served::run(flags).await,
         Command::Render(flags) => render::run(flags),
         Command::Convert(flags) => convert::run(flags),
-        Command::Crd => output::print(&rolecall_controller::api::crd_yaml()?).map(|()| ExitCode::SUCCESS),
+        Command::Crd => output::print(&rolecall_api::resource::crd_yaml()?).map(|()| ExitCode::SUCCESS),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "rolecall", &mut script);

@@ -4,8 +4,7 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use rolecall_controller::pod;
-use rolecall_proxy::transport::Transport;
+use rolecall_redis::transport::Transport;
 
 use crate::cli::{BackendTlsFlags, LogFormat, LogLevel};
 use crate::config::password;
@@ -40,15 +39,16 @@ pub async fn run(command: Command) -> Result<ExitCode> {
         logging::start(LogFormat::Text, LogLevel::Info)?;
     }
     match command {
-        Command::Launch { command } => return Ok(pod::launch(&command).await?.into()),
-        Command::Install => pod::install(),
-        Command::Alive => pod::alive().await,
-        Command::Ready => pod::ready().await,
-        Command::Stop => pod::stop().await,
+        Command::Launch { command } => return Ok(rolecall_agent::launch(&command).await?.into()),
+        Command::Install => rolecall_agent::install(),
+        Command::Alive => rolecall_agent::alive().await,
+        Command::Ready => rolecall_agent::ready().await,
+        Command::Stop => rolecall_agent::stop().await,
         Command::Writable { address, tls } => {
             let transport = Transport::default();
             BackendTls::read(tls)?.map(|tls| tls.secure(&transport)).transpose()?;
-            pod::check_writable_over(&transport, &address, password::REDIS.login(None, None)?.0).await
+            rolecall_agent::check_writable_over(&transport, &address, password::REDIS.login(None, None)?.0)
+                .await
         }
     }?;
     Ok(ExitCode::SUCCESS)

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::Result;
 use metrics::{Label, counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use rolecall_controller::api::RedisFailoverStatus;
+use rolecall_api::resource::RedisFailoverStatus;
 use rolecall_proxy::relay::{Sharing, Stats};
 use rolecall_proxy::topology::Status;
 

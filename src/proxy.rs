@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
-use rolecall_controller::attach::Attachment;
-use rolecall_controller::run::Report;
+use rolecall_controller::dataplane::attach::Attachment;
+use rolecall_controller::dataplane::fleet::Report;
+use rolecall_proxy::failover::{Access, Participant};
 use rolecall_proxy::relay::{Relay, Workers};
-use rolecall_proxy::routes::Port;
-use rolecall_proxy::switchover::{Access, Participant};
+use rolecall_proxy::routing::routes::Port;
 use rolecall_proxy::topology::{Monitor, Status};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;

@@ -65,7 +65,7 @@ fn the_page_of_commands_is_current() {
 
 #[test]
 fn the_page_of_fields_is_current() {
-    expect_page("fields", "The fields of a RedisFailover", &rolecall_controller::api::reference());
+    expect_page("fields", "The fields of a RedisFailover", &rolecall_api::resource::reference());
 }
 
 #[test]

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use rolecall_controller::{Platform, manifest};
+use rolecall_controller::manifest;
+use rolecall_controller::plan::render::Platform;
 
 use crate::input::read_file_or_stdin;
 use crate::output;

@@ -9,9 +9,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rolecall_controller::api::RedisFailoverStatus;
-use rolecall_controller::run::{Controller, Fleet, Options, OwnPod, Report};
+use rolecall_api::resource::RedisFailoverStatus;
+use rolecall_controller::dataplane::fleet::{Fleet, Report};
+use rolecall_controller::options::{Options, OwnPod};
+use rolecall_controller::run::Controller;
 use rolecall_proxy::relay::{Relay, Workers};
+use rolecall_redis::socket;
 use tracing::info;
 
 use crate::admin::{self, Subject};
@@ -120,8 +123,8 @@ pub async fn run(flags: RunFlags) -> Result<ExitCode> {
     crate::memory::give_back_when_free()?;
     let mut signals = Signals::catch()?;
     let pod = flags.pod.into_own();
-    let admin = bind("--admin-port", (Fleet::any_address(pod.ip), flags.admin_port).into())?;
-    let peers = bind("--peer-port", (Fleet::any_address(pod.ip), flags.peer_port).into())?;
+    let admin = bind("--admin-port", (socket::any_address(pod.ip), flags.admin_port).into())?;
+    let peers = bind("--peer-port", (socket::any_address(pod.ip), flags.peer_port).into())?;
     let capacity = capacity(config::threads(flags.threads)?, flags.max_clients.map(NonZeroUsize::get))?;
     let workers = Workers::start(capacity).context("cannot start the relay threads; lower --threads")?;
     let mut namespaces: Vec<_> = flags.namespace.into_iter().map(Some).collect();

@@ -5,10 +5,11 @@ use std::process::ExitCode;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, bail};
-use rolecall_controller::api::{SwitchoverStatus, SwitchoverStep};
-use rolecall_proxy::endpoint::Endpoint;
-use rolecall_proxy::switchover::{self, Access, Failure, Members, Request, Step};
+use rolecall_api::resource::{SwitchoverStatus, SwitchoverStep};
+use rolecall_proxy::failover;
+use rolecall_proxy::failover::{Access, Failure, Members, Request, Step};
 use rolecall_proxy::topology::Status;
+use rolecall_redis::endpoint::Endpoint;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cli::{BackendFlags, Output, SwitchoverFlags};
@@ -67,7 +68,7 @@ async fn drive(
     let _signals = (Signals::catch()?, signal(SignalKind::hangup())?);
     let outcome = match request(&status, to, force).await {
         Ok(request) => {
-            switchover::run_over(&transport, &Members::from(&status), access, &request, &mut note).await
+            failover::run_over(&transport, &Members::from(&status), access, &request, &mut note).await
         }
         Err(why) => Err(Failure::Refused(format!("{why:#}"))),
     };

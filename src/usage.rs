@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{ArgMatches, Command, CommandFactory, FromArgMatches};
-use rolecall_controller::redact::{MASK, mask_urls};
+use rolecall_api::redact::{MASK, mask_urls};
 
 use crate::cli::Cli;
 

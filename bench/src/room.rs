@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rolecall_controller::room::{Candidate, MOST_EXACT, choose};
+use rolecall_controller::plan::preemption::{Candidate, MOST_EXACT, choose};
 
 use crate::figures::Target;
 

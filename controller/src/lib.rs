@@ -1,45 +1,24 @@
-//! The `RedisFailover` resource and its controller.
+//! The controller of `RedisFailover` resources, which runs inside every proxy pod.
 //!
-//! A resource ([`api`]) is checked into an `instance`, and rendered into objects. One of them
-//! holds the `roster`, and with the `users` that is all that routing, healing and the [`pod`]s
-//! read. So a bad spec or a rejected object stops none of them. [`run`] is what every proxy pod
-//! does, and `lead` what the holder of the lease adds.
+//! Each module imports only those below it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`run`] | Starts the controller's threads, and the loops of each instance |
+//! | [`remote`], [`manifest`] | What the command line does with a cluster, and with a manifest offline |
+//! | `reconcile` | What the holder of the lease does: it applies objects, acts on the servers and writes the status |
+//! | [`dataplane`] | What every proxy pod does: it relays clients and publishes endpoints and role labels |
+//! | [`k8s`] | Requests to the API server, and the cache of watched objects |
+//! | [`plan`] | The decisions, as pure functions |
 
-pub mod adopt;
-pub mod api;
-pub mod ask;
-pub mod attach;
-pub mod convert;
 pub mod manifest;
-pub mod pod;
-pub mod redact;
 pub mod remote;
-pub mod room;
 pub mod run;
 
-mod accounts;
-mod bootstrap;
-mod config;
-mod digest;
-mod format;
-mod heal;
-mod instance;
-mod json;
-mod lead;
-mod names;
-mod placement;
-mod pod_state;
-mod render;
-mod replacement;
-mod resize;
-mod rollout;
-mod roster;
+pub mod dataplane;
+pub mod k8s;
+pub mod options;
+pub mod plan;
+mod reconcile;
 #[cfg(test)]
 mod simulation;
-mod spread;
-mod survey;
-mod switchover;
-mod tls;
-mod users;
-
-pub use render::Platform;

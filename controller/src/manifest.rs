@@ -2,16 +2,18 @@
 
 use std::net::Ipv4Addr;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use kube::Resource;
+use rolecall_api::instance::{Defaults, Instance};
+use rolecall_api::names::{Component, Key};
+use rolecall_api::redact::mask_passwords;
+use rolecall_api::resource::RedisFailover;
+use rolecall_api::stored::membership::Roster;
+use rolecall_api::yaml::{read, to_yaml};
 use serde_json::Value;
 
-use crate::api::RedisFailover;
-use crate::instance::{Defaults, Instance};
-use crate::names::{Component, Key};
-use crate::redact::mask_passwords;
-use crate::render::{self, Platform};
-use crate::roster::Roster;
+use crate::plan::render;
+use crate::plan::render::Platform;
 
 const OLD_GROUP: &str = "databases.spotahome.com/";
 const TOP_LEVEL: [&str; 5] = ["apiVersion", "kind", "metadata", "spec", "status"];
@@ -40,49 +42,6 @@ pub fn render(text: &str, default_namespace: &str, platform: &Platform) -> Resul
     }
     let header = "# The controller also makes the Secrets and EndpointSlices. The roster's addresses are placeholders.\n";
     objects.iter().try_fold(header.to_owned(), |text, object| Ok(text + "---\n" + &to_yaml(object)?))
-}
-
-pub(crate) fn to_yaml(value: &Value) -> Result<String> {
-    // A folded string is easily misread, and no line of ours is worth the risk.
-    Ok(serde_saphyr::to_string_with_options(
-        value,
-        serde_saphyr::ser_options! { min_fold_chars: usize::MAX, folded_wrap_chars: usize::MAX },
-    )?)
-}
-
-/// YAML as kubectl reads it, or JSON; with lists unwrapped.
-pub(crate) fn read(text: &str) -> Result<Vec<Value>> {
-    // Files that were joined have a byte-order mark each.
-    let text = text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n");
-    // jq and several runs of kubectl print one JSON value after another, which is not YAML.
-    let values: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(&text).into_iter().collect();
-    let documents = match values {
-        Ok(values) if values.len() > 1 => values,
-        _ => read_yaml(&text)?,
-    };
-    Ok(documents.into_iter().flat_map(unwrap_lists).collect())
-}
-
-fn read_yaml(text: &str) -> Result<Vec<Value>> {
-    let options = serde_saphyr::options! {
-        // The default ends at about 1 MiB of kubectl's output.
-        budget: serde_saphyr::budget! { max_documents: 100_000, max_nodes: 4_000_000, max_events: 8_000_000 },
-        // Or else a block of over 32 lines that is commented out can be an error.
-        emit_comments: false,
-        // A snippet could show a Secret that shares the file.
-        with_snippet: false,
-        legacy_octal_numbers: true,
-    };
-    serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|error| anyhow!("it is neither YAML nor JSON: {error}"))
-}
-
-fn unwrap_lists(mut document: Value) -> Vec<Value> {
-    let list = if document["items"].is_array() { document["items"].take() } else { document };
-    match list {
-        Value::Array(items) => items.into_iter().flat_map(unwrap_lists).collect(),
-        object => vec![object],
-    }
 }
 
 fn envelope_faults(resource: &Value) -> Vec<String> {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use rolecall_controller::convert::{Options, convert};
+use rolecall_migrate::convert::{Options, convert};
 use rolecall_sandbox::fuzz::{self, mutate, pick};
 
 use super::{file, need_servers, reception, threads, without_login};

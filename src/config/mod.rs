@@ -12,12 +12,12 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rolecall_controller::redact::MASK;
-use rolecall_proxy::endpoint::{Endpoint, EndpointError, is_safe_to_show};
-use rolecall_proxy::problem::Server;
+use rolecall_api::redact::MASK;
 use rolecall_proxy::relay::{Reception, RelayConfig};
 use rolecall_proxy::topology::TopologyConfig;
-use rolecall_proxy::transport::Transport;
+use rolecall_redis::endpoint::{Endpoint, EndpointError, is_safe_to_show};
+use rolecall_redis::error::Server;
+use rolecall_redis::transport::Transport;
 use tls::{BackendTls, ListenerTls};
 
 use crate::cli::{BackendFlags, LogFormat, LogLevel, ProxyFlags, ServingFlags};

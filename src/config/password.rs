@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use rolecall_proxy::login::{Login, Password};
+use rolecall_redis::login::{Login, Password};
 
 use super::followed::Followed;
 use crate::input::shown_path;

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use rolecall_proxy::problem::Server;
-use rolecall_proxy::tls::{Acceptor, Authorities, Certificate, Connector, Failure, Flaw};
-use rolecall_proxy::transport::Transport;
+use rolecall_redis::error::Server;
+use rolecall_redis::tls::{Acceptor, Authorities, Certificate, Connector, Failure, Flaw};
+use rolecall_redis::transport::Transport;
 
 use super::followed::Followed;
 use crate::cli::{BackendTlsFlags, ListenerTlsFlags};

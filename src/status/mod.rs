@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rolecall_controller::remote::Summary;
 use rolecall_proxy::topology::{Monitor, NodeStatus, Status, TopologyConfig};
-use rolecall_proxy::transport::Transport;
+use rolecall_redis::transport::Transport;
 use table::{cell, table};
 
 use crate::cli::{ClusterFlags, Output, StatusFlags};

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use rolecall_proxy::front::Front;
+use rolecall_agent::tls_terminator::Front;
 use rolecall_proxy::relay;
-use rolecall_proxy::tls::{Acceptor, Certificate};
+use rolecall_redis::tls::{Acceptor, Certificate};
 use rolecall_sandbox::{Authority, Client, Server, ServerOptions};
 
 use crate::support::tls::NAMES;

@@ -3,9 +3,10 @@
 use std::process::Output;
 use std::time::Duration;
 
-use rolecall_proxy::login::{Login, Password};
-use rolecall_proxy::switchover::{self, Access, Failure, Members, Outcome, Request};
+use rolecall_proxy::failover;
+use rolecall_proxy::failover::{Access, Failure, Members, Outcome, Request};
 use rolecall_proxy::topology::TopologyConfig;
+use rolecall_redis::login::{Login, Password};
 use rolecall_sandbox::{Client, Door, Group, GroupOptions, Load, Server, ask_sentinel, wait_for};
 use serde_json::Value;
 
@@ -140,7 +141,7 @@ impl Stage {
         let access = Access::from(&TopologyConfig { login, ..TopologyConfig::default() });
         let request = Request { master: members.nodes[0], to: Some(members.nodes[1]), force: false };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(switchover::run(&members, access, &request, &mut |step| at_step(self, &step.name)))
+        runtime.block_on(failover::run(&members, access, &request, &mut |step| at_step(self, &step.name)))
     }
 
     /// Waits until the nodes that run have one master and no fence, and Sentinel agrees.

@@ -9,8 +9,8 @@ use tokio::task::JoinSet;
 
 use super::Cluster;
 use super::tunnel::Tunnel;
-use crate::run::call;
-use crate::run::membership::is_ready;
+use crate::dataplane::slice_members::is_ready;
+use crate::k8s::requests::call;
 
 const MOST_CLIENTS: usize = 256;
 

@@ -10,19 +10,19 @@ use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
 use kube::api::{Api, ApiResource, DynamicObject, ListParams};
+use rolecall_api::names::{Component, INSTANCE_LABEL, Key};
+use rolecall_api::resource::{RedisFailover, RedisFailoverStatus, SwitchoverStatus, advice};
+use rolecall_api::stored::membership::Roster;
 use rolecall_proxy::relay::Relayed;
-use rolecall_proxy::topology::{MemoryUse, WriteRefusal};
+use rolecall_redis::write_state::{MemoryUse, WriteRefusal};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::Cluster;
-use crate::api::{RedisFailover, RedisFailoverStatus, SwitchoverStatus, advice};
-use crate::lead::refusal_reason;
-use crate::names::{Component, INSTANCE_LABEL, Key};
-use crate::roster::Roster;
-use crate::run::call;
-use crate::run::membership::is_ready;
-use crate::run::ownership::serving_release;
+use crate::dataplane::slice_members::is_ready;
+use crate::k8s::requests::call;
+use crate::plan::ownership::serving_release;
+use crate::reconcile::refusal_reason;
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -246,7 +246,7 @@ impl Cluster {
             .and_then(|view| serde_json::from_value::<WriteRefusal>(view["writes"]["refusal"].clone()).ok());
         if let Some(refusal) = refusal.filter(|_| resource.is_available()) {
             let reason = refusal_reason(refusal);
-            let remedy = crate::api::advice(reason).unwrap_or_default().into();
+            let remedy = rolecall_api::resource::advice(reason).unwrap_or_default().into();
             advice.push(Advice { reason: reason.into(), message: refusal.to_string(), remedy });
         }
         let mut errors = Vec::new();

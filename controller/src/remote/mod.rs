@@ -3,6 +3,7 @@
 mod forward;
 mod inspect;
 mod not_served;
+pub mod requests;
 mod tunnel;
 
 use std::path::Path;
@@ -13,16 +14,16 @@ use k8s_openapi::NamespaceResourceScope;
 use kube::api::{Api, ApiResource, DynamicObject};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config, Resource};
-pub(crate) use tunnel::RedisLine;
+use rolecall_api::names::Key;
+use rolecall_api::resource::RedisFailover;
+pub use tunnel::RedisLine;
 
-use crate::api::RedisFailover;
-use crate::names::Key;
-use crate::run::call;
+use crate::k8s::requests::call;
 
 #[derive(Clone)]
 pub struct Cluster {
-    pub(crate) client: Client,
-    pub(crate) namespace: String,
+    pub client: Client,
+    pub namespace: String,
 }
 
 impl Cluster {
@@ -50,7 +51,7 @@ impl Cluster {
         Ok(Self { client: Client::try_from(config)?, namespace })
     }
 
-    pub(crate) fn key(&self, name: &str) -> Result<Key> {
+    pub fn key(&self, name: &str) -> Result<Key> {
         ensure!(
             is_name(name),
             "that is no name of an instance; see kubectl get redisfailovers.rolecall.dev, or use --backend or --sentinel"
@@ -58,15 +59,15 @@ impl Cluster {
         Ok(Key { namespace: self.namespace.clone(), name: name.into() })
     }
 
-    pub(crate) fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
+    pub fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
 
-    pub(crate) fn resources(&self) -> Api<DynamicObject> {
+    pub fn resources(&self) -> Api<DynamicObject> {
         Api::namespaced_with(self.client.clone(), &self.namespace, &ApiResource::erase::<RedisFailover>(&()))
     }
 
-    pub(crate) async fn resource(&self, name: &str) -> Result<DynamicObject> {
+    pub async fn resource(&self, name: &str) -> Result<DynamicObject> {
         let advice = || format!("cannot read the RedisFailover {name}; check its name, -n and --context");
         call(self.resources().get(name)).await.with_context(advice)
     }

@@ -6,10 +6,11 @@ use anyhow::Result;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, ListParams};
+use rolecall_api::resource::RedisFailoverStatus;
 
 use super::{Cluster, Summary};
-use crate::api::RedisFailoverStatus;
-use crate::run::{call, not_served};
+use crate::k8s::requests::call;
+use crate::reconcile::not_served;
 
 impl Cluster {
     /// Writes into the status of each of that release's instances that it is no longer served.

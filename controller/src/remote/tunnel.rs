@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, Portforwarder};
-use rolecall_proxy::control::{Control, Reply};
-use rolecall_proxy::login::Login;
-use rolecall_proxy::problem::Server;
+use rolecall_redis::client::{Control, Reply};
+use rolecall_redis::error::Server;
+use rolecall_redis::login::Login;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Cluster;
-use crate::run::call_within;
+use crate::k8s::requests::call_within;
 
 /// A pod on a dead node never answers.
 const DEADLINE: Duration = Duration::from_secs(3);
@@ -28,7 +28,7 @@ pub(super) struct Tunnel {
     forwarder: Portforwarder,
 }
 
-pub(crate) struct RedisLine {
+pub struct RedisLine {
     control: Control,
     _carrier: AbortOnDropHandle<()>,
 }
@@ -63,7 +63,7 @@ impl Cluster {
         timeout(DEADLINE, fetch).await.with_context(|| format!("{pod} does not answer"))?
     }
 
-    pub(crate) async fn redis(&self, pod: &str, port: u16, login: Option<&Login>) -> Result<RedisLine> {
+    pub async fn redis(&self, pod: &str, port: u16, login: Option<&Login>) -> Result<RedisLine> {
         let tunnel = self.tunnel(&self.namespace, pod, port).await?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let mut control = Control::connect(listener.local_addr()?, Server::Redis).await?;

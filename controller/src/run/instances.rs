@@ -7,26 +7,32 @@ use std::time::Duration;
 
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
+use rolecall_api::names::{Key, RELEASE_ANNOTATION};
+use rolecall_api::stored::users::User;
+use rolecall_servers::switchover;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, error_span};
 
-use super::cache::{Cache, Objects};
-use super::fleet::Route;
-use super::ownership::{self, SERVED_BY_ANNOTATION};
-use super::supervise::{Complaints, supervise};
-use super::{Context, call, endpoints, labels};
-use crate::names::{Key, RELEASE_ANNOTATION};
-use crate::users::User;
-use crate::{lead, switchover};
+use crate::dataplane::fleet::Route;
+use crate::dataplane::{endpoints, role_labels};
+use crate::k8s::cache::Cache;
+use crate::k8s::requests::call;
+use crate::k8s::supervise::{Complaints, supervise};
+use crate::plan::objects::Objects;
+use crate::plan::ownership;
+use crate::plan::ownership::SERVED_BY_ANNOTATION;
+use crate::reconcile;
+use crate::reconcile::Context;
 
 const RETRY: Duration = Duration::from_secs(1);
 
 pub async fn serve(context: &Arc<Context>, namespace: Option<&str>) {
     let cache = Cache::default();
-    tokio::join!(cache.fill(context, namespace), keep_running(context, &cache, namespace));
+    let selector = context.options.selector.as_deref().unwrap_or_default();
+    tokio::join!(cache.fill(&context.client, namespace, selector), keep_running(context, &cache, namespace));
 }
 
 async fn keep_running(context: &Arc<Context>, cache: &Cache, namespace: Option<&str>) {
@@ -89,9 +95,22 @@ async fn serve_instance(context: &Context, key: &Key, objects: &watch::Receiver<
     let changes = watch::Sender::new(());
     tokio::join!(
         supervise("route", || route(context, key, objects.clone(), &changes)),
-        supervise("endpoints", || endpoints::keep(context, key, objects.clone(), changes.subscribe())),
-        supervise("labels", || labels::keep(context, key, objects.clone(), changes.subscribe())),
-        supervise("lead", || lead::when_leading(context, key, objects.clone(), changes.subscribe())),
+        supervise("endpoints", || endpoints::keep(
+            &context.fleet,
+            &context.presence,
+            key,
+            objects.clone(),
+            changes.subscribe()
+        )),
+        supervise("labels", || role_labels::keep(
+            &context.client,
+            &context.fleet,
+            &context.labelling,
+            key,
+            objects.clone(),
+            changes.subscribe()
+        )),
+        supervise("lead", || reconcile::when_leading(context, key, objects.clone(), changes.subscribe())),
     );
 }
 

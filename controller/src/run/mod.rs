@@ -4,57 +4,33 @@
 //! `endpoints` keeps its Services pointed at live proxies and `labels` keeps its role labels true.
 //! All that talks to the API server runs on threads of its own, and none of it can stall a client.
 
-pub(crate) mod cache;
-mod endpoints;
-pub(crate) mod events;
-mod fleet;
 mod instances;
-mod labels;
-pub(crate) mod membership;
-pub(crate) mod not_served;
-pub(crate) mod ownership;
-mod peers;
-mod ports;
-pub(crate) mod presence;
-pub(crate) mod pulse;
-mod respread;
-mod saved;
-pub(crate) mod supervise;
-mod throttle;
-mod trim;
 
-use std::collections::BTreeMap;
-use std::net::{IpAddr, TcpListener};
+use std::net::TcpListener;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result, anyhow};
-pub use fleet::{Fleet, Report};
+use anyhow::{Context as _, Result};
 use futures::future::{OptionFuture, join_all};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Api, ApiResource, DynamicObject};
-use kube::{Client, Config};
-use presence::Presence;
-use supervise::{Complaints, supervise};
-use throttle::Throttle;
-use tokio::runtime::Runtime;
+use kube::Client;
+use kube::api::Api;
+use rolecall_api::names::Key;
+use rolecall_api::resource::RedisFailoverStatus;
 use tokio::sync::watch;
 
-use crate::Platform;
-use crate::api::{RedisFailover, RedisFailoverStatus};
-use crate::lead::{crd_check, lease};
-use crate::names::Key;
-use crate::rollout::Turns;
-
-/// For every request but a watch. The client itself would wait for ever.
-const API_DEADLINE: Duration = Duration::from_secs(5);
-
-/// For endpoints and labels. The node that died may have run the API server that we were talking to.
-pub(crate) const URGENT_DEADLINE: Duration = Duration::from_secs(1);
+use crate::dataplane::fleet::Fleet;
+use crate::dataplane::publisher::Presence;
+use crate::k8s::requests::{API_DEADLINE, call, client_with_runtime};
+use crate::k8s::supervise::{Complaints, supervise};
+use crate::k8s::throttle::Throttle;
+use crate::options::Options;
+use crate::plan::objects::Objects;
+use crate::plan::rollout::Turns;
+use crate::reconcile::{Context, crd_check, lease, not_served, spread};
 
 /// An unoptimised build copies an instance's large futures on the stack, and overflows the default 2 MiB.
 const CONTROLLER_STACK_BYTES: usize = 16 << 20;
@@ -62,60 +38,7 @@ const CONTROLLER_STACK_BYTES: usize = 16 << 20;
 /// For each instance.
 const PROMPT_PAUSE: Duration = Duration::from_millis(10);
 
-pub struct Options {
-    /// The name of this release's Deployment, Lease and Service.
-    pub release: String,
-    pub pod: OwnPod,
-    /// `None` stands for all.
-    pub namespaces: Vec<Option<String>>,
-    /// Narrows the resources by their labels.
-    pub selector: Option<String>,
-    pub platform: Platform,
-    /// Whether other instances' replicas may be evicted to make room for a master's resize.
-    pub evicts_neighbours: bool,
-    /// Whether Sentinels and proxies that share a node are moved once another node is free.
-    pub spreads: bool,
-    /// Where proxies listen for each other.
-    pub peer_port: u16,
-    /// Outlasts the container, and keeps the routes for a restart during an API outage.
-    pub state_folder: Option<PathBuf>,
-}
-
-#[derive(Clone)]
-pub struct OwnPod {
-    pub namespace: String,
-    pub name: String,
-    pub uid: String,
-    pub ip: IpAddr,
-    pub node: String,
-}
-
 pub struct Controller(Arc<Context>);
-
-/// What the tasks share.
-pub(crate) struct Context {
-    pub options: Options,
-    pub client: Client,
-    pub fleet: Arc<Fleet>,
-    pub leading: watch::Sender<bool>,
-    /// When the controller's thread last ran.
-    pub alive_at: watch::Sender<Instant>,
-    pub started_at: Timestamp,
-    /// When the lease had last been renewed as this process started. After every proxy has died, nothing else says
-    /// until when the stored statuses were kept true.
-    pub earlier_renewal: OnceLock<Timestamp>,
-    pub presence: Presence,
-    /// What to tell users while the installed CRD lacks fields of ours.
-    pub crd_problem: watch::Sender<Option<String>>,
-    /// Held while evicting for a resize, or two could each take one of an instance's last two replicas.
-    pub making_room: tokio::sync::Mutex<()>,
-    pub applying: Throttle,
-    labelling: Throttle,
-    turns: Mutex<Turns>,
-    /// Each instance's objects, for as long as it is served.
-    served: Mutex<BTreeMap<Key, watch::Receiver<cache::Objects>>>,
-    synced_namespaces: AtomicUsize,
-}
 
 impl Controller {
     /// [`Self::start_with`] no limit on rollouts.
@@ -176,7 +99,7 @@ impl Controller {
     /// As the resources have it, by `namespace/name`.
     pub fn statuses(&self) -> Vec<(String, RedisFailoverStatus)> {
         let served = self.0.served.lock().unwrap_or_else(PoisonError::into_inner);
-        let status = |(key, objects): (&Key, &watch::Receiver<cache::Objects>)| {
+        let status = |(key, objects): (&Key, &watch::Receiver<Objects>)| {
             Some((key.to_string(), RedisFailoverStatus::of(objects.borrow().resource()?)))
         };
         served.iter().filter_map(status).collect()
@@ -212,7 +135,7 @@ async fn run(context: &Arc<Context>) {
         supervise("peers", || context.presence.follow_peers()),
         prompt_when_a_peer_is_late(context),
         show_life(context),
-        OptionFuture::from(context.options.spreads.then(|| supervise("spread", || respread::keep(context)))),
+        OptionFuture::from(context.options.spreads.then(|| supervise("spread", || spread::keep(context)))),
         supervise("CRD check", || crd_check::watch(context)),
     );
 }
@@ -240,20 +163,6 @@ async fn show_life(context: &Context) {
     }
 }
 
-/// The client works only on that runtime.
-async fn client_with_runtime() -> Result<(Client, Runtime)> {
-    let mut config =
-        Config::infer().await.context("cannot find the API server; run this in a pod, as the chart does")?;
-    // Its retries would carry a stale decision on for minutes.
-    config.default_retry = false;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let client = {
-        let _on_its_runtime = runtime.enter();
-        Client::try_from(config)?
-    };
-    Ok((client, runtime))
-}
-
 /// A proxy that has footing withdraws a silent peer. Resting probes would go on vouching for that footing
 /// after this pod was cut off.
 async fn prompt_when_a_peer_is_late(context: &Context) {
@@ -265,69 +174,3 @@ async fn prompt_when_a_peer_is_late(context: &Context) {
         misses.mark_unchanged();
     }
 }
-
-impl Options {
-    /// As resources name it.
-    pub(crate) fn release_id(&self) -> String {
-        format!("{}/{}", self.pod.namespace, self.release)
-    }
-}
-
-impl Context {
-    pub fn api<K>(&self, key: &Key) -> Api<K>
-    where
-        K: kube::Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>,
-    {
-        Api::namespaced(self.client.clone(), &key.namespace)
-    }
-
-    pub fn turns(&self) -> MutexGuard<'_, Turns> {
-        self.turns.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn resources(&self, namespace: Option<&str>) -> Api<DynamicObject> {
-        resources(&self.client, namespace)
-    }
-}
-
-/// They are untyped, so that one resource that does not parse cannot break the list of all.
-fn resources(client: &Client, namespace: Option<&str>) -> Api<DynamicObject> {
-    let (client, kind) = (client.clone(), ApiResource::erase::<RedisFailover>(&()));
-    match namespace {
-        Some(namespace) => Api::namespaced_with(client, namespace, &kind),
-        None => Api::all_with(client, &kind),
-    }
-}
-
-/// A request with a deadline. A refusal reads as the API server put it.
-pub(crate) async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    call_within(API_DEADLINE, request).await
-}
-
-pub(crate) async fn call_within<T>(
-    deadline: Duration,
-    request: impl Future<Output = kube::Result<T>>,
-) -> Result<T> {
-    match tokio::time::timeout(deadline, request).await {
-        Err(_) => Err(anyhow!("the API server did not answer in {deadline:?}")),
-        Ok(Err(kube::Error::Api(status))) if status.code == 409 => Err(Stale.into()),
-        Ok(Err(kube::Error::Api(status))) => Err(Refused(status.code, status.message).into()),
-        Ok(result) => Ok(result?),
-    }
-}
-
-/// The API server's code and its words.
-#[derive(Debug, thiserror::Error)]
-#[error("{1}")]
-pub(crate) struct Refused(u16, String);
-
-impl Refused {
-    pub fn code(error: &anyhow::Error) -> Option<u16> {
-        error.downcast_ref::<Self>().map(|refused| refused.0)
-    }
-}
-
-/// Someone else wrote first. It is routine: the cache will show what they wrote.
-#[derive(Debug, thiserror::Error)]
-#[error("the object changed meanwhile")]
-pub(crate) struct Stale;

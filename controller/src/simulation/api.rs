@@ -7,15 +7,16 @@ use k8s_openapi::api::core::v1::{self as core, PodCondition, ResourceRequirement
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
+use rolecall_api::amounts::Sizes;
+use rolecall_api::layout::MEMORY_VARIABLE;
+use rolecall_api::names::{Component, Key, REVISION_HASH_LABEL, labels};
+use rolecall_api::stored::master_record::Record;
 use serde_json::{from_value, json};
 
 use super::faults::{Scenario, Storage};
 use super::world::{MACHINES, MOST_PODS};
-use crate::heal::Record;
-use crate::names::{Component, Key, REVISION_HASH_LABEL, labels};
-use crate::pod::layout::MEMORY_VARIABLE;
-use crate::resize::{ATTEMPT_ANNOTATION, Attempt, SIZES_ANNOTATION, Sizes};
-use crate::run::cache::Objects;
+use crate::plan::objects::Objects;
+use crate::plan::resize::{ATTEMPT_ANNOTATION, Attempt, SIZES_ANNOTATION};
 
 pub const DATA_BYTES: u64 = 100;
 /// The data does not fit in the first.

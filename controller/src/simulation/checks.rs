@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rolecall_proxy::routes::RunId;
+use rolecall_api::names::Component;
+use rolecall_redis::run_id::RunId;
+use rolecall_servers::snapshot::Survey;
 
 use super::api::DATA_BYTES;
 use super::faults::Storage;
@@ -10,8 +12,6 @@ use super::redis::{Data, Server};
 use super::sentinel::DOWN_AFTER;
 use super::tally::Event;
 use super::world::{MACHINES, MOST_PODS, Time, World, ordinal_at};
-use crate::names::Component;
-use crate::survey::Survey;
 
 /// Until then, the target of an aborted switchover may not be a replica again.
 const AFTER_AN_ABORT: Time = 20_000;

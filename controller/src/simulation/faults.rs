@@ -1,10 +1,11 @@
 //! What a seed does to the instance.
 
+use rolecall_api::names::Component;
+
 use super::api::LIMITS;
 use super::sentinel::{Sentinel, Watch};
 use super::tally::Event;
 use super::world::{MACHINES, MOST_PODS, Time, World};
-use crate::names::Component;
 
 const TROUBLE_LASTS: Time = 30_000;
 

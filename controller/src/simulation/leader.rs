@@ -4,20 +4,21 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::jiff::Timestamp;
+use rolecall_api::memory;
+use rolecall_api::memory::Grant;
+use rolecall_api::names::{Component, Key};
+use rolecall_api::stored::membership::Roster;
+use rolecall_servers::snapshot::Survey;
 
 use super::api::{Cache, Set, container};
 use super::sentinel::{DOWN_AFTER, Watch};
 use super::switchover::Driver;
 use super::tally::Event;
 use super::world::{MACHINES, Time, World};
-use crate::config::memory::{self, Grant};
-use crate::config::wanted;
-use crate::heal::{self, Obstacle, Situation};
-use crate::names::{Component, Key};
-use crate::resize::{self, Attempt};
-use crate::rollout::{Next, Progress, Roller, Sight, Turns, Workload, Workloads};
-use crate::roster::Roster;
-use crate::survey::Survey;
+use crate::plan::recovery::{Obstacle, Situation};
+use crate::plan::resize::Attempt;
+use crate::plan::rollout::{Next, Progress, Roller, Sight, Turns, Workload, Workloads};
+use crate::plan::{pod_memory, recovery, resize, settings};
 
 const LEASE: Time = 10_000;
 const REST: Time = 2000;
@@ -48,7 +49,7 @@ pub struct Leader {
 #[derive(Debug)]
 enum Action {
     /// Says whether the rest of the plan needs it.
-    Heal(heal::Step, bool),
+    Heal(recovery::Step, bool),
     Apply([Set; 2], usize),
     Maxmemory(usize, u64),
     Resize(usize, resize::Step),
@@ -145,7 +146,7 @@ impl World {
             chosen: (person_comes && !matches!(leader.obstacle, Some(Obstacle::TwoMasters(..))))
                 .then(|| self.choose_as_a_person(survey)),
         };
-        let plan = heal::plan(&situation);
+        let plan = recovery::plan(&situation);
         leader.evidence = self.term_named_in(survey);
         match plan.master {
             Ok(_) => (leader.master_seen_at, leader.asks_since) = (self.now, None),
@@ -165,7 +166,7 @@ impl World {
             leader.obstacle = plan.master.clone().err();
             self.say(format_args!("leader {}: {:?}", leader.machine, plan.master));
         }
-        if person_comes && plan.steps.iter().any(|it| matches!(it, heal::Step::Promote { .. })) {
+        if person_comes && plan.steps.iter().any(|it| matches!(it, recovery::Step::Promote { .. })) {
             self.tally.count(Event::PersonChose);
         }
         leader.actions.extend(plan.steps.into_iter().map(|step| Action::Heal(step, true)));
@@ -225,7 +226,7 @@ impl World {
             self.tally.count(Event::FailedCall);
         }
         let is_done = (!fails || self.chance(50)) && self.act(leader, action).is_some();
-        if is_done && matches!(action, Action::Heal(_, true) | Action::Heal(heal::Step::Record(_), _)) {
+        if is_done && matches!(action, Action::Heal(_, true) | Action::Heal(recovery::Step::Record(_), _)) {
             self.ledger.witnessed.extend(leader.evidence);
         }
         self.say(format_args!(
@@ -243,12 +244,12 @@ impl World {
     ) -> Option<()> {
         let (me, now, api) = (*me, self.now, self.reaches_api(*me).then_some(()));
         match *action {
-            Action::Heal(heal::Step::Record(ref record), _) => {
+            Action::Heal(recovery::Step::Record(ref record), _) => {
                 api.and_then(|()| self.compare(self.api.record.1 == cache.api.record.1))?;
                 self.api.version += 1;
                 self.api.record = (record.clone(), self.api.version);
             }
-            Action::Heal(heal::Step::Promote { node }, _) => {
+            Action::Heal(recovery::Step::Promote { node }, _) => {
                 let has_followed =
                     self.dial_redis(me, node).ok()?.link.as_ref().is_some_and(|it| it.quiet_since.is_some());
                 self.tell_to_follow(me, node, None).then(|| self.accept_losses(node))?;
@@ -256,25 +257,25 @@ impl World {
                     self.tally.count(if has_followed { Event::Rescue } else { Event::ColdStart });
                 }
             }
-            Action::Heal(heal::Step::Follow { node, master }, _) => {
+            Action::Heal(recovery::Step::Follow { node, master }, _) => {
                 self.tell_to_follow(me, node, Some(master)).then_some(())?
             }
-            Action::Heal(heal::Step::Forget { sentinel, .. }, _) => {
+            Action::Heal(recovery::Step::Forget { sentinel, .. }, _) => {
                 self.dial_sentinel(me, sentinel).ok()?;
                 self.sentinels[sentinel].watch.take()?;
             }
             Action::Heal(
-                ref step @ (heal::Step::Monitor { sentinel, master, epoch }
-                | heal::Step::Reset { sentinel, master, epoch }),
+                ref step @ (recovery::Step::Monitor { sentinel, master, epoch }
+                | recovery::Step::Reset { sentinel, master, epoch }),
                 _,
             ) => {
-                let removes_first = matches!(step, heal::Step::Reset { .. });
+                let removes_first = matches!(step, recovery::Step::Reset { .. });
                 self.dial_sentinel(me, sentinel).ok().filter(|it| removes_first || it.watch.is_none())?;
                 self.sentinels[sentinel].watch = Some(Watch::new(master, 0, now));
                 self.sentinels[sentinel].hear_hello(Some((sentinel + 1) % MACHINES), master, epoch, now);
                 self.note_named(master, epoch);
             }
-            Action::Heal(heal::Step::Tune { .. }, _) => unreachable!("no setting changes"),
+            Action::Heal(recovery::Step::Tune { .. }, _) => unreachable!("no setting changes"),
             Action::Apply(sets, listed) => {
                 api?;
                 if sets[0].size < self.api.sets[0].size {
@@ -373,11 +374,11 @@ impl Leader {
             let pod = objects
                 .pod(&key, Component::Redis, ordinal)
                 .filter(|it| it.metadata.deletion_timestamp.is_none());
-            let Some((pod, own)) = pod.zip(pod.and_then(Grant::of_pod)) else { continue };
+            let Some((pod, own)) = pod.zip(pod.and_then(pod_memory::of_pod)) else { continue };
             let replica = (master != Some(ordinal)).then_some(&node.usage);
-            let grant = if replica.is_some() { own } else { own.within_replicas(&objects.pods) };
+            let grant = if replica.is_some() { own } else { pod_memory::within_replicas(own, &objects.pods) };
             let server = &pod.spec.as_ref().unwrap().containers[0];
-            let bytes = memory::maxmemory(&wanted::settings(roster, server, Some(grant), usage, replica).0);
+            let bytes = memory::maxmemory(&settings::settings(roster, server, Some(grant), usage, replica).0);
             self.actions.extend((bytes != node.usage.maxmemory).then_some(Action::Maxmemory(ordinal, bytes)));
         }
     }

@@ -1,5 +1,11 @@
 //! The StatefulSet controller, the kubelets, and what the launcher and the pre-stop hook do in a pod.
 
+use rolecall_agent::{awaits_successor, strays};
+use rolecall_api::memory;
+use rolecall_api::names::Component;
+use rolecall_api::stored::membership::Roster;
+use rolecall_servers::snapshot::Node;
+
 use super::api::{self, Pod, PodStatus};
 use super::faults::Storage;
 use super::redis::PRIORITY;
@@ -7,11 +13,6 @@ use super::sentinel::Sentinel;
 use super::switchover::Driver;
 use super::tally::Event;
 use super::world::{MACHINES, MOST_PODS, TICK, Time, World, address, ordinal_at};
-use crate::config::memory;
-use crate::names::Component;
-use crate::pod::{awaits_successor, strays};
-use crate::roster::Roster;
-use crate::survey::Node;
 
 const KEEP_TRYING: Time = 3000;
 

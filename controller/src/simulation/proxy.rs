@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use rolecall_proxy::endpoint::Endpoint;
-use rolecall_proxy::problem::Problem;
-use rolecall_proxy::routes::Target;
+use rolecall_api::names::Component;
+use rolecall_proxy::routing::routes::Target;
 use rolecall_proxy::topology::decisions::{Contact, Judge, Sighting};
 use rolecall_proxy::topology::{Status, TopologyConfig};
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::error::Problem;
+use rolecall_servers::snapshot::{Absence, Seen};
 
 use super::world::{MACHINES, Time, World, address, ordinal_at};
-use crate::names::Component;
-use crate::survey::{Absence, Seen};
 
 pub struct Proxy {
     judge: Judge,

@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use rolecall_proxy::endpoint::Endpoint;
-use rolecall_proxy::routes::RunId;
-use rolecall_proxy::topology::info::{self, History, NodeInfo, Role};
+use rolecall_agent::NOBODY;
+use rolecall_api::names::Component;
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::info;
+use rolecall_redis::info::{History, NodeInfo, Role};
+use rolecall_redis::run_id::RunId;
+use rolecall_servers::snapshot::{Node, Usage};
 
 use super::api::DATA_BYTES;
 use super::faults::Storage;
 use super::world::{MOST_PODS, Time, World, address};
-use crate::names::Component;
-use crate::pod::NOBODY;
-use crate::survey::{Node, Usage};
 
 pub const PRIORITY: u64 = 100;
 const REPL_TIMEOUT: Time = 60_000;

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rolecall_proxy::endpoint::Endpoint;
-use rolecall_proxy::routes::RunId;
-use rolecall_proxy::switchover::decisions as for_switchover;
-use rolecall_proxy::topology::decisions as for_proxy;
+use rolecall_api::names::Component::{Redis, Sentinel as Peer};
+use rolecall_proxy::failover::decisions as for_switchover;
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::run_id::RunId;
+use rolecall_redis::sentinel as for_proxy;
+use rolecall_servers::snapshot;
 
 use super::tally::Event;
 use super::world::{MACHINES, Time, World, address};
-use crate::names::Component::{Redis, Sentinel as Peer};
-use crate::survey;
 
 pub const DOWN_AFTER: Time = 5000;
 pub const FAILOVER_TIMEOUT: Time = 10_000;
@@ -162,12 +162,12 @@ impl Sentinel {
         }
     }
 
-    pub fn surveyed(&self, now: Time) -> survey::Sentinel {
+    pub fn surveyed(&self, now: Time) -> snapshot::Sentinel {
         let member = |address, heard_at: Time, is_promotable| {
             let down = now - heard_at > DOWN_AFTER;
-            survey::Member { address, down, promotable: is_promotable && !down }
+            snapshot::Member { address, down, promotable: is_promotable && !down }
         };
-        let watch = self.watch.as_ref().map(|watch| survey::Watch {
+        let watch = self.watch.as_ref().map(|watch| snapshot::Watch {
             master: address(Redis, watch.named()),
             run_id: watch.nodes[&watch.master].run_id.clone(),
             epoch: watch.epoch,
@@ -184,7 +184,7 @@ impl Sentinel {
                 .map(|(at, heard_at)| member(address(Peer, *at), *heard_at, false))
                 .collect(),
         });
-        survey::Sentinel { watch, other_names: Vec::new() }
+        snapshot::Sentinel { watch, other_names: Vec::new() }
     }
 }
 

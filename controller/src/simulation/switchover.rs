@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use rolecall_proxy::endpoint::Endpoint;
-use rolecall_proxy::switchover::decisions::{
+use rolecall_api::names::Component;
+use rolecall_proxy::failover::decisions::{
     Evidence, Fate, Fault, Node, Plan, Sight, Verdict, Watch, by_both, by_old_master, make,
 };
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_servers::snapshot::Absence;
 
 use super::redis::Handover;
 use super::tally::Event;
 use super::world::{MACHINES, TICK, Time, World, address, ordinal_at};
-use crate::names::Component;
-use crate::survey::Absence;
 
 /// After this, the driver leaves it to the proxies.
 const CONCLUDE: Time = 5000;

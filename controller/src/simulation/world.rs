@@ -3,6 +3,9 @@
 use std::fmt::Arguments;
 use std::time::{Duration, Instant};
 
+use rolecall_api::names::Component;
+use rolecall_servers::snapshot::{Absence, Seen, Survey};
+
 use super::api::Api;
 use super::checks::{Breach, Ledger};
 use super::faults::{Faults, Scenario};
@@ -13,8 +16,6 @@ use super::redis::{Disk, Server};
 use super::sentinel::Sentinel;
 use super::switchover::Switchover;
 use super::tally::Tally;
-use crate::names::Component;
-use crate::survey::{Absence, Seen, Survey};
 
 /// In milliseconds.
 pub type Time = u64;

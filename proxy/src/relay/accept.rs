@@ -4,14 +4,14 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rolecall_redis::socket;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tracing::{debug, warn};
 
 use super::seldom::Seldom;
 use super::{End, Shared, connection};
-use crate::routes::Port;
-use crate::socket;
+use crate::routing::routes::Port;
 
 /// The worker that accepts, besides serving its share of clients.
 pub(super) const WORKER: usize = 0;

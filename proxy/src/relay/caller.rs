@@ -5,6 +5,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use rolecall_redis::locality::Locality;
+use rolecall_redis::stream::Stream;
+
 use super::hold::Hold;
 use super::lane::Lane;
 use super::mirror::Mirror;
@@ -12,10 +15,8 @@ use super::reception::Stranger;
 use super::spare::Spare;
 use super::stats::Counted;
 use super::{End, Shared};
-use crate::locality::Locality;
 use crate::resp::{Conversation, LARGE, Library};
-use crate::routes::Port;
-use crate::stream::Stream;
+use crate::routing::routes::Port;
 
 pub(super) struct Caller<'a> {
     pub socket: &'a mut Stream,

@@ -13,7 +13,8 @@ use super::rehearsal::{Findings, Rehearsal};
 use super::stats::Gauge;
 use super::withdraw::{self, MAX_UNBLOCKS, Unblock, Withdrawal};
 use super::{Shared, scripts};
-use crate::routes::{Routing, Target};
+use crate::routing::Routing;
+use crate::routing::routes::Target;
 use crate::topology::Usage;
 
 #[derive(Clone)]

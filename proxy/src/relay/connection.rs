@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use rolecall_redis::stream::Stream;
 use tokio::io;
 use tokio::net::TcpStream;
 use tracing::debug;
@@ -16,10 +17,9 @@ use super::relocate::{Parting, relocate};
 use super::spare::Spare;
 use super::workers::Seat;
 use super::{End, Shared, dial, drain, mirror, withdraw};
-use crate::course::{Course, Order, Place};
 use crate::resp::Conversation;
-use crate::routes::Port;
-use crate::stream::Stream;
+use crate::routing::routes::Port;
+use crate::routing::state::{Course, Order, Place};
 
 /// How long a client that we close may go on sending before it gets a reset.
 const LINGER: Duration = Duration::from_secs(1);
@@ -151,7 +151,7 @@ async fn receive(caller: &mut Caller<'_>) -> Result<(), End> {
 }
 
 /// Closing over unread bytes sends a reset, which would destroy replies still on their way.
-pub(crate) async fn close_gently(mut client: Stream, last_words: &[u8]) {
+pub async fn close_gently(mut client: Stream, last_words: &[u8]) {
     let close = async {
         client.write_all(last_words).await?;
         poll_fn(|cx| {

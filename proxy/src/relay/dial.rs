@@ -10,6 +10,9 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::OptionFuture;
+use rolecall_redis::locality;
+use rolecall_redis::locality::Locality;
+use rolecall_redis::stream::Stream;
 use tokio::time::{sleep, timeout};
 
 use super::caller::Caller;
@@ -17,11 +20,9 @@ use super::hold::Hold;
 use super::share::vouch;
 use super::spare::{Dialled, Spare};
 use super::{End, Shared};
-use crate::course::{Course, Place};
-use crate::locality::{self, Locality};
 use crate::resp::{Cause, Conversation, ends_a_stall};
-use crate::routes::{Port, Target};
-use crate::stream::Stream;
+use crate::routing::routes::{Port, Target};
+use crate::routing::state::{Course, Place};
 
 /// Long enough for one lost SYN to be sent again.
 pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(2);

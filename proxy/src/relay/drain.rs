@@ -13,12 +13,12 @@
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use rolecall_redis::socket;
 use tokio::time::timeout;
 
 use super::link::{Gate, Link};
 use super::{End, Shared};
-use crate::course::{Course, Place};
-use crate::socket;
+use crate::routing::state::{Course, Place};
 
 const SETTLE_TIME: Duration = Duration::from_millis(500);
 const IDLE_TIME: Duration = Duration::from_millis(500);

@@ -83,7 +83,7 @@ impl End {
     ///
     /// The code is `LOADING` because redis-py takes that for a connection error. It takes `MASTERDOWN` for a
     /// mistake in the command, on which RQ's and Celery's workers exit.
-    pub(crate) fn last_words(self) -> &'static [u8] {
+    pub fn last_words(self) -> &'static [u8] {
         match self {
             Self::HoldTimeout => b"-LOADING no master within the hold timeout; the command was not sent\r\n",
             Self::HoldOverflow => b"-LOADING no master, and too much data to hold; the command was not sent\r\n",

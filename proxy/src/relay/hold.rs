@@ -12,13 +12,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use rolecall_redis::stream::{CHUNK, Stream, with_scratch};
 use tokio::time::{Sleep, sleep};
 
 use super::budget::{Budget, Grant};
 use super::stats::Counted;
 use super::{End, Shared};
 use crate::resp::Retries;
-use crate::stream::{CHUNK, Stream, with_scratch};
 
 /// Outside the shared budget, so that large senders cannot push out ordinary commands.
 const FREE_BYTES: usize = 4 << 10;

@@ -6,12 +6,12 @@ use std::borrow::Cow;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
+use rolecall_redis::stream::{Stream, with_scratch};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 
 use super::pipe::Pipe;
 use super::stats::LaneCounters;
-use crate::stream::{Stream, with_scratch};
 
 /// Below this, the rest of a body is cheaper to copy along with whatever follows it.
 const SPLICE_FROM: u64 = 16 << 10;

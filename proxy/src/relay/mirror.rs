@@ -19,6 +19,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures::future::maybe_done;
+use rolecall_redis::stream::{Stream, with_scratch};
 use tokio::time::timeout;
 
 use super::End;
@@ -27,9 +28,8 @@ use super::dial::{Arrival, DIAL_TIMEOUT};
 use super::link::{Gate, Link};
 use super::spare::{Dialled, Spare, close_old};
 use super::stats::Counted;
-use crate::course::{Course, Order, Place};
 use crate::resp::{Cause, Conversation};
-use crate::stream::{Stream, with_scratch};
+use crate::routing::state::{Course, Order, Place};
 
 const ATTEMPTS: usize = 3;
 const SET_UP_TIMEOUT: Duration = Duration::from_secs(1);

@@ -25,7 +25,7 @@ mod reception;
 mod rehearsal;
 mod relocate;
 mod scripts;
-pub(crate) mod seldom;
+pub mod seldom;
 mod share;
 mod spare;
 mod stats;
@@ -43,10 +43,12 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 pub use capacity::{Capacity, DEFAULT_MAX_CLIENTS, raise_file_limit};
 pub use census::Relayed;
 pub(crate) use clients::Clients;
-pub(crate) use connection::close_gently;
+pub use connection::close_gently;
 pub use end::End;
 pub use reception::Reception;
 pub(crate) use rehearsal::Findings;
+use rolecall_redis::error::Server;
+use rolecall_redis::tls::Failure;
 use seldom::Seldom;
 pub use stats::{Sharing, Stats, Traffic};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
@@ -56,9 +58,8 @@ use tracing::{debug, warn};
 pub(crate) use withdraw::{MAX_UNBLOCKS, Unblock};
 pub use workers::Workers;
 
-use crate::problem::Server;
-use crate::routes::{Port, Routing};
-use crate::tls::Failure;
+use crate::routing::Routing;
+use crate::routing::routes::Port;
 
 #[derive(Clone, Copy, Debug)]
 pub struct RelayConfig {
@@ -103,13 +104,13 @@ struct Shared {
 
 /// Binds an address for [`Relay::serve`].
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    crate::socket::listen(address)
+    rolecall_redis::socket::listen(address)
 }
 
 /// Prepares a listening socket from another process for [`Relay::serve`].
 pub fn adopt_listener(listener: TcpListener) -> io::Result<TcpListener> {
     let address = listener.local_addr()?;
-    crate::socket::listen_on(listener.into(), address)
+    rolecall_redis::socket::listen_on(listener.into(), address)
 }
 
 impl Relay {

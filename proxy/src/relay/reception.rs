@@ -5,13 +5,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use rolecall_redis::locality::Locality;
+use rolecall_redis::stream::Stream;
+use rolecall_redis::tls::Acceptor;
 use tokio::time::{Sleep, sleep, timeout};
 use tracing::debug;
 
 use super::End;
-use crate::locality::Locality;
-use crate::stream::Stream;
-use crate::tls::Acceptor;
 
 /// The first byte of a TLS handshake, and of no command.
 const HANDSHAKE_RECORD: u8 = 22;
@@ -57,7 +57,7 @@ impl Default for Reception {
 
 impl Reception {
     /// Does nothing without TLS.
-    pub(crate) async fn shake_hands(&self, client: &mut Stream) -> Result<(), End> {
+    pub async fn shake_hands(&self, client: &mut Stream) -> Result<(), End> {
         let Some(acceptor) = &self.tls else { return Ok(()) };
         let handshake = async {
             match poll_fn(|cx| client.poll_peek(cx)).await {

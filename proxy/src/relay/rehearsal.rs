@@ -8,17 +8,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use futures::{StreamExt, stream};
+use rolecall_redis::client::{Control, Reply};
+use rolecall_redis::error::Server;
+use rolecall_redis::locality::Locality;
 use tokio::time::timeout;
 
 use super::Shared;
 use super::caller::Caller;
 use super::dial::{Arrival, DIAL_TIMEOUT};
-use crate::control::{Control, Reply};
-use crate::course::{Course, Era, Place};
-use crate::locality::Locality;
-use crate::problem::Server;
 use crate::resp::{Cause, Conversation};
-use crate::routes::{Port, Target};
+use crate::routing::routes::{Port, Target};
+use crate::routing::state::{Course, Era, Place};
 
 const MAX_SAMPLES: usize = 256;
 const SAMPLES_AT_ONCE: usize = 4;

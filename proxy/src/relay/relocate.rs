@@ -7,6 +7,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use rolecall_redis::stream::Stream;
 use tokio::time::timeout;
 
 use super::caller::Caller;
@@ -16,9 +17,8 @@ use super::move_now::{block_again, listen_again};
 use super::rehearsal::Rehearsal;
 use super::spare::{self, close_old, take_file};
 use super::{End, mirror};
-use crate::course::{Course, Order, Place};
 use crate::resp::Cause;
-use crate::stream::Stream;
+use crate::routing::state::{Course, Order, Place};
 
 pub(super) enum Parting {
     HandedOver,

@@ -15,9 +15,9 @@ use super::caller::Caller;
 use super::dial::{AHEAD, Arrival, DIAL_TIMEOUT};
 use super::link::Backend;
 use super::stats::Counted;
-use crate::course::{Course, Place};
 use crate::resp::{Cause, Conversation};
-use crate::routes::Target;
+use crate::routing::routes::Target;
+use crate::routing::state::{Course, Place};
 
 /// A client that has not used its spare by then is idle, and dials when it next speaks.
 const KEEP_UNUSED: Duration = Duration::from_secs(3);

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::End;
 use super::caller::Caller;
 use super::link::{Gate, Link};
-use crate::course::{Course, Place};
+use crate::routing::state::{Course, Place};
 
 /// With fewer, the master closes them in a few milliseconds.
 pub(super) const MIN_CLIENTS: u64 = 250;

@@ -1,9 +1,10 @@
 //! Reads from the replies to COMMAND INFO and COMMAND DOCS what a command means for a connection that moves.
 
+use rolecall_redis::client::{Reply, field, items, text};
+
 use super::blocking::Blocking;
 use super::command::{Command, Name};
 use super::words::is;
-use crate::control::{Reply, field, items, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Class {

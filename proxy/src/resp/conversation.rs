@@ -17,7 +17,7 @@ use super::reply::{Frame, Replies};
 use super::request::Requests;
 use super::successor::Debts;
 use super::words::Words;
-use crate::routes::Port;
+use crate::routing::routes::Port;
 
 #[derive(Debug, Default)]
 pub struct Conversation {
@@ -116,7 +116,7 @@ impl Conversation {
     /// Like [`Self::receive`], and gives the bytes for the client. They differ only in a move, and
     /// where a [rejection](super::rejection) is withheld.
     #[inline]
-    pub(crate) fn filter<'b>(&mut self, bytes: &'b [u8]) -> Cow<'b, [u8]> {
+    pub fn filter<'b>(&mut self, bytes: &'b [u8]) -> Cow<'b, [u8]> {
         if self.is_withholding() {
             self.withhold(bytes);
             return Cow::Borrowed(&[]);
@@ -191,7 +191,7 @@ impl Conversation {
 
     /// What replies have shown of Redis's script cache since this was last called.
     #[inline]
-    pub(crate) fn script_news(&mut self) -> Option<ScriptNews> {
+    pub fn script_news(&mut self) -> Option<ScriptNews> {
         self.close_look.as_mut()?.pending.scripts.pop_front()
     }
 

@@ -45,5 +45,5 @@ pub(crate) use rejection::Rejected;
 pub(crate) use reply::Replies;
 pub(crate) use retries::Retries;
 pub(crate) use shareable::{Batch, DEEPEST, LARGE};
-pub(crate) use successor::Cause;
+pub use successor::Cause;
 pub(crate) use words::encode;

@@ -37,7 +37,7 @@ pub(super) enum Treatment {
 }
 
 #[derive(Debug, Hash, PartialEq, Eq)]
-pub(crate) enum ScriptNews {
+pub enum ScriptNews {
     Evaluated(Vec<u8>),
     Loaded(Vec<u8>),
     Flushed,

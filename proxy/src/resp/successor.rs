@@ -27,7 +27,7 @@ const SOON: Duration = Duration::from_millis(300);
 
 /// Why a connection moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Cause {
+pub enum Cause {
     Switchover,
     /// Acknowledged writes may be lost.
     Failover,
@@ -106,7 +106,7 @@ impl Conversation {
     }
 
     /// Whether it can be made again on another server, as it is now.
-    pub(crate) fn can_move(&self, cause: Cause) -> bool {
+    pub fn can_move(&self, cause: Cause) -> bool {
         let may_have_run = matches!(self.unanswered().next(), Some((_, Some((Blocking::Unrepeatable, _)))));
         let is_idle = match cause {
             Cause::Switchover => self.is_at_rest(),
@@ -215,7 +215,7 @@ impl Conversation {
     }
 
     /// A conversation for a new server, and the commands that bring that server up to date.
-    pub(crate) fn successor(&self, cause: Cause) -> (Self, Vec<u8>) {
+    pub fn successor(&self, cause: Cause) -> (Self, Vec<u8>) {
         let mut next = Self::default();
         let replay = self.replay();
         next.send_own(&replay, Treatment::Replayed);
@@ -297,11 +297,11 @@ impl Conversation {
     }
 
     /// Whether a command of ours is unanswered.
-    pub(crate) fn awaits_own_replies(&self) -> bool {
+    pub fn awaits_own_replies(&self) -> bool {
         self.close_look.as_ref().is_some_and(|look| look.pending.has_edits())
     }
 
-    pub(crate) fn replay_failed(&self) -> bool {
+    pub fn replay_failed(&self) -> bool {
         self.is_opaque() || self.close_look.as_ref().is_some_and(|look| look.pending.replay_failed)
     }
 

@@ -5,10 +5,11 @@
 
 use std::time::{Duration, Instant};
 
+use rolecall_redis::run_id::RunId;
+use rolecall_redis::sentinel::{Opinion, SentinelInfo};
+
 use super::observations::Answer;
-use super::sentinel::{Opinion, SentinelInfo};
 use super::view::{Node, View};
-use crate::routes::RunId;
 
 /// Sentinels that cannot hear a master may also be unable to replace it.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);

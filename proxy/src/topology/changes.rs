@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use rolecall_redis::info::NodeInfo;
+
 use super::Status;
-use super::info::NodeInfo;
 
 const MAX_CHANGES: usize = 8;
 

@@ -4,16 +4,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rolecall_redis::client::{Control, ControlError, Reply, items};
+use rolecall_redis::error::Server;
+use rolecall_redis::run_id::RunId;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{debug, info, warn};
 
 use super::TopologyConfig;
-use crate::control::{Control, ControlError, Reply, items};
-use crate::course::Course;
-use crate::problem::Server;
 use crate::resp::CommandInfo;
-use crate::routes::{Routing, RunId, Target};
+use crate::routing::Routing;
+use crate::routing::routes::Target;
+use crate::routing::state::Course;
 
 const RIGHTS: &str = "+command|info +command|docs";
 const NAMES_PER_COMMAND: usize = 64;

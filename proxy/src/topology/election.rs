@@ -4,13 +4,14 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::info::{NodeInfo, Role};
+
 use super::absence::Absence;
-use super::info::{NodeInfo, Role};
 use super::lineage::{self, Objection};
 use super::observations::Contact;
 use super::view::{Node, View};
-use crate::endpoint::Endpoint;
-use crate::routes::Health;
+use crate::routing::routes::Health;
 
 /// Trust in an unconfirmed master ends this much before down-after, since acting on that takes time too.
 const MARGIN: Duration = Duration::from_millis(200);

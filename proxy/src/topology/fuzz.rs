@@ -1,12 +1,12 @@
 //! Damaged answers against the parsers of INFO and of Sentinel's replies.
 
 use fastrand::Rng;
+use rolecall_redis::client::Reply;
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::info;
+use rolecall_redis::info::{Identity, Role};
+use rolecall_redis::sentinel::SentinelInfo;
 use rolecall_sandbox::fuzz::{self, mutate, pick};
-
-use super::info::{self, Identity, Role};
-use super::sentinel::SentinelInfo;
-use crate::control::Reply;
-use crate::endpoint::Endpoint;
 
 const SERVERS: [&str; 2] = [
     "# Server\nredis_version:6.2.6\nredis_mode:standalone\nrun_id:5f1c0a\n",

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant, SystemTime};
 
+use rolecall_redis::run_id::RunId;
+use rolecall_redis::write_state::WriteRefusal;
 use tracing::{error, info, warn};
 
 use super::changes::{Change, ChangeLog};
-use super::{MasterStatus, Status, WriteRefusal};
-use crate::routes::{Health, RunId};
+use super::{MasterStatus, Status};
+use crate::routing::routes::Health;
 
 pub struct Journal {
     master: Option<MasterStatus>,

@@ -7,7 +7,7 @@ use super::observations::Observations;
 use super::readers::Readers;
 use super::view::View;
 use super::{Status, TopologyConfig};
-use crate::routes::Routes;
+use crate::routing::routes::Routes;
 
 pub struct Judge {
     pub observations: Observations,

@@ -4,7 +4,8 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::info::{Link, NodeInfo};
+use rolecall_redis::info::{Link, NodeInfo};
+
 use super::observations::Contact;
 use super::view::{Node, View};
 

@@ -11,7 +11,6 @@ mod commands;
 mod election;
 #[cfg(test)]
 mod fuzz;
-pub mod info;
 mod journal;
 mod judge;
 mod lineage;
@@ -21,7 +20,6 @@ mod pace;
 mod probe;
 mod readers;
 mod resolve;
-mod sentinel;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -34,18 +32,15 @@ use std::time::Duration;
 
 pub use monitor::Monitor;
 pub(crate) use pace::Usage;
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::login::Login;
 pub use status::{MasterStatus, NodeStatus, ProblemStatus, SentinelStatus, Status};
-pub use writes::{MemoryUse, WriteRefusal, WriteState};
-
-use crate::endpoint::Endpoint;
-use crate::login::Login;
 
 /// For the controller's simulation. It may change with any release.
 #[doc(hidden)]
 pub mod decisions {
     pub use super::judge::Judge;
     pub use super::observations::{Contact, Sighting};
-    pub use super::sentinel::{Member, Opinion, SentinelInfo};
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -5,24 +5,25 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::info::NodeInfo;
+use rolecall_redis::sentinel::SentinelInfo;
+use rolecall_redis::transport::Transport;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::info::NodeInfo;
 use super::journal::Journal;
 use super::judge::Judge;
 use super::observations::{Observations, Sighting};
 use super::pace::{Pace, Pacer, Usage};
 use super::probe::{AskNode, AskSentinel, Probe};
-use super::sentinel::SentinelInfo;
 use super::{Status, TopologyConfig, commands, resolve};
-use crate::endpoint::Endpoint;
-use crate::probes::ProbeTimes;
 use crate::relay::Relay;
-use crate::routes::{Routes, Routing};
-use crate::transport::Transport;
+use crate::routing::Routing;
+use crate::routing::probe_requests::ProbeTimes;
+use crate::routing::routes::Routes;
 
 /// At start, how long silent servers are waited for. The first to answer may be a deposed master.
 const FIRST_LOOK: Duration = Duration::from_secs(1);

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::info::NodeInfo;
-use super::sentinel::SentinelInfo;
-use crate::endpoint::Endpoint;
-use crate::problem::Problem;
-use crate::routes::RunId;
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::error::Problem;
+use rolecall_redis::info::NodeInfo;
+use rolecall_redis::run_id::RunId;
+use rolecall_redis::sentinel::SentinelInfo;
 
 /// Of each kind. Far more than any real deployment, so that a wrong DNS answer cannot swamp us.
 const MOST_SERVERS: usize = 64;

@@ -6,21 +6,21 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use rolecall_redis::client::{Control, ControlError, Reply, text};
+use rolecall_redis::error::{Problem, Server};
+use rolecall_redis::info::{Identity, NodeInfo, needs_command_stats};
+use rolecall_redis::login::Login;
+use rolecall_redis::sentinel::SentinelInfo;
+use rolecall_redis::tls::Failure;
+use rolecall_redis::transport::Transport;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
 use super::TopologyConfig;
-use super::info::{Identity, NodeInfo, needs_command_stats};
 use super::monitor::Event;
 use super::observations::{Contact, Sighting};
 use super::pace::Pace;
-use super::sentinel::SentinelInfo;
 use super::write_check::WriteCheck;
-use crate::control::{Control, ControlError, Reply, text};
-use crate::login::Login;
-use crate::problem::{Problem, Server};
-use crate::tls::Failure;
-use crate::transport::Transport;
 
 const INTERVAL_IN_DOUBT: Duration = Duration::from_millis(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);

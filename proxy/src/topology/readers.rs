@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::info::{Link, Role};
+use rolecall_redis::info::{Link, Role};
+use rolecall_redis::run_id::RunId;
+
 use super::observations::Contact;
 use super::view::{Node, View};
-use crate::routes::{RunId, Target};
+use crate::routing::routes::Target;
 
 /// How long a replica that falls behind or goes silent keeps its connections, so that one slow
 /// command does not close them all.

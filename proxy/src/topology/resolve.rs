@@ -3,10 +3,10 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use rolecall_redis::endpoint::Endpoint;
 use tokio::sync::mpsc;
 
 use super::monitor::Event;
-use crate::endpoint::Endpoint;
 
 /// The system resolver does not tell us the TTL.
 const INTERVAL: Duration = Duration::from_secs(1);

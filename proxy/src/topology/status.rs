@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use rolecall_redis::error::Problem;
+use rolecall_redis::info::{Link, NodeInfo, Role};
+use rolecall_redis::run_id::RunId;
+use rolecall_redis::sentinel::SentinelInfo;
+use rolecall_redis::write_state::{WriteRefusal, WriteState};
 use serde::Serialize;
 
 use super::changes::ChangeLog;
 use super::election::{Vacancy, Verdict};
-use super::info::{Link, NodeInfo, Role};
 use super::observations::{Contact, Observed};
-use super::sentinel::SentinelInfo;
 use super::view::View;
-use super::writes::{WriteRefusal, WriteState};
-use crate::problem::Problem;
-use crate::routes::{Health, Routes, RunId};
+use crate::routing::routes::{Health, Routes};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Status {

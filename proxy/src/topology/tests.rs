@@ -3,15 +3,16 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::info::{History, Link, NodeInfo, Role};
+use rolecall_redis::sentinel::{Member, Opinion, SentinelInfo};
+
 use super::election::{self, Basis, Election, Vacancy};
-use super::info::{History, Link, NodeInfo, Role};
 use super::lineage::Objection;
 use super::observations::{Contact, Observations, Sighting};
 use super::readers::Readers;
-use super::sentinel::{Member, Opinion, SentinelInfo};
 use super::view::View;
-use crate::endpoint::Endpoint;
-use crate::routes::Health;
+use crate::routing::routes::Health;
 
 const A: u16 = 1;
 const B: u16 = 2;

@@ -6,11 +6,13 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::info::{NodeInfo, Role};
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::info::{NodeInfo, Role};
+use rolecall_redis::run_id::RunId;
+use rolecall_redis::sentinel::{Member, SentinelInfo};
+
 use super::observations::{Answer, Contact, Observations, Observed};
-use super::sentinel::{Member, SentinelInfo};
-use crate::endpoint::Endpoint;
-use crate::routes::{RunId, Target};
+use crate::routing::routes::Target;
 
 /// Stands in for down-after where no Sentinel gives one.
 const DEFAULT_DOWN_AFTER: Duration = Duration::from_secs(5);

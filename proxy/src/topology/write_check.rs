@@ -4,8 +4,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::writes::{self, Settings, WriteState, WriteTracker};
-use crate::control::{Control, ControlError, Reply, field, text};
+use rolecall_redis::client::{Control, ControlError, Reply, field, text};
+use rolecall_redis::write_state::WriteState;
+
+use super::writes;
+use super::writes::{Settings, WriteTracker};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const MIN_REPLICAS: &str = "min-replicas-to-write";

@@ -2,8 +2,9 @@
 //!
 //! These call the library, since a debug build of the binary takes half a second to build the schema.
 
-use rolecall_controller::convert::{Options, convert};
-use rolecall_controller::{Platform, manifest};
+use rolecall_controller::manifest;
+use rolecall_controller::plan::render::Platform;
+use rolecall_migrate::convert::{Options, convert};
 
 use super::{MARKER, Printed, assert_has, run};
 use crate::support::rolecall;

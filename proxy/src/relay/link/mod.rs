@@ -9,16 +9,17 @@ use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
 
+use rolecall_redis::socket;
+use rolecall_redis::stream::{CHUNK, Stream};
+
 use super::caller::Caller;
 use super::hold::Hold;
 use super::lane::{Broken, Lane, Moved};
 use super::share::Rider;
 use super::stats::Counted;
 use super::{End, Relayed};
-use crate::course::Place;
 use crate::resp::{Cause, Conversation, allowed_while_busy};
-use crate::socket;
-use crate::stream::{CHUNK, Stream};
+use crate::routing::state::Place;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Gate {

@@ -15,10 +15,10 @@ use futures::future::BoxFuture;
 use tokio::time::{Sleep, sleep};
 
 use super::{Link, Sending, Step};
-use crate::course::Place;
 use crate::relay::End;
 use crate::relay::hold::Hold;
 use crate::resp::Rejected;
+use crate::routing::state::Place;
 
 /// A command behind a rejected one may block for ever.
 const COLLECT_TIMEOUT: Duration = Duration::from_secs(2);

@@ -2,15 +2,16 @@
 
 use std::task::{Context, Poll, ready};
 
+use rolecall_redis::stream::with_scratch;
+
 use super::{Backend, Gate, Link, Sending, Step};
-use crate::course::Place;
 use crate::relay::End;
 use crate::relay::caller::Caller;
 use crate::relay::hold::Hold;
 use crate::relay::share::{self, Rider};
 use crate::relay::stats::Counted;
 use crate::resp::{LARGE, ends_a_stall};
-use crate::stream::with_scratch;
+use crate::routing::state::Place;
 
 pub(in crate::relay) struct Ride {
     pub(super) rider: Rider,

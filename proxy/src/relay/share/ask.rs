@@ -2,8 +2,9 @@
 
 use std::io;
 
+use rolecall_redis::stream::Stream;
+
 use crate::resp::Replies;
-use crate::stream::Stream;
 
 const MOST_BYTES: usize = 64 << 10;
 

@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
+use rolecall_redis::stream::CHUNK;
+
 use crate::relay::budget::{Budget, Grant};
-use crate::stream::CHUNK;
 
 pub(super) const CLIENT_BYTES: usize = 32 << 20;
 pub(in crate::relay) const SHARED_BYTES: usize = 64 << 20;

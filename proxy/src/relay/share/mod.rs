@@ -17,12 +17,13 @@ use std::time::Instant;
 
 pub(super) use inbox::{SHARED_BYTES, Undelivered};
 pub(super) use rider::Rider;
+use rolecall_redis::locality::Locality;
+use rolecall_redis::run_id::RunId;
 use trunk::{Stage, Trunk};
 
 use super::Shared;
-use crate::course::Place;
-use crate::locality::Locality;
-use crate::routes::{Port, RunId};
+use crate::routing::routes::Port;
+use crate::routing::state::Place;
 
 /// The loss of a trunk, or a huge reply on it, reaches no more clients than this.
 const MOST_RIDERS: usize = 256;

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use rolecall_redis::socket;
+use rolecall_redis::stream::{CHUNK, Stream, with_scratch};
 use tokio::task::yield_now;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 use tracing::{debug, warn};
@@ -14,12 +16,10 @@ use super::ask::ask;
 use super::gather::Gathering;
 use super::trunk::{Halt, Stage, Trunk};
 use super::{Handle, Key, lock, sweep, vouch};
-use crate::course::{Order, Place};
 use crate::relay::Shared;
 use crate::relay::dial::DIAL_TIMEOUT;
 use crate::resp::encode;
-use crate::socket;
-use crate::stream::{CHUNK, Stream, with_scratch};
+use crate::routing::state::{Order, Place};
 
 const NAME: &str = "rolecall-shared";
 const BARRED_AFTER_FAILURE: Duration = Duration::from_secs(1);

@@ -228,10 +228,11 @@ impl Seat {
 
 #[cfg(test)]
 mod tests {
+    use rolecall_redis::stream::CHUNK;
+
     use super::super::inbox::CLIENT_BYTES;
     use super::*;
     use crate::resp::encode;
-    use crate::stream::CHUNK;
 
     fn open(budget: usize) -> Trunk {
         Trunk { stage: Stage::Open, ..Trunk::new(Budget::new(budget)) }

@@ -5,9 +5,10 @@
 
 use std::io;
 
+use rolecall_redis::stream::Stream;
+
 use super::ask::ask;
 use crate::resp::encode;
-use crate::stream::Stream;
 
 /// No pattern subscription sees a shard channel.
 const CHANNEL: &str = "rolecall:wait";

@@ -1,0 +1,51 @@
+//! A server announces its Service's address. One that was deleted may have come back with another.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use rolecall_api::names::Component;
+use rolecall_api::stored::users::User;
+use rolecall_redis::client::Reply;
+use rolecall_servers::snapshot;
+use rolecall_servers::snapshot::Seen;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::Pod;
+
+const POLL: Duration = Duration::from_secs(2);
+
+/// Ends only if the container must restart.
+pub async fn follow_address(pod: &Pod) -> anyhow::Error {
+    let mut announced = pod.address();
+    loop {
+        sleep(POLL).await;
+        let address = Pod::read().ok().and_then(|pod| pod.address());
+        let Some(address) = address.filter(|_| address != announced) else { continue };
+        if pod.component == Component::Sentinel {
+            return anyhow!("this pod's Service now has the address {address}, so Sentinel starts again");
+        }
+        match announce(pod, address).await {
+            Ok(false) => {}
+            Ok(true) => {
+                info!(%address, "this pod's Service has a new address");
+                announced = Some(address);
+            }
+            Err(absence) => warn!(%address, "cannot announce a new address yet: {absence:?}"),
+        }
+    }
+}
+
+/// With no restart, since the data may be only in memory. Returns false if it must be done again.
+async fn announce(pod: &Pod, address: SocketAddr) -> Seen<bool> {
+    let server = pod.server();
+    server.tell(&["CONFIG", "SET", "replica-announce-ip", &address.ip().to_string()]).await?;
+    if snapshot::ask_node(pod.local, &pod.users).await?.claims_master() {
+        return Ok(true);
+    }
+    // Connections outlive the old address. Sentinel would know this server twice, and could demote it as it promotes it.
+    server.tell(&["CLIENT", "KILL", "USER", User::Sentinel.name()]).await?;
+    // The master hears of it when its replica connects. A sync that is under way has given the old one.
+    Ok(server.tell(&["CLIENT", "KILL", "TYPE", "master"]).await? == Reply::Integer(1))
+}

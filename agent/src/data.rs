@@ -1,0 +1,123 @@
+//! The snapshot and the append-only log on a pod's volume. Redis loads one of them by its settings
+//! alone, even if that one is missing or old.
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+use std::{fs, io};
+
+use rolecall_api::stored::membership::Roster;
+
+const DAMAGED: &str = "damaged";
+const UNUSED: &str = "unused";
+
+pub struct Data {
+    folder: PathBuf,
+    snapshot: String,
+    /// The one file of Redis 6.2.
+    log: String,
+    log_folder: String,
+}
+
+impl Data {
+    pub fn new(folder: &Path, roster: &Roster) -> Self {
+        let name = |key, default: &str| roster.redis_setting(key).unwrap_or_else(|| default.into());
+        Self {
+            folder: folder.into(),
+            snapshot: name("dbfilename", "dump.rdb"),
+            log: name("appendfilename", "appendonly.aof"),
+            log_folder: name("appenddirname", "appendonlydir"),
+        }
+    }
+
+    /// What `appendonly` must be for the newest data to load. The controller then makes it what the spec says.
+    pub fn starts_with_log(&self, is_wanted: bool) -> bool {
+        match (self.log_written_at(), self.snapshot_written_at()) {
+            (None, snapshot) => is_wanted && snapshot.is_none(),
+            (log, snapshot) => is_wanted || log > snapshot,
+        }
+    }
+
+    pub fn has_log(&self) -> bool {
+        self.log_written_at().is_some()
+    }
+
+    /// For a log that is switched off, which would be loaded if it were switched on again just before a
+    /// crash. Returns false if it must stay until there is a newer snapshot.
+    pub fn discard_log(&self) -> io::Result<bool> {
+        let snapshot = self.snapshot_written_at();
+        if snapshot <= self.log_written_at() {
+            return Ok(false);
+        }
+        // A file that is newer belongs to a log that has just been begun.
+        let files = [self.manifest()].into_iter().chain(self.log_files());
+        files.filter(|file| file.exists() && modified(file) < snapshot).try_for_each(fs::remove_file)?;
+        Ok(true)
+    }
+
+    /// In place of any that were set aside before. Returns where they are, or `None` if there were none.
+    pub fn set_aside(&self) -> io::Result<Option<PathBuf>> {
+        self.move_into(DAMAGED)
+    }
+
+    /// Does the same for a server that persists nothing, which would still load any file that it finds.
+    pub fn set_aside_unused(&self) -> io::Result<Option<PathBuf>> {
+        self.move_into(UNUSED)
+    }
+
+    fn move_into(&self, folder: &str) -> io::Result<Option<PathBuf>> {
+        let aside = self.folder.join(folder);
+        if !self.has_log() && self.snapshot_written_at().is_none() {
+            return Ok(None);
+        }
+        remove(&aside)?;
+        fs::create_dir(&aside)?;
+        self.move_all(&self.folder, &aside).map(|()| Some(aside))
+    }
+
+    pub fn put_back(&self) -> io::Result<()> {
+        self.move_all(&self.folder.join(DAMAGED), &self.folder)
+    }
+
+    fn move_all(&self, from: &Path, to: &Path) -> io::Result<()> {
+        for name in [&self.snapshot, &self.log, &self.log_folder] {
+            remove(&to.join(name))?;
+            if from.join(name).exists() {
+                fs::rename(from.join(name), to.join(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn snapshot_written_at(&self) -> Option<SystemTime> {
+        modified(&self.folder.join(&self.snapshot))
+    }
+
+    /// Until the first rewrite is done there is no manifest, or in Redis 6.2 the file is empty.
+    fn log_written_at(&self) -> Option<SystemTime> {
+        let is_filled = |file: PathBuf| file.metadata().is_ok_and(|it| it.len() > 0);
+        let is_whole = is_filled(self.manifest()) || is_filled(self.folder.join(&self.log));
+        self.log_files().filter_map(|file| modified(&file)).max().filter(|_| is_whole)
+    }
+
+    fn manifest(&self) -> PathBuf {
+        self.folder.join(&self.log_folder).join(format!("{}.manifest", self.log))
+    }
+
+    fn log_files(&self) -> impl Iterator<Item = PathBuf> {
+        let parts = fs::read_dir(self.folder.join(&self.log_folder)).into_iter().flatten().flatten();
+        let parts = parts.filter(|part| part.file_name().to_string_lossy().starts_with(&self.log));
+        parts.map(|part| part.path()).chain([self.folder.join(&self.log)])
+    }
+}
+
+fn modified(file: &Path) -> Option<SystemTime> {
+    file.metadata().ok()?.modified().ok()
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(found) if found.is_dir() => fs::remove_dir_all(path),
+        Ok(_) => fs::remove_file(path),
+        Err(_) => Ok(()),
+    }
+}

@@ -1,0 +1,202 @@
+//! Before a Redis container stops: a master hands over, by a switchover, and a replica's readers leave.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use futures::future::join_all;
+use rolecall_api::layout;
+use rolecall_api::names::Component;
+use rolecall_proxy::failover::{Access, Request, Step};
+use rolecall_redis::client::text;
+use rolecall_servers::settings::Server;
+use rolecall_servers::snapshot::{Absence, Seen, Survey, Watch};
+use rolecall_servers::{snapshot, switchover};
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::Pod;
+use super::data::Data;
+
+/// Pods that are deleted together get this long to make themselves unpromotable.
+const SETTLE: Duration = Duration::from_millis(500);
+/// Another switchover may be under way, or a replica about to be fit. The rest of the grace period is for saving.
+const KEEP_TRYING: Duration = Duration::from_secs(3);
+/// A slow command or a fork can keep a server from answering for seconds, while it still has the role.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The proxies take far less. Clients that bypass them would never leave.
+const READERS_LEAVE: Duration = Duration::from_secs(2);
+/// To the proxies it also means that this pod is stopping.
+const UNPROMOTABLE: [&str; 4] = ["CONFIG", "SET", "replica-priority", "0"];
+
+pub async fn stop() -> Result<()> {
+    let pod = Pod::read()?;
+    // A full disk must not cancel the handover.
+    std::fs::write(layout::STOPPING_FILE, "")
+        .unwrap_or_else(|error| warn!("cannot write {}: {error}", layout::STOPPING_FILE));
+    match hand_over(&pod).await {
+        Ok(()) => _ = timeout(READERS_LEAVE, wait_for_readers(&pod)).await,
+        Err(error) => warn!("no handover: {error:#}"),
+    }
+    if let Err(error) = abandon_first_log(pod.server(), &pod.data()).await {
+        warn!("the server may be unable to save as it stops: {error}");
+    }
+    let script = Path::new(layout::SHUTDOWN_FOLDER).join("shutdown.sh");
+    if Path::new(layout::SHUTDOWN_FOLDER).exists() {
+        let status = Command::new("/bin/sh").arg(&script).status().context("cannot run /bin/sh")?;
+        ensure!(status.success(), "{} ended with {status}", script.display());
+    }
+    Ok(())
+}
+
+pub(super) async fn hand_over(pod: &Pod) -> Result<()> {
+    let (deadline, mut outcome) = (Instant::now() + SILENCE_TIMEOUT, Ok(()));
+    until_answered(deadline, || pod.server().tell(&UNPROMOTABLE)).await?;
+    let (mut started, mut attempts) = (Instant::now(), 0);
+    loop {
+        sleep(SETTLE).await;
+        let asked_at = Instant::now();
+        let node = until_answered(deadline, || snapshot::ask_node(pod.local, &pod.users)).await?;
+        // The time in which this server is silent is not taken from the attempts.
+        started += asked_at.elapsed();
+        if !node.claims_master() {
+            return Ok(());
+        }
+        // The roster in this pod may not have the newest replica yet.
+        let mut members = switchover::members(&pod.roster);
+        members.nodes.retain(|address| Some(*address) != pod.address() && !node.replicas.contains(address));
+        members.nodes.extend(&node.replicas);
+        if outcome.is_err() {
+            demote_strays(pod).await;
+        }
+        let is_any_promotable = bar_stale_replicas(pod, &members.nodes, &node.replicas).await;
+        // One attempt can use up that time by waiting for a slow reply, so a second one is always made.
+        let is_late = (started.elapsed() > KEEP_TRYING && attempts > 1) || Instant::now() > deadline;
+        if outcome.is_err() && (is_late || !is_any_promotable) {
+            return outcome;
+        }
+        attempts += 1;
+        // This pod stops whatever a proxy says.
+        let request = Request { master: pod.local, to: None, force: true };
+        let mut log = |step: Step| info!(ms = step.elapsed_ms, "{}: {}", step.name, step.detail);
+        let failover_command = std::fs::read_to_string(layout::FAILOVER_NAME_FILE)
+            .unwrap_or_else(|_| switchover::command(&pod.roster, &pod.users));
+        let access = Access { failover_command, ..switchover::access(&pod.roster, &pod.users) };
+        match rolecall_proxy::failover::run_over(pod.users.transport()?, &members, access, &request, &mut log)
+            .await
+        {
+            Ok(done) => {
+                done.warnings.iter().for_each(|warning| warn!("{warning}"));
+                info!(successor = %done.to, held_ms = done.held_ms, closed_clients = done.closed_clients, "handed over");
+                return Ok(());
+            }
+            Err(failure) => outcome = Err(failure.into()),
+        }
+    }
+}
+
+/// Asks again for as long as the server is silent or busy. A closed port or an error is final.
+async fn until_answered<T, F: Future<Output = Seen<T>>>(deadline: Instant, ask: impl Fn() -> F) -> Seen<T> {
+    loop {
+        match ask().await {
+            Err(Absence::Silent) if Instant::now() < deadline => sleep(SETTLE / 5).await,
+            answer => return answer,
+        }
+    }
+}
+
+/// Redis refuses to stop until its first log is written, which may outlast the grace period. A snapshot will do.
+pub(super) async fn abandon_first_log(server: Server<'_>, data: &Data) -> Seen<()> {
+    if snapshot::ask_node(server.address, server.users).await?.usage.rewrites_log && !data.has_log() {
+        server.set("appendonly", "no").await?;
+        server.set("save", "900 1").await?;
+    }
+    Ok(())
+}
+
+async fn wait_for_readers(pod: &Pod) {
+    let is_client = |line: &str| !line.contains(" user=rolecall-");
+    while let Ok(list) = pod.server().tell(&["CLIENT", "LIST", "TYPE", "normal"]).await
+        && text(&list).is_some_and(|list| list.lines().any(is_client))
+    {
+        sleep(READERS_LEAVE / 20).await;
+    }
+}
+
+/// They become replicas, which can be barred until they have synced.
+async fn demote_strays(pod: &Pod) {
+    let (Some(own), addresses) = (pod.address(), pod.roster.addresses(Component::Redis)) else { return };
+    let survey = Survey::take(&pod.roster, &pod.users).await;
+    for ordinal in strays(&survey, pod.ordinal, own) {
+        let _ = snapshot::follow(addresses[ordinal], own, &pod.users).await;
+    }
+}
+
+/// The others that say they are master, as the target of an aborted switchover does. Sentinel would demote
+/// them in about 10 s, but if we stop first it promotes one, whatever its priority and its data.
+pub fn strays(survey: &Survey, ordinal: usize, address: SocketAddr) -> Vec<usize> {
+    let is_sure = |watch: &Watch| watch.master == address && watch.down_for.is_none() && !watch.failing_over;
+    let is_undisputed = survey.named().is_some() && survey.watches().all(|(_, watch)| is_sure(watch));
+    let own = survey.node(ordinal).filter(|own| own.claims_master() && is_undisputed);
+    let Some(own) = own else { return Vec::new() };
+    let claimants = survey.answering().filter(|(other, node)| *other != ordinal && node.claims_master());
+    // One that was promoted from us may be our successor.
+    claimants
+        .filter(|(_, node)| !node.info.descends_from(&own.info.history))
+        .map(|(other, _)| other)
+        .collect()
+}
+
+/// Sentinel would promote one for a while yet, and it would overwrite what we are about to save.
+/// Returns whether any replica could still be promoted.
+async fn bar_stale_replicas(pod: &Pod, others: &[SocketAddr], linked: &[SocketAddr]) -> bool {
+    let vet = async |address| {
+        let node = match snapshot::ask_node(address, &pod.users).await {
+            // It may only be slow, if this master still has it as a replica.
+            Err(Absence::Silent) => return linked.contains(&address).then_some(()),
+            seen => seen.ok().filter(|node| node.priority > 0)?,
+        };
+        if !node.is_in_sync() {
+            let _ = snapshot::command(address, Component::Redis, &pod.users, &[&UNPROMOTABLE]).await;
+        }
+        node.is_in_sync().then_some(())
+    };
+    join_all(others.iter().copied().map(vet)).await.iter().any(Option::is_some)
+}
+
+#[cfg(test)]
+mod tests {
+    use rolecall_servers::snapshot::{Node, Sentinel};
+
+    use super::*;
+
+    fn master(history: &str, parent: &str) -> Seen<Node> {
+        let server = format!("redis_version:8.8.0\nrun_id:{history}\nloading:0\nrole:master");
+        let ids = format!("master_replid:{history}\nmaster_replid2:{parent}");
+        Ok(Node::parse(&format!("{server}\n{ids}\nmaster_repl_offset:9\nsecond_repl_offset:5")).unwrap())
+    }
+
+    #[test]
+    fn a_stopping_master_demotes_the_target_of_an_aborted_switchover_but_never_a_successor() {
+        let address = ([10, 0, 0, 0], 6379).into();
+        let demoted = |other, failing_over| {
+            let watch = Watch {
+                master: address,
+                run_id: None,
+                epoch: 1,
+                down_for: None,
+                failing_over,
+                numbers: Default::default(),
+                replicas: Vec::new(),
+                peers: Vec::new(),
+            };
+            let sentinels = vec![Ok(Sentinel { watch: Some(watch), other_names: Vec::new() }); 3];
+            strays(&Survey { nodes: vec![master("ours", "old"), other], sentinels }, 0, address)
+        };
+        assert_eq!(demoted(master("theirs", "old"), false), [1]);
+        assert!(demoted(master("theirs", "old"), true).is_empty());
+        assert!(demoted(master("theirs", "ours"), false).is_empty());
+    }
+}

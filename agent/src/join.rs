@@ -1,0 +1,113 @@
+//! What a Redis pod does for its server while that runs, with no help from the controller.
+
+use std::cell::Cell;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::anyhow;
+use rolecall_api::layout;
+use rolecall_redis::error::{Problem, Server};
+use rolecall_servers::snapshot::{Absence, Node, Seen, Survey};
+use rolecall_servers::{snapshot, switchover};
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::repair::Repair;
+use super::{Pod, boot_config};
+
+const WHILE_SYNCING: Duration = Duration::from_millis(100);
+const OTHERWISE: Duration = Duration::from_secs(1);
+const BETWEEN_SAVES: Duration = Duration::from_secs(60);
+
+/// Attaches a replica and makes it promotable, again and again, since a stopping master bars replicas
+/// that are out of sync.
+pub async fn accompany(pod: &Pod, is_starting: &Cell<bool>) -> anyhow::Error {
+    let ignores_our_file = [Problem::WrongPassword(Server::Redis), Problem::PasswordUnwanted(Server::Redis)];
+    let (mut has_logged_in, mut saved_at) = (false, None);
+    let (mut repair, mut is_whole) = (Repair::new(Path::new(layout::DATA_FOLDER)), false);
+    loop {
+        let seen = snapshot::ask_node(pod.local, &pod.users).await;
+        has_logged_in |= seen.is_ok();
+        if let Some(node) = seen.as_ref().ok().filter(|node| !node.info.loading) {
+            is_starting.set(false);
+            is_whole = repair.step(pod.server(), node).await;
+            if !node.usage.writes_log && node.is_in_sync() {
+                retire_log(pod, &mut saved_at).await;
+            }
+        }
+        let pause = match seen {
+            Err(Absence::Unusable(cause))
+                if !has_logged_in && ignores_our_file.iter().any(|it| it.cause() == cause) =>
+            {
+                return anyhow!(
+                    "the server did not read {}; make the command pass it on",
+                    layout::config_file(pod.component)
+                );
+            }
+            Ok(node)
+                if node.claims_master() || node.priority > 0 || Path::new(layout::STOPPING_FILE).exists() =>
+            {
+                OTHERWISE
+            }
+            Ok(node) if node.is_told_to_follow(boot_config::NOBODY) => {
+                if let Some(master) = find_master(pod).await {
+                    // The next round shows whether it worked.
+                    let _ = snapshot::follow(pod.local, master, &pod.users).await;
+                }
+                OTHERWISE
+            }
+            // The repair may have to wait for a long time.
+            Ok(node) if node.info.has_replication_errors => OTHERWISE,
+            // As master, it would come back from a crash with the log that it had before the sync.
+            Ok(node) if is_whole && node.is_in_sync() && !node.usage.rewrites_log => {
+                let raise = ["CONFIG", "SET", "replica-priority", &pod.roster.replica_priority.to_string()];
+                if pod.server().tell(&raise).await.is_ok() {
+                    info!("in sync; this pod may now be promoted");
+                }
+                OTHERWISE
+            }
+            _ => WHILE_SYNCING,
+        };
+        sleep(pause).await;
+    }
+}
+
+/// Replaces a log that has been switched off with a snapshot.
+async fn retire_log(pod: &Pod, saved_at: &mut Option<Instant>) {
+    let (data, server) = (pod.data(), pod.server());
+    // INFO also says that it is off during a sync.
+    if !data.has_log() || server.get("appendonly").await != Ok(Some("no".into())) {
+        *saved_at = None;
+        return;
+    }
+    let is_due = saved_at.is_none_or(|at| at.elapsed() > BETWEEN_SAVES);
+    match data.discard_log() {
+        Ok(true) => info!("the append-only file is off, and a snapshot has replaced it"),
+        _ if !is_due => return,
+        Ok(false) => {
+            if save_snapshot(pod).await.is_err() {
+                warn!(
+                    "the server has not begun the snapshot that replaces the old append-only file; see its log"
+                );
+            }
+        }
+        Err(error) => warn!(%error, "cannot remove the old append-only file"),
+    }
+    *saved_at = Some(Instant::now());
+}
+
+/// An error may quote the command's name, which may be a secret.
+pub(super) async fn save_snapshot(pod: &Pod) -> Seen<()> {
+    pod.server().tell(&[&switchover::name_of("bgsave", &pod.roster, &pod.users), "SCHEDULE"]).await.map(drop)
+}
+
+/// Another pod, which the Sentinels name and which says so itself.
+pub async fn find_master(pod: &Pod) -> Option<SocketAddr> {
+    let survey = Survey::take(&pod.roster, &pod.users).await;
+    let is_master = |address: &SocketAddr| {
+        let node = pod.roster.ordinal_of(*address).and_then(|ordinal| survey.node(ordinal));
+        node.is_some_and(Node::claims_master) && pod.address() != Some(*address)
+    };
+    survey.named().filter(is_master)
+}

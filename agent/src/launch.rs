@@ -1,0 +1,192 @@
+//! Process 1 of a server's container: starts the server by the boot rules, and stays as its parent.
+
+use std::cell::Cell;
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::Path;
+use std::process::{ChildStdout, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures::future::OptionFuture;
+use rolecall_api::layout;
+use rolecall_api::names::Component;
+use rolecall_api::stored::tls::Tls;
+use rolecall_api::stored::users::User;
+use rolecall_servers::{snapshot, switchover};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
+use tokio::signal::unix::{self, SignalKind, signal};
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::prepare::{prepare, sentinel_config, write_config};
+use super::renewal::Renewal;
+use super::sentinel_file::SentinelFile;
+use super::{Pod, announce, join};
+
+const LAST_WORDS: Duration = Duration::from_millis(100);
+/// Redis calls a shutdown off if it cannot save just then, and does not try again.
+const INSIST: Duration = Duration::from_secs(1);
+const REPLACE_WITHIN: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(5);
+/// As by the kernel, for lack of memory.
+const KILLED: u8 = 128 + 9;
+
+struct Launcher<'a> {
+    command: &'a [OsString],
+    pod: Pod,
+    terminate: unix::Signal,
+    exited: unix::Signal,
+}
+
+struct Running {
+    id: Pid,
+    /// Copies its output, if that passes through us.
+    logged: Option<JoinHandle<()>>,
+}
+
+pub(super) struct Ending {
+    pub code: u8,
+    /// It gave up by itself, before it had loaded its data.
+    pub failed_to_start: bool,
+}
+
+impl Ending {
+    /// Redis can exit with 0 when its snapshot has keys of a module that it lacks, which is no clean stop.
+    pub fn new(code: u8, is_starting: bool) -> Self {
+        if is_starting && code == 0 {
+            warn!(
+                "the server ended before it had loaded its data; check that it has the modules that wrote it"
+            );
+            return Self { code: 1, failed_to_start: true };
+        }
+        Self { code, failed_to_start: is_starting && code != KILLED }
+    }
+}
+
+/// Returns the server's exit code.
+pub async fn launch(command: &[OsString]) -> Result<u8> {
+    let (mut terminate, exited) = (signal(SignalKind::terminate())?, signal(SignalKind::child())?);
+    let words: Vec<_> = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+    let pod = tokio::select! {
+        prepared = prepare(&words) => prepared?,
+        _ = terminate.recv() => return Ok(0),
+    };
+    if pod.component == Component::Sentinel {
+        SentinelFile::of_pod().keep_copying().context("cannot start a thread")?;
+    }
+    let mut launcher = Launcher { command, pod, terminate, exited };
+    let (mut ending, data) = (launcher.serve().await?, launcher.pod.data());
+    // Without a master to sync from, even damaged files may be the best copy.
+    if ending.failed_to_start
+        && join::find_master(&launcher.pod).await.is_some()
+        && let Some(aside) = data.set_aside().context("cannot set the data aside")?
+    {
+        warn!(
+            "the server cannot load its data; that is now in {}, and the master's will replace it",
+            aside.display()
+        );
+        ending = launcher.serve().await?;
+        if ending.failed_to_start {
+            warn!("the data was not the cause, so it is put back");
+            data.put_back().context("cannot put the data back")?;
+        }
+    }
+    Ok(ending.code)
+}
+
+impl Launcher<'_> {
+    async fn serve(&mut self) -> Result<Ending> {
+        let (pod, is_redis) = (&self.pod, self.pod.component == Component::Redis);
+        let (mut server, is_starting) = (Running::start(self.command, pod)?, Cell::new(is_redis));
+        let mut renewal = Renewal::start(pod)?;
+        let mut joining = std::pin::pin!(join::accompany(pod, &is_starting));
+        let mut announcing = std::pin::pin!(announce::follow_address(pod));
+        let mut is_stopping = false;
+        loop {
+            tokio::select! {
+                // Our exit ends everything else in the container.
+                error = &mut joining, if is_redis => return Err(error),
+                error = &mut announcing, if !is_stopping => return Err(error),
+                Some(()) = OptionFuture::from(renewal.as_mut().map(Renewal::follow)), if !is_stopping => {
+                    if let Some((renewal, (front, _))) = renewal.as_ref().and_then(|it| Some((it, it.front.as_ref()?))) {
+                        server = front.hold_during(server.replace(self.command, pod, renewal.loaded())).await?;
+                    }
+                }
+                _ = self.terminate.recv() => {
+                    is_starting.set(false);
+                    is_stopping = true;
+                    kill_process(server.id, Signal::TERM)?;
+                }
+                () = sleep(INSIST), if is_stopping => kill_process(server.id, Signal::TERM)?,
+                _ = self.exited.recv() => if let Some(code) = reap(server.id) {
+                    // They may say why it ended.
+                    let _ = timeout(LAST_WORDS, OptionFuture::from(server.logged)).await;
+                    // A shutdown script may stop it before we are told to.
+                    let is_wanted = !Path::new(layout::STOPPING_FILE).exists();
+                    return Ok(Ending::new(code, is_starting.get() && is_wanted));
+                }
+            }
+        }
+    }
+}
+
+impl Running {
+    fn start(command: &[OsString], pod: &Pod) -> Result<Self> {
+        let (program, arguments) = command.split_first().context("no command was given")?;
+        let mut server = Command::new(program);
+        if pod.component == Component::Sentinel {
+            server.stdout(Stdio::piped());
+        }
+        let mut server = server.args(arguments).spawn().with_context(|| {
+            format!("cannot start {}; check the image, spec.engine and the command", program.display())
+        })?;
+        let secrets =
+            [pod.users.password(User::Sentinel).to_owned(), switchover::hidden_name("failover", &pod.users)];
+        let logged = server.stdout.take().map(|log| spawn_blocking(move || copy_without(&secrets, log)));
+        Ok(Self { id: Pid::from_child(&server), logged })
+    }
+
+    /// Of a Sentinel, which keeps all that it knows in its file. If this fails, the container restarts.
+    async fn replace(self, command: &[OsString], pod: &Pod, tls: &Tls) -> Result<Self> {
+        info!(
+            "Sentinel reads whom it trusts only as it starts, so its process is replaced; its clients stay"
+        );
+        let address = pod.address().context("this pod is not in the roster")?;
+        let answers =
+            async || snapshot::ask_sentinel(pod.local, &pod.roster.master_name, &pod.users).await.is_ok();
+        kill_process(self.id, Signal::TERM)?;
+        let replace = async {
+            // A wrapper script may end, and leave it running.
+            while reap(self.id).is_none() {
+                sleep(POLL).await;
+            }
+            ensure!(!answers().await, "Sentinel did not stop; make the command exec it");
+            write_config(pod, &sentinel_config(pod, address, Some(tls)))?;
+            let new = Self::start(command, pod)?;
+            while !answers().await {
+                sleep(POLL).await;
+            }
+            Ok(new)
+        };
+        timeout(REPLACE_WITHIN, replace).await.context("Sentinel did not stop and start in time")?
+    }
+}
+
+/// Sentinel 6.2 logs the password that it is given, and every Sentinel logs a command's new name.
+fn copy_without(secrets: &[String], log: ChildStdout) {
+    for line in BufReader::new(log).split(b'\n').map_while(Result::ok) {
+        let line = String::from_utf8_lossy(&line).into_owned();
+        let line = secrets.iter().fold(line, |line, secret| line.replace(secret, "(hidden)"));
+        let _ = writeln!(io::stdout(), "{line}");
+    }
+}
+
+/// Orphans of timed-out probes are ours to reap too.
+fn reap(server: Pid) -> Option<u8> {
+    let (_, status) =
+        std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok()?).find(|(pid, _)| *pid == server)?;
+    let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+    Some(code.and_then(|code| code.try_into().ok()).unwrap_or(1))
+}

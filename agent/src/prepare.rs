@@ -1,0 +1,166 @@
+//! All that happens before a server starts.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use rolecall_api::memory::Grant;
+use rolecall_api::names::Component;
+use rolecall_api::stored::membership::{Roster, Setting};
+use rolecall_api::stored::tls::Tls;
+use rolecall_api::{layout, memory};
+use rolecall_servers::saved_defaults::Notes;
+use rolecall_servers::snapshot::{Absence, Survey};
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::data::Data;
+use super::files::write_privately;
+use super::sentinel_file::SentinelFile;
+use super::trial::Trial;
+use super::{Pod, boot_config, modules, renewal, repair, volume_format};
+
+const POLL: Duration = Duration::from_millis(100);
+/// A volume follows its ConfigMap within about a minute.
+const ROSTER_WAIT: Duration = Duration::from_secs(180);
+const APPEND_ONLY: &str = "appendonly";
+
+/// Writes the configuration file. The roster that it gives has only the settings and users that the server takes.
+pub async fn prepare(command: &[String]) -> Result<Pod> {
+    let started = Instant::now();
+    let (mut pod, address) = loop {
+        let pod = Pod::read()?;
+        // Just after TLS is turned on or off, the volume may still have the Secret from before.
+        let is_current = pod.users.tls.is_some() == Path::new(layout::TLS_FOLDER).exists();
+        if let Some(address) = pod.address().filter(|_| is_current) {
+            break (pod, address);
+        }
+        ensure!(
+            started.elapsed() < ROSTER_WAIT,
+            "{} is not in the roster, or was made for another spec.tls; see the RedisFailover's status",
+            pod.name
+        );
+        sleep(POLL).await;
+    };
+    // It is absent, unless an earlier container was stopped.
+    let _ = fs::remove_file(layout::STOPPING_FILE);
+    if let Some(tls) = &pod.users.tls {
+        renewal::write_files(Path::new(layout::TLS_FOLDER), tls).context("cannot write the certificates")?;
+    }
+    let config = match pod.component {
+        Component::Sentinel => sentinel_config(&pod, address, pod.users.tls.as_ref()),
+        Component::Redis => {
+            volume_format::check_and_mark(Path::new(layout::DATA_FOLDER))?;
+            let name = rolecall_servers::switchover::command(&pod.roster, &pod.users);
+            write_privately(layout::FAILOVER_NAME_FILE, &name).context("cannot write to the pod's volume")?;
+            let bytes = env::var(layout::MEMORY_VARIABLE).ok().and_then(|bytes| bytes.parse().ok());
+            let grant = bytes.map(|bytes| Grant { bytes });
+            let trial = Trial { command, folder: Path::new(layout::TRIAL_FOLDER) };
+            let data = Path::new(layout::DATA_FOLDER);
+            let notes = choose_settings(&mut pod, grant, &trial, data, &modules::FOLDERS).await?;
+            let master = wait_for_successor(&pod, address).await.unwrap_or(boot_config::NOBODY);
+            boot_config::redis(&pod, address, master, &notes)
+        }
+    };
+    write_config(&pod, &config)?;
+    Ok(pod)
+}
+
+pub fn sentinel_config(pod: &Pod, address: SocketAddr, tls: Option<&Tls>) -> String {
+    boot_config::sentinel(pod, address, tls, &SentinelFile::of_pod().recall())
+}
+
+pub fn write_config(pod: &Pod, config: &str) -> Result<()> {
+    let file = layout::config_file(pod.component);
+    write_privately(file, config).with_context(|| format!("cannot write {file}"))
+}
+
+pub(super) async fn choose_settings(
+    pod: &mut Pod,
+    grant: Option<Grant>,
+    trial: &Trial<'_>,
+    data: &Path,
+    module_folders: &[&str],
+) -> Result<Notes> {
+    let (roster, mut notes) = (&mut pod.roster, Notes::default());
+    let has_users_own = !roster.redis_settings.is_empty();
+    roster.redis_settings = memory::settings(roster, grant, trial.command);
+    // Modules come first, since a setting may be one of theirs.
+    let bundled = modules::bundled(module_folders, &roster.redis_settings, trial.command);
+    let bundled = trial.vet_modules(&roster.redis_settings, bundled).await;
+    roster.redis_settings.splice(..0, bundled);
+    if has_users_own {
+        (roster.redis_settings, notes) = trial.vet(std::mem::take(&mut roster.redis_settings)).await;
+    }
+    // With TLS 1.3 it can freeze in a switchover, which would therefore be refused.
+    if pod.users.tls.is_some() && trial.is_redis_6().await {
+        roster.redis_settings.push(Setting::new("tls-protocols", &["TLSv1.2"]));
+    }
+    trial.vet_users(&roster.redis_settings, &mut pod.users.accounts.named).await;
+    let wants_log = roster.redis_setting(APPEND_ONLY).is_some_and(|value| value.eq_ignore_ascii_case("yes"));
+    if !wants_log && takes_no_snapshots(roster, trial.command) {
+        set_old_data_aside(&Data::new(data, roster))?;
+    }
+    let starts_with_log = Data::new(data, roster).starts_with_log(wants_log);
+    if starts_with_log != wants_log && !memory::is_on_command_line(APPEND_ONLY, trial.command) {
+        roster.redis_settings.push(Setting::new(APPEND_ONLY, &[if starts_with_log { "yes" } else { "no" }]));
+        notes.defaults.insert(APPEND_ONLY.into(), Some("no".into()));
+    }
+    roster.redis_settings.extend(repair::boot_setting(data));
+    Ok(notes)
+}
+
+/// The command line overrides the settings, so with either option there the server may persist its data.
+fn takes_no_snapshots(roster: &Roster, command: &[String]) -> bool {
+    roster.redis_setting("save").is_some_and(|value| value.trim().is_empty())
+        && !["save", APPEND_ONLY].iter().any(|key| memory::is_on_command_line(key, command))
+}
+
+/// Nothing has kept those files up to date, so loading them would bring deleted keys back.
+fn set_old_data_aside(data: &Data) -> Result<()> {
+    let aside =
+        data.set_aside_unused().context("cannot move old data files aside; check the pod's volume")?;
+    if let Some(aside) = aside {
+        warn!(
+            "the settings persist nothing, so the old data files are not loaded; they are now in {}, in place of \
+             any earlier ones, and you may delete them",
+            aside.display()
+        );
+    }
+    Ok(())
+}
+
+/// A master that came back as a replica would answer Sentinel's pings, and so put off its own
+/// replacement for half a minute. It keeps its port closed instead.
+async fn wait_for_successor(pod: &Pod, address: SocketAddr) -> Option<SocketAddr> {
+    let deadline = Instant::now() + pod.roster.down_after() + pod.roster.failover_allowance();
+    for round in 0.. {
+        let survey = Survey::take(&pod.roster, &pod.users).await;
+        if Instant::now() > deadline || !awaits_successor(&survey, pod.ordinal, address) {
+            return survey.named().filter(|master| *master != address);
+        }
+        if round == 0 {
+            info!("this pod was the master; waiting for Sentinel to replace it");
+        }
+        sleep(2 * POLL).await;
+    }
+    None
+}
+
+pub fn awaits_successor(survey: &Survey, ordinal: usize, address: SocketAddr) -> bool {
+    let others = survey.nodes.iter().enumerate().filter(|(other, _)| *other != ordinal);
+    let has_successor = others.into_iter().any(|(_, node)| match node {
+        Ok(node) => node.priority > 0 || node.claims_master(),
+        // It has yet to start, and will be unpromotable when it does.
+        Err(Absence::Refused) => false,
+        Err(_) => true,
+    });
+    // A new pod's network may not work at once, so silence may hide Sentinels that name us.
+    let may_name_us = survey.sentinels.iter().filter(|sentinel| match sentinel {
+        Ok(sentinel) => sentinel.watch.as_ref().is_some_and(|watch| watch.master == address),
+        Err(absence) => *absence == Absence::Silent,
+    });
+    has_successor && 2 * may_name_us.count() > survey.sentinels.len()
+}

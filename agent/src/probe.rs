@@ -1,0 +1,81 @@
+//! The kubelet's probes, and the chart's test.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rolecall_api::names::Component;
+use rolecall_redis::client::Reply;
+use rolecall_redis::error::Server;
+use rolecall_redis::login::Login;
+use rolecall_redis::transport::Transport;
+use rolecall_servers::snapshot;
+use rolecall_servers::write_probes::SET_PROBE;
+use tokio::time::{sleep, timeout};
+
+use super::Pod;
+
+/// Just under the probes' own timeout.
+const PATIENCE: Duration = Duration::from_secs(4);
+const FIRST_START: Duration = Duration::from_secs(240);
+
+/// Only silence fails. LOADING, BUSY, NOAUTH and a bad certificate are answers, and a closed port is a launcher that
+/// still waits: had the server ended, so would the container have.
+pub async fn alive() -> Result<()> {
+    let Pod { local, users, .. } = Pod::read()?;
+    let ping = async {
+        anyhow::Ok(users.transport()?.open(local, Server::Redis, None).await?.call([&["PING"]]).await?)
+    };
+    timeout(PATIENCE, ping).await.map(drop).context("the server does not answer")
+}
+
+pub async fn ready() -> Result<()> {
+    let pod = Pod::read()?;
+    match pod.component {
+        Component::Redis => {
+            let node = snapshot::ask_node(pod.local, &pod.users).await?;
+            let progress = node.usage.loaded_percent.map(|it| format!(": {it}%")).unwrap_or_default();
+            ensure!(!node.info.loading, "it is loading its data{progress}");
+            ensure!(
+                !node.may_lack_keys(),
+                "it has failed to run commands from its master, and may lack keys; its log names them"
+            );
+            ensure!(node.is_in_sync(), "it is not in sync with a master");
+            // Or a drain would go on to the master, which could not hand over.
+            ensure!(node.claims_master() || node.priority > 0, "it cannot be promoted yet");
+        }
+        Component::Sentinel => {
+            let sentinel = snapshot::ask_sentinel(pod.local, &pod.roster.master_name, &pod.users).await?;
+            // The roster in this pod may be a minute behind a change of the master's name.
+            ensure!(
+                sentinel.watch.is_some() || !sentinel.other_names.is_empty(),
+                "it monitors no master yet"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// [`check_writable_over`] plain TCP.
+pub async fn check_writable(address: &str, login: Option<Login>) -> Result<()> {
+    check_writable_over(&Transport::default(), address, login).await
+}
+
+/// Waits until `address` takes a write: one that a replica refuses, and that changes nothing.
+pub async fn check_writable_over(transport: &Transport, address: &str, login: Option<Login>) -> Result<()> {
+    let write = || async {
+        let address = tokio::net::lookup_host(address).await?.next().context("the name has no address")?;
+        let mut control = transport.open(address, Server::Redis, login.as_ref()).await?;
+        match control.call([&SET_PROBE]).await? {
+            [Reply::Error(error)] => bail!(error),
+            _ => Ok(()),
+        }
+    };
+    let started = Instant::now();
+    loop {
+        match timeout(PATIENCE, write()).await.map_err(anyhow::Error::from).flatten() {
+            Ok(_) => return Ok(()),
+            Err(error) if started.elapsed() > FIRST_START => bail!("{address} takes no write: {error}"),
+            Err(_) => sleep(Duration::from_secs(1)).await,
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Gives a pod's server the certificates in its volume, and follows their changes.
+//!
+//! Redis loads them on a command. Sentinel has none, so its clients end their TLS at our [`Front`].
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rolecall_api::layout;
+use rolecall_api::names::Component;
+use rolecall_api::stored::tls::{NOTE_USER, Tls};
+use rolecall_proxy::relay;
+use rolecall_redis::socket;
+use rolecall_servers::settings::Server;
+use rolecall_servers::snapshot;
+use rolecall_servers::snapshot::Seen;
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{info, warn};
+
+use super::Pod;
+use super::files::write_privately;
+use crate::tls_terminator::Front;
+
+const POLL: Duration = Duration::from_millis(500);
+/// A failover takes less, and the old certificates may be what keeps a master from being seen.
+const WAIT_FOR_CALM: Duration = Duration::from_secs(30);
+const RESERVED_FILES: usize = 64;
+
+pub struct Renewal<'a> {
+    pod: &'a Pod,
+    loaded: Tls,
+    /// What Sentinel started with, and uses when it calls others.
+    started_with: Tls,
+    due_since: Option<Instant>,
+    failure: Option<String>,
+    pub front: Option<(Arc<Front>, AbortOnDropHandle<std::convert::Infallible>)>,
+}
+
+impl<'a> Renewal<'a> {
+    /// `None` without TLS.
+    pub fn start(pod: &'a Pod) -> Result<Option<Self>> {
+        let Some(tls) = pod.users.tls.clone() else { return Ok(None) };
+        let mut front = None;
+        if pod.component == Component::Sentinel {
+            let ip = socket::any_address(pod.address().unwrap_or(pod.local).ip());
+            let listener =
+                relay::listen((ip, pod.local.port()).into()).context("cannot listen for Sentinel")?;
+            let most_clients = relay::raise_file_limit().saturating_sub(RESERVED_FILES) / 2;
+            let new = Arc::new(Front::new(layout::SOCKET.into(), tls.acceptor()?));
+            let serve = new.clone().serve(listener.try_into()?, most_clients.min(relay::DEFAULT_MAX_CLIENTS));
+            front = Some((new, AbortOnDropHandle::new(tokio::spawn(serve))));
+        }
+        Ok(Some(Self { pod, loaded: tls.clone(), started_with: tls, due_since: None, failure: None, front }))
+    }
+
+    /// Ends when only a new Sentinel process can go on. Safe to cancel.
+    pub async fn follow(&mut self) {
+        loop {
+            sleep(POLL).await;
+            if let Some(tls) =
+                Pod::read().ok().and_then(|pod| pod.users.tls).filter(|tls| *tls != self.loaded)
+            {
+                let failure = self.load(tls).await.err().map(|error| format!("{error:#}"));
+                if let Some(failure) = failure.as_ref().filter(|_| failure != self.failure) {
+                    warn!("cannot load the new certificates, so the old ones stay: {failure}");
+                }
+                self.failure = failure;
+            }
+            if self.front.is_some()
+                && needs_new_process(&self.started_with, &self.loaded)
+                && self.is_calm().await
+            {
+                (self.started_with, self.due_since) = (self.loaded.clone(), None);
+                return;
+            }
+        }
+    }
+
+    pub fn loaded(&self) -> &Tls {
+        &self.loaded
+    }
+
+    async fn load(&mut self, tls: Tls) -> Result<()> {
+        self.pod.users.transport()?.secure_all(Some(tls.connector()?));
+        write_files(Path::new(layout::TLS_FOLDER), &tls)?;
+        match &self.front {
+            Some((front, _)) => front.secure(tls.acceptor()?),
+            None => reload(self.pod.server(), Path::new(layout::TLS_FOLDER), &tls).await?,
+        }
+        info!("new certificates are in force");
+        self.loaded = tls;
+        Ok(())
+    }
+
+    async fn is_calm(&mut self) -> bool {
+        let Pod { local, roster, users, .. } = self.pod;
+        let watch =
+            snapshot::ask_sentinel(*local, &roster.master_name, users).await.ok().and_then(|it| it.watch);
+        watch.is_none_or(|it| !it.failing_over && it.down_for.is_none())
+            || self.due_since.get_or_insert_with(Instant::now).elapsed() > WAIT_FOR_CALM
+    }
+}
+
+/// Sentinel's own certificate matters only to servers that ask for it.
+fn needs_new_process(started_with: &Tls, now: &Tls) -> bool {
+    started_with.trust_note() != now.trust_note() || (now.checks_clients && started_with.chain != now.chain)
+}
+
+pub fn write_files(folder: &Path, tls: &Tls) -> io::Result<()> {
+    let files = [("tls.crt", &tls.chain), ("tls.key", &tls.key), ("ca.crt", &tls.roots)];
+    files.into_iter().try_for_each(|(name, text)| write_privately(folder.join(name), text))
+}
+
+/// Setting any one of the files makes Redis read all three.
+async fn reload(server: Server<'_>, folder: &Path, tls: &Tls) -> Seen<()> {
+    server.tell(&["CONFIG", "SET", "tls-cert-file", &folder.join("tls.crt").to_string_lossy()]).await?;
+    server
+        .tell(&["CONFIG", "SET", "tls-auth-clients", if tls.checks_clients { "yes" } else { "no" }])
+        .await?;
+    server.tell(&["ACL", "SETUSER", NOTE_USER, "resetkeys", &tls.note()]).await.map(drop)
+}

@@ -1,0 +1,96 @@
+//! Repairs a replica that has failed to run a command from its master, such as one of a module that it lacks.
+//!
+//! Redis skips that command and advances its offset, so the replica looks whole to Sentinel. The repair lowers its
+//! priority to 0 at once, and then has it sync afresh. A restart forgets the errors but keeps the data and its
+//! offset, so a file on the volume marks the data as incomplete until it has been replaced.
+//!
+//! The controller cannot see that file, and in a cold start it would take the offset at its word. So the server runs
+//! with `replica-announced no` for as long as the file is there. INFO shows that setting, no spec may have it, and it
+//! also keeps Sentinel from offering the replica to readers.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use rolecall_api::stored::membership::Setting;
+use rolecall_redis::info::Link;
+use rolecall_servers::settings::{ResyncBackoff, Server};
+use rolecall_servers::snapshot::Node;
+use tracing::{info, warn};
+
+use super::files;
+
+const MARKER: &str = "rolecall-incomplete";
+const ANNOUNCED: &str = "replica-announced";
+
+/// Returns the setting that a server must start with if the data on that volume is incomplete.
+pub fn boot_setting(volume: &Path) -> Option<Setting> {
+    volume.join(MARKER).exists().then(|| Setting::new(ANNOUNCED, &["no"]))
+}
+
+pub struct Repair {
+    marker: PathBuf,
+    state: State,
+    backoff: ResyncBackoff,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Whole,
+    Incomplete,
+    /// The link is down, and only a full sync can bring it up.
+    Resyncing,
+}
+
+impl Repair {
+    pub fn new(volume: &Path) -> Self {
+        let marker = volume.join(MARKER);
+        let state = if marker.exists() { State::Incomplete } else { State::Whole };
+        Self { marker, state, backoff: ResyncBackoff::default() }
+    }
+
+    /// Takes the next step, if any. Returns whether the server's data is whole, so that it may be made promotable.
+    pub async fn step(&mut self, server: Server<'_>, node: &Node) -> bool {
+        if node.info.has_replication_errors && self.state != State::Incomplete {
+            warn!(
+                "this replica has failed to run a command from its master, so it may lack keys and cannot be promoted \
+                 until it has synced afresh; give it the master's modules and command names"
+            );
+            self.state = State::Incomplete;
+            files::write_for_all(&self.marker, "")
+                .unwrap_or_else(|error| warn!("cannot write {}: {error}", self.marker.display()));
+        }
+        if self.state == State::Incomplete && !node.is_marked_incomplete && !node.claims_master() {
+            // The next step shows whether it worked.
+            let _ = server.set(ANNOUNCED, "no").await;
+        }
+        match self.state {
+            State::Whole => {}
+            // A master's data is what every other copy is measured by.
+            _ if node.claims_master() => self.finish(server).await,
+            State::Resyncing if node.info.link() == Some(Link::Up) => self.finish(server).await,
+            State::Resyncing => {}
+            // The next step shows whether it worked.
+            State::Incomplete if node.priority > 0 => _ = server.set("replica-priority", "0").await,
+            State::Incomplete => {
+                if node.hears_a_master() && self.backoff.try_begin(Instant::now()) {
+                    match server.resync(node).await {
+                        Ok(_) => self.state = State::Resyncing,
+                        Err(absence) => warn!("cannot begin a full sync yet: {absence}"),
+                    }
+                }
+            }
+        }
+        self.state == State::Whole
+    }
+
+    async fn finish(&mut self, server: Server<'_>) {
+        if server.set(ANNOUNCED, "yes").await.is_err() {
+            return;
+        }
+        info!("this server's data no longer counts as incomplete");
+        self.state = State::Whole;
+        // A marker that stays costs one more full sync after the next start.
+        let _ = fs::remove_file(&self.marker);
+    }
+}

@@ -1,0 +1,181 @@
+//! Ends TLS in front of a server on a Unix socket, and keeps its clients while its process is replaced.
+//!
+//! Sentinel reads its certificates only as it starts. Behind this, it needs none for its clients.
+
+use std::convert::Infallible;
+use std::io;
+use std::mem::take;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use rolecall_proxy::relay::seldom::Seldom;
+use rolecall_proxy::relay::{Reception, close_gently};
+use rolecall_proxy::resp::{Cause, Conversation};
+use rolecall_redis::socket;
+use rolecall_redis::stream::{CHUNK, Stream, with_scratch};
+use rolecall_redis::tls::Acceptor;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+/// For commands under way, before the process is replaced regardless.
+const COME_TO_REST: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
+
+pub struct Front {
+    socket: PathBuf,
+    reception: ArcSwap<Reception>,
+    /// Counts the server's processes. `None` between two.
+    process: watch::Sender<Option<u64>>,
+    /// Has a receiver for each client that is in the middle of something.
+    busy: watch::Sender<()>,
+}
+
+/// One client's connection to the server.
+struct Visit<'a> {
+    front: &'a Front,
+    server: Stream,
+    process: u64,
+    conversation: Conversation,
+}
+
+impl Front {
+    pub fn new(socket: PathBuf, acceptor: Acceptor) -> Self {
+        let (reception, process, busy) =
+            (ArcSwap::default(), watch::Sender::new(Some(0)), Default::default());
+        let front = Self { socket, reception, process, busy };
+        front.secure(acceptor);
+        front
+    }
+
+    pub fn secure(&self, acceptor: Acceptor) {
+        self.reception.store(Reception { tls: Some(acceptor), ..Reception::default() }.into());
+    }
+
+    /// Past `most_clients`, new ones are closed at once.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, most_clients: usize) -> Infallible {
+        let (mut clients, warning) = (JoinSet::new(), Seldom::default());
+        loop {
+            let accepted = socket::accept(&listener).await;
+            while clients.try_join_next().is_some() {}
+            match accepted {
+                Ok(client) if clients.len() < most_clients => {
+                    _ = clients.spawn(self.clone().greet(client.into()))
+                }
+                Ok(_) if warning.is_due() => warn!(most_clients, "refusing clients"),
+                Ok(_) => {}
+                Err(_) => sleep(PAUSE_AFTER_ERROR).await,
+            }
+        }
+    }
+
+    /// Holds the clients between commands while `replace` runs. It must leave a server that listens.
+    pub async fn hold_during<T>(&self, replace: impl Future<Output = T>) -> T {
+        let earlier = self.process.send_replace(None).unwrap_or_default();
+        let _ = timeout(COME_TO_REST, self.busy.closed()).await;
+        let outcome = replace.await;
+        self.process.send_replace(Some(earlier + 1));
+        outcome
+    }
+
+    async fn greet(self: Arc<Self>, mut client: Stream) {
+        let on_arrival = *self.process.borrow();
+        let greeted = self.reception.load_full().shake_hands(&mut client).await;
+        if greeted.is_ok() {
+            // However it ends, the client is closed.
+            let _ = self.carry(&mut client, on_arrival).await;
+        }
+        close_gently(client, greeted.err().map_or(b"", |end| end.last_words())).await;
+    }
+
+    async fn carry(&self, client: &mut Stream, on_arrival: Option<u64>) -> io::Result<()> {
+        let (process, conversation) = (self.running_process().await, Conversation::default());
+        let server = socket::connect_local(&self.socket).await?.into();
+        let (mut visit, mut busy) = (Visit { front: self, server, process, conversation }, None);
+        let (mut is_sending, mut request) = (true, Vec::new());
+        if on_arrival != Some(process) && has_given_up(client, &mut request) {
+            return Ok(());
+        }
+        loop {
+            if !request.is_empty() {
+                busy.get_or_insert_with(|| self.busy.subscribe());
+                visit.conversation.send(&request);
+                visit.server.write_all(&take(&mut request)).await?;
+            }
+            if visit.conversation.is_quiet() {
+                busy = None;
+            }
+            if !is_sending && (busy.is_none() || !visit.conversation.may_stop_sending()) {
+                return Ok(());
+            }
+            let mut reply = Vec::new();
+            let was_held = tokio::select! {
+                count = client.read_more(&mut request), if is_sending => {
+                    is_sending = count? > 0;
+                    is_sending && busy.is_none() && visit.follow(client).await?
+                }
+                count = visit.server.read_more(&mut reply) => {
+                    if count.is_ok_and(|count| count > 0) {
+                        client.write_all(&visit.conversation.filter(&reply)).await?;
+                        while visit.conversation.script_news().is_some() {}
+                        false
+                    } else if busy.is_none() && visit.follow(client).await? {
+                        true
+                    } else {
+                        return Ok(());
+                    }
+                }
+            };
+            if was_held && has_given_up(client, &mut request) {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn running_process(&self) -> u64 {
+        self.process.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| *it).unwrap_or_default()
+    }
+}
+
+impl Visit<'_> {
+    /// Says whether it had to move to another process.
+    async fn follow(&mut self, client: &mut Stream) -> io::Result<bool> {
+        let process = self.front.running_process().await;
+        if process == self.process {
+            return Ok(false);
+        } else if !self.conversation.is_quiet() || !self.conversation.can_move(Cause::Switchover) {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        let (conversation, replay) = self.conversation.successor(Cause::Switchover);
+        (self.conversation, self.process) = (conversation, process);
+        self.server = socket::connect_local(&self.front.socket).await?.into();
+        self.server.write_all(&replay).await?;
+        while self.conversation.awaits_own_replies() && !self.conversation.replay_failed() {
+            let mut reply = Vec::new();
+            if timeout(COME_TO_REST, self.server.read_more(&mut reply)).await?? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            client.write_all(&self.conversation.filter(&reply)).await?;
+        }
+        if self.conversation.replay_failed() { Err(io::ErrorKind::PermissionDenied.into()) } else { Ok(true) }
+    }
+}
+
+/// Adds what the client sent while it was held, as far as that is little. A close comes behind that.
+fn has_given_up(client: &mut Stream, request: &mut Vec<u8>) -> bool {
+    with_scratch(|scratch| {
+        while let Poll::Ready(read) = client.chunk_now(scratch) {
+            let Ok(count @ 1..) = read else { return true };
+            request.extend_from_slice(&scratch[..count]);
+            if request.len() > CHUNK {
+                break;
+            }
+        }
+        false
+    })
+}

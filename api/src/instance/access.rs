@@ -1,0 +1,106 @@
+//! Checks the users, and the names of everything that the controller reads on a spec's word.
+
+use super::{Faults, Instance, is_dns_label};
+use crate::names::Component;
+use crate::resource::UserSpec;
+use crate::stored::accounts::{DEFAULT_USER, words};
+
+const MOST_USERS: usize = 64;
+const LONGEST_RULES: usize = 8 << 10;
+
+pub fn check(instance: &Instance, faults: &mut Faults) {
+    let auth = &instance.spec.auth;
+    match instance.password_secret() {
+        None if auth.generate => {
+            faults.add("spec.auth.secretPath", "auth.generate needs it; name the Secret to create");
+        }
+        None if !auth.secret_key.is_empty() => {
+            faults.add("spec.auth.secretPath", "auth.secretKey needs it; name the Secret that has that key");
+        }
+        Some(name) => check_secret(instance, name, "spec.auth.secretPath", faults),
+        None => {}
+    }
+    if !is_secret_key(instance.password_key()) {
+        faults.add(
+            "spec.auth.secretKey",
+            "write a key of the Secret, which has only letters, digits and - _ .",
+        );
+    }
+    if let Some(tls) = &instance.spec.tls {
+        check_secret(instance, &tls.secret_name, "spec.tls.secretName", faults);
+    }
+    if let Some(node) = instance.spec.bootstrap_node.as_ref().filter(|node| !node.secret_name.is_empty()) {
+        check_secret(instance, &node.secret_name, "spec.bootstrapNode.secretName", faults);
+    }
+    if !auth.overlap.is_empty() && humantime::parse_duration(&auth.overlap).is_err() {
+        faults.add("spec.auth.overlap", "write a time with its unit, such as 10m, or 0s for none");
+    }
+    if auth.disable_default_user && auth.users.is_empty() {
+        faults.add("spec.auth.disableDefaultUser", "no client could log in; add one to spec.auth.users");
+    }
+    if auth.users.len() > MOST_USERS {
+        faults.add("spec.auth.users", format!("list at most {MOST_USERS}"));
+    }
+    for (index, user) in auth.users.iter().enumerate() {
+        let path = format!("spec.auth.users[{index}]");
+        if auth.users[..index].iter().any(|earlier| earlier.name == user.name) {
+            faults.add(format!("{path}.name"), "that user is listed twice; remove one");
+        }
+        check_secret(instance, &user.secret_name, &format!("{path}.secretName"), faults);
+        check_user(user, &path, faults);
+    }
+    for (path, name) in [
+        ("spec.redis.shutdownConfigMap", &instance.spec.redis.shutdown_config_map),
+        ("spec.redis.startupConfigMap", &instance.pods(Component::Redis).startup_config_map),
+        ("spec.sentinel.startupConfigMap", &instance.pods(Component::Sentinel).startup_config_map),
+    ] {
+        if !name.is_empty() && !is_object_name(name) {
+            faults.add(path, "write the name of a ConfigMap in this namespace");
+        }
+    }
+}
+
+fn check_secret(instance: &Instance, name: &str, path: &str, faults: &mut Faults) {
+    if !is_object_name(name) || name == instance.key.internal_secret() {
+        faults.add(path, "write the name of a Secret of yours in this namespace");
+    }
+}
+
+/// No fault repeats a rule, which may be a password.
+fn check_user(UserSpec { name, rules, .. }: &UserSpec, path: &str, faults: &mut Faults) {
+    let is_name = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.@:".contains(&byte);
+    if name == DEFAULT_USER {
+        faults.add(format!("{path}.name"), "the default user has spec.auth.secretPath; choose another name");
+    } else if name.starts_with("rolecall-") {
+        faults.add(format!("{path}.name"), "names that begin with rolecall- are internal; choose another");
+    } else if !(1..=64).contains(&name.len()) || !name.bytes().all(is_name) {
+        faults.add(format!("{path}.name"), "use 1 to 64 letters, digits and - _ . @ :");
+    }
+    let is_about_login = |word: &String| {
+        word.trim_start_matches('(').starts_with(['>', '<', '#', '!'])
+            || ["on", "off", "nopass", "resetpass", "reset"].iter().any(|it| word.eq_ignore_ascii_case(it))
+    };
+    let fault = match words(rules) {
+        all if all.is_empty() => {
+            "the user could do nothing; write rules such as \"~shop:* &shop:* +@all -@admin\""
+        }
+        all if all.iter().any(is_about_login) => {
+            "the password comes from the Secret; remove on, off, reset, nopass and any password"
+        }
+        all if all.concat().contains(char::is_control) => "a rule holds a control character; remove it",
+        _ if rules.len() > LONGEST_RULES => "write at most 8 KiB of rules",
+        _ => return,
+    };
+    faults.add(format!("{path}.rules"), fault);
+}
+
+/// This is the API server's rule for the keys of a Secret.
+fn is_secret_key(text: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    text.len() <= 253 && text.bytes().all(is_allowed) && text != "." && !text.starts_with("..")
+}
+
+/// It becomes part of a URL, where a slash would lead to another namespace.
+fn is_object_name(text: &str) -> bool {
+    text.len() <= 253 && text.split('.').all(is_dns_label)
+}

@@ -1,0 +1,24 @@
+//! The names and the image of the containers that rolecall gives a pod.
+
+use super::{Instance, images};
+use crate::names::Component;
+
+pub const HELPER_CONTAINER: &str = "rolecall";
+
+pub fn own_container_names(instance: &Instance, component: Component) -> Vec<String> {
+    let exporter = instance.pods(component).exporter.enabled.then(|| exporter_name(component));
+    [HELPER_CONTAINER.into(), component.name().into()].into_iter().chain(exporter).collect()
+}
+
+pub fn exporter_name(component: Component) -> String {
+    format!("{}-exporter", component.name())
+}
+
+/// Before any registry override.
+pub fn server_image(instance: &Instance, component: Component) -> &str {
+    or_default(&instance.pods(component).image, images::server(instance.engine()))
+}
+
+pub fn or_default<'a>(image: &'a str, default: &'a str) -> &'a str {
+    if image.is_empty() { default } else { image }
+}

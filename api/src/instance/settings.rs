@@ -1,0 +1,242 @@
+//! Checks `customConfig` and the command renames, and refuses what would break a promise.
+
+use std::collections::BTreeMap;
+
+use super::{Faults, Instance};
+use crate::memory::{DEFAULT_RESERVED_PERCENT, is_on_command_line};
+use crate::names::Component;
+use crate::quantity::{parse_quantity, parse_redis_size};
+use crate::resource::PodsSpec;
+use crate::stored::membership::{DOWN_AFTER, FAILOVER_TIMEOUT, QUORUM, REBOOT_PERIOD, Roster, Setting};
+
+const DAY_MS: u64 = 86_400_000;
+
+/// What Sentinel, replication and we send by name. Redis replicates expiry and many writes as the last four.
+const NEEDED_COMMANDS: [&str; 20] = [
+    "acl",
+    "auth",
+    "client",
+    "config",
+    "exec",
+    "info",
+    "multi",
+    "ping",
+    "psync",
+    "publish",
+    "replconf",
+    "replicaof",
+    "script",
+    "select",
+    "slaveof",
+    "subscribe",
+    "del",
+    "pexpireat",
+    "set",
+    "unlink",
+];
+
+pub fn check(instance: &Instance, faults: &mut Faults) -> Roster {
+    let mut roster = Roster {
+        master_name: if instance.spec.sentinel.disable_my_master { &instance.key.name } else { "mymaster" }
+            .into(),
+        replica_priority: 100,
+        renames: renames(instance, faults),
+        sentinel_settings: sentinel_settings(instance, faults),
+        prevent_master_eviction: instance.spec.redis.prevent_master_eviction,
+        reserved_memory_percent: instance.spec.redis.reserved_pod_memory_percent.map(i32::unsigned_abs),
+        share: instance.spec.proxy.share,
+        outsider: instance.outsider(),
+        ..Roster::default()
+    };
+    if instance.has_default_log() {
+        roster.redis_settings.push(Setting::new("appendonly", &["yes"]));
+    }
+    for (index, line) in instance.spec.redis.pods.custom_config.iter().enumerate() {
+        let added = parse(line).and_then(|setting| add_redis_setting(&mut roster, setting, instance));
+        added.unwrap_or_else(|text| faults.add(format!("spec.redis.customConfig[{index}]"), text));
+    }
+    roster
+}
+
+/// Whether the spec sets `appendonly`, or asks for no persistence at all by turning snapshots off.
+pub fn decides_append_only(redis: &PodsSpec) -> bool {
+    let settings: Vec<_> = redis.custom_config.iter().filter_map(|line| parse(line).ok()).collect();
+    let last = |key: &str| settings.iter().rfind(|setting| setting.key == key).map(Setting::value);
+    // The command may be a shell's line, or a list with an empty argument.
+    let quoted: Vec<_> = redis.command.iter().map(|it| if it.is_empty() { "''" } else { it }).collect();
+    let line = quoted.join(" ").replace('"', "'");
+    last("appendonly").is_some()
+        || is_on_command_line("appendonly", &redis.command)
+        || last("save").is_some_and(|points| points.trim().is_empty())
+        || line.contains("--save ''")
+}
+
+/// Why a user may not set this, in a setting or on the command line.
+pub fn why_reserved(key: &str, instance: &Instance) -> Option<&'static str> {
+    Some(match key.replace("slave", "replica").replace("primary", "master").as_str() {
+        "replicaof" => "Sentinel and the controller decide who follows whom; remove it",
+        "requirepass" => "it would put the password in a ConfigMap; use spec.auth.secretPath",
+        "masterauth" | "masteruser" => "replicas log in as an internal user; remove it",
+        "user" | "aclfile" => "it could replace the internal users; use spec.auth.users",
+        "port" => "the Services must follow it; use spec.redis.port",
+        "bind" | "replica-announce-ip" | "replica-announce-port" | "replica-announced" => {
+            "each pod must be reached at the address of its own Service; remove it"
+        }
+        "rename-command" => "use spec.redis.customCommandRenames",
+        "dir" => "the data must stay on its volume; use spec.redis.storage",
+        "include" => "an included file could override the boot rules; put its lines in customConfig",
+        "daemonize" => "the server must stay in the foreground; remove it",
+        "cluster-enabled" => "cluster mode has no single master; remove it",
+        "tls-port" | "tls-replication" => "use spec.tls",
+        key if instance.spec.tls.is_some() && (key.starts_with("tls-") || key.starts_with("unixsocket")) => {
+            "spec.tls sets up TLS and the local socket; remove it"
+        }
+        _ => return None,
+    })
+}
+
+fn add_redis_setting(roster: &mut Roster, setting: Setting, instance: &Instance) -> Result<(), String> {
+    if let Some(reason) = why_reserved(&setting.key, instance) {
+        return Err(format!("{} is refused: {reason}", setting.key));
+    }
+    let value = setting.value();
+    match setting.key.replace("slave", "replica").as_str() {
+        "replica-priority" => {
+            let priority = value.parse::<i32>().ok().filter(|priority| *priority > 0);
+            let text = "replica-priority needs a number above 0, or no replica could be promoted";
+            roster.replica_priority = priority.ok_or(text)?.unsigned_abs();
+            return Ok(());
+        }
+        "replica-read-only" if !value.eq_ignore_ascii_case("yes") => {
+            return Err("a writable replica would acknowledge writes that are then lost; remove it".into());
+        }
+        "protected-mode"
+            if !value.eq_ignore_ascii_case("no")
+                && instance.password_secret().is_none()
+                && !instance.spec.auth.disable_default_user =>
+        {
+            return Err(
+                "without a password it shuts out the proxies and replicas; set spec.auth instead".into()
+            );
+        }
+        "dual-channel-replication-enabled"
+            if value.eq_ignore_ascii_case("yes") && roster.renames.contains_key("sync") =>
+        {
+            return Err(
+                "the replicas would then send SYNC, which is renamed; remove this or that rename".into()
+            );
+        }
+        "min-replicas-to-write" => check_min_replicas(&value, instance)?,
+        "maxmemory" => check_maxmemory(&value, roster, instance)?,
+        _ => {}
+    }
+    roster.redis_settings.push(setting);
+    Ok(())
+}
+
+fn check_min_replicas(value: &str, instance: &Instance) -> Result<(), String> {
+    let replicas = instance.replicas(Component::Redis) - 1;
+    match value.parse::<usize>() {
+        Ok(needed) if needed > replicas => Err(format!(
+            "the master would refuse every write, since it has {replicas} of the {needed} replicas that \
+             min-replicas-to-write asks for; lower it, or raise spec.redis.replicas, which counts the master"
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn check_maxmemory(value: &str, roster: &Roster, instance: &Instance) -> Result<(), String> {
+    let bytes = parse_redis_size(value).ok_or("write maxmemory as Redis does, such as 512mb or 2gb")?;
+    let resources = instance.spec.redis.pods.resources.as_ref();
+    let granted = resources.and_then(|resources| {
+        [&resources.limits, &resources.requests]
+            .into_iter()
+            .find_map(|amounts| amounts.as_ref()?.get("memory"))
+    });
+    let reserved = roster.reserved_memory_percent.unwrap_or(DEFAULT_RESERVED_PERCENT);
+    let share = f64::from(100 - reserved) / 100.0;
+    match granted.and_then(|memory| parse_quantity(&memory.0)).map(|memory| (memory * share).floor()) {
+        Some(most) if bytes > most => Err(format!(
+            "maxmemory must leave {reserved}% of the pod's memory free; lower it to {most}, or raise spec.redis.resources"
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn sentinel_settings(instance: &Instance, faults: &mut Faults) -> BTreeMap<String, u64> {
+    let count = instance.replicas(Component::Sentinel) as u64;
+    let defaults =
+        [(DOWN_AFTER, 5000), (FAILOVER_TIMEOUT, 10_000), (QUORUM, count / 2 + 1), ("parallel-syncs", 1)];
+    let mut settings: BTreeMap<_, _> = defaults.map(|(key, value)| (key.to_owned(), value)).into();
+    for (index, line) in instance.spec.sentinel.pods.custom_config.iter().enumerate() {
+        let added = parse(line).and_then(|setting| {
+            let (least, most) = match setting.key.as_str() {
+                DOWN_AFTER | FAILOVER_TIMEOUT | "parallel-syncs" => (1, DAY_MS),
+                REBOOT_PERIOD => (0, DAY_MS),
+                QUORUM => (1, count),
+                _ => {
+                    return Err(format!(
+                        "set only {DOWN_AFTER}, {FAILOVER_TIMEOUT}, parallel-syncs, {QUORUM} or \
+                         {REBOOT_PERIOD}; the controller owns the rest"
+                    ));
+                }
+            };
+            let value = setting.value().parse().ok().filter(|value| (least..=most).contains(value));
+            let text = format!("write {} and one number from {least} to {most}", setting.key);
+            settings.insert(setting.key, value.ok_or(text)?);
+            Ok(())
+        });
+        added.unwrap_or_else(|text| faults.add(format!("spec.sentinel.customConfig[{index}]"), text));
+    }
+    settings
+}
+
+fn renames(instance: &Instance, faults: &mut Faults) -> BTreeMap<String, String> {
+    let mut renames = BTreeMap::new();
+    for (index, rename) in instance.spec.redis.custom_command_renames.iter().enumerate() {
+        let path = |field| format!("spec.redis.customCommandRenames[{index}].{field}");
+        let (from, to) = (rename.from.to_ascii_lowercase(), rename.to.trim_matches('"'));
+        if NEEDED_COMMANDS.contains(&from.as_str()) {
+            faults.add(
+                path("from"),
+                format!("Sentinel, replication or the controller needs {from}; remove this rename, and keep it from clients by the ACL rules of spec.auth.users"),
+            );
+        } else if !is_name(&from) {
+            faults.add(path("from"), "write the name of one command");
+        } else if NEEDED_COMMANDS.iter().any(|command| command.eq_ignore_ascii_case(to)) {
+            faults.add(path("to"), "a command has that name already; choose another");
+        } else if renames.insert(from, to.into()).is_some() {
+            faults.add(path("from"), "that command is renamed twice; remove one");
+        }
+    }
+    renames
+}
+
+/// A key and its words, which may be quoted.
+fn parse(line: &str) -> Result<Setting, String> {
+    let (mut words, mut rest) = (Vec::new(), line.trim());
+    if rest.contains(['\n', '\r', '\0']) {
+        return Err("write one setting in each item of the list".into());
+    }
+    while let Some(first) = rest.chars().next() {
+        let (word, after) = match first {
+            '"' | '\'' => rest[1..].split_once(first).ok_or("a quote is not closed; close it")?,
+            '#' if words.len() > 1 => {
+                return Err(
+                    "Redis takes no comment after a setting; remove it, or put it outside the quotes".into(),
+                );
+            }
+            _ => rest.split_once([' ', '\t']).unwrap_or((rest, "")),
+        };
+        words.push(word);
+        rest = after.trim_start();
+    }
+    match words.split_first() {
+        Some((key, words @ [_, ..])) if is_name(key) => Ok(Setting::new(&key.to_ascii_lowercase(), words)),
+        _ => Err("write a key, a space and a value, with \"\" for an empty one".into()),
+    }
+}
+
+fn is_name(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}

@@ -1,0 +1,14 @@
+//! The `RedisFailover` resource. The CRD is generated from these types, comments included.
+
+mod crd;
+mod reasons;
+mod reference;
+mod spec;
+mod status;
+pub mod strict;
+
+pub use crd::{LONGEST_NAME, crd_yaml, schema};
+pub use reasons::advice;
+pub use reference::reference;
+pub use spec::*;
+pub use status::*;

@@ -1,0 +1,66 @@
+//! The master outside the instance that `spec.bootstrapNode` names.
+
+use rolecall_redis::endpoint::{Endpoint, EndpointError};
+use rolecall_redis::info::{Link, NodeInfo, Role};
+use serde::{Deserialize, Serialize};
+
+use crate::resource::strict::Faults;
+use crate::resource::{BootstrapNode, DEFAULT_PASSWORD_KEY};
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Outsider {
+    pub host: String,
+    pub port: String,
+    pub username: String,
+    /// The name of a Secret, and the key in it.
+    pub password: Option<(String, String)>,
+}
+
+impl Outsider {
+    pub fn of(node: &BootstrapNode, own_secret: Option<(&str, &str)>) -> Self {
+        let or = |given: &str, default: &str| if given.is_empty() { default } else { given }.to_owned();
+        let secret = match node.secret_name.as_str() {
+            "" => own_secret,
+            name => Some((name, DEFAULT_PASSWORD_KEY)),
+        };
+        Self {
+            host: node.host.clone(),
+            port: or(&node.port, "6379"),
+            username: node.username.clone(),
+            password: secret.map(|(name, key)| (name.into(), or(&node.secret_key, key))),
+        }
+    }
+
+    pub fn check(node: &BootstrapNode, own_secret: Option<(&str, &str)>, faults: &mut Faults) {
+        let (outsider, mut add) = (Self::of(node, own_secret), |field, text| {
+            faults.add(format!("spec.bootstrapNode.{field}"), text)
+        });
+        match outsider.endpoint() {
+            Err(EndpointError::BadPort) => add("port", "write a number from 1 to 65535, in quotes"),
+            Err(_) => add("host", "write an IP address or a DNS name, without a port"),
+            Ok(_) => {}
+        }
+        if node.allow_sentinels {
+            add(
+                "allowSentinels",
+                "they could fail the outside master over to a pod of this instance; remove it",
+            );
+        }
+        if !node.username.is_empty() && outsider.password.is_none() {
+            add("username", "it needs a password; name its Secret in secretName");
+        }
+    }
+
+    pub fn endpoint(&self) -> Result<Endpoint, EndpointError> {
+        Endpoint::new(&self.host, &self.port)
+    }
+
+    pub fn is_followed_by(&self, info: &NodeInfo) -> bool {
+        matches!(&info.role, Role::Replica { of, .. } if *of == self.endpoint().ok())
+    }
+
+    pub fn is_linked_to(&self, info: &NodeInfo) -> bool {
+        self.is_followed_by(info) && info.link() == Some(Link::Up) && !info.loading
+    }
+}

@@ -1,0 +1,132 @@
+//! The members' addresses and settings: what proxies, pods and healing know of an instance.
+//!
+//! It is stored in a ConfigMap, and pods read it with the binary they were created with. So a
+//! field may be added, with a default, but none may be removed or change its meaning.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use serde::{Deserialize, Serialize};
+
+use super::external_master::Outsider;
+use crate::names::{Component, Labels};
+
+pub const FILE: &str = "roster.json";
+pub const DOWN_AFTER: &str = "down-after-milliseconds";
+pub const FAILOVER_TIMEOUT: &str = "failover-timeout";
+/// Sentinel does not report this one, and 6.2 does not know it.
+pub const REBOOT_PERIOD: &str = "master-reboot-down-after-period";
+pub const QUORUM: &str = "quorum";
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Roster {
+    pub master_name: String,
+    /// The address of each pod's own Service, by ordinal.
+    pub redis: Vec<IpAddr>,
+    pub sentinels: Vec<IpAddr>,
+    /// On the proxy pods, for the master. The next port is for the replicas.
+    pub proxy_port: u16,
+    pub redis_settings: Vec<Setting>,
+    /// What a replica raises its priority to after its first sync.
+    pub replica_priority: u32,
+    pub renames: BTreeMap<String, String>,
+    pub sentinel_settings: BTreeMap<String, u64>,
+    /// The resource's labels. They are patched onto pods, so that changing one restarts nothing.
+    pub copied_labels: Labels,
+    pub prevent_master_eviction: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reserved_memory_percent: Option<u32>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub share: bool,
+    /// The master to copy, while the spec names one and the instance has had none of its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outsider: Option<Outsider>,
+    /// From then until the cut-over is done.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub follows_outsider: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+pub struct Setting {
+    pub key: String,
+    pub words: Vec<String>,
+}
+
+impl Roster {
+    pub fn read(config_map: &ConfigMap) -> Option<Self> {
+        let roster: Self = serde_json::from_str(config_map.data.as_ref()?.get(FILE)?).ok()?;
+        let is_whole = !roster.redis.is_empty() && !roster.sentinels.is_empty();
+        (is_whole && (1..u16::MAX).contains(&roster.proxy_port)).then_some(roster)
+    }
+
+    pub fn addresses(&self, component: Component) -> Vec<SocketAddr> {
+        let ips = if component == Component::Redis { &self.redis } else { &self.sentinels };
+        ips.iter().map(|ip| SocketAddr::new(*ip, component.member_port())).collect()
+    }
+
+    pub fn ordinal_of(&self, redis: SocketAddr) -> Option<usize> {
+        self.addresses(Component::Redis).iter().position(|address| *address == redis)
+    }
+
+    pub fn majority(&self) -> usize {
+        self.sentinels.len() / 2 + 1
+    }
+
+    /// A quorum gives the master up, and a majority elects the Sentinel that replaces it.
+    pub fn votes_for_failover(&self) -> usize {
+        self.sentinel_settings.get(QUORUM).map_or(0, |quorum| *quorum as usize).max(self.majority())
+    }
+
+    pub fn down_after(&self) -> Duration {
+        self.sentinel_time(DOWN_AFTER)
+    }
+
+    /// How long Sentinel gets to replace a master that is down: a first attempt and a second.
+    pub fn failover_allowance(&self) -> Duration {
+        2 * self.sentinel_time(FAILOVER_TIMEOUT) + Duration::from_secs(5)
+    }
+
+    /// How many replicas the master needs in order to take writes.
+    pub fn least_replicas(&self) -> usize {
+        let values = ["min-replicas-to-write", "min-slaves-to-write"].map(|key| self.redis_setting(key));
+        values.iter().flatten().find_map(|value| value.parse::<u16>().ok()).map_or(0, Into::into)
+    }
+
+    /// The value that Redis is left with.
+    pub fn redis_setting(&self, key: &str) -> Option<String> {
+        self.redis_settings.iter().rfind(|setting| setting.key == key).map(Setting::value)
+    }
+
+    fn sentinel_time(&self, key: &str) -> Duration {
+        Duration::from_millis(self.sentinel_settings.get(key).copied().unwrap_or_default())
+    }
+
+    #[cfg(any(test, feature = "examples"))]
+    pub fn example(redis: u8) -> Self {
+        Self {
+            master_name: "mymaster".into(),
+            redis: (0..redis).map(|ordinal| [10, 0, 0, ordinal].into()).collect(),
+            sentinels: (0..3).map(|ordinal| [10, 0, 1, ordinal].into()).collect(),
+            proxy_port: 16000,
+            replica_priority: 100,
+            sentinel_settings: [(DOWN_AFTER, 5000), (FAILOVER_TIMEOUT, 10000), (QUORUM, 2)]
+                .map(|(key, value)| (key.into(), value))
+                .into(),
+            ..Self::default()
+        }
+    }
+}
+
+impl Setting {
+    pub fn new(key: &str, words: &[&str]) -> Self {
+        Self { key: key.into(), words: words.iter().map(|word| word.to_string()).collect() }
+    }
+
+    /// As CONFIG SET takes it.
+    pub fn value(&self) -> String {
+        self.words.join(" ")
+    }
+}

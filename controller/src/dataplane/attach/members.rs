@@ -1,0 +1,170 @@
+//! Which addresses to probe, given the pods. Pure.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{ContainerPort, Pod};
+use rolecall_api::names::Component;
+use rolecall_proxy::topology::TopologyConfig;
+use rolecall_redis::endpoint::Endpoint;
+use serde::{Deserialize, Serialize};
+
+use crate::plan::pod_state;
+
+/// Where none is given: the container port named `redis` or `sentinel`, or else the usual one.
+#[derive(Default)]
+pub struct Ports {
+    pub redis: Option<u16>,
+    pub sentinel: Option<u16>,
+}
+
+#[derive(Debug, Deserialize, PartialEq, Serialize)]
+pub struct Members {
+    pub redis: Vec<SocketAddr>,
+    pub sentinels: Vec<SocketAddr>,
+}
+
+impl Members {
+    /// Without pods of their own, the Sentinels are those among `redis` that declare their port.
+    /// The error is the kind that is missing: routing must never go on without Sentinels that exist.
+    pub fn among(
+        redis: &[Arc<Pod>],
+        sentinels: Option<&[Arc<Pod>]>,
+        ports: &Ports,
+        earlier: Option<&Self>,
+    ) -> Result<Self, &'static str> {
+        let voters = sentinels.unwrap_or(redis).iter().filter_map(|pod| {
+            let is_sentinel = sentinels.is_some() || ports.is_declared(pod, Component::Sentinel);
+            Some((Standing::of(pod), ports.address(pod, Component::Sentinel).filter(|_| is_sentinel)?))
+        });
+        let mut members = Self {
+            redis: redis.iter().filter_map(|pod| ports.redis_address(pod)).collect(),
+            sentinels: electorate(voters.collect()),
+        };
+        members.redis.sort();
+        let expects_sentinels = sentinels.is_some() || earlier.is_some_and(|it| !it.sentinels.is_empty());
+        match (members.redis.is_empty(), members.sentinels.is_empty()) {
+            (true, _) => Err("Redis"),
+            (_, true) if expects_sentinels => Err("Sentinel"),
+            _ => Ok(members),
+        }
+    }
+
+    pub fn put_into(&self, config: &mut TopologyConfig) {
+        let endpoints = |all: &[SocketAddr]| all.iter().copied().map(Endpoint::Address).collect();
+        (config.backends, config.sentinels) = (endpoints(&self.redis), endpoints(&self.sentinels));
+    }
+}
+
+impl Ports {
+    /// One that is terminating counts: it may be master to its last second.
+    pub fn redis_address(&self, pod: &Pod) -> Option<SocketAddr> {
+        let is_only_sentinel =
+            self.is_declared(pod, Component::Sentinel) && !self.is_declared(pod, Component::Redis);
+        self.address(pod, Component::Redis).filter(|_| !is_only_sentinel)
+    }
+
+    fn address(&self, pod: &Pod, component: Component) -> Option<SocketAddr> {
+        let status =
+            pod.status.as_ref().filter(|it| !matches!(it.phase.as_deref(), Some("Succeeded" | "Failed")))?;
+        Some(SocketAddr::new(status.pod_ip.as_ref()?.parse().ok()?, self.port(pod, component)))
+    }
+
+    fn port(&self, pod: &Pod, component: Component) -> u16 {
+        let named = declared(pod).find(|port| port.name.as_deref() == Some(component.name()));
+        let named = named.and_then(|port| port.container_port.try_into().ok());
+        [self.redis, self.sentinel][component as usize].or(named).unwrap_or(component.member_port())
+    }
+
+    fn is_declared(&self, pod: &Pod, component: Component) -> bool {
+        declared(pod).any(|port| port.container_port == i32::from(self.port(pod, component)))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Standing {
+    /// Also on a node that has gone silent, since only the kubelet says otherwise.
+    Ready,
+    Unready,
+    Terminating,
+}
+
+impl Standing {
+    fn of(pod: &Pod) -> Self {
+        match pod_state::condition(pod, "ContainersReady", "True") {
+            _ if pod_state::is_terminating(pod) => Self::Terminating,
+            Some(_) => Self::Ready,
+            None => Self::Unready,
+        }
+    }
+}
+
+/// A dead node leaves a Sentinel that terminates for ever beside its replacement, and the two count once.
+fn electorate(mut all: Vec<(Standing, SocketAddr)>) -> Vec<SocketAddr> {
+    all.sort();
+    let count = |worst| all.iter().filter(|(standing, _)| *standing <= worst).count();
+    let seats = match (count(Standing::Ready), count(Standing::Unready).max(3)) {
+        // The others may have yet to be set up, and would outvote these with a master that does not exist.
+        // With fewer than three listed, the majority is that of the peers that they know.
+        (ready @ 1..=2, seats) if 2 * ready <= seats => ready,
+        (_, seats) => seats,
+    };
+    let mut seated: Vec<_> = all.into_iter().take(seats).map(|(_, address)| address).collect();
+    seated.sort();
+    seated
+}
+
+fn declared(pod: &Pod) -> impl Iterator<Item = &ContainerPort> {
+    pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|container| &container.ports).flatten()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn pod(host: u8, standing: Standing, ports: Value) -> Arc<Pod> {
+        let ready = if standing == Standing::Unready { "False" } else { "True" };
+        let pod = json!({
+            "metadata": {"deletionTimestamp": (standing == Standing::Terminating).then_some("2026-01-01T00:00:00Z")},
+            "spec": {"containers": [{"name": "it", "ports": ports}]},
+            "status": {"podIP": format!("10.0.0.{host}"), "conditions": [{"type": "ContainersReady", "status": ready}]},
+        });
+        serde_json::from_value(pod).unwrap()
+    }
+
+    #[test]
+    fn a_dead_nodes_sentinel_and_its_unready_replacement_take_one_seat() {
+        use Standing::*;
+        let redis = [pod(9, Terminating, json!([]))];
+        let seated = |standings: &[Standing]| {
+            let pods: Vec<_> =
+                standings.iter().zip(1..).map(|(it, host)| pod(host, *it, json!([]))).collect();
+            let members = Members::among(&redis, Some(&pods), &Ports::default(), None)?;
+            Ok(members
+                .sentinels
+                .iter()
+                .map(|it| it.ip().to_string().replace("10.0.0.", ""))
+                .collect::<String>())
+        };
+        assert_eq!(seated(&[Terminating, Ready, Ready, Unready]), Ok("234".into()));
+        assert_eq!(seated(&[Terminating, Ready, Ready, Ready]), Ok("234".into()));
+        assert_eq!(seated(&[Unready, Ready, Unready]), Ok("2".into()));
+        assert_eq!(seated(&[Ready, Ready, Ready, Unready, Unready]), Ok("12345".into()));
+        assert_eq!(seated(&[Ready, Ready, Unready, Unready, Unready]), Ok("12".into()));
+        assert_eq!(seated(&[]), Err("Sentinel"));
+    }
+
+    #[test]
+    fn one_selector_finds_both_kinds_by_their_ports_and_sentinels_are_never_given_up() {
+        let (redis, sentinel) =
+            (json!({"name": "redis", "containerPort": 7000}), json!({"containerPort": 26379}));
+        let pods = [(1, json!([redis, sentinel])), (2, json!([sentinel])), (3, json!([]))];
+        let pods = pods.map(|(host, ports)| pod(host, Standing::Ready, ports));
+        let members = Members::among(&pods, None, &Ports::default(), None).unwrap();
+        let expected = json!({"redis": ["10.0.0.1:7000", "10.0.0.3:6379"], "sentinels": ["10.0.0.1:26379", "10.0.0.2:26379"]});
+        assert_eq!(json!(members), expected);
+        assert_eq!(Members::among(&pods[2..], None, &Ports::default(), Some(&members)), Err("Sentinel"));
+    }
+}

@@ -1,0 +1,199 @@
+//! Puts the proxies in front of Redis pods that someone else runs.
+//!
+//! It watches the pods for the addresses to probe (`members`), lists the live proxies in the release's
+//! Services, and if asked keeps the pods' role label true (`roles`). It writes nothing else.
+
+mod members;
+mod roles;
+
+use std::fmt::Debug;
+use std::fs;
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::future::{OptionFuture, join_all};
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::{Pod, Service};
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
+use kube::api::Api;
+use kube::runtime::reflector::{self, Store};
+use kube::{Resource, ResourceExt};
+use members::Members;
+pub use members::Ports;
+use rolecall_api::names::labels;
+use rolecall_proxy::topology::{Status, TopologyConfig};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::publisher::{Memory, Presence, Wish, reaches_a_node};
+use crate::k8s::supervise::supervise;
+use crate::k8s::watcher::for_each_event;
+use crate::options::OwnPod;
+
+/// On the Services that lead to the proxies, and on their slices. Its value is the release.
+const ATTACHED_LABEL: &str = "rolecall.dev/attached";
+const MEMBERS_FILE: &str = "members.json";
+const TICK: Duration = Duration::from_millis(250);
+
+pub struct Options {
+    /// The name of this release's Deployment and Service.
+    pub release: String,
+    pub pod: OwnPod,
+    /// Label selectors, for pods of this pod's namespace.
+    pub selector: String,
+    pub sentinel_selector: Option<String>,
+    pub ports: Ports,
+    /// Each Service, with the port of this pod that it leads to.
+    pub services: Vec<(String, u16)>,
+    pub keeps_role_label: bool,
+    /// Outlasts the container, and keeps the addresses for a restart during an API outage.
+    pub state_folder: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+pub struct Attachment(Arc<Shared>);
+
+struct Shared {
+    options: Options,
+    presence: Presence,
+    config: watch::Sender<TopologyConfig>,
+    status: watch::Receiver<Status>,
+}
+
+impl Attachment {
+    /// Call it on the runtime of the probes. It puts the pods' addresses into `config`.
+    pub async fn start(
+        options: Options,
+        config: watch::Sender<TopologyConfig>,
+        status: watch::Receiver<Status>,
+        peer_listener: TcpListener,
+    ) -> Result<Self> {
+        let (presence, runtime) =
+            Presence::start(options.pod.clone(), options.release.clone(), peer_listener).await?;
+        let shared = Arc::new(Shared { options, presence, config, status });
+        let own = shared.clone();
+        let run = async move {
+            tokio::join!(
+                supervise("peers", || own.presence.follow_peers()),
+                supervise("pods", || own.follow_pods()),
+                supervise("endpoints", || own.keep_slices()),
+            );
+        };
+        std::thread::Builder::new().name("kubernetes".into()).spawn(move || runtime.block_on(run))?;
+        Ok(Self(shared))
+    }
+
+    pub async fn has_servers(&self) {
+        let _ = self.0.config.subscribe().wait_for(|config| !config.backends.is_empty()).await;
+    }
+
+    /// Whether a Service has ever led to this pod.
+    pub fn was_listed(&self) -> bool {
+        self.0.presence.was_listed.load(Ordering::Relaxed)
+    }
+
+    /// Says whether no Service sends new clients here, once that is so or the API server has had its time.
+    pub async fn leave_services(&self) -> bool {
+        self.0.presence.stop();
+        self.0.presence.has_left_services().await
+    }
+}
+
+impl Shared {
+    async fn follow_pods(&self) {
+        let Options { selector, sentinel_selector, keeps_role_label, .. } = &self.options;
+        let (redis, follow_redis) = self.watch::<Pod>(selector);
+        let (sentinels, follow_sentinels) =
+            sentinel_selector.as_ref().map(|it| self.watch::<Pod>(it)).unzip();
+        let label =
+            keeps_role_label.then(|| roles::keep(self.api(), &redis, &self.options.ports, &self.status));
+        tokio::join!(
+            follow_redis,
+            OptionFuture::from(follow_sentinels),
+            OptionFuture::from(label),
+            self.keep_members(&redis, sentinels.as_ref()),
+        );
+    }
+
+    async fn keep_members(&self, redis: &Store<Pod>, sentinels: Option<&Store<Pod>>) {
+        let file = self.options.state_folder.as_ref().map(|folder| folder.join(MEMBERS_FILE));
+        let saved = file.as_ref().and_then(|file| serde_json::from_slice(&fs::read(file).ok()?).ok());
+        saved.iter().for_each(|members: &Members| self.config.send_modify(|it| members.put_into(it)));
+        join_all([redis].into_iter().chain(sentinels).map(Store::wait_until_ready)).await;
+        let (mut known, mut has_complained) = (saved, false);
+        loop {
+            let sentinels = sentinels.map(Store::state);
+            match Members::among(&redis.state(), sentinels.as_deref(), &self.options.ports, known.as_ref()) {
+                Ok(members) if Some(&members) != known.as_ref() => {
+                    info!(redis = ?members.redis, sentinels = ?members.sentinels, "the pods to probe");
+                    self.config.send_modify(|config| members.put_into(config));
+                    if let Some(Err(error)) =
+                        file.as_ref().map(|it| fs::write(it, json!(members).to_string()))
+                    {
+                        warn!(%error, "cannot save the addresses; a restart will need the API server");
+                    }
+                    (known, has_complained) = (Some(members), false);
+                }
+                Err(kind) if !std::mem::replace(&mut has_complained, true) => {
+                    warn!(
+                        "no {kind} pod that runs matches its selector; check that with kubectl get pods -l"
+                    );
+                }
+                _ => {}
+            }
+            sleep(TICK).await;
+        }
+    }
+
+    async fn keep_slices(&self) {
+        let Options { release, pod, .. } = &self.options;
+        let selector = format!("{ATTACHED_LABEL}={release}");
+        let ((services, follow_services), (slices, follow_slices)) =
+            (self.watch::<Service>(&selector), self.watch::<EndpointSlice>(&selector));
+        let (services, slices) = (&services, &slices);
+        let writers = self.options.services.iter().map(|(name, port)| {
+            let wish = move |listed: &[Endpoint], memory: &mut Memory| {
+                // So that the slice goes with the release.
+                let uid = services.find(|it| it.name_any() == *name)?.uid()?;
+                let status = self.status.borrow().clone();
+                Some(Wish {
+                    labels: labels([(ATTACHED_LABEL, release)]),
+                    owner: Some(json!({"apiVersion": "v1", "kind": "Service", "name": name, "uid": uid})),
+                    port: ("redis", *port),
+                    endpoints: self.presence.proxies(listed, &status, has_footing(&status), memory),
+                })
+            };
+            let cached = move || slices.find(|it| it.name_any() == *name);
+            self.presence.keep_slice((&pod.namespace, name), None, cached, wish)
+        });
+        tokio::join!(follow_services, follow_slices, join_all(writers));
+    }
+
+    /// The objects, and what keeps them current.
+    fn watch<K>(&self, selector: &str) -> (Store<K>, impl Future<Output = ()> + use<K>)
+    where
+        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
+        K: Clone + Debug + DeserializeOwned + Send + 'static,
+    {
+        let ((store, mut writer), api, selector) = (reflector::store(), self.api(), selector.to_owned());
+        (
+            store,
+            async move { for_each_event(api, &selector, |event| writer.apply_watcher_event(&event)).await },
+        )
+    }
+
+    fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
+        Api::namespaced(self.presence.client.clone(), &self.options.pod.namespace)
+    }
+}
+
+fn has_footing(status: &Status) -> bool {
+    if status.sentinels.is_empty() { reaches_a_node(status) } else { status.reaches_sentinel_majority() }
+}

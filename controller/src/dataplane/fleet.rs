@@ -1,0 +1,390 @@
+//! A monitor and a relay for each instance. They need nothing from Kubernetes once started.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context as _, Result, ensure};
+use rolecall_api::names::{Component, Key};
+use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::tls::Tls;
+use rolecall_api::stored::users::User;
+use rolecall_proxy::failover::{Access, Activity, Participant};
+use rolecall_proxy::relay::{self, Reception, Relay, RelayConfig, Stats, Workers};
+use rolecall_proxy::routing::routes::Port;
+use rolecall_proxy::topology::{Monitor, Status, TopologyConfig};
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::transport::Transport;
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{Instrument, error_span, info};
+
+use super::freed_ports::Freed;
+use super::saved_routes::Saved;
+use crate::k8s::ticker::Changes;
+use crate::options::Options;
+use crate::plan::render;
+
+/// All that a proxy needs to serve an instance.
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
+pub struct Route {
+    pub key: Key,
+    pub roster: Roster,
+    pub probe_password: String,
+    #[serde(default)]
+    pub needs_login: bool,
+    #[serde(default)]
+    pub tls: Option<Tls>,
+    /// Not saved: its passwords can change the servers, and routing does without.
+    #[serde(skip)]
+    pub access: Option<Access>,
+}
+
+pub struct Fleet {
+    served: Mutex<BTreeMap<Key, Served>>,
+    /// Ports that the leader has given out, so that two new instances do not get the same one.
+    promised_ports: Mutex<BTreeMap<Key, u16>>,
+    freed_ports: Mutex<Freed>,
+    workers: Arc<Workers>,
+    reception: Reception,
+    probes: Handle,
+    listen_ip: IpAddr,
+    hold_timeout: Option<Duration>,
+    saved: Saved,
+    was_restored: bool,
+    has_settled: AtomicBool,
+    draining: AtomicBool,
+}
+
+struct Served {
+    route: Route,
+    relay: Arc<Relay>,
+    transport: Transport,
+    expiries: Expiries,
+    config: watch::Sender<TopologyConfig>,
+    access: watch::Sender<Option<Access>>,
+    follows_outsider: watch::Sender<bool>,
+    status: watch::Receiver<Status>,
+    changes: Changes,
+    activity: Activity,
+    prompt: Box<dyn Fn() + Send + Sync>,
+    monitor: AbortOnDropHandle<std::convert::Infallible>,
+}
+
+/// By the certificate's use.
+type Expiries = Vec<(&'static str, SystemTime)>;
+
+pub struct Report {
+    /// As `namespace/name`.
+    pub name: String,
+    pub status: Status,
+    pub stats: Stats,
+}
+
+impl Fleet {
+    /// [`Self::start_with`] no login timeout.
+    pub fn start(options: &Options, workers: Workers, hold_timeout: Option<Duration>) -> Self {
+        Self::start_with(options, workers, hold_timeout, Reception::default())
+    }
+
+    /// The probes run on the caller's runtime. Serves at once what an earlier container did.
+    pub fn start_with(
+        options: &Options,
+        workers: Workers,
+        hold_timeout: Option<Duration>,
+        reception: Reception,
+    ) -> Self {
+        let saved = Saved(options.state_folder.clone());
+        let mut fleet = Self {
+            served: Mutex::default(),
+            promised_ports: Mutex::default(),
+            freed_ports: Mutex::new(saved.freed_ports()),
+            workers: Arc::new(workers),
+            reception,
+            probes: Handle::current(),
+            listen_ip: rolecall_redis::socket::any_address(options.pod.ip),
+            hold_timeout,
+            saved,
+            was_restored: false,
+            has_settled: AtomicBool::new(false),
+            draining: AtomicBool::new(false),
+        };
+        for route in fleet.saved.routes() {
+            fleet.was_restored |= fleet.serve(route).is_ok();
+        }
+        fleet
+    }
+
+    pub fn reports(&self) -> Vec<Report> {
+        let report = |(key, served): (&Key, &Served)| Report {
+            name: key.to_string(),
+            status: served.status.borrow().clone(),
+            stats: served.relay.stats(),
+        };
+        lock(&self.served).iter().map(report).collect()
+    }
+
+    /// By the name in the report.
+    pub fn expiries(&self) -> Vec<(String, Expiries)> {
+        lock(&self.served).iter().map(|(key, served)| (key.to_string(), served.expiries.clone())).collect()
+    }
+
+    /// By the name in the report.
+    pub fn relay(&self, name: &str) -> Option<Arc<Relay>> {
+        lock(&self.served).iter().find(|(key, _)| key.to_string() == name).map(|(_, it)| it.relay.clone())
+    }
+
+    /// See [`Relay::drain`].
+    pub async fn drain(&self, limit: Duration) {
+        self.draining.store(true, Ordering::Relaxed);
+        let relays: Vec<_> = lock(&self.served).values().map(|served| served.relay.clone()).collect();
+        futures::future::join_all(relays.iter().map(|relay| relay.drain(limit))).await;
+    }
+
+    /// Safe to repeat. Open connections survive every change but one of the port.
+    pub fn serve(&self, route: Route) -> Result<()> {
+        let mut all = lock(&self.served);
+        let is_reusable = |served: &&mut Served| {
+            served.route.roster.proxy_port == route.roster.proxy_port && !served.monitor.is_finished()
+        };
+        match all.get_mut(&route.key).filter(is_reusable) {
+            Some(served) if served.route == route => return Ok(()),
+            Some(served) => {
+                served.expiries = self.set_up(&route, &served.relay, &served.transport)?;
+                served.config.send_replace(route.topology());
+                served.access.send_replace(route.access.clone());
+                served.follows_outsider.send_replace(route.roster.follows_outsider);
+                served.route = route.clone();
+            }
+            None => {
+                ensure!(!self.draining.load(Ordering::Relaxed), "this proxy is stopping");
+                all.remove(&route.key).inspect(|served| self.free_port(&served.route));
+                let port = route.roster.proxy_port;
+                ensure!(
+                    lock(&self.freed_ports).allows(port, &route.key, SystemTime::now()),
+                    "port {port} was another instance's, whose clients may still come; delete this proxy's pod"
+                );
+                all.insert(route.key.clone(), self.open(route.clone())?);
+            }
+        }
+        self.saved.keep_route(&route);
+        Ok(())
+    }
+
+    pub fn retain(&self, keep: impl Fn(&Key) -> bool) {
+        lock(&self.promised_ports).retain(|key, _| keep(key));
+        for (key, served) in lock(&self.served).extract_if(.., |key, _| !keep(key)) {
+            self.free_port(&served.route);
+            info!(instance = %key, "no longer served");
+            self.saved.forget_route(&key);
+        }
+    }
+
+    /// The roster in use, and what the probes make of its members.
+    pub fn view(&self, key: &Key) -> Option<(Roster, Status)> {
+        lock(&self.served)
+            .get(key)
+            .map(|served| (served.route.roster.clone(), served.status.borrow().clone()))
+    }
+
+    /// See [`Monitor::changes`].
+    pub fn changes(&self, key: &Key) -> Option<Changes> {
+        lock(&self.served).get(key).map(|served| served.changes.clone())
+    }
+
+    /// Makes every probe ask at once, resting or not.
+    pub fn prompt(&self) {
+        lock(&self.served).values().for_each(|served| (served.prompt)());
+    }
+
+    pub fn size(&self) -> usize {
+        lock(&self.served).len()
+    }
+
+    /// See [`Activity::calm`].
+    pub fn calm(&self, key: &Key) -> Option<u64> {
+        lock(&self.served).get(key).map_or(Some(0), |served| served.activity.calm())
+    }
+
+    /// The `current` port, unless another instance has it or had it lately.
+    pub fn port_for(&self, key: &Key, current: Option<u16>) -> Option<u16> {
+        let (served, mut promised) = (lock(&self.served), lock(&self.promised_ports));
+        let in_use = served.iter().map(|(key, served)| (key, served.route.roster.proxy_port));
+        let others =
+            in_use.chain(promised.iter().map(|(key, port)| (key, *port))).filter(|(other, _)| *other != key);
+        let taken: Vec<_> = others.map(|(_, port)| port).collect();
+        let (freed, now) = (lock(&self.freed_ports), SystemTime::now());
+        let is_free = |port: &u16| !taken.contains(port) && freed.allows(*port, key, now);
+        let port = current.into_iter().chain(render::proxy_ports(key)).find(is_free)?;
+        promised.insert(key.clone(), port);
+        Some(port)
+    }
+
+    pub fn was_restored(&self) -> bool {
+        self.was_restored
+    }
+
+    /// An instance that comes later must not make the pod unready.
+    pub fn has_settled_once(&self) -> bool {
+        let is_settled = lock(&self.served).values().all(|served| served.status.borrow().settled);
+        self.has_settled.fetch_or(is_settled, Ordering::Relaxed) || is_settled
+    }
+
+    fn open(&self, route: Route) -> Result<Served> {
+        let topology = route.topology();
+        let config = RelayConfig { hold_timeout: self.hold_timeout, suspect_after: topology.suspect_after };
+        let transport = Transport::default();
+        let mut monitor = Monitor::over(transport.clone(), topology);
+        let relay = Arc::new(Relay::new(config, monitor.routing(), self.workers.clone()));
+        monitor.rest_with(&relay);
+        let expiries = self.set_up(&route, &relay, &transport)?;
+        let first = route.roster.proxy_port;
+        for (number, port) in [(first, Port::Master), (first + 1, Port::Read)] {
+            let listener = relay::listen((self.listen_ip, number).into());
+            relay.serve(listener.with_context(|| format!("cannot listen on port {number}"))?, port)?;
+        }
+        let span = error_span!(parent: None, "instance", name = %route.key);
+        span.in_scope(|| info!(port = first, "serving"));
+        let (config, status, changes) = (monitor.config(), monitor.status(), monitor.changes());
+        let access = watch::Sender::new(route.access.clone());
+        let follows_outsider = monitor.follows_outsider();
+        follows_outsider.send_replace(route.roster.follows_outsider);
+        let participant = Participant::new(&monitor, &relay, access.subscribe());
+        let (activity, prompt) = (participant.activity(), Box::new(monitor.prompter()));
+        let both = async {
+            tokio::select! {
+                never = monitor.run() => never,
+                never = participant.run() => never,
+            }
+        };
+        let monitor = AbortOnDropHandle::new(self.probes.spawn(both.instrument(span)));
+        Ok(Served {
+            route,
+            relay,
+            transport,
+            expiries,
+            config,
+            access,
+            follows_outsider,
+            status,
+            changes,
+            activity,
+            prompt,
+            monitor,
+        })
+    }
+
+    fn set_up(&self, route: &Route, relay: &Relay, transport: &Transport) -> Result<Expiries> {
+        let (tls, connector) = (route.tls.as_ref(), route.tls.as_ref().map(Tls::connector).transpose()?);
+        relay.receive(Reception {
+            tls: tls.map(Tls::acceptor).transpose()?,
+            login_timeout: self.reception.login_timeout.filter(|_| route.needs_login),
+            ..self.reception
+        });
+        transport.secure_all(connector);
+        relay.share(route.roster.share);
+        let Some(tls) = tls else { return Ok(Vec::new()) };
+        Ok(vec![("server", tls.certificate()?.expires()), ("ca", tls.authorities()?.expires())])
+    }
+
+    fn free_port(&self, route: &Route) {
+        let mut freed = lock(&self.freed_ports);
+        freed.add(route.roster.proxy_port, route.key.clone(), SystemTime::now());
+        self.saved.keep_freed_ports(&freed);
+    }
+}
+
+impl Route {
+    fn topology(&self) -> TopologyConfig {
+        let endpoints =
+            |component| self.roster.addresses(component).into_iter().map(Endpoint::Address).collect();
+        let login = Some(User::Probe.login(&self.probe_password));
+        TopologyConfig {
+            backends: endpoints(Component::Redis),
+            sentinels: endpoints(Component::Sentinel),
+            master_name: self.roster.master_name.clone(),
+            sentinel_login: login.clone(),
+            login,
+            managed: true,
+            ..TopologyConfig::default()
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpStream;
+
+    use rolecall_proxy::relay::Capacity;
+    use rolecall_sandbox::{Port, wait_for};
+    use serde_json::json;
+
+    use super::*;
+    use crate::options::OwnPod;
+    use crate::plan::render::Platform;
+
+    fn start(folder: &std::path::Path) -> Fleet {
+        let (text, ip) = (String::new, rolecall_sandbox::loopback());
+        let options = Options {
+            release: text(),
+            pod: OwnPod { namespace: text(), name: text(), uid: text(), ip, node: text() },
+            namespaces: Vec::new(),
+            selector: None,
+            platform: Platform::default(),
+            evicts_neighbours: false,
+            spreads: false,
+            peer_port: 0,
+            state_folder: Some(folder.into()),
+        };
+        let workers = Workers::start(Capacity::plan(1, 1, 1000).unwrap()).unwrap();
+        Fleet { listen_ip: ip, ..Fleet::start(&options, workers, Some(rolecall_sandbox::PATIENCE)) }
+    }
+
+    fn two_ports() -> [Port; 2] {
+        let ports = std::iter::repeat_with(|| [(); 2].map(|()| Port::reserve().unwrap())).take(100);
+        ports.into_iter().find(|[one, two]| one.number() + 1 == two.number()).unwrap()
+    }
+
+    /// As one from before TLS was saved.
+    fn route_on(port: &Port, name: &str) -> Route {
+        let (key, roster) = (json!({"namespace": "n", "name": name}), json!({"proxyPort": port.number()}));
+        serde_json::from_value(json!({"key": key, "roster": roster, "probe_password": ""})).unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_controller_loop_that_panics_while_it_changes_the_fleet_drops_no_client() {
+        let (folder, [port, _next]) = (tempfile::tempdir().unwrap(), two_ports());
+        let (fleet, has_panicked) = (start(folder.path()), AtomicBool::new(false));
+        fleet.serve(route_on(&port, "first")).unwrap();
+        let is_held = || (fleet.reports()[0].stats.held == 1).then_some(());
+        let _client = TcpStream::connect(port.address()).unwrap();
+        wait_for("the client", is_held).unwrap();
+        let keep = |_: &Key| has_panicked.swap(true, Ordering::Relaxed) || panic!("a bug");
+        crate::k8s::supervise::supervise("faulty", || async { fleet.retain(keep) }).await;
+        assert!(has_panicked.load(Ordering::Relaxed) && is_held().is_some());
+    }
+
+    #[tokio::test]
+    async fn a_freed_port_stays_closed_to_other_instances_even_after_a_restart() {
+        let (folder, [port, _next]) = (tempfile::tempdir().unwrap(), two_ports());
+        let (start, route) = (|| start(folder.path()), |name| route_on(&port, name));
+        let fleet = start();
+        fleet.serve(route("first")).unwrap();
+        TcpStream::connect(port.address()).unwrap();
+        fleet.retain(|_| false);
+        wait_for("the port to close", || TcpStream::connect(port.address()).err()).unwrap();
+        for fleet in [fleet, start()] {
+            assert_ne!(fleet.port_for(&route("second").key, Some(port.number())), Some(port.number()));
+            assert!(fleet.serve(route("second")).unwrap_err().to_string().contains("was another instance's"));
+            assert_eq!(fleet.port_for(&route("first").key, Some(port.number())), Some(port.number()));
+        }
+    }
+}

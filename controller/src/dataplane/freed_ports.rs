@@ -1,0 +1,25 @@
+//! Ports that instances have given up. Pure.
+//!
+//! A node's rules may send an instance's clients here for a while yet, and they must find the port closed.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use rolecall_api::names::Key;
+use serde::{Deserialize, Serialize};
+
+/// Far longer than a node that has lost the API server keeps its pods.
+const QUARANTINE: Duration = Duration::from_secs(24 * 60 * 60);
+
+#[derive(Default, Deserialize, Serialize)]
+pub struct Freed(BTreeMap<u16, (Key, SystemTime)>);
+
+impl Freed {
+    pub fn add(&mut self, port: u16, key: Key, now: SystemTime) {
+        self.0.insert(port, (key, now));
+    }
+
+    pub fn allows(&self, port: u16, key: &Key, now: SystemTime) -> bool {
+        self.0.get(&port).is_none_or(|(last, since)| last == key || *since + QUARANTINE < now)
+    }
+}

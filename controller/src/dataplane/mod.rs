@@ -1,0 +1,14 @@
+//! What every proxy pod does in Kubernetes, whether or not it holds the lease.
+//!
+//! [`fleet`] relays each instance's clients, [`endpoints`] keeps its Services pointed at live proxies, and
+//! [`role_labels`] keeps its pods' role labels true. [`attach`] does the same for pods that someone else runs.
+
+pub mod attach;
+pub mod endpoints;
+pub mod fleet;
+pub mod freed_ports;
+pub mod peers;
+pub mod publisher;
+pub mod role_labels;
+pub mod saved_routes;
+pub mod slice_members;

@@ -1,0 +1,243 @@
+//! A proxy pod among its peers, and in the EndpointSlices of Services without a selector.
+//!
+//! Every proxy writes those, by compare-and-swap, since the lease may be on the node that died. Only
+//! one that is on the side of a partition that can fail over adds itself or withdraws another.
+
+use std::net::{IpAddr, TcpListener};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointSlice};
+use kube::api::{Api, PostParams};
+use kube::{Client, ResourceExt};
+use rolecall_api::names::Labels;
+use rolecall_proxy::topology::Status;
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tracing::info;
+
+use super::peers::{self, Peers, SILENCE};
+use super::slice_members::{Hearing, Identity, Withdrawn, is_ready, mark_terminating};
+use crate::k8s::requests::{API_DEADLINE, URGENT_DEADLINE, call_within, client_with_runtime};
+use crate::k8s::supervise::Complaints;
+use crate::k8s::throttle::Throttle;
+use crate::k8s::ticker::{Changes, Pulse};
+use crate::options::OwnPod;
+
+const TICK: Duration = Duration::from_millis(100);
+/// How long a proxy that reaches neither a master nor the Sentinels stays listed.
+const CUT_OFF: Duration = Duration::from_secs(2);
+
+pub struct Presence {
+    pub client: Client,
+    pub stopping: watch::Sender<bool>,
+    pod: OwnPod,
+    release: String,
+    peers: Peers,
+    /// Has a receiver for each EndpointSlice that sends new clients to this pod.
+    listings: watch::Sender<()>,
+    pub was_listed: AtomicBool,
+    writing: Throttle,
+}
+
+/// What one writer knows of one slice.
+#[derive(Default)]
+pub struct Memory {
+    pub withdrawn: Withdrawn,
+    lost_footing_at: Option<Instant>,
+}
+
+/// What a slice should be.
+pub struct Wish {
+    /// For one that has yet to be made.
+    pub labels: Labels,
+    pub owner: Option<Value>,
+    pub port: (&'static str, u16),
+    /// With what to remember once they are written.
+    pub endpoints: (Vec<Endpoint>, Withdrawn),
+}
+
+impl Presence {
+    /// Call it on the runtime of the probes, so that peers hear when that one stalls. All that talks to
+    /// the API server must run on the other runtime that it gives.
+    pub async fn start(pod: OwnPod, release: String, listener: TcpListener) -> Result<(Self, Runtime)> {
+        let peers = Peers::new(listener.local_addr()?.port(), format!("{}/{release}", pod.namespace));
+        tokio::spawn(peers::beat(tokio::net::TcpListener::from_std(listener)?, peers.greeting(&pod.uid)));
+        let (client, runtime) = client_with_runtime().await?;
+        let (stopping, listings, was_listed, writing) = Default::default();
+        Ok((Self { client, stopping, pod, release, peers, listings, was_listed, writing }, runtime))
+    }
+
+    pub async fn follow_peers(&self) {
+        let api = Api::namespaced(self.client.clone(), &self.pod.namespace);
+        self.peers.follow_kubernetes(api, &self.release).await;
+    }
+
+    pub fn all_proxies(&self) -> Vec<Endpoint> {
+        self.peers.all_listed()
+    }
+
+    pub fn hears(&self, proxy: &Endpoint) -> bool {
+        self.peers.hearing(&Identity::of(proxy)) == Hearing::Heard
+    }
+
+    pub fn stop(&self) {
+        self.stopping.send_replace(true);
+        self.peers.changes.send_replace(());
+    }
+
+    /// Of the peers, and of this pod.
+    pub fn changes(&self) -> Changes {
+        self.peers.changes.subscribe()
+    }
+
+    /// Of peers that are late with a beat.
+    pub fn misses(&self) -> Changes {
+        self.peers.misses.subscribe()
+    }
+
+    /// Waits until no Service sends new clients here, or the API server has had its time.
+    pub async fn has_left_services(&self) -> bool {
+        timeout(API_DEADLINE, self.listings.closed()).await.is_ok()
+    }
+
+    /// The slice is named after its Service.
+    pub async fn keep_slice(
+        &self,
+        (namespace, name): (&str, &str),
+        changes: Option<Changes>,
+        cached: impl Fn() -> Option<Arc<EndpointSlice>>,
+        mut wish: impl FnMut(&[Endpoint], &mut Memory) -> Option<Wish>,
+    ) {
+        let (mut memory, mut pulse) = (Memory::default(), Pulse::new(TICK, changes));
+        let (api, mut complaints) = (Api::namespaced(self.client.clone(), namespace), Complaints::default());
+        let is_me = |it: &Endpoint| is_ready(it) && Identity::of(it).uid == self.pod.uid;
+        let (mut _listing, mut awaited) = (None, None);
+        loop {
+            let held = awaited.take();
+            if held.is_none() {
+                pulse.beat().await;
+            }
+            let current = cached();
+            let listed = current.as_ref().map_or(&[][..], |slice| &slice.endpoints);
+            _listing = listed.iter().any(is_me).then(|| self.listings.subscribe());
+            self.was_listed.fetch_or(_listing.is_some(), Ordering::Relaxed);
+            let Some(wish) = wish(listed, &mut memory) else { continue };
+            let Some(slice) = self.revised(name, current.as_deref(), &wish) else { continue };
+            pulse.stir();
+            let Ok(turn) = self.writing.turn(held).await.map_err(|turn| awaited = Some(turn)) else {
+                continue;
+            };
+            let written = write(&api, &slice).await;
+            drop(turn);
+            if complaints.about(&format!("update the EndpointSlice {name}"), written).await.is_some() {
+                memory.withdrawn = wish.endpoints.1;
+                let written_at = Instant::now();
+                while cached() == current && written_at.elapsed() < SILENCE {
+                    sleep(TICK / 10).await;
+                }
+            }
+        }
+    }
+
+    /// The proxies to list. This one `has_footing` on the side of any partition that can fail over.
+    pub fn proxies(
+        &self,
+        listed: &[Endpoint],
+        status: &Status,
+        has_footing: bool,
+        memory: &mut Memory,
+    ) -> (Vec<Endpoint>, Withdrawn) {
+        let (peers, pod, stopping) = (&self.peers, &self.pod, *self.stopping.borrow());
+        let zone = peers.as_listed(&pod.uid).and_then(|endpoint| endpoint.zone);
+        let me =
+            endpoint(&pod.namespace, &pod.name, &pod.uid, pod.ip, Some(pod.node.clone()), zone, stopping);
+        let is_me = |endpoint: &Endpoint| Identity::of(endpoint) == Identity::of(&me);
+        memory.lost_footing_at = (!has_footing).then(|| memory.lost_footing_at.unwrap_or_else(Instant::now));
+        let offers = if stopping { listed.iter().any(is_me) } else { status.settled && has_footing };
+        let hearing = |peer: &Identity| match peers.hearing(peer) {
+            Hearing::Silent if !peers.is_ready_for_kubernetes(peer) => Hearing::Gone,
+            hearing => hearing,
+        };
+        let (mut wanted, withdrawn) =
+            memory.withdrawn.revise(listed, offers.then(|| me.clone()).as_slice(), hearing);
+        let is_cut_off = memory.lost_footing_at.is_some_and(|at| at.elapsed() > CUT_OFF)
+            && status.seconds_without_master > CUT_OFF.as_secs_f64();
+        let is_live_peer = |peer: &Endpoint| {
+            !is_me(peer) && is_ready(peer) && hearing(&Identity::of(peer)) == Hearing::Heard
+        };
+        if is_cut_off && listed.iter().any(is_live_peer) {
+            wanted.iter_mut().filter(|endpoint| is_me(endpoint)).for_each(mark_terminating);
+        }
+        (wanted, withdrawn)
+    }
+
+    /// `None` if the slice is right already.
+    fn revised(&self, name: &str, current: Option<&EndpointSlice>, wish: &Wish) -> Option<EndpointSlice> {
+        let (listed, wanted) = (current.map_or(&[][..], |slice| &slice.endpoints), &wish.endpoints.0);
+        let port = current.and_then(|slice| slice.ports.as_ref()?.first()?.port);
+        if wanted == listed && (port == Some(wish.port.1.into()) || wanted.is_empty()) {
+            return None;
+        }
+        let mut labels = wish.labels.clone();
+        labels.insert("kubernetes.io/service-name".into(), name.into());
+        labels.insert("endpointslice.kubernetes.io/managed-by".into(), "rolecall.dev".into());
+        let new =
+            json!({"name": name, "labels": labels, "ownerReferences": wish.owner.as_ref().map(|it| [it])});
+        let slice = json!({
+            "metadata": current.map_or(new, |slice| json!(slice.metadata)),
+            "addressType": if self.pod.ip.is_ipv4() { "IPv4" } else { "IPv6" },
+            "ports": [{"name": wish.port.0, "port": wish.port.1}],
+            "endpoints": wanted,
+        });
+        serde_json::from_value(slice).ok()
+    }
+}
+
+/// Stands in for a majority of the Sentinels where none watches the servers.
+pub fn reaches_a_node(status: &Status) -> bool {
+    status.nodes.iter().any(|node| node.probe_seconds.is_some())
+}
+
+async fn write(api: &Api<EndpointSlice>, slice: &EndpointSlice) -> Result<()> {
+    let (name, params) = (slice.name_any(), PostParams::default());
+    match slice.resource_version() {
+        Some(_) => call_within(URGENT_DEADLINE, api.replace(&name, &params, slice)).await,
+        None => call_within(URGENT_DEADLINE, api.create(&params, slice)).await,
+    }?;
+    let ready = slice.endpoints.iter().filter(|endpoint| is_ready(endpoint));
+    let pods: Vec<_> = ready.filter_map(|endpoint| endpoint.target_ref.as_ref()?.name.as_deref()).collect();
+    info!(service = name, endpoints = pods.join(","), "endpoints changed");
+    Ok(())
+}
+
+/// One that is terminating gets clients only where no other is ready.
+pub(super) fn endpoint(
+    namespace: &str,
+    name: &str,
+    uid: &str,
+    ip: IpAddr,
+    node_name: Option<String>,
+    zone: Option<String>,
+    terminating: bool,
+) -> Endpoint {
+    let (kind, namespace, name, uid) =
+        (Some("Pod".into()), Some(namespace.into()), Some(name.into()), Some(uid.into()));
+    Endpoint {
+        addresses: vec![ip.to_string()],
+        conditions: Some(EndpointConditions {
+            ready: Some(!terminating),
+            serving: Some(true),
+            terminating: Some(terminating),
+        }),
+        target_ref: Some(ObjectReference { kind, namespace, name, uid, ..ObjectReference::default() }),
+        node_name,
+        zone,
+        ..Endpoint::default()
+    }
+}

@@ -1,0 +1,157 @@
+//! Keeps each pod's role label true, for people's own Services, and copies the resource's labels.
+//!
+//! Every proxy does so, since the lease may be on the node that died. A pod need not answer, or
+//! even run, to be labelled.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use rolecall_api::names::{Component, Key, ROLE_LABEL};
+use rolecall_api::stored::membership::Roster;
+use rolecall_proxy::topology::Status;
+use serde_json::{Map, Value, json};
+use tokio::sync::watch;
+use tracing::info;
+
+use super::fleet::Fleet;
+use crate::k8s::requests::{URGENT_DEADLINE, call_within};
+use crate::k8s::supervise::Complaints;
+use crate::k8s::throttle::Throttle;
+use crate::k8s::ticker::{Changes, Pulse};
+use crate::plan::objects::Objects;
+
+/// A patch must be wanted twice in a row, which outlasts a disagreement between proxies.
+const TICK: Duration = Duration::from_millis(150);
+const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+/// Lists what we have put on a pod, so that we remove nothing else.
+const OURS: &str = "rolecall.dev/patched";
+
+pub async fn keep(
+    client: &Client,
+    fleet: &Fleet,
+    throttle: &Throttle,
+    key: &Key,
+    objects: watch::Receiver<Objects>,
+    changes: Changes,
+) {
+    let (api, mut complaints, mut earlier) =
+        (Api::<Pod>::namespaced(client.clone(), &key.namespace), Complaints::default(), Vec::new());
+    let (mut pulse, mut awaited) = (Pulse::new(TICK, Some(changes)), None);
+    loop {
+        let mut held = awaited.take();
+        if held.is_none() {
+            pulse.beat().await;
+        }
+        let Some((roster, status)) = fleet.view(key) else { continue };
+        let mut wanted: Vec<_> = (objects.borrow().pods.iter())
+            .filter_map(|(name, pod)| {
+                Some((name.clone(), patch(pod, &roster, role(name, &roster, &status))?))
+            })
+            .collect();
+        // The old master first, so that two never have the label.
+        wanted.sort_by_key(|(_, patch)| patch["metadata"]["labels"][ROLE_LABEL] == "master");
+        if wanted.iter().any(|wish| earlier.contains(wish)) {
+            let turn = throttle.turn(held).await;
+            let Ok(turn) = turn.map_err(|turn| awaited = Some(turn)) else { continue };
+            held = Some(turn);
+        }
+        let mut outcome = Ok(());
+        for (name, patch) in wanted.iter().filter(|wish| earlier.contains(*wish)) {
+            let patched = call_within(
+                URGENT_DEADLINE,
+                api.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)),
+            )
+            .await;
+            if let (Ok(_), Some(role)) = (&patched, patch["metadata"]["labels"][ROLE_LABEL].as_str()) {
+                info!(pod = name, role, "labelled");
+            }
+            outcome = outcome.and(patched.map(drop));
+        }
+        drop(held);
+        complaints.about("label a pod", outcome).await;
+        if !wanted.is_empty() {
+            pulse.stir();
+        }
+        earlier = wanted;
+    }
+}
+
+/// `None` leaves the label as it is.
+fn role(pod: &str, roster: &Roster, status: &Status) -> Option<&'static str> {
+    let (Component::Redis, ordinal) = Component::of_pod(pod)? else { return None };
+    let address = roster.addresses(Component::Redis).get(ordinal).copied();
+    let says_replica =
+        status.nodes.iter().any(|node| Some(node.address) == address && node.role == "replica");
+    match &status.master {
+        Some(master) if status.is_serving() && status.reaches_sentinel_majority() => {
+            Some(if Some(master.address) == address { "master" } else { "slave" })
+        }
+        _ => says_replica.then_some("slave"),
+    }
+}
+
+fn patch(pod: &Pod, roster: &Roster, role: Option<&str>) -> Option<Value> {
+    let (has_labels, has_annotations) = (pod.labels(), pod.annotations());
+    let ours: Vec<_> = has_annotations.get(OURS).into_iter().flat_map(|keys| keys.split(',')).collect();
+    let role = role.or(has_labels.get(ROLE_LABEL).map(String::as_str));
+    let (mut labels, mut annotations) = (Map::new(), Map::new());
+    for key in &ours {
+        if *key == SAFE_TO_EVICT { &mut annotations } else { &mut labels }
+            .insert(key.to_string(), Value::Null);
+    }
+    // The template's own labels win over copied ones.
+    let copied = roster
+        .copied_labels
+        .iter()
+        .filter(|(key, _)| ours.contains(&key.as_str()) || !has_labels.contains_key(*key));
+    let mut keys = Vec::new();
+    for (key, value) in copied {
+        labels.insert(key.clone(), json!(value));
+        keys.push(key.as_str());
+    }
+    if let Some(role) = role {
+        labels.insert(ROLE_LABEL.into(), role.into());
+        if roster.prevent_master_eviction {
+            annotations.insert(SAFE_TO_EVICT.into(), (role != "master").to_string().into());
+            keys.push(SAFE_TO_EVICT);
+        }
+    }
+    annotations.insert(OURS.into(), json!((!keys.is_empty()).then(|| keys.join(","))));
+    labels.retain(|key, value| value.as_str() != has_labels.get(key).map(String::as_str));
+    annotations.retain(|key, value| value.as_str() != has_annotations.get(key).map(String::as_str));
+    (!labels.is_empty() || !annotations.is_empty()).then(|| {
+        json!({"metadata": {"resourceVersion": pod.resource_version(), "labels": labels, "annotations": annotations}})
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use rolecall_api::names::labels;
+
+    use super::*;
+
+    fn pod(labels: Value, annotations: Value) -> Pod {
+        serde_json::from_value(
+            json!({"metadata": {"resourceVersion": "7", "labels": labels, "annotations": annotations}}),
+        )
+        .unwrap()
+    }
+
+    #[test]
+    fn only_what_differs_is_patched_and_only_what_we_added_is_removed() {
+        let copied_labels = labels([("team", "shop"), ("tier", "copied")]);
+        let roster = Roster { copied_labels, prevent_master_eviction: true, ..Roster::example(2) };
+        let new = pod(json!({ROLE_LABEL: "slave", "tier": "own"}), json!({}));
+        let annotations = json!({SAFE_TO_EVICT: "false", OURS: format!("team,{SAFE_TO_EVICT}")});
+        let expected = json!({"resourceVersion": "7", "labels": {ROLE_LABEL: "master", "team": "shop"}, "annotations": annotations});
+        assert_eq!(patch(&new, &roster, Some("master")).unwrap()["metadata"], expected);
+
+        let patched = pod(json!({ROLE_LABEL: "master", "tier": "own", "team": "shop"}), annotations);
+        assert_eq!(patch(&patched, &roster, None), None);
+        let removal = patch(&patched, &Roster::example(2), None).unwrap();
+        assert_eq!(removal["metadata"]["labels"], json!({"team": null}));
+        assert_eq!(removal["metadata"]["annotations"], json!({SAFE_TO_EVICT: null, OURS: null}));
+    }
+}

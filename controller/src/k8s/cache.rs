@@ -1,0 +1,134 @@
+//! Follows the API server, and files each object under its instance.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use k8s_openapi::NamespaceResourceScope;
+use kube::api::{Api, DynamicObject};
+use kube::runtime::watcher::Event;
+use kube::{Client, Resource, ResourceExt};
+use rolecall_api::names::{INSTANCE_LABEL, Key};
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+
+use super::requests::resources;
+use super::trim::Trim;
+use super::watcher::for_each_event;
+use crate::plan::objects::{Named, Objects};
+
+const KINDS: usize = 9;
+
+/// Of one namespace, or of all.
+#[derive(Default)]
+pub struct Cache {
+    instances: Mutex<BTreeMap<Key, watch::Sender<Objects>>>,
+    /// How many kinds have been listed. It is also sent when a resource changes.
+    pub listed: watch::Sender<usize>,
+}
+
+impl Cache {
+    pub async fn fill(&self, client: &Client, namespace: Option<&str>, selector: &str) {
+        let own_name = |resource: &DynamicObject| resource.metadata.name.clone();
+        tokio::join!(
+            self.follow(resources(client, namespace), selector, own_name, |all| &mut all.resources),
+            self.follow_ours(client, namespace, |all| &mut all.config_maps),
+            self.follow_ours(client, namespace, |all| &mut all.secrets),
+            self.follow_ours(client, namespace, |all| &mut all.services),
+            self.follow_ours(client, namespace, |all| &mut all.stateful_sets),
+            self.follow_ours(client, namespace, |all| &mut all.budgets),
+            self.follow_ours(client, namespace, |all| &mut all.slices),
+            self.follow_ours(client, namespace, |all| &mut all.pods),
+            self.follow_ours(client, namespace, |all| &mut all.claims),
+        );
+    }
+
+    pub fn is_synced(&self) -> bool {
+        *self.listed.borrow() == KINDS
+    }
+
+    /// The instances whose resource exists.
+    pub fn resources(&self) -> Vec<(Key, Arc<DynamicObject>, watch::Receiver<Objects>)> {
+        let instances = self.instances();
+        let with_resource = |(key, objects): (&Key, &watch::Sender<Objects>)| {
+            Some((key.clone(), objects.borrow().resource()?.clone(), objects.subscribe()))
+        };
+        instances.iter().filter_map(with_resource).collect()
+    }
+
+    async fn follow_ours<K>(
+        &self,
+        client: &Client,
+        namespace: Option<&str>,
+        shelf: fn(&mut Objects) -> &mut Named<K>,
+    ) where
+        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>
+            + Clone
+            + Debug
+            + DeserializeOwned
+            + Trim
+            + Send
+            + 'static,
+    {
+        let api =
+            namespace.map_or_else(|| Api::all(client.clone()), |name| Api::namespaced(client.clone(), name));
+        self.follow(api, INSTANCE_LABEL, |object: &K| object.labels().get(INSTANCE_LABEL).cloned(), shelf)
+            .await;
+    }
+
+    async fn follow<K>(
+        &self,
+        api: Api<K>,
+        selector: &str,
+        instance: impl Fn(&K) -> Option<String>,
+        shelf: fn(&mut Objects) -> &mut Named<K>,
+    ) where
+        K: Resource + Clone + Debug + DeserializeOwned + Trim + Send + 'static,
+    {
+        let key = |object: &K| Some(Key { namespace: object.namespace()?, name: instance(object)? });
+        let (mut relisted, mut has_listed) = (BTreeMap::<Key, Named<K>>::new(), false);
+        for_each_event(api, selector, |mut event| {
+            if let Event::Apply(object) | Event::InitApply(object) = &mut event {
+                object.trim();
+            }
+            let mut instances = self.instances();
+            let mut is_news = selector != INSTANCE_LABEL;
+            match event {
+                Event::Init => relisted.clear(),
+                Event::InitApply(object) => {
+                    key(&object)
+                        .map(|key| relisted.entry(key).or_default().insert(object.name_any(), object.into()));
+                    is_news = false;
+                }
+                Event::InitDone => {
+                    relisted.keys().for_each(|key| _ = instances.entry(key.clone()).or_default());
+                    for (key, objects) in instances.iter() {
+                        objects.send_modify(|objects| {
+                            *shelf(objects) = relisted.remove(key).unwrap_or_default()
+                        });
+                    }
+                    let is_first = !std::mem::replace(&mut has_listed, true);
+                    self.listed.send_modify(|count| *count += usize::from(is_first));
+                }
+                Event::Apply(object) => {
+                    let Some(key) = key(&object) else { return };
+                    let file =
+                        |objects: &mut Objects| _ = shelf(objects).insert(object.name_any(), object.into());
+                    instances.entry(key).or_default().send_modify(file);
+                }
+                Event::Delete(object) => {
+                    let Some(objects) = key(&object).and_then(|key| instances.get(&key)) else { return };
+                    objects.send_modify(|objects| _ = shelf(objects).remove(&object.name_any()));
+                    instances
+                        .retain(|_, objects| !objects.borrow().is_empty() || objects.receiver_count() > 0);
+                }
+            }
+            self.listed.send_if_modified(|_| is_news);
+        })
+        .await;
+    }
+
+    fn instances(&self) -> MutexGuard<'_, BTreeMap<Key, watch::Sender<Objects>>> {
+        self.instances.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,68 @@
+//! Requests to the API server: the client, the deadlines, and the two errors that callers tell apart.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use kube::api::{Api, ApiResource, DynamicObject};
+use kube::{Client, Config};
+use rolecall_api::resource::RedisFailover;
+use tokio::runtime::Runtime;
+
+/// For every request but a watch. The client itself would wait for ever.
+pub const API_DEADLINE: Duration = Duration::from_secs(5);
+
+/// For endpoints and labels. The node that died may have run the API server that we were talking to.
+pub const URGENT_DEADLINE: Duration = Duration::from_secs(1);
+
+/// The client works only on that runtime.
+pub async fn client_with_runtime() -> Result<(Client, Runtime)> {
+    let mut config =
+        Config::infer().await.context("cannot find the API server; run this in a pod, as the chart does")?;
+    // Its retries would carry a stale decision on for minutes.
+    config.default_retry = false;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let client = {
+        let _on_its_runtime = runtime.enter();
+        Client::try_from(config)?
+    };
+    Ok((client, runtime))
+}
+
+/// They are untyped, so that one resource that does not parse cannot break the list of all.
+pub fn resources(client: &Client, namespace: Option<&str>) -> Api<DynamicObject> {
+    let (client, kind) = (client.clone(), ApiResource::erase::<RedisFailover>(&()));
+    match namespace {
+        Some(namespace) => Api::namespaced_with(client, namespace, &kind),
+        None => Api::all_with(client, &kind),
+    }
+}
+
+/// A request with a deadline. A refusal reads as the API server put it.
+pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    call_within(API_DEADLINE, request).await
+}
+
+pub async fn call_within<T>(deadline: Duration, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    match tokio::time::timeout(deadline, request).await {
+        Err(_) => Err(anyhow!("the API server did not answer in {deadline:?}")),
+        Ok(Err(kube::Error::Api(status))) if status.code == 409 => Err(Stale.into()),
+        Ok(Err(kube::Error::Api(status))) => Err(Refused(status.code, status.message).into()),
+        Ok(result) => Ok(result?),
+    }
+}
+
+/// The API server's code and its words.
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
+pub struct Refused(u16, String);
+
+impl Refused {
+    pub fn code(error: &anyhow::Error) -> Option<u16> {
+        error.downcast_ref::<Self>().map(|refused| refused.0)
+    }
+}
+
+/// Someone else wrote first. It is routine: the cache will show what they wrote.
+#[derive(Debug, thiserror::Error)]
+#[error("the object changed meanwhile")]
+pub struct Stale;

@@ -1,0 +1,150 @@
+//! An instance that begins as a copy of an outside master, and when it may take over. Pure.
+
+use rolecall_api::stored::external_master::Outsider;
+use rolecall_redis::info::History;
+use rolecall_servers::snapshot::{Node, Survey};
+
+/// What the outside master says of itself.
+pub struct Sighting {
+    /// It is read after a write was tried, unless a person has chosen a pod.
+    pub history: History,
+    /// What it answered to that, if it was an error.
+    pub refusal: Option<String>,
+}
+
+/// How far the outside master was when its writes stopped. Keys that expire take it further, so a
+/// pod that had to match the latest sighting might never.
+#[derive(Default)]
+pub struct Goal(Option<History>);
+
+/// Why the instance has no master of its own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Wait {
+    Copying,
+    /// It cannot, and why.
+    Stuck(String),
+    TakesWrites,
+    CatchingUp,
+    /// Nothing shows that we have all its writes, and why.
+    Unproved(String),
+}
+
+/// Says what to do if a pod has skipped commands of the outside master.
+pub fn why_incomplete(survey: &Survey) -> Option<String> {
+    survey.answering().any(|(_, node)| node.may_lack_keys()).then(|| {
+        "the pods cannot run some commands of the outside master, so their copy lacks keys. Their logs name \
+         the commands. Create the instance again with that master's modules and command names"
+            .into()
+    })
+}
+
+impl Goal {
+    /// The pod to promote. A person's choice does without the outsider's later writes: its writers have
+    /// stopped, it is gone, or the instance is to be a clone.
+    pub fn heir(
+        &mut self,
+        outsider: &Outsider,
+        survey: &Survey,
+        sighting: Result<Sighting, String>,
+        chosen: Option<usize>,
+    ) -> Result<usize, Wait> {
+        let earlier = self.0.take();
+        let Sighting { history, refusal } = match sighting {
+            Ok(sighting) => sighting,
+            Err(why) => {
+                let chosen = chosen.ok_or(Wait::Unproved(why))?;
+                // The outsider may only refuse us INFO. While it feeds any pod, the chosen one can get a whole copy.
+                let is_alive = survey.answering().any(|(_, node)| outsider.is_linked_to(&node.info));
+                let is_whole = survey.node(chosen).is_some_and(|node| is_copied_by(outsider, node));
+                return if is_alive && !is_whole { Err(Wait::CatchingUp) } else { Ok(chosen) };
+            }
+        };
+        // Nobody is asked to fence a master that no pod could replace.
+        if survey.answering().all(|(_, node)| !is_copied_by(outsider, node)) {
+            return Err(why_incomplete(survey).map_or(Wait::CatchingUp, Wait::Stuck));
+        }
+        match refusal {
+            _ if chosen.is_some() => {}
+            None => return Err(Wait::TakesWrites),
+            Some(refusal) if refusal.starts_with("NOREPLICAS") => {}
+            // Not even READONLY is proof: that is a replica, whose master may take writes.
+            Some(refusal) => return Err(Wait::Unproved(format!("it answers a write with {refusal}"))),
+        }
+        let goal = self.0.insert(earlier.filter(|it| it.id == history.id).unwrap_or(history));
+        let has_all = |(ordinal, node): &(usize, &Node)| {
+            let own = &node.info.history;
+            let is_fit = is_copied_by(outsider, node) && chosen.is_none_or(|it| it == *ordinal);
+            is_fit && own.id == goal.id && own.offset >= goal.offset
+        };
+        survey.answering().find(has_all).map(|(ordinal, _)| ordinal).ok_or(Wait::CatchingUp)
+    }
+}
+
+/// Whether that pod has a whole copy, and keeps it up to date.
+fn is_copied_by(outsider: &Outsider, node: &Node) -> bool {
+    outsider.is_linked_to(&node.info) && node.is_in_sync() && node.priority > 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn survey(offsets: &[u64]) -> Survey {
+        let node = |offset| {
+            let info = format!(
+                "redis_version:8.0.0\nrun_id:{offset}\nloading:0\nrole:slave\nmaster_host:old\nmaster_port:1\n\
+                 master_link_status:up\nslave_priority:100\nmaster_replid:h\nmaster_repl_offset:{offset}\n"
+            );
+            Ok(Node::parse(&info.replace('\n', "\r\n")).unwrap())
+        };
+        Survey { nodes: offsets.iter().map(node).collect(), sentinels: Vec::new() }
+    }
+
+    #[test]
+    fn a_copy_that_skipped_commands_is_not_promoted_and_asks_for_no_fence() {
+        let outsider = Outsider { host: "old".into(), port: "1".into(), ..Outsider::default() };
+        let heir = |offsets: &[u64], refusal: Option<&str>, chosen| {
+            let mut survey = survey(offsets);
+            survey.nodes[0].as_mut().unwrap().info.has_replication_errors = true;
+            let sighting =
+                Sighting { history: History { id: "h".into(), offset: 9 }, refusal: refusal.map(Into::into) };
+            Goal::default().heir(&outsider, &survey, Ok(sighting), chosen)
+        };
+        assert_eq!(heir(&[9, 9], Some("NOREPLICAS"), None), Ok(1));
+        assert_eq!(heir(&[9, 9], None, Some(0)), Err(Wait::CatchingUp));
+        for refusal in [None, Some("NOREPLICAS")] {
+            assert!(matches!(heir(&[9], refusal, None), Err(Wait::Stuck(why)) if why.contains("lacks keys")));
+        }
+    }
+
+    #[test]
+    fn a_clone_waits_for_a_whole_copy_even_if_the_source_will_not_say_its_offset() {
+        let outsider = Outsider { host: "old".into(), port: "1".into(), ..Outsider::default() };
+        let mut survey = survey(&[0, 9]);
+        survey.nodes[0].as_mut().unwrap().priority = 0;
+        let heir = |chosen| Goal::default().heir(&outsider, &survey, Err("NOPERM".into()), Some(chosen));
+        assert_eq!([heir(0), heir(1)], [Err(Wait::CatchingUp), Ok(1)]);
+    }
+
+    #[test]
+    fn a_pod_is_promoted_only_with_every_write_of_a_master_that_takes_no_more() {
+        let (outsider, mut goal) =
+            (Outsider { host: "old".into(), port: "1".into(), ..Outsider::default() }, Goal::default());
+        let mut heir = |offsets: &[u64], offset, refusal: Option<&str>, chosen| {
+            let sighting =
+                Sighting { history: History { id: "h".into(), offset }, refusal: refusal.map(Into::into) };
+            goal.heir(&outsider, &survey(offsets), Ok(sighting), chosen)
+        };
+        assert_eq!(heir(&[9, 9], 9, None, None), Err(Wait::TakesWrites));
+        assert!(matches!(heir(&[9, 9], 9, Some("READONLY"), None), Err(Wait::Unproved(_))));
+        assert_eq!(heir(&[8, 9], 10, Some("NOREPLICAS"), None), Err(Wait::CatchingUp));
+        assert_eq!(heir(&[9, 10], 20, Some("NOREPLICAS"), None), Ok(1), "only expiry has moved it on");
+        assert_eq!(heir(&[9, 10], 30, None, None), Err(Wait::TakesWrites));
+        assert_eq!(heir(&[20, 29], 30, Some("NOREPLICAS"), None), Err(Wait::CatchingUp));
+        assert_eq!(heir(&[20, 30], 30, None, Some(0)), Err(Wait::CatchingUp));
+        assert_eq!(heir(&[30, 30], 30, None, Some(1)), Ok(1));
+
+        let mut when_gone = |chosen| goal.heir(&outsider, &survey(&[1]), Err("gone".into()), chosen);
+        assert_eq!([when_gone(None), when_gone(Some(0))], [Err(Wait::Unproved("gone".into())), Ok(0)]);
+    }
+}

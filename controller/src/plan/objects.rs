@@ -1,0 +1,76 @@
+//! The Kubernetes objects of one instance, as plain data. The cache fills them in, and every plan reads them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use rolecall_api::names::{Component, Key, is_paused};
+use rolecall_api::stored::master_record::Record;
+use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::users::Users;
+
+pub type Named<K> = BTreeMap<String, Arc<K>>;
+
+/// One instance's objects. Pods and StatefulSets are not whole; see `k8s::trim`.
+#[derive(Clone, Default)]
+pub struct Objects {
+    pub resources: Named<DynamicObject>,
+    pub config_maps: Named<ConfigMap>,
+    pub secrets: Named<Secret>,
+    pub services: Named<Service>,
+    pub stateful_sets: Named<StatefulSet>,
+    pub budgets: Named<PodDisruptionBudget>,
+    pub slices: Named<EndpointSlice>,
+    pub pods: Named<Pod>,
+    pub claims: Named<PersistentVolumeClaim>,
+}
+
+impl Objects {
+    pub fn resource(&self) -> Option<&Arc<DynamicObject>> {
+        self.resources.values().next()
+    }
+
+    #[cfg(test)]
+    pub fn of_resource(resource: DynamicObject) -> Self {
+        Self { resources: [(resource.name_any(), resource.into())].into(), ..Self::default() }
+    }
+
+    /// One of the resource's.
+    pub fn annotation(&self, name: &str) -> Option<&str> {
+        self.resource()?.annotations().get(name).map(String::as_str)
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.resource().is_some_and(|resource| is_paused(resource.annotations()))
+    }
+
+    pub fn pod(&self, key: &Key, component: Component, ordinal: usize) -> Option<&Pod> {
+        self.pods.get(&key.pod(component, ordinal)).map(AsRef::as_ref)
+    }
+
+    pub fn roster(&self, key: &Key) -> Option<Roster> {
+        Roster::read(self.config_maps.get(&key.roster())?)
+    }
+
+    pub fn users(&self, key: &Key) -> Option<Users> {
+        Users::in_secret(self.secrets.get(&key.internal_secret())?)
+    }
+
+    /// Returns `None` if it is damaged.
+    pub fn record(&self, key: &Key) -> Option<Record> {
+        let secret = self.secrets.get(&key.internal_secret());
+        secret.map_or_else(|| Some(Record::default()), |secret| Record::in_secret(secret))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        let Self { resources, config_maps, secrets, services, stateful_sets, budgets, slices, pods, claims } =
+            self;
+        let small = resources.len() + config_maps.len() + secrets.len() + services.len();
+        small + stateful_sets.len() + budgets.len() + slices.len() + pods.len() + claims.len() == 0
+    }
+}

@@ -1,0 +1,126 @@
+//! What a node lacks for a master's resize, and which of its pods may be evicted for it. Pure.
+
+mod choose;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+pub use choose::{Candidate, Load, MOST_EXACT, choose};
+use k8s_openapi::api::core::v1::{Container, Node, PersistentVolume, Pod};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use kube::ResourceExt;
+use rolecall_api::amounts::number;
+use rolecall_api::names::{Component, INSTANCE_LABEL, Key, ROLE_LABEL};
+use rolecall_api::resource::RedisFailoverStatus;
+
+use super::pod_state;
+
+/// Whether a pod counts with what it asks for, or with what the kubelet has admitted.
+#[derive(Clone, Copy, PartialEq)]
+enum Count {
+    Asked,
+    Admitted,
+}
+
+/// Pods that are leaving still count for the kubelet, but nobody need be evicted for their share.
+pub(crate) fn shortfall(node: &Node, master: &Pod, on_node: &[Pod]) -> Load {
+    let is_finished = |pod: &Pod| {
+        matches!(pod.status.as_ref().and_then(|it| it.phase.as_deref()), Some("Succeeded" | "Failed"))
+    };
+    let staying = on_node
+        .iter()
+        .filter(|pod| pod.uid() != master.uid() && !is_finished(pod) && !pod_state::is_terminating(pod));
+    let wanted = staying.map(load).fold(requests(master, Count::Asked), sum);
+    let allocatable = numbers(node.status.as_ref().and_then(|status| status.allocatable.as_ref()));
+    [0, 1].map(|it| wanted[it].saturating_sub(allocatable[it]))
+}
+
+pub(crate) fn load(pod: &Pod) -> Load {
+    requests(pod, Count::Admitted)
+}
+
+/// The instance of a pod that is labelled as a Redis replica, and is not leaving.
+pub(crate) fn instance_of_replica(pod: &Pod) -> Option<Key> {
+    let key = Key { namespace: pod.namespace()?, name: pod.labels().get(INSTANCE_LABEL)?.clone() };
+    let (component, _) = key.member(&pod.name_any())?;
+    let is_replica = component == Component::Redis && pod.labels().get(ROLE_LABEL)? == "slave";
+    (is_replica && !pod_state::is_terminating(pod)).then_some(key)
+}
+
+/// The replicas that both the status, which may lag, and the pods themselves show to be in sync.
+/// `None` for an instance with no master, which can spare nothing.
+pub(crate) fn replicas_in_sync(status: &RedisFailoverStatus, pods: &[Pod]) -> Option<Vec<String>> {
+    let is_up = |name: &str, role: &str| {
+        let pod = pods.iter().find(|pod| pod.name_any() == name);
+        pod.is_some_and(|pod| {
+            pod_state::is_ready(pod)
+                && !pod_state::is_terminating(pod)
+                && pod.labels().get(ROLE_LABEL).is_some_and(|it| it == role)
+        })
+    };
+    status.master.as_ref().filter(|master| is_up(master, "master"))?;
+    let in_sync = status
+        .nodes
+        .iter()
+        .filter(|node| node.role == "replica" && node.in_sync && is_up(&node.name, "slave"));
+    Some(in_sync.map(|node| node.name.clone()).collect())
+}
+
+/// Any rule but a zone's or a region's is taken to name one node.
+pub(crate) fn pins_to_node(volume: &PersistentVolume) -> bool {
+    let Some(spec) = &volume.spec else { return true };
+    let mut terms =
+        spec.node_affinity.iter().flat_map(|it| &it.required).flat_map(|it| &it.node_selector_terms);
+    let is_wide = |key: &str| key.ends_with("/zone") || key.ends_with("/region");
+    spec.host_path.is_some()
+        || spec.local.is_some()
+        || terms.any(|term| {
+            term.match_fields.is_some() || term.match_expressions.iter().flatten().any(|it| !is_wide(&it.key))
+        })
+}
+
+/// Init containers run one at a time, each beside the sidecars before it; the sidecars then stay.
+fn requests(pod: &Pod, count: Count) -> Load {
+    let Some(spec) = &pod.spec else { return [0, 0] };
+    let statuses = || {
+        pod.status
+            .iter()
+            .flat_map(|it| it.container_statuses.iter().chain(&it.init_container_statuses))
+            .flatten()
+    };
+    let of = |container: &Container| {
+        let status = statuses().find(|it| it.name == container.name).filter(|_| count == Count::Admitted);
+        match status
+            .and_then(|status| Some((status.resources.as_ref()?, status.allocated_resources.as_ref()?)))
+        {
+            Some((in_force, admitted)) => {
+                larger(numbers(in_force.requests.as_ref()), numbers(Some(admitted)))
+            }
+            None => numbers(container.resources.as_ref().and_then(|it| it.requests.as_ref())),
+        }
+    };
+    let (mut sidecars, mut peak) = ([0, 0], [0, 0]);
+    for container in spec.init_containers.iter().flatten() {
+        let running = sum(sidecars, of(container));
+        peak = larger(peak, running);
+        if container.restart_policy.as_deref() == Some("Always") {
+            sidecars = running;
+        }
+    }
+    let containers = larger(peak, spec.containers.iter().map(of).fold(sidecars, sum));
+    let whole_pod = numbers(spec.resources.as_ref().and_then(|it| it.requests.as_ref()));
+    sum(larger(containers, whole_pod), numbers(spec.overhead.as_ref()))
+}
+
+fn numbers(list: Option<&BTreeMap<String, Quantity>>) -> Load {
+    ["cpu", "memory"].map(|name| list.and_then(|list| number(name, &list.get(name)?.0)).unwrap_or_default())
+}
+
+fn sum(a: Load, b: Load) -> Load {
+    [0, 1].map(|it| a[it].saturating_add(b[it]))
+}
+
+fn larger(a: Load, b: Load) -> Load {
+    [0, 1].map(|it| a[it].max(b[it]))
+}

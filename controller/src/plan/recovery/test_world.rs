@@ -1,0 +1,172 @@
+//! Made-up surveys for the healer's tests, and a world that takes its steps as Redis and Sentinel would.
+
+use std::time::Duration;
+
+use rolecall_api::names::Component;
+use rolecall_api::stored::master_record::Record;
+use rolecall_api::stored::membership::Roster;
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::info::{History, Link, NodeInfo, Role};
+use rolecall_servers::snapshot::{Absence, Member, Node, Sentinel, Survey, Usage, Watch};
+
+use super::{Obstacle, Plan, Situation, Step, plan};
+
+/// Just started from a snapshot at that point, or with offset 0, empty.
+pub fn booted(history: &str, offset: u64) -> Node {
+    let info = NodeInfo {
+        run_id: format!("run-{history}-{offset}").as_str().into(),
+        version: String::new(),
+        role: Role::Replica { of: None, link: Link::NeverUp },
+        loading: false,
+        history: History { id: history.into(), offset },
+        fork: None,
+        was_replica: true,
+        is_handing_over: false,
+        is_unpromotable: false,
+        has_replication_errors: false,
+        details: Default::default(),
+    };
+    Node {
+        info,
+        keys: offset,
+        priority: 0,
+        quiet_for: None,
+        has_true_offset: true,
+        is_marked_incomplete: false,
+        replicas: Vec::new(),
+        usage: Usage::default(),
+    }
+}
+
+pub fn from_log(history: &str) -> Node {
+    let usage = Usage { writes_log: true, ..Usage::default() };
+    Node { keys: 9, has_true_offset: false, usage, ..booted(history, 0) }
+}
+
+pub fn master(history: &str, offset: u64, fork: Option<&str>) -> Node {
+    let mut node = booted(history, offset);
+    node.info.role = Role::Master;
+    node.info.fork = fork.map(|id| History { id: id.into(), offset });
+    node
+}
+
+pub fn replica(history: &str, offset: u64, link: Link, quiet_seconds: u64) -> Node {
+    let mut node = booted(history, offset);
+    node.info.role = Role::Replica { of: Some(Endpoint::Address(redis(0))), link };
+    Node { priority: 100, quiet_for: Some(Duration::from_secs(quiet_seconds)), ..node }
+}
+
+pub fn redis(ordinal: usize) -> std::net::SocketAddr {
+    Roster::example(9).addresses(Component::Redis)[ordinal]
+}
+
+pub struct World {
+    pub survey: Survey,
+    pub record: Record,
+    pub may_hold_data: Vec<bool>,
+    pub chosen: Option<usize>,
+    pub masterless_for: Duration,
+}
+
+impl World {
+    /// The Sentinels monitor nothing. Pod 0 was last master, with the history "now", and before it there was "old".
+    pub fn new<const N: usize>(nodes: [Option<Node>; N]) -> Self {
+        let nodes = nodes.into_iter().map(|node| node.ok_or(Absence::Silent)).collect();
+        let survey = Survey { nodes, sentinels: vec![Ok(Sentinel::default()); 3] };
+        let record = Record::default().with_master(1, &master("old", 1, None).info, 0).with_master(
+            0,
+            &master("now", 100, None).info,
+            1,
+        );
+        let record = Record { followers: (1..N).collect(), size: N, ..record };
+        Self {
+            survey,
+            record,
+            may_hold_data: vec![true; N],
+            chosen: None,
+            masterless_for: Duration::from_secs(30),
+        }
+    }
+
+    pub fn naming(mut self, master: usize, down_seconds: Option<u64>) -> Self {
+        let members = |addresses: Vec<_>, own| {
+            let others = addresses.into_iter().enumerate().filter(|(ordinal, _)| *ordinal != own);
+            others.map(|(_, address)| Member { address, down: false, promotable: true }).collect()
+        };
+        for ordinal in 0..3 {
+            let watch = Watch {
+                master: redis(master),
+                run_id: None,
+                epoch: if master == 0 { 1 } else { 2 },
+                down_for: down_seconds.map(Duration::from_secs),
+                failing_over: false,
+                numbers: self.roster().sentinel_settings,
+                replicas: members(self.roster().addresses(Component::Redis), master),
+                peers: members(self.roster().addresses(Component::Sentinel), ordinal),
+            };
+            self.survey.sentinels[ordinal] = Ok(Sentinel { watch: Some(watch), other_names: Vec::new() });
+        }
+        self
+    }
+
+    pub fn roster(&self) -> Roster {
+        Roster::example(self.survey.nodes.len() as u8)
+    }
+
+    pub fn watch(&mut self, sentinel: usize) -> &mut Watch {
+        self.survey.sentinels[sentinel].as_mut().unwrap().watch.as_mut().unwrap()
+    }
+
+    pub fn plan(&self) -> Plan {
+        let Self { survey, record, may_hold_data, chosen, masterless_for } = self;
+        plan(&Situation {
+            roster: &self.roster(),
+            survey,
+            record,
+            may_hold_data,
+            masterless_for: *masterless_for,
+            chosen: *chosen,
+        })
+    }
+
+    /// Takes one step as Redis and Sentinel would.
+    pub fn take(&mut self, step: Step) {
+        match step {
+            Step::Record(record) => self.record = record,
+            Step::Promote { node } => {
+                assert_eq!(self.survey.watches().count(), 0, "a Sentinel could promote another");
+                assert_eq!(self.record.ordinal, Some(node), "it is not on record");
+                let info = &mut self.survey.nodes[node].as_mut().unwrap().info;
+                info.role = Role::Master;
+                info.fork = Some(info.history.clone());
+                info.history.id += "+";
+            }
+            Step::Follow { node, master } => {
+                let role = Role::Replica { of: Some(Endpoint::Address(redis(master))), link: Link::NeverUp };
+                self.survey.nodes[node].as_mut().unwrap().info.role = role;
+            }
+            Step::Forget { sentinel, .. } => self.survey.sentinels[sentinel] = Ok(Sentinel::default()),
+            Step::Monitor { sentinel, master, epoch } => {
+                let copy = Self { survey: self.survey.clone(), ..Self::new([]) };
+                self.survey.sentinels[sentinel] =
+                    copy.naming(master, None).survey.sentinels[sentinel].clone();
+                self.watch(sentinel).epoch = epoch;
+            }
+            Step::Tune { .. } | Step::Reset { .. } => panic!("{step:?}"),
+        }
+    }
+
+    /// Follows the plans to their end. The controller crashes after each step, so each is decided afresh.
+    pub fn outcome(mut self) -> Result<usize, Obstacle> {
+        for _ in 0..30 {
+            let Plan { master, steps, upkeep } = self.plan();
+            let is_done = |step: &Step| matches!(step, Step::Record(it) if *it == Record { epoch: it.epoch, ..self.record.clone() } && it.epoch <= self.record.epoch + 1);
+            let mut steps = steps.into_iter().chain(upkeep).filter(|step| !is_done(step));
+            match steps.next() {
+                Some(step) => self.take(step),
+                None => return master,
+            }
+        }
+        panic!("it does not settle: {:?}", self.plan());
+    }
+}

@@ -1,0 +1,355 @@
+//! The healer's decisions, on made-up surveys.
+
+use std::time::Duration;
+
+use rolecall_api::stored::external_master::Outsider;
+use rolecall_api::stored::master_record::Record;
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::info::{Link, Role};
+use rolecall_servers::snapshot::{Absence, Member, Node, Sentinel};
+
+use super::test_world::{World, booted, from_log, master, redis, replica};
+use super::{Obstacle, Plan, Step};
+
+#[test]
+fn a_first_start_waits_only_for_pods_that_have_a_disk() {
+    let new = || World {
+        record: Record::default(),
+        ..World::new([None, Some(booted("a", 0)), Some(booted("b", 0))])
+    };
+    assert_eq!(new().outcome(), Err(Obstacle::Missing(vec![0])));
+    assert_eq!(World { may_hold_data: vec![false, true, true], ..new() }.outcome(), Ok(1));
+}
+
+#[test]
+fn after_a_cold_start_the_newest_data_wins() {
+    for (nodes, winner) in [
+        ([booted("now", 90), booted("now", 95), booted("x", 0)], 1),
+        ([booted("now", 95), booted("now", 95), booted("now", 95)], 0),
+        ([booted("x", 0), booted("y", 0), booted("old", 5)], 2),
+        // A deposed master took more writes than its successor's snapshot has.
+        ([booted("x", 0), booted("old", 500), booted("now", 90)], 2),
+        ([booted("old", 40), booted("now", 90), booted("ancient", 7)], 1),
+        ([from_log("x"), from_log("y"), booted("old", 0)], 0),
+        // The log was being turned on, which the master does first.
+        ([from_log("x"), booted("now", 90), booted("now", 95)], 0),
+        // A queue that was drained stays so, but a node that a failed sync has emptied is no evidence of that.
+        ([Node { keys: 0, ..booted("now", 99) }, booted("now", 50), booted("x", 0)], 0),
+        (
+            [
+                Node { keys: 0, has_true_offset: false, ..booted("now", 99) },
+                booted("now", 50),
+                booted("x", 0),
+            ],
+            1,
+        ),
+        ([booted("x", 0), Node { keys: 0, ..booted("now", 1) }, from_log("y")], 2),
+    ] {
+        assert_eq!(World::new(nodes.clone().map(Some)).outcome(), Ok(winner), "{nodes:?}");
+        assert_eq!(World::new(nodes.map(Some)).naming(0, None).outcome(), Ok(winner));
+    }
+}
+
+#[test]
+fn a_failover_that_only_sentinel_remembers_outranks_the_record() {
+    let nodes = [booted("now", 100), booted("next", 100), booted("x", 0)];
+    assert_eq!(World::new(nodes.map(Some)).naming(1, None).outcome(), Ok(1));
+    assert_eq!(World::new([from_log("x"), from_log("y")].map(Some)).naming(1, None).outcome(), Ok(1));
+}
+
+#[test]
+fn ambiguous_data_stops_it_until_a_person_chooses() {
+    for nodes in [
+        [booted("x", 0), from_log("y"), from_log("z")],
+        [booted("x", 0), booted("now", 100), booted("unheard-of", 101)],
+        [booted("x", 0), master("y", 5, None), master("z", 5, None)],
+    ] {
+        let new = || World::new(nodes.clone().map(Some));
+        assert_eq!(new().outcome(), Err(Obstacle::Ambiguous(vec![1, 2])));
+        assert_eq!(World { chosen: Some(2), ..new() }.outcome(), Ok(2));
+    }
+}
+
+#[test]
+fn a_snapshot_of_an_unrecorded_history_may_be_newer_at_the_same_offset() {
+    // Until its first replica comes, a master's offset stands still. Then it begins a new history.
+    let first_sync = |offset| Node { keys: 24, ..booted("unheard-of", offset) };
+    let never_had_a_replica = Node { keys: 18, has_true_offset: false, ..booted("x", 0) };
+    for nodes in [[never_had_a_replica, first_sync(0)], [booted("old", 9), first_sync(9)]] {
+        assert_eq!(World::new(nodes.map(Some)).outcome(), Err(Obstacle::Ambiguous(vec![0, 1])));
+    }
+}
+
+#[test]
+fn nothing_is_promoted_while_a_better_node_may_be_missing_or_loading() {
+    assert_eq!(World::new([Some(booted("now", 90)), None]).outcome(), Err(Obstacle::Missing(vec![1])));
+    let mut loading = booted("x", 0);
+    loading.info.loading = true;
+    assert_eq!(World::new([Some(booted("now", 90)), Some(loading)]).outcome(), Err(Obstacle::Loading(1)));
+    let mut alone = World::new([Some(booted("now", 90))]);
+    alone.survey.sentinels[1..].fill(Err(Absence::Silent));
+    assert_eq!(alone.outcome(), Err(Obstacle::NoSentinelMajority));
+}
+
+#[test]
+fn a_dead_master_is_sentinels_to_replace_until_it_has_had_two_tries() {
+    let new = |quiet| {
+        World::new([
+            None,
+            Some(replica("now", 99, Link::Up, quiet)),
+            Some(replica("now", 100, Link::Lost, quiet)),
+        ])
+    };
+    assert_eq!(new(30).naming(0, None).outcome(), Err(Obstacle::MasterOutOfReach));
+    assert_eq!(new(30).naming(0, Some(24)).outcome(), Err(Obstacle::FailingOver));
+    assert_eq!(new(30).naming(0, Some(25)).outcome(), Ok(2));
+    assert_eq!(new(3).outcome(), Err(Obstacle::MasterOutOfReach));
+    // They were cut off long before the master died, so its disk is worth waiting for.
+    assert_eq!(new(600).naming(0, Some(25)).outcome(), Err(Obstacle::Missing(vec![0])));
+}
+
+#[test]
+fn a_master_that_came_back_empty_loses_to_its_replica() {
+    let nodes = [Some(booted("x", 0)), Some(replica("now", 100, Link::Lost, 9)), None];
+    assert_eq!(World::new(nodes).naming(0, None).outcome(), Ok(1));
+}
+
+#[test]
+fn blank_sentinels_are_given_the_last_master_but_never_a_deposed_one() {
+    assert_eq!(World::new([Some(master("now", 100, None)), None]).outcome(), Ok(0));
+    assert_eq!(World::new([None, Some(master("next", 120, Some("now")))]).outcome(), Ok(1));
+    let deposed = || Some(master("old", 50, None));
+    assert_eq!(World::new([None, deposed()]).outcome(), Err(Obstacle::Missing(vec![0])));
+    assert_eq!(
+        World::new([Some(booted("now", 90)), deposed()]).naming(0, None).outcome(),
+        Err(Obstacle::Ambiguous(vec![1, 0]))
+    );
+}
+
+#[test]
+fn a_failover_is_never_undone() {
+    let steady = || {
+        World::new([Some(master("now", 100, None)), Some(replica("now", 100, Link::Up, 0))]).naming(0, None)
+    };
+    assert_eq!(steady().plan(), Plan { master: Ok(0), steps: Vec::new(), upkeep: Vec::new() });
+    assert_eq!(World { chosen: Some(1), ..steady() }.outcome(), Ok(0));
+
+    let mut promoted = steady();
+    promoted.survey.nodes[1] = Ok(master("next", 100, Some("now")));
+    assert_eq!(promoted.outcome(), Err(Obstacle::TwoMasters(0, 1)));
+    let mut begun = steady();
+    begun.watch(2).failing_over = true;
+    assert_eq!(begun.outcome(), Err(Obstacle::FailingOver));
+    for (epoch, outcome) in [(2, Err(Obstacle::FailingOver)), (0, Ok(0))] {
+        let mut split = steady();
+        (split.watch(2).master, split.watch(2).epoch) = (redis(1), epoch);
+        assert_eq!(split.outcome(), outcome);
+    }
+}
+
+#[test]
+fn a_sentinel_that_was_away_neither_outranks_the_record_nor_the_next_promotion() {
+    let returned = |nodes| {
+        let mut world = World::new::<2>(nodes).naming(1, None);
+        world.watch(0).epoch = 0;
+        world.survey.sentinels[1..].fill(Ok(Sentinel::default()));
+        world
+    };
+    assert_eq!(returned([from_log("x"), from_log("y")].map(Some)).outcome(), Ok(0));
+    assert_eq!(
+        returned([master("now", 100, Some("old")), master("old", 120, None)].map(Some)).outcome(),
+        Ok(0)
+    );
+
+    let upkeep = World::new([Some(master("now", 100, None))]).plan().upkeep;
+    assert_eq!(upkeep[0], Step::Monitor { sentinel: 0, master: 0, epoch: 2 });
+}
+
+#[test]
+fn a_restarted_master_does_not_wait_for_a_pod_that_never_followed_it() {
+    for (node, outcome) in [
+        (booted("now", 90), Ok(0)),
+        (from_log("x"), Ok(0)),
+        (booted("old", 9), Err(Obstacle::Missing(vec![1]))),
+    ] {
+        let mut world = World::new([Some(node), None]);
+        world.record.followers.clear();
+        assert_eq!(world.outcome(), outcome);
+    }
+}
+
+#[test]
+fn a_replica_that_the_master_barred_as_it_stopped_waits_for_its_return() {
+    let barred = || Some(Node { priority: 0, ..replica("now", 50, Link::Lost, 20) });
+    assert_eq!(World::new([None, barred()]).naming(0, Some(1)).outcome(), Err(Obstacle::Missing(vec![0])));
+    for (returned, winner) in [(booted("now", 100), 0), (from_log("x"), 0), (booted("x", 0), 1)] {
+        assert_eq!(World::new([Some(returned), barred()]).naming(0, None).outcome(), Ok(winner));
+    }
+}
+
+#[test]
+fn scaling_the_only_copy_away_promotes_no_empty_node() {
+    let mut world = World::new([Some(booted("x", 0))]);
+    world.record.ordinal = Some(1);
+    assert_eq!(world.outcome(), Err(Obstacle::ScaledAway(1)));
+}
+
+#[test]
+fn a_volume_that_was_scaled_away_never_wins_before_it_has_synced() {
+    let grown = |nodes: [Node; 3]| {
+        let mut world = World::new(nodes.map(Some));
+        world.record.size = 2;
+        world
+    };
+    assert_eq!(grown([from_log("x"), from_log("y"), booted("now", 50)]).outcome(), Ok(0));
+    let emptied = [booted("x", 0), booted("y", 0), booted("old", 50)];
+    assert_eq!(grown(emptied).outcome(), Err(Obstacle::Ambiguous(vec![0, 1, 2])));
+    // It may have synced, and been promoted, while no controller was there to record that.
+    let ahead = [booted("unheard-of", 70), booted("unheard-of", 60), booted("unheard-of", 80)];
+    assert_eq!(grown(ahead).outcome(), Err(Obstacle::Ambiguous(vec![0, 1, 2])));
+
+    let synced = || replica("now", 100, Link::Up, 0);
+    for (third, is_newcomer) in
+        [(booted("old", 50), true), (Node { priority: 0, ..synced() }, true), (synced(), false)]
+    {
+        let world =
+            grown([master("now", 100, None), replica("now", 100, Link::Up, 0), third]).naming(0, None);
+        let Step::Record(record) = &world.plan().upkeep[0] else { panic!("nothing is recorded") };
+        assert_eq!([1, 2, 3].map(|ordinal| record.is_newcomer(ordinal)), [false, is_newcomer, true]);
+    }
+}
+
+#[test]
+fn an_old_master_that_returns_with_its_old_disk_follows() {
+    let mut world =
+        World::new([Some(booted("now", 100)), Some(master("next", 150, Some("now")))]).naming(1, None);
+    assert!(world.plan().upkeep.contains(&Step::Follow { node: 0, master: 1 }));
+    world.survey.sentinels.fill(Ok(Sentinel::default()));
+    assert_eq!(world.outcome(), Ok(1));
+}
+
+#[test]
+fn a_record_of_the_first_release_reads_and_takes_only_a_later_pod_for_a_newcomer() {
+    let text = r#"{"ordinal":1,"runId":"r","epoch":4,"histories":["b","a"],"followers":[0,2],"size":3,"newcomers":[]}"#;
+    let record: Record = serde_json::from_str(text).unwrap();
+    assert_eq!((record.ordinal, record.current_history(), record.followers.len()), (Some(1), Some("b"), 2));
+    assert_eq!([0, 1, 2, 3].map(|ordinal| record.is_newcomer(ordinal)), [false, false, false, true]);
+}
+
+#[test]
+fn removed_members_are_cleared_from_one_sentinel_at_a_time() {
+    let mut world = World::new([Some(master("now", 100, None))]).naming(0, None);
+    for sentinel in 0..3 {
+        world.watch(sentinel).replicas.push(Member { address: redis(5), down: true, promotable: false });
+    }
+    let epoch = world.watch(0).epoch;
+    assert_eq!(world.plan().upkeep, [Step::Reset { sentinel: 0, master: 0, epoch }]);
+    world.watch(0).peers.clear();
+    assert_eq!(world.plan().upkeep, []);
+}
+
+#[test]
+fn whatever_the_disks_hold_no_empty_or_lesser_node_is_promoted() {
+    for seed in 0..3000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let nodes = [0, 1, 2].map(|ordinal| match rng.u8(..6) {
+            0 => None,
+            1 => Some(booted(&format!("empty-{ordinal}"), 0)),
+            2 => Some(from_log(&format!("log-{ordinal}"))),
+            _ => Some(booted(["now", "old", "other"][rng.usize(..3)], rng.u64(1..5))),
+        });
+        let world = World::new(nodes.clone());
+        let world = if rng.bool() { world.naming(rng.usize(..3), Some(99)) } else { world };
+        let Ok(winner) = world.outcome() else { continue };
+        let winner = nodes[winner].as_ref().unwrap();
+        for other in &nodes {
+            let other = other.as_ref().unwrap_or_else(|| panic!("seed {seed}: a node was missing"));
+            let (ours, theirs) = (&winner.info.history, &other.info.history);
+            assert!(winner.keys > 0 || other.keys == 0, "seed {seed}");
+            assert!(ours.id != theirs.id || ours.offset >= theirs.offset, "seed {seed}");
+            assert!(ours.id != "old" || theirs.id != "now", "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn a_master_whose_address_has_changed_stays_unless_sentinel_may_have_other_plans() {
+    let plan = |run: u64, epoch, down_seconds| {
+        let nodes = [Some(master("now", run, None)), Some(replica("now", 100, Link::Up, 0))];
+        let mut world = World::new(nodes).naming(0, down_seconds);
+        (0..3).for_each(|it| (world.watch(it).master, world.watch(it).epoch) = (redis(8), epoch));
+        world.plan().master
+    };
+    assert_eq!(plan(100, 1, None), Err(Obstacle::Promoting(0)));
+    assert_eq!(plan(100, 1, Some(1)), Err(Obstacle::FailingOver));
+    assert_eq!(plan(100, 2, None), Err(Obstacle::UnknownMaster(redis(8))));
+    assert_eq!(plan(99, 1, None), Err(Obstacle::UnknownMaster(redis(8))));
+}
+
+#[test]
+fn a_master_that_only_sentinel_knew_of_is_told_by_its_process_once_its_address_has_changed() {
+    let plan = |first: Node, heard: &str| {
+        let mut world = World::new([Some(first), Some(master("next", 120, Some("now")))]).naming(1, None);
+        for sentinel in 0..3 {
+            let watch = world.watch(sentinel);
+            (watch.master, watch.run_id) = (redis(8), Some(heard.into()));
+        }
+        world.plan().master
+    };
+    let (follower, deposed) = (replica("next", 120, Link::Up, 0), master("now", 100, None));
+    assert_eq!(plan(follower.clone(), "run-next-120"), Err(Obstacle::Promoting(1)));
+    assert_eq!(plan(follower, "a-stranger"), Err(Obstacle::UnknownMaster(redis(8))));
+    assert_eq!(plan(deposed, "run-next-120"), Err(Obstacle::Ambiguous(vec![0, 1])));
+}
+
+#[test]
+fn a_replica_that_skipped_commands_is_promoted_only_by_a_person() {
+    let whole = |offset| Some(replica("now", offset, Link::Lost, 30));
+    let mut skipped = whole(100);
+    skipped.as_mut().unwrap().info.has_replication_errors = true;
+    assert_eq!(World::new([None, skipped.clone(), whole(99)]).outcome(), Ok(2));
+    assert_eq!(World::new([None, skipped.clone()]).outcome(), Err(Obstacle::Missing(vec![0])));
+    assert_eq!(World::new([Some(booted("now", 100)), skipped.clone()]).outcome(), Ok(0));
+    let behind = || World::new([Some(booted("now", 50)), skipped.clone()]);
+    assert_eq!(behind().outcome(), Err(Obstacle::Ambiguous(vec![0, 1])));
+    assert_eq!(World { chosen: Some(1), ..behind() }.outcome(), Ok(1));
+}
+
+#[test]
+fn a_cold_start_does_not_trust_the_offset_of_data_that_is_marked_incomplete() {
+    let marked = || Some(Node { is_marked_incomplete: true, ..booted("now", 100) });
+    assert_eq!(World::new([Some(booted("x", 0)), marked(), Some(booted("now", 100))]).outcome(), Ok(2));
+    let behind = || World::new([Some(booted("now", 50)), marked()]);
+    assert_eq!(behind().outcome(), Err(Obstacle::Ambiguous(vec![0, 1])));
+    assert_eq!(World { chosen: Some(1), ..behind() }.outcome(), Ok(1));
+    assert_eq!(World::new([Some(booted("x", 0)), marked()]).outcome(), Err(Obstacle::Ambiguous(vec![1])));
+}
+
+#[test]
+fn a_leftover_choice_decides_nothing_that_sentinel_or_the_evidence_can() {
+    let choosing = |nodes| World { chosen: Some(1), ..World::new::<3>(nodes) };
+    let follower = |link| Some(replica("now", 100, link, 0));
+    let missed = || choosing([None, follower(Link::Up), follower(Link::Up)]);
+    assert_eq!(missed().naming(0, None).outcome(), Err(Obstacle::MasterOutOfReach));
+    assert_eq!(missed().naming(0, Some(1)).outcome(), Err(Obstacle::FailingOver));
+    assert_eq!(missed().outcome(), Err(Obstacle::MasterOutOfReach));
+
+    let empty = || Some(booted("x", 0));
+    assert_eq!(choosing([Some(master("now", 100, None)), empty(), None]).outcome(), Ok(0));
+    assert_eq!(choosing([empty(), empty(), follower(Link::Lost)]).naming(0, None).outcome(), Ok(2));
+
+    let unwatched = || choosing([None, empty(), empty()]);
+    let at_once = World { masterless_for: Duration::from_secs(1), ..unwatched() };
+    assert_eq!(at_once.outcome(), Err(Obstacle::Missing(vec![0])));
+    assert_eq!(unwatched().outcome(), Ok(1));
+}
+
+#[test]
+fn the_pod_that_a_cut_over_chooses_is_promoted_while_it_still_hears_the_outside_master() {
+    let outsider = Outsider { host: redis(8).ip().to_string(), port: "6379".into(), ..Outsider::default() };
+    let mut copy = replica("outside", 100, Link::Up, 0);
+    copy.info.role = Role::Replica { of: Some(Endpoint::Address(redis(8))), link: Link::Up };
+    let record = Record { outsider: Some(outsider.into()), ..Record::default() };
+    let world = World::new([Some(copy.clone()), Some(copy)]);
+    assert_eq!(World { record, chosen: Some(1), masterless_for: Duration::ZERO, ..world }.outcome(), Ok(1));
+}

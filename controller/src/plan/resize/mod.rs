@@ -1,0 +1,171 @@
+//! Decides the next step of a pod's resize in place, from the pod alone. Pure.
+//!
+//! A pod's annotation says which of its templates' sizes it has. So only the spec starts a resize,
+//! and what a LimitRange or an autoscaler makes of a pod is left alone.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Pod, PodCondition};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use rolecall_api::amounts::Sizes;
+use rolecall_api::names::Component;
+use serde::{Deserialize, Serialize};
+
+use super::pod_state;
+
+/// On templates and pods: the [`Sizes`] that the spec asked for.
+pub const SIZES_ANNOTATION: &str = "rolecall.dev/resources";
+/// On a pod, for as long as it has an [`Attempt`].
+pub const ATTEMPT_ANNOTATION: &str = "rolecall.dev/resize";
+/// Before Kubernetes 1.34, only time shows that a condition is not about an earlier request.
+const KUBELET_LAG: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Attempt {
+    pub to: Sizes,
+    pub started_at: Timestamp,
+    /// When the API server took it. The timeout runs from here, since a restart would not cure a refusal.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accepted_at: Option<Timestamp>,
+    /// Why it is left to a rollout.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub abandoned: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Goal {
+    pub component: Component,
+    /// The template's annotation.
+    pub mark: String,
+    /// The template's own, after any webhook.
+    pub sizes: Sizes,
+    /// What a pod with no annotation was made from, if that is known.
+    pub first_sizes: Option<Sizes>,
+    pub timeout: Duration,
+}
+
+/// Where the server stands with the memory that it is to have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fit {
+    Fits,
+    MaxmemoryTooHigh,
+    DataTooLarge,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// It would lose memory that the data needs.
+    Refuse,
+    Record(Attempt),
+    Request(Attempt),
+    Wait(Attempt, Delay),
+    RollOut,
+    Finish,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Delay {
+    Maxmemory,
+    /// With the kubelet's words, if it has any.
+    Kubelet(Option<String>),
+    Deferred(String),
+}
+
+impl Step {
+    /// Whether it is likely to stay the same until the pod or the spec changes.
+    pub fn is_slow(&self) -> bool {
+        matches!(self, Self::Refuse | Self::RollOut | Self::Wait(_, Delay::Deferred(_)))
+    }
+}
+
+impl Attempt {
+    pub fn of(pod: &Pod) -> Option<Self> {
+        serde_json::from_str(pod.annotations().get(ATTEMPT_ANNOTATION)?).ok()
+    }
+
+    pub fn abandon(self, why: impl Into<String>) -> Self {
+        Self { abandoned: Some(why.into()), ..self }
+    }
+}
+
+/// For a pod whose template differs from the latest in nothing else. `None` if it has its sizes.
+pub fn decide(pod: &Pod, goal: &Goal, fit: Fit, now: Timestamp) -> Option<Step> {
+    let (mark, attempt, asked) =
+        (pod.annotations().get(SIZES_ANNOTATION), Attempt::of(pod), Sizes::asked_by(pod));
+    if mark == Some(&goal.mark) && attempt.is_none() {
+        return None;
+    }
+    let before = mark.and_then(|mark| serde_json::from_str(mark).ok()).or(goal.first_sizes.clone());
+    let before = before.unwrap_or_else(|| asked.clone());
+    let is_removed = |(container, key, _): &(&str, &str, u64)| {
+        goal.sizes.0.get(*container).is_some_and(|it| !it.contains_key(*key))
+            && asked.get(container, key).is_some()
+    };
+    let removed = before.entries().chain(attempt.iter().flat_map(|it| it.to.entries())).find(is_removed);
+    let removed = removed
+        .map(|(container, key, _)| format!("{key} of the container {container} cannot be removed in place"));
+    let same = attempt.filter(|attempt| attempt.to == goal.sizes);
+    let given = Sizes::given_to(pod);
+    // A cluster that cannot resize reports no amounts, and there a pod has what it was made with.
+    let is_given =
+        given.include(&goal.sizes) || (mark == Some(&goal.mark) && given.entries().next().is_none());
+    let may_lack_more = same.as_ref().is_some_and(|it| it.abandoned.is_some() && it.accepted_at.is_none());
+    if asked.include(&goal.sizes) && is_given && removed.is_none() && !may_lack_more {
+        return Some(Step::Finish);
+    }
+    let memory =
+        |sizes: &Sizes| ["limits.memory", "requests.memory"].map(|key| sizes.get(goal.component.name(), key));
+    let shrinks =
+        memory(&goal.sizes).into_iter().zip(memory(&asked)).any(|(to, from)| to.is_some() && to < from);
+    Some(match same {
+        _ if shrinks && fit == Fit::DataTooLarge => Step::Refuse,
+        None => {
+            // The kubelet would report success, and leave the pod's own cgroup as it is.
+            let stuck =
+                || pod_state::is_stuck(pod, goal.component).then(|| "its server is not running".into());
+            let started_at = Timestamp::from_second(now.as_second()).unwrap_or(now);
+            Step::Record(Attempt {
+                to: goal.sizes.clone(),
+                started_at,
+                accepted_at: None,
+                abandoned: removed.or_else(stuck),
+            })
+        }
+        Some(Attempt { abandoned: Some(_), .. }) => Step::RollOut,
+        Some(attempt) if shrinks && fit == Fit::MaxmemoryTooHigh => Step::Wait(attempt, Delay::Maxmemory),
+        Some(attempt) => match attempt.accepted_at {
+            Some(at) => await_kubelet(
+                pod,
+                attempt,
+                now.duration_since(at).try_into().unwrap_or_default(),
+                goal.timeout,
+            ),
+            None => Step::Request(attempt),
+        },
+    })
+}
+
+fn await_kubelet(pod: &Pod, attempt: Attempt, waited: Duration, timeout: Duration) -> Step {
+    let is_current = |condition: &&PodCondition| match condition.observed_generation {
+        Some(generation) => Some(generation) == pod.metadata.generation,
+        None => waited > KUBELET_LAG,
+    };
+    let [pending, in_progress] = ["PodResizePending", "PodResizeInProgress"]
+        .map(|kind| pod_state::condition(pod, kind, "True").filter(is_current));
+    let words = pending.or(in_progress).and_then(|condition| condition.message.clone());
+    match pending.and_then(|condition| condition.reason.as_deref()) {
+        Some("Infeasible") => {
+            Step::Record(attempt.abandon(format!("its node cannot do it ({})", words.unwrap_or_default())))
+        }
+        _ if waited > timeout => Step::Record(
+            attempt.abandon(format!("it was not done within {}", humantime::format_duration(timeout))),
+        ),
+        Some(_) => Step::Wait(attempt, Delay::Deferred(words.unwrap_or_default())),
+        None => Step::Wait(attempt, Delay::Kubelet(words)),
+    }
+}

@@ -1,0 +1,86 @@
+//! Notices pods that something else keeps replacing.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use rolecall_api::names::Component;
+
+use crate::plan::objects::Named;
+use crate::plan::pod_state;
+
+const TOO_OFTEN: usize = 3;
+const WINDOW: Duration = Duration::from_secs(600);
+
+/// By pod name, since the spec last changed.
+#[derive(Default)]
+pub struct Churn(BTreeMap<String, Lives>);
+
+#[derive(Default)]
+struct Lives {
+    uid: Option<String>,
+    is_ours_to_end: bool,
+    /// What Kubernetes last gave as the cause of an end.
+    cause: Option<String>,
+    replaced_at: Vec<Instant>,
+}
+
+impl Churn {
+    pub fn observe(&mut self, pods: &Named<Pod>, now: Instant) {
+        // Only those of a StatefulSet come back under the same name.
+        for (name, pod) in pods.iter().filter(|(name, _)| Component::of_pod(name).is_some()) {
+            let lives =
+                self.0.entry(name.clone()).or_insert_with(|| Lives { uid: pod.uid(), ..Lives::default() });
+            if std::mem::replace(&mut lives.uid, pod.uid()) != lives.uid
+                && !std::mem::take(&mut lives.is_ours_to_end)
+            {
+                lives.replaced_at.insert(0, now);
+                lives.replaced_at.truncate(TOO_OFTEN);
+            }
+            let disruption = pod_state::condition(pod, "DisruptionTarget", "True");
+            lives.cause = disruption.and_then(|it| it.reason.clone()).or(lives.cause.take());
+        }
+        self.0.values_mut().for_each(|lives| lives.replaced_at.retain(|at| now.duration_since(*at) < WINDOW));
+    }
+
+    pub fn expect_restart(&mut self, pod: &str) {
+        self.0.get_mut(pod).into_iter().for_each(|lives| lives.is_ours_to_end = true);
+    }
+
+    /// The pod, and the cause if Kubernetes gave one.
+    pub fn worst(&self) -> Option<(&str, Option<&str>)> {
+        let (name, lives) = self.0.iter().find(|(_, lives)| lives.replaced_at.len() == TOO_OFTEN)?;
+        Some((name, lives.cause.as_deref()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn three_replacements_by_others_count_until_they_are_ten_minutes_old() {
+        let evicted =
+            json!({"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"});
+        let pods = |uid: u8| {
+            let pod = json!({"metadata": {"uid": uid.to_string()}, "status": {"conditions": [evicted]}});
+            Named::from([("rfr-cache-0".into(), serde_json::from_value(pod).unwrap())])
+        };
+        let (mut churn, now) = (Churn::default(), Instant::now());
+        for uid in 0..6 {
+            churn.observe(&pods(uid), now);
+            churn.observe(&Named::new(), now);
+            assert_eq!(churn.worst(), None);
+            if uid < 3 {
+                churn.expect_restart("rfr-cache-0");
+            }
+        }
+        churn.observe(&pods(6), now);
+        assert_eq!(churn.worst(), Some(("rfr-cache-0", Some("EvictionByEvictionAPI"))));
+        churn.observe(&pods(6), now + WINDOW);
+        assert_eq!(churn.worst(), None);
+    }
+}

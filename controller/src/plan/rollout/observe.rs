@@ -1,0 +1,171 @@
+//! Sums up what Kubernetes, the servers and the proxy each say of a member.
+
+use std::time::Duration;
+
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use rolecall_api::amounts::Sizes;
+use rolecall_api::memory::Grant;
+use rolecall_api::names::{Component, Key, REVISION_HASH_LABEL};
+use rolecall_api::stored::membership::Roster;
+use rolecall_proxy::topology::Status;
+use rolecall_servers::settings::Refusal;
+use rolecall_servers::snapshot::Survey;
+
+use super::{Group, Member, Situation, State};
+use crate::plan::objects::Objects;
+use crate::plan::pod_state;
+use crate::plan::render::Pin;
+use crate::plan::resize::Step;
+
+/// The StatefulSets as they were last applied, and what the spec asks of a rollout.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Workloads {
+    /// Of the resource.
+    pub generation: i64,
+    pub sets: [Workload; 2],
+    pub roster: Roster,
+    pub holds_master: bool,
+    /// Of a new pod, or 0 for none.
+    pub maxmemory: u64,
+    /// Of a new pod, if it has a memory limit.
+    pub limit: Option<Grant>,
+    pub resize_timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Workload {
+    pub wanted: usize,
+    pub size: usize,
+    pub revision: Option<String>,
+    pub sizes_mark: Option<String>,
+    pub first_sizes: Option<Sizes>,
+    /// Of the StatefulSet.
+    pub generation: Option<i64>,
+    /// This release would render it differently.
+    pub is_behind: bool,
+}
+
+pub struct Sight<'a> {
+    pub key: &'a Key,
+    pub workloads: &'a Workloads,
+    pub objects: &'a Objects,
+    pub survey: &'a Survey,
+    /// What this proxy routes by.
+    pub topology: &'a Status,
+    pub master: Option<usize>,
+    pub has_had_master: bool,
+    /// By ordinal; `None` until it has been given its settings.
+    pub refusals: &'a [Option<Vec<Refusal>>],
+    pub now: Timestamp,
+}
+
+impl Sight<'_> {
+    /// `None` unless Kubernetes has seen the StatefulSets as we applied them, and would make pods from those.
+    pub fn situation(&self) -> Option<Situation> {
+        let roster = &self.workloads.roster;
+        let voters = roster.addresses(Component::Sentinel);
+        Some(Situation {
+            redis: self.group(Component::Redis, self.survey.nodes.len())?,
+            sentinels: self.group(Component::Sentinel, self.survey.sentinels.len())?,
+            master: self.master,
+            has_had_master: self.has_had_master,
+            holds_master: self.workloads.holds_master,
+            least_replicas: roster.least_replicas(),
+            data_fits: self.data_fits(),
+            has_stale_voters: (self.survey.watches())
+                .any(|(_, watch)| watch.peers.iter().any(|peer| !voters.contains(&peer.address))),
+        })
+    }
+
+    /// With its latest revision hash.
+    pub(super) fn observed_set(&self, component: Component) -> Option<(&StatefulSet, &str)> {
+        let generation = self.workloads.sets[component as usize].generation;
+        let set = self.objects.stateful_sets.get(&self.key.workload(component))?;
+        let status = set
+            .status
+            .as_ref()
+            .filter(|it| it.observed_generation == generation && set.metadata.generation == generation);
+        Some((set, status?.update_revision.as_ref()?))
+    }
+
+    /// One made from the latest template would come back the same, whatever a webhook did to it.
+    pub(super) fn has_other_revision(&self, pod: &Pod, component: Component) -> bool {
+        let wanted = self.workloads.sets[component as usize].revision.as_deref();
+        let latest = self.observed_set(component).map(|(_, hash)| hash);
+        wanted.is_some_and(|it| Pin::revision_of(pod) != Some(it))
+            && pod.labels().get(REVISION_HASH_LABEL).map(String::as_str) != latest
+    }
+
+    fn group(&self, component: Component, count: usize) -> Option<Group> {
+        let workload = self.observed_set(component).map(|_| &self.workloads.sets[component as usize])?;
+        let member = |ordinal| {
+            let pod =
+                self.objects.pod(self.key, component, ordinal).filter(|pod| !pod_state::is_terminating(pod));
+            let Some(pod) = pod else { return Member { state: State::Leaving, is_outdated: false } };
+            let is_outdated = self.has_other_revision(pod, component)
+                || self.resize(component, ordinal).is_some_and(|resize| resize.step == Step::RollOut);
+            let state = match component {
+                Component::Redis => self.redis_state(ordinal, is_outdated),
+                Component::Sentinel => self.sentinel_state(ordinal),
+            };
+            let state = match state {
+                None => absent_state(pod, component),
+                // The new template may be what mends an old pod's probe.
+                Some(State::Settled) if !is_outdated && !pod_state::is_ready(pod) => State::Joining,
+                Some(state) => state,
+            };
+            Member { state, is_outdated }
+        };
+        Some(Group {
+            wanted: workload.wanted,
+            size: workload.size,
+            members: (0..count).map(member).collect(),
+        })
+    }
+
+    fn redis_state(&self, ordinal: usize, is_outdated: bool) -> Option<State> {
+        let node = self.survey.node(ordinal)?;
+        if self.master == Some(ordinal) {
+            return Some(if self.topology.is_serving() { State::Settled } else { State::Joining });
+        }
+        let address = *self.workloads.roster.addresses(Component::Redis).get(ordinal)?;
+        let master = self.master.and_then(|master| self.survey.node(master));
+        let is_caught_up = master.is_some_and(|master| node.info.follows(&master.info))
+            && self.topology.nodes.iter().any(|it| it.address == address && it.serves_reads);
+        let is_as_asked = self.refusals.get(ordinal).and_then(Option::as_ref).is_some_and(|refusals| {
+            is_outdated || !refusals.iter().any(|refusal| matches!(refusal, Refusal::Skipped(_)))
+        });
+        Some(match is_as_asked && self.survey.watches().all(|(_, watch)| watch.could_promote(address)) {
+            _ if !is_caught_up => State::Behind,
+            true => State::Settled,
+            false => State::Joining,
+        })
+    }
+
+    fn sentinel_state(&self, ordinal: usize) -> Option<State> {
+        let roster = &self.workloads.roster;
+        let watch = self.survey.sentinels.get(ordinal)?.as_ref().ok()?.watch.as_ref();
+        let Some(watch) = watch.filter(|it| {
+            it.down_for.is_none() && self.master.is_some() && roster.ordinal_of(it.master) == self.master
+        }) else {
+            return Some(State::Behind);
+        };
+        let addresses = roster.addresses(Component::Sentinel);
+        let sees_the_rest = self
+            .survey
+            .watches()
+            .all(|(peer, _)| peer == ordinal || addresses.get(peer).is_some_and(|it| watch.sees(*it)));
+        Some(if sees_the_rest { State::Settled } else { State::Joining })
+    }
+}
+
+fn absent_state(pod: &Pod, component: Component) -> State {
+    let is_ephemeral = component == Component::Redis && pod_state::claims(pod).next().is_none();
+    match pod_state::is_stuck(pod, component) {
+        true => State::Stuck { has_data_to_lose: is_ephemeral && pod_state::has_run(pod, component) },
+        false => State::Silent,
+    }
+}

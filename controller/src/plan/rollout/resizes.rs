@@ -1,0 +1,89 @@
+//! Which pods can take the latest template in place, and whether the data allows it.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use rolecall_api::amounts::Sizes;
+use rolecall_api::names::Component;
+use rolecall_servers::snapshot::Usage;
+
+use super::Sight;
+use crate::plan::resize::{Fit, Goal, Step};
+use crate::plan::{pod_state, resize};
+
+#[derive(Clone, Debug)]
+pub struct Resize {
+    pub pod: Arc<Pod>,
+    pub step: Step,
+    /// What the pod is marked with at the end.
+    pub mark: String,
+    pub revision_hash: String,
+}
+
+impl Sight<'_> {
+    pub fn resizes(&self) -> Vec<Resize> {
+        let of = |component: Component| {
+            (0..self.workloads.sets[component as usize].size).filter_map(move |it| self.resize(component, it))
+        };
+        Component::BOTH.into_iter().flat_map(of).collect()
+    }
+
+    pub(super) fn resize(&self, component: Component, ordinal: usize) -> Option<Resize> {
+        let (set, revision_hash) = self.observed_set(component)?;
+        let pod = self.objects.pods.get(&self.key.pod(component, ordinal))?;
+        if pod_state::is_terminating(pod) || self.has_other_revision(pod, component) {
+            return None;
+        }
+        let mark = self.workloads.sets[component as usize].sizes_mark.clone()?;
+        let ours: Sizes = serde_json::from_str(&mark).ok()?;
+        let mut sizes = Sizes::of(&set.spec.as_ref()?.template.spec.as_ref()?.containers);
+        let asked = Sizes::asked_by(pod);
+        sizes.0.retain(|container, _| ours.0.contains_key(container) && asked.0.contains_key(container));
+        let (most, node) = (self.workloads.maxmemory, self.survey.node(ordinal));
+        let fit = match component {
+            Component::Redis if !self.data_fits() => Fit::DataTooLarge,
+            // Without a master the size of the data is not known.
+            Component::Redis if self.master.is_none() && self.has_had_master => Fit::MaxmemoryTooHigh,
+            Component::Redis
+                if most > 0 && node.is_some_and(|it| !(1..=most).contains(&it.usage.maxmemory)) =>
+            {
+                Fit::MaxmemoryTooHigh
+            }
+            _ => Fit::Fits,
+        };
+        let first_sizes = self.workloads.sets[component as usize].first_sizes.clone();
+        let goal = Goal { component, mark, sizes, first_sizes, timeout: self.workloads.resize_timeout };
+        let step = resize::decide(pod, &goal, fit, self.now)?;
+        Some(Resize { pod: pod.clone(), step, mark: goal.mark, revision_hash: revision_hash.into() })
+    }
+
+    pub(super) fn data_fits(&self) -> bool {
+        let Some((master, node)) = self.master.and_then(|it| Some((it, self.survey.node(it)?))) else {
+            return true;
+        };
+        let in_force = self.objects.pod(self.key, Component::Redis, master).and_then(|pod| {
+            let limit = |sizes: Sizes| sizes.get(Component::Redis.name(), "limits.memory");
+            limit(Sizes::given_to(pod)).or(limit(Sizes::asked_by(pod)))
+        });
+        let lower = self.workloads.limit.filter(|limit| in_force.is_none_or(|bytes| limit.bytes < bytes));
+        fits(&node.usage, self.workloads.maxmemory, lower.map(|limit| limit.usable(&self.workloads.roster)))
+    }
+}
+
+/// Within the `maxmemory` of a new pod, and within what a lower limit leaves, since a `maxmemory` may evict nothing.
+fn fits(usage: &Usage, maxmemory: u64, usable: Option<u64>) -> bool {
+    // A cache that is full stays a little above its maxmemory.
+    usage.fits(maxmemory) && usable.is_none_or(|usable| usage.memory <= usable.saturating_add(usable / 50))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lower_maxmemory_does_not_make_data_fit_that_was_not_evicted() {
+        let usage = |memory| Usage { memory, maxmemory: 400, ..Usage::default() };
+        assert!(fits(&usage(405), 400, Some(400)) && fits(&usage(1200), 400, None));
+        assert!(!fits(&usage(1200), 400, Some(460)) && !fits(&usage(1200), 0, Some(460)));
+    }
+}

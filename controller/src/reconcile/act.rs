@@ -1,0 +1,197 @@
+//! Sends a plan's steps to Redis and Sentinel.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context as _, Result};
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::{Patch, PatchParams};
+use rolecall_api::names::{Component, Key, RECORD_ANNOTATION, sentinel_id};
+use rolecall_api::stored::master_record::Record;
+use rolecall_api::stored::membership::{QUORUM, REBOOT_PERIOD, Roster};
+use rolecall_api::stored::users::{User, Users};
+use rolecall_redis::client::{Reply, sentinel_hello};
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_servers::snapshot;
+use rolecall_servers::snapshot::{Absence, Seen};
+use serde_json::json;
+use tracing::info;
+
+use super::Context;
+use super::events::{self, Notice};
+use crate::k8s::requests::call;
+use crate::plan::objects::Objects;
+use crate::plan::recovery::{Plan, Step};
+
+const RECORDED_AT_ANNOTATION: &str = "rolecall.dev/last-master-recorded-at";
+
+pub struct Actor<'a> {
+    context: &'a Context,
+    key: &'a Key,
+    pub roster: Roster,
+    pub users: Users,
+    pub record: Record,
+    record_version: Option<String>,
+    resource_uid: Option<String>,
+}
+
+impl<'a> Actor<'a> {
+    pub fn new(context: &'a Context, key: &'a Key, objects: &Objects) -> Option<Self> {
+        let secret = objects.secrets.get(&key.internal_secret())?;
+        Some(Self {
+            context,
+            key,
+            roster: objects.roster(key)?,
+            users: objects.users(key)?,
+            record: objects.record(key)?,
+            record_version: secret.resource_version(),
+            resource_uid: objects.resource()?.uid(),
+        })
+    }
+
+    pub async fn carry_out(&mut self, plan: &Plan) -> Result<()> {
+        for step in &plan.steps {
+            self.take(step).await?;
+        }
+        let mut outcome = Ok(());
+        for step in &plan.upkeep {
+            outcome = outcome.and(self.take(step).await);
+        }
+        outcome
+    }
+
+    async fn take(&self, step: &Step) -> Result<()> {
+        let (redis, sentinel) =
+            (|node| self.key.pod(Component::Redis, node), |it| self.key.pod(Component::Sentinel, it));
+        let (doing, result) = match *step {
+            Step::Record(ref record) => return self.write_record(record).await,
+            Step::Promote { node } => return self.promote(node).await,
+            Step::Follow { node, master } => {
+                let followed = snapshot::follow(
+                    self.address(Component::Redis, node),
+                    self.address(Component::Redis, master),
+                    &self.users,
+                );
+                (format!("make {} follow {}", redis(node), redis(master)), followed.await)
+            }
+            Step::Forget { sentinel: it, ref name } => (
+                format!("make {} forget its master", sentinel(it)),
+                self.tell_sentinel(it, &[&["SENTINEL", "REMOVE", name]]).await,
+            ),
+            Step::Monitor { sentinel: it, master, epoch } => (
+                format!("make {} monitor {}", sentinel(it), redis(master)),
+                self.monitor(it, &["PING"], master, epoch).await,
+            ),
+            Step::Tune { sentinel: it } => (
+                format!("apply the settings to {}", sentinel(it)),
+                self.tell_sentinel(it, &[&words(&self.tuning())]).await,
+            ),
+            Step::Reset { sentinel: it, master, epoch } => {
+                (format!("clear removed members from {}", sentinel(it)), self.reset(it, master, epoch).await)
+            }
+        };
+        result.with_context(|| doing.clone())?;
+        info!("done: {doing}");
+        Ok(())
+    }
+
+    /// A lease is no fence, but this compare-and-swap is: the time makes each write a change.
+    async fn write_record(&self, record: &Record) -> Result<()> {
+        let annotations = json!({RECORD_ANNOTATION: json!(record).to_string(), RECORDED_AT_ANNOTATION: Timestamp::now().to_string()});
+        let patch = Patch::Merge(
+            json!({"metadata": {"resourceVersion": self.record_version, "annotations": annotations}}),
+        );
+        let api = self.context.api::<Secret>(self.key);
+        call(api.patch_metadata(&self.key.internal_secret(), &PatchParams::default(), &patch)).await.map(drop)
+    }
+
+    async fn promote(&self, node: usize) -> Result<()> {
+        let pod = self.key.pod(Component::Redis, node);
+        let promoted = self.tell_redis(node, &["REPLICAOF", "NO", "ONE"]).await;
+        promoted.with_context(|| format!("promote {pod}"))?;
+        let why = if self.record.ordinal.is_none() {
+            "the instance has had no master"
+        } else {
+            "Sentinel could not replace the last master"
+        };
+        let notice = Notice {
+            is_warning: false,
+            reason: "Promoted".into(),
+            message: format!("Promoted {pod}, since {why}"),
+        };
+        events::publish(self.context, self.key, self.resource_uid.clone(), notice).await;
+        Ok(())
+    }
+
+    /// After `SENTINEL RESET` it would know no replica until its next INFO, up to 10 s later, and abort any
+    /// failover that it was elected for. A master that is new to it is asked at once.
+    async fn reset(&self, sentinel: usize, master: usize, epoch: u64) -> Seen<Reply> {
+        let name = self.roster.master_name.as_str();
+        // It forgets its vote and any news too, and the survey can be a second old.
+        let seen =
+            snapshot::ask_sentinel(self.address(Component::Sentinel, sentinel), name, &self.users).await?;
+        if !seen.watch.is_some_and(|it| it.rests_on(self.address(Component::Redis, master), epoch)) {
+            return Err(Absence::Unusable("its master has just changed or gone down".into()));
+        }
+        self.monitor(sentinel, &["SENTINEL", "REMOVE", name], master, epoch).await
+    }
+
+    /// All in one write, so that no crash of ours leaves a Sentinel half set up.
+    async fn monitor(&self, sentinel: usize, first: &[&str], master: usize, epoch: u64) -> Seen<Reply> {
+        let (name, master) = (self.roster.master_name.as_str(), self.address(Component::Redis, master));
+        let (ip, port) = (master.ip().to_string(), master.port().to_string());
+        let quorum = self
+            .roster
+            .sentinel_settings
+            .get(QUORUM)
+            .map_or(self.roster.majority().to_string(), u64::to_string);
+        // No command sets the epoch, so it is told as a peer would tell it.
+        let peer = (sentinel + 1) % self.roster.sentinels.len();
+        let (at, id) =
+            (self.address(Component::Sentinel, peer), sentinel_id(&self.key.pod(Component::Sentinel, peer)));
+        let hello = sentinel_hello(&Endpoint::Address(at), &id, name, &Endpoint::Address(master), epoch);
+        let password = self.users.password(User::Sentinel);
+        let tuning = self.tuning();
+        let commands: [&[&str]; _] = [
+            first,
+            &["SENTINEL", "MONITOR", name, &ip, &port, &quorum],
+            // Redis 6.2 tells its subscribers each value that is set.
+            &["CLIENT", "KILL", "TYPE", "pubsub"],
+            &["SENTINEL", "SET", name, "auth-user", User::Sentinel.name(), "auth-pass", password],
+            &["PUBLISH", "__sentinel__:hello", &hello],
+            // A lone Sentinel has just taken itself for a peer. Its first INFO is still to come.
+            if peer == sentinel { &["SENTINEL", "RESET", name] } else { &["PING"] },
+            &words(&tuning),
+        ];
+        self.tell_sentinel(sentinel, &commands).await
+    }
+
+    fn tuning(&self) -> Vec<String> {
+        let reported = self.roster.sentinel_settings.iter().filter(|(key, _)| *key != REBOOT_PERIOD);
+        let settings = reported.flat_map(|(key, value)| [key.clone(), value.to_string()]);
+        ["SENTINEL", "SET", &self.roster.master_name].map(String::from).into_iter().chain(settings).collect()
+    }
+
+    async fn tell_sentinel<const N: usize>(&self, sentinel: usize, commands: &[&[&str]; N]) -> Seen<Reply> {
+        snapshot::command(
+            self.address(Component::Sentinel, sentinel),
+            Component::Sentinel,
+            &self.users,
+            commands,
+        )
+        .await
+    }
+
+    async fn tell_redis(&self, node: usize, words: &[&str]) -> Seen<Reply> {
+        snapshot::command(self.address(Component::Redis, node), Component::Redis, &self.users, &[words]).await
+    }
+
+    fn address(&self, component: Component, ordinal: usize) -> SocketAddr {
+        self.roster.addresses(component)[ordinal]
+    }
+}
+
+fn words(command: &[String]) -> Vec<&str> {
+    command.iter().map(String::as_str).collect()
+}

@@ -1,0 +1,136 @@
+//! Gives each server its clients' users once, and again when they change.
+//!
+//! The master comes last, so that a password that it takes also works on its successor.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rolecall_api::names::{Component, Key};
+use rolecall_api::stored::accounts::Accounts;
+use rolecall_api::stored::users::Users;
+use rolecall_servers::settings::Server;
+use rolecall_servers::snapshot::Survey;
+use tracing::warn;
+
+/// A replica that keeps failing must not keep a leaked password alive on the master, nor a new one out.
+const REPLICA_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Admitted {
+    /// By run id, this holds what each server was given and what it refused.
+    servers: BTreeMap<String, (Accounts, Option<String>)>,
+    /// By ordinal, this holds what each server was last given. It covers those that miss a survey.
+    last_given: BTreeMap<usize, Accounts>,
+    /// The master has waited for a replica since then.
+    waiting_since: Option<Instant>,
+}
+
+impl Admitted {
+    /// Gives a refusal, if there is one. The addresses are those of the Redis pods, by ordinal.
+    pub(super) async fn update(
+        &mut self,
+        key: &Key,
+        addresses: &[SocketAddr],
+        users: &Users,
+        survey: &Survey,
+        now: Instant,
+    ) -> Option<String> {
+        let (mut earlier, accounts) = (std::mem::take(&mut self.servers), &users.accounts);
+        let waiting_since = self.waiting_since.take();
+        let mut nodes: Vec<_> = survey.answering().collect();
+        nodes.sort_by_key(|(_, node)| node.claims_master());
+        let mut lagging = (0..survey.nodes.len()).find(|ordinal| {
+            survey.node(*ordinal).is_none()
+                && self.last_given.get(ordinal) != Some(accounts)
+                && survey.watches().any(|(_, watch)| watch.could_promote(addresses[*ordinal]))
+        });
+        for (ordinal, node) in nodes {
+            let (run_id, pod) = (node.info.run_id.to_string(), key.pod(Component::Redis, ordinal));
+            let before = earlier.remove(&run_id);
+            if before.as_ref().is_none_or(|(given, _)| given != accounts) {
+                let waits_for = lagging.filter(|_| node.claims_master());
+                let is_held = waits_for.is_some()
+                    && now < *self.waiting_since.insert(waiting_since.unwrap_or(now)) + REPLICA_TIMEOUT;
+                if !is_held {
+                    let Ok(refusal) = Server { address: addresses[ordinal], users }.admit(accounts).await
+                    else {
+                        // It may have taken a part of them, so what it had before is forgotten.
+                        self.last_given.remove(&ordinal);
+                        lagging = lagging.or(Some(ordinal));
+                        continue;
+                    };
+                    if let Some(replica) = waits_for.map(|it| key.pod(Component::Redis, it)) {
+                        warn!("{pod} has the new users and passwords, although {replica} has not taken them");
+                    }
+                    let refusal = refusal.map(|(user, error)| {
+                        format!("{pod} refuses the user {user} ({error}); correct its rules")
+                    });
+                    self.last_given.insert(ordinal, accounts.clone());
+                    self.servers.insert(run_id, (accounts.clone(), refusal));
+                    continue;
+                }
+            }
+            self.servers.extend(before.map(|before| (run_id, before)));
+        }
+        self.servers.values().filter_map(|(_, refusal)| refusal.clone()).min()
+    }
+}
+
+#[cfg(test)]
+mod real_server_tests {
+    use rolecall_api::digest::sha256;
+    use rolecall_api::stored::accounts::Account;
+    use rolecall_api::stored::users::User;
+    use rolecall_sandbox::{Client, ServerOptions};
+    use rolecall_servers::snapshot;
+    use rolecall_servers::snapshot::{Absence, Member, Sentinel, Watch};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_master_takes_a_password_only_after_its_replica_or_after_the_timeout() {
+        let (users, admin) = (Users::generate().unwrap(), User::Admin.name());
+        let config = format!("user {admin} on {} +@all\n", users.password_rule(User::Admin));
+        let start =
+            |config| rolecall_sandbox::Server::start(ServerOptions { config, ..Default::default() }).unwrap();
+        let master = start(config.clone());
+        let replica = start(config + &master.replicaof());
+        let addresses = [master.address, replica.address];
+        let nodes = vec![
+            snapshot::ask_node(addresses[0], &users).await,
+            snapshot::ask_node(addresses[1], &users).await,
+        ];
+        let watch = Watch {
+            master: master.address,
+            run_id: None,
+            epoch: 1,
+            down_for: None,
+            failing_over: false,
+            numbers: Default::default(),
+            replicas: vec![Member { address: replica.address, down: false, promotable: true }],
+            peers: Vec::new(),
+        };
+        let whole =
+            Survey { nodes, sentinels: vec![Ok(Sentinel { watch: Some(watch), other_names: Vec::new() })] };
+        let mut missed = whole.clone();
+        missed.nodes[1] = Err(Absence::Silent);
+
+        let (mut admitted, started) = (Admitted::default(), Instant::now());
+        let mut who_takes = async |password: &str, survey: &Survey, seconds| {
+            let named = [("app".into(), Account { hash: sha256(password), ..Account::default() })].into();
+            let users = users.with(Accounts { named, ..Accounts::default() }, None);
+            admitted
+                .update(&Key::example(), &addresses, &users, survey, started + Duration::from_secs(seconds))
+                .await;
+            addresses.map(|address| Client::connect(address).unwrap().run(&["AUTH", "app", password]).is_ok())
+        };
+        replica.run(&["ACL", "SETUSER", admin, "off"]).unwrap();
+        assert_eq!(who_takes("first", &whole, 0).await, [false, false]);
+        replica.run(&["ACL", "SETUSER", admin, "on"]).unwrap();
+        assert_eq!(who_takes("first", &whole, 1).await, [true, true]);
+        assert_eq!(who_takes("second", &missed, 100).await, [false, false]);
+        assert_eq!(who_takes("second", &missed, 159).await, [false, false]);
+        assert_eq!(who_takes("second", &missed, 160).await, [true, false]);
+    }
+}

@@ -1,0 +1,372 @@
+//! Makes an instance's objects what its spec says, and writes nothing while they are.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, ensure};
+use futures::future::join_all;
+use k8s_openapi::api::core::v1::{Container, Pod};
+use kube::ResourceExt;
+use kube::api::{Patch, PatchParams};
+use rolecall_api::amounts::amounts;
+use rolecall_api::instance::Instance;
+use rolecall_api::memory;
+use rolecall_api::memory::Grant;
+use rolecall_api::names::{Component, Key, PAUSED_ANNOTATION, RESTART_ANNOTATION};
+use rolecall_api::resource::strict::Faults;
+use rolecall_api::stored::membership::Roster;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::secrets::{Keeper, Parts, Source};
+use super::sets::{Kept, Set};
+use super::sources::Sources;
+use super::tend::Assessment;
+use super::writer::{Writer, identity};
+use super::{Context, addresses, claims, migrate, preflight, secrets, stored};
+use crate::k8s::requests::{Stale, call};
+use crate::plan::objects::Objects;
+use crate::plan::render;
+use crate::plan::rollout::{Workload, Workloads};
+
+/// Users' ConfigMaps are not watched, and certificates expire.
+const RECHECK: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_secs(5);
+/// Lets a burst of changes, our own among them, arrive first.
+const SETTLE: Duration = Duration::from_millis(250);
+const ROSTER_ANNOTATION: &str = "rolecall.dev/roster";
+
+/// The outcome of a pass.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Applied {
+    pub generation: i64,
+    /// `None` if they are not known to be as the spec says. Then no pod is restarted.
+    pub workloads: Option<Workloads>,
+    /// Whether the append-only file is on by our default, and not because the spec asks for it.
+    pub has_default_log: bool,
+    /// A reason and a message.
+    pub problem: Option<(&'static str, String)>,
+}
+
+struct Applier<'a> {
+    context: &'a Context,
+    key: &'a Key,
+    writer: Writer<'a>,
+    keeper: Keeper,
+    sources: Sources,
+    kept: [Option<Kept>; 2],
+    /// Of the latest pass.
+    workloads: Option<Workloads>,
+    /// The generation and the annotations by which a person last asked for something.
+    asked: (i64, bool, Option<String>),
+    /// Kept through a pass that fails, or it would swing between this size and the last.
+    planned: Option<[usize; 2]>,
+    races: u8,
+    /// What the migration found, until that is on record.
+    has_room_for_log: Option<bool>,
+    claims: claims::Keeper,
+}
+
+pub async fn keep(
+    context: &Context,
+    key: &Key,
+    mut objects: watch::Receiver<Objects>,
+    mut assessed: watch::Receiver<Option<Arc<Assessment>>>,
+    outcome: &watch::Sender<Option<Applied>>,
+) {
+    let (keeper, sources, kept, workloads, asked, planned, races, has_room_for_log, claims) =
+        Default::default();
+    let mut applier = Applier {
+        context,
+        key,
+        writer: Writer::new(context, key),
+        keeper,
+        sources,
+        kept,
+        workloads,
+        asked,
+        planned,
+        races,
+        has_room_for_log,
+        claims,
+    };
+    loop {
+        // It reads only once its turn has come, so waiting makes nothing stale.
+        let attempt = async {
+            let (now, sizes) = (objects.borrow_and_update().clone(), applier.new_sizes(&assessed.borrow()));
+            applier.attempt(&now, sizes).await
+        };
+        let applied = context.applying.run(attempt).await;
+        let problem = applied.as_ref().map(|applied| applied.problem.as_ref().map(|(reason, _)| *reason));
+        let pause = if matches!(problem, None | Some(Some("CannotApply"))) { RETRY } else { RECHECK };
+        let pause = applier.keeper.due_in.take().map_or(pause, |due_in| due_in.min(pause));
+        if let Some(applied) = applied {
+            if applied.workloads.is_some() {
+                // Or the next pass would send it all again.
+                let _ =
+                    timeout(RETRY, objects.clone().wait_for(|it| applier.writer.is_reflected_in(it))).await;
+            }
+            outcome.send_if_modified(|before| before.replace(applied.clone()) != Some(applied));
+        }
+        tokio::select! {
+            _ = timeout(pause, objects.changed()) => {}
+            () = applier.sources.changed.notified() => {}
+            _ = assessed.wait_for(|assessment| applier.new_sizes(assessment).is_some()) => {}
+        }
+        sleep(SETTLE).await;
+    }
+}
+
+impl Applier<'_> {
+    /// Those that the rollout has planned from the latest pass, if they differ from its own.
+    fn new_sizes(&self, assessment: &Option<Arc<Assessment>>) -> Option<(i64, [usize; 2])> {
+        let (progress, workloads) = (assessment.as_ref()?.progress.as_ref()?, self.workloads.as_ref()?);
+        let differ = progress.plan.sizes != workloads.sets.each_ref().map(|set| set.size);
+        (progress.workloads == *workloads && differ).then_some((workloads.generation, progress.plan.sizes))
+    }
+
+    /// `None` if there is nothing to say yet.
+    async fn attempt(&mut self, objects: &Objects, sizes: Option<(i64, [usize; 2])>) -> Option<Applied> {
+        self.workloads = None;
+        let resource =
+            objects.resource().filter(|resource| resource.metadata.deletion_timestamp.is_none())?;
+        let generation = resource.metadata.generation.unwrap_or_default();
+        let asked = (generation, objects.is_paused(), objects.annotation(RESTART_ANNOTATION).map(Into::into));
+        self.writer.notice_rewrites(objects, Instant::now());
+        if std::mem::replace(&mut self.asked, asked) != self.asked {
+            self.writer.resume();
+            self.planned = None;
+        }
+        self.planned =
+            sizes.filter(|(planned_for, _)| *planned_for == generation).map(|(_, it)| it).or(self.planned);
+        if let Err(problem) = stored::check(self.key, objects) {
+            return Some(Applied {
+                generation,
+                workloads: None,
+                has_default_log: false,
+                problem: Some(problem),
+            });
+        }
+        let checked = match self.check(&json!(resource), objects).await {
+            Ok(instance) if !objects.is_paused() => {
+                preflight::check(self.context, &instance, objects).await.or_ok(instance)
+            }
+            checked => checked,
+        };
+        let has_default_log = checked.as_ref().is_ok_and(Instance::has_default_log);
+        let problem = match checked {
+            _ if objects.is_paused() => {
+                let resume = self.key.annotate_command(&format!("{PAUSED_ANNOTATION}-"));
+                Some((
+                    "Paused",
+                    format!(
+                        "Nothing is applied, restarted or healed, and no password or certificate changes. Routing and Sentinel go on. To resume: {resume}"
+                    ),
+                ))
+            }
+            Err(faults) => {
+                let mut lines = faults.lines();
+                lines.extend(self.keep_only_secrets(&resource.data["spec"], objects).await);
+                Some(("InvalidSpec", lines.join("\n")))
+            }
+            Ok(instance) => match self.pass(&instance, objects, self.planned).await {
+                // The cache is behind. If it stays so, an object of that name is not ours.
+                Err(error) if error.is::<Stale>() && self.races < 5 => {
+                    (self.races, self.workloads) = (self.races + 1, None);
+                    return None;
+                }
+                result => {
+                    let failure = result.err().map(|error| ("CannotApply", format!("{error:#}")));
+                    self.contest().or(failure).or(self.keeper.problem.take())
+                }
+            },
+        };
+        self.races = 0;
+        Some(Applied { generation, workloads: self.workloads.clone(), has_default_log, problem })
+    }
+
+    /// Checks the resource with the defaults that it was made with, and finishes its migration if that is due.
+    async fn check(&mut self, resource: &Value, objects: &Objects) -> Result<Instance, Faults> {
+        let mut defaults = migrate::recorded_defaults(self.key, objects);
+        if defaults.append_only.or(self.has_room_for_log).is_none() && !objects.is_paused() {
+            let instance = Instance::check(self.key.clone(), resource, defaults)?;
+            self.has_room_for_log = migrate::measure_room(self.context, &instance, objects).await;
+        }
+        defaults.append_only = defaults.append_only.or(self.has_room_for_log);
+        Instance::check(self.key.clone(), resource, defaults)
+    }
+
+    fn contest(&mut self) -> Option<(&'static str, String)> {
+        let rival = self.writer.rival()?;
+        self.workloads = None;
+        let resume = self.key.annotate_command(&format!("--overwrite {PAUSED_ANNOTATION}=true"));
+        let advice =
+            format!("Stop it, then change the spec, or pause and resume: {resume}, and the same with false");
+        Some((
+            "OtherWriter",
+            format!("{rival}. That is no longer restored, and no pod is restarted. {advice}"),
+        ))
+    }
+
+    /// Sets `workloads` if those were applied, even if something else fails.
+    async fn pass(
+        &mut self,
+        instance: &Instance,
+        objects: &Objects,
+        planned: Option<[usize; 2]>,
+    ) -> Result<()> {
+        let (context, key, kept) = (self.context, self.key, self.kept.clone());
+        let (current, platform) = (objects.roster(key), &context.options.platform);
+        let proxy_port = context.fleet.port_for(key, current.as_ref().map(|roster| roster.proxy_port));
+        let mut roster = Roster {
+            proxy_port: proxy_port.context("this release has no free port; add another")?,
+            ..instance.roster.clone()
+        };
+        let record = objects.record(key).context("the record of the last master is damaged")?;
+        // A sync would replace the instance's own data, as when a manifest from before the cut-over comes back.
+        let is_too_late = roster.outsider.take_if(|_| record.ordinal.is_some()).is_some();
+        roster.follows_outsider =
+            record.ordinal.is_none() && (roster.outsider.is_some() || record.outsider.is_some());
+        let sets = Component::BOTH.map(|component| {
+            let set = Set { instance, component, objects, kept: kept[component as usize].as_ref() };
+            let size = set.size(planned.map(|sizes| sizes[component as usize]), current.as_ref());
+            (set, size)
+        });
+        let members = (sets.each_ref()).map(|(set, size)| {
+            render::member_services(instance, set.component, set.listed(*size, current.as_ref()))
+        });
+        for object in render::objects(instance, &roster, platform).iter().chain(members.iter().flatten()) {
+            self.writer.refuse_if_foreign(object, objects).await?;
+        }
+        // Before all that can fail, since it is what keeps the data when the resource is deleted next.
+        let mut outcome = self.claims.settle(context, instance, objects).await;
+        self.keep_secrets(instance, objects, Parts::ALL).await?;
+        secrets::set_owners(&Source { context, instance, objects }).await?;
+        secrets::check_scripts(context, instance).await?;
+        for (component, list) in Component::BOTH.into_iter().zip([&mut roster.redis, &mut roster.sentinels]) {
+            let known = current.as_ref().map(|roster| roster.addresses(component)).unwrap_or_default();
+            for (ordinal, service) in members[component as usize].iter().enumerate() {
+                let known = known.get(ordinal).map(SocketAddr::ip);
+                list.push(addresses::ensure(&mut self.writer, service, known, objects).await?);
+            }
+        }
+
+        // The roster must list the pods that run, so it changes with both StatefulSets or not at all.
+        let (mut core, mut rest): (Vec<_>, Vec<_>) = (render::objects(instance, &roster, platform)
+            .into_iter())
+        .partition(|object| ["ConfigMap", "StatefulSet"].contains(&&*identity(object).0));
+        for object in &mut rest {
+            leave_target_port_to_selector(object, objects);
+            outcome = outcome.and(self.writer.apply(object, objects).await.map(drop));
+        }
+        self.workloads = Some(self.apply_core(&mut core, &sets, roster).await?);
+        let desired: Vec<_> = [core, rest].into_iter().chain(members).flatten().collect();
+        outcome.and(self.writer.delete_all_but(&desired, objects).await)?;
+        ensure!(
+            !is_too_late,
+            "spec.bootstrapNode: this instance has had a master, whose data a copy would replace; remove it, or make a new instance"
+        );
+        Ok(())
+    }
+
+    async fn keep_secrets(&mut self, instance: &Instance, objects: &Objects, parts: Parts) -> Result<()> {
+        self.sources.watch(&self.context.api(self.key), instance.secrets());
+        let ensured = self.keeper.ensure(&Source { context: self.context, instance, objects }, parts).await;
+        if let Some(version) = self.keeper.written_version.take() {
+            self.refresh_volumes(objects, &Component::BOTH, Some(version)).await;
+        }
+        ensured
+    }
+
+    /// A mistake elsewhere in the spec must not let a certificate expire, or an old password last.
+    async fn keep_only_secrets(&mut self, spec: &Value, objects: &Objects) -> Option<String> {
+        let users = objects.users(self.key)?;
+        let defaults = migrate::recorded_defaults(self.key, objects);
+        let check = |spec: Value| Instance::check(self.key.clone(), &json!({"spec": spec}), defaults);
+        let [auth, tls] =
+            ["auth", "tls"].map(|part| Some(&spec[part]).filter(|it| check(json!({part: it})).is_ok()));
+        let parts = Parts {
+            passwords: auth.is_some(),
+            users: false,
+            certificates: tls.is_some() && users.tls.is_some(),
+        };
+        // An invalid `auth` must not fall back on the default, which would generate a Secret.
+        let instance = check(json!({"auth": auth.unwrap_or(&json!({"secretPath": ""})), "tls": tls})).ok()?;
+        let error =
+            self.keep_secrets(&instance, objects, parts).await.err().filter(|error| !error.is::<Stale>());
+        error.map(|error| format!("{error:#}")).or(self.keeper.problem.take().map(|(_, message)| message))
+    }
+
+    /// `core` is the ConfigMap and then the StatefulSets.
+    async fn apply_core(
+        &mut self,
+        core: &mut [Value],
+        sets: &[(Set<'_>, usize); 2],
+        roster: Roster,
+    ) -> Result<Workloads> {
+        let ((Set { instance, objects, .. }, _), [config_map, redis, sentinel]) = (&sets[0], core) else {
+            anyhow::bail!("the StatefulSets were not rendered");
+        };
+        let mut settled = Vec::new();
+        for (desired, (set, size)) in [redis, sentinel].into_iter().zip(sets) {
+            let fresh = desired["spec"]["template"].clone();
+            let pin = set.settle(desired, *size, &self.writer).await?;
+            settled.push((&*desired, set.component, pin.is_behind(&fresh), pin, *size));
+        }
+        if let Some(written) = self.writer.apply(config_map, objects).await?
+            && let Some(earlier) = objects.roster(self.key).filter(|earlier| *earlier != roster)
+        {
+            let has_moved_sentinel =
+                earlier.sentinels.iter().zip(&roster.sentinels).any(|(old, new)| old != new);
+            let readers = if has_moved_sentinel { &Component::BOTH[..] } else { &[Component::Redis] };
+            self.refresh_volumes(objects, readers, written.resource_version()).await;
+        }
+        let server: Container =
+            serde_json::from_value(settled[0].3.template["spec"]["containers"][0].clone())?;
+        let mut workloads = Vec::new();
+        for (desired, component, is_behind, pin, size) in settled {
+            self.writer.apply(desired, objects).await?;
+            workloads.push(Workload {
+                wanted: instance.replicas(component),
+                size,
+                revision: pin.revision().map(Into::into),
+                sizes_mark: pin.sizes_mark().map(Into::into),
+                first_sizes: pin.first_sizes.clone(),
+                generation: self.writer.generation(desired),
+                is_behind,
+            });
+            self.kept[component as usize] = Some(Kept::new(&pin, size));
+        }
+        Ok(Workloads {
+            generation: self.asked.0,
+            sets: workloads.try_into().ok().context("the StatefulSets were not applied")?,
+            holds_master: instance.spec.redis.disable_master_rollout,
+            maxmemory: memory::maxmemory(&memory::settings_of(&roster, &server)),
+            limit: Grant::of(&server)
+                .filter(|_| amounts(server.resources.as_ref()).contains_key("limits.memory")),
+            resize_timeout: instance.resize_timeout(),
+            roster,
+        })
+    }
+
+    /// A kubelet updates a pod's volumes when the pod changes, and otherwise within a minute or so.
+    async fn refresh_volumes(&self, objects: &Objects, of: &[Component], version: Option<String>) {
+        let (api, params) = (self.context.api::<Pod>(self.key), PatchParams::default());
+        let patch = Patch::Merge(json!({"metadata": {"annotations": {ROSTER_ANNOTATION: version}}}));
+        let is_meant = |name: &&String| Component::of_pod(name).is_some_and(|(it, _)| of.contains(&it));
+        let pods: Vec<_> = objects.pods.keys().filter(is_meant).collect();
+        join_all(pods.into_iter().map(|name| call(api.patch_metadata(name, &params, &patch)))).await;
+    }
+}
+
+/// During an adoption a Service still selects the old pods, which do not listen on the proxies' port.
+fn leave_target_port_to_selector(desired: &mut Value, objects: &Objects) {
+    let live = objects.services.get(&identity(desired).1).and_then(|service| service.spec.as_ref());
+    if live.is_some_and(|spec| spec.selector.is_some())
+        && let Some(Value::Object(port)) = desired.pointer_mut("/spec/ports/0")
+    {
+        port.remove("targetPort");
+    }
+}

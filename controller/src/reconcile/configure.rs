@@ -1,0 +1,290 @@
+//! Gives each server its settings once, and again when they change.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rolecall_api::names::{Component, Key};
+use rolecall_api::stored::membership::{REBOOT_PERIOD, Roster, Setting};
+use rolecall_api::stored::users::Users;
+use rolecall_servers::settings::{Refusal, ResyncBackoff, Server};
+use rolecall_servers::snapshot::{Absence, Node, Seen, Survey};
+use rolecall_servers::{snapshot, switchover};
+use tracing::warn;
+
+use super::Site;
+use super::admit::Admitted;
+use crate::plan::recovery::{Plan, Step};
+use crate::plan::{pod_memory, pod_state, settings};
+
+/// A pod that repairs its own replica has begun by then. If both did it, the master would fork twice.
+const OWN_REPAIR_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Configured {
+    admitted: Admitted,
+    /// By ordinal.
+    resyncs: BTreeMap<usize, ResyncBackoff>,
+    /// By ordinal.
+    unrepaired_since: BTreeMap<usize, Instant>,
+    /// By ordinal, this holds the name of FAILOVER that each Sentinel was given.
+    failover_names: BTreeMap<usize, String>,
+    /// By run id.
+    redis: BTreeMap<String, (Given, Vec<Refusal>)>,
+    /// By ordinal: the master's address and the period that it was given, and its error.
+    sentinels: BTreeMap<usize, ((SocketAddr, u64), Option<String>)>,
+}
+
+#[derive(PartialEq)]
+struct Given {
+    settings: Vec<Setting>,
+    withheld: Option<Refusal>,
+    announced: String,
+    priority: Option<u32>,
+}
+
+/// What the servers would not take.
+#[derive(Clone, Debug, Default)]
+pub struct Refusals {
+    /// By ordinal; `None` for one that has yet to be given its settings.
+    pub redis: Vec<Option<Vec<Refusal>>>,
+    pub sentinel: Option<String>,
+    pub user: Option<String>,
+}
+
+impl Configured {
+    /// A Sentinel loses its settings in a reset, even in one that seemed to fail.
+    pub(super) fn note_resets(&mut self, plan: &Plan) {
+        for step in &plan.upkeep {
+            if let Step::Reset { sentinel, .. } = step {
+                self.sentinels.remove(sentinel);
+            }
+            if let Step::Reset { sentinel, .. } | Step::Monitor { sentinel, .. } = step {
+                self.failover_names.remove(sentinel);
+            }
+        }
+    }
+
+    /// Without a master no setting is changed, since how each server started is evidence for the choice of one.
+    pub(super) async fn update(
+        &mut self,
+        site: &Site<'_>,
+        survey: &Survey,
+        master: Option<usize>,
+    ) -> Refusals {
+        let Site { key, objects, roster, users, .. } = *site;
+        self.resync_incomplete_replicas(site, survey).await;
+        let user = self
+            .admitted
+            .update(key, &roster.addresses(Component::Redis), users, survey, Instant::now())
+            .await;
+        let (mut earlier, mut redis) = (std::mem::take(&mut self.redis), vec![None; survey.nodes.len()]);
+        for (ordinal, node) in survey.answering().filter(|(_, node)| !node.info.loading) {
+            let (run_id, pod) = (node.info.run_id.to_string(), objects.pod(key, Component::Redis, ordinal));
+            let container = pod
+                .filter(|pod| !pod_state::is_terminating(pod))
+                .and_then(|pod| pod_state::server(pod, Component::Redis));
+            let mut done = earlier.remove(&run_id);
+            if let Some((container, master_node)) =
+                container.zip(master.and_then(|master| survey.node(master)))
+            {
+                let server = Server { address: roster.addresses(Component::Redis)[ordinal], users };
+                let replica = (master != Some(ordinal)).then_some(&node.usage);
+                let grant = pod.and_then(pod_memory::of_pod).map(|own| {
+                    if replica.is_some() { own } else { pod_memory::within_replicas(own, &objects.pods) }
+                });
+                let (settings, withheld) =
+                    settings::settings(roster, container, grant, &master_node.usage, replica);
+                let priority = wrong_priority(roster, node);
+                let given =
+                    Given { settings, withheld, announced: server.address.ip().to_string(), priority };
+                if done.as_ref().is_none_or(|(before, _)| *before != given) {
+                    done = configure(server, &given).await.ok().map(|refusals| (given, refusals));
+                }
+            }
+            redis[ordinal] = done
+                .as_ref()
+                .map(|(given, refusals)| refusals.iter().chain(&given.withheld).cloned().collect());
+            self.redis.extend(done.map(|done| (run_id, done)));
+        }
+        self.tell_sentinels_the_failover_name(roster, users, survey).await;
+        Refusals { redis, user, sentinel: self.update_sentinels(roster, users, survey).await }
+    }
+
+    /// A pod repairs its own replica, unless its launcher is older than this controller. That one keeps the
+    /// replica promotable for as long as its link is up, so only a full sync can bar it.
+    async fn resync_incomplete_replicas(&mut self, site: &Site<'_>, survey: &Survey) {
+        let (earlier, now) = (std::mem::take(&mut self.unrepaired_since), Instant::now());
+        for (ordinal, _) in survey.answering().filter(|(_, node)| is_unrepaired(node)) {
+            let since = earlier.get(&ordinal).copied().unwrap_or(now);
+            self.unrepaired_since.insert(ordinal, since);
+            if now >= since + OWN_REPAIR_TIME && self.resyncs.entry(ordinal).or_default().try_begin(now) {
+                let address = site.roster.addresses(Component::Redis)[ordinal];
+                let failure =
+                    resync(Server { address, users: site.users }).await.err().map(|it| it.to_string());
+                let pod = site.key.pod(Component::Redis, ordinal);
+                warn!(
+                    pod,
+                    failure, "this replica has skipped commands of its master, so it must sync afresh"
+                );
+            }
+        }
+    }
+
+    /// The Sentinel of Valkey 9.0.0 sends FAILOVER ABORT in the transaction that changes a role, so with the wrong
+    /// name every failover fails. Other versions are not told, since the name may be a secret.
+    async fn tell_sentinels_the_failover_name(&mut self, roster: &Roster, users: &Users, survey: &Survey) {
+        if !survey.answering().any(|(_, node)| node.info.version == "valkey 9.0.0") {
+            return;
+        }
+        let name = switchover::command(roster, users);
+        for (ordinal, _) in survey.watches() {
+            let address = roster.addresses(Component::Sentinel)[ordinal];
+            if self.failover_names.get(&ordinal) != Some(&name)
+                && set_failover_name(address, roster, users).await.is_ok()
+            {
+                self.failover_names.insert(ordinal, name.clone());
+            }
+        }
+    }
+
+    /// The one setting that cannot be compared with what Sentinel reports.
+    async fn update_sentinels(&mut self, roster: &Roster, users: &Users, survey: &Survey) -> Option<String> {
+        let (mut earlier, wanted) =
+            (std::mem::take(&mut self.sentinels), roster.sentinel_settings.get(REBOOT_PERIOD));
+        for (ordinal, watch) in survey.watches() {
+            let given = (watch.master, wanted.copied().unwrap_or_default());
+            let error = match earlier.remove(&ordinal) {
+                Some((before, error)) if before == given => error,
+                _ => {
+                    let set = ["SENTINEL", "SET", &roster.master_name, REBOOT_PERIOD, &given.1.to_string()];
+                    let address = roster.addresses(Component::Sentinel)[ordinal];
+                    match snapshot::command(address, Component::Sentinel, users, &[&set]).await {
+                        Ok(_) => None,
+                        Err(Absence::Unusable(error)) => Some(error),
+                        Err(_) => continue,
+                    }
+                }
+            };
+            self.sentinels.insert(ordinal, (given, error));
+        }
+        wanted.and(self.sentinels.values().find_map(|(_, error)| error.clone()))
+    }
+}
+
+fn is_unrepaired(node: &Node) -> bool {
+    node.info.has_replication_errors && node.priority > 0 && node.hears_a_master()
+}
+
+async fn resync(server: Server<'_>) -> Seen<()> {
+    server.grant_rights().await?;
+    // The survey can be seconds old, and the replica may have been repaired or promoted since.
+    let node = snapshot::ask_node(server.address, server.users).await?;
+    if is_unrepaired(&node) {
+        server.resync(&node).await?;
+    }
+    Ok(())
+}
+
+async fn set_failover_name(sentinel: SocketAddr, roster: &Roster, users: &Users) -> Seen<()> {
+    let name = switchover::command(roster, users);
+    // Sentinel tells its subscribers each value that is set.
+    let hide: &[&str] = if name == "FAILOVER" { &["PING"] } else { &["CLIENT", "KILL", "TYPE", "pubsub"] };
+    let set = ["SENTINEL", "SET", &roster.master_name, "rename-command", "FAILOVER", &name];
+    snapshot::command(sentinel, Component::Sentinel, users, &[hide, &set]).await.map(drop)
+}
+
+/// Only the pod itself takes its priority from 0, or to it.
+fn wrong_priority(roster: &Roster, node: &Node) -> Option<u32> {
+    Some(roster.replica_priority).filter(|wanted| ![0, u64::from(*wanted)].contains(&node.priority))
+}
+
+async fn configure(server: Server<'_>, given: &Given) -> Seen<Vec<Refusal>> {
+    if let Some(priority) = given.priority {
+        server.set("replica-priority", &priority.to_string()).await?;
+    }
+    server.grant_rights().await?;
+    server.set("replica-announce-ip", &given.announced).await?;
+    server.configure(&given.settings).await
+}
+
+impl Refusals {
+    /// The same one for as long as it lasts.
+    pub fn first(&self, key: &Key) -> Option<String> {
+        let describe = |(ordinal, refusals): (usize, &Option<Vec<Refusal>>)| {
+            let pod = key.pod(Component::Redis, ordinal);
+            Some(match refusals.as_ref()?.first()? {
+                Refusal::Rejected { key: setting, error } if error.contains("can't set") => {
+                    format!("{pod} takes {setting} only at a start; run: {}", key.restart_command())
+                }
+                Refusal::Rejected { key, error } => {
+                    format!("{pod} refuses {key} ({error}); correct it, or remove it")
+                }
+                Refusal::Skipped(key) => {
+                    format!("{pod} refuses {key}, and started without it; its log says why")
+                }
+                Refusal::DataTooLarge(default) => format!(
+                    "the data is more than the {default} bytes of maxmemory that {pod} should have, so it keeps a higher one; set maxmemory, or raise the memory"
+                ),
+                Refusal::Lingers(setting) => {
+                    format!(
+                        "{pod} keeps the removed {setting} until it restarts; run: {}",
+                        key.restart_command()
+                    )
+                }
+            })
+        };
+        let redis = self
+            .redis
+            .iter()
+            .enumerate()
+            .find_map(describe)
+            .map(|it| format!("spec.redis.customConfig: {it}"));
+        let sentinel = |error| {
+            format!("spec.sentinel.customConfig: Sentinel refuses {REBOOT_PERIOD} ({error}); remove it")
+        };
+        redis.or(self.sentinel.as_ref().map(sentinel))
+    }
+}
+
+#[cfg(test)]
+mod real_server_tests {
+    use rolecall_api::stored::users::User;
+    use rolecall_sandbox::{Server, ServerOptions, wait_for};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_replica_of_an_earlier_launcher_that_skipped_a_command_is_barred_and_syncs_afresh() {
+        let (users, master) = (Users::generate().unwrap(), Server::start(ServerOptions::default()).unwrap());
+        let (admin, password) = (User::Admin.name(), users.password_rule(User::Admin));
+        let user = format!("user {admin} on {password} +info +config|get +config|set +acl|setuser");
+        let config = format!("{user}\nrename-command sadd \"\"\n{}", master.replicaof());
+        let replica = Server::start(ServerOptions { config, ..Default::default() }).unwrap();
+        let wait_until =
+            |name, value| wait_for(name, || (replica.info(name).ok()? == value).then_some(())).unwrap();
+        wait_until("master_link_status", "up");
+        master.run(&["SADD", "k", "x"]).unwrap();
+        wait_until("unexpected_error_replies", "1");
+
+        resync(super::Server { address: replica.address, users: &users }).await.unwrap();
+        wait_until("master_link_status", "up");
+        assert_eq!(replica.run(&["SCARD", "k"]).unwrap(), "1");
+        let node = snapshot::ask_node(replica.address, &users).await.unwrap();
+        assert!(node.is_in_sync() && node.priority == 0, "only the pod raises the priority again");
+    }
+
+    #[tokio::test]
+    async fn a_sentinel_learns_the_name_of_failover_and_forgets_it_again() {
+        let (users, master) = (Users::generate().unwrap(), Server::start(ServerOptions::default()).unwrap());
+        let (admin, password) = (User::SentinelAdmin.name(), users.password_rule(User::SentinelAdmin));
+        let (ip, port) = (master.address.ip(), master.address.port());
+        let config = format!("user {admin} on {password} +@all\nsentinel monitor mymaster {ip} {port} 1\n");
+        let sentinel = Server::start(ServerOptions { sentinel: true, config, ..Default::default() }).unwrap();
+        let renamed = Roster { renames: [("failover".into(), "yield".into())].into(), ..Roster::example(1) };
+        for (roster, is_renamed) in [(renamed, true), (Roster::example(1), false)] {
+            set_failover_name(sentinel.address, &roster, &users).await.unwrap();
+            assert_eq!(sentinel.config().contains("rename-command mymaster FAILOVER yield"), is_renamed);
+        }
+    }
+}

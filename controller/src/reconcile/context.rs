@@ -1,0 +1,62 @@
+//! What the controller's tasks share within one proxy pod.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Instant;
+
+use k8s_openapi::jiff::Timestamp;
+use kube::Client;
+use kube::api::{Api, DynamicObject};
+use rolecall_api::names::Key;
+use tokio::sync::watch;
+
+use crate::dataplane::fleet::Fleet;
+use crate::dataplane::publisher::Presence;
+use crate::k8s::requests::resources;
+use crate::k8s::throttle::Throttle;
+use crate::options::Options;
+use crate::plan::objects::Objects;
+use crate::plan::rollout::Turns;
+
+/// What the tasks share.
+pub(crate) struct Context {
+    pub options: Options,
+    pub client: Client,
+    pub fleet: Arc<Fleet>,
+    pub leading: watch::Sender<bool>,
+    /// When the controller's thread last ran.
+    pub alive_at: watch::Sender<Instant>,
+    pub started_at: Timestamp,
+    /// When the lease had last been renewed as this process started. After every proxy has died, nothing else says
+    /// until when the stored statuses were kept true.
+    pub earlier_renewal: OnceLock<Timestamp>,
+    pub presence: Presence,
+    /// What to tell users while the installed CRD lacks fields of ours.
+    pub crd_problem: watch::Sender<Option<String>>,
+    /// Held while evicting for a resize, or two could each take one of an instance's last two replicas.
+    pub making_room: tokio::sync::Mutex<()>,
+    pub applying: Throttle,
+    pub labelling: Throttle,
+    pub turns: Mutex<Turns>,
+    /// Each instance's objects, for as long as it is served.
+    pub served: Mutex<BTreeMap<Key, watch::Receiver<Objects>>>,
+    pub synced_namespaces: AtomicUsize,
+}
+
+impl Context {
+    pub fn api<K>(&self, key: &Key) -> Api<K>
+    where
+        K: kube::Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>,
+    {
+        Api::namespaced(self.client.clone(), &key.namespace)
+    }
+
+    pub fn turns(&self) -> MutexGuard<'_, Turns> {
+        self.turns.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn resources(&self, namespace: Option<&str>) -> Api<DynamicObject> {
+        resources(&self.client, namespace)
+    }
+}

@@ -1,0 +1,55 @@
+//! Events on the resource, for transitions only.
+
+use k8s_openapi::api::core::v1::Event;
+use k8s_openapi::jiff::Timestamp;
+use kube::Resource;
+use kube::api::PostParams;
+use rolecall_api::names::Key;
+use rolecall_api::resource::RedisFailover;
+use serde_json::json;
+use tracing::{info, warn};
+
+use super::{Context, Site};
+use crate::k8s::requests::call;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Notice {
+    pub is_warning: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+impl Site<'_> {
+    pub async fn tell(&self, reason: &str, is_warning: bool, message: String) {
+        let uid = self.objects.resource().and_then(|resource| resource.metadata.uid.clone());
+        publish(self.context, self.key, uid, Notice { is_warning, reason: reason.into(), message }).await;
+    }
+}
+
+/// Best effort: the log has it too.
+pub async fn publish(context: &Context, key: &Key, uid: Option<String>, notice: Notice) {
+    let Notice { is_warning, reason, message } = notice;
+    match is_warning {
+        true => warn!(reason, "{message}"),
+        false => info!(reason, "{message}"),
+    }
+    let now = Timestamp::now().to_string();
+    let (version, kind) = (RedisFailover::api_version(&()), RedisFailover::kind(&()));
+    let event = json!({
+        "metadata": {"generateName": format!("{}.", key.name).replace('.', "-")},
+        "involvedObject": {"apiVersion": version, "kind": kind, "namespace": key.namespace, "name": key.name, "uid": uid},
+        "type": if is_warning { "Warning" } else { "Normal" },
+        "reason": reason,
+        "message": message,
+        "source": {"component": "rolecall"},
+        "count": 1,
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+    });
+    let create = async {
+        call(context.api::<Event>(key).create(&PostParams::default(), &serde_json::from_value(event)?)).await
+    };
+    if let Err(error) = create.await {
+        warn!("cannot record an event: {error:#}");
+    }
+}

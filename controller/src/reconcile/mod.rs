@@ -1,0 +1,103 @@
+//! What only the holder of the lease does for an instance.
+//!
+//! Three loops, none of which waits for another: `apply` makes the objects, `tend` heals Redis and
+//! Sentinel and runs switchovers and rollouts, and `report` writes what both found into the status.
+
+mod act;
+mod addresses;
+mod admit;
+mod annotations;
+mod apply;
+mod claims;
+mod configure;
+mod contest;
+mod context;
+pub mod crd_check;
+pub mod events;
+mod history;
+pub mod lease;
+mod make_room;
+mod memory;
+mod migrate;
+pub mod not_served;
+mod outlook;
+mod outsider;
+mod passwords;
+mod preflight;
+mod refused_pods;
+mod renew;
+mod replace;
+mod report;
+mod resize;
+mod roll;
+mod secrets;
+mod sets;
+mod sources;
+pub mod spread;
+mod status;
+mod stored;
+mod switchover;
+mod tend;
+mod transitions;
+mod writer;
+
+pub(crate) use context::Context;
+use rolecall_api::names::Key;
+use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::users::Users;
+pub use status::refusal_reason;
+use tokio::sync::watch;
+
+use crate::k8s::supervise::supervise;
+use crate::k8s::ticker::Changes;
+use crate::plan::objects::Objects;
+
+/// An instance, as one pass of `tend` knows it.
+#[derive(Clone, Copy)]
+struct Site<'a> {
+    context: &'a Context,
+    key: &'a Key,
+    objects: &'a Objects,
+    roster: &'a Roster,
+    users: &'a Users,
+}
+
+pub async fn when_leading(context: &Context, key: &Key, objects: watch::Receiver<Objects>, changes: Changes) {
+    let mut leading = context.leading.subscribe();
+    loop {
+        let _ = leading.wait_for(|leading| *leading).await;
+        let (applied, assessed) = (watch::Sender::new(None), watch::Sender::new(None));
+        let lead = async {
+            tokio::join!(
+                supervise("apply", || apply::keep(
+                    context,
+                    key,
+                    objects.clone(),
+                    assessed.subscribe(),
+                    &applied
+                )),
+                supervise("tend", || tend::keep(
+                    context,
+                    key,
+                    objects.clone(),
+                    changes.clone(),
+                    applied.subscribe(),
+                    &assessed
+                )),
+                supervise("report", || report::keep(
+                    context,
+                    key,
+                    objects.clone(),
+                    changes.clone(),
+                    applied.subscribe(),
+                    assessed.subscribe()
+                )),
+            )
+        };
+        tokio::select! {
+            biased;
+            _ = leading.wait_for(|leading| !leading) => {}
+            _ = lead => {}
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The conditions about work in progress, and about trouble that needs a person. Pure.
+
+use kube::ResourceExt;
+use rolecall_api::instance::has_room_for_append_only_file;
+use rolecall_api::names::Component;
+
+use super::status::{Check, Findings};
+use super::tend::Assessment;
+use super::{annotations, claims, stored};
+use crate::plan::placement::crowding;
+use crate::plan::pod_state;
+use crate::plan::replacement::why_lost;
+use crate::plan::resize::{Delay, Step};
+use crate::plan::rollout::{Next, Progress, Resize};
+
+const DATA_TOO_LARGE: &str = "The data is more than the new resources leave room for, so no pod is changed. Raise \
+    spec.redis.resources, delete keys, or with a maxmemory-policy that evicts, set a lower maxmemory";
+
+impl Findings<'_> {
+    /// Fails while a rollout or a change of size is under way.
+    pub(super) fn is_at_rest(&self) -> Check {
+        let starting = || ("Starting", "The new spec is being applied".to_owned());
+        let assessment = self.assessment.ok_or_else(starting)?;
+        let is_current = |it: &&Progress| Some(&it.workloads) == self.applied.workloads.as_ref();
+        let progress = assessment.progress.as_ref().filter(is_current).ok_or_else(starting)?;
+        if progress.is_queued {
+            return Err(("Queued", "Waiting for a turn, since other instances are rolling out".into()));
+        }
+        let doing = match progress.plan.next {
+            Next::Done | Next::HoldMaster => return are_sizes_at_rest(assessment, &progress.resizes),
+            Next::Restart(component, ordinal) => format!("Restarting {}", self.key.pod(component, ordinal)),
+            Next::HandOver { to } => format!("Handing over to {}", self.key.pod(Component::Redis, to)),
+            Next::WaitFor(component, ordinal) => {
+                let waiting = format!("Waiting for {}", self.key.pod(component, ordinal));
+                match self.fault(assessment, component, ordinal) {
+                    Some(fault) => {
+                        return Err(("Halted", format!("{waiting}: {fault}. Mend that, or undo the change")));
+                    }
+                    None => waiting + " to be in sync and ready",
+                }
+            }
+            Next::WaitForMaster => "Waiting for a master".into(),
+            Next::WaitForSize => "Changing the number of pods".into(),
+            Next::DataDoesNotFit => return Err(("Halted", DATA_TOO_LARGE.into())),
+        };
+        Err(match (&progress.hindrance, progress.outdated) {
+            (Some(hindrance), _) => ("Halted", format!("{doing}: {hindrance}")),
+            (None, 0) => ("Scaling", doing),
+            (None, count) => ("RollingOut", format!("{doing}. Pods to go: {count}")),
+        })
+    }
+
+    pub(super) fn is_up_to_date(&self) -> Check {
+        if let (None, Some((reason, _))) = (&self.applied.workloads, &self.applied.problem) {
+            return Err((reason, "See the condition Applied".into()));
+        }
+        self.is_at_rest()?;
+        let Some(progress) = self.assessment.and_then(|assessment| assessment.progress.as_ref()) else {
+            return Ok(());
+        };
+        if progress.plan.next == Next::HoldMaster {
+            let advice = "To finish, unset it or ask for a switchover";
+            return Err((
+                "MasterHeld",
+                format!("disableMasterRollout keeps the master on its earlier template. {advice}"),
+            ));
+        }
+        if progress.workloads.sets.iter().any(|set| set.is_behind) {
+            let text = "This release would render another pod template, which waits for the next rollout. For one now";
+            return Err(("UpdateWaiting", format!("{text}: {}", self.key.restart_command())));
+        }
+        Ok(())
+    }
+
+    /// Fails when the instance is degraded. A mistyped annotation is often an attempt to fix something else, so that
+    /// other trouble must not hide it.
+    pub(super) fn is_sound(&self) -> Check {
+        let replicas = self.roster.map(|roster| roster.redis.len());
+        let annotated = self
+            .objects
+            .resource()
+            .map(|it| annotations::check(self.key, it.annotations(), self.release, replicas));
+        match (annotated.unwrap_or(Ok(())), self.are_members_sound()) {
+            (Err((_, mistake)), Err((reason, trouble))) => Err((reason, format!("{trouble}. {mistake}"))),
+            (annotated, members) => annotated.and(members),
+        }
+    }
+
+    fn are_members_sound(&self) -> Check {
+        stored::check(self.key, self.objects)?;
+        self.refused_pods
+            .iter()
+            .flatten()
+            .next()
+            .map_or(Ok(()), |cause| Err(("PodRefused", cause.clone())))?;
+        let Some(Assessment { roster, survey, churn, .. }) = self.assessment else { return Ok(()) };
+        let redis = (0..survey.nodes.len()).map(|ordinal| (Component::Redis, ordinal));
+        let sentinels = (0..survey.sentinels.len()).map(|ordinal| (Component::Sentinel, ordinal));
+        let mut lost = Vec::new();
+        for (component, ordinal) in
+            redis.chain(sentinels).filter(|(it, ordinal)| !survey.answers(*it, *ordinal))
+        {
+            let why = why_lost(self.key, component, ordinal, self.objects);
+            lost.extend(why.map(|why| format!("{}: {why}", self.key.pod(component, ordinal))));
+        }
+        if !lost.is_empty() {
+            let advice = format!(
+                "If the node will not return, run for each: rolecall replace -n {} POD",
+                self.key.namespace
+            );
+            return Err(("MemberLost", format!("{}. {advice}", lost.join(". "))));
+        }
+        if let Some((ordinal, _)) = survey.answering().find(|(_, node)| node.usage.saves_fail) {
+            let pod = self.key.pod(Component::Redis, ordinal);
+            return Err((
+                "SavesFailing",
+                format!("{pod} cannot save its data; see its log, and whether its volume is full"),
+            ));
+        }
+        let data = survey.answering().find(|(_, node)| node.claims_master()).map(|(_, it)| it.usage.memory);
+        if let Some((volume, data)) = claims::smallest_volume(self.objects).zip(data)
+            && self.applied.has_default_log
+            && !has_room_for_append_only_file(volume, data)
+        {
+            let text = "The data has outgrown a sixth of its volumes, so a rewrite of the append-only file may fill them";
+            return Err(("VolumeTooSmall", text.into()));
+        }
+        churn.clone().map_or(Ok(()), |churn| Err(("PodChurn", churn)))?;
+        self.is_at_rest().or_else(|why| if why.0 == "Halted" { Err(why) } else { Ok(()) })?;
+        crowding(self.key, roster, self.objects).map_or(Ok(()), |crowding| Err(("Crowded", crowding)))
+    }
+
+    /// What keeps a member from settling, if waiting will not help.
+    fn fault(&self, assessment: &Assessment, component: Component, ordinal: usize) -> Option<String> {
+        let Some(pod) = self.objects.pod(self.key, component, ordinal) else {
+            return self.refused_pods[component as usize].clone();
+        };
+        let survey = &assessment.survey;
+        let Some(node) = survey.node(ordinal).filter(|_| component == Component::Redis) else {
+            let fault = pod_state::fault(pod, component).filter(|_| !pod_state::is_terminating(pod));
+            return fault.or_else(|| why_lost(self.key, component, ordinal, self.objects));
+        };
+        let master = &survey.node(*assessment.master.as_ref().ok()?)?.info.version;
+        if !node.is_in_sync() && may_not_read(&node.info.version, master) {
+            return Some(format!(
+                "it runs {}, and has not loaded the data of the master's {master}",
+                node.info.version
+            ));
+        }
+        let refusal =
+            assessment.refusals.redis.get(ordinal)?.iter().flatten().find_map(|refusal| match refusal {
+                rolecall_servers::settings::Refusal::Skipped(key) => Some(format!("it refuses {key}")),
+                _ => None,
+            });
+        refusal.or_else(|| pod_state::fault(pod, component))
+    }
+}
+
+fn are_sizes_at_rest(assessment: &Assessment, resizes: &[Resize]) -> Check {
+    // One that is left to a rollout shows as that.
+    let under_way = || resizes.iter().filter(|resize| resize.step != Step::RollOut);
+    if under_way().any(|resize| resize.step == Step::Refuse) {
+        return Err(("ResizeRefused", DATA_TOO_LARGE.into()));
+    }
+    let Some(slowest) = under_way().min_by_key(|resize| !resize.step.is_slow()) else { return Ok(()) };
+    let pod = slowest.pod.name_any();
+    let (attempt, delay) = match (&assessment.resize_failure, &slowest.step) {
+        (Some(failure), _) => return Err(("CannotResize", failure.clone())),
+        (None, Step::Wait(attempt, delay)) => (attempt, delay),
+        (None, _) => return Err(("Resizing", format!("Resizing {pod}"))),
+    };
+    let doing = format!("Resizing {pod} since {}", attempt.started_at);
+    Err(match delay {
+        Delay::Maxmemory => {
+            ("Resizing", format!("{doing}: the master's data must fit, and maxmemory is lowered first"))
+        }
+        Delay::Kubelet(None) => ("Resizing", doing),
+        Delay::Kubelet(Some(words)) => ("Resizing", format!("{doing}: {words}")),
+        Delay::Deferred(words) => {
+            let room = assessment
+                .why_no_room
+                .as_ref()
+                .map(|why| format!(". No room can be made for the master: {why}"));
+            ("ResizeDeferred", format!("{doing}: {words}{}", room.unwrap_or_default()))
+        }
+    })
+}
+
+/// An older server cannot read a newer one's snapshots, and Redis and Valkey have parted ways.
+fn may_not_read(replica: &str, master: &str) -> bool {
+    let parse = |version: &str| {
+        let (engine, number) = version.split_once(' ')?;
+        Some((
+            engine.to_owned(),
+            number.split('.').take(2).map(|part| part.parse().ok()).collect::<Option<Vec<u32>>>()?,
+        ))
+    };
+    parse(replica)
+        .zip(parse(master))
+        .is_some_and(|(replica, master)| replica.0 != master.0 || replica.1 < master.1)
+}

@@ -1,0 +1,179 @@
+//! Takes an instance from the certificates that it has to those in the user's Secret, step by step.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context as _, Result, anyhow, bail};
+use futures::future::join_all;
+use k8s_openapi::api::core::v1::Secret;
+use rolecall_api::instance::volumes::has_tls;
+use rolecall_api::names::Component;
+use rolecall_api::resource::TlsSpec;
+use rolecall_api::stored::tls::Tls;
+use rolecall_api::stored::users::Users;
+use rolecall_servers::snapshot;
+use rolecall_servers::snapshot::Absence;
+
+use super::secrets::Source;
+use crate::k8s::requests::call;
+
+/// For the proxies, which see the Secret change within milliseconds, and do not report back.
+const LEAST_STEP: Duration = Duration::from_secs(3);
+/// A member on a dead node must not hold a renewal up. It loads the latest when it returns.
+const WAIT_FOR_SILENT: Duration = Duration::from_secs(30);
+/// A kubelet updates a pod's volumes within a minute or so.
+const OVERDUE: Duration = Duration::from_secs(150);
+
+#[derive(Default)]
+pub struct Renewal {
+    /// What was last in force, and since when this leader has seen it so.
+    seen: Option<(Tls, Instant)>,
+}
+
+pub struct Step {
+    pub tls: Option<Tls>,
+    pub is_under_way: bool,
+    pub problem: Option<(&'static str, String)>,
+}
+
+struct Behind {
+    pod: String,
+    lacks_trust: bool,
+    /// TLS with it fails already, so no step can do it harm.
+    is_lost: bool,
+}
+
+impl Renewal {
+    /// Fails if no pod may be made.
+    pub(super) async fn step(&mut self, source: &Source<'_>, users: &Users) -> Result<Step> {
+        let (key, objects, spec) = (&source.instance.key, source.objects, source.instance.spec.tls.as_ref());
+        let sets = objects.stateful_sets.values().filter_map(|set| set.spec.as_ref()?.template.spec.as_ref());
+        let pods = objects.pods.iter().filter(|(name, _)| key.member(name).is_some());
+        let modes: Vec<_> = sets.chain(pods.filter_map(|(_, pod)| pod.spec.as_ref())).map(has_tls).collect();
+        let has_pods = !modes.is_empty();
+        if modes.contains(&spec.is_none()) {
+            let [redis, sentinel] = Component::BOTH.map(|component| key.workload(component));
+            bail!(
+                "spec.tls: pods with and without TLS cannot replicate, so all must stop first, and data that is not on a \
+                 volume claim is then lost. Undo the change, or run: kubectl delete -n {} statefulset {redis} {sentinel}",
+                key.namespace
+            );
+        }
+        let settled = |tls| Step { tls, is_under_way: false, problem: None };
+        let Some(spec) = spec else { return Ok(settled(None)) };
+        let wanted = read(source, spec).await.context("spec.tls.secretName");
+        let Some(current) = users.tls.as_ref().filter(|_| has_pods) else {
+            return Ok(settled(Some(wanted?)));
+        };
+        self.seen.take_if(|(seen, _)| seen != current);
+        let waited = self.seen.get_or_insert_with(|| (current.clone(), Instant::now())).1.elapsed();
+        let next = match wanted {
+            Ok(wanted) => current.step_towards(&wanted),
+            Err(error) => {
+                let problem =
+                    Some(("CertificateRefused", format!("{error:#}. The earlier one stays in force")));
+                return Ok(Step { problem, ..settled(Some(current.clone())) });
+            }
+        };
+        let behind = behind(source, users, current, waited < WAIT_FOR_SILENT).await;
+        Ok(decide(current, next, &behind, waited))
+    }
+}
+
+/// `waited` is how long `current` has been in force.
+fn decide(current: &Tls, next: Tls, behind: &[Behind], waited: Duration) -> Step {
+    // A certificate that a server would not load must not hold up the one that replaces it.
+    let holds_up =
+        |it: &Behind| if next.chain == current.chain { !next.takes_all_of(current) } else { it.lacks_trust };
+    let may_go_on = !behind.iter().filter(|it| !it.is_lost).any(holds_up) && waited >= LEAST_STEP;
+    let overdue =
+        |it: &Behind| format!("{} has not loaded the certificates in force; its log says why", it.pod);
+    Step {
+        is_under_way: waited < OVERDUE && (next != *current || !behind.is_empty()),
+        tls: Some(if may_go_on { next } else { current.clone() }),
+        problem: behind.first().filter(|_| waited > OVERDUE).map(|it| ("CertificateNotLoaded", overdue(it))),
+    }
+}
+
+async fn read(source: &Source<'_>, spec: &TlsSpec) -> Result<Tls> {
+    let (key, name) = (&source.instance.key, &spec.secret_name);
+    let secret = call(source.context.api::<Secret>(key).get_opt(name)).await?;
+    let entries =
+        secret.ok_or_else(|| anyhow!("there is no Secret {name}; create it"))?.data.unwrap_or_default();
+    let entry = |key: &str| entries.get(key).map(|bytes| &bytes.0[..]);
+    Tls::check(entry, key.certificate_name(), spec.require_client_certificates, SystemTime::now())
+        .with_context(|| format!("in the Secret {name}"))
+}
+
+/// One that is not running starts with the latest.
+async fn behind(source: &Source<'_>, users: &Users, tls: &Tls, counts_silent: bool) -> Vec<Behind> {
+    let key = &source.instance.key;
+    let (Some(roster), Ok(certificate)) = (source.objects.roster(key), tls.certificate()) else {
+        return Vec::new();
+    };
+    let mut asks = Vec::new();
+    for component in Component::BOTH {
+        for (ordinal, address) in roster.addresses(component).into_iter().enumerate() {
+            let own = certificate.own();
+            asks.push(async move {
+                let seen = snapshot::ask_tls(address, component, users).await;
+                let (trusts, shows) = match &seen {
+                    Ok(Some((shown, note))) => (
+                        note.contains(&tls.trust_note()),
+                        shown == own && (!tls.checks_clients || note.contains(&tls.chain_note())),
+                    ),
+                    Ok(None) => (false, false),
+                    Err(Absence::Refused) => (true, true),
+                    Err(_) => (!counts_silent, !counts_silent),
+                };
+                (!trusts || !shows).then(|| Behind {
+                    pod: key.pod(component, ordinal),
+                    lacks_trust: !trusts,
+                    is_lost: seen == Ok(None),
+                })
+            });
+        }
+    }
+    join_all(asks).await.into_iter().flatten().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tls(chain: &str, roots: &[&str]) -> Tls {
+        let roots = roots.iter().map(|root| format!("{root}-----END CERTIFICATE-----\n")).collect();
+        Tls { chain: chain.into(), roots, ..Tls::default() }
+    }
+
+    fn member(lacks_trust: bool, is_lost: bool) -> Behind {
+        Behind { pod: "rfr-cache-1".into(), lacks_trust, is_lost }
+    }
+
+    #[test]
+    fn a_step_waits_only_for_members_that_it_would_cut_off() {
+        let current = tls("old", &["a", "b"]);
+        let steps = [tls("old", &["a", "b", "c"]), tls("new", &["a", "b"]), tls("old", &["a"])];
+        let taken = |behind: &[Behind], waited| {
+            steps.each_ref().map(|next| decide(&current, next.clone(), behind, waited).tls.unwrap() == *next)
+        };
+        assert_eq!(taken(&[], LEAST_STEP / 2), [false; 3]);
+        assert_eq!(taken(&[], LEAST_STEP), [true; 3]);
+        assert_eq!(taken(&[member(false, false)], LEAST_STEP), [true, true, false]);
+        assert_eq!(taken(&[member(true, false)], 2 * OVERDUE), [true, false, false]);
+        assert_eq!(taken(&[member(true, true)], LEAST_STEP), [true; 3]);
+    }
+
+    #[test]
+    fn a_member_that_stays_behind_is_named_once_it_is_overdue() {
+        let current = tls("old", &["a"]);
+        let step = |behind: &[Behind], waited| decide(&current, current.clone(), behind, waited);
+        let early = step(&[member(false, false)], OVERDUE / 2);
+        assert!(early.is_under_way && early.problem.is_none());
+        let late = step(&[member(false, false)], 2 * OVERDUE);
+        let (reason, message) = late.problem.unwrap();
+        assert!(
+            !late.is_under_way && reason == "CertificateNotLoaded" && message.starts_with("rfr-cache-1 ")
+        );
+        assert!(step(&[], 2 * OVERDUE).problem.is_none());
+    }
+}

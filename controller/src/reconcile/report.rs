@@ -1,0 +1,236 @@
+//! Writes the status when it changes, and an event for each transition.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::{DynamicObject, Patch, PatchParams};
+use rolecall_api::names::{Key, PROMOTE_ANNOTATION};
+use rolecall_api::resource::RedisFailoverStatus;
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::apply::Applied;
+use super::events::Notice;
+use super::history::PodLog;
+use super::refused_pods::RefusedPods;
+use super::status::{self, Findings};
+use super::tend::Assessment;
+use super::{Context, annotations, events, stored, transitions};
+use crate::k8s::requests::call;
+use crate::k8s::supervise::Complaints;
+use crate::k8s::ticker::{Changes, Pulse};
+use crate::plan::objects::Objects;
+
+const TICK: Duration = Duration::from_millis(250);
+const FIRST_START: Duration = Duration::from_secs(120);
+const CACHE_LAG: Duration = Duration::from_secs(2);
+/// If a release is still running this long after it was marked as uninstalled, the uninstall has failed.
+const UNINSTALL_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub async fn keep(
+    context: &Context,
+    key: &Key,
+    objects: watch::Receiver<Objects>,
+    changes: Changes,
+    applied: watch::Receiver<Option<Applied>>,
+    assessed: watch::Receiver<Option<Arc<Assessment>>>,
+) {
+    let pod_log = watch::Sender::new(PodLog::default());
+    tokio::join!(
+        note_passing_states(context, key, objects.clone(), &pod_log),
+        keep_status(context, key, &pod_log, objects, changes, applied, assessed),
+    );
+}
+
+/// A deleted pod's last state and a mistyped promotion can both be gone before the status is next worked out.
+async fn note_passing_states(
+    context: &Context,
+    key: &Key,
+    mut objects: watch::Receiver<Objects>,
+    pod_log: &watch::Sender<PodLog>,
+) {
+    let mut last_mistake = None;
+    loop {
+        let (mistake, uid) = {
+            let objects = objects.borrow_and_update();
+            pod_log.send_modify(|log| log.observe(&objects.pods, Timestamp::now()));
+            let check = |pod| annotations::mistyped_pod(key, pod, objects.roster(key)?.redis.len());
+            (
+                objects.annotation(PROMOTE_ANNOTATION).and_then(check),
+                objects.resource().and_then(|it| it.uid()),
+            )
+        };
+        if let Some(message) = mistake.clone().filter(|_| mistake != last_mistake) {
+            events::publish(
+                context,
+                key,
+                uid,
+                Notice { is_warning: true, reason: "PromoteRefused".into(), message },
+            )
+            .await;
+        }
+        last_mistake = mistake;
+        if objects.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn keep_status(
+    context: &Context,
+    key: &Key,
+    pod_log: &watch::Sender<PodLog>,
+    mut objects: watch::Receiver<Objects>,
+    changes: Changes,
+    mut applied: watch::Receiver<Option<Applied>>,
+    mut assessed: watch::Receiver<Option<Arc<Assessment>>>,
+) {
+    let mut complaints = Complaints::default();
+    // What we last sent, and what the server made of it: an outdated CRD drops fields.
+    let mut written = None;
+    let (release, mut refused_pods, mut has_been_ready) =
+        (context.options.release_id(), RefusedPods::default(), false);
+    let (mut differs_since, mut pulse) = (None, Pulse::new(TICK, Some(changes)));
+    loop {
+        tokio::select! {
+            () = pulse.beat() => {}
+            Ok(()) = applied.changed() => sleep(TICK).await,
+            Ok(()) = assessed.changed() => sleep(TICK).await,
+        }
+        let cached = objects.borrow().clone();
+        refused_pods.refresh(context, key, &cached).await;
+        let (now, applied, assessment) =
+            (objects.borrow().clone(), applied.borrow().clone(), assessed.borrow().clone());
+        let Some((resource, applied)) = now.resource().zip(applied) else { continue };
+        // A new leader says nothing until it has had a look.
+        let can_look = || now.roster(key).and(now.users(key)).is_some() && stored::check(key, &now).is_ok();
+        if assessment.is_none() && can_look() {
+            continue;
+        }
+        let (routed, topology) = context.fleet.view(key).unzip();
+        let stored = RedisFailoverStatus::of(resource);
+        if is_being_uninstalled(&stored, &release, context.started_at, Timestamp::now()) {
+            continue;
+        }
+        let before = with_dropped_fields(stored, written.as_ref());
+        has_been_ready |= before.is_true("Ready") || !before.master_changes.is_empty();
+        pod_log.send_modify(|log| log.observe(&now.pods, Timestamp::now()));
+        let pods = pod_log.borrow().clone();
+        let findings = Findings {
+            key,
+            applied: &applied,
+            assessment: assessment.as_deref(),
+            roster: assessment.as_ref().map(|it| &it.roster).or(routed.as_ref()),
+            topology: &topology.unwrap_or_default(),
+            objects: &now,
+            crd_problem: context.crd_problem.borrow().clone(),
+            release: &release,
+            refused_pods: &refused_pods.causes,
+            pod_log: &pods,
+            earlier_renewal: context.earlier_renewal.get().copied(),
+        };
+        let after = status::describe(&findings, &before, Timestamp::now());
+        if after == before {
+            differs_since = None;
+            continue;
+        }
+        pulse.stir();
+        if differs_since.get_or_insert_with(Instant::now).elapsed() < transitions::patience(&before, &after) {
+            continue;
+        }
+        if let Some(kept) =
+            complaints.about("write the status", write(context, key, resource, &after).await).await
+        {
+            differs_since = None;
+            let is_new = !has_been_ready
+                && resource.creation_timestamp().is_some_and(|it| Timestamp::now() < it.0 + FIRST_START);
+            for notice in transitions::notices(&before, &after, is_new) {
+                events::publish(context, key, resource.uid(), notice).await;
+            }
+            written = Some((after, kept));
+            let has_moved =
+                |objects: &Objects| objects.resource().is_none_or(|cached| !Arc::ptr_eq(cached, resource));
+            let _ = timeout(CACHE_LAG, objects.wait_for(has_moved)).await;
+        }
+    }
+}
+
+/// The chart marks the status just before it removes the proxies, and they must not turn it green again meanwhile.
+fn is_being_uninstalled(
+    stored: &RedisFailoverStatus,
+    release: &str,
+    started_at: Timestamp,
+    now: Timestamp,
+) -> bool {
+    let mark = stored.condition("Available").filter(|it| {
+        it.reason == RedisFailoverStatus::NOT_SERVED && it.message.split(' ').any(|word| word == release)
+    });
+    mark.is_some_and(|it| {
+        started_at < it.last_transition_time.0 && now < it.last_transition_time.0 + UNINSTALL_TIMEOUT
+    })
+}
+
+/// Puts back what an outdated CRD dropped from our last write, so that it is neither written nor announced again.
+fn with_dropped_fields(
+    stored: RedisFailoverStatus,
+    written: Option<&(RedisFailoverStatus, RedisFailoverStatus)>,
+) -> RedisFailoverStatus {
+    // A switchover writes its own field, which says nothing about the others.
+    let with_switchover = |status: &RedisFailoverStatus| RedisFailoverStatus {
+        switchover: stored.switchover.clone(),
+        ..status.clone()
+    };
+    match written {
+        Some((sent, kept)) if with_switchover(kept) == stored => with_switchover(sent),
+        _ => stored,
+    }
+}
+
+async fn write(
+    context: &Context,
+    key: &Key,
+    resource: &DynamicObject,
+    status: &RedisFailoverStatus,
+) -> Result<RedisFailoverStatus> {
+    let patch =
+        Patch::Merge(json!({"metadata": {"resourceVersion": resource.resource_version()}, "status": status}));
+    let api = context.resources(Some(&key.namespace));
+    Ok(RedisFailoverStatus::of(&call(api.patch_status(&key.name, &PatchParams::default(), &patch)).await?))
+}
+
+#[cfg(test)]
+mod tests {
+    use rolecall_api::resource::{MasterChange, SwitchoverStatus};
+
+    use super::*;
+
+    #[test]
+    fn fields_that_an_outdated_crd_drops_are_remembered_across_a_switchover() {
+        let kept = RedisFailoverStatus { redis: "3/3".into(), ..Default::default() };
+        let sent = RedisFailoverStatus { master_changes: vec![MasterChange::default()], ..kept.clone() };
+        let (written, switchover) = ((sent.clone(), kept.clone()), Some(SwitchoverStatus::default()));
+        assert_eq!(with_dropped_fields(kept.clone(), Some(&written)), sent);
+        let stored = RedisFailoverStatus { switchover: switchover.clone(), ..kept };
+        assert_eq!(with_dropped_fields(stored, Some(&written)), RedisFailoverStatus { switchover, ..sent });
+    }
+
+    #[test]
+    fn the_mark_of_an_uninstall_binds_only_earlier_proxies_and_only_for_a_while() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let available = json!({"type": "Available", "status": "True", "lastTransitionTime": at(0)});
+        let mut stored: RedisFailoverStatus =
+            serde_json::from_value(json!({"conditions": [available]})).unwrap();
+        let mut stopped = stored.clone();
+        stopped.mark_proxies_stopped(at(100));
+        assert!(!is_being_uninstalled(&stopped, "shop/one", at(0), at(101)));
+        stored.mark_not_served("shop/one", at(100));
+        let holds = [(0, 99), (0, 101), (101, 102), (0, 300)]
+            .map(|(start, now)| is_being_uninstalled(&stored, "shop/one", at(start), at(now)));
+        assert_eq!(holds, [true, true, false, false]);
+        assert!(!is_being_uninstalled(&stored, "shop/two", at(0), at(101)));
+    }
+}

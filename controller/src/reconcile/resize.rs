@@ -1,0 +1,154 @@
+//! Takes the steps of each pod's resize. They disturb no server, so all pods go at once.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use futures::future::join_all;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::{Patch, PatchParams};
+use rolecall_api::names::{Component, REVISION_HASH_LABEL};
+use serde_json::{Value, json};
+
+use super::Site;
+use crate::k8s::requests::{Refused, Stale, call};
+use crate::plan::resize::{ATTEMPT_ANNOTATION, Attempt, Delay, SIZES_ANNOTATION, Step};
+use crate::plan::rollout::Resize;
+
+/// For what failed, and between looks for room.
+const RETRY: Duration = Duration::from_secs(5);
+const FORBIDDEN: u16 = 403;
+
+#[derive(Default)]
+pub struct Resizer {
+    /// Why a step was refused, and when.
+    failure: Option<(String, Instant)>,
+    /// Why there was no room to be made, if so, and when we looked.
+    room: Option<(Option<String>, Instant)>,
+}
+
+impl Resizer {
+    pub fn failure(&self) -> Option<String> {
+        Some(self.failure.as_ref()?.0.clone())
+    }
+
+    pub fn why_no_room(&self) -> Option<String> {
+        self.room.as_ref()?.0.clone()
+    }
+
+    pub(super) async fn act(&mut self, site: &Site<'_>, resizes: &[Resize], master: Option<usize>) {
+        // Only a request is held back, so that an edit still takes effect at once.
+        let is_held = self.failure.as_ref().is_some_and(|(_, at)| at.elapsed() < RETRY)
+            && resizes.iter().all(|it| !matches!(it.step, Step::Record(_)))
+            && resizes.iter().any(|it| matches!(it.step, Step::Request(_) | Step::Finish));
+        if !is_held {
+            let results = join_all(resizes.iter().map(|resize| site.take(resize))).await;
+            let error = results.into_iter().filter_map(Result::err).find(|error| !error.is::<Stale>());
+            self.failure = error.map(|error| (format!("{error:#}"), Instant::now()));
+        }
+        let master = master.map(|ordinal| site.key.pod(Component::Redis, ordinal));
+        let is_deferred = |it: &&Resize| matches!(it.step, Step::Wait(_, Delay::Deferred(_)));
+        let deferred = resizes.iter().filter(is_deferred).find(|it| it.pod.metadata.name == master);
+        match deferred.filter(|_| site.context.options.evicts_neighbours) {
+            None => self.room = None,
+            Some(_) if self.room.as_ref().is_some_and(|(_, at)| at.elapsed() < RETRY) => {}
+            Some(resize) => {
+                let error = site.make_room(&resize.pod).await.err();
+                self.room = Some((error.map(|error| format!("{error:#}")), Instant::now()));
+            }
+        }
+    }
+}
+
+impl Site<'_> {
+    async fn take(&self, Resize { pod, step, mark, revision_hash }: &Resize) -> Result<()> {
+        match step {
+            Step::Record(attempt) => self.record_attempt(pod, attempt).await,
+            Step::Request(attempt) => self.request_resize(pod, attempt.clone()).await,
+            Step::Finish => {
+                let annotations = json!({ATTEMPT_ANNOTATION: null, SIZES_ANNOTATION: mark});
+                self.patch_pod(
+                    pod,
+                    json!({"annotations": annotations, "labels": {REVISION_HASH_LABEL: revision_hash}}),
+                )
+                .await?;
+                self.tell("Resized", false, format!("{} has its new resources", pod.name_any())).await;
+                Ok(())
+            }
+            Step::Refuse | Step::Wait(..) | Step::RollOut => Ok(()),
+        }
+    }
+
+    async fn request_resize(&self, pod: &Pod, attempt: Attempt) -> Result<()> {
+        let (api, name) = (self.context.api::<Pod>(self.key), pod.name_any());
+        let patch = json!({"metadata": {"resourceVersion": pod.resource_version()}, "spec": {"containers": attempt.to.as_containers()}});
+        let error =
+            match call(api.patch_resize(&name, &PatchParams::default(), &Patch::Strategic(patch))).await {
+                Ok(pod) => {
+                    return self
+                        .record_attempt(&pod, &Attempt { accepted_at: Some(Timestamp::now()), ..attempt })
+                        .await;
+                }
+                Err(error) => error,
+            };
+        match why_impossible(Refused::code(&error), &error.to_string()) {
+            Some(why) => self.record_attempt(pod, &attempt.abandon(why)).await,
+            None if Refused::code(&error) == Some(FORBIDDEN) && error.to_string().contains("pods/resize") => {
+                Err(anyhow!(
+                    "rolecall lacks the permission to patch pods/resize; grant it, as the chart's role does"
+                ))
+            }
+            None => Err(error.context(format!("cannot resize {name}"))),
+        }
+    }
+
+    async fn record_attempt(&self, pod: &Pod, attempt: &Attempt) -> Result<()> {
+        let name = pod.name_any();
+        self.patch_pod(pod, json!({"annotations": {ATTEMPT_ANNOTATION: json!(attempt).to_string()}})).await?;
+        match (&attempt.abandoned, attempt.accepted_at) {
+            (Some(why), _) => {
+                self.tell("ResizeAbandoned", true, format!("{name} needs a restart instead: {why}")).await
+            }
+            (None, None) => self.tell("ResizeStarted", false, format!("Resizing {name} in place")).await,
+            (None, Some(_)) => {}
+        }
+        Ok(())
+    }
+
+    /// A compare-and-swap, so that a late cache repeats nothing.
+    async fn patch_pod(&self, pod: &Pod, mut metadata: Value) -> Result<()> {
+        metadata["resourceVersion"] = pod.resource_version().into();
+        let (api, patch) = (self.context.api::<Pod>(self.key), Patch::Merge(json!({"metadata": metadata})));
+        call(api.patch_metadata(&pod.name_any(), &PatchParams::default(), &patch)).await.map(drop)
+    }
+}
+
+/// A lack of rights or of quota is not among the reasons: a restart would hide the one, and fail on the other.
+fn why_impossible(code: Option<u16>, message: &str) -> Option<String> {
+    // A refusal can go on with the whole of the pod's spec.
+    let first_line: String = message.lines().next().unwrap_or_default().chars().take(200).collect();
+    match code? {
+        404 | 405 => Some("this cluster cannot resize pods".into()),
+        422 => Some(first_line),
+        FORBIDDEN if message.contains("allocatable") => Some(first_line),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_what_a_new_pod_could_cure_falls_back_to_a_rollout() {
+        for (code, message, falls_back) in [
+            (Some(404), "the server could not find the requested resource", true),
+            (Some(422), "Pod QOS Class may not change as a result of resizing", true),
+            (Some(403), "node didn't have enough allocatable resources: memory", true),
+            (Some(403), "exceeded quota: memory", false),
+            (Some(403), "cannot patch resource \"pods/resize\"", false),
+            (None, "the API server did not answer", false),
+        ] {
+            assert_eq!(super::why_impossible(code, message).is_some(), falls_back, "{message}");
+        }
+    }
+}

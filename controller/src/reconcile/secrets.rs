@@ -1,0 +1,163 @@
+//! Keeps the internal Secret: passwords that are generated once, and what the users' Secrets say.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::{Patch, PatchParams, PostParams};
+use rolecall_api::instance::Instance;
+use rolecall_api::names::{Component, Labels};
+use rolecall_api::stored::users::Users;
+use serde_json::{Value, json};
+
+use super::Context;
+use super::claims::ownership_patch;
+use super::passwords::Reading;
+use super::renew::{Renewal, Step};
+use crate::k8s::requests::call;
+use crate::plan::objects::Objects;
+use crate::plan::render;
+
+const DURING_RENEWAL: Duration = Duration::from_secs(1);
+
+pub struct Source<'a> {
+    pub context: &'a Context,
+    pub instance: &'a Instance,
+    pub objects: &'a Objects,
+}
+
+/// What of a spec may be acted on. While it is not valid as a whole, no user comes, goes or loses its password.
+#[derive(Clone, Copy)]
+pub struct Parts {
+    pub passwords: bool,
+    pub users: bool,
+    pub certificates: bool,
+}
+
+impl Parts {
+    pub const ALL: Self = Self { passwords: true, users: true, certificates: true };
+}
+
+#[derive(Default)]
+pub struct Keeper {
+    /// Restores a Secret that was deleted under running pods.
+    known: Option<Users>,
+    renewal: Renewal,
+    /// Of the latest pass: trouble that does not keep the rest from being applied.
+    pub problem: Option<(&'static str, String)>,
+    /// Of the latest pass: how soon the next has work.
+    pub due_in: Option<Duration>,
+    /// Of the Secret, if the latest pass changed it.
+    pub written_version: Option<String>,
+}
+
+impl Keeper {
+    /// A broken password holds up no certificate, nor the other way round.
+    pub async fn ensure(&mut self, source: &Source<'_>, parts: Parts) -> Result<()> {
+        let (Source { context, objects, .. }, key) = (source, &source.instance.key);
+        let (name, api) = (key.internal_secret(), context.api::<Secret>(key));
+        self.known = objects.users(key).or(self.known.take());
+        let (stored, before) = match (objects.secrets.get(&name), &self.known) {
+            (None, None) if objects.pods.values().any(is_running) => bail!(
+                "the Secret {name} is gone, and running pods need its passwords; restore it, or delete every pod"
+            ),
+            (Some(_), None) => {
+                bail!("the Secret {name} lacks an internal user; restore it, or delete it and every pod")
+            }
+            (stored, known) => (stored, known.clone().map_or_else(Users::generate, Ok)?),
+        };
+        let now = Timestamp::now().as_second();
+        let Reading { mut accounts, default, named } = source.accounts(&before).await;
+        if !parts.users {
+            accounts = before.accounts.with_passwords_of(Some(&accounts).filter(|_| parts.passwords), now);
+        }
+        let step = match parts.certificates {
+            true => self.renewal.step(source, &before).await,
+            false => Ok(Step { tls: before.tls.clone(), is_under_way: false, problem: None }),
+        };
+        let users = before.with(accounts, step.as_ref().map_or(&before.tls, |step| &step.tls).clone());
+        let step = default.and(step);
+        let entries = users.entries();
+        let has = |secret: &Secret, key: &str, value: &String| {
+            secret.data.as_ref().and_then(|data| data.get(key)).map_or(&[][..], |it| &it.0)
+                == value.as_bytes()
+        };
+        let marks = render::format_annotations(source.instance);
+        let is_marked =
+            |secret: &Secret| marks.iter().all(|(key, it)| secret.annotations().get(key) == Some(it));
+        match stored {
+            None if step.is_err() && self.known.is_none() => {}
+            None => {
+                create(source, &name, json!(entries), &marks)
+                    .await
+                    .with_context(|| format!("cannot create the Secret {name}"))?;
+            }
+            Some(secret)
+                if is_marked(secret) && entries.iter().all(|(key, value)| has(secret, key, value)) => {}
+            Some(secret) => {
+                // Or a late cache, or an old leader, could bring back what has been replaced.
+                let metadata = json!({"resourceVersion": secret.resource_version(), "annotations": marks});
+                let patch = json!({"metadata": metadata, "stringData": entries});
+                let written = call(api.patch(&name, &PatchParams::default(), &Patch::Merge(patch))).await?;
+                self.written_version = written.resource_version();
+            }
+        }
+        let ends =
+            users.accounts.old_passwords().map(|(_, old)| Duration::from_secs(old.until.abs_diff(now)));
+        self.due_in =
+            ends.chain(step.as_ref().is_ok_and(|it| it.is_under_way).then_some(DURING_RENEWAL)).min();
+        self.problem = step?.problem.or(named.err().map(|error| ("UserRefused", format!("{error:#}"))));
+        Ok(())
+    }
+}
+
+pub async fn set_owners(Source { context, instance, objects }: &Source<'_>) -> Result<()> {
+    let api = context.api::<Secret>(&instance.key);
+    for (name, secret) in &objects.secrets {
+        if let Some(patch) = ownership_patch(instance, &secret.metadata) {
+            call(api.patch_metadata(name, &PatchParams::default(), &patch)).await?;
+        }
+    }
+    Ok(())
+}
+
+fn is_running(pod: &Arc<Pod>) -> bool {
+    pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Running")
+}
+
+/// A pod that names a missing ConfigMap would only hang in ContainerCreating.
+pub async fn check_scripts(context: &Context, instance: &Instance) -> Result<()> {
+    let startup = |component| &instance.pods(component).startup_config_map;
+    for (path, name, file) in [
+        ("spec.redis.shutdownConfigMap", &instance.spec.redis.shutdown_config_map, "shutdown.sh"),
+        ("spec.redis.startupConfigMap", startup(Component::Redis), "startup.sh"),
+        ("spec.sentinel.startupConfigMap", startup(Component::Sentinel), "startup.sh"),
+    ] {
+        if !name.is_empty() {
+            let found = call(context.api::<ConfigMap>(&instance.key).get_opt(name)).await?;
+            let has_file = found.and_then(|found| found.data).is_some_and(|data| data.contains_key(file));
+            ensure!(has_file, "{path}: there is no ConfigMap {name} with the key {file}; create it");
+        }
+    }
+    Ok(())
+}
+
+/// Without the resource's labels, by which Argo CD would take it for its own and prune it.
+pub(super) async fn create(
+    source: &Source<'_>,
+    name: &str,
+    entries: Value,
+    annotations: &Labels,
+) -> Result<Secret> {
+    let Source { context, instance, .. } = source;
+    let metadata =
+        json!({"name": name, "labels": instance.key.labels(Component::Redis), "annotations": annotations});
+    let secret = json!({"metadata": metadata, "stringData": entries});
+    call(
+        context.api::<Secret>(&instance.key).create(&PostParams::default(), &serde_json::from_value(secret)?),
+    )
+    .await
+}

@@ -1,0 +1,87 @@
+//! Turns a freshly rendered StatefulSet into the one to apply: with its pinned template, its live
+//! claim template, and the size that is safe for now.
+
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use rolecall_api::instance::Instance;
+use rolecall_api::names::Component;
+use rolecall_api::stored::membership::Roster;
+use serde_json::{Value, json};
+
+use super::claims;
+use super::writer::Writer;
+use crate::plan::objects::Objects;
+use crate::plan::pod_state;
+use crate::plan::render::{Cause, Pin};
+
+/// What this leader last applied. Another writer may since have changed or removed it.
+#[derive(Clone)]
+pub struct Kept {
+    /// As text, which takes a tenth of the room.
+    pin: String,
+    size: usize,
+}
+
+impl Kept {
+    pub fn new(pin: &Pin, size: usize) -> Self {
+        Self { pin: pin.text(), size }
+    }
+}
+
+pub struct Set<'a> {
+    pub instance: &'a Instance,
+    pub component: Component,
+    pub objects: &'a Objects,
+    pub kept: Option<&'a Kept>,
+}
+
+impl Set<'_> {
+    /// It grows at once, and shrinks only as the rollout has `planned`.
+    pub fn size(&self, planned: Option<usize>, roster: Option<&Roster>) -> usize {
+        let live = self.live().and_then(|set| usize::try_from(set.spec.as_ref()?.replicas?).ok());
+        let listed = roster.map(|roster| roster.addresses(self.component).len());
+        let current = self.kept.map(|kept| kept.size).or(live.into_iter().chain(listed).min());
+        self.instance.replicas(self.component).max(planned.or(current).unwrap_or_default())
+    }
+
+    /// How many the roster lists. A Redis pod that is scaled away stays until its readers have left.
+    pub fn listed(&self, size: usize, roster: Option<&Roster>) -> usize {
+        let before = roster.filter(|_| self.component == Component::Redis).map_or(0, |it| it.redis.len());
+        let is_there = |ordinal: &usize| {
+            let pod = self.objects.pod(&self.instance.key, self.component, *ordinal);
+            pod.is_some_and(|pod| !pod_state::is_overdue(pod, Timestamp::now()))
+        };
+        (size..before).rfind(is_there).map_or(size, |last| last + 1)
+    }
+
+    /// Fails if the API server would not take the result.
+    pub async fn settle(&self, desired: &mut Value, size: usize, writer: &Writer<'_>) -> Result<Pin> {
+        desired["spec"]["replicas"] = size.into();
+        self.live().map(|live| claims::keep_template(desired, live)).transpose()?;
+        let (key, fresh) = (&self.instance.key, desired["spec"]["template"].clone());
+        let earlier = self.kept.and_then(|kept| Pin::parse(&kept.pin)).or_else(|| Pin::read(self.live()?));
+        let cause =
+            Cause::of(self.instance, self.component, &json!(self.objects.resource()), earlier.as_ref());
+        let has_pods = (0..size).any(|ordinal| {
+            self.objects.pod(key, self.component, ordinal).is_some_and(|pod| !pod_state::is_terminating(pod))
+        });
+        let pin = match earlier {
+            Some(pin) if pin.cause == cause => pin,
+            Some(ref pin) if let Some(resized) = pin.resized(&cause, &fresh) => resized,
+            None if self.live().is_some() || has_pods => Pin::adopt(cause, self.live(), fresh),
+            earlier => {
+                let defaulted = writer.dry_run(desired).await?;
+                Pin::new(cause, fresh, &defaulted.data["spec"]["template"], earlier.as_ref())
+            }
+        };
+        pin.put_into(desired);
+        if writer.would_write(desired, self.objects) {
+            writer.dry_run(desired).await?;
+        }
+        Ok(pin)
+    }
+
+    fn live(&self) -> Option<&k8s_openapi::api::apps::v1::StatefulSet> {
+        self.objects.stateful_sets.get(&self.instance.key.workload(self.component)).map(AsRef::as_ref)
+    }
+}

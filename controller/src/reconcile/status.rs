@@ -1,0 +1,384 @@
+//! The status, from what the other loops found. Pure, and the same for as long as nothing happens.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION, ROLE_LABEL};
+use rolecall_api::resource::{NodeStatus, OldPasswordStatus, RedisFailoverStatus};
+use rolecall_api::stored::membership::Roster;
+use rolecall_proxy::topology::Status;
+use rolecall_redis::write_state::WriteRefusal;
+use rolecall_servers::snapshot::{Absence, Node, Watch};
+use rolecall_servers::write_probes::FENCE;
+
+use super::apply::Applied;
+use super::history::{Evidence, PodLog};
+use super::tend::Assessment;
+use super::{memory, stored};
+use crate::dataplane::slice_members::is_ready;
+use crate::plan::bootstrap::Wait;
+use crate::plan::objects::Objects;
+use crate::plan::pod_state;
+use crate::plan::recovery::Obstacle;
+
+/// The one condition that is true when something is wrong.
+pub const DEGRADED: &str = "Degraded";
+const LONGEST_MESSAGE: usize = 2000;
+
+pub struct Findings<'a> {
+    pub key: &'a Key,
+    pub applied: &'a Applied,
+    pub assessment: Option<&'a Assessment>,
+    /// The assessment's, or else the one that this proxy routes by.
+    pub roster: Option<&'a Roster>,
+    /// What this proxy routes by.
+    pub topology: &'a Status,
+    pub objects: &'a Objects,
+    pub crd_problem: Option<String>,
+    /// This is the release that serves the instance.
+    pub release: &'a str,
+    /// These say, by component, why a pod cannot be created.
+    pub refused_pods: &'a [Option<String>; 2],
+    pub pod_log: &'a PodLog,
+    pub earlier_renewal: Option<Timestamp>,
+}
+
+/// Why a condition is false: a reason and a message.
+pub type Check = Result<(), (&'static str, String)>;
+
+pub fn describe(
+    findings: &Findings<'_>,
+    before: &RedisFailoverStatus,
+    now: Timestamp,
+) -> RedisFailoverStatus {
+    let (nodes, generation) = (findings.nodes(), findings.applied.generation);
+    let master = nodes.iter().find(|node| node.role == "master").map(|node| node.name.clone());
+    let (applied, available) = (findings.is_applied(), findings.is_available());
+    let sound = findings.is_sound();
+    let is_copy = findings.assessment.is_some_and(|it| it.master == Err(Obstacle::Bootstrap(Wait::Copying)));
+    let (ready, praise) = match is_copy && nodes.iter().all(|node| node.in_sync) {
+        true => (applied.clone(), "Every pod is in sync with the outside master, and serves reads"),
+        false => {
+            let ready = applied.clone().and(available.clone()).and(findings.is_at_rest());
+            let praise = match nodes.len() {
+                _ if sound.is_err() => "Every pod is in place, but see the condition Degraded",
+                1 => "Every pod is in place. With one Redis pod, there is no failover",
+                _ => "Every pod is in place, and Sentinel can fail over",
+            };
+            (ready.and_then(|()| findings.is_whole(&nodes)), praise)
+        }
+    };
+    let condition = |kind: &'static str, check: Check, praise: &str| {
+        let status = if check.is_ok() == (kind == DEGRADED) { "False" } else { "True" };
+        let (reason, mut message) =
+            check.err().unwrap_or((if kind == DEGRADED { "Sound" } else { kind }, praise.into()));
+        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        let earlier =
+            before.conditions.iter().find(|earlier| earlier.type_ == kind && earlier.status == status);
+        let whole_second = Time(Timestamp::from_second(now.as_second()).unwrap_or(now));
+        Condition {
+            type_: kind.into(),
+            status: status.into(),
+            reason: reason.into(),
+            message,
+            observed_generation: Some(generation),
+            last_transition_time: earlier
+                .map_or(whole_second, |earlier| earlier.last_transition_time.clone()),
+        }
+    };
+    let sentinels = findings.roster.map_or(0, |roster| roster.sentinels.len());
+    let conditions = vec![
+        condition("Ready", ready, praise),
+        condition("Available", available, "The master takes writes through its Service"),
+        condition("Applied", applied, "The objects and the servers' settings match the spec"),
+        condition("UpToDate", findings.is_up_to_date(), "Every pod runs the newest template"),
+        condition(DEGRADED, sound, "Nothing needs a person"),
+    ];
+    let memory_use = findings.topology.writes.map(|writes| writes.memory);
+    let (master_process, master_changes) = match findings.roster {
+        Some(roster) => {
+            let Findings { key, topology, objects, pod_log: pods, earlier_renewal, .. } = *findings;
+            Evidence { key, roster, topology, objects, pods, before, earlier_renewal, now }.history(&nodes)
+        }
+        None => (before.master_process.clone(), before.master_changes.clone()),
+    };
+    RedisFailoverStatus {
+        observed_generation: generation,
+        redis: format!("{}/{}", nodes.iter().filter(|node| node.in_sync).count(), nodes.len()),
+        sentinels: format!("{}/{sentinels}", findings.answering_sentinels()),
+        proxy_port: findings.roster.map(|roster| roster.proxy_port.into()),
+        memory: memory::describe(memory_use, before.memory.as_ref(), conditions != before.conditions),
+        conditions,
+        // The history takes a master that differs from its record for the work of an older release.
+        master: master.filter(|pod| master_process.as_ref().is_none_or(|it| it.pod == *pod)),
+        master_process,
+        master_changes,
+        nodes,
+        old_passwords: findings.old_passwords(),
+        switchover: before.switchover.clone(),
+    }
+}
+
+pub fn refusal_reason(refusal: WriteRefusal) -> &'static str {
+    match refusal {
+        WriteRefusal::SavesFailing => "SavesFailing",
+        WriteRefusal::NotEnoughReplicas => "NotEnoughReplicas",
+        WriteRefusal::MemoryFull => "MemoryFull",
+        WriteRefusal::WritesPaused => "WritesPaused",
+        WriteRefusal::TooManyClients => "TooManyClients",
+    }
+}
+
+impl Findings<'_> {
+    fn nodes(&self) -> Vec<NodeStatus> {
+        let addresses = self.roster.map(|roster| roster.addresses(Component::Redis)).unwrap_or_default();
+        let describe = |(ordinal, address)| {
+            let node = self.topology.nodes.iter().find(|node| node.address == address);
+            let role = node.map_or("unknown", |node| node.role);
+            let in_sync = node
+                .is_some_and(|node| node.serves_reads || (role == "master" && self.topology.is_serving()));
+            let lag = node
+                .and_then(|node| node.lag_bytes)
+                .map(|bytes| if in_sync { 0 } else { bytes.next_power_of_two() });
+            let lag_bytes = lag.and_then(|bytes| bytes.try_into().ok());
+            NodeStatus {
+                name: self.key.pod(Component::Redis, ordinal),
+                role: role.into(),
+                in_sync,
+                lag_bytes,
+            }
+        };
+        addresses.into_iter().enumerate().map(describe).collect()
+    }
+
+    /// One that has yet to be told of a master is unusable to the probes, but it answers the survey.
+    fn answering_sentinels(&self) -> usize {
+        let addresses = self.roster.map(|roster| roster.addresses(Component::Sentinel)).unwrap_or_default();
+        let answers = |(ordinal, address): &(usize, _)| {
+            let is_surveyed =
+                self.assessment.is_some_and(|it| it.survey.answers(Component::Sentinel, *ordinal));
+            let probed = self.topology.sentinels.iter().find(|it| it.address == *address);
+            probed.is_some_and(|it| it.names.is_some() || (it.contact == "unusable" && is_surveyed))
+        };
+        addresses.into_iter().enumerate().filter(answers).count()
+    }
+
+    fn old_passwords(&self) -> Option<Vec<OldPasswordStatus>> {
+        let accounts = self.objects.users(self.key)?.accounts;
+        let all = accounts.old_passwords().filter_map(|(user, old)| {
+            Some(OldPasswordStatus {
+                user: user.into(),
+                valid_until: Timestamp::from_second(old.until).ok()?.to_string(),
+            })
+        });
+        Some(all.collect::<Vec<_>>()).filter(|all| !all.is_empty())
+    }
+
+    fn is_applied(&self) -> Check {
+        stored::check(self.key, self.objects)?;
+        let is_paused = matches!(self.applied.problem, Some(("Paused", _)));
+        self.crd_problem
+            .clone()
+            .filter(|_| !is_paused)
+            .map_or(Ok(()), |problem| Err(("OutdatedCRD", problem)))?;
+        self.applied.problem.clone().map_or(Ok(()), Err)?;
+        let user = self.assessment.and_then(|assessment| assessment.refusals.user.as_ref());
+        user.map_or(Ok(()), |refusal| Err(("UserRefused", format!("spec.auth.users: {refusal}"))))?;
+        let refusal = self.assessment.and_then(|assessment| assessment.refusals.first(self.key));
+        refusal.map_or(Ok(()), |refusal| Err(("SettingRefused", refusal)))
+    }
+
+    fn is_available(&self) -> Check {
+        match self.assessment {
+            _ if self.topology.is_serving() => {}
+            _ if self.roster.is_none() => return Err(("Starting", "The pods have not been made yet".into())),
+            Some(assessment @ Assessment { master: Err(obstacle), .. }) => {
+                return Err(self.explain(obstacle, assessment));
+            }
+            _ => {
+                let why = self.topology.why_not_serving();
+                return Err(("NoMaster", format!("The proxies have no master: {why}")));
+            }
+        }
+        let service = self.key.master_service();
+        let has_proxy =
+            self.objects.slices.get(&service).is_some_and(|slice| slice.endpoints.iter().any(is_ready));
+        if !has_proxy {
+            return Err(("NoEndpoints", format!("No proxy is listed for {service}; see the proxies' logs")));
+        }
+        self.write_refusal().map_or(Ok(()), |refusal| Err((refusal_reason(refusal), refusal.to_string())))
+    }
+
+    /// The probes may not read `min-replicas-to-write`, but the survey may.
+    fn write_refusal(&self) -> Option<WriteRefusal> {
+        self.topology.write_refusal().or_else(|| {
+            let master = &self.topology.master.as_ref()?.run_id;
+            let (_, node) =
+                self.assessment?.survey.answering().find(|(_, node)| node.info.run_id == *master)?;
+            node.usage.lacks_replicas().then_some(WriteRefusal::NotEnoughReplicas)
+        })
+    }
+
+    fn is_whole(&self, nodes: &[NodeStatus]) -> Check {
+        let assessment = self.assessment.ok_or(("Starting", "The pods have not been made yet".into()))?;
+        let master = *assessment.master.as_ref().map_err(|obstacle| self.explain(obstacle, assessment))?;
+        let Assessment { roster, survey, .. } = assessment;
+        if let Some(ordinal) = nodes.iter().position(|node| !node.in_sync) {
+            let why = self.absence(
+                Component::Redis,
+                ordinal,
+                survey.nodes[ordinal].as_ref().err(),
+                "it is not in sync",
+            );
+            return Err(("ReplicaNotInSync", why));
+        }
+        for (ordinal, sentinel) in survey.sentinels.iter().enumerate() {
+            let can_fail_over = self.watch_of_master(ordinal).is_some_and(|watch| {
+                let all_but = |component, own| {
+                    roster.addresses(component).into_iter().enumerate().filter(move |(it, _)| *it != own)
+                };
+                all_but(Component::Sentinel, ordinal).all(|(_, address)| watch.sees(address))
+                    && all_but(Component::Redis, master).all(|(_, address)| watch.could_promote(address))
+            });
+            if !can_fail_over {
+                let why = self.absence(
+                    Component::Sentinel,
+                    ordinal,
+                    sentinel.as_ref().err(),
+                    "it does not see every member yet",
+                );
+                return Err(("SentinelNotReady", why));
+            }
+        }
+        let master_pod = self.objects.pods.get(&self.key.pod(Component::Redis, master));
+        if master_pod.and_then(|pod| pod.labels().get(ROLE_LABEL)).is_none_or(|role| role != "master") {
+            return Err(("Starting", "The master's pod has yet to get its role label".into()));
+        }
+        let trouble = |(name, pod): (&String, &Arc<Pod>)| {
+            Component::of_pod(name).and(pod_state::trouble(pod)).map(|trouble| format!("{name}: {trouble}"))
+        };
+        self.objects.pods.iter().find_map(trouble).map_or(Ok(()), |trouble| Err(("PodNotReady", trouble)))
+    }
+
+    fn watch_of_master(&self, sentinel: usize) -> Option<&Watch> {
+        let watch = self.assessment?.survey.sentinels.get(sentinel)?.as_ref().ok()?.watch.as_ref()?;
+        (self.topology.master.as_ref()?.address == watch.master).then_some(watch)
+    }
+
+    fn explain(&self, obstacle: &Obstacle, Assessment { survey, .. }: &Assessment) -> (&'static str, String) {
+        let pod = |ordinal: &usize| self.key.pod(Component::Redis, *ordinal);
+        let choose = self.key.annotate_command(&format!("{PROMOTE_ANNOTATION}=POD"));
+        match obstacle {
+            Obstacle::NoSentinelMajority => {
+                let absent = survey
+                    .sentinels
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(ordinal, seen)| Some((ordinal, seen.as_ref().err()?)));
+                let reasons: Vec<_> = absent
+                    .map(|(it, absence)| self.absence(Component::Sentinel, it, Some(absence), ""))
+                    .collect();
+                (
+                    "WaitingForSentinels",
+                    format!("No majority of the Sentinels answers. {}", reasons.join(". ")),
+                )
+            }
+            Obstacle::FailingOver => ("FailingOver", "Sentinel is replacing the master".into()),
+            Obstacle::MasterOutOfReach => (
+                "NoMaster",
+                "The master does not answer, but Sentinel or a replica has yet to give it up".into(),
+            ),
+            Obstacle::UnknownMaster(address) => (
+                "NoMaster",
+                format!("Sentinel hears a master at {address}, which is no pod's address. If that lasts, choose the master: {choose}"),
+            ),
+            Obstacle::Bootstrap(Wait::Copying) => (
+                "Bootstrapping",
+                "The pods copy an outside master, and take no writes. They count towards its WAIT and min-replicas-to-write, unless \
+                 spec.bootstrapNode names one of its replicas. Remove that field to cut over or to keep a clone. The log of a pod that does not get in sync says why".into(),
+            ),
+            Obstacle::Bootstrap(Wait::Stuck(why)) => ("Bootstrapping", format!("spec.bootstrapNode: {why}")),
+            Obstacle::Bootstrap(Wait::CatchingUp) => ("CutOverWaiting", "No pod has every write of the outside master yet".into()),
+            Obstacle::Bootstrap(Wait::TakesWrites) => (
+                "ReadyToCutOver",
+                format!(
+                    "The outside master still takes writes. To keep a clone and leave that master as it is, run: {choose}. \
+                     To move its clients here instead, make it refuse all writes by running there: {}",
+                    FENCE.join(" ")
+                ),
+            ),
+            Obstacle::Bootstrap(Wait::Unproved(why)) => (
+                "CutOverWaiting",
+                format!("The outside master may have writes that the pods lack: {why}. To go on without them, as a clone does: {choose}"),
+            ),
+            Obstacle::Loading(node) => ("Loading", format!("{} is loading its data", pod(node))),
+            Obstacle::Promoting(node) => ("Promoting", format!("{} is becoming the master", pod(node))),
+            Obstacle::Missing(nodes) => {
+                let reasons: Vec<_> = nodes
+                    .iter()
+                    .map(|it| self.absence(Component::Redis, *it, survey.nodes[*it].as_ref().err(), ""))
+                    .collect();
+                let advice = format!("To go on without what they hold, choose the master: {choose}");
+                (
+                    "WaitingForPods",
+                    format!(
+                        "There is no master, and these pods may hold the newest data. {}. {advice}",
+                        reasons.join(". ")
+                    ),
+                )
+            }
+            Obstacle::ScaledAway(last) => (
+                "WaitingForPods",
+                format!(
+                    "{} was the master, and was scaled away before it could hand over. Scale up again, or choose the master: {choose}",
+                    pod(last)
+                ),
+            ),
+            Obstacle::Ambiguous(nodes) => {
+                let flaw = |node: &Node| if node.may_lack_keys() { " but has skipped commands" } else { "" };
+                let has = |it| survey.node(it).map(|node| format!("{} has {} keys{}", pod(&it), node.keys, flaw(node)));
+                let sizes: Vec<_> = nodes.iter().copied().filter_map(has).collect();
+                let advice = format!("Choose the master, whose data will replace the others': {choose}");
+                (
+                    "AmbiguousData",
+                    format!("Nothing shows which data is newest: {}. {advice}", sizes.join(", ")),
+                )
+            }
+            Obstacle::TwoMasters(named, promoted) => (
+                "TwoMasters",
+                format!(
+                    "Sentinel names {}, but {} was promoted from it. If this lasts, demote one with REPLICAOF",
+                    pod(named),
+                    pod(promoted)
+                ),
+            ),
+        }
+    }
+
+    /// Kubernetes often knows better than a closed port does.
+    fn absence(
+        &self,
+        component: Component,
+        ordinal: usize,
+        absence: Option<&Absence>,
+        otherwise: &str,
+    ) -> String {
+        let name = self.key.pod(component, ordinal);
+        let why = match (absence, self.objects.pods.get(&name)) {
+            (None, _) => otherwise.into(),
+            (Some(_), None) if let Some(cause) = &self.refused_pods[component as usize] => {
+                format!("it does not exist. {cause}")
+            }
+            (Some(_), None) => format!(
+                "it does not exist; see the events of the StatefulSet {}",
+                self.key.workload(component)
+            ),
+            (Some(absence @ Absence::Unusable(_)), _) => absence.to_string(),
+            (Some(absence), Some(pod)) => pod_state::trouble(pod).unwrap_or_else(|| absence.to_string()),
+        };
+        format!("{name}: {why}")
+    }
+}

@@ -1,0 +1,212 @@
+//! Which changes of status are worth a write, and which an event. Pure.
+
+use std::time::Duration;
+
+use rolecall_api::resource::{MasterChange, RedisFailoverStatus};
+
+use super::events::Notice;
+use super::status::DEGRADED;
+
+/// Longer than a fork or a slow command stalls a server.
+const HICCUP: Duration = Duration::from_secs(3);
+/// Reasons that warn of nothing.
+const PLANNED: [&str; 8] = [
+    "RollingOut",
+    "Queued",
+    "Resizing",
+    "Scaling",
+    "Paused",
+    "Bootstrapping",
+    "ReadyToCutOver",
+    "CutOverWaiting",
+];
+const LAG_INTERVAL: Duration = Duration::from_secs(30);
+
+/// How long the status must have differed before it is written.
+pub fn patience(before: &RedisFailoverStatus, after: &RedisFailoverStatus) -> Duration {
+    let has_new_master = after.master.is_some() && after.master != before.master;
+    let identity = |it: &RedisFailoverStatus| {
+        let process = it.master_process.as_ref().map(|it| (it.replication_id.clone(), it.has_aof));
+        (process, it.memory.as_ref().map(|memory| memory.maxmemory_bytes))
+    };
+    let is_rolling = after.conditions.iter().any(|condition| PLANNED.contains(&condition.reason.as_str()));
+    if has_new_master
+        || (is_rolling && is_ready(before))
+        || after.observed_generation != before.observed_generation
+        || after.old_passwords != before.old_passwords
+        || after.master_changes != before.master_changes
+        || identity(after) != identity(before)
+    {
+        Duration::ZERO
+    } else if after.conditions == before.conditions
+        && after.redis == before.redis
+        && after.sentinels == before.sentinels
+        && after.master == before.master
+    {
+        LAG_INTERVAL
+    } else if is_ready(before) || (is_serving_in_full(before) && !is_serving_in_full(after)) {
+        HICCUP
+    } else {
+        Duration::ZERO
+    }
+}
+
+/// An instance that is new and has never been ready passes through several kinds of unreadiness, and none is news.
+/// An outage of a master that has served always is.
+pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new: bool) -> Vec<Notice> {
+    let mut notices = Vec::new();
+    if let Some(master) = after.master.as_ref().filter(|_| after.master != before.master) {
+        notices.push(Notice {
+            is_warning: false,
+            reason: "MasterChanged".into(),
+            message: format!("The master is {master}"),
+        });
+    }
+    let is_known = |change: &MasterChange| {
+        before
+            .master_changes
+            .iter()
+            .any(|it| (&it.at, &it.from, &it.to) == (&change.at, &change.from, &change.to))
+    };
+    for change in after.master_changes.iter().rev().filter(|it| it.writes_may_be_lost && !is_known(it)) {
+        let MasterChange { from, to, cause, outage_ms, .. } = change;
+        notices.push(Notice {
+            is_warning: true,
+            reason: "WritesMayBeLost".into(),
+            message: format!(
+                "Writes since {} may be lost. The master changed from {from} to {to} with the cause {cause}, after an \
+                 outage of {outage_ms} ms. Check or replay what clients wrote since then",
+                change.lost_since.as_deref().unwrap_or_default()
+            ),
+        });
+    }
+    let is_outage = before.is_true("Available") && !after.is_true("Available")
+        || after.master_process.as_ref().is_some_and(|it| it.last_seen_at.is_some());
+    for old in after
+        .old_passwords
+        .iter()
+        .flatten()
+        .filter(|it| !before.old_passwords.iter().flatten().any(|was| was == *it))
+    {
+        notices.push(Notice {
+            is_warning: false,
+            reason: "PasswordChanged".into(),
+            message: format!(
+                "The user {} has a new password. The old one works until {}",
+                old.user, old.valid_until
+            ),
+        });
+    }
+    for now in &after.conditions {
+        let earlier = before.conditions.iter().find(|earlier| earlier.type_ == now.type_);
+        let is_bad = (now.status == "False") != (now.type_ == DEGRADED);
+        let is_held = ["UpdateWaiting", "MasterHeld"].contains(&now.reason.as_str());
+        let is_news = match now.type_.as_str() {
+            _ if earlier.is_some_and(|earlier| earlier.reason == now.reason) => false,
+            "Applied" | DEGRADED => is_bad,
+            "UpToDate" => is_held || now.reason == "Halted",
+            _ if is_bad => now.reason != "Starting" && (!is_new || is_ready(before) || is_outage),
+            kind => kind == "Ready",
+        };
+        // Ready repeats the others' reasons.
+        if is_news && !notices.iter().any(|notice| notice.reason == now.reason) {
+            notices.push(Notice {
+                is_warning: is_bad && !is_held && !PLANNED.contains(&now.reason.as_str()),
+                reason: now.reason.clone(),
+                message: now.message.clone(),
+            });
+        }
+    }
+    notices
+}
+
+fn is_serving_in_full(status: &RedisFailoverStatus) -> bool {
+    status.redis.split_once('/').is_some_and(|(in_sync, all)| in_sync == all)
+        && !status
+            .conditions
+            .iter()
+            .any(|condition| condition.type_ == "Available" && condition.status != "True")
+}
+
+fn is_ready(status: &RedisFailoverStatus) -> bool {
+    status.is_true("Ready")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn status(master: &str, reason: &str, lag: i64) -> RedisFailoverStatus {
+        let status = if reason == "Ready" { "True" } else { "False" };
+        let ready = json!({"type": "Ready", "status": status, "reason": reason, "lastTransitionTime": "2026-01-01T00:00:00Z"});
+        serde_json::from_value(json!({"master": master, "conditions": [ready], "nodes": [{"lagBytes": lag}]}))
+            .unwrap()
+    }
+
+    #[test]
+    fn a_hiccup_or_a_changing_lag_waits_but_a_new_master_or_a_recovery_does_not() {
+        let (ready, behind) = (status("a", "Ready", 0), status("a", "ReplicaNotInSync", 8));
+        assert_eq!(patience(&ready, &behind), HICCUP);
+        assert_eq!(patience(&behind, &status("a", "ReplicaNotInSync", 16)), LAG_INTERVAL);
+        assert_eq!(patience(&ready, &status("b", "ReplicaNotInSync", 0)), Duration::ZERO);
+        assert_eq!(patience(&behind, &ready), Duration::ZERO);
+        assert_eq!(
+            patience(&behind, &RedisFailoverStatus { master: None, ..behind.clone() }),
+            Duration::ZERO
+        );
+    }
+
+    #[test]
+    fn a_hiccup_also_waits_while_something_else_keeps_it_from_being_ready() {
+        let contested = RedisFailoverStatus { redis: "2/2".into(), ..status("a", "OtherWriter", 0) };
+        assert_eq!(
+            patience(&contested, &RedisFailoverStatus { redis: "1/2".into(), ..contested.clone() }),
+            HICCUP
+        );
+        assert_eq!(
+            patience(&contested, &RedisFailoverStatus { redis: "2/2".into(), ..status("a", "Ready", 0) }),
+            Duration::ZERO
+        );
+    }
+
+    #[test]
+    fn a_first_start_warns_of_nothing() {
+        let (waiting, behind) = (status("a", "WaitingForPods", 0), status("a", "ReplicaNotInSync", 0));
+        assert_eq!(notices(&waiting, &behind, true), []);
+        assert!(notices(&waiting, &behind, false)[0].is_warning);
+        assert!(notices(&status("a", "Ready", 0), &behind, true)[0].is_warning);
+    }
+
+    #[test]
+    fn an_outage_of_a_new_instance_is_a_warning() {
+        let mut outage = status("a", "FailingOver", 0);
+        outage.master_process =
+            serde_json::from_value(json!({"lastSeenAt": "2026-01-01T00:00:00Z"})).unwrap();
+        assert!(notices(&status("a", "ReplicaNotInSync", 0), &outage, true)[0].is_warning);
+    }
+
+    #[test]
+    fn only_a_possible_loss_warns_and_only_once() {
+        let with = |cause: &str, writes_may_be_lost| RedisFailoverStatus {
+            master_changes: vec![MasterChange {
+                cause: cause.into(),
+                writes_may_be_lost,
+                ..Default::default()
+            }],
+            ..status("a", "Ready", 0)
+        };
+        let (ready, lossy) = (status("a", "Ready", 0), with("Unreachable", true));
+        let warning = &notices(&ready, &lossy, true)[0];
+        assert!(warning.is_warning && warning.reason == "WritesMayBeLost");
+        assert_eq!(patience(&ready, &lossy), Duration::ZERO);
+        assert_eq!(notices(&ready, &with("Requested", false), false), []);
+        assert_eq!(notices(&lossy, &with("NodeLost", true), false), []);
+    }
+
+    #[test]
+    fn waiting_for_a_turn_is_no_warning() {
+        assert!(!notices(&status("a", "Ready", 0), &status("a", "Queued", 0), false)[0].is_warning);
+    }
+}

@@ -1,0 +1,78 @@
+//! The addresses to listen on: for the master, for reads, and for metrics and health.
+
+use anyhow::{Context, Result, anyhow};
+use rolecall_redis::endpoint::Endpoint;
+
+use super::address::{Address, Options};
+use super::file::{File, Line, Section};
+use super::layout;
+use super::report::Report;
+use super::tls::ListenerTls;
+
+const EXPORTER: &str = "prometheus-exporter";
+
+pub struct Listener<'a> {
+    pub line: &'a Line,
+    pub endpoint: Endpoint,
+    pub tls: Option<ListenerTls>,
+}
+
+/// The first TCP address of these frontends. The others are named.
+pub fn first<'a>(file: &File, fronts: &[&'a Section], report: &mut Report) -> Result<Option<Listener<'a>>> {
+    let mut chosen = None;
+    for line in fronts.iter().flat_map(|front| front.all("bind")) {
+        for text in file.expand(line.carry(2).word(1)).with_context(|| line.place())?.split(',') {
+            if chosen.is_some() {
+                report.skip(line.carry_all(), "a further bind address", "the proxy has one for each purpose");
+                continue;
+            }
+            let Some(endpoint) = endpoint(text).with_context(|| line.place())? else {
+                report.skip(line.carry_all(), "a bind address that is not TCP", "");
+                continue;
+            };
+            let mut options = Options::default().with(line, 2);
+            let tls = ListenerTls::read(file, line, &mut options)?;
+            options.switch("v4v6");
+            options.name_rest(report);
+            chosen = Some(Listener { line, endpoint, tls });
+        }
+    }
+    Ok(chosen)
+}
+
+/// Sets `admin-listen` from the frontend for metrics, or else from that for health, and returns it.
+pub fn admin<'a>(file: &'a File, taken: &[&Section], report: &mut Report) -> Result<Option<&'a Section>> {
+    // One that also relays is some other service's.
+    let is_free = |section: &&Section| {
+        let has = |keyword| section.all(keyword).next().is_some();
+        has("bind")
+            && !section.is_among(taken)
+            && !["server", "use_backend", "default_backend"].into_iter().any(has)
+    };
+    let with = |text| layout::enabled(file).filter(is_free).find(|section| section.mentions(text));
+    let Some(section) = with(EXPORTER).or_else(|| with("monitor-uri")) else { return Ok(None) };
+    let Some(listener) = first(file, &[section], report)? else { return Ok(None) };
+    if listener.tls.is_some() {
+        report.skip(listener.line, "ssl", "the admin endpoint is plain HTTP");
+    }
+    report.set("admin-listen", listener.endpoint.to_string());
+    for line in &section.lines {
+        if line.mentions(EXPORTER) {
+            report.skip(
+                line.carry_all(),
+                EXPORTER,
+                "/metrics has the proxy's own metrics, under other names",
+            );
+        } else if line.starts_with(&["monitor-uri", "/healthz"]) || line.word(0) == "mode" {
+            line.carry(2);
+        }
+    }
+    Ok(Some(section))
+}
+
+fn endpoint(text: &str) -> Result<Option<Endpoint>> {
+    let Some(Address { host, port }) = Address::parse(text)? else { return Ok(None) };
+    let port = port.context("bind has no port; write ADDRESS:PORT")?;
+    let host = if host.is_empty() { "0.0.0.0" } else { &host };
+    Ok(Some(Endpoint::new(host, &port.to_string()).map_err(|error| anyhow!("{error}; correct the address"))?))
+}

@@ -1,0 +1,48 @@
+//! The sidecars and the init container.
+
+use anyhow::Result;
+use rolecall_api::json::set_default;
+use rolecall_api::layout;
+use rolecall_api::names::Key;
+use serde_json::{Value, json};
+
+use super::fields::Fields;
+use crate::convert::resource::{push, take};
+use crate::convert::{items, not_carried};
+
+const DATA_VOLUME: &str = "redis-data";
+
+/// `pods` has its volumes already.
+pub fn convert(fields: &mut Fields, pods: &mut Value, key: &Key, notes: &mut Vec<String>) -> Result<()> {
+    let has_claim = !pods["storage"].is_null();
+    for mut sidecar in fields.list("sidecars")? {
+        let mut mounts = Vec::new();
+        for mut mount in items(&take(&mut sidecar, &["mountPath"])).cloned() {
+            // There, the data volume has the resource's name.
+            if has_claim && mount["name"] == key.name {
+                mount["name"] = DATA_VOLUME.into();
+            } else if !items(&pods["extraVolumes"]).any(|volume| volume["name"] == mount["name"]) {
+                let [container, volume] =
+                    [&sidecar, &mount].map(|it| it["name"].as_str().unwrap_or_default());
+                let what = fields.path_of(&format!("sidecars[{container}].mountPath[{volume}]"));
+                notes.push(not_carried(&what, "the pod has no such volume"));
+                continue;
+            }
+            mounts.push(mount);
+        }
+        mounts.into_iter().for_each(|mount| push(&mut sidecar, "volumeMounts", mount));
+        push(pods, "extraContainers", sidecar);
+    }
+    if fields.switch("initContainer.enabled")? != Some(true) {
+        fields.note_disabled("initContainer", notes);
+        return Ok(());
+    }
+    let mut container = fields.take("initContainer");
+    set_default(&mut container, &["name"], json!("init"));
+    let data = has_claim.then(|| json!({"name": DATA_VOLUME, "mountPath": layout::DATA_FOLDER}));
+    for mount in data.into_iter().chain(items(&pods["extraVolumeMounts"]).cloned()) {
+        push(&mut container, "volumeMounts", mount);
+    }
+    push(pods, "initContainers", container);
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! The fields that Redis and Sentinel pods have in common.
+
+use anyhow::Result;
+use rolecall_api::layout;
+use rolecall_api::names::{Component, Key};
+use serde_json::{Value, json};
+
+use super::fields::Fields;
+use crate::convert::resource::{set, take};
+use crate::convert::{items, not_carried};
+
+/// Theirs, and ours.
+const RENAMED: [(&str, &str); 12] = [
+    ("kubernetesConfig.image", "image"),
+    ("kubernetesConfig.imagePullPolicy", "imagePullPolicy"),
+    ("kubernetesConfig.imagePullSecrets", "imagePullSecrets"),
+    ("kubernetesConfig.resources", "resources"),
+    ("nodeSelector", "nodeSelector"),
+    ("affinity", "affinity"),
+    ("tolerations", "tolerations"),
+    ("topologySpreadConstraints", "topologySpreadConstraints"),
+    ("priorityClassName", "priorityClassName"),
+    ("serviceAccountName", "serviceAccountName"),
+    ("podSecurityContext", "securityContext"),
+    ("securityContext", "containerSecurityContext"),
+];
+const SELECTOR_LABELS: [&str; 3] = ["app", "redis_setup_type", "role"];
+/// A probe that mentions one needs what only that operator gives a pod.
+const PROBE_NEEDS: [&str; 3] = ["healthcheck", "SENTINEL_PORT", "REDIS_TLS_"];
+
+pub fn convert(
+    fields: &mut Fields,
+    key: &Key,
+    component: Component,
+    notes: &mut Vec<String>,
+) -> Result<Value> {
+    let mut pods = json!({});
+    for (theirs, ours) in RENAMED {
+        let mut value = fields.take(theirs);
+        if value.is_null() && component == Component::Sentinel {
+            // An embedded Sentinel has them at its top.
+            value = fields.take(theirs.trim_start_matches("kubernetesConfig."));
+        }
+        if matches!(ours, "affinity" | "topologySpreadConstraints") && !retarget(&mut value, key) {
+            notes.push(format!(
+                "{} selects pods by a label that ours lack; \
+                 use app.kubernetes.io/name and app.kubernetes.io/component",
+                fields.path_of(theirs)
+            ));
+        }
+        set(&mut pods, &[ours], value);
+    }
+    for (theirs, ours, verb) in [
+        ("livenessProbe", "customLivenessProbe", "alive"),
+        ("readinessProbe", "customReadinessProbe", "ready"),
+    ] {
+        set(&mut pods, &[ours], probe(fields, theirs, verb, notes));
+    }
+    if fields.switch("pdb.enabled")? == Some(false) {
+        fields.note_disabled("pdb", notes);
+        pods["disablePodDisruptionBudget"] = true.into();
+    }
+    fields.take_if("pdb.maxUnavailable", json!(1));
+    set(&mut pods, &["exporter"], exporter(fields, component, notes)?);
+    Ok(pods)
+}
+
+fn exporter(fields: &mut Fields, component: Component, notes: &mut Vec<String>) -> Result<Value> {
+    if fields.switch("redisExporter.enabled")? != Some(true) {
+        fields.note_disabled("redisExporter", notes);
+        return Ok(Value::Null);
+    }
+    let mut exporter = json!({"enabled": true});
+    for field in ["image", "imagePullPolicy", "resources", "env"] {
+        set(&mut exporter, &[field], fields.take(&format!("redisExporter.{field}")));
+    }
+    set(&mut exporter, &["containerSecurityContext"], fields.take("redisExporter.securityContext"));
+    fields.take_if("redisExporter.port", json!(if component == Component::Redis { 9121 } else { 9355 }));
+    Ok(exporter)
+}
+
+/// Theirs may give timings alone, and then our own check runs with those.
+fn probe(fields: &mut Fields, field: &str, verb: &str, notes: &mut Vec<String>) -> Value {
+    let mut probe = fields.take(field);
+    let command = probe["exec"].to_string();
+    if PROBE_NEEDS.iter().any(|need| command.contains(need)) {
+        take(&mut probe, &["exec"]);
+        let what = fields.path_of(&format!("{field}.exec"));
+        notes.push(not_carried(&what, "it needs that operator's script or variables, so ours runs instead"));
+    }
+    if probe.is_object() && ["exec", "httpGet", "tcpSocket", "grpc"].iter().all(|it| probe[it].is_null()) {
+        probe["exec"] = json!({"command": [layout::HELPER, "pod", verb]});
+    }
+    probe
+}
+
+/// Points the selectors of that operator's pods at ours. Says whether it could for all.
+fn retarget(rules: &mut Value, key: &Key) -> bool {
+    let failures = match rules {
+        Value::Array(all) => all.iter_mut().map(|rule| retarget(rule, key)).filter(|done| !done).count(),
+        Value::Object(fields) => fields
+            .iter_mut()
+            .map(
+                |(name, it)| {
+                    if name == "labelSelector" { retarget_selector(it, key) } else { retarget(it, key) }
+                },
+            )
+            .filter(|done| !done)
+            .count(),
+        _ => 0,
+    };
+    failures == 0
+}
+
+fn retarget_selector(selector: &mut Value, key: &Key) -> bool {
+    let expressions: Vec<_> = items(&selector["matchExpressions"]).cloned().collect();
+    let mut fields = expressions.iter().filter_map(Value::as_object).flat_map(|it| it.keys());
+    if fields.any(|field| !["key", "operator", "values"].contains(&field.as_str())) {
+        // Replacing such an expression would hide the field that we do not know.
+        return false;
+    }
+    let wanted = |label: &str| {
+        let listed = expressions.iter().find(|it| it["key"] == label && it["operator"] == "In");
+        let only = listed.map(|it| &it["values"]).filter(|values| items(values).count() == 1);
+        selector["matchLabels"][label].as_str().or_else(|| only?[0].as_str())
+    };
+    let component = match wanted("app").and_then(|app| app.strip_prefix(&key.name)) {
+        Some("") => Component::Redis,
+        Some("-s" | "-sentinel" | "-sentinel-sentinel") => Component::Sentinel,
+        // It may be about another application's pods.
+        _ => {
+            let text = selector.to_string();
+            return !["redis", "sentinel", "replication", &key.name].iter().any(|word| text.contains(word))
+                || !SELECTOR_LABELS.iter().any(|label| text.contains(&format!("\"{label}\"")));
+        }
+    };
+    for label in SELECTOR_LABELS {
+        take(selector, &["matchLabels", label]);
+    }
+    take(selector, &["matchExpressions"]);
+    let others: Vec<_> =
+        expressions.iter().filter(|it| !SELECTOR_LABELS.iter().any(|label| it["key"] == *label)).collect();
+    set(selector, &["matchExpressions"], json!((!others.is_empty()).then_some(others)));
+    for (label, value) in key.selector(component) {
+        set(selector, &["matchLabels", &label], json!(value));
+    }
+    true
+}

@@ -1,0 +1,187 @@
+//! The Sentinels: those of a RedisSentinel, those embedded in the RedisReplication, or new ones.
+
+use anyhow::{Context, Result, ensure};
+use rolecall_api::names::{Component, Key};
+use rolecall_api::stored::membership::{DOWN_AFTER, FAILOVER_TIMEOUT, QUORUM};
+use serde_json::{Value, json};
+
+use super::fields::Fields;
+use super::settings::{file_lines, last_of_each};
+use super::{containers, note_overridden_labels, pods, related, security};
+use crate::convert::resource::{add_setting, has_setting, note_envelope, push, set};
+use crate::convert::{is_keyword, items, name, not_carried};
+
+const TIMINGS: [(&str, &str); 4] = [
+    ("quorum", QUORUM),
+    ("parallelSyncs", "parallel-syncs"),
+    ("failoverTimeout", FAILOVER_TIMEOUT),
+    ("downAfterMilliseconds", DOWN_AFTER),
+];
+/// What new Sentinels take from Redis, so that they may run wherever it does.
+const INHERITED: [&str; 9] = [
+    "image",
+    "imagePullPolicy",
+    "imagePullSecrets",
+    "nodeSelector",
+    "tolerations",
+    "priorityClassName",
+    "serviceAccountName",
+    "securityContext",
+    "containerSecurityContext",
+];
+
+pub fn convert(
+    replication_fields: &mut Fields,
+    replication: &Value,
+    objects: &[Value],
+    redis: &Value,
+    key: &Key,
+    notes: &mut Vec<String>,
+) -> Result<Value> {
+    if *replication_fields.get("sentinel.size") == 0 {
+        replication_fields.take("sentinel.size");
+        replication_fields.note_disabled("sentinel", notes);
+    }
+    let embedded = Some(replication_fields.take("sentinel")).filter(|it| !it.is_null());
+    let separate = related::sentinels_of(replication, objects);
+    ensure!(
+        separate.len() + embedded.iter().len() <= 1,
+        "more than one set of Sentinels watches it; keep one RedisSentinel, or spec.sentinel"
+    );
+    let mut sentinel = match (separate.first(), embedded) {
+        (Some(resource), _) => {
+            let (title, mut own) = (format!("RedisSentinel {}", name(resource)), Vec::new());
+            let converted =
+                from_resource(resource, replication, objects, key, &mut own).context(title.clone())?;
+            notes.extend(own.into_iter().map(|note| format!("{title}: {note}")));
+            converted
+        }
+        (None, Some(spec)) => {
+            let mut fields = Fields::new(&spec, "spec.sentinel")?;
+            let mut sentinel = pods::convert(&mut fields, key, Component::Sentinel, notes)?;
+            set(&mut sentinel, &["replicas"], fields.count("size")?);
+            set(&mut sentinel, &["customConfig"], settings(&mut fields, "", replication, objects, notes)?);
+            keep_default_quorum(&mut sentinel);
+            fields.note_rest(notes);
+            sentinel
+        }
+        (None, None) => {
+            notes.push(
+                "three Sentinels are added, with Redis's image and node selector, to do the failing over"
+                    .into(),
+            );
+            let mut sentinel = json!({});
+            INHERITED.iter().for_each(|field| set(&mut sentinel, &[field], redis[field].clone()));
+            set(&mut sentinel, &["affinity", "nodeAffinity"], redis["affinity"]["nodeAffinity"].clone());
+            keep_apart(&mut sentinel, key);
+            sentinel
+        }
+    };
+    use_server_image(&mut sentinel, redis, notes);
+    security::keep_users(&mut sentinel);
+    Ok(sentinel)
+}
+
+fn from_resource(
+    resource: &Value,
+    replication: &Value,
+    objects: &[Value],
+    key: &Key,
+    notes: &mut Vec<String>,
+) -> Result<Value> {
+    note_envelope(resource, notes);
+    let mut fields = Fields::of(resource)?;
+    note_overridden_labels(resource, key, Component::Sentinel, notes);
+    let mut sentinel = pods::convert(&mut fields, key, Component::Sentinel, notes)?;
+    set(&mut sentinel, &["replicas"], fields.count("clusterSize")?);
+    set(&mut sentinel, &["extraVolumes"], fields.take("volumeMount.volume"));
+    set(&mut sentinel, &["extraVolumeMounts"], fields.take("volumeMount.mountPath"));
+    set(&mut sentinel, &["serviceAnnotations"], fields.take("kubernetesConfig.service.annotations"));
+    containers::convert(&mut fields, &mut sentinel, key, notes)?;
+    let within = "redisSentinelConfig.";
+    set(&mut sentinel, &["customConfig"], settings(&mut fields, within, resource, objects, notes)?);
+    keep_default_quorum(&mut sentinel);
+    match fields.text("redisSentinelConfig.masterGroupName")?.as_deref().unwrap_or("myMaster") {
+        "mymaster" => {}
+        group if group == key.name => sentinel["disableMyMaster"] = true.into(),
+        group => notes.push(not_carried(
+            &format!("the master group name {group}"),
+            &format!("clients that ask Sentinel must ask for mymaster, or call {}", key.master_service()),
+        )),
+    }
+    for (label, value) in resource["metadata"]["labels"].as_object().into_iter().flatten() {
+        if replication["metadata"]["labels"][label] != *value && !key.is_reserved_label(label) {
+            set(&mut sentinel, &["podLabels", label], value.clone());
+        }
+    }
+    fields.take("redisSentinelConfig.redisReplicationName");
+    // The Sentinels log in as an internal user, and share Redis's certificate.
+    for field in ["name", "key", "optional"] {
+        fields.take(&format!("redisSentinelConfig.redisReplicationPassword.secretKeyRef.{field}"));
+    }
+    fields.take_if("TLS", replication["spec"]["TLS"].clone());
+    fields.note_rest(notes);
+    Ok(sentinel)
+}
+
+/// Their default is 2, which with up to three Sentinels is also ours.
+fn keep_default_quorum(sentinel: &mut Value) {
+    if !has_setting(sentinel, QUORUM) && sentinel["replicas"].as_u64().is_some_and(|count| count > 3) {
+        add_setting(sentinel, "quorum 2");
+    }
+}
+
+fn settings(
+    fields: &mut Fields,
+    within: &str,
+    owner: &Value,
+    objects: &[Value],
+    notes: &mut Vec<String>,
+) -> Result<Value> {
+    let mut lines = Vec::new();
+    for (theirs, ours) in TIMINGS {
+        lines.extend(fields.text(&format!("{within}{theirs}"))?.map(|value| format!("{ours} {value}")));
+    }
+    let field = format!("{within}additionalSentinelConfig");
+    for line in file_lines(fields, &field, owner, objects, "redis-sentinel-additional.conf", notes)? {
+        let line = line.to_ascii_lowercase();
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["sentinel", key, _group, value] if value.parse::<u64>().is_ok() && is_keyword(key) => {
+                lines.push(format!("{key} {value}"));
+            }
+            ["sentinel", key, _, ..] | [key, _, ..] if is_keyword(key) => {
+                notes.push(not_carried(&format!("Sentinel's setting {key}"), "the controller owns its file"));
+            }
+            _ => {
+                notes.push(not_carried(&format!("a line of {}", fields.path_of(&field)), "it is no setting"))
+            }
+        }
+    }
+    Ok(json!((!lines.is_empty()).then(|| last_of_each(lines))))
+}
+
+/// Any affinity replaces our default, which spreads the pods.
+fn keep_apart(sentinel: &mut Value, key: &Key) {
+    let Some(affinity) = sentinel.get_mut("affinity") else { return };
+    let selector = json!({"matchLabels": key.selector(Component::Sentinel)});
+    let term = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": selector});
+    let path = ["podAntiAffinity", "preferredDuringSchedulingIgnoredDuringExecution"];
+    set(affinity, &path, json!([{"weight": 100, "podAffinityTerm": term}]));
+}
+
+/// Our pods run the server's program as a Sentinel, and an image made for Sentinel alone may lack it.
+fn use_server_image(sentinel: &mut Value, redis: &Value, notes: &mut Vec<String>) {
+    let image = sentinel["image"].as_str().unwrap_or_default();
+    let is_sentinels = image.rsplit('/').next().is_some_and(|last| last.contains("sentinel"));
+    if is_sentinels {
+        notes.push(not_carried(&format!("the image {image}"), "the Sentinels run Redis's image"));
+    } else if !image.is_empty() {
+        return;
+    }
+    sentinel["image"] = redis["image"].clone();
+    for secret in items(&redis["imagePullSecrets"]) {
+        if !items(&sentinel["imagePullSecrets"]).any(|own| own == secret) {
+            push(sentinel, "imagePullSecrets", secret.clone());
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Drops from a resource the least that makes our own check pass, and names it.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail};
+use rolecall_api::instance::{Defaults, Instance};
+use rolecall_api::names::{Component, Key};
+use rolecall_api::resource::strict;
+use rolecall_api::resource::strict::{Fault, Faults};
+use rolecall_api::{layout, resource};
+use serde_json::{Value, json};
+
+use super::{command, is_keyword, name, namespace, not_carried};
+
+/// Without one of these, the instance would be another, or open, out of reach or without its volumes.
+const ESSENTIAL: [&str; 6] =
+    ["metadata", "spec.service", "spec.auth", "spec.tls", "spec.redis.storage", "spec.engine"];
+const UNKNOWN_FIELD: &str = "no such field";
+const UNKNOWN_CHOICE: &str = "write one of";
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Step {
+    Field(String),
+    Item(usize),
+}
+
+/// Dropping one thing may leave another without its support, so it repeats. Each round removes a fault.
+pub fn prune(resource: &mut Value, notes: &mut Vec<String>) -> Result<()> {
+    let key = instance_key(resource);
+    let mut of_form = Faults::default();
+    strict::check(&resource["spec"], &resource::schema()["properties"]["spec"], "spec", &mut of_form);
+    // A value of the wrong type is a slip, and dropping it would hide what was meant.
+    let is_foreign =
+        |fault: &&Fault| [UNKNOWN_FIELD, UNKNOWN_CHOICE].iter().any(|it| fault.text.starts_with(it));
+    if let Some(slip) = of_form.0.iter().find(|fault| !is_foreign(fault)) {
+        bail!("{slip}");
+    }
+    while let Err(Faults(faults)) = Instance::check(key.clone(), resource, Defaults::CURRENT) {
+        if faults.iter().any(|fault| repair(resource, fault, notes)) {
+            continue;
+        }
+        let mut doomed = BTreeMap::new();
+        for fault in &faults {
+            let steps = extent(resource, fault);
+            if steps.len() < 2 || is_essential(fault) {
+                bail!("{fault}");
+            }
+            doomed.entry(steps).or_insert(fault);
+        }
+        notes
+            .extend(doomed.iter().map(|(steps, fault)| not_carried(&shown(resource, steps), &reason(fault))));
+        // From the end, so that no list's items shift before their turn.
+        doomed.keys().rev().for_each(|steps| _ = remove(resource, steps));
+    }
+    Ok(())
+}
+
+pub fn instance_key(resource: &Value) -> Key {
+    Key { namespace: namespace(resource).unwrap_or("default").into(), name: name(resource).into() }
+}
+
+fn is_essential(fault: &Fault) -> bool {
+    let is_harmless = fault.text.starts_with(UNKNOWN_FIELD) && !fault.path.starts_with("spec.auth");
+    !is_harmless && ESSENTIAL.iter().any(|path| fault.path.starts_with(path))
+}
+
+/// Changes only the refused part of a command or a probe, and says whether it did.
+fn repair(resource: &mut Value, fault: &Fault, notes: &mut Vec<String>) -> bool {
+    let within = |component: Component| {
+        Some((component, fault.path.strip_prefix(&format!("spec.{}.", component.name()))?))
+    };
+    let Some((component, field)) = Component::BOTH.into_iter().find_map(within) else { return false };
+    let pods = &mut resource["spec"][component.name()];
+    let refused = fault.text.strip_prefix("--").and_then(|text| text.split_once(" is refused: "));
+    match (field.strip_suffix(".exec.command"), refused) {
+        _ if fault.text.starts_with(UNKNOWN_FIELD) => return false,
+        _ if field == "command" => return command::use_our_file(pods, component, notes),
+        (_, Some((option, _))) if field.starts_with("command[") => {
+            let (is_it, why) = (|name: &str, _: &[String]| name.eq_ignore_ascii_case(option), reason(fault));
+            if !command::remove_options(pods, component, &is_it, &why, notes) {
+                command::remove_whole(pods, component, &why, notes);
+            }
+        }
+        (Some(probe), _) if probe.starts_with("custom") && pods[probe]["exec"].is_object() => {
+            let verb = if probe == "customReadinessProbe" { "ready" } else { "alive" };
+            pods[probe]["exec"]["command"] = json!([layout::HELPER, "pod", verb]);
+            notes.push(not_carried(
+                &fault.path,
+                "it needs that operator's script or user, so ours runs instead",
+            ));
+        }
+        _ => return false,
+    }
+    true
+}
+
+/// Returns the least that makes sense to drop: half a probe or half a list's item does not.
+fn extent(resource: &Value, fault: &Fault) -> Vec<Step> {
+    let mut steps = resolve(resource, &fault.path);
+    let ends_it = |step: &Step| match step {
+        Step::Field(name) => name.ends_with("Probe"),
+        Step::Item(_) => true,
+    };
+    if let Some(last) = steps.iter().position(ends_it).filter(|_| !fault.text.starts_with(UNKNOWN_FIELD)) {
+        steps.truncate(last + 1);
+    }
+    steps
+}
+
+/// As far as the path exists. A key may hold dots, so the value tells where each ends.
+fn resolve(mut value: &Value, path: &str) -> Vec<Step> {
+    let (path, mut steps) = (format!(".{path}"), Vec::new());
+    let mut rest = path.as_str();
+    loop {
+        let field = rest.strip_prefix('.').and_then(|rest| {
+            let mut ends = [rest.len()].into_iter().chain(rest.rmatch_indices(['.', '[']).map(|(at, _)| at));
+            ends.find_map(|end| {
+                let (key, after) = rest.split_at(end);
+                value.get(key).map(|field| (Step::Field(key.into()), field, after))
+            })
+        });
+        let item = || {
+            let (index, after) = rest.strip_prefix('[')?.split_once(']')?;
+            let index = index.parse().ok()?;
+            Some((Step::Item(index), value.get(index)?, after))
+        };
+        let Some((step, inner, after)) = field.or_else(item) else { return steps };
+        steps.push(step);
+        (value, rest) = (inner, after);
+    }
+}
+
+fn remove(value: &mut Value, steps: &[Step]) -> Option<Value> {
+    match steps {
+        [Step::Field(name)] => value.as_object_mut()?.remove(name),
+        [Step::Item(index)] => {
+            value.as_array_mut().filter(|it| *index < it.len()).map(|it| it.remove(*index))
+        }
+        [Step::Field(name), rest @ ..] => remove(value.get_mut(name)?, rest),
+        [Step::Item(index), rest @ ..] => remove(value.get_mut(index)?, rest),
+        [] => None,
+    }
+}
+
+/// An item goes by its name, since its place may not be the one that it had in the input.
+fn shown(mut value: &Value, steps: &[Step]) -> String {
+    let mut path = String::new();
+    for step in steps {
+        match step {
+            Step::Field(name) => {
+                value = &value[name];
+                path += &format!(".{name}");
+            }
+            Step::Item(index) => {
+                value = &value[index];
+                let setting = value.as_str().and_then(|line| Some(line.trim().split_once([' ', '\t'])?.0));
+                let name = setting.or(value["name"].as_str()).or(value["from"].as_str());
+                let name = name.map(str::to_ascii_lowercase).filter(|name| is_keyword(name));
+                path += &format!("[{}]", name.unwrap_or_else(|| index.to_string()));
+            }
+        }
+    }
+    path.trim_start_matches('.').into()
+}
+
+/// Without the advice to remove it, which has been followed.
+fn reason(fault: &Fault) -> String {
+    let text = fault.text.split_once(" is refused: ").map_or(&*fault.text, |(_, why)| why);
+    text.split_once("; remove ").map_or(text, |(why, _)| why).into()
+}

@@ -1,0 +1,280 @@
+//! How a driver and the proxies talk: each names its connection to the master, and reads the
+//! others' names with CLIENT LIST.
+//!
+//! That needs no key, no channel and no network between them, works while writes are paused, and a
+//! name goes when its owner dies. An idle proxy does not poll: the driver closes its connection.
+
+use std::fmt;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rolecall_redis::client::text;
+
+use super::plan::Plan;
+use super::servers::{Fault, Line};
+use crate::relay::Findings;
+
+/// A later release may add fields at the end of a call or an answer.
+const PROXY: &str = "rolecall-proxy-1";
+const DRIVER: &str = "rolecall-switchover-1";
+pub const RENEW_EVERY: Duration = Duration::from_secs(1);
+/// Redis keeps the connection of a machine that lost power for minutes.
+const DEAD_AFTER_SECONDS: u64 = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Prepare,
+    Hold,
+    Move,
+    Release,
+}
+
+/// What a driver asks for. The number rises with each, and proxies answer by it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Call {
+    pub number: u32,
+    pub phase: Phase,
+    pub plan: Plan,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Idle,
+    /// It may not run a command that it needs.
+    Denied,
+    /// It could not route to the target.
+    Blind,
+    /// It has followed that call, but for `waiting` of its connections.
+    Followed {
+        plan: u64,
+        number: u32,
+        waiting: u64,
+        report: Report,
+    },
+}
+
+/// What a proxy knows of its clients in one switchover.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    pub findings: Findings,
+    pub closed: u64,
+    pub longest_wait_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    Proxy {
+        id: u64,
+        answer: Answer,
+    },
+    /// With no call while it is making its plan.
+    Driver {
+        id: u64,
+        call: Option<Box<Call>>,
+    },
+    Sentinel,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub client_id: String,
+    pub address: String,
+    pub user: String,
+    pub notice: Notice,
+}
+
+pub async fn post(line: &mut Line, notice: &Notice) -> Result<(), Fault> {
+    let name = notice.to_string();
+    // HELLO needs no permission, so even a proxy that may only run INFO is known to be there.
+    match line.ask(&["HELLO", "2", "SETNAME", &name]).await {
+        Err(Fault::Unknown(_)) => line.ask(&["CLIENT", "SETNAME", &name]).await,
+        other => other,
+    }
+    .map(drop)
+}
+
+/// This costs the server time for each of its clients.
+pub async fn list_clients(line: &mut Line) -> Result<String, Fault> {
+    Ok(text(&line.ask(&["CLIENT", "LIST", "TYPE", "normal"]).await?).unwrap_or_default().into_owned())
+}
+
+/// One value in a line of CLIENT LIST.
+pub fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
+    line.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+}
+
+pub async fn read_all(line: &mut Line) -> Result<Vec<Entry>, Fault> {
+    Ok(parse(&list_clients(line).await?))
+}
+
+pub async fn read(line: &mut Line, client_ids: &[&str]) -> Result<Vec<Entry>, Fault> {
+    if client_ids.is_empty() {
+        return Ok(Vec::new());
+    }
+    Ok(parse(&text(&line.ask(&[&["CLIENT", "LIST", "ID"], client_ids].concat()).await?).unwrap_or_default()))
+}
+
+/// It may be gone already.
+pub async fn close(line: &mut Line, client_id: &str) -> Result<(), Fault> {
+    line.ask(&["CLIENT", "KILL", "ID", client_id]).await.map(drop)
+}
+
+fn parse(list: &str) -> Vec<Entry> {
+    let entry = |line: &str| {
+        let field = |name| field(line, name);
+        let notice = Notice::parse(field("name")?)?;
+        (field("idle")?.parse::<u64>().ok()? <= DEAD_AFTER_SECONDS).then_some(())?;
+        Some(Entry {
+            client_id: field("id")?.into(),
+            address: field("addr")?.into(),
+            user: field("user")?.into(),
+            notice,
+        })
+    };
+    list.lines().filter_map(entry).collect()
+}
+
+impl Phase {
+    const NAMES: [(Self, &str); 4] =
+        [(Self::Prepare, "prepare"), (Self::Hold, "hold"), (Self::Move, "move"), (Self::Release, "release")];
+}
+
+impl Notice {
+    fn parse(name: &str) -> Option<Self> {
+        if name.starts_with("sentinel-") && name.ends_with("-cmd") {
+            return Some(Self::Sentinel);
+        }
+        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let parts: Vec<_> = name.starts_with("rolecall-").then(|| name.split(',').collect())?;
+        let [kind, id, rest @ ..] = parts.as_slice() else { return None };
+        let (id, proxy) = (hex(id)?, |id, answer| Some(Self::Proxy { id, answer }));
+        match (*kind, rest) {
+            (PROXY, []) => proxy(id, Answer::Idle),
+            (PROXY, ["denied"]) => proxy(id, Answer::Denied),
+            (PROXY, ["blind"]) => proxy(id, Answer::Blind),
+            (PROXY, [plan, number, waiting, report @ ..]) => {
+                let (number, waiting) = (number.parse().ok()?, waiting.parse().ok()?);
+                let report = Report::parse(report).unwrap_or_default();
+                proxy(id, Answer::Followed { plan: hex(plan)?, number, waiting, report })
+            }
+            (DRIVER, []) => Some(Self::Driver { id, call: None }),
+            (
+                DRIVER,
+                [number, phase, from, to, history, from_at, to_at, known_as, epoch, lone, more @ ..],
+            ) => {
+                let plan = Plan {
+                    id,
+                    from: (*from).into(),
+                    to: (*to).into(),
+                    history: (*history).into(),
+                    from_endpoint: from_at.parse().ok()?,
+                    to_endpoint: to_at.parse().ok()?,
+                    to_for_sentinels: known_as.parse().ok()?,
+                    epoch: epoch.parse().ok().filter(|epoch| *epoch > 0),
+                    has_lone_sentinel: *lone == "1",
+                    has_room: more.first() != Some(&"full"),
+                };
+                let phase = Phase::NAMES.iter().find(|(_, name)| name == phase)?.0;
+                Some(Self::Driver {
+                    id,
+                    call: Some(Call { number: number.parse().ok()?, phase, plan }.into()),
+                })
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Report {
+    fn parse(fields: &[&str]) -> Option<Self> {
+        let [closed, longest_wait_ms, unconnected, user, ..] = fields else { return None };
+        let user = String::from_utf8(BASE64_STANDARD.decode(user).ok()?).ok()?;
+        let refused_user = Some(user).filter(|user| !user.is_empty());
+        Some(Self {
+            findings: Findings { unconnected: unconnected.parse().ok()?, refused_user },
+            closed: closed.parse().ok()?,
+            longest_wait_ms: longest_wait_ms.parse().ok()?,
+        })
+    }
+}
+
+/// An empty report is left out.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { findings: Findings { unconnected, refused_user }, closed, longest_wait_ms } = self;
+        let user = BASE64_STANDARD.encode(refused_user.as_deref().unwrap_or_default());
+        if *self == Self::default() {
+            Ok(())
+        } else {
+            write!(f, ",{closed},{longest_wait_ms},{unconnected},{user}")
+        }
+    }
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Proxy { id, answer } => {
+                write!(f, "{PROXY},{id:x}")?;
+                match answer {
+                    Answer::Idle => Ok(()),
+                    Answer::Denied => write!(f, ",denied"),
+                    Answer::Blind => write!(f, ",blind"),
+                    Answer::Followed { plan, number, waiting, report } => {
+                        write!(f, ",{plan:x},{number},{waiting}{report}")
+                    }
+                }
+            }
+            Self::Driver { id, call } => {
+                write!(f, "{DRIVER},{id:x}")?;
+                let Some(Call { number, phase, plan }) = call.as_deref() else { return Ok(()) };
+                let Plan { from, to, history, from_endpoint, to_endpoint, to_for_sentinels, epoch, .. } =
+                    plan;
+                write!(f, ",{number},{},{from},{to},{history}", Phase::NAMES[*phase as usize].1)?;
+                write!(f, ",{from_endpoint},{to_endpoint},{to_for_sentinels}")?;
+                write!(f, ",{},{}", epoch.unwrap_or(0), u8::from(plan.has_lone_sentinel))?;
+                f.write_str(if plan.has_room { "" } else { ",full" })
+            }
+            Self::Sentinel => write!(f, "sentinel--cmd"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn listed(name: &str, idle: u32) -> Vec<Notice> {
+        let line = format!("id=7 addr=[::1]:5 name={name} idle={idle} lib-name=x user=default\n");
+        parse(&line).into_iter().map(|entry| entry.notice).collect()
+    }
+
+    /// Proxies of two releases run side by side during an upgrade.
+    #[test]
+    fn names_keep_their_format() {
+        for name in [
+            "rolecall-proxy-1,ab",
+            "rolecall-proxy-1,ab,denied",
+            "rolecall-proxy-1,ab,blind",
+            "rolecall-proxy-1,ab,cd,3,12",
+            "rolecall-proxy-1,ab,cd,3,12,1,250,0,",
+            "rolecall-proxy-1,ab,cd,3,12,0,0,9000,YXBw",
+            "rolecall-switchover-1,cd",
+            "rolecall-switchover-1,cd,1,prepare,a,b,h,a:1,b:1,b:1,0,0,full",
+            "rolecall-switchover-1,cd,2,hold,run1,run2,history,10.0.0.1:6379,[::2]:6379,redis-2.example:6379,8,1",
+            "rolecall-switchover-1,cd,4,release,a,b,h,a:1,b:1,b:1,0,0",
+        ] {
+            assert_eq!(listed(name, 5)[0].to_string(), name);
+        }
+    }
+
+    #[test]
+    fn other_clients_and_the_dead_are_passed_over() {
+        for name in
+            ["", "worker", "rolecall-proxy-1", "rolecall-proxy-1,zz", "rolecall-switchover-1,cd,2,hold"]
+        {
+            assert_eq!(listed(name, 0), [], "{name}");
+        }
+        assert_eq!(listed("rolecall-proxy-1,ab", 6), []);
+    }
+}

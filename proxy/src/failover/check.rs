@@ -1,0 +1,106 @@
+//! Looks at everything that a switchover will need, and changes nothing.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use rolecall_redis::endpoint::Endpoint;
+use tokio::time::{sleep, timeout};
+
+use super::Request;
+use super::finish::{Finisher, POLL};
+use super::plan::{self, Evidence, Room};
+use super::proxies::{Proxies, explain};
+use super::servers::{DEADLINE, Fault, Line, Node, Servers};
+
+/// How far behind a replica may be, and still be fit.
+pub const LAG: Duration = Duration::from_secs(1);
+
+pub struct Checked {
+    pub finisher: Finisher,
+    pub proxies: Proxies,
+    pub down_after: Option<Duration>,
+    pub room: Room,
+}
+
+/// An error is a sentence for the user.
+pub async fn check(mut servers: Servers, request: &Request) -> Result<Checked, String> {
+    let (id, from) = (fastrand::u64(..), request.master);
+    let (proxies, is_watched) = Proxies::open(id, servers.new_line(from)).await?;
+    if is_watched && servers.sentinels.is_empty() {
+        return Err("Sentinel watches this master, and would undo the change; give --sentinel too".into());
+    }
+    let master = servers.node(from).node().await.map_err(|fault| explain(from, &fault))?;
+    let name = &servers.access.master_name;
+    let others = servers.nodes.iter_mut().filter(|line| line.address != from);
+    let (mut others, sentinels, addresses) = tokio::join!(
+        join_all(others.map(async |line| (line.address, caught_up(line, &master).await))),
+        join_all(servers.sentinels.iter_mut().map(|line| line.watch(name))),
+        resolve(&master.replicas),
+    );
+    others.retain(|(_, seen)| !seen.as_ref().is_ok_and(|node| node.info.run_id == master.info.run_id));
+    let evidence =
+        Evidence { master: &master, others: &others, sentinels: &sentinels, addresses: &addresses };
+    let (plan, to) = plan::make(id, &evidence, request.to)?;
+    let target = others.iter().filter_map(|(_, seen)| seen.as_ref().ok()).find(|node| node.address == to);
+    let room = evidence.room_on(target.ok_or("the target is not among the replicas")?);
+
+    let mut finisher = Finisher::new(plan, servers, from, to);
+    // Those that are away would only cost each later step its deadline.
+    let Servers { nodes, sentinels: lines, .. } = &mut finisher.servers;
+    nodes.retain(|line| !others.iter().any(|(address, seen)| *address == line.address && seen.is_err()));
+    let mut answered = sentinels.iter().map(Result::is_ok);
+    lines.retain(|_| answered.next().unwrap_or(false));
+    let down_after = sentinels.iter().flatten().map(|watch| watch.down_after).min();
+    check_rights(&mut finisher).await?;
+    Ok(Checked { finisher, proxies, down_after, room })
+}
+
+/// Gives a replica time to reach the offset that the master had.
+pub async fn caught_up(line: &mut Line, master: &Node) -> Result<Node, Fault> {
+    let deadline = Instant::now() + LAG;
+    loop {
+        let node = line.node().await?;
+        let is_behind = node.info.follows(&master.info) && !node.has_all_of(master);
+        if !is_behind || Instant::now() > deadline {
+            return Ok(node);
+        }
+        sleep(POLL).await;
+    }
+}
+
+async fn resolve(endpoints: &[Endpoint]) -> BTreeMap<Endpoint, Vec<SocketAddr>> {
+    let look_up = async |endpoint: &Endpoint| {
+        let Endpoint::Name(host, port) = endpoint else { return None };
+        let found = timeout(DEADLINE, tokio::net::lookup_host((host.as_str(), *port))).await.ok()?.ok()?;
+        Some((endpoint.clone(), found.collect()))
+    };
+    join_all(endpoints.iter().map(look_up)).await.into_iter().flatten().collect()
+}
+
+/// Tries, in forms that do nothing, the commands that would fail only once clients are held.
+async fn check_rights(Finisher { plan, servers, from, to: target, .. }: &mut Finisher) -> Result<(), String> {
+    let (from, target, name) = (*from, *target, servers.access.failover_command.clone());
+    let is_barred = |result: Result<_, Fault>| {
+        result.err().filter(|it| matches!(it, Fault::Denied(_) | Fault::Unknown(_)))
+    };
+    for command in
+        [&["REPLCONF"][..], &["REPLICAOF", "-", "-"], &["CLIENT", "KILL", "ID", "9223372036854775807"]]
+    {
+        if let Some(fault) = is_barred(servers.node(target).ask(command).await) {
+            return Err(explain(target, &fault));
+        }
+    }
+    if let Some(fault) = is_barred(servers.node(from).failover(&name, &["-"]).await) {
+        return Err(explain(from, &fault));
+    }
+    let commands: [&[&str]; 2] = [&["PUBLISH", "__sentinel__:hello", ""], &["SENTINEL", "RESET", ""]];
+    for line in &mut servers.sentinels {
+        if let Err(fault) = line.ask_all(&commands[..1 + usize::from(plan.has_lone_sentinel)]).await {
+            let grants = "+publish &__sentinel__:hello +sentinel|reset";
+            return Err(format!("cannot use the Sentinel {}: {fault}; grant it {grants}", line.address));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! Changes the master on purpose, with no write lost and no client disconnected.
+//!
+//! Safety rests on Redis's own FAILOVER command: it stops writes, waits for the target to have them
+//! all, and demotes the master before the target is promoted. The rest hides that from clients.
+//!
+//! The `driver` and each proxy's `participant` talk through the `board`. `plan` decides whether to
+//! begin and `fate` how it went; both are pure. Whoever is left when the other dies does what `finish` says.
+
+mod board;
+mod check;
+mod driver;
+mod fate;
+mod finish;
+mod news;
+mod part;
+mod participant;
+mod plan;
+mod proxies;
+mod seat;
+mod servers;
+mod unblock;
+
+use std::net::SocketAddr;
+
+pub use driver::{Failure, Outcome, Request, Step, run, run_over};
+pub use participant::{Activity, Participant};
+use rolecall_redis::login::Login;
+
+use crate::topology::{Status, TopologyConfig};
+
+/// For the controller's simulation. It may change with any release.
+#[doc(hidden)]
+pub mod decisions {
+    pub use super::fate::{Fate, Sight, Verdict, by_both, by_old_master};
+    pub use super::plan::{Evidence, Plan, make};
+    pub use super::servers::{Fault, Member, Node, Watch};
+}
+
+/// What the user of a switchover must be allowed, on Redis.
+pub const RIGHTS: &str = "+info +failover +replicaof +replconf +client|list +client|kill +client|setname +client|unblock +script|load";
+
+/// How to change the servers. Proxies take part only in a switchover that logs in as their own user.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Access {
+    pub master_name: String,
+    pub login: Option<Login>,
+    pub sentinel_login: Option<Login>,
+    /// What the FAILOVER command is called there.
+    pub failover_command: String,
+    /// Whether the servers restart from files that Sentinel keeps up to date, as we then must.
+    pub rewrites_config: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Members {
+    pub nodes: Vec<SocketAddr>,
+    pub sentinels: Vec<SocketAddr>,
+}
+
+impl From<&TopologyConfig> for Access {
+    fn from(config: &TopologyConfig) -> Self {
+        Self {
+            master_name: config.master_name.clone(),
+            login: config.login.clone(),
+            sentinel_login: config.sentinel_login.clone(),
+            failover_command: "FAILOVER".into(),
+            rewrites_config: !config.sentinels.is_empty() && !config.managed,
+        }
+    }
+}
+
+impl From<&Status> for Members {
+    fn from(status: &Status) -> Self {
+        Self {
+            nodes: status.nodes.iter().map(|node| node.address).collect(),
+            sentinels: status.sentinels.iter().map(|sentinel| sentinel.address).collect(),
+        }
+    }
+}

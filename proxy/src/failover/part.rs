@@ -1,0 +1,358 @@
+//! A proxy's part in one switchover: it holds and moves its clients as the driver calls, and sees
+//! the switchover through by itself if the driver falls silent.
+
+use std::time::{Duration, Instant};
+
+use rolecall_redis::error::Server;
+use rolecall_redis::run_id::RunId;
+use rolecall_redis::transport::Transport;
+use tokio::sync::watch;
+use tokio::time::{sleep, sleep_until, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{info, warn};
+
+use super::board::{self, Answer, Call, Entry, Notice, Phase, Report};
+use super::check::caught_up;
+use super::fate::Fate;
+use super::finish::{ARRIVE, Finisher, HANDSHAKE, POLL};
+use super::news::Announced;
+use super::plan::Plan;
+use super::proxies::explain;
+use super::seat::Seat;
+use super::servers::{Fault, Line, Servers};
+use super::{Access, Members, unblock};
+use crate::relay::{Clients, Findings};
+use crate::routing::state::{Stage, Switch};
+use crate::topology::Status;
+
+/// A driver that makes no new call for this long is taken for dead.
+const SILENCE: Duration = Duration::from_secs(3);
+/// How much longer clients are held to find out what the driver left, and then to finish it.
+const TAKE_OVER: Duration = Duration::from_secs(2);
+const FINISH: Duration = Duration::from_secs(3);
+/// For work that helps, but that clients should not wait long for.
+const BRIEFLY: Duration = Duration::from_millis(100);
+/// How long a server that hangs is watched, in case it goes on with the switchover when it wakes.
+const AFTERCARE: Duration = Duration::from_secs(120);
+const LATE_REPLICAS: Duration = Duration::from_secs(2);
+const PROMPT_EVERY: Duration = Duration::from_millis(5);
+
+pub struct Proxy {
+    pub clients: Clients,
+    pub status: watch::Receiver<Status>,
+    /// Makes the probes look again at once.
+    pub prompt: Box<dyn Fn() + Send + Sync>,
+}
+
+pub struct Part<'a> {
+    proxy: &'a Proxy,
+    plan: Plan,
+    old: Seat,
+    new: Seat,
+    rehearsal: Option<AbortOnDropHandle<Findings>>,
+    findings: Option<Findings>,
+    has_tried_to_withdraw: bool,
+    /// Runs once the blocked clients are being withdrawn.
+    unblocking: Option<AbortOnDropHandle<()>>,
+    _replication: AbortOnDropHandle<()>,
+    held_since: Option<Instant>,
+    /// No proxy releases its clients before this without our word.
+    first_until: Option<Instant>,
+    prompted_at: Option<Instant>,
+    has_moved: bool,
+    has_released: bool,
+}
+
+impl Proxy {
+    pub fn transport(&self) -> &Transport {
+        &self.clients.routing().transport
+    }
+
+    /// Another connection to the seat's node.
+    fn line_to(&self, seat: &Seat) -> Line {
+        Line::new(self.transport(), seat.node.address, Server::Redis, seat.login.clone())
+    }
+}
+
+impl<'a> Part<'a> {
+    pub fn new(proxy: &'a Proxy, plan: Plan, old: Seat, new: Seat) -> Self {
+        proxy.clients.forget_last_switchover();
+        let replication = follow_replication(proxy.clients.clone(), proxy.line_to(&old), proxy.line_to(&new));
+        Self {
+            _replication: AbortOnDropHandle::new(tokio::spawn(replication)),
+            proxy,
+            plan,
+            old,
+            new,
+            rehearsal: None,
+            findings: None,
+            has_tried_to_withdraw: false,
+            unblocking: None,
+            held_since: None,
+            first_until: None,
+            prompted_at: None,
+            has_moved: false,
+            has_released: false,
+        }
+    }
+
+    /// Gives the seat on whichever node is master afterwards, and any work that clients need not wait for.
+    pub async fn play(
+        mut self,
+        driver: &str,
+        access: Access,
+    ) -> (Seat, Option<impl Future<Output = ()> + use<>>) {
+        let ended = self.follow(driver).await;
+        // The driver's last step closes the old master's clients, and us with them.
+        let is_done = self.has_released && ended == Fault::Closed;
+        let unfinished = if is_done { None } else { self.take_over(driver, access).await };
+        self.set_stage(None);
+        self.proxy.clients.end_withdrawal();
+        (if self.has_moved { self.new } else { self.old }, unfinished.map(aftercare))
+    }
+
+    /// Does as the driver calls, until it is gone or silent.
+    async fn follow(&mut self, driver: &str) -> Fault {
+        let (mut heard, mut said) = ((0, Instant::now()), Answer::Idle);
+        let mut last_asked_at = None;
+        loop {
+            let asked_at = Instant::now();
+            let Call { number, phase, .. } =
+                match board::read(&mut self.old.line, &[driver]).await.map(|mut all| all.pop()) {
+                    Ok(Some(Entry { notice: Notice::Driver { call: Some(call), .. }, .. })) => *call,
+                    Ok(_) => return Fault::Silent,
+                    Err(fault) => return fault,
+                };
+            let (is_new, earlier) = (number != heard.0, last_asked_at.replace(asked_at));
+            if is_new {
+                heard = (number, Instant::now());
+            } else if heard.1.elapsed() > SILENCE {
+                return Fault::Silent;
+            }
+            // A call to move that we had not seen yet was made after our last look.
+            let before_the_call = match phase {
+                Phase::Hold => Some(asked_at),
+                Phase::Move if is_new && self.first_until.is_some() => earlier,
+                _ => None,
+            };
+            self.first_until = before_the_call.map(|at| at + ARRIVE).or(self.first_until);
+            let waiting = self.obey(phase).await;
+            let answer = Answer::Followed { plan: self.plan.id, number, waiting, report: self.report() };
+            if answer != said {
+                said = answer.clone();
+                if let Err(fault) = self.old.answer(answer).await {
+                    return fault;
+                }
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    /// Returns how much is still to wait for.
+    async fn obey(&mut self, phase: Phase) -> u64 {
+        match phase {
+            Phase::Prepare => {
+                self.set_stage(Some(Stage::Flowing));
+                let is_rehearsing = self.rehearse().await;
+                if !is_rehearsing && self.proxy.clients.preparing() == 0 {
+                    self.withdraw_blocked_clients().await;
+                }
+                return self.proxy.clients.preparing() + u64::from(is_rehearsing);
+            }
+            Phase::Hold => {
+                let is_new = self.held_since.is_none();
+                self.set_stage(Some(Stage::Paused));
+                // Until its thread has run, a client looks busy, and the driver could take it for stuck.
+                if is_new {
+                    self.proxy.clients.catch_up().await;
+                }
+                return self.proxy.clients.busy();
+            }
+            Phase::Move => return self.begin_moving().await,
+            Phase::Release if self.has_released => {}
+            Phase::Release => {
+                self.begin_moving().await;
+                self.has_released = self.routes_lead_to(&self.plan.to.clone());
+                if !self.has_released {
+                    return 1;
+                }
+                let held_since = self.held_since.unwrap_or_else(Instant::now);
+                self.set_stage(Some(Stage::Flowing));
+                // A released client still waits for its thread, and then for the new master.
+                self.proxy.clients.catch_up().await;
+                let _ = self.new.answer(Answer::Idle).await;
+                self.proxy.clients.note_wait(held_since);
+            }
+        }
+        self.proxy.clients.unsettled()
+    }
+
+    /// Starts the rehearsal, and says whether it is still under way.
+    async fn rehearse(&mut self) -> bool {
+        if self.findings.is_none() {
+            let start = || {
+                let (from, to) = (self.old.node.clone(), self.new.node.clone());
+                AbortOnDropHandle::new(tokio::spawn(self.proxy.clients.clone().rehearse(
+                    self.plan.id,
+                    from,
+                    to,
+                )))
+            };
+            let task = self.rehearsal.get_or_insert_with(start);
+            if task.is_finished() {
+                self.findings = Some(task.await.unwrap_or_default());
+            }
+        }
+        self.findings.is_none()
+    }
+
+    /// This comes last, since their jobs wait from here on.
+    async fn withdraw_blocked_clients(&mut self) {
+        let clients = &self.proxy.clients;
+        if std::mem::replace(&mut self.has_tried_to_withdraw, true) || !clients.has_blocked_crowd() {
+            return;
+        }
+        let mut master = self.proxy.line_to(&self.old);
+        match unblock::client_ids(&mut master).await {
+            Ok(ids) => {
+                let unblocks = clients.begin_withdrawal(ids);
+                self.unblocking =
+                    Some(AbortOnDropHandle::new(tokio::spawn(unblock::serve(master, unblocks))));
+                self.set_stage(Some(Stage::Flowing));
+                clients.catch_up().await;
+            }
+            Err(fault) => {
+                warn!(
+                    "blocked clients stay on the master, which makes the hold longer: {}",
+                    explain(master.address, &fault)
+                );
+            }
+        }
+    }
+
+    fn report(&self) -> Report {
+        let clients = &self.proxy.clients;
+        let (closed, longest_wait_ms) = (clients.closed(), clients.longest_wait().as_millis() as u64);
+        Report { findings: self.findings.clone().unwrap_or_default(), closed, longest_wait_ms }
+    }
+
+    async fn take_over(&mut self, driver: &str, access: Access) -> Option<Finisher> {
+        let servers =
+            Servers::new(self.proxy.transport(), &Members::from(&*self.proxy.status.borrow()), access);
+        let (from, to) = (self.old.node.address, self.new.node.address);
+        let mut finisher = Finisher::new(self.plan.clone(), servers, from, to);
+        let conclude = async {
+            // A driver that was only frozen must not send its FAILOVER after we have let clients go.
+            let old = finisher.servers.node(from);
+            if old.node().await.is_ok_and(|node| node.info.run_id == self.plan.from) {
+                let _ = board::close(old, driver).await;
+            }
+            finisher.conclude(HANDSHAKE).await
+        };
+        let fate = timeout(TAKE_OVER, conclude).await.ok();
+        if fate == Some(Fate::Unchanged) {
+            return None;
+        }
+        warn!(?fate, "a switchover was interrupted; this proxy sees it through");
+        let others_have_moved = Instant::now() + ARRIVE;
+        let finish = async {
+            match fate {
+                Some(Fate::Switched) if self.has_released => _ = finisher.evict().await,
+                Some(Fate::Switched) => {
+                    finisher.regroup(Fate::Switched, BRIEFLY, false).await;
+                    self.begin_moving().await;
+                    sleep_until(others_have_moved.into()).await;
+                    finisher.announce().await;
+                    let _ = finisher.evict().await;
+                    self.wait_for_routes(&finisher.plan.to).await;
+                }
+                Some(Fate::TakenBack { .. }) => self.wait_for_routes(&finisher.plan.from).await,
+                _ => {}
+            }
+        };
+        let _ = timeout(FINISH, finish).await;
+        Some(finisher)
+    }
+
+    /// Returns how many connections have yet to arrive.
+    async fn begin_moving(&mut self) -> u64 {
+        if !self.has_moved {
+            // Before the move, since a command behind a blocked one may call a script.
+            let _ = timeout(BRIEFLY, self.new.load_scripts(&self.proxy.clients)).await;
+            self.has_moved = true;
+        }
+        if !self.has_released {
+            let first_until = *self.first_until.get_or_insert_with(Instant::now);
+            self.set_stage(Some(Stage::Moving { first_until }));
+        }
+        self.proxy.clients.arriving()
+    }
+
+    fn set_stage(&mut self, stage: Option<Stage>) {
+        let Plan { id, from, has_room, .. } = &self.plan;
+        let (id, to, has_room) = (*id, self.new.node.clone(), *has_room);
+        let withdraws = self.unblocking.is_some();
+        let switch = stage.map(|stage| Switch { id, from: from.clone(), to, has_room, withdraws, stage });
+        self.proxy.clients.routing().change(|course| course.set_switch(switch));
+        if matches!(stage, Some(Stage::Paused | Stage::Moving { .. })) {
+            self.held_since.get_or_insert_with(Instant::now);
+        } else if let Some(since) = self.held_since.take() {
+            self.proxy.clients.note_wait(since);
+            let held_ms = since.elapsed().as_millis() as u64;
+            info!(to = %self.new.node.address, held_ms, moved = self.has_moved, "held clients for a switchover");
+        }
+    }
+
+    /// The driver's word is not enough: the proxy's own rules must name the new master too.
+    fn routes_lead_to(&mut self, node: &RunId) -> bool {
+        let snapshot = self.proxy.clients.routing().snapshot();
+        let is_there = snapshot.course.routes.serving_master().is_some_and(|master| master.run_id == *node);
+        if !is_there && self.prompted_at.is_none_or(|at| at.elapsed() >= PROMPT_EVERY) {
+            self.prompted_at = Some(Instant::now());
+            (self.proxy.prompt)();
+        }
+        is_there
+    }
+
+    async fn wait_for_routes(&mut self, node: &RunId) {
+        while !self.routes_lead_to(node) {
+            sleep(POLL).await;
+        }
+    }
+}
+
+impl Drop for Proxy {
+    /// A hold that nobody will end must not stay in force.
+    fn drop(&mut self) {
+        self.clients.routing().change(|course| course.set_switch(None));
+    }
+}
+
+/// Tells the subscribers that want to know how far the target has got.
+async fn follow_replication(clients: Clients, mut master: Line, mut target: Line) {
+    loop {
+        let asked_at = Instant::now();
+        if clients.waits_for_replication()
+            && let Ok(master) = master.node().await
+            && caught_up(&mut target, &master).await.is_ok_and(|target| target.has_all_of(&master))
+        {
+            clients.note_replicated(asked_at);
+        }
+        sleep(POLL).await;
+    }
+}
+
+async fn aftercare(mut finisher: Finisher) {
+    let care = async {
+        loop {
+            let fate = finisher.conclude(HANDSHAKE).await;
+            let is_unheard = finisher.is_news(fate) && finisher.announce().await == Announced::Unheard;
+            finisher.regroup(fate, LATE_REPLICAS, true).await;
+            if !is_unheard && fate != (Fate::TakenBack { target_may_claim: true }) {
+                break finisher.persist().await;
+            }
+            sleep(BRIEFLY).await;
+        }
+    };
+    let _ = timeout(AFTERCARE, care).await;
+}

@@ -1,0 +1,180 @@
+//! Keeps a proxy known on its master, and waits there for a driver.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{Instrument, debug};
+
+use super::Access;
+use super::board::{self, Answer, Entry, Notice, Phase, RENEW_EVERY};
+use super::part::{Part, Proxy};
+use super::plan::Plan;
+use super::seat::Seat;
+use super::servers::Fault;
+use crate::relay::Relay;
+use crate::routing::routes::Target;
+use crate::topology::Monitor;
+
+const RETRY: Duration = Duration::from_millis(100);
+/// Long enough for the driver to read why we take no part.
+const DECLINE_FOR: Duration = Duration::from_secs(3);
+
+pub struct Participant {
+    id: u64,
+    proxy: Proxy,
+    access: watch::Receiver<Option<Access>>,
+    activity: Activity,
+    aftercare: Option<AbortOnDropHandle<()>>,
+}
+
+/// Tells whoever also changes the servers whether a switchover overlapped its look at them.
+#[derive(Clone, Default)]
+pub struct Activity(Arc<AtomicU64>);
+
+/// A driver's connection, and its plan.
+type Summons = (String, Plan);
+
+impl Activity {
+    /// `None` during a switchover. Otherwise a number that only a switchover changes.
+    pub fn calm(&self) -> Option<u64> {
+        Some(self.0.load(Ordering::SeqCst)).filter(|count| count % 2 == 0)
+    }
+
+    fn toggle(&self) {
+        self.0.fetch_add(1, Ordering::SeqCst);
+    }
+}
+
+impl Participant {
+    /// It takes no part while `access` is `None`.
+    pub fn new(monitor: &Monitor, relay: &Relay, access: watch::Receiver<Option<Access>>) -> Self {
+        let proxy = Proxy {
+            clients: relay.clients(),
+            status: monitor.status(),
+            prompt: Box::new(monitor.prompter()),
+        };
+        Self { id: fastrand::u64(..), proxy, access, activity: Activity::default(), aftercare: None }
+    }
+
+    pub fn activity(&self) -> Activity {
+        self.activity.clone()
+    }
+
+    pub async fn run(mut self) -> Infallible {
+        let mut last: Option<Seat> = None;
+        let mut has_seen_master = false;
+        loop {
+            let routing = self.proxy.clients.routing();
+            let master = routing.wait_for(|course| course.routes.serving_master().cloned()).await;
+            let is_first_master = !std::mem::replace(&mut has_seen_master, true);
+            let Some(access) = self.access.borrow().clone() else {
+                sleep(RETRY).await;
+                continue;
+            };
+            let kept = last.take().filter(|seat| seat.node == master && seat.login == access.login);
+            let mut seat = kept
+                .unwrap_or_else(|| Seat::new(self.proxy.transport(), self.id, master, access.login.clone()));
+            // Any script that we know of by now, a client gave to this very node.
+            if is_first_master {
+                seat.assume_scripts();
+            }
+            last = Some(match self.wait_for_driver(&mut seat).await {
+                Ok(Some(summons)) => self.take_part(seat, summons, access).await,
+                Ok(None) => seat,
+                Err(fault) => {
+                    debug!(%fault, "cannot tell the master of this proxy");
+                    let is_passing = matches!(fault, Fault::Closed | Fault::Refused | Fault::Silent);
+                    sleep(if is_passing { RETRY } else { RENEW_EVERY }).await;
+                    seat.reopen();
+                    seat
+                }
+            });
+        }
+    }
+
+    /// Gives nothing when it is time to renew the seat, or to take another.
+    async fn wait_for_driver(&self, seat: &mut Seat) -> Result<Option<Summons>, Fault> {
+        let (clients, node) = (&self.proxy.clients, seat.node.clone());
+        let idle = async {
+            seat.answer(Answer::Idle).await?;
+            // After a failover. A proxy without the right tries once for each master.
+            if !seat.has_had_scripts() {
+                let _ = seat.load_scripts(clients).await;
+            }
+            timeout(RENEW_EVERY, seat.line.lost()).await.map_or(Ok(()), |()| Err(Fault::Closed))
+        };
+        let is_replaced = |master: &Target| *master != node;
+        let replaced = clients
+            .routing()
+            .wait_for(|course| course.routes.serving_master().is_some_and(is_replaced).then_some(()));
+        tokio::select! {
+            result = idle => if result != Err(Fault::Closed) {
+                return result.map(|()| None);
+            },
+            () = replaced => return Ok(None),
+        }
+        seat.reopen();
+        seat.answer(Answer::Idle).await?;
+        match board::read_all(&mut seat.line).await {
+            Ok(entries) => Ok(self.driver_among(entries, &node)),
+            Err(Fault::Denied(_)) => decline(seat, Answer::Denied).await.map(|()| None),
+            Err(fault) => Err(fault),
+        }
+    }
+
+    /// Any client can take any name, so only our own user is obeyed.
+    fn driver_among(&self, entries: Vec<Entry>, master: &Target) -> Option<Summons> {
+        let is_ours = |entry: &&Entry| matches!(entry.notice, Notice::Proxy { id, .. } if id == self.id);
+        let user = entries.iter().find(is_ours)?.user.clone();
+        entries.into_iter().filter(|entry| entry.user == user).find_map(|entry| match entry.notice {
+            Notice::Driver { call: Some(call), .. }
+                if call.plan.from == master.run_id && call.phase != Phase::Release =>
+            {
+                Some((entry.client_id, call.plan))
+            }
+            _ => None,
+        })
+    }
+
+    /// Returns the seat on whichever node is master afterwards.
+    async fn take_part(&mut self, mut old: Seat, (driver, plan): Summons, access: Access) -> Seat {
+        let new = match self.prepare(&plan, &access).await {
+            Ok(new) => new,
+            Err(fault) => {
+                let answer = if matches!(fault, Fault::Denied(_)) { Answer::Denied } else { Answer::Blind };
+                let _ = decline(&mut old, answer).await;
+                return old;
+            }
+        };
+        self.aftercare = None;
+        self.activity.toggle();
+        let (seat, aftercare) = Part::new(&self.proxy, plan, old, new).play(&driver, access).await;
+        self.aftercare = aftercare.map(|task| AbortOnDropHandle::new(tokio::spawn(task.in_current_span())));
+        self.activity.toggle();
+        seat
+    }
+
+    /// Takes a seat on the target already, so that a switchover that follows at once finds us there.
+    async fn prepare(&self, plan: &Plan, access: &Access) -> Result<Seat, Fault> {
+        let address = {
+            let status = self.proxy.status.borrow();
+            status.nodes.iter().find(|node| node.run_id.as_ref() == Some(&plan.to)).map(|node| node.address)
+        };
+        let target = Target { address: address.ok_or(Fault::Silent)?, run_id: plan.to.clone() };
+        let mut seat = Seat::new(self.proxy.transport(), self.id, target, access.login.clone());
+        seat.answer(Answer::Idle).await?;
+        seat.load_scripts(&self.proxy.clients).await?;
+        Ok(seat)
+    }
+}
+
+async fn decline(seat: &mut Seat, answer: Answer) -> Result<(), Fault> {
+    seat.answer(answer).await?;
+    let _ = timeout(DECLINE_FOR, seat.line.lost()).await;
+    Ok(())
+}

@@ -1,0 +1,281 @@
+//! Whether a switchover may begin, and to which replica. Pure.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::info::{Link, Role};
+use rolecall_redis::run_id::RunId;
+
+use super::servers::{Fault, Node, Watch};
+
+pub const SKIPPED_COMMANDS: &str = "it has failed to run commands from the master and may lack keys; \
+    its log names them, and it needs a full sync and CONFIG RESETSTAT";
+
+/// All that anyone needs to finish it or undo it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub id: u64,
+    pub from: RunId,
+    pub to: RunId,
+    /// The master's replication id at the start.
+    pub history: String,
+    /// Where replicas reach the two.
+    pub from_endpoint: Endpoint,
+    pub to_endpoint: Endpoint,
+    pub to_for_sentinels: Endpoint,
+    /// One above the Sentinels' own, so that news of ours cannot undo a failover that came after it.
+    pub epoch: Option<u64>,
+    pub has_lone_sentinel: bool,
+    /// Whether the target's `maxclients` lets it take every connection that the master has.
+    pub has_room: bool,
+}
+
+/// The connections that a target would have as master, and its limit.
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    pub needed: u64,
+    pub max_clients: u64,
+}
+
+impl Room {
+    /// Gives the reason if it is too small. `unconnected` clients have no connection of their own yet.
+    pub fn shortage(self, target: SocketAddr, unconnected: u64) -> Option<String> {
+        let (needed, limit) = (self.needed + unconnected, self.max_clients);
+        let why = match unconnected {
+            0 => String::new(),
+            count => format!(", with the {count} clients that share a connection now or have none"),
+        };
+        (needed > limit).then(|| {
+            format!(
+                "{target} would need {needed} connections{why}, but its maxclients is {limit}; raise that"
+            )
+        })
+    }
+
+    fn is_enough(self) -> bool {
+        self.needed <= self.max_clients
+    }
+}
+
+pub struct Evidence<'a> {
+    pub master: &'a Node,
+    /// Seen after the master, and given time to reach its offset.
+    pub others: &'a [(SocketAddr, Result<Node, Fault>)],
+    pub sentinels: &'a [Result<Watch, Fault>],
+    /// Of the names that replicas announce.
+    pub addresses: &'a BTreeMap<Endpoint, Vec<SocketAddr>>,
+}
+
+/// Gives the target too. An error is a sentence for the user.
+pub fn make(
+    id: u64,
+    evidence: &Evidence<'_>,
+    wanted: Option<SocketAddr>,
+) -> Result<(Plan, SocketAddr), String> {
+    let master = evidence.master;
+    if master.info.is_handing_over {
+        return Err("a FAILOVER command is under way; wait, or if it is stuck run FAILOVER ABORT".into());
+    }
+    if master.info.role != Role::Master {
+        return Err("the master has just changed; try again".into());
+    }
+    let (mut fit, mut unfit) = (Vec::new(), Vec::new());
+    for (address, seen) in
+        evidence.others.iter().filter(|(address, _)| wanted.is_none_or(|it| it == *address))
+    {
+        match seen.as_ref().map_err(Fault::to_string).and_then(|node| evidence.vet(node).map(|at| (node, at)))
+        {
+            Ok(candidate) => fit.push(candidate),
+            Err(why) => unfit.push(format!("{address}: {why}")),
+        }
+    }
+    let rank =
+        |node: &Node| (!evidence.room_on(node).is_enough(), node.priority, Reverse(node.info.history.offset));
+    let best = fit.into_iter().min_by_key(|(node, _)| rank(node));
+    let (target, (from_endpoint, to_endpoint)) = best.ok_or_else(|| match unfit.is_empty() {
+        true => "the master has no replica that is known here; add one".to_owned(),
+        false => format!("no replica is fit to take over ({})", unfit.join("; ")),
+    })?;
+    let mut known = evidence.watches().flat_map(|watch| &watch.replicas);
+    let plan = Plan {
+        id,
+        from: master.info.run_id.clone(),
+        to: target.info.run_id.clone(),
+        history: master.info.history.id.clone(),
+        to_for_sentinels: known.find(|it| it.is(target)).map_or(to_endpoint, |it| &it.endpoint).clone(),
+        epoch: evidence.next_epoch(from_endpoint)?,
+        has_lone_sentinel: !evidence.sentinels.is_empty()
+            && evidence.watches().all(|watch| watch.peer.is_none()),
+        has_room: evidence.room_on(target).is_enough(),
+        from_endpoint: from_endpoint.clone(),
+        to_endpoint: to_endpoint.clone(),
+    };
+    Ok((plan, target.address))
+}
+
+impl<'a> Evidence<'a> {
+    pub fn room_on(&self, target: &Node) -> Room {
+        // Each Sentinel has two connections to the master that do not move, and so has the driver.
+        let staying = 2 * (self.watches().count() as u64 + 1);
+        let needed = target.connections + self.master.connections.saturating_sub(staying);
+        Room { needed, max_clients: target.max_clients }
+    }
+
+    fn watches(&self) -> impl Iterator<Item = &'a Watch> + use<'a> {
+        self.sentinels.iter().flatten()
+    }
+
+    /// Gives where it reaches the master, and where the master would reach it.
+    fn vet(&self, node: &'a Node) -> Result<(&'a Endpoint, &'a Endpoint), String> {
+        let (info, master) = (&node.info, &self.master.info);
+        let behind = master.history.offset.saturating_sub(info.history.offset);
+        Err(match &info.role {
+            _ if info.loading => "it is loading its data".into(),
+            Role::Master => "it says that it is a master".into(),
+            Role::Replica { link: Link::Lost | Link::NeverUp, .. } => "its link to the master is down".into(),
+            _ if !info.follows(master) => "it follows another master".into(),
+            _ if info.has_replication_errors => SKIPPED_COMMANDS.into(),
+            _ if node.priority == 0 => "its replica-priority is 0".into(),
+            _ if behind > 0 => format!("it stays {behind} bytes or more behind"),
+            // That master drops its replicas as it steps down, so the two call each other at once.
+            // Each takes the other's session ticket for a reply, and blocks on the rest for 5 s.
+            _ if master.version.starts_with("redis 6.") && self.master.has_tls_1_3 && node.has_tls_1_3 => {
+                "Redis 6 can freeze when it hands over with TLS 1.3; set tls-protocols TLSv1.2 on the master"
+                    .into()
+            }
+            Role::Replica { of, .. } => match of.as_ref().zip(self.as_announced(node)) {
+                Some(endpoints) => return Ok(endpoints),
+                None => "the master does not list it as online; if this lasts, check its replica-announce-ip"
+                    .into(),
+            },
+        })
+    }
+
+    fn as_announced(&self, node: &Node) -> Option<&'a Endpoint> {
+        let listed = || self.master.replicas.iter();
+        let is_there = |endpoint: &&Endpoint| {
+            let mut known = self.watches().flat_map(|watch| &watch.replicas);
+            **endpoint == Endpoint::Address(node.address)
+                || self.addresses.get(endpoint).is_some_and(|all| all.contains(&node.address))
+                || known.any(|member| member.endpoint == **endpoint && member.is(node))
+        };
+        // Behind NAT or on two networks only the port is the same, and it must tell them all apart.
+        let port = node.address.port();
+        let is_only_one = listed().filter(|it| it.port() == port).count() == 1
+            && self.others.iter().filter(|(address, _)| address.port() == port).count() == 1
+            && self.master.address.port() != port;
+        listed().find(is_there).or_else(|| listed().find(|it| is_only_one && it.port() == port))
+    }
+
+    fn next_epoch(&self, master_endpoint: &Endpoint) -> Result<Option<u64>, String> {
+        let (answering, all) = (self.watches().count(), self.sentinels.len());
+        if let Some(fault) = self.sentinels.iter().find_map(|seen| seen.as_ref().err())
+            && 2 * answering <= all
+        {
+            return Err(format!("only {answering} of the {all} Sentinels can be used (of one: {fault})"));
+        }
+        let agrees =
+            |watch: &Watch| watch.master.is(self.master) || watch.master.endpoint == *master_endpoint;
+        if self.watches().any(|watch| watch.is_troubled || !agrees(watch)) {
+            return Err("a Sentinel is failing over, or doubts the master; try again when they agree".into());
+        }
+        Ok(self.watches().map(|watch| watch.epoch + 1).max())
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use std::time::Duration;
+
+    use rolecall_redis::info::{History, NodeInfo};
+
+    use super::super::servers::Member;
+    use super::*;
+
+    pub fn at(host: u8) -> SocketAddr {
+        ([10, 0, 0, host], 6379).into()
+    }
+
+    /// Node 0 is the master of history "h", and the others follow it.
+    pub fn node(host: u8) -> Node {
+        let replica = Role::Replica { of: Some(Endpoint::Address(at(0))), link: Link::Up };
+        let info = NodeInfo {
+            run_id: host.to_string().as_str().into(),
+            version: String::new(),
+            role: if host == 0 { Role::Master } else { replica },
+            loading: false,
+            history: History { id: "h".into(), offset: 50 },
+            fork: None,
+            was_replica: host != 0,
+            is_handing_over: false,
+            is_unpromotable: false,
+            has_replication_errors: false,
+            details: Default::default(),
+        };
+        Node {
+            address: at(host),
+            info,
+            priority: 100,
+            has_tls_1_3: false,
+            connections: 10,
+            max_clients: 100,
+            replicas: [1, 2].map(|it| Endpoint::Address(at(it))).into(),
+        }
+    }
+
+    fn watch(names: u8, epoch: u64) -> Result<Watch, Fault> {
+        Ok(Watch {
+            id: String::new(),
+            master: Member { endpoint: Endpoint::Address(at(names)), run_id: "".into() },
+            epoch,
+            down_after: Duration::ZERO,
+            is_troubled: false,
+            replicas: Vec::new(),
+            peer: None,
+        })
+    }
+
+    pub fn planned(replicas: [Node; 2], sentinels: &[Result<Watch, Fault>]) -> Result<Plan, String> {
+        let others = &replicas.map(|node| (node.address, Ok(node)));
+        let evidence = Evidence { master: &node(0), others, sentinels, addresses: &BTreeMap::new() };
+        make(7, &evidence, None).map(|(plan, _)| plan)
+    }
+
+    #[test]
+    fn priority_decides_among_the_fit_and_each_unfit_one_has_its_reason() {
+        assert_eq!(planned([node(1), Node { priority: 5, ..node(2) }], &[]).unwrap().to, "2".into());
+        type Spoil = fn(&mut Node);
+        let spoilers: [(Spoil, &str); 7] = [
+            (|node| node.info.has_replication_errors = true, "may lack keys"),
+            (|node| node.priority = 0, "priority is 0"),
+            (|node| node.info.loading = true, "loading"),
+            (|node| node.info.history.offset = 40, "10 bytes or more behind"),
+            (|node| node.info.history.id = "other".into(), "another master"),
+            (|node| node.info.role = Role::Replica { of: None, link: Link::Lost }, "link"),
+            (|node| node.address = at(9), "does not list it"),
+        ];
+        for (spoil, reason) in spoilers {
+            let mut best = Node { priority: 5, ..node(2) };
+            spoil(&mut best);
+            assert_eq!(planned([node(1), best.clone()], &[]).unwrap().to, "1".into(), "{reason}");
+            let refusal = planned([Node { priority: 0, ..node(1) }, best], &[]).unwrap_err();
+            assert!(refusal.contains(reason), "{refusal}");
+        }
+    }
+
+    #[test]
+    fn a_majority_of_sentinels_must_answer_and_none_may_disagree() {
+        let epoch = |sentinels: &[_]| planned([node(1), node(2)], sentinels).map(|plan| plan.epoch);
+        assert_eq!(epoch(&[]), Ok(None));
+        assert_eq!(epoch(&[watch(0, 3), watch(0, 4), Err(Fault::Silent)]), Ok(Some(5)));
+        assert!(
+            epoch(&[watch(0, 3), Err(Fault::Silent), Err(Fault::Refused)])
+                .unwrap_err()
+                .contains("1 of the 3")
+        );
+        assert!(epoch(&[watch(0, 3), watch(0, 3), watch(2, 4)]).is_err());
+        assert!(epoch(&[watch(0, 3).map(|watch| Watch { is_troubled: true, ..watch })]).is_err());
+    }
+}

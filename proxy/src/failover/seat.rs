@@ -1,0 +1,68 @@
+//! A proxy's named connection to one node.
+
+use rolecall_redis::error::Server;
+use rolecall_redis::login::Login;
+use rolecall_redis::transport::Transport;
+
+use super::board::{self, Answer, Notice};
+use super::servers::{Fault, Line};
+use crate::relay::Clients;
+use crate::routing::routes::Target;
+
+/// Few enough that their replies fit the socket while we write.
+const SCRIPTS_AT_ONCE: usize = 50;
+
+pub struct Seat {
+    pub node: Target,
+    pub login: Option<Login>,
+    pub line: Line,
+    proxy: u64,
+    /// Of the scripts that the node has been given.
+    script_mark: Option<u64>,
+}
+
+impl Seat {
+    pub fn new(transport: &Transport, proxy: u64, node: Target, login: Option<Login>) -> Self {
+        Self {
+            line: Line::new(transport, node.address, Server::Redis, login.clone()),
+            node,
+            login,
+            proxy,
+            script_mark: None,
+        }
+    }
+
+    pub fn reopen(&mut self) {
+        self.line.close();
+        self.line.is_pinned = false;
+    }
+
+    pub async fn answer(&mut self, answer: Answer) -> Result<(), Fault> {
+        board::post(&mut self.line, &Notice::Proxy { id: self.proxy, answer }).await?;
+        self.line.is_pinned = true;
+        Ok(())
+    }
+
+    pub fn has_had_scripts(&self) -> bool {
+        self.script_mark.is_some()
+    }
+
+    pub fn assume_scripts(&mut self) {
+        self.script_mark = Some(0);
+    }
+
+    pub async fn load_scripts(&mut self, clients: &Clients) -> Result<(), Fault> {
+        let (scripts, mark) = clients.scripts().since(*self.script_mark.get_or_insert(0));
+        for batch in scripts.chunks(SCRIPTS_AT_ONCE) {
+            let commands: Vec<[&[u8]; 3]> =
+                batch.iter().map(|body| [b"SCRIPT", &b"LOAD"[..], body]).collect();
+            match self.line.ask_all(&commands.iter().map(|it| &it[..]).collect::<Vec<_>>()).await {
+                // A script that does not compile was never in the old master's cache either.
+                Ok(_) | Err(Fault::Other(_) | Fault::Unknown(_)) => {}
+                Err(fault) => return Err(fault),
+            }
+        }
+        self.script_mark = Some(mark);
+        Ok(())
+    }
+}

@@ -1,0 +1,39 @@
+//! Sends the master the `CLIENT UNBLOCK` commands with which a relay withdraws its blocked clients.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+
+use rolecall_redis::client::Reply;
+use tokio::sync::mpsc;
+
+use super::board;
+use super::servers::{Fault, Line};
+use crate::relay::{MAX_UNBLOCKS, Unblock};
+
+/// Gives the master's id for the connection from each address.
+pub async fn client_ids(master: &mut Line) -> Result<HashMap<SocketAddr, u64>, Fault> {
+    // No client has this id, so it only shows whether we may.
+    master.ask(&["CLIENT", "UNBLOCK", "0"]).await?;
+    let list = board::list_clients(master).await?;
+    let entry =
+        |line| Some((board::field(line, "addr")?.parse().ok()?, board::field(line, "id")?.parse().ok()?));
+    let ids: HashMap<_, _> = list.lines().filter_map(entry).collect();
+    // Behind NAT, one of our addresses could be listed for another client.
+    let is_listed = master.local_address().is_some_and(|address| ids.contains_key(&address));
+    is_listed.then_some(ids).ok_or(Fault::Other("it sees this proxy at another address".into()))
+}
+
+pub async fn serve(mut master: Line, mut unblocks: mpsc::Receiver<Unblock>) {
+    let mut batch = Vec::new();
+    while unblocks.recv_many(&mut batch, MAX_UNBLOCKS).await > 0 {
+        let ids: Vec<_> = batch.iter().map(|unblock| unblock.id.to_string()).collect();
+        let commands: Vec<_> = ids.iter().map(|id| ["CLIENT", "UNBLOCK", id, "ERROR"]).collect();
+        let Ok(replies) = master.ask_all(&commands.iter().map(|it| &it[..]).collect::<Vec<_>>()).await else {
+            return;
+        };
+        for (unblock, reply) in batch.drain(..).zip(replies) {
+            // The client may have had its answer from the master already.
+            let _ = unblock.answer.send(reply == Reply::Integer(1));
+        }
+    }
+}

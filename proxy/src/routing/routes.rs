@@ -1,0 +1,65 @@
+//! Where clients may go: all that the relay knows of the topology.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use rolecall_redis::run_id::RunId;
+use serde::Serialize;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub address: SocketAddr,
+    pub run_id: RunId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    Serving,
+    /// The probe lost its connection, so another process may be listening there now.
+    /// Open connections go on; new ones wait.
+    Unverified,
+    /// It has gone silent, or is reloading its data. Nothing closes, but new commands wait unsent.
+    Suspect,
+    /// It answers, but may have been replaced unseen. Nothing closes, and nothing more is sent.
+    Unconfirmed,
+    /// It runs a script, so the Sentinels count towards replacing it, and may go on after the script ends.
+    /// Nothing closes, and only a login or a command that stops the script is sent.
+    Busy,
+}
+
+/// Which of the proxy's addresses a client called.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub enum Port {
+    Master,
+    Read,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Routes {
+    pub master: Option<(Target, Health)>,
+    /// Replicas that are linked and caught up.
+    pub readers: Vec<Target>,
+    /// Replicas that keep their connections for now, but get no new ones.
+    pub lapsed_readers: Vec<RunId>,
+    /// Replicas that are about to stop, or to lose their readers. Their connections leave between commands.
+    pub retiring_readers: Vec<RunId>,
+    /// This is the longest down-after that a Sentinel has reported.
+    pub down_after: Option<Duration>,
+}
+
+impl Routes {
+    pub fn serving_master(&self) -> Option<&Target> {
+        self.master.as_ref().filter(|(_, health)| *health == Health::Serving).map(|(target, _)| target)
+    }
+
+    /// The master that new connections may go to. A busy one must be reachable for SCRIPT KILL.
+    pub(crate) fn connectable_master(&self) -> Option<&Target> {
+        let (target, health) = self.master.as_ref()?;
+        matches!(health, Health::Serving | Health::Busy).then_some(target)
+    }
+
+    pub(crate) fn keeps_readers(&self, node: &RunId) -> bool {
+        self.readers.iter().any(|reader| reader.run_id == *node) || self.lapsed_readers.contains(node)
+    }
+}

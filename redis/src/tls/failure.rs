@@ -1,0 +1,84 @@
+//! Why a handshake fails. Each message names the cause and the fix, and stays the same while the cause does.
+
+use std::io;
+
+use rustls::{AlertDescription, CertificateError, Error};
+
+use crate::client::ControlError;
+use crate::error::Problem;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub enum Failure {
+    #[error("it does not answer with TLS; check that this is its tls-port")]
+    NotTls,
+    #[error("its certificate is from no CA that we trust; add that CA, or the missing intermediates")]
+    UnknownIssuer,
+    #[error("its certificate lacks the name {0}; add that as a subjectAltName")]
+    WrongName(String),
+    #[error("its certificate has expired or is not valid yet; renew it, or check the clocks")]
+    OutOfDate,
+    #[error("its certificate is not for this use; give it the usages server auth and client auth")]
+    WrongUsage,
+    #[error("its certificate is that of a CA; give it one that the CA has issued")]
+    IsAuthority,
+    #[error(
+        "it wants a client certificate; give one with --backend-tls-cert-file and --backend-tls-key-file"
+    )]
+    WantsCertificate,
+    #[error("it refuses our client certificate; give one that is current, and from a CA that it trusts")]
+    RefusesCertificate,
+    #[error("TLS fails ({0}); check its certificate, and that it speaks TLS 1.2 or 1.3")]
+    Other(String),
+}
+
+impl Failure {
+    pub fn within(error: &io::Error) -> Option<Self> {
+        match error.get_ref()?.downcast_ref() {
+            Some(ControlError::Problem(Problem::Tls(failure))) => Some(failure.clone()),
+            _ => error.get_ref()?.downcast_ref::<Error>().map(Self::from),
+        }
+    }
+}
+
+impl From<&Error> for Failure {
+    fn from(error: &Error) -> Self {
+        use AlertDescription::{
+            BadCertificate, CertificateExpired, CertificateRequired, CertificateUnknown, DecryptError,
+            UnknownCA, UnsupportedCertificate,
+        };
+        match error {
+            Error::InvalidMessage(_) => Self::NotTls,
+            Error::InvalidCertificate(error) => error.into(),
+            Error::AlertReceived(CertificateRequired) => Self::WantsCertificate,
+            Error::AlertReceived(
+                BadCertificate
+                | CertificateExpired
+                | CertificateUnknown
+                | DecryptError
+                | UnknownCA
+                | UnsupportedCertificate,
+            ) => Self::RefusesCertificate,
+            other => Self::Other(other.to_string()),
+        }
+    }
+}
+
+impl From<&CertificateError> for Failure {
+    fn from(error: &CertificateError) -> Self {
+        match error {
+            // A CA of the same name with another key gives the second.
+            CertificateError::UnknownIssuer | CertificateError::BadSignature => Self::UnknownIssuer,
+            CertificateError::NotValidForNameContext { expected, .. } => {
+                Self::WrongName(expected.to_str().into())
+            }
+            CertificateError::ExpiredContext { .. } | CertificateError::NotValidYetContext { .. } => {
+                Self::OutOfDate
+            }
+            CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. } => {
+                Self::WrongUsage
+            }
+            other if other.to_string().contains("CaUsedAsEndEntity") => Self::IsAuthority,
+            other => Self::Other(other.to_string()),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Gives a running server its clients' users, and removes those that it should no longer have.
+
+use rolecall_api::stored::accounts::{Accounts, DEFAULT_USER, words};
+use rolecall_api::stored::users::User;
+use rolecall_proxy::failover::RIGHTS;
+use rolecall_redis::client::{Reply, items, text};
+
+use crate::settings::Server;
+use crate::snapshot::{Absence, Seen};
+
+/// A user who is switched off. Its key pattern lists the users that we made, so that we remove no others.
+pub const LIST_USER: &str = "rolecall-users";
+const PREFIX: &str = "users-1:";
+const TRIAL_USER: &str = "rolecall-trial";
+
+/// These rights are given to each running server, since a pod whose launcher is older than this controller starts
+/// without them.
+const LIVE_RIGHTS: [(User, &str); 7] = [
+    (User::Admin, RIGHTS),
+    (User::Admin, RESYNC_RIGHTS),
+    // Valkey's dual-channel replication asks for the snapshot with SYNC.
+    (User::Replica, "+sync"),
+    // The Sentinel of Valkey 9.0.0 sends FAILOVER ABORT with every change of role.
+    (User::Sentinel, "+failover"),
+    (User::Probe, "+command|info +command|docs"),
+    (User::Exporter, "+command|info"),
+    // No pod starts with this right, since a server that does not know the command would refuse to start.
+    (User::Exporter, "+commandlog|len"),
+];
+/// What [`Server::resync`] needs beyond the rights of a switchover.
+pub const RESYNC_RIGHTS: &str = "+multi +exec +config|resetstat";
+
+/// The ACL rule of [`LIST_USER`]. No name has a comma.
+pub fn list_rule<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    format!("~{PREFIX}{}", names.cloned().collect::<Vec<_>>().join(","))
+}
+
+impl Server<'_> {
+    /// Safe to repeat, and to interrupt. Gives a user that the server refuses, and its error.
+    pub async fn admit(self, accounts: &Accounts) -> Seen<Option<(String, String)>> {
+        // A pod whose launcher is older than this controller starts without these.
+        self.set_user(User::Admin.name(), &["+acl|getuser".into(), "+acl|deluser".into()]).await?;
+        let earlier = listed(&self.tell(&["ACL", "GETUSER", LIST_USER]).await?).unwrap_or_default();
+        let removed: Vec<_> = earlier.iter().filter(|name| !accounts.named.contains_key(*name)).collect();
+        for name in removed {
+            self.tell(&["ACL", "DELUSER", name]).await?;
+        }
+        if !accounts.named.keys().eq(&earlier) {
+            self.set_user(LIST_USER, &["resetkeys".into(), list_rule(accounts.named.keys())]).await?;
+        }
+        let mut refusal = None;
+        for (name, account) in &accounts.named {
+            refusal =
+                refusal.or(self.set_user(name, &account.words()).await?.map(|error| (name.clone(), error)));
+        }
+        let default = self.set_user(DEFAULT_USER, &accounts.default_words()).await?;
+        Ok(refusal.or(default.map(|error| (DEFAULT_USER.into(), error))))
+    }
+
+    /// Brings the internal users' rights up to date. A server refuses a right to a command that it does not
+    /// know, and then does not need it.
+    pub async fn grant_rights(self) -> Seen<()> {
+        for (user, rights) in LIVE_RIGHTS {
+            match self.set_user(user.name(), &words(rights)).await {
+                Ok(_) | Err(Absence::Unusable(_)) => {}
+                Err(absence) => return Err(absence),
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives Redis's error for rules that it would refuse.
+    pub async fn try_rules(self, rules: &[String]) -> Seen<Option<String>> {
+        let error =
+            self.set_user(TRIAL_USER, &[&["reset".into(), "resetchannels".into()], rules].concat()).await?;
+        // It is switched off, so one that stays does no harm.
+        let _ = self.tell(&["ACL", "DELUSER", TRIAL_USER]).await;
+        Ok(error)
+    }
+
+    /// Redis takes all the rules or none.
+    async fn set_user(self, name: &str, rules: &[String]) -> Seen<Option<String>> {
+        let words: Vec<_> =
+            ["ACL", "SETUSER", name].into_iter().chain(rules.iter().map(String::as_str)).collect();
+        match self.tell(&words).await {
+            Err(Absence::Unusable(error)) if error.starts_with("ERR ") => Ok(Some(error)),
+            other => other.map(|_| None),
+        }
+    }
+}
+
+/// From the reply to ACL GETUSER, whose shape differs between versions.
+fn listed(reply: &Reply) -> Option<Vec<String>> {
+    match text(reply) {
+        Some(text) => Some(text.split_once(PREFIX)?.1.split_terminator(',').map(Into::into).collect()),
+        None => items(reply).iter().find_map(listed),
+    }
+}
