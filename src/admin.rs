@@ -25,7 +25,7 @@ use tokio::time::{sleep, timeout};
 use crate::credentials::Standing;
 use crate::prometheus::Prometheus;
 
-const MOST_CONNECTIONS: usize = 16;
+const MAX_CONNECTIONS: usize = 16;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -92,7 +92,7 @@ impl Admin {
             };
             connections.retain(|connection| !connection.is_finished());
             // The oldest goes, so that idle connections cannot lock a health check out.
-            if connections.len() == MOST_CONNECTIONS {
+            if connections.len() == MAX_CONNECTIONS {
                 connections.pop_front().inspect(JoinHandle::abort);
             }
             connections.push_back(tokio::spawn(admin.clone().converse(stream)));

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use rolecall_proxy::relay::{Reception, Relay};
 use rolecall_proxy::topology::Status;
-use rolecall_redis::error::Server;
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::login::Login;
 use rolecall_redis::transport::Transport;
 use tokio::runtime::Handle;
@@ -23,7 +23,7 @@ const TRIAL: Duration = Duration::from_secs(2);
 
 pub struct Credentials {
     pub transport: Transport,
-    pub logins: Vec<(Server, Followed<Login>)>,
+    pub logins: Vec<(ServerKind, Followed<Login>)>,
     pub backends: Option<BackendTls>,
     pub listener: Option<ListenerTls>,
 }

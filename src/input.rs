@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-const MOST_MANIFEST_MEBIBYTES: u64 = 16;
+const MAX_MANIFEST_MEBIBYTES: u64 = 16;
 
 /// What to call it, and its text. The path `-` is standard input.
 pub fn read_file_or_stdin(path: &Path, advice: &str) -> Result<(String, String)> {
@@ -15,7 +15,7 @@ pub fn read_file_or_stdin(path: &Path, advice: &str) -> Result<(String, String)>
     } else {
         (path.display().to_string(), File::open(path).map(|file| Box::new(file) as _))
     };
-    let text = read_text(source, &name, MOST_MANIFEST_MEBIBYTES, advice)?;
+    let text = read_text(source, &name, MAX_MANIFEST_MEBIBYTES, advice)?;
     Ok((name, text))
 }
 

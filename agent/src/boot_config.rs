@@ -63,7 +63,7 @@ pub fn settings(settings: &[Setting]) -> Vec<String> {
 
 /// An unpromotable replica, whatever the settings say.
 pub fn redis(pod: &Pod, address: SocketAddr, master: SocketAddr, notes: &Notes) -> String {
-    let mut lines = settings(&pod.roster.redis_settings);
+    let mut lines = settings(&pod.membership.redis_settings);
     let accounts = &pod.users.accounts;
     lines.extend(match &pod.users.tls {
         Some(tls) => [vec![format!("tls-port {}", pod.local.port())], tls_lines(tls)].concat(),
@@ -93,9 +93,9 @@ pub fn redis(pod: &Pod, address: SocketAddr, master: SocketAddr, notes: &Notes) 
         let more = if user == User::Admin { &format!("{RIGHTS} {}", acl::RESYNC_RIGHTS) } else { "" };
         lines.push(user_line(pod, user, format!("resetchannels -@all {rights} {more}").trim_end()));
     }
-    for (from, to) in &pod.roster.renames {
+    for (from, to) in &pod.membership.renames {
         let to = if NEVER_DISABLED.contains(&from.as_str()) {
-            &switchover::name_of(from, &pod.roster, &pod.users)
+            &switchover::name_of(from, &pod.membership, &pod.users)
         } else {
             to
         };
@@ -170,14 +170,14 @@ fn quoted(word: &str) -> String {
 #[cfg(test)]
 mod tests {
     use rolecall_api::names::Component;
-    use rolecall_api::stored::membership::Roster;
+    use rolecall_api::stored::membership::Membership;
     use rolecall_api::stored::users::Users;
 
     use super::*;
 
-    fn pod(roster: Roster) -> Pod {
+    fn pod(membership: Membership) -> Pod {
         let (name, users) = ("rfr-cache-1".into(), Users::generate().unwrap());
-        Pod { name, component: Component::Redis, ordinal: 1, local: NOBODY, roster, users }
+        Pod { name, component: Component::Redis, ordinal: 1, local: NOBODY, membership, users }
     }
 
     #[test]
@@ -187,7 +187,7 @@ mod tests {
             Setting::new("appendonly", &["yes"]),
             Setting::new("syslog-ident", &["a\"\nport 1"]),
         ];
-        let pod = pod(Roster { redis_settings, ..Roster::example(2) });
+        let pod = pod(Membership { redis_settings, ..Membership::example(2) });
         let file = redis(&pod, pod.address().unwrap(), NOBODY, &Notes::default());
         let expected = "save \"\"\nsave \"60\" \"1\"\nsave \"5\" \"9\"\nappendonly \"yes\"\n\
             syslog-ident \"a\\x22\\x0aport 1\"\nport 1\ndir /data\nreplicaof 127.0.0.1 1\n\
@@ -198,7 +198,7 @@ mod tests {
 
     #[test]
     fn a_sentinel_keeps_its_memory_but_not_its_old_address() {
-        let pod = pod(Roster::example(2));
+        let pod = pod(Membership::example(2));
         let first = sentinel(&pod, "10.0.0.8:26379".parse().unwrap(), None, "");
         assert!(!first.contains("sentinel monitor"));
         let memory = "sentinel monitor mymaster 10.0.0.1 6379 2\nsentinel current-epoch 7\n";

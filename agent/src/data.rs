@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 
 const DAMAGED: &str = "damaged";
 const UNUSED: &str = "unused";
@@ -19,8 +19,8 @@ pub struct Data {
 }
 
 impl Data {
-    pub fn new(folder: &Path, roster: &Roster) -> Self {
-        let name = |key, default: &str| roster.redis_setting(key).unwrap_or_else(|| default.into());
+    pub fn new(folder: &Path, membership: &Membership) -> Self {
+        let name = |key, default: &str| membership.redis_setting(key).unwrap_or_else(|| default.into());
         Self {
             folder: folder.into(),
             snapshot: name("dbfilename", "dump.rdb"),

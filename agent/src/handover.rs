@@ -12,7 +12,7 @@ use rolecall_api::names::Component;
 use rolecall_proxy::failover::{Access, Request, Step};
 use rolecall_redis::client::text;
 use rolecall_servers::settings::Server;
-use rolecall_servers::snapshot::{Absence, Seen, Survey, Watch};
+use rolecall_servers::snapshot::{Absence, Seen, TopologySnapshot, Watch};
 use rolecall_servers::{snapshot, switchover};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
@@ -64,8 +64,8 @@ pub(super) async fn hand_over(pod: &Pod) -> Result<()> {
         if !node.claims_master() {
             return Ok(());
         }
-        // The roster in this pod may not have the newest replica yet.
-        let mut members = switchover::members(&pod.roster);
+        // The membership in this pod may not have the newest replica yet.
+        let mut members = switchover::members(&pod.membership);
         members.nodes.retain(|address| Some(*address) != pod.address() && !node.replicas.contains(address));
         members.nodes.extend(&node.replicas);
         if outcome.is_err() {
@@ -82,8 +82,8 @@ pub(super) async fn hand_over(pod: &Pod) -> Result<()> {
         let request = Request { master: pod.local, to: None, force: true };
         let mut log = |step: Step| info!(ms = step.elapsed_ms, "{}: {}", step.name, step.detail);
         let failover_command = std::fs::read_to_string(layout::FAILOVER_NAME_FILE)
-            .unwrap_or_else(|_| switchover::command(&pod.roster, &pod.users));
-        let access = Access { failover_command, ..switchover::access(&pod.roster, &pod.users) };
+            .unwrap_or_else(|_| switchover::command(&pod.membership, &pod.users));
+        let access = Access { failover_command, ..switchover::access(&pod.membership, &pod.users) };
         match rolecall_proxy::failover::run_over(pod.users.transport()?, &members, access, &request, &mut log)
             .await
         {
@@ -127,21 +127,21 @@ async fn wait_for_readers(pod: &Pod) {
 
 /// They become replicas, which can be barred until they have synced.
 async fn demote_strays(pod: &Pod) {
-    let (Some(own), addresses) = (pod.address(), pod.roster.addresses(Component::Redis)) else { return };
-    let survey = Survey::take(&pod.roster, &pod.users).await;
-    for ordinal in strays(&survey, pod.ordinal, own) {
+    let (Some(own), addresses) = (pod.address(), pod.membership.addresses(Component::Redis)) else { return };
+    let snapshot = TopologySnapshot::take(&pod.membership, &pod.users).await;
+    for ordinal in strays(&snapshot, pod.ordinal, own) {
         let _ = snapshot::follow(addresses[ordinal], own, &pod.users).await;
     }
 }
 
 /// The others that say they are master, as the target of an aborted switchover does. Sentinel would demote
 /// them in about 10 s, but if we stop first it promotes one, whatever its priority and its data.
-pub fn strays(survey: &Survey, ordinal: usize, address: SocketAddr) -> Vec<usize> {
+pub fn strays(snapshot: &TopologySnapshot, ordinal: usize, address: SocketAddr) -> Vec<usize> {
     let is_sure = |watch: &Watch| watch.master == address && watch.down_for.is_none() && !watch.failing_over;
-    let is_undisputed = survey.named().is_some() && survey.watches().all(|(_, watch)| is_sure(watch));
-    let own = survey.node(ordinal).filter(|own| own.claims_master() && is_undisputed);
+    let is_undisputed = snapshot.named().is_some() && snapshot.watches().all(|(_, watch)| is_sure(watch));
+    let own = snapshot.node(ordinal).filter(|own| own.claims_master() && is_undisputed);
     let Some(own) = own else { return Vec::new() };
-    let claimants = survey.answering().filter(|(other, node)| *other != ordinal && node.claims_master());
+    let claimants = snapshot.answering().filter(|(other, node)| *other != ordinal && node.claims_master());
     // One that was promoted from us may be our successor.
     claimants
         .filter(|(_, node)| !node.info.descends_from(&own.info.history))
@@ -193,7 +193,7 @@ mod tests {
                 peers: Vec::new(),
             };
             let sentinels = vec![Ok(Sentinel { watch: Some(watch), other_names: Vec::new() }); 3];
-            strays(&Survey { nodes: vec![master("ours", "old"), other], sentinels }, 0, address)
+            strays(&TopologySnapshot { nodes: vec![master("ours", "old"), other], sentinels }, 0, address)
         };
         assert_eq!(demoted(master("theirs", "old"), false), [1]);
         assert!(demoted(master("theirs", "old"), true).is_empty());

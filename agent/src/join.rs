@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use rolecall_api::layout;
-use rolecall_redis::error::{Problem, Server};
-use rolecall_servers::snapshot::{Absence, Node, Seen, Survey};
+use rolecall_redis::error::{Problem, ServerKind};
+use rolecall_servers::snapshot::{Absence, Node, Seen, TopologySnapshot};
 use rolecall_servers::{snapshot, switchover};
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -23,7 +23,8 @@ const BETWEEN_SAVES: Duration = Duration::from_secs(60);
 /// Attaches a replica and makes it promotable, again and again, since a stopping master bars replicas
 /// that are out of sync.
 pub async fn accompany(pod: &Pod, is_starting: &Cell<bool>) -> anyhow::Error {
-    let ignores_our_file = [Problem::WrongPassword(Server::Redis), Problem::PasswordUnwanted(Server::Redis)];
+    let ignores_our_file =
+        [Problem::WrongPassword(ServerKind::Redis), Problem::PasswordUnwanted(ServerKind::Redis)];
     let (mut has_logged_in, mut saved_at) = (false, None);
     let (mut repair, mut is_whole) = (Repair::new(Path::new(layout::DATA_FOLDER)), false);
     loop {
@@ -61,7 +62,8 @@ pub async fn accompany(pod: &Pod, is_starting: &Cell<bool>) -> anyhow::Error {
             Ok(node) if node.info.has_replication_errors => OTHERWISE,
             // As master, it would come back from a crash with the log that it had before the sync.
             Ok(node) if is_whole && node.is_in_sync() && !node.usage.rewrites_log => {
-                let raise = ["CONFIG", "SET", "replica-priority", &pod.roster.replica_priority.to_string()];
+                let raise =
+                    ["CONFIG", "SET", "replica-priority", &pod.membership.replica_priority.to_string()];
                 if pod.server().tell(&raise).await.is_ok() {
                     info!("in sync; this pod may now be promoted");
                 }
@@ -99,15 +101,18 @@ async fn retire_log(pod: &Pod, saved_at: &mut Option<Instant>) {
 
 /// An error may quote the command's name, which may be a secret.
 pub(super) async fn save_snapshot(pod: &Pod) -> Seen<()> {
-    pod.server().tell(&[&switchover::name_of("bgsave", &pod.roster, &pod.users), "SCHEDULE"]).await.map(drop)
+    pod.server()
+        .tell(&[&switchover::name_of("bgsave", &pod.membership, &pod.users), "SCHEDULE"])
+        .await
+        .map(drop)
 }
 
 /// Another pod, which the Sentinels name and which says so itself.
 pub async fn find_master(pod: &Pod) -> Option<SocketAddr> {
-    let survey = Survey::take(&pod.roster, &pod.users).await;
+    let snapshot = TopologySnapshot::take(&pod.membership, &pod.users).await;
     let is_master = |address: &SocketAddr| {
-        let node = pod.roster.ordinal_of(*address).and_then(|ordinal| survey.node(ordinal));
+        let node = pod.membership.ordinal_of(*address).and_then(|ordinal| snapshot.node(ordinal));
         node.is_some_and(Node::claims_master) && pod.address() != Some(*address)
     };
-    survey.named().filter(is_master)
+    snapshot.named().filter(is_master)
 }

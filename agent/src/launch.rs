@@ -33,7 +33,7 @@ const POLL: Duration = Duration::from_millis(5);
 /// As by the kernel, for lack of memory.
 const KILLED: u8 = 128 + 9;
 
-struct Launcher<'a> {
+struct Agent<'a> {
     command: &'a [OsString],
     pod: Pod,
     terminate: unix::Signal,
@@ -76,18 +76,18 @@ pub async fn launch(command: &[OsString]) -> Result<u8> {
     if pod.component == Component::Sentinel {
         SentinelFile::of_pod().keep_copying().context("cannot start a thread")?;
     }
-    let mut launcher = Launcher { command, pod, terminate, exited };
-    let (mut ending, data) = (launcher.serve().await?, launcher.pod.data());
+    let mut agent = Agent { command, pod, terminate, exited };
+    let (mut ending, data) = (agent.serve().await?, agent.pod.data());
     // Without a master to sync from, even damaged files may be the best copy.
     if ending.failed_to_start
-        && join::find_master(&launcher.pod).await.is_some()
+        && join::find_master(&agent.pod).await.is_some()
         && let Some(aside) = data.set_aside().context("cannot set the data aside")?
     {
         warn!(
             "the server cannot load its data; that is now in {}, and the master's will replace it",
             aside.display()
         );
-        ending = launcher.serve().await?;
+        ending = agent.serve().await?;
         if ending.failed_to_start {
             warn!("the data was not the cause, so it is put back");
             data.put_back().context("cannot put the data back")?;
@@ -96,7 +96,7 @@ pub async fn launch(command: &[OsString]) -> Result<u8> {
     Ok(ending.code)
 }
 
-impl Launcher<'_> {
+impl Agent<'_> {
     async fn serve(&mut self) -> Result<Ending> {
         let (pod, is_redis) = (&self.pod, self.pod.component == Component::Redis);
         let (mut server, is_starting) = (Running::start(self.command, pod)?, Cell::new(is_redis));
@@ -155,7 +155,7 @@ impl Running {
         );
         let address = pod.address().context("this pod is not in the roster")?;
         let answers =
-            async || snapshot::ask_sentinel(pod.local, &pod.roster.master_name, &pod.users).await.is_ok();
+            async || snapshot::ask_sentinel(pod.local, &pod.membership.master_name, &pod.users).await.is_ok();
         kill_process(self.id, Signal::TERM)?;
         let replace = async {
             // A wrapper script may end, and leave it running.

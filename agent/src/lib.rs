@@ -40,7 +40,7 @@ use rolecall_api::layout;
 use rolecall_api::names::Component;
 use rolecall_api::stored::boot_only::BootOnly;
 use rolecall_api::stored::membership;
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::users::Users;
 use rolecall_servers::settings;
 
@@ -51,17 +51,17 @@ struct Pod {
     ordinal: usize,
     /// The server in this pod.
     local: SocketAddr,
-    roster: Roster,
+    membership: Membership,
     users: Users,
 }
 
 /// Copies this program to the volume that the server's container runs it from.
 pub fn install() -> Result<()> {
     // The init container can run again while a probe has the old copy open.
-    let partial = format!("{}.partial", layout::HELPER);
+    let partial = format!("{}.partial", layout::AGENT_BINARY);
     fs::copy(env::current_exe()?, &partial).with_context(|| format!("cannot write {partial}"))?;
     fs::File::open(&partial)?.sync_all()?;
-    Ok(fs::rename(partial, layout::HELPER)?)
+    Ok(fs::rename(partial, layout::AGENT_BINARY)?)
 }
 
 impl Pod {
@@ -71,14 +71,14 @@ impl Pod {
         };
         let name = variable(layout::POD_VARIABLE)?;
         let (component, ordinal) = Component::of_pod(&name).context("this is no Redis or Sentinel pod")?;
-        let roster = fs::read(Path::new(layout::ROSTER_FOLDER).join(membership::FILE))
+        let membership = fs::read(Path::new(layout::MEMBERSHIP_FOLDER).join(membership::FILE))
             .context("cannot read the roster")?;
-        let mut roster = serde_json::from_slice(&roster).context("cannot read the roster")?;
+        let mut membership = serde_json::from_slice(&membership).context("cannot read the roster")?;
         if let Some(own) = env::var(layout::BOOT_ONLY_VARIABLE).ok().filter(|text| !text.is_empty()) {
             let own = serde_json::from_str(&own).with_context(|| {
                 format!("the pod's annotation {} cannot be read; delete the pod", BootOnly::ANNOTATION)
             })?;
-            roster = BootOnly::put_into(own, roster);
+            membership = BootOnly::put_into(own, membership);
         }
         let users = Users::read(|key| fs::read(Path::new(layout::USERS_FOLDER).join(key)).ok());
         let mut users = users
@@ -89,7 +89,7 @@ impl Pod {
             component,
             ordinal,
             local: (Ipv4Addr::LOCALHOST, variable(layout::PORT_VARIABLE)?.parse()?).into(),
-            roster,
+            membership,
             users,
         })
     }
@@ -99,11 +99,11 @@ impl Pod {
     }
 
     fn data(&self) -> Data {
-        Data::new(Path::new(layout::DATA_FOLDER), &self.roster)
+        Data::new(Path::new(layout::DATA_FOLDER), &self.membership)
     }
 
     /// Absent for a moment after scaling up, and for good after scaling down.
     fn address(&self) -> Option<SocketAddr> {
-        self.roster.addresses(self.component).get(self.ordinal).copied()
+        self.membership.addresses(self.component).get(self.ordinal).copied()
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the modules that an image bundles. Its entry point would load them, and the launcher takes its place.
+//! Finds the modules that an image bundles. Its entry point would load them, and the agent takes its place.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -8,11 +8,11 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use rolecall_api::memory::Grant;
 use rolecall_api::names::Component;
-use rolecall_api::stored::membership::{Roster, Setting};
+use rolecall_api::stored::membership::{Membership, Setting};
 use rolecall_api::stored::tls::Tls;
 use rolecall_api::{layout, memory};
 use rolecall_servers::saved_defaults::Notes;
-use rolecall_servers::snapshot::{Absence, Survey};
+use rolecall_servers::snapshot::{Absence, TopologySnapshot};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -24,10 +24,10 @@ use super::{Pod, boot_config, modules, renewal, repair, volume_format};
 
 const POLL: Duration = Duration::from_millis(100);
 /// A volume follows its ConfigMap within about a minute.
-const ROSTER_WAIT: Duration = Duration::from_secs(180);
+const MEMBERSHIP_WAIT: Duration = Duration::from_secs(180);
 const APPEND_ONLY: &str = "appendonly";
 
-/// Writes the configuration file. The roster that it gives has only the settings and users that the server takes.
+/// Writes the configuration file. The membership that it gives has only the settings and users that the server takes.
 pub async fn prepare(command: &[String]) -> Result<Pod> {
     let started = Instant::now();
     let (mut pod, address) = loop {
@@ -38,7 +38,7 @@ pub async fn prepare(command: &[String]) -> Result<Pod> {
             break (pod, address);
         }
         ensure!(
-            started.elapsed() < ROSTER_WAIT,
+            started.elapsed() < MEMBERSHIP_WAIT,
             "{} is not in the roster, or was made for another spec.tls; see the RedisFailover's status",
             pod.name
         );
@@ -53,7 +53,7 @@ pub async fn prepare(command: &[String]) -> Result<Pod> {
         Component::Sentinel => sentinel_config(&pod, address, pod.users.tls.as_ref()),
         Component::Redis => {
             volume_format::check_and_mark(Path::new(layout::DATA_FOLDER))?;
-            let name = rolecall_servers::switchover::command(&pod.roster, &pod.users);
+            let name = rolecall_servers::switchover::command(&pod.membership, &pod.users);
             write_privately(layout::FAILOVER_NAME_FILE, &name).context("cannot write to the pod's volume")?;
             let bytes = env::var(layout::MEMORY_VARIABLE).ok().and_then(|bytes| bytes.parse().ok());
             let grant = bytes.map(|bytes| Grant { bytes });
@@ -84,37 +84,40 @@ pub(super) async fn choose_settings(
     data: &Path,
     module_folders: &[&str],
 ) -> Result<Notes> {
-    let (roster, mut notes) = (&mut pod.roster, Notes::default());
-    let has_users_own = !roster.redis_settings.is_empty();
-    roster.redis_settings = memory::settings(roster, grant, trial.command);
+    let (membership, mut notes) = (&mut pod.membership, Notes::default());
+    let has_users_own = !membership.redis_settings.is_empty();
+    membership.redis_settings = memory::settings(membership, grant, trial.command);
     // Modules come first, since a setting may be one of theirs.
-    let bundled = modules::bundled(module_folders, &roster.redis_settings, trial.command);
-    let bundled = trial.vet_modules(&roster.redis_settings, bundled).await;
-    roster.redis_settings.splice(..0, bundled);
+    let bundled = modules::bundled(module_folders, &membership.redis_settings, trial.command);
+    let bundled = trial.vet_modules(&membership.redis_settings, bundled).await;
+    membership.redis_settings.splice(..0, bundled);
     if has_users_own {
-        (roster.redis_settings, notes) = trial.vet(std::mem::take(&mut roster.redis_settings)).await;
+        (membership.redis_settings, notes) = trial.vet(std::mem::take(&mut membership.redis_settings)).await;
     }
     // With TLS 1.3 it can freeze in a switchover, which would therefore be refused.
     if pod.users.tls.is_some() && trial.is_redis_6().await {
-        roster.redis_settings.push(Setting::new("tls-protocols", &["TLSv1.2"]));
+        membership.redis_settings.push(Setting::new("tls-protocols", &["TLSv1.2"]));
     }
-    trial.vet_users(&roster.redis_settings, &mut pod.users.accounts.named).await;
-    let wants_log = roster.redis_setting(APPEND_ONLY).is_some_and(|value| value.eq_ignore_ascii_case("yes"));
-    if !wants_log && takes_no_snapshots(roster, trial.command) {
-        set_old_data_aside(&Data::new(data, roster))?;
+    trial.vet_users(&membership.redis_settings, &mut pod.users.accounts.named).await;
+    let wants_log =
+        membership.redis_setting(APPEND_ONLY).is_some_and(|value| value.eq_ignore_ascii_case("yes"));
+    if !wants_log && takes_no_snapshots(membership, trial.command) {
+        set_old_data_aside(&Data::new(data, membership))?;
     }
-    let starts_with_log = Data::new(data, roster).starts_with_log(wants_log);
+    let starts_with_log = Data::new(data, membership).starts_with_log(wants_log);
     if starts_with_log != wants_log && !memory::is_on_command_line(APPEND_ONLY, trial.command) {
-        roster.redis_settings.push(Setting::new(APPEND_ONLY, &[if starts_with_log { "yes" } else { "no" }]));
+        membership
+            .redis_settings
+            .push(Setting::new(APPEND_ONLY, &[if starts_with_log { "yes" } else { "no" }]));
         notes.defaults.insert(APPEND_ONLY.into(), Some("no".into()));
     }
-    roster.redis_settings.extend(repair::boot_setting(data));
+    membership.redis_settings.extend(repair::boot_setting(data));
     Ok(notes)
 }
 
 /// The command line overrides the settings, so with either option there the server may persist its data.
-fn takes_no_snapshots(roster: &Roster, command: &[String]) -> bool {
-    roster.redis_setting("save").is_some_and(|value| value.trim().is_empty())
+fn takes_no_snapshots(membership: &Membership, command: &[String]) -> bool {
+    membership.redis_setting("save").is_some_and(|value| value.trim().is_empty())
         && !["save", APPEND_ONLY].iter().any(|key| memory::is_on_command_line(key, command))
 }
 
@@ -135,11 +138,11 @@ fn set_old_data_aside(data: &Data) -> Result<()> {
 /// A master that came back as a replica would answer Sentinel's pings, and so put off its own
 /// replacement for half a minute. It keeps its port closed instead.
 async fn wait_for_successor(pod: &Pod, address: SocketAddr) -> Option<SocketAddr> {
-    let deadline = Instant::now() + pod.roster.down_after() + pod.roster.failover_allowance();
+    let deadline = Instant::now() + pod.membership.down_after() + pod.membership.failover_allowance();
     for round in 0.. {
-        let survey = Survey::take(&pod.roster, &pod.users).await;
-        if Instant::now() > deadline || !awaits_successor(&survey, pod.ordinal, address) {
-            return survey.named().filter(|master| *master != address);
+        let snapshot = TopologySnapshot::take(&pod.membership, &pod.users).await;
+        if Instant::now() > deadline || !awaits_successor(&snapshot, pod.ordinal, address) {
+            return snapshot.named().filter(|master| *master != address);
         }
         if round == 0 {
             info!("this pod was the master; waiting for Sentinel to replace it");
@@ -149,8 +152,8 @@ async fn wait_for_successor(pod: &Pod, address: SocketAddr) -> Option<SocketAddr
     None
 }
 
-pub fn awaits_successor(survey: &Survey, ordinal: usize, address: SocketAddr) -> bool {
-    let others = survey.nodes.iter().enumerate().filter(|(other, _)| *other != ordinal);
+pub fn awaits_successor(snapshot: &TopologySnapshot, ordinal: usize, address: SocketAddr) -> bool {
+    let others = snapshot.nodes.iter().enumerate().filter(|(other, _)| *other != ordinal);
     let has_successor = others.into_iter().any(|(_, node)| match node {
         Ok(node) => node.priority > 0 || node.claims_master(),
         // It has yet to start, and will be unpromotable when it does.
@@ -158,9 +161,9 @@ pub fn awaits_successor(survey: &Survey, ordinal: usize, address: SocketAddr) ->
         Err(_) => true,
     });
     // A new pod's network may not work at once, so silence may hide Sentinels that name us.
-    let may_name_us = survey.sentinels.iter().filter(|sentinel| match sentinel {
+    let may_name_us = snapshot.sentinels.iter().filter(|sentinel| match sentinel {
         Ok(sentinel) => sentinel.watch.as_ref().is_some_and(|watch| watch.master == address),
         Err(absence) => *absence == Absence::Silent,
     });
-    has_successor && 2 * may_name_us.count() > survey.sentinels.len()
+    has_successor && 2 * may_name_us.count() > snapshot.sentinels.len()
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rolecall_api::names::Component;
 use rolecall_redis::client::Reply;
-use rolecall_redis::error::Server;
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::login::Login;
 use rolecall_redis::transport::Transport;
 use rolecall_servers::snapshot;
@@ -18,12 +18,12 @@ use super::Pod;
 const PATIENCE: Duration = Duration::from_secs(4);
 const FIRST_START: Duration = Duration::from_secs(240);
 
-/// Only silence fails. LOADING, BUSY, NOAUTH and a bad certificate are answers, and a closed port is a launcher that
+/// Only silence fails. LOADING, BUSY, NOAUTH and a bad certificate are answers, and a closed port is an agent that
 /// still waits: had the server ended, so would the container have.
 pub async fn alive() -> Result<()> {
     let Pod { local, users, .. } = Pod::read()?;
     let ping = async {
-        anyhow::Ok(users.transport()?.open(local, Server::Redis, None).await?.call([&["PING"]]).await?)
+        anyhow::Ok(users.transport()?.open(local, ServerKind::Redis, None).await?.call([&["PING"]]).await?)
     };
     timeout(PATIENCE, ping).await.map(drop).context("the server does not answer")
 }
@@ -44,8 +44,8 @@ pub async fn ready() -> Result<()> {
             ensure!(node.claims_master() || node.priority > 0, "it cannot be promoted yet");
         }
         Component::Sentinel => {
-            let sentinel = snapshot::ask_sentinel(pod.local, &pod.roster.master_name, &pod.users).await?;
-            // The roster in this pod may be a minute behind a change of the master's name.
+            let sentinel = snapshot::ask_sentinel(pod.local, &pod.membership.master_name, &pod.users).await?;
+            // The membership in this pod may be a minute behind a change of the master's name.
             ensure!(
                 sentinel.watch.is_some() || !sentinel.other_names.is_empty(),
                 "it monitors no master yet"
@@ -64,8 +64,8 @@ pub async fn check_writable(address: &str, login: Option<Login>) -> Result<()> {
 pub async fn check_writable_over(transport: &Transport, address: &str, login: Option<Login>) -> Result<()> {
     let write = || async {
         let address = tokio::net::lookup_host(address).await?.next().context("the name has no address")?;
-        let mut control = transport.open(address, Server::Redis, login.as_ref()).await?;
-        match control.call([&SET_PROBE]).await? {
+        let mut connection = transport.open(address, ServerKind::Redis, login.as_ref()).await?;
+        match connection.call([&SET_PROBE]).await? {
             [Reply::Error(error)] => bail!(error),
             _ => Ok(()),
         }

@@ -208,7 +208,7 @@ async fn a_stopping_master_hands_over_although_it_or_its_replica_is_slow_to_answ
         let rig = sibling(&masters);
         let ((master, mut pod), (replica, _)) = (masters.boot(&[], None).await, rig.boot(&[], None).await);
         // The master names its replica itself, and no other server takes part.
-        (pod.roster.redis, pod.roster.sentinels) = Default::default();
+        (pod.membership.redis, pod.membership.sentinels) = Default::default();
         attach(&replica, &master);
         master.run(&["SET", "k", "v"]).unwrap();
         let (slow, pause) = if is_master_slow { (&master, "2500") } else { (&replica, "4200") };

@@ -8,7 +8,7 @@ use rolecall_api::instance::Instance;
 use rolecall_api::memory::Grant;
 use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::boot_only::is_boot_only;
-use rolecall_api::stored::membership::{Roster, Setting};
+use rolecall_api::stored::membership::{Membership, Setting};
 use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::Users;
 use rolecall_sandbox::{Server, ServerOptions, default_program, wait_for};
@@ -22,7 +22,7 @@ use super::prepare::choose_settings;
 use super::trial::Trial;
 use super::{Pod, boot_config};
 
-/// A pod's volume, and the server that the launcher's configuration starts on it.
+/// A pod's volume, and the server that the agent's configuration starts on it.
 pub struct Rig {
     pub volume: TempDir,
     /// It stands for the image's folder of bundled modules.
@@ -47,10 +47,13 @@ impl Rig {
 
     /// As the master, and with the sandbox's port.
     pub async fn boot(&self, lines: &[&str], grant: Option<Grant>) -> (Server, Pod) {
-        let roster =
-            Roster { redis_settings: settings(lines), renames: self.renames.clone(), ..Roster::example(1) };
+        let membership = Membership {
+            redis_settings: settings(lines),
+            renames: self.renames.clone(),
+            ..Membership::example(1)
+        };
         let (name, users, local) = ("rfr-cache-0".into(), self.users.clone(), boot_config::NOBODY);
-        let mut pod = Pod { name, component: Component::Redis, ordinal: 0, local, roster, users };
+        let mut pod = Pod { name, component: Component::Redis, ordinal: 0, local, membership, users };
         let (command, scratch) =
             ([default_program().unwrap().display().to_string(), "file".into()], TempDir::new().unwrap());
         let trial = Trial { command: &command, folder: scratch.path() };
@@ -69,7 +72,7 @@ impl Rig {
     }
 
     fn data(&self) -> Data {
-        Data::new(self.volume.path(), &Roster::example(1))
+        Data::new(self.volume.path(), &Membership::example(1))
     }
 
     /// Kills the server, and gives the value of `k` after a start with those settings.
@@ -179,7 +182,7 @@ async fn only_redis_6_is_kept_to_tls_1_2() {
     let trial = Trial { command: &command, folder: scratch.path() };
     choose_settings(&mut pod, None, &trial, rig.volume.path(), &[]).await.unwrap();
     let is_6 = server.info("redis_version").unwrap().starts_with("6.");
-    assert_eq!(pod.roster.redis_setting("tls-protocols").as_deref(), is_6.then_some("TLSv1.2"));
+    assert_eq!(pod.membership.redis_setting("tls-protocols").as_deref(), is_6.then_some("TLSv1.2"));
 }
 
 #[tokio::test]
@@ -230,7 +233,7 @@ async fn a_crash_during_or_after_turning_the_log_on_keeps_the_data() {
     server.run(&["SET", "k", "logged"]).unwrap();
     assert_eq!(rig.crash(server, &ON).await, "logged");
 
-    // The roster in the pod may be behind, or the log may just have been turned off.
+    // The membership in the pod may be behind, or the log may just have been turned off.
     let (server, pod) = rig.boot(&[], None).await;
     assert_eq!(server.run(&["GET", "k"]).unwrap(), "logged");
     pod.server().configure(&[]).await.unwrap();

@@ -1,6 +1,6 @@
 //! Gives a pod's server the certificates in its volume, and follows their changes.
 //!
-//! Redis loads them on a command. Sentinel has none, so its clients end their TLS at our [`Front`].
+//! Redis loads them on a command. Sentinel has none, so its clients end their TLS at our [`TlsTerminator`].
 
 use std::io;
 use std::path::Path;
@@ -22,7 +22,7 @@ use tracing::{info, warn};
 
 use super::Pod;
 use super::files::write_privately;
-use crate::tls_terminator::Front;
+use crate::tls_terminator::TlsTerminator;
 
 const POLL: Duration = Duration::from_millis(500);
 /// A failover takes less, and the old certificates may be what keeps a master from being seen.
@@ -36,7 +36,7 @@ pub struct Renewal<'a> {
     started_with: Tls,
     due_since: Option<Instant>,
     failure: Option<String>,
-    pub front: Option<(Arc<Front>, AbortOnDropHandle<std::convert::Infallible>)>,
+    pub front: Option<(Arc<TlsTerminator>, AbortOnDropHandle<std::convert::Infallible>)>,
 }
 
 impl<'a> Renewal<'a> {
@@ -49,7 +49,7 @@ impl<'a> Renewal<'a> {
             let listener =
                 relay::listen((ip, pod.local.port()).into()).context("cannot listen for Sentinel")?;
             let most_clients = relay::raise_file_limit().saturating_sub(RESERVED_FILES) / 2;
-            let new = Arc::new(Front::new(layout::SOCKET.into(), tls.acceptor()?));
+            let new = Arc::new(TlsTerminator::new(layout::SOCKET.into(), tls.acceptor()?));
             let serve = new.clone().serve(listener.try_into()?, most_clients.min(relay::DEFAULT_MAX_CLIENTS));
             front = Some((new, AbortOnDropHandle::new(tokio::spawn(serve))));
         }
@@ -96,9 +96,9 @@ impl<'a> Renewal<'a> {
     }
 
     async fn is_calm(&mut self) -> bool {
-        let Pod { local, roster, users, .. } = self.pod;
+        let Pod { local, membership, users, .. } = self.pod;
         let watch =
-            snapshot::ask_sentinel(*local, &roster.master_name, users).await.ok().and_then(|it| it.watch);
+            snapshot::ask_sentinel(*local, &membership.master_name, users).await.ok().and_then(|it| it.watch);
         watch.is_none_or(|it| !it.failing_over && it.down_for.is_none())
             || self.due_since.get_or_insert_with(Instant::now).elapsed() > WAIT_FOR_CALM
     }

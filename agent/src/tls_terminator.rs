@@ -11,7 +11,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use rolecall_proxy::relay::seldom::Seldom;
+use rolecall_proxy::relay::seldom::RateLimitedLog;
 use rolecall_proxy::relay::{Reception, close_gently};
 use rolecall_proxy::resp::{Cause, Conversation};
 use rolecall_redis::socket;
@@ -27,7 +27,7 @@ use tracing::warn;
 const COME_TO_REST: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
-pub struct Front {
+pub struct TlsTerminator {
     socket: PathBuf,
     reception: ArcSwap<Reception>,
     /// Counts the server's processes. `None` between two.
@@ -38,13 +38,13 @@ pub struct Front {
 
 /// One client's connection to the server.
 struct Visit<'a> {
-    front: &'a Front,
+    front: &'a TlsTerminator,
     server: Stream,
     process: u64,
     conversation: Conversation,
 }
 
-impl Front {
+impl TlsTerminator {
     pub fn new(socket: PathBuf, acceptor: Acceptor) -> Self {
         let (reception, process, busy) =
             (ArcSwap::default(), watch::Sender::new(Some(0)), Default::default());
@@ -59,7 +59,7 @@ impl Front {
 
     /// Past `most_clients`, new ones are closed at once.
     pub async fn serve(self: Arc<Self>, listener: TcpListener, most_clients: usize) -> Infallible {
-        let (mut clients, warning) = (JoinSet::new(), Seldom::default());
+        let (mut clients, warning) = (JoinSet::new(), RateLimitedLog::default());
         loop {
             let accepted = socket::accept(&listener).await;
             while clients.try_join_next().is_some() {}

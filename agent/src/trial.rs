@@ -14,8 +14,8 @@ use rolecall_api::digest::random_password;
 use rolecall_api::stored::accounts::Account;
 use rolecall_api::stored::boot_only::is_boot_only;
 use rolecall_api::stored::membership::Setting;
-use rolecall_redis::client::{Control, Reply, field};
-use rolecall_redis::error::Server;
+use rolecall_redis::client::{AdminConnection, Reply, field};
+use rolecall_redis::error::ServerKind;
 use rolecall_servers::saved_defaults::Notes;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
@@ -155,12 +155,12 @@ impl Trial<'_> {
         let mut server = self.spawn(&file, &File::create(&log)?)?;
         let ask = async {
             while server.0.try_wait()?.is_none() {
-                if let Ok(mut control) = Control::connect(address, Server::Redis).await
-                    && let Ok([Reply::SimpleString(_)]) = control.call([&["AUTH", &password]]).await
+                if let Ok(mut connection) = AdminConnection::connect(address, ServerKind::Redis).await
+                    && let Ok([Reply::SimpleString(_)]) = connection.call([&["AUTH", &password]]).await
                 {
                     let mut values = Vec::new();
                     for key in keys {
-                        let [reply] = control.call([&["CONFIG", "GET", key]]).await?;
+                        let [reply] = connection.call([&["CONFIG", "GET", key]]).await?;
                         values.push(field(&reply, key).map(Into::into));
                     }
                     return Ok(Ok(values));

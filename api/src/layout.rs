@@ -2,9 +2,9 @@
 
 use crate::names::Component;
 
-pub const HELPER_FOLDER: &str = "/rolecall/bin";
-pub const HELPER: &str = "/rolecall/bin/rolecall";
-pub const ROSTER_FOLDER: &str = "/rolecall/roster";
+pub const AGENT_FOLDER: &str = "/rolecall/bin";
+pub const AGENT_BINARY: &str = "/rolecall/bin/rolecall";
+pub const MEMBERSHIP_FOLDER: &str = "/rolecall/roster";
 pub const USERS_FOLDER: &str = "/rolecall/users";
 pub const TLS_FOLDER: &str = "/rolecall/tls";
 pub const SOCKET_FOLDER: &str = "/rolecall/run";
@@ -14,7 +14,7 @@ pub const KEPT_FOLDER: &str = "/rolecall/kept";
 pub const CONFIG_FOLDER: &str = "/redis";
 /// Exists from the pre-stop hook until the next start.
 pub const STOPPING_FILE: &str = "/redis/stopping";
-/// What the running server calls FAILOVER. The roster may have changed since it started.
+/// What the running server calls FAILOVER. The membership may have changed since it started.
 pub const FAILOVER_NAME_FILE: &str = "/redis/failover-name";
 pub const TRIAL_FOLDER: &str = "/redis/trial";
 pub const DATA_FOLDER: &str = "/data";

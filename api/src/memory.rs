@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Container;
 use crate::amounts::{Amounts, amounts};
 use crate::layout;
 use crate::quantity::parse_redis_size;
-use crate::stored::membership::{Roster, Setting};
+use crate::stored::membership::{Membership, Setting};
 
 pub const DEFAULT_RESERVED_PERCENT: u32 = 10;
 pub const MAXMEMORY: &str = "maxmemory";
@@ -20,8 +20,8 @@ pub struct Grant {
 
 impl Grant {
     /// All but the reserve.
-    pub fn usable(self, roster: &Roster) -> u64 {
-        let reserved = roster.reserved_memory_percent.unwrap_or(DEFAULT_RESERVED_PERCENT).min(99);
+    pub fn usable(self, membership: &Membership) -> u64 {
+        let reserved = membership.reserved_memory_percent.unwrap_or(DEFAULT_RESERVED_PERCENT).min(99);
         (u128::from(self.bytes) * u128::from(100 - reserved) / 100) as u64
     }
 
@@ -40,11 +40,11 @@ impl Grant {
     }
 }
 
-/// The defaults for that much memory, and after them the roster's settings.
-pub fn settings(roster: &Roster, grant: Option<Grant>, command: &[impl AsRef<str>]) -> Vec<Setting> {
-    let mut settings = roster.redis_settings.clone();
+/// The defaults for that much memory, and after them the membership's settings.
+pub fn settings(membership: &Membership, grant: Option<Grant>, command: &[impl AsRef<str>]) -> Vec<Setting> {
+    let mut settings = membership.redis_settings.clone();
     let Some(grant) = grant.filter(|grant| grant.bytes > 0) else { return settings };
-    let usable = grant.usable(roster);
+    let usable = grant.usable(membership);
     // A value that was raised together with the memory waits for the pod that has that memory.
     for setting in settings.iter_mut().filter(|setting| setting.key == MAXMEMORY) {
         if parse_redis_size(&setting.value()).is_some_and(|bytes| bytes as u64 > usable) {
@@ -60,8 +60,8 @@ pub fn settings(roster: &Roster, grant: Option<Grant>, command: &[impl AsRef<str
     defaults.into_iter().filter(applies).chain(settings).collect()
 }
 
-pub fn settings_of(roster: &Roster, container: &Container) -> Vec<Setting> {
-    settings(roster, Grant::of(container), container.args.as_deref().unwrap_or_default())
+pub fn settings_of(membership: &Membership, container: &Container) -> Vec<Setting> {
+    settings(membership, Grant::of(container), container.args.as_deref().unwrap_or_default())
 }
 
 /// 0 stands for none, as in Redis.
@@ -83,8 +83,9 @@ mod tests {
 
     fn fitted(container: Value, reserved: Option<u32>, explicit: Option<&str>) -> Vec<String> {
         let redis_settings = explicit.map(|value| Setting::new(MAXMEMORY, &[value])).into_iter().collect();
-        let roster = Roster { redis_settings, reserved_memory_percent: reserved, ..Roster::example(1) };
-        let settings = settings_of(&roster, &serde_json::from_value(container).unwrap());
+        let membership =
+            Membership { redis_settings, reserved_memory_percent: reserved, ..Membership::example(1) };
+        let settings = settings_of(&membership, &serde_json::from_value(container).unwrap());
         settings.iter().map(Setting::value).collect()
     }
 

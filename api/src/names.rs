@@ -124,7 +124,7 @@ impl Key {
         self.annotate_command(&format!("--overwrite {RESTART_ANNOTATION}=$(date +%s)"))
     }
 
-    pub fn roster(&self) -> String {
+    pub fn membership(&self) -> String {
         self.workload(Component::Redis)
     }
 

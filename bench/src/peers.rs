@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use rolecall_sandbox::{Client, Port, Process, Server, wait_for};
 use tempfile::TempDir;
 
-const MOST_CLIENTS: usize = 5_500;
+const MAX_CLIENTS: usize = 5_500;
 /// Of every listener. A thousand clients connect at once, and one that is dropped waits a second.
 pub const BACKLOG: usize = 4_096;
 
@@ -125,7 +125,7 @@ pub fn haproxy_config(
         nodes.iter().enumerate().map(|(index, node)| format!("server r{index} {node} {check}\n")).collect();
     format!(
         r"global
-        maxconn {MOST_CLIENTS}
+        maxconn {MAX_CLIENTS}
         listen redis
         mode tcp
         bind {address}
@@ -153,7 +153,7 @@ fn haproxy(file: &Path, address: SocketAddr, nodes: &[Server], options: &str) ->
 }
 
 fn nginx(file: &Path, address: SocketAddr, master: SocketAddr) -> Result<Command> {
-    let connections = 2 * MOST_CLIENTS;
+    let connections = 2 * MAX_CLIENTS;
     let config = format!(
         "load_module /usr/lib/nginx/modules/ngx_stream_module.so;
         daemon off; master_process off; pid nginx.pid;

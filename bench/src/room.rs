@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rolecall_controller::plan::preemption::{Candidate, MOST_EXACT, choose};
+use rolecall_controller::plan::preemption::{Candidate, MAX_EXACT, choose};
 
 use crate::figures::Target;
 
@@ -31,7 +31,7 @@ pub fn run() -> Vec<Target> {
     }
     vec![Target {
         met: slowest < LIMIT,
-        text: format!("{MOST_EXACT} candidates in under {LIMIT:?}: {slowest:.1?}"),
+        text: format!("{MAX_EXACT} candidates in under {LIMIT:?}: {slowest:.1?}"),
     }]
 }
 
@@ -39,7 +39,7 @@ pub fn run() -> Vec<Target> {
 fn time(seed: u64, loads: Loads) -> Duration {
     let mut rng = fastrand::Rng::with_seed(seed);
     let candidates: Vec<_> =
-        (0..MOST_EXACT).map(|_| Candidate { load: loads(&mut rng), allowance: None }).collect();
+        (0..MAX_EXACT).map(|_| Candidate { load: loads(&mut rng), allowance: None }).collect();
     let percent = rng.u64(5..=95);
     let [cpu, memory] = [0, 1].map(|at| candidates.iter().map(|it| it.load[at]).sum::<u64>() * percent / 100);
     let short = [[cpu, 0], [0, memory], [cpu, memory]][seed as usize % 3];

@@ -8,7 +8,7 @@ use rolecall_api::instance::{Defaults, Instance};
 use rolecall_api::names::{Component, Key};
 use rolecall_api::redact::mask_passwords;
 use rolecall_api::resource::RedisFailover;
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_api::yaml::{read, to_yaml};
 use serde_json::Value;
 
@@ -63,14 +63,14 @@ fn envelope_faults(resource: &Value) -> Vec<String> {
 fn objects_of(mut instance: Instance, platform: &Platform) -> Vec<Value> {
     instance.uid = None;
     let placeholders = |component| vec![Ipv4Addr::UNSPECIFIED.into(); instance.replicas(component)];
-    let roster = Roster {
+    let membership = Membership {
         redis: placeholders(Component::Redis),
         sentinels: placeholders(Component::Sentinel),
         proxy_port: render::proxy_ports(&instance.key).next().unwrap_or_default(),
-        ..instance.roster.clone()
+        ..instance.membership.clone()
     };
     let members = Component::BOTH
         .into_iter()
         .flat_map(|component| render::member_services(&instance, component, instance.replicas(component)));
-    members.chain(render::objects(&instance, &roster, platform)).collect()
+    members.chain(render::objects(&instance, &membership, platform)).collect()
 }

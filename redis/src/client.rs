@@ -12,7 +12,7 @@ use redis_protocol::resp2::types::BorrowedFrame;
 pub use redis_protocol::resp2::types::OwnedFrame as Reply;
 
 use crate::endpoint::Endpoint;
-use crate::error::{Problem, Server};
+use crate::error::{Problem, ServerKind};
 use crate::login::Login;
 use crate::socket::{self, Peer};
 use crate::stream::Stream;
@@ -37,23 +37,23 @@ pub enum ControlError {
     Problem(#[from] Problem),
 }
 
-pub struct Control {
+pub struct AdminConnection {
     stream: Stream,
-    server: Server,
+    server: ServerKind,
     received: BytesMut,
 }
 
-impl Control {
+impl AdminConnection {
     /// Without TLS; see [`Transport::open`].
-    pub async fn connect(address: SocketAddr, server: Server) -> io::Result<Self> {
+    pub async fn connect(address: SocketAddr, server: ServerKind) -> io::Result<Self> {
         Ok(Self::over(socket::connect(address, Peer::Probe).await?.into(), server))
     }
 
-    pub async fn connect_local(socket: &Path, server: Server) -> io::Result<Self> {
+    pub async fn connect_local(socket: &Path, server: ServerKind) -> io::Result<Self> {
         Ok(Self::over(socket::connect_local(socket).await?.into(), server))
     }
 
-    pub fn over(stream: Stream, server: Server) -> Self {
+    pub fn over(stream: Stream, server: ServerKind) -> Self {
         Self { stream, server, received: BytesMut::new() }
     }
 
@@ -242,9 +242,10 @@ mod tests {
 
     async fn read(reply: String) -> Result<Reply, ControlError> {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mut control = Control::connect(listener.local_addr().unwrap(), Server::Sentinel).await.unwrap();
+        let mut connection =
+            AdminConnection::connect(listener.local_addr().unwrap(), ServerKind::Sentinel).await.unwrap();
         std::thread::spawn(move || listener.accept().unwrap().0.write_all(reply.as_bytes()));
-        control.read_reply().await
+        connection.read_reply().await
     }
 
     #[tokio::test]

@@ -5,7 +5,7 @@
 use crate::tls::Failure;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Server {
+pub enum ServerKind {
     Redis,
     Sentinel,
 }
@@ -13,13 +13,13 @@ pub enum Server {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub enum Problem {
     #[error("wrong password or user name; correct {} or {}", .0.password_source(), .0.username_flag())]
-    WrongPassword(Server),
+    WrongPassword(ServerKind),
     #[error("it needs a password; give it in {}", .0.password_source())]
-    PasswordNeeded(Server),
+    PasswordNeeded(ServerKind),
     #[error("it has no password, but one was given; set the password there too, or remove {}", .0.password_source())]
-    PasswordUnwanted(Server),
+    PasswordUnwanted(ServerKind),
     #[error("the user lacks a permission; grant it {}", .0.grants())]
-    NoPermission(Server),
+    NoPermission(ServerKind),
     #[error("it does not speak the Redis protocol; check the host and port")]
     NotRedis,
     #[error(
@@ -52,7 +52,7 @@ pub enum Problem {
     Tls(Failure),
 }
 
-impl Server {
+impl ServerKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Redis => "redis",
@@ -91,7 +91,7 @@ impl Problem {
     }
 
     /// Reads an error reply to `command`.
-    pub fn from_reply(error: &str, command: &'static str, server: Server) -> Self {
+    pub fn from_reply(error: &str, command: &'static str, server: ServerKind) -> Self {
         match error.split(' ').next() {
             Some("WRONGPASS") => Self::WrongPassword(server),
             Some("NOAUTH") => Self::PasswordNeeded(server),

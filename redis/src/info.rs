@@ -9,7 +9,7 @@ use crate::run_id::RunId;
 use crate::write_state::WriteState;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NodeInfo {
+pub struct ServerInfo {
     pub run_id: RunId,
     pub version: String,
     pub role: Role,
@@ -99,7 +99,7 @@ impl Identity {
     }
 
     /// Adds the replication, persistence, stats and keyspace sections, and commandstats where [`needs_command_stats`].
-    pub fn describe(&self, info: &str) -> Option<NodeInfo> {
+    pub fn describe(&self, info: &str) -> Option<ServerInfo> {
         let role = match field(info, "role")? {
             "master" => Role::Master,
             "slave" | "replica" => parse_replica(info)?,
@@ -110,7 +110,7 @@ impl Identity {
         let fork = word(info, "master_replid2")
             .zip(number(info, "second_repl_offset"))
             .map(|(id, first_new_byte)| History { id: id.into(), offset: first_new_byte.saturating_sub(1) });
-        Some(NodeInfo {
+        Some(ServerInfo {
             run_id: self.run_id.clone(),
             version: self.version.clone(),
             loading: field(info, "loading")? != "0",
@@ -190,7 +190,7 @@ fn word<'a>(info: &'a str, name: &str) -> Option<&'a str> {
         .filter(|value| (1..=64).contains(&value.len()) && value.bytes().all(|byte| byte.is_ascii_graphic()))
 }
 
-impl NodeInfo {
+impl ServerInfo {
     pub fn link(&self) -> Option<Link> {
         match self.role {
             Role::Master => None,

@@ -8,15 +8,15 @@ use std::sync::Arc;
 use arc_swap::{ArcSwap, ArcSwapOption};
 use tracing::warn;
 
-use crate::client::{Control, ControlError, Reply};
-use crate::error::{Problem, Server};
+use crate::client::{AdminConnection, ControlError, Reply};
+use crate::error::{Problem, ServerKind};
 use crate::locality::Locality;
 use crate::login::Login;
 use crate::socket::{self, Peer};
 use crate::stream::Stream;
 use crate::tls::{Connector, Failure};
 
-const MOST_NEWER_LOGINS: usize = 3;
+const MAX_NEWER_LOGINS: usize = 3;
 
 /// Plain TCP by default.
 #[derive(Clone, Default)]
@@ -24,7 +24,7 @@ pub struct Transport(Arc<Settings>);
 
 #[derive(Default)]
 struct Settings {
-    /// By [`Server`].
+    /// By [`ServerKind`].
     connectors: [ArcSwapOption<Connector>; 2],
     /// The latest first.
     newer_logins: [ArcSwap<Vec<Login>>; 2],
@@ -40,20 +40,20 @@ impl Transport {
         transport
     }
 
-    pub fn secure(&self, server: Server, connector: Option<Connector>) {
+    pub fn secure(&self, server: ServerKind, connector: Option<Connector>) {
         self.0.connectors[server as usize].store(connector.map(Arc::new));
     }
 
     pub fn secure_all(&self, connector: Option<Connector>) {
-        self.secure(Server::Redis, connector.clone());
-        self.secure(Server::Sentinel, connector);
+        self.secure(ServerKind::Redis, connector.clone());
+        self.secure(ServerKind::Sentinel, connector);
     }
 
     /// Logs in with this from now on. Earlier ones are still tried, since servers get a new password one by one.
-    pub fn prefer(&self, server: Server, login: Login) {
+    pub fn prefer(&self, server: ServerKind, login: Login) {
         self.0.newer_logins[server as usize].rcu(|earlier| {
             let others = earlier.iter().filter(|it| **it != login);
-            [&login].into_iter().chain(others).take(MOST_NEWER_LOGINS).cloned().collect::<Vec<_>>()
+            [&login].into_iter().chain(others).take(MAX_NEWER_LOGINS).cloned().collect::<Vec<_>>()
         });
     }
 
@@ -61,27 +61,27 @@ impl Transport {
     pub async fn open(
         &self,
         address: SocketAddr,
-        server: Server,
+        server: ServerKind,
         login: Option<&Login>,
-    ) -> Result<Control, ControlError> {
-        let mut control = Control::connect(address, server).await?;
-        control.shake_hands(self, address).await?;
-        self.log_in(&mut control, server, login).await?;
-        Ok(control)
+    ) -> Result<AdminConnection, ControlError> {
+        let mut connection = AdminConnection::connect(address, server).await?;
+        connection.shake_hands(self, address).await?;
+        self.log_in(&mut connection, server, login).await?;
+        Ok(connection)
     }
 
     pub async fn log_in(
         &self,
-        control: &mut Control,
-        server: Server,
+        connection: &mut AdminConnection,
+        server: ServerKind,
         login: Option<&Login>,
     ) -> Result<(), ControlError> {
         let newer = self.0.newer_logins[server as usize].load_full();
-        let mut outcome = control.log_in(newer.first().or(login)).await;
+        let mut outcome = connection.log_in(newer.first().or(login)).await;
         let earlier: Vec<_> = newer.iter().chain(login).skip(1).collect();
         for login in earlier {
             if matches!(outcome, Err(ControlError::Problem(Problem::WrongPassword(_)))) {
-                outcome = control.log_in(Some(login)).await;
+                outcome = connection.log_in(Some(login)).await;
                 if outcome.is_ok() {
                     warn!(
                         server = server.name(),
@@ -96,10 +96,10 @@ impl Transport {
     /// A connection for clients. The caller sets the deadline.
     pub async fn dial(&self, address: SocketAddr, locality: Locality) -> io::Result<Stream> {
         let tcp = socket::connect_from(locality.source_for(address)?, address, Peer::Backend).await?;
-        let mut control = Control::over(tcp.into(), Server::Redis);
-        control.shake_hands(self, address).await.map_err(io::Error::other)?;
-        self.shed_login(&mut control, Server::Redis).await.map_err(io::Error::other)?;
-        Ok(control.into_stream())
+        let mut connection = AdminConnection::over(tcp.into(), ServerKind::Redis);
+        connection.shake_hands(self, address).await.map_err(io::Error::other)?;
+        self.shed_login(&mut connection, ServerKind::Redis).await.map_err(io::Error::other)?;
+        Ok(connection.into_stream())
     }
 
     /// Like [`Self::dial`], and ends only when Redis has taken the connection from its listen queue.
@@ -108,10 +108,10 @@ impl Transport {
         if stream.plain().is_none() {
             return Ok(stream);
         }
-        let mut control = Control::over(stream, Server::Redis);
+        let mut connection = AdminConnection::over(stream, ServerKind::Redis);
         // RESET needs no login and changes nothing on a new connection.
-        match control.call([&["RESET"]]).await {
-            Ok([Reply::SimpleString(_)]) => Ok(control.into_stream()),
+        match connection.call([&["RESET"]]).await {
+            Ok([Reply::SimpleString(_)]) => Ok(connection.into_stream()),
             // Redis may be turning the connection away, and then the client must hear why.
             _ => self.dial(address, client).await,
         }
@@ -126,25 +126,34 @@ impl Transport {
     }
 
     /// With `tls-auth-clients-user`, our certificate has logged the connection in, and would so log in any client.
-    pub async fn shed_login(&self, control: &mut Control, server: Server) -> Result<(), ControlError> {
-        if server == Server::Sentinel || self.connector(server).is_none_or(|it| !it.may_log_in) {
+    pub async fn shed_login(
+        &self,
+        connection: &mut AdminConnection,
+        server: ServerKind,
+    ) -> Result<(), ControlError> {
+        if server == ServerKind::Sentinel || self.connector(server).is_none_or(|it| !it.may_log_in) {
             return Ok(());
         }
-        match control.call([&["RESET"]]).await? {
+        match connection.call([&["RESET"]]).await? {
             // Only early releases of 6.2 answer so, and they have no such logins.
             [Reply::Error(error)] if error.starts_with("NOAUTH") || error.starts_with("NOPERM") => Ok(()),
-            [reply] => control.accept(reply, "RESET").map(drop),
+            [reply] => connection.accept(reply, "RESET").map(drop),
         }
     }
 
     /// Does nothing without TLS.
-    pub async fn shake_hands(&self, stream: &mut Stream, to: SocketAddr, server: Server) -> io::Result<()> {
+    pub async fn shake_hands(
+        &self,
+        stream: &mut Stream,
+        to: SocketAddr,
+        server: ServerKind,
+    ) -> io::Result<()> {
         let Some(connector) = self.connector(server) else { return Ok(()) };
         let tls = connector.begin(self.0.names.load().get(&to).map(String::as_str), to.ip());
         stream.shake_hands(tls).await
     }
 
-    pub fn connector(&self, server: Server) -> Option<Arc<Connector>> {
+    pub fn connector(&self, server: ServerKind) -> Option<Arc<Connector>> {
         self.0.connectors[server as usize].load_full()
     }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use crate::Client;
 
 /// A writer that is never stopped stops by itself.
-const MOST_WRITES: u64 = 2_000_000;
+const MAX_WRITES: u64 = 2_000_000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Write {
@@ -105,7 +105,7 @@ struct Pen {
 
 impl Pen {
     fn numbers(&self) -> impl Iterator<Item = u64> {
-        (0..MOST_WRITES).take_while(|_| !self.stop.load(Ordering::Relaxed))
+        (0..MAX_WRITES).take_while(|_| !self.stop.load(Ordering::Relaxed))
     }
 
     /// Gives the connection back if the write was acknowledged.

@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 use crate::{Client, ClientTls, encode, wait_for};
 
 /// A client that is never stopped stops by itself.
-const MOST_STEPS: u64 = 2_000_000;
+const MAX_STEPS: u64 = 2_000_000;
 const PAUSE: Duration = Duration::from_millis(4);
 const PIPELINE: u64 = 20;
 const COUNT_SCRIPT: &str = "return redis.call('INCR', KEYS[1])";
@@ -193,7 +193,7 @@ impl Load {
         let (shared, steps) = (self.shared.clone(), Arc::new(AtomicU64::new(0)));
         self.steps.push((key.clone(), steps.clone()));
         thread::spawn(move || {
-            for n in (1..MOST_STEPS).take_while(|_| !shared.stop.load(Relaxed)) {
+            for n in (1..MAX_STEPS).take_while(|_| !shared.stop.load(Relaxed)) {
                 let started = Instant::now();
                 if let Err(error) = step(&mut client, &key, n) {
                     let through = client.stream.peer_addr().map(|it| it.to_string()).unwrap_or_default();

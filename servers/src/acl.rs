@@ -13,7 +13,7 @@ pub const LIST_USER: &str = "rolecall-users";
 const PREFIX: &str = "users-1:";
 const TRIAL_USER: &str = "rolecall-trial";
 
-/// These rights are given to each running server, since a pod whose launcher is older than this controller starts
+/// These rights are given to each running server, since a pod whose agent is older than this controller starts
 /// without them.
 const LIVE_RIGHTS: [(User, &str); 7] = [
     (User::Admin, RIGHTS),
@@ -38,7 +38,7 @@ pub fn list_rule<'a>(names: impl Iterator<Item = &'a String>) -> String {
 impl Server<'_> {
     /// Safe to repeat, and to interrupt. Gives a user that the server refuses, and its error.
     pub async fn admit(self, accounts: &Accounts) -> Seen<Option<(String, String)>> {
-        // A pod whose launcher is older than this controller starts without these.
+        // A pod whose agent is older than this controller starts without these.
         self.set_user(User::Admin.name(), &["+acl|getuser".into(), "+acl|deluser".into()]).await?;
         let earlier = listed(&self.tell(&["ACL", "GETUSER", LIST_USER]).await?).unwrap_or_default();
         let removed: Vec<_> = earlier.iter().filter(|name| !accounts.named.contains_key(*name)).collect();

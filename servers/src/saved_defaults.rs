@@ -1,4 +1,4 @@
-//! What the launcher and the controller know of one run of a server, kept in that server.
+//! What the agent and the controller know of one run of a server, kept in that server.
 //!
 //! Redis can neither reset a setting nor say what its default was. The notes are the key pattern of a
 //! user who is switched off: that lasts as long as the process, and is neither data nor replicated.

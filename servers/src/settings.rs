@@ -42,7 +42,7 @@ pub enum Refusal {
         key: String,
         error: String,
     },
-    /// The server would not start with it, so the launcher left it out.
+    /// The server would not start with it, so the agent left it out.
     Skipped(String),
     /// It was removed from the spec, and holds until the server next starts.
     Lingers(String),
@@ -77,7 +77,7 @@ impl Server<'_> {
             if !notes.defaults.contains_key(key)
                 && let Some(value) = self.get(key).await?
             {
-                // A launcher that leaves no notes may have set it.
+                // An agent that leaves no notes may have set it.
                 notes.defaults.insert(key.clone(), found.is_some().then_some(value));
             }
         }

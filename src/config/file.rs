@@ -13,7 +13,7 @@ use crate::cli::{self, ProxyFlags};
 use crate::input::read_text;
 use crate::usage::is_url_with_password;
 
-const MOST_MEBIBYTES: u64 = 1;
+const MAX_MEBIBYTES: u64 = 1;
 
 /// Fills in the flags that are not set.
 pub fn fill(flags: &mut ProxyFlags, path: &Path) -> Result<()> {
@@ -21,7 +21,7 @@ pub fn fill(flags: &mut ProxyFlags, path: &Path) -> Result<()> {
     let text = read_text(
         File::open(path),
         &format!("--config {name}"),
-        MOST_MEBIBYTES,
+        MAX_MEBIBYTES,
         "give the path of a TOML file",
     )?;
     apply(flags, &text, path.parent().unwrap_or(Path::new("")))

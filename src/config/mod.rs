@@ -16,14 +16,14 @@ use rolecall_api::redact::MASK;
 use rolecall_proxy::relay::{Reception, RelayConfig};
 use rolecall_proxy::topology::TopologyConfig;
 use rolecall_redis::endpoint::{Endpoint, EndpointError, is_safe_to_show};
-use rolecall_redis::error::Server;
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::transport::Transport;
 use tls::{BackendTls, ListenerTls};
 
 use crate::cli::{BackendFlags, LogFormat, LogLevel, ProxyFlags, ServingFlags};
 use crate::credentials::Credentials;
 
-const MOST_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 
 pub struct ProxySettings {
     pub topology: TopologyConfig,
@@ -91,8 +91,8 @@ pub fn for_attach(flags: ProxyFlags) -> Result<ProxySettings> {
 pub fn threads(wanted: Option<NonZeroUsize>) -> Result<usize> {
     let threads = wanted.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
     ensure!(
-        threads <= MOST_THREADS,
-        "--threads is too high; use at most {MOST_THREADS}, and usually one for each core"
+        threads <= MAX_THREADS,
+        "--threads is too high; use at most {MAX_THREADS}, and usually one for each core"
     );
     Ok(threads)
 }
@@ -144,7 +144,7 @@ fn topology(flags: BackendFlags) -> Result<(TopologyConfig, Credentials)> {
     let (login, file) = password::REDIS.login(flags.username, flags.password_file)?;
     let (sentinel_login, sentinel_file) =
         password::SENTINEL.login(flags.sentinel_username, flags.sentinel_password_file)?;
-    let files = [(Server::Redis, file), (Server::Sentinel, sentinel_file)].into_iter();
+    let files = [(ServerKind::Redis, file), (ServerKind::Sentinel, sentinel_file)].into_iter();
     let logins = files.filter_map(|(server, file)| Some((server, file?))).collect();
     let (transport, backends) = (Transport::default(), BackendTls::read(flags.tls)?);
     backends.as_ref().map(|backends| backends.secure(&transport)).transpose()?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use rolecall_redis::error::Server;
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::tls::{Acceptor, Authorities, Certificate, Connector, Failure, Flaw};
 use rolecall_redis::transport::Transport;
 
@@ -79,8 +79,8 @@ impl BackendTls {
         let connector = Connector::new(&self.servers.value, own, self.name.as_deref()).map_err(|flaw| {
             if flaw == Flaw::BadName { anyhow!("bad --backend-tls-name: {flaw}") } else { flaw.into() }
         })?;
-        transport.secure(Server::Sentinel, self.covers_sentinels.then(|| connector.clone()));
-        transport.secure(Server::Redis, Some(connector));
+        transport.secure(ServerKind::Sentinel, self.covers_sentinels.then(|| connector.clone()));
+        transport.secure(ServerKind::Redis, Some(connector));
         Ok(())
     }
 }

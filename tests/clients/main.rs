@@ -43,7 +43,7 @@ impl Program {
     }
 
     /// How often it has printed each other line since this was last called.
-    fn complaints(&mut self) -> BTreeMap<String, usize> {
+    fn errors(&mut self) -> BTreeMap<String, usize> {
         let (log, mut counts) = (self.process.log(), BTreeMap::new());
         for line in log.lines().skip(self.lines_seen).filter(|line| *line != "ok") {
             *counts.entry(line.to_owned()).or_default() += 1;
@@ -95,16 +95,16 @@ fn they_notice_no_switchover_and_recover_from_a_crash() {
         }
     });
     wait_for_progress(&programs);
-    programs.iter_mut().for_each(|program| _ = program.complaints());
+    programs.iter_mut().for_each(|program| _ = program.errors());
 
     for round in 1..=SWITCHOVERS {
         stage.switch_to(round % 3);
         wait_for_progress(&programs);
     }
     for program in &mut programs {
-        let complaints = program.complaints();
-        println!("{} in {SWITCHOVERS} switchovers: {complaints:#?}", program.name);
-        assert!(complaints.keys().all(|line| program.name == ASKS_SENTINEL && line.starts_with("error")));
+        let errors = program.errors();
+        println!("{} in {SWITCHOVERS} switchovers: {errors:#?}", program.name);
+        assert!(errors.keys().all(|line| program.name == ASKS_SENTINEL && line.starts_with("error")));
     }
 
     // A pool replaces a closed connection without a word.
@@ -119,7 +119,7 @@ fn they_notice_no_switchover_and_recover_from_a_crash() {
     successor(&stage.proxies[0], &stage.group, master);
     wait_for_progress(&programs);
     for program in &mut programs {
-        let complaints = program.complaints();
-        println!("{} in a crash: {complaints:#?}", program.name);
+        let errors = program.errors();
+        println!("{} in a crash: {errors:#?}", program.name);
     }
 }

@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::{door, expect_nothing_lost, wait_for_writes};
 
 const PAUSE: Duration = Duration::from_millis(10);
-const MOST_READS: usize = 200_000;
+const MAX_READS: usize = 200_000;
 
 pub struct Clients {
     writers: Vec<Writer>,
@@ -36,7 +36,7 @@ impl Clients {
             }
             // Each read takes a while, so that one is nearly always in flight when a replica stops.
             clients.readers.push(thread::spawn(move || {
-                for _ in (0..MOST_READS).take_while(|_| !stop.load(Relaxed)) {
+                for _ in (0..MAX_READS).take_while(|_| !stop.load(Relaxed)) {
                     reader.send(&["XREAD", "BLOCK", "50", "STREAMS", "nothing", "0"]).unwrap();
                     while reader.next_text().unwrap().starts_with("invalidate") {}
                 }

@@ -1,8 +1,8 @@
-//! The launcher's TLS front, before a real Sentinel whose process is replaced.
+//! The agent's TLS front, before a real Sentinel whose process is replaced.
 
 use std::sync::Arc;
 
-use rolecall_agent::tls_terminator::Front;
+use rolecall_agent::tls_terminator::TlsTerminator;
 use rolecall_proxy::relay;
 use rolecall_redis::tls::{Acceptor, Certificate};
 use rolecall_sandbox::{Authority, Client, Server, ServerOptions};
@@ -20,7 +20,7 @@ fn clients_outlast_the_process_unless_their_login_is_refused_or_they_gave_up() {
         ServerOptions { sentinel: true, config: config("user old on >x &* +@all"), ..Default::default() };
     let mut sentinel = Server::start(options).unwrap();
     let certificate = Certificate::parse(issued.chain.as_bytes(), issued.key.as_bytes()).unwrap();
-    let front = Arc::new(Front::new(socket.clone(), Acceptor::new(&certificate, None).unwrap()));
+    let front = Arc::new(TlsTerminator::new(socket.clone(), Acceptor::new(&certificate, None).unwrap()));
     let listener = relay::listen(([127, 0, 0, 1], 0).into()).unwrap();
     let (address, tls) = (listener.local_addr().unwrap(), issued.client(NAMES[0]).unwrap());
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();

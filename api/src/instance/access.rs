@@ -5,7 +5,7 @@ use crate::names::Component;
 use crate::resource::UserSpec;
 use crate::stored::accounts::{DEFAULT_USER, words};
 
-const MOST_USERS: usize = 64;
+const MAX_USERS: usize = 64;
 const LONGEST_RULES: usize = 8 << 10;
 
 pub fn check(instance: &Instance, faults: &mut Faults) {
@@ -38,8 +38,8 @@ pub fn check(instance: &Instance, faults: &mut Faults) {
     if auth.disable_default_user && auth.users.is_empty() {
         faults.add("spec.auth.disableDefaultUser", "no client could log in; add one to spec.auth.users");
     }
-    if auth.users.len() > MOST_USERS {
-        faults.add("spec.auth.users", format!("list at most {MOST_USERS}"));
+    if auth.users.len() > MAX_USERS {
+        faults.add("spec.auth.users", format!("list at most {MAX_USERS}"));
     }
     for (index, user) in auth.users.iter().enumerate() {
         let path = format!("spec.auth.users[{index}]");

@@ -3,11 +3,11 @@
 use super::{Instance, images};
 use crate::names::Component;
 
-pub const HELPER_CONTAINER: &str = "rolecall";
+pub const AGENT_CONTAINER: &str = "rolecall";
 
 pub fn own_container_names(instance: &Instance, component: Component) -> Vec<String> {
     let exporter = instance.pods(component).exporter.enabled.then(|| exporter_name(component));
-    [HELPER_CONTAINER.into(), component.name().into()].into_iter().chain(exporter).collect()
+    [AGENT_CONTAINER.into(), component.name().into()].into_iter().chain(exporter).collect()
 }
 
 pub fn exporter_name(component: Component) -> String {

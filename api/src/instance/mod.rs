@@ -26,8 +26,8 @@ use crate::names::{Component, Key, Labels};
 use crate::resource;
 use crate::resource::strict::Faults;
 use crate::resource::{Engine, LONGEST_NAME, PodsSpec, RedisFailoverSpec, ServiceSpec, ServiceType, strict};
-use crate::stored::external_master::Outsider;
-use crate::stored::membership::Roster;
+use crate::stored::external_master::ExternalMaster;
+use crate::stored::membership::Membership;
 
 const DEFAULT_RESIZE_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_OVERLAP: Duration = Duration::from_secs(600);
@@ -39,7 +39,7 @@ pub struct Instance {
     pub uid: Option<String>,
     pub spec: RedisFailoverSpec,
     /// Still without addresses and a proxy port.
-    pub roster: Roster,
+    pub membership: Membership,
     pub defaults: Defaults,
     /// Whether the size of the claims is ours, and so follows the pods' memory.
     pub has_default_claim_size: bool,
@@ -71,8 +71,8 @@ impl Instance {
         });
         let uid = resource["metadata"]["uid"].as_str().map(str::to_owned);
         let mut instance =
-            Self { key, uid, spec, roster: Roster::default(), defaults, has_default_claim_size };
-        instance.roster = Roster {
+            Self { key, uid, spec, membership: Membership::default(), defaults, has_default_claim_size };
+        instance.membership = Membership {
             copied_labels: instance.copied_labels(&resource["metadata"]["labels"], &mut faults),
             ..settings::check(&instance, &mut faults)
         };
@@ -130,8 +130,8 @@ impl Instance {
             .collect()
     }
 
-    pub fn outsider(&self) -> Option<Outsider> {
-        Some(Outsider::of(self.spec.bootstrap_node.as_ref()?, self.given_password_secret()))
+    pub fn external_master(&self) -> Option<ExternalMaster> {
+        Some(ExternalMaster::of(self.spec.bootstrap_node.as_ref()?, self.given_password_secret()))
     }
 
     pub fn overlap(&self) -> Duration {
@@ -186,7 +186,7 @@ impl Instance {
 
     fn check_top_level(&self, faults: &mut Faults) {
         if let Some(node) = &self.spec.bootstrap_node {
-            Outsider::check(node, self.given_password_secret(), faults);
+            ExternalMaster::check(node, self.given_password_secret(), faults);
         }
         let timeout = &self.spec.redis.resize.timeout;
         if !timeout.is_empty() && !humantime::parse_duration(timeout).is_ok_and(|time| time.as_secs() > 0) {

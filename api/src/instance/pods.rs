@@ -39,7 +39,7 @@ pub fn check(instance: &Instance, faults: &mut Faults) {
             {
                 let text = format!(
                     "it needs another operator's script or user; run [{}, pod, {ours}]",
-                    layout::HELPER
+                    layout::AGENT_BINARY
                 );
                 faults.add(format!("{path}.{field}.exec.command"), text);
             }
@@ -66,7 +66,7 @@ pub fn check(instance: &Instance, faults: &mut Faults) {
     }
 }
 
-/// A wrapper script is beyond checking here; the launcher stops a server that ignored our file.
+/// A wrapper script is beyond checking here; the agent stops a server that ignored our file.
 fn check_command(instance: &Instance, component: Component, path: &str, faults: &mut Faults) {
     let (command, file) = (&instance.pods(component).command, layout::config_file(component));
     let runs_server =

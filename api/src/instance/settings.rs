@@ -7,7 +7,7 @@ use crate::memory::{DEFAULT_RESERVED_PERCENT, is_on_command_line};
 use crate::names::Component;
 use crate::quantity::{parse_quantity, parse_redis_size};
 use crate::resource::PodsSpec;
-use crate::stored::membership::{DOWN_AFTER, FAILOVER_TIMEOUT, QUORUM, REBOOT_PERIOD, Roster, Setting};
+use crate::stored::membership::{DOWN_AFTER, FAILOVER_TIMEOUT, Membership, QUORUM, REBOOT_PERIOD, Setting};
 
 const DAY_MS: u64 = 86_400_000;
 
@@ -35,8 +35,8 @@ const NEEDED_COMMANDS: [&str; 20] = [
     "unlink",
 ];
 
-pub fn check(instance: &Instance, faults: &mut Faults) -> Roster {
-    let mut roster = Roster {
+pub fn check(instance: &Instance, faults: &mut Faults) -> Membership {
+    let mut membership = Membership {
         master_name: if instance.spec.sentinel.disable_my_master { &instance.key.name } else { "mymaster" }
             .into(),
         replica_priority: 100,
@@ -45,17 +45,17 @@ pub fn check(instance: &Instance, faults: &mut Faults) -> Roster {
         prevent_master_eviction: instance.spec.redis.prevent_master_eviction,
         reserved_memory_percent: instance.spec.redis.reserved_pod_memory_percent.map(i32::unsigned_abs),
         share: instance.spec.proxy.share,
-        outsider: instance.outsider(),
-        ..Roster::default()
+        external_master: instance.external_master(),
+        ..Membership::default()
     };
     if instance.has_default_log() {
-        roster.redis_settings.push(Setting::new("appendonly", &["yes"]));
+        membership.redis_settings.push(Setting::new("appendonly", &["yes"]));
     }
     for (index, line) in instance.spec.redis.pods.custom_config.iter().enumerate() {
-        let added = parse(line).and_then(|setting| add_redis_setting(&mut roster, setting, instance));
+        let added = parse(line).and_then(|setting| add_redis_setting(&mut membership, setting, instance));
         added.unwrap_or_else(|text| faults.add(format!("spec.redis.customConfig[{index}]"), text));
     }
-    roster
+    membership
 }
 
 /// Whether the spec sets `appendonly`, or asks for no persistence at all by turning snapshots off.
@@ -95,7 +95,11 @@ pub fn why_reserved(key: &str, instance: &Instance) -> Option<&'static str> {
     })
 }
 
-fn add_redis_setting(roster: &mut Roster, setting: Setting, instance: &Instance) -> Result<(), String> {
+fn add_redis_setting(
+    membership: &mut Membership,
+    setting: Setting,
+    instance: &Instance,
+) -> Result<(), String> {
     if let Some(reason) = why_reserved(&setting.key, instance) {
         return Err(format!("{} is refused: {reason}", setting.key));
     }
@@ -104,7 +108,7 @@ fn add_redis_setting(roster: &mut Roster, setting: Setting, instance: &Instance)
         "replica-priority" => {
             let priority = value.parse::<i32>().ok().filter(|priority| *priority > 0);
             let text = "replica-priority needs a number above 0, or no replica could be promoted";
-            roster.replica_priority = priority.ok_or(text)?.unsigned_abs();
+            membership.replica_priority = priority.ok_or(text)?.unsigned_abs();
             return Ok(());
         }
         "replica-read-only" if !value.eq_ignore_ascii_case("yes") => {
@@ -120,17 +124,17 @@ fn add_redis_setting(roster: &mut Roster, setting: Setting, instance: &Instance)
             );
         }
         "dual-channel-replication-enabled"
-            if value.eq_ignore_ascii_case("yes") && roster.renames.contains_key("sync") =>
+            if value.eq_ignore_ascii_case("yes") && membership.renames.contains_key("sync") =>
         {
             return Err(
                 "the replicas would then send SYNC, which is renamed; remove this or that rename".into()
             );
         }
         "min-replicas-to-write" => check_min_replicas(&value, instance)?,
-        "maxmemory" => check_maxmemory(&value, roster, instance)?,
+        "maxmemory" => check_maxmemory(&value, membership, instance)?,
         _ => {}
     }
-    roster.redis_settings.push(setting);
+    membership.redis_settings.push(setting);
     Ok(())
 }
 
@@ -145,7 +149,7 @@ fn check_min_replicas(value: &str, instance: &Instance) -> Result<(), String> {
     }
 }
 
-fn check_maxmemory(value: &str, roster: &Roster, instance: &Instance) -> Result<(), String> {
+fn check_maxmemory(value: &str, membership: &Membership, instance: &Instance) -> Result<(), String> {
     let bytes = parse_redis_size(value).ok_or("write maxmemory as Redis does, such as 512mb or 2gb")?;
     let resources = instance.spec.redis.pods.resources.as_ref();
     let granted = resources.and_then(|resources| {
@@ -153,7 +157,7 @@ fn check_maxmemory(value: &str, roster: &Roster, instance: &Instance) -> Result<
             .into_iter()
             .find_map(|amounts| amounts.as_ref()?.get("memory"))
     });
-    let reserved = roster.reserved_memory_percent.unwrap_or(DEFAULT_RESERVED_PERCENT);
+    let reserved = membership.reserved_memory_percent.unwrap_or(DEFAULT_RESERVED_PERCENT);
     let share = f64::from(100 - reserved) / 100.0;
     match granted.and_then(|memory| parse_quantity(&memory.0)).map(|memory| (memory * share).floor()) {
         Some(most) if bytes > most => Err(format!(

@@ -22,7 +22,7 @@ fn an_empty_spec_has_a_password_volumes_a_log_and_a_memory_limit_unless_it_is_ol
     let has = |spec: &Value, defaults| {
         let it = Instance::check(Key::example(), &json!({"spec": spec}), defaults).unwrap();
         let limit = it.spec.redis.pods.resources.as_ref().and_then(|it| it.limits.as_ref());
-        let log = it.roster.redis_setting("appendonly");
+        let log = it.membership.redis_setting("appendonly");
         [it.password_secret().is_some(), it.claim().is_some(), log.is_some(), limit.is_some()]
     };
     for spec in [json!({}), json!({"auth": {}, "redis": {"storage": {"keepAfterDeletion": true}}})] {
@@ -42,7 +42,7 @@ fn an_outside_master_that_shares_our_secret_shares_its_key() {
         (json!({"host": "old", "secretName": "theirs"}), ("theirs", "password")),
     ] {
         let spec = json!({"auth": {"secretPath": "ours", "secretKey": "our-key"}, "bootstrapNode": node});
-        let (name, key) = check(json!({"spec": spec})).unwrap().outsider().unwrap().password.unwrap();
+        let (name, key) = check(json!({"spec": spec})).unwrap().external_master().unwrap().password.unwrap();
         assert_eq!((name.as_str(), key.as_str()), expected);
     }
 }
@@ -59,8 +59,8 @@ fn the_append_only_file_is_on_unless_the_spec_says_otherwise() {
         (json!({"command": ["sh", "-c", format!("exec redis-server {file} --save \"\"")]}), None),
         (json!({"command": ["redis-server", file, "--appendonly", "no"]}), None),
     ] {
-        let roster = check(json!({"spec": {"redis": redis}})).unwrap().roster;
-        assert_eq!(roster.redis_setting("appendonly").as_deref(), expected, "{redis}");
+        let membership = check(json!({"spec": {"redis": redis}})).unwrap().membership;
+        assert_eq!(membership.redis_setting("appendonly").as_deref(), expected, "{redis}");
     }
 }
 
@@ -236,11 +236,14 @@ fn settings_are_split_as_redis_would_and_sentinels_keep_their_other_defaults() {
     let redis = json!({"customConfig": ["SAVE \"\"", " syslog-ident\t'a b' ", "replica-priority 7"]});
     let sentinel =
         json!({"replicas": 5, "customConfig": ["down-after-milliseconds 1000"], "disableMyMaster": true});
-    let roster = check(json!({"spec": {"redis": redis, "sentinel": sentinel}})).unwrap().roster;
-    assert_eq!(roster.redis_settings, [Setting::new("save", &[""]), Setting::new("syslog-ident", &["a b"])]);
-    assert_eq!((roster.replica_priority, roster.master_name.as_str()), (7, "cache"));
+    let membership = check(json!({"spec": {"redis": redis, "sentinel": sentinel}})).unwrap().membership;
     assert_eq!(
-        [DOWN_AFTER, FAILOVER_TIMEOUT, QUORUM].map(|key| roster.sentinel_settings[key]),
+        membership.redis_settings,
+        [Setting::new("save", &[""]), Setting::new("syslog-ident", &["a b"])]
+    );
+    assert_eq!((membership.replica_priority, membership.master_name.as_str()), (7, "cache"));
+    assert_eq!(
+        [DOWN_AFTER, FAILOVER_TIMEOUT, QUORUM].map(|key| membership.sentinel_settings[key]),
         [1000, 10_000, 3]
     );
 }
@@ -248,7 +251,7 @@ fn settings_are_split_as_redis_would_and_sentinels_keep_their_other_defaults() {
 #[test]
 fn a_users_label_never_overrides_one_of_ours() {
     let metadata = json!({"labels": {"team": "shop", "tier": "a", "app.kubernetes.io/name": "x", "redisfailovers-role": "master"}});
-    let copied = |spec| check(json!({"metadata": metadata, "spec": spec})).unwrap().roster.copied_labels;
+    let copied = |spec| check(json!({"metadata": metadata, "spec": spec})).unwrap().membership.copied_labels;
     assert_eq!(copied(json!({})), labels([("team", "shop"), ("tier", "a")]));
     assert_eq!(copied(json!({"labelWhitelist": ["^te", "name"]})), labels([("team", "shop")]));
     assert_eq!(copied(json!({"labelWhitelist": [r"^ti\w{1,63}.{0,253}$"]})), labels([("tier", "a")]));

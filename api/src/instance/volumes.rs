@@ -9,7 +9,7 @@ use crate::json::unless_empty;
 use crate::layout;
 use crate::names::Component;
 
-pub const HELPER_VOLUME: &str = "rolecall-bin";
+pub const AGENT_VOLUME: &str = "rolecall-bin";
 const TLS_VOLUME: &str = "rolecall-tls";
 pub const SOCKET_VOLUME: &str = "rolecall-run";
 
@@ -25,8 +25,8 @@ pub fn own_mounts(instance: &Instance, component: Component) -> Vec<Mount> {
     let mount = |name: &str, path, source| Mount { name: name.into(), path, source: Some(source) };
     let config_map = |name: &str| json!({"configMap": {"name": name}});
     let mut mounts = vec![
-        mount(HELPER_VOLUME, layout::HELPER_FOLDER, json!({"emptyDir": {}})),
-        mount("rolecall-roster", layout::ROSTER_FOLDER, config_map(&key.roster())),
+        mount(AGENT_VOLUME, layout::AGENT_FOLDER, json!({"emptyDir": {}})),
+        mount("rolecall-roster", layout::MEMBERSHIP_FOLDER, config_map(&key.membership())),
         mount(
             "rolecall-users",
             layout::USERS_FOLDER,
@@ -35,7 +35,7 @@ pub fn own_mounts(instance: &Instance, component: Component) -> Vec<Mount> {
     ];
     mounts.extend(match component {
         Component::Redis => vec![mount("redis-config", layout::CONFIG_FOLDER, json!({"emptyDir": {}}))],
-        // No election waits for a disk, and the launcher keeps a copy on one.
+        // No election waits for a disk, and the agent keeps a copy on one.
         Component::Sentinel => vec![
             mount("sentinel-config", layout::CONFIG_FOLDER, json!({"emptyDir": {"medium": "Memory"}})),
             mount("rolecall-kept", layout::KEPT_FOLDER, json!({"emptyDir": {}})),

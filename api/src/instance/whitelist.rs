@@ -6,11 +6,11 @@ use regex::bytes::{Regex, RegexBuilder};
 
 use crate::resource::strict::Faults;
 
-const MOST_PATTERNS: usize = 100;
+const MAX_PATTERNS: usize = 100;
 /// A label's key has at most 317.
-const MOST_CHARACTERS: usize = 512;
+const MAX_CHARACTERS: usize = 512;
 /// The library's default is 10 MiB, which a pattern of seven characters can fill.
-const MOST_COMPILED_BYTES: usize = 128 << 10;
+const MAX_COMPILED_BYTES: usize = 128 << 10;
 const TOO_LARGE: &str = "it is too large; write a shorter one, with * or + for any large count";
 const MALFORMED: &str = "it is not a regular expression; write one such as ^team$";
 
@@ -19,13 +19,13 @@ pub struct Whitelist(Vec<Regex>);
 impl Whitelist {
     pub fn check(patterns: &[String], faults: &mut Faults) -> Self {
         let mut compiled = Vec::new();
-        if patterns.len() > MOST_PATTERNS {
+        if patterns.len() > MAX_PATTERNS {
             faults.add(
                 "spec.labelWhitelist",
-                format!("write at most {MOST_PATTERNS} patterns; join some with |"),
+                format!("write at most {MAX_PATTERNS} patterns; join some with |"),
             );
         }
-        for (index, pattern) in patterns.iter().enumerate().take(MOST_PATTERNS) {
+        for (index, pattern) in patterns.iter().enumerate().take(MAX_PATTERNS) {
             match compile(pattern) {
                 Ok(pattern) => compiled.push(pattern),
                 Err(text) => faults.add(format!("spec.labelWhitelist[{index}]"), text),
@@ -40,11 +40,11 @@ impl Whitelist {
 }
 
 fn compile(pattern: &str) -> Result<Regex, &'static str> {
-    if pattern.len() > MOST_CHARACTERS {
+    if pattern.len() > MAX_CHARACTERS {
         return Err(TOO_LARGE);
     }
     // Keys are ASCII, and with Unicode each \w takes 50 KB. Only a pattern such as \p{L} needs it.
-    let build = |unicode| RegexBuilder::new(pattern).unicode(unicode).size_limit(MOST_COMPILED_BYTES).build();
+    let build = |unicode| RegexBuilder::new(pattern).unicode(unicode).size_limit(MAX_COMPILED_BYTES).build();
     build(false).or_else(|_| build(true)).map_err(|error| match error {
         regex::Error::CompiledTooBig(_) => TOO_LARGE,
         _ => MALFORMED,

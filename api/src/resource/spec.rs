@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::RedisFailoverStatus;
 
-pub const MOST_REPLICAS: i32 = 32;
+pub const MAX_REPLICAS: i32 = 32;
 pub const DEFAULT_PASSWORD_KEY: &str = "password";
 
 /// Returns the key that a `secretKey` field stands for.
@@ -176,7 +176,7 @@ pub struct PodsSpec {
     /// Secrets for pulling the images.
     pub image_pull_secrets: Vec<LocalObjectReference>,
     /// The number of pods. Default: 3.
-    #[schemars(range(max = MOST_REPLICAS))]
+    #[schemars(range(max = MAX_REPLICAS))]
     pub replicas: i32,
     /// Of the server's container. CPU and memory change in place where Kubernetes allows it. Write {} for none. Default: 100m and 512Mi for Redis, which is also its limit; 25m and 64Mi for Sentinel, with a limit of 256Mi.
     pub resources: Option<ResourceRequirements>,

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub const KEY: &str = "accounts.json";
 pub const DEFAULT_USER: &str = "default";
-const MOST_OLD_PASSWORDS: usize = 4;
+const MAX_OLD_PASSWORDS: usize = 4;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -87,7 +87,7 @@ impl Account {
         let old = replaced.into_iter().chain(before.into_iter().flat_map(|it| it.old.clone()));
         let old =
             old.map(|it| OldPassword { until: it.since.saturating_add_unsigned(overlap.as_secs()), ..it });
-        let old = old.filter(|it| it.hash != hash && it.until > now).take(MOST_OLD_PASSWORDS).collect();
+        let old = old.filter(|it| it.hash != hash && it.until > now).take(MAX_OLD_PASSWORDS).collect();
         Self { hash, old, rules: Vec::new() }
     }
 

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-use super::membership::{Roster, Setting};
+use super::membership::{Membership, Setting};
 
 /// Those that CONFIG SET refuses on any supported server.
 const KEYS: &str = "always-show-logo aof-rewrite-cpulist appenddirname appendfilename bgsave-cpulist bio-cpulist \
@@ -33,20 +33,20 @@ pub fn is_boot_only(key: &str) -> bool {
 impl BootOnly {
     pub const ANNOTATION: &str = "rolecall.dev/boot-only";
 
-    pub fn of(roster: &Roster) -> Self {
-        let settings = roster.redis_settings.iter().filter(|setting| is_boot_only(&setting.key));
-        Self { settings: settings.cloned().collect(), renames: roster.renames.clone() }
+    pub fn of(membership: &Membership) -> Self {
+        let settings = membership.redis_settings.iter().filter(|setting| is_boot_only(&setting.key));
+        Self { settings: settings.cloned().collect(), renames: membership.renames.clone() }
     }
 
-    /// `None` for a pod that takes them from the roster, as those of the first release do.
+    /// `None` for a pod that takes them from the membership, as those of the first release do.
     pub fn of_pod(pod: &Pod) -> Option<Self> {
         serde_json::from_str(pod.annotations().get(Self::ANNOTATION)?).ok()
     }
 
-    /// The roster as a pod with these sees it. Modules come before their settings.
-    pub fn put_into(self, mut roster: Roster) -> Roster {
-        roster.redis_settings.retain(|setting| !is_boot_only(&setting.key));
-        roster.redis_settings.splice(..0, self.settings);
-        Roster { renames: self.renames, ..roster }
+    /// The membership as a pod with these sees it. Modules come before their settings.
+    pub fn put_into(self, mut membership: Membership) -> Membership {
+        membership.redis_settings.retain(|setting| !is_boot_only(&setting.key));
+        membership.redis_settings.splice(..0, self.settings);
+        Membership { renames: self.renames, ..membership }
     }
 }

@@ -1,7 +1,7 @@
 //! The master outside the instance that `spec.bootstrapNode` names.
 
 use rolecall_redis::endpoint::{Endpoint, EndpointError};
-use rolecall_redis::info::{Link, NodeInfo, Role};
+use rolecall_redis::info::{Link, Role, ServerInfo};
 use serde::{Deserialize, Serialize};
 
 use crate::resource::strict::Faults;
@@ -9,7 +9,7 @@ use crate::resource::{BootstrapNode, DEFAULT_PASSWORD_KEY};
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Outsider {
+pub struct ExternalMaster {
     pub host: String,
     pub port: String,
     pub username: String,
@@ -17,7 +17,7 @@ pub struct Outsider {
     pub password: Option<(String, String)>,
 }
 
-impl Outsider {
+impl ExternalMaster {
     pub fn of(node: &BootstrapNode, own_secret: Option<(&str, &str)>) -> Self {
         let or = |given: &str, default: &str| if given.is_empty() { default } else { given }.to_owned();
         let secret = match node.secret_name.as_str() {
@@ -33,10 +33,10 @@ impl Outsider {
     }
 
     pub fn check(node: &BootstrapNode, own_secret: Option<(&str, &str)>, faults: &mut Faults) {
-        let (outsider, mut add) = (Self::of(node, own_secret), |field, text| {
+        let (external_master, mut add) = (Self::of(node, own_secret), |field, text| {
             faults.add(format!("spec.bootstrapNode.{field}"), text)
         });
-        match outsider.endpoint() {
+        match external_master.endpoint() {
             Err(EndpointError::BadPort) => add("port", "write a number from 1 to 65535, in quotes"),
             Err(_) => add("host", "write an IP address or a DNS name, without a port"),
             Ok(_) => {}
@@ -47,7 +47,7 @@ impl Outsider {
                 "they could fail the outside master over to a pod of this instance; remove it",
             );
         }
-        if !node.username.is_empty() && outsider.password.is_none() {
+        if !node.username.is_empty() && external_master.password.is_none() {
             add("username", "it needs a password; name its Secret in secretName");
         }
     }
@@ -56,11 +56,11 @@ impl Outsider {
         Endpoint::new(&self.host, &self.port)
     }
 
-    pub fn is_followed_by(&self, info: &NodeInfo) -> bool {
+    pub fn is_followed_by(&self, info: &ServerInfo) -> bool {
         matches!(&info.role, Role::Replica { of, .. } if *of == self.endpoint().ok())
     }
 
-    pub fn is_linked_to(&self, info: &NodeInfo) -> bool {
+    pub fn is_linked_to(&self, info: &ServerInfo) -> bool {
         self.is_followed_by(info) && info.link() == Some(Link::Up) && !info.loading
     }
 }

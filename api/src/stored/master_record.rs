@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
-use rolecall_redis::info::NodeInfo;
+use rolecall_redis::info::ServerInfo;
 use serde::{Deserialize, Serialize};
 
-use super::external_master::Outsider;
+use super::external_master::ExternalMaster;
 use crate::names::RECORD_ANNOTATION;
 
 /// Enough for a volume that has missed several failovers to be known as old.
-const MOST_HISTORIES: usize = 16;
+const MAX_HISTORIES: usize = 16;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -30,8 +30,8 @@ pub struct Record {
     /// Those that scaling has added, and that have yet to sync.
     pub newcomers: BTreeSet<usize>,
     /// The outside master that the instance began as a copy of.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub outsider: Option<Box<Outsider>>,
+    #[serde(rename = "outsider", skip_serializing_if = "Option::is_none")]
+    pub external_master: Option<Box<ExternalMaster>>,
 }
 
 impl Record {
@@ -41,11 +41,11 @@ impl Record {
         text.map_or_else(|| Some(Self::default()), |text| serde_json::from_str(text).ok())
     }
 
-    pub fn with_master(mut self, ordinal: usize, info: &NodeInfo, epoch: u64) -> Self {
+    pub fn with_master(mut self, ordinal: usize, info: &ServerInfo, epoch: u64) -> Self {
         let (history, run_id) = (&info.history.id, Some(info.run_id.to_string()));
         self.histories.retain(|earlier| earlier != history);
         self.histories.insert(0, history.clone());
-        self.histories.truncate(MOST_HISTORIES);
+        self.histories.truncate(MAX_HISTORIES);
         if self.run_id != run_id {
             self.followers.clear();
         }
@@ -74,7 +74,7 @@ impl Record {
     }
 
     /// Whether this very process is the last master.
-    pub fn is_of(&self, info: &NodeInfo) -> bool {
+    pub fn is_of(&self, info: &ServerInfo) -> bool {
         self.run_id == Some(info.run_id.to_string())
     }
 
@@ -84,7 +84,7 @@ impl Record {
     }
 
     /// 0 for the newest history.
-    pub fn age(&self, info: &NodeInfo) -> Option<usize> {
+    pub fn age(&self, info: &ServerInfo) -> Option<usize> {
         self.histories.iter().position(|history| *history == info.history.id)
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde::{Deserialize, Serialize};
 
-use super::external_master::Outsider;
+use super::external_master::ExternalMaster;
 use crate::names::{Component, Labels};
 
 pub const FILE: &str = "roster.json";
@@ -22,7 +22,7 @@ pub const QUORUM: &str = "quorum";
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Roster {
+pub struct Membership {
     pub master_name: String,
     /// The address of each pod's own Service, by ordinal.
     pub redis: Vec<IpAddr>,
@@ -42,11 +42,11 @@ pub struct Roster {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub share: bool,
     /// The master to copy, while the spec names one and the instance has had none of its own.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub outsider: Option<Outsider>,
+    #[serde(rename = "outsider", skip_serializing_if = "Option::is_none")]
+    pub external_master: Option<ExternalMaster>,
     /// From then until the cut-over is done.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub follows_outsider: bool,
+    #[serde(rename = "followsOutsider", skip_serializing_if = "std::ops::Not::not")]
+    pub follows_external_master: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
@@ -55,11 +55,11 @@ pub struct Setting {
     pub words: Vec<String>,
 }
 
-impl Roster {
+impl Membership {
     pub fn read(config_map: &ConfigMap) -> Option<Self> {
-        let roster: Self = serde_json::from_str(config_map.data.as_ref()?.get(FILE)?).ok()?;
-        let is_whole = !roster.redis.is_empty() && !roster.sentinels.is_empty();
-        (is_whole && (1..u16::MAX).contains(&roster.proxy_port)).then_some(roster)
+        let membership: Self = serde_json::from_str(config_map.data.as_ref()?.get(FILE)?).ok()?;
+        let is_whole = !membership.redis.is_empty() && !membership.sentinels.is_empty();
+        (is_whole && (1..u16::MAX).contains(&membership.proxy_port)).then_some(membership)
     }
 
     pub fn addresses(&self, component: Component) -> Vec<SocketAddr> {

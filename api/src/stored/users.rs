@@ -17,7 +17,7 @@ use super::tls::Tls;
 use super::{accounts, tls};
 use crate::digest::{random_password, sha256};
 
-/// All that a launcher from before [`Accounts`] knows of the default user.
+/// All that an agent from before [`Accounts`] knows of the default user.
 const CLIENT_HASH_KEY: &str = "client-password-sha256";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

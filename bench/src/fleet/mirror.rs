@@ -36,7 +36,7 @@ pub struct Mirror {
 pub struct Image {
     addresses: Vec<IpAddr>,
     pub hangs: AtomicBool,
-    /// By member and request. Probes and surveys repeat themselves, and there are thousands of them.
+    /// By member and request. Probes and snapshots repeat themselves, and there are thousands of them.
     replies: Mutex<[HashMap<Vec<u8>, Vec<u8>>; MEMBERS.len()]>,
 }
 

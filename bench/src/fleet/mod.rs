@@ -16,8 +16,8 @@ use stand_ins::StandIns;
 use crate::figures::{Spread, Target, print_table};
 
 const REAL: usize = 2;
-const MOST_CLIENTS: usize = 500;
-const MOST_ROLLOUTS: usize = 5;
+const MAX_CLIENTS: usize = 500;
+const MAX_ROLLOUTS: usize = 5;
 /// For what a change has stirred up.
 const SETTLE: Duration = Duration::from_secs(20);
 const IDLE: Duration = Duration::from_secs(30);
@@ -48,7 +48,7 @@ pub fn run(flags: &Flags) -> Result<Vec<Target>> {
     let namespace = Namespace::new("fleet")?;
     namespace.install(
         "cache",
-        &json!({"proxy": {"maxClients": MOST_CLIENTS}, "rollouts": {"max": MOST_ROLLOUTS}}),
+        &json!({"proxy": {"maxClients": MAX_CLIENTS}, "rollouts": {"max": MAX_ROLLOUTS}}),
     )?;
     let healthy = namespace.instance("cache");
     healthy.wait_until_ready()?;
@@ -62,11 +62,11 @@ pub fn run(flags: &Flags) -> Result<Vec<Target>> {
         all.push(measure(&healthy, size, flags)?);
         let (started, most) = (Instant::now(), stand_ins.roll()?);
         let text = format!(
-            "a change to all {size} rolls {MOST_ROLLOUTS} at a time at most: {most}, over {:.0?}",
+            "a change to all {size} rolls {MAX_ROLLOUTS} at a time at most: {most}, over {:.0?}",
             started.elapsed()
         );
         eprintln!("{text}");
-        targets.push(Target { met: (1..=MOST_ROLLOUTS).contains(&most), text });
+        targets.push(Target { met: (1..=MAX_ROLLOUTS).contains(&most), text });
     }
     targets.push(replace_a_proxy(&namespace, &stand_ins)?);
     let header = [
@@ -230,12 +230,12 @@ fn flood(greedy: &Instance<'_>, other: &Instance<'_>) -> Result<Target> {
                 Client::connect(address).ok()?.log_in(password.as_deref().map(str::as_bytes)).ok()?;
             client.run(&["PING"]).ok().map(|_| client)
         };
-        anyhow::Ok((0..=MOST_CLIENTS).map_while(connect).collect::<Vec<_>>())
+        anyhow::Ok((0..=MAX_CLIENTS).map_while(connect).collect::<Vec<_>>())
     };
     let clients = [fill(greedy)?, fill(other)?];
     let [taken, left] = clients.map(|it| it.len());
     let text = format!(
-        "a flood of one instance took {taken} of {MOST_CLIENTS} connections, and another still got {left}"
+        "a flood of one instance took {taken} of {MAX_CLIENTS} connections, and another still got {left}"
     );
     Ok(Target { met: taken > 0 && left > 0, text })
 }

@@ -7,13 +7,13 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::discovery::v1::Endpoint;
 use kube::ResourceExt;
 use rolecall_api::names::{Component, Key};
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
 use tokio::sync::watch;
 
 use super::fleet::Fleet;
 use super::peers::SILENCE;
-use super::publisher::{Memory, Presence, Wish, endpoint, reaches_a_node};
+use super::publisher::{Memory, Publisher, Wish, endpoint, reaches_a_node};
 use super::slice_members::{Hearing, Identity, Withdrawn};
 use crate::k8s::ticker::Changes;
 use crate::plan::objects::Objects;
@@ -28,7 +28,7 @@ enum Service {
 
 struct Lister<'a> {
     fleet: &'a Fleet,
-    presence: &'a Presence,
+    publisher: &'a Publisher,
     key: &'a Key,
     service: Service,
     /// Since when, by ordinal.
@@ -37,18 +37,18 @@ struct Lister<'a> {
 
 pub async fn keep(
     fleet: &Fleet,
-    presence: &Presence,
+    publisher: &Publisher,
     key: &Key,
     objects: watch::Receiver<Objects>,
     changes: Changes,
 ) {
     let (objects, changes) = (&objects, &changes);
     let writers = [Service::Master, Service::Replicas, Service::Sentinels].map(|service| async move {
-        let mut lister = Lister { fleet, presence, key, service, silent_sentinels: BTreeMap::new() };
+        let mut lister = Lister { fleet, publisher, key, service, silent_sentinels: BTreeMap::new() };
         let name = lister.name();
         let cached = || objects.borrow().slices.get(&name).cloned();
         let wish = |listed: &[Endpoint], memory: &mut Memory| lister.wish(listed, memory, &objects.borrow());
-        presence.keep_slice((&key.namespace, &name), Some(changes.clone()), cached, wish).await;
+        publisher.keep_slice((&key.namespace, &name), Some(changes.clone()), cached, wish).await;
     });
     futures::future::join_all(writers).await;
 }
@@ -63,17 +63,17 @@ impl Lister<'_> {
     }
 
     fn wish(&mut self, listed: &[Endpoint], memory: &mut Memory, objects: &Objects) -> Option<Wish> {
-        let (roster, status) = self.fleet.view(self.key)?;
+        let (membership, status) = self.fleet.view(self.key)?;
         // One that we have not made, or that still has a selector, leads to another operator's pods.
         objects.services.get(&self.name())?.spec.as_ref().filter(|spec| spec.selector.is_none())?;
-        let has_footing =
-            status.reaches_sentinel_majority() || (roster.follows_outsider && reaches_a_node(&status));
-        let mut proxies = || self.presence.proxies(listed, &status, has_footing, memory);
+        let has_footing = status.reaches_sentinel_majority()
+            || (membership.follows_external_master && reaches_a_node(&status));
+        let mut proxies = || self.publisher.proxies(listed, &status, has_footing, memory);
         let (component, port, endpoints) = match self.service {
-            Service::Master => (Component::Redis, roster.proxy_port, proxies()),
-            Service::Replicas => (Component::Redis, roster.proxy_port + 1, proxies()),
+            Service::Master => (Component::Redis, membership.proxy_port, proxies()),
+            Service::Replicas => (Component::Redis, membership.proxy_port + 1, proxies()),
             Service::Sentinels => {
-                let sentinels = self.sentinels(listed, &roster, &status, objects, &mut memory.withdrawn);
+                let sentinels = self.sentinels(listed, &membership, &status, objects, &mut memory.withdrawn);
                 (Component::Sentinel, Component::Sentinel.member_port(), sentinels)
             }
         };
@@ -84,13 +84,13 @@ impl Lister<'_> {
     fn sentinels(
         &mut self,
         listed: &[Endpoint],
-        roster: &Roster,
+        membership: &Membership,
         status: &Status,
         objects: &Objects,
         withdrawn: &mut Withdrawn,
     ) -> (Vec<Endpoint>, Withdrawn) {
         let (mut offers, mut hearings) = (Vec::new(), BTreeMap::new());
-        for (ordinal, address) in roster.addresses(Component::Sentinel).into_iter().enumerate() {
+        for (ordinal, address) in membership.addresses(Component::Sentinel).into_iter().enumerate() {
             let answers = status
                 .sentinels
                 .iter()

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, ensure};
 use rolecall_api::names::{Component, Key};
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::User;
 use rolecall_proxy::failover::{Access, Activity, Participant};
@@ -33,7 +33,8 @@ use crate::plan::render;
 #[derive(Clone, Deserialize, PartialEq, Serialize)]
 pub struct Route {
     pub key: Key,
-    pub roster: Roster,
+    #[serde(rename = "roster")]
+    pub membership: Membership,
     pub probe_password: String,
     #[serde(default)]
     pub needs_login: bool,
@@ -67,7 +68,7 @@ struct Served {
     expiries: Expiries,
     config: watch::Sender<TopologyConfig>,
     access: watch::Sender<Option<Access>>,
-    follows_outsider: watch::Sender<bool>,
+    follows_external_master: watch::Sender<bool>,
     status: watch::Receiver<Status>,
     changes: Changes,
     activity: Activity,
@@ -149,7 +150,7 @@ impl Fleet {
     pub fn serve(&self, route: Route) -> Result<()> {
         let mut all = lock(&self.served);
         let is_reusable = |served: &&mut Served| {
-            served.route.roster.proxy_port == route.roster.proxy_port && !served.monitor.is_finished()
+            served.route.membership.proxy_port == route.membership.proxy_port && !served.monitor.is_finished()
         };
         match all.get_mut(&route.key).filter(is_reusable) {
             Some(served) if served.route == route => return Ok(()),
@@ -157,13 +158,13 @@ impl Fleet {
                 served.expiries = self.set_up(&route, &served.relay, &served.transport)?;
                 served.config.send_replace(route.topology());
                 served.access.send_replace(route.access.clone());
-                served.follows_outsider.send_replace(route.roster.follows_outsider);
+                served.follows_external_master.send_replace(route.membership.follows_external_master);
                 served.route = route.clone();
             }
             None => {
                 ensure!(!self.draining.load(Ordering::Relaxed), "this proxy is stopping");
                 all.remove(&route.key).inspect(|served| self.free_port(&served.route));
-                let port = route.roster.proxy_port;
+                let port = route.membership.proxy_port;
                 ensure!(
                     lock(&self.freed_ports).allows(port, &route.key, SystemTime::now()),
                     "port {port} was another instance's, whose clients may still come; delete this proxy's pod"
@@ -184,11 +185,11 @@ impl Fleet {
         }
     }
 
-    /// The roster in use, and what the probes make of its members.
-    pub fn view(&self, key: &Key) -> Option<(Roster, Status)> {
+    /// The membership in use, and what the probes make of its members.
+    pub fn view(&self, key: &Key) -> Option<(Membership, Status)> {
         lock(&self.served)
             .get(key)
-            .map(|served| (served.route.roster.clone(), served.status.borrow().clone()))
+            .map(|served| (served.route.membership.clone(), served.status.borrow().clone()))
     }
 
     /// See [`Monitor::changes`].
@@ -213,7 +214,7 @@ impl Fleet {
     /// The `current` port, unless another instance has it or had it lately.
     pub fn port_for(&self, key: &Key, current: Option<u16>) -> Option<u16> {
         let (served, mut promised) = (lock(&self.served), lock(&self.promised_ports));
-        let in_use = served.iter().map(|(key, served)| (key, served.route.roster.proxy_port));
+        let in_use = served.iter().map(|(key, served)| (key, served.route.membership.proxy_port));
         let others =
             in_use.chain(promised.iter().map(|(key, port)| (key, *port))).filter(|(other, _)| *other != key);
         let taken: Vec<_> = others.map(|(_, port)| port).collect();
@@ -242,7 +243,7 @@ impl Fleet {
         let relay = Arc::new(Relay::new(config, monitor.routing(), self.workers.clone()));
         monitor.rest_with(&relay);
         let expiries = self.set_up(&route, &relay, &transport)?;
-        let first = route.roster.proxy_port;
+        let first = route.membership.proxy_port;
         for (number, port) in [(first, Port::Master), (first + 1, Port::Read)] {
             let listener = relay::listen((self.listen_ip, number).into());
             relay.serve(listener.with_context(|| format!("cannot listen on port {number}"))?, port)?;
@@ -251,8 +252,8 @@ impl Fleet {
         span.in_scope(|| info!(port = first, "serving"));
         let (config, status, changes) = (monitor.config(), monitor.status(), monitor.changes());
         let access = watch::Sender::new(route.access.clone());
-        let follows_outsider = monitor.follows_outsider();
-        follows_outsider.send_replace(route.roster.follows_outsider);
+        let follows_external_master = monitor.follows_external_master();
+        follows_external_master.send_replace(route.membership.follows_external_master);
         let participant = Participant::new(&monitor, &relay, access.subscribe());
         let (activity, prompt) = (participant.activity(), Box::new(monitor.prompter()));
         let both = async {
@@ -269,7 +270,7 @@ impl Fleet {
             expiries,
             config,
             access,
-            follows_outsider,
+            follows_external_master,
             status,
             changes,
             activity,
@@ -286,14 +287,14 @@ impl Fleet {
             ..self.reception
         });
         transport.secure_all(connector);
-        relay.share(route.roster.share);
+        relay.share(route.membership.share);
         let Some(tls) = tls else { return Ok(Vec::new()) };
         Ok(vec![("server", tls.certificate()?.expires()), ("ca", tls.authorities()?.expires())])
     }
 
     fn free_port(&self, route: &Route) {
         let mut freed = lock(&self.freed_ports);
-        freed.add(route.roster.proxy_port, route.key.clone(), SystemTime::now());
+        freed.add(route.membership.proxy_port, route.key.clone(), SystemTime::now());
         self.saved.keep_freed_ports(&freed);
     }
 }
@@ -301,12 +302,12 @@ impl Fleet {
 impl Route {
     fn topology(&self) -> TopologyConfig {
         let endpoints =
-            |component| self.roster.addresses(component).into_iter().map(Endpoint::Address).collect();
+            |component| self.membership.addresses(component).into_iter().map(Endpoint::Address).collect();
         let login = Some(User::Probe.login(&self.probe_password));
         TopologyConfig {
             backends: endpoints(Component::Redis),
             sentinels: endpoints(Component::Sentinel),
-            master_name: self.roster.master_name.clone(),
+            master_name: self.membership.master_name.clone(),
             sentinel_login: login.clone(),
             login,
             managed: true,
@@ -355,8 +356,9 @@ mod tests {
 
     /// As one from before TLS was saved.
     fn route_on(port: &Port, name: &str) -> Route {
-        let (key, roster) = (json!({"namespace": "n", "name": name}), json!({"proxyPort": port.number()}));
-        serde_json::from_value(json!({"key": key, "roster": roster, "probe_password": ""})).unwrap()
+        let (key, membership) =
+            (json!({"namespace": "n", "name": name}), json!({"proxyPort": port.number()}));
+        serde_json::from_value(json!({"key": key, "roster": membership, "probe_password": ""})).unwrap()
     }
 
     #[tokio::test]

@@ -30,7 +30,7 @@ const LATE: Duration = Duration::from_millis(300);
 pub const SILENCE: Duration = Duration::from_millis(750);
 /// Nobody reads it. Linkerd holds a connection back for 10 s unless its client speaks first.
 const OPENING: &[u8] = b"\0rolecall peer\r\n";
-const MOST_LISTENERS: usize = 256;
+const MAX_LISTENERS: usize = 256;
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Peers {
@@ -114,7 +114,7 @@ pub async fn beat(listener: TcpListener, greeting: String) {
             continue;
         };
         while listeners.try_join_next().is_some() {}
-        if listeners.len() < MOST_LISTENERS {
+        if listeners.len() < MAX_LISTENERS {
             let greeting = greeting.clone();
             listeners.spawn(async move {
                 while matches!(timeout(SILENCE, stream.write_all(greeting.as_bytes())).await, Ok(Ok(()))) {

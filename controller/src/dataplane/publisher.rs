@@ -24,16 +24,16 @@ use tracing::info;
 use super::peers::{self, Peers, SILENCE};
 use super::slice_members::{Hearing, Identity, Withdrawn, is_ready, mark_terminating};
 use crate::k8s::requests::{API_DEADLINE, URGENT_DEADLINE, call_within, client_with_runtime};
-use crate::k8s::supervise::Complaints;
+use crate::k8s::supervise::ErrorLog;
 use crate::k8s::throttle::Throttle;
-use crate::k8s::ticker::{Changes, Pulse};
+use crate::k8s::ticker::{Changes, Ticker};
 use crate::options::OwnPod;
 
 const TICK: Duration = Duration::from_millis(100);
 /// How long a proxy that reaches neither a master nor the Sentinels stays listed.
 const CUT_OFF: Duration = Duration::from_secs(2);
 
-pub struct Presence {
+pub struct Publisher {
     pub client: Client,
     pub stopping: watch::Sender<bool>,
     pod: OwnPod,
@@ -62,7 +62,7 @@ pub struct Wish {
     pub endpoints: (Vec<Endpoint>, Withdrawn),
 }
 
-impl Presence {
+impl Publisher {
     /// Call it on the runtime of the probes, so that peers hear when that one stalls. All that talks to
     /// the API server must run on the other runtime that it gives.
     pub async fn start(pod: OwnPod, release: String, listener: TcpListener) -> Result<(Self, Runtime)> {
@@ -114,14 +114,14 @@ impl Presence {
         cached: impl Fn() -> Option<Arc<EndpointSlice>>,
         mut wish: impl FnMut(&[Endpoint], &mut Memory) -> Option<Wish>,
     ) {
-        let (mut memory, mut pulse) = (Memory::default(), Pulse::new(TICK, changes));
-        let (api, mut complaints) = (Api::namespaced(self.client.clone(), namespace), Complaints::default());
+        let (mut memory, mut ticker) = (Memory::default(), Ticker::new(TICK, changes));
+        let (api, mut errors) = (Api::namespaced(self.client.clone(), namespace), ErrorLog::default());
         let is_me = |it: &Endpoint| is_ready(it) && Identity::of(it).uid == self.pod.uid;
         let (mut _listing, mut awaited) = (None, None);
         loop {
             let held = awaited.take();
             if held.is_none() {
-                pulse.beat().await;
+                ticker.beat().await;
             }
             let current = cached();
             let listed = current.as_ref().map_or(&[][..], |slice| &slice.endpoints);
@@ -129,13 +129,13 @@ impl Presence {
             self.was_listed.fetch_or(_listing.is_some(), Ordering::Relaxed);
             let Some(wish) = wish(listed, &mut memory) else { continue };
             let Some(slice) = self.revised(name, current.as_deref(), &wish) else { continue };
-            pulse.stir();
+            ticker.stir();
             let Ok(turn) = self.writing.turn(held).await.map_err(|turn| awaited = Some(turn)) else {
                 continue;
             };
             let written = write(&api, &slice).await;
             drop(turn);
-            if complaints.about(&format!("update the EndpointSlice {name}"), written).await.is_some() {
+            if errors.about(&format!("update the EndpointSlice {name}"), written).await.is_some() {
                 memory.withdrawn = wish.endpoints.1;
                 let written_at = Instant::now();
                 while cached() == current && written_at.elapsed() < SILENCE {

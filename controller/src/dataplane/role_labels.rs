@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use rolecall_api::names::{Component, Key, ROLE_LABEL};
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
 use serde_json::{Map, Value, json};
 use tokio::sync::watch;
@@ -17,9 +17,9 @@ use tracing::info;
 
 use super::fleet::Fleet;
 use crate::k8s::requests::{URGENT_DEADLINE, call_within};
-use crate::k8s::supervise::Complaints;
+use crate::k8s::supervise::ErrorLog;
 use crate::k8s::throttle::Throttle;
-use crate::k8s::ticker::{Changes, Pulse};
+use crate::k8s::ticker::{Changes, Ticker};
 use crate::plan::objects::Objects;
 
 /// A patch must be wanted twice in a row, which outlasts a disagreement between proxies.
@@ -36,18 +36,18 @@ pub async fn keep(
     objects: watch::Receiver<Objects>,
     changes: Changes,
 ) {
-    let (api, mut complaints, mut earlier) =
-        (Api::<Pod>::namespaced(client.clone(), &key.namespace), Complaints::default(), Vec::new());
-    let (mut pulse, mut awaited) = (Pulse::new(TICK, Some(changes)), None);
+    let (api, mut errors, mut earlier) =
+        (Api::<Pod>::namespaced(client.clone(), &key.namespace), ErrorLog::default(), Vec::new());
+    let (mut ticker, mut awaited) = (Ticker::new(TICK, Some(changes)), None);
     loop {
         let mut held = awaited.take();
         if held.is_none() {
-            pulse.beat().await;
+            ticker.beat().await;
         }
-        let Some((roster, status)) = fleet.view(key) else { continue };
+        let Some((membership, status)) = fleet.view(key) else { continue };
         let mut wanted: Vec<_> = (objects.borrow().pods.iter())
             .filter_map(|(name, pod)| {
-                Some((name.clone(), patch(pod, &roster, role(name, &roster, &status))?))
+                Some((name.clone(), patch(pod, &membership, role(name, &membership, &status))?))
             })
             .collect();
         // The old master first, so that two never have the label.
@@ -70,18 +70,18 @@ pub async fn keep(
             outcome = outcome.and(patched.map(drop));
         }
         drop(held);
-        complaints.about("label a pod", outcome).await;
+        errors.about("label a pod", outcome).await;
         if !wanted.is_empty() {
-            pulse.stir();
+            ticker.stir();
         }
         earlier = wanted;
     }
 }
 
 /// `None` leaves the label as it is.
-fn role(pod: &str, roster: &Roster, status: &Status) -> Option<&'static str> {
+fn role(pod: &str, membership: &Membership, status: &Status) -> Option<&'static str> {
     let (Component::Redis, ordinal) = Component::of_pod(pod)? else { return None };
-    let address = roster.addresses(Component::Redis).get(ordinal).copied();
+    let address = membership.addresses(Component::Redis).get(ordinal).copied();
     let says_replica =
         status.nodes.iter().any(|node| Some(node.address) == address && node.role == "replica");
     match &status.master {
@@ -92,7 +92,7 @@ fn role(pod: &str, roster: &Roster, status: &Status) -> Option<&'static str> {
     }
 }
 
-fn patch(pod: &Pod, roster: &Roster, role: Option<&str>) -> Option<Value> {
+fn patch(pod: &Pod, membership: &Membership, role: Option<&str>) -> Option<Value> {
     let (has_labels, has_annotations) = (pod.labels(), pod.annotations());
     let ours: Vec<_> = has_annotations.get(OURS).into_iter().flat_map(|keys| keys.split(',')).collect();
     let role = role.or(has_labels.get(ROLE_LABEL).map(String::as_str));
@@ -102,7 +102,7 @@ fn patch(pod: &Pod, roster: &Roster, role: Option<&str>) -> Option<Value> {
             .insert(key.to_string(), Value::Null);
     }
     // The template's own labels win over copied ones.
-    let copied = roster
+    let copied = membership
         .copied_labels
         .iter()
         .filter(|(key, _)| ours.contains(&key.as_str()) || !has_labels.contains_key(*key));
@@ -113,7 +113,7 @@ fn patch(pod: &Pod, roster: &Roster, role: Option<&str>) -> Option<Value> {
     }
     if let Some(role) = role {
         labels.insert(ROLE_LABEL.into(), role.into());
-        if roster.prevent_master_eviction {
+        if membership.prevent_master_eviction {
             annotations.insert(SAFE_TO_EVICT.into(), (role != "master").to_string().into());
             keys.push(SAFE_TO_EVICT);
         }
@@ -142,15 +142,16 @@ mod tests {
     #[test]
     fn only_what_differs_is_patched_and_only_what_we_added_is_removed() {
         let copied_labels = labels([("team", "shop"), ("tier", "copied")]);
-        let roster = Roster { copied_labels, prevent_master_eviction: true, ..Roster::example(2) };
+        let membership =
+            Membership { copied_labels, prevent_master_eviction: true, ..Membership::example(2) };
         let new = pod(json!({ROLE_LABEL: "slave", "tier": "own"}), json!({}));
         let annotations = json!({SAFE_TO_EVICT: "false", OURS: format!("team,{SAFE_TO_EVICT}")});
         let expected = json!({"resourceVersion": "7", "labels": {ROLE_LABEL: "master", "team": "shop"}, "annotations": annotations});
-        assert_eq!(patch(&new, &roster, Some("master")).unwrap()["metadata"], expected);
+        assert_eq!(patch(&new, &membership, Some("master")).unwrap()["metadata"], expected);
 
         let patched = pod(json!({ROLE_LABEL: "master", "tier": "own", "team": "shop"}), annotations);
-        assert_eq!(patch(&patched, &roster, None), None);
-        let removal = patch(&patched, &Roster::example(2), None).unwrap();
+        assert_eq!(patch(&patched, &membership, None), None);
+        let removal = patch(&patched, &Membership::example(2), None).unwrap();
         assert_eq!(removal["metadata"]["labels"], json!({"team": null}));
         assert_eq!(removal["metadata"]["annotations"], json!({SAFE_TO_EVICT: null, OURS: null}));
     }

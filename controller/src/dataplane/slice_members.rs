@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions};
 
-const MOST_REMEMBERED: usize = 64;
+const MAX_REMEMBERED: usize = 64;
 
 /// A pod at an address.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -80,7 +80,7 @@ impl Withdrawn {
             }
         }
         after.0.extend(self.0.iter().cloned());
-        after.0.truncate(MOST_REMEMBERED);
+        after.0.truncate(MAX_REMEMBERED);
         listed.sort_by_key(Identity::of);
         (listed, after)
     }

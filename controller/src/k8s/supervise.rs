@@ -23,12 +23,12 @@ pub async fn supervise<F: Future<Output = ()>>(name: &'static str, work: impl Fn
 
 /// Logs an error once, however long it lasts, and keeps its retries slow.
 #[derive(Default)]
-pub struct Complaints {
+pub struct ErrorLog {
     last: Option<String>,
     in_a_row: u8,
 }
 
-impl Complaints {
+impl ErrorLog {
     pub async fn about<T>(&mut self, doing: &str, result: anyhow::Result<T>) -> Option<T> {
         match &result {
             Ok(_) => *self = Self::default(),

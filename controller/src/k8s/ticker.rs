@@ -13,13 +13,13 @@ const SLOWEST: Duration = Duration::from_secs(5);
 /// Sent whenever an instance's objects, its topology or the proxy's peers change.
 pub type Changes = watch::Receiver<()>;
 
-pub struct Pulse {
+pub struct Ticker {
     tick: Duration,
     changes: Option<Changes>,
     stirred_at: Instant,
 }
 
-impl Pulse {
+impl Ticker {
     /// Without `changes` it never slows down.
     pub fn new(tick: Duration, changes: Option<Changes>) -> Self {
         Self { tick, changes, stirred_at: Instant::now() }
@@ -52,10 +52,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn it_slows_down_when_nothing_changes_and_a_change_wakes_it_at_once() {
         let ((sender, changes), tick) = (watch::channel(()), Duration::from_secs(1));
-        let mut pulse = Pulse::new(tick, Some(changes));
+        let mut ticker = Ticker::new(tick, Some(changes));
         let mut seconds = async || {
             let started = Instant::now();
-            pulse.beat().await;
+            ticker.beat().await;
             started.elapsed().as_secs()
         };
         for expected in [1, 1, 1, 5, 5] {

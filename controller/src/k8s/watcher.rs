@@ -13,7 +13,7 @@ use rolecall_api::names::FIELD_MANAGER;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
-use super::supervise::Complaints;
+use super::supervise::ErrorLog;
 
 /// A watch that has gone silent is noticed when it fails to end on time.
 const WATCH_SECONDS: u32 = 60;
@@ -35,7 +35,7 @@ pub async fn for_each_event<K>(api: Api<K>, selector: &str, mut handle: impl FnM
 where
     K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let (doing, mut complaints) = (format!("watch {}", api.resource_url()), Complaints::default());
+    let (doing, mut errors) = (format!("watch {}", api.resource_url()), ErrorLog::default());
     let config = watcher::Config::default().labels(selector).timeout(WATCH_SECONDS).page_size(PAGE);
     let start = || watcher::watcher(api.clone(), config.clone()).boxed();
     let (mut events, mut is_listing) = (start(), true);
@@ -47,12 +47,10 @@ where
             // Each attempt starts with Init, which is no sign that the trouble is over.
             Ok(Some(Ok(Event::Init))) => Some(Event::Init),
             Ok(Some(Err(watcher::Error::WatchError(status)))) if status.code == 410 => None,
-            Ok(Some(event)) => complaints.about(&doing, event.map_err(|error| anyhow!("{error}"))).await,
+            Ok(Some(event)) => errors.about(&doing, event.map_err(|error| anyhow!("{error}"))).await,
             Ok(None) | Err(_) => {
                 events = start();
-                complaints
-                    .about(&doing, Err(anyhow!("the API server did not answer in {LIST_DEADLINE:?}")))
-                    .await
+                errors.about(&doing, Err(anyhow!("the API server did not answer in {LIST_DEADLINE:?}"))).await
             }
         };
         let Some(mut event) = event else { continue };

@@ -1,8 +1,8 @@
 //! An instance that begins as a copy of an outside master, and when it may take over. Pure.
 
-use rolecall_api::stored::external_master::Outsider;
+use rolecall_api::stored::external_master::ExternalMaster;
 use rolecall_redis::info::History;
-use rolecall_servers::snapshot::{Node, Survey};
+use rolecall_servers::snapshot::{Node, TopologySnapshot};
 
 /// What the outside master says of itself.
 pub struct Sighting {
@@ -30,8 +30,8 @@ pub enum Wait {
 }
 
 /// Says what to do if a pod has skipped commands of the outside master.
-pub fn why_incomplete(survey: &Survey) -> Option<String> {
-    survey.answering().any(|(_, node)| node.may_lack_keys()).then(|| {
+pub fn why_incomplete(snapshot: &TopologySnapshot) -> Option<String> {
+    snapshot.answering().any(|(_, node)| node.may_lack_keys()).then(|| {
         "the pods cannot run some commands of the outside master, so their copy lacks keys. Their logs name \
          the commands. Create the instance again with that master's modules and command names"
             .into()
@@ -39,12 +39,12 @@ pub fn why_incomplete(survey: &Survey) -> Option<String> {
 }
 
 impl Goal {
-    /// The pod to promote. A person's choice does without the outsider's later writes: its writers have
+    /// The pod to promote. A person's choice does without the external master's later writes: its writers have
     /// stopped, it is gone, or the instance is to be a clone.
     pub fn heir(
         &mut self,
-        outsider: &Outsider,
-        survey: &Survey,
+        external_master: &ExternalMaster,
+        snapshot: &TopologySnapshot,
         sighting: Result<Sighting, String>,
         chosen: Option<usize>,
     ) -> Result<usize, Wait> {
@@ -53,15 +53,15 @@ impl Goal {
             Ok(sighting) => sighting,
             Err(why) => {
                 let chosen = chosen.ok_or(Wait::Unproved(why))?;
-                // The outsider may only refuse us INFO. While it feeds any pod, the chosen one can get a whole copy.
-                let is_alive = survey.answering().any(|(_, node)| outsider.is_linked_to(&node.info));
-                let is_whole = survey.node(chosen).is_some_and(|node| is_copied_by(outsider, node));
+                // The external master may only refuse us INFO. While it feeds any pod, the chosen one can get a whole copy.
+                let is_alive = snapshot.answering().any(|(_, node)| external_master.is_linked_to(&node.info));
+                let is_whole = snapshot.node(chosen).is_some_and(|node| is_copied_by(external_master, node));
                 return if is_alive && !is_whole { Err(Wait::CatchingUp) } else { Ok(chosen) };
             }
         };
         // Nobody is asked to fence a master that no pod could replace.
-        if survey.answering().all(|(_, node)| !is_copied_by(outsider, node)) {
-            return Err(why_incomplete(survey).map_or(Wait::CatchingUp, Wait::Stuck));
+        if snapshot.answering().all(|(_, node)| !is_copied_by(external_master, node)) {
+            return Err(why_incomplete(snapshot).map_or(Wait::CatchingUp, Wait::Stuck));
         }
         match refusal {
             _ if chosen.is_some() => {}
@@ -73,23 +73,23 @@ impl Goal {
         let goal = self.0.insert(earlier.filter(|it| it.id == history.id).unwrap_or(history));
         let has_all = |(ordinal, node): &(usize, &Node)| {
             let own = &node.info.history;
-            let is_fit = is_copied_by(outsider, node) && chosen.is_none_or(|it| it == *ordinal);
+            let is_fit = is_copied_by(external_master, node) && chosen.is_none_or(|it| it == *ordinal);
             is_fit && own.id == goal.id && own.offset >= goal.offset
         };
-        survey.answering().find(has_all).map(|(ordinal, _)| ordinal).ok_or(Wait::CatchingUp)
+        snapshot.answering().find(has_all).map(|(ordinal, _)| ordinal).ok_or(Wait::CatchingUp)
     }
 }
 
 /// Whether that pod has a whole copy, and keeps it up to date.
-fn is_copied_by(outsider: &Outsider, node: &Node) -> bool {
-    outsider.is_linked_to(&node.info) && node.is_in_sync() && node.priority > 0
+fn is_copied_by(external_master: &ExternalMaster, node: &Node) -> bool {
+    external_master.is_linked_to(&node.info) && node.is_in_sync() && node.priority > 0
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn survey(offsets: &[u64]) -> Survey {
+    fn snapshot(offsets: &[u64]) -> TopologySnapshot {
         let node = |offset| {
             let info = format!(
                 "redis_version:8.0.0\nrun_id:{offset}\nloading:0\nrole:slave\nmaster_host:old\nmaster_port:1\n\
@@ -97,18 +97,19 @@ mod tests {
             );
             Ok(Node::parse(&info.replace('\n', "\r\n")).unwrap())
         };
-        Survey { nodes: offsets.iter().map(node).collect(), sentinels: Vec::new() }
+        TopologySnapshot { nodes: offsets.iter().map(node).collect(), sentinels: Vec::new() }
     }
 
     #[test]
     fn a_copy_that_skipped_commands_is_not_promoted_and_asks_for_no_fence() {
-        let outsider = Outsider { host: "old".into(), port: "1".into(), ..Outsider::default() };
+        let external_master =
+            ExternalMaster { host: "old".into(), port: "1".into(), ..ExternalMaster::default() };
         let heir = |offsets: &[u64], refusal: Option<&str>, chosen| {
-            let mut survey = survey(offsets);
-            survey.nodes[0].as_mut().unwrap().info.has_replication_errors = true;
+            let mut snapshot = snapshot(offsets);
+            snapshot.nodes[0].as_mut().unwrap().info.has_replication_errors = true;
             let sighting =
                 Sighting { history: History { id: "h".into(), offset: 9 }, refusal: refusal.map(Into::into) };
-            Goal::default().heir(&outsider, &survey, Ok(sighting), chosen)
+            Goal::default().heir(&external_master, &snapshot, Ok(sighting), chosen)
         };
         assert_eq!(heir(&[9, 9], Some("NOREPLICAS"), None), Ok(1));
         assert_eq!(heir(&[9, 9], None, Some(0)), Err(Wait::CatchingUp));
@@ -119,21 +120,25 @@ mod tests {
 
     #[test]
     fn a_clone_waits_for_a_whole_copy_even_if_the_source_will_not_say_its_offset() {
-        let outsider = Outsider { host: "old".into(), port: "1".into(), ..Outsider::default() };
-        let mut survey = survey(&[0, 9]);
-        survey.nodes[0].as_mut().unwrap().priority = 0;
-        let heir = |chosen| Goal::default().heir(&outsider, &survey, Err("NOPERM".into()), Some(chosen));
+        let external_master =
+            ExternalMaster { host: "old".into(), port: "1".into(), ..ExternalMaster::default() };
+        let mut snapshot = snapshot(&[0, 9]);
+        snapshot.nodes[0].as_mut().unwrap().priority = 0;
+        let heir =
+            |chosen| Goal::default().heir(&external_master, &snapshot, Err("NOPERM".into()), Some(chosen));
         assert_eq!([heir(0), heir(1)], [Err(Wait::CatchingUp), Ok(1)]);
     }
 
     #[test]
     fn a_pod_is_promoted_only_with_every_write_of_a_master_that_takes_no_more() {
-        let (outsider, mut goal) =
-            (Outsider { host: "old".into(), port: "1".into(), ..Outsider::default() }, Goal::default());
+        let (external_master, mut goal) = (
+            ExternalMaster { host: "old".into(), port: "1".into(), ..ExternalMaster::default() },
+            Goal::default(),
+        );
         let mut heir = |offsets: &[u64], offset, refusal: Option<&str>, chosen| {
             let sighting =
                 Sighting { history: History { id: "h".into(), offset }, refusal: refusal.map(Into::into) };
-            goal.heir(&outsider, &survey(offsets), Ok(sighting), chosen)
+            goal.heir(&external_master, &snapshot(offsets), Ok(sighting), chosen)
         };
         assert_eq!(heir(&[9, 9], 9, None, None), Err(Wait::TakesWrites));
         assert!(matches!(heir(&[9, 9], 9, Some("READONLY"), None), Err(Wait::Unproved(_))));
@@ -144,7 +149,7 @@ mod tests {
         assert_eq!(heir(&[20, 30], 30, None, Some(0)), Err(Wait::CatchingUp));
         assert_eq!(heir(&[30, 30], 30, None, Some(1)), Ok(1));
 
-        let mut when_gone = |chosen| goal.heir(&outsider, &survey(&[1]), Err("gone".into()), chosen);
+        let mut when_gone = |chosen| goal.heir(&external_master, &snapshot(&[1]), Err("gone".into()), chosen);
         assert_eq!([when_gone(None), when_gone(Some(0))], [Err(Wait::Unproved("gone".into())), Ok(0)]);
     }
 }

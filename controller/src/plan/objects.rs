@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use rolecall_api::names::{Component, Key, is_paused};
 use rolecall_api::stored::master_record::Record;
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::users::Users;
 
 pub type Named<K> = BTreeMap<String, Arc<K>>;
@@ -53,8 +53,8 @@ impl Objects {
         self.pods.get(&key.pod(component, ordinal)).map(AsRef::as_ref)
     }
 
-    pub fn roster(&self, key: &Key) -> Option<Roster> {
-        Roster::read(self.config_maps.get(&key.roster())?)
+    pub fn membership(&self, key: &Key) -> Option<Membership> {
+        Membership::read(self.config_maps.get(&key.membership())?)
     }
 
     pub fn users(&self, key: &Key) -> Option<Users> {

@@ -5,20 +5,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rolecall_api::names::{Component, Key};
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 
 use super::objects::Objects;
 use super::pod_state;
 
 /// Says which node the instance could not lose, if it runs on enough nodes to do better.
-pub fn crowding(key: &Key, roster: &Roster, objects: &Objects) -> Option<String> {
+pub fn crowding(key: &Key, membership: &Membership, objects: &Objects) -> Option<String> {
     // A lone server has no failover to lose.
-    if roster.redis.len() < 2 {
+    if membership.redis.len() < 2 {
         return None;
     }
     let placed = Component::BOTH.map(|component| {
         let mut by_node = BTreeMap::<&str, Vec<String>>::new();
-        for ordinal in 0..roster.addresses(component).len() {
+        for ordinal in 0..membership.addresses(component).len() {
             let pod = objects.pod(key, component, ordinal).filter(|pod| !pod_state::is_terminating(pod));
             if let Some(node) = pod.and_then(|pod| pod.spec.as_ref()?.node_name.as_deref()) {
                 by_node.entry(node).or_default().push(key.pod(component, ordinal));
@@ -27,8 +27,8 @@ pub fn crowding(key: &Key, roster: &Roster, objects: &Objects) -> Option<String>
         by_node
     });
     let nodes = placed.iter().flat_map(BTreeMap::keys).collect::<BTreeSet<_>>().len();
-    Component::BOTH.into_iter().zip([1, roster.votes_for_failover()]).find_map(|(component, needed)| {
-        let count = roster.addresses(component).len();
+    Component::BOTH.into_iter().zip([1, membership.votes_for_failover()]).find_map(|(component, needed)| {
+        let count = membership.addresses(component).len();
         let spare = count.saturating_sub(needed);
         let (node, pods) = placed[component as usize].iter().find(|(_, pods)| pods.len() > spare)?;
         (count.div_ceil(nodes) <= spare).then(|| {
@@ -60,10 +60,10 @@ mod tests {
                 objects.pods.insert(key.pod(component, ordinal), serde_json::from_value(pod).unwrap());
             }
         }
-        let mut roster = Roster::example(redis.len() as u8);
-        roster.sentinels.resize(sentinels.len(), roster.sentinels[0]);
-        roster.sentinel_settings.insert(QUORUM.into(), quorum);
-        crowding(&key, &roster, &objects)
+        let mut membership = Membership::example(redis.len() as u8);
+        membership.sentinels.resize(sentinels.len(), membership.sentinels[0]);
+        membership.sentinel_settings.insert(QUORUM.into(), quorum);
+        crowding(&key, &membership, &objects)
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION};
-use rolecall_servers::snapshot::Survey;
+use rolecall_servers::snapshot::TopologySnapshot;
 use serde::{Deserialize, Serialize};
 
 use super::objects::Objects;
@@ -47,7 +47,7 @@ impl Replacement {
         key: &Key,
         name: &str,
         objects: &Objects,
-        survey: &Survey,
+        snapshot: &TopologySnapshot,
         master: Option<usize>,
     ) -> Result<Self, String> {
         let member = key.member(name);
@@ -56,10 +56,10 @@ impl Replacement {
             .zip(objects.pods.get(name))
             .ok_or(format!("the instance has no such pod; name one, such as {example}"))?;
         let is_redis = component == Component::Redis;
-        if survey.answers(component, ordinal) {
+        if snapshot.answers(component, ordinal) {
             return Err(format!("{name} answers, so it is not lost. To restart it, delete it"));
         }
-        if is_redis && survey.answering().next().is_none() {
+        if is_redis && snapshot.answering().next().is_none() {
             return Err(format!(
                 "no other Redis pod answers. To give up the data, add a replica, choose it with the annotation {PROMOTE_ANNOTATION}, and then replace {name}"
             ));
@@ -83,9 +83,9 @@ impl Replacement {
             message: String::new(),
             pod_uid: pod.uid(),
             address: objects
-                .roster(key)
+                .membership(key)
                 .filter(|_| is_redis)
-                .and_then(|roster| roster.redis.get(ordinal).copied()),
+                .and_then(|membership| membership.redis.get(ordinal).copied()),
             claim_uids: claims.collect(),
         })
     }

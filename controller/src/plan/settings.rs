@@ -3,30 +3,30 @@
 use k8s_openapi::api::core::v1::Container;
 use rolecall_api::memory;
 use rolecall_api::memory::{Grant, MAXMEMORY};
-use rolecall_api::stored::membership::{Roster, Setting};
+use rolecall_api::stored::membership::{Membership, Setting};
 use rolecall_servers::settings::Refusal;
 use rolecall_servers::snapshot::Usage;
 
 /// `replica` is `None` for the master itself.
 pub fn settings(
-    roster: &Roster,
+    membership: &Membership,
     container: &Container,
     grant: Option<Grant>,
     master: &Usage,
     replica: Option<&Usage>,
 ) -> (Vec<Setting>, Option<Refusal>) {
-    let mut settings = memory::settings(roster, grant, container.args.as_deref().unwrap_or_default());
+    let mut settings = memory::settings(membership, grant, container.args.as_deref().unwrap_or_default());
     // Logs cannot be ranked against snapshots, so after a crash the master's must not be the lesser kind.
     if replica.is_some_and(|replica| !replica.writes_log) && (!master.writes_log || master.rewrites_log) {
         settings.retain(|setting| setting.key != "appendonly");
     }
     // Only a value that a person wrote may evict keys or refuse writes that were taken until now.
-    let written = roster.redis_setting(MAXMEMORY).map(|_| memory::maxmemory(&roster.redis_settings));
+    let written = membership.redis_setting(MAXMEMORY).map(|_| memory::maxmemory(&membership.redis_settings));
     let default = Some(memory::maxmemory(&settings)).filter(|ours| Some(*ours) != written);
     let too_small = default.filter(|default| !master.fits(*default));
     if let Some((_, grant)) = too_small.zip(grant) {
-        let keeps_own = replica.is_none() && (master.maxmemory > 0 || !master.fits(grant.usable(roster)));
-        let most = if keeps_own { 0 } else { grant.usable(roster) };
+        let keeps_own = replica.is_none() && (master.maxmemory > 0 || !master.fits(grant.usable(membership)));
+        let most = if keeps_own { 0 } else { grant.usable(membership) };
         let kept = [master.maxmemory, most].into_iter().filter(|bytes| *bytes > 0).min();
         settings.push(Setting::new(MAXMEMORY, &[&kept.unwrap_or_default().to_string()]));
     }
@@ -56,28 +56,33 @@ mod tests {
         {
             let master = Usage { memory, maxmemory, ..Usage::default() };
             let (settings, refusal) =
-                settings(&Roster::example(2), &container(), Grant::of(&container()), &master, None);
+                settings(&Membership::example(2), &container(), Grant::of(&container()), &master, None);
             assert_eq!((memory::maxmemory(&settings), refusal.is_some()), (wanted, wanted != 2700));
         }
     }
 
     #[test]
     fn nor_is_a_written_one_cut_down_to_a_smaller_replica() {
-        let roster =
-            Roster { redis_settings: vec![Setting::new(MAXMEMORY, &["3500"])], ..Roster::example(2) };
+        let membership =
+            Membership { redis_settings: vec![Setting::new(MAXMEMORY, &["3500"])], ..Membership::example(2) };
         let (master, small) =
             (Usage { memory: 3000, maxmemory: 3500, ..Usage::default() }, Grant { bytes: 100 });
-        assert_eq!(memory::maxmemory(&settings(&roster, &container(), Some(small), &master, None).0), 3500);
+        assert_eq!(
+            memory::maxmemory(&settings(&membership, &container(), Some(small), &master, None).0),
+            3500
+        );
     }
 
     #[test]
     fn a_replica_turns_its_log_on_only_once_the_masters_is_whole() {
-        let roster =
-            Roster { redis_settings: vec![Setting::new("appendonly", &["yes"])], ..Roster::example(2) };
+        let membership = Membership {
+            redis_settings: vec![Setting::new("appendonly", &["yes"])],
+            ..Membership::example(2)
+        };
         let [off, begun, whole] = [(false, false), (true, true), (true, false)]
             .map(|(writes_log, rewrites_log)| Usage { writes_log, rewrites_log, ..Usage::default() });
         let logs = |master, replica| {
-            settings(&roster, &container(), Grant::of(&container()), master, replica)
+            settings(&membership, &container(), Grant::of(&container()), master, replica)
                 .0
                 .iter()
                 .any(|it| it.key == "appendonly")

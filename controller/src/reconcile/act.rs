@@ -9,7 +9,7 @@ use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use rolecall_api::names::{Component, Key, RECORD_ANNOTATION, sentinel_id};
 use rolecall_api::stored::master_record::Record;
-use rolecall_api::stored::membership::{QUORUM, REBOOT_PERIOD, Roster};
+use rolecall_api::stored::membership::{Membership, QUORUM, REBOOT_PERIOD};
 use rolecall_api::stored::users::{User, Users};
 use rolecall_redis::client::{Reply, sentinel_hello};
 use rolecall_redis::endpoint::Endpoint;
@@ -29,7 +29,7 @@ const RECORDED_AT_ANNOTATION: &str = "rolecall.dev/last-master-recorded-at";
 pub struct Actor<'a> {
     context: &'a Context,
     key: &'a Key,
-    pub roster: Roster,
+    pub membership: Membership,
     pub users: Users,
     pub record: Record,
     record_version: Option<String>,
@@ -42,7 +42,7 @@ impl<'a> Actor<'a> {
         Some(Self {
             context,
             key,
-            roster: objects.roster(key)?,
+            membership: objects.membership(key)?,
             users: objects.users(key)?,
             record: objects.record(key)?,
             record_version: secret.resource_version(),
@@ -127,8 +127,8 @@ impl<'a> Actor<'a> {
     /// After `SENTINEL RESET` it would know no replica until its next INFO, up to 10 s later, and abort any
     /// failover that it was elected for. A master that is new to it is asked at once.
     async fn reset(&self, sentinel: usize, master: usize, epoch: u64) -> Seen<Reply> {
-        let name = self.roster.master_name.as_str();
-        // It forgets its vote and any news too, and the survey can be a second old.
+        let name = self.membership.master_name.as_str();
+        // It forgets its vote and any news too, and the snapshot can be a second old.
         let seen =
             snapshot::ask_sentinel(self.address(Component::Sentinel, sentinel), name, &self.users).await?;
         if !seen.watch.is_some_and(|it| it.rests_on(self.address(Component::Redis, master), epoch)) {
@@ -139,15 +139,15 @@ impl<'a> Actor<'a> {
 
     /// All in one write, so that no crash of ours leaves a Sentinel half set up.
     async fn monitor(&self, sentinel: usize, first: &[&str], master: usize, epoch: u64) -> Seen<Reply> {
-        let (name, master) = (self.roster.master_name.as_str(), self.address(Component::Redis, master));
+        let (name, master) = (self.membership.master_name.as_str(), self.address(Component::Redis, master));
         let (ip, port) = (master.ip().to_string(), master.port().to_string());
         let quorum = self
-            .roster
+            .membership
             .sentinel_settings
             .get(QUORUM)
-            .map_or(self.roster.majority().to_string(), u64::to_string);
+            .map_or(self.membership.majority().to_string(), u64::to_string);
         // No command sets the epoch, so it is told as a peer would tell it.
-        let peer = (sentinel + 1) % self.roster.sentinels.len();
+        let peer = (sentinel + 1) % self.membership.sentinels.len();
         let (at, id) =
             (self.address(Component::Sentinel, peer), sentinel_id(&self.key.pod(Component::Sentinel, peer)));
         let hello = sentinel_hello(&Endpoint::Address(at), &id, name, &Endpoint::Address(master), epoch);
@@ -168,9 +168,13 @@ impl<'a> Actor<'a> {
     }
 
     fn tuning(&self) -> Vec<String> {
-        let reported = self.roster.sentinel_settings.iter().filter(|(key, _)| *key != REBOOT_PERIOD);
+        let reported = self.membership.sentinel_settings.iter().filter(|(key, _)| *key != REBOOT_PERIOD);
         let settings = reported.flat_map(|(key, value)| [key.clone(), value.to_string()]);
-        ["SENTINEL", "SET", &self.roster.master_name].map(String::from).into_iter().chain(settings).collect()
+        ["SENTINEL", "SET", &self.membership.master_name]
+            .map(String::from)
+            .into_iter()
+            .chain(settings)
+            .collect()
     }
 
     async fn tell_sentinel<const N: usize>(&self, sentinel: usize, commands: &[&[&str]; N]) -> Seen<Reply> {
@@ -188,7 +192,7 @@ impl<'a> Actor<'a> {
     }
 
     fn address(&self, component: Component, ordinal: usize) -> SocketAddr {
-        self.roster.addresses(component)[ordinal]
+        self.membership.addresses(component)[ordinal]
     }
 }
 

@@ -17,7 +17,7 @@ use crate::plan::replacement::{ANNOTATION, Phase, Replacement};
 const RELEASE: Duration = Duration::from_secs(1);
 const INVALID: u16 = 422;
 
-/// `known` is the one that the roster has.
+/// `known` is the one that the membership has.
 pub async fn ensure(
     writer: &mut Writer<'_>,
     service: &Value,

@@ -10,7 +10,7 @@ use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::accounts::Accounts;
 use rolecall_api::stored::users::Users;
 use rolecall_servers::settings::Server;
-use rolecall_servers::snapshot::Survey;
+use rolecall_servers::snapshot::TopologySnapshot;
 use tracing::warn;
 
 /// A replica that keeps failing must not keep a leaked password alive on the master, nor a new one out.
@@ -20,7 +20,7 @@ const REPLICA_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Admitted {
     /// By run id, this holds what each server was given and what it refused.
     servers: BTreeMap<String, (Accounts, Option<String>)>,
-    /// By ordinal, this holds what each server was last given. It covers those that miss a survey.
+    /// By ordinal, this holds what each server was last given. It covers those that miss a snapshot.
     last_given: BTreeMap<usize, Accounts>,
     /// The master has waited for a replica since then.
     waiting_since: Option<Instant>,
@@ -33,17 +33,17 @@ impl Admitted {
         key: &Key,
         addresses: &[SocketAddr],
         users: &Users,
-        survey: &Survey,
+        snapshot: &TopologySnapshot,
         now: Instant,
     ) -> Option<String> {
         let (mut earlier, accounts) = (std::mem::take(&mut self.servers), &users.accounts);
         let waiting_since = self.waiting_since.take();
-        let mut nodes: Vec<_> = survey.answering().collect();
+        let mut nodes: Vec<_> = snapshot.answering().collect();
         nodes.sort_by_key(|(_, node)| node.claims_master());
-        let mut lagging = (0..survey.nodes.len()).find(|ordinal| {
-            survey.node(*ordinal).is_none()
+        let mut lagging = (0..snapshot.nodes.len()).find(|ordinal| {
+            snapshot.node(*ordinal).is_none()
                 && self.last_given.get(ordinal) != Some(accounts)
-                && survey.watches().any(|(_, watch)| watch.could_promote(addresses[*ordinal]))
+                && snapshot.watches().any(|(_, watch)| watch.could_promote(addresses[*ordinal]))
         });
         for (ordinal, node) in nodes {
             let (run_id, pod) = (node.info.run_id.to_string(), key.pod(Component::Redis, ordinal));
@@ -111,17 +111,19 @@ mod real_server_tests {
             replicas: vec![Member { address: replica.address, down: false, promotable: true }],
             peers: Vec::new(),
         };
-        let whole =
-            Survey { nodes, sentinels: vec![Ok(Sentinel { watch: Some(watch), other_names: Vec::new() })] };
+        let whole = TopologySnapshot {
+            nodes,
+            sentinels: vec![Ok(Sentinel { watch: Some(watch), other_names: Vec::new() })],
+        };
         let mut missed = whole.clone();
         missed.nodes[1] = Err(Absence::Silent);
 
         let (mut admitted, started) = (Admitted::default(), Instant::now());
-        let mut who_takes = async |password: &str, survey: &Survey, seconds| {
+        let mut who_takes = async |password: &str, snapshot: &TopologySnapshot, seconds| {
             let named = [("app".into(), Account { hash: sha256(password), ..Account::default() })].into();
             let users = users.with(Accounts { named, ..Accounts::default() }, None);
             admitted
-                .update(&Key::example(), &addresses, &users, survey, started + Duration::from_secs(seconds))
+                .update(&Key::example(), &addresses, &users, snapshot, started + Duration::from_secs(seconds))
                 .await;
             addresses.map(|address| Client::connect(address).unwrap().run(&["AUTH", "app", password]).is_ok())
         };

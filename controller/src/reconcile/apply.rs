@@ -15,7 +15,7 @@ use rolecall_api::memory;
 use rolecall_api::memory::Grant;
 use rolecall_api::names::{Component, Key, PAUSED_ANNOTATION, RESTART_ANNOTATION};
 use rolecall_api::resource::strict::Faults;
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -36,7 +36,7 @@ const RECHECK: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(5);
 /// Lets a burst of changes, our own among them, arrive first.
 const SETTLE: Duration = Duration::from_millis(250);
-const ROSTER_ANNOTATION: &str = "rolecall.dev/roster";
+const MEMBERSHIP_ANNOTATION: &str = "rolecall.dev/roster";
 
 /// The outcome of a pass.
 #[derive(Clone, Debug, PartialEq)]
@@ -218,17 +218,18 @@ impl Applier<'_> {
         planned: Option<[usize; 2]>,
     ) -> Result<()> {
         let (context, key, kept) = (self.context, self.key, self.kept.clone());
-        let (current, platform) = (objects.roster(key), &context.options.platform);
-        let proxy_port = context.fleet.port_for(key, current.as_ref().map(|roster| roster.proxy_port));
-        let mut roster = Roster {
+        let (current, platform) = (objects.membership(key), &context.options.platform);
+        let proxy_port =
+            context.fleet.port_for(key, current.as_ref().map(|membership| membership.proxy_port));
+        let mut membership = Membership {
             proxy_port: proxy_port.context("this release has no free port; add another")?,
-            ..instance.roster.clone()
+            ..instance.membership.clone()
         };
         let record = objects.record(key).context("the record of the last master is damaged")?;
         // A sync would replace the instance's own data, as when a manifest from before the cut-over comes back.
-        let is_too_late = roster.outsider.take_if(|_| record.ordinal.is_some()).is_some();
-        roster.follows_outsider =
-            record.ordinal.is_none() && (roster.outsider.is_some() || record.outsider.is_some());
+        let is_too_late = membership.external_master.take_if(|_| record.ordinal.is_some()).is_some();
+        membership.follows_external_master = record.ordinal.is_none()
+            && (membership.external_master.is_some() || record.external_master.is_some());
         let sets = Component::BOTH.map(|component| {
             let set = Set { instance, component, objects, kept: kept[component as usize].as_ref() };
             let size = set.size(planned.map(|sizes| sizes[component as usize]), current.as_ref());
@@ -237,7 +238,8 @@ impl Applier<'_> {
         let members = (sets.each_ref()).map(|(set, size)| {
             render::member_services(instance, set.component, set.listed(*size, current.as_ref()))
         });
-        for object in render::objects(instance, &roster, platform).iter().chain(members.iter().flatten()) {
+        for object in render::objects(instance, &membership, platform).iter().chain(members.iter().flatten())
+        {
             self.writer.refuse_if_foreign(object, objects).await?;
         }
         // Before all that can fail, since it is what keeps the data when the resource is deleted next.
@@ -245,23 +247,26 @@ impl Applier<'_> {
         self.keep_secrets(instance, objects, Parts::ALL).await?;
         secrets::set_owners(&Source { context, instance, objects }).await?;
         secrets::check_scripts(context, instance).await?;
-        for (component, list) in Component::BOTH.into_iter().zip([&mut roster.redis, &mut roster.sentinels]) {
-            let known = current.as_ref().map(|roster| roster.addresses(component)).unwrap_or_default();
+        for (component, list) in
+            Component::BOTH.into_iter().zip([&mut membership.redis, &mut membership.sentinels])
+        {
+            let known =
+                current.as_ref().map(|membership| membership.addresses(component)).unwrap_or_default();
             for (ordinal, service) in members[component as usize].iter().enumerate() {
                 let known = known.get(ordinal).map(SocketAddr::ip);
                 list.push(addresses::ensure(&mut self.writer, service, known, objects).await?);
             }
         }
 
-        // The roster must list the pods that run, so it changes with both StatefulSets or not at all.
-        let (mut core, mut rest): (Vec<_>, Vec<_>) = (render::objects(instance, &roster, platform)
+        // The membership must list the pods that run, so it changes with both StatefulSets or not at all.
+        let (mut core, mut rest): (Vec<_>, Vec<_>) = (render::objects(instance, &membership, platform)
             .into_iter())
         .partition(|object| ["ConfigMap", "StatefulSet"].contains(&&*identity(object).0));
         for object in &mut rest {
             leave_target_port_to_selector(object, objects);
             outcome = outcome.and(self.writer.apply(object, objects).await.map(drop));
         }
-        self.workloads = Some(self.apply_core(&mut core, &sets, roster).await?);
+        self.workloads = Some(self.apply_core(&mut core, &sets, membership).await?);
         let desired: Vec<_> = [core, rest].into_iter().chain(members).flatten().collect();
         outcome.and(self.writer.delete_all_but(&desired, objects).await)?;
         ensure!(
@@ -304,7 +309,7 @@ impl Applier<'_> {
         &mut self,
         core: &mut [Value],
         sets: &[(Set<'_>, usize); 2],
-        roster: Roster,
+        membership: Membership,
     ) -> Result<Workloads> {
         let ((Set { instance, objects, .. }, _), [config_map, redis, sentinel]) = (&sets[0], core) else {
             anyhow::bail!("the StatefulSets were not rendered");
@@ -316,10 +321,10 @@ impl Applier<'_> {
             settled.push((&*desired, set.component, pin.is_behind(&fresh), pin, *size));
         }
         if let Some(written) = self.writer.apply(config_map, objects).await?
-            && let Some(earlier) = objects.roster(self.key).filter(|earlier| *earlier != roster)
+            && let Some(earlier) = objects.membership(self.key).filter(|earlier| *earlier != membership)
         {
             let has_moved_sentinel =
-                earlier.sentinels.iter().zip(&roster.sentinels).any(|(old, new)| old != new);
+                earlier.sentinels.iter().zip(&membership.sentinels).any(|(old, new)| old != new);
             let readers = if has_moved_sentinel { &Component::BOTH[..] } else { &[Component::Redis] };
             self.refresh_volumes(objects, readers, written.resource_version()).await;
         }
@@ -343,18 +348,18 @@ impl Applier<'_> {
             generation: self.asked.0,
             sets: workloads.try_into().ok().context("the StatefulSets were not applied")?,
             holds_master: instance.spec.redis.disable_master_rollout,
-            maxmemory: memory::maxmemory(&memory::settings_of(&roster, &server)),
+            maxmemory: memory::maxmemory(&memory::settings_of(&membership, &server)),
             limit: Grant::of(&server)
                 .filter(|_| amounts(server.resources.as_ref()).contains_key("limits.memory")),
             resize_timeout: instance.resize_timeout(),
-            roster,
+            membership,
         })
     }
 
     /// A kubelet updates a pod's volumes when the pod changes, and otherwise within a minute or so.
     async fn refresh_volumes(&self, objects: &Objects, of: &[Component], version: Option<String>) {
         let (api, params) = (self.context.api::<Pod>(self.key), PatchParams::default());
-        let patch = Patch::Merge(json!({"metadata": {"annotations": {ROSTER_ANNOTATION: version}}}));
+        let patch = Patch::Merge(json!({"metadata": {"annotations": {MEMBERSHIP_ANNOTATION: version}}}));
         let is_meant = |name: &&String| Component::of_pod(name).is_some_and(|(it, _)| of.contains(&it));
         let pods: Vec<_> = objects.pods.keys().filter(is_meant).collect();
         join_all(pods.into_iter().map(|name| call(api.patch_metadata(name, &params, &patch)))).await;

@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rolecall_api::names::{Component, Key};
-use rolecall_api::stored::membership::{REBOOT_PERIOD, Roster, Setting};
+use rolecall_api::stored::membership::{Membership, REBOOT_PERIOD, Setting};
 use rolecall_api::stored::users::Users;
 use rolecall_servers::settings::{Refusal, ResyncBackoff, Server};
-use rolecall_servers::snapshot::{Absence, Node, Seen, Survey};
+use rolecall_servers::snapshot::{Absence, Node, Seen, TopologySnapshot};
 use rolecall_servers::{snapshot, switchover};
 use tracing::warn;
 
@@ -69,33 +69,33 @@ impl Configured {
     pub(super) async fn update(
         &mut self,
         site: &Site<'_>,
-        survey: &Survey,
+        snapshot: &TopologySnapshot,
         master: Option<usize>,
     ) -> Refusals {
-        let Site { key, objects, roster, users, .. } = *site;
-        self.resync_incomplete_replicas(site, survey).await;
+        let Site { key, objects, membership, users, .. } = *site;
+        self.resync_incomplete_replicas(site, snapshot).await;
         let user = self
             .admitted
-            .update(key, &roster.addresses(Component::Redis), users, survey, Instant::now())
+            .update(key, &membership.addresses(Component::Redis), users, snapshot, Instant::now())
             .await;
-        let (mut earlier, mut redis) = (std::mem::take(&mut self.redis), vec![None; survey.nodes.len()]);
-        for (ordinal, node) in survey.answering().filter(|(_, node)| !node.info.loading) {
+        let (mut earlier, mut redis) = (std::mem::take(&mut self.redis), vec![None; snapshot.nodes.len()]);
+        for (ordinal, node) in snapshot.answering().filter(|(_, node)| !node.info.loading) {
             let (run_id, pod) = (node.info.run_id.to_string(), objects.pod(key, Component::Redis, ordinal));
             let container = pod
                 .filter(|pod| !pod_state::is_terminating(pod))
                 .and_then(|pod| pod_state::server(pod, Component::Redis));
             let mut done = earlier.remove(&run_id);
             if let Some((container, master_node)) =
-                container.zip(master.and_then(|master| survey.node(master)))
+                container.zip(master.and_then(|master| snapshot.node(master)))
             {
-                let server = Server { address: roster.addresses(Component::Redis)[ordinal], users };
+                let server = Server { address: membership.addresses(Component::Redis)[ordinal], users };
                 let replica = (master != Some(ordinal)).then_some(&node.usage);
                 let grant = pod.and_then(pod_memory::of_pod).map(|own| {
                     if replica.is_some() { own } else { pod_memory::within_replicas(own, &objects.pods) }
                 });
                 let (settings, withheld) =
-                    settings::settings(roster, container, grant, &master_node.usage, replica);
-                let priority = wrong_priority(roster, node);
+                    settings::settings(membership, container, grant, &master_node.usage, replica);
+                let priority = wrong_priority(membership, node);
                 let given =
                     Given { settings, withheld, announced: server.address.ip().to_string(), priority };
                 if done.as_ref().is_none_or(|(before, _)| *before != given) {
@@ -107,19 +107,19 @@ impl Configured {
                 .map(|(given, refusals)| refusals.iter().chain(&given.withheld).cloned().collect());
             self.redis.extend(done.map(|done| (run_id, done)));
         }
-        self.tell_sentinels_the_failover_name(roster, users, survey).await;
-        Refusals { redis, user, sentinel: self.update_sentinels(roster, users, survey).await }
+        self.tell_sentinels_the_failover_name(membership, users, snapshot).await;
+        Refusals { redis, user, sentinel: self.update_sentinels(membership, users, snapshot).await }
     }
 
-    /// A pod repairs its own replica, unless its launcher is older than this controller. That one keeps the
+    /// A pod repairs its own replica, unless its agent is older than this controller. That one keeps the
     /// replica promotable for as long as its link is up, so only a full sync can bar it.
-    async fn resync_incomplete_replicas(&mut self, site: &Site<'_>, survey: &Survey) {
+    async fn resync_incomplete_replicas(&mut self, site: &Site<'_>, snapshot: &TopologySnapshot) {
         let (earlier, now) = (std::mem::take(&mut self.unrepaired_since), Instant::now());
-        for (ordinal, _) in survey.answering().filter(|(_, node)| is_unrepaired(node)) {
+        for (ordinal, _) in snapshot.answering().filter(|(_, node)| is_unrepaired(node)) {
             let since = earlier.get(&ordinal).copied().unwrap_or(now);
             self.unrepaired_since.insert(ordinal, since);
             if now >= since + OWN_REPAIR_TIME && self.resyncs.entry(ordinal).or_default().try_begin(now) {
-                let address = site.roster.addresses(Component::Redis)[ordinal];
+                let address = site.membership.addresses(Component::Redis)[ordinal];
                 let failure =
                     resync(Server { address, users: site.users }).await.err().map(|it| it.to_string());
                 let pod = site.key.pod(Component::Redis, ordinal);
@@ -133,15 +133,20 @@ impl Configured {
 
     /// The Sentinel of Valkey 9.0.0 sends FAILOVER ABORT in the transaction that changes a role, so with the wrong
     /// name every failover fails. Other versions are not told, since the name may be a secret.
-    async fn tell_sentinels_the_failover_name(&mut self, roster: &Roster, users: &Users, survey: &Survey) {
-        if !survey.answering().any(|(_, node)| node.info.version == "valkey 9.0.0") {
+    async fn tell_sentinels_the_failover_name(
+        &mut self,
+        membership: &Membership,
+        users: &Users,
+        snapshot: &TopologySnapshot,
+    ) {
+        if !snapshot.answering().any(|(_, node)| node.info.version == "valkey 9.0.0") {
             return;
         }
-        let name = switchover::command(roster, users);
-        for (ordinal, _) in survey.watches() {
-            let address = roster.addresses(Component::Sentinel)[ordinal];
+        let name = switchover::command(membership, users);
+        for (ordinal, _) in snapshot.watches() {
+            let address = membership.addresses(Component::Sentinel)[ordinal];
             if self.failover_names.get(&ordinal) != Some(&name)
-                && set_failover_name(address, roster, users).await.is_ok()
+                && set_failover_name(address, membership, users).await.is_ok()
             {
                 self.failover_names.insert(ordinal, name.clone());
             }
@@ -149,16 +154,22 @@ impl Configured {
     }
 
     /// The one setting that cannot be compared with what Sentinel reports.
-    async fn update_sentinels(&mut self, roster: &Roster, users: &Users, survey: &Survey) -> Option<String> {
+    async fn update_sentinels(
+        &mut self,
+        membership: &Membership,
+        users: &Users,
+        snapshot: &TopologySnapshot,
+    ) -> Option<String> {
         let (mut earlier, wanted) =
-            (std::mem::take(&mut self.sentinels), roster.sentinel_settings.get(REBOOT_PERIOD));
-        for (ordinal, watch) in survey.watches() {
+            (std::mem::take(&mut self.sentinels), membership.sentinel_settings.get(REBOOT_PERIOD));
+        for (ordinal, watch) in snapshot.watches() {
             let given = (watch.master, wanted.copied().unwrap_or_default());
             let error = match earlier.remove(&ordinal) {
                 Some((before, error)) if before == given => error,
                 _ => {
-                    let set = ["SENTINEL", "SET", &roster.master_name, REBOOT_PERIOD, &given.1.to_string()];
-                    let address = roster.addresses(Component::Sentinel)[ordinal];
+                    let set =
+                        ["SENTINEL", "SET", &membership.master_name, REBOOT_PERIOD, &given.1.to_string()];
+                    let address = membership.addresses(Component::Sentinel)[ordinal];
                     match snapshot::command(address, Component::Sentinel, users, &[&set]).await {
                         Ok(_) => None,
                         Err(Absence::Unusable(error)) => Some(error),
@@ -178,7 +189,7 @@ fn is_unrepaired(node: &Node) -> bool {
 
 async fn resync(server: Server<'_>) -> Seen<()> {
     server.grant_rights().await?;
-    // The survey can be seconds old, and the replica may have been repaired or promoted since.
+    // The snapshot can be seconds old, and the replica may have been repaired or promoted since.
     let node = snapshot::ask_node(server.address, server.users).await?;
     if is_unrepaired(&node) {
         server.resync(&node).await?;
@@ -186,17 +197,17 @@ async fn resync(server: Server<'_>) -> Seen<()> {
     Ok(())
 }
 
-async fn set_failover_name(sentinel: SocketAddr, roster: &Roster, users: &Users) -> Seen<()> {
-    let name = switchover::command(roster, users);
+async fn set_failover_name(sentinel: SocketAddr, membership: &Membership, users: &Users) -> Seen<()> {
+    let name = switchover::command(membership, users);
     // Sentinel tells its subscribers each value that is set.
     let hide: &[&str] = if name == "FAILOVER" { &["PING"] } else { &["CLIENT", "KILL", "TYPE", "pubsub"] };
-    let set = ["SENTINEL", "SET", &roster.master_name, "rename-command", "FAILOVER", &name];
+    let set = ["SENTINEL", "SET", &membership.master_name, "rename-command", "FAILOVER", &name];
     snapshot::command(sentinel, Component::Sentinel, users, &[hide, &set]).await.map(drop)
 }
 
 /// Only the pod itself takes its priority from 0, or to it.
-fn wrong_priority(roster: &Roster, node: &Node) -> Option<u32> {
-    Some(roster.replica_priority).filter(|wanted| ![0, u64::from(*wanted)].contains(&node.priority))
+fn wrong_priority(membership: &Membership, node: &Node) -> Option<u32> {
+    Some(membership.replica_priority).filter(|wanted| ![0, u64::from(*wanted)].contains(&node.priority))
 }
 
 async fn configure(server: Server<'_>, given: &Given) -> Seen<Vec<Refusal>> {
@@ -255,7 +266,7 @@ mod real_server_tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_replica_of_an_earlier_launcher_that_skipped_a_command_is_barred_and_syncs_afresh() {
+    async fn a_replica_of_an_earlier_agent_that_skipped_a_command_is_barred_and_syncs_afresh() {
         let (users, master) = (Users::generate().unwrap(), Server::start(ServerOptions::default()).unwrap());
         let (admin, password) = (User::Admin.name(), users.password_rule(User::Admin));
         let user = format!("user {admin} on {password} +info +config|get +config|set +acl|setuser");
@@ -281,9 +292,10 @@ mod real_server_tests {
         let (ip, port) = (master.address.ip(), master.address.port());
         let config = format!("user {admin} on {password} +@all\nsentinel monitor mymaster {ip} {port} 1\n");
         let sentinel = Server::start(ServerOptions { sentinel: true, config, ..Default::default() }).unwrap();
-        let renamed = Roster { renames: [("failover".into(), "yield".into())].into(), ..Roster::example(1) };
-        for (roster, is_renamed) in [(renamed, true), (Roster::example(1), false)] {
-            set_failover_name(sentinel.address, &roster, &users).await.unwrap();
+        let renamed =
+            Membership { renames: [("failover".into(), "yield".into())].into(), ..Membership::example(1) };
+        for (membership, is_renamed) in [(renamed, true), (Membership::example(1), false)] {
+            set_failover_name(sentinel.address, &membership, &users).await.unwrap();
             assert_eq!(sentinel.config().contains("rename-command mymaster FAILOVER yield"), is_renamed);
         }
     }

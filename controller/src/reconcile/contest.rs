@@ -10,7 +10,7 @@ const TOO_OFTEN: usize = 3;
 const WINDOW: Duration = Duration::from_secs(3600);
 /// It doubles each time, since the other writer may be quiet only because we are.
 const FIRST_TRUCE: Duration = Duration::from_secs(900);
-const MOST_NAMES: usize = 3;
+const MAX_NAMES: usize = 3;
 
 #[derive(Default)]
 pub struct Contest {
@@ -27,7 +27,7 @@ impl Contest {
         self.rewritten_at.retain(|at| self.truces > 0 || now.duration_since(*at) < WINDOW);
         self.rewritten_at.insert(0, now);
         self.rewritten_at.truncate(TOO_OFTEN);
-        if !self.has_yielded && self.writers.len() < MOST_NAMES {
+        if !self.has_yielded && self.writers.len() < MAX_NAMES {
             self.writers.extend(latest_writer(live));
         }
         self.has_yielded |= self.rewritten_at.len() == TOO_OFTEN;

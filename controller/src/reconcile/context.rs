@@ -12,7 +12,7 @@ use rolecall_api::names::Key;
 use tokio::sync::watch;
 
 use crate::dataplane::fleet::Fleet;
-use crate::dataplane::publisher::Presence;
+use crate::dataplane::publisher::Publisher;
 use crate::k8s::requests::resources;
 use crate::k8s::throttle::Throttle;
 use crate::options::Options;
@@ -31,7 +31,7 @@ pub(crate) struct Context {
     /// When the lease had last been renewed as this process started. After every proxy has died, nothing else says
     /// until when the stored statuses were kept true.
     pub earlier_renewal: OnceLock<Timestamp>,
-    pub presence: Presence,
+    pub publisher: Publisher,
     /// What to tell users while the installed CRD lacks fields of ours.
     pub crd_problem: watch::Sender<Option<String>>,
     /// Held while evicting for a resize, or two could each take one of an instance's last two replicas.

@@ -15,15 +15,15 @@ use tracing::error;
 
 use super::Context;
 use crate::k8s::requests::call;
-use crate::k8s::supervise::Complaints;
+use crate::k8s::supervise::ErrorLog;
 
 const INTERVAL: Duration = Duration::from_secs(10);
 
 pub async fn watch(context: &Context) {
-    let (mut complaints, mut checked_url) = (Complaints::default(), String::new());
+    let (mut errors, mut checked_url) = (ErrorLog::default(), String::new());
     loop {
         let _ = context.leading.subscribe().wait_for(|leading| *leading).await;
-        complaints.about("check the CRD", check(context, &mut checked_url).await).await;
+        errors.about("check the CRD", check(context, &mut checked_url).await).await;
         sleep(INTERVAL).await;
     }
 }

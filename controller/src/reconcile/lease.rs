@@ -17,7 +17,7 @@ use tracing::info;
 
 use super::Context;
 use crate::k8s::requests::call;
-use crate::k8s::supervise::Complaints;
+use crate::k8s::supervise::ErrorLog;
 
 const DURATION_SECONDS: u8 = 10;
 /// A leader that cannot renew stops well before another may start.
@@ -39,7 +39,7 @@ pub async fn hold(context: &Context, client: Client) {
     let candidate =
         Candidate { api, name: &context.options.release, me: &context.options.pod.name, unchanged: None };
     let stalled_for = || context.alive_at.borrow().elapsed();
-    campaign(candidate, &context.leading, context.presence.stopping.subscribe(), stalled_for).await;
+    campaign(candidate, &context.leading, context.publisher.stopping.subscribe(), stalled_for).await;
 }
 
 async fn campaign(
@@ -48,7 +48,7 @@ async fn campaign(
     mut stopping: watch::Receiver<bool>,
     stalled_for: impl Fn() -> Duration,
 ) {
-    let (mut complaints, mut until) = (Complaints::default(), None);
+    let (mut errors, mut until) = (ErrorLog::default(), None);
     let set_leading = |leading| {
         if is_leading.send_if_modified(|was| std::mem::replace(was, leading) != leading) {
             info!(leading, "the lease changed hands");
@@ -62,7 +62,7 @@ async fn campaign(
             } else {
                 candidate.try_to_lead().await
             };
-            if let Some(leads) = complaints.about("renew or take the lease", attempt).await {
+            if let Some(leads) = errors.about("renew or take the lease", attempt).await {
                 until = leads.then_some(started + LEAD_FOR);
                 set_leading(leads);
             }
@@ -77,7 +77,7 @@ async fn campaign(
         }
     }
     set_leading(false);
-    complaints.about("give up the lease", candidate.resign().await).await;
+    errors.about("give up the lease", candidate.resign().await).await;
 }
 
 impl Candidate<'_> {

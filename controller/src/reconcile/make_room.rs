@@ -112,7 +112,7 @@ impl Site<'_> {
                     });
                 }
             }
-            allowances.push(in_sync.len().saturating_sub(instance.roster.least_replicas().max(1)));
+            allowances.push(in_sync.len().saturating_sub(instance.membership.least_replicas().max(1)));
         }
         Ok((neighbours, allowances))
     }

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use kube::api::ObjectMeta;
 use rolecall_api::instance::{Defaults, Instance, has_room_for_append_only_file};
 use rolecall_api::names::Key;
-use rolecall_servers::snapshot::{Survey, Usage};
+use rolecall_servers::snapshot::{TopologySnapshot, Usage};
 
 use super::events::{self, Notice};
 use super::{Context, claims};
@@ -15,7 +15,7 @@ use crate::plan::objects::Objects;
 
 /// Returns the defaults that the instance was made with. Several objects have them, so losing one changes nothing.
 pub fn recorded_defaults(key: &Key, objects: &Objects) -> Defaults {
-    let config_map = objects.config_maps.get(&key.roster()).map(|it| &it.metadata);
+    let config_map = objects.config_maps.get(&key.membership()).map(|it| &it.metadata);
     let sets = objects.stateful_sets.values().map(|it| &it.metadata);
     let claims = objects.claims.values().map(|it| &it.metadata);
     let mut holders: Vec<_> = config_map.into_iter().chain(sets).chain(claims).collect();
@@ -34,8 +34,8 @@ pub fn recorded_defaults(key: &Key, objects: &Objects) -> Defaults {
 /// Returns whether the volumes have room for the append-only file, or `None` while no master says how much data there is.
 pub async fn measure_room(context: &Context, instance: &Instance, objects: &Objects) -> Option<bool> {
     let key = &instance.key;
-    let survey = Survey::take(&objects.roster(key)?, &objects.users(key)?).await;
-    let (_, master) = survey.answering().find(|(_, node)| node.claims_master() && !node.info.loading)?;
+    let snapshot = TopologySnapshot::take(&objects.membership(key)?, &objects.users(key)?).await;
+    let (_, master) = snapshot.answering().find(|(_, node)| node.claims_master() && !node.info.loading)?;
     let has_room = claims::smallest_volume(objects).is_some_and(|bytes| has_room(bytes, &master.usage));
     let uid = objects.resource().and_then(|resource| resource.uid());
     events::publish(context, key, uid, notice(instance.leaves_append_only_to_us(), has_room)).await;
@@ -82,7 +82,7 @@ mod tests {
         // The Secret has lost its annotation, which must not take the password away.
         let annotations = json!({Defaults::ANNOTATION: json!(Defaults::CURRENT).to_string()});
         let config_map = from_value(json!({"metadata": {"annotations": annotations}})).unwrap();
-        objects.config_maps.insert(key.roster(), config_map);
+        objects.config_maps.insert(key.membership(), config_map);
         assert_eq!(recorded_defaults(&key, &objects), Defaults::CURRENT);
     }
 

@@ -14,6 +14,7 @@ mod contest;
 mod context;
 pub mod crd_check;
 pub mod events;
+mod external_master;
 mod history;
 pub mod lease;
 mod make_room;
@@ -21,7 +22,6 @@ mod memory;
 mod migrate;
 pub mod not_served;
 mod outlook;
-mod outsider;
 mod passwords;
 mod preflight;
 mod refused_pods;
@@ -43,7 +43,7 @@ mod writer;
 
 pub(crate) use context::Context;
 use rolecall_api::names::Key;
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::users::Users;
 pub use status::refusal_reason;
 use tokio::sync::watch;
@@ -58,7 +58,7 @@ struct Site<'a> {
     context: &'a Context,
     key: &'a Key,
     objects: &'a Objects,
-    roster: &'a Roster,
+    membership: &'a Membership,
     users: &'a Users,
 }
 

@@ -75,7 +75,7 @@ impl Findings<'_> {
     /// Fails when the instance is degraded. A mistyped annotation is often an attempt to fix something else, so that
     /// other trouble must not hide it.
     pub(super) fn is_sound(&self) -> Check {
-        let replicas = self.roster.map(|roster| roster.redis.len());
+        let replicas = self.membership.map(|membership| membership.redis.len());
         let annotated = self
             .objects
             .resource()
@@ -93,12 +93,12 @@ impl Findings<'_> {
             .flatten()
             .next()
             .map_or(Ok(()), |cause| Err(("PodRefused", cause.clone())))?;
-        let Some(Assessment { roster, survey, churn, .. }) = self.assessment else { return Ok(()) };
-        let redis = (0..survey.nodes.len()).map(|ordinal| (Component::Redis, ordinal));
-        let sentinels = (0..survey.sentinels.len()).map(|ordinal| (Component::Sentinel, ordinal));
+        let Some(Assessment { membership, snapshot, churn, .. }) = self.assessment else { return Ok(()) };
+        let redis = (0..snapshot.nodes.len()).map(|ordinal| (Component::Redis, ordinal));
+        let sentinels = (0..snapshot.sentinels.len()).map(|ordinal| (Component::Sentinel, ordinal));
         let mut lost = Vec::new();
         for (component, ordinal) in
-            redis.chain(sentinels).filter(|(it, ordinal)| !survey.answers(*it, *ordinal))
+            redis.chain(sentinels).filter(|(it, ordinal)| !snapshot.answers(*it, *ordinal))
         {
             let why = why_lost(self.key, component, ordinal, self.objects);
             lost.extend(why.map(|why| format!("{}: {why}", self.key.pod(component, ordinal))));
@@ -110,14 +110,14 @@ impl Findings<'_> {
             );
             return Err(("MemberLost", format!("{}. {advice}", lost.join(". "))));
         }
-        if let Some((ordinal, _)) = survey.answering().find(|(_, node)| node.usage.saves_fail) {
+        if let Some((ordinal, _)) = snapshot.answering().find(|(_, node)| node.usage.saves_fail) {
             let pod = self.key.pod(Component::Redis, ordinal);
             return Err((
                 "SavesFailing",
                 format!("{pod} cannot save its data; see its log, and whether its volume is full"),
             ));
         }
-        let data = survey.answering().find(|(_, node)| node.claims_master()).map(|(_, it)| it.usage.memory);
+        let data = snapshot.answering().find(|(_, node)| node.claims_master()).map(|(_, it)| it.usage.memory);
         if let Some((volume, data)) = claims::smallest_volume(self.objects).zip(data)
             && self.applied.has_default_log
             && !has_room_for_append_only_file(volume, data)
@@ -127,7 +127,7 @@ impl Findings<'_> {
         }
         churn.clone().map_or(Ok(()), |churn| Err(("PodChurn", churn)))?;
         self.is_at_rest().or_else(|why| if why.0 == "Halted" { Err(why) } else { Ok(()) })?;
-        crowding(self.key, roster, self.objects).map_or(Ok(()), |crowding| Err(("Crowded", crowding)))
+        crowding(self.key, membership, self.objects).map_or(Ok(()), |crowding| Err(("Crowded", crowding)))
     }
 
     /// What keeps a member from settling, if waiting will not help.
@@ -135,12 +135,12 @@ impl Findings<'_> {
         let Some(pod) = self.objects.pod(self.key, component, ordinal) else {
             return self.refused_pods[component as usize].clone();
         };
-        let survey = &assessment.survey;
-        let Some(node) = survey.node(ordinal).filter(|_| component == Component::Redis) else {
+        let snapshot = &assessment.snapshot;
+        let Some(node) = snapshot.node(ordinal).filter(|_| component == Component::Redis) else {
             let fault = pod_state::fault(pod, component).filter(|_| !pod_state::is_terminating(pod));
             return fault.or_else(|| why_lost(self.key, component, ordinal, self.objects));
         };
-        let master = &survey.node(*assessment.master.as_ref().ok()?)?.info.version;
+        let master = &snapshot.node(*assessment.master.as_ref().ok()?)?.info.version;
         if !node.is_in_sync() && may_not_read(&node.info.version, master) {
             return Some(format!(
                 "it runs {}, and has not loaded the data of the master's {master}",

@@ -74,9 +74,10 @@ impl Source<'_> {
         let key = password_key(&user.secret_key);
         let hash = sha256(self.password(&user.secret_name, key, false, "create it").await?);
         let rules = words(&user.rules);
-        let roster =
-            self.objects.roster(&self.instance.key).filter(|_| before.is_none_or(|it| it.rules != rules));
-        for address in roster.map(|roster| roster.addresses(Component::Redis)).unwrap_or_default() {
+        let membership =
+            self.objects.membership(&self.instance.key).filter(|_| before.is_none_or(|it| it.rules != rules));
+        for address in membership.map(|membership| membership.addresses(Component::Redis)).unwrap_or_default()
+        {
             if let Ok(Some(error)) = (Server { address, users }).try_rules(&rules).await {
                 bail!("Redis refuses its rules ({error}); correct them");
             }

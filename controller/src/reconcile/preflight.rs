@@ -10,7 +10,7 @@ use rolecall_api::names::{Component, Labels};
 use rolecall_api::resource::Engine;
 use rolecall_api::resource::strict::Faults;
 use rolecall_api::stored::boot_only::BootOnly;
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_redis::client::text;
 use rolecall_servers::snapshot;
 
@@ -30,9 +30,9 @@ struct Running {
 pub async fn check(context: &Context, instance: &Instance, objects: &Objects) -> Faults {
     let (key, mut faults) = (&instance.key, Faults::default());
     let ordinal = objects.record(key).and_then(|record| record.ordinal);
-    let Some((ordinal, (roster, status))) = ordinal.zip(context.fleet.view(key)) else { return faults };
-    let address = roster.addresses(Component::Redis).get(ordinal).copied();
-    let Some((running, address)) = Running::find(instance, objects, ordinal, roster).zip(address) else {
+    let Some((ordinal, (membership, status))) = ordinal.zip(context.fleet.view(key)) else { return faults };
+    let address = membership.addresses(Component::Redis).get(ordinal).copied();
+    let Some((running, address)) = Running::find(instance, objects, ordinal, membership).zip(address) else {
         return faults;
     };
 
@@ -57,11 +57,11 @@ pub async fn check(context: &Context, instance: &Instance, objects: &Objects) ->
 
 impl Running {
     /// While its pod is being made again, the StatefulSet's template stands in, since no refused change reaches that.
-    fn find(instance: &Instance, objects: &Objects, ordinal: usize, roster: Roster) -> Option<Self> {
+    fn find(instance: &Instance, objects: &Objects, ordinal: usize, membership: Membership) -> Option<Self> {
         let read = |annotations: Option<&Labels>, spec: Option<&PodSpec>| {
             let own: BootOnly = serde_json::from_str(annotations?.get(BootOnly::ANNOTATION)?).ok()?;
             let server = spec?.containers.iter().find(|it| it.name == Component::Redis.name())?;
-            Some(Self { image: server.image.clone()?, databases: databases(&own.put_into(roster)) })
+            Some(Self { image: server.image.clone()?, databases: databases(&own.put_into(membership)) })
         };
         if let Some(pod) = objects.pod(&instance.key, Component::Redis, ordinal) {
             return read(pod.metadata.annotations.as_ref(), pod.spec.as_ref());
@@ -78,17 +78,17 @@ impl Running {
 
     fn fewer_databases_in(&self, instance: &Instance) -> Option<u64> {
         let is_overridden = is_on_command_line(DATABASES, &instance.spec.redis.pods.command);
-        databases(&instance.roster).filter(|count| Some(*count) < self.databases && !is_overridden)
+        databases(&instance.membership).filter(|count| Some(*count) < self.databases && !is_overridden)
     }
 }
 
 /// Returns `None` for a value that is no number, which Redis itself refuses.
-fn databases(roster: &Roster) -> Option<u64> {
-    roster.redis_setting(DATABASES).map_or(Some(DEFAULT_DATABASES), |count| count.parse().ok())
+fn databases(membership: &Membership) -> Option<u64> {
+    membership.redis_setting(DATABASES).map_or(Some(DEFAULT_DATABASES), |count| count.parse().ok())
 }
 
 fn check_version(instance: &Instance, master: Version, faults: &mut Faults) {
-    let is_relaxed = instance.roster.redis_setting("rdb-version-check").is_some_and(|it| it == "relaxed");
+    let is_relaxed = instance.membership.redis_setting("rdb-version-check").is_some_and(|it| it == "relaxed");
     let server = instance.version(Component::Redis);
     let Some(server) = server.filter(|server| !is_relaxed && !server.can_load_from(master)) else { return };
     let is_engine = instance.spec.redis.pods.image.is_empty() && server.engine != master.engine;
@@ -154,11 +154,11 @@ mod tests {
     #[test]
     fn a_change_is_still_seen_while_the_masters_pod_is_gone() {
         let (running, mut objects) = (instance(json!({})), Objects::default());
-        let rendered = render::objects(&running, &running.roster, &render::Platform::default());
+        let rendered = render::objects(&running, &running.membership, &render::Platform::default());
         let set = rendered.into_iter().find(|object| object["kind"] == "StatefulSet").unwrap();
         objects.stateful_sets.insert("rfr-cache".into(), from_value(set).unwrap());
         let changed = instance(json!({"engine": "Valkey", "redis": {"customConfig": ["databases 4"]}}));
-        let found = Running::find(&changed, &objects, 0, Roster::example(3)).unwrap();
+        let found = Running::find(&changed, &objects, 0, Membership::example(3)).unwrap();
         assert!(found.has_other_image_than(&changed) && !found.has_other_image_than(&running));
         assert_eq!([&changed, &running].map(|it| found.fewer_databases_in(it)), [Some(4), None]);
     }

@@ -107,12 +107,12 @@ async fn read(source: &Source<'_>, spec: &TlsSpec) -> Result<Tls> {
 /// One that is not running starts with the latest.
 async fn behind(source: &Source<'_>, users: &Users, tls: &Tls, counts_silent: bool) -> Vec<Behind> {
     let key = &source.instance.key;
-    let (Some(roster), Ok(certificate)) = (source.objects.roster(key), tls.certificate()) else {
+    let (Some(membership), Ok(certificate)) = (source.objects.membership(key), tls.certificate()) else {
         return Vec::new();
     };
     let mut asks = Vec::new();
     for component in Component::BOTH {
-        for (ordinal, address) in roster.addresses(component).into_iter().enumerate() {
+        for (ordinal, address) in membership.addresses(component).into_iter().enumerate() {
             let own = certificate.own();
             asks.push(async move {
                 let seen = snapshot::ask_tls(address, component, users).await;

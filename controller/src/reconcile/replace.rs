@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Service};
 use kube::ResourceExt;
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use rolecall_api::names::{Component, REPLACE_ANNOTATION};
-use rolecall_servers::snapshot::Survey;
+use rolecall_servers::snapshot::TopologySnapshot;
 use serde_json::{Value, json};
 
 use super::Site;
@@ -17,7 +17,7 @@ use crate::plan::replacement::{ANNOTATION, Phase, Replacement};
 
 pub(super) struct Replacer<'a> {
     pub site: Site<'a>,
-    pub survey: &'a Survey,
+    pub snapshot: &'a TopologySnapshot,
     pub master: Option<usize>,
     /// Without that, a deleted Service would not be made again.
     pub is_applying: bool,
@@ -33,7 +33,7 @@ impl Replacer<'_> {
             (None, Some(pod)) => {
                 let begun = match self.is_applying {
                     true => {
-                        Replacement::begin(self.site.key, pod, self.site.objects, self.survey, self.master)
+                        Replacement::begin(self.site.key, pod, self.site.objects, self.snapshot, self.master)
                     }
                     false => Err("the spec is not being applied; see the condition Applied".into()),
                 };
@@ -68,7 +68,10 @@ impl Replacer<'_> {
                     return call(api.delete_opt(&service.name_any(), &only(service.uid()))).await.map(drop);
                 }
                 // The new pod must start with its new address.
-                None if objects.roster(key).is_none_or(|roster| roster.redis.contains(&address)) => {
+                None if objects
+                    .membership(key)
+                    .is_none_or(|membership| membership.redis.contains(&address)) =>
+                {
                     return Ok(());
                 }
                 None => {}

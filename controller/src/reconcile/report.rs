@@ -21,8 +21,8 @@ use super::status::{self, Findings};
 use super::tend::Assessment;
 use super::{Context, annotations, events, stored, transitions};
 use crate::k8s::requests::call;
-use crate::k8s::supervise::Complaints;
-use crate::k8s::ticker::{Changes, Pulse};
+use crate::k8s::supervise::ErrorLog;
+use crate::k8s::ticker::{Changes, Ticker};
 use crate::plan::objects::Objects;
 
 const TICK: Duration = Duration::from_millis(250);
@@ -58,7 +58,7 @@ async fn note_passing_states(
         let (mistake, uid) = {
             let objects = objects.borrow_and_update();
             pod_log.send_modify(|log| log.observe(&objects.pods, Timestamp::now()));
-            let check = |pod| annotations::mistyped_pod(key, pod, objects.roster(key)?.redis.len());
+            let check = |pod| annotations::mistyped_pod(key, pod, objects.membership(key)?.redis.len());
             (
                 objects.annotation(PROMOTE_ANNOTATION).and_then(check),
                 objects.resource().and_then(|it| it.uid()),
@@ -89,15 +89,15 @@ async fn keep_status(
     mut applied: watch::Receiver<Option<Applied>>,
     mut assessed: watch::Receiver<Option<Arc<Assessment>>>,
 ) {
-    let mut complaints = Complaints::default();
+    let mut errors = ErrorLog::default();
     // What we last sent, and what the server made of it: an outdated CRD drops fields.
     let mut written = None;
     let (release, mut refused_pods, mut has_been_ready) =
         (context.options.release_id(), RefusedPods::default(), false);
-    let (mut differs_since, mut pulse) = (None, Pulse::new(TICK, Some(changes)));
+    let (mut differs_since, mut ticker) = (None, Ticker::new(TICK, Some(changes)));
     loop {
         tokio::select! {
-            () = pulse.beat() => {}
+            () = ticker.beat() => {}
             Ok(()) = applied.changed() => sleep(TICK).await,
             Ok(()) = assessed.changed() => sleep(TICK).await,
         }
@@ -107,7 +107,8 @@ async fn keep_status(
             (objects.borrow().clone(), applied.borrow().clone(), assessed.borrow().clone());
         let Some((resource, applied)) = now.resource().zip(applied) else { continue };
         // A new leader says nothing until it has had a look.
-        let can_look = || now.roster(key).and(now.users(key)).is_some() && stored::check(key, &now).is_ok();
+        let can_look =
+            || now.membership(key).and(now.users(key)).is_some() && stored::check(key, &now).is_ok();
         if assessment.is_none() && can_look() {
             continue;
         }
@@ -124,7 +125,7 @@ async fn keep_status(
             key,
             applied: &applied,
             assessment: assessment.as_deref(),
-            roster: assessment.as_ref().map(|it| &it.roster).or(routed.as_ref()),
+            membership: assessment.as_ref().map(|it| &it.membership).or(routed.as_ref()),
             topology: &topology.unwrap_or_default(),
             objects: &now,
             crd_problem: context.crd_problem.borrow().clone(),
@@ -138,12 +139,12 @@ async fn keep_status(
             differs_since = None;
             continue;
         }
-        pulse.stir();
+        ticker.stir();
         if differs_since.get_or_insert_with(Instant::now).elapsed() < transitions::patience(&before, &after) {
             continue;
         }
         if let Some(kept) =
-            complaints.about("write the status", write(context, key, resource, &after).await).await
+            errors.about("write the status", write(context, key, resource, &after).await).await
         {
             differs_since = None;
             let is_new = !has_been_ready

@@ -5,7 +5,7 @@ use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use rolecall_api::instance::Instance;
 use rolecall_api::names::Component;
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use serde_json::{Value, json};
 
 use super::claims;
@@ -37,16 +37,16 @@ pub struct Set<'a> {
 
 impl Set<'_> {
     /// It grows at once, and shrinks only as the rollout has `planned`.
-    pub fn size(&self, planned: Option<usize>, roster: Option<&Roster>) -> usize {
+    pub fn size(&self, planned: Option<usize>, membership: Option<&Membership>) -> usize {
         let live = self.live().and_then(|set| usize::try_from(set.spec.as_ref()?.replicas?).ok());
-        let listed = roster.map(|roster| roster.addresses(self.component).len());
+        let listed = membership.map(|membership| membership.addresses(self.component).len());
         let current = self.kept.map(|kept| kept.size).or(live.into_iter().chain(listed).min());
         self.instance.replicas(self.component).max(planned.or(current).unwrap_or_default())
     }
 
-    /// How many the roster lists. A Redis pod that is scaled away stays until its readers have left.
-    pub fn listed(&self, size: usize, roster: Option<&Roster>) -> usize {
-        let before = roster.filter(|_| self.component == Component::Redis).map_or(0, |it| it.redis.len());
+    /// How many the membership lists. A Redis pod that is scaled away stays until its readers have left.
+    pub fn listed(&self, size: usize, membership: Option<&Membership>) -> usize {
+        let before = membership.filter(|_| self.component == Component::Redis).map_or(0, |it| it.redis.len());
         let is_there = |ordinal: &usize| {
             let pod = self.objects.pod(&self.instance.key, self.component, *ordinal);
             pod.is_some_and(|pod| !pod_state::is_overdue(pod, Timestamp::now()))

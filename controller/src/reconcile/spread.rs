@@ -19,7 +19,7 @@ use super::events::Notice;
 use super::{Context, events};
 use crate::dataplane::slice_members::is_ready;
 use crate::k8s::requests::call;
-use crate::k8s::supervise::Complaints;
+use crate::k8s::supervise::ErrorLog;
 use crate::plan::objects::Objects;
 use crate::plan::spread;
 use crate::plan::spread::{Attempts, OpenNode, Placement};
@@ -40,11 +40,11 @@ struct Group {
 }
 
 pub async fn keep(context: &Context) {
-    let (mut attempts, mut complaints) = (BTreeMap::<Option<Key>, Attempts>::new(), Complaints::default());
+    let (mut attempts, mut errors) = (BTreeMap::<Option<Key>, Attempts>::new(), ErrorLog::default());
     loop {
         sleep(ROUND).await;
         if *context.leading.borrow() {
-            complaints.about("spread the pods", round(context, &mut attempts).await).await;
+            errors.about("spread the pods", round(context, &mut attempts).await).await;
         }
     }
 }
@@ -87,14 +87,15 @@ fn groups(context: &Context) -> Vec<Group> {
     let served = context.served.lock().unwrap_or_else(PoisonError::into_inner).clone();
     let mut groups: Vec<_> =
         served.iter().map(|(key, it)| Group::sentinels(context, key, &it.borrow())).collect();
-    let proxies = context.presence.all_proxies();
+    let proxies = context.publisher.all_proxies();
     let is_switching_over = served.keys().any(|key| context.fleet.calm(key).is_none());
     // Kubernetes lists a proxy on a dead node as ready for most of a minute, so each must also be heard.
     groups.push(Group {
         instance: None,
         resource_uid: None,
         nodes: proxies.iter().filter_map(|proxy| proxy.node_name.clone()).collect(),
-        is_at_rest: proxies.iter().all(|it| is_ready(it) && context.presence.hears(it)) && !is_switching_over,
+        is_at_rest: proxies.iter().all(|it| is_ready(it) && context.publisher.hears(it))
+            && !is_switching_over,
     });
     groups
 }
@@ -116,7 +117,7 @@ async fn open_nodes(context: &Context) -> Result<Vec<OpenNode>> {
 
 impl Group {
     fn sentinels(context: &Context, key: &Key, objects: &Objects) -> Self {
-        let count = objects.roster(key).map_or(0, |roster| roster.sentinels.len());
+        let count = objects.membership(key).map_or(0, |membership| membership.sentinels.len());
         let pods = (0..count).filter_map(|ordinal| objects.pod(key, Component::Sentinel, ordinal));
         // Ready covers a pause, a rollout and a missing member. It is seconds behind, which the probes are not.
         let is_ready = objects.resource().is_some_and(|resource| {

@@ -8,7 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION, ROLE_LABEL};
 use rolecall_api::resource::{NodeStatus, OldPasswordStatus, RedisFailoverStatus};
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
 use rolecall_redis::write_state::WriteRefusal;
 use rolecall_servers::snapshot::{Absence, Node, Watch};
@@ -33,7 +33,7 @@ pub struct Findings<'a> {
     pub applied: &'a Applied,
     pub assessment: Option<&'a Assessment>,
     /// The assessment's, or else the one that this proxy routes by.
-    pub roster: Option<&'a Roster>,
+    pub membership: Option<&'a Membership>,
     /// What this proxy routes by.
     pub topology: &'a Status,
     pub objects: &'a Objects,
@@ -89,7 +89,7 @@ pub fn describe(
                 .map_or(whole_second, |earlier| earlier.last_transition_time.clone()),
         }
     };
-    let sentinels = findings.roster.map_or(0, |roster| roster.sentinels.len());
+    let sentinels = findings.membership.map_or(0, |membership| membership.sentinels.len());
     let conditions = vec![
         condition("Ready", ready, praise),
         condition("Available", available, "The master takes writes through its Service"),
@@ -98,10 +98,11 @@ pub fn describe(
         condition(DEGRADED, sound, "Nothing needs a person"),
     ];
     let memory_use = findings.topology.writes.map(|writes| writes.memory);
-    let (master_process, master_changes) = match findings.roster {
-        Some(roster) => {
+    let (master_process, master_changes) = match findings.membership {
+        Some(membership) => {
             let Findings { key, topology, objects, pod_log: pods, earlier_renewal, .. } = *findings;
-            Evidence { key, roster, topology, objects, pods, before, earlier_renewal, now }.history(&nodes)
+            Evidence { key, membership, topology, objects, pods, before, earlier_renewal, now }
+                .history(&nodes)
         }
         None => (before.master_process.clone(), before.master_changes.clone()),
     };
@@ -109,7 +110,7 @@ pub fn describe(
         observed_generation: generation,
         redis: format!("{}/{}", nodes.iter().filter(|node| node.in_sync).count(), nodes.len()),
         sentinels: format!("{}/{sentinels}", findings.answering_sentinels()),
-        proxy_port: findings.roster.map(|roster| roster.proxy_port.into()),
+        proxy_port: findings.membership.map(|membership| membership.proxy_port.into()),
         memory: memory::describe(memory_use, before.memory.as_ref(), conditions != before.conditions),
         conditions,
         // The history takes a master that differs from its record for the work of an older release.
@@ -134,7 +135,8 @@ pub fn refusal_reason(refusal: WriteRefusal) -> &'static str {
 
 impl Findings<'_> {
     fn nodes(&self) -> Vec<NodeStatus> {
-        let addresses = self.roster.map(|roster| roster.addresses(Component::Redis)).unwrap_or_default();
+        let addresses =
+            self.membership.map(|membership| membership.addresses(Component::Redis)).unwrap_or_default();
         let describe = |(ordinal, address)| {
             let node = self.topology.nodes.iter().find(|node| node.address == address);
             let role = node.map_or("unknown", |node| node.role);
@@ -154,12 +156,13 @@ impl Findings<'_> {
         addresses.into_iter().enumerate().map(describe).collect()
     }
 
-    /// One that has yet to be told of a master is unusable to the probes, but it answers the survey.
+    /// One that has yet to be told of a master is unusable to the probes, but it answers the snapshot.
     fn answering_sentinels(&self) -> usize {
-        let addresses = self.roster.map(|roster| roster.addresses(Component::Sentinel)).unwrap_or_default();
+        let addresses =
+            self.membership.map(|membership| membership.addresses(Component::Sentinel)).unwrap_or_default();
         let answers = |(ordinal, address): &(usize, _)| {
             let is_surveyed =
-                self.assessment.is_some_and(|it| it.survey.answers(Component::Sentinel, *ordinal));
+                self.assessment.is_some_and(|it| it.snapshot.answers(Component::Sentinel, *ordinal));
             let probed = self.topology.sentinels.iter().find(|it| it.address == *address);
             probed.is_some_and(|it| it.names.is_some() || (it.contact == "unusable" && is_surveyed))
         };
@@ -194,7 +197,9 @@ impl Findings<'_> {
     fn is_available(&self) -> Check {
         match self.assessment {
             _ if self.topology.is_serving() => {}
-            _ if self.roster.is_none() => return Err(("Starting", "The pods have not been made yet".into())),
+            _ if self.membership.is_none() => {
+                return Err(("Starting", "The pods have not been made yet".into()));
+            }
             Some(assessment @ Assessment { master: Err(obstacle), .. }) => {
                 return Err(self.explain(obstacle, assessment));
             }
@@ -212,12 +217,12 @@ impl Findings<'_> {
         self.write_refusal().map_or(Ok(()), |refusal| Err((refusal_reason(refusal), refusal.to_string())))
     }
 
-    /// The probes may not read `min-replicas-to-write`, but the survey may.
+    /// The probes may not read `min-replicas-to-write`, but the snapshot may.
     fn write_refusal(&self) -> Option<WriteRefusal> {
         self.topology.write_refusal().or_else(|| {
             let master = &self.topology.master.as_ref()?.run_id;
             let (_, node) =
-                self.assessment?.survey.answering().find(|(_, node)| node.info.run_id == *master)?;
+                self.assessment?.snapshot.answering().find(|(_, node)| node.info.run_id == *master)?;
             node.usage.lacks_replicas().then_some(WriteRefusal::NotEnoughReplicas)
         })
     }
@@ -225,20 +230,20 @@ impl Findings<'_> {
     fn is_whole(&self, nodes: &[NodeStatus]) -> Check {
         let assessment = self.assessment.ok_or(("Starting", "The pods have not been made yet".into()))?;
         let master = *assessment.master.as_ref().map_err(|obstacle| self.explain(obstacle, assessment))?;
-        let Assessment { roster, survey, .. } = assessment;
+        let Assessment { membership, snapshot, .. } = assessment;
         if let Some(ordinal) = nodes.iter().position(|node| !node.in_sync) {
             let why = self.absence(
                 Component::Redis,
                 ordinal,
-                survey.nodes[ordinal].as_ref().err(),
+                snapshot.nodes[ordinal].as_ref().err(),
                 "it is not in sync",
             );
             return Err(("ReplicaNotInSync", why));
         }
-        for (ordinal, sentinel) in survey.sentinels.iter().enumerate() {
+        for (ordinal, sentinel) in snapshot.sentinels.iter().enumerate() {
             let can_fail_over = self.watch_of_master(ordinal).is_some_and(|watch| {
                 let all_but = |component, own| {
-                    roster.addresses(component).into_iter().enumerate().filter(move |(it, _)| *it != own)
+                    membership.addresses(component).into_iter().enumerate().filter(move |(it, _)| *it != own)
                 };
                 all_but(Component::Sentinel, ordinal).all(|(_, address)| watch.sees(address))
                     && all_but(Component::Redis, master).all(|(_, address)| watch.could_promote(address))
@@ -264,16 +269,20 @@ impl Findings<'_> {
     }
 
     fn watch_of_master(&self, sentinel: usize) -> Option<&Watch> {
-        let watch = self.assessment?.survey.sentinels.get(sentinel)?.as_ref().ok()?.watch.as_ref()?;
+        let watch = self.assessment?.snapshot.sentinels.get(sentinel)?.as_ref().ok()?.watch.as_ref()?;
         (self.topology.master.as_ref()?.address == watch.master).then_some(watch)
     }
 
-    fn explain(&self, obstacle: &Obstacle, Assessment { survey, .. }: &Assessment) -> (&'static str, String) {
+    fn explain(
+        &self,
+        obstacle: &Obstacle,
+        Assessment { snapshot, .. }: &Assessment,
+    ) -> (&'static str, String) {
         let pod = |ordinal: &usize| self.key.pod(Component::Redis, *ordinal);
         let choose = self.key.annotate_command(&format!("{PROMOTE_ANNOTATION}=POD"));
         match obstacle {
             Obstacle::NoSentinelMajority => {
-                let absent = survey
+                let absent = snapshot
                     .sentinels
                     .iter()
                     .enumerate()
@@ -319,7 +328,7 @@ impl Findings<'_> {
             Obstacle::Missing(nodes) => {
                 let reasons: Vec<_> = nodes
                     .iter()
-                    .map(|it| self.absence(Component::Redis, *it, survey.nodes[*it].as_ref().err(), ""))
+                    .map(|it| self.absence(Component::Redis, *it, snapshot.nodes[*it].as_ref().err(), ""))
                     .collect();
                 let advice = format!("To go on without what they hold, choose the master: {choose}");
                 (
@@ -339,7 +348,7 @@ impl Findings<'_> {
             ),
             Obstacle::Ambiguous(nodes) => {
                 let flaw = |node: &Node| if node.may_lack_keys() { " but has skipped commands" } else { "" };
-                let has = |it| survey.node(it).map(|node| format!("{} has {} keys{}", pod(&it), node.keys, flaw(node)));
+                let has = |it| snapshot.node(it).map(|node| format!("{} has {} keys{}", pod(&it), node.keys, flaw(node)));
                 let sizes: Vec<_> = nodes.iter().copied().filter_map(has).collect();
                 let advice = format!("Choose the master, whose data will replace the others': {choose}");
                 (

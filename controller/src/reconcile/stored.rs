@@ -11,7 +11,7 @@ use rolecall_api::stored::accounts::Accounts;
 use rolecall_api::stored::boot_only::BootOnly;
 use rolecall_api::stored::format::BadVersion;
 use rolecall_api::stored::master_record::Record;
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::{accounts, format, membership, tls};
 use serde::de::DeserializeOwned;
@@ -35,7 +35,7 @@ struct Object<'a> {
 
 pub fn check(key: &Key, objects: &Objects) -> Checked {
     let (secret, config_map) =
-        (objects.secrets.get(&key.internal_secret()), objects.config_maps.get(&key.roster()));
+        (objects.secrets.get(&key.internal_secret()), objects.config_maps.get(&key.membership()));
     let secret = secret.map(|it| (it, Object { kind: "secret", metadata: &it.metadata }));
     let config_map = config_map.map(|it| (it, Object { kind: "configmap", metadata: &it.metadata }));
     let sets =
@@ -55,7 +55,7 @@ pub fn check(key: &Key, objects: &Objects) -> Checked {
     }
     if let Some((config_map, object)) = config_map {
         let is_absent = config_map.data.as_ref().is_none_or(|data| !data.contains_key(membership::FILE));
-        object.check_entry(membership::FILE, is_absent || Roster::read(config_map).is_some())?;
+        object.check_entry(membership::FILE, is_absent || Membership::read(config_map).is_some())?;
     }
     sets.iter().try_for_each(|set| set.check_annotation::<Pin>(PIN_ANNOTATION))?;
     for pod in objects.pods.values().map(|it| Object { kind: "pod", metadata: &it.metadata }) {

@@ -101,7 +101,7 @@ impl Site<'_> {
     }
 
     fn request(&self, wanted: &str, master: Option<usize>) -> Result<Request, String> {
-        let addresses = self.roster.addresses(Component::Redis);
+        let addresses = self.membership.addresses(Component::Redis);
         let master =
             master.ok_or("there is no settled master; see the conditions, and ask again once there is")?;
         let to = match (0..addresses.len()).find(|ordinal| self.key.pod(Component::Redis, *ordinal) == wanted)
@@ -122,12 +122,12 @@ impl Site<'_> {
     async fn run(&self, request: &Request, status: &mut SwitchoverStatus) -> Result<(), Failure> {
         // The master calls FAILOVER what the spec did when its pod was made.
         let master = self
-            .roster
+            .membership
             .ordinal_of(request.master)
             .and_then(|it| self.objects.pod(self.key, Component::Redis, it));
-        let own = master.and_then(BootOnly::of_pod).map(|own| own.put_into(self.roster.clone()));
-        let members = switchover::members(self.roster);
-        let access = switchover::access(own.as_ref().unwrap_or(self.roster), self.users);
+        let own = master.and_then(BootOnly::of_pod).map(|own| own.put_into(self.membership.clone()));
+        let members = switchover::members(self.membership);
+        let access = switchover::access(own.as_ref().unwrap_or(self.membership), self.users);
         let mut note =
             |step: Step| status.steps.push(Step { detail: self.in_our_terms(&step.detail), ..step }.into());
         let transport = self.users.transport().map_err(|flaw| Failure::Refused(flaw.to_string()))?;
@@ -144,7 +144,7 @@ impl Site<'_> {
     fn in_our_terms(&self, text: &str) -> String {
         let text = text.replace(", or use --force", "").replace("see rolecall status", "see the conditions");
         let members = Component::BOTH.into_iter().flat_map(|component| {
-            let addresses = self.roster.addresses(component).into_iter().enumerate();
+            let addresses = self.membership.addresses(component).into_iter().enumerate();
             addresses.map(move |(ordinal, address)| (address, self.key.pod(component, ordinal)))
         });
         members.fold(text, |text, (address, pod)| text.replace(&address.to_string(), &pod))

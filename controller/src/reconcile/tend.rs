@@ -7,8 +7,8 @@ use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
 use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION, SWITCHOVER_ANNOTATION};
-use rolecall_api::stored::membership::Roster;
-use rolecall_servers::snapshot::{Node, Survey};
+use rolecall_api::stored::membership::Membership;
+use rolecall_servers::snapshot::{Node, TopologySnapshot};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -16,12 +16,12 @@ use tokio::time::{sleep, timeout};
 use super::act::Actor;
 use super::apply::Applied;
 use super::configure::{Configured, Refusals};
-use super::outsider::Bootstrapper;
+use super::external_master::Bootstrapper;
 use super::replace::Replacer;
 use super::resize::Resizer;
 use super::{Context, Site, stored};
 use crate::k8s::requests::call;
-use crate::k8s::supervise::Complaints;
+use crate::k8s::supervise::ErrorLog;
 use crate::k8s::ticker::Changes;
 use crate::plan::bootstrap::Wait;
 use crate::plan::objects::Objects;
@@ -37,8 +37,8 @@ const BETWEEN_INSTANCES: Duration = Duration::from_millis(100);
 /// The outcome of a pass.
 #[derive(Clone, Debug)]
 pub struct Assessment {
-    pub roster: Roster,
-    pub survey: Survey,
+    pub membership: Membership,
+    pub snapshot: TopologySnapshot,
     pub master: Result<usize, Obstacle>,
     pub refusals: Refusals,
     /// `None` while no pod may be restarted.
@@ -58,7 +58,7 @@ struct Tender<'a> {
     roller: Roller,
     resizer: Resizer,
     master_seen_at: Instant,
-    complaints: [Complaints; 3],
+    errors: [ErrorLog; 3],
 }
 
 pub async fn keep(
@@ -69,7 +69,7 @@ pub async fn keep(
     applied: watch::Receiver<Option<Applied>>,
     outcome: &watch::Sender<Option<Arc<Assessment>>>,
 ) {
-    let ((configured, bootstrapper, roller, resizer, complaints), master_seen_at) =
+    let ((configured, bootstrapper, roller, resizer, errors), master_seen_at) =
         (Default::default(), Instant::now());
     let mut tender = Tender {
         context,
@@ -81,11 +81,11 @@ pub async fn keep(
         roller,
         resizer,
         master_seen_at,
-        complaints,
+        errors,
     };
     context.turns().expect(key, Instant::now());
     loop {
-        // Read before the survey: a write of the record then proves that nobody else acted meanwhile.
+        // Read before the snapshot: a write of the record then proves that nobody else acted meanwhile.
         let now = objects.borrow_and_update().clone();
         changes.mark_unchanged();
         let is_readable = stored::check(key, &now).is_ok();
@@ -119,27 +119,27 @@ impl Tender<'_> {
     async fn pass(&mut self, mut actor: Actor<'_>, objects: &Objects) -> bool {
         let (context, key) = (self.context, self.key);
         let calm = context.fleet.calm(key);
-        let survey = Survey::take(&actor.roster, &actor.users).await;
+        let snapshot = TopologySnapshot::take(&actor.membership, &actor.users).await;
         // In the middle of a switchover, the servers look as if they needed healing.
         if calm.is_none() || context.fleet.calm(key) != calm {
             return false;
         }
-        let plan = self.heal(&mut actor, objects, &survey).await;
+        let plan = self.heal(&mut actor, objects, &snapshot).await;
         self.configured.note_resets(&plan);
-        let (master, Actor { roster, users, record, .. }) = (plan.master.as_ref().ok().copied(), &actor);
-        let site = Site { context, key, objects, roster, users };
+        let (master, Actor { membership, users, record, .. }) = (plan.master.as_ref().ok().copied(), &actor);
+        let site = Site { context, key, objects, membership, users };
         let topology = context.fleet.view(key).map(|(_, status)| status).unwrap_or_default();
         // The proxies go on without the Sentinels, and so must a change of settings.
-        let serving = master.or_else(|| roster.ordinal_of(topology.master.as_ref()?.address));
+        let serving = master.or_else(|| membership.ordinal_of(topology.master.as_ref()?.address));
         let refusals = match objects.is_paused() {
             true => Refusals::default(),
-            false => self.configured.update(&site, &survey, serving).await,
+            false => self.configured.update(&site, &snapshot, serving).await,
         };
         let applied = self.applied.borrow_and_update().clone();
         let generation = objects.resource().and_then(|resource| resource.metadata.generation);
         let workloads = applied.as_ref().and_then(|applied| applied.workloads.as_ref());
         let is_current = |it: &&Workloads| {
-            Some(it.generation) == generation && it.roster == *roster && !objects.is_paused()
+            Some(it.generation) == generation && it.membership == *membership && !objects.is_paused()
         };
         let problem = applied.as_ref().and_then(|it| it.problem.as_ref()).filter(|_| workloads.is_none());
         if matches!(problem, Some(("InvalidSpec" | "OtherWriter", _))) || objects.is_paused() {
@@ -148,12 +148,12 @@ impl Tender<'_> {
         }
         let churn = site.watch_churn(&mut self.roller.churn);
         let progress = workloads.filter(is_current).and_then(|workloads| {
-            let (survey, refusals, has_had_master) = (&survey, &refusals.redis, record.ordinal.is_some());
+            let (snapshot, refusals, has_had_master) = (&snapshot, &refusals.redis, record.ordinal.is_some());
             let sight = Sight {
                 key,
                 workloads,
                 objects,
-                survey,
+                snapshot,
                 topology: &topology,
                 master,
                 has_had_master,
@@ -166,14 +166,14 @@ impl Tender<'_> {
         let is_copying = plan.master == Err(Obstacle::Bootstrap(Wait::Copying)) && plan.steps.is_empty();
         let is_steady = (master.is_some() || is_copying)
             && plan.upkeep.is_empty()
-            && survey.nodes.iter().all(|node| node.as_ref().is_ok_and(Node::is_in_sync))
+            && snapshot.nodes.iter().all(|node| node.as_ref().is_ok_and(Node::is_in_sync))
             && progress.as_ref().is_none_or(|it| it.resizes.iter().all(|it| it.step.is_slow()))
             && progress.as_ref().map_or(workloads.is_none(), |progress| {
                 progress.is_queued || matches!(progress.plan.next, Next::Done | Next::HoldMaster)
             });
         let assessment = Arc::new(Assessment {
-            roster: roster.clone(),
-            survey,
+            membership: membership.clone(),
+            snapshot,
             master: plan.master,
             refusals,
             progress,
@@ -186,25 +186,26 @@ impl Tender<'_> {
         if let Some(progress) = &assessment.progress {
             self.resizer.act(&site, &progress.resizes, master).await;
         }
-        // Whatever a person asks for comes first, and outdates the survey.
+        // Whatever a person asks for comes first, and outdates the snapshot.
         if next.is_some() && objects.annotation(SWITCHOVER_ANNOTATION).is_none() {
             site.roll(&mut self.roller, master).await;
         }
-        self.complaints[1].about("run the switchover", site.serve_switchover(master).await).await;
+        self.errors[1].about("run the switchover", site.serve_switchover(master).await).await;
         if applied.is_some() {
-            let (survey, is_applying) = (&assessment.survey, workloads.is_some());
-            let replacer = Replacer { site, survey, master, is_applying };
-            self.complaints[2].about("replace a pod", replacer.serve().await).await;
+            let (snapshot, is_applying) = (&assessment.snapshot, workloads.is_some());
+            let replacer = Replacer { site, snapshot, master, is_applying };
+            self.errors[2].about("replace a pod", replacer.serve().await).await;
         }
         is_steady
     }
 
-    async fn heal(&mut self, actor: &mut Actor<'_>, objects: &Objects, survey: &Survey) -> Plan {
+    async fn heal(&mut self, actor: &mut Actor<'_>, objects: &Objects, snapshot: &TopologySnapshot) -> Plan {
         // The master may have died long before this pod took the lease.
-        let down_for = survey.watches().filter_map(|(_, watch)| watch.down_for).min();
-        let died_at = down_for.and_then(|time| Instant::now().checked_sub(time + actor.roster.down_after()));
+        let down_for = snapshot.watches().filter_map(|(_, watch)| watch.down_for).min();
+        let died_at =
+            down_for.and_then(|time| Instant::now().checked_sub(time + actor.membership.down_after()));
         self.master_seen_at = died_at.map_or(self.master_seen_at, |died_at| died_at.min(self.master_seen_at));
-        let (choice, ordinals) = (objects.annotation(PROMOTE_ANNOTATION), 0..survey.nodes.len());
+        let (choice, ordinals) = (objects.annotation(PROMOTE_ANNOTATION), 0..snapshot.nodes.len());
         let may_hold_data: Vec<_> = ordinals.clone().map(|it| may_hold_data(self.key, it, objects)).collect();
         let chosen =
             ordinals.clone().find(|ordinal| choice == Some(&self.key.pod(Component::Redis, *ordinal)));
@@ -212,13 +213,13 @@ impl Tender<'_> {
             context: self.context,
             key: self.key,
             objects,
-            roster: &actor.roster,
+            membership: &actor.membership,
             users: &actor.users,
         };
-        let mut plan = match self.bootstrapper.step(&site, &actor.record, survey, chosen).await {
+        let mut plan = match self.bootstrapper.step(&site, &actor.record, snapshot, chosen).await {
             Ok(chosen) => recovery::plan(&Situation {
-                roster: &actor.roster,
-                survey,
+                membership: &actor.membership,
+                snapshot,
                 record: &actor.record,
                 may_hold_data: &may_hold_data,
                 masterless_for: self.master_seen_at.elapsed(),
@@ -238,7 +239,7 @@ impl Tender<'_> {
                 acted = acted.and(forget_choice(self.context, self.key).await);
             }
         }
-        self.complaints[0].about("heal the instance", acted).await;
+        self.errors[0].about("heal the instance", acted).await;
         plan
     }
 }

@@ -12,7 +12,7 @@ use super::tunnel::Tunnel;
 use crate::dataplane::slice_members::is_ready;
 use crate::k8s::requests::call;
 
-const MOST_CLIENTS: usize = 256;
+const MAX_CLIENTS: usize = 256;
 
 impl Cluster {
     /// The Service that leads to that instance's master or replicas, once it has been reached.
@@ -40,7 +40,7 @@ impl Cluster {
         let mut clients = JoinSet::new();
         loop {
             while clients.try_join_next().is_some() {}
-            if clients.len() == MOST_CLIENTS {
+            if clients.len() == MAX_CLIENTS {
                 clients.join_next().await;
             }
             let ((client, _), cluster, service) =

@@ -12,7 +12,7 @@ use kube::ResourceExt;
 use kube::api::{Api, ApiResource, DynamicObject, ListParams};
 use rolecall_api::names::{Component, INSTANCE_LABEL, Key};
 use rolecall_api::resource::{RedisFailover, RedisFailoverStatus, SwitchoverStatus, advice};
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::relay::Relayed;
 use rolecall_redis::write_state::{MemoryUse, WriteRefusal};
 use serde::Serialize;
@@ -189,15 +189,15 @@ impl Cluster {
         let key = self.key(name)?;
         let mut resource = Summary::of(&self.resource(name).await?);
         self.correct_not_served(std::slice::from_mut(&mut resource)).await;
-        let roster = call(self.api::<ConfigMap>().get_opt(&key.roster())).await?;
-        let roster = roster.as_ref().and_then(Roster::read).unwrap_or_default();
+        let membership = call(self.api::<ConfigMap>().get_opt(&key.membership())).await?;
+        let membership = membership.as_ref().and_then(Membership::read).unwrap_or_default();
         let pods =
             call(self.api::<Pod>().list(&ListParams::default().labels(&format!("{INSTANCE_LABEL}={name}"))))
                 .await?;
         let host =
             |name: &str| pods.iter().find(|pod| pod.name_any() == name)?.spec.as_ref()?.node_name.clone();
         let pod_at = |address: &str| {
-            let ordinal = address.parse().ok().and_then(|it| roster.ordinal_of(it));
+            let ordinal = address.parse().ok().and_then(|it| membership.ordinal_of(it));
             ordinal.map_or(address.into(), |ordinal| key.pod(Component::Redis, ordinal))
         };
         let proxies = self.proxies(&key, resource.release.as_deref(), &pod_at).await?;
@@ -209,30 +209,31 @@ impl Cluster {
         };
         let text = |value: &Value| value.as_str().map(str::to_owned);
 
-        let nodes = roster.addresses(Component::Redis).into_iter().enumerate().map(|(ordinal, address)| {
-            let (pod, stored) = (
-                key.pod(Component::Redis, ordinal),
-                resource.status.nodes.get(ordinal).cloned().unwrap_or_default(),
-            );
-            let row = NodeRow {
-                host: host(&pod),
-                pod,
-                role: stored.role,
-                in_sync: stored.in_sync,
-                lag_bytes: stored.lag_bytes,
-                version: None,
-            };
-            let Some(node) = seen("nodes", address) else { return row };
-            NodeRow {
-                role: text(&node["role"]).unwrap_or_default(),
-                in_sync: node["serves_reads"] == true || (node["role"] == "master" && is_serving),
-                lag_bytes: node["lag_bytes"].as_i64(),
-                version: text(&node["version"]),
-                ..row
-            }
-        });
+        let nodes =
+            membership.addresses(Component::Redis).into_iter().enumerate().map(|(ordinal, address)| {
+                let (pod, stored) = (
+                    key.pod(Component::Redis, ordinal),
+                    resource.status.nodes.get(ordinal).cloned().unwrap_or_default(),
+                );
+                let row = NodeRow {
+                    host: host(&pod),
+                    pod,
+                    role: stored.role,
+                    in_sync: stored.in_sync,
+                    lag_bytes: stored.lag_bytes,
+                    version: None,
+                };
+                let Some(node) = seen("nodes", address) else { return row };
+                NodeRow {
+                    role: text(&node["role"]).unwrap_or_default(),
+                    in_sync: node["serves_reads"] == true || (node["role"] == "master" && is_serving),
+                    lag_bytes: node["lag_bytes"].as_i64(),
+                    version: text(&node["version"]),
+                    ..row
+                }
+            });
         let sentinels =
-            roster.addresses(Component::Sentinel).into_iter().enumerate().map(|(ordinal, address)| {
+            membership.addresses(Component::Sentinel).into_iter().enumerate().map(|(ordinal, address)| {
                 let (pod, seen) = (key.pod(Component::Sentinel, ordinal), seen("sentinels", address));
                 let (state, votes_for) = (
                     seen.and_then(|it| text(&it["contact"])),

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, Portforwarder};
-use rolecall_redis::client::{Control, Reply};
-use rolecall_redis::error::Server;
+use rolecall_redis::client::{AdminConnection, Reply};
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::login::Login;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, copy_bidirectional};
@@ -29,7 +29,7 @@ pub(super) struct Tunnel {
 }
 
 pub struct RedisLine {
-    control: Control,
+    connection: AdminConnection,
     _carrier: AbortOnDropHandle<()>,
 }
 
@@ -66,11 +66,11 @@ impl Cluster {
     pub async fn redis(&self, pod: &str, port: u16, login: Option<&Login>) -> Result<RedisLine> {
         let tunnel = self.tunnel(&self.namespace, pod, port).await?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-        let mut control = Control::connect(listener.local_addr()?, Server::Redis).await?;
+        let mut connection = AdminConnection::connect(listener.local_addr()?, ServerKind::Redis).await?;
         let _carrier = AbortOnDropHandle::new(tokio::spawn(tunnel.carry(listener.accept().await?.0)));
-        let logged_in = timeout(DEADLINE, control.log_in(login)).await.context("it does not answer");
+        let logged_in = timeout(DEADLINE, connection.log_in(login)).await.context("it does not answer");
         logged_in.and_then(|it| Ok(it?)).with_context(|| format!("cannot log in to {pod}"))?;
-        Ok(RedisLine { control, _carrier })
+        Ok(RedisLine { connection, _carrier })
     }
 }
 
@@ -90,7 +90,7 @@ impl Drop for Tunnel {
 
 impl RedisLine {
     pub async fn ask(&mut self, words: &[&str]) -> Result<Reply> {
-        match timeout(DEADLINE, self.control.call([words])).await.context("Redis does not answer")?? {
+        match timeout(DEADLINE, self.connection.call([words])).await.context("Redis does not answer")?? {
             [Reply::Error(error)] => bail!("Redis refuses {}: {error}", words.first().unwrap_or(&"")),
             [reply] => Ok(reply),
         }

@@ -20,7 +20,7 @@ use crate::dataplane::fleet::Route;
 use crate::dataplane::{endpoints, role_labels};
 use crate::k8s::cache::Cache;
 use crate::k8s::requests::call;
-use crate::k8s::supervise::{Complaints, supervise};
+use crate::k8s::supervise::{ErrorLog, supervise};
 use crate::plan::objects::Objects;
 use crate::plan::ownership;
 use crate::plan::ownership::SERVED_BY_ANNOTATION;
@@ -97,7 +97,7 @@ async fn serve_instance(context: &Context, key: &Key, objects: &watch::Receiver<
         supervise("route", || route(context, key, objects.clone(), &changes)),
         supervise("endpoints", || endpoints::keep(
             &context.fleet,
-            &context.presence,
+            &context.publisher,
             key,
             objects.clone(),
             changes.subscribe()
@@ -122,8 +122,7 @@ async fn claim(
     mut objects: watch::Receiver<Objects>,
     is_ours: &watch::Sender<bool>,
 ) {
-    let (release, mut complaints, mut has_served) =
-        (context.options.release_id(), Complaints::default(), false);
+    let (release, mut errors, mut has_served) = (context.options.release_id(), ErrorLog::default(), false);
     loop {
         let (resource, slices) = {
             let objects = objects.borrow_and_update();
@@ -148,7 +147,7 @@ async fn claim(
             let patch = json!({"metadata": {"resourceVersion": resource.resource_version(), "annotations": annotations}});
             let api = context.resources(Some(&key.namespace));
             let claimed = call(api.patch(&key.name, &PatchParams::default(), &Patch::Merge(patch))).await;
-            complaints.about("claim the resource", claimed).await;
+            errors.about("claim the resource", claimed).await;
         }
         tokio::select! {
             Ok(()) = objects.changed() => {}
@@ -158,32 +157,32 @@ async fn claim(
     }
 }
 
-/// If the roster or the Secret goes missing, the last route stays.
+/// If the membership or the Secret goes missing, the last route stays.
 async fn route(
     context: &Context,
     key: &Key,
     mut objects: watch::Receiver<Objects>,
     changes: &watch::Sender<()>,
 ) {
-    let mut complaints = Complaints::default();
+    let mut errors = ErrorLog::default();
     loop {
         let mut has_failed = false;
-        let (roster, users) = {
+        let (membership, users) = {
             let objects = objects.borrow_and_update();
-            (objects.roster(key), objects.users(key))
+            (objects.membership(key), objects.users(key))
         };
-        if let Some((roster, users)) = roster.zip(users) {
+        if let Some((membership, users)) = membership.zip(users) {
             let (probe_password, access) =
-                (users.password(User::Probe).into(), switchover::access(&roster, &users));
+                (users.password(User::Probe).into(), switchover::access(&membership, &users));
             let route = Route {
                 key: key.clone(),
-                roster,
+                membership,
                 probe_password,
                 needs_login: users.accounts.need_login(),
                 tls: users.tls,
                 access: Some(access),
             };
-            has_failed = complaints.about("serve clients", context.fleet.serve(route)).await.is_none();
+            has_failed = errors.about("serve clients", context.fleet.serve(route)).await.is_none();
         }
         tokio::select! {
             Ok(()) = objects.changed() => {}
@@ -195,7 +194,7 @@ async fn route(
 
 /// Ends if the instance's monitor does.
 async fn pass_on_changes(context: &Context, key: &Key, changes: &watch::Sender<()>) {
-    let (topology, mut peers) = (context.fleet.changes(key), context.presence.changes());
+    let (topology, mut peers) = (context.fleet.changes(key), context.publisher.changes());
     changes.send_replace(());
     let Some(mut topology) = topology else { return std::future::pending().await };
     loop {

@@ -23,9 +23,9 @@ use rolecall_api::resource::RedisFailoverStatus;
 use tokio::sync::watch;
 
 use crate::dataplane::fleet::Fleet;
-use crate::dataplane::publisher::Presence;
+use crate::dataplane::publisher::Publisher;
 use crate::k8s::requests::{API_DEADLINE, call, client_with_runtime};
-use crate::k8s::supervise::{Complaints, supervise};
+use crate::k8s::supervise::{ErrorLog, supervise};
 use crate::k8s::throttle::Throttle;
 use crate::options::Options;
 use crate::plan::objects::Objects;
@@ -53,11 +53,11 @@ impl Controller {
         peer_listener: TcpListener,
         most_rollouts: NonZeroUsize,
     ) -> Result<Self> {
-        let (presence, runtime) =
-            Presence::start(options.pod.clone(), options.release.clone(), peer_listener).await?;
+        let (publisher, runtime) =
+            Publisher::start(options.pod.clone(), options.release.clone(), peer_listener).await?;
         let context = Arc::new(Context {
-            client: presence.client.clone(),
-            presence,
+            client: publisher.client.clone(),
+            publisher,
             options,
             fleet,
             leading: watch::Sender::new(false),
@@ -107,12 +107,12 @@ impl Controller {
 
     /// Leaves the Services and gives up the lease. Clients are served until the fleet is drained.
     pub fn stop(&self) {
-        self.0.presence.stop();
+        self.0.publisher.stop();
     }
 
     /// Waits, after [`Self::stop`], until no Service sends new clients here or the API server has had its time.
     pub async fn has_left_services(&self) -> bool {
-        self.0.presence.has_left_services().await
+        self.0.publisher.has_left_services().await
     }
 
     /// Call it once the clients are drained. If no other proxy is left, it says so in each instance's status.
@@ -132,7 +132,7 @@ async fn run(context: &Arc<Context>) {
             namespaces
                 .map(|namespace| supervise("watches", || instances::serve(context, namespace.as_deref())))
         ),
-        supervise("peers", || context.presence.follow_peers()),
+        supervise("peers", || context.publisher.follow_peers()),
         prompt_when_a_peer_is_late(context),
         show_life(context),
         OptionFuture::from(context.options.spreads.then(|| supervise("spread", || spread::keep(context)))),
@@ -143,10 +143,10 @@ async fn run(context: &Arc<Context>) {
 /// It retries for as long as the API server is away, since the lease cannot be taken then either.
 async fn note_earlier_renewal(context: &Context, client: Client) {
     let api = Api::<Lease>::namespaced(client, &context.options.pod.namespace);
-    let mut complaints = Complaints::default();
-    while !*context.presence.stopping.borrow() {
+    let mut errors = ErrorLog::default();
+    while !*context.publisher.stopping.borrow() {
         if let Some(lease) =
-            complaints.about("read the lease", call(api.get_opt(&context.options.release)).await).await
+            errors.about("read the lease", call(api.get_opt(&context.options.release)).await).await
         {
             if let Some(renewed) = lease.and_then(|lease| lease.spec?.renew_time) {
                 context.earlier_renewal.get_or_init(|| renewed.0);
@@ -166,7 +166,7 @@ async fn show_life(context: &Context) {
 /// A proxy that has footing withdraws a silent peer. Resting probes would go on vouching for that footing
 /// after this pod was cut off.
 async fn prompt_when_a_peer_is_late(context: &Context) {
-    let mut misses = context.presence.misses();
+    let mut misses = context.publisher.misses();
     while misses.changed().await.is_ok() {
         context.fleet.prompt();
         // So many probes make this pod's own beats late, and its peers would prompt it back for ever.

@@ -14,7 +14,7 @@ use rolecall_api::stored::master_record::Record;
 use serde_json::{from_value, json};
 
 use super::faults::{Scenario, Storage};
-use super::world::{MACHINES, MOST_PODS};
+use super::world::{MACHINES, MAX_PODS};
 use crate::plan::objects::Objects;
 use crate::plan::resize::{ATTEMPT_ANNOTATION, Attempt, SIZES_ANNOTATION};
 
@@ -29,11 +29,11 @@ pub struct Api {
     /// The spec, by component.
     pub wanted: [Set; 2],
     pub sets: [Set; 2],
-    /// How many Redis pods the roster has.
+    /// How many Redis pods the membership has.
     pub listed: usize,
     pub record: (Record, u64),
     pub asks_for_switchover: bool,
-    pub pods: [[Option<Pod>; MOST_PODS]; 2],
+    pub pods: [[Option<Pod>; MAX_PODS]; 2],
     has_volumes: bool,
 }
 
@@ -165,7 +165,7 @@ impl Cache {
                 self.objects.stateful_sets.insert(key.workload(component), stateful_set(component, set));
             }
             let version = |api: &Api, ordinal| api.pod(component, ordinal).map(|pod| pod.version);
-            for ordinal in (0..MOST_PODS).filter(|it| version(api, *it) != version(&self.api, *it)) {
+            for ordinal in (0..MAX_PODS).filter(|it| version(api, *it) != version(&self.api, *it)) {
                 let name = key.pod(component, ordinal);
                 match api.pod(component, ordinal) {
                     Some(pod) => {

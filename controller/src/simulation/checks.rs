@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rolecall_api::names::Component;
 use rolecall_redis::run_id::RunId;
-use rolecall_servers::snapshot::Survey;
+use rolecall_servers::snapshot::TopologySnapshot;
 
 use super::api::DATA_BYTES;
 use super::faults::Storage;
 use super::redis::{Data, Server};
 use super::sentinel::DOWN_AFTER;
 use super::tally::Event;
-use super::world::{MACHINES, MOST_PODS, Time, World, ordinal_at};
+use super::world::{MACHINES, MAX_PODS, Time, World, ordinal_at};
 
 /// Until then, the target of an aborted switchover may not be a replica again.
 const AFTER_AN_ABORT: Time = 20_000;
@@ -58,7 +58,7 @@ pub struct Ledger {
     is_excused: bool,
     may_be_ambiguous: bool,
     /// By ordinal, the process that the leader saw as it last asked for a lower limit.
-    seen_at_resize: [Option<RunId>; MOST_PODS],
+    seen_at_resize: [Option<RunId>; MAX_PODS],
     /// When each machine last reached another.
     in_touch_at: [Time; MACHINES],
 }
@@ -119,8 +119,8 @@ impl World {
     }
 
     /// By the Sentinels with the highest epoch, if they agree.
-    pub fn term_named_in(&self, survey: &Survey) -> Option<u32> {
-        let words = || survey.watches().map(|(_, watch)| (watch.epoch, ordinal_at(watch.master)));
+    pub fn term_named_in(&self, snapshot: &TopologySnapshot) -> Option<u32> {
+        let words = || snapshot.watches().map(|(_, watch)| (watch.epoch, ordinal_at(watch.master)));
         let latest = words().max().filter(|latest| words().all(|it| it.0 < latest.0 || it == *latest))?;
         self.ledger.named.get(&latest).copied()
     }
@@ -203,7 +203,7 @@ impl World {
         &mut self,
         ordinal: usize,
         limit: u64,
-        survey: &Survey,
+        snapshot: &TopologySnapshot,
         master: Option<usize>,
     ) {
         let pod = |it| self.api.pod(Component::Redis, it);
@@ -213,7 +213,7 @@ impl World {
         // A master that was made with too little memory cannot have that much data.
         let has_data = !self.ledger.terms.is_empty()
             && master.and_then(pod).is_none_or(|it| it.status.limit >= Some(DATA_BYTES));
-        self.ledger.seen_at_resize[ordinal] = survey.node(ordinal).map(|it| it.info.run_id.clone());
+        self.ledger.seen_at_resize[ordinal] = snapshot.node(ordinal).map(|it| it.info.run_id.clone());
         self.expect(limit >= DATA_BYTES || !has_data, Breach::LimitBelowTheData);
     }
 
@@ -225,10 +225,10 @@ impl World {
         self.tell_to_follow(rival, rival, Some(master));
     }
 
-    pub fn choose_as_a_person(&mut self, survey: &Survey) -> usize {
+    pub fn choose_as_a_person(&mut self, snapshot: &TopologySnapshot) -> usize {
         self.expect(!self.is_planned() || self.ledger.may_be_ambiguous, Breach::NeededAPerson);
         let latest = |ordinal: &usize| self.data_of(*ordinal).map(|data| data.writes.last().copied());
-        survey.answering().map(|(ordinal, _)| ordinal).max_by_key(latest).unwrap_or_default()
+        snapshot.answering().map(|(ordinal, _)| ordinal).max_by_key(latest).unwrap_or_default()
     }
 
     pub fn has_converged(&self) -> bool {
@@ -256,7 +256,7 @@ impl World {
             && self.replicas_of(master).count() + 1 == self.api.wanted[0].size
             && Component::BOTH
                 .into_iter()
-                .all(|component| (0..MOST_PODS).all(|it| is_as_wanted(component, it)))
+                .all(|component| (0..MAX_PODS).all(|it| is_as_wanted(component, it)))
     }
 
     fn is_planned(&self) -> bool {

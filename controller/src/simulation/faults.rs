@@ -5,7 +5,7 @@ use rolecall_api::names::Component;
 use super::api::LIMITS;
 use super::sentinel::{Sentinel, Watch};
 use super::tally::Event;
-use super::world::{MACHINES, MOST_PODS, Time, World};
+use super::world::{MACHINES, MAX_PODS, Time, World};
 
 const TROUBLE_LASTS: Time = 30_000;
 
@@ -204,7 +204,7 @@ impl World {
             Fault::NewImage => (redis.template.revision, redis.template.never_starts) = (revision, false),
             Fault::BadImage => (redis.template.revision, redis.template.never_starts) = (revision, true),
             Fault::NewSentinelImage => sentinels.template.revision = revision,
-            Fault::Scale => redis.size = self.rng.usize(1..MOST_PODS),
+            Fault::Scale => redis.size = self.rng.usize(1..MAX_PODS),
             Fault::Resize => redis.template.limit = redis.template.limit.and(self.rng.choice(LIMITS)),
             Fault::NoRoom => {
                 self.faults.no_room_until = (until, self.rng.choice(["Deferred", "Infeasible"]).unwrap())
@@ -222,14 +222,14 @@ impl World {
             Fault::StaleCache => self.faults.stale_until = until,
             Fault::FailingCalls => self.faults.failing_until = until,
             Fault::KillRedis => self.kill_container(Component::Redis, pod),
-            Fault::KillEveryRedis => (0..MOST_PODS).for_each(|it| self.kill_container(Component::Redis, it)),
+            Fault::KillEveryRedis => (0..MAX_PODS).for_each(|it| self.kill_container(Component::Redis, it)),
             Fault::KillSentinel => self.kill_container(Component::Sentinel, machine),
             Fault::LoseDisk => {
                 self.kill_container(Component::Redis, pod);
                 self.disks[pod] = None;
             }
             Fault::PowerCut => {
-                (machine..MOST_PODS)
+                (machine..MAX_PODS)
                     .step_by(MACHINES)
                     .for_each(|it| self.kill_container(Component::Redis, it));
                 self.kill_container(Component::Sentinel, machine);

@@ -7,8 +7,8 @@ use k8s_openapi::jiff::Timestamp;
 use rolecall_api::memory;
 use rolecall_api::memory::Grant;
 use rolecall_api::names::{Component, Key};
-use rolecall_api::stored::membership::Roster;
-use rolecall_servers::snapshot::Survey;
+use rolecall_api::stored::membership::Membership;
+use rolecall_servers::snapshot::TopologySnapshot;
 
 use super::api::{Cache, Set, container};
 use super::sentinel::{DOWN_AFTER, Watch};
@@ -34,7 +34,7 @@ pub struct Leader {
     master_seen_at: Time,
     asks_since: Option<Time>,
     obstacle: Option<Obstacle>,
-    /// For the checks: the term of the master that the Sentinels named in its latest survey.
+    /// For the checks: the term of the master that the Sentinels named in its latest snapshot.
     evidence: Option<u32>,
     /// For the checks: the uid of the master's pod, when it last planned.
     planned_around: Option<(usize, u32)>,
@@ -117,11 +117,11 @@ impl World {
         {
             return;
         }
-        let (roster, is_applied) = (Roster::example(leader.cache.api.listed as u8), leader.apply());
-        let survey = self.survey(leader.machine, roster.redis.len());
-        let master = self.heal(leader, &roster, &survey);
-        leader.configure(&roster, &survey, master);
-        let is_done = is_applied && self.roll(leader, roster, &survey, master);
+        let (membership, is_applied) = (Membership::example(leader.cache.api.listed as u8), leader.apply());
+        let snapshot = self.snapshot(leader.machine, membership.redis.len());
+        let master = self.heal(leader, &membership, &snapshot);
+        leader.configure(&membership, &snapshot, master);
+        let is_done = is_applied && self.roll(leader, membership, &snapshot, master);
         if leader.cache.api.asks_for_switchover {
             leader.actions.push_back(Action::Switchover(master));
         }
@@ -130,24 +130,29 @@ impl World {
         }
     }
 
-    fn heal(&mut self, leader: &mut Leader, roster: &Roster, survey: &Survey) -> Option<usize> {
-        let down_for = survey.watches().filter_map(|(_, watch)| watch.down_for).min();
+    fn heal(
+        &mut self,
+        leader: &mut Leader,
+        membership: &Membership,
+        snapshot: &TopologySnapshot,
+    ) -> Option<usize> {
+        let down_for = snapshot.watches().filter_map(|(_, watch)| watch.down_for).min();
         let died_at = down_for.map(|time| self.now.saturating_sub(time.as_millis() as Time + DOWN_AFTER));
         leader.master_seen_at = leader.master_seen_at.min(died_at.unwrap_or(self.now));
         let person_comes =
             !self.has_faults() && leader.asks_since.is_some_and(|at| self.now - at > PERSON_COMES_AFTER);
 
         let situation = Situation {
-            roster,
-            survey,
+            membership,
+            snapshot,
             record: &leader.cache.api.record.0,
-            may_hold_data: &vec![true; survey.nodes.len()],
+            may_hold_data: &vec![true; snapshot.nodes.len()],
             masterless_for: Duration::from_millis(self.now - leader.master_seen_at),
             chosen: (person_comes && !matches!(leader.obstacle, Some(Obstacle::TwoMasters(..))))
-                .then(|| self.choose_as_a_person(survey)),
+                .then(|| self.choose_as_a_person(snapshot)),
         };
         let plan = recovery::plan(&situation);
-        leader.evidence = self.term_named_in(survey);
+        leader.evidence = self.term_named_in(snapshot);
         match plan.master {
             Ok(_) => (leader.master_seen_at, leader.asks_since) = (self.now, None),
             Err(Obstacle::TwoMasters(named, rival)) if person_comes => self.demote_as_a_person(rival, named),
@@ -175,17 +180,23 @@ impl World {
     }
 
     /// Says whether there is nothing to do.
-    fn roll(&mut self, leader: &mut Leader, roster: Roster, survey: &Survey, master: Option<usize>) -> bool {
+    fn roll(
+        &mut self,
+        leader: &mut Leader,
+        membership: Membership,
+        snapshot: &TopologySnapshot,
+        master: Option<usize>,
+    ) -> bool {
         let (Cache { api, objects }, key) = (&leader.cache, Key::example());
         let sight = Sight {
             key: &key,
-            workloads: &workloads(&leader.cache, roster),
+            workloads: &workloads(&leader.cache, membership),
             objects,
-            survey,
+            snapshot,
             topology: &self.topology(leader.machine),
             master,
             has_had_master: api.record.0.ordinal.is_some(),
-            refusals: &vec![Some(Vec::new()); survey.nodes.len()],
+            refusals: &vec![Some(Vec::new()); snapshot.nodes.len()],
             now: self.timestamp(),
         };
         let progress = leader.roller.decide(&sight, &mut leader.turns, self.instant());
@@ -203,7 +214,7 @@ impl World {
                 resize::Step::Refuse | resize::Step::Wait(..) | resize::Step::RollOut => {}
                 step => {
                     if let resize::Step::Request(attempt) = &step {
-                        self.check_resize_request(ordinal, limit_of(attempt), survey, master);
+                        self.check_resize_request(ordinal, limit_of(attempt), snapshot, master);
                     }
                     leader.actions.push_back(Action::Resize(ordinal, step));
                 }
@@ -354,7 +365,7 @@ impl Leader {
         }
     }
 
-    /// Says whether the StatefulSets and the roster are as they should be for now.
+    /// Says whether the StatefulSets and the membership are as they should be for now.
     fn apply(&mut self) -> bool {
         let api = &self.cache.api;
         let planned = self.planned.filter(|(_, spec)| *spec == api.wanted).map(|(size, _)| size);
@@ -367,10 +378,10 @@ impl Leader {
         is_applied
     }
 
-    fn configure(&mut self, roster: &Roster, survey: &Survey, master: Option<usize>) {
+    fn configure(&mut self, membership: &Membership, snapshot: &TopologySnapshot, master: Option<usize>) {
         let (Cache { api, objects }, key) = (&self.cache, Key::example());
-        let Some(usage) = master.and_then(|it| survey.node(it)).map(|it| &it.usage) else { return };
-        for (ordinal, node) in survey.answering().filter(|_| api.wanted[0].template.limit.is_some()) {
+        let Some(usage) = master.and_then(|it| snapshot.node(it)).map(|it| &it.usage) else { return };
+        for (ordinal, node) in snapshot.answering().filter(|_| api.wanted[0].template.limit.is_some()) {
             let pod = objects
                 .pod(&key, Component::Redis, ordinal)
                 .filter(|it| it.metadata.deletion_timestamp.is_none());
@@ -378,7 +389,8 @@ impl Leader {
             let replica = (master != Some(ordinal)).then_some(&node.usage);
             let grant = if replica.is_some() { own } else { pod_memory::within_replicas(own, &objects.pods) };
             let server = &pod.spec.as_ref().unwrap().containers[0];
-            let bytes = memory::maxmemory(&settings::settings(roster, server, Some(grant), usage, replica).0);
+            let bytes =
+                memory::maxmemory(&settings::settings(membership, server, Some(grant), usage, replica).0);
             self.actions.extend((bytes != node.usage.maxmemory).then_some(Action::Maxmemory(ordinal, bytes)));
         }
     }
@@ -388,7 +400,7 @@ fn limit_of(attempt: &Attempt) -> u64 {
     attempt.to.get(Component::Redis.name(), "limits.memory").unwrap()
 }
 
-fn workloads(Cache { api, .. }: &Cache, roster: Roster) -> Workloads {
+fn workloads(Cache { api, .. }: &Cache, membership: Membership) -> Workloads {
     let server = container(Component::Redis, api.sets[0].template.limit);
     Workloads {
         generation: 0,
@@ -402,9 +414,9 @@ fn workloads(Cache { api, .. }: &Cache, roster: Roster) -> Workloads {
             is_behind: false,
         }),
         holds_master: false,
-        maxmemory: memory::maxmemory(&memory::settings_of(&roster, &server)),
+        maxmemory: memory::maxmemory(&memory::settings_of(&membership, &server)),
         limit: Grant::of(&server),
         resize_timeout: RESIZE_TIMEOUT,
-        roster,
+        membership,
     }
 }

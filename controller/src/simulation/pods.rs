@@ -1,9 +1,9 @@
-//! The StatefulSet controller, the kubelets, and what the launcher and the pre-stop hook do in a pod.
+//! The StatefulSet controller, the kubelets, and what the agent and the pre-stop hook do in a pod.
 
 use rolecall_agent::{awaits_successor, strays};
 use rolecall_api::memory;
 use rolecall_api::names::Component;
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_servers::snapshot::Node;
 
 use super::api::{self, Pod, PodStatus};
@@ -12,7 +12,7 @@ use super::redis::PRIORITY;
 use super::sentinel::Sentinel;
 use super::switchover::Driver;
 use super::tally::Event;
-use super::world::{MACHINES, MOST_PODS, TICK, Time, World, address, ordinal_at};
+use super::world::{MACHINES, MAX_PODS, TICK, Time, World, address, ordinal_at};
 
 const KEEP_TRYING: Time = 3000;
 
@@ -35,7 +35,7 @@ enum Phase {
 impl World {
     pub fn run_kubernetes(&mut self) {
         for component in Component::BOTH {
-            for ordinal in 0..MOST_PODS {
+            for ordinal in 0..MAX_PODS {
                 if self.faults.frozen_until <= self.now {
                     self.keep_size(component, ordinal);
                 }
@@ -161,20 +161,20 @@ impl World {
                 Phase::Running
             }
             Phase::StartsAt(at) if at <= self.now => {
-                let roster = Roster::example(1);
-                let longest = roster.down_after() + roster.failover_allowance();
+                let membership = Membership::example(1);
+                let longest = membership.down_after() + membership.failover_allowance();
                 Phase::AwaitsSuccessor { until: self.now + longest.as_millis() as Time }
             }
             Phase::AwaitsSuccessor { until } => {
-                let survey = self.survey(ordinal, self.api.listed);
-                if self.now <= until && awaits_successor(&survey, ordinal, address(component, ordinal)) {
+                let snapshot = self.snapshot(ordinal, self.api.listed);
+                if self.now <= until && awaits_successor(&snapshot, ordinal, address(component, ordinal)) {
                     return container.phase;
                 }
                 let settings = memory::settings_of(
-                    &Roster::example(1),
+                    &Membership::example(1),
                     &api::container(component, container.status.limit),
                 );
-                let master = survey.named().map(ordinal_at).filter(|master| *master != ordinal);
+                let master = snapshot.named().map(ordinal_at).filter(|master| *master != ordinal);
                 self.boot_redis(ordinal, master, memory::maxmemory(&settings));
                 Phase::Running
             }
@@ -194,10 +194,10 @@ impl World {
             server if server.is_master() || server.priority > 0 => {}
             server if server.is_linked() => server.priority = PRIORITY,
             server if server.follows().is_none() => {
-                let survey = self.survey(ordinal, self.api.listed);
+                let snapshot = self.snapshot(ordinal, self.api.listed);
                 let is_master =
-                    |it: &usize| *it != ordinal && survey.node(*it).is_some_and(Node::claims_master);
-                if let Some(master) = survey.named().map(ordinal_at).filter(is_master) {
+                    |it: &usize| *it != ordinal && snapshot.node(*it).is_some_and(Node::claims_master);
+                if let Some(master) = snapshot.named().map(ordinal_at).filter(is_master) {
                     self.tell_to_follow(ordinal, ordinal, Some(master));
                 }
             }
@@ -211,8 +211,8 @@ impl World {
         }
         if self.server(ordinal).is_master() {
             if has_tried {
-                let survey = self.survey(ordinal, self.api.listed);
-                for stray in strays(&survey, ordinal, address(Component::Redis, ordinal)) {
+                let snapshot = self.snapshot(ordinal, self.api.listed);
+                for stray in strays(&snapshot, ordinal, address(Component::Redis, ordinal)) {
                     self.tell_to_follow(ordinal, stray, Some(ordinal));
                 }
             }
@@ -230,7 +230,7 @@ impl World {
 
     fn bar_stale_replicas(&mut self, master: usize) -> bool {
         let mut is_any_promotable = false;
-        for ordinal in (0..MOST_PODS).filter(|it| *it != master) {
+        for ordinal in (0..MAX_PODS).filter(|it| *it != master) {
             if self.dial_redis(master, ordinal).is_ok_and(|it| !it.is_master() && it.priority > 0) {
                 match self.server(ordinal).is_linked() {
                     true => is_any_promotable = true,

@@ -6,13 +6,13 @@ use rolecall_agent::NOBODY;
 use rolecall_api::names::Component;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::info;
-use rolecall_redis::info::{History, NodeInfo, Role};
+use rolecall_redis::info::{History, Role, ServerInfo};
 use rolecall_redis::run_id::RunId;
 use rolecall_servers::snapshot::{Node, Usage};
 
 use super::api::DATA_BYTES;
 use super::faults::Storage;
-use super::world::{MOST_PODS, Time, World, address};
+use super::world::{MAX_PODS, Time, World, address};
 
 pub const PRIORITY: u64 = 100;
 const REPL_TIMEOUT: Time = 60_000;
@@ -83,7 +83,7 @@ impl Server {
         self.data.offset += u64::from(self.has_backlog);
     }
 
-    pub fn info(&self) -> NodeInfo {
+    pub fn info(&self) -> ServerInfo {
         let history = |(id, offset): (u32, u64)| History { id: id.to_string(), offset };
         let role = self.link.as_ref().map_or(Role::Master, |link| Role::Replica {
             of: Some(Endpoint::Address(link.to.map_or(NOBODY, |to| address(Component::Redis, to)))),
@@ -93,7 +93,7 @@ impl Server {
                 (None, None) => info::Link::NeverUp,
             },
         });
-        NodeInfo {
+        ServerInfo {
             run_id: self.run_id.clone(),
             version: String::new(),
             role,
@@ -117,7 +117,7 @@ impl World {
     pub fn replicas_of(&self, master: usize) -> impl Iterator<Item = usize> {
         let run_id = self.servers[master].as_ref().map(|it| &it.run_id);
         let peer = |it: &usize| self.servers[*it].as_ref()?.link.as_ref()?.peer.as_ref();
-        (0..MOST_PODS).filter(move |it| run_id.is_some() && peer(it) == run_id)
+        (0..MAX_PODS).filter(move |it| run_id.is_some() && peer(it) == run_id)
     }
 
     pub fn surveyed_node(&self, ordinal: usize) -> Node {

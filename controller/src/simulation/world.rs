@@ -4,7 +4,7 @@ use std::fmt::Arguments;
 use std::time::{Duration, Instant};
 
 use rolecall_api::names::Component;
-use rolecall_servers::snapshot::{Absence, Seen, Survey};
+use rolecall_servers::snapshot::{Absence, Seen, TopologySnapshot};
 
 use super::api::Api;
 use super::checks::{Breach, Ledger};
@@ -22,7 +22,7 @@ pub type Time = u64;
 
 pub const TICK: Time = 500;
 pub const MACHINES: usize = 3;
-pub const MOST_PODS: usize = 5;
+pub const MAX_PODS: usize = 5;
 const TO_CONVERGE: Time = 240_000;
 /// Longer than Sentinel leaves a stray master alone.
 const SILENCE: Time = 12_000;
@@ -34,9 +34,9 @@ pub struct World {
     pub faults: Faults,
     pub api: Api,
     /// By component and ordinal.
-    pub containers: [[Option<Container>; MOST_PODS]; 2],
-    pub servers: [Option<Server>; MOST_PODS],
-    pub disks: [Option<Disk>; MOST_PODS],
+    pub containers: [[Option<Container>; MAX_PODS]; 2],
+    pub servers: [Option<Server>; MAX_PODS],
+    pub disks: [Option<Disk>; MAX_PODS],
     pub sentinels: [Sentinel; MACHINES],
     pub proxies: [Option<Proxy>; MACHINES],
     pub leader: Option<Leader>,
@@ -123,7 +123,7 @@ impl World {
         self.now += TICK;
         self.note_who_is_in_touch();
         let mut actors = vec![Actor::Kubernetes, Actor::Leader, Actor::Switchovers];
-        actors.extend((0..MOST_PODS).filter(|it| self.servers[*it].is_some()).map(Actor::Redis));
+        actors.extend((0..MAX_PODS).filter(|it| self.servers[*it].is_some()).map(Actor::Redis));
         actors.extend((0..MACHINES).flat_map(|it| [Actor::Sentinel(it), Actor::Proxy(it)]));
         self.rng.shuffle(&mut actors);
         for actor in actors {
@@ -196,8 +196,8 @@ impl World {
         }
     }
 
-    pub fn survey(&self, from: usize, nodes: usize) -> Survey {
-        Survey {
+    pub fn snapshot(&self, from: usize, nodes: usize) -> TopologySnapshot {
+        TopologySnapshot {
             nodes: (0..nodes).map(|it| self.dial_redis(from, it).map(|_| self.surveyed_node(it))).collect(),
             sentinels: (0..MACHINES).map(|it| Ok(self.dial_sentinel(from, it)?.surveyed(self.now))).collect(),
         }

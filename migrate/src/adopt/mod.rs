@@ -132,7 +132,7 @@ impl<'a> Adoption<'a> {
         );
         let mut notes = Vec::new();
         let converted = crate::convert::from_spotahome(&json!(old), &mut notes)?;
-        let live = self.survey(&converted["spec"]).await?;
+        let live = self.snapshot(&converted["spec"]).await?;
         let new = plan::resource(&self.key, converted, &live, &mut notes)?;
         // Those about images are guesses, and we have looked.
         notes.iter().filter(|note| !note.contains(".image is taken to be")).for_each(|note| (self.say)(note));

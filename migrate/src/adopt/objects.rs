@@ -192,7 +192,7 @@ impl Adoption<'_> {
     /// One of them has the password in clear.
     pub(super) async fn remove_old_files(&self) -> Result<()> {
         let name = &self.key.name;
-        self.patch(CONFIG_MAP, &self.key.roster(), json!({"data": {"redis.conf": null}})).await?;
+        self.patch(CONFIG_MAP, &self.key.membership(), json!({"data": {"redis.conf": null}})).await?;
         for (config_map, file) in
             [("rfr-s", "shutdown.sh"), ("rfr-readiness", "ready.sh"), ("rfs", "sentinel.conf")]
         {
@@ -217,7 +217,7 @@ impl Adoption<'_> {
         let services = [self.key.master_service(), self.key.replica_service()]
             .into_iter()
             .chain(Component::BOTH.map(|it| self.key.workload(it)));
-        services.map(|name| (SERVICE, name)).chain([(CONFIG_MAP, self.key.roster())]).collect()
+        services.map(|name| (SERVICE, name)).chain([(CONFIG_MAP, self.key.membership())]).collect()
     }
 
     async fn dependents(&self, old: &DynamicObject) -> Result<Vec<(Kind, String)>> {

@@ -51,7 +51,7 @@ pub fn resource(key: &Key, mut resource: Value, live: &Live, notes: &mut Vec<Str
     );
     // Besides the old master: a pod to promote, and the replicas without which that takes no writes.
     resource["spec"]["redis"]["replicas"] =
-        live.replicas.max(2 + instance.roster.least_replicas() as i64).into();
+        live.replicas.max(2 + instance.membership.least_replicas() as i64).into();
     Ok(resource)
 }
 

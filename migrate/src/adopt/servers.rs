@@ -10,7 +10,7 @@ use rolecall_controller::k8s::requests::call;
 use rolecall_controller::plan::pod_state;
 use rolecall_controller::remote::RedisLine;
 use rolecall_redis::client::{field, text};
-use rolecall_redis::info::{Identity, NodeInfo, Role};
+use rolecall_redis::info::{Identity, Role, ServerInfo};
 use rolecall_redis::login::{Login, Password};
 use rolecall_servers::write_probes::{FENCE, SET_PROBE};
 use serde_json::Value;
@@ -22,7 +22,7 @@ use super::plan::Live;
 const KEPT_SETTINGS: [&str; 2] = ["maxmemory", "maxmemory-policy"];
 
 impl Adoption<'_> {
-    pub(super) async fn survey(&self, spec: &Value) -> Result<Live> {
+    pub(super) async fn snapshot(&self, spec: &Value) -> Result<Live> {
         let (master, replicas) = self.old_pods(spec).await?;
         let (mut line, mut settings) = (self.line(&master, spec).await?, Vec::new());
         for key in KEPT_SETTINGS {
@@ -152,7 +152,7 @@ pub fn port(spec: &Value) -> u16 {
     given.filter(|port| *port != 0).unwrap_or(Component::Redis.member_port())
 }
 
-async fn info(line: &mut RedisLine) -> Result<NodeInfo> {
+async fn info(line: &mut RedisLine) -> Result<ServerInfo> {
     let info = text(&line.ask(&["INFO"]).await?).unwrap_or_default().into_owned();
     Identity::parse(&info)?.describe(&info).context("it is no Redis")
 }

@@ -83,7 +83,7 @@ fn repair(resource: &mut Value, fault: &Fault, notes: &mut Vec<String>) -> bool 
         }
         (Some(probe), _) if probe.starts_with("custom") && pods[probe]["exec"].is_object() => {
             let verb = if probe == "customReadinessProbe" { "ready" } else { "alive" };
-            pods[probe]["exec"]["command"] = json!([layout::HELPER, "pod", verb]);
+            pods[probe]["exec"]["command"] = json!([layout::AGENT_BINARY, "pod", verb]);
             notes.push(not_carried(
                 &fault.path,
                 "it needs that operator's script or user, so ours runs instead",

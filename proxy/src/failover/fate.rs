@@ -3,7 +3,7 @@
 //! Several may judge at once, and some late. So each step is safe to repeat, and a role changes only
 //! for a node whose history is this switchover's own. An abort is safe at any time.
 
-use rolecall_redis::info::{Link, NodeInfo, Role};
+use rolecall_redis::info::{Link, Role, ServerInfo};
 use rolecall_redis::run_id::RunId;
 
 use super::plan::Plan;
@@ -11,7 +11,7 @@ use super::servers::{Fault, Node};
 
 #[derive(Clone, Debug)]
 pub enum Sight {
-    Alive(NodeInfo),
+    Alive(ServerInfo),
     Dead,
     Restarted,
     Silent,
@@ -68,18 +68,18 @@ pub fn by_old_master(plan: &Plan, old: &Sight, is_overdue: bool) -> Option<Verdi
 /// The target must have been seen after the old master.
 pub fn by_both(plan: &Plan, old: &Sight, target: &Sight, is_overdue: bool) -> Verdict {
     use Sight::{Alive, Dead, Restarted, Silent};
-    let is_promoted = |node: &NodeInfo| {
+    let is_promoted = |node: &ServerInfo| {
         node.role == Role::Master && node.fork.as_ref().is_some_and(|fork| fork.id == plan.history)
     };
     // A firewall can refuse us too, so the survivor must also have lost the other.
-    let replace = |survivor: &NodeInfo, verdict| {
+    let replace = |survivor: &ServerInfo, verdict| {
         if survivor.link() == Some(Link::Up) { Verdict::Wait } else { verdict }
     };
     let has_sentinels = plan.epoch.is_some();
     // Telling a lone Sentinel makes it forget the replicas, and a dead master cannot remind it.
     let can_leave_it_to_sentinel = has_sentinels && !plan.has_lone_sentinel;
     let has_taken_writes =
-        |node: &NodeInfo| node.fork.as_ref().is_none_or(|fork| fork.offset != node.history.offset);
+        |node: &ServerInfo| node.fork.as_ref().is_none_or(|fork| fork.offset != node.history.offset);
     let fate = match (old, target) {
         // Sentinel may have elected it since, and demotes a stray master by itself.
         (Alive(old), Alive(target)) if old.role == Role::Master && is_promoted(target) => {
@@ -119,7 +119,7 @@ mod tests {
     /// A node whose history `id` branched off `parent`.
     fn forked(role: Role, id: &str, parent: &str) -> Sight {
         let [history, fork] = [id, parent].map(|id| History { id: id.into(), offset: 50 });
-        Sight::Alive(NodeInfo { role, history, fork: Some(fork), ..node(1).info })
+        Sight::Alive(ServerInfo { role, history, fork: Some(fork), ..node(1).info })
     }
 
     fn judge(old: &Sight, target: &Sight, epoch: Option<u64>, is_overdue: bool) -> Verdict {
@@ -133,7 +133,7 @@ mod tests {
 
     #[test]
     fn nothing_is_decided_while_redis_can_still_go_either_way() {
-        let stuck = Sight::Alive(NodeInfo { is_handing_over: true, ..node(0).info });
+        let stuck = Sight::Alive(ServerInfo { is_handing_over: true, ..node(0).info });
         let promoted = forked(Role::Master, "new", "h");
         assert_eq!(judge(&stuck, &promoted, None, false), Verdict::Wait);
         assert_eq!(judge(&stuck, &promoted, None, true), Verdict::Abort);

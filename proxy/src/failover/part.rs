@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use rolecall_redis::error::Server;
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::transport::Transport;
 use tokio::sync::watch;
@@ -70,7 +70,7 @@ impl Proxy {
 
     /// Another connection to the seat's node.
     fn line_to(&self, seat: &Seat) -> Line {
-        Line::new(self.transport(), seat.node.address, Server::Redis, seat.login.clone())
+        Line::new(self.transport(), seat.node.address, ServerKind::Redis, seat.login.clone())
     }
 }
 

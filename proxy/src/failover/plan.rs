@@ -189,7 +189,7 @@ impl<'a> Evidence<'a> {
 pub(super) mod tests {
     use std::time::Duration;
 
-    use rolecall_redis::info::{History, NodeInfo};
+    use rolecall_redis::info::{History, ServerInfo};
 
     use super::super::servers::Member;
     use super::*;
@@ -201,7 +201,7 @@ pub(super) mod tests {
     /// Node 0 is the master of history "h", and the others follow it.
     pub fn node(host: u8) -> Node {
         let replica = Role::Replica { of: Some(Endpoint::Address(at(0))), link: Link::Up };
-        let info = NodeInfo {
+        let info = ServerInfo {
             run_id: host.to_string().as_str().into(),
             version: String::new(),
             role: if host == 0 { Role::Master } else { replica },

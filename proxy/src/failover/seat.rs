@@ -1,6 +1,6 @@
 //! A proxy's named connection to one node.
 
-use rolecall_redis::error::Server;
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::login::Login;
 use rolecall_redis::transport::Transport;
 
@@ -24,7 +24,7 @@ pub struct Seat {
 impl Seat {
     pub fn new(transport: &Transport, proxy: u64, node: Target, login: Option<Login>) -> Self {
         Self {
-            line: Line::new(transport, node.address, Server::Redis, login.clone()),
+            line: Line::new(transport, node.address, ServerKind::Redis, login.clone()),
             node,
             login,
             proxy,

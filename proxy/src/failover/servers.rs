@@ -4,11 +4,11 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use rolecall_redis::client::{Control, ControlError, Reply, endpoint, field, has_flag, items, text};
+use rolecall_redis::client::{AdminConnection, ControlError, Reply, endpoint, field, has_flag, items, text};
 use rolecall_redis::endpoint::Endpoint;
-use rolecall_redis::error::Server;
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::info;
-use rolecall_redis::info::{Identity, NodeInfo};
+use rolecall_redis::info::{Identity, ServerInfo};
 use rolecall_redis::login::Login;
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::transport::Transport;
@@ -38,9 +38,9 @@ pub enum Fault {
 pub struct Line {
     pub address: SocketAddr,
     transport: Transport,
-    server: Server,
+    server: ServerKind,
     login: Option<Login>,
-    control: Option<Control>,
+    connection: Option<AdminConnection>,
     identity: Option<Identity>,
     /// The connection has a name that matters, so another must not take its place unnoticed.
     pub is_pinned: bool,
@@ -49,7 +49,7 @@ pub struct Line {
 #[derive(Clone, Debug)]
 pub struct Node {
     pub address: SocketAddr,
-    pub info: NodeInfo,
+    pub info: ServerInfo,
     pub priority: u64,
     pub has_tls_1_3: bool,
     /// All that count towards `max_clients`.
@@ -90,8 +90,8 @@ impl Servers {
             addresses.iter().map(|address| Line::new(transport, *address, server, login.clone())).collect()
         };
         Self {
-            nodes: lines(&members.nodes, Server::Redis, &access.login),
-            sentinels: lines(&members.sentinels, Server::Sentinel, &access.sentinel_login),
+            nodes: lines(&members.nodes, ServerKind::Redis, &access.login),
+            sentinels: lines(&members.sentinels, ServerKind::Sentinel, &access.sentinel_login),
             transport: transport.clone(),
             access,
         }
@@ -106,29 +106,29 @@ impl Servers {
     }
 
     pub fn new_line(&self, node: SocketAddr) -> Line {
-        Line::new(&self.transport, node, Server::Redis, self.access.login.clone())
+        Line::new(&self.transport, node, ServerKind::Redis, self.access.login.clone())
     }
 }
 
 impl Line {
-    pub fn new(transport: &Transport, address: SocketAddr, server: Server, login: Option<Login>) -> Self {
+    pub fn new(transport: &Transport, address: SocketAddr, server: ServerKind, login: Option<Login>) -> Self {
         Self {
             address,
             transport: transport.clone(),
             server,
             login,
-            control: None,
+            connection: None,
             identity: None,
             is_pinned: false,
         }
     }
 
     pub fn local_address(&self) -> Option<SocketAddr> {
-        self.control.as_ref()?.local_address()
+        self.connection.as_ref()?.local_address()
     }
 
     pub fn close(&mut self) {
-        self.control = None;
+        self.connection = None;
     }
 
     pub async fn ask<W: AsRef<[u8]>>(&mut self, words: &[W]) -> Result<Reply, Fault> {
@@ -167,10 +167,10 @@ impl Line {
 
     /// Ends when the server closes the connection.
     pub async fn lost(&mut self) {
-        if let Some(control) = &mut self.control {
-            control.lost().await;
+        if let Some(connection) = &mut self.connection {
+            connection.lost().await;
         }
-        self.control = None;
+        self.connection = None;
     }
 
     pub async fn node(&mut self) -> Result<Node, Fault> {
@@ -188,7 +188,7 @@ impl Line {
             priority: number("slave_priority"),
             connections: number("connected_clients") + number("connected_slaves"),
             max_clients: info::number(&info, "maxclients").unwrap_or(u64::MAX),
-            has_tls_1_3: self.control.as_ref().is_some_and(Control::has_tls_1_3),
+            has_tls_1_3: self.connection.as_ref().is_some_and(AdminConnection::has_tls_1_3),
             replicas: online.filter_map(|it| Endpoint::new(it.get("ip")?, it.get("port")?).ok()).collect(),
         })
     }
@@ -200,7 +200,7 @@ impl Line {
     }
 
     async fn describe(&mut self) -> Result<String, Fault> {
-        let is_new = self.control.is_none() || self.identity.is_none();
+        let is_new = self.connection.is_none() || self.identity.is_none();
         let sections =
             ["replication", "persistence", "stats", "clients", "server"].map(|section| ["INFO", section]);
         let commands: Vec<_> = sections.iter().take(if is_new { 5 } else { 4 }).map(|it| &it[..]).collect();
@@ -219,23 +219,23 @@ impl Line {
         commands: &[&[W]],
         count: usize,
     ) -> Result<Vec<Reply>, Fault> {
-        if self.control.is_none() && self.is_pinned {
+        if self.connection.is_none() && self.is_pinned {
             return Err(Fault::Closed);
         }
         let exchange = async {
-            let mut control = match self.control.take() {
-                Some(control) => control,
+            let mut connection = match self.connection.take() {
+                Some(connection) => connection,
                 None => {
                     self.identity = None;
                     self.transport.open(self.address, self.server, self.login.as_ref()).await?
                 }
             };
-            control.send(commands).await?;
+            connection.send(commands).await?;
             let mut replies = Vec::new();
             while replies.len() < count {
-                replies.push(control.read_reply().await?);
+                replies.push(connection.read_reply().await?);
             }
-            self.control = Some(control);
+            self.connection = Some(connection);
             Ok(replies)
         };
         timeout(DEADLINE, exchange).await.map_err(|_| Fault::Silent)?.map_err(|error| match error {

@@ -9,7 +9,7 @@ use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tracing::{debug, warn};
 
-use super::seldom::Seldom;
+use super::seldom::RateLimitedLog;
 use super::{End, Shared, connection};
 use crate::routing::routes::Port;
 
@@ -21,12 +21,17 @@ pub(super) struct Acceptor {
     listener: TcpListener,
     port: Port,
     shared: Arc<Shared>,
-    warning: Seldom,
+    warning: RateLimitedLog,
 }
 
 impl Acceptor {
     pub(super) fn new(listener: std::net::TcpListener, port: Port, shared: Arc<Shared>) -> io::Result<Self> {
-        Ok(Self { listener: TcpListener::from_std(listener)?, port, shared, warning: Seldom::default() })
+        Ok(Self {
+            listener: TcpListener::from_std(listener)?,
+            port,
+            shared,
+            warning: RateLimitedLog::default(),
+        })
     }
 
     pub(super) async fn run(self) {

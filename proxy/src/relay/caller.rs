@@ -134,7 +134,7 @@ impl<'a> Caller<'a> {
     #[inline]
     pub(super) fn poll_room(&self) -> Poll<Result<(), End>> {
         match self.stranger.as_ref().map_or(0, |_| self.conversation.kept_bytes()) {
-            ..=Stranger::MOST_KEPT_BYTES => Poll::Ready(Ok(())),
+            ..=Stranger::MAX_KEPT_BYTES => Poll::Ready(Ok(())),
             _ if self.conversation.awaits_replies() => Poll::Pending,
             _ => Poll::Ready(Err(End::LoginOverflow)),
         }

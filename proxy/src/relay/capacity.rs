@@ -13,7 +13,7 @@ const MIN_MOVES: usize = 4;
 const MORE_MOVES: usize = 64;
 /// A runtime's poller and wakers.
 const FILES_PER_THREAD: usize = 4;
-/// For the listeners, probes and surveys of each relay after the first.
+/// For the listeners, probes and snapshots of each relay after the first.
 const FILES_PER_RELAY: usize = 24;
 /// Beside other relays, one gets at most this many seats for each that stays free.
 const TAKEN_PER_FREE: usize = 4;

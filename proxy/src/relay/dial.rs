@@ -28,7 +28,7 @@ use crate::routing::state::{Course, Place};
 pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-const MOST_EARLY_BYTES: usize = 16 << 20;
+const MAX_EARLY_BYTES: usize = 16 << 20;
 /// Each can cost Redis 10 ms. With more at once its probe goes unanswered, and everyone is held.
 pub(super) const MAX_HANDSHAKES: usize = 4;
 /// Redis's listen queue takes 511 by default, and a dial that overflows it waits a second. Proxies share that queue.
@@ -138,7 +138,7 @@ impl Arrival {
         let mut chunk = Vec::new();
         while self.conversation.awaits_own_replies() && !self.conversation.replay_failed() {
             chunk.clear();
-            if self.backend.read_more(&mut chunk).await? == 0 || self.early.len() > MOST_EARLY_BYTES {
+            if self.backend.read_more(&mut chunk).await? == 0 || self.early.len() > MAX_EARLY_BYTES {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             self.early.extend_from_slice(&self.conversation.filter(&chunk));

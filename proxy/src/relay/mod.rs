@@ -47,9 +47,9 @@ pub use connection::close_gently;
 pub use end::End;
 pub use reception::Reception;
 pub(crate) use rehearsal::Findings;
-use rolecall_redis::error::Server;
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::tls::Failure;
-use seldom::Seldom;
+use seldom::RateLimitedLog;
 pub use stats::{Sharing, Stats, Traffic};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
@@ -97,7 +97,7 @@ struct Shared {
     rehearsal: rehearsal::Rehearsal,
     withdrawal: ArcSwapOption<withdraw::Withdrawal>,
     impact: clients::Impact,
-    tls_warning: Seldom,
+    tls_warning: RateLimitedLog,
     /// By worker.
     pools: Vec<share::Pool>,
 }
@@ -127,7 +127,7 @@ impl Relay {
             rehearsal: rehearsal::Rehearsal::default(),
             withdrawal: ArcSwapOption::empty(),
             impact: clients::Impact::default(),
-            tls_warning: Seldom::default(),
+            tls_warning: RateLimitedLog::default(),
             pools: (0..workers.count()).map(|_| share::Pool::default()).collect(),
             workers,
             census: census::Census::default(),
@@ -201,7 +201,7 @@ impl Shared {
     }
 
     fn has_backend_tls(&self) -> bool {
-        self.routing.transport.connector(Server::Redis).is_some()
+        self.routing.transport.connector(ServerKind::Redis).is_some()
     }
 
     async fn dial_turn(&self, queue: usize) -> Option<OwnedSemaphorePermit> {

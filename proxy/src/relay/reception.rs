@@ -88,7 +88,7 @@ impl Reception {
 
 impl Stranger {
     /// Of its commands. The longest password that Redis takes fits.
-    pub(super) const MOST_KEPT_BYTES: usize = 17 << 10;
+    pub(super) const MAX_KEPT_BYTES: usize = 17 << 10;
 
     /// Says whether these replies show that it has logged in.
     pub(super) fn is_admitted_by(&mut self, replies: &[u8]) -> bool {

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use futures::{StreamExt, stream};
-use rolecall_redis::client::{Control, Reply};
-use rolecall_redis::error::Server;
+use rolecall_redis::client::{AdminConnection, Reply};
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::locality::Locality;
 use tokio::time::timeout;
 
@@ -115,15 +115,18 @@ async fn accepts(
     (conversation, replay): Replay,
 ) -> Option<bool> {
     let trial = async {
-        let mut control =
-            Control::over(shared.routing.transport.dial(node.address, locality).await?, Server::Redis);
+        let mut connection = AdminConnection::over(
+            shared.routing.transport.dial(node.address, locality).await?,
+            ServerKind::Redis,
+        );
         if !logs_in
-            && let [Reply::Error(error)] = control.call([&["PING"]]).await.map_err(io::Error::other)?
+            && let [Reply::Error(error)] = connection.call([&["PING"]]).await.map_err(io::Error::other)?
             && (error.starts_with("NOAUTH") || error.starts_with("DENIED"))
         {
             return Ok(Some(false));
         }
-        let (backend, place) = (control.into_stream(), Place { node: node.clone(), since: Era::default() });
+        let (backend, place) =
+            (connection.into_stream(), Place { node: node.clone(), since: Era::default() });
         let mut arrival = Arrival::new(backend, place, conversation);
         arrival.exchange(&replay).await?;
         let answered = arrival.conversation;

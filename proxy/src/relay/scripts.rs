@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crate::resp::ScriptNews;
 
 /// Of each kind. Generated EVAL scripts must not push out those that were loaded to be called by digest.
-const MOST_BYTES: usize = 4 << 20;
-const MOST_SCRIPTS: usize = 1000;
+const MAX_BYTES: usize = 4 << 20;
+const MAX_SCRIPTS: usize = 1000;
 
 #[derive(Default)]
 pub(crate) struct Scripts {
@@ -70,7 +70,7 @@ impl Shelf {
         *count += 1;
         self.bytes += body.len();
         self.order.push_back(Script { number: *count, hash, body: body.into() });
-        while (self.bytes > MOST_BYTES || self.order.len() > MOST_SCRIPTS)
+        while (self.bytes > MAX_BYTES || self.order.len() > MAX_SCRIPTS)
             && let Some(oldest) = self.order.pop_front()
         {
             self.bytes -= oldest.body.len();
@@ -87,11 +87,11 @@ mod tests {
     fn a_flood_of_generated_scripts_is_bounded_and_spares_the_loaded_ones() {
         let scripts = Scripts::default();
         scripts.note(ScriptNews::Loaded(b"return 1".into()));
-        for number in 0..3 * MOST_SCRIPTS {
+        for number in 0..3 * MAX_SCRIPTS {
             scripts.note(ScriptNews::Evaluated(format!("return {}", number / 2).into()));
         }
         let (all, mark) = scripts.since(0);
-        assert_eq!((all.len(), &*all[0]), (MOST_SCRIPTS + 1, &b"return 1"[..]));
+        assert_eq!((all.len(), &*all[0]), (MAX_SCRIPTS + 1, &b"return 1"[..]));
 
         (0..40).for_each(|byte| scripts.note(ScriptNews::Evaluated(vec![byte; 256 << 10])));
         assert_eq!(scripts.since(mark).0.len(), 16);

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 const EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Seldom(Mutex<Option<Instant>>);
+pub struct RateLimitedLog(Mutex<Option<Instant>>);
 
-impl Seldom {
+impl RateLimitedLog {
     pub fn is_due(&self) -> bool {
         let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let is_due = last.is_none_or(|at| at.elapsed() >= EVERY);

@@ -19,7 +19,7 @@ use super::{Capacity, capacity, hold, pipe, share};
 
 /// The runtime looks for new events when it runs out of tasks, or after this many. Its default is 61.
 const TASKS_PER_TURN: u32 = 2048;
-const MOST_REFUSALS: usize = 16;
+const MAX_REFUSALS: usize = 16;
 
 pub struct Workers {
     workers: Vec<Worker>,
@@ -71,7 +71,7 @@ impl Workers {
             relays: Gauge::default(),
             hold_budget: Budget::new(hold::SHARED_BYTES),
             strangers_budget: Budget::new(hold::STRANGERS_BYTES),
-            refusals: Semaphore::new(MOST_REFUSALS).into(),
+            refusals: Semaphore::new(MAX_REFUSALS).into(),
             reply_budget: Budget::new(share::SHARED_BYTES),
             _stop_threads: stop_threads,
         })

@@ -9,7 +9,7 @@ use super::head::Head;
 use super::session::Session;
 use super::words::{WORD_COST, Words};
 
-const MOST_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 /// The last two come before Redis looks at the login.
 const NEVER_COMPILED: [&str; 5] =
     ["-NOAUTH", "-NOPERM", "-ERR Error compiling", "-ERR wrong number", "-ERR unknown command"];
@@ -86,7 +86,7 @@ impl Entry {
 impl Pending {
     pub(super) fn push(&mut self, entry: Entry) {
         let cost = self.cost + entry.cost();
-        if entry.treatment == Treatment::Pass && (cost > MOST_BYTES || !self.allowance.grow_to(cost)) {
+        if entry.treatment == Treatment::Pass && (cost > MAX_BYTES || !self.allowance.grow_to(cost)) {
             let ends_queueing = matches!(entry.command, Command::Exec | Command::Discard);
             self.session.is_unknown |= entry.changes_session() || (ends_queueing && self.may_have_queued());
             self.lost_count |= entry.is_subscription();

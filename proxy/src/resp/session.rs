@@ -9,8 +9,8 @@ use super::shareable::first_words;
 use super::words::{WORD_COST, Words, encode, is};
 
 /// Of subscriptions, and again of all else.
-const MOST_BYTES: usize = 1 << 20;
-const MOST_COMMANDS: usize = 128;
+const MAX_BYTES: usize = 1 << 20;
+const MAX_COMMANDS: usize = 128;
 /// RESP2 clients hear of stale keys there, from a connection that names this one by its id.
 const INVALIDATIONS: &[u8] = b"__redis__:invalidate";
 const STATELESS_CLIENT_COMMANDS: [&str; 12] = [
@@ -96,11 +96,11 @@ impl Session {
     pub(super) fn subscribe(&mut self, topics: Topics, names: &[Vec<u8>]) -> bool {
         let all = self.subscriptions.get_or_insert_default();
         for name in names {
-            if all.cost <= MOST_BYTES && all.names[topics as usize].insert(name.clone()) {
+            if all.cost <= MAX_BYTES && all.names[topics as usize].insert(name.clone()) {
                 all.cost += name.len() + WORD_COST;
             }
         }
-        all.cost <= MOST_BYTES
+        all.cost <= MAX_BYTES
     }
 
     /// No names means all.
@@ -270,7 +270,7 @@ impl Session {
         let entry = (slot, command);
         self.commands.retain(|earlier| *earlier != entry);
         let bytes: usize = self.commands.iter().chain([&entry]).map(|(_, command)| command.len()).sum();
-        if bytes > MOST_BYTES || self.commands.len() >= MOST_COMMANDS {
+        if bytes > MAX_BYTES || self.commands.len() >= MAX_COMMANDS {
             return self.is_unknown = true;
         }
         self.commands.insert(self.commands.partition_point(|(earlier, _)| *earlier <= slot), entry);

@@ -6,7 +6,7 @@ use super::allowance::Allowance;
 use super::command::Name;
 
 /// Of one command. Room for the largest real scripts.
-const MOST_BYTES: usize = 256 << 10;
+const MAX_BYTES: usize = 256 << 10;
 /// What a word costs besides its bytes.
 pub(super) const WORD_COST: usize = 48;
 
@@ -31,7 +31,7 @@ impl Words {
             return false;
         }
         let cost = length + (self.cost + WORD_COST) as u64;
-        if cost > MOST_BYTES as u64 || !self.allowance.grow_to(cost as usize) {
+        if cost > MAX_BYTES as u64 || !self.allowance.grow_to(cost as usize) {
             self.spoil();
             return false;
         }
@@ -43,7 +43,7 @@ impl Words {
     pub(super) fn append(&mut self, bytes: &[u8]) {
         self.cost += bytes.len();
         match self.list.last_mut() {
-            Some(word) if !self.spoilt && self.cost <= MOST_BYTES && self.allowance.grow_to(self.cost) => {
+            Some(word) if !self.spoilt && self.cost <= MAX_BYTES && self.allowance.grow_to(self.cost) => {
                 word.extend_from_slice(bytes)
             }
             _ => self.spoilt = true,

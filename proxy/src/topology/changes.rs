@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use rolecall_redis::info::NodeInfo;
+use rolecall_redis::info::ServerInfo;
 
 use super::Status;
 
@@ -14,7 +14,7 @@ const MAX_CHANGES: usize = 8;
 #[derive(Clone, Debug)]
 pub struct ServingMaster {
     pub address: SocketAddr,
-    pub info: NodeInfo,
+    pub info: ServerInfo,
     pub at: SystemTime,
 }
 
@@ -83,7 +83,7 @@ impl Status {
     }
 
     /// Whether the old master's process has become a replica that had no write which the new master lacks.
-    pub fn shows_handover(&self, run_id: &str, replication_id: &str, new: &NodeInfo) -> bool {
+    pub fn shows_handover(&self, run_id: &str, replication_id: &str, new: &ServerInfo) -> bool {
         let mut nodes = self.nodes.iter().filter_map(|node| node.info.as_ref());
         let Some(demoted) = nodes.find(|node| node.run_id.to_string() == run_id && node.link().is_some())
         else {

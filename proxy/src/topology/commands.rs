@@ -4,8 +4,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rolecall_redis::client::{Control, ControlError, Reply, items};
-use rolecall_redis::error::Server;
+use rolecall_redis::client::{AdminConnection, ControlError, Reply, items};
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::run_id::RunId;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -85,14 +85,15 @@ pub async fn learn(routing: Arc<Routing>, config: watch::Receiver<TopologyConfig
 impl Lookup {
     async fn ask(&mut self, server: &Target, names: Vec<Vec<u8>>) -> Result<Answers, ControlError> {
         let login = self.config.borrow().login.clone();
-        let mut control = self.routing.transport.open(server.address, Server::Redis, login.as_ref()).await?;
+        let mut connection =
+            self.routing.transport.open(server.address, ServerKind::Redis, login.as_ref()).await?;
         let mut answers = Answers::new();
         for names in names.chunks(NAMES_PER_COMMAND) {
-            let infos = self.call(&mut control, "INFO", names).await?;
+            let infos = self.call(&mut connection, "INFO", names).await?;
             for (index, name) in names.iter().enumerate() {
                 let info = items(&infos).get(index).unwrap_or(&Reply::Null);
                 let docs = match CommandInfo::needs_docs(info) {
-                    true => self.call(&mut control, "DOCS", std::slice::from_ref(name)).await?,
+                    true => self.call(&mut connection, "DOCS", std::slice::from_ref(name)).await?,
                     false => Reply::Null,
                 };
                 answers.push((
@@ -107,12 +108,12 @@ impl Lookup {
     /// Gives a null if the server will not tell: the user lacks the right, or the server lacks the command.
     async fn call(
         &mut self,
-        control: &mut Control,
+        connection: &mut AdminConnection,
         what: &str,
         names: &[Vec<u8>],
     ) -> Result<Reply, ControlError> {
         let words = [&[b"COMMAND".to_vec(), what.into()], names].concat();
-        match control.call([&words]).await? {
+        match connection.call([&words]).await? {
             [Reply::Error(error)] if error.starts_with("NOPERM") => {
                 if !std::mem::replace(&mut self.has_warned, true) {
                     warn!(
@@ -125,7 +126,7 @@ impl Lookup {
             [Reply::Error(error)] if error.starts_with("ERR") && !error.contains("max number of clients") => {
                 Ok(Reply::Null)
             }
-            [reply] => control.accept(reply, "COMMAND"),
+            [reply] => connection.accept(reply, "COMMAND"),
         }
     }
 }

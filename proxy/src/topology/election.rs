@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
-use rolecall_redis::info::{NodeInfo, Role};
+use rolecall_redis::info::{Role, ServerInfo};
 
 use super::absence::Absence;
 use super::lineage::{self, Objection};
@@ -33,7 +33,7 @@ struct CutOff {
 
 struct Term {
     address: SocketAddr,
-    info: NodeInfo,
+    info: ServerInfo,
     sitting: bool,
     confirmed_at: Instant,
     /// Followed on one Sentinel's word, before a majority has caught up.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use rolecall_redis::info::{Link, NodeInfo};
+use rolecall_redis::info::{Link, ServerInfo};
 
 use super::observations::Contact;
 use super::view::{Node, View};
@@ -27,7 +27,7 @@ pub enum Objection {
 pub fn objection<'a>(
     view: &View<'a>,
     claimant: Node<'a>,
-    last_master: Option<(SocketAddr, &NodeInfo)>,
+    last_master: Option<(SocketAddr, &ServerInfo)>,
 ) -> Option<Objection> {
     let is_last_master = last_master.is_some_and(|(_, last)| claimant.is(&last.run_id));
     // The process that was our master loads only when it is told to, as by DEBUG RELOAD, and keeps its clients.
@@ -71,7 +71,7 @@ fn is_reinstated<'a>(view: &View<'a>, ancestor: Node<'a>) -> bool {
 fn traces_of_successor<'a>(
     view: &View<'a>,
     claimant: Node<'a>,
-    last_master: Option<(SocketAddr, &NodeInfo)>,
+    last_master: Option<(SocketAddr, &ServerInfo)>,
 ) -> Option<Objection> {
     let history = &claimant.info.history;
     if is_reinstated(view, claimant) {
@@ -87,7 +87,11 @@ fn traces_of_successor<'a>(
         .map(|replica| Objection::Abandoned { by: replica.address })
 }
 
-fn lost_writes<'a>(view: &View<'a>, claimant: Node<'a>, last_master: Option<&NodeInfo>) -> Option<Objection> {
+fn lost_writes<'a>(
+    view: &View<'a>,
+    claimant: Node<'a>,
+    last_master: Option<&ServerInfo>,
+) -> Option<Objection> {
     let waits_for_silent = view.now.duration_since(claimant.known_since) < WAIT_FOR_SILENT_REPLICA;
     let rebooted = !claimant.info.was_replica && view.is_new_to_sentinel(claimant);
     let holder = view.others(claimant).find(|replica| {

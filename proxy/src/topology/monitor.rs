@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
-use rolecall_redis::info::NodeInfo;
+use rolecall_redis::info::ServerInfo;
 use rolecall_redis::sentinel::SentinelInfo;
 use rolecall_redis::transport::Transport;
 use tokio::sync::{mpsc, watch};
@@ -31,7 +31,7 @@ const FIRST_LOOK: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(100);
 
 pub enum Event {
-    Node(SocketAddr, Sighting<NodeInfo>),
+    Node(SocketAddr, Sighting<ServerInfo>),
     Sentinel(SocketAddr, Sighting<SentinelInfo>),
     /// This follows the sighting from a probe that was sent at that time, and answered.
     Answered(SocketAddr, Instant),
@@ -43,7 +43,7 @@ type Tasks<K> = BTreeMap<K, AbortOnDropHandle<()>>;
 pub struct Monitor {
     config: Arc<TopologyConfig>,
     wanted_config: watch::Sender<TopologyConfig>,
-    follows_outsider: watch::Sender<bool>,
+    follows_external_master: watch::Sender<bool>,
     judge: Judge,
     journal: Journal,
     pacer: Pacer,
@@ -85,7 +85,7 @@ impl Monitor {
             sentinel_probes: Tasks::new(),
             resolvers: Tasks::new(),
             wanted_config: watch::Sender::new(config.clone()),
-            follows_outsider: watch::Sender::new(false),
+            follows_external_master: watch::Sender::new(false),
             config: Arc::new(config),
         }
     }
@@ -115,8 +115,8 @@ impl Monitor {
     }
 
     /// While it holds true, the nodes copy a master that is not ours, and any whose link is up gets readers.
-    pub fn follows_outsider(&self) -> watch::Sender<bool> {
-        self.follows_outsider.clone()
+    pub fn follows_external_master(&self) -> watch::Sender<bool> {
+        self.follows_external_master.clone()
     }
 
     /// Gives a function that makes every probe ask again at once.
@@ -182,7 +182,7 @@ impl Monitor {
 
     fn decide(&mut self, now: Instant, news: bool) {
         self.first_look_ends.take_if(|ends| now >= *ends || self.judge.observations.is_complete());
-        self.judge.readers.follow_outsider = *self.follows_outsider.borrow();
+        self.judge.readers.follow_external_master = *self.follows_external_master.borrow();
         let ruling = self.judge.rule(now, self.first_look_ends.is_some());
         let mut status = ruling.describe(self.config.managed);
         let has_changed = !status.is_much_like(&self.status.borrow());

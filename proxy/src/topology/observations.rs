@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::Problem;
-use rolecall_redis::info::NodeInfo;
+use rolecall_redis::info::ServerInfo;
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::sentinel::SentinelInfo;
 
 /// Of each kind. Far more than any real deployment, so that a wrong DNS answer cannot swamp us.
-const MOST_SERVERS: usize = 64;
+const MAX_SERVERS: usize = 64;
 /// With this many Sentinels listed, the list is taken as complete.
 const COMPLETE_SENTINEL_LIST: usize = 3;
 
@@ -61,7 +61,7 @@ pub struct Lookup {
 pub struct Observations {
     pub listed_backends: BTreeSet<Endpoint>,
     pub listed_sentinels: BTreeSet<Endpoint>,
-    pub nodes: BTreeMap<SocketAddr, Observed<NodeInfo>>,
+    pub nodes: BTreeMap<SocketAddr, Observed<ServerInfo>>,
     pub sentinels: BTreeMap<SocketAddr, Observed<SentinelInfo>>,
     pub lookups: BTreeMap<Endpoint, Lookup>,
     /// The process that a Sentinel last saw at each address. It forgets them all for a while when the master changes.
@@ -106,7 +106,7 @@ impl Observations {
     }
 
     /// Returns whether the node changed in a way that the others may have a view on.
-    pub fn see_node(&mut self, address: SocketAddr, sighting: Sighting<NodeInfo>, now: Instant) -> bool {
+    pub fn see_node(&mut self, address: SocketAddr, sighting: Sighting<ServerInfo>, now: Instant) -> bool {
         let Some(node) = self.nodes.get_mut(&address) else { return false };
         match sighting {
             Sighting::Trouble(contact) => {
@@ -268,7 +268,7 @@ impl Observations {
 fn keep_exactly<K: Ord, V: Default>(map: &mut BTreeMap<K, V>, keys: impl IntoIterator<Item = K>) {
     let mut old = std::mem::take(map);
     for key in keys {
-        if map.len() < MOST_SERVERS && !map.contains_key(&key) {
+        if map.len() < MAX_SERVERS && !map.contains_key(&key) {
             let value = old.remove(&key).unwrap_or_default();
             map.insert(key, value);
         }

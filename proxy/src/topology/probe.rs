@@ -6,9 +6,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use rolecall_redis::client::{Control, ControlError, Reply, text};
-use rolecall_redis::error::{Problem, Server};
-use rolecall_redis::info::{Identity, NodeInfo, needs_command_stats};
+use rolecall_redis::client::{AdminConnection, ControlError, Reply, text};
+use rolecall_redis::error::{Problem, ServerKind};
+use rolecall_redis::info::{Identity, ServerInfo, needs_command_stats};
 use rolecall_redis::login::Login;
 use rolecall_redis::sentinel::SentinelInfo;
 use rolecall_redis::tls::Failure;
@@ -33,21 +33,21 @@ const PAUSE_AFTER_PROBLEM: Duration = Duration::from_secs(1);
 /// A kind of server, and how to question it. One value lasts for one connection.
 pub trait Question: Default + Send {
     type Info: Send;
-    const SERVER: Server;
+    const SERVER: ServerKind;
     const INTERVAL: Duration;
 
     fn login(config: &TopologyConfig) -> Option<&Login>;
     fn event(address: SocketAddr, sighting: Sighting<Self::Info>) -> Event;
     fn ask(
         &mut self,
-        control: &mut Control,
+        connection: &mut AdminConnection,
         config: &TopologyConfig,
     ) -> impl Future<Output = Result<Self::Info, ControlError>> + Send;
 
     /// Runs after an answer has been reported, and again for as long as it returns true.
     fn follow_up(
         &mut self,
-        _: &mut Control,
+        _: &mut AdminConnection,
         _: &TopologyConfig,
     ) -> impl Future<Output = Result<bool, ControlError>> + Send {
         async { Ok(false) }
@@ -121,19 +121,19 @@ impl Probe {
     /// Runs one connection to its end.
     async fn converse<Q: Question>(&mut self, progress: &mut Progress) -> ControlError {
         let config = self.config.clone();
-        let connect = async { Ok(Control::connect(self.address, Q::SERVER).await?) };
-        let mut control =
+        let connect = async { Ok(AdminConnection::connect(self.address, Q::SERVER).await?) };
+        let mut connection =
             match self.await_reply::<Q, _>(CONNECT_TIMEOUT.max(config.suspect_after), connect).await {
-                Ok(control) => control,
+                Ok(connection) => connection,
                 Err(error) => return error,
             };
         *progress = Progress::Connected;
         // We would relay the probe, take ourselves for the master, and send each client round in a loop.
-        if config.own_addresses.iter().any(|address| control.reaches(*address)) {
+        if config.own_addresses.iter().any(|address| connection.reaches(*address)) {
             return Problem::IsThisProxy.into();
         }
         if let Err(error) =
-            self.await_reply::<Q, _>(REPLY_TIMEOUT, self.greet::<Q>(&mut control, progress)).await
+            self.await_reply::<Q, _>(REPLY_TIMEOUT, self.greet::<Q>(&mut connection, progress)).await
         {
             return error;
         }
@@ -143,7 +143,7 @@ impl Probe {
             self.pace.mark_unchanged();
             let asked_at = Instant::now();
             let sighting =
-                match self.await_reply::<Q, _>(REPLY_TIMEOUT, question.ask(&mut control, &config)).await {
+                match self.await_reply::<Q, _>(REPLY_TIMEOUT, question.ask(&mut connection, &config)).await {
                     Ok(info) => {
                         *progress = Progress::Answered;
                         latencies.record(asked_at.elapsed());
@@ -155,11 +155,13 @@ impl Probe {
                     Err(error) => return error,
                 };
             self.report::<Q>(sighting).await;
-            if Q::SERVER == Server::Redis {
+            if Q::SERVER == ServerKind::Redis {
                 let _ = self.events.send(Event::Answered(self.address, asked_at)).await;
             }
             loop {
-                match self.await_reply::<Q, _>(REPLY_TIMEOUT, question.follow_up(&mut control, &config)).await
+                match self
+                    .await_reply::<Q, _>(REPLY_TIMEOUT, question.follow_up(&mut connection, &config))
+                    .await
                 {
                     Ok(true) => {}
                     Ok(false) => break,
@@ -167,7 +169,7 @@ impl Probe {
                 }
             }
             tokio::select! {
-                () = control.lost() => return ControlError::Closed,
+                () = connection.lost() => return ControlError::Closed,
                 () = self.pause::<Q>() => {}
             }
         }
@@ -175,13 +177,13 @@ impl Probe {
 
     async fn greet<Q: Question>(
         &self,
-        control: &mut Control,
+        connection: &mut AdminConnection,
         progress: &mut Progress,
     ) -> Result<(), ControlError> {
-        control.shake_hands(&self.transport, self.address).await?;
+        connection.shake_hands(&self.transport, self.address).await?;
         *progress = Progress::Greeted;
-        self.transport.shed_login(control, Q::SERVER).await?;
-        self.transport.log_in(control, Q::SERVER, Q::login(&self.config)).await
+        self.transport.shed_login(connection, Q::SERVER).await?;
+        self.transport.log_in(connection, Q::SERVER, Q::login(&self.config)).await
     }
 
     /// Reports silence early, but keeps waiting: a slow server's answer is still the quickest news.
@@ -217,29 +219,33 @@ impl Probe {
 }
 
 impl Question for AskNode {
-    type Info = NodeInfo;
-    const SERVER: Server = Server::Redis;
+    type Info = ServerInfo;
+    const SERVER: ServerKind = ServerKind::Redis;
     const INTERVAL: Duration = Duration::from_millis(100);
 
     fn login(config: &TopologyConfig) -> Option<&Login> {
         config.login.as_ref()
     }
 
-    fn event(address: SocketAddr, sighting: Sighting<NodeInfo>) -> Event {
+    fn event(address: SocketAddr, sighting: Sighting<ServerInfo>) -> Event {
         Event::Node(address, sighting)
     }
 
-    async fn ask(&mut self, control: &mut Control, _: &TopologyConfig) -> Result<NodeInfo, ControlError> {
+    async fn ask(
+        &mut self,
+        connection: &mut AdminConnection,
+        _: &TopologyConfig,
+    ) -> Result<ServerInfo, ControlError> {
         let identity = match &self.identity {
             Some(identity) => identity,
             None => {
-                let sections = info(control, ["server", "stats"]).await?;
+                let sections = info(connection, ["server", "stats"]).await?;
                 self.identity.insert(Identity::parse_at(&sections, SystemTime::now())?)
             }
         };
-        let mut sections = info(control, ["replication", "persistence", "stats", "keyspace"]).await?;
+        let mut sections = info(connection, ["replication", "persistence", "stats", "keyspace"]).await?;
         if needs_command_stats(&sections) {
-            sections += &info(control, ["commandstats"]).await?;
+            sections += &info(connection, ["commandstats"]).await?;
         }
         let mut node = identity.describe(&sections).ok_or(Problem::NotRedis)?;
         self.writes.note_probe(sections, node.link().is_none() && !node.loading);
@@ -249,26 +255,29 @@ impl Question for AskNode {
 
     async fn follow_up(
         &mut self,
-        control: &mut Control,
+        connection: &mut AdminConnection,
         config: &TopologyConfig,
     ) -> Result<bool, ControlError> {
-        self.writes.step(control, config.managed).await
+        self.writes.step(connection, config.managed).await
     }
 }
 
 /// Redis before 7 takes one section a command.
-async fn info<const N: usize>(control: &mut Control, names: [&str; N]) -> Result<String, ControlError> {
+async fn info<const N: usize>(
+    connection: &mut AdminConnection,
+    names: [&str; N],
+) -> Result<String, ControlError> {
     let commands = names.map(|name| ["INFO", name]);
     let mut sections = String::new();
-    for reply in control.call(commands.each_ref().map(|it| &it[..])).await? {
-        sections += &text(&control.accept(reply, "INFO")?).ok_or(Problem::NotRedis)?;
+    for reply in connection.call(commands.each_ref().map(|it| &it[..])).await? {
+        sections += &text(&connection.accept(reply, "INFO")?).ok_or(Problem::NotRedis)?;
     }
     Ok(sections)
 }
 
 impl Question for AskSentinel {
     type Info = SentinelInfo;
-    const SERVER: Server = Server::Sentinel;
+    const SERVER: ServerKind = ServerKind::Sentinel;
     /// A failover shows on the nodes first, and that makes us ask at once.
     const INTERVAL: Duration = Duration::from_millis(250);
 
@@ -282,11 +291,11 @@ impl Question for AskSentinel {
 
     async fn ask(
         &mut self,
-        control: &mut Control,
+        connection: &mut AdminConnection,
         config: &TopologyConfig,
     ) -> Result<SentinelInfo, ControlError> {
         let name = config.master_name.as_str();
-        let replies = control
+        let replies = connection
             .call([
                 &["SENTINEL", "MYID"],
                 &["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name],

@@ -20,7 +20,7 @@ pub struct Readers {
     max_lag: Duration,
     /// Under a controller, a replica's priority is 0 only until it has a whole copy and once it is stopping.
     is_managed: bool,
-    pub follow_outsider: bool,
+    pub follow_external_master: bool,
     master: Option<RunId>,
     /// The master's offset over the last `max_lag`. Lag in bytes would mean nothing without a rate.
     offsets: VecDeque<(Instant, u64)>,
@@ -32,7 +32,7 @@ impl Readers {
         Self {
             max_lag,
             is_managed,
-            follow_outsider: false,
+            follow_external_master: false,
             master: None,
             offsets: VecDeque::new(),
             kept_until: BTreeMap::new(),
@@ -53,16 +53,17 @@ impl Readers {
                 continue;
             }
             let run_id = node.info.run_id.clone();
-            let until =
-                if master.map_or_else(|| self.copies_outsider(*node), |master| self.is_fit(*node, master)) {
-                    fit.push(node.target());
-                    view.now + GRACE
-                } else if let Some(until) = earlier.get(&run_id).filter(|until| view.now < **until) {
-                    lapsed.push(run_id.clone());
-                    if nowhere_better && node.contact.is_alive() { view.now + GRACE } else { *until }
-                } else {
-                    continue;
-                };
+            let until = if master
+                .map_or_else(|| self.copies_external_master(*node), |master| self.is_fit(*node, master))
+            {
+                fit.push(node.target());
+                view.now + GRACE
+            } else if let Some(until) = earlier.get(&run_id).filter(|until| view.now < **until) {
+                lapsed.push(run_id.clone());
+                if nowhere_better && node.contact.is_alive() { view.now + GRACE } else { *until }
+            } else {
+                continue;
+            };
             self.kept_until.insert(run_id, until);
         }
         (fit, lapsed)
@@ -87,9 +88,9 @@ impl Readers {
         self.is_managed && replica.info.is_unpromotable
     }
 
-    fn copies_outsider(&self, replica: Node<'_>) -> bool {
+    fn copies_external_master(&self, replica: Node<'_>) -> bool {
         let is_linked = *replica.contact == Contact::Answering && replica.info.link() == Some(Link::Up);
-        self.follow_outsider
+        self.follow_external_master
             && is_linked
             && !replica.info.loading
             && !self.is_stopping(replica)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use rolecall_redis::error::Problem;
-use rolecall_redis::info::{Link, NodeInfo, Role};
+use rolecall_redis::info::{Link, Role, ServerInfo};
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::sentinel::SentinelInfo;
 use rolecall_redis::write_state::{WriteRefusal, WriteState};
@@ -61,7 +61,7 @@ pub struct NodeStatus {
     pub lag_bytes: Option<u64>,
     pub probe_seconds: Option<f64>,
     #[serde(skip)]
-    pub info: Option<NodeInfo>,
+    pub info: Option<ServerInfo>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -91,7 +91,7 @@ impl Status {
         self.is_serving() && self.write_refusal().is_none()
     }
 
-    pub fn master_info(&self) -> Option<&NodeInfo> {
+    pub fn master_info(&self) -> Option<&ServerInfo> {
         self.nodes.iter().find(|node| node.role == "master")?.info.as_ref()
     }
 
@@ -166,8 +166,8 @@ impl Status {
 
 fn node(
     address: SocketAddr,
-    seen: &Observed<NodeInfo>,
-    master: Option<&NodeInfo>,
+    seen: &Observed<ServerInfo>,
+    master: Option<&ServerInfo>,
     routes: &Routes,
 ) -> NodeStatus {
     let is_master = seen.info().zip(master).is_some_and(|(info, master)| info.run_id == master.run_id);
@@ -175,8 +175,8 @@ fn node(
     let role = match info {
         None => "unknown",
         Some(_) if is_master => "master",
-        Some(NodeInfo { loading: true, .. }) => "loading",
-        Some(NodeInfo { role: Role::Master, .. }) => "claimant",
+        Some(ServerInfo { loading: true, .. }) => "loading",
+        Some(ServerInfo { role: Role::Master, .. }) => "claimant",
         Some(_) => "replica",
     };
     NodeStatus {
@@ -190,7 +190,7 @@ fn node(
             Role::Replica { of, .. } => of.as_ref().map(ToString::to_string),
             Role::Master => None,
         }),
-        link_up: info.and_then(NodeInfo::link).map(|link| link == Link::Up),
+        link_up: info.and_then(ServerInfo::link).map(|link| link == Link::Up),
         offset: info.map(|info| info.history.offset),
         lag_bytes: (info.zip(master).filter(|(info, master)| info.follows(master)))
             .map(|(info, master)| master.history.offset.saturating_sub(info.history.offset)),

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
-use rolecall_redis::info::{History, Link, NodeInfo, Role};
+use rolecall_redis::info::{History, Link, Role, ServerInfo};
 use rolecall_redis::sentinel::{Member, Opinion, SentinelInfo};
 
 use super::election::{self, Basis, Election, Vacancy};
@@ -27,8 +27,8 @@ fn endpoint(port: u16) -> Endpoint {
     Endpoint::Address(at(port))
 }
 
-fn master(run: &str, history: &str, offset: u64) -> NodeInfo {
-    NodeInfo {
+fn master(run: &str, history: &str, offset: u64) -> ServerInfo {
+    ServerInfo {
         run_id: run.into(),
         version: String::new(),
         role: Role::Master,
@@ -43,17 +43,17 @@ fn master(run: &str, history: &str, offset: u64) -> NodeInfo {
     }
 }
 
-fn replica(run: &str, history: &str, offset: u64, link: Link) -> NodeInfo {
-    NodeInfo { role: Role::Replica { of: None, link }, was_replica: true, ..master(run, history, offset) }
+fn replica(run: &str, history: &str, offset: u64, link: Link) -> ServerInfo {
+    ServerInfo { role: Role::Replica { of: None, link }, was_replica: true, ..master(run, history, offset) }
 }
 
 /// Booted as master from a snapshot of the first history.
-fn restored(run: &str, offset: u64) -> NodeInfo {
-    NodeInfo { fork: Some(History { id: "one".into(), offset }), ..master(run, run, offset) }
+fn restored(run: &str, offset: u64) -> ServerInfo {
+    ServerInfo { fork: Some(History { id: "one".into(), offset }), ..master(run, run, offset) }
 }
 
-fn promoted(run: &str, offset: u64) -> NodeInfo {
-    NodeInfo { was_replica: true, ..restored(run, offset) }
+fn promoted(run: &str, offset: u64) -> ServerInfo {
+    ServerInfo { was_replica: true, ..restored(run, offset) }
 }
 
 struct World {
@@ -80,7 +80,7 @@ impl World {
         world
     }
 
-    fn says(&mut self, node: u16, info: NodeInfo) -> &mut Self {
+    fn says(&mut self, node: u16, info: ServerInfo) -> &mut Self {
         self.observations.see_node(at(node), Sighting::Answer(info, Duration::ZERO), self.now);
         self
     }
@@ -410,9 +410,9 @@ fn an_ancestor_does_not_return_because_its_descendant_died() {
 fn silence_or_a_reload_keeps_the_master_but_a_restart_or_demotion_drops_it() {
     for sentinels in [&SENTINELS[..], &[]] {
         assert_eq!(World::new(sentinels).goes(&[A], Contact::Silent).after(600).master(), Ok(A));
-        let loading = NodeInfo { loading: true, ..master("a", "one", 100) };
+        let loading = ServerInfo { loading: true, ..master("a", "one", 100) };
         assert_eq!(World::new(sentinels).says(A, loading.clone()).master(), Ok(A));
-        let restarted = NodeInfo { run_id: "a2".into(), ..loading };
+        let restarted = ServerInfo { run_id: "a2".into(), ..loading };
         assert_eq!(World::new(sentinels).says(A, restarted).master(), barred(A, Objection::Loading));
         assert!(World::new(sentinels).says(A, replica("a", "one", 100, Link::NeverUp)).master().is_err());
     }
@@ -458,7 +458,7 @@ fn readers_stay_on_their_replica_while_there_is_no_master() {
 fn an_ancestor_does_not_return_because_its_descendant_restarted() {
     let mut world = World::new(&[]);
     assert_eq!(world.goes(&[C], Contact::Refused).says(B, promoted("b", 100)).master(), Ok(B));
-    let loading = NodeInfo { loading: true, ..master("b2", "new", 0) };
+    let loading = ServerInfo { loading: true, ..master("b2", "new", 0) };
     assert_eq!(world.says(B, loading).master(), barred(A, Objection::Superseded { by: at(B) }));
 }
 
@@ -466,7 +466,7 @@ fn an_ancestor_does_not_return_because_its_descendant_restarted() {
 fn a_new_proxy_learns_of_a_silent_successor_from_its_replica() {
     let mut world = World::new(&[]);
     world.observations.nodes.insert(at(B), Default::default());
-    let moved_on = NodeInfo { fork: promoted("b", 100).fork, ..replica("c", "b", 150, Link::Up) };
+    let moved_on = ServerInfo { fork: promoted("b", 100).fork, ..replica("c", "b", 150, Link::Up) };
     world.goes(&[B], Contact::Silent).says(C, moved_on);
     assert_eq!(world.restart_proxy().master(), barred(A, Objection::Abandoned { by: at(C) }));
 }
@@ -505,7 +505,7 @@ fn with_the_sentinels_away_a_replica_must_be_silent_for_down_after_to_depose_the
 #[test]
 fn a_master_that_was_demoted_and_promoted_between_two_probes_has_lost_its_trust() {
     let mut world = World::new(&SENTINELS);
-    let again = NodeInfo { fork: Some(History { id: "b".into(), offset: 100 }), ..promoted("a", 100) };
+    let again = ServerInfo { fork: Some(History { id: "b".into(), offset: 100 }), ..promoted("a", 100) };
     assert!(
         world
             .goes(&SENTINELS, Contact::Silent)

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
-use rolecall_redis::info::{NodeInfo, Role};
+use rolecall_redis::info::{Role, ServerInfo};
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::sentinel::{Member, SentinelInfo};
 
@@ -32,7 +32,7 @@ pub struct View<'a> {
 pub struct Node<'a> {
     pub address: SocketAddr,
     pub contact: &'a Contact,
-    pub info: &'a NodeInfo,
+    pub info: &'a ServerInfo,
     pub answered_at: Instant,
     pub known_since: Instant,
 }

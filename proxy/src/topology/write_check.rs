@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use rolecall_redis::client::{Control, ControlError, Reply, field, text};
+use rolecall_redis::client::{AdminConnection, ControlError, Reply, field, text};
 use rolecall_redis::write_state::WriteState;
 
 use super::writes;
@@ -38,11 +38,15 @@ impl WriteCheck {
     }
 
     /// Returns whether there is another step to take. The login of a managed proxy may not run CONFIG or PING.
-    pub async fn step(&mut self, control: &mut Control, is_managed: bool) -> Result<bool, ControlError> {
+    pub async fn step(
+        &mut self,
+        connection: &mut AdminConnection,
+        is_managed: bool,
+    ) -> Result<bool, ControlError> {
         let Some(probed) = &mut self.probed else { return Ok(false) };
         let may_ask_config = !is_managed && !self.is_config_refused && self.settings.min_replicas.is_none();
         if may_ask_config && writes::needs_min_replicas(probed) {
-            let [reply] = control.call([&["CONFIG", "GET", MIN_REPLICAS]]).await?;
+            let [reply] = connection.call([&["CONFIG", "GET", MIN_REPLICAS]]).await?;
             self.settings.min_replicas = field(&reply, MIN_REPLICAS).and_then(|it| it.parse().ok());
             self.is_config_refused = self.settings.min_replicas.is_none();
             return Ok(true);
@@ -50,7 +54,7 @@ impl WriteCheck {
         let may_ping = !is_managed && !self.is_ping_refused && self.settings.refuses_ping.is_none();
         if may_ping && writes::has_snapshot_failed(probed) {
             // Redis refuses PING exactly when a failed save makes it refuse writes.
-            self.settings.refuses_ping = match control.call([&["PING"]]).await? {
+            self.settings.refuses_ping = match connection.call([&["PING"]]).await? {
                 [Reply::Error(error)] => error.starts_with("MISCONF").then_some(true),
                 _ => Some(false),
             };
@@ -58,7 +62,7 @@ impl WriteCheck {
             return Ok(true);
         }
         let sections = ["memory", "clients", "errorstats"].map(|section| ["INFO", section]);
-        let replies = control.call(sections.each_ref().map(|words| &words[..])).await?;
+        let replies = connection.call(sections.each_ref().map(|words| &words[..])).await?;
         let (settings, now) = (std::mem::take(&mut self.settings), Instant::now());
         // A script may have made the server busy since the probe.
         if let Some(texts) = replies.iter().map(text).collect::<Option<Vec<_>>>() {

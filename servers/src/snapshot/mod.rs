@@ -12,14 +12,14 @@ use rolecall_redis::client::{Reply, field, has_flag, items, text};
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::Problem;
 use rolecall_redis::info;
-use rolecall_redis::info::{Identity, Link, NodeInfo, Role, records};
+use rolecall_redis::info::{Identity, Link, Role, ServerInfo, records};
 use rolecall_redis::run_id::RunId;
 
 /// A master pings its replicas every 10 s, and a dead one's link reads "up" for a minute.
 const LONGEST_QUIET_LINK: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug)]
-pub struct Survey {
+pub struct TopologySnapshot {
     /// By ordinal.
     pub nodes: Vec<Seen<Node>>,
     pub sentinels: Vec<Seen<Sentinel>>,
@@ -36,7 +36,7 @@ pub enum Absence {
 
 #[derive(Clone, Debug)]
 pub struct Node {
-    pub info: NodeInfo,
+    pub info: ServerInfo,
     pub keys: u64,
     /// Of a replica: 0 until its first sync, and again once it is stopping.
     pub priority: u64,
@@ -97,7 +97,7 @@ pub struct Member {
     pub promotable: bool,
 }
 
-impl Survey {
+impl TopologySnapshot {
     pub fn answering(&self) -> impl Iterator<Item = (usize, &Node)> + Clone {
         self.nodes.iter().enumerate().filter_map(|(ordinal, node)| Some((ordinal, node.as_ref().ok()?)))
     }

@@ -6,40 +6,45 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use rolecall_api::names::Component;
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::users::{User, Users};
-use rolecall_redis::client::{Control, ControlError, Reply, field, items, text};
-use rolecall_redis::error::{Problem, Server};
+use rolecall_redis::client::{AdminConnection, ControlError, Reply, field, items, text};
+use rolecall_redis::error::{Problem, ServerKind};
 use rolecall_redis::info::needs_command_stats;
 use tokio::time::timeout;
 
-use super::{Absence, Node, Seen, Sentinel, Survey, Watch};
+use super::{Absence, Node, Seen, Sentinel, TopologySnapshot, Watch};
 
 const DEADLINE: Duration = Duration::from_secs(1);
 
-impl Survey {
-    pub async fn take(roster: &Roster, users: &Users) -> Self {
-        let nodes = roster.addresses(Component::Redis).into_iter().map(|address| survey_node(address, users));
-        let sentinels = roster.addresses(Component::Sentinel).into_iter();
-        let sentinels = sentinels.map(|address| ask_sentinel(address, &roster.master_name, users));
+impl TopologySnapshot {
+    pub async fn take(membership: &Membership, users: &Users) -> Self {
+        let nodes =
+            membership.addresses(Component::Redis).into_iter().map(|address| survey_node(address, users));
+        let sentinels = membership.addresses(Component::Sentinel).into_iter();
+        let sentinels = sentinels.map(|address| ask_sentinel(address, &membership.master_name, users));
         let (nodes, sentinels) = tokio::join!(join_all(nodes), join_all(sentinels));
         Self { nodes, sentinels }
     }
 }
 
 /// Logs in as the user that may change things. The caller sets the deadline.
-async fn connect(address: SocketAddr, component: Component, users: &Users) -> Result<Control, ControlError> {
+async fn connect(
+    address: SocketAddr,
+    component: Component,
+    users: &Users,
+) -> Result<AdminConnection, ControlError> {
     let (server, user) = match component {
-        Component::Redis => (Server::Redis, User::Admin),
-        Component::Sentinel => (Server::Sentinel, User::SentinelAdmin),
+        Component::Redis => (ServerKind::Redis, User::Admin),
+        Component::Sentinel => (ServerKind::Sentinel, User::SentinelAdmin),
     };
     let login = users.login(user);
     let Some(socket) = users.local_socket.as_ref().filter(|_| address.ip().is_loopback()) else {
         return users.transport().map_err(io::Error::other)?.open(address, server, Some(&login)).await;
     };
-    let mut control = Control::connect_local(socket, server).await?;
-    control.log_in(Some(&login)).await?;
-    Ok(control)
+    let mut connection = AdminConnection::connect_local(socket, server).await?;
+    connection.log_in(Some(&login)).await?;
+    Ok(connection)
 }
 
 /// The certificate that it shows, and its [note](rolecall_api::stored::tls::Tls::note). `None` if TLS with it fails.
@@ -52,13 +57,13 @@ pub async fn ask_tls(
         text(reply).map_or_else(|| items(reply).iter().map(all_text).collect(), Into::into)
     }
     within_deadline(async {
-        let mut control = match connect(address, component, users).await {
+        let mut connection = match connect(address, component, users).await {
             Err(ControlError::Problem(Problem::Tls(_))) => return Ok(None),
             connected => connected?,
         };
-        let [user] = control.call([&["ACL", "GETUSER", rolecall_api::stored::tls::NOTE_USER]]).await?;
-        let note = all_text(&control.accept(user, "ACL")?);
-        Ok(Some((control.peer_certificate().unwrap_or_default().into(), note)))
+        let [user] = connection.call([&["ACL", "GETUSER", rolecall_api::stored::tls::NOTE_USER]]).await?;
+        let note = all_text(&connection.accept(user, "ACL")?);
+        Ok(Some((connection.peer_certificate().unwrap_or_default().into(), note)))
     })
     .await
 }
@@ -107,8 +112,8 @@ async fn survey_node(address: SocketAddr, users: &Users) -> Seen<Node> {
 
 pub async fn ask_sentinel(address: SocketAddr, name: &str, users: &Users) -> Seen<Sentinel> {
     within_deadline(async {
-        let mut control = connect(address, Component::Sentinel, users).await?;
-        let [masters, named, replicas, peers] = control
+        let mut connection = connect(address, Component::Sentinel, users).await?;
+        let [masters, named, replicas, peers] = connection
             .call([
                 &["SENTINEL", "MASTERS"],
                 &["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name],
@@ -117,7 +122,7 @@ pub async fn ask_sentinel(address: SocketAddr, name: &str, users: &Users) -> See
             ])
             .await?;
         let mut sentinel = Sentinel::default();
-        for master in items(&control.accept(masters, "SENTINEL")?) {
+        for master in items(&connection.accept(masters, "SENTINEL")?) {
             match field(master, "name").unwrap_or_default() {
                 other if other != name => sentinel.other_names.push(other.into()),
                 _ => {

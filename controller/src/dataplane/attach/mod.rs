@@ -32,7 +32,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::publisher::{Memory, Presence, Wish, reaches_a_node};
+use super::publisher::{Memory, Publisher, Wish, reaches_a_node};
 use crate::k8s::supervise::supervise;
 use crate::k8s::watcher::for_each_event;
 use crate::options::OwnPod;
@@ -62,7 +62,7 @@ pub struct Attachment(Arc<Shared>);
 
 struct Shared {
     options: Options,
-    presence: Presence,
+    publisher: Publisher,
     config: watch::Sender<TopologyConfig>,
     status: watch::Receiver<Status>,
 }
@@ -75,13 +75,13 @@ impl Attachment {
         status: watch::Receiver<Status>,
         peer_listener: TcpListener,
     ) -> Result<Self> {
-        let (presence, runtime) =
-            Presence::start(options.pod.clone(), options.release.clone(), peer_listener).await?;
-        let shared = Arc::new(Shared { options, presence, config, status });
+        let (publisher, runtime) =
+            Publisher::start(options.pod.clone(), options.release.clone(), peer_listener).await?;
+        let shared = Arc::new(Shared { options, publisher, config, status });
         let own = shared.clone();
         let run = async move {
             tokio::join!(
-                supervise("peers", || own.presence.follow_peers()),
+                supervise("peers", || own.publisher.follow_peers()),
                 supervise("pods", || own.follow_pods()),
                 supervise("endpoints", || own.keep_slices()),
             );
@@ -96,13 +96,13 @@ impl Attachment {
 
     /// Whether a Service has ever led to this pod.
     pub fn was_listed(&self) -> bool {
-        self.0.presence.was_listed.load(Ordering::Relaxed)
+        self.0.publisher.was_listed.load(Ordering::Relaxed)
     }
 
     /// Says whether no Service sends new clients here, once that is so or the API server has had its time.
     pub async fn leave_services(&self) -> bool {
-        self.0.presence.stop();
-        self.0.presence.has_left_services().await
+        self.0.publisher.stop();
+        self.0.publisher.has_left_services().await
     }
 }
 
@@ -167,11 +167,11 @@ impl Shared {
                     labels: labels([(ATTACHED_LABEL, release)]),
                     owner: Some(json!({"apiVersion": "v1", "kind": "Service", "name": name, "uid": uid})),
                     port: ("redis", *port),
-                    endpoints: self.presence.proxies(listed, &status, has_footing(&status), memory),
+                    endpoints: self.publisher.proxies(listed, &status, has_footing(&status), memory),
                 })
             };
             let cached = move || slices.find(|it| it.name_any() == *name);
-            self.presence.keep_slice((&pod.namespace, name), None, cached, wish)
+            self.publisher.keep_slice((&pod.namespace, name), None, cached, wish)
         });
         tokio::join!(follow_services, follow_slices, join_all(writers));
     }
@@ -190,7 +190,7 @@ impl Shared {
     }
 
     fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
-        Api::namespaced(self.presence.client.clone(), &self.options.pod.namespace)
+        Api::namespaced(self.publisher.client.clone(), &self.options.pod.namespace)
     }
 }
 

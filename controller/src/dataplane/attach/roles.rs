@@ -17,7 +17,7 @@ use tracing::{info, warn};
 
 use super::{Ports, has_footing};
 use crate::k8s::requests::{URGENT_DEADLINE, call_within};
-use crate::k8s::supervise::Complaints;
+use crate::k8s::supervise::ErrorLog;
 
 const TICK: Duration = Duration::from_millis(150);
 /// By how often the label has been changed back. The first outlasts a disagreement between proxies.
@@ -39,7 +39,7 @@ struct Course {
 }
 
 pub async fn keep(api: Api<Pod>, pods: &Store<Pod>, ports: &Ports, status: &watch::Receiver<Status>) {
-    let (mut courses, mut complaints) = (BTreeMap::<_, Course>::new(), Complaints::default());
+    let (mut courses, mut errors) = (BTreeMap::<_, Course>::new(), ErrorLog::default());
     loop {
         sleep(TICK).await;
         let (wanted, mut earlier) =
@@ -69,7 +69,7 @@ pub async fn keep(api: Api<Pod>, pods: &Store<Pod>, ports: &Ports, status: &watc
             has_false_master |= says_master;
             courses.insert(pod.uid(), course);
         }
-        complaints.about("label a pod", outcome).await;
+        errors.about("label a pod", outcome).await;
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 /// Above this, an exact search could hold up the controller.
-pub const MOST_EXACT: usize = 24;
+pub const MAX_EXACT: usize = 24;
 
 /// Millicores and bytes.
 pub type Load = [u64; 2];
@@ -21,7 +21,7 @@ pub fn choose(short: Load, candidates: &[Candidate], allowances: &[usize]) -> Op
         (0..candidates.len()).filter(|it| weight(short, candidates[*it].load) > 0).collect();
     useful.sort_by_key(|it| weight(short, candidates[*it].load));
     let sorted: Vec<_> = useful.iter().map(|it| candidates[*it]).collect();
-    let picks = match sorted.len() <= MOST_EXACT {
+    let picks = match sorted.len() <= MAX_EXACT {
         true => Search::new(short, &sorted, allowances).run(),
         false => greedy(short, &sorted, allowances.to_vec()),
     };

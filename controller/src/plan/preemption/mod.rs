@@ -6,7 +6,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-pub use choose::{Candidate, Load, MOST_EXACT, choose};
+pub use choose::{Candidate, Load, MAX_EXACT, choose};
 use k8s_openapi::api::core::v1::{Container, Node, PersistentVolume, Pod};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;

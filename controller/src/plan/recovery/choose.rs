@@ -10,9 +10,9 @@ use super::{Obstacle, Situation};
 type Candidate<'a> = (usize, &'a Node);
 
 pub fn master<'a>(situation: &Situation<'a>, record: &Record) -> Result<Candidate<'a>, Obstacle> {
-    let survey = situation.survey;
+    let snapshot = situation.snapshot;
     leave_it_to_sentinel(situation, record)?;
-    if let Some((ordinal, _)) = survey.answering().find(|(_, node)| node.info.loading) {
+    if let Some((ordinal, _)) = snapshot.answering().find(|(_, node)| node.info.loading) {
         return Err(Obstacle::Loading(ordinal));
     }
     let missing = possibly_better(situation, record);
@@ -24,10 +24,10 @@ pub fn master<'a>(situation: &Situation<'a>, record: &Record) -> Result<Candidat
     match (claimants.next(), claimants.next()) {
         (Some((first, _)), Some((second, _))) => Err(Obstacle::Ambiguous(vec![first, second])),
         (Some(claimant), None) => vet_claimant(situation, record, claimant, missing),
-        _ if survey.answering().any(|(_, node)| node.hears_a_master()) => Err(Obstacle::MasterOutOfReach),
+        _ if snapshot.answering().any(|(_, node)| node.hears_a_master()) => Err(Obstacle::MasterOutOfReach),
         _ => match (survivor(situation, record), record.ordinal) {
             (Some(survivor), _) => Ok(survivor),
-            (None, Some(last)) if last >= survey.nodes.len() => Err(Obstacle::ScaledAway(last)),
+            (None, Some(last)) if last >= snapshot.nodes.len() => Err(Obstacle::ScaledAway(last)),
             (None, _) if missing.is_empty() => best_after_restart(situation, record),
             (None, _) => Err(Obstacle::Missing(missing)),
         },
@@ -36,21 +36,21 @@ pub fn master<'a>(situation: &Situation<'a>, record: &Record) -> Result<Candidat
 
 /// While the master that Sentinel monitors is absent, it is Sentinel's turn.
 fn leave_it_to_sentinel(situation: &Situation<'_>, record: &Record) -> Result<(), Obstacle> {
-    let Situation { roster, survey, .. } = situation;
-    let has_successor = survey.answering().any(|(_, node)| node.priority > 0 || node.claims_master());
-    for (_, watch) in survey.watches() {
-        let named = roster.ordinal_of(watch.master);
+    let Situation { membership, snapshot, .. } = situation;
+    let has_successor = snapshot.answering().any(|(_, node)| node.priority > 0 || node.claims_master());
+    for (_, watch) in snapshot.watches() {
+        let named = membership.ordinal_of(watch.master);
         let is_out_of_date = watch.epoch < record.epoch && named != record.ordinal;
         // Its Service has a new address. Sentinel's connections to the old one outlive that, but no other can be made.
         let is_recorded =
             watch.epoch <= record.epoch && situation.claimants().any(|(_, it)| record.is_of(&it.info));
         let has_moved = named.is_none() && (is_recorded || situation.named_by(watch).is_some());
         match watch.down_for {
-            _ if is_out_of_date || named.is_some_and(|ordinal| survey.node(ordinal).is_some()) => {}
+            _ if is_out_of_date || named.is_some_and(|ordinal| snapshot.node(ordinal).is_some()) => {}
             None if has_moved => {}
             None if named.is_none() => return Err(Obstacle::UnknownMaster(watch.master)),
             None => return Err(Obstacle::MasterOutOfReach),
-            Some(time) if has_successor && time < roster.failover_allowance() => {
+            Some(time) if has_successor && time < membership.failover_allowance() => {
                 return Err(Obstacle::FailingOver);
             }
             Some(_) => {}
@@ -61,16 +61,19 @@ fn leave_it_to_sentinel(situation: &Situation<'_>, record: &Record) -> Result<()
 
 /// The pods that do not answer, and may hold more than those that do.
 fn possibly_better(situation: &Situation<'_>, record: &Record) -> Vec<usize> {
-    let survey = situation.survey;
+    let snapshot = situation.snapshot;
     // What the last master saved while in office is newer than all that a pod that never followed it has.
-    let last_master = record.current_history().and(record.ordinal).and_then(|ordinal| survey.node(ordinal));
+    let last_master = record.current_history().and(record.ordinal).and_then(|ordinal| snapshot.node(ordinal));
     let has_own_data = last_master
         .is_some_and(|node| node.keys > 0 && (record.age(&node.info) == Some(0) || !node.has_true_offset));
     let may_be_better = |ordinal: &usize| {
         situation.may_hold_data.get(*ordinal) != Some(&false)
             && (!has_own_data || record.followers.contains(ordinal))
     };
-    (0..survey.nodes.len()).filter(|ordinal| survey.node(*ordinal).is_none()).filter(may_be_better).collect()
+    (0..snapshot.nodes.len())
+        .filter(|ordinal| snapshot.node(*ordinal).is_none())
+        .filter(may_be_better)
+        .collect()
 }
 
 /// No node boots as master, so this one was promoted once. The question is whether it was the last.
@@ -80,7 +83,7 @@ fn vet_claimant<'a>(
     (ordinal, node): Candidate<'a>,
     missing: Vec<usize>,
 ) -> Result<Candidate<'a>, Obstacle> {
-    let others = situation.survey.answering().filter(|(other, _)| *other != ordinal);
+    let others = situation.snapshot.answering().filter(|(other, _)| *other != ordinal);
     let fork = node.info.fork.as_ref().map(|fork| fork.id.as_str());
     let is_recorded =
         record.is_of(&node.info) || (record.ordinal == Some(ordinal) && record.run_id.is_none());
@@ -101,9 +104,9 @@ fn vet_claimant<'a>(
 /// A replica that followed the last master to its end. Promoting it is an ordinary failover,
 /// which waits for no missing node. The bound on its silence is Sentinel's own.
 fn survivor<'a>(situation: &Situation<'a>, record: &Record) -> Option<Candidate<'a>> {
-    let longest = situation.masterless_for + 10 * situation.roster.down_after();
+    let longest = situation.masterless_for + 10 * situation.membership.down_after();
     let followers = situation
-        .survey
+        .snapshot
         .answering()
         .filter(|(_, node)| Some(&*node.info.history.id) == record.current_history())
         .filter(|(_, node)| !node.may_lack_keys());
@@ -115,7 +118,7 @@ fn survivor<'a>(situation: &Situation<'a>, record: &Record) -> Option<Candidate<
 
 /// Every node answers. Offsets rank nodes within one history only, and the record ranks histories.
 fn best_after_restart<'a>(situation: &Situation<'a>, record: &Record) -> Result<Candidate<'a>, Obstacle> {
-    let answering = situation.survey.answering();
+    let answering = situation.snapshot.answering();
     // An empty snapshot is data too, where it can be ranked against all the rest.
     let is_ranked = |node: &Node| {
         node.has_true_offset && node.info.history.offset > 0 && record.age(&node.info).is_some()
@@ -133,7 +136,7 @@ fn best_after_restart<'a>(situation: &Situation<'a>, record: &Record) -> Result<
             return Err(Obstacle::Ambiguous(answering.map(|(ordinal, _)| ordinal).collect()));
         }
         return furthest(answering, record)
-            .ok_or_else(|| Obstacle::Missing((0..situation.survey.nodes.len()).collect()));
+            .ok_or_else(|| Obstacle::Missing((0..situation.snapshot.nodes.len()).collect()));
     };
     let last_master =
         holders.iter().find(|(ordinal, _)| Some(*ordinal) == record.ordinal).map(|(_, node)| *node);

@@ -1,8 +1,8 @@
-//! Decides what an instance needs, from one survey. Pure.
+//! Decides what an instance needs, from one snapshot. Pure.
 //!
 //! Sentinel replaces a dead master. This covers what it cannot: the first start, a cold start, a
 //! master that came back as a replica, and members that have lost their place. Each step is safe
-//! to repeat, and the next one is decided from a new survey.
+//! to repeat, and the next one is decided from a new snapshot.
 
 mod choose;
 mod repair;
@@ -14,16 +14,16 @@ mod tests;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use rolecall_api::stored::external_master::Outsider;
+use rolecall_api::stored::external_master::ExternalMaster;
 use rolecall_api::stored::master_record::Record;
-use rolecall_api::stored::membership::Roster;
-use rolecall_servers::snapshot::{Node, Survey, Watch};
+use rolecall_api::stored::membership::Membership;
+use rolecall_servers::snapshot::{Node, TopologySnapshot, Watch};
 
 use super::bootstrap::Wait;
 
 pub struct Situation<'a> {
-    pub roster: &'a Roster,
-    pub survey: &'a Survey,
+    pub membership: &'a Membership,
+    pub snapshot: &'a TopologySnapshot,
     pub record: &'a Record,
     /// By ordinal: false for a pod that has never had a disk.
     pub may_hold_data: &'a [bool],
@@ -82,23 +82,23 @@ pub fn plan(situation: &Situation<'_>) -> Plan {
 }
 
 fn decide(situation: &Situation<'_>) -> Result<Plan, Obstacle> {
-    let Situation { roster, survey, .. } = situation;
-    if survey.sentinels.iter().flatten().count() < roster.majority() {
+    let Situation { membership, snapshot, .. } = situation;
+    if snapshot.sentinels.iter().flatten().count() < membership.majority() {
         return Err(Obstacle::NoSentinelMajority);
     }
-    if survey.watches().any(|(_, watch)| watch.failing_over) {
+    if snapshot.watches().any(|(_, watch)| watch.failing_over) {
         return Err(Obstacle::FailingOver);
     }
-    let named = survey.named().and_then(|address| roster.ordinal_of(address));
+    let named = snapshot.named().and_then(|address| membership.ordinal_of(address));
     if let Some((master, node)) = situation.claimants().find(|(ordinal, _)| Some(*ordinal) == named) {
         return repair::plan(situation, master, node);
     }
-    let latest = survey.watches().map(|(_, watch)| watch).max_by_key(|watch| watch.epoch);
+    let latest = snapshot.watches().map(|(_, watch)| watch).max_by_key(|watch| watch.epoch);
     let latest = latest.and_then(|watch| Some((situation.named_by(watch)?, watch.epoch)));
     let record = latest
         .map_or_else(|| situation.record.clone(), |(named, epoch)| situation.record.corrected(named, epoch));
     let by_evidence = choose::master(situation, &record);
-    let chosen = situation.chosen.and_then(|ordinal| Some((ordinal, survey.node(ordinal)?)));
+    let chosen = situation.chosen.and_then(|ordinal| Some((ordinal, snapshot.node(ordinal)?)));
     let chosen = chosen.filter(|(_, node)| {
         is_cut_over(situation, &record, node)
             || by_evidence.as_ref().is_err_and(|it| situation.needs_a_person(it))
@@ -114,23 +114,23 @@ fn decide(situation: &Situation<'_>) -> Result<Plan, Obstacle> {
 /// Whether that node is to take over from an outside master. The pods still hear that one, so no evidence of
 /// ours would ever choose it.
 fn is_cut_over(situation: &Situation<'_>, record: &Record, node: &Node) -> bool {
-    let is_first = |outsider| {
+    let is_first = |external_master| {
         record.ordinal.is_none()
-            || (record.is_of(&node.info) && Outsider::is_followed_by(outsider, &node.info))
+            || (record.is_of(&node.info) && ExternalMaster::is_followed_by(external_master, &node.info))
     };
-    situation.claimants().next().is_none() && record.outsider.as_deref().is_some_and(is_first)
+    situation.claimants().next().is_none() && record.external_master.as_deref().is_some_and(is_first)
 }
 
 /// Sentinel is taken out of play first, so that it cannot promote another node at the same moment.
 fn install(situation: &Situation<'_>, record: Record, ordinal: usize, node: &Node) -> Plan {
     let is_in_the_way =
-        |master| !node.claims_master() || situation.roster.ordinal_of(master) != Some(ordinal);
-    let watches = situation.survey.watches().filter(|(_, watch)| is_in_the_way(watch.master));
-    let name = &situation.roster.master_name;
+        |master| !node.claims_master() || situation.membership.ordinal_of(master) != Some(ordinal);
+    let watches = situation.snapshot.watches().filter(|(_, watch)| is_in_the_way(watch.master));
+    let name = &situation.membership.master_name;
     let forget: Vec<_> = watches.map(|(sentinel, _)| Step::Forget { sentinel, name: name.clone() }).collect();
     let mut plan = Plan { master: Err(Obstacle::Promoting(ordinal)), steps: Vec::new(), upkeep: Vec::new() };
     // Above every Sentinel's, so that none that is away now can win the others back.
-    let epoch = situation.survey.watches().map(|(_, watch)| watch.epoch).fold(record.epoch, u64::max) + 1;
+    let epoch = situation.snapshot.watches().map(|(_, watch)| watch.epoch).fold(record.epoch, u64::max) + 1;
     if !forget.is_empty() {
         // Whom they named is evidence, and must outlast their forgetting it.
         let record =
@@ -151,20 +151,20 @@ fn install(situation: &Situation<'_>, record: Record, ordinal: usize, node: &Nod
 }
 
 impl<'a> Situation<'a> {
-    /// Whether only a person's choice gets past that obstacle. One survey that a member misses is not enough.
+    /// Whether only a person's choice gets past that obstacle. One snapshot that a member misses is not enough.
     fn needs_a_person(&self, obstacle: &Obstacle) -> bool {
         use Obstacle::{Ambiguous, Missing, ScaledAway, UnknownMaster};
         matches!(obstacle, Missing(_) | Ambiguous(_) | ScaledAway(_) | UnknownMaster(_))
-            && self.masterless_for >= self.roster.down_after()
+            && self.masterless_for >= self.membership.down_after()
     }
 
     fn claimants(&self) -> impl Iterator<Item = (usize, &'a Node)> + use<'a> {
-        self.survey.answering().filter(|(_, node)| node.claims_master())
+        self.snapshot.answering().filter(|(_, node)| node.claims_master())
     }
 
     /// By its address or, if its Service has a new one, by its process.
     fn named_by(&self, watch: &Watch) -> Option<usize> {
         let is_heard = |(_, node): &(usize, &Node)| watch.run_id.as_ref() == Some(&node.info.run_id);
-        self.roster.ordinal_of(watch.master).or_else(|| Some(self.claimants().find(is_heard)?.0))
+        self.membership.ordinal_of(watch.master).or_else(|| Some(self.claimants().find(is_heard)?.0))
     }
 }

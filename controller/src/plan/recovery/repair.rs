@@ -7,29 +7,29 @@ use super::{Obstacle, Plan, Situation, Step};
 
 /// For a master that the Sentinels name.
 pub fn plan(situation: &Situation<'_>, master: usize, node: &Node) -> Result<Plan, Obstacle> {
-    let survey = situation.survey;
+    let snapshot = situation.snapshot;
     if let Some((rival, _)) =
         situation.claimants().find(|(_, other)| other.info.descends_from(&node.info.history))
     {
         return Err(Obstacle::TwoMasters(master, rival));
     }
-    let names_master = |watch: &Watch| situation.roster.ordinal_of(watch.master) == Some(master);
-    let epochs = survey.watches().filter(|(_, watch)| names_master(watch)).map(|(_, watch)| watch.epoch);
+    let names_master = |watch: &Watch| situation.membership.ordinal_of(watch.master) == Some(master);
+    let epochs = snapshot.watches().filter(|(_, watch)| names_master(watch)).map(|(_, watch)| watch.epoch);
     let epoch = epochs.max().unwrap_or_default();
     // One that knows of a later failover is about to win the others over.
-    if survey.watches().any(|(_, watch)| !names_master(watch) && watch.epoch > epoch) {
+    if snapshot.watches().any(|(_, watch)| !names_master(watch) && watch.epoch > epoch) {
         return Err(Obstacle::FailingOver);
     }
     let has_synced =
-        |ordinal| survey.node(ordinal).is_some_and(|it| it.info.follows(&node.info) && it.priority > 0);
+        |ordinal| snapshot.node(ordinal).is_some_and(|it| it.info.follows(&node.info) && it.priority > 0);
     let mut record = situation
         .record
         .clone()
         .with_master(master, &node.info, epoch)
-        .with_members(survey.nodes.len(), has_synced);
+        .with_members(snapshot.nodes.len(), has_synced);
     record
         .followers
-        .extend(survey.answering().map(|(ordinal, _)| ordinal).filter(|ordinal| *ordinal != master));
+        .extend(snapshot.answering().map(|(ordinal, _)| ordinal).filter(|ordinal| *ordinal != master));
     let mut upkeep = Vec::from_iter((record != *situation.record).then_some(Step::Record(record)));
     upkeep.extend(steps(situation, master, node, epoch));
     Ok(Plan { master: Ok(master), steps: Vec::new(), upkeep })
@@ -37,28 +37,28 @@ pub fn plan(situation: &Situation<'_>, master: usize, node: &Node) -> Result<Pla
 
 /// Replicas first, so that a new Sentinel finds them in the master's first INFO.
 pub fn steps(situation: &Situation<'_>, master: usize, master_node: &Node, epoch: u64) -> Vec<Step> {
-    let Situation { roster, survey, .. } = situation;
-    let addresses = roster.addresses(Component::Redis);
+    let Situation { membership, snapshot, .. } = situation;
+    let addresses = membership.addresses(Component::Redis);
     let mut steps = Vec::new();
-    for (node, seen) in survey.answering().filter(|(ordinal, _)| *ordinal != master) {
+    for (node, seen) in snapshot.answering().filter(|(ordinal, _)| *ordinal != master) {
         // Sentinel demotes a stray master that it knows, and unlike us cannot race its own failover.
         let is_sentinels = seen.claims_master()
-            && survey
+            && snapshot
                 .watches()
                 .any(|(_, watch)| watch.replicas.iter().any(|known| known.address == addresses[node]));
         if !seen.is_told_to_follow(addresses[master]) && !is_sentinels {
             steps.push(Step::Follow { node, master });
         }
     }
-    for (sentinel, seen) in survey.sentinels.iter().enumerate() {
+    for (sentinel, seen) in snapshot.sentinels.iter().enumerate() {
         let Ok(seen) = seen else { continue };
         steps.extend(seen.other_names.iter().map(|name| Step::Forget { sentinel, name: name.clone() }));
         steps.extend(match &seen.watch {
             None => Some(Step::Monitor { sentinel, master, epoch }),
             Some(watch) if watch.master != addresses[master] => {
-                Some(Step::Forget { sentinel, name: roster.master_name.clone() })
+                Some(Step::Forget { sentinel, name: membership.master_name.clone() })
             }
-            Some(watch) => (roster.sentinel_settings.iter())
+            Some(watch) => (membership.sentinel_settings.iter())
                 .any(|(key, value)| watch.numbers.get(key).is_some_and(|live| live != value))
                 .then_some(Step::Tune { sentinel }),
         });
@@ -76,8 +76,8 @@ pub fn steps(situation: &Situation<'_>, master: usize, master_node: &Node, epoch
 /// Sentinel never forgets a member, and removed Sentinels still count towards its majority. A reset
 /// blinds it until it has relearned the rest, so only one is reset, and only while all see everyone.
 fn to_reset(situation: &Situation<'_>, master: &Node) -> Option<usize> {
-    let Situation { roster, survey, .. } = situation;
-    let sentinels = roster.addresses(Component::Sentinel);
+    let Situation { membership, snapshot, .. } = situation;
+    let sentinels = membership.addresses(Component::Sentinel);
     let sees_everyone = |watch: &Watch| {
         let peers = watch.peers.iter().filter(|peer| !peer.down && sentinels.contains(&peer.address));
         watch.down_for.is_none()
@@ -87,10 +87,10 @@ fn to_reset(situation: &Situation<'_>, master: &Node) -> Option<usize> {
                 .iter()
                 .all(|address| watch.replicas.iter().any(|known| known.address == *address))
     };
-    if survey.watches().filter(|(_, watch)| sees_everyone(watch)).count() < sentinels.len() {
+    if snapshot.watches().filter(|(_, watch)| sees_everyone(watch)).count() < sentinels.len() {
         return None;
     }
-    let current = [sentinels.as_slice(), &roster.addresses(Component::Redis), &master.replicas].concat();
+    let current = [sentinels.as_slice(), &membership.addresses(Component::Redis), &master.replicas].concat();
     let has_stale_member = |watch: &Watch| {
         watch
             .replicas
@@ -98,5 +98,5 @@ fn to_reset(situation: &Situation<'_>, master: &Node) -> Option<usize> {
             .chain(&watch.peers)
             .any(|member| member.down && !current.contains(&member.address))
     };
-    survey.watches().find(|(_, watch)| has_stale_member(watch)).map(|(sentinel, _)| sentinel)
+    snapshot.watches().find(|(_, watch)| has_stale_member(watch)).map(|(sentinel, _)| sentinel)
 }

@@ -1,19 +1,19 @@
-//! Made-up surveys for the healer's tests, and a world that takes its steps as Redis and Sentinel would.
+//! Made-up snapshots for the healer's tests, and a world that takes its steps as Redis and Sentinel would.
 
 use std::time::Duration;
 
 use rolecall_api::names::Component;
 use rolecall_api::stored::master_record::Record;
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_redis::endpoint::Endpoint;
-use rolecall_redis::info::{History, Link, NodeInfo, Role};
-use rolecall_servers::snapshot::{Absence, Member, Node, Sentinel, Survey, Usage, Watch};
+use rolecall_redis::info::{History, Link, Role, ServerInfo};
+use rolecall_servers::snapshot::{Absence, Member, Node, Sentinel, TopologySnapshot, Usage, Watch};
 
 use super::{Obstacle, Plan, Situation, Step, plan};
 
 /// Just started from a snapshot at that point, or with offset 0, empty.
 pub fn booted(history: &str, offset: u64) -> Node {
-    let info = NodeInfo {
+    let info = ServerInfo {
         run_id: format!("run-{history}-{offset}").as_str().into(),
         version: String::new(),
         role: Role::Replica { of: None, link: Link::NeverUp },
@@ -57,11 +57,11 @@ pub fn replica(history: &str, offset: u64, link: Link, quiet_seconds: u64) -> No
 }
 
 pub fn redis(ordinal: usize) -> std::net::SocketAddr {
-    Roster::example(9).addresses(Component::Redis)[ordinal]
+    Membership::example(9).addresses(Component::Redis)[ordinal]
 }
 
 pub struct World {
-    pub survey: Survey,
+    pub snapshot: TopologySnapshot,
     pub record: Record,
     pub may_hold_data: Vec<bool>,
     pub chosen: Option<usize>,
@@ -72,7 +72,7 @@ impl World {
     /// The Sentinels monitor nothing. Pod 0 was last master, with the history "now", and before it there was "old".
     pub fn new<const N: usize>(nodes: [Option<Node>; N]) -> Self {
         let nodes = nodes.into_iter().map(|node| node.ok_or(Absence::Silent)).collect();
-        let survey = Survey { nodes, sentinels: vec![Ok(Sentinel::default()); 3] };
+        let snapshot = TopologySnapshot { nodes, sentinels: vec![Ok(Sentinel::default()); 3] };
         let record = Record::default().with_master(1, &master("old", 1, None).info, 0).with_master(
             0,
             &master("now", 100, None).info,
@@ -80,7 +80,7 @@ impl World {
         );
         let record = Record { followers: (1..N).collect(), size: N, ..record };
         Self {
-            survey,
+            snapshot,
             record,
             may_hold_data: vec![true; N],
             chosen: None,
@@ -100,28 +100,28 @@ impl World {
                 epoch: if master == 0 { 1 } else { 2 },
                 down_for: down_seconds.map(Duration::from_secs),
                 failing_over: false,
-                numbers: self.roster().sentinel_settings,
-                replicas: members(self.roster().addresses(Component::Redis), master),
-                peers: members(self.roster().addresses(Component::Sentinel), ordinal),
+                numbers: self.membership().sentinel_settings,
+                replicas: members(self.membership().addresses(Component::Redis), master),
+                peers: members(self.membership().addresses(Component::Sentinel), ordinal),
             };
-            self.survey.sentinels[ordinal] = Ok(Sentinel { watch: Some(watch), other_names: Vec::new() });
+            self.snapshot.sentinels[ordinal] = Ok(Sentinel { watch: Some(watch), other_names: Vec::new() });
         }
         self
     }
 
-    pub fn roster(&self) -> Roster {
-        Roster::example(self.survey.nodes.len() as u8)
+    pub fn membership(&self) -> Membership {
+        Membership::example(self.snapshot.nodes.len() as u8)
     }
 
     pub fn watch(&mut self, sentinel: usize) -> &mut Watch {
-        self.survey.sentinels[sentinel].as_mut().unwrap().watch.as_mut().unwrap()
+        self.snapshot.sentinels[sentinel].as_mut().unwrap().watch.as_mut().unwrap()
     }
 
     pub fn plan(&self) -> Plan {
-        let Self { survey, record, may_hold_data, chosen, masterless_for } = self;
+        let Self { snapshot, record, may_hold_data, chosen, masterless_for } = self;
         plan(&Situation {
-            roster: &self.roster(),
-            survey,
+            membership: &self.membership(),
+            snapshot,
             record,
             may_hold_data,
             masterless_for: *masterless_for,
@@ -134,22 +134,22 @@ impl World {
         match step {
             Step::Record(record) => self.record = record,
             Step::Promote { node } => {
-                assert_eq!(self.survey.watches().count(), 0, "a Sentinel could promote another");
+                assert_eq!(self.snapshot.watches().count(), 0, "a Sentinel could promote another");
                 assert_eq!(self.record.ordinal, Some(node), "it is not on record");
-                let info = &mut self.survey.nodes[node].as_mut().unwrap().info;
+                let info = &mut self.snapshot.nodes[node].as_mut().unwrap().info;
                 info.role = Role::Master;
                 info.fork = Some(info.history.clone());
                 info.history.id += "+";
             }
             Step::Follow { node, master } => {
                 let role = Role::Replica { of: Some(Endpoint::Address(redis(master))), link: Link::NeverUp };
-                self.survey.nodes[node].as_mut().unwrap().info.role = role;
+                self.snapshot.nodes[node].as_mut().unwrap().info.role = role;
             }
-            Step::Forget { sentinel, .. } => self.survey.sentinels[sentinel] = Ok(Sentinel::default()),
+            Step::Forget { sentinel, .. } => self.snapshot.sentinels[sentinel] = Ok(Sentinel::default()),
             Step::Monitor { sentinel, master, epoch } => {
-                let copy = Self { survey: self.survey.clone(), ..Self::new([]) };
-                self.survey.sentinels[sentinel] =
-                    copy.naming(master, None).survey.sentinels[sentinel].clone();
+                let copy = Self { snapshot: self.snapshot.clone(), ..Self::new([]) };
+                self.snapshot.sentinels[sentinel] =
+                    copy.naming(master, None).snapshot.sentinels[sentinel].clone();
                 self.watch(sentinel).epoch = epoch;
             }
             Step::Tune { .. } | Step::Reset { .. } => panic!("{step:?}"),

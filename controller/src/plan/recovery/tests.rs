@@ -1,8 +1,8 @@
-//! The healer's decisions, on made-up surveys.
+//! The healer's decisions, on made-up snapshots.
 
 use std::time::Duration;
 
-use rolecall_api::stored::external_master::Outsider;
+use rolecall_api::stored::external_master::ExternalMaster;
 use rolecall_api::stored::master_record::Record;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::info::{Link, Role};
@@ -87,7 +87,7 @@ fn nothing_is_promoted_while_a_better_node_may_be_missing_or_loading() {
     loading.info.loading = true;
     assert_eq!(World::new([Some(booted("now", 90)), Some(loading)]).outcome(), Err(Obstacle::Loading(1)));
     let mut alone = World::new([Some(booted("now", 90))]);
-    alone.survey.sentinels[1..].fill(Err(Absence::Silent));
+    alone.snapshot.sentinels[1..].fill(Err(Absence::Silent));
     assert_eq!(alone.outcome(), Err(Obstacle::NoSentinelMajority));
 }
 
@@ -135,7 +135,7 @@ fn a_failover_is_never_undone() {
     assert_eq!(World { chosen: Some(1), ..steady() }.outcome(), Ok(0));
 
     let mut promoted = steady();
-    promoted.survey.nodes[1] = Ok(master("next", 100, Some("now")));
+    promoted.snapshot.nodes[1] = Ok(master("next", 100, Some("now")));
     assert_eq!(promoted.outcome(), Err(Obstacle::TwoMasters(0, 1)));
     let mut begun = steady();
     begun.watch(2).failing_over = true;
@@ -152,7 +152,7 @@ fn a_sentinel_that_was_away_neither_outranks_the_record_nor_the_next_promotion()
     let returned = |nodes| {
         let mut world = World::new::<2>(nodes).naming(1, None);
         world.watch(0).epoch = 0;
-        world.survey.sentinels[1..].fill(Ok(Sentinel::default()));
+        world.snapshot.sentinels[1..].fill(Ok(Sentinel::default()));
         world
     };
     assert_eq!(returned([from_log("x"), from_log("y")].map(Some)).outcome(), Ok(0));
@@ -224,7 +224,7 @@ fn an_old_master_that_returns_with_its_old_disk_follows() {
     let mut world =
         World::new([Some(booted("now", 100)), Some(master("next", 150, Some("now")))]).naming(1, None);
     assert!(world.plan().upkeep.contains(&Step::Follow { node: 0, master: 1 }));
-    world.survey.sentinels.fill(Ok(Sentinel::default()));
+    world.snapshot.sentinels.fill(Ok(Sentinel::default()));
     assert_eq!(world.outcome(), Ok(1));
 }
 
@@ -346,10 +346,11 @@ fn a_leftover_choice_decides_nothing_that_sentinel_or_the_evidence_can() {
 
 #[test]
 fn the_pod_that_a_cut_over_chooses_is_promoted_while_it_still_hears_the_outside_master() {
-    let outsider = Outsider { host: redis(8).ip().to_string(), port: "6379".into(), ..Outsider::default() };
+    let external_master =
+        ExternalMaster { host: redis(8).ip().to_string(), port: "6379".into(), ..ExternalMaster::default() };
     let mut copy = replica("outside", 100, Link::Up, 0);
     copy.info.role = Role::Replica { of: Some(Endpoint::Address(redis(8))), link: Link::Up };
-    let record = Record { outsider: Some(outsider.into()), ..Record::default() };
+    let record = Record { external_master: Some(external_master.into()), ..Record::default() };
     let world = World::new([Some(copy.clone()), Some(copy)]);
     assert_eq!(World { record, chosen: Some(1), masterless_for: Duration::ZERO, ..world }.outcome(), Ok(1));
 }

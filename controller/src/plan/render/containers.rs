@@ -2,8 +2,8 @@
 
 use k8s_openapi::api::core::v1::{Container, EnvVar, Probe, SecurityContext};
 use rolecall_api::amounts::amounts;
-use rolecall_api::instance::containers::{HELPER_CONTAINER, exporter_name, or_default, server_image};
-use rolecall_api::instance::volumes::{HELPER_VOLUME, SOCKET_VOLUME, own_mounts, startup_folder};
+use rolecall_api::instance::containers::{AGENT_CONTAINER, exporter_name, or_default, server_image};
+use rolecall_api::instance::volumes::{AGENT_VOLUME, SOCKET_VOLUME, own_mounts, startup_folder};
 use rolecall_api::instance::{Instance, images};
 use rolecall_api::json::unless_empty;
 use rolecall_api::layout;
@@ -31,13 +31,13 @@ pub fn init_containers(instance: &Instance, component: Component, platform: &Pla
     let amounts = json!({"cpu": "50m", "memory": "64Mi"});
     let resources = instance.pods(component).init_resources.as_ref();
     let helper = json!({
-        "name": HELPER_CONTAINER,
+        "name": AGENT_CONTAINER,
         "image": platform.helper_image,
         "imagePullPolicy": platform.helper_pull_policy,
         "args": ["pod", "install"],
         "resources": resources.map_or(json!({"requests": amounts, "limits": amounts}), |own| json!(own)),
         "securityContext": context,
-        "volumeMounts": [{"name": HELPER_VOLUME, "mountPath": layout::HELPER_FOLDER}],
+        "volumeMounts": [{"name": AGENT_VOLUME, "mountPath": layout::AGENT_FOLDER}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     });
     let users = instance.pods(component).init_containers.iter();
@@ -79,7 +79,7 @@ fn server(instance: &Instance, component: Component, platform: &Platform) -> Val
     let cli = if instance.engine() == Engine::Valkey { "VALKEYCLI_AUTH" } else { "REDISCLI_AUTH" };
     env.extend(password(instance, component, cli));
 
-    let helper = |verb: &str| json!({"command": [layout::HELPER, "pod", verb]});
+    let helper = |verb: &str| json!({"command": [layout::AGENT_BINARY, "pod", verb]});
     let probe = |custom: &Option<Probe>, exec: Value, period: u8, failures: u8| match custom {
         Some(custom) => json!(custom),
         None if exec.is_null() => exec,
@@ -93,7 +93,7 @@ fn server(instance: &Instance, component: Component, platform: &Platform) -> Val
         "name": component.name(),
         "image": server_image(instance, component),
         "imagePullPolicy": pods.image_pull_policy,
-        "command": [layout::HELPER, "pod", "launch", "--"],
+        "command": [layout::AGENT_BINARY, "pod", "launch", "--"],
         "args": server_command(instance, component),
         "env": env,
         "ports": [{"name": component.name(), "containerPort": instance.port(component)}],

@@ -14,7 +14,7 @@ use rolecall_api::instance::{Defaults, Instance};
 use rolecall_api::json::{unless_empty, without_nulls};
 use rolecall_api::names::{Component, Key, Labels, labels};
 use rolecall_api::resource::RedisFailover;
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::{format, membership};
 use serde_json::{Value, json};
 pub use services::member_services;
@@ -25,7 +25,7 @@ const PROXY_PORTS: Range<u16> = 16_000..20_000;
 /// What the release adds to every instance.
 #[derive(Clone, Debug, Default)]
 pub struct Platform {
-    /// The image of rolecall itself, from which pods copy their launcher.
+    /// The image of rolecall itself, from which pods copy their agent.
     pub helper_image: String,
     pub helper_pull_policy: Option<String>,
     /// Replaces the registry of every image.
@@ -42,17 +42,17 @@ impl Platform {
     }
 }
 
-/// All but the Secrets and the [`member_services`], whose addresses the roster needs first. In a
+/// All but the Secrets and the [`member_services`], whose addresses the membership needs first. In a
 /// cluster, each StatefulSet then gets its [`Pin`] and the size that is safe for now.
-pub fn objects(instance: &Instance, roster: &Roster, platform: &Platform) -> Vec<Value> {
+pub fn objects(instance: &Instance, membership: &Membership, platform: &Platform) -> Vec<Value> {
     let config_map = json!({
         "apiVersion": "v1",
         "kind": "ConfigMap",
-        "metadata": metadata(instance, Component::Redis, &instance.key.roster(), &format_annotations(instance)),
-        "data": {membership::FILE: format!("{:#}\n", json!(roster))},
+        "metadata": metadata(instance, Component::Redis, &instance.key.membership(), &format_annotations(instance)),
+        "data": {membership::FILE: format!("{:#}\n", json!(membership))},
     });
     let mut objects = vec![config_map];
-    objects.extend(services::shared_services(instance, roster.proxy_port));
+    objects.extend(services::shared_services(instance, membership.proxy_port));
     for component in Component::BOTH {
         objects.push(workloads::stateful_set(instance, component, platform));
         objects.extend(workloads::budget(instance, component));
@@ -82,7 +82,7 @@ pub fn format_annotations(instance: &Instance) -> Labels {
 }
 
 fn metadata(instance: &Instance, component: Component, name: &str, annotations: &Labels) -> Value {
-    let mut labels = instance.roster.copied_labels.clone();
+    let mut labels = instance.membership.copied_labels.clone();
     labels.append(&mut instance.key.labels(component));
     json!({
         "name": name,

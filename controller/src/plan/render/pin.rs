@@ -27,7 +27,7 @@ const REVISION_ANNOTATION: &str = "rolecall.dev/revision";
 /// On a StatefulSet that the first release made.
 const FIRST_RELEASE_ANNOTATION: &str = "rolecall.dev/template";
 const CONTAINERS: &str = "/spec/containers";
-const HELPER: &str = "/spec/initContainers/0";
+const AGENT_BINARY: &str = "/spec/initContainers/0";
 
 /// Fields of `spec.redis` and `spec.sentinel` that reach no template, or that cannot change.
 const LIVE_FIELDS: [&str; 11] = [
@@ -84,7 +84,7 @@ impl Cause {
             "password": instance.password_secret().filter(|_| is_redis),
             "passwordKey": Some(instance.password_key()).filter(|key| is_redis && *key != DEFAULT_PASSWORD_KEY),
             "tls": instance.spec.tls.as_ref().map(|_| true),
-            "bootOnly": is_redis.then(|| BootOnly::of(&instance.roster)),
+            "bootOnly": is_redis.then(|| BootOnly::of(&instance.membership)),
         });
         let request = resource["metadata"]["annotations"].get(RESTART_ANNOTATION).map(digest);
         let restart = request.or_else(|| Some(earlier?.cause.restart.clone()));
@@ -97,13 +97,13 @@ impl Pin {
     /// spelling out a default, the revision and the helper stay too.
     pub fn new(cause: Cause, mut fresh: Value, defaulted: &Value, earlier: Option<&Self>) -> Self {
         let mut essence = unmarked(defaulted);
-        essence.pointer_mut(&format!("{HELPER}/image")).map(Value::take);
-        essence.pointer_mut(&format!("{HELPER}/imagePullPolicy")).map(Value::take);
+        essence.pointer_mut(&format!("{AGENT_BINARY}/image")).map(Value::take);
+        essence.pointer_mut(&format!("{AGENT_BINARY}/imagePullPolicy")).map(Value::take);
         neutralise_all(&mut essence, CONTAINERS);
         let revision = digest(&json!([essence, cause.restart]));
         let same = earlier.filter(|earlier| earlier.revision() == Some(&revision));
         if let Some((helper, kept)) =
-            fresh.pointer_mut(HELPER).zip(same.and_then(|it| it.template.pointer(HELPER)))
+            fresh.pointer_mut(AGENT_BINARY).zip(same.and_then(|it| it.template.pointer(AGENT_BINARY)))
         {
             *helper = kept.clone();
         }

@@ -15,7 +15,7 @@ fn platform(helper: &str) -> Platform {
 /// `None` if it is refused.
 fn render(resource: &Value, platform: &Platform) -> Option<Vec<Value>> {
     let instance = Instance::check(Key::example(), resource, Defaults::CURRENT).ok()?;
-    Some(objects(&instance, &instance.roster, platform))
+    Some(objects(&instance, &instance.membership, platform))
 }
 
 fn redis_set(resource: Value, platform: &Platform) -> Value {

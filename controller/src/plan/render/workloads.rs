@@ -53,7 +53,7 @@ fn template(instance: &Instance, component: Component, platform: &Platform) -> V
     let pods = instance.pods(component);
     // Copied labels reach a pod after it is scheduled, too late for the rules that select on them.
     let rules = json!([pods.affinity, pods.topology_spread_constraints]).to_string();
-    let mut labels = instance.roster.copied_labels.clone();
+    let mut labels = instance.membership.copied_labels.clone();
     labels.retain(|key, _| rules.contains(&json!(key).to_string()));
     labels.extend(pods.pod_labels.clone());
     labels.append(&mut instance.key.labels(component));
@@ -62,7 +62,8 @@ fn template(instance: &Instance, component: Component, platform: &Platform) -> V
     let mut grace = None;
     if component == Component::Redis {
         labels.insert(ROLE_LABEL.into(), "slave".into());
-        annotations.insert(BootOnly::ANNOTATION.into(), json!(BootOnly::of(&instance.roster)).to_string());
+        annotations
+            .insert(BootOnly::ANNOTATION.into(), json!(BootOnly::of(&instance.membership)).to_string());
         grace = Some(instance.spec.redis.termination_grace_period).filter(|seconds| *seconds > 0);
     }
     let mut secrets: Vec<_> =

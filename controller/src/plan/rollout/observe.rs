@@ -9,10 +9,10 @@ use kube::ResourceExt;
 use rolecall_api::amounts::Sizes;
 use rolecall_api::memory::Grant;
 use rolecall_api::names::{Component, Key, REVISION_HASH_LABEL};
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
 use rolecall_servers::settings::Refusal;
-use rolecall_servers::snapshot::Survey;
+use rolecall_servers::snapshot::TopologySnapshot;
 
 use super::{Group, Member, Situation, State};
 use crate::plan::objects::Objects;
@@ -26,7 +26,7 @@ pub struct Workloads {
     /// Of the resource.
     pub generation: i64,
     pub sets: [Workload; 2],
-    pub roster: Roster,
+    pub membership: Membership,
     pub holds_master: bool,
     /// Of a new pod, or 0 for none.
     pub maxmemory: u64,
@@ -52,7 +52,7 @@ pub struct Sight<'a> {
     pub key: &'a Key,
     pub workloads: &'a Workloads,
     pub objects: &'a Objects,
-    pub survey: &'a Survey,
+    pub snapshot: &'a TopologySnapshot,
     /// What this proxy routes by.
     pub topology: &'a Status,
     pub master: Option<usize>,
@@ -65,17 +65,17 @@ pub struct Sight<'a> {
 impl Sight<'_> {
     /// `None` unless Kubernetes has seen the StatefulSets as we applied them, and would make pods from those.
     pub fn situation(&self) -> Option<Situation> {
-        let roster = &self.workloads.roster;
-        let voters = roster.addresses(Component::Sentinel);
+        let membership = &self.workloads.membership;
+        let voters = membership.addresses(Component::Sentinel);
         Some(Situation {
-            redis: self.group(Component::Redis, self.survey.nodes.len())?,
-            sentinels: self.group(Component::Sentinel, self.survey.sentinels.len())?,
+            redis: self.group(Component::Redis, self.snapshot.nodes.len())?,
+            sentinels: self.group(Component::Sentinel, self.snapshot.sentinels.len())?,
             master: self.master,
             has_had_master: self.has_had_master,
             holds_master: self.workloads.holds_master,
-            least_replicas: roster.least_replicas(),
+            least_replicas: membership.least_replicas(),
             data_fits: self.data_fits(),
-            has_stale_voters: (self.survey.watches())
+            has_stale_voters: (self.snapshot.watches())
                 .any(|(_, watch)| watch.peers.iter().any(|peer| !voters.contains(&peer.address))),
         })
     }
@@ -127,18 +127,18 @@ impl Sight<'_> {
     }
 
     fn redis_state(&self, ordinal: usize, is_outdated: bool) -> Option<State> {
-        let node = self.survey.node(ordinal)?;
+        let node = self.snapshot.node(ordinal)?;
         if self.master == Some(ordinal) {
             return Some(if self.topology.is_serving() { State::Settled } else { State::Joining });
         }
-        let address = *self.workloads.roster.addresses(Component::Redis).get(ordinal)?;
-        let master = self.master.and_then(|master| self.survey.node(master));
+        let address = *self.workloads.membership.addresses(Component::Redis).get(ordinal)?;
+        let master = self.master.and_then(|master| self.snapshot.node(master));
         let is_caught_up = master.is_some_and(|master| node.info.follows(&master.info))
             && self.topology.nodes.iter().any(|it| it.address == address && it.serves_reads);
         let is_as_asked = self.refusals.get(ordinal).and_then(Option::as_ref).is_some_and(|refusals| {
             is_outdated || !refusals.iter().any(|refusal| matches!(refusal, Refusal::Skipped(_)))
         });
-        Some(match is_as_asked && self.survey.watches().all(|(_, watch)| watch.could_promote(address)) {
+        Some(match is_as_asked && self.snapshot.watches().all(|(_, watch)| watch.could_promote(address)) {
             _ if !is_caught_up => State::Behind,
             true => State::Settled,
             false => State::Joining,
@@ -146,16 +146,16 @@ impl Sight<'_> {
     }
 
     fn sentinel_state(&self, ordinal: usize) -> Option<State> {
-        let roster = &self.workloads.roster;
-        let watch = self.survey.sentinels.get(ordinal)?.as_ref().ok()?.watch.as_ref();
+        let membership = &self.workloads.membership;
+        let watch = self.snapshot.sentinels.get(ordinal)?.as_ref().ok()?.watch.as_ref();
         let Some(watch) = watch.filter(|it| {
-            it.down_for.is_none() && self.master.is_some() && roster.ordinal_of(it.master) == self.master
+            it.down_for.is_none() && self.master.is_some() && membership.ordinal_of(it.master) == self.master
         }) else {
             return Some(State::Behind);
         };
-        let addresses = roster.addresses(Component::Sentinel);
+        let addresses = membership.addresses(Component::Sentinel);
         let sees_the_rest = self
-            .survey
+            .snapshot
             .watches()
             .all(|(peer, _)| peer == ordinal || addresses.get(peer).is_some_and(|it| watch.sees(*it)));
         Some(if sees_the_rest { State::Settled } else { State::Joining })

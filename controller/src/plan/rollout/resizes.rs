@@ -39,7 +39,7 @@ impl Sight<'_> {
         let mut sizes = Sizes::of(&set.spec.as_ref()?.template.spec.as_ref()?.containers);
         let asked = Sizes::asked_by(pod);
         sizes.0.retain(|container, _| ours.0.contains_key(container) && asked.0.contains_key(container));
-        let (most, node) = (self.workloads.maxmemory, self.survey.node(ordinal));
+        let (most, node) = (self.workloads.maxmemory, self.snapshot.node(ordinal));
         let fit = match component {
             Component::Redis if !self.data_fits() => Fit::DataTooLarge,
             // Without a master the size of the data is not known.
@@ -58,7 +58,7 @@ impl Sight<'_> {
     }
 
     pub(super) fn data_fits(&self) -> bool {
-        let Some((master, node)) = self.master.and_then(|it| Some((it, self.survey.node(it)?))) else {
+        let Some((master, node)) = self.master.and_then(|it| Some((it, self.snapshot.node(it)?))) else {
             return true;
         };
         let in_force = self.objects.pod(self.key, Component::Redis, master).and_then(|pod| {
@@ -66,7 +66,11 @@ impl Sight<'_> {
             limit(Sizes::given_to(pod)).or(limit(Sizes::asked_by(pod)))
         });
         let lower = self.workloads.limit.filter(|limit| in_force.is_none_or(|bytes| limit.bytes < bytes));
-        fits(&node.usage, self.workloads.maxmemory, lower.map(|limit| limit.usable(&self.workloads.roster)))
+        fits(
+            &node.usage,
+            self.workloads.maxmemory,
+            lower.map(|limit| limit.usable(&self.workloads.membership)),
+        )
     }
 }
 

@@ -16,7 +16,7 @@ pub use ending::PodLog;
 use k8s_openapi::jiff::Timestamp;
 use rolecall_api::names::{Component, Key};
 use rolecall_api::resource::{MasterChange, MasterProcess, NodeStatus, RedisFailoverStatus, ReplicaBehind};
-use rolecall_api::stored::membership::Roster;
+use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
 use rolecall_proxy::topology::changes::{Change, ServingMaster};
 use verdict::Succession;
@@ -29,7 +29,7 @@ const CORRECTION_PERIOD: Duration = Duration::from_secs(300);
 
 pub struct Evidence<'a> {
     pub key: &'a Key,
-    pub roster: &'a Roster,
+    pub membership: &'a Membership,
     pub topology: &'a Status,
     pub objects: &'a Objects,
     pub pods: &'a PodLog,
@@ -91,7 +91,7 @@ impl Evidence<'_> {
     }
 
     fn pod_of(&self, master: &ServingMaster) -> Option<String> {
-        Some(self.key.pod(Component::Redis, self.roster.ordinal_of(master.address)?))
+        Some(self.key.pod(Component::Redis, self.membership.ordinal_of(master.address)?))
     }
 
     fn last_seen(&self, record: &MasterProcess) -> Timestamp {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use rolecall_proxy::routing::routes::Health;
 use rolecall_proxy::topology::changes::ChangeLog;
 use rolecall_proxy::topology::{self, MasterStatus};
-use rolecall_redis::info::{Identity, NodeInfo};
+use rolecall_redis::info::{Identity, ServerInfo};
 use serde_json::{Value, json};
 
 use super::*;
 
 struct Story {
-    roster: Roster,
+    membership: Membership,
     objects: Objects,
     pods: PodLog,
     log: ChangeLog,
@@ -25,7 +25,7 @@ fn at(second: i64) -> Timestamp {
 }
 
 /// Its replication id is its run id, unless `more` gives one.
-fn master(run_id: &str, started: i64, more: &str) -> NodeInfo {
+fn master(run_id: &str, started: i64, more: &str) -> ServerInfo {
     let info = format!(
         "{more} redis_version:8 run_id:{run_id} master_replid:{run_id} master_repl_offset:100 role:master loading:0 \
          uptime_in_seconds:0 rdb_last_save_time:{}",
@@ -39,9 +39,9 @@ impl Story {
     /// Pod 0 is the master `a` until second 100, and both pods have volumes.
     fn new(settings: &str) -> Self {
         let (objects, pods, log, stored) = Default::default();
-        let roster = Roster::example(2);
+        let membership = Membership::example(2);
         let mut story =
-            Self { roster, objects, pods, log, stored, earlier_renewal: None, in_switchover: false };
+            Self { membership, objects, pods, log, stored, earlier_renewal: None, in_switchover: false };
         for ordinal in 0..2 {
             story.set_pod(ordinal, 0, json!({}), json!({"running": {"startedAt": at(0)}}));
             let claim = json!({"metadata": {"creationTimestamp": at(0)}});
@@ -81,10 +81,10 @@ impl Story {
         self.earlier_renewal = Some(at(99));
     }
 
-    fn serve(&mut self, now: i64, serving: Option<(usize, NodeInfo)>) {
+    fn serve(&mut self, now: i64, serving: Option<(usize, ServerInfo)>) {
         let mut topology = Status::default();
         if let Some((ordinal, info)) = serving {
-            let address = self.roster.addresses(Component::Redis)[ordinal];
+            let address = self.membership.addresses(Component::Redis)[ordinal];
             topology.master =
                 Some(MasterStatus { address, run_id: info.run_id.clone(), health: Health::Serving });
             topology.nodes.push(topology::NodeStatus {
@@ -106,7 +106,7 @@ impl Story {
         topology.change_log = self.log.clone();
         let evidence = Evidence {
             key: &Key::example(),
-            roster: &self.roster,
+            membership: &self.membership,
             topology: &topology,
             objects: &self.objects,
             pods: &self.pods,
@@ -118,7 +118,7 @@ impl Story {
     }
 
     /// Returns the cause, the outage in seconds, and the second since which writes may be lost.
-    fn change_to(&mut self, now: i64, ordinal: usize, info: NodeInfo) -> (String, i64, Option<i64>) {
+    fn change_to(&mut self, now: i64, ordinal: usize, info: ServerInfo) -> (String, i64, Option<i64>) {
         let count = self.stored.master_changes.len();
         for now in [now, now + 1] {
             self.serve(now, Some((ordinal, info.clone())));

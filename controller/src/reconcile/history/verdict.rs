@@ -8,7 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use rolecall_api::resource::{MasterChange, MasterProcess, SwitchoverStatus};
 use rolecall_proxy::topology::changes::ServingMaster;
-use rolecall_redis::info::NodeInfo;
+use rolecall_redis::info::ServerInfo;
 
 use super::ending::Ending;
 use super::{Evidence, parse, text, timestamp};
@@ -28,7 +28,7 @@ pub struct Succession<'a> {
     pub old: &'a MasterProcess,
     pub last_seen: Timestamp,
     /// This is what the old master last said, if this proxy heard it.
-    pub last_info: Option<&'a NodeInfo>,
+    pub last_info: Option<&'a ServerInfo>,
     pub new: &'a ServingMaster,
     pub new_pod: &'a str,
     pub is_handover: bool,
@@ -79,7 +79,7 @@ impl Evidence<'_> {
 
     fn have_all_restarted(&self, change: &Succession<'_>) -> bool {
         let mut starts = self.topology.nodes.iter().filter_map(|node| node.info.as_ref()?.details.started_at);
-        self.roster.redis.len() > 1
+        self.membership.redis.len() > 1
             && change.has_restarted()
             && starts.all(|at| timestamp(at) + RESTART_SPREAD > change.last_seen)
     }
@@ -88,7 +88,7 @@ impl Evidence<'_> {
         let address = self
             .key
             .member(pod)
-            .and_then(|(component, it)| self.roster.addresses(component).get(it).copied());
+            .and_then(|(component, it)| self.membership.addresses(component).get(it).copied());
         self.topology
             .nodes
             .iter()
@@ -105,7 +105,7 @@ impl Evidence<'_> {
             return false;
         }
         if change.old.has_aof {
-            return is_clean || self.roster.redis_setting("appendfsync").is_some_and(|it| it == "always");
+            return is_clean || self.membership.redis_setting("appendfsync").is_some_and(|it| it == "always");
         }
         // A snapshot tells its offset, unless the master has never had a replica.
         match change.last_info.filter(|last| change.new.info.forked_from(&last.history)) {
@@ -125,10 +125,10 @@ impl Evidence<'_> {
         let safe_until = match (change.has_restarted(), descends) {
             (false, true) if change.has_last_offset() => Some(change.last_seen - SAFETY_MARGIN),
             // A master that is cut off from its replicas can take writes until Sentinel gives it up.
-            (false, true) => Some(in_sync_until - self.roster.down_after()),
+            (false, true) => Some(in_sync_until - self.membership.down_after()),
             (false, false) => parse(&old.since),
             _ if !self.has_kept_volume(change) => None,
-            _ if old.has_aof => match self.roster.redis_setting("appendfsync").as_deref() {
+            _ if old.has_aof => match self.membership.redis_setting("appendfsync").as_deref() {
                 Some("no") => Some(in_sync_until - KERNEL_FLUSH_INTERVAL),
                 _ => Some(in_sync_until),
             },
@@ -141,7 +141,7 @@ impl Evidence<'_> {
     }
 
     fn takes_snapshots(&self) -> bool {
-        self.roster.redis_setting("save").is_none_or(|points| !points.is_empty())
+        self.membership.redis_setting("save").is_none_or(|points| !points.is_empty())
     }
 
     /// Whether the new master's data folder was there when the old master last served.

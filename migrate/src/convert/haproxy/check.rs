@@ -6,7 +6,7 @@ use super::commands::{self, Command};
 use super::file::{File, Line, Section};
 use super::report::Report;
 
-const MOST_RULES: usize = 256;
+const MAX_RULES: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -47,8 +47,8 @@ pub fn dialogues<'a>(file: &'a File, backend: &'a Section) -> Result<Vec<Dialogu
     let with_rules = file.lineage(backend).find(|section| section.all("tcp-check").next().is_some());
     let rules: Vec<_> = with_rules.into_iter().flat_map(|section| section.all("tcp-check")).collect();
     ensure!(
-        rules.len() <= MOST_RULES,
-        "{}: write at most {MOST_RULES} tcp-check rules",
+        rules.len() <= MAX_RULES,
+        "{}: write at most {MAX_RULES} tcp-check rules",
         backend.header.place()
     );
     rules.chunk_by(|_, next| next.word(1) != "connect").map(|rules| dialogue(file, rules)).collect()

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::words::{self, Variables, Word};
 
-const MOST_BYTES: usize = 4 << 20;
-const MOST_SECTIONS: usize = 1000;
+const MAX_BYTES: usize = 4 << 20;
+const MAX_SECTIONS: usize = 1000;
 const KINDS: [&str; 18] = [
     "global",
     "defaults",
@@ -61,8 +61,8 @@ impl File {
             let words = words::split(line, &file.variables).with_context(|| format!("line {number}"))?;
             size += words.iter().map(|word| word.bytes.len() + 1).sum::<usize>();
             ensure!(
-                size <= MOST_BYTES && file.sections.len() <= MOST_SECTIONS,
-                "it has over 4 MiB or {MOST_SECTIONS} sections; keep only those about Redis"
+                size <= MAX_BYTES && file.sections.len() <= MAX_SECTIONS,
+                "it has over 4 MiB or {MAX_SECTIONS} sections; keep only those about Redis"
             );
             if !words.is_empty() {
                 let line = Line { number, words };

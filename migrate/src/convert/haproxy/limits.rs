@@ -13,7 +13,7 @@ use super::report::Report;
 
 /// The longest time that the proxy accepts.
 const MAX_TIME: Duration = Duration::from_secs(24 * 60 * 60);
-const MOST_THREADS: u32 = 1024;
+const MAX_THREADS: u32 = 1024;
 
 pub fn write(file: &File, layout: &Layout, report: &mut Report) -> Result<()> {
     if let Some(line) = layout.fronts.first().and_then(|front| file.setting(front, &["timeout", "client-hs"]))
@@ -31,7 +31,7 @@ pub fn write(file: &File, layout: &Layout, report: &mut Report) -> Result<()> {
         report.set("max-clients", most);
     }
     if let Some(threads) = limit(file, file.global("nbthread"))? {
-        report.set("threads", threads.min(MOST_THREADS));
+        report.set("threads", threads.min(MAX_THREADS));
     }
     Ok(())
 }

@@ -10,8 +10,8 @@ use super::layout::Layout;
 use super::report::Report;
 use super::tls::ServerTls;
 
-const MOST_SERVERS: usize = 256;
-const MOST_OPTIONS: usize = 128;
+const MAX_SERVERS: usize = 256;
+const MAX_OPTIONS: usize = 128;
 /// What the proxy does in any case.
 const BUILT_IN: [&str; 7] =
     ["check", "enabled", "no-ssl", "no-backup", "resolvers", "init-addr", "resolve-opts"];
@@ -124,11 +124,7 @@ impl Pool {
         if !self.endpoints.contains(&endpoint) {
             self.endpoints.push(endpoint);
         }
-        ensure!(
-            self.endpoints.len() <= MOST_SERVERS,
-            "{}: list at most {MOST_SERVERS} servers",
-            line.place()
-        );
+        ensure!(self.endpoints.len() <= MAX_SERVERS, "{}: list at most {MAX_SERVERS} servers", line.place());
         for options in [&mut options, &mut connect] {
             BUILT_IN
                 .iter()
@@ -152,8 +148,8 @@ fn server_lines<'a>(file: &'a File, backend: &'a Section) -> Result<Vec<(&'a Lin
             "default-server" => {
                 defaults = defaults.with(line.carry(1), 1);
                 ensure!(
-                    defaults.count() <= MOST_OPTIONS,
-                    "{}: give at most {MOST_OPTIONS} options",
+                    defaults.count() <= MAX_OPTIONS,
+                    "{}: give at most {MAX_OPTIONS} options",
                     line.place()
                 );
                 continue;
@@ -169,7 +165,7 @@ fn server_lines<'a>(file: &'a File, backend: &'a Section) -> Result<Vec<(&'a Lin
             _ => continue,
         };
         ensure!(line.words.len() > at, "{}: the server has no address; add HOST:PORT", line.place());
-        ensure!(found.len() < MOST_SERVERS, "{}: list at most {MOST_SERVERS} servers", line.place());
+        ensure!(found.len() < MAX_SERVERS, "{}: list at most {MAX_SERVERS} servers", line.place());
         found.push((line.carry(at + 1), at, defaults.clone().with(line, at + 1)));
     }
     Ok(found)

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 /// Variables that refer to each other could otherwise grow without end.
 const LONGEST_WORD: usize = 16 << 10;
-const MOST_WORDS: usize = 256;
+const MAX_WORDS: usize = 256;
 
 pub type Variables = BTreeMap<String, Vec<u8>>;
 
@@ -50,8 +50,8 @@ pub fn split(line: &str, known: &Variables) -> Result<Vec<Word>> {
             _ => word.get_or_insert_default().bytes.push(byte),
         }
         let is_short =
-            words.len() < MOST_WORDS && word.as_ref().is_none_or(|it| it.bytes.len() <= LONGEST_WORD);
-        ensure!(is_short, "it is too long; write at most {MOST_WORDS} words of 16 KiB");
+            words.len() < MAX_WORDS && word.as_ref().is_none_or(|it| it.bytes.len() <= LONGEST_WORD);
+        ensure!(is_short, "it is too long; write at most {MAX_WORDS} words of 16 KiB");
     }
     ensure!(quote.is_none(), "a quote is not closed; close it");
     words.extend(word);

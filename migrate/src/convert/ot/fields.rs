@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use rolecall_api::json::without_nulls;
-use rolecall_api::resource::MOST_REPLICAS;
+use rolecall_api::resource::MAX_REPLICAS;
 use serde_json::{Value, json};
 
 use crate::convert::{not_carried, resource};
@@ -147,9 +147,8 @@ impl Fields {
     pub fn count(&mut self, field: &str) -> Result<Value> {
         let count = self.take(field);
         ensure!(
-            count.is_null()
-                || count.as_i64().is_some_and(|count| (1..=MOST_REPLICAS.into()).contains(&count)),
-            "{}: write a whole number from 1 to {MOST_REPLICAS}, without quotes",
+            count.is_null() || count.as_i64().is_some_and(|count| (1..=MAX_REPLICAS.into()).contains(&count)),
+            "{}: write a whole number from 1 to {MAX_REPLICAS}, without quotes",
             self.path_of(field)
         );
         Ok(count)

@@ -89,7 +89,7 @@ fn probe(fields: &mut Fields, field: &str, verb: &str, notes: &mut Vec<String>) 
         notes.push(not_carried(&what, "it needs that operator's script or variables, so ours runs instead"));
     }
     if probe.is_object() && ["exec", "httpGet", "tcpSocket", "grpc"].iter().all(|it| probe[it].is_null()) {
-        probe["exec"] = json!({"command": [layout::HELPER, "pod", verb]});
+        probe["exec"] = json!({"command": [layout::AGENT_BINARY, "pod", verb]});
     }
     probe
 }

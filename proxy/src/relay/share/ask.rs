@@ -6,7 +6,7 @@ use rolecall_redis::stream::Stream;
 
 use crate::resp::Replies;
 
-const MOST_BYTES: usize = 64 << 10;
+const MAX_BYTES: usize = 64 << 10;
 
 /// Sends the encoded commands in one write, and gives the bytes of each reply.
 pub(super) async fn ask<const N: usize>(
@@ -23,7 +23,7 @@ pub(super) async fn ask<const N: usize>(
             seen = received.len() - rest.len();
             if count == 1 {
                 break;
-            } else if seen > MOST_BYTES || server.read_more(&mut received).await? == 0 {
+            } else if seen > MAX_BYTES || server.read_more(&mut received).await? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }

@@ -26,8 +26,8 @@ use crate::routing::routes::Port;
 use crate::routing::state::Place;
 
 /// The loss of a trunk, or a huge reply on it, reaches no more clients than this.
-const MOST_RIDERS: usize = 256;
-const MOST_TRUNKS: usize = 256;
+const MAX_RIDERS: usize = 256;
+const MAX_TRUNKS: usize = 256;
 
 /// The trunks of one thread.
 #[derive(Default)]
@@ -59,7 +59,7 @@ pub(super) fn reserve(
     for handle in pool.get(&key).into_iter().flatten() {
         let trunk = lock(handle);
         match trunk.stage {
-            Stage::Opening | Stage::Open if trunk.seats() < MOST_RIDERS => {
+            Stage::Opening | Stage::Open if trunk.seats() < MAX_RIDERS => {
                 drop(trunk);
                 return Some(Rider::new(handle.clone()));
             }
@@ -67,7 +67,7 @@ pub(super) fn reserve(
             _ => {}
         }
     }
-    if sweep(&mut pool, now) >= MOST_TRUNKS {
+    if sweep(&mut pool, now) >= MAX_TRUNKS {
         return None;
     }
     let handle = Arc::new(Mutex::new(Trunk::new(shared.workers.reply_budget.clone())));

@@ -12,7 +12,7 @@ use crate::relay::budget::Budget;
 use crate::resp::{Batch, DEEPEST, Replies};
 
 /// Under the least `client-query-buffer-limit`, at which Redis would close the connection.
-const MOST_UNANSWERED_BYTES: usize = 960 << 10;
+const MAX_UNANSWERED_BYTES: usize = 960 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
@@ -119,7 +119,7 @@ impl Trunk {
     #[inline]
     pub(super) fn offer(&mut self, seat: usize, bytes: &[u8]) -> Batch {
         let batch = Batch::at_front_of(bytes, DEEPEST - self.seats[seat].owed);
-        if self.stage != Stage::Open || self.unanswered_bytes + batch.bytes > MOST_UNANSWERED_BYTES {
+        if self.stage != Stage::Open || self.unanswered_bytes + batch.bytes > MAX_UNANSWERED_BYTES {
             return Batch { is_last: true, ..Batch::default() };
         }
         if batch.commands > 0 {
@@ -320,6 +320,6 @@ mod tests {
             let seat = trunk.take_seat();
             trunk.offer(seat, &command).is_last
         });
-        assert_eq!(turned_away, Some(MOST_UNANSWERED_BYTES / command.len()));
+        assert_eq!(turned_away, Some(MAX_UNANSWERED_BYTES / command.len()));
     }
 }

@@ -6,17 +6,17 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use k8s_openapi::api::core::v1::Secret;
 use rolecall_api::names::Component;
-use rolecall_api::stored::external_master::Outsider;
+use rolecall_api::stored::external_master::ExternalMaster;
 use rolecall_api::stored::master_record::Record;
 use rolecall_api::stored::users::User;
 use rolecall_redis::client::{Reply, text};
-use rolecall_redis::error::Server;
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::info::Identity;
 use rolecall_redis::login::{Login, Password};
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::transport::Transport;
 use rolecall_servers::snapshot;
-use rolecall_servers::snapshot::{Seen, Survey};
+use rolecall_servers::snapshot::{Seen, TopologySnapshot};
 use rolecall_servers::write_probes::{PROBE, SET_PROBE};
 use tokio::time::timeout;
 use tracing::info;
@@ -27,7 +27,7 @@ use crate::plan::bootstrap::{Goal, Sighting, Wait, why_incomplete};
 use crate::plan::recovery::{Obstacle, Plan, Step};
 
 const DEADLINE: Duration = Duration::from_secs(2);
-/// The outsider's own Sentinels then cannot reach a pod, and so never promote it.
+/// The external master's own Sentinels then cannot reach a pod, and so never promote it.
 const UNREACHABLE_PORT: u16 = 1;
 
 #[derive(Default)]
@@ -43,49 +43,51 @@ impl Bootstrapper {
         &mut self,
         site: &Site<'_>,
         record: &Record,
-        survey: &Survey,
+        snapshot: &TopologySnapshot,
         chosen: Option<usize>,
     ) -> Result<Option<usize>, Plan> {
-        let Some(outsider) = site.roster.outsider.as_ref().or(record.outsider.as_deref()) else {
+        let Some(external_master) =
+            site.membership.external_master.as_ref().or(record.external_master.as_deref())
+        else {
             return Ok(chosen);
         };
         let wait = |wait, steps| Plan { master: Err(Obstacle::Bootstrap(wait)), steps, upkeep: Vec::new() };
         // Whatever the record says, a master of ours may have writes that a copy would replace.
-        if record.ordinal.is_some() || survey.answering().any(|(_, node)| node.claims_master()) {
-            self.wean(site, survey).await;
+        if record.ordinal.is_some() || snapshot.answering().any(|(_, node)| node.claims_master()) {
+            self.wean(site, snapshot).await;
             // The last leader stopped between the record and the promotion.
             let is_owed = |heir: &usize| {
-                survey
+                snapshot
                     .node(*heir)
-                    .is_some_and(|it| record.is_of(&it.info) && outsider.is_followed_by(&it.info))
+                    .is_some_and(|it| record.is_of(&it.info) && external_master.is_followed_by(&it.info))
             };
             return Ok(chosen.or(record.ordinal.filter(is_owed)));
         }
         if site.objects.is_paused() {
             return Err(wait(Wait::Copying, Vec::new()));
         }
-        if Some(outsider) != record.outsider.as_deref() {
-            let record = Record { outsider: Some(outsider.clone().into()), ..record.clone() };
+        if Some(external_master) != record.external_master.as_deref() {
+            let record = Record { external_master: Some(external_master.clone().into()), ..record.clone() };
             return Err(wait(Wait::Copying, vec![Step::Record(record)]));
         }
-        match site.copy(outsider, survey).await {
+        match site.copy(external_master, snapshot).await {
             // Healing then reports that, before anyone fences a master that nothing could replace.
-            _ if survey.sentinels.iter().flatten().count() < site.roster.majority() => Ok(None),
-            copying if site.roster.outsider.is_some() => Err(wait(copying, Vec::new())),
+            _ if snapshot.sentinels.iter().flatten().count() < site.membership.majority() => Ok(None),
+            copying if site.membership.external_master.is_some() => Err(wait(copying, Vec::new())),
             _ => {
                 // A person's choice needs no fence, so the source of a clone is sent no write.
-                let sighting = site.sight(outsider, survey, chosen.is_none()).await;
-                let heir = self.goal.heir(outsider, survey, sighting, chosen);
+                let sighting = site.sight(external_master, snapshot, chosen.is_none()).await;
+                let heir = self.goal.heir(external_master, snapshot, sighting, chosen);
                 heir.map(Some).map_err(|why| wait(why, Vec::new()))
             }
         }
     }
 
     /// For as long as the instance lives, since a pod may have been out of reach at the cut-over.
-    async fn wean(&mut self, site: &Site<'_>, survey: &Survey) {
+    async fn wean(&mut self, site: &Site<'_>, snapshot: &TopologySnapshot) {
         let earlier = std::mem::take(&mut self.weaned);
         let login = (User::Replica.name(), site.users.password(User::Replica));
-        for (ordinal, node) in survey.answering() {
+        for (ordinal, node) in snapshot.answering() {
             let port = Component::Redis.member_port();
             if earlier.contains(&node.info.run_id) || site.set_login(ordinal, login, port).await.is_ok() {
                 self.weaned.insert(node.info.run_id.clone());
@@ -96,40 +98,42 @@ impl Bootstrapper {
 
 impl Site<'_> {
     /// The password is given again while a link is down, since it may have changed.
-    async fn copy(&self, outsider: &Outsider, survey: &Survey) -> Wait {
+    async fn copy(&self, external_master: &ExternalMaster, snapshot: &TopologySnapshot) -> Wait {
         let follow = async {
-            for (ordinal, node) in
-                survey.answering().filter(|(_, it)| !it.info.loading && !outsider.is_linked_to(&it.info))
+            for (ordinal, node) in snapshot
+                .answering()
+                .filter(|(_, it)| !it.info.loading && !external_master.is_linked_to(&it.info))
             {
-                let password = self.password(outsider).await?.unwrap_or_default();
-                self.set_login(ordinal, (&outsider.username, &password), UNREACHABLE_PORT).await?;
-                if !outsider.is_followed_by(&node.info) {
-                    self.tell_redis(ordinal, &[&["REPLICAOF", &outsider.host, &outsider.port]]).await?;
+                let password = self.password(external_master).await?.unwrap_or_default();
+                self.set_login(ordinal, (&external_master.username, &password), UNREACHABLE_PORT).await?;
+                if !external_master.is_followed_by(&node.info) {
+                    self.tell_redis(ordinal, &[&["REPLICAOF", &external_master.host, &external_master.port]])
+                        .await?;
                     info!(pod = self.key.pod(Component::Redis, ordinal), "told to copy the outside master");
                 }
             }
             anyhow::Ok(())
         };
         let failure = follow.await.err().map(|error| format!("{error:#}"));
-        failure.or_else(|| why_incomplete(survey)).map_or(Wait::Copying, Wait::Stuck)
+        failure.or_else(|| why_incomplete(snapshot)).map_or(Wait::Copying, Wait::Stuck)
     }
 
     async fn sight(
         &self,
-        outsider: &Outsider,
-        survey: &Survey,
+        external_master: &ExternalMaster,
+        snapshot: &TopologySnapshot,
         tries_write: bool,
     ) -> Result<Sighting, String> {
         // We connect only where a pod has, so that a spec cannot aim this pod at just any address.
-        let sighting = match survey.answering().any(|(_, node)| outsider.is_linked_to(&node.info)) {
-            true => timeout(DEADLINE, self.look_at(outsider, tries_write))
+        let sighting = match snapshot.answering().any(|(_, node)| external_master.is_linked_to(&node.info)) {
+            true => timeout(DEADLINE, self.look_at(external_master, tries_write))
                 .await
                 .context("it does not answer")
                 .flatten(),
             false => Err(anyhow::anyhow!("no pod is linked to it")),
         };
         // One that has restarted since may hold little or nothing.
-        let synced = survey.answering().filter(|(_, node)| node.priority > 0 && !node.may_lack_keys());
+        let synced = snapshot.answering().filter(|(_, node)| node.priority > 0 && !node.may_lack_keys());
         let best = match synced.min_by_key(|(_, node)| std::cmp::Reverse(node.info.history.offset)) {
             Some((ordinal, _)) => format!("{} has the most", self.key.pod(Component::Redis, ordinal)),
             None => "no pod has synced since it started".into(),
@@ -137,8 +141,8 @@ impl Site<'_> {
         sighting.map_err(|error| format!("{error:#}; {best}"))
     }
 
-    async fn look_at(&self, outsider: &Outsider, tries_write: bool) -> Result<Sighting> {
-        let endpoint = outsider.endpoint()?;
+    async fn look_at(&self, external_master: &ExternalMaster, tries_write: bool) -> Result<Sighting> {
+        let endpoint = external_master.endpoint()?;
         // As the pods resolve it, whose namespace may not be ours.
         let host = match endpoint.host() {
             host if host.contains(['.', ':']) => host,
@@ -146,27 +150,29 @@ impl Site<'_> {
         };
         let address =
             tokio::net::lookup_host((host, endpoint.port())).await?.next().context("it has no address")?;
-        let username = Some(outsider.username.clone()).filter(|name| !name.is_empty());
+        let username = Some(external_master.username.clone()).filter(|name| !name.is_empty());
         let login = self
-            .password(outsider)
+            .password(external_master)
             .await?
             .map(|it| Login { username, password: Password::new(it.as_bytes()) });
-        let connector = self.users.tls.as_ref().map(|tls| tls.connector_for(&outsider.host)).transpose()?;
-        let mut control = Transport::new(connector).open(address, Server::Redis, login.as_ref()).await?;
-        let [mut write] = if tries_write { control.call([&PROBE]).await? } else { [Reply::Null] };
+        let connector =
+            self.users.tls.as_ref().map(|tls| tls.connector_for(&external_master.host)).transpose()?;
+        let mut connection =
+            Transport::new(connector).open(address, ServerKind::Redis, login.as_ref()).await?;
+        let [mut write] = if tries_write { connection.call([&PROBE]).await? } else { [Reply::Null] };
         if matches!(&write, Reply::Error(error) if error.starts_with("ERR unknown command")) {
-            [write] = control.call([&SET_PROBE]).await?;
+            [write] = connection.call([&SET_PROBE]).await?;
         }
-        let [info] = control.call([&["INFO"]]).await?;
-        let info = text(&control.accept(info, "INFO")?).unwrap_or_default().into_owned();
+        let [info] = connection.call([&["INFO"]]).await?;
+        let info = text(&connection.accept(info, "INFO")?).unwrap_or_default().into_owned();
         Ok(Sighting {
             history: Identity::parse(&info)?.describe(&info).context("it is no Redis")?.history,
             refusal: if let Reply::Error(error) = write { Some(error) } else { None },
         })
     }
 
-    async fn password(&self, outsider: &Outsider) -> Result<Option<String>> {
-        let Some((name, key)) = &outsider.password else { return Ok(None) };
+    async fn password(&self, external_master: &ExternalMaster) -> Result<Option<String>> {
+        let Some((name, key)) = &external_master.password else { return Ok(None) };
         let secret = call(self.context.api::<Secret>(self.key).get_opt(name)).await?;
         let password = secret.and_then(|it| String::from_utf8(it.data?.remove(key)?.0).ok());
         password
@@ -183,7 +189,7 @@ impl Site<'_> {
     }
 
     async fn tell_redis<const N: usize>(&self, ordinal: usize, commands: &[&[&str]; N]) -> Seen<Reply> {
-        let address = self.roster.addresses(Component::Redis)[ordinal];
+        let address = self.membership.addresses(Component::Redis)[ordinal];
         snapshot::command(address, Component::Redis, self.users, commands).await
     }
 }
