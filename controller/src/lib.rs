@@ -20,5 +20,3 @@ pub mod k8s;
 pub mod options;
 pub mod plan;
 mod reconcile;
-#[cfg(test)]
-mod simulation;

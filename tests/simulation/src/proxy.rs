@@ -10,7 +10,7 @@ use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::Problem;
 use rolecall_servers::snapshot::{Absence, Seen};
 
-use super::world::{MACHINES, Time, World, address, ordinal_at};
+use crate::world::{MACHINES, Time, World, address, ordinal_at};
 
 pub struct Proxy {
     judge: Judge,

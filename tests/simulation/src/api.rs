@@ -11,12 +11,12 @@ use rolecall_api::amounts::Sizes;
 use rolecall_api::layout::MEMORY_VARIABLE;
 use rolecall_api::names::{Component, Key, REVISION_HASH_LABEL, labels};
 use rolecall_api::stored::master_record::Record;
+use rolecall_controller::plan::objects::Objects;
+use rolecall_controller::plan::resize::{ATTEMPT_ANNOTATION, Attempt, SIZES_ANNOTATION};
 use serde_json::{from_value, json};
 
-use super::faults::{Scenario, Storage};
-use super::world::{MACHINES, MAX_PODS};
-use crate::plan::objects::Objects;
-use crate::plan::resize::{ATTEMPT_ANNOTATION, Attempt, SIZES_ANNOTATION};
+use crate::faults::{Scenario, Storage};
+use crate::world::{MACHINES, MAX_PODS};
 
 pub const DATA_BYTES: u64 = 100;
 /// The data does not fit in the first.

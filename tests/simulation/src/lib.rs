@@ -3,6 +3,8 @@
 //! `docs/simulation.md` says what is real, and what is checked. `SEED=7` replays one seed with its
 //! trace, and `SEEDS=50000` runs more.
 
+#![cfg(test)]
+
 mod api;
 mod checks;
 mod faults;

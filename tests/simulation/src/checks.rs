@@ -6,12 +6,12 @@ use rolecall_api::names::Component;
 use rolecall_redis::run_id::RunId;
 use rolecall_servers::snapshot::TopologySnapshot;
 
-use super::api::DATA_BYTES;
-use super::faults::Storage;
-use super::redis::{Data, Server};
-use super::sentinel::DOWN_AFTER;
-use super::tally::Event;
-use super::world::{MACHINES, MAX_PODS, Time, World, ordinal_at};
+use crate::api::DATA_BYTES;
+use crate::faults::Storage;
+use crate::redis::{Data, Server};
+use crate::sentinel::DOWN_AFTER;
+use crate::tally::Event;
+use crate::world::{MACHINES, MAX_PODS, Time, World, ordinal_at};
 
 /// Until then, the target of an aborted switchover may not be a replica again.
 const AFTER_AN_ABORT: Time = 20_000;

@@ -10,9 +10,9 @@ use rolecall_redis::info::{History, Role, ServerInfo};
 use rolecall_redis::run_id::RunId;
 use rolecall_servers::snapshot::{Node, Usage};
 
-use super::api::DATA_BYTES;
-use super::faults::Storage;
-use super::world::{MAX_PODS, Time, World, address};
+use crate::api::DATA_BYTES;
+use crate::faults::Storage;
+use crate::world::{MAX_PODS, Time, World, address};
 
 pub const PRIORITY: u64 = 100;
 const REPL_TIMEOUT: Time = 60_000;

@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 use rolecall_api::names::Component;
 use rolecall_servers::snapshot::{Absence, Seen, TopologySnapshot};
 
-use super::api::Api;
-use super::checks::{Breach, Ledger};
-use super::faults::{Faults, Scenario};
-use super::leader::Leader;
-use super::pods::Container;
-use super::proxy::Proxy;
-use super::redis::{Disk, Server};
-use super::sentinel::Sentinel;
-use super::switchover::Switchover;
-use super::tally::Tally;
+use crate::api::Api;
+use crate::checks::{Breach, Ledger};
+use crate::faults::{Faults, Scenario};
+use crate::leader::Leader;
+use crate::pods::Container;
+use crate::proxy::Proxy;
+use crate::redis::{Disk, Server};
+use crate::sentinel::Sentinel;
+use crate::switchover::Switchover;
+use crate::tally::Tally;
 
 /// In milliseconds.
 pub type Time = u64;

@@ -6,13 +6,13 @@ use rolecall_api::names::Component;
 use rolecall_api::stored::membership::Membership;
 use rolecall_servers::snapshot::Node;
 
-use super::api::{self, Pod, PodStatus};
-use super::faults::Storage;
-use super::redis::PRIORITY;
-use super::sentinel::Sentinel;
-use super::switchover::Driver;
-use super::tally::Event;
-use super::world::{MACHINES, MAX_PODS, TICK, Time, World, address, ordinal_at};
+use crate::api::{self, Pod, PodStatus};
+use crate::faults::Storage;
+use crate::redis::PRIORITY;
+use crate::sentinel::Sentinel;
+use crate::switchover::Driver;
+use crate::tally::Event;
+use crate::world::{MACHINES, MAX_PODS, TICK, Time, World, address, ordinal_at};
 
 const KEEP_TRYING: Time = 3000;
 

@@ -10,8 +10,8 @@ use rolecall_redis::run_id::RunId;
 use rolecall_redis::sentinel as for_proxy;
 use rolecall_servers::snapshot;
 
-use super::tally::Event;
-use super::world::{MACHINES, Time, World, address};
+use crate::tally::Event;
+use crate::world::{MACHINES, Time, World, address};
 
 pub const DOWN_AFTER: Time = 5000;
 pub const FAILOVER_TIMEOUT: Time = 10_000;

@@ -2,10 +2,10 @@
 
 use rolecall_api::names::Component;
 
-use super::api::LIMITS;
-use super::sentinel::{Sentinel, Watch};
-use super::tally::Event;
-use super::world::{MACHINES, MAX_PODS, Time, World};
+use crate::api::LIMITS;
+use crate::sentinel::{Sentinel, Watch};
+use crate::tally::Event;
+use crate::world::{MACHINES, MAX_PODS, Time, World};
 
 const TROUBLE_LASTS: Time = 30_000;
 

@@ -8,17 +8,17 @@ use rolecall_api::memory;
 use rolecall_api::memory::Grant;
 use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::membership::Membership;
+use rolecall_controller::plan::recovery::{Obstacle, Situation};
+use rolecall_controller::plan::resize::Attempt;
+use rolecall_controller::plan::rollout::{Next, Progress, Roller, Sight, Turns, Workload, Workloads};
+use rolecall_controller::plan::{pod_memory, recovery, resize, settings};
 use rolecall_servers::snapshot::TopologySnapshot;
 
-use super::api::{Cache, Set, container};
-use super::sentinel::{DOWN_AFTER, Watch};
-use super::switchover::Driver;
-use super::tally::Event;
-use super::world::{MACHINES, Time, World};
-use crate::plan::recovery::{Obstacle, Situation};
-use crate::plan::resize::Attempt;
-use crate::plan::rollout::{Next, Progress, Roller, Sight, Turns, Workload, Workloads};
-use crate::plan::{pod_memory, recovery, resize, settings};
+use crate::api::{Cache, Set, container};
+use crate::sentinel::{DOWN_AFTER, Watch};
+use crate::switchover::Driver;
+use crate::tally::Event;
+use crate::world::{MACHINES, Time, World};
 
 const LEASE: Time = 10_000;
 const REST: Time = 2000;

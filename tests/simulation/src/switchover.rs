@@ -9,9 +9,9 @@ use rolecall_proxy::failover::decisions::{
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_servers::snapshot::Absence;
 
-use super::redis::Handover;
-use super::tally::Event;
-use super::world::{MACHINES, TICK, Time, World, address, ordinal_at};
+use crate::redis::Handover;
+use crate::tally::Event;
+use crate::world::{MACHINES, TICK, Time, World, address, ordinal_at};
 
 /// After this, the driver leaves it to the proxies.
 const CONCLUDE: Time = 5000;
