@@ -71,7 +71,7 @@ test-alerts:
 
 compile-cluster-tests:
 	scripts/need compiler prometheus
-	cargo test --workspace --locked --test cluster --no-run
+	cargo test --workspace --locked --test cluster --test program --no-run
 
 test-cluster: compile-cluster-tests
 	$(CLUSTER_TESTS) --skip upgrade:: $(ARGS)

@@ -30,7 +30,7 @@ pub async fn run(flags: ForwardFlags) -> Result<ExitCode> {
     let mut signals = Signals::catch()?;
     output::print(&format!("Forwarding {} to {service}. Ctrl-C ends it.\n", listener.local_addr()?))?;
     tokio::select! {
-        failed = cluster.forward(&service, listener, logging::fatal) => match failed? {},
+        failed = cluster.forward(&service, listener, logging::report) => match failed? {},
         _ = signals.next() => Ok(ExitCode::SUCCESS),
     }
 }

@@ -42,15 +42,16 @@ fn main() -> ExitCode {
     if let Some(program) = arguments.first_mut().filter(|it| Path::new(it).ends_with("kubectl-rolecall")) {
         *program = "kubectl rolecall".into();
     }
-    let outcome = usage::parse(&arguments).and_then(|Cli { command }| {
-        let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let outcome = control.block_on(run(command));
-        // A DNS lookup that hangs must not hold up the exit.
-        control.shutdown_background();
-        outcome
-    });
-    let code = outcome.inspect_err(logging::fatal).unwrap_or(ExitCode::FAILURE);
-    logging::flush();
+    let parsed = usage::parse(&arguments);
+    let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() else {
+        eprintln!("error: cannot start the runtime; raise the limit on open files (ulimit -n)");
+        return ExitCode::FAILURE;
+    };
+    let outcome = parsed.and_then(|Cli { command }| runtime.block_on(run(command)));
+    let code = outcome.inspect_err(logging::report).unwrap_or(ExitCode::FAILURE);
+    runtime.block_on(logging::flush());
+    // A DNS lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
     code
 }
 

@@ -1,31 +1,23 @@
-//! `rolecall pod`: the commands in the pod templates. A pod keeps the binary it was created with.
+//! `rolecall pod`: the two commands that other pods run from rolecall's image.
+//!
+//! The remaining `pod` commands belong to `rolecall-agent`, which `install` copies into a Redis or Sentinel pod.
 
-use std::ffi::OsString;
 use std::process::ExitCode;
+use std::{env, fs};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use rolecall_api::layout::AGENT_BINARY;
 use rolecall_redis::transport::Transport;
+use rolecall_servers::write_probes::wait_until_writable;
 
-use crate::cli::{BackendTlsFlags, LogFormat, LogLevel};
+use crate::cli::BackendTlsFlags;
 use crate::config::password;
 use crate::config::tls::BackendTls;
-use crate::logging;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Copy this program to the pod's volume
+    /// Copy the agent to the pod's volume
     Install,
-    /// Start the server by the boot rules
-    Launch {
-        #[arg(last = true, required = true)]
-        command: Vec<OsString>,
-    },
-    /// The liveness probe
-    Alive,
-    /// The readiness probe
-    Ready,
-    /// Hand over if this is the master, then run the shutdown script
-    Stop,
     /// Wait until an address takes writes, with the password in ROLECALL_PASSWORD
     Writable {
         address: String,
@@ -35,21 +27,27 @@ pub enum Command {
 }
 
 pub async fn run(command: Command) -> Result<ExitCode> {
-    if matches!(command, Command::Launch { .. } | Command::Stop) {
-        logging::start(LogFormat::Text, LogLevel::Info)?;
-    }
     match command {
-        Command::Launch { command } => return Ok(rolecall_agent::launch(&command).await?.into()),
-        Command::Install => rolecall_agent::install(),
-        Command::Alive => rolecall_agent::alive().await,
-        Command::Ready => rolecall_agent::ready().await,
-        Command::Stop => rolecall_agent::stop().await,
+        Command::Install => install_agent()?,
         Command::Writable { address, tls } => {
             let transport = Transport::default();
             BackendTls::read(tls)?.map(|tls| tls.secure(&transport)).transpose()?;
-            rolecall_agent::check_writable_over(&transport, &address, password::REDIS.login(None, None)?.0)
-                .await
+            wait_until_writable(&transport, &address, password::REDIS.login(None, None)?.0).await?;
         }
-    }?;
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+fn install_agent() -> Result<()> {
+    let agent = env::current_exe()?.with_file_name("rolecall-agent");
+    // The init container can run again while a probe has the old copy open.
+    let partial = format!("{AGENT_BINARY}.partial");
+    fs::copy(&agent, &partial).with_context(|| {
+        format!(
+            "cannot copy {} to {partial}; the image must hold both programs of the Dockerfile",
+            agent.display()
+        )
+    })?;
+    fs::File::open(&partial)?.sync_all()?;
+    Ok(fs::rename(partial, AGENT_BINARY)?)
 }

@@ -35,7 +35,7 @@ use data::Data;
 pub use handover::{stop, strays};
 pub use launch::launch;
 pub use prepare::awaits_successor;
-pub use probe::{alive, check_writable, check_writable_over, ready};
+pub use probe::{alive, ready};
 use rolecall_api::layout;
 use rolecall_api::names::Component;
 use rolecall_api::stored::boot_only::BootOnly;
@@ -53,15 +53,6 @@ struct Pod {
     local: SocketAddr,
     membership: Membership,
     users: Users,
-}
-
-/// Copies this program to the volume that the server's container runs it from.
-pub fn install() -> Result<()> {
-    // The init container can run again while a probe has the old copy open.
-    let partial = format!("{}.partial", layout::AGENT_BINARY);
-    fs::copy(env::current_exe()?, &partial).with_context(|| format!("cannot write {partial}"))?;
-    fs::File::open(&partial)?.sync_all()?;
-    Ok(fs::rename(partial, layout::AGENT_BINARY)?)
 }
 
 impl Pod {

@@ -1,22 +1,17 @@
-//! The kubelet's probes, and the chart's test.
+//! The kubelet's liveness and readiness probes.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rolecall_api::names::Component;
-use rolecall_redis::client::Reply;
 use rolecall_redis::error::ServerKind;
-use rolecall_redis::login::Login;
-use rolecall_redis::transport::Transport;
 use rolecall_servers::snapshot;
-use rolecall_servers::write_probes::SET_PROBE;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::Pod;
 
 /// Just under the probes' own timeout.
 const PATIENCE: Duration = Duration::from_secs(4);
-const FIRST_START: Duration = Duration::from_secs(240);
 
 /// Only silence fails. LOADING, BUSY, NOAUTH and a bad certificate are answers, and a closed port is an agent that
 /// still waits: had the server ended, so would the container have.
@@ -53,29 +48,4 @@ pub async fn ready() -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// [`check_writable_over`] plain TCP.
-pub async fn check_writable(address: &str, login: Option<Login>) -> Result<()> {
-    check_writable_over(&Transport::default(), address, login).await
-}
-
-/// Waits until `address` takes a write: one that a replica refuses, and that changes nothing.
-pub async fn check_writable_over(transport: &Transport, address: &str, login: Option<Login>) -> Result<()> {
-    let write = || async {
-        let address = tokio::net::lookup_host(address).await?.next().context("the name has no address")?;
-        let mut connection = transport.open(address, ServerKind::Redis, login.as_ref()).await?;
-        match connection.call([&SET_PROBE]).await? {
-            [Reply::Error(error)] => bail!(error),
-            _ => Ok(()),
-        }
-    };
-    let started = Instant::now();
-    loop {
-        match timeout(PATIENCE, write()).await.map_err(anyhow::Error::from).flatten() {
-            Ok(_) => return Ok(()),
-            Err(error) if started.elapsed() > FIRST_START => bail!("{address} takes no write: {error}"),
-            Err(_) => sleep(Duration::from_secs(1)).await,
-        }
-    }
 }

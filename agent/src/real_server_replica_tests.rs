@@ -227,7 +227,17 @@ async fn the_pod_can_save_and_try_a_write_whatever_the_spec_renames() {
         assert!(server.run(&["BGSAVE"]).is_err());
         save_snapshot(&pod).await.unwrap();
         wait_for("the snapshot", || rig.volume.path().join("dump.rdb").exists().then_some(())).unwrap();
-        timeout(PATIENCE, super::check_writable(&server.address.to_string(), None)).await.unwrap().unwrap();
+        timeout(
+            PATIENCE,
+            rolecall_servers::write_probes::wait_until_writable(
+                &Default::default(),
+                &server.address.to_string(),
+                None,
+            ),
+        )
+        .await
+        .unwrap()
+        .unwrap();
         assert_eq!(server.run(&["DBSIZE"]).unwrap(), "0");
     }
 }

@@ -131,6 +131,12 @@ fn mask_url(word: &str) -> String {
     }
 }
 
+/// Returns an error's text with no password in its URLs and no control character. An error may quote names from a
+/// file or a server, and a terminal would obey the control characters in them.
+pub fn printable(error: &anyhow::Error) -> String {
+    mask_urls(&format!("{error:#}")).replace(|it: char| it.is_control() && it != '\n', " ")
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

@@ -88,7 +88,7 @@ async fn print(draw: impl AsyncFn() -> Result<Picture>, watch: Option<Duration>)
         tokio::time::sleep(interval).await;
         match draw().await {
             Ok((new, _)) => text = new,
-            Err(error) => crate::logging::fatal(&error),
+            Err(error) => crate::logging::report(&error),
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -24,7 +24,7 @@ pub async fn run(Flags { release, namespace: namespaces }: Flags) -> Result<Exit
         let mark =
             async { Cluster::connect(None, None, None).await?.mark_not_served(&release, namespace).await };
         if let Err(error) = mark.await {
-            logging::fatal(&error);
+            logging::report(&error);
         }
     }
     Ok(ExitCode::SUCCESS)
