@@ -14,7 +14,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use rolecall_api::resource::RedisFailoverStatus;
-use rolecall_controller::dataplane::fleet::Report;
+use rolecall_controller::dataplane::fleet::ProxyReport;
 use rolecall_proxy::relay::Relay;
 use serde_json::{Map, Value, json};
 use tokio::net::{TcpListener, TcpStream};
@@ -33,7 +33,7 @@ const TEXT: &str = "text/plain; charset=utf-8";
 /// What the endpoint tells of: one Redis, or the instances of a release.
 pub trait Subject: Send + Sync {
     fn readiness(&self) -> Result<(), String>;
-    fn reports(&self) -> Vec<Report>;
+    fn reports(&self) -> Vec<ProxyReport>;
     /// By the name in the report.
     fn credentials(&self) -> Vec<(String, Standing)>;
     fn relay(&self, name: &str) -> Option<Arc<Relay>>;
@@ -154,7 +154,7 @@ impl Admin {
 
     fn status(&self, stopping: bool) -> Value {
         let mut instances = Map::new();
-        for Report { name, status, stats } in self.subject.reports() {
+        for ProxyReport { name, status, stats } in self.subject.reports() {
             instances.entry(name).or_insert(json!(status))["clients"] = json!(stats);
         }
         let mut status = match self.subject.is_leader() {

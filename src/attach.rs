@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use rolecall_controller::dataplane::attach::{Attachment, Options, Ports};
+use rolecall_controller::dataplane::attach::{AttachOptions, Attachment, ServerPorts};
 use rolecall_proxy::topology::Monitor;
 use rolecall_redis::socket;
 
@@ -53,7 +53,7 @@ pub struct AttachFlags {
 }
 
 /// All that it needs to start, but the monitor.
-pub struct Plan(Options, TcpListener);
+pub struct Plan(AttachOptions, TcpListener);
 
 pub async fn run(flags: AttachFlags) -> Result<ExitCode> {
     let (mut settings, pod) = (config::for_attach(flags.proxy)?, flags.pod.into_own());
@@ -68,11 +68,11 @@ pub async fn run(flags: AttachFlags) -> Result<ExitCode> {
             .push((service, settings.read_listen.context("--replica-service needs --read-listen")?.port()));
     }
     let peers = bind("--peer-port", (socket::any_address(pod.ip), flags.peer_port).into())?;
-    let options = Options {
+    let options = AttachOptions {
         release: flags.release,
         selector: flags.selector,
         sentinel_selector: flags.sentinel_selector,
-        ports: Ports { redis: flags.redis_port, sentinel: flags.sentinel_port },
+        ports: ServerPorts { redis: flags.redis_port, sentinel: flags.sentinel_port },
         keeps_role_label: flags.keep_role_label,
         state_folder: flags.state_dir,
         pod,

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
 use rolecall_controller::dataplane::attach::Attachment;
-use rolecall_controller::dataplane::fleet::Report;
+use rolecall_controller::dataplane::fleet::ProxyReport;
 use rolecall_proxy::failover::{Access, Participant};
 use rolecall_proxy::relay::{Relay, Workers};
 use rolecall_proxy::routing::routes::Port;
@@ -133,8 +133,12 @@ impl Subject for Standalone {
         }
     }
 
-    fn reports(&self) -> Vec<Report> {
-        vec![Report { name: String::new(), status: self.status.borrow().clone(), stats: self.relay.stats() }]
+    fn reports(&self) -> Vec<ProxyReport> {
+        vec![ProxyReport {
+            name: String::new(),
+            status: self.status.borrow().clone(),
+            stats: self.relay.stats(),
+        }]
     }
 
     fn credentials(&self) -> Vec<(String, Standing)> {

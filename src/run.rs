@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rolecall_api::resource::RedisFailoverStatus;
-use rolecall_controller::dataplane::fleet::{Fleet, Report};
-use rolecall_controller::options::{Options, OwnPod};
+use rolecall_controller::dataplane::fleet::{Fleet, ProxyReport};
+use rolecall_controller::options::{ControllerOptions, OwnPod};
 use rolecall_controller::run::Controller;
 use rolecall_proxy::relay::{Relay, Workers};
 use rolecall_redis::socket;
@@ -133,7 +133,7 @@ pub async fn run(flags: RunFlags) -> Result<ExitCode> {
     if namespaces.is_empty() {
         namespaces.push((!flags.all_namespaces).then(|| pod.namespace.clone()));
     }
-    let options = Options {
+    let options = ControllerOptions {
         release: flags.release,
         pod,
         namespaces,
@@ -148,8 +148,8 @@ pub async fn run(flags: RunFlags) -> Result<ExitCode> {
     info!(version = env!("CARGO_PKG_VERSION"), release = options.release, threads, max_clients, "starting");
 
     let reception = config::reception(Some(flags.handshake_timeout), Some(flags.login_timeout))?;
-    let fleet = Arc::new(Fleet::start_with(&options, workers, flags.hold_timeout, reception));
-    let controller = Controller::start_with(options, fleet.clone(), peers, flags.max_rollouts).await?;
+    let fleet = Arc::new(Fleet::start(&options, workers, flags.hold_timeout, reception));
+    let controller = Controller::start(options, fleet.clone(), peers, flags.max_rollouts).await?;
     let release = Arc::new(Release { controller, fleet });
     let stopping = Arc::new(AtomicBool::new(false));
     admin::start(admin, release.clone(), stopping.clone())?;
@@ -184,7 +184,7 @@ impl Subject for Release {
         }
     }
 
-    fn reports(&self) -> Vec<Report> {
+    fn reports(&self) -> Vec<ProxyReport> {
         self.fleet.reports()
     }
 

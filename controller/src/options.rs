@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::plan::render::Platform;
 
-pub struct Options {
+pub struct ControllerOptions {
     /// The name of this release's Deployment, Lease and Service.
     pub release: String,
     pub pod: OwnPod,
@@ -33,7 +33,7 @@ pub struct OwnPod {
     pub node: String,
 }
 
-impl Options {
+impl ControllerOptions {
     /// As resources name it.
     pub(crate) fn release_id(&self) -> String {
         format!("{}/{}", self.pod.namespace, self.release)

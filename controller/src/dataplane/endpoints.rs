@@ -12,9 +12,9 @@ use rolecall_proxy::topology::Status;
 use tokio::sync::watch;
 
 use super::fleet::Fleet;
-use super::peers::SILENCE;
-use super::publisher::{Memory, Publisher, Wish, endpoint, reaches_a_node};
-use super::slice_members::{Hearing, Identity, Withdrawn};
+use super::peers::SILENT_AFTER;
+use super::publisher::{DesiredSlice, Publisher, WriterState, endpoint, reaches_any_server};
+use super::slice_members::{Liveness, PodIdentity, Withdrawn};
 use crate::k8s::ticker::Changes;
 use crate::plan::objects::Objects;
 use crate::plan::render::owner_reference;
@@ -26,7 +26,7 @@ enum Service {
     Sentinels,
 }
 
-struct Lister<'a> {
+struct SliceWriter<'a> {
     fleet: &'a Fleet,
     publisher: &'a Publisher,
     key: &'a Key,
@@ -44,16 +44,17 @@ pub async fn keep(
 ) {
     let (objects, changes) = (&objects, &changes);
     let writers = [Service::Master, Service::Replicas, Service::Sentinels].map(|service| async move {
-        let mut lister = Lister { fleet, publisher, key, service, silent_sentinels: BTreeMap::new() };
-        let name = lister.name();
+        let mut writer = SliceWriter { fleet, publisher, key, service, silent_sentinels: BTreeMap::new() };
+        let name = writer.name();
         let cached = || objects.borrow().slices.get(&name).cloned();
-        let wish = |listed: &[Endpoint], memory: &mut Memory| lister.wish(listed, memory, &objects.borrow());
-        publisher.keep_slice((&key.namespace, &name), Some(changes.clone()), cached, wish).await;
+        let desired =
+            |listed: &[Endpoint], state: &mut WriterState| writer.desired(listed, state, &objects.borrow());
+        publisher.keep_slice((&key.namespace, &name), Some(changes.clone()), cached, desired).await;
     });
     futures::future::join_all(writers).await;
 }
 
-impl Lister<'_> {
+impl SliceWriter<'_> {
     fn name(&self) -> String {
         match self.service {
             Service::Master => self.key.master_service(),
@@ -62,23 +63,33 @@ impl Lister<'_> {
         }
     }
 
-    fn wish(&mut self, listed: &[Endpoint], memory: &mut Memory, objects: &Objects) -> Option<Wish> {
+    fn desired(
+        &mut self,
+        listed: &[Endpoint],
+        state: &mut WriterState,
+        objects: &Objects,
+    ) -> Option<DesiredSlice> {
         let (membership, status) = self.fleet.view(self.key)?;
         // One that we have not made, or that still has a selector, leads to another operator's pods.
         objects.services.get(&self.name())?.spec.as_ref().filter(|spec| spec.selector.is_none())?;
-        let has_footing = status.reaches_sentinel_majority()
-            || (membership.follows_external_master && reaches_a_node(&status));
-        let mut proxies = || self.publisher.proxies(listed, &status, has_footing, memory);
+        let has_quorum = status.reaches_sentinel_majority()
+            || (membership.follows_external_master && reaches_any_server(&status));
+        let mut proxies = || self.publisher.proxies(listed, &status, has_quorum, state);
         let (component, port, endpoints) = match self.service {
             Service::Master => (Component::Redis, membership.proxy_port, proxies()),
             Service::Replicas => (Component::Redis, membership.proxy_port + 1, proxies()),
             Service::Sentinels => {
-                let sentinels = self.sentinels(listed, &membership, &status, objects, &mut memory.withdrawn);
+                let sentinels = self.sentinels(listed, &membership, &status, objects, &mut state.withdrawn);
                 (Component::Sentinel, Component::Sentinel.member_port(), sentinels)
             }
         };
         let owner = objects.resource().and_then(|it| it.uid()).map(|uid| owner_reference(self.key, &uid));
-        Some(Wish { labels: self.key.labels(component), owner, port: (component.name(), port), endpoints })
+        Some(DesiredSlice {
+            labels: self.key.labels(component),
+            owner,
+            port: (component.name(), port),
+            endpoints,
+        })
     }
 
     fn sentinels(
@@ -89,7 +100,7 @@ impl Lister<'_> {
         objects: &Objects,
         withdrawn: &mut Withdrawn,
     ) -> (Vec<Endpoint>, Withdrawn) {
-        let (mut offers, mut hearings) = (Vec::new(), BTreeMap::new());
+        let (mut verified, mut livenesses) = (Vec::new(), BTreeMap::new());
         for (ordinal, address) in membership.addresses(Component::Sentinel).into_iter().enumerate() {
             let answers = status
                 .sentinels
@@ -98,18 +109,18 @@ impl Lister<'_> {
             let pod = objects.pods.get(&self.key.pod(Component::Sentinel, ordinal));
             let Some(endpoint) = pod.and_then(|pod| self.sentinel_endpoint(pod, objects)) else { continue };
             let since = self.silent_sentinels.entry(ordinal).or_insert_with(Instant::now);
-            let hearing = match (answers, since.elapsed() < SILENCE) {
-                (true, _) => Hearing::Heard,
-                (false, true) => Hearing::Unknown,
-                (false, false) => Hearing::Silent,
+            let liveness = match (answers, since.elapsed() < SILENT_AFTER) {
+                (true, _) => Liveness::Alive,
+                (false, true) => Liveness::Unknown,
+                (false, false) => Liveness::Silent,
             };
-            hearings.insert(Identity::of(&endpoint), hearing);
+            livenesses.insert(PodIdentity::of(&endpoint), liveness);
             if answers {
                 self.silent_sentinels.remove(&ordinal);
-                offers.extend(status.reaches_sentinel_majority().then_some(endpoint));
+                verified.extend(status.reaches_sentinel_majority().then_some(endpoint));
             }
         }
-        withdrawn.revise(listed, &offers, |pod| hearings.get(pod).copied().unwrap_or(Hearing::Gone))
+        withdrawn.revise(listed, &verified, |pod| livenesses.get(pod).copied().unwrap_or(Liveness::Gone))
     }
 
     fn sentinel_endpoint(&self, pod: &Pod, objects: &Objects) -> Option<Endpoint> {
@@ -122,7 +133,7 @@ impl Lister<'_> {
             .filter(|(name, _)| **name != self.name())
             .flat_map(|(_, slice)| &slice.endpoints);
         let zone = listings
-            .filter(|listing| Identity::of(listing).uid == uid)
+            .filter(|listing| PodIdentity::of(listing).uid == uid)
             .find_map(|listing| listing.zone.clone());
         Some(endpoint(
             &self.key.namespace,

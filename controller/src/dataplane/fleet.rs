@@ -23,15 +23,15 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, error_span, info};
 
-use super::freed_ports::Freed;
-use super::saved_routes::Saved;
+use super::freed_ports::FreedPorts;
+use super::saved_routes::SavedRoutes;
 use crate::k8s::ticker::Changes;
-use crate::options::Options;
+use crate::options::ControllerOptions;
 use crate::plan::render;
 
 /// All that a proxy needs to serve an instance.
 #[derive(Clone, Deserialize, PartialEq, Serialize)]
-pub struct Route {
+pub struct InstanceRoute {
     pub key: Key,
     #[serde(rename = "roster")]
     pub membership: Membership,
@@ -46,23 +46,23 @@ pub struct Route {
 }
 
 pub struct Fleet {
-    served: Mutex<BTreeMap<Key, Served>>,
-    /// Ports that the leader has given out, so that two new instances do not get the same one.
+    served: Mutex<BTreeMap<Key, ServedInstance>>,
+    /// ServerPorts that the leader has given out, so that two new instances do not get the same one.
     promised_ports: Mutex<BTreeMap<Key, u16>>,
-    freed_ports: Mutex<Freed>,
+    freed_ports: Mutex<FreedPorts>,
     workers: Arc<Workers>,
     reception: Reception,
     probes: Handle,
     listen_ip: IpAddr,
     hold_timeout: Option<Duration>,
-    saved: Saved,
+    saved: SavedRoutes,
     was_restored: bool,
     has_settled: AtomicBool,
     draining: AtomicBool,
 }
 
-struct Served {
-    route: Route,
+struct ServedInstance {
+    route: InstanceRoute,
     relay: Arc<Relay>,
     transport: Transport,
     expiries: Expiries,
@@ -79,7 +79,7 @@ struct Served {
 /// By the certificate's use.
 type Expiries = Vec<(&'static str, SystemTime)>;
 
-pub struct Report {
+pub struct ProxyReport {
     /// As `namespace/name`.
     pub name: String,
     pub status: Status,
@@ -87,19 +87,14 @@ pub struct Report {
 }
 
 impl Fleet {
-    /// [`Self::start_with`] no login timeout.
-    pub fn start(options: &Options, workers: Workers, hold_timeout: Option<Duration>) -> Self {
-        Self::start_with(options, workers, hold_timeout, Reception::default())
-    }
-
     /// The probes run on the caller's runtime. Serves at once what an earlier container did.
-    pub fn start_with(
-        options: &Options,
+    pub fn start(
+        options: &ControllerOptions,
         workers: Workers,
         hold_timeout: Option<Duration>,
         reception: Reception,
     ) -> Self {
-        let saved = Saved(options.state_folder.clone());
+        let saved = SavedRoutes(options.state_folder.clone());
         let mut fleet = Self {
             served: Mutex::default(),
             promised_ports: Mutex::default(),
@@ -120,8 +115,8 @@ impl Fleet {
         fleet
     }
 
-    pub fn reports(&self) -> Vec<Report> {
-        let report = |(key, served): (&Key, &Served)| Report {
+    pub fn reports(&self) -> Vec<ProxyReport> {
+        let report = |(key, served): (&Key, &ServedInstance)| ProxyReport {
             name: key.to_string(),
             status: served.status.borrow().clone(),
             stats: served.relay.stats(),
@@ -147,9 +142,9 @@ impl Fleet {
     }
 
     /// Safe to repeat. Open connections survive every change but one of the port.
-    pub fn serve(&self, route: Route) -> Result<()> {
+    pub fn serve(&self, route: InstanceRoute) -> Result<()> {
         let mut all = lock(&self.served);
-        let is_reusable = |served: &&mut Served| {
+        let is_reusable = |served: &&mut ServedInstance| {
             served.route.membership.proxy_port == route.membership.proxy_port && !served.monitor.is_finished()
         };
         match all.get_mut(&route.key).filter(is_reusable) {
@@ -235,7 +230,7 @@ impl Fleet {
         self.has_settled.fetch_or(is_settled, Ordering::Relaxed) || is_settled
     }
 
-    fn open(&self, route: Route) -> Result<Served> {
+    fn open(&self, route: InstanceRoute) -> Result<ServedInstance> {
         let topology = route.topology();
         let config = RelayConfig { hold_timeout: self.hold_timeout, suspect_after: topology.suspect_after };
         let transport = Transport::default();
@@ -263,7 +258,7 @@ impl Fleet {
             }
         };
         let monitor = AbortOnDropHandle::new(self.probes.spawn(both.instrument(span)));
-        Ok(Served {
+        Ok(ServedInstance {
             route,
             relay,
             transport,
@@ -279,7 +274,7 @@ impl Fleet {
         })
     }
 
-    fn set_up(&self, route: &Route, relay: &Relay, transport: &Transport) -> Result<Expiries> {
+    fn set_up(&self, route: &InstanceRoute, relay: &Relay, transport: &Transport) -> Result<Expiries> {
         let (tls, connector) = (route.tls.as_ref(), route.tls.as_ref().map(Tls::connector).transpose()?);
         relay.receive(Reception {
             tls: tls.map(Tls::acceptor).transpose()?,
@@ -292,14 +287,14 @@ impl Fleet {
         Ok(vec![("server", tls.certificate()?.expires()), ("ca", tls.authorities()?.expires())])
     }
 
-    fn free_port(&self, route: &Route) {
+    fn free_port(&self, route: &InstanceRoute) {
         let mut freed = lock(&self.freed_ports);
         freed.add(route.membership.proxy_port, route.key.clone(), SystemTime::now());
         self.saved.keep_freed_ports(&freed);
     }
 }
 
-impl Route {
+impl InstanceRoute {
     fn topology(&self) -> TopologyConfig {
         let endpoints =
             |component| self.membership.addresses(component).into_iter().map(Endpoint::Address).collect();
@@ -334,7 +329,7 @@ mod tests {
 
     fn start(folder: &std::path::Path) -> Fleet {
         let (text, ip) = (String::new, rolecall_sandbox::loopback());
-        let options = Options {
+        let options = ControllerOptions {
             release: text(),
             pod: OwnPod { namespace: text(), name: text(), uid: text(), ip, node: text() },
             namespaces: Vec::new(),
@@ -346,7 +341,10 @@ mod tests {
             state_folder: Some(folder.into()),
         };
         let workers = Workers::start(Capacity::plan(1, 1, 1000).unwrap()).unwrap();
-        Fleet { listen_ip: ip, ..Fleet::start(&options, workers, Some(rolecall_sandbox::PATIENCE)) }
+        Fleet {
+            listen_ip: ip,
+            ..Fleet::start(&options, workers, Some(rolecall_sandbox::PATIENCE), Reception::default())
+        }
     }
 
     fn two_ports() -> [Port; 2] {
@@ -355,7 +353,7 @@ mod tests {
     }
 
     /// As one from before TLS was saved.
-    fn route_on(port: &Port, name: &str) -> Route {
+    fn route_on(port: &Port, name: &str) -> InstanceRoute {
         let (key, membership) =
             (json!({"namespace": "n", "name": name}), json!({"proxyPort": port.number()}));
         serde_json::from_value(json!({"key": key, "roster": membership, "probe_password": ""})).unwrap()

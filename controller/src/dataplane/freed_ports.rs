@@ -1,4 +1,4 @@
-//! Ports that instances have given up. Pure.
+//! ServerPorts that instances have given up. Pure.
 //!
 //! A node's rules may send an instance's clients here for a while yet, and they must find the port closed.
 
@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 const QUARANTINE: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[derive(Default, Deserialize, Serialize)]
-pub struct Freed(BTreeMap<u16, (Key, SystemTime)>);
+pub struct FreedPorts(BTreeMap<u16, (Key, SystemTime)>);
 
-impl Freed {
+impl FreedPorts {
     pub fn add(&mut self, port: u16, key: Key, now: SystemTime) {
         self.0.insert(port, (key, now));
     }

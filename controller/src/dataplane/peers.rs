@@ -20,14 +20,14 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::slice_members::{Hearing, Identity, is_ready};
+use super::slice_members::{Liveness, PodIdentity, is_ready};
 use crate::k8s::watcher::for_each_event;
 
-const BEAT: Duration = Duration::from_millis(150);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(150);
 /// Two beats.
-const LATE: Duration = Duration::from_millis(300);
+const LATE_AFTER: Duration = Duration::from_millis(300);
 /// Five beats. A proxy that is withdrawn by mistake adds itself back.
-pub const SILENCE: Duration = Duration::from_millis(750);
+pub const SILENT_AFTER: Duration = Duration::from_millis(750);
 /// Nobody reads it. Linkerd holds a connection back for 10 s unless its client speaks first.
 const OPENING: &[u8] = b"\0rolecall peer\r\n";
 const MAX_LISTENERS: usize = 256;
@@ -36,52 +36,52 @@ const FORGET_AFTER: Duration = Duration::from_secs(60);
 pub struct Peers {
     port: u16,
     release: String,
-    ears: Mutex<BTreeMap<Identity, Ear>>,
+    watchers: Mutex<BTreeMap<PodIdentity, PeerWatcher>>,
     /// The slices that Kubernetes keeps for the release's own Service.
     listed: watch::Sender<Option<Store<EndpointSlice>>>,
     pub changes: watch::Sender<()>,
     /// Told as soon as a peer is late, which may be the first sign of a dead node.
-    pub misses: watch::Sender<()>,
+    pub late_peers: watch::Sender<()>,
 }
 
-struct Ear {
-    hearing: watch::Receiver<Hearing>,
+struct PeerWatcher {
+    liveness: watch::Receiver<Liveness>,
     asked_at: Instant,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Peers {
     pub fn new(port: u16, release: String) -> Self {
-        let (ears, listed, changes, misses) = Default::default();
-        Self { port, release, ears, listed, changes, misses }
+        let (watchers, listed, changes, late_peers) = Default::default();
+        Self { port, release, watchers, listed, changes, late_peers }
     }
 
-    pub fn greeting(&self, uid: &str) -> String {
+    pub fn heartbeat(&self, uid: &str) -> String {
         format!("{uid} {}\n", self.release)
     }
 
     /// Starts to listen the first time that it is asked.
-    pub fn hearing(&self, peer: &Identity) -> Hearing {
-        let Ok(ip) = peer.address.parse() else { return Hearing::Silent };
-        let mut ears = self.ears.lock().unwrap_or_else(PoisonError::into_inner);
-        ears.retain(|_, ear| ear.asked_at.elapsed() < FORGET_AFTER);
-        let ear = ears.entry(peer.clone()).or_insert_with(|| {
-            let (sender, hearing) = watch::channel(Hearing::Unknown);
+    pub fn liveness(&self, peer: &PodIdentity) -> Liveness {
+        let Ok(ip) = peer.address.parse() else { return Liveness::Silent };
+        let mut watchers = self.watchers.lock().unwrap_or_else(PoisonError::into_inner);
+        watchers.retain(|_, watcher| watcher.asked_at.elapsed() < FORGET_AFTER);
+        let watcher = watchers.entry(peer.clone()).or_insert_with(|| {
+            let (sender, liveness) = watch::channel(Liveness::Unknown);
             let changes = self.changes.clone();
             let report = move |now| _ = changes.send_if_modified(|()| sender.send_replace(now) != now);
-            let (address, greeting) = (SocketAddr::new(ip, self.port), self.greeting(&peer.uid));
-            let task = tokio::spawn(listen(address, greeting, report, self.misses.clone()));
-            Ear { hearing, asked_at: Instant::now(), _task: AbortOnDropHandle::new(task) }
+            let (address, heartbeat) = (SocketAddr::new(ip, self.port), self.heartbeat(&peer.uid));
+            let task = tokio::spawn(watch_peer(address, heartbeat, report, self.late_peers.clone()));
+            PeerWatcher { liveness, asked_at: Instant::now(), _task: AbortOnDropHandle::new(task) }
         });
-        ear.asked_at = Instant::now();
-        *ear.hearing.borrow()
+        watcher.asked_at = Instant::now();
+        *watcher.liveness.borrow()
     }
 
     /// How Kubernetes lists that proxy. This is where our zone comes from, with no right to read nodes.
     pub fn as_listed(&self, uid: &str) -> Option<Endpoint> {
         let slices = self.listed.borrow().as_ref()?.state();
         let mut endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
-        endpoints.find(|endpoint| Identity::of(endpoint).uid == uid).cloned()
+        endpoints.find(|endpoint| PodIdentity::of(endpoint).uid == uid).cloned()
     }
 
     /// Every proxy of this release, as Kubernetes lists it.
@@ -90,7 +90,7 @@ impl Peers {
         slices.iter().flat_map(|slice| slice.endpoints.clone()).collect()
     }
 
-    pub fn is_ready_for_kubernetes(&self, peer: &Identity) -> bool {
+    pub fn is_ready_for_kubernetes(&self, peer: &PodIdentity) -> bool {
         self.as_listed(&peer.uid).as_ref().is_some_and(is_ready)
     }
 
@@ -106,52 +106,60 @@ impl Peers {
     }
 }
 
-pub async fn beat(listener: TcpListener, greeting: String) {
-    let (greeting, mut listeners) = (Arc::<str>::from(greeting), JoinSet::new());
+pub async fn send_heartbeats(listener: TcpListener, heartbeat: String) {
+    let (heartbeat, mut listeners) = (Arc::<str>::from(heartbeat), JoinSet::new());
     loop {
         let Ok((mut stream, _)) = listener.accept().await else {
-            sleep(BEAT).await;
+            sleep(HEARTBEAT_INTERVAL).await;
             continue;
         };
         while listeners.try_join_next().is_some() {}
         if listeners.len() < MAX_LISTENERS {
-            let greeting = greeting.clone();
+            let heartbeat = heartbeat.clone();
             listeners.spawn(async move {
-                while matches!(timeout(SILENCE, stream.write_all(greeting.as_bytes())).await, Ok(Ok(()))) {
-                    sleep(BEAT).await;
+                while matches!(
+                    timeout(SILENT_AFTER, stream.write_all(heartbeat.as_bytes())).await,
+                    Ok(Ok(()))
+                ) {
+                    sleep(HEARTBEAT_INTERVAL).await;
                 }
             });
         }
     }
 }
 
-async fn listen(address: SocketAddr, greeting: String, report: impl Fn(Hearing), misses: watch::Sender<()>) {
-    let hear = async || {
+async fn watch_peer(
+    address: SocketAddr,
+    heartbeat: String,
+    report: impl Fn(Liveness),
+    late_peers: watch::Sender<()>,
+) {
+    let read_heartbeats = async || {
         let (mut stream, mut heard) =
-            (timeout(SILENCE, TcpStream::connect(address)).await??, vec![0; greeting.len()]);
-        timeout(SILENCE, stream.write_all(OPENING)).await??;
+            (timeout(SILENT_AFTER, TcpStream::connect(address)).await??, vec![0; heartbeat.len()]);
+        timeout(SILENT_AFTER, stream.write_all(OPENING)).await??;
         loop {
             {
-                let mut beat = pin!(timeout(SILENCE, stream.read_exact(&mut heard)));
-                match timeout(LATE, &mut beat).await {
+                let mut beat = pin!(timeout(SILENT_AFTER, stream.read_exact(&mut heard)));
+                match timeout(LATE_AFTER, &mut beat).await {
                     Ok(read) => read??,
                     Err(_) => {
-                        misses.send_replace(());
+                        late_peers.send_replace(());
                         beat.await??
                     }
                 };
             }
-            if heard != greeting.as_bytes() {
+            if heard != heartbeat.as_bytes() {
                 return anyhow::Ok(());
             }
-            report(Hearing::Heard);
+            report(Liveness::Alive);
         }
     };
     loop {
         // However it ends, it means the same.
-        let _ = hear().await;
-        report(Hearing::Silent);
-        sleep(BEAT).await;
+        let _ = read_heartbeats().await;
+        report(Liveness::Silent);
+        sleep(HEARTBEAT_INTERVAL).await;
     }
 }
 
@@ -163,38 +171,39 @@ mod tests {
     async fn a_peer_is_heard_by_its_uid_until_it_stops() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let peers = Peers::new(listener.local_addr().unwrap().port(), "shop/one".into());
-        let beating = AbortOnDropHandle::new(tokio::spawn(beat(listener, peers.greeting("uid-1"))));
+        let beating =
+            AbortOnDropHandle::new(tokio::spawn(send_heartbeats(listener, peers.heartbeat("uid-1"))));
         let until = async |uid: &str, wanted| {
-            let peer = Identity { uid: uid.into(), address: "127.0.0.1".into() };
+            let peer = PodIdentity { uid: uid.into(), address: "127.0.0.1".into() };
             let heard = async {
-                while peers.hearing(&peer) != wanted {
+                while peers.liveness(&peer) != wanted {
                     sleep(Duration::from_millis(5)).await;
                 }
             };
             timeout(Duration::from_secs(45), heard).await.unwrap();
         };
-        until("uid-1", Hearing::Heard).await;
-        until("uid-2", Hearing::Silent).await;
+        until("uid-1", Liveness::Alive).await;
+        until("uid-2", Liveness::Silent).await;
         drop(beating);
-        until("uid-1", Hearing::Silent).await;
+        until("uid-1", Liveness::Silent).await;
     }
 
     #[tokio::test]
     async fn a_late_peer_is_told_of_before_it_counts_as_silent() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let peers = Peers::new(listener.local_addr().unwrap().port(), "shop/one".into());
-        let (peer, mut misses) =
-            (Identity { uid: "uid-1".into(), address: "127.0.0.1".into() }, peers.misses.subscribe());
+        let (peer, mut late_peers) =
+            (PodIdentity { uid: "uid-1".into(), address: "127.0.0.1".into() }, peers.late_peers.subscribe());
         let mut changes = peers.changes.subscribe();
-        peers.hearing(&peer);
+        peers.liveness(&peer);
         let (mut stream, _) = listener.accept().await.unwrap();
         let spoken = timeout(Duration::from_secs(45), stream.read_u8()).await;
         spoken.expect("a mesh would wait for the client to speak first").unwrap();
-        stream.write_all(peers.greeting("uid-1").as_bytes()).await.unwrap();
+        stream.write_all(peers.heartbeat("uid-1").as_bytes()).await.unwrap();
         changes.changed().await.unwrap();
         // From here on, the clock jumps from one timer to the next.
         tokio::time::pause();
-        timeout(Duration::from_secs(45), misses.changed()).await.unwrap().unwrap();
-        assert_eq!(peers.hearing(&peer), Hearing::Heard);
+        timeout(Duration::from_secs(45), late_peers.changed()).await.unwrap().unwrap();
+        assert_eq!(peers.liveness(&peer), Liveness::Alive);
     }
 }

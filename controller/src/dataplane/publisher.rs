@@ -21,8 +21,8 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::info;
 
-use super::peers::{self, Peers, SILENCE};
-use super::slice_members::{Hearing, Identity, Withdrawn, is_ready, mark_terminating};
+use super::peers::{self, Peers, SILENT_AFTER};
+use super::slice_members::{Liveness, PodIdentity, Withdrawn, is_ready, mark_terminating};
 use crate::k8s::requests::{API_DEADLINE, URGENT_DEADLINE, call_within, client_with_runtime};
 use crate::k8s::supervise::ErrorLog;
 use crate::k8s::throttle::Throttle;
@@ -31,7 +31,7 @@ use crate::options::OwnPod;
 
 const TICK: Duration = Duration::from_millis(100);
 /// How long a proxy that reaches neither a master nor the Sentinels stays listed.
-const CUT_OFF: Duration = Duration::from_secs(2);
+const CUT_OFF_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Publisher {
     pub client: Client,
@@ -47,13 +47,13 @@ pub struct Publisher {
 
 /// What one writer knows of one slice.
 #[derive(Default)]
-pub struct Memory {
+pub struct WriterState {
     pub withdrawn: Withdrawn,
-    lost_footing_at: Option<Instant>,
+    lost_quorum_at: Option<Instant>,
 }
 
 /// What a slice should be.
-pub struct Wish {
+pub struct DesiredSlice {
     /// For one that has yet to be made.
     pub labels: Labels,
     pub owner: Option<Value>,
@@ -67,7 +67,10 @@ impl Publisher {
     /// the API server must run on the other runtime that it gives.
     pub async fn start(pod: OwnPod, release: String, listener: TcpListener) -> Result<(Self, Runtime)> {
         let peers = Peers::new(listener.local_addr()?.port(), format!("{}/{release}", pod.namespace));
-        tokio::spawn(peers::beat(tokio::net::TcpListener::from_std(listener)?, peers.greeting(&pod.uid)));
+        tokio::spawn(peers::send_heartbeats(
+            tokio::net::TcpListener::from_std(listener)?,
+            peers.heartbeat(&pod.uid),
+        ));
         let (client, runtime) = client_with_runtime().await?;
         let (stopping, listings, was_listed, writing) = Default::default();
         Ok((Self { client, stopping, pod, release, peers, listings, was_listed, writing }, runtime))
@@ -82,8 +85,8 @@ impl Publisher {
         self.peers.all_listed()
     }
 
-    pub fn hears(&self, proxy: &Endpoint) -> bool {
-        self.peers.hearing(&Identity::of(proxy)) == Hearing::Heard
+    pub fn is_alive(&self, proxy: &Endpoint) -> bool {
+        self.peers.liveness(&PodIdentity::of(proxy)) == Liveness::Alive
     }
 
     pub fn stop(&self) {
@@ -97,8 +100,8 @@ impl Publisher {
     }
 
     /// Of peers that are late with a beat.
-    pub fn misses(&self) -> Changes {
-        self.peers.misses.subscribe()
+    pub fn late_peers(&self) -> Changes {
+        self.peers.late_peers.subscribe()
     }
 
     /// Waits until no Service sends new clients here, or the API server has had its time.
@@ -112,64 +115,64 @@ impl Publisher {
         (namespace, name): (&str, &str),
         changes: Option<Changes>,
         cached: impl Fn() -> Option<Arc<EndpointSlice>>,
-        mut wish: impl FnMut(&[Endpoint], &mut Memory) -> Option<Wish>,
+        mut desired: impl FnMut(&[Endpoint], &mut WriterState) -> Option<DesiredSlice>,
     ) {
-        let (mut memory, mut ticker) = (Memory::default(), Ticker::new(TICK, changes));
+        let (mut state, mut ticker) = (WriterState::default(), Ticker::new(TICK, changes));
         let (api, mut errors) = (Api::namespaced(self.client.clone(), namespace), ErrorLog::default());
-        let is_me = |it: &Endpoint| is_ready(it) && Identity::of(it).uid == self.pod.uid;
+        let is_me = |it: &Endpoint| is_ready(it) && PodIdentity::of(it).uid == self.pod.uid;
         let (mut _listing, mut awaited) = (None, None);
         loop {
             let held = awaited.take();
             if held.is_none() {
-                ticker.beat().await;
+                ticker.tick().await;
             }
             let current = cached();
             let listed = current.as_ref().map_or(&[][..], |slice| &slice.endpoints);
             _listing = listed.iter().any(is_me).then(|| self.listings.subscribe());
             self.was_listed.fetch_or(_listing.is_some(), Ordering::Relaxed);
-            let Some(wish) = wish(listed, &mut memory) else { continue };
-            let Some(slice) = self.revised(name, current.as_deref(), &wish) else { continue };
-            ticker.stir();
-            let Ok(turn) = self.writing.turn(held).await.map_err(|turn| awaited = Some(turn)) else {
+            let Some(desired) = desired(listed, &mut state) else { continue };
+            let Some(slice) = self.revised(name, current.as_deref(), &desired) else { continue };
+            ticker.mark_active();
+            let Ok(permit) = self.writing.permit(held).await.map_err(|permit| awaited = Some(permit)) else {
                 continue;
             };
             let written = write(&api, &slice).await;
-            drop(turn);
+            drop(permit);
             if errors.about(&format!("update the EndpointSlice {name}"), written).await.is_some() {
-                memory.withdrawn = wish.endpoints.1;
+                state.withdrawn = desired.endpoints.1;
                 let written_at = Instant::now();
-                while cached() == current && written_at.elapsed() < SILENCE {
+                while cached() == current && written_at.elapsed() < SILENT_AFTER {
                     sleep(TICK / 10).await;
                 }
             }
         }
     }
 
-    /// The proxies to list. This one `has_footing` on the side of any partition that can fail over.
+    /// The proxies to list. This one `has_quorum` on the side of any partition that can fail over.
     pub fn proxies(
         &self,
         listed: &[Endpoint],
         status: &Status,
-        has_footing: bool,
-        memory: &mut Memory,
+        has_quorum: bool,
+        state: &mut WriterState,
     ) -> (Vec<Endpoint>, Withdrawn) {
         let (peers, pod, stopping) = (&self.peers, &self.pod, *self.stopping.borrow());
         let zone = peers.as_listed(&pod.uid).and_then(|endpoint| endpoint.zone);
         let me =
             endpoint(&pod.namespace, &pod.name, &pod.uid, pod.ip, Some(pod.node.clone()), zone, stopping);
-        let is_me = |endpoint: &Endpoint| Identity::of(endpoint) == Identity::of(&me);
-        memory.lost_footing_at = (!has_footing).then(|| memory.lost_footing_at.unwrap_or_else(Instant::now));
-        let offers = if stopping { listed.iter().any(is_me) } else { status.settled && has_footing };
-        let hearing = |peer: &Identity| match peers.hearing(peer) {
-            Hearing::Silent if !peers.is_ready_for_kubernetes(peer) => Hearing::Gone,
-            hearing => hearing,
+        let is_me = |endpoint: &Endpoint| PodIdentity::of(endpoint) == PodIdentity::of(&me);
+        state.lost_quorum_at = (!has_quorum).then(|| state.lost_quorum_at.unwrap_or_else(Instant::now));
+        let verified = if stopping { listed.iter().any(is_me) } else { status.settled && has_quorum };
+        let liveness = |peer: &PodIdentity| match peers.liveness(peer) {
+            Liveness::Silent if !peers.is_ready_for_kubernetes(peer) => Liveness::Gone,
+            liveness => liveness,
         };
         let (mut wanted, withdrawn) =
-            memory.withdrawn.revise(listed, offers.then(|| me.clone()).as_slice(), hearing);
-        let is_cut_off = memory.lost_footing_at.is_some_and(|at| at.elapsed() > CUT_OFF)
-            && status.seconds_without_master > CUT_OFF.as_secs_f64();
+            state.withdrawn.revise(listed, verified.then(|| me.clone()).as_slice(), liveness);
+        let is_cut_off = state.lost_quorum_at.is_some_and(|at| at.elapsed() > CUT_OFF_AFTER)
+            && status.seconds_without_master > CUT_OFF_AFTER.as_secs_f64();
         let is_live_peer = |peer: &Endpoint| {
-            !is_me(peer) && is_ready(peer) && hearing(&Identity::of(peer)) == Hearing::Heard
+            !is_me(peer) && is_ready(peer) && liveness(&PodIdentity::of(peer)) == Liveness::Alive
         };
         if is_cut_off && listed.iter().any(is_live_peer) {
             wanted.iter_mut().filter(|endpoint| is_me(endpoint)).for_each(mark_terminating);
@@ -178,21 +181,26 @@ impl Publisher {
     }
 
     /// `None` if the slice is right already.
-    fn revised(&self, name: &str, current: Option<&EndpointSlice>, wish: &Wish) -> Option<EndpointSlice> {
-        let (listed, wanted) = (current.map_or(&[][..], |slice| &slice.endpoints), &wish.endpoints.0);
+    fn revised(
+        &self,
+        name: &str,
+        current: Option<&EndpointSlice>,
+        desired: &DesiredSlice,
+    ) -> Option<EndpointSlice> {
+        let (listed, wanted) = (current.map_or(&[][..], |slice| &slice.endpoints), &desired.endpoints.0);
         let port = current.and_then(|slice| slice.ports.as_ref()?.first()?.port);
-        if wanted == listed && (port == Some(wish.port.1.into()) || wanted.is_empty()) {
+        if wanted == listed && (port == Some(desired.port.1.into()) || wanted.is_empty()) {
             return None;
         }
-        let mut labels = wish.labels.clone();
+        let mut labels = desired.labels.clone();
         labels.insert("kubernetes.io/service-name".into(), name.into());
         labels.insert("endpointslice.kubernetes.io/managed-by".into(), "rolecall.dev".into());
         let new =
-            json!({"name": name, "labels": labels, "ownerReferences": wish.owner.as_ref().map(|it| [it])});
+            json!({"name": name, "labels": labels, "ownerReferences": desired.owner.as_ref().map(|it| [it])});
         let slice = json!({
             "metadata": current.map_or(new, |slice| json!(slice.metadata)),
             "addressType": if self.pod.ip.is_ipv4() { "IPv4" } else { "IPv6" },
-            "ports": [{"name": wish.port.0, "port": wish.port.1}],
+            "ports": [{"name": desired.port.0, "port": desired.port.1}],
             "endpoints": wanted,
         });
         serde_json::from_value(slice).ok()
@@ -200,7 +208,7 @@ impl Publisher {
 }
 
 /// Stands in for a majority of the Sentinels where none watches the servers.
-pub fn reaches_a_node(status: &Status) -> bool {
+pub fn reaches_any_server(status: &Status) -> bool {
     status.nodes.iter().any(|node| node.probe_seconds.is_some())
 }
 

@@ -26,7 +26,7 @@ use crate::plan::objects::Objects;
 const TICK: Duration = Duration::from_millis(150);
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 /// Lists what we have put on a pod, so that we remove nothing else.
-const OURS: &str = "rolecall.dev/patched";
+const PATCHED_KEYS_ANNOTATION: &str = "rolecall.dev/patched";
 
 pub async fn keep(
     client: &Client,
@@ -42,7 +42,7 @@ pub async fn keep(
     loop {
         let mut held = awaited.take();
         if held.is_none() {
-            ticker.beat().await;
+            ticker.tick().await;
         }
         let Some((membership, status)) = fleet.view(key) else { continue };
         let mut wanted: Vec<_> = (objects.borrow().pods.iter())
@@ -52,13 +52,13 @@ pub async fn keep(
             .collect();
         // The old master first, so that two never have the label.
         wanted.sort_by_key(|(_, patch)| patch["metadata"]["labels"][ROLE_LABEL] == "master");
-        if wanted.iter().any(|wish| earlier.contains(wish)) {
-            let turn = throttle.turn(held).await;
-            let Ok(turn) = turn.map_err(|turn| awaited = Some(turn)) else { continue };
-            held = Some(turn);
+        if wanted.iter().any(|desired| earlier.contains(desired)) {
+            let permit = throttle.permit(held).await;
+            let Ok(permit) = permit.map_err(|permit| awaited = Some(permit)) else { continue };
+            held = Some(permit);
         }
         let mut outcome = Ok(());
-        for (name, patch) in wanted.iter().filter(|wish| earlier.contains(*wish)) {
+        for (name, patch) in wanted.iter().filter(|desired| earlier.contains(*desired)) {
             let patched = call_within(
                 URGENT_DEADLINE,
                 api.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)),
@@ -72,7 +72,7 @@ pub async fn keep(
         drop(held);
         errors.about("label a pod", outcome).await;
         if !wanted.is_empty() {
-            ticker.stir();
+            ticker.mark_active();
         }
         earlier = wanted;
     }
@@ -94,7 +94,8 @@ fn role(pod: &str, membership: &Membership, status: &Status) -> Option<&'static 
 
 fn patch(pod: &Pod, membership: &Membership, role: Option<&str>) -> Option<Value> {
     let (has_labels, has_annotations) = (pod.labels(), pod.annotations());
-    let ours: Vec<_> = has_annotations.get(OURS).into_iter().flat_map(|keys| keys.split(',')).collect();
+    let ours: Vec<_> =
+        has_annotations.get(PATCHED_KEYS_ANNOTATION).into_iter().flat_map(|keys| keys.split(',')).collect();
     let role = role.or(has_labels.get(ROLE_LABEL).map(String::as_str));
     let (mut labels, mut annotations) = (Map::new(), Map::new());
     for key in &ours {
@@ -118,7 +119,7 @@ fn patch(pod: &Pod, membership: &Membership, role: Option<&str>) -> Option<Value
             keys.push(SAFE_TO_EVICT);
         }
     }
-    annotations.insert(OURS.into(), json!((!keys.is_empty()).then(|| keys.join(","))));
+    annotations.insert(PATCHED_KEYS_ANNOTATION.into(), json!((!keys.is_empty()).then(|| keys.join(","))));
     labels.retain(|key, value| value.as_str() != has_labels.get(key).map(String::as_str));
     annotations.retain(|key, value| value.as_str() != has_annotations.get(key).map(String::as_str));
     (!labels.is_empty() || !annotations.is_empty()).then(|| {
@@ -145,7 +146,8 @@ mod tests {
         let membership =
             Membership { copied_labels, prevent_master_eviction: true, ..Membership::example(2) };
         let new = pod(json!({ROLE_LABEL: "slave", "tier": "own"}), json!({}));
-        let annotations = json!({SAFE_TO_EVICT: "false", OURS: format!("team,{SAFE_TO_EVICT}")});
+        let annotations =
+            json!({SAFE_TO_EVICT: "false", PATCHED_KEYS_ANNOTATION: format!("team,{SAFE_TO_EVICT}")});
         let expected = json!({"resourceVersion": "7", "labels": {ROLE_LABEL: "master", "team": "shop"}, "annotations": annotations});
         assert_eq!(patch(&new, &membership, Some("master")).unwrap()["metadata"], expected);
 
@@ -153,6 +155,9 @@ mod tests {
         assert_eq!(patch(&patched, &membership, None), None);
         let removal = patch(&patched, &Membership::example(2), None).unwrap();
         assert_eq!(removal["metadata"]["labels"], json!({"team": null}));
-        assert_eq!(removal["metadata"]["annotations"], json!({SAFE_TO_EVICT: null, OURS: null}));
+        assert_eq!(
+            removal["metadata"]["annotations"],
+            json!({SAFE_TO_EVICT: null, PATCHED_KEYS_ANNOTATION: null})
+        );
     }
 }

@@ -7,22 +7,22 @@ use rolecall_api::names::Key;
 use serde_json::json;
 use tracing::warn;
 
-use super::fleet::Route;
-use super::freed_ports::Freed;
+use super::fleet::InstanceRoute;
+use super::freed_ports::FreedPorts;
 
 /// No route's file has so few dots.
 const FREED_FILE: &str = "freed.json";
 
 /// Without a folder, nothing is kept.
-pub(super) struct Saved(pub Option<PathBuf>);
+pub(super) struct SavedRoutes(pub Option<PathBuf>);
 
-impl Saved {
-    pub fn routes(&self) -> Vec<Route> {
+impl SavedRoutes {
+    pub fn routes(&self) -> Vec<InstanceRoute> {
         let files = self.0.iter().flat_map(fs::read_dir).flatten().flatten();
         files.filter_map(|file| serde_json::from_slice(&fs::read(file.path()).ok()?).ok()).collect()
     }
 
-    pub fn keep_route(&self, route: &Route) {
+    pub fn keep_route(&self, route: &InstanceRoute) {
         if let Some(Err(error)) = self.file(&route.key).map(|file| fs::write(file, json!(route).to_string()))
         {
             warn!(%error, "cannot save the route; a restart will need the API server");
@@ -33,12 +33,12 @@ impl Saved {
         self.file(key).map(fs::remove_file);
     }
 
-    pub fn freed_ports(&self) -> Freed {
+    pub fn freed_ports(&self) -> FreedPorts {
         let bytes = self.0.as_ref().and_then(|folder| fs::read(folder.join(FREED_FILE)).ok());
         bytes.and_then(|it| serde_json::from_slice(&it).ok()).unwrap_or_default()
     }
 
-    pub fn keep_freed_ports(&self, freed: &Freed) {
+    pub fn keep_freed_ports(&self, freed: &FreedPorts) {
         let save = |folder: &PathBuf| fs::write(folder.join(FREED_FILE), json!(freed).to_string());
         if let Some(Err(error)) = self.0.as_ref().map(save) {
             warn!(%error, "cannot save which ports were freed");

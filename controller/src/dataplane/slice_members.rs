@@ -15,14 +15,14 @@ const MAX_REMEMBERED: usize = 64;
 
 /// A pod at an address.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Identity {
+pub struct PodIdentity {
     pub uid: String,
     pub address: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hearing {
-    Heard,
+pub enum Liveness {
+    Alive,
     Unknown,
     Silent,
     /// Silent, and Kubernetes agrees. That is news, so it counts as a new spell.
@@ -31,9 +31,9 @@ pub enum Hearing {
 
 /// What one writer has withdrawn from one slice, and not heard since.
 #[derive(Clone, Default)]
-pub struct Withdrawn(VecDeque<(Identity, Hearing)>);
+pub struct Withdrawn(VecDeque<(PodIdentity, Liveness)>);
 
-impl Identity {
+impl PodIdentity {
     pub fn of(endpoint: &Endpoint) -> Self {
         let uid = endpoint.target_ref.as_ref().and_then(|pod| pod.uid.clone());
         Self {
@@ -44,44 +44,44 @@ impl Identity {
 }
 
 impl Withdrawn {
-    /// The endpoints to list, and what to remember once they are written. `offers` are endpoints
-    /// that this writer vouches for. Without one it withdraws only what Kubernetes has given up too,
+    /// The endpoints to list, and what to remember once they are written. `verified` are endpoints
+    /// that this writer has_verified for. Without one it withdraws only what Kubernetes has given up too,
     /// and either way a ready endpoint stays.
     pub fn revise(
         &mut self,
         current: &[Endpoint],
-        offers: &[Endpoint],
-        hearing: impl Fn(&Identity) -> Hearing,
+        verified: &[Endpoint],
+        liveness: impl Fn(&PodIdentity) -> Liveness,
     ) -> (Vec<Endpoint>, Self) {
-        let (mut listed, mut after) = (offers.to_vec(), Self::default());
-        let vouches = offers.iter().any(is_ready);
-        let hears_another =
-            current.iter().any(|it| is_ready(it) && hearing(&Identity::of(it)) == Hearing::Heard);
+        let (mut listed, mut after) = (verified.to_vec(), Self::default());
+        let has_verified = verified.iter().any(is_ready);
+        let has_live_peer =
+            current.iter().any(|it| is_ready(it) && liveness(&PodIdentity::of(it)) == Liveness::Alive);
         for endpoint in current {
-            let identity = Identity::of(endpoint);
-            let is_offered = offers.iter().map(Identity::of).any(|offer| offer == identity);
-            let spell = (identity.clone(), if is_offered { Hearing::Heard } else { hearing(&identity) });
-            if spell.1 == Hearing::Heard {
+            let identity = PodIdentity::of(endpoint);
+            let is_verified = verified.iter().map(PodIdentity::of).any(|it| it == identity);
+            let outage = (identity.clone(), if is_verified { Liveness::Alive } else { liveness(&identity) });
+            if outage.1 == Liveness::Alive {
                 self.0.retain(|(withdrawn, _)| *withdrawn != identity);
             }
-            let may_withdraw = match spell.1 {
-                Hearing::Silent => vouches && is_ready(endpoint),
-                Hearing::Gone => vouches || hears_another,
-                Hearing::Heard | Hearing::Unknown => false,
+            let may_withdraw = match outage.1 {
+                Liveness::Silent => has_verified && is_ready(endpoint),
+                Liveness::Gone => has_verified || has_live_peer,
+                Liveness::Alive | Liveness::Unknown => false,
             };
-            if may_withdraw && !self.0.contains(&spell) {
-                if spell.1 == Hearing::Silent {
+            if may_withdraw && !self.0.contains(&outage) {
+                if outage.1 == Liveness::Silent {
                     listed.push(endpoint.clone());
                     listed.last_mut().map(mark_terminating);
                 }
-                after.0.push_back(spell);
-            } else if !is_offered {
+                after.0.push_back(outage);
+            } else if !is_verified {
                 listed.push(endpoint.clone());
             }
         }
         after.0.extend(self.0.iter().cloned());
         after.0.truncate(MAX_REMEMBERED);
-        listed.sort_by_key(Identity::of);
+        listed.sort_by_key(PodIdentity::of);
         (listed, after)
     }
 }
@@ -104,26 +104,26 @@ mod tests {
         Endpoint { addresses: vec![address.into()], ..Endpoint::default() }
     }
 
-    /// One writer's turn, in which it vouches for `me`. Returns whether it wrote.
-    fn turn(slice: &mut Vec<Endpoint>, memory: &mut Withdrawn, me: &[&str], others: Hearing) -> bool {
-        let offers: Vec<_> = me.iter().copied().map(endpoint).collect();
-        let (listed, after) = memory.revise(slice, &offers, |_| others);
-        *memory = after;
+    /// One writer's turn, in which it has_verified for `me`. Returns whether it wrote.
+    fn permit(slice: &mut Vec<Endpoint>, state: &mut Withdrawn, me: &[&str], others: Liveness) -> bool {
+        let verified: Vec<_> = me.iter().copied().map(endpoint).collect();
+        let (listed, after) = state.revise(slice, &verified, |_| others);
+        *state = after;
         std::mem::replace(slice, listed) != *slice
     }
 
     #[test]
     fn a_silent_peer_is_withdrawn_each_time_but_only_by_a_writer_that_stays() {
-        let (both, mut memory) = (vec![endpoint("a"), endpoint("b")], Withdrawn::default());
+        let (both, mut state) = (vec![endpoint("a"), endpoint("b")], Withdrawn::default());
         for _ in 0..3 {
             let mut slice = both.clone();
-            assert!(!turn(&mut slice, &mut memory, &["a"], Hearing::Heard));
-            assert!(!turn(&mut slice, &mut memory, &["a"], Hearing::Unknown));
-            assert!(!turn(&mut slice, &mut memory, &[], Hearing::Silent));
-            assert!(turn(&mut slice, &mut memory, &["a"], Hearing::Silent));
+            assert!(!permit(&mut slice, &mut state, &["a"], Liveness::Alive));
+            assert!(!permit(&mut slice, &mut state, &["a"], Liveness::Unknown));
+            assert!(!permit(&mut slice, &mut state, &[], Liveness::Silent));
+            assert!(permit(&mut slice, &mut state, &["a"], Liveness::Silent));
             assert_eq!(slice.iter().map(is_ready).collect::<Vec<_>>(), [true, false]);
-            assert!(!turn(&mut slice, &mut Withdrawn::default(), &["a"], Hearing::Silent));
-            assert!(turn(&mut slice, &mut memory, &["a"], Hearing::Gone));
+            assert!(!permit(&mut slice, &mut Withdrawn::default(), &["a"], Liveness::Silent));
+            assert!(permit(&mut slice, &mut state, &["a"], Liveness::Gone));
             assert_eq!(slice, [endpoint("a")]);
         }
     }
@@ -131,9 +131,9 @@ mod tests {
     #[test]
     fn without_a_majority_kubernetes_word_withdraws_a_peer_but_never_the_last() {
         let both = [endpoint("a"), endpoint("b")];
-        let only_a = |peer: &Identity| if peer.address == "a" { Hearing::Heard } else { Hearing::Gone };
+        let only_a = |peer: &PodIdentity| if peer.address == "a" { Liveness::Alive } else { Liveness::Gone };
         assert_eq!(Withdrawn::default().revise(&both, &[], only_a).0, both[..1]);
-        assert_eq!(Withdrawn::default().revise(&both, &[], |_| Hearing::Gone).0, both);
+        assert_eq!(Withdrawn::default().revise(&both, &[], |_| Liveness::Gone).0, both);
     }
 
     #[test]
@@ -143,13 +143,17 @@ mod tests {
             let (mut slice, mut memories, mut writes) = (Vec::new(), vec![Withdrawn::default(); 3], 0);
             for _ in 0..200 {
                 let writer = rng.usize(..3);
-                writes +=
-                    usize::from(turn(&mut slice, &mut memories[writer], &[names[writer]], Hearing::Silent));
+                writes += usize::from(permit(
+                    &mut slice,
+                    &mut memories[writer],
+                    &[names[writer]],
+                    Liveness::Silent,
+                ));
                 assert!(slice.iter().any(is_ready), "seed {seed}");
             }
             assert!(slice == names.map(endpoint) && writes <= 15, "seed {seed}: {writes} writes");
             // If they then die, Kubernetes' word still removes them.
-            assert!(turn(&mut slice, &mut memories[0], &["a"], Hearing::Gone));
+            assert!(permit(&mut slice, &mut memories[0], &["a"], Liveness::Gone));
             assert_eq!(slice, [endpoint("a")]);
         }
     }

@@ -60,7 +60,7 @@ impl Cache {
         &self,
         client: &Client,
         namespace: Option<&str>,
-        shelf: fn(&mut Objects) -> &mut Named<K>,
+        collection: fn(&mut Objects) -> &mut Named<K>,
     ) where
         K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>
             + Clone
@@ -72,8 +72,13 @@ impl Cache {
     {
         let api =
             namespace.map_or_else(|| Api::all(client.clone()), |name| Api::namespaced(client.clone(), name));
-        self.follow(api, INSTANCE_LABEL, |object: &K| object.labels().get(INSTANCE_LABEL).cloned(), shelf)
-            .await;
+        self.follow(
+            api,
+            INSTANCE_LABEL,
+            |object: &K| object.labels().get(INSTANCE_LABEL).cloned(),
+            collection,
+        )
+        .await;
     }
 
     async fn follow<K>(
@@ -81,7 +86,7 @@ impl Cache {
         api: Api<K>,
         selector: &str,
         instance: impl Fn(&K) -> Option<String>,
-        shelf: fn(&mut Objects) -> &mut Named<K>,
+        collection: fn(&mut Objects) -> &mut Named<K>,
     ) where
         K: Resource + Clone + Debug + DeserializeOwned + Trim + Send + 'static,
     {
@@ -92,19 +97,19 @@ impl Cache {
                 object.trim();
             }
             let mut instances = self.instances();
-            let mut is_news = selector != INSTANCE_LABEL;
+            let mut is_change = selector != INSTANCE_LABEL;
             match event {
                 Event::Init => relisted.clear(),
                 Event::InitApply(object) => {
                     key(&object)
                         .map(|key| relisted.entry(key).or_default().insert(object.name_any(), object.into()));
-                    is_news = false;
+                    is_change = false;
                 }
                 Event::InitDone => {
                     relisted.keys().for_each(|key| _ = instances.entry(key.clone()).or_default());
                     for (key, objects) in instances.iter() {
                         objects.send_modify(|objects| {
-                            *shelf(objects) = relisted.remove(key).unwrap_or_default()
+                            *collection(objects) = relisted.remove(key).unwrap_or_default()
                         });
                     }
                     let is_first = !std::mem::replace(&mut has_listed, true);
@@ -112,18 +117,19 @@ impl Cache {
                 }
                 Event::Apply(object) => {
                     let Some(key) = key(&object) else { return };
-                    let file =
-                        |objects: &mut Objects| _ = shelf(objects).insert(object.name_any(), object.into());
+                    let file = |objects: &mut Objects| {
+                        _ = collection(objects).insert(object.name_any(), object.into())
+                    };
                     instances.entry(key).or_default().send_modify(file);
                 }
                 Event::Delete(object) => {
                     let Some(objects) = key(&object).and_then(|key| instances.get(&key)) else { return };
-                    objects.send_modify(|objects| _ = shelf(objects).remove(&object.name_any()));
+                    objects.send_modify(|objects| _ = collection(objects).remove(&object.name_any()));
                     instances
                         .retain(|_, objects| !objects.borrow().is_empty() || objects.receiver_count() > 0);
                 }
             }
-            self.listed.send_if_modified(|_| is_news);
+            self.listed.send_if_modified(|_| is_change);
         })
         .await;
     }

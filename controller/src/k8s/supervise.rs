@@ -9,7 +9,7 @@ use tracing::{error, warn};
 
 use super::requests::Stale;
 
-const PAUSE: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// For errors that differ from one to the next.
 const QUICK_RETRIES: u8 = 3;
 
@@ -17,7 +17,7 @@ const QUICK_RETRIES: u8 = 3;
 pub async fn supervise<F: Future<Output = ()>>(name: &'static str, work: impl Fn() -> F) {
     while AssertUnwindSafe(work()).catch_unwind().await.is_err() {
         error!(task = name, "a task panicked and starts again; clients are not affected. Please report this");
-        sleep(PAUSE).await;
+        sleep(RETRY_PAUSE).await;
     }
 }
 
@@ -41,7 +41,7 @@ impl ErrorLog {
                     warn!("cannot {doing}: {text}");
                 }
                 if is_repeat || self.in_a_row > QUICK_RETRIES {
-                    sleep(PAUSE).await;
+                    sleep(RETRY_PAUSE).await;
                 }
             }
         }
@@ -62,7 +62,7 @@ mod tests {
             supervise("faulty", || async { assert!(starts.replace(starts.get() + 1) == 2) }),
             supervise("neighbour", || async {
                 neighbour_starts.set(neighbour_starts.get() + 1);
-                sleep(10 * PAUSE).await;
+                sleep(10 * RETRY_PAUSE).await;
             }),
         );
         assert_eq!((starts.get(), neighbour_starts.get()), (3, 1));

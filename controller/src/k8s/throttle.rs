@@ -9,36 +9,36 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
-const AT_ONCE: usize = 4;
+const MAX_CONCURRENT: usize = 4;
 /// Work that hangs, as behind a broken webhook, then goes on without keeping the others waiting.
-const LONGEST_TURN: Duration = Duration::from_secs(10);
+const MAX_PERMIT_TIME: Duration = Duration::from_secs(10);
 
 pub struct Throttle(Semaphore);
 
 /// Until it is dropped.
-pub struct Turn<'a>(#[expect(dead_code, reason = "it is only held")] Option<SemaphorePermit<'a>>);
+pub struct Permit<'a>(#[expect(dead_code, reason = "it is only held")] Option<SemaphorePermit<'a>>);
 
 impl Default for Throttle {
     fn default() -> Self {
-        Self(Semaphore::new(AT_ONCE))
+        Self(Semaphore::new(MAX_CONCURRENT))
     }
 }
 
 impl Throttle {
     /// For a write that was decided just now. Gives the turn that is `held`, or a free one. Otherwise it waits
     /// for one and gives that as the error: decide anew, since another proxy may have written meanwhile.
-    pub async fn turn<'a>(&'a self, held: Option<Turn<'a>>) -> Result<Turn<'a>, Turn<'a>> {
-        match held.or_else(|| Some(Turn(Some(self.0.try_acquire().ok()?)))) {
-            Some(turn) => Ok(turn),
-            None => Err(Turn(self.0.acquire().await.ok())),
+    pub async fn permit<'a>(&'a self, held: Option<Permit<'a>>) -> Result<Permit<'a>, Permit<'a>> {
+        match held.or_else(|| Some(Permit(Some(self.0.try_acquire().ok()?)))) {
+            Some(permit) => Ok(permit),
+            None => Err(Permit(self.0.acquire().await.ok())),
         }
     }
 
     /// First come, first served.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> T {
-        let (turn, mut work) = (self.0.acquire().await, pin!(work));
-        let early = timeout(LONGEST_TURN, &mut work).await;
-        drop(turn);
+        let (permit, mut work) = (self.0.acquire().await, pin!(work));
+        let early = timeout(MAX_PERMIT_TIME, &mut work).await;
+        drop(permit);
         match early {
             Ok(outcome) => outcome,
             Err(_) => work.await,
@@ -67,10 +67,11 @@ mod tests {
     #[tokio::test]
     async fn a_writer_that_had_to_wait_is_told_to_decide_anew_and_keeps_its_place() {
         let throttle = Throttle::default();
-        let mut turns = join_all((0..AT_ONCE).map(|_| throttle.turn(None))).await;
-        assert!(turns.iter().all(Result::is_ok));
-        let (waited, ()) = tokio::join!(biased; throttle.turn(None), async { turns.truncate(AT_ONCE - 1) });
+        let mut permits = join_all((0..MAX_CONCURRENT).map(|_| throttle.permit(None))).await;
+        assert!(permits.iter().all(Result::is_ok));
+        let (waited, ()) =
+            tokio::join!(biased; throttle.permit(None), async { permits.truncate(MAX_CONCURRENT - 1) });
         assert!(waited.is_err() && throttle.0.available_permits() == 0);
-        assert!(throttle.turn(waited.err()).await.is_ok());
+        assert!(throttle.permit(waited.err()).await.is_ok());
     }
 }

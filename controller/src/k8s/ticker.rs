@@ -6,9 +6,9 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 /// Longer than any wait that a change starts.
-const LINGER: Duration = Duration::from_secs(3);
+const ACTIVE_FOR: Duration = Duration::from_secs(3);
 /// For what changes by time alone.
-const SLOWEST: Duration = Duration::from_secs(5);
+const IDLE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Sent whenever an instance's objects, its topology or the proxy's peers change.
 pub type Changes = watch::Receiver<()>;
@@ -16,31 +16,31 @@ pub type Changes = watch::Receiver<()>;
 pub struct Ticker {
     tick: Duration,
     changes: Option<Changes>,
-    stirred_at: Instant,
+    active_at: Instant,
 }
 
 impl Ticker {
     /// Without `changes` it never slows down.
     pub fn new(tick: Duration, changes: Option<Changes>) -> Self {
-        Self { tick, changes, stirred_at: Instant::now() }
+        Self { tick, changes, active_at: Instant::now() }
     }
 
     /// For a loop that has work left.
-    pub fn stir(&mut self) {
-        self.stirred_at = Instant::now();
+    pub fn mark_active(&mut self) {
+        self.active_at = Instant::now();
     }
 
-    pub async fn beat(&mut self) {
+    pub async fn tick(&mut self) {
         let Some(changes) = &mut self.changes else { return sleep(self.tick).await };
-        let patience = match self.stirred_at.elapsed() < LINGER {
+        let idle_wait = match self.active_at.elapsed() < ACTIVE_FOR {
             true => {
                 sleep(self.tick).await;
                 Duration::ZERO
             }
-            false => SLOWEST,
+            false => IDLE_INTERVAL,
         };
-        if timeout(patience, changes.changed()).await.is_ok() {
-            self.stir();
+        if timeout(idle_wait, changes.changed()).await.is_ok() {
+            self.mark_active();
         }
     }
 }
@@ -55,7 +55,7 @@ mod tests {
         let mut ticker = Ticker::new(tick, Some(changes));
         let mut seconds = async || {
             let started = Instant::now();
-            ticker.beat().await;
+            ticker.tick().await;
             started.elapsed().as_secs()
         };
         for expected in [1, 1, 1, 5, 5] {

@@ -18,7 +18,7 @@ use super::supervise::ErrorLog;
 /// A watch that has gone silent is noticed when it fails to end on time.
 const WATCH_SECONDS: u32 = 60;
 /// A page is parsed whole, and the process keeps the memory that this took.
-const PAGE: u32 = 50;
+const PAGE_SIZE: u32 = 50;
 /// For each page. The API server gives up after 60 s, so a longer silence is a dead connection.
 const LIST_DEADLINE: Duration = Duration::from_secs(65);
 
@@ -36,7 +36,7 @@ where
     K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
     let (doing, mut errors) = (format!("watch {}", api.resource_url()), ErrorLog::default());
-    let config = watcher::Config::default().labels(selector).timeout(WATCH_SECONDS).page_size(PAGE);
+    let config = watcher::Config::default().labels(selector).timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
     let start = || watcher::watcher(api.clone(), config.clone()).boxed();
     let (mut events, mut is_listing) = (start(), true);
     loop {
@@ -50,7 +50,9 @@ where
             Ok(Some(event)) => errors.about(&doing, event.map_err(|error| anyhow!("{error}"))).await,
             Ok(None) | Err(_) => {
                 events = start();
-                errors.about(&doing, Err(anyhow!("the API server did not answer in {LIST_DEADLINE:?}"))).await
+                errors
+                    .record(&doing, Err(anyhow!("the API server did not answer in {LIST_DEADLINE:?}")))
+                    .await
             }
         };
         let Some(mut event) = event else { continue };

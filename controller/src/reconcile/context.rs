@@ -15,13 +15,13 @@ use crate::dataplane::fleet::Fleet;
 use crate::dataplane::publisher::Publisher;
 use crate::k8s::requests::resources;
 use crate::k8s::throttle::Throttle;
-use crate::options::Options;
+use crate::options::ControllerOptions;
 use crate::plan::objects::Objects;
 use crate::plan::rollout::Turns;
 
 /// What the tasks share.
 pub(crate) struct Context {
-    pub options: Options,
+    pub options: ControllerOptions,
     pub client: Client,
     pub fleet: Arc<Fleet>,
     pub leading: watch::Sender<bool>,

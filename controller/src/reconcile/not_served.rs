@@ -10,7 +10,7 @@ use rolecall_api::resource::RedisFailoverStatus;
 use serde_json::json;
 
 use super::Context;
-use crate::dataplane::slice_members::Identity;
+use crate::dataplane::slice_members::PodIdentity;
 use crate::k8s::requests::{call, resources};
 use crate::plan::ownership::serving_release;
 
@@ -19,7 +19,7 @@ const MAX_CONCURRENT_WRITES: usize = 16;
 /// Marks this release's instances, unless Kubernetes lists another proxy that stays or is starting.
 pub async fn mark_if_last(context: &Context) -> Result<()> {
     let is_successor = |proxy: &Endpoint| {
-        Identity::of(proxy).uid != context.options.pod.uid
+        PodIdentity::of(proxy).uid != context.options.pod.uid
             && proxy.conditions.as_ref().and_then(|it| it.terminating) != Some(true)
     };
     if context.publisher.all_proxies().iter().any(is_successor) {

@@ -97,7 +97,7 @@ async fn keep_status(
     let (mut differs_since, mut ticker) = (None, Ticker::new(TICK, Some(changes)));
     loop {
         tokio::select! {
-            () = ticker.beat() => {}
+            () = ticker.tick() => {}
             Ok(()) = applied.changed() => sleep(TICK).await,
             Ok(()) = assessed.changed() => sleep(TICK).await,
         }
@@ -139,7 +139,7 @@ async fn keep_status(
             differs_since = None;
             continue;
         }
-        ticker.stir();
+        ticker.mark_active();
         if differs_since.get_or_insert_with(Instant::now).elapsed() < transitions::patience(&before, &after) {
             continue;
         }

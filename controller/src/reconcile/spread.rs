@@ -94,7 +94,7 @@ fn groups(context: &Context) -> Vec<Group> {
         instance: None,
         resource_uid: None,
         nodes: proxies.iter().filter_map(|proxy| proxy.node_name.clone()).collect(),
-        is_at_rest: proxies.iter().all(|it| is_ready(it) && context.publisher.hears(it))
+        is_at_rest: proxies.iter().all(|it| is_ready(it) && context.publisher.is_alive(it))
             && !is_switching_over,
     });
     groups

@@ -43,14 +43,6 @@ impl Cluster {
 }
 
 impl Remote {
-    pub async fn connect(name: &str, namespace: Option<&str>, context: Option<&str>) -> Result<Self> {
-        Cluster::connect(namespace, context, None).await?.instance(name)
-    }
-
-    pub async fn of_pod(pod: &str, namespace: Option<&str>, context: Option<&str>) -> Result<Self> {
-        Cluster::connect(namespace, context, None).await?.instance_of_pod(pod)
-    }
-
     pub async fn restart(&self) -> Result<()> {
         let is_free = |resource: &DynamicObject| {
             ensure!(

@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, error_span};
 
-use crate::dataplane::fleet::Route;
+use crate::dataplane::fleet::InstanceRoute;
 use crate::dataplane::{endpoints, role_labels};
 use crate::k8s::cache::Cache;
 use crate::k8s::requests::call;
@@ -174,7 +174,7 @@ async fn route(
         if let Some((membership, users)) = membership.zip(users) {
             let (probe_password, access) =
                 (users.password(User::Probe).into(), switchover::access(&membership, &users));
-            let route = Route {
+            let route = InstanceRoute {
                 key: key.clone(),
                 membership,
                 probe_password,

@@ -27,7 +27,7 @@ use crate::dataplane::publisher::Publisher;
 use crate::k8s::requests::{API_DEADLINE, call, client_with_runtime};
 use crate::k8s::supervise::{ErrorLog, supervise};
 use crate::k8s::throttle::Throttle;
-use crate::options::Options;
+use crate::options::ControllerOptions;
 use crate::plan::objects::Objects;
 use crate::plan::rollout::Turns;
 use crate::reconcile::{Context, crd_check, lease, not_served, spread};
@@ -36,22 +36,17 @@ use crate::reconcile::{Context, crd_check, lease, not_served, spread};
 const CONTROLLER_STACK_BYTES: usize = 16 << 20;
 
 /// For each instance.
-const PROMPT_PAUSE: Duration = Duration::from_millis(10);
+const PROBE_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Controller(Arc<Context>);
 
 impl Controller {
-    /// [`Self::start_with`] no limit on rollouts.
-    pub async fn start(options: Options, fleet: Arc<Fleet>, peer_listener: TcpListener) -> Result<Self> {
-        Self::start_with(options, fleet, peer_listener, NonZeroUsize::MAX).await
-    }
-
     /// Call it on the runtime of the fleet's probes, so that peers hear when that one stalls.
-    pub async fn start_with(
-        options: Options,
+    pub async fn start(
+        options: ControllerOptions,
         fleet: Arc<Fleet>,
         peer_listener: TcpListener,
-        most_rollouts: NonZeroUsize,
+        max_rollouts: NonZeroUsize,
     ) -> Result<Self> {
         let (publisher, runtime) =
             Publisher::start(options.pod.clone(), options.release.clone(), peer_listener).await?;
@@ -68,7 +63,7 @@ impl Controller {
             making_room: tokio::sync::Mutex::default(),
             applying: Throttle::default(),
             labelling: Throttle::default(),
-            turns: Mutex::new(Turns::new(most_rollouts.get())),
+            turns: Mutex::new(Turns::new(max_rollouts.get())),
             served: Mutex::default(),
             synced_namespaces: AtomicUsize::new(0),
         });
@@ -133,8 +128,8 @@ async fn run(context: &Arc<Context>) {
                 .map(|namespace| supervise("watches", || instances::serve(context, namespace.as_deref())))
         ),
         supervise("peers", || context.publisher.follow_peers()),
-        prompt_when_a_peer_is_late(context),
-        show_life(context),
+        probe_when_a_peer_is_late(context),
+        record_liveness(context),
         OptionFuture::from(context.options.spreads.then(|| supervise("spread", || spread::keep(context)))),
         supervise("CRD check", || crd_check::watch(context)),
     );
@@ -156,21 +151,21 @@ async fn note_earlier_renewal(context: &Context, client: Client) {
     }
 }
 
-async fn show_life(context: &Context) {
+async fn record_liveness(context: &Context) {
     loop {
         context.alive_at.send_replace(Instant::now());
         tokio::time::sleep(Duration::from_secs(2)).await;
     }
 }
 
-/// A proxy that has footing withdraws a silent peer. Resting probes would go on vouching for that footing
+/// A proxy that has quorum withdraws a silent peer. Resting probes would go on vouching for that quorum
 /// after this pod was cut off.
-async fn prompt_when_a_peer_is_late(context: &Context) {
-    let mut misses = context.publisher.misses();
-    while misses.changed().await.is_ok() {
+async fn probe_when_a_peer_is_late(context: &Context) {
+    let mut late_peers = context.publisher.late_peers();
+    while late_peers.changed().await.is_ok() {
         context.fleet.prompt();
         // So many probes make this pod's own beats late, and its peers would prompt it back for ever.
-        tokio::time::sleep(PROMPT_PAUSE * context.fleet.size() as u32).await;
-        misses.mark_unchanged();
+        tokio::time::sleep(PROBE_PAUSE * context.fleet.size() as u32).await;
+        late_peers.mark_unchanged();
     }
 }

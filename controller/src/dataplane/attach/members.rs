@@ -13,33 +13,33 @@ use crate::plan::pod_state;
 
 /// Where none is given: the container port named `redis` or `sentinel`, or else the usual one.
 #[derive(Default)]
-pub struct Ports {
+pub struct ServerPorts {
     pub redis: Option<u16>,
     pub sentinel: Option<u16>,
 }
 
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
-pub struct Members {
+pub struct ServerAddresses {
     pub redis: Vec<SocketAddr>,
     pub sentinels: Vec<SocketAddr>,
 }
 
-impl Members {
+impl ServerAddresses {
     /// Without pods of their own, the Sentinels are those among `redis` that declare their port.
     /// The error is the kind that is missing: routing must never go on without Sentinels that exist.
     pub fn among(
         redis: &[Arc<Pod>],
         sentinels: Option<&[Arc<Pod>]>,
-        ports: &Ports,
+        ports: &ServerPorts,
         earlier: Option<&Self>,
     ) -> Result<Self, &'static str> {
         let voters = sentinels.unwrap_or(redis).iter().filter_map(|pod| {
             let is_sentinel = sentinels.is_some() || ports.is_declared(pod, Component::Sentinel);
-            Some((Standing::of(pod), ports.address(pod, Component::Sentinel).filter(|_| is_sentinel)?))
+            Some((PodReadiness::of(pod), ports.address(pod, Component::Sentinel).filter(|_| is_sentinel)?))
         });
         let mut members = Self {
             redis: redis.iter().filter_map(|pod| ports.redis_address(pod)).collect(),
-            sentinels: electorate(voters.collect()),
+            sentinels: voting_sentinels(voters.collect()),
         };
         members.redis.sort();
         let expects_sentinels = sentinels.is_some() || earlier.is_some_and(|it| !it.sentinels.is_empty());
@@ -56,7 +56,7 @@ impl Members {
     }
 }
 
-impl Ports {
+impl ServerPorts {
     /// One that is terminating counts: it may be master to its last second.
     pub fn redis_address(&self, pod: &Pod) -> Option<SocketAddr> {
         let is_only_sentinel =
@@ -82,14 +82,14 @@ impl Ports {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Standing {
+enum PodReadiness {
     /// Also on a node that has gone silent, since only the kubelet says otherwise.
     Ready,
     Unready,
     Terminating,
 }
 
-impl Standing {
+impl PodReadiness {
     fn of(pod: &Pod) -> Self {
         match pod_state::condition(pod, "ContainersReady", "True") {
             _ if pod_state::is_terminating(pod) => Self::Terminating,
@@ -100,18 +100,18 @@ impl Standing {
 }
 
 /// A dead node leaves a Sentinel that terminates for ever beside its replacement, and the two count once.
-fn electorate(mut all: Vec<(Standing, SocketAddr)>) -> Vec<SocketAddr> {
+fn voting_sentinels(mut all: Vec<(PodReadiness, SocketAddr)>) -> Vec<SocketAddr> {
     all.sort();
     let count = |worst| all.iter().filter(|(standing, _)| *standing <= worst).count();
-    let seats = match (count(Standing::Ready), count(Standing::Unready).max(3)) {
+    let voters_wanted = match (count(PodReadiness::Ready), count(PodReadiness::Unready).max(3)) {
         // The others may have yet to be set up, and would outvote these with a master that does not exist.
         // With fewer than three listed, the majority is that of the peers that they know.
-        (ready @ 1..=2, seats) if 2 * ready <= seats => ready,
-        (_, seats) => seats,
+        (ready @ 1..=2, voters_wanted) if 2 * ready <= voters_wanted => ready,
+        (_, voters_wanted) => voters_wanted,
     };
-    let mut seated: Vec<_> = all.into_iter().take(seats).map(|(_, address)| address).collect();
-    seated.sort();
-    seated
+    let mut chosen: Vec<_> = all.into_iter().take(voters_wanted).map(|(_, address)| address).collect();
+    chosen.sort();
+    chosen
 }
 
 fn declared(pod: &Pod) -> impl Iterator<Item = &ContainerPort> {
@@ -124,10 +124,10 @@ mod tests {
 
     use super::*;
 
-    fn pod(host: u8, standing: Standing, ports: Value) -> Arc<Pod> {
-        let ready = if standing == Standing::Unready { "False" } else { "True" };
+    fn pod(host: u8, standing: PodReadiness, ports: Value) -> Arc<Pod> {
+        let ready = if standing == PodReadiness::Unready { "False" } else { "True" };
         let pod = json!({
-            "metadata": {"deletionTimestamp": (standing == Standing::Terminating).then_some("2026-01-01T00:00:00Z")},
+            "metadata": {"deletionTimestamp": (standing == PodReadiness::Terminating).then_some("2026-01-01T00:00:00Z")},
             "spec": {"containers": [{"name": "it", "ports": ports}]},
             "status": {"podIP": format!("10.0.0.{host}"), "conditions": [{"type": "ContainersReady", "status": ready}]},
         });
@@ -136,24 +136,24 @@ mod tests {
 
     #[test]
     fn a_dead_nodes_sentinel_and_its_unready_replacement_take_one_seat() {
-        use Standing::*;
+        use PodReadiness::*;
         let redis = [pod(9, Terminating, json!([]))];
-        let seated = |standings: &[Standing]| {
+        let chosen = |standings: &[PodReadiness]| {
             let pods: Vec<_> =
                 standings.iter().zip(1..).map(|(it, host)| pod(host, *it, json!([]))).collect();
-            let members = Members::among(&redis, Some(&pods), &Ports::default(), None)?;
+            let members = ServerAddresses::among(&redis, Some(&pods), &ServerPorts::default(), None)?;
             Ok(members
                 .sentinels
                 .iter()
                 .map(|it| it.ip().to_string().replace("10.0.0.", ""))
                 .collect::<String>())
         };
-        assert_eq!(seated(&[Terminating, Ready, Ready, Unready]), Ok("234".into()));
-        assert_eq!(seated(&[Terminating, Ready, Ready, Ready]), Ok("234".into()));
-        assert_eq!(seated(&[Unready, Ready, Unready]), Ok("2".into()));
-        assert_eq!(seated(&[Ready, Ready, Ready, Unready, Unready]), Ok("12345".into()));
-        assert_eq!(seated(&[Ready, Ready, Unready, Unready, Unready]), Ok("12".into()));
-        assert_eq!(seated(&[]), Err("Sentinel"));
+        assert_eq!(chosen(&[Terminating, Ready, Ready, Unready]), Ok("234".into()));
+        assert_eq!(chosen(&[Terminating, Ready, Ready, Ready]), Ok("234".into()));
+        assert_eq!(chosen(&[Unready, Ready, Unready]), Ok("2".into()));
+        assert_eq!(chosen(&[Ready, Ready, Ready, Unready, Unready]), Ok("12345".into()));
+        assert_eq!(chosen(&[Ready, Ready, Unready, Unready, Unready]), Ok("12".into()));
+        assert_eq!(chosen(&[]), Err("Sentinel"));
     }
 
     #[test]
@@ -161,10 +161,13 @@ mod tests {
         let (redis, sentinel) =
             (json!({"name": "redis", "containerPort": 7000}), json!({"containerPort": 26379}));
         let pods = [(1, json!([redis, sentinel])), (2, json!([sentinel])), (3, json!([]))];
-        let pods = pods.map(|(host, ports)| pod(host, Standing::Ready, ports));
-        let members = Members::among(&pods, None, &Ports::default(), None).unwrap();
+        let pods = pods.map(|(host, ports)| pod(host, PodReadiness::Ready, ports));
+        let members = ServerAddresses::among(&pods, None, &ServerPorts::default(), None).unwrap();
         let expected = json!({"redis": ["10.0.0.1:7000", "10.0.0.3:6379"], "sentinels": ["10.0.0.1:26379", "10.0.0.2:26379"]});
         assert_eq!(json!(members), expected);
-        assert_eq!(Members::among(&pods[2..], None, &Ports::default(), Some(&members)), Err("Sentinel"));
+        assert_eq!(
+            ServerAddresses::among(&pods[2..], None, &ServerPorts::default(), Some(&members)),
+            Err("Sentinel")
+        );
     }
 }

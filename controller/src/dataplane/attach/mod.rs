@@ -22,8 +22,8 @@ use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::api::Api;
 use kube::runtime::reflector::{self, Store};
 use kube::{Resource, ResourceExt};
-use members::Members;
-pub use members::Ports;
+use members::ServerAddresses;
+pub use members::ServerPorts;
 use rolecall_api::names::labels;
 use rolecall_proxy::topology::{Status, TopologyConfig};
 use serde::de::DeserializeOwned;
@@ -32,7 +32,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::publisher::{Memory, Publisher, Wish, reaches_a_node};
+use super::publisher::{DesiredSlice, Publisher, WriterState, reaches_any_server};
 use crate::k8s::supervise::supervise;
 use crate::k8s::watcher::for_each_event;
 use crate::options::OwnPod;
@@ -42,14 +42,14 @@ const ATTACHED_LABEL: &str = "rolecall.dev/attached";
 const MEMBERS_FILE: &str = "members.json";
 const TICK: Duration = Duration::from_millis(250);
 
-pub struct Options {
+pub struct AttachOptions {
     /// The name of this release's Deployment and Service.
     pub release: String,
     pub pod: OwnPod,
     /// Label selectors, for pods of this pod's namespace.
     pub selector: String,
     pub sentinel_selector: Option<String>,
-    pub ports: Ports,
+    pub ports: ServerPorts,
     /// Each Service, with the port of this pod that it leads to.
     pub services: Vec<(String, u16)>,
     pub keeps_role_label: bool,
@@ -58,10 +58,10 @@ pub struct Options {
 }
 
 #[derive(Clone)]
-pub struct Attachment(Arc<Shared>);
+pub struct Attachment(Arc<AttachState>);
 
-struct Shared {
-    options: Options,
+struct AttachState {
+    options: AttachOptions,
     publisher: Publisher,
     config: watch::Sender<TopologyConfig>,
     status: watch::Receiver<Status>,
@@ -70,14 +70,14 @@ struct Shared {
 impl Attachment {
     /// Call it on the runtime of the probes. It puts the pods' addresses into `config`.
     pub async fn start(
-        options: Options,
+        options: AttachOptions,
         config: watch::Sender<TopologyConfig>,
         status: watch::Receiver<Status>,
         peer_listener: TcpListener,
     ) -> Result<Self> {
         let (publisher, runtime) =
             Publisher::start(options.pod.clone(), options.release.clone(), peer_listener).await?;
-        let shared = Arc::new(Shared { options, publisher, config, status });
+        let shared = Arc::new(AttachState { options, publisher, config, status });
         let own = shared.clone();
         let run = async move {
             tokio::join!(
@@ -106,9 +106,9 @@ impl Attachment {
     }
 }
 
-impl Shared {
+impl AttachState {
     async fn follow_pods(&self) {
-        let Options { selector, sentinel_selector, keeps_role_label, .. } = &self.options;
+        let AttachOptions { selector, sentinel_selector, keeps_role_label, .. } = &self.options;
         let (redis, follow_redis) = self.watch::<Pod>(selector);
         let (sentinels, follow_sentinels) =
             sentinel_selector.as_ref().map(|it| self.watch::<Pod>(it)).unzip();
@@ -125,12 +125,17 @@ impl Shared {
     async fn keep_members(&self, redis: &Store<Pod>, sentinels: Option<&Store<Pod>>) {
         let file = self.options.state_folder.as_ref().map(|folder| folder.join(MEMBERS_FILE));
         let saved = file.as_ref().and_then(|file| serde_json::from_slice(&fs::read(file).ok()?).ok());
-        saved.iter().for_each(|members: &Members| self.config.send_modify(|it| members.put_into(it)));
+        saved.iter().for_each(|members: &ServerAddresses| self.config.send_modify(|it| members.put_into(it)));
         join_all([redis].into_iter().chain(sentinels).map(Store::wait_until_ready)).await;
-        let (mut known, mut has_complained) = (saved, false);
+        let (mut known, mut has_warned) = (saved, false);
         loop {
             let sentinels = sentinels.map(Store::state);
-            match Members::among(&redis.state(), sentinels.as_deref(), &self.options.ports, known.as_ref()) {
+            match ServerAddresses::among(
+                &redis.state(),
+                sentinels.as_deref(),
+                &self.options.ports,
+                known.as_ref(),
+            ) {
                 Ok(members) if Some(&members) != known.as_ref() => {
                     info!(redis = ?members.redis, sentinels = ?members.sentinels, "the pods to probe");
                     self.config.send_modify(|config| members.put_into(config));
@@ -139,9 +144,9 @@ impl Shared {
                     {
                         warn!(%error, "cannot save the addresses; a restart will need the API server");
                     }
-                    (known, has_complained) = (Some(members), false);
+                    (known, has_warned) = (Some(members), false);
                 }
-                Err(kind) if !std::mem::replace(&mut has_complained, true) => {
+                Err(kind) if !std::mem::replace(&mut has_warned, true) => {
                     warn!(
                         "no {kind} pod that runs matches its selector; check that with kubectl get pods -l"
                     );
@@ -153,25 +158,25 @@ impl Shared {
     }
 
     async fn keep_slices(&self) {
-        let Options { release, pod, .. } = &self.options;
+        let AttachOptions { release, pod, .. } = &self.options;
         let selector = format!("{ATTACHED_LABEL}={release}");
         let ((services, follow_services), (slices, follow_slices)) =
             (self.watch::<Service>(&selector), self.watch::<EndpointSlice>(&selector));
         let (services, slices) = (&services, &slices);
         let writers = self.options.services.iter().map(|(name, port)| {
-            let wish = move |listed: &[Endpoint], memory: &mut Memory| {
+            let desired = move |listed: &[Endpoint], state: &mut WriterState| {
                 // So that the slice goes with the release.
                 let uid = services.find(|it| it.name_any() == *name)?.uid()?;
                 let status = self.status.borrow().clone();
-                Some(Wish {
+                Some(DesiredSlice {
                     labels: labels([(ATTACHED_LABEL, release)]),
                     owner: Some(json!({"apiVersion": "v1", "kind": "Service", "name": name, "uid": uid})),
                     port: ("redis", *port),
-                    endpoints: self.publisher.proxies(listed, &status, has_footing(&status), memory),
+                    endpoints: self.publisher.proxies(listed, &status, has_quorum(&status), state),
                 })
             };
             let cached = move || slices.find(|it| it.name_any() == *name);
-            self.publisher.keep_slice((&pod.namespace, name), None, cached, wish)
+            self.publisher.keep_slice((&pod.namespace, name), None, cached, desired)
         });
         tokio::join!(follow_services, follow_slices, join_all(writers));
     }
@@ -194,6 +199,6 @@ impl Shared {
     }
 }
 
-fn has_footing(status: &Status) -> bool {
-    if status.sentinels.is_empty() { reaches_a_node(status) } else { status.reaches_sentinel_majority() }
+fn has_quorum(status: &Status) -> bool {
+    if status.sentinels.is_empty() { reaches_any_server(status) } else { status.reaches_sentinel_majority() }
 }

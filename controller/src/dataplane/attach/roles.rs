@@ -15,47 +15,47 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::{Ports, has_footing};
+use super::{ServerPorts, has_quorum};
 use crate::k8s::requests::{URGENT_DEADLINE, call_within};
 use crate::k8s::supervise::ErrorLog;
 
 const TICK: Duration = Duration::from_millis(150);
 /// By how often the label has been changed back. The first outlasts a disagreement between proxies.
-const PATIENCE: [Duration; 5] = [
+const RELABEL_BACKOFF: [Duration; 5] = [
     TICK,
     Duration::from_secs(1),
     Duration::from_secs(10),
     Duration::from_secs(60),
     Duration::from_secs(300),
 ];
-const FORGIVE_AFTER: Duration = Duration::from_secs(600);
+const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(600);
 
 /// How one pod's label has fared since its role last changed.
-struct Course {
+struct LabelHistory {
     role: &'static str,
     is_right: bool,
     since: Instant,
     reversals: usize,
 }
 
-pub async fn keep(api: Api<Pod>, pods: &Store<Pod>, ports: &Ports, status: &watch::Receiver<Status>) {
-    let (mut courses, mut errors) = (BTreeMap::<_, Course>::new(), ErrorLog::default());
+pub async fn keep(api: Api<Pod>, pods: &Store<Pod>, ports: &ServerPorts, status: &watch::Receiver<Status>) {
+    let (mut histories, mut errors) = (BTreeMap::<_, LabelHistory>::new(), ErrorLog::default());
     loop {
         sleep(TICK).await;
         let (wanted, mut earlier) =
-            (roles(pods.state(), ports, &status.borrow()), std::mem::take(&mut courses));
+            (roles(pods.state(), ports, &status.borrow()), std::mem::take(&mut histories));
         let (mut outcome, mut has_false_master) = (Ok(()), false);
         for (pod, role) in wanted {
             let (name, now) = (pod.name_any(), Instant::now());
             let is_right = pod.labels().get(ROLE_LABEL).is_some_and(|it| it == role);
-            let kept = earlier.remove(&pod.uid()).filter(|course| course.role == role);
-            let mut course = kept.unwrap_or(Course { role, is_right, since: now, reversals: 0 });
+            let kept = earlier.remove(&pod.uid()).filter(|history| history.role == role);
+            let mut history = kept.unwrap_or(LabelHistory { role, is_right, since: now, reversals: 0 });
             let mut says_master = pod.labels().get(ROLE_LABEL).is_some_and(|it| it == "master");
-            if course.see(is_right, now) && !(role == "master" && has_false_master) {
+            if history.see(is_right, now) && !(role == "master" && has_false_master) {
                 let patch = json!({"metadata": {"resourceVersion": pod.resource_version(), "labels": {ROLE_LABEL: role}}});
                 let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
                 let patched = call_within(URGENT_DEADLINE, api.patch_metadata(&name, &params, &patch)).await;
-                match (&patched, course.reversals) {
+                match (&patched, history.reversals) {
                     (Ok(_), 0) => info!(pod = name, role, "labelled"),
                     (Ok(_), _) => warn!(
                         pod = name,
@@ -67,19 +67,19 @@ pub async fn keep(api: Api<Pod>, pods: &Store<Pod>, ports: &Ports, status: &watc
                 outcome = outcome.and(patched.map(drop));
             }
             has_false_master |= says_master;
-            courses.insert(pod.uid(), course);
+            histories.insert(pod.uid(), history);
         }
         errors.about("label a pod", outcome).await;
     }
 }
 
 /// The master comes last, so that two never have its label. Without one, only a known replica has a role.
-fn roles(pods: Vec<Arc<Pod>>, ports: &Ports, status: &Status) -> Vec<(Arc<Pod>, &'static str)> {
+fn roles(pods: Vec<Arc<Pod>>, ports: &ServerPorts, status: &Status) -> Vec<(Arc<Pod>, &'static str)> {
     let says = |pod: &Pod, role: &str| {
         status.nodes.iter().any(|node| Some(node.address) == ports.redis_address(pod) && node.role == role)
     };
     let knows_master =
-        status.is_serving() && has_footing(status) && pods.iter().any(|pod| says(pod, "master"));
+        status.is_serving() && has_quorum(status) && pods.iter().any(|pod| says(pod, "master"));
     // One that has lost its address may still have the label.
     let counts = |pod: &Arc<Pod>| ports.redis_address(pod).is_some() || pod.labels().contains_key(ROLE_LABEL);
     let role = |pod: Arc<Pod>| match knows_master {
@@ -91,15 +91,15 @@ fn roles(pods: Vec<Arc<Pod>>, ports: &Ports, status: &Status) -> Vec<(Arc<Pod>, 
     roles
 }
 
-impl Course {
+impl LabelHistory {
     /// Says whether it is time to mend the label.
     fn see(&mut self, is_right: bool, now: Instant) -> bool {
         if is_right != self.is_right {
-            let is_forgiven = now - self.since > FORGIVE_AFTER;
-            self.reversals = if is_forgiven { 0 } else { self.reversals } + usize::from(!is_right);
+            let is_reset = now - self.since > BACKOFF_RESET_AFTER;
+            self.reversals = if is_reset { 0 } else { self.reversals } + usize::from(!is_right);
             (self.is_right, self.since) = (is_right, now);
         }
-        !is_right && now - self.since >= PATIENCE[self.reversals.min(PATIENCE.len() - 1)]
+        !is_right && now - self.since >= RELABEL_BACKOFF[self.reversals.min(RELABEL_BACKOFF.len() - 1)]
     }
 }
 
@@ -110,10 +110,10 @@ mod tests {
     #[test]
     fn an_operator_that_changes_the_label_back_at_once_gets_a_few_patches_an_hour() {
         let start = Instant::now();
-        let mut course = Course { role: "slave", is_right: false, since: start, reversals: 0 };
+        let mut history = LabelHistory { role: "slave", is_right: false, since: start, reversals: 0 };
         let (mut is_right, mut patched_at) = (false, Vec::new());
         for tick in 0..24_000 {
-            is_right = course.see(is_right, start + tick * TICK);
+            is_right = history.see(is_right, start + tick * TICK);
             patched_at.extend(is_right.then_some(tick));
         }
         assert!(patched_at[0] == 1 && (10..=16).contains(&patched_at.len()), "{patched_at:?}");
