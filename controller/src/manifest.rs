@@ -1,4 +1,4 @@
-//! Checks and renders manifests offline.
+//! Checks manifests and renders their objects without a cluster, for `rolecall render`.
 
 use std::net::Ipv4Addr;
 
@@ -18,7 +18,7 @@ use crate::plan::render::Platform;
 const OLD_GROUP: &str = "databases.spotahome.com/";
 const TOP_LEVEL: [&str; 5] = ["apiVersion", "kind", "metadata", "spec", "status"];
 
-/// The objects of every RedisFailover in `text`, as YAML. Other kinds are passed over.
+/// Returns the objects of every RedisFailover in `text`, as YAML. It ignores other kinds.
 pub fn render(text: &str, default_namespace: &str, platform: &Platform) -> Result<String> {
     let (mut objects, mut faults, mut found) = (Vec::new(), Vec::new(), 0);
     for resource in read(text)?.iter_mut().filter(|document| document["kind"] == *RedisFailover::kind(&())) {

@@ -9,18 +9,18 @@ pub struct ControllerOptions {
     /// The name of this release's Deployment, Lease and Service.
     pub release: String,
     pub pod: OwnPod,
-    /// `None` stands for all.
+    /// The namespaces to serve. An entry of `None` stands for all namespaces.
     pub namespaces: Vec<Option<String>>,
-    /// Narrows the resources by their labels.
+    /// This label selector narrows the resources to serve.
     pub selector: Option<String>,
     pub platform: Platform,
     /// Whether other instances' replicas may be evicted to make room for a master's resize.
     pub evicts_neighbours: bool,
     /// Whether Sentinels and proxies that share a node are moved once another node is free.
     pub spreads: bool,
-    /// Where proxies listen for each other.
+    /// The port on which proxies exchange heartbeats.
     pub peer_port: u16,
-    /// Outlasts the container, and keeps the routes for a restart during an API outage.
+    /// This folder outlasts the container, and keeps the routes for a restart during an API outage.
     pub state_folder: Option<PathBuf>,
 }
 
@@ -34,7 +34,7 @@ pub struct OwnPod {
 }
 
 impl ControllerOptions {
-    /// As resources name it.
+    /// Returns the name of this release as the resources' annotations have it.
     pub(crate) fn release_id(&self) -> String {
         format!("{}/{}", self.pod.namespace, self.release)
     }

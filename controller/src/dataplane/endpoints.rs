@@ -1,4 +1,5 @@
-//! What the EndpointSlices of an instance's three Services without a selector should list.
+//! Decides what the EndpointSlices of an instance should list: the proxies for the master's and the replicas'
+//! Services, and the Sentinels that answer for the Sentinels' Service. [`Publisher`] writes them.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -31,7 +32,7 @@ struct SliceWriter<'a> {
     publisher: &'a Publisher,
     key: &'a Key,
     service: Service,
-    /// Since when, by ordinal.
+    /// The time at which each silent Sentinel stopped answering, by its ordinal.
     silent_sentinels: BTreeMap<usize, Instant>,
 }
 
@@ -70,7 +71,7 @@ impl SliceWriter<'_> {
         objects: &Objects,
     ) -> Option<DesiredSlice> {
         let (membership, status) = self.fleet.view(self.key)?;
-        // One that we have not made, or that still has a selector, leads to another operator's pods.
+        // A Service that we did not create, or that still has a selector, leads to another operator's pods.
         objects.services.get(&self.name())?.spec.as_ref().filter(|spec| spec.selector.is_none())?;
         let has_quorum = status.reaches_sentinel_majority()
             || (membership.follows_external_master && reaches_any_server(&status));
@@ -126,7 +127,7 @@ impl SliceWriter<'_> {
     fn sentinel_endpoint(&self, pod: &Pod, objects: &Objects) -> Option<Endpoint> {
         let uid = pod.uid().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
         let ip = pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?;
-        // Kubernetes lists it, with its zone, for its own Service.
+        // Kubernetes lists the pod, with its zone, in the slice of the pod's own Service.
         let listings = objects
             .slices
             .iter()

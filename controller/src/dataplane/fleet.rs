@@ -1,4 +1,4 @@
-//! A monitor and a relay for each instance. They need nothing from Kubernetes once started.
+//! Runs one proxy for each instance that this pod serves. Once started, a proxy needs nothing from Kubernetes.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -40,14 +40,14 @@ pub struct InstanceRoute {
     pub needs_login: bool,
     #[serde(default)]
     pub tls: Option<Tls>,
-    /// Not saved: its passwords can change the servers, and routing does without.
+    /// This is not saved, because its passwords can change the servers and routing does not need them.
     #[serde(skip)]
     pub access: Option<Access>,
 }
 
 pub struct Fleet {
     served: Mutex<BTreeMap<Key, ServedInstance>>,
-    /// ServerPorts that the leader has given out, so that two new instances do not get the same one.
+    /// The leader remembers the ports that it has given out, so that two new instances do not get the same one.
     promised_ports: Mutex<BTreeMap<Key, u16>>,
     freed_ports: Mutex<FreedPorts>,
     workers: Arc<Workers>,
@@ -76,18 +76,19 @@ struct ServedInstance {
     monitor: AbortOnDropHandle<std::convert::Infallible>,
 }
 
-/// By the certificate's use.
+/// The time at which each certificate expires, by the certificate's use.
 type Expiries = Vec<(&'static str, SystemTime)>;
 
 pub struct ProxyReport {
-    /// As `namespace/name`.
+    /// The instance's name, as `namespace/name`.
     pub name: String,
     pub status: Status,
     pub stats: Stats,
 }
 
 impl Fleet {
-    /// The probes run on the caller's runtime. Serves at once what an earlier container did.
+    /// Serves at once the instances that an earlier container of this pod served. The probes run on the caller's
+    /// runtime.
     pub fn start(
         options: &ControllerOptions,
         workers: Workers,
@@ -124,12 +125,12 @@ impl Fleet {
         lock(&self.served).iter().map(report).collect()
     }
 
-    /// By the name in the report.
+    /// Returns the certificates' expiry times, by `namespace/name`.
     pub fn expiries(&self) -> Vec<(String, Expiries)> {
         lock(&self.served).iter().map(|(key, served)| (key.to_string(), served.expiries.clone())).collect()
     }
 
-    /// By the name in the report.
+    /// Returns the relay of the instance with that `namespace/name`.
     pub fn relay(&self, name: &str) -> Option<Arc<Relay>> {
         lock(&self.served).iter().find(|(key, _)| key.to_string() == name).map(|(_, it)| it.relay.clone())
     }
@@ -141,7 +142,8 @@ impl Fleet {
         futures::future::join_all(relays.iter().map(|relay| relay.drain(limit))).await;
     }
 
-    /// Safe to repeat. Open connections survive every change but one of the port.
+    /// Starts serving an instance, or updates its route. Open connections survive every change except one of the
+    /// port.
     pub fn serve(&self, route: InstanceRoute) -> Result<()> {
         let mut all = lock(&self.served);
         let is_reusable = |served: &&mut ServedInstance| {
@@ -180,7 +182,7 @@ impl Fleet {
         }
     }
 
-    /// The membership in use, and what the probes make of its members.
+    /// Returns the membership in use, and what the probes have found out about its servers.
     pub fn view(&self, key: &Key) -> Option<(Membership, Status)> {
         lock(&self.served)
             .get(key)
@@ -192,7 +194,7 @@ impl Fleet {
         lock(&self.served).get(key).map(|served| served.changes.clone())
     }
 
-    /// Makes every probe ask at once, resting or not.
+    /// Makes every probe ask at once, even if it is in its idle backoff.
     pub fn prompt(&self) {
         lock(&self.served).values().for_each(|served| (served.prompt)());
     }
@@ -206,7 +208,7 @@ impl Fleet {
         lock(&self.served).get(key).map_or(Some(0), |served| served.activity.calm())
     }
 
-    /// The `current` port, unless another instance has it or had it lately.
+    /// Returns the `current` port, or a free one if another instance has that port or had it lately.
     pub fn port_for(&self, key: &Key, current: Option<u16>) -> Option<u16> {
         let (served, mut promised) = (lock(&self.served), lock(&self.promised_ports));
         let in_use = served.iter().map(|(key, served)| (key, served.route.membership.proxy_port));
@@ -224,7 +226,8 @@ impl Fleet {
         self.was_restored
     }
 
-    /// An instance that comes later must not make the pod unready.
+    /// This stays true once it has been true, so that an instance that is created later does not make the pod
+    /// unready.
     pub fn has_settled_once(&self) -> bool {
         let is_settled = lock(&self.served).values().all(|served| served.status.borrow().settled);
         self.has_settled.fetch_or(is_settled, Ordering::Relaxed) || is_settled
@@ -352,7 +355,7 @@ mod tests {
         ports.into_iter().find(|[one, two]| one.number() + 1 == two.number()).unwrap()
     }
 
-    /// As one from before TLS was saved.
+    /// Returns a route with only the required fields.
     fn route_on(port: &Port, name: &str) -> InstanceRoute {
         let (key, membership) =
             (json!({"namespace": "n", "name": name}), json!({"proxyPort": port.number()}));

@@ -1,6 +1,6 @@
-//! ServerPorts that instances have given up. Pure.
+//! Remembers the ports that instances have given up.
 //!
-//! A node's rules may send an instance's clients here for a while yet, and they must find the port closed.
+//! A node's rules may send an instance's clients to its old port for a while, and they must find that port closed.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use rolecall_api::names::Key;
 use serde::{Deserialize, Serialize};
 
-/// Far longer than a node that has lost the API server keeps its pods.
+/// This is far longer than a node that has lost the API server keeps its pods.
 const QUARANTINE: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[derive(Default, Deserialize, Serialize)]

@@ -1,7 +1,8 @@
 //! What every proxy pod does in Kubernetes, whether or not it holds the lease.
 //!
-//! [`fleet`] relays each instance's clients, [`endpoints`] keeps its Services pointed at live proxies, and
-//! [`role_labels`] keeps its pods' role labels true. [`attach`] does the same for pods that someone else runs.
+//! [`fleet`] relays each instance's clients, and [`role_labels`] keeps its pods' role labels true. [`endpoints`]
+//! decides what its EndpointSlices should list, and [`publisher`] writes them. [`peers`] tells the publisher which
+//! other proxies are alive. [`attach`] uses the same parts for pods that someone else runs.
 
 pub mod attach;
 pub mod endpoints;

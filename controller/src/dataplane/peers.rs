@@ -1,6 +1,6 @@
-//! Proxies listen to each other, since Kubernetes takes most of a minute to notice a dead node.
+//! Exchanges heartbeats between proxies, because Kubernetes takes most of a minute to notice a dead node.
 //!
-//! Each repeats its pod's uid and its release to whoever connects. That tells it from a pod that has
+//! Each proxy repeats its pod's uid and its release to whoever connects. That tells it apart from a pod that has
 //! since been given its address, and from the proxy of a release that an instance has left.
 
 use std::collections::BTreeMap;
@@ -24,11 +24,11 @@ use super::slice_members::{Liveness, PodIdentity, is_ready};
 use crate::k8s::watcher::for_each_event;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(150);
-/// Two beats.
+/// A peer is late after two missed heartbeats.
 const LATE_AFTER: Duration = Duration::from_millis(300);
-/// Five beats. A proxy that is withdrawn by mistake adds itself back.
+/// A peer is silent after five missed heartbeats. A proxy that is withdrawn by mistake adds itself back.
 pub const SILENT_AFTER: Duration = Duration::from_millis(750);
-/// Nobody reads it. Linkerd holds a connection back for 10 s unless its client speaks first.
+/// No proxy reads this, but Linkerd holds a connection back for 10 s unless its client speaks first.
 const OPENING: &[u8] = b"\0rolecall peer\r\n";
 const MAX_LISTENERS: usize = 256;
 const FORGET_AFTER: Duration = Duration::from_secs(60);
@@ -40,7 +40,7 @@ pub struct Peers {
     /// The slices that Kubernetes keeps for the release's own Service.
     listed: watch::Sender<Option<Store<EndpointSlice>>>,
     pub changes: watch::Sender<()>,
-    /// Told as soon as a peer is late, which may be the first sign of a dead node.
+    /// This is notified as soon as a peer is late, which may be the first sign of a dead node.
     pub late_peers: watch::Sender<()>,
 }
 
@@ -60,7 +60,7 @@ impl Peers {
         format!("{uid} {}\n", self.release)
     }
 
-    /// Starts to listen the first time that it is asked.
+    /// Returns what is known of that peer. The first call for a peer starts watching it.
     pub fn liveness(&self, peer: &PodIdentity) -> Liveness {
         let Ok(ip) = peer.address.parse() else { return Liveness::Silent };
         let mut watchers = self.watchers.lock().unwrap_or_else(PoisonError::into_inner);
@@ -77,14 +77,15 @@ impl Peers {
         *watcher.liveness.borrow()
     }
 
-    /// How Kubernetes lists that proxy. This is where our zone comes from, with no right to read nodes.
+    /// Returns that proxy as Kubernetes lists it. A proxy learns its zone this way, without the right to read
+    /// nodes.
     pub fn as_listed(&self, uid: &str) -> Option<Endpoint> {
         let slices = self.listed.borrow().as_ref()?.state();
         let mut endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
         endpoints.find(|endpoint| PodIdentity::of(endpoint).uid == uid).cloned()
     }
 
-    /// Every proxy of this release, as Kubernetes lists it.
+    /// Returns every proxy of this release, as Kubernetes lists them.
     pub fn all_listed(&self) -> Vec<Endpoint> {
         let slices = self.listed.borrow().as_ref().map(Store::state).unwrap_or_default();
         slices.iter().flat_map(|slice| slice.endpoints.clone()).collect()
@@ -156,7 +157,7 @@ async fn watch_peer(
         }
     };
     loop {
-        // However it ends, it means the same.
+        // Every way in which the connection can end means that the peer is silent.
         let _ = read_heartbeats().await;
         report(Liveness::Silent);
         sleep(HEARTBEAT_INTERVAL).await;

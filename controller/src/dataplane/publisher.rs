@@ -1,7 +1,8 @@
-//! A proxy pod among its peers, and in the EndpointSlices of Services without a selector.
+//! Writes the EndpointSlices of the Services that have no selector, so that they lead to live proxies.
 //!
-//! Every proxy writes those, by compare-and-swap, since the lease may be on the node that died. Only
-//! one that is on the side of a partition that can fail over adds itself or withdraws another.
+//! Every proxy writes them, by compare-and-swap, because the lease holder may be on the node that died. A proxy
+//! adds itself or withdraws another only if it has quorum, which means that it is on the side of a partition that
+//! can fail over.
 
 use std::net::{IpAddr, TcpListener};
 use std::sync::Arc;
@@ -30,7 +31,7 @@ use crate::k8s::ticker::{Changes, Ticker};
 use crate::options::OwnPod;
 
 const TICK: Duration = Duration::from_millis(100);
-/// How long a proxy that reaches neither a master nor the Sentinels stays listed.
+/// A proxy that reaches neither a master nor the Sentinels stays listed for this long.
 const CUT_OFF_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Publisher {
@@ -39,7 +40,7 @@ pub struct Publisher {
     pod: OwnPod,
     release: String,
     peers: Peers,
-    /// Has a receiver for each EndpointSlice that sends new clients to this pod.
+    /// This channel has one receiver for each EndpointSlice that sends new clients to this pod.
     listings: watch::Sender<()>,
     pub was_listed: AtomicBool,
     writing: Throttle,
@@ -52,19 +53,19 @@ pub struct WriterState {
     lost_quorum_at: Option<Instant>,
 }
 
-/// What a slice should be.
+/// The contents that a slice should have.
 pub struct DesiredSlice {
-    /// For one that has yet to be made.
+    /// The labels and the owner are used only when the slice is created.
     pub labels: Labels,
     pub owner: Option<Value>,
     pub port: (&'static str, u16),
-    /// With what to remember once they are written.
+    /// The endpoints come with the state that the writer should have once they are written.
     pub endpoints: (Vec<Endpoint>, Withdrawn),
 }
 
 impl Publisher {
-    /// Call it on the runtime of the probes, so that peers hear when that one stalls. All that talks to
-    /// the API server must run on the other runtime that it gives.
+    /// Call it on the runtime of the probes, so that the heartbeats stop when that runtime stalls. Everything that
+    /// talks to the API server must run on the other runtime, which it returns.
     pub async fn start(pod: OwnPod, release: String, listener: TcpListener) -> Result<(Self, Runtime)> {
         let peers = Peers::new(listener.local_addr()?.port(), format!("{}/{release}", pod.namespace));
         tokio::spawn(peers::send_heartbeats(
@@ -94,22 +95,22 @@ impl Publisher {
         self.peers.changes.send_replace(());
     }
 
-    /// Of the peers, and of this pod.
+    /// The receiver is notified when a peer changes, and when this pod begins to stop.
     pub fn changes(&self) -> Changes {
         self.peers.changes.subscribe()
     }
 
-    /// Of peers that are late with a beat.
+    /// The receiver is notified when a peer is late with a heartbeat.
     pub fn late_peers(&self) -> Changes {
         self.peers.late_peers.subscribe()
     }
 
-    /// Waits until no Service sends new clients here, or the API server has had its time.
+    /// Waits until no Service sends new clients here, and returns false if the deadline passes first.
     pub async fn has_left_services(&self) -> bool {
         timeout(API_DEADLINE, self.listings.closed()).await.is_ok()
     }
 
-    /// The slice is named after its Service.
+    /// Keeps one slice as `desired` says, for ever. The slice has the name of its Service.
     pub async fn keep_slice(
         &self,
         (namespace, name): (&str, &str),
@@ -148,7 +149,7 @@ impl Publisher {
         }
     }
 
-    /// The proxies to list. This one `has_quorum` on the side of any partition that can fail over.
+    /// Returns the proxies that a slice should list.
     pub fn proxies(
         &self,
         listed: &[Endpoint],
@@ -180,7 +181,7 @@ impl Publisher {
         (wanted, withdrawn)
     }
 
-    /// `None` if the slice is right already.
+    /// Returns the slice to write, or `None` if the current one is already right.
     fn revised(
         &self,
         name: &str,
@@ -207,7 +208,7 @@ impl Publisher {
     }
 }
 
-/// Stands in for a majority of the Sentinels where none watches the servers.
+/// This takes the place of a majority of the Sentinels where no Sentinel watches the servers.
 pub fn reaches_any_server(status: &Status) -> bool {
     status.nodes.iter().any(|node| node.probe_seconds.is_some())
 }
@@ -224,7 +225,7 @@ async fn write(api: &Api<EndpointSlice>, slice: &EndpointSlice) -> Result<()> {
     Ok(())
 }
 
-/// One that is terminating gets clients only where no other is ready.
+/// Describes a pod as an endpoint. A terminating endpoint gets clients only when no other is ready.
 pub(super) fn endpoint(
     namespace: &str,
     name: &str,

@@ -1,7 +1,7 @@
-//! Keeps each pod's role label true, for people's own Services, and copies the resource's labels.
+//! Keeps each pod's role label true, for users' own Services, and copies the resource's labels to the pods.
 //!
-//! Every proxy does so, since the lease may be on the node that died. A pod need not answer, or
-//! even run, to be labelled.
+//! Every proxy does this, because the lease holder may be on the node that died. A pod need not answer, or even
+//! run, to be labelled.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ use crate::plan::objects::Objects;
 /// A patch must be wanted twice in a row, which outlasts a disagreement between proxies.
 const TICK: Duration = Duration::from_millis(150);
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
-/// Lists what we have put on a pod, so that we remove nothing else.
+/// This annotation lists the keys that we have put on a pod, so that we remove no others.
 const PATCHED_KEYS_ANNOTATION: &str = "rolecall.dev/patched";
 
 pub async fn keep(
@@ -50,7 +50,7 @@ pub async fn keep(
                 Some((name.clone(), patch(pod, &membership, role(name, &membership, &status))?))
             })
             .collect();
-        // The old master first, so that two never have the label.
+        // The old master is patched first, so that two pods never have the master's label.
         wanted.sort_by_key(|(_, patch)| patch["metadata"]["labels"][ROLE_LABEL] == "master");
         if wanted.iter().any(|desired| earlier.contains(desired)) {
             let permit = throttle.permit(held).await;
@@ -78,7 +78,7 @@ pub async fn keep(
     }
 }
 
-/// `None` leaves the label as it is.
+/// Returns the label that the pod should have, or `None` to leave it as it is.
 fn role(pod: &str, membership: &Membership, status: &Status) -> Option<&'static str> {
     let (Component::Redis, ordinal) = Component::of_pod(pod)? else { return None };
     let address = membership.addresses(Component::Redis).get(ordinal).copied();

@@ -1,4 +1,4 @@
-//! What a proxy keeps in a folder of its pod, so that a restarted container needs no API server.
+//! Saves the routes in a folder of the proxy's pod, so that a restarted container needs no API server.
 
 use std::fs;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use tracing::warn;
 use super::fleet::InstanceRoute;
 use super::freed_ports::FreedPorts;
 
-/// No route's file has so few dots.
+/// This cannot be the name of a route's file, which has at least two dots.
 const FREED_FILE: &str = "freed.json";
 
 /// Without a folder, nothing is kept.

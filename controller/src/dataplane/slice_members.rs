@@ -1,11 +1,11 @@
-//! Which endpoints a slice should list, as one of several writers sees it. Pure.
+//! Decides which endpoints a slice should list, as one of several writers sees it.
 //!
-//! Writers may disagree, for one may be unable to reach what another can. So a writer withdraws an
-//! endpoint once for each spell of silence: if it comes back while still silent, someone else can
+//! Writers may disagree, because one may be unable to reach a pod that another can. So a writer withdraws an
+//! endpoint only once in each outage. If the endpoint is listed again while it is still silent, another writer can
 //! reach it, and the slice stays as it is.
 //!
-//! A silent endpoint is only marked as terminating, which keeps new clients away. Cilium resets the
-//! connections of one that is deleted, and it may be alive. It is deleted once Kubernetes agrees.
+//! A silent endpoint is only marked as terminating, which keeps new clients away. It may still be alive, and Cilium
+//! resets the connections of a deleted endpoint. It is deleted once Kubernetes agrees that it is gone.
 
 use std::collections::VecDeque;
 
@@ -25,11 +25,11 @@ pub enum Liveness {
     Alive,
     Unknown,
     Silent,
-    /// Silent, and Kubernetes agrees. That is news, so it counts as a new spell.
+    /// The pod is silent, and Kubernetes agrees. That is new evidence, so it counts as a new outage.
     Gone,
 }
 
-/// What one writer has withdrawn from one slice, and not heard since.
+/// The endpoints that one writer has withdrawn from one slice, and has not heard from since.
 #[derive(Clone, Default)]
 pub struct Withdrawn(VecDeque<(PodIdentity, Liveness)>);
 
@@ -44,9 +44,9 @@ impl PodIdentity {
 }
 
 impl Withdrawn {
-    /// The endpoints to list, and what to remember once they are written. `verified` are endpoints
-    /// that this writer has_verified for. Without one it withdraws only what Kubernetes has given up too,
-    /// and either way a ready endpoint stays.
+    /// Returns the endpoints to list, and the state to keep once they are written. `verified` has the endpoints
+    /// that this writer knows to be good. A writer that has none withdraws only those that Kubernetes has given up
+    /// too. Either way, one ready endpoint stays.
     pub fn revise(
         &mut self,
         current: &[Endpoint],
@@ -86,7 +86,7 @@ impl Withdrawn {
     }
 }
 
-/// It then gets new clients only where no other endpoint is ready, and keeps those that it has.
+/// A terminating endpoint keeps its clients, and gets new ones only when no other endpoint is ready.
 pub fn mark_terminating(endpoint: &mut Endpoint) {
     endpoint.conditions =
         Some(EndpointConditions { ready: Some(false), serving: Some(true), terminating: Some(true) });
@@ -104,8 +104,8 @@ mod tests {
         Endpoint { addresses: vec![address.into()], ..Endpoint::default() }
     }
 
-    /// One writer's turn, in which it has_verified for `me`. Returns whether it wrote.
-    fn permit(slice: &mut Vec<Endpoint>, state: &mut Withdrawn, me: &[&str], others: Liveness) -> bool {
+    /// Lets one writer, which has verified `me`, revise the slice. Returns whether the slice changed.
+    fn write_once(slice: &mut Vec<Endpoint>, state: &mut Withdrawn, me: &[&str], others: Liveness) -> bool {
         let verified: Vec<_> = me.iter().copied().map(endpoint).collect();
         let (listed, after) = state.revise(slice, &verified, |_| others);
         *state = after;
@@ -117,13 +117,13 @@ mod tests {
         let (both, mut state) = (vec![endpoint("a"), endpoint("b")], Withdrawn::default());
         for _ in 0..3 {
             let mut slice = both.clone();
-            assert!(!permit(&mut slice, &mut state, &["a"], Liveness::Alive));
-            assert!(!permit(&mut slice, &mut state, &["a"], Liveness::Unknown));
-            assert!(!permit(&mut slice, &mut state, &[], Liveness::Silent));
-            assert!(permit(&mut slice, &mut state, &["a"], Liveness::Silent));
+            assert!(!write_once(&mut slice, &mut state, &["a"], Liveness::Alive));
+            assert!(!write_once(&mut slice, &mut state, &["a"], Liveness::Unknown));
+            assert!(!write_once(&mut slice, &mut state, &[], Liveness::Silent));
+            assert!(write_once(&mut slice, &mut state, &["a"], Liveness::Silent));
             assert_eq!(slice.iter().map(is_ready).collect::<Vec<_>>(), [true, false]);
-            assert!(!permit(&mut slice, &mut Withdrawn::default(), &["a"], Liveness::Silent));
-            assert!(permit(&mut slice, &mut state, &["a"], Liveness::Gone));
+            assert!(!write_once(&mut slice, &mut Withdrawn::default(), &["a"], Liveness::Silent));
+            assert!(write_once(&mut slice, &mut state, &["a"], Liveness::Gone));
             assert_eq!(slice, [endpoint("a")]);
         }
     }
@@ -143,7 +143,7 @@ mod tests {
             let (mut slice, mut memories, mut writes) = (Vec::new(), vec![Withdrawn::default(); 3], 0);
             for _ in 0..200 {
                 let writer = rng.usize(..3);
-                writes += usize::from(permit(
+                writes += usize::from(write_once(
                     &mut slice,
                     &mut memories[writer],
                     &[names[writer]],
@@ -153,7 +153,7 @@ mod tests {
             }
             assert!(slice == names.map(endpoint) && writes <= 15, "seed {seed}: {writes} writes");
             // If they then die, Kubernetes' word still removes them.
-            assert!(permit(&mut slice, &mut memories[0], &["a"], Liveness::Gone));
+            assert!(write_once(&mut slice, &mut memories[0], &["a"], Liveness::Gone));
             assert_eq!(slice, [endpoint("a")]);
         }
     }

@@ -1,4 +1,4 @@
-//! Follows the API server, and files each object under its instance.
+//! Watches the API server, and groups the objects by the instance that they belong to.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -19,11 +19,11 @@ use crate::plan::objects::{Named, Objects};
 
 const KINDS: usize = 9;
 
-/// Of one namespace, or of all.
+/// The objects of one namespace, or of all namespaces.
 #[derive(Default)]
 pub struct Cache {
     instances: Mutex<BTreeMap<Key, watch::Sender<Objects>>>,
-    /// How many kinds have been listed. It is also sent when a resource changes.
+    /// This counts the kinds that have been listed. It is also notified when a resource changes.
     pub listed: watch::Sender<usize>,
 }
 
@@ -47,7 +47,7 @@ impl Cache {
         *self.listed.borrow() == KINDS
     }
 
-    /// The instances whose resource exists.
+    /// Returns the instances whose resource exists.
     pub fn resources(&self) -> Vec<(Key, Arc<DynamicObject>, watch::Receiver<Objects>)> {
         let instances = self.instances();
         let with_resource = |(key, objects): (&Key, &watch::Sender<Objects>)| {

@@ -1,5 +1,7 @@
-//! Talks to the API server: [`requests`] with deadlines, the [`cache`] of watched objects, and what loops that call it
-//! share.
+//! Talks to the API server.
+//!
+//! [`requests`] sends requests with deadlines, and [`watcher`] fills the [`cache`]. The loops that use them are
+//! paced by a [`ticker`], limited by a [`throttle`], and restarted by [`supervise`].
 
 pub mod cache;
 pub mod requests;

@@ -8,17 +8,18 @@ use kube::{Client, Config};
 use rolecall_api::resource::RedisFailover;
 use tokio::runtime::Runtime;
 
-/// For every request but a watch. The client itself would wait for ever.
+/// This applies to every request except a watch. The client itself would wait for ever.
 pub const API_DEADLINE: Duration = Duration::from_secs(5);
 
-/// For endpoints and labels. The node that died may have run the API server that we were talking to.
+/// Endpoints and labels get less time, because the node that died may have run the API server that we were talking
+/// to.
 pub const URGENT_DEADLINE: Duration = Duration::from_secs(1);
 
-/// The client works only on that runtime.
+/// Returns a client, and the only runtime on which that client works.
 pub async fn client_with_runtime() -> Result<(Client, Runtime)> {
     let mut config =
         Config::infer().await.context("cannot find the API server; run this in a pod, as the chart does")?;
-    // Its retries would carry a stale decision on for minutes.
+    // The client's own retries would keep sending a stale decision for minutes.
     config.default_retry = false;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let client = {
@@ -28,7 +29,7 @@ pub async fn client_with_runtime() -> Result<(Client, Runtime)> {
     Ok((client, runtime))
 }
 
-/// They are untyped, so that one resource that does not parse cannot break the list of all.
+/// The resources are untyped, so that one that does not parse cannot break the list of all.
 pub fn resources(client: &Client, namespace: Option<&str>) -> Api<DynamicObject> {
     let (client, kind) = (client.clone(), ApiResource::erase::<RedisFailover>(&()));
     match namespace {
@@ -37,7 +38,7 @@ pub fn resources(client: &Client, namespace: Option<&str>) -> Api<DynamicObject>
     }
 }
 
-/// A request with a deadline. A refusal reads as the API server put it.
+/// Awaits a request until the usual deadline. A conflict becomes [`Stale`], and any other refusal [`Refused`].
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     call_within(API_DEADLINE, request).await
 }
@@ -51,7 +52,7 @@ pub async fn call_within<T>(deadline: Duration, request: impl Future<Output = ku
     }
 }
 
-/// The API server's code and its words.
+/// The API server refused a request, with this status code and message.
 #[derive(Debug, thiserror::Error)]
 #[error("{1}")]
 pub struct Refused(u16, String);
@@ -62,7 +63,7 @@ impl Refused {
     }
 }
 
-/// Someone else wrote first. It is routine: the cache will show what they wrote.
+/// Someone else wrote the object first. This is routine, and the cache will soon show what they wrote.
 #[derive(Debug, thiserror::Error)]
 #[error("the object changed meanwhile")]
 pub struct Stale;

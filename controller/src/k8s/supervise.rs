@@ -1,4 +1,4 @@
-//! Keeps a loop's panics and errors to itself.
+//! Keeps one loop's panics and errors from affecting the other loops.
 
 use std::panic::AssertUnwindSafe;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use tracing::{error, warn};
 use super::requests::Stale;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-/// For errors that differ from one to the next.
+/// A loop retries this many times at once, as long as each error differs from the last.
 const QUICK_RETRIES: u8 = 3;
 
 /// Runs the work to its end, starting it again after each panic.

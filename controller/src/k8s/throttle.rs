@@ -10,12 +10,12 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 const MAX_CONCURRENT: usize = 4;
-/// Work that hangs, as behind a broken webhook, then goes on without keeping the others waiting.
+/// Work that hangs, as behind a broken webhook, loses its permit after this long and goes on without one.
 const MAX_PERMIT_TIME: Duration = Duration::from_secs(10);
 
 pub struct Throttle(Semaphore);
 
-/// Until it is dropped.
+/// The right to write, which lasts until this value is dropped.
 pub struct Permit<'a>(#[expect(dead_code, reason = "it is only held")] Option<SemaphorePermit<'a>>);
 
 impl Default for Throttle {
@@ -25,8 +25,8 @@ impl Default for Throttle {
 }
 
 impl Throttle {
-    /// For a write that was decided just now. Gives the turn that is `held`, or a free one. Otherwise it waits
-    /// for one and gives that as the error: decide anew, since another proxy may have written meanwhile.
+    /// Returns the permit that is `held`, or a free one. If none is free, it waits for one and returns that as the
+    /// error. The caller must then decide again, because another proxy may have written meanwhile.
     pub async fn permit<'a>(&'a self, held: Option<Permit<'a>>) -> Result<Permit<'a>, Permit<'a>> {
         match held.or_else(|| Some(Permit(Some(self.0.try_acquire().ok()?)))) {
             Some(permit) => Ok(permit),
@@ -34,7 +34,7 @@ impl Throttle {
         }
     }
 
-    /// First come, first served.
+    /// Runs the work under a permit. Permits are given out in the order in which they were asked for.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> T {
         let (permit, mut work) = (self.0.acquire().await, pin!(work));
         let early = timeout(MAX_PERMIT_TIME, &mut work).await;

@@ -1,16 +1,16 @@
-//! Paces a loop: quick while things change, and nearly still otherwise, so that an idle instance costs little.
+//! Paces a loop. It ticks quickly while things change and rarely otherwise, so that an idle instance costs little.
 
 use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-/// Longer than any wait that a change starts.
+/// This is longer than any wait that a change starts.
 const ACTIVE_FOR: Duration = Duration::from_secs(3);
-/// For what changes by time alone.
+/// An idle loop still ticks, because some things change by time alone.
 const IDLE_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Sent whenever an instance's objects, its topology or the proxy's peers change.
+/// This is notified whenever an instance's objects, its topology or the proxy's peers change.
 pub type Changes = watch::Receiver<()>;
 
 pub struct Ticker {
@@ -25,7 +25,7 @@ impl Ticker {
         Self { tick, changes, active_at: Instant::now() }
     }
 
-    /// For a loop that has work left.
+    /// Keeps the ticks quick, for a loop that has work left.
     pub fn mark_active(&mut self) {
         self.active_at = Instant::now();
     }

@@ -19,10 +19,11 @@ use super::supervise::ErrorLog;
 const WATCH_SECONDS: u32 = 60;
 /// A page is parsed whole, and the process keeps the memory that this took.
 const PAGE_SIZE: u32 = 50;
-/// For each page. The API server gives up after 60 s, so a longer silence is a dead connection.
+/// This applies to each page. The API server gives up after 60 s, so a longer silence means a dead connection.
 const LIST_DEADLINE: Duration = Duration::from_secs(65);
 
-/// The lists of who owns which field are most of an object. Only whether ours has changed matters.
+/// Shrinks the managed fields, which are most of an object, to a digest of ours. We only need to know whether they
+/// changed.
 pub fn condense_managers(metadata: &mut ObjectMeta) {
     for entry in metadata.managed_fields.iter_mut().flatten() {
         entry.fields_v1.take_if(|_| entry.manager.as_deref() != Some(FIELD_MANAGER));

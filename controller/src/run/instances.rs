@@ -38,7 +38,7 @@ pub async fn serve(context: &Arc<Context>, namespace: Option<&str>) {
 async fn keep_running(context: &Arc<Context>, cache: &Cache, namespace: Option<&str>) {
     let (mut changes, release) = (cache.listed.subscribe(), context.options.release_id());
     while !cache.is_synced() && changes.changed().await.is_ok() {}
-    // By the resource's uid too: one that is deleted and made again starts afresh.
+    // The resource's uid is part of the key, so that a resource that is deleted and created again starts afresh.
     let mut tasks = BTreeMap::<(Key, Option<String>), AbortOnDropHandle<()>>::new();
     for round in 0_u64.. {
         let (mut earlier, mut served) = (std::mem::take(&mut tasks), BTreeMap::new());
@@ -65,7 +65,7 @@ async fn keep_running(context: &Arc<Context>, cache: &Cache, namespace: Option<&
         let keys: BTreeSet<_> = tasks.keys().map(|(key, _)| key).collect();
         context.fleet.retain(|key| is_elsewhere(key) || keys.contains(key));
         if round == 0 {
-            // So that the new tasks have their routes by the time that this pod says it is ready.
+            // Yield, so that the new tasks have their routes by the time that this pod reports itself ready.
             tokio::task::yield_now().await;
             context.synced_namespaces.fetch_add(1, Ordering::Relaxed);
         }
@@ -157,7 +157,8 @@ async fn claim(
     }
 }
 
-/// If the membership or the Secret goes missing, the last route stays.
+/// Keeps the fleet's route for this instance current. If the membership or the Secret goes missing, the last route
+/// stays.
 async fn route(
     context: &Context,
     key: &Key,
@@ -192,7 +193,7 @@ async fn route(
     }
 }
 
-/// Ends if the instance's monitor does.
+/// Forwards the changes of the topology and of the peers, until the instance's monitor ends.
 async fn pass_on_changes(context: &Context, key: &Key, changes: &watch::Sender<()>) {
     let (topology, mut peers) = (context.fleet.changes(key), context.publisher.changes());
     changes.send_replace(());

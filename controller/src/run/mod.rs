@@ -1,8 +1,7 @@
-//! What every proxy pod does in Kubernetes, lease or no lease.
+//! Starts the controller in a proxy pod, and is the only module that knows all of its loops.
 //!
-//! `cache` follows the API server. For each instance of this release, `fleet` relays its clients,
-//! `endpoints` keeps its Services pointed at live proxies and `labels` keeps its role labels true.
-//! All that talks to the API server runs on threads of its own, and none of it can stall a client.
+//! This file starts the loops that run once for each pod, and `instances` those that run for each instance.
+//! Everything that talks to the API server runs on threads of its own, so it cannot stall a client.
 
 mod instances;
 
@@ -35,13 +34,13 @@ use crate::reconcile::{Context, crd_check, lease, not_served, spread};
 /// An unoptimised build copies an instance's large futures on the stack, and overflows the default 2 MiB.
 const CONTROLLER_STACK_BYTES: usize = 16 << 20;
 
-/// For each instance.
+/// The pause between forced probes is this long for each instance.
 const PROBE_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Controller(Arc<Context>);
 
 impl Controller {
-    /// Call it on the runtime of the fleet's probes, so that peers hear when that one stalls.
+    /// Call it on the runtime of the fleet's probes, so that the heartbeats stop when that runtime stalls.
     pub async fn start(
         options: ControllerOptions,
         fleet: Arc<Fleet>,
@@ -91,7 +90,7 @@ impl Controller {
         *self.0.leading.borrow()
     }
 
-    /// As the resources have it, by `namespace/name`.
+    /// Returns the status that is stored in each resource, by `namespace/name`.
     pub fn statuses(&self) -> Vec<(String, RedisFailoverStatus)> {
         let served = self.0.served.lock().unwrap_or_else(PoisonError::into_inner);
         let status = |(key, objects): (&Key, &watch::Receiver<Objects>)| {
@@ -105,7 +104,8 @@ impl Controller {
         self.0.publisher.stop();
     }
 
-    /// Waits, after [`Self::stop`], until no Service sends new clients here or the API server has had its time.
+    /// Waits, after [`Self::stop`], until no Service sends new clients here. It returns false if the deadline
+    /// passes first.
     pub async fn has_left_services(&self) -> bool {
         self.0.publisher.has_left_services().await
     }
@@ -158,13 +158,14 @@ async fn record_liveness(context: &Context) {
     }
 }
 
-/// A proxy that has quorum withdraws a silent peer. Resting probes would go on vouching for that quorum
-/// after this pod was cut off.
+/// A proxy that has quorum withdraws a silent peer. Idle probes would go on reporting that quorum after this pod
+/// was cut off.
 async fn probe_when_a_peer_is_late(context: &Context) {
     let mut late_peers = context.publisher.late_peers();
     while late_peers.changed().await.is_ok() {
         context.fleet.prompt();
-        // So many probes make this pod's own beats late, and its peers would prompt it back for ever.
+        // Many probes at once make this pod's own heartbeats late, and without a pause the pods would trigger each
+        // other for ever.
         tokio::time::sleep(PROBE_PAUSE * context.fleet.size() as u32).await;
         late_peers.mark_unchanged();
     }

@@ -1,4 +1,4 @@
-//! Which addresses to probe, given the pods. Pure.
+//! Decides, from the selected pods, which addresses the proxy probes in attach mode.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::plan::pod_state;
 
-/// Where none is given: the container port named `redis` or `sentinel`, or else the usual one.
+/// The ports that the user gave. One that is missing defaults to the container port named `redis` or `sentinel`, or
+/// else to the usual port.
 #[derive(Default)]
 pub struct ServerPorts {
     pub redis: Option<u16>,
@@ -25,8 +26,9 @@ pub struct ServerAddresses {
 }
 
 impl ServerAddresses {
-    /// Without pods of their own, the Sentinels are those among `redis` that declare their port.
-    /// The error is the kind that is missing: routing must never go on without Sentinels that exist.
+    /// Finds the servers among the pods. If `sentinels` is `None`, the Sentinels are the pods in `redis` that
+    /// declare Sentinel's port. The error names the kind of server that is missing, because routing must never go
+    /// on without Sentinels that exist.
     pub fn among(
         redis: &[Arc<Pod>],
         sentinels: Option<&[Arc<Pod>]>,
@@ -57,7 +59,7 @@ impl ServerAddresses {
 }
 
 impl ServerPorts {
-    /// One that is terminating counts: it may be master to its last second.
+    /// A terminating pod still has an address, because it may be the master until its last second.
     pub fn redis_address(&self, pod: &Pod) -> Option<SocketAddr> {
         let is_only_sentinel =
             self.is_declared(pod, Component::Sentinel) && !self.is_declared(pod, Component::Redis);
@@ -83,7 +85,7 @@ impl ServerPorts {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum PodReadiness {
-    /// Also on a node that has gone silent, since only the kubelet says otherwise.
+    /// A pod on a silent node stays ready, because only its kubelet reports otherwise.
     Ready,
     Unready,
     Terminating,
@@ -99,13 +101,14 @@ impl PodReadiness {
     }
 }
 
-/// A dead node leaves a Sentinel that terminates for ever beside its replacement, and the two count once.
+/// Chooses the Sentinels whose votes count. A dead node leaves a Sentinel that terminates for ever beside its
+/// replacement, and the two must count once.
 fn voting_sentinels(mut all: Vec<(PodReadiness, SocketAddr)>) -> Vec<SocketAddr> {
     all.sort();
     let count = |worst| all.iter().filter(|(standing, _)| *standing <= worst).count();
     let voters_wanted = match (count(PodReadiness::Ready), count(PodReadiness::Unready).max(3)) {
-        // The others may have yet to be set up, and would outvote these with a master that does not exist.
-        // With fewer than three listed, the majority is that of the peers that they know.
+        // The unready Sentinels may not be set up yet, and would outvote the ready ones with a master that does not
+        // exist. With fewer than three listed, the majority is that of the peers that the listed ones know.
         (ready @ 1..=2, voters_wanted) if 2 * ready <= voters_wanted => ready,
         (_, voters_wanted) => voters_wanted,
     };

@@ -37,7 +37,7 @@ use crate::k8s::supervise::supervise;
 use crate::k8s::watcher::for_each_event;
 use crate::options::OwnPod;
 
-/// On the Services that lead to the proxies, and on their slices. Its value is the release.
+/// This label is on the Services that lead to the proxies, and on their slices. Its value is the release.
 const ATTACHED_LABEL: &str = "rolecall.dev/attached";
 const MEMBERS_FILE: &str = "members.json";
 const TICK: Duration = Duration::from_millis(250);
@@ -46,14 +46,14 @@ pub struct AttachOptions {
     /// The name of this release's Deployment and Service.
     pub release: String,
     pub pod: OwnPod,
-    /// Label selectors, for pods of this pod's namespace.
+    /// This label selector and the next one apply to pods in this pod's namespace.
     pub selector: String,
     pub sentinel_selector: Option<String>,
     pub ports: ServerPorts,
     /// Each Service, with the port of this pod that it leads to.
     pub services: Vec<(String, u16)>,
     pub keeps_role_label: bool,
-    /// Outlasts the container, and keeps the addresses for a restart during an API outage.
+    /// This folder outlasts the container, and keeps the addresses for a restart during an API outage.
     pub state_folder: Option<PathBuf>,
 }
 
@@ -68,7 +68,7 @@ struct AttachState {
 }
 
 impl Attachment {
-    /// Call it on the runtime of the probes. It puts the pods' addresses into `config`.
+    /// Starts watching, and puts the pods' addresses into `config`. Call it on the runtime of the probes.
     pub async fn start(
         options: AttachOptions,
         config: watch::Sender<TopologyConfig>,
@@ -99,7 +99,7 @@ impl Attachment {
         self.0.publisher.was_listed.load(Ordering::Relaxed)
     }
 
-    /// Says whether no Service sends new clients here, once that is so or the API server has had its time.
+    /// Withdraws this pod from the Services, and returns whether that was seen to succeed before the deadline.
     pub async fn leave_services(&self) -> bool {
         self.0.publisher.stop();
         self.0.publisher.has_left_services().await
@@ -165,7 +165,7 @@ impl AttachState {
         let (services, slices) = (&services, &slices);
         let writers = self.options.services.iter().map(|(name, port)| {
             let desired = move |listed: &[Endpoint], state: &mut WriterState| {
-                // So that the slice goes with the release.
+                // The Service owns the slice, so that the slice is deleted with the release.
                 let uid = services.find(|it| it.name_any() == *name)?.uid()?;
                 let status = self.status.borrow().clone();
                 Some(DesiredSlice {
@@ -181,7 +181,7 @@ impl AttachState {
         tokio::join!(follow_services, follow_slices, join_all(writers));
     }
 
-    /// The objects, and what keeps them current.
+    /// Returns a cache of the selected objects, and the future that keeps it current.
     fn watch<K>(&self, selector: &str) -> (Store<K>, impl Future<Output = ()> + use<K>)
     where
         K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,

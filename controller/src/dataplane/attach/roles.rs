@@ -1,4 +1,4 @@
-//! Keeps the role label true on another operator's pods, and gives way if that operator insists.
+//! Keeps the role label true on another operator's pods, and backs off if that operator keeps changing it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,7 +20,8 @@ use crate::k8s::requests::{URGENT_DEADLINE, call_within};
 use crate::k8s::supervise::ErrorLog;
 
 const TICK: Duration = Duration::from_millis(150);
-/// By how often the label has been changed back. The first outlasts a disagreement between proxies.
+/// The delay grows with each time that the label is changed back. The first delay outlasts a disagreement between
+/// proxies.
 const RELABEL_BACKOFF: [Duration; 5] = [
     TICK,
     Duration::from_secs(1),
@@ -30,7 +31,7 @@ const RELABEL_BACKOFF: [Duration; 5] = [
 ];
 const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(600);
 
-/// How one pod's label has fared since its role last changed.
+/// What has happened to one pod's label since the pod's role last changed.
 struct LabelHistory {
     role: &'static str,
     is_right: bool,
@@ -73,14 +74,14 @@ pub async fn keep(api: Api<Pod>, pods: &Store<Pod>, ports: &ServerPorts, status:
     }
 }
 
-/// The master comes last, so that two never have its label. Without one, only a known replica has a role.
+/// Returns the label that each pod should have. The master comes last, so that two pods never have its label.
 fn roles(pods: Vec<Arc<Pod>>, ports: &ServerPorts, status: &Status) -> Vec<(Arc<Pod>, &'static str)> {
     let says = |pod: &Pod, role: &str| {
         status.nodes.iter().any(|node| Some(node.address) == ports.redis_address(pod) && node.role == role)
     };
     let knows_master =
         status.is_serving() && has_quorum(status) && pods.iter().any(|pod| says(pod, "master"));
-    // One that has lost its address may still have the label.
+    // A pod that has lost its address may still have the label.
     let counts = |pod: &Arc<Pod>| ports.redis_address(pod).is_some() || pod.labels().contains_key(ROLE_LABEL);
     let role = |pod: Arc<Pod>| match knows_master {
         true if says(&pod, "master") => Some((pod, "master")),
@@ -92,7 +93,7 @@ fn roles(pods: Vec<Arc<Pod>>, ports: &ServerPorts, status: &Status) -> Vec<(Arc<
 }
 
 impl LabelHistory {
-    /// Says whether it is time to mend the label.
+    /// Records whether the label is right, and returns whether it is time to correct it.
     fn see(&mut self, is_right: bool, now: Instant) -> bool {
         if is_right != self.is_right {
             let is_reset = now - self.since > BACKOFF_RESET_AFTER;
