@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rolecall_proxy::failover::{Access, Participant};
 use rolecall_proxy::relay::{self, Capacity, Relay, RelayConfig, Workers};
-use rolecall_proxy::routing::routes::Port;
+use rolecall_proxy::routing::Port;
 use rolecall_proxy::topology::{Monitor, Status};
 use rolecall_sandbox::{Client, Group, GroupOptions, Ledger, PATIENCE, Writer};
 use tokio::signal::unix::{SignalKind, signal};

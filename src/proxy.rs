@@ -11,7 +11,7 @@ use rolecall_controller::dataplane::attach::Attachment;
 use rolecall_controller::dataplane::fleet::ProxyReport;
 use rolecall_proxy::failover::{Access, Participant};
 use rolecall_proxy::relay::{Relay, Workers};
-use rolecall_proxy::routing::routes::Port;
+use rolecall_proxy::routing::Port;
 use rolecall_proxy::topology::{Monitor, Status};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;

@@ -11,7 +11,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use rolecall_proxy::relay::seldom::RateLimitedLog;
+use rolecall_proxy::relay::rate_limited_log::RateLimitedLog;
 use rolecall_proxy::relay::{Reception, close_gently};
 use rolecall_proxy::resp::{Cause, Conversation};
 use rolecall_redis::socket;

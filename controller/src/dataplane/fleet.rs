@@ -13,7 +13,7 @@ use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::User;
 use rolecall_proxy::failover::{Access, Activity, Participant};
 use rolecall_proxy::relay::{self, Reception, Relay, RelayConfig, Stats, Workers};
-use rolecall_proxy::routing::routes::Port;
+use rolecall_proxy::routing::Port;
 use rolecall_proxy::topology::{Monitor, Status, TopologyConfig};
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::transport::Transport;

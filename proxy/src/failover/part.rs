@@ -22,7 +22,7 @@ use super::seat::Seat;
 use super::servers::{Fault, Line, Servers};
 use super::{Access, Members, unblock};
 use crate::relay::{Clients, Findings};
-use crate::routing::state::{Stage, Switch};
+use crate::routing::{Stage, Switch};
 use crate::topology::Status;
 
 /// A driver that makes no new call for this long is taken for dead.

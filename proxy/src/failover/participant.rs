@@ -17,7 +17,7 @@ use super::plan::Plan;
 use super::seat::Seat;
 use super::servers::Fault;
 use crate::relay::Relay;
-use crate::routing::routes::Target;
+use crate::routing::Target;
 use crate::topology::Monitor;
 
 const RETRY: Duration = Duration::from_millis(100);

@@ -7,7 +7,7 @@ use rolecall_redis::transport::Transport;
 use super::board::{self, Answer, Notice};
 use super::servers::{Fault, Line};
 use crate::relay::Clients;
-use crate::routing::routes::Target;
+use crate::routing::Target;
 
 /// Few enough that their replies fit the socket while we write.
 const SCRIPTS_AT_ONCE: usize = 50;

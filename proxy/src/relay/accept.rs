@@ -9,9 +9,9 @@ use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tracing::{debug, warn};
 
-use super::seldom::RateLimitedLog;
+use super::rate_limited_log::RateLimitedLog;
 use super::{End, Shared, connection};
-use crate::routing::routes::Port;
+use crate::routing::Port;
 
 /// The worker that accepts, besides serving its share of clients.
 pub(super) const WORKER: usize = 0;

@@ -10,16 +10,15 @@ use tokio::io;
 use tokio::net::TcpStream;
 use tracing::debug;
 
-use super::caller::Caller;
+use super::client::Caller;
 use super::link::{Gate, Link};
-use super::rehearsal::Rehearsal;
-use super::relocate::{Parting, relocate};
-use super::spare::Spare;
+use super::migrate::dry_run::Rehearsal;
+use super::migrate::predial::Spare;
+use super::migrate::{Parting, mirror, relocate, withdraw};
 use super::workers::Seat;
-use super::{End, Shared, dial, drain, mirror, withdraw};
+use super::{End, Shared, dial, drain};
 use crate::resp::Conversation;
-use crate::routing::routes::Port;
-use crate::routing::state::{Course, Order, Place};
+use crate::routing::{Course, Order, Place, Port};
 
 /// How long a client that we close may go on sending before it gets a reset.
 const LINGER: Duration = Duration::from_secs(1);

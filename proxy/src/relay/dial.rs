@@ -15,14 +15,13 @@ use rolecall_redis::locality::Locality;
 use rolecall_redis::stream::Stream;
 use tokio::time::{sleep, timeout};
 
-use super::caller::Caller;
+use super::client::Caller;
 use super::hold::Hold;
-use super::share::vouch;
-use super::spare::{Dialled, Spare};
+use super::migrate::predial::{Dialled, Spare};
+use super::multiplex::barrier;
 use super::{End, Shared};
 use crate::resp::{Cause, Conversation, ends_a_stall};
-use crate::routing::routes::{Port, Target};
-use crate::routing::state::{Course, Place};
+use crate::routing::{Course, Place, Port, Target};
 
 /// Long enough for one lost SYN to be sent again.
 pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -283,14 +282,14 @@ impl Dialler<'_> {
             }
             if stays && !arrival.conversation.replay_failed() {
                 let covers_writes = !self.earlier.may_have_written()
-                    || (self.may_vouch && vouch::catch_up(&mut arrival.backend).await?);
+                    || (self.may_vouch && barrier::catch_up(&mut arrival.backend).await?);
                 arrival.stay = Some(Stay { covers_writes });
             }
             io::Result::Ok(Some(arrival))
         };
         match timeout(limit, greet).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(Some(arrival)) if arrival.conversation.replay_failed() => Err(End::MoveRefused),
-            Err(error) if error.get_ref().is_some_and(|it| it.is::<vouch::NotLoggedIn>()) => {
+            Err(error) if error.get_ref().is_some_and(|it| it.is::<barrier::NotLoggedIn>()) => {
                 Err(End::MoveRefused)
             }
             Err(error) if locality::is_denial(&error) => Err(End::Denied),

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::link::{Gate, Link};
 use super::{End, Shared};
-use crate::routing::state::{Course, Place};
+use crate::routing::{Course, Place};
 
 const SETTLE_TIME: Duration = Duration::from_millis(500);
 const IDLE_TIME: Duration = Duration::from_millis(500);

@@ -6,30 +6,22 @@
 
 mod accept;
 mod budget;
-mod caller;
 mod capacity;
-mod census;
-mod clients;
+mod client;
+mod close_reason;
 mod connection;
+mod connection_list;
 mod dial;
 mod drain;
-mod end;
+mod handshake;
 mod hold;
-mod lane;
 mod link;
-mod mirror;
-mod move_now;
+mod migrate;
+mod multiplex;
 #[cfg_attr(not(target_os = "linux"), path = "no_pipe.rs")]
 mod pipe;
-mod reception;
-mod rehearsal;
-mod relocate;
-mod scripts;
-pub mod seldom;
-mod share;
-mod spare;
+pub mod rate_limited_log;
 mod stats;
-mod withdraw;
 mod workers;
 
 use std::io;
@@ -41,25 +33,25 @@ use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 pub use capacity::{Capacity, DEFAULT_MAX_CLIENTS, raise_file_limit};
-pub use census::Relayed;
-pub(crate) use clients::Clients;
+pub use close_reason::End;
 pub use connection::close_gently;
-pub use end::End;
-pub use reception::Reception;
-pub(crate) use rehearsal::Findings;
+pub use connection_list::Relayed;
+pub use handshake::Reception;
+pub(crate) use migrate::control::Clients;
+pub(crate) use migrate::dry_run::Findings;
+pub(crate) use migrate::withdraw::{MAX_UNBLOCKS, Unblock};
+use rate_limited_log::RateLimitedLog;
 use rolecall_redis::error::ServerKind;
 use rolecall_redis::tls::Failure;
-use seldom::RateLimitedLog;
 pub use stats::{Sharing, Stats, Traffic};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{debug, warn};
-pub(crate) use withdraw::{MAX_UNBLOCKS, Unblock};
 pub use workers::Workers;
 
-use crate::routing::Routing;
-use crate::routing::routes::Port;
+use crate::relay::migrate::{control, dry_run, immediate, scripts, withdraw};
+use crate::routing::{Port, Routing};
 
 #[derive(Clone, Copy, Debug)]
 pub struct RelayConfig {
@@ -82,7 +74,7 @@ struct Shared {
     routing: Arc<Routing>,
     workers: Arc<Workers>,
     counters: stats::Counters,
-    census: census::Census,
+    census: connection_list::Census,
     connections: TaskTracker,
     next_reader: AtomicUsize,
     scripts: scripts::Scripts,
@@ -94,12 +86,12 @@ struct Shared {
     reblocks: Semaphore,
     /// The target of a switchover has applied all that the master had done by this time.
     replicated_until: watch::Sender<Instant>,
-    rehearsal: rehearsal::Rehearsal,
+    rehearsal: dry_run::Rehearsal,
     withdrawal: ArcSwapOption<withdraw::Withdrawal>,
-    impact: clients::Impact,
+    impact: control::Impact,
     tls_warning: RateLimitedLog,
     /// By worker.
-    pools: Vec<share::Pool>,
+    pools: Vec<multiplex::Pool>,
 }
 
 /// Binds an address for [`Relay::serve`].
@@ -123,14 +115,14 @@ impl Relay {
             reception: ArcSwap::default(),
             dials: [(); 3].map(|()| Semaphore::new(dial::MAX_DIALS).into()),
             replicated_until: watch::Sender::new(Instant::now()),
-            reblocks: Semaphore::new(move_now::MAX_REBLOCKS),
-            rehearsal: rehearsal::Rehearsal::default(),
+            reblocks: Semaphore::new(immediate::MAX_REBLOCKS),
+            rehearsal: dry_run::Rehearsal::default(),
             withdrawal: ArcSwapOption::empty(),
-            impact: clients::Impact::default(),
+            impact: control::Impact::default(),
             tls_warning: RateLimitedLog::default(),
-            pools: (0..workers.count()).map(|_| share::Pool::default()).collect(),
+            pools: (0..workers.count()).map(|_| multiplex::Pool::default()).collect(),
             workers,
-            census: census::Census::default(),
+            census: connection_list::Census::default(),
             connections: TaskTracker::new(),
             next_reader: AtomicUsize::new(0),
             scripts: scripts::Scripts::default(),
@@ -177,7 +169,7 @@ impl Relay {
 
     /// The clients that have a backend now. It takes a moment.
     pub async fn census(&self) -> Vec<Relayed> {
-        census::Census::take(&self.shared).await
+        connection_list::Census::take(&self.shared).await
     }
 
     pub(crate) fn clients(&self) -> Clients {
@@ -217,7 +209,7 @@ impl Shared {
     /// Not while unread replies leave so little room that a client which does read could be cut off.
     #[inline]
     fn takes_riders(&self) -> bool {
-        self.shares() && self.workers.reply_budget.left() > share::SHARED_BYTES / 4
+        self.shares() && self.workers.reply_budget.left() > multiplex::SHARED_BYTES / 4
     }
 }
 

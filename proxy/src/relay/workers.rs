@@ -15,7 +15,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::budget::Budget;
 use super::stats::{Counted, Gauge};
-use super::{Capacity, capacity, hold, pipe, share};
+use super::{Capacity, capacity, hold, multiplex, pipe};
 
 /// The runtime looks for new events when it runs out of tasks, or after this many. Its default is 61.
 const TASKS_PER_TURN: u32 = 2048;
@@ -72,7 +72,7 @@ impl Workers {
             hold_budget: Budget::new(hold::SHARED_BYTES),
             strangers_budget: Budget::new(hold::STRANGERS_BYTES),
             refusals: Semaphore::new(MAX_REFUSALS).into(),
-            reply_budget: Budget::new(share::SHARED_BYTES),
+            reply_budget: Budget::new(multiplex::SHARED_BYTES),
             _stop_threads: stop_threads,
         })
     }

@@ -17,7 +17,7 @@ use super::reply::{Frame, Replies};
 use super::request::Requests;
 use super::successor::Debts;
 use super::words::Words;
-use crate::routing::routes::Port;
+use crate::routing::Port;
 
 #[derive(Debug, Default)]
 pub struct Conversation {

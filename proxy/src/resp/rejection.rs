@@ -16,7 +16,7 @@ use super::command::Command;
 use super::conversation::Conversation;
 use super::request::Requests;
 use super::shareable::{self, Kind, LARGE};
-use crate::routing::routes::Port;
+use crate::routing::Port;
 
 /// The last is an answer in its own right on the read port.
 const CODES: [&[u8]; 3] = [b"-LOADING ", b"-MASTERDOWN ", b"-READONLY "];

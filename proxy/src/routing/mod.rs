@@ -1,8 +1,8 @@
 //! The current course, and the means to wake every connection when it changes.
 
-pub mod probe_requests;
-pub mod routes;
-pub mod state;
+mod probe_requests;
+mod routes;
+mod state;
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -11,10 +11,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 
 use arc_swap::ArcSwap;
+pub(crate) use probe_requests::ProbeTimes;
 use probe_requests::Probes;
 use rolecall_redis::transport::Transport;
-use routes::Routes;
-use state::Course;
+pub use routes::{Health, Port, Routes, Target};
+pub(crate) use state::{Course, Era, Order, Place, Stage, Switch};
 use tokio::sync::Notify;
 
 use crate::resp::CommandTable;

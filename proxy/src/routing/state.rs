@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use rolecall_redis::run_id::RunId;
 
-use super::routes::{Health, Port, Routes, Target};
+use super::{Health, Port, Routes, Target};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Course {

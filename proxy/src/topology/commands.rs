@@ -13,9 +13,7 @@ use tracing::{debug, info, warn};
 
 use super::TopologyConfig;
 use crate::resp::CommandInfo;
-use crate::routing::Routing;
-use crate::routing::routes::Target;
-use crate::routing::state::Course;
+use crate::routing::{Course, Routing, Target};
 
 const RIGHTS: &str = "+command|info +command|docs";
 const NAMES_PER_COMMAND: usize = 64;

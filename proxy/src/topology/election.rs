@@ -11,7 +11,7 @@ use super::absence::Absence;
 use super::lineage::{self, Objection};
 use super::observations::Contact;
 use super::view::{Node, View};
-use crate::routing::routes::Health;
+use crate::routing::Health;
 
 /// Trust in an unconfirmed master ends this much before down-after, since acting on that takes time too.
 const MARGIN: Duration = Duration::from_millis(200);

@@ -10,7 +10,7 @@ use tracing::{error, info, warn};
 
 use super::changes::{Change, ChangeLog};
 use super::{MasterStatus, Status};
-use crate::routing::routes::Health;
+use crate::routing::Health;
 
 pub struct Journal {
     master: Option<MasterStatus>,

@@ -7,7 +7,7 @@ use super::observations::Observations;
 use super::readers::Readers;
 use super::view::View;
 use super::{Status, TopologyConfig};
-use crate::routing::routes::Routes;
+use crate::routing::Routes;
 
 pub struct Judge {
     pub observations: Observations,

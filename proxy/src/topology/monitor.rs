@@ -21,9 +21,7 @@ use super::pace::{Pace, Pacer, Usage};
 use super::probe::{AskNode, AskSentinel, Probe};
 use super::{Status, TopologyConfig, commands, resolve};
 use crate::relay::Relay;
-use crate::routing::Routing;
-use crate::routing::probe_requests::ProbeTimes;
-use crate::routing::routes::Routes;
+use crate::routing::{ProbeTimes, Routes, Routing};
 
 /// At start, how long silent servers are waited for. The first to answer may be a deposed master.
 const FIRST_LOOK: Duration = Duration::from_secs(1);

@@ -8,7 +8,7 @@ use rolecall_redis::run_id::RunId;
 
 use super::observations::Contact;
 use super::view::{Node, View};
-use crate::routing::routes::Target;
+use crate::routing::Target;
 
 /// How long a replica that falls behind or goes silent keeps its connections, so that one slow
 /// command does not close them all.

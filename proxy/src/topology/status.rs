@@ -14,7 +14,7 @@ use super::changes::ChangeLog;
 use super::election::{Vacancy, Verdict};
 use super::observations::{Contact, Observed};
 use super::view::View;
-use crate::routing::routes::{Health, Routes};
+use crate::routing::{Health, Routes};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Status {

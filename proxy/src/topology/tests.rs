@@ -12,7 +12,7 @@ use super::lineage::Objection;
 use super::observations::{Contact, Observations, Sighting};
 use super::readers::Readers;
 use super::view::View;
-use crate::routing::routes::Health;
+use crate::routing::Health;
 
 const A: u16 = 1;
 const B: u16 = 2;

@@ -12,7 +12,7 @@ use rolecall_redis::run_id::RunId;
 use rolecall_redis::sentinel::{Member, SentinelInfo};
 
 use super::observations::{Answer, Contact, Observations, Observed};
-use crate::routing::routes::Target;
+use crate::routing::Target;
 
 /// Stands in for down-after where no Sentinel gives one.
 const DEFAULT_DOWN_AFTER: Duration = Duration::from_secs(5);

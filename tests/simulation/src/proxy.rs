@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rolecall_api::names::Component;
-use rolecall_proxy::routing::routes::Target;
+use rolecall_proxy::routing::Target;
 use rolecall_proxy::topology::decisions::{Contact, Judge, Sighting};
 use rolecall_proxy::topology::{Status, TopologyConfig};
 use rolecall_redis::endpoint::Endpoint;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rolecall_proxy::routing::routes::Health;
+use rolecall_proxy::routing::Health;
 use rolecall_proxy::topology::changes::ChangeLog;
 use rolecall_proxy::topology::{self, MasterStatus};
 use rolecall_redis::info::{Identity, ServerInfo};

@@ -2,24 +2,25 @@
 //!
 //! The link borrows the caller and owns the backend, so the caller can outlive it.
 
+pub mod direction;
 mod resend;
-mod riding;
+mod shared;
 
 use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
 
+use direction::{Broken, Lane, Moved};
 use rolecall_redis::socket;
 use rolecall_redis::stream::{CHUNK, Stream};
 
-use super::caller::Caller;
+use super::client::Caller;
 use super::hold::Hold;
-use super::lane::{Broken, Lane, Moved};
-use super::share::Rider;
+use super::multiplex::Rider;
 use super::stats::Counted;
 use super::{End, Relayed};
 use crate::resp::{Cause, Conversation, allowed_while_busy};
-use crate::routing::state::Place;
+use crate::routing::Place;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Gate {
@@ -56,7 +57,7 @@ pub(super) struct Link<'c, 'a> {
 pub(super) enum Backend {
     Own(Stream),
     /// Its client is never blocked, subscribed or in a transaction, and so is never sent anything of ours.
-    Shared(riding::Ride),
+    Shared(shared::Ride),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -18,7 +18,7 @@ use super::{Link, Sending, Step};
 use crate::relay::End;
 use crate::relay::hold::Hold;
 use crate::resp::Rejected;
-use crate::routing::state::Place;
+use crate::routing::Place;
 
 /// A command behind a rejected one may block for ever.
 const COLLECT_TIMEOUT: Duration = Duration::from_secs(2);

@@ -3,27 +3,26 @@
 //! Such a connection is a trunk, and a client on it a [`Rider`]. Both live on one thread. The `trunk`
 //! keeps the order of commands and replies, and its `pump` does the I/O.
 
-mod ask;
-mod gather;
+pub(super) mod barrier;
+mod call;
+mod coalesce;
+mod connection;
+mod handle;
 mod inbox;
-mod pump;
-mod rider;
-mod trunk;
-pub(super) mod vouch;
+mod io_task;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
+use connection::{Stage, Trunk};
+pub(super) use handle::Rider;
 pub(super) use inbox::{SHARED_BYTES, Undelivered};
-pub(super) use rider::Rider;
 use rolecall_redis::locality::Locality;
 use rolecall_redis::run_id::RunId;
-use trunk::{Stage, Trunk};
 
 use super::Shared;
-use crate::routing::routes::Port;
-use crate::routing::state::Place;
+use crate::routing::{Place, Port};
 
 /// The loss of a trunk, or a huge reply on it, reaches no more clients than this.
 const MAX_RIDERS: usize = 256;
@@ -72,7 +71,7 @@ pub(super) fn reserve(
     }
     let handle = Arc::new(Mutex::new(Trunk::new(shared.workers.reply_budget.clone())));
     pool.entry(key.clone()).or_default().push(handle.clone());
-    shared.connections.spawn(pump::run(handle.clone(), key, place.clone(), worker, shared.clone()));
+    shared.connections.spawn(io_task::run(handle.clone(), key, place.clone(), worker, shared.clone()));
     Some(Rider::new(handle))
 }
 

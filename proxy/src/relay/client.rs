@@ -8,15 +8,15 @@ use std::time::Instant;
 use rolecall_redis::locality::Locality;
 use rolecall_redis::stream::Stream;
 
+use super::handshake::Stranger;
 use super::hold::Hold;
-use super::lane::Lane;
-use super::mirror::Mirror;
-use super::reception::Stranger;
-use super::spare::Spare;
+use super::link::direction::Lane;
+use super::migrate::mirror::Mirror;
+use super::migrate::predial::Spare;
 use super::stats::Counted;
 use super::{End, Shared};
 use crate::resp::{Conversation, LARGE, Library};
-use crate::routing::routes::Port;
+use crate::routing::Port;
 
 pub(super) struct Caller<'a> {
     pub socket: &'a mut Stream,

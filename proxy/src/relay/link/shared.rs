@@ -5,13 +5,13 @@ use std::task::{Context, Poll, ready};
 use rolecall_redis::stream::with_scratch;
 
 use super::{Backend, Gate, Link, Sending, Step};
-use crate::relay::End;
-use crate::relay::caller::Caller;
+use crate::relay::client::Caller;
 use crate::relay::hold::Hold;
-use crate::relay::share::{self, Rider};
+use crate::relay::multiplex::Rider;
 use crate::relay::stats::Counted;
+use crate::relay::{End, multiplex};
 use crate::resp::{LARGE, ends_a_stall};
-use crate::routing::state::Place;
+use crate::routing::Place;
 
 pub(in crate::relay) struct Ride {
     pub(super) rider: Rider,
@@ -45,7 +45,7 @@ impl<'c, 'a> Link<'c, 'a> {
         }
         // The client may have changed its login or database while the trunk was opening.
         let (earlier, identity) = (self.reservation.take(), conversation.identity());
-        let rider = share::reserve(shared, *worker, (*port, place), *locality, identity);
+        let rider = multiplex::reserve(shared, *worker, (*port, place), *locality, identity);
         drop(earlier);
         match rider.map(|rider| (rider.poll_open(cx), rider)) {
             Some((Poll::Pending, rider)) => self.reservation = Some(rider),

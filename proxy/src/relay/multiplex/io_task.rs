@@ -12,14 +12,14 @@ use tokio::task::yield_now;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 use tracing::{debug, warn};
 
-use super::ask::ask;
-use super::gather::Gathering;
-use super::trunk::{Halt, Stage, Trunk};
-use super::{Handle, Key, lock, sweep, vouch};
+use super::call::ask;
+use super::coalesce::Gathering;
+use super::connection::{Halt, Stage, Trunk};
+use super::{Handle, Key, barrier, lock, sweep};
 use crate::relay::Shared;
 use crate::relay::dial::DIAL_TIMEOUT;
 use crate::resp::encode;
-use crate::routing::state::{Order, Place};
+use crate::routing::{Order, Place};
 
 const NAME: &str = "rolecall-shared";
 const BARRED_AFTER_FAILURE: Duration = Duration::from_secs(1);
@@ -54,7 +54,7 @@ pub(super) async fn run(trunk: Handle, key: Key, place: Place, worker: usize, sh
     match timeout(DIAL_TIMEOUT, open(&key, &place, &shared)).await.unwrap_or_else(|it| Err(it.into())) {
         Ok(Some(server)) => carry(server, &closer.0, &key, &place, &shared).await,
         Ok(None) => {
-            warn!(%backend, "a user's clients do not share, since WAIT could not cover their writes; grant it {}", vouch::GRANT);
+            warn!(%backend, "a user's clients do not share, since WAIT could not cover their writes; grant it {}", barrier::GRANT);
             bar(BARRED_WITHOUT_RIGHT);
         }
         Err(error) => {
@@ -84,7 +84,7 @@ async fn open(key: &Key, place: &Place, shared: &Shared) -> io::Result<Option<St
     // Unlike CLIENT SETNAME, this needs no permission. The name is only for CLIENT LIST.
     let version = if key.identity.iter().any(|it| **it == encode(&["hello", "3"])) { "3" } else { "2" };
     ask(&mut server, [&encode(&["HELLO", version, "SETNAME", NAME])]).await?;
-    Ok(vouch::catch_up(&mut server).await?.then_some(server))
+    Ok(barrier::catch_up(&mut server).await?.then_some(server))
 }
 
 async fn carry(server: Stream, trunk: &Handle, key: &Key, place: &Place, shared: &Shared) {

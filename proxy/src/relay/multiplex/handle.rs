@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::task::{Context, Poll};
 
-use super::trunk::{Stage, Trunk};
+use super::connection::{Stage, Trunk};
 use super::{Handle, Undelivered, lock};
 use crate::relay::End;
 use crate::resp::Batch;

@@ -39,7 +39,7 @@ struct Script {
 }
 
 impl Scripts {
-    pub(super) fn note(&self, news: ScriptNews) {
+    pub(in crate::relay) fn note(&self, news: ScriptNews) {
         // Outside the lock, which every EVAL of every thread takes.
         let hash = self.hasher.hash_one(&news);
         let Shelves { evaluated, loaded, count } = &mut *self.shelves();

@@ -22,24 +22,24 @@ use futures::future::maybe_done;
 use rolecall_redis::stream::{Stream, with_scratch};
 use tokio::time::timeout;
 
-use super::End;
-use super::caller::Caller;
-use super::dial::{Arrival, DIAL_TIMEOUT};
-use super::link::{Gate, Link};
-use super::spare::{Dialled, Spare, close_old};
-use super::stats::Counted;
+use super::predial::{Dialled, Spare, close_old};
+use crate::relay::End;
+use crate::relay::client::Caller;
+use crate::relay::dial::{Arrival, DIAL_TIMEOUT};
+use crate::relay::link::{Gate, Link};
+use crate::relay::stats::Counted;
 use crate::resp::{Cause, Conversation};
-use crate::routing::state::{Course, Order, Place};
+use crate::routing::{Course, Order, Place};
 
 const ATTEMPTS: usize = 3;
 const SET_UP_TIMEOUT: Duration = Duration::from_secs(1);
 /// The target keeps what is unread, and by default closes a subscriber that stays 8 MiB behind.
 const MAX_UNREAD_BYTES: usize = 1 << 20;
 
-pub(super) struct Mirror {
+pub struct Mirror {
     switchover: u64,
     /// What the client has been sent since the two streams started together.
-    pub(super) delivered: Digest,
+    pub delivered: Digest,
     /// `None` while it is being set up.
     ready: Option<Ready>,
 }
@@ -53,13 +53,13 @@ struct Ready {
 
 /// The length and the FNV-1a hash of some bytes, however they were cut.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Digest {
+pub struct Digest {
     length: usize,
     hash: u64,
 }
 
 impl Digest {
-    pub(super) fn add(&mut self, bytes: &[u8]) {
+    pub fn add(&mut self, bytes: &[u8]) {
         self.length += bytes.len();
         self.hash = bytes
             .iter()
@@ -69,18 +69,18 @@ impl Digest {
 
 impl Mirror {
     /// Whether it can still stand in for the client's connection.
-    pub(super) fn matches(&self, conversation: &Conversation) -> bool {
+    pub fn matches(&self, conversation: &Conversation) -> bool {
         self.ready.as_ref().is_some_and(|ready| ready.commands == conversation.commands_sent())
     }
 
-    pub(super) fn is_worth_keeping(&self, switchover: u64) -> bool {
+    pub fn is_worth_keeping(&self, switchover: u64) -> bool {
         self.switchover == switchover && self.delivered.length <= MAX_UNREAD_BYTES
     }
 }
 
 /// Whether [`set_up`] has work to do. If the caller's spare is not made yet, the task is woken when it is.
 #[inline]
-pub(super) fn is_due(caller: &mut Caller<'_>, cx: &mut Context<'_>, gate: Gate) -> bool {
+pub fn is_due(caller: &mut Caller<'_>, cx: &mut Context<'_>, gate: Gate) -> bool {
     let is_flowing = matches!(gate, Gate::Open | Gate::Closing);
     match (&mut caller.spare, &caller.mirror) {
         (Some(spare), _) => {
@@ -92,7 +92,7 @@ pub(super) fn is_due(caller: &mut Caller<'_>, cx: &mut Context<'_>, gate: Gate) 
 }
 
 /// Makes the caller's spare connection a mirror, or else dials another spare.
-pub(super) async fn set_up(link: &mut Link<'_, '_>, place: &Place) -> Result<(), End> {
+pub async fn set_up(link: &mut Link<'_, '_>, place: &Place) -> Result<(), End> {
     let (routing, port) = (&link.caller.shared.routing, link.caller.port);
     let Some(Spare { switchover, dialled: Some(Dialled { mut arrival, turn: _turn, .. }), file, .. }) =
         link.caller.spare.take().map(|spare| *spare)
@@ -197,7 +197,7 @@ async fn until_quiet(link: &mut Link<'_, '_>) -> Result<(), End> {
 }
 
 /// Goes on with the mirror after the promotion. Until then the old master sends the messages, by replication.
-pub(super) async fn take_over<'c, 'a>(mut link: Link<'c, 'a>) -> Result<(&'c mut Caller<'a>, Arrival), End> {
+pub async fn take_over<'c, 'a>(mut link: Link<'c, 'a>) -> Result<(&'c mut Caller<'a>, Arrival), End> {
     let shared = link.caller.shared;
     let course = shared.routing.snapshot();
     timeout(shared.hold_timeout(), until_quiet(&mut link)).await.map_err(|_| End::Deposed)??;

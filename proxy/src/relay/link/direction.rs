@@ -10,13 +10,13 @@ use rolecall_redis::stream::{Stream, with_scratch};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 
-use super::pipe::Pipe;
-use super::stats::LaneCounters;
+use crate::relay::pipe::Pipe;
+use crate::relay::stats::LaneCounters;
 
 /// Below this, the rest of a body is cheaper to copy along with whatever follows it.
 const SPLICE_FROM: u64 = 16 << 10;
 
-pub(super) struct Lane<'a> {
+pub struct Lane<'a> {
     unsent: Unsent,
     counters: &'a LaneCounters,
 }
@@ -27,29 +27,29 @@ enum Unsent {
     Pipe(Pipe),
 }
 
-pub(super) enum Moved {
+pub enum Moved {
     Copied,
     Spliced(usize),
     EndOfStream,
 }
 
 /// Which socket failed.
-pub(super) enum Broken {
+pub enum Broken {
     Source,
     Sink,
 }
 
 impl<'a> Lane<'a> {
-    pub(super) fn new(counters: &'a LaneCounters) -> Self {
+    pub fn new(counters: &'a LaneCounters) -> Self {
         Self { unsent: Unsent::Nothing, counters }
     }
 
-    pub(super) fn is_flushed(&self) -> bool {
+    pub fn is_flushed(&self) -> bool {
         matches!(self.unsent, Unsent::Nothing)
     }
 
     #[inline]
-    pub(super) fn poll_flush(&mut self, cx: &mut Context<'_>, to: &mut Stream) -> Poll<Result<(), Broken>> {
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>, to: &mut Stream) -> Poll<Result<(), Broken>> {
         let flushed = match &mut self.unsent {
             Unsent::Nothing => return Poll::Ready(Ok(())),
             Unsent::Bytes(bytes) => ready!(to.poll_write_all(cx, bytes)),
@@ -62,7 +62,7 @@ impl<'a> Lane<'a> {
     /// Moves one chunk through a flushed lane. The next `body_left` bytes may pass unseen; any
     /// others go to `admit`, which says what to send.
     #[inline]
-    pub(super) fn poll_move(
+    pub fn poll_move(
         &mut self,
         cx: &mut Context<'_>,
         from: &mut Stream,
@@ -89,7 +89,7 @@ impl<'a> Lane<'a> {
     }
 
     /// Lets `append` add to the bytes that wait for the next flush, none of which are in a pipe.
-    pub(super) fn extend<T: AsRef<[u8]> + Send + 'static>(&mut self, append: impl FnOnce(Vec<u8>) -> T) {
+    pub fn extend<T: AsRef<[u8]> + Send + 'static>(&mut self, append: impl FnOnce(Vec<u8>) -> T) {
         let before = if let Unsent::Bytes(bytes) = &self.unsent { bytes.to_vec() } else { Vec::new() };
         let length = before.len();
         let after = Bytes::from_owner(append(before));
@@ -101,12 +101,7 @@ impl<'a> Lane<'a> {
 
     /// Writes through a flushed lane what fits now, and keeps the rest for the next flush.
     #[inline]
-    pub(super) fn send(
-        &mut self,
-        cx: &mut Context<'_>,
-        to: &mut Stream,
-        mut bytes: &[u8],
-    ) -> Result<(), Broken> {
+    pub fn send(&mut self, cx: &mut Context<'_>, to: &mut Stream, mut bytes: &[u8]) -> Result<(), Broken> {
         self.counters.copied.add(bytes.len());
         // Past the C library and the runtime, which cost a hundredth of a small request.
         if let Some(to) = to.plain().filter(|_| !bytes.is_empty()) {

@@ -12,21 +12,21 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
-use super::End;
-use super::caller::Caller;
-use super::link::{Gate, Link};
-use crate::routing::state::{Course, Place};
+use crate::relay::End;
+use crate::relay::client::Caller;
+use crate::relay::link::{Gate, Link};
+use crate::routing::{Course, Place};
 
 /// With fewer, the master closes them in a few milliseconds.
-pub(super) const MIN_CLIENTS: u64 = 250;
+pub const MIN_CLIENTS: u64 = 250;
 pub(crate) const MAX_UNBLOCKS: usize = 32;
 /// A blocking command may be answered this long after its own timeout.
 const MAX_OVERRUN: Duration = Duration::from_secs(1);
 
-pub(super) struct Withdrawal {
+pub struct Withdrawal {
     /// The master's id for the connection from each address.
-    pub(super) ids: HashMap<SocketAddr, u64>,
-    pub(super) unblocks: mpsc::Sender<Unblock>,
+    pub ids: HashMap<SocketAddr, u64>,
+    pub unblocks: mpsc::Sender<Unblock>,
 }
 
 /// Asks for `CLIENT UNBLOCK`. The answer says whether the client was still blocked.
@@ -36,7 +36,7 @@ pub(crate) struct Unblock {
 }
 
 /// Whether the switchover wants the blocked clients of that node to wait in the proxy.
-pub(super) fn is_wanted(course: &Course, place: &Place) -> bool {
+pub fn is_wanted(course: &Course, place: &Place) -> bool {
     course
         .switch_from(&place.node)
         .is_some_and(|switch| switch.withdraws && course.last_handover_id() != Some(switch.id))
@@ -45,7 +45,7 @@ pub(super) fn is_wanted(course: &Course, place: &Place) -> bool {
 /// Says whether the master is done with the client. If not, the link goes on as it was.
 ///
 /// The switchover waits only for a client's first attempt, since busy workers would keep it waiting for good.
-pub(super) async fn run(link: &mut Link<'_, '_>, is_first_attempt: bool) -> Result<bool, End> {
+pub async fn run(link: &mut Link<'_, '_>, is_first_attempt: bool) -> Result<bool, End> {
     let shared = link.caller.shared;
     let Some(withdrawal) = shared.withdrawal.load_full() else { return Ok(false) };
     let Some(&id) = link.backend_address().and_then(|address| withdrawal.ids.get(&address)) else {
@@ -77,7 +77,7 @@ pub(super) async fn run(link: &mut Link<'_, '_>, is_first_attempt: bool) -> Resu
 
 /// How long a withdrawn client may wait in the proxy. If the switchover drags on, it then goes back to the master,
 /// before its hold runs out or its library gives up on the reply.
-pub(super) fn max_wait(caller: &Caller<'_>) -> Duration {
+pub fn max_wait(caller: &Caller<'_>) -> Duration {
     let until_overdue = caller.conversation.time_left_blocked().map(|left| left.saturating_add(MAX_OVERRUN));
     until_overdue.unwrap_or(Duration::MAX).min(caller.shared.hold_timeout() / 2)
 }

@@ -3,24 +3,32 @@
 //! Most clients move when they next send something, so a change of master costs nothing for an idle
 //! one. Blocked clients and those that hear pushes move at once, and only in a switchover.
 
+pub mod control;
+pub mod dry_run;
+pub mod immediate;
+pub mod mirror;
+pub mod predial;
+pub mod scripts;
+pub mod withdraw;
+
 use std::future::poll_fn;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use dry_run::Rehearsal;
+use immediate::{block_again, listen_again};
+use predial::{close_old, take_file};
 use rolecall_redis::stream::Stream;
 use tokio::time::timeout;
 
-use super::caller::Caller;
+use super::End;
+use super::client::Caller;
 use super::dial::{self, Arrival, Origin, Way};
 use super::link::{Gate, Link};
-use super::move_now::{block_again, listen_again};
-use super::rehearsal::Rehearsal;
-use super::spare::{self, close_old, take_file};
-use super::{End, mirror};
 use crate::resp::Cause;
-use crate::routing::state::{Course, Order, Place};
+use crate::routing::{Course, Order, Place};
 
-pub(super) enum Parting {
+pub enum Parting {
     HandedOver,
     Retired,
     Deposed,
@@ -35,7 +43,7 @@ const LIVENESS_TIMEOUT: Duration = Duration::from_secs(1);
 
 type Moved = Result<(Stream, Place), End>;
 
-pub(super) async fn relocate(mut link: Link<'_, '_>, parting: Parting, place: &Place) -> Moved {
+pub async fn relocate(mut link: Link<'_, '_>, parting: Parting, place: &Place) -> Moved {
     let is_open = match parting {
         Parting::HandedOver => come_to_rest(&mut link).await?,
         Parting::Retired => true,
@@ -165,7 +173,7 @@ async fn move_when_needed(caller: &mut Caller<'_>, place: &Place, cause: Cause) 
 }
 
 async fn until_needed(caller: &mut Caller<'_>) -> Result<(), End> {
-    let mut spare_expiry = caller.spare.as_ref().map(|_| Box::pin(spare::expiry(caller.shared)));
+    let mut spare_expiry = caller.spare.as_ref().map(|_| Box::pin(predial::expiry(caller.shared)));
     loop {
         let snapshot = caller.shared.routing.snapshot();
         Rehearsal::enrol(caller, &snapshot.course, None, false);

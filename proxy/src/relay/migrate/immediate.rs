@@ -9,20 +9,21 @@ use std::time::Instant;
 
 use tokio::time::timeout;
 
-use super::caller::Caller;
-use super::dial::{self, Arrival, DIAL_TIMEOUT, Origin};
-use super::link::{Gate, Link};
-use super::spare::{close_old, take_file};
-use super::{End, withdraw};
+use super::predial::{close_old, take_file};
+use super::withdraw;
+use crate::relay::client::Caller;
+use crate::relay::dial::{Arrival, DIAL_TIMEOUT, Origin};
+use crate::relay::link::{Gate, Link};
+use crate::relay::{End, dial};
 use crate::resp::Conversation;
 
 /// Blocked clients ask again in turns, so that thousands of them do not queue up in front of the other clients.
-pub(super) const MAX_REBLOCKS: usize = 8;
+pub const MAX_REBLOCKS: usize = 8;
 
 type Moved<'c, 'a> = Result<(&'c mut Caller<'a>, Arrival), End>;
 
 /// Sends the new master the command from which the old one has unblocked the client.
-pub(super) async fn block_again<'c, 'a>(link: Link<'c, 'a>, origin: Origin<'_>) -> Moved<'c, 'a> {
+pub async fn block_again<'c, 'a>(link: Link<'c, 'a>, origin: Origin<'_>) -> Moved<'c, 'a> {
     let (caller, old_backend) = link.into_parts();
     close_old(old_backend, take_file(caller), caller.shared);
     caller.claim_first_arrival(true);
@@ -49,7 +50,7 @@ pub(super) async fn block_again<'c, 'a>(link: Link<'c, 'a>, origin: Origin<'_>) 
 }
 
 /// Subscribes on the new master, and then passes on the last messages of the old one.
-pub(super) async fn listen_again<'c, 'a>(mut link: Link<'c, 'a>, origin: Origin<'_>) -> Moved<'c, 'a> {
+pub async fn listen_again<'c, 'a>(mut link: Link<'c, 'a>, origin: Origin<'_>) -> Moved<'c, 'a> {
     link.caller.mirror = None;
     link.caller.claim_first_arrival(true);
     let (shared, since) = (link.caller.shared, link.caller.waiting_since());

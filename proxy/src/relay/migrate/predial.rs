@@ -10,14 +10,13 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Sleep, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Shared;
-use super::caller::Caller;
-use super::dial::{AHEAD, Arrival, DIAL_TIMEOUT};
-use super::link::Backend;
-use super::stats::Counted;
+use crate::relay::Shared;
+use crate::relay::client::Caller;
+use crate::relay::dial::{AHEAD, Arrival, DIAL_TIMEOUT};
+use crate::relay::link::Backend;
+use crate::relay::stats::Counted;
 use crate::resp::{Cause, Conversation};
-use crate::routing::routes::Target;
-use crate::routing::state::{Course, Place};
+use crate::routing::{Course, Place, Target};
 
 /// A client that has not used its spare by then is idle, and dials when it next speaks.
 const KEEP_UNUSED: Duration = Duration::from_secs(3);
@@ -26,26 +25,26 @@ const KEEP_UNUSED: Duration = Duration::from_secs(3);
 const TIME_PER_CLOSE: Duration = Duration::from_micros(500);
 const MAX_CLOSING_TIME: Duration = Duration::from_secs(2);
 
-pub(super) struct Spare {
-    pub(super) switchover: u64,
+pub struct Spare {
+    pub switchover: u64,
     dialling: Option<AbortOnDropHandle<Option<Dialled>>>,
-    pub(super) dialled: Option<Dialled>,
+    pub dialled: Option<Dialled>,
     /// Accounts for the client's third file, until its old connection is closed.
-    pub(super) file: Option<Counted>,
+    pub file: Option<Counted>,
     is_for_mirror: bool,
 }
 
-pub(super) struct Dialled {
-    pub(super) arrival: Arrival,
+pub struct Dialled {
+    pub arrival: Arrival,
     /// The commands that the target has accepted on it. There are none if the client hears pushes.
-    pub(super) replayed: Vec<u8>,
+    pub replayed: Vec<u8>,
     /// A connection that is to become a [mirror](super::mirror) keeps its turn, and the switchover waits for it.
-    pub(super) turn: Option<(Counted, Option<OwnedSemaphorePermit>)>,
+    pub turn: Option<(Counted, Option<OwnedSemaphorePermit>)>,
 }
 
 impl Spare {
     /// Gives the caller one while it may need it, and takes it away afterwards.
-    pub(super) fn keep(caller: &mut Caller<'_>, course: &Course, place: &Place) {
+    pub fn keep(caller: &mut Caller<'_>, course: &Course, place: &Place) {
         let switchover = course.switch_from(&place.node).map(|switch| switch.id);
         caller.spare.take_if(|spare| Some(spare.switchover) != switchover);
         caller.mirror.take_if(|mirror| !switchover.is_some_and(|id| mirror.is_worth_keeping(id)));
@@ -54,7 +53,7 @@ impl Spare {
         }
     }
 
-    pub(super) fn dial(caller: &mut Caller<'_>, course: &Course, place: &Place, is_for_mirror: bool) {
+    pub fn dial(caller: &mut Caller<'_>, course: &Course, place: &Place, is_for_mirror: bool) {
         let (shared, locality) = (caller.shared, caller.locality);
         let Some(switch) = course.switch_from(&place.node).filter(|it| it.has_room && !course.is_paused())
         else {
@@ -92,11 +91,7 @@ impl Spare {
 
     /// Whether it has just been made, and is to become a mirror. If not yet, the task is woken when it is.
     /// One that `may_begin` no mirror at that moment gives up its turn, and stays a spare.
-    pub(super) fn is_due_as_mirror(
-        &mut self,
-        cx: &mut Context<'_>,
-        may_begin: impl FnOnce() -> bool,
-    ) -> bool {
+    pub fn is_due_as_mirror(&mut self, cx: &mut Context<'_>, may_begin: impl FnOnce() -> bool) -> bool {
         if !self.is_for_mirror {
             return false;
         }
@@ -109,12 +104,7 @@ impl Spare {
     }
 
     /// `None` unless it is made, leads to that node, is still open and has no settings that the client has since changed.
-    pub(super) fn take(
-        mut self,
-        node: &Target,
-        client: &Conversation,
-        cx: &mut Context<'_>,
-    ) -> Option<Dialled> {
+    pub fn take(mut self, node: &Target, client: &Conversation, cx: &mut Context<'_>) -> Option<Dialled> {
         self.collect(cx);
         let mut dialled = self.dialled.filter(|it| it.arrival.place.node == *node)?;
         dialled.turn = None;
@@ -130,17 +120,17 @@ impl Spare {
 }
 
 /// Takes over the account of the caller's third file, if it has one.
-pub(super) fn take_file(caller: &mut Caller<'_>) -> Option<Counted> {
+pub fn take_file(caller: &mut Caller<'_>) -> Option<Counted> {
     caller.spare.as_mut()?.file.take()
 }
 
 /// Ends when it is time to close a spare that its client has not used.
-pub(super) fn expiry(shared: &Shared) -> Sleep {
+pub fn expiry(shared: &Shared) -> Sleep {
     sleep(KEEP_UNUSED + turn_to_close(shared))
 }
 
 /// Closes a connection to the old master: in its turn if a `file` accounts for it, or else now.
-pub(super) fn close_old(backend: Backend, file: Option<Counted>, shared: &Shared) {
+pub fn close_old(backend: Backend, file: Option<Counted>, shared: &Shared) {
     // It is at rest, and a reset costs both ends less.
     backend.reset_on_close();
     if let Some(file) = file {

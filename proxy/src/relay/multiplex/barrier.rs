@@ -7,7 +7,7 @@ use std::io;
 
 use rolecall_redis::stream::Stream;
 
-use super::ask::ask;
+use super::call::ask;
 use crate::resp::encode;
 
 /// No pattern subscription sees a shard channel.

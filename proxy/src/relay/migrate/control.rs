@@ -9,38 +9,38 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
-use super::rehearsal::{Findings, Rehearsal};
-use super::stats::Gauge;
+use super::dry_run::{Findings, Rehearsal};
+use super::scripts;
 use super::withdraw::{self, MAX_UNBLOCKS, Unblock, Withdrawal};
-use super::{Shared, scripts};
-use crate::routing::Routing;
-use crate::routing::routes::Target;
+use crate::relay::Shared;
+use crate::relay::stats::Gauge;
+use crate::routing::{Routing, Target};
 use crate::topology::Usage;
 
 #[derive(Clone)]
-pub(crate) struct Clients(pub(super) Arc<Shared>);
+pub(crate) struct Clients(pub(in crate::relay) Arc<Shared>);
 
 /// What the clients have seen of the switchover that is under way.
 #[derive(Default)]
-pub(super) struct Impact {
+pub(in crate::relay) struct Impact {
     /// The clients that are waiting for a connection to the new master.
-    pub(super) moving: Gauge,
+    pub(in crate::relay) moving: Gauge,
     /// The clients that the old master still owes a reply. It closes them when the switchover ends.
-    pub(super) stuck: Gauge,
+    pub(in crate::relay) stuck: Gauge,
     /// The connections to the old master that are yet to be closed. It would close them all at once, and stall.
-    pub(super) closing: Gauge,
+    pub(in crate::relay) closing: Gauge,
     /// The clients that were blocked when it began.
-    pub(super) blocked: AtomicU64,
+    pub(in crate::relay) blocked: AtomicU64,
     closed: AtomicU64,
     longest_wait_ms: AtomicU64,
 }
 
 impl Impact {
-    pub(super) fn count_close(&self) {
+    pub(in crate::relay) fn count_close(&self) {
         self.closed.fetch_add(1, Relaxed);
     }
 
-    pub(super) fn note_wait(&self, since: Instant) {
+    pub(in crate::relay) fn note_wait(&self, since: Instant) {
         self.longest_wait_ms.fetch_max(since.elapsed().as_millis() as u64, Relaxed);
     }
 }

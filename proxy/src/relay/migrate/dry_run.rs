@@ -13,18 +13,17 @@ use rolecall_redis::error::ServerKind;
 use rolecall_redis::locality::Locality;
 use tokio::time::timeout;
 
-use super::Shared;
-use super::caller::Caller;
-use super::dial::{Arrival, DIAL_TIMEOUT};
+use crate::relay::Shared;
+use crate::relay::client::Caller;
+use crate::relay::dial::{Arrival, DIAL_TIMEOUT};
 use crate::resp::{Cause, Conversation};
-use crate::routing::routes::{Port, Target};
-use crate::routing::state::{Course, Era, Place};
+use crate::routing::{Course, Era, Place, Port, Target};
 
 const MAX_SAMPLES: usize = 256;
 const SAMPLES_AT_ONCE: usize = 4;
 
 #[derive(Default)]
-pub(super) struct Rehearsal(Mutex<Enrolled>);
+pub struct Rehearsal(Mutex<Enrolled>);
 
 #[derive(Default)]
 struct Enrolled {
@@ -60,7 +59,7 @@ pub(crate) struct Findings {
 
 impl Rehearsal {
     /// `place` is `None` for a client that has had no backend since an earlier change of master.
-    pub(super) fn enrol(caller: &mut Caller<'_>, course: &Course, place: Option<&Place>, is_sharing: bool) {
+    pub fn enrol(caller: &mut Caller<'_>, course: &Course, place: Option<&Place>, is_sharing: bool) {
         let switch = match place {
             Some(place) => course.switch_from(&place.node),
             None => course.switch().filter(|_| caller.port == Port::Master),
@@ -83,7 +82,7 @@ impl Rehearsal {
     }
 
     /// Call it once every client has seen the switchover.
-    pub(super) async fn run(shared: &Shared, switchover: u64, master: &Target, target: &Target) -> Findings {
+    pub async fn run(shared: &Shared, switchover: u64, master: &Target, target: &Target) -> Findings {
         let Enrolled { samples, unconnected, .. } = std::mem::take(&mut *shared.rehearsal.of(switchover));
         // A client whose password has been retired everywhere would otherwise stop every switchover.
         let refused_user = |(Kind { locality, .. }, Sample { user, for_target, for_master })| async move {
