@@ -6,34 +6,24 @@
 //! The `driver` and each proxy's `participant` talk through the `board`. `plan` decides whether to
 //! begin and `fate` how it went; both are pure. Whoever is left when the other dies does what `finish` says.
 
-mod board;
-mod check;
-mod driver;
-mod fate;
-mod finish;
 mod news;
-mod part;
-mod participant;
-mod plan;
-mod proxies;
-mod seat;
 mod servers;
-mod unblock;
+mod switchover;
 
 use std::net::SocketAddr;
 
-pub use driver::{Failure, Outcome, Request, Step, run, run_over};
-pub use participant::{Activity, Participant};
 use rolecall_redis::login::Login;
+pub use switchover::driver::{Failure, Outcome, Request, Step, run, run_over};
+pub use switchover::participant::{Activity, Participant};
 
 use crate::topology::{Status, TopologyConfig};
 
 /// For the controller's simulation. It may change with any release.
 #[doc(hidden)]
 pub mod decisions {
-    pub use super::fate::{Fate, Sight, Verdict, by_both, by_old_master};
-    pub use super::plan::{Evidence, Plan, make};
     pub use super::servers::{Fault, Member, Node, Watch};
+    pub use super::switchover::outcome::{Fate, Sight, Verdict, by_both, by_old_master};
+    pub use super::switchover::plan::{Evidence, Plan, make};
 }
 
 /// What the user of a switchover must be allowed, on Redis.

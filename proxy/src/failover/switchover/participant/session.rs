@@ -11,16 +11,18 @@ use tokio::time::{sleep, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use super::board::{self, Answer, Call, Entry, Notice, Phase, Report};
-use super::check::caught_up;
-use super::fate::Fate;
-use super::finish::{ARRIVE, Finisher, HANDSHAKE, POLL};
-use super::news::Announced;
-use super::plan::Plan;
-use super::proxies::explain;
-use super::seat::Seat;
-use super::servers::{Fault, Line, Servers};
-use super::{Access, Members, unblock};
+use super::registration::Seat;
+use super::unblock;
+use crate::failover::news::Announced;
+use crate::failover::servers::{Fault, Line, Servers};
+use crate::failover::switchover::channel;
+use crate::failover::switchover::channel::{Answer, Call, Entry, Notice, Phase, Report};
+use crate::failover::switchover::finish::{ARRIVE, Finisher, HANDSHAKE, POLL};
+use crate::failover::switchover::outcome::Fate;
+use crate::failover::switchover::plan::Plan;
+use crate::failover::switchover::preflight::caught_up;
+use crate::failover::switchover::proxies::explain;
+use crate::failover::{Access, Members};
 use crate::relay::{Clients, Findings};
 use crate::routing::{Stage, Switch};
 use crate::topology::Status;
@@ -118,7 +120,7 @@ impl<'a> Part<'a> {
         loop {
             let asked_at = Instant::now();
             let Call { number, phase, .. } =
-                match board::read(&mut self.old.line, &[driver]).await.map(|mut all| all.pop()) {
+                match channel::read(&mut self.old.line, &[driver]).await.map(|mut all| all.pop()) {
                     Ok(Some(Entry { notice: Notice::Driver { call: Some(call), .. }, .. })) => *call,
                     Ok(_) => return Fault::Silent,
                     Err(fault) => return fault,
@@ -245,7 +247,7 @@ impl<'a> Part<'a> {
             // A driver that was only frozen must not send its FAILOVER after we have let clients go.
             let old = finisher.servers.node(from);
             if old.node().await.is_ok_and(|node| node.info.run_id == self.plan.from) {
-                let _ = board::close(old, driver).await;
+                let _ = channel::close(old, driver).await;
             }
             finisher.conclude(HANDSHAKE).await
         };

@@ -4,8 +4,9 @@ use rolecall_redis::error::ServerKind;
 use rolecall_redis::login::Login;
 use rolecall_redis::transport::Transport;
 
-use super::board::{self, Answer, Notice};
-use super::servers::{Fault, Line};
+use crate::failover::servers::{Fault, Line};
+use crate::failover::switchover::channel;
+use crate::failover::switchover::channel::{Answer, Notice};
 use crate::relay::Clients;
 use crate::routing::Target;
 
@@ -38,7 +39,7 @@ impl Seat {
     }
 
     pub async fn answer(&mut self, answer: Answer) -> Result<(), Fault> {
-        board::post(&mut self.line, &Notice::Proxy { id: self.proxy, answer }).await?;
+        channel::post(&mut self.line, &Notice::Proxy { id: self.proxy, answer }).await?;
         self.line.is_pinned = true;
         Ok(())
     }

@@ -11,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rolecall_redis::client::text;
 
 use super::plan::Plan;
-use super::servers::{Fault, Line};
+use crate::failover::servers::{Fault, Line};
 use crate::relay::Findings;
 
 /// A later release may add fields at the end of a call or an answer.

@@ -8,11 +8,11 @@ use futures::future::join_all;
 use rolecall_redis::endpoint::Endpoint;
 use tokio::time::{sleep, timeout};
 
-use super::Request;
 use super::finish::{Finisher, POLL};
 use super::plan::{self, Evidence, Room};
 use super::proxies::{Proxies, explain};
-use super::servers::{DEADLINE, Fault, Line, Node, Servers};
+use crate::failover::Request;
+use crate::failover::servers::{DEADLINE, Fault, Line, Node, Servers};
 
 /// How far behind a replica may be, and still be fit.
 pub const LAG: Duration = Duration::from_secs(1);

@@ -6,17 +6,17 @@ use std::net::SocketAddr;
 use rolecall_redis::client::Reply;
 use tokio::sync::mpsc;
 
-use super::board;
-use super::servers::{Fault, Line};
+use crate::failover::servers::{Fault, Line};
+use crate::failover::switchover::channel;
 use crate::relay::{MAX_UNBLOCKS, Unblock};
 
 /// Gives the master's id for the connection from each address.
 pub async fn client_ids(master: &mut Line) -> Result<HashMap<SocketAddr, u64>, Fault> {
     // No client has this id, so it only shows whether we may.
     master.ask(&["CLIENT", "UNBLOCK", "0"]).await?;
-    let list = board::list_clients(master).await?;
+    let list = channel::list_clients(master).await?;
     let entry =
-        |line| Some((board::field(line, "addr")?.parse().ok()?, board::field(line, "id")?.parse().ok()?));
+        |line| Some((channel::field(line, "addr")?.parse().ok()?, channel::field(line, "id")?.parse().ok()?));
     let ids: HashMap<_, _> = list.lines().filter_map(entry).collect();
     // Behind NAT, one of our addresses could be listed for another client.
     let is_listed = master.local_address().is_some_and(|address| ids.contains_key(&address));

@@ -7,15 +7,15 @@ use rolecall_redis::transport::Transport;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::board::Phase;
-use super::check::{Checked, LAG, check};
-use super::fate::Fate;
+use super::channel::Phase;
 use super::finish::{ARRIVE, Finisher, HANDSHAKE};
-use super::news::Announced;
+use super::outcome::Fate;
 use super::plan::{Room, SKIPPED_COMMANDS};
+use super::preflight::{Checked, LAG, check};
 use super::proxies::{Proxies, explain};
-use super::servers::Servers;
-use super::{Access, Members};
+use crate::failover::news::Announced;
+use crate::failover::servers::Servers;
+use crate::failover::{Access, Members};
 
 /// For connections that are made ahead. The call is then repeated, or the proxies would take us for dead.
 const PREPARE: Duration = Duration::from_secs(2);

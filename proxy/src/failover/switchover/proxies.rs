@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
-use super::RIGHTS;
-use super::board::{self, Answer, Call, Entry, Notice, Phase, Report};
+use super::channel;
+use super::channel::{Answer, Call, Entry, Notice, Phase, Report};
 use super::finish::{ARRIVE, POLL};
 use super::plan::Plan;
-use super::servers::{Fault, Line};
+use crate::failover::RIGHTS;
+use crate::failover::servers::{Fault, Line};
 
 const GATHER: Duration = Duration::from_secs(2);
 const GATHER_POLL: Duration = Duration::from_millis(10);
@@ -41,9 +42,9 @@ impl Proxies {
     pub async fn open(id: u64, mut line: Line) -> Result<(Self, bool), String> {
         let master = line.address;
         let unusable = |fault| explain(master, &fault);
-        board::post(&mut line, &Notice::Driver { id, call: None }).await.map_err(unusable)?;
+        channel::post(&mut line, &Notice::Driver { id, call: None }).await.map_err(unusable)?;
         line.is_pinned = true;
-        let entries = board::read_all(&mut line).await.map_err(unusable)?;
+        let entries = channel::read_all(&mut line).await.map_err(unusable)?;
         let is_driver = |entry: &&Entry, ours| matches!(entry.notice, Notice::Driver { id: it, .. } if (it == id) == ours);
         let user = entries.iter().find(|entry| is_driver(entry, true)).map(|entry| entry.user.clone());
         let user = user
@@ -72,7 +73,7 @@ impl Proxies {
     pub async fn call(&mut self, phase: Phase, plan: &Plan) -> Result<(), Fault> {
         self.number += 1;
         let call = Call { number: self.number, phase, plan: plan.clone() };
-        board::post(&mut self.line, &Notice::Driver { id: self.id, call: Some(call.into()) }).await
+        channel::post(&mut self.line, &Notice::Driver { id: self.id, call: Some(call.into()) }).await
     }
 
     /// Wakes every proxy and waits until each is ready. Returns what keeps any from taking part.
@@ -83,7 +84,7 @@ impl Proxies {
             let (mut ready, mut hindrances) = (Vec::new(), Vec::new());
             let mut awaited = woken.clone();
             let asked_at = Instant::now();
-            for entry in board::read_all(&mut self.line).await? {
+            for entry in channel::read_all(&mut self.line).await? {
                 let Entry { client_id, address, user, notice: Notice::Proxy { id, answer } } = entry else {
                     continue;
                 };
@@ -94,7 +95,7 @@ impl Proxies {
                         ));
                     }
                     _ if woken.insert(id, address.clone()).is_none() => {
-                        board::close(&mut self.line, &client_id).await?;
+                        channel::close(&mut self.line, &client_id).await?;
                         awaited.insert(id, address);
                         continue;
                     }
@@ -128,7 +129,7 @@ impl Proxies {
         loop {
             let mut tally = Tally::default();
             let client_ids: Vec<_> = self.client_ids.iter().map(String::as_str).collect();
-            for entry in board::read(&mut self.line, &client_ids).await? {
+            for entry in channel::read(&mut self.line, &client_ids).await? {
                 let Notice::Proxy { answer, .. } = &entry.notice else { continue };
                 match self.to_last_call(answer) {
                     Some((connections, report)) => {

@@ -8,10 +8,11 @@ use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::info::{History, Link, Role};
 use tokio::time::{sleep, timeout};
 
-use super::fate::{self, Fate, Sight, Verdict};
-use super::news::{Announced, News};
+use super::outcome;
+use super::outcome::{Fate, Sight, Verdict};
 use super::plan::Plan;
-use super::servers::{Fault, Line, Node, Servers};
+use crate::failover::news::{Announced, News};
+use crate::failover::servers::{Fault, Line, Node, Servers};
 
 /// Every wait during which clients are held polls this often.
 pub const POLL: Duration = Duration::from_millis(1);
@@ -195,7 +196,7 @@ impl Finisher {
 
     async fn judge(&mut self, old: &Sight, is_overdue: bool) -> Verdict {
         let target = self.servers.node(self.to);
-        match fate::by_old_master(&self.plan, old, is_overdue) {
+        match outcome::by_old_master(&self.plan, old, is_overdue) {
             Some(Verdict::Wait) => {
                 // The master waits for an acknowledgement, which a replica sends only once a second.
                 let _ = timeout(SLOW_POLL, target.tell(&["REPLCONF", "GETACK", "*"])).await;
@@ -203,7 +204,7 @@ impl Finisher {
             }
             Some(verdict) => verdict,
             None => {
-                fate::by_both(&self.plan, old, &Sight::of(target.node().await, &self.plan.to), is_overdue)
+                outcome::by_both(&self.plan, old, &Sight::of(target.node().await, &self.plan.to), is_overdue)
             }
         }
     }

@@ -7,7 +7,7 @@ use rolecall_redis::info::{Link, Role, ServerInfo};
 use rolecall_redis::run_id::RunId;
 
 use super::plan::Plan;
-use super::servers::{Fault, Node};
+use crate::failover::servers::{Fault, Node};
 
 #[derive(Clone, Debug)]
 pub enum Sight {

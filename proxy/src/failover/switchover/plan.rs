@@ -8,7 +8,7 @@ use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::info::{Link, Role};
 use rolecall_redis::run_id::RunId;
 
-use super::servers::{Fault, Node, Watch};
+use crate::failover::servers::{Fault, Node, Watch};
 
 pub const SKIPPED_COMMANDS: &str = "it has failed to run commands from the master and may lack keys; \
     its log names them, and it needs a full sync and CONFIG RESETSTAT";
@@ -191,8 +191,8 @@ pub(super) mod tests {
 
     use rolecall_redis::info::{History, ServerInfo};
 
-    use super::super::servers::Member;
     use super::*;
+    use crate::failover::servers::Member;
 
     pub fn at(host: u8) -> SocketAddr {
         ([10, 0, 0, host], 6379).into()

@@ -1,21 +1,26 @@
 //! Keeps a proxy known on its master, and waits there for a driver.
 
+mod registration;
+mod session;
+mod unblock;
+
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use registration::Seat;
+use session::{Part, Proxy};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug};
 
-use super::Access;
-use super::board::{self, Answer, Entry, Notice, Phase, RENEW_EVERY};
-use super::part::{Part, Proxy};
+use super::channel;
+use super::channel::{Answer, Entry, Notice, Phase, RENEW_EVERY};
 use super::plan::Plan;
-use super::seat::Seat;
-use super::servers::Fault;
+use crate::failover::Access;
+use crate::failover::servers::Fault;
 use crate::relay::Relay;
 use crate::routing::Target;
 use crate::topology::Monitor;
@@ -120,7 +125,7 @@ impl Participant {
         }
         seat.reopen();
         seat.answer(Answer::Idle).await?;
-        match board::read_all(&mut seat.line).await {
+        match channel::read_all(&mut seat.line).await {
             Ok(entries) => Ok(self.driver_among(entries, &node)),
             Err(Fault::Denied(_)) => decline(seat, Answer::Denied).await.map(|()| None),
             Err(fault) => Err(fault),
