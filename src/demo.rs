@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rolecall_proxy::failover::{Access, Participant};
+use rolecall_proxy::failover::{AdminAccess, Participant};
 use rolecall_proxy::relay::{self, Capacity, Relay, RelayConfig, Workers};
 use rolecall_proxy::routing::Port;
 use rolecall_proxy::topology::{Monitor, Status};
@@ -39,7 +39,7 @@ pub async fn run(flags: DemoFlags) -> Result<ExitCode> {
     let sentinel = group.sentinels.iter().map(|sentinel| sentinel.address.to_string()).collect();
     let topology = config::without_login(&BackendFlags { sentinel, ..BackendFlags::default() })?;
     let config = RelayConfig { hold_timeout: Some(PATIENCE), suspect_after: topology.suspect_after };
-    let (_, access) = watch::channel(Some(Access::from(&topology)));
+    let (_, access) = watch::channel(Some(AdminAccess::from(&topology)));
     let monitor = Monitor::new(topology);
     let capacity = Capacity::plan(1, relay::DEFAULT_MAX_CLIENTS, relay::raise_file_limit());
     let workers = Workers::start(capacity.context("the open-file limit is too low; raise it (ulimit -n)")?)?;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use futures::future::OptionFuture;
 use rolecall_controller::dataplane::attach::Attachment;
 use rolecall_controller::dataplane::fleet::ProxyReport;
-use rolecall_proxy::failover::{Access, Participant};
+use rolecall_proxy::failover::{AdminAccess, Participant};
 use rolecall_proxy::relay::{Relay, Workers};
 use rolecall_proxy::routing::Port;
 use rolecall_proxy::topology::{Monitor, Status};
@@ -66,7 +66,7 @@ pub async fn serve(settings: ProxySettings, attach: Option<attach::Plan>) -> Res
     relay.share(settings.share);
     let standing = settings.credentials.follow(relay.clone(), settings.reception, monitor.status())?;
 
-    let (_, access) = watch::channel(Some(Access::from(&settings.topology)));
+    let (_, access) = watch::channel(Some(AdminAccess::from(&settings.topology)));
     let participant = Participant::new(&monitor, &relay, access);
 
     let stopping = Arc::new(AtomicBool::new(false));

@@ -7,7 +7,9 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow, bail};
 use rolecall_api::resource::{SwitchoverStatus, SwitchoverStep};
 use rolecall_proxy::failover;
-use rolecall_proxy::failover::{Access, Failure, Members, Request, Step};
+use rolecall_proxy::failover::{
+    AdminAccess, MemberAddresses, SwitchoverError, SwitchoverProgress, SwitchoverRequest,
+};
 use rolecall_proxy::topology::Status;
 use rolecall_redis::endpoint::Endpoint;
 use tokio::signal::unix::{SignalKind, signal};
@@ -57,22 +59,23 @@ async fn drive(
     let to: Option<Endpoint> =
         to.map(str::parse).transpose().map_err(|error| anyhow!("bad --to: {error}"))?;
     let (config, transport) = config::for_status(backends)?;
-    let (access, status) = (Access::from(&config), status::look(config, transport.clone()).await?);
+    let (access, status) = (AdminAccess::from(&config), status::look(config, transport.clone()).await?);
     let mut result = SwitchoverStatus {
         started_at: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
         from: status.master.as_ref().map(|master| master.address.to_string()),
         ..SwitchoverStatus::default()
     };
-    let mut note = |step: Step| show(result.steps.push_mut(step.into()));
+    let mut note = |step: SwitchoverProgress| show(result.steps.push_mut(step.into()));
     // It ends by itself within seconds, and with no proxy to take over, only it can end it cleanly.
     let _signals = (Signals::catch()?, signal(SignalKind::hangup())?);
     let outcome = match request(&status, to, force).await {
         Ok(request) => {
-            failover::run_over(&transport, &Members::from(&status), access, &request, &mut note).await
+            failover::switch_over(&transport, &MemberAddresses::from(&status), access, &request, &mut note)
+                .await
         }
-        Err(why) => Err(Failure::Refused(format!("{why:#}"))),
+        Err(why) => Err(SwitchoverError::Refused(format!("{why:#}"))),
     };
-    result.message = outcome.as_ref().err().map(Failure::to_string);
+    result.message = outcome.as_ref().err().map(SwitchoverError::to_string);
     result.phase = SwitchoverStatus::phase_after(&outcome).into();
     if let Ok(outcome) = outcome {
         (result.to, result.held_ms) = (Some(outcome.to.to_string()), Some(outcome.held_ms as i64));
@@ -82,14 +85,14 @@ async fn drive(
     Ok(result)
 }
 
-async fn request(status: &Status, to: Option<Endpoint>, force: bool) -> Result<Request> {
+async fn request(status: &Status, to: Option<Endpoint>, force: bool) -> Result<SwitchoverRequest> {
     let Some(master) = status.master.as_ref().filter(|_| status.is_serving()) else {
         match status.problems.first() {
             Some(problem) => bail!("cannot use {}: {}", problem.servers.join(", "), problem.message),
             None => bail!("no master serves: {}", status.reason),
         }
     };
-    let Some(to) = to else { return Ok(Request { master: master.address, to: None, force }) };
+    let Some(to) = to else { return Ok(SwitchoverRequest { master: master.address, to: None, force }) };
     let found = tokio::net::lookup_host((to.host(), to.port())).await;
     let addresses: Vec<SocketAddr> = found.with_context(|| format!("--to {to} does not resolve"))?.collect();
     let mut named = status.nodes.iter().filter(|node| addresses.contains(&node.address));
@@ -101,7 +104,7 @@ async fn request(status: &Status, to: Option<Endpoint>, force: bool) -> Result<R
     if node.role == "master" {
         bail!("{to} is the master already");
     }
-    Ok(Request { master: master.address, to: Some(node.address), force })
+    Ok(SwitchoverRequest { master: master.address, to: Some(node.address), force })
 }
 
 fn summary(result: &SwitchoverStatus) -> String {

@@ -7,7 +7,7 @@ use rolecall_api::names::sentinel_id;
 use rolecall_api::stored::membership::Setting;
 use rolecall_api::stored::tls::{NOTE_USER, Tls};
 use rolecall_api::stored::users::User;
-use rolecall_proxy::failover::RIGHTS;
+use rolecall_proxy::failover::SWITCHOVER_ACL_RULES;
 use rolecall_servers::saved_defaults::Notes;
 use rolecall_servers::{acl, switchover};
 
@@ -90,7 +90,8 @@ pub fn redis(pod: &Pod, address: SocketAddr, master: SocketAddr, notes: &Notes) 
         }));
     }
     for (user, rights) in REDIS_RIGHTS {
-        let more = if user == User::Admin { &format!("{RIGHTS} {}", acl::RESYNC_RIGHTS) } else { "" };
+        let more =
+            if user == User::Admin { &format!("{SWITCHOVER_ACL_RULES} {}", acl::RESYNC_RIGHTS) } else { "" };
         lines.push(user_line(pod, user, format!("resetchannels -@all {rights} {more}").trim_end()));
     }
     for (from, to) in &pod.membership.renames {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use rolecall_api::layout;
 use rolecall_api::names::Component;
-use rolecall_proxy::failover::{Access, Request, Step};
+use rolecall_proxy::failover::{AdminAccess, SwitchoverProgress, SwitchoverRequest};
 use rolecall_redis::client::text;
 use rolecall_servers::settings::Server;
 use rolecall_servers::snapshot::{Absence, Seen, TopologySnapshot, Watch};
@@ -79,13 +79,20 @@ pub(super) async fn hand_over(pod: &Pod) -> Result<()> {
         }
         attempts += 1;
         // This pod stops whatever a proxy says.
-        let request = Request { master: pod.local, to: None, force: true };
-        let mut log = |step: Step| info!(ms = step.elapsed_ms, "{}: {}", step.name, step.detail);
+        let request = SwitchoverRequest { master: pod.local, to: None, force: true };
+        let mut log =
+            |step: SwitchoverProgress| info!(ms = step.elapsed_ms, "{}: {}", step.name, step.detail);
         let failover_command = std::fs::read_to_string(layout::FAILOVER_NAME_FILE)
             .unwrap_or_else(|_| switchover::command(&pod.membership, &pod.users));
-        let access = Access { failover_command, ..switchover::access(&pod.membership, &pod.users) };
-        match rolecall_proxy::failover::run_over(pod.users.transport()?, &members, access, &request, &mut log)
-            .await
+        let access = AdminAccess { failover_command, ..switchover::access(&pod.membership, &pod.users) };
+        match rolecall_proxy::failover::switch_over(
+            pod.users.transport()?,
+            &members,
+            access,
+            &request,
+            &mut log,
+        )
+        .await
         {
             Ok(done) => {
                 done.warnings.iter().for_each(|warning| warn!("{warning}"));

@@ -2,7 +2,7 @@
 
 use rolecall_api::stored::accounts::{Accounts, DEFAULT_USER, words};
 use rolecall_api::stored::users::User;
-use rolecall_proxy::failover::RIGHTS;
+use rolecall_proxy::failover::SWITCHOVER_ACL_RULES;
 use rolecall_redis::client::{Reply, items, text};
 
 use crate::settings::Server;
@@ -16,7 +16,7 @@ const TRIAL_USER: &str = "rolecall-trial";
 /// These rights are given to each running server, since a pod whose agent is older than this controller starts
 /// without them.
 const LIVE_RIGHTS: [(User, &str); 7] = [
-    (User::Admin, RIGHTS),
+    (User::Admin, SWITCHOVER_ACL_RULES),
     (User::Admin, RESYNC_RIGHTS),
     // Valkey's dual-channel replication asks for the snapshot with SYNC.
     (User::Replica, "+sync"),

@@ -4,17 +4,17 @@ use rolecall_api::digest::sha256;
 use rolecall_api::names::Component;
 use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::users::{User, Users};
-use rolecall_proxy::failover::{Access, Members};
+use rolecall_proxy::failover::{AdminAccess, MemberAddresses};
 
-pub fn members(membership: &Membership) -> Members {
-    Members {
+pub fn members(membership: &Membership) -> MemberAddresses {
+    MemberAddresses {
         nodes: membership.addresses(Component::Redis),
         sentinels: membership.addresses(Component::Sentinel),
     }
 }
 
-pub fn access(membership: &Membership, users: &Users) -> Access {
-    Access {
+pub fn access(membership: &Membership, users: &Users) -> AdminAccess {
+    AdminAccess {
         master_name: membership.master_name.clone(),
         login: Some(users.login(User::Admin)),
         sentinel_login: Some(users.login(User::SentinelAdmin)),

@@ -160,7 +160,10 @@ fn a_proxy_that_cannot_take_part_stops_it_unless_forced() {
 
 #[test]
 fn the_documented_rights_are_enough() {
-    let user = format!("user operator on >secret {} +config|rewrite", rolecall_proxy::failover::RIGHTS);
+    let user = format!(
+        "user operator on >secret {} +config|rewrite",
+        rolecall_proxy::failover::SWITCHOVER_ACL_RULES
+    );
     let options = GroupOptions { password: Some("secret".into()), node_config: user, ..with_sentinels(3) };
     let mut stage = Stage::start(&options, 0);
     stage.add_proxy(&(stage.flags() + " --username operator"));

@@ -4,7 +4,9 @@ use std::process::Output;
 use std::time::Duration;
 
 use rolecall_proxy::failover;
-use rolecall_proxy::failover::{Access, Failure, Members, Outcome, Request};
+use rolecall_proxy::failover::{
+    AdminAccess, MemberAddresses, SwitchoverError, SwitchoverReport, SwitchoverRequest,
+};
 use rolecall_proxy::topology::TopologyConfig;
 use rolecall_redis::login::{Login, Password};
 use rolecall_sandbox::{Client, Door, Group, GroupOptions, Load, Server, ask_sentinel, wait_for};
@@ -133,15 +135,27 @@ impl Stage {
     }
 
     /// Drives one from node 0 to node 1 in this thread, and stands still for `at_step` after each step.
-    pub fn drive(&mut self, mut at_step: impl FnMut(&mut Self, &str) + Send) -> Result<Outcome, Failure> {
+    pub fn drive(
+        &mut self,
+        mut at_step: impl FnMut(&mut Self, &str) + Send,
+    ) -> Result<SwitchoverReport, SwitchoverError> {
         let addresses = |servers: &[Server]| servers.iter().map(|server| server.address).collect();
-        let members =
-            Members { nodes: addresses(&self.group.nodes), sentinels: addresses(&self.group.sentinels) };
+        let members = MemberAddresses {
+            nodes: addresses(&self.group.nodes),
+            sentinels: addresses(&self.group.sentinels),
+        };
         let login = self.password.as_deref().map(|it| Login { username: None, password: Password::new(it) });
-        let access = Access::from(&TopologyConfig { login, ..TopologyConfig::default() });
-        let request = Request { master: members.nodes[0], to: Some(members.nodes[1]), force: false };
+        let access = AdminAccess::from(&TopologyConfig { login, ..TopologyConfig::default() });
+        let request =
+            SwitchoverRequest { master: members.nodes[0], to: Some(members.nodes[1]), force: false };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(failover::run(&members, access, &request, &mut |step| at_step(self, &step.name)))
+        runtime.block_on(failover::switch_over(
+            &Default::default(),
+            &members,
+            access,
+            &request,
+            &mut |step| at_step(self, &step.name),
+        ))
     }
 
     /// Waits until the nodes that run have one master and no fence, and Sentinel agrees.

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::DynamicObject;
-use rolecall_proxy::failover::{Failure, Step};
+use rolecall_proxy::failover::{SwitchoverError, SwitchoverProgress};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -209,17 +209,17 @@ impl SwitchoverStatus {
         format!("waited for at most {} ms, and {closed}", self.held_ms.unwrap_or_default())
     }
 
-    pub fn phase_after<T>(result: &Result<T, Failure>) -> &'static str {
+    pub fn phase_after<T>(result: &Result<T, SwitchoverError>) -> &'static str {
         match result {
             Ok(_) => Self::SUCCEEDED,
-            Err(Failure::Refused(_)) => Self::REFUSED,
-            Err(Failure::Interrupted(_)) => Self::INTERRUPTED,
+            Err(SwitchoverError::Refused(_)) => Self::REFUSED,
+            Err(SwitchoverError::Interrupted(_)) => Self::INTERRUPTED,
         }
     }
 }
 
-impl From<Step> for SwitchoverStep {
-    fn from(Step { name, elapsed_ms, detail }: Step) -> Self {
+impl From<SwitchoverProgress> for SwitchoverStep {
+    fn from(SwitchoverProgress { name, elapsed_ms, detail }: SwitchoverProgress) -> Self {
         Self { name, elapsed_ms: elapsed_ms as i64, detail }
     }
 }

@@ -11,7 +11,7 @@ use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::User;
-use rolecall_proxy::failover::{Access, Activity, Participant};
+use rolecall_proxy::failover::{AdminAccess, Participant, SwitchoverActivity};
 use rolecall_proxy::relay::{self, Reception, Relay, RelayConfig, Stats, Workers};
 use rolecall_proxy::routing::Port;
 use rolecall_proxy::topology::{Monitor, Status, TopologyConfig};
@@ -42,7 +42,7 @@ pub struct InstanceRoute {
     pub tls: Option<Tls>,
     /// This is not saved, because its passwords can change the servers and routing does not need them.
     #[serde(skip)]
-    pub access: Option<Access>,
+    pub access: Option<AdminAccess>,
 }
 
 pub struct Fleet {
@@ -67,11 +67,11 @@ struct ServedInstance {
     transport: Transport,
     expiries: Expiries,
     config: watch::Sender<TopologyConfig>,
-    access: watch::Sender<Option<Access>>,
+    access: watch::Sender<Option<AdminAccess>>,
     follows_external_master: watch::Sender<bool>,
     status: watch::Receiver<Status>,
     changes: Changes,
-    activity: Activity,
+    activity: SwitchoverActivity,
     prompt: Box<dyn Fn() + Send + Sync>,
     monitor: AbortOnDropHandle<std::convert::Infallible>,
 }
@@ -203,9 +203,9 @@ impl Fleet {
         lock(&self.served).len()
     }
 
-    /// See [`Activity::calm`].
+    /// See [`SwitchoverActivity::idle_generation`].
     pub fn calm(&self, key: &Key) -> Option<u64> {
-        lock(&self.served).get(key).map_or(Some(0), |served| served.activity.calm())
+        lock(&self.served).get(key).map_or(Some(0), |served| served.activity.idle_generation())
     }
 
     /// Returns the `current` port, or a free one if another instance has that port or had it lately.

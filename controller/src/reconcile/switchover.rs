@@ -10,7 +10,7 @@ use rolecall_api::digest::random_password;
 use rolecall_api::names::{ANY_POD, Component, SWITCHOVER_ANNOTATION, SWITCHOVER_ID_ANNOTATION};
 use rolecall_api::resource::{RedisFailoverStatus, SwitchoverStatus};
 use rolecall_api::stored::boot_only::BootOnly;
-use rolecall_proxy::failover::{Failure, Request, Step};
+use rolecall_proxy::failover::{SwitchoverError, SwitchoverProgress, SwitchoverRequest};
 use rolecall_servers::switchover;
 use serde_json::json;
 use tokio::time::sleep;
@@ -49,7 +49,7 @@ impl Site<'_> {
 
         let result = match self.request(wanted, master) {
             Ok(request) => self.run(&request, &mut status).await,
-            Err(why) => Err(Failure::Refused(why)),
+            Err(why) => Err(SwitchoverError::Refused(why)),
         };
         status.phase = SwitchoverStatus::phase_after(&result).into();
         status.message = result.err().map(|failure| self.in_our_terms(&failure.to_string()));
@@ -100,7 +100,7 @@ impl Site<'_> {
         call(api.patch_metadata(&self.key.name, &PatchParams::default(), &patch)).await.map(drop)
     }
 
-    fn request(&self, wanted: &str, master: Option<usize>) -> Result<Request, String> {
+    fn request(&self, wanted: &str, master: Option<usize>) -> Result<SwitchoverRequest, String> {
         let addresses = self.membership.addresses(Component::Redis);
         let master =
             master.ok_or("there is no settled master; see the conditions, and ask again once there is")?;
@@ -116,10 +116,14 @@ impl Site<'_> {
                 ));
             }
         };
-        Ok(Request { master: addresses[master], to, force: false })
+        Ok(SwitchoverRequest { master: addresses[master], to, force: false })
     }
 
-    async fn run(&self, request: &Request, status: &mut SwitchoverStatus) -> Result<(), Failure> {
+    async fn run(
+        &self,
+        request: &SwitchoverRequest,
+        status: &mut SwitchoverStatus,
+    ) -> Result<(), SwitchoverError> {
         // The master calls FAILOVER what the spec did when its pod was made.
         let master = self
             .membership
@@ -128,11 +132,12 @@ impl Site<'_> {
         let own = master.and_then(BootOnly::of_pod).map(|own| own.put_into(self.membership.clone()));
         let members = switchover::members(self.membership);
         let access = switchover::access(own.as_ref().unwrap_or(self.membership), self.users);
-        let mut note =
-            |step: Step| status.steps.push(Step { detail: self.in_our_terms(&step.detail), ..step }.into());
-        let transport = self.users.transport().map_err(|flaw| Failure::Refused(flaw.to_string()))?;
+        let mut note = |step: SwitchoverProgress| {
+            status.steps.push(SwitchoverProgress { detail: self.in_our_terms(&step.detail), ..step }.into())
+        };
+        let transport = self.users.transport().map_err(|flaw| SwitchoverError::Refused(flaw.to_string()))?;
         let outcome =
-            rolecall_proxy::failover::run_over(transport, &members, access, request, &mut note).await?;
+            rolecall_proxy::failover::switch_over(transport, &members, access, request, &mut note).await?;
         status.to = Some(self.in_our_terms(&outcome.to.to_string()));
         status.held_ms = Some(outcome.held_ms as i64);
         status.closed_clients = Some(outcome.closed_clients as i64);

@@ -13,8 +13,10 @@ mod switchover;
 use std::net::SocketAddr;
 
 use rolecall_redis::login::Login;
-pub use switchover::driver::{Failure, Outcome, Request, Step, run, run_over};
-pub use switchover::participant::{Activity, Participant};
+pub use switchover::driver::{
+    SwitchoverError, SwitchoverProgress, SwitchoverReport, SwitchoverRequest, switch_over,
+};
+pub use switchover::participant::{Participant, SwitchoverActivity};
 
 use crate::topology::{Status, TopologyConfig};
 
@@ -22,16 +24,18 @@ use crate::topology::{Status, TopologyConfig};
 #[doc(hidden)]
 pub mod decisions {
     pub use super::servers::{Fault, Member, Node, Watch};
-    pub use super::switchover::outcome::{Fate, Sight, Verdict, by_both, by_old_master};
-    pub use super::switchover::plan::{Evidence, Plan, make};
+    pub use super::switchover::outcome::{
+        Outcome, Resolution, ServerState, resolve_by_both, resolve_by_old_master,
+    };
+    pub use super::switchover::plan::{PlanInputs, SwitchoverPlan, make};
 }
 
 /// What the user of a switchover must be allowed, on Redis.
-pub const RIGHTS: &str = "+info +failover +replicaof +replconf +client|list +client|kill +client|setname +client|unblock +script|load";
+pub const SWITCHOVER_ACL_RULES: &str = "+info +failover +replicaof +replconf +client|list +client|kill +client|setname +client|unblock +script|load";
 
 /// How to change the servers. Proxies take part only in a switchover that logs in as their own user.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Access {
+pub struct AdminAccess {
     pub master_name: String,
     pub login: Option<Login>,
     pub sentinel_login: Option<Login>,
@@ -42,12 +46,12 @@ pub struct Access {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Members {
+pub struct MemberAddresses {
     pub nodes: Vec<SocketAddr>,
     pub sentinels: Vec<SocketAddr>,
 }
 
-impl From<&TopologyConfig> for Access {
+impl From<&TopologyConfig> for AdminAccess {
     fn from(config: &TopologyConfig) -> Self {
         Self {
             master_name: config.master_name.clone(),
@@ -59,7 +63,7 @@ impl From<&TopologyConfig> for Access {
     }
 }
 
-impl From<&Status> for Members {
+impl From<&Status> for MemberAddresses {
     fn from(status: &Status) -> Self {
         Self {
             nodes: status.nodes.iter().map(|node| node.address).collect(),

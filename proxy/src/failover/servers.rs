@@ -14,7 +14,7 @@ use rolecall_redis::run_id::RunId;
 use rolecall_redis::transport::Transport;
 use tokio::time::timeout;
 
-use super::{Access, Members};
+use super::{AdminAccess, MemberAddresses};
 
 pub const DEADLINE: Duration = Duration::from_secs(1);
 
@@ -79,13 +79,13 @@ pub struct Member {
 
 pub struct Servers {
     transport: Transport,
-    pub access: Access,
+    pub access: AdminAccess,
     pub nodes: Vec<Line>,
     pub sentinels: Vec<Line>,
 }
 
 impl Servers {
-    pub fn new(transport: &Transport, members: &Members, access: Access) -> Self {
+    pub fn new(transport: &Transport, members: &MemberAddresses, access: AdminAccess) -> Self {
         let lines = |addresses: &[SocketAddr], server, login: &Option<Login>| {
             addresses.iter().map(|address| Line::new(transport, *address, server, login.clone())).collect()
         };

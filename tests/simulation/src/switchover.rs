@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use rolecall_api::names::Component;
 use rolecall_proxy::failover::decisions::{
-    Evidence, Fate, Fault, Node, Plan, Sight, Verdict, Watch, by_both, by_old_master, make,
+    Fault, Node, Outcome, PlanInputs, Resolution, ServerState, SwitchoverPlan, Watch, make, resolve_by_both,
+    resolve_by_old_master,
 };
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_servers::snapshot::Absence;
@@ -29,7 +30,7 @@ pub struct Switchover {
     pub driver: Option<Driver>,
     /// The machines whose proxies take part.
     pub proxies: Vec<usize>,
-    plan: Plan,
+    plan: SwitchoverPlan,
     from: usize,
     to: usize,
     began_at: Time,
@@ -78,8 +79,12 @@ impl World {
         let others: Vec<_> =
             (0..self.api.listed).filter(|it| *it != from).map(|it| (at(it), self.look_at(me, it))).collect();
         let sentinels: Vec<_> = (0..MACHINES).map(|it| self.ask_sentinel(me, it)).collect();
-        let evidence =
-            Evidence { master: &master, others: &others, sentinels: &sentinels, addresses: &BTreeMap::new() };
+        let evidence = PlanInputs {
+            master: &master,
+            others: &others,
+            sentinels: &sentinels,
+            addresses: &BTreeMap::new(),
+        };
         let (plan, to) = match make(0, &evidence, to.map(at)) {
             Ok((plan, to)) => (plan, ordinal_at(to)),
             Err(why) => return self.say(format_args!("{driver:?} cannot switch over: {why}")),
@@ -160,22 +165,27 @@ impl World {
     }
 
     fn conclude(&mut self, me: usize, it: &Switchover, is_overdue: bool) -> Stage {
-        let old = Sight::of(self.look_at(me, it.from), &it.plan.from);
-        let verdict = by_old_master(&it.plan, &old, is_overdue).unwrap_or_else(|| {
-            by_both(&it.plan, &old, &Sight::of(self.look_at(me, it.to), &it.plan.to), is_overdue)
+        let old = ServerState::of(self.look_at(me, it.from), &it.plan.from);
+        let verdict = resolve_by_old_master(&it.plan, &old, is_overdue).unwrap_or_else(|| {
+            resolve_by_both(
+                &it.plan,
+                &old,
+                &ServerState::of(self.look_at(me, it.to), &it.plan.to),
+                is_overdue,
+            )
         });
         self.say(format_args!("the switchover from {} to {}: {verdict:?}", it.from, it.to));
         match verdict {
-            Verdict::Wait => {}
-            Verdict::Abort => {
+            Resolution::Wait => {}
+            Resolution::Abort => {
                 self.tally.count(Event::AbortedSwitchover);
                 self.ledger.aborted_at = Some(self.now);
                 self.abort_handover(it.from);
             }
-            Verdict::DemoteTarget | Verdict::PromoteTarget | Verdict::PromoteOld => {
+            Resolution::DemoteTarget | Resolution::PromoteTarget | Resolution::PromoteOld => {
                 unreachable!("there are Sentinels")
             }
-            Verdict::Over(Fate::Switched | Fate::Inherited) => {
+            Resolution::Over(Outcome::Switched | Outcome::SwitchedWithFailure) => {
                 self.tally.count(if it.driver.is_some() {
                     Event::Switchover
                 } else {
@@ -183,7 +193,7 @@ impl World {
                 });
                 return Stage::Regroup;
             }
-            Verdict::Over(_) => return Stage::Over,
+            Resolution::Over(_) => return Stage::Over,
         }
         it.stage
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rolecall_redis::client::text;
 
-use super::plan::Plan;
+use super::plan::SwitchoverPlan;
 use crate::failover::servers::{Fault, Line};
 use crate::relay::Findings;
 
@@ -22,7 +22,7 @@ pub const RENEW_EVERY: Duration = Duration::from_secs(1);
 const DEAD_AFTER_SECONDS: u64 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
+pub enum HoldPhase {
     Prepare,
     Hold,
     Move,
@@ -31,59 +31,59 @@ pub enum Phase {
 
 /// What a driver asks for. The number rises with each, and proxies answer by it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Call {
+pub struct PhaseRequest {
     pub number: u32,
-    pub phase: Phase,
-    pub plan: Plan,
+    pub phase: HoldPhase,
+    pub plan: SwitchoverPlan,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Answer {
+pub enum ProxyReply {
     Idle,
     /// It may not run a command that it needs.
     Denied,
     /// It could not route to the target.
-    Blind,
+    TargetUnknown,
     /// It has followed that call, but for `waiting` of its connections.
     Followed {
         plan: u64,
         number: u32,
         waiting: u64,
-        report: Report,
+        report: ClientStats,
     },
 }
 
 /// What a proxy knows of its clients in one switchover.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Report {
+pub struct ClientStats {
     pub findings: Findings,
     pub closed: u64,
     pub longest_wait_ms: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Notice {
+pub enum ChannelMessage {
     Proxy {
         id: u64,
-        answer: Answer,
+        answer: ProxyReply,
     },
     /// With no call while it is making its plan.
     Driver {
         id: u64,
-        call: Option<Box<Call>>,
+        call: Option<Box<PhaseRequest>>,
     },
     Sentinel,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct ChannelEntry {
     pub client_id: String,
     pub address: String,
     pub user: String,
-    pub notice: Notice,
+    pub notice: ChannelMessage,
 }
 
-pub async fn post(line: &mut Line, notice: &Notice) -> Result<(), Fault> {
+pub async fn post(line: &mut Line, notice: &ChannelMessage) -> Result<(), Fault> {
     let name = notice.to_string();
     // HELLO needs no permission, so even a proxy that may only run INFO is known to be there.
     match line.ask(&["HELLO", "2", "SETNAME", &name]).await {
@@ -103,11 +103,11 @@ pub fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
     line.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
 }
 
-pub async fn read_all(line: &mut Line) -> Result<Vec<Entry>, Fault> {
+pub async fn read_all(line: &mut Line) -> Result<Vec<ChannelEntry>, Fault> {
     Ok(parse(&list_clients(line).await?))
 }
 
-pub async fn read(line: &mut Line, client_ids: &[&str]) -> Result<Vec<Entry>, Fault> {
+pub async fn read(line: &mut Line, client_ids: &[&str]) -> Result<Vec<ChannelEntry>, Fault> {
     if client_ids.is_empty() {
         return Ok(Vec::new());
     }
@@ -119,12 +119,12 @@ pub async fn close(line: &mut Line, client_id: &str) -> Result<(), Fault> {
     line.ask(&["CLIENT", "KILL", "ID", client_id]).await.map(drop)
 }
 
-fn parse(list: &str) -> Vec<Entry> {
+fn parse(list: &str) -> Vec<ChannelEntry> {
     let entry = |line: &str| {
         let field = |name| field(line, name);
-        let notice = Notice::parse(field("name")?)?;
+        let notice = ChannelMessage::parse(field("name")?)?;
         (field("idle")?.parse::<u64>().ok()? <= DEAD_AFTER_SECONDS).then_some(())?;
-        Some(Entry {
+        Some(ChannelEntry {
             client_id: field("id")?.into(),
             address: field("addr")?.into(),
             user: field("user")?.into(),
@@ -134,12 +134,12 @@ fn parse(list: &str) -> Vec<Entry> {
     list.lines().filter_map(entry).collect()
 }
 
-impl Phase {
+impl HoldPhase {
     const NAMES: [(Self, &str); 4] =
         [(Self::Prepare, "prepare"), (Self::Hold, "hold"), (Self::Move, "move"), (Self::Release, "release")];
 }
 
-impl Notice {
+impl ChannelMessage {
     fn parse(name: &str) -> Option<Self> {
         if name.starts_with("sentinel-") && name.ends_with("-cmd") {
             return Some(Self::Sentinel);
@@ -149,20 +149,20 @@ impl Notice {
         let [kind, id, rest @ ..] = parts.as_slice() else { return None };
         let (id, proxy) = (hex(id)?, |id, answer| Some(Self::Proxy { id, answer }));
         match (*kind, rest) {
-            (PROXY, []) => proxy(id, Answer::Idle),
-            (PROXY, ["denied"]) => proxy(id, Answer::Denied),
-            (PROXY, ["blind"]) => proxy(id, Answer::Blind),
+            (PROXY, []) => proxy(id, ProxyReply::Idle),
+            (PROXY, ["denied"]) => proxy(id, ProxyReply::Denied),
+            (PROXY, ["blind"]) => proxy(id, ProxyReply::TargetUnknown),
             (PROXY, [plan, number, waiting, report @ ..]) => {
                 let (number, waiting) = (number.parse().ok()?, waiting.parse().ok()?);
-                let report = Report::parse(report).unwrap_or_default();
-                proxy(id, Answer::Followed { plan: hex(plan)?, number, waiting, report })
+                let report = ClientStats::parse(report).unwrap_or_default();
+                proxy(id, ProxyReply::Followed { plan: hex(plan)?, number, waiting, report })
             }
             (DRIVER, []) => Some(Self::Driver { id, call: None }),
             (
                 DRIVER,
                 [number, phase, from, to, history, from_at, to_at, known_as, epoch, lone, more @ ..],
             ) => {
-                let plan = Plan {
+                let plan = SwitchoverPlan {
                     id,
                     from: (*from).into(),
                     to: (*to).into(),
@@ -174,10 +174,10 @@ impl Notice {
                     has_lone_sentinel: *lone == "1",
                     has_room: more.first() != Some(&"full"),
                 };
-                let phase = Phase::NAMES.iter().find(|(_, name)| name == phase)?.0;
+                let phase = HoldPhase::NAMES.iter().find(|(_, name)| name == phase)?.0;
                 Some(Self::Driver {
                     id,
-                    call: Some(Call { number: number.parse().ok()?, phase, plan }.into()),
+                    call: Some(PhaseRequest { number: number.parse().ok()?, phase, plan }.into()),
                 })
             }
             _ => None,
@@ -185,7 +185,7 @@ impl Notice {
     }
 }
 
-impl Report {
+impl ClientStats {
     fn parse(fields: &[&str]) -> Option<Self> {
         let [closed, longest_wait_ms, unconnected, user, ..] = fields else { return None };
         let user = String::from_utf8(BASE64_STANDARD.decode(user).ok()?).ok()?;
@@ -199,7 +199,7 @@ impl Report {
 }
 
 /// An empty report is left out.
-impl fmt::Display for Report {
+impl fmt::Display for ClientStats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { findings: Findings { unconnected, refused_user }, closed, longest_wait_ms } = self;
         let user = BASE64_STANDARD.encode(refused_user.as_deref().unwrap_or_default());
@@ -211,26 +211,34 @@ impl fmt::Display for Report {
     }
 }
 
-impl fmt::Display for Notice {
+impl fmt::Display for ChannelMessage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Proxy { id, answer } => {
                 write!(f, "{PROXY},{id:x}")?;
                 match answer {
-                    Answer::Idle => Ok(()),
-                    Answer::Denied => write!(f, ",denied"),
-                    Answer::Blind => write!(f, ",blind"),
-                    Answer::Followed { plan, number, waiting, report } => {
+                    ProxyReply::Idle => Ok(()),
+                    ProxyReply::Denied => write!(f, ",denied"),
+                    ProxyReply::TargetUnknown => write!(f, ",blind"),
+                    ProxyReply::Followed { plan, number, waiting, report } => {
                         write!(f, ",{plan:x},{number},{waiting}{report}")
                     }
                 }
             }
             Self::Driver { id, call } => {
                 write!(f, "{DRIVER},{id:x}")?;
-                let Some(Call { number, phase, plan }) = call.as_deref() else { return Ok(()) };
-                let Plan { from, to, history, from_endpoint, to_endpoint, to_for_sentinels, epoch, .. } =
-                    plan;
-                write!(f, ",{number},{},{from},{to},{history}", Phase::NAMES[*phase as usize].1)?;
+                let Some(PhaseRequest { number, phase, plan }) = call.as_deref() else { return Ok(()) };
+                let SwitchoverPlan {
+                    from,
+                    to,
+                    history,
+                    from_endpoint,
+                    to_endpoint,
+                    to_for_sentinels,
+                    epoch,
+                    ..
+                } = plan;
+                write!(f, ",{number},{},{from},{to},{history}", HoldPhase::NAMES[*phase as usize].1)?;
                 write!(f, ",{from_endpoint},{to_endpoint},{to_for_sentinels}")?;
                 write!(f, ",{},{}", epoch.unwrap_or(0), u8::from(plan.has_lone_sentinel))?;
                 f.write_str(if plan.has_room { "" } else { ",full" })
@@ -244,7 +252,7 @@ impl fmt::Display for Notice {
 mod tests {
     use super::*;
 
-    fn listed(name: &str, idle: u32) -> Vec<Notice> {
+    fn listed(name: &str, idle: u32) -> Vec<ChannelMessage> {
         let line = format!("id=7 addr=[::1]:5 name={name} idle={idle} lib-name=x user=default\n");
         parse(&line).into_iter().map(|entry| entry.notice).collect()
     }

@@ -7,15 +7,15 @@ use rolecall_redis::transport::Transport;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::channel::Phase;
+use super::channel::HoldPhase;
 use super::finish::{ARRIVE, Finisher, HANDSHAKE};
-use super::outcome::Fate;
-use super::plan::{Room, SKIPPED_COMMANDS};
-use super::preflight::{Checked, LAG, check};
-use super::proxies::{Proxies, explain};
+use super::outcome::Outcome;
+use super::plan::{ConnectionCapacity, SKIPPED_COMMANDS};
+use super::preflight::{LAG, Preflight, check};
+use super::proxies::{ProxyGroup, explain};
 use crate::failover::news::Announced;
 use crate::failover::servers::Servers;
-use crate::failover::{Access, Members};
+use crate::failover::{AdminAccess, MemberAddresses};
 
 /// For connections that are made ahead. The call is then repeated, or the proxies would take us for dead.
 const PREPARE: Duration = Duration::from_secs(2);
@@ -34,7 +34,7 @@ const REGROUP: Duration = Duration::from_millis(100);
 const CONCLUDE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
-pub struct Request {
+pub struct SwitchoverRequest {
     pub master: SocketAddr,
     /// Otherwise the fit replica that Sentinel would prefer.
     pub to: Option<SocketAddr>,
@@ -43,7 +43,7 @@ pub struct Request {
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
-pub struct Step {
+pub struct SwitchoverProgress {
     pub name: String,
     /// From the start to this step's end.
     pub elapsed_ms: u64,
@@ -51,7 +51,7 @@ pub struct Step {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Outcome {
+pub struct SwitchoverReport {
     pub from: SocketAddr,
     pub to: SocketAddr,
     /// The longest that any client of a proxy waited, in a hold and for its connection to the new master.
@@ -62,7 +62,7 @@ pub struct Outcome {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Failure {
+pub enum SwitchoverError {
     #[error("{0}. Nothing was changed")]
     Refused(String),
     #[error("{0}")]
@@ -71,64 +71,55 @@ pub enum Failure {
 
 struct Driver<'a> {
     finisher: Finisher,
-    proxies: Proxies,
+    proxies: ProxyGroup,
     force: bool,
     last_catch_up: Duration,
     progress: Progress<'a>,
     held_since: Instant,
     longest_hold: Duration,
     closed_clients: u64,
-    room: Room,
+    room: ConnectionCapacity,
     warnings: Vec<String>,
 }
 
 struct Progress<'a> {
     started: Instant,
-    report: &'a mut (dyn FnMut(Step) + Send),
-}
-
-/// [`run_over`] plain TCP.
-pub async fn run(
-    members: &Members,
-    access: Access,
-    request: &Request,
-    report: &mut (dyn FnMut(Step) + Send),
-) -> Result<Outcome, Failure> {
-    run_over(&Transport::default(), members, access, request, report).await
+    report: &'a mut (dyn FnMut(SwitchoverProgress) + Send),
 }
 
 /// Dropping this future is as safe as the death of its process: the proxies finish or undo it.
-pub async fn run_over(
+pub async fn switch_over(
     transport: &Transport,
-    members: &Members,
-    access: Access,
-    request: &Request,
-    report: &mut (dyn FnMut(Step) + Send),
-) -> Result<Outcome, Failure> {
+    members: &MemberAddresses,
+    access: AdminAccess,
+    request: &SwitchoverRequest,
+    report: &mut (dyn FnMut(SwitchoverProgress) + Send),
+) -> Result<SwitchoverReport, SwitchoverError> {
     let progress = Progress { started: Instant::now(), report };
-    let checked = check(Servers::new(transport, members, access), request).await.map_err(Failure::Refused)?;
+    let checked =
+        check(Servers::new(transport, members, access), request).await.map_err(SwitchoverError::Refused)?;
     let mut driver = Driver::new(checked, request.force, progress);
     let Finisher { from, to, .. } = driver.finisher;
     driver.progress.say("check", format!("{from} is master, and {to} is fit to take over"));
     let (fate, why_not) = driver.promote().await;
-    if fate != Some(Fate::Switched) {
+    if fate != Some(Outcome::Switched) {
         return Err(driver.give_up(fate, why_not).await);
     }
     driver.progress.say("promote", format!("{to} has every write and is master; {from} follows it"));
     driver.move_clients().await?;
     // The target may have died since.
     let fate = timeout(CONCLUDE, driver.finisher.conclude(HANDSHAKE)).await.ok();
-    if fate != Some(Fate::Switched) {
+    if fate != Some(Outcome::Switched) {
         return Err(driver.give_up(fate, why_not).await);
     }
     driver.finish().await;
     let Driver { longest_hold, closed_clients, warnings, .. } = driver;
-    Ok(Outcome { from, to, held_ms: longest_hold.as_millis() as u64, closed_clients, warnings })
+    Ok(SwitchoverReport { from, to, held_ms: longest_hold.as_millis() as u64, closed_clients, warnings })
 }
 
 impl<'a> Driver<'a> {
-    fn new(checked: Checked, force: bool, progress: Progress<'a>) -> Self {
-        let Checked { finisher, proxies, down_after, room } = checked;
+    fn new(checked: Preflight, force: bool, progress: Progress<'a>) -> Self {
+        let Preflight { finisher, proxies, down_after, room } = checked;
         let last_catch_up = down_after.map_or(LAST_CATCH_UP, |time| LAST_CATCH_UP.min(time / 2));
         let (held_since, longest_hold) = (Instant::now(), Duration::ZERO);
         Self {
@@ -146,7 +137,7 @@ impl<'a> Driver<'a> {
     }
 
     /// Gives the fate, if it could be learned, and what went wrong.
-    async fn promote(&mut self) -> (Option<Fate>, String) {
+    async fn promote(&mut self) -> (Option<Outcome>, String) {
         let why_not = match self.attempt_until_done().await {
             Ok(fate) => return (fate, "the target did not take over".into()),
             Err(why_not) => why_not,
@@ -163,7 +154,7 @@ impl<'a> Driver<'a> {
         self.refuse_unless_forced(hindrances)?;
         let mut reports = Vec::new();
         for _ in 0..PREPARE_ROUNDS {
-            self.proxies.call(Phase::Prepare, &plan).await.map_err(unusable)?;
+            self.proxies.call(HoldPhase::Prepare, &plan).await.map_err(unusable)?;
             let tally = self.proxies.wait(PREPARE).await.map_err(unusable)?;
             let is_done = tally.is_done();
             reports = tally.reports;
@@ -193,7 +184,7 @@ impl<'a> Driver<'a> {
         Ok(())
     }
 
-    async fn attempt_until_done(&mut self) -> Result<Option<Fate>, String> {
+    async fn attempt_until_done(&mut self) -> Result<Option<Outcome>, String> {
         self.prepare().await?;
         let (plan, from) = (self.finisher.plan.clone(), self.finisher.from);
         let unusable = |fault| explain(from, &fault);
@@ -206,7 +197,7 @@ impl<'a> Driver<'a> {
                 return Err(format!("{to}: {SKIPPED_COMMANDS}"));
             }
             self.held_since = Instant::now();
-            self.proxies.call(Phase::Hold, &plan).await.map_err(unusable)?;
+            self.proxies.call(HoldPhase::Hold, &plan).await.map_err(unusable)?;
             let mut tally = self.proxies.wait(DRAIN).await.map_err(unusable)?;
             // On a busy machine connections are slow without being stuck, and the last attempt would close them.
             let mut earlier = None;
@@ -233,7 +224,9 @@ impl<'a> Driver<'a> {
                     }
                     self.progress.say("hold", "the proxies hold their clients".into());
                     match self.hand_over(if is_last { self.last_catch_up } else { CATCH_UP }).await? {
-                        Some(Fate::Unchanged) => "the target did not catch up, or would not take over".into(),
+                        Some(Outcome::Unchanged) => {
+                            "the target did not catch up, or would not take over".into()
+                        }
                         fate => return Ok(fate),
                     }
                 }
@@ -241,15 +234,15 @@ impl<'a> Driver<'a> {
             if is_last {
                 return Err(obstacle);
             }
-            self.proxies.call(Phase::Prepare, &plan).await.map_err(unusable)?;
+            self.proxies.call(HoldPhase::Prepare, &plan).await.map_err(unusable)?;
             self.longest_hold = self.longest_hold.max(self.held_since.elapsed());
             self.progress.say("retry", obstacle);
             sleep(BETWEEN_ATTEMPTS).await;
         }
-        Ok(Some(Fate::Unchanged))
+        Ok(Some(Outcome::Unchanged))
     }
 
-    async fn hand_over(&mut self, catch_up: Duration) -> Result<Option<Fate>, String> {
+    async fn hand_over(&mut self, catch_up: Duration) -> Result<Option<Outcome>, String> {
         let Finisher { plan, servers, from, .. } = &self.finisher;
         let (host, port) = (plan.to_endpoint.host(), plan.to_endpoint.port().to_string());
         let limit = catch_up.as_millis().max(1).to_string();
@@ -261,10 +254,10 @@ impl<'a> Driver<'a> {
     }
 
     /// A proxy that misses a call finishes by itself.
-    async fn move_clients(&mut self) -> Result<(), Failure> {
+    async fn move_clients(&mut self) -> Result<(), SwitchoverError> {
         let (plan, to) = (self.finisher.plan.clone(), self.finisher.to);
-        self.finisher.regroup(Fate::Switched, REGROUP, false).await;
-        let tally = self.proxies.call_until_done(Phase::Move, &plan, KEEP_MOVING).await;
+        self.finisher.regroup(Outcome::Switched, REGROUP, false).await;
+        let tally = self.proxies.call_until_done(HoldPhase::Move, &plan, KEEP_MOVING).await;
         match &tally {
             Ok(tally) => self.proxies.pass_over(&tally.silent),
             // They may be moving all the same, and count on having that long.
@@ -278,7 +271,7 @@ impl<'a> Driver<'a> {
 
         // Only now, so that clients who ask Sentinel cannot publish before the subscribers are there.
         self.longest_hold = self.longest_hold.max(self.held_since.elapsed());
-        let release = self.proxies.call_until_done(Phase::Release, &plan, KEEP_MOVING);
+        let release = self.proxies.call_until_done(HoldPhase::Release, &plan, KEEP_MOVING);
         let (announced, tally) = tokio::join!(self.finisher.announce(), release);
         for report in tally.iter().flat_map(|tally| &tally.reports) {
             self.longest_hold = self.longest_hold.max(Duration::from_millis(report.longest_wait_ms));
@@ -297,7 +290,7 @@ impl<'a> Driver<'a> {
                 let why =
                     if announced == Announced::Unheard { "could not be told" } else { "failed over too" };
                 let outlook = "so clients wait until they have settled on a master; see rolecall status";
-                return Err(Failure::Interrupted(format!(
+                return Err(SwitchoverError::Interrupted(format!(
                     "{to} was promoted, but the Sentinels {why}, {outlook}"
                 )));
             }
@@ -310,7 +303,7 @@ impl<'a> Driver<'a> {
         let evicted = self.finisher.evict().await;
         self.warnings
             .extend(evicted.err().map(|fault| format!("the old master keeps its direct clients: {fault}")));
-        self.tidy(Fate::Switched).await;
+        self.tidy(Outcome::Switched).await;
         let advice = if self.finisher.plan.epoch.is_some() {
             ""
         } else {
@@ -319,7 +312,7 @@ impl<'a> Driver<'a> {
         self.progress.say("tidy", format!("done{advice}"));
     }
 
-    async fn tidy(&mut self, fate: Fate) {
+    async fn tidy(&mut self, fate: Outcome) {
         let late = self.finisher.regroup(fate, 2 * LAG, true).await;
         self.warnings.extend(late.iter().map(|node| format!("{node} has yet to sync with the new master")));
         let unsaved = self.finisher.persist().await;
@@ -329,27 +322,27 @@ impl<'a> Driver<'a> {
         self.warnings.extend(unsaved.into_iter().map(warning));
     }
 
-    async fn give_up(mut self, fate: Option<Fate>, why_not: String) -> Failure {
+    async fn give_up(mut self, fate: Option<Outcome>, why_not: String) -> SwitchoverError {
         let Finisher { from, to, .. } = self.finisher;
         if fate.is_some_and(|fate| self.finisher.is_news(fate)) {
             self.finisher.announce().await;
         }
         self.proxies.leave();
-        if let Some(fate @ (Fate::Inherited | Fate::TakenBack { .. })) = fate {
+        if let Some(fate @ (Outcome::SwitchedWithFailure | Outcome::Reverted { .. })) = fate {
             self.tidy(fate).await;
         }
-        Failure::Interrupted(match fate {
-            Some(Fate::Unchanged) => return Failure::Refused(why_not),
-            Some(Fate::TakenBack { .. }) if self.finisher.has_promoted_old => {
+        SwitchoverError::Interrupted(match fate {
+            Some(Outcome::Unchanged) => return SwitchoverError::Refused(why_not),
+            Some(Outcome::Reverted { .. }) if self.finisher.has_promoted_old => {
                 format!("{to} died after its promotion, so {from} is master again")
             }
-            Some(Fate::TakenBack { .. }) => format!(
+            Some(Outcome::Reverted { .. }) => format!(
                 "{to} did not take over, so {from} is master again; check that {to} is up, and that {from} can reach it and has masterauth set"
             ),
-            Some(Fate::Inherited) => {
+            Some(Outcome::SwitchedWithFailure) => {
                 format!("{from} or {to} failed as the role passed to {to}; see rolecall status")
             }
-            Some(Fate::Switched | Fate::OutOfOurHands) => {
+            Some(Outcome::Switched | Outcome::Superseded) => {
                 format!("{from} failed or was replaced meanwhile; see rolecall status")
             }
             None if self.proxies.count() > 0 => {
@@ -366,7 +359,7 @@ impl<'a> Driver<'a> {
 
 impl Progress<'_> {
     fn say(&mut self, name: &str, detail: String) {
-        (self.report)(Step {
+        (self.report)(SwitchoverProgress {
             name: name.into(),
             elapsed_ms: self.started.elapsed().as_millis() as u64,
             detail,

@@ -9,8 +9,8 @@ use rolecall_redis::info::{History, Link, Role};
 use tokio::time::{sleep, timeout};
 
 use super::outcome;
-use super::outcome::{Fate, Sight, Verdict};
-use super::plan::Plan;
+use super::outcome::{Outcome, Resolution, ServerState};
+use super::plan::SwitchoverPlan;
 use crate::failover::news::{Announced, News};
 use crate::failover::servers::{Fault, Line, Node, Servers};
 
@@ -29,7 +29,7 @@ const PROMOTE_WITHIN: Duration = Duration::from_secs(5);
 const STALE: Duration = Duration::from_secs(3);
 
 pub struct Finisher {
-    pub plan: Plan,
+    pub plan: SwitchoverPlan,
     pub servers: Servers,
     pub from: SocketAddr,
     pub to: SocketAddr,
@@ -40,54 +40,54 @@ pub struct Finisher {
 }
 
 impl Finisher {
-    pub fn new(plan: Plan, servers: Servers, from: SocketAddr, to: SocketAddr) -> Self {
+    pub fn new(plan: SwitchoverPlan, servers: Servers, from: SocketAddr, to: SocketAddr) -> Self {
         let sentinel_count = servers.sentinels.len();
         Self { plan, servers, from, to, sentinel_count, first_look: None, has_promoted_old: false }
     }
 
     /// Waits for the outcome, and forces one where that is safe. The caller sets the deadline.
-    pub async fn conclude(&mut self, patience: Duration) -> Fate {
+    pub async fn conclude(&mut self, patience: Duration) -> Outcome {
         let (started, mut handing_over_since, mut stalled) = (Instant::now(), None, Duration::ZERO);
         self.first_look.get_or_insert(started);
         loop {
             let looked_at = Instant::now();
-            let old = Sight::of(self.servers.node(self.from).node().await, &self.plan.from);
+            let old = ServerState::of(self.servers.node(self.from).node().await, &self.plan.from);
             // A master that steps down closes its blocked clients before it calls the target, which takes a second
             // for ten thousand. That time says nothing about the target.
             if looked_at.elapsed() > SLOW_POLL {
                 stalled = MAX_STALL.min(stalled + looked_at.elapsed());
             }
             // A FAILOVER that begins while we watch is another's, and gets its own time.
-            let is_handing_over = matches!(&old, Sight::Alive(old) if old.is_handing_over);
+            let is_handing_over = matches!(&old, ServerState::Alive(old) if old.is_handing_over);
             handing_over_since = is_handing_over.then(|| handing_over_since.unwrap_or(looked_at));
             let allowed = if is_handing_over { patience + stalled } else { patience };
             let is_overdue = handing_over_since.unwrap_or(started).elapsed() > allowed;
             let verdict = match self.judge(&old, is_overdue).await {
-                Verdict::PromoteTarget | Verdict::PromoteOld if !self.may_promote().await => {
-                    return Fate::OutOfOurHands;
+                Resolution::PromoteTarget | Resolution::PromoteOld if !self.may_promote().await => {
+                    return Outcome::Superseded;
                 }
                 _ if looked_at.elapsed() > STALE => continue,
                 verdict => verdict,
             };
             let promote = ["REPLICAOF", "NO", "ONE"];
             let done = match verdict {
-                Verdict::Over(fate) => {
-                    self.first_look.take_if(|_| fate == Fate::Unchanged);
+                Resolution::Over(fate) => {
+                    self.first_look.take_if(|_| fate == Outcome::Unchanged);
                     return fate;
                 }
-                Verdict::Wait => {
+                Resolution::Wait => {
                     sleep(if is_overdue { SLOW_POLL } else { POLL }).await;
                     continue;
                 }
-                Verdict::Abort => {
+                Resolution::Abort => {
                     let name = self.servers.access.failover_command.clone();
                     self.servers.node(self.from).failover(&name, &["ABORT"]).await
                 }
-                Verdict::DemoteTarget => {
+                Resolution::DemoteTarget => {
                     self.servers.node(self.to).ask(&replicaof(&self.plan.from_endpoint)).await
                 }
-                Verdict::PromoteTarget => self.servers.node(self.to).ask(&promote).await,
-                Verdict::PromoteOld => {
+                Resolution::PromoteTarget => self.servers.node(self.to).ask(&promote).await,
+                Resolution::PromoteOld => {
                     self.has_promoted_old = true;
                     self.servers.node(self.from).ask(&promote).await
                 }
@@ -101,11 +101,11 @@ impl Finisher {
 
     /// Points the other replicas at whichever of the two has the role, and waits for their links.
     /// Returns those that are not there yet. Only with `insist` is one moved that is still catching up.
-    pub async fn regroup(&mut self, fate: Fate, limit: Duration, insist: bool) -> Vec<SocketAddr> {
+    pub async fn regroup(&mut self, fate: Outcome, limit: Duration, insist: bool) -> Vec<SocketAddr> {
         let (old, new) = ((self.from, &self.plan.from_endpoint), (self.to, &self.plan.to_endpoint));
         let (loser, winner) = match fate {
-            Fate::Switched | Fate::Inherited => (old, new),
-            Fate::TakenBack { .. } if self.has_promoted_old => (new, old),
+            Outcome::Switched | Outcome::SwitchedWithFailure => (old, new),
+            Outcome::Reverted { .. } if self.has_promoted_old => (new, old),
             _ => return Vec::new(),
         };
         let (has_role, deadline) = (self.servers.node(winner.0), Instant::now() + limit);
@@ -144,9 +144,9 @@ impl Finisher {
     }
 
     /// Whether the Sentinels must be told of this fate.
-    pub fn is_news(&self, fate: Fate) -> bool {
-        matches!(fate, Fate::Switched | Fate::Inherited)
-            || (matches!(fate, Fate::TakenBack { .. }) && self.has_promoted_old)
+    pub fn is_news(&self, fate: Outcome) -> bool {
+        matches!(fate, Outcome::Switched | Outcome::SwitchedWithFailure)
+            || (matches!(fate, Outcome::Reverted { .. }) && self.has_promoted_old)
     }
 
     /// Tells each Sentinel who is master, and tries again for a while unless a majority agrees.
@@ -194,18 +194,21 @@ impl Finisher {
             && seen.iter().flatten().all(|node| node.info.role != Role::Master)
     }
 
-    async fn judge(&mut self, old: &Sight, is_overdue: bool) -> Verdict {
+    async fn judge(&mut self, old: &ServerState, is_overdue: bool) -> Resolution {
         let target = self.servers.node(self.to);
-        match outcome::by_old_master(&self.plan, old, is_overdue) {
-            Some(Verdict::Wait) => {
+        match outcome::resolve_by_old_master(&self.plan, old, is_overdue) {
+            Some(Resolution::Wait) => {
                 // The master waits for an acknowledgement, which a replica sends only once a second.
                 let _ = timeout(SLOW_POLL, target.tell(&["REPLCONF", "GETACK", "*"])).await;
-                Verdict::Wait
+                Resolution::Wait
             }
             Some(verdict) => verdict,
-            None => {
-                outcome::by_both(&self.plan, old, &Sight::of(target.node().await, &self.plan.to), is_overdue)
-            }
+            None => outcome::resolve_by_both(
+                &self.plan,
+                old,
+                &ServerState::of(target.node().await, &self.plan.to),
+                is_overdue,
+            ),
         }
     }
 }

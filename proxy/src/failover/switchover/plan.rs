@@ -15,7 +15,7 @@ pub const SKIPPED_COMMANDS: &str = "it has failed to run commands from the maste
 
 /// All that anyone needs to finish it or undo it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Plan {
+pub struct SwitchoverPlan {
     pub id: u64,
     pub from: RunId,
     pub to: RunId,
@@ -34,12 +34,12 @@ pub struct Plan {
 
 /// The connections that a target would have as master, and its limit.
 #[derive(Clone, Copy, Debug)]
-pub struct Room {
+pub struct ConnectionCapacity {
     pub needed: u64,
     pub max_clients: u64,
 }
 
-impl Room {
+impl ConnectionCapacity {
     /// Gives the reason if it is too small. `unconnected` clients have no connection of their own yet.
     pub fn shortage(self, target: SocketAddr, unconnected: u64) -> Option<String> {
         let (needed, limit) = (self.needed + unconnected, self.max_clients);
@@ -59,7 +59,7 @@ impl Room {
     }
 }
 
-pub struct Evidence<'a> {
+pub struct PlanInputs<'a> {
     pub master: &'a Node,
     /// Seen after the master, and given time to reach its offset.
     pub others: &'a [(SocketAddr, Result<Node, Fault>)],
@@ -71,9 +71,9 @@ pub struct Evidence<'a> {
 /// Gives the target too. An error is a sentence for the user.
 pub fn make(
     id: u64,
-    evidence: &Evidence<'_>,
+    evidence: &PlanInputs<'_>,
     wanted: Option<SocketAddr>,
-) -> Result<(Plan, SocketAddr), String> {
+) -> Result<(SwitchoverPlan, SocketAddr), String> {
     let master = evidence.master;
     if master.info.is_handing_over {
         return Err("a FAILOVER command is under way; wait, or if it is stuck run FAILOVER ABORT".into());
@@ -99,7 +99,7 @@ pub fn make(
         false => format!("no replica is fit to take over ({})", unfit.join("; ")),
     })?;
     let mut known = evidence.watches().flat_map(|watch| &watch.replicas);
-    let plan = Plan {
+    let plan = SwitchoverPlan {
         id,
         from: master.info.run_id.clone(),
         to: target.info.run_id.clone(),
@@ -115,12 +115,12 @@ pub fn make(
     Ok((plan, target.address))
 }
 
-impl<'a> Evidence<'a> {
-    pub fn room_on(&self, target: &Node) -> Room {
+impl<'a> PlanInputs<'a> {
+    pub fn room_on(&self, target: &Node) -> ConnectionCapacity {
         // Each Sentinel has two connections to the master that do not move, and so has the driver.
         let staying = 2 * (self.watches().count() as u64 + 1);
         let needed = target.connections + self.master.connections.saturating_sub(staying);
-        Room { needed, max_clients: target.max_clients }
+        ConnectionCapacity { needed, max_clients: target.max_clients }
     }
 
     fn watches(&self) -> impl Iterator<Item = &'a Watch> + use<'a> {
@@ -237,9 +237,12 @@ pub(super) mod tests {
         })
     }
 
-    pub fn planned(replicas: [Node; 2], sentinels: &[Result<Watch, Fault>]) -> Result<Plan, String> {
+    pub fn planned(
+        replicas: [Node; 2],
+        sentinels: &[Result<Watch, Fault>],
+    ) -> Result<SwitchoverPlan, String> {
         let others = &replicas.map(|node| (node.address, Ok(node)));
-        let evidence = Evidence { master: &node(0), others, sentinels, addresses: &BTreeMap::new() };
+        let evidence = PlanInputs { master: &node(0), others, sentinels, addresses: &BTreeMap::new() };
         make(7, &evidence, None).map(|(plan, _)| plan)
     }
 

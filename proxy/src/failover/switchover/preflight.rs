@@ -9,25 +9,25 @@ use rolecall_redis::endpoint::Endpoint;
 use tokio::time::{sleep, timeout};
 
 use super::finish::{Finisher, POLL};
-use super::plan::{self, Evidence, Room};
-use super::proxies::{Proxies, explain};
-use crate::failover::Request;
+use super::plan::{self, ConnectionCapacity, PlanInputs};
+use super::proxies::{ProxyGroup, explain};
+use crate::failover::SwitchoverRequest;
 use crate::failover::servers::{DEADLINE, Fault, Line, Node, Servers};
 
 /// How far behind a replica may be, and still be fit.
 pub const LAG: Duration = Duration::from_secs(1);
 
-pub struct Checked {
+pub struct Preflight {
     pub finisher: Finisher,
-    pub proxies: Proxies,
+    pub proxies: ProxyGroup,
     pub down_after: Option<Duration>,
-    pub room: Room,
+    pub room: ConnectionCapacity,
 }
 
 /// An error is a sentence for the user.
-pub async fn check(mut servers: Servers, request: &Request) -> Result<Checked, String> {
+pub async fn check(mut servers: Servers, request: &SwitchoverRequest) -> Result<Preflight, String> {
     let (id, from) = (fastrand::u64(..), request.master);
-    let (proxies, is_watched) = Proxies::open(id, servers.new_line(from)).await?;
+    let (proxies, is_watched) = ProxyGroup::open(id, servers.new_line(from)).await?;
     if is_watched && servers.sentinels.is_empty() {
         return Err("Sentinel watches this master, and would undo the change; give --sentinel too".into());
     }
@@ -41,7 +41,7 @@ pub async fn check(mut servers: Servers, request: &Request) -> Result<Checked, S
     );
     others.retain(|(_, seen)| !seen.as_ref().is_ok_and(|node| node.info.run_id == master.info.run_id));
     let evidence =
-        Evidence { master: &master, others: &others, sentinels: &sentinels, addresses: &addresses };
+        PlanInputs { master: &master, others: &others, sentinels: &sentinels, addresses: &addresses };
     let (plan, to) = plan::make(id, &evidence, request.to)?;
     let target = others.iter().filter_map(|(_, seen)| seen.as_ref().ok()).find(|node| node.address == to);
     let room = evidence.room_on(target.ok_or("the target is not among the replicas")?);
@@ -54,7 +54,7 @@ pub async fn check(mut servers: Servers, request: &Request) -> Result<Checked, S
     lines.retain(|_| answered.next().unwrap_or(false));
     let down_after = sentinels.iter().flatten().map(|watch| watch.down_after).min();
     check_rights(&mut finisher).await?;
-    Ok(Checked { finisher, proxies, down_after, room })
+    Ok(Preflight { finisher, proxies, down_after, room })
 }
 
 /// Gives a replica time to reach the offset that the master had.

@@ -7,17 +7,17 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
 use super::channel;
-use super::channel::{Answer, Call, Entry, Notice, Phase, Report};
+use super::channel::{ChannelEntry, ChannelMessage, ClientStats, HoldPhase, PhaseRequest, ProxyReply};
 use super::finish::{ARRIVE, POLL};
-use super::plan::Plan;
-use crate::failover::RIGHTS;
+use super::plan::SwitchoverPlan;
+use crate::failover::SWITCHOVER_ACL_RULES;
 use crate::failover::servers::{Fault, Line};
 
 const GATHER: Duration = Duration::from_secs(2);
 const GATHER_POLL: Duration = Duration::from_millis(10);
 const RENEW_CALL_EVERY: Duration = Duration::from_millis(100);
 
-pub struct Proxies {
+pub struct ProxyGroup {
     /// The driver's own connection. A proxy that gives up on the driver closes it, so a late
     /// FAILOVER must go through it too.
     pub line: Line,
@@ -30,29 +30,29 @@ pub struct Proxies {
 
 /// Who has not yet done what was asked, and what the others report.
 #[derive(Default)]
-pub struct Tally {
-    pub silent: Vec<Entry>,
+pub struct ReplySummary {
+    pub silent: Vec<ChannelEntry>,
     pub connections: u64,
     /// Of those that have answered.
-    pub reports: Vec<Report>,
+    pub reports: Vec<ClientStats>,
 }
 
-impl Proxies {
+impl ProxyGroup {
     /// Takes the board for one switchover. Also says whether a Sentinel is connected to the master.
     pub async fn open(id: u64, mut line: Line) -> Result<(Self, bool), String> {
         let master = line.address;
         let unusable = |fault| explain(master, &fault);
-        channel::post(&mut line, &Notice::Driver { id, call: None }).await.map_err(unusable)?;
+        channel::post(&mut line, &ChannelMessage::Driver { id, call: None }).await.map_err(unusable)?;
         line.is_pinned = true;
         let entries = channel::read_all(&mut line).await.map_err(unusable)?;
-        let is_driver = |entry: &&Entry, ours| matches!(entry.notice, Notice::Driver { id: it, .. } if (it == id) == ours);
+        let is_driver = |entry: &&ChannelEntry, ours| matches!(entry.notice, ChannelMessage::Driver { id: it, .. } if (it == id) == ours);
         let user = entries.iter().find(|entry| is_driver(entry, true)).map(|entry| entry.user.clone());
         let user = user
             .ok_or(format!("{master} does not list our connection; give its own address, not a proxy's"))?;
         if let Some(rival) = entries.iter().find(|entry| is_driver(entry, false) && entry.user == user) {
             return Err(format!("another switchover is under way, from {}; wait for it", rival.address));
         }
-        let has_sentinel = entries.iter().any(|entry| entry.notice == Notice::Sentinel);
+        let has_sentinel = entries.iter().any(|entry| entry.notice == ChannelMessage::Sentinel);
         Ok((Self { line, id, user, number: 0, client_ids: Vec::new() }, has_sentinel))
     }
 
@@ -66,26 +66,28 @@ impl Proxies {
     }
 
     /// They are not waited for again.
-    pub fn pass_over(&mut self, silent: &[Entry]) {
+    pub fn pass_over(&mut self, silent: &[ChannelEntry]) {
         self.client_ids.retain(|id| silent.iter().all(|entry| entry.client_id != *id));
     }
 
-    pub async fn call(&mut self, phase: Phase, plan: &Plan) -> Result<(), Fault> {
+    pub async fn call(&mut self, phase: HoldPhase, plan: &SwitchoverPlan) -> Result<(), Fault> {
         self.number += 1;
-        let call = Call { number: self.number, phase, plan: plan.clone() };
-        channel::post(&mut self.line, &Notice::Driver { id: self.id, call: Some(call.into()) }).await
+        let call = PhaseRequest { number: self.number, phase, plan: plan.clone() };
+        channel::post(&mut self.line, &ChannelMessage::Driver { id: self.id, call: Some(call.into()) }).await
     }
 
     /// Wakes every proxy and waits until each is ready. Returns what keeps any from taking part.
-    pub async fn gather(&mut self, plan: &Plan) -> Result<Vec<String>, Fault> {
-        self.call(Phase::Prepare, plan).await?;
+    pub async fn gather(&mut self, plan: &SwitchoverPlan) -> Result<Vec<String>, Fault> {
+        self.call(HoldPhase::Prepare, plan).await?;
         let (deadline, mut woken) = (Instant::now() + GATHER, BTreeMap::<u64, String>::new());
         loop {
             let (mut ready, mut hindrances) = (Vec::new(), Vec::new());
             let mut awaited = woken.clone();
             let asked_at = Instant::now();
             for entry in channel::read_all(&mut self.line).await? {
-                let Entry { client_id, address, user, notice: Notice::Proxy { id, answer } } = entry else {
+                let ChannelEntry { client_id, address, user, notice: ChannelMessage::Proxy { id, answer } } =
+                    entry
+                else {
                     continue;
                 };
                 match answer {
@@ -99,10 +101,10 @@ impl Proxies {
                         awaited.insert(id, address);
                         continue;
                     }
-                    Answer::Denied => {
-                        hindrances.push(format!("the proxy at {address} lacks a right; grant it {RIGHTS}"))
-                    }
-                    Answer::Blind => hindrances
+                    ProxyReply::Denied => hindrances.push(format!(
+                        "the proxy at {address} lacks a right; grant it {SWITCHOVER_ACL_RULES}"
+                    )),
+                    ProxyReply::TargetUnknown => hindrances
                         .push(format!("the proxy at {address} does not reach the target; list it there")),
                     answer if self.to_last_call(&answer).is_some() => ready.push(client_id),
                     _ => continue,
@@ -124,13 +126,13 @@ impl Proxies {
     }
 
     /// Waits until every proxy has done all of the last call, or for `limit`. One that has died has no clients to wait for.
-    pub async fn wait(&mut self, limit: Duration) -> Result<Tally, Fault> {
+    pub async fn wait(&mut self, limit: Duration) -> Result<ReplySummary, Fault> {
         let deadline = Instant::now() + limit;
         loop {
-            let mut tally = Tally::default();
+            let mut tally = ReplySummary::default();
             let client_ids: Vec<_> = self.client_ids.iter().map(String::as_str).collect();
             for entry in channel::read(&mut self.line, &client_ids).await? {
-                let Notice::Proxy { answer, .. } = &entry.notice else { continue };
+                let ChannelMessage::Proxy { answer, .. } = &entry.notice else { continue };
                 match self.to_last_call(answer) {
                     Some((connections, report)) => {
                         tally.connections += connections;
@@ -150,10 +152,10 @@ impl Proxies {
     /// returns no sooner than [`ARRIVE`] after the last call, which they count on.
     pub async fn call_until_done(
         &mut self,
-        phase: Phase,
-        plan: &Plan,
+        phase: HoldPhase,
+        plan: &SwitchoverPlan,
         limit: Duration,
-    ) -> Result<Tally, Fault> {
+    ) -> Result<ReplySummary, Fault> {
         let (started, mut left) = (Instant::now(), 0);
         self.call(phase, plan).await?;
         let mut called_at = Instant::now();
@@ -172,13 +174,13 @@ impl Proxies {
     }
 
     /// How many connections the answer still waits for, unless it is to an earlier call.
-    fn to_last_call<'a>(&self, answer: &'a Answer) -> Option<(u64, &'a Report)> {
-        let Answer::Followed { plan, number, waiting, report } = answer else { return None };
+    fn to_last_call<'a>(&self, answer: &'a ProxyReply) -> Option<(u64, &'a ClientStats)> {
+        let ProxyReply::Followed { plan, number, waiting, report } = answer else { return None };
         ((*plan, *number) == (self.id, self.number)).then_some((*waiting, report))
     }
 }
 
-impl Tally {
+impl ReplySummary {
     pub fn is_done(&self) -> bool {
         self.silent.is_empty() && self.connections == 0
     }
@@ -186,7 +188,7 @@ impl Tally {
 
 pub fn explain(node: SocketAddr, fault: &Fault) -> String {
     match fault {
-        Fault::Denied(_) => format!("on {node}, {fault}; grant it {RIGHTS}"),
+        Fault::Denied(_) => format!("on {node}, {fault}; grant it {SWITCHOVER_ACL_RULES}"),
         Fault::Unknown(_) => format!("cannot use {node}: {fault}; do not rename or disable it"),
         _ => format!("cannot use {node}: {fault}"),
     }

@@ -9,17 +9,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use registration::Seat;
-use session::{Part, Proxy};
+use registration::Registration;
+use session::{ParticipantSession, Proxy};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug};
 
 use super::channel;
-use super::channel::{Answer, Entry, Notice, Phase, RENEW_EVERY};
-use super::plan::Plan;
-use crate::failover::Access;
+use super::channel::{ChannelEntry, ChannelMessage, HoldPhase, ProxyReply, RENEW_EVERY};
+use super::plan::SwitchoverPlan;
+use crate::failover::AdminAccess;
 use crate::failover::servers::Fault;
 use crate::relay::Relay;
 use crate::routing::Target;
@@ -32,21 +32,21 @@ const DECLINE_FOR: Duration = Duration::from_secs(3);
 pub struct Participant {
     id: u64,
     proxy: Proxy,
-    access: watch::Receiver<Option<Access>>,
-    activity: Activity,
+    access: watch::Receiver<Option<AdminAccess>>,
+    activity: SwitchoverActivity,
     aftercare: Option<AbortOnDropHandle<()>>,
 }
 
 /// Tells whoever also changes the servers whether a switchover overlapped its look at them.
 #[derive(Clone, Default)]
-pub struct Activity(Arc<AtomicU64>);
+pub struct SwitchoverActivity(Arc<AtomicU64>);
 
 /// A driver's connection, and its plan.
-type Summons = (String, Plan);
+type DriverRequest = (String, SwitchoverPlan);
 
-impl Activity {
+impl SwitchoverActivity {
     /// `None` during a switchover. Otherwise a number that only a switchover changes.
-    pub fn calm(&self) -> Option<u64> {
+    pub fn idle_generation(&self) -> Option<u64> {
         Some(self.0.load(Ordering::SeqCst)).filter(|count| count % 2 == 0)
     }
 
@@ -57,21 +57,27 @@ impl Activity {
 
 impl Participant {
     /// It takes no part while `access` is `None`.
-    pub fn new(monitor: &Monitor, relay: &Relay, access: watch::Receiver<Option<Access>>) -> Self {
+    pub fn new(monitor: &Monitor, relay: &Relay, access: watch::Receiver<Option<AdminAccess>>) -> Self {
         let proxy = Proxy {
             clients: relay.clients(),
             status: monitor.status(),
             prompt: Box::new(monitor.prompter()),
         };
-        Self { id: fastrand::u64(..), proxy, access, activity: Activity::default(), aftercare: None }
+        Self {
+            id: fastrand::u64(..),
+            proxy,
+            access,
+            activity: SwitchoverActivity::default(),
+            aftercare: None,
+        }
     }
 
-    pub fn activity(&self) -> Activity {
+    pub fn activity(&self) -> SwitchoverActivity {
         self.activity.clone()
     }
 
     pub async fn run(mut self) -> Infallible {
-        let mut last: Option<Seat> = None;
+        let mut last: Option<Registration> = None;
         let mut has_seen_master = false;
         loop {
             let routing = self.proxy.clients.routing();
@@ -82,8 +88,9 @@ impl Participant {
                 continue;
             };
             let kept = last.take().filter(|seat| seat.node == master && seat.login == access.login);
-            let mut seat = kept
-                .unwrap_or_else(|| Seat::new(self.proxy.transport(), self.id, master, access.login.clone()));
+            let mut seat = kept.unwrap_or_else(|| {
+                Registration::new(self.proxy.transport(), self.id, master, access.login.clone())
+            });
             // Any script that we know of by now, a client gave to this very node.
             if is_first_master {
                 seat.assume_scripts();
@@ -103,10 +110,10 @@ impl Participant {
     }
 
     /// Gives nothing when it is time to renew the seat, or to take another.
-    async fn wait_for_driver(&self, seat: &mut Seat) -> Result<Option<Summons>, Fault> {
+    async fn wait_for_driver(&self, seat: &mut Registration) -> Result<Option<DriverRequest>, Fault> {
         let (clients, node) = (&self.proxy.clients, seat.node.clone());
         let idle = async {
-            seat.answer(Answer::Idle).await?;
+            seat.answer(ProxyReply::Idle).await?;
             // After a failover. A proxy without the right tries once for each master.
             if !seat.has_had_scripts() {
                 let _ = seat.load_scripts(clients).await;
@@ -124,21 +131,22 @@ impl Participant {
             () = replaced => return Ok(None),
         }
         seat.reopen();
-        seat.answer(Answer::Idle).await?;
+        seat.answer(ProxyReply::Idle).await?;
         match channel::read_all(&mut seat.line).await {
             Ok(entries) => Ok(self.driver_among(entries, &node)),
-            Err(Fault::Denied(_)) => decline(seat, Answer::Denied).await.map(|()| None),
+            Err(Fault::Denied(_)) => decline(seat, ProxyReply::Denied).await.map(|()| None),
             Err(fault) => Err(fault),
         }
     }
 
     /// Any client can take any name, so only our own user is obeyed.
-    fn driver_among(&self, entries: Vec<Entry>, master: &Target) -> Option<Summons> {
-        let is_ours = |entry: &&Entry| matches!(entry.notice, Notice::Proxy { id, .. } if id == self.id);
+    fn driver_among(&self, entries: Vec<ChannelEntry>, master: &Target) -> Option<DriverRequest> {
+        let is_ours =
+            |entry: &&ChannelEntry| matches!(entry.notice, ChannelMessage::Proxy { id, .. } if id == self.id);
         let user = entries.iter().find(is_ours)?.user.clone();
         entries.into_iter().filter(|entry| entry.user == user).find_map(|entry| match entry.notice {
-            Notice::Driver { call: Some(call), .. }
-                if call.plan.from == master.run_id && call.phase != Phase::Release =>
+            ChannelMessage::Driver { call: Some(call), .. }
+                if call.plan.from == master.run_id && call.phase != HoldPhase::Release =>
             {
                 Some((entry.client_id, call.plan))
             }
@@ -147,38 +155,48 @@ impl Participant {
     }
 
     /// Returns the seat on whichever node is master afterwards.
-    async fn take_part(&mut self, mut old: Seat, (driver, plan): Summons, access: Access) -> Seat {
+    async fn take_part(
+        &mut self,
+        mut old: Registration,
+        (driver, plan): DriverRequest,
+        access: AdminAccess,
+    ) -> Registration {
         let new = match self.prepare(&plan, &access).await {
             Ok(new) => new,
             Err(fault) => {
-                let answer = if matches!(fault, Fault::Denied(_)) { Answer::Denied } else { Answer::Blind };
+                let answer = if matches!(fault, Fault::Denied(_)) {
+                    ProxyReply::Denied
+                } else {
+                    ProxyReply::TargetUnknown
+                };
                 let _ = decline(&mut old, answer).await;
                 return old;
             }
         };
         self.aftercare = None;
         self.activity.toggle();
-        let (seat, aftercare) = Part::new(&self.proxy, plan, old, new).play(&driver, access).await;
+        let (seat, aftercare) =
+            ParticipantSession::new(&self.proxy, plan, old, new).play(&driver, access).await;
         self.aftercare = aftercare.map(|task| AbortOnDropHandle::new(tokio::spawn(task.in_current_span())));
         self.activity.toggle();
         seat
     }
 
     /// Takes a seat on the target already, so that a switchover that follows at once finds us there.
-    async fn prepare(&self, plan: &Plan, access: &Access) -> Result<Seat, Fault> {
+    async fn prepare(&self, plan: &SwitchoverPlan, access: &AdminAccess) -> Result<Registration, Fault> {
         let address = {
             let status = self.proxy.status.borrow();
             status.nodes.iter().find(|node| node.run_id.as_ref() == Some(&plan.to)).map(|node| node.address)
         };
         let target = Target { address: address.ok_or(Fault::Silent)?, run_id: plan.to.clone() };
-        let mut seat = Seat::new(self.proxy.transport(), self.id, target, access.login.clone());
-        seat.answer(Answer::Idle).await?;
+        let mut seat = Registration::new(self.proxy.transport(), self.id, target, access.login.clone());
+        seat.answer(ProxyReply::Idle).await?;
         seat.load_scripts(&self.proxy.clients).await?;
         Ok(seat)
     }
 }
 
-async fn decline(seat: &mut Seat, answer: Answer) -> Result<(), Fault> {
+async fn decline(seat: &mut Registration, answer: ProxyReply) -> Result<(), Fault> {
     seat.answer(answer).await?;
     let _ = timeout(DECLINE_FOR, seat.line.lost()).await;
     Ok(())

@@ -6,14 +6,14 @@ use rolecall_redis::transport::Transport;
 
 use crate::failover::servers::{Fault, Line};
 use crate::failover::switchover::channel;
-use crate::failover::switchover::channel::{Answer, Notice};
+use crate::failover::switchover::channel::{ChannelMessage, ProxyReply};
 use crate::relay::Clients;
 use crate::routing::Target;
 
 /// Few enough that their replies fit the socket while we write.
 const SCRIPTS_AT_ONCE: usize = 50;
 
-pub struct Seat {
+pub struct Registration {
     pub node: Target,
     pub login: Option<Login>,
     pub line: Line,
@@ -22,7 +22,7 @@ pub struct Seat {
     script_mark: Option<u64>,
 }
 
-impl Seat {
+impl Registration {
     pub fn new(transport: &Transport, proxy: u64, node: Target, login: Option<Login>) -> Self {
         Self {
             line: Line::new(transport, node.address, ServerKind::Redis, login.clone()),
@@ -38,8 +38,8 @@ impl Seat {
         self.line.is_pinned = false;
     }
 
-    pub async fn answer(&mut self, answer: Answer) -> Result<(), Fault> {
-        channel::post(&mut self.line, &Notice::Proxy { id: self.proxy, answer }).await?;
+    pub async fn answer(&mut self, answer: ProxyReply) -> Result<(), Fault> {
+        channel::post(&mut self.line, &ChannelMessage::Proxy { id: self.proxy, answer }).await?;
         self.line.is_pinned = true;
         Ok(())
     }

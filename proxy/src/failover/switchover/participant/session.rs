@@ -11,18 +11,20 @@ use tokio::time::{sleep, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use super::registration::Seat;
+use super::registration::Registration;
 use super::unblock;
 use crate::failover::news::Announced;
 use crate::failover::servers::{Fault, Line, Servers};
 use crate::failover::switchover::channel;
-use crate::failover::switchover::channel::{Answer, Call, Entry, Notice, Phase, Report};
+use crate::failover::switchover::channel::{
+    ChannelEntry, ChannelMessage, ClientStats, HoldPhase, PhaseRequest, ProxyReply,
+};
 use crate::failover::switchover::finish::{ARRIVE, Finisher, HANDSHAKE, POLL};
-use crate::failover::switchover::outcome::Fate;
-use crate::failover::switchover::plan::Plan;
+use crate::failover::switchover::outcome::Outcome;
+use crate::failover::switchover::plan::SwitchoverPlan;
 use crate::failover::switchover::preflight::caught_up;
 use crate::failover::switchover::proxies::explain;
-use crate::failover::{Access, Members};
+use crate::failover::{AdminAccess, MemberAddresses};
 use crate::relay::{Clients, Findings};
 use crate::routing::{Stage, Switch};
 use crate::topology::Status;
@@ -46,11 +48,11 @@ pub struct Proxy {
     pub prompt: Box<dyn Fn() + Send + Sync>,
 }
 
-pub struct Part<'a> {
+pub struct ParticipantSession<'a> {
     proxy: &'a Proxy,
-    plan: Plan,
-    old: Seat,
-    new: Seat,
+    plan: SwitchoverPlan,
+    old: Registration,
+    new: Registration,
     rehearsal: Option<AbortOnDropHandle<Findings>>,
     findings: Option<Findings>,
     has_tried_to_withdraw: bool,
@@ -71,13 +73,13 @@ impl Proxy {
     }
 
     /// Another connection to the seat's node.
-    fn line_to(&self, seat: &Seat) -> Line {
+    fn line_to(&self, seat: &Registration) -> Line {
         Line::new(self.transport(), seat.node.address, ServerKind::Redis, seat.login.clone())
     }
 }
 
-impl<'a> Part<'a> {
-    pub fn new(proxy: &'a Proxy, plan: Plan, old: Seat, new: Seat) -> Self {
+impl<'a> ParticipantSession<'a> {
+    pub fn new(proxy: &'a Proxy, plan: SwitchoverPlan, old: Registration, new: Registration) -> Self {
         proxy.clients.forget_last_switchover();
         let replication = follow_replication(proxy.clients.clone(), proxy.line_to(&old), proxy.line_to(&new));
         Self {
@@ -102,8 +104,8 @@ impl<'a> Part<'a> {
     pub async fn play(
         mut self,
         driver: &str,
-        access: Access,
-    ) -> (Seat, Option<impl Future<Output = ()> + use<>>) {
+        access: AdminAccess,
+    ) -> (Registration, Option<impl Future<Output = ()> + use<>>) {
         let ended = self.follow(driver).await;
         // The driver's last step closes the old master's clients, and us with them.
         let is_done = self.has_released && ended == Fault::Closed;
@@ -115,13 +117,16 @@ impl<'a> Part<'a> {
 
     /// Does as the driver calls, until it is gone or silent.
     async fn follow(&mut self, driver: &str) -> Fault {
-        let (mut heard, mut said) = ((0, Instant::now()), Answer::Idle);
+        let (mut heard, mut said) = ((0, Instant::now()), ProxyReply::Idle);
         let mut last_asked_at = None;
         loop {
             let asked_at = Instant::now();
-            let Call { number, phase, .. } =
+            let PhaseRequest { number, phase, .. } =
                 match channel::read(&mut self.old.line, &[driver]).await.map(|mut all| all.pop()) {
-                    Ok(Some(Entry { notice: Notice::Driver { call: Some(call), .. }, .. })) => *call,
+                    Ok(Some(ChannelEntry {
+                        notice: ChannelMessage::Driver { call: Some(call), .. },
+                        ..
+                    })) => *call,
                     Ok(_) => return Fault::Silent,
                     Err(fault) => return fault,
                 };
@@ -133,13 +138,13 @@ impl<'a> Part<'a> {
             }
             // A call to move that we had not seen yet was made after our last look.
             let before_the_call = match phase {
-                Phase::Hold => Some(asked_at),
-                Phase::Move if is_new && self.first_until.is_some() => earlier,
+                HoldPhase::Hold => Some(asked_at),
+                HoldPhase::Move if is_new && self.first_until.is_some() => earlier,
                 _ => None,
             };
             self.first_until = before_the_call.map(|at| at + ARRIVE).or(self.first_until);
             let waiting = self.obey(phase).await;
-            let answer = Answer::Followed { plan: self.plan.id, number, waiting, report: self.report() };
+            let answer = ProxyReply::Followed { plan: self.plan.id, number, waiting, report: self.report() };
             if answer != said {
                 said = answer.clone();
                 if let Err(fault) = self.old.answer(answer).await {
@@ -151,9 +156,9 @@ impl<'a> Part<'a> {
     }
 
     /// Returns how much is still to wait for.
-    async fn obey(&mut self, phase: Phase) -> u64 {
+    async fn obey(&mut self, phase: HoldPhase) -> u64 {
         match phase {
-            Phase::Prepare => {
+            HoldPhase::Prepare => {
                 self.set_stage(Some(Stage::Flowing));
                 let is_rehearsing = self.rehearse().await;
                 if !is_rehearsing && self.proxy.clients.preparing() == 0 {
@@ -161,7 +166,7 @@ impl<'a> Part<'a> {
                 }
                 return self.proxy.clients.preparing() + u64::from(is_rehearsing);
             }
-            Phase::Hold => {
+            HoldPhase::Hold => {
                 let is_new = self.held_since.is_none();
                 self.set_stage(Some(Stage::Paused));
                 // Until its thread has run, a client looks busy, and the driver could take it for stuck.
@@ -170,9 +175,9 @@ impl<'a> Part<'a> {
                 }
                 return self.proxy.clients.busy();
             }
-            Phase::Move => return self.begin_moving().await,
-            Phase::Release if self.has_released => {}
-            Phase::Release => {
+            HoldPhase::Move => return self.begin_moving().await,
+            HoldPhase::Release if self.has_released => {}
+            HoldPhase::Release => {
                 self.begin_moving().await;
                 self.has_released = self.routes_lead_to(&self.plan.to.clone());
                 if !self.has_released {
@@ -182,7 +187,7 @@ impl<'a> Part<'a> {
                 self.set_stage(Some(Stage::Flowing));
                 // A released client still waits for its thread, and then for the new master.
                 self.proxy.clients.catch_up().await;
-                let _ = self.new.answer(Answer::Idle).await;
+                let _ = self.new.answer(ProxyReply::Idle).await;
                 self.proxy.clients.note_wait(held_since);
             }
         }
@@ -232,15 +237,18 @@ impl<'a> Part<'a> {
         }
     }
 
-    fn report(&self) -> Report {
+    fn report(&self) -> ClientStats {
         let clients = &self.proxy.clients;
         let (closed, longest_wait_ms) = (clients.closed(), clients.longest_wait().as_millis() as u64);
-        Report { findings: self.findings.clone().unwrap_or_default(), closed, longest_wait_ms }
+        ClientStats { findings: self.findings.clone().unwrap_or_default(), closed, longest_wait_ms }
     }
 
-    async fn take_over(&mut self, driver: &str, access: Access) -> Option<Finisher> {
-        let servers =
-            Servers::new(self.proxy.transport(), &Members::from(&*self.proxy.status.borrow()), access);
+    async fn take_over(&mut self, driver: &str, access: AdminAccess) -> Option<Finisher> {
+        let servers = Servers::new(
+            self.proxy.transport(),
+            &MemberAddresses::from(&*self.proxy.status.borrow()),
+            access,
+        );
         let (from, to) = (self.old.node.address, self.new.node.address);
         let mut finisher = Finisher::new(self.plan.clone(), servers, from, to);
         let conclude = async {
@@ -252,23 +260,23 @@ impl<'a> Part<'a> {
             finisher.conclude(HANDSHAKE).await
         };
         let fate = timeout(TAKE_OVER, conclude).await.ok();
-        if fate == Some(Fate::Unchanged) {
+        if fate == Some(Outcome::Unchanged) {
             return None;
         }
         warn!(?fate, "a switchover was interrupted; this proxy sees it through");
         let others_have_moved = Instant::now() + ARRIVE;
         let finish = async {
             match fate {
-                Some(Fate::Switched) if self.has_released => _ = finisher.evict().await,
-                Some(Fate::Switched) => {
-                    finisher.regroup(Fate::Switched, BRIEFLY, false).await;
+                Some(Outcome::Switched) if self.has_released => _ = finisher.evict().await,
+                Some(Outcome::Switched) => {
+                    finisher.regroup(Outcome::Switched, BRIEFLY, false).await;
                     self.begin_moving().await;
                     sleep_until(others_have_moved.into()).await;
                     finisher.announce().await;
                     let _ = finisher.evict().await;
                     self.wait_for_routes(&finisher.plan.to).await;
                 }
-                Some(Fate::TakenBack { .. }) => self.wait_for_routes(&finisher.plan.from).await,
+                Some(Outcome::Reverted { .. }) => self.wait_for_routes(&finisher.plan.from).await,
                 _ => {}
             }
         };
@@ -291,7 +299,7 @@ impl<'a> Part<'a> {
     }
 
     fn set_stage(&mut self, stage: Option<Stage>) {
-        let Plan { id, from, has_room, .. } = &self.plan;
+        let SwitchoverPlan { id, from, has_room, .. } = &self.plan;
         let (id, to, has_room) = (*id, self.new.node.clone(), *has_room);
         let withdraws = self.unblocking.is_some();
         let switch = stage.map(|stage| Switch { id, from: from.clone(), to, has_room, withdraws, stage });
@@ -350,7 +358,7 @@ async fn aftercare(mut finisher: Finisher) {
             let fate = finisher.conclude(HANDSHAKE).await;
             let is_unheard = finisher.is_news(fate) && finisher.announce().await == Announced::Unheard;
             finisher.regroup(fate, LATE_REPLICAS, true).await;
-            if !is_unheard && fate != (Fate::TakenBack { target_may_claim: true }) {
+            if !is_unheard && fate != (Outcome::Reverted { target_may_claim: true }) {
                 break finisher.persist().await;
             }
             sleep(BRIEFLY).await;
