@@ -13,7 +13,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use rolecall_proxy::relay::rate_limited_log::RateLimitedLog;
 use rolecall_proxy::relay::{Reception, close_gently};
-use rolecall_proxy::resp::{Cause, Conversation};
+use rolecall_proxy::session::{Cause, Conversation};
 use rolecall_redis::socket;
 use rolecall_redis::stream::{CHUNK, Stream, with_scratch};
 use rolecall_redis::tls::Acceptor;

@@ -7,4 +7,5 @@ pub mod failover;
 pub mod relay;
 pub mod resp;
 pub mod routing;
+pub mod session;
 pub mod topology;

@@ -5,7 +5,7 @@ use std::net::{Shutdown, SocketAddr};
 use std::thread;
 
 use fastrand::Rng;
-use rolecall_proxy::resp::Conversation;
+use rolecall_proxy::session::Conversation;
 use rolecall_sandbox::{Client, encode};
 
 use crate::support::{Proxy, read_to_close, redis};

@@ -15,8 +15,9 @@ use super::migrate::mirror::Mirror;
 use super::migrate::predial::Spare;
 use super::stats::Counted;
 use super::{End, Shared};
-use crate::resp::{Conversation, LARGE, Library};
+use crate::resp::LARGE;
 use crate::routing::Port;
+use crate::session::{Conversation, Library};
 
 pub(super) struct Caller<'a> {
     pub socket: &'a mut Stream,

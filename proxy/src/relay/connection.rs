@@ -17,8 +17,8 @@ use super::migrate::predial::Spare;
 use super::migrate::{Parting, mirror, relocate, withdraw};
 use super::workers::Seat;
 use super::{End, Shared, dial, drain};
-use crate::resp::Conversation;
 use crate::routing::{Course, Order, Place, Port};
+use crate::session::Conversation;
 
 /// How long a client that we close may go on sending before it gets a reset.
 const LINGER: Duration = Duration::from_secs(1);

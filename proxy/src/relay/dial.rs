@@ -20,8 +20,8 @@ use super::hold::Hold;
 use super::migrate::predial::{Dialled, Spare};
 use super::multiplex::barrier;
 use super::{End, Shared};
-use crate::resp::{Cause, Conversation, ends_a_stall};
 use crate::routing::{Course, Place, Port, Target};
+use crate::session::{Cause, Conversation, ends_a_stall};
 
 /// Long enough for one lost SYN to be sent again.
 pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(2);

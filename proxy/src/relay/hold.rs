@@ -18,7 +18,7 @@ use tokio::time::{Sleep, sleep};
 use super::budget::{Budget, Grant};
 use super::stats::Counted;
 use super::{End, Shared};
-use crate::resp::Retries;
+use crate::session::Retries;
 
 /// Outside the shared budget, so that large senders cannot push out ordinary commands.
 const FREE_BYTES: usize = 4 << 10;

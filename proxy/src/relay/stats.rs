@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::End;
-use crate::resp::Cause;
+use crate::session::Cause;
 use crate::topology::Usage;
 
 #[derive(Clone, Debug, Serialize)]

@@ -14,12 +14,12 @@ static TAKEN: AtomicUsize = AtomicUsize::new(0);
 
 /// One holder's part, until it is dropped.
 #[derive(Debug, Default)]
-pub(super) struct Allowance(usize);
+pub(crate) struct Allowance(usize);
 
 impl Allowance {
     /// Says whether it now covers that many bytes.
     #[inline]
-    pub(super) fn grow_to(&mut self, bytes: usize) -> bool {
+    pub(crate) fn grow_to(&mut self, bytes: usize) -> bool {
         let missing = bytes.saturating_sub(FREE_BYTES + self.0);
         if missing == 0 {
             return true;
@@ -33,7 +33,7 @@ impl Allowance {
     }
 
     #[inline]
-    pub(super) fn shrink_to(&mut self, bytes: usize) {
+    pub(crate) fn shrink_to(&mut self, bytes: usize) {
         let spare = self.0.saturating_sub(bytes.saturating_sub(FREE_BYTES).next_multiple_of(FREE_BYTES));
         if spare > 0 {
             TAKEN.fetch_sub(spare, Relaxed);

@@ -9,7 +9,7 @@ const SHORTEST: Duration = Duration::from_millis(10);
 
 /// This says where a blocking command has its timeout, and so how it is asked again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Blocking {
+pub(crate) enum Blocking {
     SecondsAt(usize),
     /// The last word is 1 from the end.
     SecondsFromEnd(usize),
@@ -25,7 +25,7 @@ pub(super) enum Blocking {
 
 impl Blocking {
     /// Takes the name, in lower case, of a command that this release knows to block.
-    pub(super) fn of_builtin(name: &[u8]) -> Self {
+    pub(crate) fn of_builtin(name: &[u8]) -> Self {
         match name {
             b"blmpop" | b"bzmpop" => Self::SecondsAt(1),
             b"bzmove" => Self::SecondsAt(4),
@@ -35,29 +35,29 @@ impl Blocking {
         }
     }
 
-    pub(super) fn blocks(self, words: &[Vec<u8>]) -> bool {
+    pub(crate) fn blocks(self, words: &[Vec<u8>]) -> bool {
         !self.has_known_timeout() || self.timeout_index(words).is_some()
     }
 
-    pub(super) fn has_known_timeout(self) -> bool {
+    pub(crate) fn has_known_timeout(self) -> bool {
         !matches!(self, Self::NoKnownTimeout | Self::Unrepeatable)
     }
 
     /// Whether it means "whatever is added from now on", and so would miss what is added during a move.
-    pub(super) fn depends_on_the_moment(self, words: &[Vec<u8>]) -> bool {
+    pub(crate) fn depends_on_the_moment(self, words: &[Vec<u8>]) -> bool {
         matches!(self, Self::BlockOption { .. } | Self::NoKnownTimeout)
             && words.iter().any(|word| word == b"$" || word == b"+")
     }
 
     /// `None` if it waits for ever, or for a time that we cannot tell.
-    pub(super) fn time_left(self, words: &[Vec<u8>], waited: Duration) -> Option<Duration> {
+    pub(crate) fn time_left(self, words: &[Vec<u8>], waited: Duration) -> Option<Duration> {
         let seconds_each = if matches!(self, Self::BlockOption { .. }) { 0.001 } else { 1.0 };
         let number: f64 = str::from_utf8(&words[self.timeout_index(words)?]).ok()?.parse().ok()?;
         let wanted = Duration::try_from_secs_f64(number * seconds_each).ok()?;
         (!wanted.is_zero()).then(|| wanted.saturating_sub(waited))
     }
 
-    pub(super) fn after_waiting(self, words: &[Vec<u8>], waited: Duration) -> Vec<Vec<u8>> {
+    pub(crate) fn after_waiting(self, words: &[Vec<u8>], waited: Duration) -> Vec<Vec<u8>> {
         let mut again = words.to_vec();
         if let Some((index, left)) = self.timeout_index(words).zip(self.time_left(words, waited)) {
             let left = left.max(SHORTEST).as_millis();

@@ -3,10 +3,10 @@
 use super::shareable::{self, Kind};
 
 /// The longest name that Redis has is GEORADIUSBYMEMBER_RO. A longer one is taken for an ordinary command.
-pub(super) const LONGEST_NAME: usize = 20;
+pub(crate) const LONGEST_NAME: usize = 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Command {
+pub(crate) enum Command {
     /// An empty line or array, which Redis does not answer.
     Empty,
     #[default]
@@ -43,14 +43,14 @@ pub(super) enum Command {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Topics {
+pub(crate) enum Topics {
     Channels,
     Patterns,
     Shards,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Scanned {
+pub(crate) enum Scanned {
     Keys,
     Hash,
     Set,
@@ -59,7 +59,7 @@ pub(super) enum Scanned {
 
 /// A command's first word, in lower case.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Name {
+pub(crate) struct Name {
     bytes: [u8; LONGEST_NAME],
     /// Goes on counting past the buffer, so that a longer word matches nothing.
     length: u8,
@@ -67,7 +67,7 @@ pub(super) struct Name {
 
 impl Name {
     #[inline]
-    pub(super) fn of(word: &[u8]) -> Self {
+    pub(crate) fn of(word: &[u8]) -> Self {
         let mut name = Self::default();
         name.append(&word[..word.len().min(LONGEST_NAME + 1)]);
         name
@@ -76,7 +76,7 @@ impl Name {
     /// Becomes the first `length` of `bytes`. It takes them in one piece where more bytes follow.
     /// Making a new value and moving it here instead was measured to cost 10 ns a command.
     #[inline(always)]
-    pub(super) fn set(&mut self, bytes: &[u8], length: usize) {
+    pub(crate) fn set(&mut self, bytes: &[u8], length: usize) {
         match bytes.first_chunk::<LONGEST_NAME>() {
             Some(chunk) => {
                 self.bytes = chunk.map(|byte| byte.to_ascii_lowercase());
@@ -87,7 +87,7 @@ impl Name {
     }
 
     #[inline]
-    pub(super) fn append(&mut self, bytes: &[u8]) {
+    pub(crate) fn append(&mut self, bytes: &[u8]) {
         for byte in bytes {
             if let Some(slot) = self.bytes.get_mut(usize::from(self.length)) {
                 *slot = byte.to_ascii_lowercase();
@@ -96,12 +96,12 @@ impl Name {
         }
     }
 
-    pub(super) fn text(&self) -> &[u8] {
+    pub(crate) fn text(&self) -> &[u8] {
         self.bytes.get(..usize::from(self.length)).unwrap_or_default()
     }
 
     #[inline(always)]
-    pub(super) fn command(&self) -> Command {
+    pub(crate) fn command(&self) -> Command {
         match self.text() {
             b"multi" => Command::Multi,
             b"exec" => Command::Exec,
@@ -159,7 +159,7 @@ impl Name {
 impl Command {
     /// How many of its words to keep, the name included.
     #[inline]
-    pub(super) fn words_wanted(self) -> usize {
+    pub(crate) fn words_wanted(self) -> usize {
         match self {
             Self::Eval => 2,
             Self::Scan(scanned) => scanned.cursor_index() + 1,
@@ -180,15 +180,15 @@ impl Command {
 
     /// With arguments Redis refuses it, so it changes nothing. EXEC is not among these: it ends the transaction
     /// whether the server refuses its arguments or, like Valkey 9.2, takes them for conditions.
-    pub(super) fn takes_no_arguments(self) -> bool {
+    pub(crate) fn takes_no_arguments(self) -> bool {
         matches!(self, Self::Multi | Self::Discard | Self::Unwatch | Self::Reset)
     }
 }
 
 impl Topics {
-    pub(super) const ALL: [Self; 3] = [Self::Channels, Self::Patterns, Self::Shards];
+    pub(crate) const ALL: [Self; 3] = [Self::Channels, Self::Patterns, Self::Shards];
 
-    pub(super) fn subscribe_command(self) -> &'static [u8] {
+    pub(crate) fn subscribe_command(self) -> &'static [u8] {
         match self {
             Self::Channels => b"SUBSCRIBE",
             Self::Patterns => b"PSUBSCRIBE",
@@ -198,11 +198,11 @@ impl Topics {
 }
 
 impl Scanned {
-    pub(super) fn cursor_index(self) -> usize {
+    pub(crate) fn cursor_index(self) -> usize {
         if self == Self::Keys { 1 } else { 2 }
     }
 
-    pub(super) fn bit(self) -> u8 {
+    pub(crate) fn bit(self) -> u8 {
         1 << self as u8
     }
 }

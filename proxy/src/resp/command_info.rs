@@ -7,7 +7,7 @@ use super::command::{Command, Name};
 use super::words::is;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Class {
+pub(crate) enum Class {
     Ordinary,
     Blocking(Blocking),
     /// It may leave state on its connection, and we do not know how to make that again.
@@ -22,7 +22,7 @@ pub(crate) struct CommandInfo {
 }
 
 impl CommandInfo {
-    pub(super) const ORDINARY: Self = Self { class: Class::Ordinary, subcommands: Vec::new() };
+    pub(crate) const ORDINARY: Self = Self { class: Class::Ordinary, subcommands: Vec::new() };
 
     /// Takes one item of COMMAND INFO, and that command's map from COMMAND DOCS or else a null.
     /// Gives `None` if the server has no such command.
@@ -59,16 +59,16 @@ impl CommandInfo {
         has_flag(info, "blocking")
     }
 
-    pub(super) fn class(&self, first_argument: &[u8]) -> Class {
+    pub(crate) fn class(&self, first_argument: &[u8]) -> Class {
         let subcommand = self.subcommands.iter().find(|(name, _)| is(first_argument, name));
         subcommand.map_or(self.class, |(_, class)| *class)
     }
 
-    pub(super) fn is_always_ordinary(&self) -> bool {
+    pub(crate) fn is_always_ordinary(&self) -> bool {
         self.class == Class::Ordinary && self.subcommands.is_empty()
     }
 
-    pub(super) fn may_leave_state(&self) -> bool {
+    pub(crate) fn may_leave_state(&self) -> bool {
         self.class == Class::Stateful || self.subcommands.iter().any(|(_, class)| *class == Class::Stateful)
     }
 }
@@ -146,7 +146,7 @@ fn list<'a>(map: &'a Reply, name: &str) -> &'a [Reply] {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+pub(crate) mod tests {
     use rolecall_sandbox::{Server, ServerOptions};
 
     use super::*;
@@ -156,7 +156,7 @@ pub(super) mod tests {
     }
 
     /// Makes an item of COMMAND INFO.
-    pub(in crate::resp) fn info(name: &str, flags: &str, first_key: i64, subcommands: Vec<Reply>) -> Reply {
+    pub(crate) fn info(name: &str, flags: &str, first_key: i64, subcommands: Vec<Reply>) -> Reply {
         let mut all = vec![
             Reply::BulkString(name.into()),
             Reply::Integer(-1),
@@ -169,7 +169,7 @@ pub(super) mod tests {
     }
 
     /// Makes a map of COMMAND DOCS. An argument that ends in `?` is optional.
-    pub(in crate::resp) fn docs(arguments: &[&str]) -> Reply {
+    pub(crate) fn docs(arguments: &[&str]) -> Reply {
         let argument = |text: &&str| {
             let mut map = items(&strings(text.trim_end_matches('?'))).to_vec();
             if text.ends_with('?') {

@@ -27,7 +27,7 @@ pub(crate) struct CommandTable {
 
 impl CommandTable {
     /// Gives `None`, and has the name looked up, if the server has not been asked about it yet.
-    pub(super) fn read<T>(&self, name: &[u8], read: impl FnOnce(&CommandInfo) -> T) -> Option<T> {
+    pub(crate) fn read<T>(&self, name: &[u8], read: impl FnOnce(&CommandInfo) -> T) -> Option<T> {
         let found =
             self.commands.load().get(name).map(|info| read(info.as_ref().unwrap_or(&CommandInfo::ORDINARY)));
         if found.is_none() {

@@ -3,37 +3,37 @@
 const LENGTH: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Head {
+pub(crate) struct Head {
     bytes: [u8; LENGTH],
     length: u8,
 }
 
 impl Head {
-    pub(super) fn extend(&mut self, bytes: &[u8]) {
+    pub(crate) fn extend(&mut self, bytes: &[u8]) {
         let free = &mut self.bytes[usize::from(self.length)..];
         let count = bytes.len().min(free.len());
         free[..count].copy_from_slice(&bytes[..count]);
         self.length += count as u8;
     }
 
-    pub(super) fn bytes(&self) -> &[u8] {
+    pub(crate) fn bytes(&self) -> &[u8] {
         &self.bytes[..usize::from(self.length)]
     }
 
-    pub(super) fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         usize::from(self.length) == LENGTH
     }
 
-    pub(super) fn is(&self, prefix: &str) -> bool {
+    pub(crate) fn is(&self, prefix: &str) -> bool {
         self.bytes().starts_with(prefix.as_bytes())
     }
 
-    pub(super) fn is_error(&self) -> bool {
+    pub(crate) fn is_error(&self) -> bool {
         self.is("-") || self.is("!")
     }
 
     /// Of an array or a push that begins with a short string.
-    pub(super) fn first_item(&self) -> &[u8] {
+    pub(crate) fn first_item(&self) -> &[u8] {
         let mut lines = self.bytes().split(|byte| *byte == b'\n');
         match (lines.next(), lines.next(), lines.next()) {
             (Some([b'*' | b'>', ..]), Some([b'$', ..]), Some([item @ .., b'\r'])) => item,

@@ -6,7 +6,7 @@ const LIMIT: u64 = 1 << 48;
 /// It is packed because every idle connection carries two.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(Rust, packed(2))]
-pub(super) struct Length {
+pub(crate) struct Length {
     value: u64,
     stage: Stage,
     negative: bool,
@@ -20,7 +20,7 @@ enum Stage {
     LineFeed,
 }
 
-pub(super) enum Parsed {
+pub(crate) enum Parsed {
     Partial,
     Length(u64),
     /// A negative length: a null reply, or an empty command.
@@ -31,7 +31,7 @@ pub(super) enum Parsed {
 impl Length {
     /// Takes the header's bytes from the front of `bytes`.
     #[inline]
-    pub(super) fn read(&mut self, bytes: &mut &[u8]) -> Parsed {
+    pub(crate) fn read(&mut self, bytes: &mut &[u8]) -> Parsed {
         while let Some(&byte) = bytes.split_off_first() {
             match (self.stage, byte) {
                 (Stage::Start, b'-') if !self.negative => self.negative = true,
@@ -56,7 +56,7 @@ impl Length {
 
 /// Takes up to `left` bytes of a body from the front of `bytes`, and lowers `left` to match.
 #[inline]
-pub(super) fn take_body<'a>(bytes: &mut &'a [u8], left: &mut u64) -> &'a [u8] {
+pub(crate) fn take_body<'a>(bytes: &mut &'a [u8], left: &mut u64) -> &'a [u8] {
     let (body, rest) = bytes.split_at((*left).min(bytes.len() as u64) as usize);
     *left -= body.len() as u64;
     *bytes = rest;
@@ -65,7 +65,7 @@ pub(super) fn take_body<'a>(bytes: &mut &'a [u8], left: &mut u64) -> &'a [u8] {
 
 /// The number in a short, plain header that has all arrived, and what follows it.
 #[inline]
-pub(super) fn whole_header(kind: u8, bytes: &[u8]) -> Option<(usize, &[u8])> {
+pub(crate) fn whole_header(kind: u8, bytes: &[u8]) -> Option<(usize, &[u8])> {
     let (mut value, mut rest) = match bytes {
         [first, digit @ b'0'..=b'9', rest @ ..] if *first == kind => (usize::from(digit - b'0'), rest),
         _ => return None,
@@ -83,7 +83,7 @@ pub(super) fn whole_header(kind: u8, bytes: &[u8]) -> Option<(usize, &[u8])> {
 
 /// Takes a bulk string from the front of `bytes`, if it has all arrived.
 #[inline]
-pub(super) fn take_whole_string<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+pub(crate) fn take_whole_string<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     let (length, rest) = whole_header(b'$', bytes)?;
     *bytes = rest.get(length + 2..)?;
     Some(&rest[..length])

@@ -5,7 +5,7 @@
 use super::length::{Length, Parsed, take_body, take_whole_string};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Frame {
+pub(crate) enum Frame {
     Reply,
     /// RESP3 data that no command asked for.
     Push,
@@ -43,7 +43,7 @@ enum Counts {
 impl Replies {
     /// Takes bytes from the front of `bytes`, up to the end of one frame.
     #[inline(always)]
-    pub(super) fn next(&mut self, bytes: &mut &[u8]) -> Option<Frame> {
+    pub(crate) fn next(&mut self, bytes: &mut &[u8]) -> Option<Frame> {
         // A shortcut for the two most usual replies.
         if self.is_between() {
             if let Some(rest) = bytes.strip_prefix(b"+OK\r\n") {
@@ -104,7 +104,7 @@ impl Replies {
     }
 
     /// How many of the next bytes need not be seen.
-    pub(super) fn body_left(&self) -> u64 {
+    pub(crate) fn body_left(&self) -> u64 {
         match self.state {
             State::Body(left) => left,
             _ => 0,
@@ -112,21 +112,21 @@ impl Replies {
     }
 
     /// Accounts for `count` bytes, at most [`Self::body_left`], that passed unseen.
-    pub(super) fn skip(&mut self, count: u64) -> Option<Frame> {
+    pub(crate) fn skip(&mut self, count: u64) -> Option<Frame> {
         let State::Body(left) = &mut self.state else { return None };
         *left -= count;
         if *left == 0 { self.end_value() } else { None }
     }
 
-    pub(super) fn is_between(&self) -> bool {
+    pub(crate) fn is_between(&self) -> bool {
         matches!(self.state, State::Type) && self.values_left == 0
     }
 
-    pub(super) fn is_lost(&self) -> bool {
+    pub(crate) fn is_lost(&self) -> bool {
         matches!(self.state, State::Lost)
     }
 
-    pub(super) fn give_up(&mut self) {
+    pub(crate) fn give_up(&mut self) {
         self.state = State::Lost;
     }
 

@@ -10,20 +10,20 @@ use super::length::{Length, Parsed, take_body, take_whole_string, whole_header};
 use super::words::{Words, is};
 
 #[derive(Debug, Default)]
-pub(super) struct Requests {
+pub(crate) struct Requests {
     state: State,
     arguments_left: u64,
     /// Which argument, or inline word, is passing. Saturates.
     index: u8,
     command: Command,
     /// These three are of the command that is passing, or has just ended.
-    pub(super) name: Name,
-    pub(super) is_inline: bool,
+    pub(crate) name: Name,
+    pub(crate) is_inline: bool,
     words: Option<Box<Words>>,
     /// Keep every word of the commands that begin from now on.
-    pub(super) keeps_all: bool,
+    pub(crate) keeps_all: bool,
     /// Without a table, every unfamiliar command is ordinary.
-    pub(super) table: Option<Arc<CommandTable>>,
+    pub(crate) table: Option<Arc<CommandTable>>,
 }
 
 #[derive(Debug, Default)]
@@ -48,7 +48,7 @@ enum State {
 impl Requests {
     /// Takes bytes from the front of `bytes`, up to the end of one command.
     #[inline(always)]
-    pub(super) fn next(&mut self, bytes: &mut &[u8]) -> Option<Command> {
+    pub(crate) fn next(&mut self, bytes: &mut &[u8]) -> Option<Command> {
         if bytes.is_empty() {
             return None;
         }
@@ -120,7 +120,7 @@ impl Requests {
     }
 
     /// Reads the description of an unfamiliar command. Gives `None` while the server has yet to be asked.
-    pub(super) fn describe<T>(&self, name: &Name, read: impl FnOnce(&CommandInfo) -> T) -> Option<T> {
+    pub(crate) fn describe<T>(&self, name: &Name, read: impl FnOnce(&CommandInfo) -> T) -> Option<T> {
         match &self.table {
             Some(table) => table.read(name.text(), read),
             None => Some(read(&CommandInfo::ORDINARY)),
@@ -129,7 +129,7 @@ impl Requests {
 
     /// Says whether the first argument, or the server's description, makes the passing command an ordinary one.
     #[inline(never)]
-    pub(super) fn is_ordinary_after_all(&self, command: Command, first_argument: &[u8]) -> bool {
+    pub(crate) fn is_ordinary_after_all(&self, command: Command, first_argument: &[u8]) -> bool {
         match command {
             Command::HashImport => is(first_argument, "set"),
             Command::Unfamiliar => {
@@ -139,17 +139,17 @@ impl Requests {
         }
     }
 
-    pub(super) fn kept_bytes(&self) -> usize {
+    pub(crate) fn kept_bytes(&self) -> usize {
         self.words.as_ref().map_or(0, |words| words.cost())
     }
 
     /// Of the command that has just ended.
-    pub(super) fn take_words(&mut self) -> Words {
+    pub(crate) fn take_words(&mut self) -> Words {
         self.words.take().map(|words| words.hand_over()).unwrap_or_default()
     }
 
     /// How many of the next bytes need not be seen.
-    pub(super) fn body_left(&self) -> u64 {
+    pub(crate) fn body_left(&self) -> u64 {
         match self.state {
             State::Body { left, keep: false } => left,
             _ => 0,
@@ -157,17 +157,17 @@ impl Requests {
     }
 
     /// Accounts for `count` bytes, at most [`Self::body_left`], that passed unseen.
-    pub(super) fn skip(&mut self, count: u64) -> Option<Command> {
+    pub(crate) fn skip(&mut self, count: u64) -> Option<Command> {
         let State::Body { left, .. } = &mut self.state else { return None };
         *left -= count;
         if *left == 0 { self.end_argument() } else { None }
     }
 
-    pub(super) fn is_between(&self) -> bool {
+    pub(crate) fn is_between(&self) -> bool {
         matches!(self.state, State::Between)
     }
 
-    pub(super) fn is_lost(&self) -> bool {
+    pub(crate) fn is_lost(&self) -> bool {
         matches!(self.state, State::Lost)
     }
 

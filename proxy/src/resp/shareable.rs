@@ -11,7 +11,7 @@ pub(crate) const DEEPEST: usize = 256;
 const LONGEST_HEADER: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     /// Like `Write`, it has one reply, never waits, and leaves nothing on its connection.
     Read,
     Write,
@@ -58,7 +58,7 @@ impl Batch {
 }
 
 /// None, unless that command is small and has all arrived.
-pub(super) fn first_words(mut bytes: &[u8]) -> Vec<&[u8]> {
+pub(crate) fn first_words(mut bytes: &[u8]) -> Vec<&[u8]> {
     let words =
         take_header(b'*', &mut bytes).and_then(|count| (0..count).map(|_| take_word(&mut bytes)).collect());
     words.unwrap_or_default()
@@ -109,7 +109,7 @@ fn flaw_of_header(kind: u8, bytes: &[u8]) -> Flaw {
 
 /// Of a name in lower case.
 #[rustfmt::skip]
-#[inline(always)] pub(super) fn kind(name: &[u8]) -> Kind {
+#[inline(always)] pub(crate) fn kind(name: &[u8]) -> Kind {
     match name {
         b"get" | b"mget" | b"getrange" | b"substr" | b"strlen" | b"lcs" | b"getbit" | b"bitcount" | b"bitpos"
         | b"bitfield_ro" | b"exists" | b"type" | b"ttl" | b"pttl" | b"expiretime" | b"pexpiretime" | b"touch"
@@ -165,8 +165,8 @@ fn flaw_of_header(kind: u8, bytes: &[u8]) -> Flaw {
 mod tests {
     use rolecall_sandbox::{Reply, Server, ServerOptions, text};
 
-    use super::super::words::encode;
     use super::*;
+    use crate::resp::words::encode;
 
     fn batch(bytes: &[u8]) -> (usize, usize, bool) {
         let Batch { bytes, commands, is_last } = Batch::at_front_of(bytes, DEEPEST);

@@ -8,10 +8,10 @@ use super::command::Name;
 /// Of one command. Room for the largest real scripts.
 const MAX_BYTES: usize = 256 << 10;
 /// What a word costs besides its bytes.
-pub(super) const WORD_COST: usize = 48;
+pub(crate) const WORD_COST: usize = 48;
 
 #[derive(Default)]
-pub(super) struct Words {
+pub(crate) struct Words {
     list: Vec<Vec<u8>>,
     wanted: usize,
     cost: usize,
@@ -21,12 +21,12 @@ pub(super) struct Words {
 }
 
 impl Words {
-    pub(super) fn wanting(wanted: usize) -> Self {
+    pub(crate) fn wanting(wanted: usize) -> Self {
         Self { wanted, ..Self::default() }
     }
 
     /// Says whether the word's bytes are wanted.
-    pub(super) fn begin(&mut self, length: u64) -> bool {
+    pub(crate) fn begin(&mut self, length: u64) -> bool {
         if self.spoilt || self.list.len() >= self.wanted {
             return false;
         }
@@ -40,7 +40,7 @@ impl Words {
         true
     }
 
-    pub(super) fn append(&mut self, bytes: &[u8]) {
+    pub(crate) fn append(&mut self, bytes: &[u8]) {
         self.cost += bytes.len();
         match self.list.last_mut() {
             Some(word) if !self.spoilt && self.cost <= MAX_BYTES && self.allowance.grow_to(self.cost) => {
@@ -50,40 +50,40 @@ impl Words {
         }
     }
 
-    pub(super) fn spoil(&mut self) {
+    pub(crate) fn spoil(&mut self) {
         self.spoilt = true;
     }
 
     /// Whoever keeps them from here on accounts for them.
-    pub(super) fn hand_over(mut self) -> Self {
+    pub(crate) fn hand_over(mut self) -> Self {
         self.allowance.shrink_to(0);
         self
     }
 
     /// `None` unless every wanted word was kept.
-    pub(super) fn whole(&self) -> Option<&[Vec<u8>]> {
+    pub(crate) fn whole(&self) -> Option<&[Vec<u8>]> {
         (!self.spoilt).then_some(&self.list)
     }
 
     /// Even of a command that was not kept whole.
-    pub(super) fn has(&self, index: usize, lower_case: &str) -> bool {
+    pub(crate) fn has(&self, index: usize, lower_case: &str) -> bool {
         self.list.get(index).is_some_and(|word| is(word, lower_case))
     }
 
     /// Gives what was kept of that word, which may be nothing.
-    pub(super) fn get(&self, index: usize) -> &[u8] {
+    pub(crate) fn get(&self, index: usize) -> &[u8] {
         self.list.get(index).map_or(&[], Vec::as_slice)
     }
 
-    pub(super) fn name(&self) -> Name {
+    pub(crate) fn name(&self) -> Name {
         Name::of(self.get(0))
     }
 
-    pub(super) fn cost(&self) -> usize {
+    pub(crate) fn cost(&self) -> usize {
         self.cost
     }
 
-    pub(super) fn into_word(self, index: usize) -> Option<Vec<u8>> {
+    pub(crate) fn into_word(self, index: usize) -> Option<Vec<u8>> {
         self.list.into_iter().nth(index).filter(|_| !self.spoilt)
     }
 }
@@ -95,7 +95,7 @@ impl fmt::Debug for Words {
     }
 }
 
-pub(super) fn is(word: &[u8], lower_case: &str) -> bool {
+pub(crate) fn is(word: &[u8], lower_case: &str) -> bool {
     word.eq_ignore_ascii_case(lower_case.as_bytes())
 }
 

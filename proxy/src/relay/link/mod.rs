@@ -19,8 +19,8 @@ use super::hold::Hold;
 use super::multiplex::Rider;
 use super::stats::Counted;
 use super::{End, Relayed};
-use crate::resp::{Cause, Conversation, allowed_while_busy};
 use crate::routing::Place;
+use crate::session::{Cause, Conversation, allowed_while_busy};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Gate {

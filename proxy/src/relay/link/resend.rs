@@ -17,8 +17,8 @@ use tokio::time::{Sleep, sleep};
 use super::{Link, Sending, Step};
 use crate::relay::End;
 use crate::relay::hold::Hold;
-use crate::resp::Rejected;
 use crate::routing::Place;
+use crate::session::Rejected;
 
 /// A command behind a rejected one may block for ever.
 const COLLECT_TIMEOUT: Duration = Duration::from_secs(2);

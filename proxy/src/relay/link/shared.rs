@@ -10,8 +10,9 @@ use crate::relay::hold::Hold;
 use crate::relay::multiplex::Rider;
 use crate::relay::stats::Counted;
 use crate::relay::{End, multiplex};
-use crate::resp::{LARGE, ends_a_stall};
+use crate::resp::LARGE;
 use crate::routing::Place;
+use crate::session::ends_a_stall;
 
 pub(in crate::relay) struct Ride {
     pub(super) rider: Rider,

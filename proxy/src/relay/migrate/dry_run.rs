@@ -16,8 +16,8 @@ use tokio::time::timeout;
 use crate::relay::Shared;
 use crate::relay::client::Caller;
 use crate::relay::dial::{Arrival, DIAL_TIMEOUT};
-use crate::resp::{Cause, Conversation};
 use crate::routing::{Course, Era, Place, Port, Target};
+use crate::session::{Cause, Conversation};
 
 const MAX_SAMPLES: usize = 256;
 const SAMPLES_AT_ONCE: usize = 4;

@@ -15,7 +15,7 @@ use crate::relay::client::Caller;
 use crate::relay::dial::{Arrival, DIAL_TIMEOUT, Origin};
 use crate::relay::link::{Gate, Link};
 use crate::relay::{End, dial};
-use crate::resp::Conversation;
+use crate::session::Conversation;
 
 /// Blocked clients ask again in turns, so that thousands of them do not queue up in front of the other clients.
 pub const MAX_REBLOCKS: usize = 8;

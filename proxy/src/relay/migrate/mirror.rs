@@ -28,8 +28,8 @@ use crate::relay::client::Caller;
 use crate::relay::dial::{Arrival, DIAL_TIMEOUT};
 use crate::relay::link::{Gate, Link};
 use crate::relay::stats::Counted;
-use crate::resp::{Cause, Conversation};
 use crate::routing::{Course, Order, Place};
+use crate::session::{Cause, Conversation};
 
 const ATTEMPTS: usize = 3;
 const SET_UP_TIMEOUT: Duration = Duration::from_secs(1);

@@ -25,8 +25,8 @@ use super::End;
 use super::client::Caller;
 use super::dial::{self, Arrival, Origin, Way};
 use super::link::{Gate, Link};
-use crate::resp::Cause;
 use crate::routing::{Course, Order, Place};
+use crate::session::Cause;
 
 pub enum Parting {
     HandedOver,

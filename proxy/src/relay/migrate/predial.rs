@@ -15,8 +15,8 @@ use crate::relay::client::Caller;
 use crate::relay::dial::{AHEAD, Arrival, DIAL_TIMEOUT};
 use crate::relay::link::Backend;
 use crate::relay::stats::Counted;
-use crate::resp::{Cause, Conversation};
 use crate::routing::{Course, Place, Target};
+use crate::session::{Cause, Conversation};
 
 /// A client that has not used its spare by then is idle, and dials when it next speaks.
 const KEEP_UNUSED: Duration = Duration::from_secs(3);

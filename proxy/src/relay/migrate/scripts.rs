@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::resp::ScriptNews;
+use crate::session::ScriptNews;
 
 /// Of each kind. Generated EVAL scripts must not push out those that were loaded to be called by digest.
 const MAX_BYTES: usize = 4 << 20;

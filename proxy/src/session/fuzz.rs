@@ -4,8 +4,12 @@ use fastrand::Rng;
 use redis_protocol::resp2::decode::decode;
 use rolecall_sandbox::fuzz::{self, mutate, pick};
 
-use super::words::encode;
-use super::{Batch, Cause, Conversation, DEEPEST, LARGE, ScriptNews, ends_a_stall};
+use super::migration::Cause;
+use super::pending::ScriptNews;
+use super::sharing::ends_a_stall;
+use super::state::Conversation;
+use crate::resp::words::encode;
+use crate::resp::{Batch, DEEPEST, LARGE};
 
 /// Commands and their replies. `;` parts commands, and `|` ends a line.
 const EXCHANGES: [(&str, &str); 30] = [

@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::command_info::tests::{docs, info};
-use super::words::encode;
-use super::{Cause, CommandInfo, CommandTable, Conversation, ScriptNews};
+use super::migration::Cause;
+use super::pending::ScriptNews;
+use super::state::Conversation;
+use crate::resp::command_info::tests::{docs, info};
+use crate::resp::words::encode;
+use crate::resp::{CommandInfo, CommandTable};
 
 const SEEDS: u64 = 200;
 const UNBLOCKED: &str = "-UNBLOCKED force unblock from blocking operation, instance state changed\r\n";

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::blocking::Blocking;
-use super::command::Command;
-use super::command_info::CommandInfo;
-use super::conversation::Conversation;
-use super::habit::Habit;
 use super::pending::{Entry, Treatment};
-use super::session::Session;
-use super::words::{Words, encode};
+use super::settings::Session;
+use super::sharing::Habit;
+use super::state::Conversation;
+use crate::resp::blocking::Blocking;
+use crate::resp::command::Command;
+use crate::resp::command_info::CommandInfo;
+use crate::resp::words::{Words, encode};
 
 /// No such command exists, so Redis refuses the transaction that it is in.
 const SPOIL_TRANSACTION: &[u8] = b"*1\r\n$19\r\nrolecall-watch-lost\r\n";

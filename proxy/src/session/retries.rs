@@ -11,8 +11,8 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hasher};
 use std::time::{Duration, Instant};
 
-use super::command::Command;
-use super::request::Requests;
+use crate::resp::command::Command;
+use crate::resp::request::Requests;
 
 /// The earliest commands of a hold are the first to time out, so only those are remembered.
 const MAX_COMMANDS: usize = 256;

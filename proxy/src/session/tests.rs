@@ -4,9 +4,9 @@ use redis_protocol::resp2::types::BytesFrame as Resp2;
 use redis_protocol::resp3::types::{BytesFrame as Resp3, VerbatimStringFormat};
 use redis_protocol::{resp2, resp3};
 
-use super::Conversation;
-use super::reply::{Frame, Replies};
-use super::request::Requests;
+use super::state::Conversation;
+use crate::resp::reply::{Frame, Replies};
+use crate::resp::request::Requests;
 
 const SEEDS: u64 = 500;
 

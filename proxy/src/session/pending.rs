@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::allowance::Allowance;
-use super::command::Command;
-use super::head::Head;
-use super::session::Session;
-use super::words::{WORD_COST, Words};
+use super::settings::Session;
+use crate::resp::allowance::Allowance;
+use crate::resp::command::Command;
+use crate::resp::head::Head;
+use crate::resp::words::{WORD_COST, Words};
 
 const MAX_BYTES: usize = 1 << 20;
 /// The last two come before Redis looks at the login.

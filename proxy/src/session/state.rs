@@ -4,19 +4,19 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::blocking::Blocking;
-use super::command::Command;
-use super::command_info::Class;
-use super::command_table::CommandTable;
-use super::habit::Habit;
-use super::head::Head;
 use super::library::Library;
+use super::migration::Debts;
 use super::pending::{Entry, Pending, ScriptNews, Treatment};
 use super::rejection::{Boundary, InFlight};
-use super::reply::{Frame, Replies};
-use super::request::Requests;
-use super::successor::Debts;
-use super::words::Words;
+use super::sharing::Habit;
+use crate::resp::blocking::Blocking;
+use crate::resp::command::Command;
+use crate::resp::command_info::Class;
+use crate::resp::command_table::CommandTable;
+use crate::resp::head::Head;
+use crate::resp::reply::{Frame, Replies};
+use crate::resp::request::Requests;
+use crate::resp::words::Words;
 use crate::routing::Port;
 
 #[derive(Debug, Default)]

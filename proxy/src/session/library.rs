@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Conversation;
-use super::words::Words;
+use super::state::Conversation;
+use crate::resp::words::Words;
 
 /// Each is the start of the name that a library gives with `CLIENT SETINFO LIB-NAME`, and how that library retries.
 const LIBRARIES: [(&str, Retrying); 6] = [

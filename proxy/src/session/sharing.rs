@@ -2,12 +2,13 @@
 //!
 //! Every client begins on its own, so Redis itself decides whether it is let in.
 
-use super::command::Command;
-use super::conversation::Conversation;
-use super::session::Session;
-use super::shareable::{self, DEEPEST, Kind, LARGE};
-use super::successor::Cause;
-use super::words::{Words, is};
+use super::migration::Cause;
+use super::settings::Session;
+use super::state::Conversation;
+use crate::resp::command::Command;
+use crate::resp::shareable;
+use crate::resp::shareable::{DEEPEST, Kind, LARGE};
+use crate::resp::words::{Words, is};
 
 /// A connection that is made for one request is not worth moving.
 const FIRST_STREAK: u16 = 2;
@@ -142,8 +143,8 @@ impl Conversation {
 
 #[cfg(test)]
 mod tests {
-    use super::super::words::encode;
     use super::*;
+    use crate::resp::words::encode;
 
     const GETS: [(&str, &str); 2] = [("GET k", "$-1"), ("GET k", "$-1")];
 

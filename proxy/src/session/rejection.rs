@@ -11,11 +11,12 @@
 use std::cell::RefCell;
 use std::fmt;
 
-use super::allowance::Allowance;
-use super::command::Command;
-use super::conversation::Conversation;
-use super::request::Requests;
-use super::shareable::{self, Kind, LARGE};
+use super::state::Conversation;
+use crate::resp::allowance::Allowance;
+use crate::resp::command::Command;
+use crate::resp::request::Requests;
+use crate::resp::shareable;
+use crate::resp::shareable::{Kind, LARGE};
 use crate::routing::Port;
 
 /// The last is an answer in its own right on the read port.
@@ -302,8 +303,8 @@ fn may_begin_with(bytes: &[u8], codes: &[&[u8]]) -> bool {
 mod tests {
     use fastrand::Rng;
 
-    use super::super::words::encode;
     use super::*;
+    use crate::resp::words::encode;
 
     const LOADING: &str = "-LOADING Redis is loading the dataset in memory\r\n";
     const READONLY: &str = "-READONLY You can't write against a read only replica.\r\n";

@@ -1,8 +1,8 @@
 //! Which commands may go to a master that runs a script while all the others are held.
 
-use super::habit::ends_a_stall;
-use super::shareable::first_words;
-use super::words::{encode, is};
+use super::sharing::ends_a_stall;
+use crate::resp::shareable::first_words;
+use crate::resp::words::{encode, is};
 
 /// Gives the length of the first command, if it has all arrived and either stops a script or is one that a
 /// client must send before it can do so. None of them writes.

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use super::command::{Command, Name, Topics};
-use super::length::{take_whole_string, whole_header};
-use super::shareable::first_words;
-use super::words::{WORD_COST, Words, encode, is};
+use crate::resp::command::{Command, Name, Topics};
+use crate::resp::length::{take_whole_string, whole_header};
+use crate::resp::shareable::first_words;
+use crate::resp::words::{WORD_COST, Words, encode, is};
 
 /// Of subscriptions, and again of all else.
 const MAX_BYTES: usize = 1 << 20;
