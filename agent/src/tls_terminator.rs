@@ -13,7 +13,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use rolecall_proxy::relay::rate_limited_log::RateLimitedLog;
 use rolecall_proxy::relay::{Reception, close_gently};
-use rolecall_proxy::session::{Cause, Conversation};
+use rolecall_proxy::session::{MigrationCause, ProtocolState};
 use rolecall_redis::socket;
 use rolecall_redis::stream::{CHUNK, Stream, with_scratch};
 use rolecall_redis::tls::Acceptor;
@@ -41,7 +41,7 @@ struct Visit<'a> {
     front: &'a TlsTerminator,
     server: Stream,
     process: u64,
-    conversation: Conversation,
+    protocol: ProtocolState,
 }
 
 impl TlsTerminator {
@@ -94,9 +94,9 @@ impl TlsTerminator {
     }
 
     async fn carry(&self, client: &mut Stream, on_arrival: Option<u64>) -> io::Result<()> {
-        let (process, conversation) = (self.running_process().await, Conversation::default());
+        let (process, protocol) = (self.running_process().await, ProtocolState::default());
         let server = socket::connect_local(&self.socket).await?.into();
-        let (mut visit, mut busy) = (Visit { front: self, server, process, conversation }, None);
+        let (mut visit, mut busy) = (Visit { front: self, server, process, protocol }, None);
         let (mut is_sending, mut request) = (true, Vec::new());
         if on_arrival != Some(process) && has_given_up(client, &mut request) {
             return Ok(());
@@ -104,13 +104,13 @@ impl TlsTerminator {
         loop {
             if !request.is_empty() {
                 busy.get_or_insert_with(|| self.busy.subscribe());
-                visit.conversation.send(&request);
+                visit.protocol.send(&request);
                 visit.server.write_all(&take(&mut request)).await?;
             }
-            if visit.conversation.is_quiet() {
+            if visit.protocol.is_quiet() {
                 busy = None;
             }
-            if !is_sending && (busy.is_none() || !visit.conversation.may_stop_sending()) {
+            if !is_sending && (busy.is_none() || !visit.protocol.may_stop_sending()) {
                 return Ok(());
             }
             let mut reply = Vec::new();
@@ -121,8 +121,8 @@ impl TlsTerminator {
                 }
                 count = visit.server.read_more(&mut reply) => {
                     if count.is_ok_and(|count| count > 0) {
-                        client.write_all(&visit.conversation.filter(&reply)).await?;
-                        while visit.conversation.script_news().is_some() {}
+                        client.write_all(&visit.protocol.filter(&reply)).await?;
+                        while visit.protocol.next_script_event().is_some() {}
                         false
                     } else if busy.is_none() && visit.follow(client).await? {
                         true
@@ -148,21 +148,21 @@ impl Visit<'_> {
         let process = self.front.running_process().await;
         if process == self.process {
             return Ok(false);
-        } else if !self.conversation.is_quiet() || !self.conversation.can_move(Cause::Switchover) {
+        } else if !self.protocol.is_quiet() || !self.protocol.can_migrate(MigrationCause::Switchover) {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
-        let (conversation, replay) = self.conversation.successor(Cause::Switchover);
-        (self.conversation, self.process) = (conversation, process);
+        let (protocol, replay) = self.protocol.migrate(MigrationCause::Switchover);
+        (self.protocol, self.process) = (protocol, process);
         self.server = socket::connect_local(&self.front.socket).await?.into();
         self.server.write_all(&replay).await?;
-        while self.conversation.awaits_own_replies() && !self.conversation.replay_failed() {
+        while self.protocol.awaits_own_replies() && !self.protocol.replay_failed() {
             let mut reply = Vec::new();
             if timeout(COME_TO_REST, self.server.read_more(&mut reply)).await?? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
-            client.write_all(&self.conversation.filter(&reply)).await?;
+            client.write_all(&self.protocol.filter(&reply)).await?;
         }
-        if self.conversation.replay_failed() { Err(io::ErrorKind::PermissionDenied.into()) } else { Ok(true) }
+        if self.protocol.replay_failed() { Err(io::ErrorKind::PermissionDenied.into()) } else { Ok(true) }
     }
 }
 

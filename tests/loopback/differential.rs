@@ -5,7 +5,7 @@ use std::net::{Shutdown, SocketAddr};
 use std::thread;
 
 use fastrand::Rng;
-use rolecall_proxy::session::Conversation;
+use rolecall_proxy::session::ProtocolState;
 use rolecall_sandbox::{Client, encode};
 
 use crate::support::{Proxy, read_to_close, redis};
@@ -105,7 +105,7 @@ fn send_in_pieces(client: &mut Client, mut bytes: &[u8], random: &mut Rng) {
 /// The replies to each burst of one connection.
 fn transcript(address: SocketAddr, seed: u64) -> Vec<String> {
     let (mut random, prefix) = (Rng::with_seed(seed), format!("{seed}:"));
-    let (mut client, mut tracker) = (Client::connect(address).unwrap(), Conversation::default());
+    let (mut client, mut tracker) = (Client::connect(address).unwrap(), ProtocolState::default());
     let mut bursts = vec![commands(&random.choice(LOGINS).unwrap().join(";"), "", &mut random)];
     bursts.extend((0..40).map(|_| burst(&prefix, &mut random)));
     let mut replies = Vec::new();

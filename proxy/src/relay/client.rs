@@ -15,15 +15,15 @@ use super::migrate::mirror::Mirror;
 use super::migrate::predial::Spare;
 use super::stats::Counted;
 use super::{End, Shared};
-use crate::resp::LARGE;
+use crate::resp::LARGE_PAYLOAD;
 use crate::routing::Port;
-use crate::session::{Conversation, Library};
+use crate::session::{ClientLibrary, ProtocolState};
 
 pub(super) struct Caller<'a> {
     pub socket: &'a mut Stream,
     pub port: Port,
     pub locality: Locality,
-    pub conversation: Conversation,
+    pub protocol: ProtocolState,
     pub stranger: Option<Box<Stranger>>,
     pub replies: Lane<'a>,
     /// What it has sent and no backend has got.
@@ -34,7 +34,7 @@ pub(super) struct Caller<'a> {
     pub arrives_first: Option<Counted>,
     pub spare: Option<Box<Spare>>,
     pub mirror: Option<Box<Mirror>>,
-    library: Option<Library>,
+    library: Option<ClientLibrary>,
     /// The last switchover in whose rehearsal it has enrolled.
     pub enrolled_for: u64,
     pub shared: &'a Arc<Shared>,
@@ -43,15 +43,15 @@ pub(super) struct Caller<'a> {
 
 impl<'a> Caller<'a> {
     pub(super) fn new(socket: &'a mut Stream, port: Port, worker: usize, shared: &'a Arc<Shared>) -> Self {
-        let mut conversation =
-            if shared.shares() { Conversation::sociable() } else { Conversation::default() };
-        conversation.consult(shared.routing.commands.clone());
+        let mut protocol =
+            if shared.shares() { ProtocolState::with_sharing() } else { ProtocolState::default() };
+        protocol.use_learned_commands(shared.routing.commands.clone());
         let replies = Lane::new(&shared.counters.bytes[worker].replies);
         Self {
             socket,
             port,
             locality: Locality::Remote(None),
-            conversation,
+            protocol,
             stranger: None,
             replies,
             hold: None,
@@ -82,33 +82,34 @@ impl<'a> Caller<'a> {
     }
 
     pub(super) fn has_had_every_reply(&self) -> bool {
-        self.conversation.is_quiet() && self.replies.is_flushed()
+        self.protocol.is_quiet() && self.replies.is_flushed()
     }
 
     /// A move begins a new conversation, which does not know what the client called itself.
     pub(super) fn remember_library(&mut self) {
-        self.library = self.library.or(self.conversation.library);
+        self.library = self.library.or(self.protocol.library);
     }
 
     /// Whether its library would retry a held command after a plain close, but not after an error.
     pub(super) fn retries_only_after_close(&self) -> bool {
-        let library = self.library.or(self.conversation.library).or_else(|| Library::named_in(self.unsent()));
-        library.is_some_and(Library::retries_only_after_close)
+        let library =
+            self.library.or(self.protocol.library).or_else(|| ClientLibrary::named_in(self.unsent()));
+        library.is_some_and(ClientLibrary::retries_only_after_close)
     }
 
     pub(super) fn needs_backend(&self) -> bool {
-        self.conversation.is_blocked() || self.conversation.hears_pushes()
+        self.protocol.is_blocked() || self.protocol.receives_pushes()
     }
 
     pub(super) fn is_mirrored(&self) -> bool {
-        self.mirror.as_ref().is_some_and(|mirror| mirror.matches(&self.conversation))
+        self.mirror.as_ref().is_some_and(|mirror| mirror.matches(&self.protocol))
     }
 
     /// Makes a switchover wait for it, if it `leaves` and could miss what others write before it is back.
     pub(super) fn claim_first_arrival(&mut self, leaves: bool) {
-        let conversation = &self.conversation;
-        let must_move_now = (leaves && self.needs_backend()) || conversation.was_unblocked();
-        let could_miss = conversation.hears_pushes() || conversation.must_arrive_first();
+        let protocol = &self.protocol;
+        let must_move_now = (leaves && self.needs_backend()) || protocol.was_unblocked();
+        let could_miss = protocol.receives_pushes() || protocol.must_migrate_first();
         if must_move_now && could_miss && !self.is_mirrored() {
             self.arrives_first.get_or_insert_with(|| self.shared.counters.arriving.enter());
         } else {
@@ -134,9 +135,9 @@ impl<'a> Caller<'a> {
     /// Ready with `Ok` if more may be read. A reply may yet show that a stranger has logged in.
     #[inline]
     pub(super) fn poll_room(&self) -> Poll<Result<(), End>> {
-        match self.stranger.as_ref().map_or(0, |_| self.conversation.kept_bytes()) {
+        match self.stranger.as_ref().map_or(0, |_| self.protocol.kept_bytes()) {
             ..=Stranger::MAX_KEPT_BYTES => Poll::Ready(Ok(())),
-            _ if self.conversation.awaits_replies() => Poll::Pending,
+            _ if self.protocol.awaits_replies() => Poll::Pending,
             _ => Poll::Ready(Err(End::LoginOverflow)),
         }
     }
@@ -172,7 +173,7 @@ impl<'a> Caller<'a> {
 
     /// Adds to [`Self::unsent`] what has arrived of a small command, and waits for nothing.
     pub(super) async fn read_next_command(&mut self) {
-        if self.unsent().len() < LARGE {
+        if self.unsent().len() < LARGE_PAYLOAD {
             let hold = self.hold.get_or_insert_with(|| Hold::new(self.shared, &[]));
             // A later read finds the close, if this one fails.
             let _ = poll_fn(|cx| Poll::Ready(hold.poll_more(cx, self.socket))).await;
@@ -182,7 +183,7 @@ impl<'a> Caller<'a> {
     /// Says whether its next command gives a login, as after a change of password. The next dial then uses that.
     pub(super) async fn adopt_next_login(&mut self) -> bool {
         self.read_next_command().await;
-        self.hold.as_ref().is_some_and(|hold| self.conversation.adopt_login(hold.next_chunk()))
+        self.hold.as_ref().is_some_and(|hold| self.protocol.adopt_login(hold.next_chunk()))
     }
 
     /// Keeps what it sends, until it has waited too long or must be taken to have given up.
@@ -195,14 +196,14 @@ impl<'a> Caller<'a> {
         }
         let waited = hold.poll_wait(cx, self.socket, self.shared);
         // A switchover must show no error, so it takes no guess.
-        if let Some(timeout) = self.library.and_then(Library::retries_in_place_after)
+        if let Some(timeout) = self.library.and_then(ClientLibrary::retries_in_place_after)
             && !self.shared.routing.snapshot().course.is_paused()
             && hold.has_retry(timeout)
         {
             return Poll::Ready(End::Retried);
         }
         // The close of a blocked client cannot wait, or Redis could pop an element for it.
-        if hold.has_finished() && (self.conversation.is_blocked() || self.arrives_first.is_some()) {
+        if hold.has_finished() && (self.protocol.is_blocked() || self.arrives_first.is_some()) {
             return Poll::Ready(End::GaveUp);
         }
         waited

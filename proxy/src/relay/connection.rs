@@ -18,7 +18,7 @@ use super::migrate::{Parting, mirror, relocate, withdraw};
 use super::workers::Seat;
 use super::{End, Shared, dial, drain};
 use crate::routing::{Course, Order, Place, Port};
-use crate::session::Conversation;
+use crate::session::ProtocolState;
 
 /// How long a client that we close may go on sending before it gets a reset.
 const LINGER: Duration = Duration::from_secs(1);
@@ -95,7 +95,7 @@ async fn serve(caller: &mut Caller<'_>) -> Result<std::convert::Infallible, End>
                     }
                     _ if link.must_alight() => Event::Parts(Parting::Alighted),
                     _ if mirror::is_due(link.caller, cx, gate) => Event::MirrorIsDue,
-                    _ if withdraws && has_blocked_anew(&link.caller.conversation, &mut last_blocked) => {
+                    _ if withdraws && has_blocked_anew(&link.caller.protocol, &mut last_blocked) => {
                         Event::Blocked
                     }
                     Poll::Pending => return Poll::Pending,
@@ -118,9 +118,9 @@ async fn serve(caller: &mut Caller<'_>) -> Result<std::convert::Infallible, End>
 }
 
 /// Says so once for each blocking command that could be withdrawn. `last` is the number of the last such command.
-fn has_blocked_anew(conversation: &Conversation, last: &mut u64) -> bool {
-    let command = conversation.commands_sent();
-    conversation.can_wait_elsewhere() && std::mem::replace(last, command) != command
+fn has_blocked_anew(protocol: &ProtocolState, last: &mut u64) -> bool {
+    let command = protocol.commands_sent();
+    protocol.can_block_elsewhere() && std::mem::replace(last, command) != command
 }
 
 fn count_if_closed_by_switchover(caller: &Caller<'_>, place: &Place, end: End) {
@@ -128,7 +128,7 @@ fn count_if_closed_by_switchover(caller: &Caller<'_>, place: &Place, end: End) {
     let was_leaving = course.switch_from(&place.node).is_some()
         && matches!(course.order(caller.port, place), Order::HandOver | Order::Pause { .. });
     let is_unrelated = matches!(end, End::ClientClosed | End::GaveUp | End::Shutdown | End::LoginTimeout);
-    if was_leaving && !is_unrelated && !caller.conversation.has_quit() {
+    if was_leaving && !is_unrelated && !caller.protocol.has_quit() {
         caller.shared.impact.count_close();
     }
 }

@@ -21,7 +21,7 @@ use super::migrate::predial::{Dialled, Spare};
 use super::multiplex::barrier;
 use super::{End, Shared};
 use crate::routing::{Course, Place, Port, Target};
-use crate::session::{Cause, Conversation, ends_a_stall};
+use crate::session::{MigrationCause, ProtocolState, ends_a_stall};
 
 /// Long enough for one lost SYN to be sent again.
 pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -39,7 +39,7 @@ pub(super) const AHEAD: usize = 2;
 #[derive(Clone, Copy)]
 pub(super) struct Origin<'a> {
     pub place: &'a Place,
-    pub cause: Cause,
+    pub cause: MigrationCause,
     pub way: Way,
 }
 
@@ -60,7 +60,7 @@ pub(super) struct Stay {
 pub(super) struct Arrival {
     pub backend: Stream,
     pub place: Place,
-    pub conversation: Conversation,
+    pub protocol: ProtocolState,
     /// For the client: what the backend has said besides its answers to us.
     pub early: Vec<u8>,
     pub stay: Option<Stay>,
@@ -70,7 +70,7 @@ struct Dialler<'a> {
     port: Port,
     locality: Locality,
     origin: Option<Origin<'a>>,
-    earlier: &'a Conversation,
+    earlier: &'a ProtocolState,
     /// False where that would keep back the very command that lets Redis take writes again.
     may_vouch: bool,
     spare: Mutex<Option<Box<Spare>>>,
@@ -89,7 +89,7 @@ pub(super) async fn for_moving_client(caller: &mut Caller<'_>, origin: Origin<'_
 async fn dial(caller: &mut Caller<'_>, origin: Option<Origin<'_>>) -> Result<Arrival, End> {
     let shared = caller.shared;
     // Taken out, so that the caller can be held while it is read.
-    let earlier = std::mem::take(&mut caller.conversation);
+    let earlier = std::mem::take(&mut caller.protocol);
     let failovers = shared.routing.snapshot().course.era().failovers;
     let may_vouch = !ends_a_stall(caller.unsent());
     let spare = caller.spare.take().into();
@@ -104,7 +104,7 @@ async fn dial(caller: &mut Caller<'_>, origin: Option<Origin<'_>>) -> Result<Arr
     }
     .dial(caller)
     .await;
-    caller.conversation = earlier;
+    caller.protocol = earlier;
     // The client goes unread at the start of a dial, so its hold may have begun only after the failover.
     let arrival = match arrival {
         Ok(arrival) if arrival.place.since.failovers != failovers => {
@@ -121,26 +121,30 @@ async fn dial(caller: &mut Caller<'_>, origin: Option<Origin<'_>>) -> Result<Arr
 
 impl Origin<'_> {
     /// A client may sleep through a failover before it next needs a backend.
-    pub(super) fn cause_at(&self, place: &Place) -> Cause {
-        if self.place.since.failovers == place.since.failovers { self.cause } else { Cause::Failover }
+    pub(super) fn cause_at(&self, place: &Place) -> MigrationCause {
+        if self.place.since.failovers == place.since.failovers {
+            self.cause
+        } else {
+            MigrationCause::Failover
+        }
     }
 }
 
 impl Arrival {
-    pub(super) fn new(backend: Stream, place: Place, conversation: Conversation) -> Self {
-        Self { backend, place, conversation, early: Vec::new(), stay: None }
+    pub(super) fn new(backend: Stream, place: Place, protocol: ProtocolState) -> Self {
+        Self { backend, place, protocol, early: Vec::new(), stay: None }
     }
 
     /// Sends commands that the conversation has accounted for, and reads until ours are answered.
     pub(super) async fn exchange(&mut self, commands: &[u8]) -> io::Result<()> {
         self.backend.write_all(commands).await?;
         let mut chunk = Vec::new();
-        while self.conversation.awaits_own_replies() && !self.conversation.replay_failed() {
+        while self.protocol.awaits_own_replies() && !self.protocol.replay_failed() {
             chunk.clear();
             if self.backend.read_more(&mut chunk).await? == 0 || self.early.len() > MAX_EARLY_BYTES {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
-            self.early.extend_from_slice(&self.conversation.filter(&chunk));
+            self.early.extend_from_slice(&self.protocol.filter(&chunk));
         }
         Ok(())
     }
@@ -257,7 +261,7 @@ impl Dialler<'_> {
         let greet = async {
             let (backend, replayed) = match spare {
                 Some(Dialled { arrival, replayed, .. }) => {
-                    (arrival.backend, (!replayed.is_empty()).then_some(arrival.conversation))
+                    (arrival.backend, (!replayed.is_empty()).then_some(arrival.protocol))
                 }
                 None if in_crowds => (transport.dial_until_accepted(address, self.locality).await?, None),
                 None => (transport.dial(address, self.locality).await?, None),
@@ -268,19 +272,19 @@ impl Dialler<'_> {
                 self.verdict(course, &place).map(|is_allowed| (is_allowed, self.own_node(course).is_some()))
             };
             let (true, stays) = self.shared.routing.wait_for(outlook).await else { return Ok(None) };
-            let (conversation, replay) = match (self.origin.map(|origin| origin.cause_at(&place)), replayed) {
+            let (protocol, replay) = match (self.origin.map(|origin| origin.cause_at(&place)), replayed) {
                 (Some(cause), Some(mut replayed)) => {
-                    self.earlier.hand_on(&mut replayed, cause);
+                    self.earlier.carry_over(&mut replayed, cause);
                     (replayed, Vec::new())
                 }
-                (cause, _) => cause.map(|cause| self.earlier.successor(cause)).unwrap_or_default(),
+                (cause, _) => cause.map(|cause| self.earlier.migrate(cause)).unwrap_or_default(),
             };
-            let mut arrival = Arrival::new(backend, place, conversation);
+            let mut arrival = Arrival::new(backend, place, protocol);
             arrival.exchange(&replay).await?;
-            if arrival.conversation.replay_may_work_later() {
+            if arrival.protocol.replay_may_work_later() {
                 return Err(io::Error::other("Redis is busy"));
             }
-            if stays && !arrival.conversation.replay_failed() {
+            if stays && !arrival.protocol.replay_failed() {
                 let covers_writes = !self.earlier.may_have_written()
                     || (self.may_vouch && barrier::catch_up(&mut arrival.backend).await?);
                 arrival.stay = Some(Stay { covers_writes });
@@ -288,7 +292,7 @@ impl Dialler<'_> {
             io::Result::Ok(Some(arrival))
         };
         match timeout(limit, greet).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-            Ok(Some(arrival)) if arrival.conversation.replay_failed() => Err(End::MoveRefused),
+            Ok(Some(arrival)) if arrival.protocol.replay_failed() => Err(End::MoveRefused),
             Err(error) if error.get_ref().is_some_and(|it| it.is::<barrier::NotLoggedIn>()) => {
                 Err(End::MoveRefused)
             }

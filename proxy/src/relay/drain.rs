@@ -44,7 +44,7 @@ pub(super) async fn run(shared: &Shared, limit: Duration) {
 
 /// Whether the client may begin no further command.
 pub(super) fn is_closing(course: &Course, link: &Link<'_, '_>) -> bool {
-    course.draining || (course.winding_down && !link.caller.conversation.is_quiet())
+    course.draining || (course.winding_down && !link.caller.protocol.is_quiet())
 }
 
 /// Polls a link from the stage of winding down onwards. `gate` is the one that it was given.
@@ -56,7 +56,7 @@ pub(super) fn poll(
     place: &Place,
     gate: Gate,
 ) -> Poll<End> {
-    let withdraws = course.about_to_exit && gate == Gate::Closing && link.caller.conversation.is_blocked();
+    let withdraws = course.about_to_exit && gate == Gate::Closing && link.caller.protocol.is_blocked();
     if withdraws {
         link.finish_sending(cx);
     }
@@ -66,7 +66,7 @@ pub(super) fn poll(
     if polled != Poll::Ready(End::Shutdown) {
         socket::cork(&link.caller.socket.tcp, false);
     }
-    if gate == Gate::Open && !link.caller.conversation.is_quiet() {
+    if gate == Gate::Open && !link.caller.protocol.is_quiet() {
         link.set_gate(Gate::Closing);
     }
     polled

@@ -18,7 +18,7 @@ use tokio::time::{Sleep, sleep};
 use super::budget::{Budget, Grant};
 use super::stats::Counted;
 use super::{End, Shared};
-use crate::session::Retries;
+use crate::session::RetryDetector;
 
 /// Outside the shared budget, so that large senders cannot push out ordinary commands.
 const FREE_BYTES: usize = 4 << 10;
@@ -56,7 +56,7 @@ struct Waiting {
     idle_since: Option<Instant>,
     /// The client has closed right behind its last byte.
     has_finished: bool,
-    retries: Option<Box<Retries>>,
+    retries: Option<Box<RetryDetector>>,
     _held: Counted,
 }
 
@@ -165,8 +165,8 @@ impl Hold {
     /// Whether the client has timed out on a held command, and has sent it again.
     pub(super) fn has_retry(&mut self, timeout: Duration) -> bool {
         let Some(waiting) = &mut self.waiting else { return false };
-        let retries = waiting.retries.get_or_insert_with(|| Retries::new(timeout).into());
-        retries.finds_one(&self.bytes[self.sent..], Instant::now())
+        let retries = waiting.retries.get_or_insert_with(|| RetryDetector::new(timeout).into());
+        retries.detects_retry(&self.bytes[self.sent..], Instant::now())
     }
 
     /// Puts commands that the server did not run in front of the unsent bytes. Says whether there was room.

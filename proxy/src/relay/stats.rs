@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::End;
-use crate::session::Cause;
+use crate::session::MigrationCause;
 use crate::topology::Usage;
 
 #[derive(Clone, Debug, Serialize)]
@@ -124,7 +124,7 @@ impl Counters {
         self.closed[end as usize].add(1);
     }
 
-    pub(super) fn count_move(&self, cause: Cause) {
+    pub(super) fn count_move(&self, cause: MigrationCause) {
         self.moved[cause as usize].add(1);
     }
 
@@ -151,7 +151,7 @@ impl Counters {
             accepted: self.accepted.get(),
             dial_failures: self.dial_failures.get(),
             closed: End::ALL.iter().map(|end| (end.name(), self.closed[*end as usize].get())).collect(),
-            moved: [("switchover", Cause::Switchover), ("failover", Cause::Failover)]
+            moved: [("switchover", MigrationCause::Switchover), ("failover", MigrationCause::Failover)]
                 .map(|(name, cause)| (name, self.moved[cause as usize].get()))
                 .into(),
             requests: traffic(|worker| &worker.requests),

@@ -17,7 +17,7 @@ const MAX_WANTED: usize = 64;
 const MAX_PRESUMED: usize = 1024;
 
 #[derive(Debug, Default)]
-pub(crate) struct CommandTable {
+pub(crate) struct LearnedCommands {
     /// The keys are names in lower case. `None` means that the server did not describe the command, and it is then
     /// presumed to be ordinary.
     commands: ArcSwap<BTreeMap<Vec<u8>, Option<CommandInfo>>>,
@@ -25,7 +25,7 @@ pub(crate) struct CommandTable {
     on_wanted: Notify,
 }
 
-impl CommandTable {
+impl LearnedCommands {
     /// Gives `None`, and has the name looked up, if the server has not been asked about it yet.
     pub(crate) fn read<T>(&self, name: &[u8], read: impl FnOnce(&CommandInfo) -> T) -> Option<T> {
         let found =
@@ -87,7 +87,7 @@ mod tests {
 
     #[test]
     fn a_flood_of_invented_names_is_bounded_and_spares_the_real_ones() {
-        let table = CommandTable::default();
+        let table = LearnedCommands::default();
         table.learn(vec![(b"real".into(), Some(CommandInfo::ORDINARY))]);
         for round in 0..40 {
             (0..100).for_each(|n| assert_eq!(table.read(format!("{round}-{n}").as_bytes(), |_| ()), None));

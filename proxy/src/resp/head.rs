@@ -3,12 +3,12 @@
 const LENGTH: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Head {
+pub(crate) struct FrameHead {
     bytes: [u8; LENGTH],
     length: u8,
 }
 
-impl Head {
+impl FrameHead {
     pub(crate) fn extend(&mut self, bytes: &[u8]) {
         let free = &mut self.bytes[usize::from(self.length)..];
         let count = bytes.len().min(free.len());

@@ -16,7 +16,7 @@ pub(crate) mod shareable;
 pub(crate) mod words;
 
 pub(crate) use command_info::CommandInfo;
-pub(crate) use command_table::CommandTable;
-pub(crate) use reply::Replies;
-pub(crate) use shareable::{Batch, DEEPEST, LARGE};
+pub(crate) use command_table::LearnedCommands;
+pub(crate) use reply::ReplyFramer;
+pub(crate) use shareable::{LARGE_PAYLOAD, MAX_SHARED_PIPELINE, ShareableBatch};
 pub(crate) use words::encode;

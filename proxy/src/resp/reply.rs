@@ -5,14 +5,14 @@
 use super::length::{Length, Parsed, take_body, take_whole_string};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Frame {
+pub(crate) enum FrameKind {
     Reply,
     /// RESP3 data that no command asked for.
     Push,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Replies {
+pub(crate) struct ReplyFramer {
     state: State,
     /// Values that the current frame still needs, counting the one that is passing.
     values_left: u64,
@@ -40,24 +40,24 @@ enum Counts {
     Attributes,
 }
 
-impl Replies {
+impl ReplyFramer {
     /// Takes bytes from the front of `bytes`, up to the end of one frame.
     #[inline(always)]
-    pub(crate) fn next(&mut self, bytes: &mut &[u8]) -> Option<Frame> {
+    pub(crate) fn next(&mut self, bytes: &mut &[u8]) -> Option<FrameKind> {
         // A shortcut for the two most usual replies.
         if self.is_between() {
             if let Some(rest) = bytes.strip_prefix(b"+OK\r\n") {
                 *bytes = rest;
-                return Some(Frame::Reply);
+                return Some(FrameKind::Reply);
             } else if take_whole_string(bytes).is_some() {
-                return Some(Frame::Reply);
+                return Some(FrameKind::Reply);
             }
         }
         self.next_by_steps(bytes)
     }
 
     #[inline(never)]
-    fn next_by_steps(&mut self, bytes: &mut &[u8]) -> Option<Frame> {
+    fn next_by_steps(&mut self, bytes: &mut &[u8]) -> Option<FrameKind> {
         while let [first, rest @ ..] = *bytes {
             let value_ended = match &mut self.state {
                 State::Type => {
@@ -112,7 +112,7 @@ impl Replies {
     }
 
     /// Accounts for `count` bytes, at most [`Self::body_left`], that passed unseen.
-    pub(crate) fn skip(&mut self, count: u64) -> Option<Frame> {
+    pub(crate) fn skip(&mut self, count: u64) -> Option<FrameKind> {
         let State::Body(left) = &mut self.state else { return None };
         *left -= count;
         if *left == 0 { self.end_value() } else { None }
@@ -169,9 +169,9 @@ impl Replies {
     }
 
     #[inline]
-    fn end_value(&mut self) -> Option<Frame> {
+    fn end_value(&mut self) -> Option<FrameKind> {
         self.state = State::Type;
         self.values_left -= 1;
-        (self.values_left == 0).then_some(if self.is_push { Frame::Push } else { Frame::Reply })
+        (self.values_left == 0).then_some(if self.is_push { FrameKind::Push } else { FrameKind::Reply })
     }
 }

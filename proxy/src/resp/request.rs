@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use super::command::{Command, LONGEST_NAME, Name};
 use super::command_info::{Class, CommandInfo};
-use super::command_table::CommandTable;
+use super::command_table::LearnedCommands;
 use super::length::{Length, Parsed, take_body, take_whole_string, whole_header};
 use super::words::{Words, is};
 
 #[derive(Debug, Default)]
-pub(crate) struct Requests {
+pub(crate) struct RequestFramer {
     state: State,
     arguments_left: u64,
     /// Which argument, or inline word, is passing. Saturates.
@@ -23,7 +23,7 @@ pub(crate) struct Requests {
     /// Keep every word of the commands that begin from now on.
     pub(crate) keeps_all: bool,
     /// Without a table, every unfamiliar command is ordinary.
-    pub(crate) table: Option<Arc<CommandTable>>,
+    pub(crate) table: Option<Arc<LearnedCommands>>,
 }
 
 #[derive(Debug, Default)]
@@ -45,7 +45,7 @@ enum State {
     Lost,
 }
 
-impl Requests {
+impl RequestFramer {
     /// Takes bytes from the front of `bytes`, up to the end of one command.
     #[inline(always)]
     pub(crate) fn next(&mut self, bytes: &mut &[u8]) -> Option<Command> {

@@ -4,9 +4,9 @@ use super::command::Name;
 use super::length::whole_header;
 
 /// From here on a command or a reply gains nothing from sharing, and is better spliced.
-pub(crate) const LARGE: usize = 16 << 10;
+pub(crate) const LARGE_PAYLOAD: usize = 16 << 10;
 /// A client with more commands in flight makes batches of its own.
-pub(crate) const DEEPEST: usize = 256;
+pub(crate) const MAX_SHARED_PIPELINE: usize = 256;
 /// Of a header such as `$16383\r\n`.
 const LONGEST_HEADER: usize = 8;
 
@@ -27,7 +27,7 @@ pub(crate) enum Kind {
 
 /// The whole, shareable commands at the front of some bytes.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct Batch {
+pub(crate) struct ShareableBatch {
     pub bytes: usize,
     pub commands: usize,
     /// Whatever follows cannot be shared, however it goes on.
@@ -39,17 +39,17 @@ enum Flaw {
     Unfit,
 }
 
-impl Batch {
+impl ShareableBatch {
     /// Stricter than any server, since a protocol error would close the connection for everyone.
     pub fn at_front_of(bytes: &[u8], most_commands: usize) -> Self {
         let mut batch = Self::default();
         while batch.bytes < bytes.len() {
-            let window = &bytes[batch.bytes..bytes.len().min(batch.bytes + LARGE)];
+            let window = &bytes[batch.bytes..bytes.len().min(batch.bytes + LARGE_PAYLOAD)];
             match command_length(window) {
                 Ok(length) if batch.commands < most_commands => {
                     (batch.bytes, batch.commands) = (batch.bytes + length, batch.commands + 1);
                 }
-                Err(Flaw::Unfinished) if window.len() < LARGE => break,
+                Err(Flaw::Unfinished) if window.len() < LARGE_PAYLOAD => break,
                 _ => return Self { is_last: true, ..batch },
             }
         }
@@ -94,7 +94,7 @@ fn take_word<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8], Flaw> {
 fn take_header(kind: u8, bytes: &mut &[u8]) -> Result<usize, Flaw> {
     let Some((number, rest)) = whole_header(kind, bytes) else { return Err(flaw_of_header(kind, bytes)) };
     *bytes = rest;
-    if number < LARGE { Ok(number) } else { Err(Flaw::Unfit) }
+    if number < LARGE_PAYLOAD { Ok(number) } else { Err(Flaw::Unfit) }
 }
 
 /// Unfinished only where Redis too would wait for more.
@@ -169,7 +169,8 @@ mod tests {
     use crate::resp::words::encode;
 
     fn batch(bytes: &[u8]) -> (usize, usize, bool) {
-        let Batch { bytes, commands, is_last } = Batch::at_front_of(bytes, DEEPEST);
+        let ShareableBatch { bytes, commands, is_last } =
+            ShareableBatch::at_front_of(bytes, MAX_SHARED_PIPELINE);
         (bytes, commands, is_last)
     }
 
@@ -194,18 +195,21 @@ mod tests {
 
     #[test]
     fn a_command_counts_only_once_it_is_whole() {
-        let (get, set) = (encode(&["GeT", "k"]), encode(&["SET", "", &"v".repeat(LARGE - 40)]));
+        let (get, set) = (encode(&["GeT", "k"]), encode(&["SET", "", &"v".repeat(LARGE_PAYLOAD - 40)]));
         let both = [&get[..], &set].concat();
         for cut in get.len()..both.len() {
             assert_eq!(batch(&both[..cut]), (get.len(), 1, false), "{cut}");
         }
         assert_eq!(batch(&both), (both.len(), 2, false));
-        assert_eq!(batch(&get.repeat(DEEPEST + 1)), (get.len() * DEEPEST, DEEPEST, true));
+        assert_eq!(
+            batch(&get.repeat(MAX_SHARED_PIPELINE + 1)),
+            (get.len() * MAX_SHARED_PIPELINE, MAX_SHARED_PIPELINE, true)
+        );
     }
 
     #[test]
     fn whatever_is_unusual_ends_the_batch_without_waiting_for_more() {
-        let many = encode(&[&["MGET"][..], &["k"; LARGE / 7]].concat());
+        let many = encode(&[&["MGET"][..], &["k"; LARGE_PAYLOAD / 7]].concat());
         let unfit: [&[u8]; 16] = [
             b"P",
             b"\r",

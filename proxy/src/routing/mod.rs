@@ -18,7 +18,7 @@ pub use routes::{Health, Port, Routes, Target};
 pub(crate) use state::{Course, Era, Order, Place, Stage, Switch};
 use tokio::sync::Notify;
 
-use crate::resp::CommandTable;
+use crate::resp::LearnedCommands;
 
 #[derive(Debug, Default)]
 pub struct Routing {
@@ -26,7 +26,7 @@ pub struct Routing {
     /// The monitor, a switchover and a shutdown all replace the snapshot, and none may undo another.
     writing: Mutex<()>,
     pub(crate) transport: Transport,
-    pub(crate) commands: Arc<CommandTable>,
+    pub(crate) commands: Arc<LearnedCommands>,
     pub(crate) probes: Probes,
 }
 

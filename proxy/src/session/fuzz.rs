@@ -4,12 +4,12 @@ use fastrand::Rng;
 use redis_protocol::resp2::decode::decode;
 use rolecall_sandbox::fuzz::{self, mutate, pick};
 
-use super::migration::Cause;
-use super::pending::ScriptNews;
+use super::migration::MigrationCause;
+use super::pending::ScriptEvent;
 use super::sharing::ends_a_stall;
-use super::state::Conversation;
+use super::state::ProtocolState;
 use crate::resp::words::encode;
-use crate::resp::{Batch, DEEPEST, LARGE};
+use crate::resp::{LARGE_PAYLOAD, MAX_SHARED_PIPELINE, ShareableBatch};
 
 /// Commands and their replies. `;` parts commands, and `|` ends a line.
 const EXCHANGES: [(&str, &str); 30] = [
@@ -54,17 +54,17 @@ enum Step {
     Send(Vec<u8>),
     Receive(Vec<u8>),
     Pause,
-    Move(Cause),
+    Move(MigrationCause),
 }
 
 /// One connection, driven as the relay drives it.
 struct Run {
-    conversation: Conversation,
+    protocol: ProtocolState,
     /// Without it, each step is one chunk.
     cuts: Option<Rng>,
     to_server: Vec<u8>,
     to_client: Vec<u8>,
-    scripts: Vec<ScriptNews>,
+    scripts: Vec<ScriptEvent>,
 }
 
 #[test]
@@ -73,11 +73,11 @@ fn a_conversation_comes_to_the_same_however_it_is_cut() {
         let [mut whole, mut cut] = [None, Some(rng.fork())].map(Run::new);
         let (mut received, mut may_edit, mut is_comparable) = (Vec::new(), false, true);
         for step in steps(rng) {
-            let conversation = &whole.conversation;
+            let protocol = &whole.protocol;
             match &step {
                 // Half a reply that nobody has asked for could be taken for that to the next command.
-                Step::Send(_) if !conversation.awaits_replies() && !conversation.is_subscribed() => {
-                    is_comparable &= conversation.is_quiet();
+                Step::Send(_) if !protocol.awaits_replies() && !protocol.is_subscribed() => {
+                    is_comparable &= protocol.is_quiet();
                 }
                 Step::Send(_) => {}
                 Step::Receive(bytes) => received.extend_from_slice(bytes),
@@ -87,15 +87,15 @@ fn a_conversation_comes_to_the_same_however_it_is_cut() {
             cut.take(&step);
             assert!(may_edit || (whole.to_client == received && cut.to_client == received), "bytes changed");
             if is_comparable {
-                assert_eq!(whole.conversation.is_opaque(), cut.conversation.is_opaque());
-                is_comparable = !whole.conversation.is_opaque();
+                assert_eq!(whole.protocol.is_opaque(), cut.protocol.is_opaque());
+                is_comparable = !whole.protocol.is_opaque();
             }
             if is_comparable {
                 assert_eq!(whole.state(), cut.state());
                 assert_eq!((&whole.to_server, &whole.scripts), (&cut.to_server, &cut.scripts));
                 // The head of an unfinished frame may still be withheld.
                 let (more, fewer) = (&cut.to_client, &whole.to_client);
-                assert!(more.starts_with(fewer) && (more == fewer || !whole.conversation.is_quiet()));
+                assert!(more.starts_with(fewer) && (more == fewer || !whole.protocol.is_quiet()));
             }
         }
     });
@@ -118,9 +118,9 @@ fn what_is_kept_of_a_connection_is_bounded() {
                 run.take(&Step::Send(encode(&words)));
             }
             run.take(&Step::Receive(replies.clone().into()));
-            assert!(run.conversation.kept_bytes() <= (1 << 20) + (256 << 10));
+            assert!(run.protocol.kept_bytes() <= (1 << 20) + (256 << 10));
         }
-        assert!(run.conversation.successor(Cause::Failover).1.len() <= (2 << 20) + (256 << 10));
+        assert!(run.protocol.migrate(MigrationCause::Failover).1.len() <= (2 << 20) + (256 << 10));
     });
 }
 
@@ -132,18 +132,18 @@ fn only_whole_plain_commands_are_shared() {
         let stream: Vec<_> = (0..3).flat_map(|_| request(pick::<&str>(rng, &commands))).collect();
         let stream = mutate(rng, &stream, &TOKENS);
         fuzz::show("sent", &stream);
-        let batch = Batch::at_front_of(&stream, DEEPEST);
-        assert!(batch.is_last || stream.len() - batch.bytes < LARGE);
+        let batch = ShareableBatch::at_front_of(&stream, MAX_SHARED_PIPELINE);
+        assert!(batch.is_last || stream.len() - batch.bytes < LARGE_PAYLOAD);
 
-        let (mut conversation, mut rest) = (Conversation::sociable(), &stream[..batch.bytes]);
-        conversation.send(rest);
-        assert!(conversation.sent == batch.commands as u64 && conversation.may_stop_sending());
+        let (mut protocol, mut rest) = (ProtocolState::with_sharing(), &stream[..batch.bytes]);
+        protocol.send(rest);
+        assert!(protocol.sent == batch.commands as u64 && protocol.may_stop_sending());
         (0..batch.commands).for_each(|_| rest = &rest[decode(rest).unwrap().unwrap().1..]);
         assert!(rest.is_empty());
 
-        let early = Batch::at_front_of(&stream[..rng.usize(..=stream.len())], DEEPEST);
+        let early = ShareableBatch::at_front_of(&stream[..rng.usize(..=stream.len())], MAX_SHARED_PIPELINE);
         assert!(early.bytes <= batch.bytes && (!early.is_last || early == batch));
-        assert!(!(ends_a_stall(&stream) && conversation.adopt_login(&stream)));
+        assert!(!(ends_a_stall(&stream) && protocol.adopt_login(&stream)));
     });
 }
 
@@ -172,7 +172,7 @@ fn steps(rng: &mut Rng) -> Vec<Step> {
         let arrived = if rng.u8(..4) == 0 { rng.usize(..=unanswered.len()) } else { unanswered.len() };
         steps.push(Step::Receive(unanswered.drain(..arrived).collect()));
         if rng.u8(..4) == 0 {
-            steps.push(Step::Move(*pick(rng, &[Cause::Switchover, Cause::Failover])));
+            steps.push(Step::Move(*pick(rng, &[MigrationCause::Switchover, MigrationCause::Failover])));
         }
     }
     for step in &steps {
@@ -192,56 +192,56 @@ fn sometimes_damaged(rng: &mut Rng, bytes: &[u8]) -> Vec<u8> {
 
 impl Run {
     fn new(cuts: Option<Rng>) -> Self {
-        let conversation = Conversation::sociable();
-        Self { conversation, cuts, to_server: Vec::new(), to_client: Vec::new(), scripts: Vec::new() }
+        let protocol = ProtocolState::with_sharing();
+        Self { protocol, cuts, to_server: Vec::new(), to_client: Vec::new(), scripts: Vec::new() }
     }
 
     fn take(&mut self, step: &Step) {
         match step {
             Step::Send(bytes) => self.send(bytes),
             Step::Receive(bytes) => self.receive(bytes),
-            Step::Pause => self.conversation.expect_unblocking(true),
-            Step::Move(cause) if self.conversation.can_move(*cause) => self.relocate(*cause),
+            Step::Pause => self.protocol.expect_unblocking(true),
+            Step::Move(cause) if self.protocol.can_migrate(*cause) => self.relocate(*cause),
             Step::Move(_) => {}
         }
     }
 
     fn send(&mut self, mut rest: &[u8]) {
-        while !rest.is_empty() && !self.conversation.is_over() {
-            let (mut count, is_unseen) = self.next_cut(rest.len(), self.conversation.request_body_left());
+        while !rest.is_empty() && !self.protocol.must_close() {
+            let (mut count, is_unseen) = self.next_cut(rest.len(), self.protocol.request_body_left());
             match is_unseen {
-                true => self.conversation.send_unseen(count),
-                false => count = self.conversation.admit(&rest[..count]),
+                true => self.protocol.send_unseen(count),
+                false => count = self.protocol.admit(&rest[..count]),
             }
             self.to_server.extend_from_slice(rest.split_off(..count).unwrap());
-            self.to_server.extend(self.conversation.interjection().unwrap_or_default());
+            self.to_server.extend(self.protocol.injected_command().unwrap_or_default());
         }
     }
 
     fn receive(&mut self, mut rest: &[u8]) {
         while !rest.is_empty() {
-            let (count, is_unseen) = self.next_cut(rest.len(), self.conversation.reply_body_left());
+            let (count, is_unseen) = self.next_cut(rest.len(), self.protocol.reply_body_left());
             let chunk = rest.split_off(..count).unwrap();
             if is_unseen {
-                self.conversation.receive_unseen(count);
+                self.protocol.receive_unseen(count);
                 self.to_client.extend_from_slice(chunk);
             } else {
-                self.to_client.extend_from_slice(&self.conversation.filter(chunk));
+                self.to_client.extend_from_slice(&self.protocol.filter(chunk));
             }
-            self.scripts.extend(std::iter::from_fn(|| self.conversation.script_news()));
+            self.scripts.extend(std::iter::from_fn(|| self.protocol.next_script_event()));
         }
     }
 
-    fn relocate(&mut self, cause: Cause) {
-        let (next, replay) = self.conversation.successor(cause);
-        let earlier = std::mem::replace(&mut self.conversation, next);
+    fn relocate(&mut self, cause: MigrationCause) {
+        let (next, replay) = self.protocol.migrate(cause);
+        let earlier = std::mem::replace(&mut self.protocol, next);
         self.to_server.extend(replay);
         // One for each command: there is one name to a subscription.
-        self.receive(&b"+OK\r\n".repeat(self.conversation.sent as usize));
-        assert!(self.conversation.is_quiet() && !self.conversation.replay_failed());
+        self.receive(&b"+OK\r\n".repeat(self.protocol.sent as usize));
+        assert!(self.protocol.is_quiet() && !self.protocol.replay_failed());
         if earlier.is_blocked() {
             // Its bytes hold the time that is left, which differs between runs.
-            self.conversation.ask_again(&earlier);
+            self.protocol.reissue_blocked(&earlier);
             self.receive(b"+PONG\r\n");
         }
     }
@@ -259,20 +259,20 @@ impl Run {
     }
 
     fn state(&self) -> impl PartialEq + std::fmt::Debug + use<> {
-        let it = &self.conversation;
+        let it = &self.protocol;
         let verdicts = [
             it.is_quiet(),
-            it.is_at_rest(),
+            it.is_idle_or_blocked(),
             it.is_blocked(),
             it.is_sealed(),
-            it.is_over(),
+            it.must_close(),
             it.was_unblocked(),
             it.may_stop_sending(),
             it.may_have_written(),
-            it.must_arrive_first(),
-            it.can_move(Cause::Switchover),
-            it.can_move(Cause::Failover),
+            it.must_migrate_first(),
+            it.can_migrate(MigrationCause::Switchover),
+            it.can_migrate(MigrationCause::Failover),
         ];
-        (it.sent, it.answered, verdicts, it.session().map(|session| session.replay()).unwrap_or_default())
+        (it.sent, it.answered, verdicts, it.settings().map(|settings| settings.replay()).unwrap_or_default())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::state::Conversation;
+use super::state::ProtocolState;
 use crate::resp::words::Words;
 
 /// Each is the start of the name that a library gives with `CLIENT SETINFO LIB-NAME`, and how that library retries.
@@ -25,9 +25,9 @@ enum Retrying {
 
 /// This is a position in the table, so that it adds little to each connection.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Library(u8);
+pub(crate) struct ClientLibrary(u8);
 
-impl Library {
+impl ClientLibrary {
     /// The words are those of a `CLIENT` command. Redis before 7.2 refuses it, so its reply does not matter.
     pub(super) fn named_by(words: &Words) -> Option<Self> {
         let name = words.whole()?.get(3).filter(|_| words.has(1, "setinfo") && words.has(2, "lib-name"))?;
@@ -36,9 +36,9 @@ impl Library {
 
     /// Looks in commands that were never sent, such as the handshake of a client that has reconnected.
     pub(crate) fn named_in(commands: &[u8]) -> Option<Self> {
-        let mut conversation = Conversation::default();
-        conversation.send(commands);
-        conversation.library
+        let mut protocol = ProtocolState::default();
+        protocol.send(commands);
+        protocol.library
     }
 
     /// Gives its default timeout, if it keeps its connection when that passes.

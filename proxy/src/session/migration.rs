@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::pending::{Entry, Treatment};
-use super::settings::Session;
-use super::sharing::Habit;
-use super::state::Conversation;
+use super::pending::{PendingCommand, Treatment};
+use super::settings::ConnectionSettings;
+use super::sharing::SharingEligibility;
+use super::state::ProtocolState;
 use crate::resp::blocking::Blocking;
 use crate::resp::command::Command;
 use crate::resp::command_info::CommandInfo;
@@ -27,7 +27,7 @@ const SOON: Duration = Duration::from_millis(300);
 
 /// Why a connection moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cause {
+pub enum MigrationCause {
     Switchover,
     /// Acknowledged writes may be lost.
     Failover,
@@ -35,7 +35,7 @@ pub enum Cause {
 
 /// What the new server does not know, and so would answer untruthfully.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Debts {
+pub(super) struct Obligations {
     lost_watch: bool,
     refuses_wait: bool,
     refuses_wait_aof: bool,
@@ -53,7 +53,7 @@ enum Next {
     Nothing,
 }
 
-impl Debts {
+impl Obligations {
     #[inline]
     pub(super) fn interrupts(&self) -> bool {
         self.next != Next::Client
@@ -98,33 +98,33 @@ impl Debts {
     }
 }
 
-impl Conversation {
+impl ProtocolState {
     /// The server has nothing more to do for it, until the client sends more or it is unblocked.
-    pub(crate) fn is_at_rest(&self) -> bool {
-        let is_answered = if self.hears_pushes() { self.sent == self.answered } else { self.is_quiet() };
+    pub(crate) fn is_idle_or_blocked(&self) -> bool {
+        let is_answered = if self.receives_pushes() { self.sent == self.answered } else { self.is_quiet() };
         self.may_stop_sending() && (is_answered || self.is_blocked())
     }
 
     /// Whether it can be made again on another server, as it is now.
-    pub fn can_move(&self, cause: Cause) -> bool {
+    pub fn can_migrate(&self, cause: MigrationCause) -> bool {
         let may_have_run = matches!(self.unanswered().next(), Some((_, Some((Blocking::Unrepeatable, _)))));
         let is_idle = match cause {
-            Cause::Switchover => self.is_at_rest(),
-            Cause::Failover => self.is_quiet() && self.may_stop_sending() && !self.hears_pushes(),
+            MigrationCause::Switchover => self.is_idle_or_blocked(),
+            MigrationCause::Failover => self.is_quiet() && self.may_stop_sending() && !self.receives_pushes(),
         };
-        self.is_state_known() && is_idle && !may_have_run && !self.has_quit && !self.debts.interrupts()
+        self.is_state_known() && is_idle && !may_have_run && !self.has_quit && !self.obligations.interrupts()
     }
 
     /// Says whether we can make all that the server keeps for this connection again.
     pub(crate) fn is_state_known(&self) -> bool {
         let is_stateless = |name| self.requests.describe(&name, CommandInfo::may_leave_state) == Some(false);
-        self.session()
-            .is_none_or(|session| session.can_be_replayed() && session.unfamiliar().all(is_stateless))
+        self.settings()
+            .is_none_or(|settings| settings.can_be_replayed() && settings.unfamiliar().all(is_stateless))
     }
 
     /// The server speaks to it unasked, so it cannot be without one.
-    pub(crate) fn hears_pushes(&self) -> bool {
-        self.session().is_some_and(|session| session.is_subscribed() || session.is_tracking())
+    pub(crate) fn receives_pushes(&self) -> bool {
+        self.settings().is_some_and(|settings| settings.is_subscribed() || settings.is_tracking())
     }
 
     pub(crate) fn is_watching(&self) -> bool {
@@ -137,18 +137,18 @@ impl Conversation {
 
     /// `None` if it has not logged in.
     pub(crate) fn user(&self) -> Option<String> {
-        self.session()?.user()
+        self.settings()?.user()
     }
 
     pub(crate) fn is_subscribed(&self) -> bool {
-        self.session().is_some_and(Session::is_subscribed)
+        self.settings().is_some_and(ConnectionSettings::is_subscribed)
     }
 
     /// It waits in a blocking command, and we have every word of that and of all behind it.
     pub(crate) fn is_blocked(&self) -> bool {
-        let Some(pending) = self.close_look.as_ref().map(|look| &look.pending) else { return false };
+        let Some(pending) = self.inspection.as_ref().map(|look| &look.pending) else { return false };
         // A WAIT that is sent again would vouch for writes that the new server never saw it make.
-        let is_kept = |entry: &Entry| {
+        let is_kept = |entry: &PendingCommand| {
             let is_wait = matches!(entry.command, Command::Wait | Command::WaitAof);
             entry.treatment == Treatment::Pass && entry.words.whole().is_some() && !is_wait
         };
@@ -159,12 +159,12 @@ impl Conversation {
     }
 
     /// Whether it is blocked with nothing behind that, and misses nothing if it asks again only later.
-    pub(crate) fn can_wait_elsewhere(&self) -> bool {
+    pub(crate) fn can_block_elsewhere(&self) -> bool {
         self.sent - self.answered == 1
             && self.is_blocked()
-            && self.can_move(Cause::Switchover)
-            && !self.hears_pushes()
-            && !self.must_arrive_first()
+            && self.can_migrate(MigrationCause::Switchover)
+            && !self.receives_pushes()
+            && !self.must_migrate_first()
     }
 
     /// `None` unless it is blocked, with a timeout that we know.
@@ -186,28 +186,28 @@ impl Conversation {
 
     /// While this is on, a demoted server's word that it has unblocked the client seals the conversation.
     pub(crate) fn expect_unblocking(&mut self, expects: bool) {
-        if let Some(look) = &mut self.close_look {
+        if let Some(look) = &mut self.inspection {
             look.expects_unblocking = expects;
-            look.pending.expects_withdrawal &= expects;
+            look.pending.expects_client_unblock &= expects;
         }
     }
 
     /// For as long as it [expects unblocking](Self::expect_unblocking), the error of CLIENT UNBLOCK seals it too.
-    pub(crate) fn expect_withdrawal(&mut self) {
-        self.look().pending.expects_withdrawal = true;
+    pub(crate) fn expect_client_unblock(&mut self) {
+        self.look().pending.expects_client_unblock = true;
     }
 
     pub(crate) fn was_unblocked(&self) -> bool {
-        self.close_look.as_ref().is_some_and(|look| look.was_unblocked)
+        self.inspection.as_ref().is_some_and(|look| look.was_unblocked)
     }
 
     /// The client gets nothing more from this server.
     pub(crate) fn is_sealed(&self) -> bool {
-        self.close_look.as_ref().is_some_and(|look| look.is_sealed)
+        self.inspection.as_ref().is_some_and(|look| look.is_sealed)
     }
 
     /// Whether it could miss something, if writers reached the new server before it did.
-    pub(crate) fn must_arrive_first(&self) -> bool {
+    pub(crate) fn must_migrate_first(&self) -> bool {
         self.is_subscribed()
             || self
                 .unanswered()
@@ -215,43 +215,44 @@ impl Conversation {
     }
 
     /// A conversation for a new server, and the commands that bring that server up to date.
-    pub fn successor(&self, cause: Cause) -> (Self, Vec<u8>) {
+    pub fn migrate(&self, cause: MigrationCause) -> (Self, Vec<u8>) {
         let mut next = Self::default();
         let replay = self.replay();
         next.send_own(&replay, Treatment::Replayed);
-        self.hand_on(&mut next, cause);
+        self.carry_over(&mut next, cause);
         (next, replay)
     }
 
     /// The commands that give a new connection this one's login, settings and subscriptions.
     pub(crate) fn replay(&self) -> Vec<u8> {
-        self.session().map(Session::replay).unwrap_or_default()
+        self.settings().map(ConnectionSettings::replay).unwrap_or_default()
     }
 
     /// Tells a successor all that its replay does not. That can be repeated, if the successor was made early.
-    pub(crate) fn hand_on(&self, next: &mut Self, cause: Cause) {
+    pub(crate) fn carry_over(&self, next: &mut Self, cause: MigrationCause) {
         next.requests.table.clone_from(&self.requests.table);
-        (next.is_watching, next.has_worked) = (self.is_watching, self.has_worked);
-        next.debts = Debts {
+        (next.is_watching, next.may_have_changed_data) = (self.is_watching, self.may_have_changed_data);
+        next.obligations = Obligations {
             lost_watch: self.is_watching,
-            refuses_wait: self.debts.refuses_wait || (self.has_worked && cause == Cause::Failover),
-            refuses_wait_aof: self.has_worked,
+            refuses_wait: self.obligations.refuses_wait
+                || (self.may_have_changed_data && cause == MigrationCause::Failover),
+            refuses_wait_aof: self.may_have_changed_data,
             has_uncovered_writes: false,
-            stale_scans: self.debts.stale_scans
-                | self.close_look.as_ref().map_or(0, |look| look.pending.open_scans),
+            stale_scans: self.obligations.stale_scans
+                | self.inspection.as_ref().map_or(0, |look| look.pending.open_scans),
             next: Next::Client,
         };
-        next.habit = self.habit;
-        next.habit.iter_mut().for_each(Habit::start_over);
+        next.sharing = self.sharing;
+        next.sharing.iter_mut().for_each(SharingEligibility::start_over);
     }
 
     /// For one that goes on with the same server, on a connection of its own.
-    pub(crate) fn resume_alone(&mut self, are_writes_covered: bool) {
-        self.debts.has_uncovered_writes = !are_writes_covered;
+    pub(crate) fn resume_dedicated(&mut self, are_writes_covered: bool) {
+        self.obligations.has_uncovered_writes = !are_writes_covered;
     }
 
     /// Sends what `earlier` was blocked in. A reply of our own shows when the server has read it.
-    pub(crate) fn ask_again(&mut self, earlier: &Self) -> Vec<u8> {
+    pub(crate) fn reissue_blocked(&mut self, earlier: &Self) -> Vec<u8> {
         let mut bytes = Vec::new();
         for (position, (words, wait)) in earlier.unanswered().enumerate() {
             bytes.extend(match wait.filter(|_| position == 0) {
@@ -261,15 +262,15 @@ impl Conversation {
         }
         let ping = self.ping();
         // These were first sent before the move, with no WATCH open.
-        let debts = std::mem::take(&mut self.debts);
+        let obligations = std::mem::take(&mut self.obligations);
         self.is_watching = false;
         self.send(&bytes);
-        self.debts = Debts { lost_watch: false, ..debts };
+        self.obligations = Obligations { lost_watch: false, ..obligations };
         [ping, &bytes].concat()
     }
 
     /// A command whose reply marks the end of what this server has for the client.
-    pub(crate) fn take_leave(&mut self) -> &'static [u8] {
+    pub(crate) fn final_ping(&mut self) -> &'static [u8] {
         self.send_own(PING, Treatment::Last);
         PING
     }
@@ -282,9 +283,9 @@ impl Conversation {
 
     /// Whether it is a subscriber that a replica would send the very same bytes as the master does.
     pub(crate) fn can_be_mirrored(&self) -> bool {
-        self.can_move(Cause::Switchover)
+        self.can_migrate(MigrationCause::Switchover)
             && !self.awaits_replies()
-            && self.session().is_some_and(Session::hears_only_replicated_messages)
+            && self.settings().is_some_and(ConnectionSettings::hears_only_replicated_messages)
     }
 
     pub(crate) fn commands_sent(&self) -> u64 {
@@ -292,38 +293,38 @@ impl Conversation {
     }
 
     /// What the client must be told on arrival.
-    pub(crate) fn arrival_notice(&self) -> &'static [u8] {
-        if self.session().is_some_and(Session::is_tracking) { EMPTY_YOUR_CACHE } else { b"" }
+    pub(crate) fn migration_notice(&self) -> &'static [u8] {
+        if self.settings().is_some_and(ConnectionSettings::is_tracking) { EMPTY_YOUR_CACHE } else { b"" }
     }
 
     /// Whether a command of ours is unanswered.
     pub fn awaits_own_replies(&self) -> bool {
-        self.close_look.as_ref().is_some_and(|look| look.pending.has_edits())
+        self.inspection.as_ref().is_some_and(|look| look.pending.has_edits())
     }
 
     pub fn replay_failed(&self) -> bool {
-        self.is_opaque() || self.close_look.as_ref().is_some_and(|look| look.pending.replay_failed)
+        self.is_opaque() || self.inspection.as_ref().is_some_and(|look| look.pending.replay_failed)
     }
 
     pub(crate) fn replay_may_work_later(&self) -> bool {
-        self.close_look.as_ref().is_some_and(|look| look.pending.replay_met_busy_server)
+        self.inspection.as_ref().is_some_and(|look| look.pending.replay_met_busy_server)
     }
 
     /// Whether [`Self::admit`] takes nothing for now.
     #[inline]
     pub(crate) fn is_interrupted(&self) -> bool {
-        self.debts.interrupts()
+        self.obligations.interrupts()
     }
 
     /// Nothing more may be sent at all.
-    pub(crate) fn is_over(&self) -> bool {
-        self.debts.next == Next::Nothing
+    pub(crate) fn must_close(&self) -> bool {
+        self.obligations.next == Next::Nothing
     }
 
     /// What to send before the client's next bytes.
-    pub(crate) fn interjection(&mut self) -> Option<&'static [u8]> {
-        (self.debts.next == Next::SpoilTransaction).then(|| {
-            self.debts.next = Next::Client;
+    pub(crate) fn injected_command(&mut self) -> Option<&'static [u8]> {
+        (self.obligations.next == Next::SpoilTransaction).then(|| {
+            self.obligations.next = Next::Client;
             self.send_own(SPOIL_TRANSACTION, Treatment::Replace(b""));
             SPOIL_TRANSACTION
         })
@@ -333,27 +334,27 @@ impl Conversation {
         if commands.is_empty() {
             return;
         }
-        let has_worked = self.has_worked;
+        let may_have_changed_data = self.may_have_changed_data;
         self.look().own = Some(treatment);
         self.read_pending();
         self.send(commands);
         self.look().own = None;
         self.read_pending();
-        self.has_worked = has_worked;
+        self.may_have_changed_data = may_have_changed_data;
     }
 
-    pub(super) fn session(&self) -> Option<&Session> {
-        self.close_look.as_ref().map(|look| &look.pending.session)
+    pub(super) fn settings(&self) -> Option<&ConnectionSettings> {
+        self.inspection.as_ref().map(|look| &look.pending.settings)
     }
 
     /// Says how that command blocks, and how long it has been blocked.
-    fn wait_of(&self, entry: &Entry) -> Option<(Blocking, Duration)> {
+    fn wait_of(&self, entry: &PendingCommand) -> Option<(Blocking, Duration)> {
         let since = entry.blocked_since?;
         Some((self.blocking_of(entry.command, &entry.words)?, since.elapsed()))
     }
 
     fn unanswered(&self) -> impl Iterator<Item = (&[Vec<u8>], Option<(Blocking, Duration)>)> {
-        let entries = self.close_look.iter().flat_map(|look| &look.pending.entries);
+        let entries = self.inspection.iter().flat_map(|look| &look.pending.entries);
         entries.filter_map(|entry| Some((entry.words.whole()?, self.wait_of(entry))))
     }
 }

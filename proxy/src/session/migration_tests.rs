@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::migration::Cause;
-use super::pending::ScriptNews;
-use super::state::Conversation;
+use super::migration::MigrationCause;
+use super::pending::ScriptEvent;
+use super::state::ProtocolState;
 use crate::resp::command_info::tests::{docs, info};
 use crate::resp::words::encode;
-use crate::resp::{CommandInfo, CommandTable};
+use crate::resp::{CommandInfo, LearnedCommands};
 
 const SEEDS: u64 = 200;
 const UNBLOCKED: &str = "-UNBLOCKED force unblock from blocking operation, instance state changed\r\n";
 
 struct Talk {
-    conversation: Conversation,
+    protocol: ProtocolState,
     rng: Rng,
 }
 
@@ -29,8 +29,7 @@ fn array(kind: char, items: &str) -> String {
 }
 
 fn for_each_seed(test: impl Fn(Talk)) {
-    (0..SEEDS)
-        .for_each(|seed| test(Talk { conversation: Conversation::default(), rng: Rng::with_seed(seed) }));
+    (0..SEEDS).for_each(|seed| test(Talk { protocol: ProtocolState::default(), rng: Rng::with_seed(seed) }));
 }
 
 impl Talk {
@@ -38,15 +37,15 @@ impl Talk {
     fn send(&mut self, text: &str) -> Vec<u8> {
         let (stream, mut sent) = (commands(text), Vec::new());
         let mut rest = &stream[..];
-        while !rest.is_empty() && !self.conversation.is_over() {
+        while !rest.is_empty() && !self.protocol.must_close() {
             let cut = &rest[..self.rng.usize(1..=rest.len().min(30))];
-            let mut taken = cut.len().min(self.conversation.request_body_left() as usize);
+            let mut taken = cut.len().min(self.protocol.request_body_left() as usize);
             match taken > 0 && self.rng.bool() {
-                true => self.conversation.send_unseen(taken),
-                false => taken = self.conversation.admit(cut),
+                true => self.protocol.send_unseen(taken),
+                false => taken = self.protocol.admit(cut),
             }
             sent.extend(rest.split_off(..taken).unwrap());
-            sent.extend(self.conversation.interjection().unwrap_or_default());
+            sent.extend(self.protocol.injected_command().unwrap_or_default());
         }
         sent
     }
@@ -56,12 +55,12 @@ impl Talk {
         let (mut rest, mut shown) = (stream.as_bytes(), Vec::new());
         while !rest.is_empty() {
             let cut = self.rng.usize(1..=rest.len().min(50));
-            let unseen = cut.min(self.conversation.reply_body_left() as usize);
+            let unseen = cut.min(self.protocol.reply_body_left() as usize);
             if unseen > 0 && self.rng.bool() {
-                self.conversation.receive_unseen(unseen);
+                self.protocol.receive_unseen(unseen);
                 shown.extend(rest.split_off(..unseen).unwrap());
             } else {
-                shown.extend(self.conversation.filter(rest.split_off(..cut).unwrap()).iter());
+                shown.extend(self.protocol.filter(rest.split_off(..cut).unwrap()).iter());
             }
         }
         String::from_utf8(shown).unwrap()
@@ -73,10 +72,10 @@ impl Talk {
     }
 
     /// Gives the replay and the conversation before.
-    fn relocate(&mut self, cause: Cause) -> (Vec<u8>, Conversation) {
-        assert!(self.conversation.can_move(cause));
-        let (next, replay) = self.conversation.successor(cause);
-        (replay, std::mem::replace(&mut self.conversation, next))
+    fn relocate(&mut self, cause: MigrationCause) -> (Vec<u8>, ProtocolState) {
+        assert!(self.protocol.can_migrate(cause));
+        let (next, replay) = self.protocol.migrate(cause);
+        (replay, std::mem::replace(&mut self.protocol, next))
     }
 }
 
@@ -89,13 +88,13 @@ fn the_replay_has_the_accepted_state_and_the_client_sees_none_of_its_replies() {
         );
         for _ in 0..2 {
             assert_eq!(
-                talk.relocate(Cause::Failover).0.to_ascii_lowercase(),
+                talk.relocate(MigrationCause::Failover).0.to_ascii_lowercase(),
                 commands("auth b second; hello 3; select 1")
             );
             assert_eq!(talk.receive("+OK\r\n%1\r\n+proto\r\n:3\r\n+OK\r\n"), "");
-            assert!(talk.conversation.is_quiet() && !talk.conversation.replay_failed());
+            assert!(talk.protocol.is_quiet() && !talk.protocol.replay_failed());
         }
-        assert!(!format!("{:?}", talk.conversation).contains("115, 101, 99"), "it shows the password");
+        assert!(!format!("{:?}", talk.protocol).contains("115, 101, 99"), "it shows the password");
     });
 }
 
@@ -113,26 +112,28 @@ fn messages_are_told_from_replies_in_both_protocols() {
                 "SUBSCRIBE a b; PSUBSCRIBE denied",
                 &frames(&["subscribe a 1", "subscribe b 2", &message]),
             );
-            assert!(!talk.conversation.is_at_rest());
+            assert!(!talk.protocol.is_idle_or_blocked());
             talk.exchange(
                 "UNSUBSCRIBE; SUBSCRIBE a",
                 &format!("-NOPERM\r\n{}", frames(&["unsubscribe a 1", "unsubscribe b 0", "subscribe a 1"])),
             );
-            assert!(talk.conversation.is_at_rest() && !talk.conversation.can_move(Cause::Failover));
+            assert!(
+                talk.protocol.is_idle_or_blocked() && !talk.protocol.can_migrate(MigrationCause::Failover)
+            );
 
-            let (replay, old) = talk.relocate(Cause::Switchover);
+            let (replay, old) = talk.relocate(MigrationCause::Switchover);
             assert_eq!(replay, commands(&format!("{}; SUBSCRIBE a", hello.to_lowercase())));
             assert_eq!(
                 talk.receive(&format!("*0\r\n{}", frames(&["subscribe a 1", &message]))),
                 frames(&[&message])
             );
 
-            talk.conversation = old;
-            talk.conversation.take_leave();
+            talk.protocol = old;
+            talk.protocol.final_ping();
             let last =
                 format!("{}{}{}", frames(&[&message]), array('*', "pong "), frames(&["message a late"]));
             assert_eq!(talk.receive(&last), frames(&[&message]));
-            assert!(talk.conversation.is_sealed());
+            assert!(talk.protocol.is_sealed());
         });
     }
 }
@@ -152,17 +153,14 @@ fn a_blocked_command_is_asked_again_only_if_redis_says_that_nothing_ran() {
     ] {
         for_each_seed(|mut talk| {
             talk.send(sent);
-            talk.conversation.expect_unblocking(expected);
+            talk.protocol.expect_unblocking(expected);
             assert_eq!(talk.receive(reply), if is_asked_again { "" } else { reply }, "{sent}");
-            assert_eq!(talk.conversation.was_unblocked(), is_asked_again, "{sent}");
+            assert_eq!(talk.protocol.was_unblocked(), is_asked_again, "{sent}");
             if is_asked_again {
-                let (_, old) = talk.relocate(Cause::Switchover);
-                let again = talk.conversation.ask_again(&old).to_ascii_lowercase();
+                let (_, old) = talk.relocate(MigrationCause::Switchover);
+                let again = talk.protocol.reissue_blocked(&old).to_ascii_lowercase();
                 assert_eq!(again, commands(&format!("PING; {sent}")).to_ascii_lowercase());
-                assert_eq!(
-                    (talk.receive("+PONG\r\n"), talk.conversation.is_blocked()),
-                    (String::new(), true)
-                );
+                assert_eq!((talk.receive("+PONG\r\n"), talk.protocol.is_blocked()), (String::new(), true));
             }
         });
     }
@@ -172,7 +170,7 @@ fn a_blocked_command_is_asked_again_only_if_redis_says_that_nothing_ran() {
 fn a_transaction_behind_a_blocked_command_cannot_shed_its_watch() {
     for_each_seed(|mut talk| {
         talk.exchange("WATCH k; BLPOP q 0; MULTI; SET k 1; EXEC", "+OK\r\n");
-        assert!(!talk.conversation.can_move(Cause::Switchover));
+        assert!(!talk.protocol.can_migrate(MigrationCause::Switchover));
     });
 }
 
@@ -180,7 +178,7 @@ fn a_transaction_behind_a_blocked_command_cannot_shed_its_watch() {
 fn a_lost_watch_spoils_one_transaction_however_often_the_connection_moves() {
     for_each_seed(|mut talk| {
         talk.exchange("WATCH k; EXEC; UNWATCH extra", "+OK\r\n-ERR\r\n-ERR\r\n");
-        (0..2).for_each(|_| _ = talk.relocate(Cause::Switchover));
+        (0..2).for_each(|_| _ = talk.relocate(MigrationCause::Switchover));
         let sent = talk.send("MULTI; UNWATCH; EXEC; MULTI; EXEC");
         assert_eq!(sent, commands("MULTI; rolecall-watch-lost; UNWATCH; EXEC; MULTI; EXEC"));
         let replies = talk.receive("+OK\r\n-ERR unknown\r\n+QUEUED\r\n-EXECABORT\r\n+OK\r\n*0\r\n");
@@ -199,24 +197,24 @@ fn state_that_is_too_large_or_not_understood_keeps_a_connection_from_moving() {
         ("QUIT".into(), "+OK\r\n"),
         (many.join("; "), "*3\r\n$9\r\nsubscribe\r\n$1\r\n0\r\n:1\r\n"),
     ] {
-        let mut conversation = Conversation::default();
+        let mut protocol = ProtocolState::default();
         for command in sent.split("; ") {
-            conversation.send(&commands(command));
-            conversation.receive(reply.as_bytes());
+            protocol.send(&commands(command));
+            protocol.receive(reply.as_bytes());
         }
-        assert!(!conversation.can_move(Cause::Switchover), "{}", &sent[..4]);
+        assert!(!protocol.can_migrate(MigrationCause::Switchover), "{}", &sent[..4]);
     }
 }
 
 #[test]
 fn a_transaction_of_more_scripts_than_are_kept_leaves_the_session_known() {
-    let (mut conversation, script) = (Conversation::default(), format!("EVAL {} 0; ", "x".repeat(200)));
-    conversation.send(&commands(&format!(
+    let (mut protocol, script) = (ProtocolState::default(), format!("EVAL {} 0; ", "x".repeat(200)));
+    protocol.send(&commands(&format!(
         "MULTI; {}EXEC",
         script.repeat(4000) + &"EVAL x 0; ".repeat(9) + &"MULTI; EXEC; ".repeat(9)
     )));
-    conversation.receive("+OK\r\n".repeat(4029).as_bytes());
-    assert!(conversation.can_move(Cause::Failover));
+    protocol.receive("+OK\r\n".repeat(4029).as_bytes());
+    assert!(protocol.can_migrate(MigrationCause::Failover));
 }
 
 #[test]
@@ -226,10 +224,10 @@ fn only_scripts_that_redis_took_are_remembered() {
         talk.send("BLPOP q 1");
         let replies = &format!("*-1\r\n{replies}");
         talk.exchange("EVAL a 0; EVAL b 1 key; EVAL c 0; SCRIPT load d; SCRIPT FLUSH", replies);
-        let news: Vec<_> = std::iter::from_fn(|| talk.conversation.script_news()).collect();
+        let news: Vec<_> = std::iter::from_fn(|| talk.protocol.next_script_event()).collect();
         assert_eq!(
             news,
-            [ScriptNews::Evaluated("b".into()), ScriptNews::Loaded("d".into()), ScriptNews::Flushed]
+            [ScriptEvent::Evaluated("b".into()), ScriptEvent::Loaded("d".into()), ScriptEvent::Flushed]
         );
     });
 }
@@ -241,10 +239,13 @@ fn the_fieldsets_that_are_in_force_are_prepared_again() {
         talk.exchange("himport PREPARE a x; himport PREPARE b a; HIMPORT prepare c z", &"+OK\r\n".repeat(3));
         talk.exchange("HIMPORT SET k a 1; HIMPORT DISCARD c", "+OK\r\n:1\r\n");
         talk.exchange("himport PREPARE a x y; himport PREPARE b z z", "+OK\r\n-ERR duplicate\r\n");
-        assert_eq!(talk.relocate(Cause::Failover).0, commands("himport PREPARE b a; himport PREPARE a x y"));
+        assert_eq!(
+            talk.relocate(MigrationCause::Failover).0,
+            commands("himport PREPARE b a; himport PREPARE a x y")
+        );
         assert_eq!(talk.receive("+OK\r\n+OK\r\n"), "");
         talk.exchange("RESET", "+RESET\r\n");
-        assert_eq!(talk.relocate(Cause::Failover).0, b"");
+        assert_eq!(talk.relocate(MigrationCause::Failover).0, b"");
     });
 }
 
@@ -252,49 +253,49 @@ fn the_fieldsets_that_are_in_force_are_prepared_again() {
 fn blmovem_is_known_to_block() {
     for_each_seed(|mut talk| {
         talk.send("BLMOVEM a b LEFT RIGHT 0 COUNT 2 BULK; INCR n");
-        assert!(talk.conversation.is_blocked() && talk.conversation.can_move(Cause::Switchover));
+        assert!(talk.protocol.is_blocked() && talk.protocol.can_migrate(MigrationCause::Switchover));
     });
 }
 
 #[test]
 fn a_description_that_comes_after_the_command_still_counts() {
     let timeout = docs(&["name key type key", "name timeout type double"]);
-    for (flags, key, reply, is_at_rest, can_move) in [
+    for (flags, key, reply, is_idle_or_blocked, can_migrate) in [
         ("write", 1, "+OK\r\n", true, true),
         ("write", 1, "", false, false),
         ("fast", 0, "+OK\r\n", true, false),
         ("write blocking", 1, "", true, true),
     ] {
         for_each_seed(|mut talk| {
-            let table = Arc::new(CommandTable::default());
-            talk.conversation.consult(table.clone());
+            let table = Arc::new(LearnedCommands::default());
+            talk.protocol.use_learned_commands(table.clone());
             talk.exchange("New.Command k 0", reply);
-            assert!(!talk.conversation.can_move(Cause::Switchover));
+            assert!(!talk.protocol.can_migrate(MigrationCause::Switchover));
             let described = CommandInfo::parse(&info("new.command", flags, key, vec![]), &timeout);
             table.learn(vec![(b"new.command".into(), described)]);
-            let conversation = &talk.conversation;
+            let protocol = &talk.protocol;
             assert_eq!(
-                (conversation.is_at_rest(), conversation.can_move(Cause::Switchover)),
-                (is_at_rest, can_move)
+                (protocol.is_idle_or_blocked(), protocol.can_migrate(MigrationCause::Switchover)),
+                (is_idle_or_blocked, can_migrate)
             );
-            assert_eq!(conversation.successor(Cause::Switchover).1, b"");
+            assert_eq!(protocol.migrate(MigrationCause::Switchover).1, b"");
         });
     }
 }
 
 #[test]
 fn a_blocked_command_that_may_have_partly_run_is_never_sent_again() {
-    let table = Arc::new(CommandTable::default());
+    let table = Arc::new(LearnedCommands::default());
     table.learn(vec![(
         b"work".into(),
         CommandInfo::parse(&info("work", "write blocking", 1, vec![]), &docs(&[])),
     )]);
     for_each_seed(|mut talk| {
-        talk.conversation.consult(table.clone());
+        talk.protocol.use_learned_commands(table.clone());
         talk.send("WORK k");
-        assert!(talk.conversation.is_at_rest());
-        talk.conversation.expect_unblocking(true);
+        assert!(talk.protocol.is_idle_or_blocked());
+        talk.protocol.expect_unblocking(true);
         assert_eq!(talk.receive(UNBLOCKED), "");
-        assert!(!talk.conversation.can_move(Cause::Switchover));
+        assert!(!talk.protocol.can_migrate(MigrationCause::Switchover));
     });
 }

@@ -17,10 +17,10 @@ mod state;
 mod tests;
 
 pub(crate) use busy::allowed_while_busy;
-pub(crate) use library::Library;
-pub use migration::Cause;
-pub(crate) use pending::ScriptNews;
+pub(crate) use library::ClientLibrary;
+pub use migration::MigrationCause;
+pub(crate) use pending::ScriptEvent;
 pub(crate) use rejection::Rejected;
-pub(crate) use retries::Retries;
+pub(crate) use retries::RetryDetector;
 pub(crate) use sharing::ends_a_stall;
-pub use state::Conversation;
+pub use state::ProtocolState;

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::settings::Session;
+use super::settings::ConnectionSettings;
 use crate::resp::allowance::Allowance;
 use crate::resp::command::Command;
-use crate::resp::head::Head;
+use crate::resp::head::FrameHead;
 use crate::resp::words::{WORD_COST, Words};
 
 const MAX_BYTES: usize = 1 << 20;
@@ -15,7 +15,7 @@ const NEVER_COMPILED: [&str; 5] =
     ["-NOAUTH", "-NOPERM", "-ERR Error compiling", "-ERR wrong number", "-ERR unknown command"];
 
 #[derive(Debug)]
-pub(super) struct Entry {
+pub(super) struct PendingCommand {
     /// How many commands came before it on this connection.
     pub(super) index: u64,
     pub(super) command: Command,
@@ -37,17 +37,17 @@ pub(super) enum Treatment {
 }
 
 #[derive(Debug, Hash, PartialEq, Eq)]
-pub enum ScriptNews {
+pub enum ScriptEvent {
     Evaluated(Vec<u8>),
     Loaded(Vec<u8>),
     Flushed,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Pending {
-    pub(super) entries: VecDeque<Entry>,
+pub(super) struct PendingCommands {
+    pub(super) entries: VecDeque<PendingCommand>,
     /// Accepted into a transaction, and in force once it runs.
-    queued: Vec<Entry>,
+    queued: Vec<PendingCommand>,
     pub(super) cost: usize,
     allowance: Allowance,
     /// How many entries block, change the session, and have a treatment other than `Pass`.
@@ -56,19 +56,19 @@ pub(super) struct Pending {
     edited: usize,
     /// The first entry's confirmations so far. A subscription has one for each name.
     confirmations: usize,
-    pub(super) session: Session,
+    pub(super) settings: ConnectionSettings,
     /// The kinds of scan whose last reply had a cursor.
     pub(super) open_scans: u8,
-    pub(super) scripts: VecDeque<ScriptNews>,
+    pub(super) scripts: VecDeque<ScriptEvent>,
     pub(super) replay_failed: bool,
     /// For a reason that passes.
     pub(super) replay_met_busy_server: bool,
     pub(super) lost_count: bool,
     /// We have asked for CLIENT UNBLOCK. Anyone else's is meant for the client.
-    pub(super) expects_withdrawal: bool,
+    pub(super) expects_client_unblock: bool,
 }
 
-impl Entry {
+impl PendingCommand {
     fn cost(&self) -> usize {
         self.words.cost() + 2 * WORD_COST
     }
@@ -83,15 +83,15 @@ impl Entry {
     }
 }
 
-impl Pending {
-    pub(super) fn push(&mut self, entry: Entry) {
+impl PendingCommands {
+    pub(super) fn push(&mut self, entry: PendingCommand) {
         let cost = self.cost + entry.cost();
         if entry.treatment == Treatment::Pass && (cost > MAX_BYTES || !self.allowance.grow_to(cost)) {
             let ends_queueing = matches!(entry.command, Command::Exec | Command::Discard);
-            self.session.is_unknown |= entry.changes_session() || (ends_queueing && self.may_have_queued());
+            self.settings.is_unknown |= entry.changes_session() || (ends_queueing && self.may_have_queued());
             self.lost_count |= entry.is_subscription();
             if entry.command == Command::Unfamiliar {
-                self.session.note_unfamiliar(&entry.words.name());
+                self.settings.note_unfamiliar(&entry.words.name());
             }
             return;
         }
@@ -113,7 +113,7 @@ impl Pending {
     /// Whether replies must be looked into, and not only counted.
     #[inline]
     pub(super) fn needs_heads(&self) -> bool {
-        !self.entries.is_empty() || self.session.is_subscribed()
+        !self.entries.is_empty() || self.settings.is_subscribed()
     }
 
     pub(super) fn has_blocking(&self) -> bool {
@@ -130,31 +130,31 @@ impl Pending {
     }
 
     /// The entry of the command at `index`, which is the next to be answered.
-    pub(super) fn next(&self, index: u64) -> Option<&Entry> {
+    pub(super) fn next(&self, index: u64) -> Option<&PendingCommand> {
         self.entries.front().filter(|entry| entry.index == index)
     }
 
     /// Whether the frame is part of an answer, and no message that came by itself.
-    pub(super) fn answers(&self, index: u64, head: &Head) -> bool {
+    pub(super) fn answers(&self, index: u64, head: &FrameHead) -> bool {
         if head.is(">") {
-            return self.next(index).is_some_and(Entry::is_subscription)
+            return self.next(index).is_some_and(PendingCommand::is_subscription)
                 && head.first_item().ends_with(b"subscribe");
         }
-        let hears_arrays = self.session.is_subscribed() && !self.session.is_resp3;
+        let hears_arrays = self.settings.is_subscribed() && !self.settings.is_resp3;
         !(hears_arrays && matches!(head.first_item(), b"message" | b"pmessage" | b"smessage"))
     }
 
     /// Whether this answer says that a blocked command ended unserved, with nothing behind it run.
-    pub(super) fn was_unblocked(&self, head: &Head) -> bool {
+    pub(super) fn was_unblocked(&self, head: &FrameHead) -> bool {
         // After these the connection stays open, so what follows does run.
         let is_refused = head.is("-READONLY ")
             || head.is("-REDIRECT ")
-            || (self.expects_withdrawal && head.is("-UNBLOCKED client unblocked"));
+            || (self.expects_client_unblock && head.is("-UNBLOCKED client unblocked"));
         head.is("-UNBLOCKED force unblock") || (is_refused && self.entries.len() == 1)
     }
 
     /// Takes one frame of the answer to the command at `index`. Returns whether it was the last.
-    pub(super) fn take_answer(&mut self, index: u64, head: &Head) -> bool {
+    pub(super) fn take_answer(&mut self, index: u64, head: &FrameHead) -> bool {
         let Some(entry) = self.next(index) else { return true };
         if !head.is_error() && self.confirmations + 1 < self.frames_of(entry) {
             self.confirmations += 1;
@@ -184,34 +184,34 @@ impl Pending {
         true
     }
 
-    fn frames_of(&self, entry: &Entry) -> usize {
+    fn frames_of(&self, entry: &PendingCommand) -> usize {
         let names = entry.words.whole().map_or(0, |words| words.len().saturating_sub(1));
         match entry.command {
-            Command::Unsubscribe(topics) if names == 0 => self.session.subscription_count(topics),
+            Command::Unsubscribe(topics) if names == 0 => self.settings.subscription_count(topics),
             Command::Subscribe(_) | Command::Unsubscribe(_) => names,
             _ => 1,
         }
     }
 
-    fn conclude(&mut self, entry: Entry, head: &Head) {
+    fn conclude(&mut self, entry: PendingCommand, head: &FrameHead) {
         let names = entry.words.whole().and_then(|words| words.get(1..)).unwrap_or_default();
         match entry.command {
             Command::Exec => self.end_transaction(head.is("*") && !head.is("*-")),
             // A script that fails while it runs is in Redis's cache all the same.
             Command::Eval if !NEVER_COMPILED.iter().any(|it| head.is(it)) => {
-                self.scripts.extend(entry.words.into_word(1).map(ScriptNews::Evaluated));
+                self.scripts.extend(entry.words.into_word(1).map(ScriptEvent::Evaluated));
             }
             // Before 7.2, HELLO logs in first and may fail afterwards.
-            Command::Hello if head.is("-ERR") => self.session.is_unknown |= names.len() > 4,
+            Command::Hello if head.is("-ERR") => self.settings.is_unknown |= names.len() > 4,
             _ if head.is_error() => {}
             Command::Discard => self.end_transaction(false),
-            Command::Unfamiliar => self.session.note_unfamiliar(&entry.words.name()),
+            Command::Unfamiliar => self.settings.note_unfamiliar(&entry.words.name()),
             Command::Script if entry.words.has(1, "load") => {
-                self.scripts.extend(entry.words.into_word(2).map(ScriptNews::Loaded));
+                self.scripts.extend(entry.words.into_word(2).map(ScriptEvent::Loaded));
             }
-            Command::Script if entry.words.has(1, "flush") => self.scripts.push_back(ScriptNews::Flushed),
-            Command::Subscribe(topics) => self.lost_count |= !self.session.subscribe(topics, names),
-            Command::Unsubscribe(topics) => self.session.unsubscribe(topics, names),
+            Command::Script if entry.words.has(1, "flush") => self.scripts.push_back(ScriptEvent::Flushed),
+            Command::Subscribe(topics) => self.lost_count |= !self.settings.subscribe(topics, names),
+            Command::Unsubscribe(topics) => self.settings.unsubscribe(topics, names),
             Command::Scan(scanned) if head.first_item() == b"0" => self.open_scans &= !scanned.bit(),
             Command::Scan(scanned) if head.is("*") => self.open_scans |= scanned.bit(),
             _ if !entry.changes_session() => {}
@@ -223,7 +223,7 @@ impl Pending {
                 if command == Command::Reset {
                     self.end_transaction(false);
                 }
-                self.session.apply(command, &entry.words);
+                self.settings.apply(command, &entry.words);
             }
         }
     }
@@ -233,7 +233,7 @@ impl Pending {
         for entry in std::mem::take(&mut self.queued) {
             self.cost -= entry.cost();
             if has_run {
-                self.session.apply(entry.command, &entry.words);
+                self.settings.apply(entry.command, &entry.words);
             }
         }
     }

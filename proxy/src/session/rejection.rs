@@ -4,26 +4,26 @@
 //! A conversation keeps a copy of its unanswered commands. From the first such rejection on, it withholds what the
 //! server sends, and accounts for none of it. The relay then does one of two things:
 //!
-//! - If every unanswered command was rejected, it [rewinds](Conversation::rewind) to before they were sent.
+//! - If every unanswered command was rejected, it [rewinds](ProtocolState::rewind) to before they were sent.
 //! - Otherwise a later command may have run, and sending an earlier one again would change their order. So it
-//!   [releases](Conversation::release_withheld) the replies as they came.
+//!   [releases](ProtocolState::release_withheld) the replies as they came.
 
 use std::cell::RefCell;
 use std::fmt;
 
-use super::state::Conversation;
+use super::state::ProtocolState;
 use crate::resp::allowance::Allowance;
 use crate::resp::command::Command;
-use crate::resp::request::Requests;
+use crate::resp::request::RequestFramer;
 use crate::resp::shareable;
-use crate::resp::shareable::{Kind, LARGE};
+use crate::resp::shareable::{Kind, LARGE_PAYLOAD};
 use crate::routing::Port;
 
 /// The last is an answer in its own right on the read port.
 const CODES: [&[u8]; 3] = [b"-LOADING ", b"-MASTERDOWN ", b"-READONLY "];
 /// Readers send long pipelines of small commands. A writer's large values are not worth a copy.
 const MAX_READER_BYTES: usize = 256 << 10;
-const MAX_WRITER_BYTES: usize = LARGE;
+const MAX_WRITER_BYTES: usize = LARGE_PAYLOAD;
 const MAX_ERROR_BYTES: usize = 512;
 const MAX_POOLED: usize = 128;
 const MAX_POOLED_BYTES: usize = 1 << 10;
@@ -71,7 +71,7 @@ pub(crate) enum Rejected<'a> {
     MustRelease,
 }
 
-impl Conversation {
+impl ProtocolState {
     /// From now on it withholds rejections, and whoever reads its replies must look at [`Self::rejected`].
     pub(crate) fn hide_rejections(&mut self, port: Port) {
         self.hides_rejections = Some(port);
@@ -103,7 +103,7 @@ impl Conversation {
     /// Forgets the commands of [`Rejected::All`] and their replies, as if they had never been sent.
     pub(crate) fn rewind(&mut self) {
         (self.in_flight, self.sent) = (None, self.answered);
-        self.close_look.iter_mut().for_each(|look| look.pending.forget_unanswered());
+        self.inspection.iter_mut().for_each(|look| look.pending.forget_unanswered());
         self.read_pending();
     }
 
@@ -213,7 +213,7 @@ impl Conversation {
     }
 
     fn expects_unblocking(&self) -> bool {
-        self.close_look.as_ref().is_some_and(|look| look.expects_unblocking)
+        self.inspection.as_ref().is_some_and(|look| look.expects_unblocking)
     }
 
     fn codes(&self) -> &'static [&'static [u8]] {
@@ -223,7 +223,7 @@ impl Conversation {
     /// Gives the unanswered commands, unless the rejection of one of them does not prove that it did not run.
     fn resendable<'a>(&self, in_flight: &'a InFlight) -> Option<&'a [u8]> {
         let (mut requests, mut rest, mut index) =
-            (Requests::default(), &in_flight.commands[..], in_flight.first);
+            (RequestFramer::default(), &in_flight.commands[..], in_flight.first);
         let mut unanswered = rest;
         while let Some(command) = requests.next(&mut rest) {
             if command == Command::Empty {
@@ -323,26 +323,24 @@ mod tests {
 
     /// Acts as the relay does, with both streams cut at random. Gives what the client gets, and what is sent again.
     fn relay(port: Port, exchanges: &[(&str, &str)], seed: u64) -> (String, Vec<u8>) {
-        let (mut conversation, mut rng) = (Conversation::default(), Rng::with_seed(seed));
+        let (mut protocol, mut rng) = (ProtocolState::default(), Rng::with_seed(seed));
         let (mut shown, mut again) = (Vec::new(), Vec::new());
-        conversation.hide_rejections(port);
+        protocol.hide_rejections(port);
         for (sent, replies) in exchanges {
-            pieces(&commands(sent), &mut rng).into_iter().for_each(|piece| conversation.send(piece));
+            pieces(&commands(sent), &mut rng).into_iter().for_each(|piece| protocol.send(piece));
             for piece in pieces(replies.as_bytes(), &mut rng) {
-                shown.extend_from_slice(&conversation.filter(piece));
-                match conversation.is_withholding().then(|| conversation.rejected()) {
+                shown.extend_from_slice(&protocol.filter(piece));
+                match protocol.is_withholding().then(|| protocol.rejected()) {
                     None | Some(Rejected::SoFar) => {}
-                    Some(Rejected::MustRelease) => shown.extend(conversation.release_withheld()),
+                    Some(Rejected::MustRelease) => shown.extend(protocol.release_withheld()),
                     Some(Rejected::All(commands)) => {
                         again.extend_from_slice(commands);
-                        conversation.rewind();
+                        protocol.rewind();
                     }
                 }
             }
         }
-        assert!(
-            conversation.is_quiet() && conversation.in_flight.is_none() && conversation.kept_bytes() == 0
-        );
+        assert!(protocol.is_quiet() && protocol.in_flight.is_none() && protocol.kept_bytes() == 0);
         (String::from_utf8(shown).unwrap(), again)
     }
 
@@ -375,7 +373,7 @@ mod tests {
 
     #[test]
     fn nothing_is_sent_again_that_may_have_run_or_would_mean_something_else() {
-        let large = format!("SET k {}", "v".repeat(LARGE));
+        let large = format!("SET k {}", "v".repeat(LARGE_PAYLOAD));
         for (port, sent, replies) in [
             (Port::Master, "SET k 1; GET k", format!("{READONLY}$-1\r\n")),
             (Port::Master, "GET k; SELECT 1; GET k", format!("{LOADING}+OK\r\n{LOADING}")),
@@ -402,12 +400,12 @@ mod tests {
     fn a_second_line_in_a_scripts_error_does_not_pass_for_a_rejection() {
         let replies = "-ERR bad\r\n-LOADING from the data\r\n";
         for (script, seed) in ["EVAL x 0", "evalsha x 0", "FCALL_RO x 0"].into_iter().zip(0..) {
-            let mut conversation = Conversation::default();
-            conversation.hide_rejections(Port::Master);
-            conversation.send(&commands(&format!("{script}; INCR n")));
+            let mut protocol = ProtocolState::default();
+            protocol.hide_rejections(Port::Master);
+            protocol.send(&commands(&format!("{script}; INCR n")));
             let mut rng = Rng::with_seed(seed);
-            pieces(replies.as_bytes(), &mut rng).into_iter().for_each(|piece| _ = conversation.filter(piece));
-            assert!(!conversation.is_withholding(), "{script}");
+            pieces(replies.as_bytes(), &mut rng).into_iter().for_each(|piece| _ = protocol.filter(piece));
+            assert!(!protocol.is_withholding(), "{script}");
         }
     }
 }

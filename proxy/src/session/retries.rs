@@ -12,26 +12,26 @@ use std::hash::{DefaultHasher, Hasher};
 use std::time::{Duration, Instant};
 
 use crate::resp::command::Command;
-use crate::resp::request::Requests;
+use crate::resp::request::RequestFramer;
 
 /// The earliest commands of a hold are the first to time out, so only those are remembered.
 const MAX_COMMANDS: usize = 256;
 
 /// Follows the bytes of one hold.
-pub(crate) struct Retries {
+pub(crate) struct RetryDetector {
     timeout: Duration,
-    requests: Requests,
+    requests: RequestFramer,
     bytes_seen: usize,
     hasher: DefaultHasher,
     first_seen: HashMap<u64, Instant>,
 }
 
-impl Retries {
+impl RetryDetector {
     pub(crate) fn new(timeout: Duration) -> Self {
         Self {
             // The library starts its clock a little before we see the command.
             timeout: timeout * 4 / 5,
-            requests: Requests::default(),
+            requests: RequestFramer::default(),
             bytes_seen: 0,
             hasher: DefaultHasher::new(),
             first_seen: HashMap::new(),
@@ -39,7 +39,7 @@ impl Retries {
     }
 
     /// Says whether the bytes that are new since the last call complete a retry. `held` is all of the hold.
-    pub(crate) fn finds_one(&mut self, held: &[u8], now: Instant) -> bool {
+    pub(crate) fn detects_retry(&mut self, held: &[u8], now: Instant) -> bool {
         let mut rest = held.get(self.bytes_seen..).unwrap_or_default();
         self.bytes_seen = held.len();
         let mut found = false;
@@ -71,22 +71,22 @@ mod tests {
     use super::*;
 
     /// Each step is a time in milliseconds and the bytes that arrive then.
-    fn finds_one(steps: &[(u64, &str)]) -> bool {
+    fn detects_retry(steps: &[(u64, &str)]) -> bool {
         let (start, mut held, mut retries) =
-            (Instant::now(), Vec::new(), Retries::new(Duration::from_millis(250)));
+            (Instant::now(), Vec::new(), RetryDetector::new(Duration::from_millis(250)));
         steps.iter().any(|(time, bytes)| {
             held.extend_from_slice(bytes.as_bytes());
-            retries.finds_one(&held, start + Duration::from_millis(*time))
+            retries.detects_retry(&held, start + Duration::from_millis(*time))
         })
     }
 
     #[test]
     fn only_the_same_command_after_the_timeout_is_a_retry() {
         let incr = "*2\r\n$4\r\nINCR\r\n$1\r\na\r\n";
-        assert!(finds_one(&[(0, incr), (100, "GET b\r\n"), (250, incr)]));
-        assert!(finds_one(&[(0, incr), (250, &incr[..11]), (251, &incr[11..])]));
-        assert!(!finds_one(&[(0, &incr.repeat(3)), (100, incr), (5000, "")]));
-        assert!(!finds_one(&[(0, "MULTI\r\nINCR a\r\nEXEC\r\n"), (900, "MULTI\r\nINCR b\r\nEXEC\r\n")]));
-        assert!(!finds_one(&[(0, "PING\r\n"), (900, "PING\r\n")]));
+        assert!(detects_retry(&[(0, incr), (100, "GET b\r\n"), (250, incr)]));
+        assert!(detects_retry(&[(0, incr), (250, &incr[..11]), (251, &incr[11..])]));
+        assert!(!detects_retry(&[(0, &incr.repeat(3)), (100, incr), (5000, "")]));
+        assert!(!detects_retry(&[(0, "MULTI\r\nINCR a\r\nEXEC\r\n"), (900, "MULTI\r\nINCR b\r\nEXEC\r\n")]));
+        assert!(!detects_retry(&[(0, "PING\r\n"), (900, "PING\r\n")]));
     }
 }

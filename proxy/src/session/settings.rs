@@ -49,7 +49,7 @@ enum Slot {
 }
 
 #[derive(Default)]
-pub(super) struct Session {
+pub(super) struct ConnectionSettings {
     /// Encoded, and sorted by slot.
     commands: Vec<(Slot, Box<[u8]>)>,
     subscriptions: Option<Box<Subscriptions>>,
@@ -65,7 +65,7 @@ struct Subscriptions {
     cost: usize,
 }
 
-impl Session {
+impl ConnectionSettings {
     /// For a command that Redis has accepted.
     pub(super) fn apply(&mut self, command: Command, words: &Words) {
         match (command, words.whole()) {
@@ -278,7 +278,7 @@ impl Session {
 }
 
 /// It holds the client's password.
-impl fmt::Debug for Session {
+impl fmt::Debug for ConnectionSettings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Session of {} commands", self.commands.len())
     }

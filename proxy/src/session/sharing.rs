@@ -2,12 +2,12 @@
 //!
 //! Every client begins on its own, so Redis itself decides whether it is let in.
 
-use super::migration::Cause;
-use super::settings::Session;
-use super::state::Conversation;
+use super::migration::MigrationCause;
+use super::settings::ConnectionSettings;
+use super::state::ProtocolState;
 use crate::resp::command::Command;
 use crate::resp::shareable;
-use crate::resp::shareable::{DEEPEST, Kind, LARGE};
+use crate::resp::shareable::{Kind, LARGE_PAYLOAD, MAX_SHARED_PIPELINE};
 use crate::resp::words::{Words, is};
 
 /// A connection that is made for one request is not worth moving.
@@ -18,7 +18,7 @@ const LONGEST_STREAK: u16 = 1024;
 const CLIENT_COMMANDS_THAT_PIN: [&str; 4] = ["id", "info", "list", "pause"];
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Habit {
+pub(super) struct SharingEligibility {
     /// Shareable commands in a row.
     streak: u16,
     needed: u16,
@@ -29,14 +29,14 @@ pub(super) struct Habit {
     has_run_script: bool,
 }
 
-impl Habit {
+impl SharingEligibility {
     #[inline]
     pub(super) fn see_command(&mut self, name: &[u8], is_inline: bool, in_flight: u64) {
         let kind = shareable::kind(name);
         self.is_pinned |= kind == Kind::Unknown;
         self.has_run_script |= kind == Kind::Script;
         self.may_have_written |= !matches!(kind, Kind::Read | Kind::Setting);
-        if matches!(kind, Kind::Read | Kind::Write) && !is_inline && in_flight < DEEPEST as u64 {
+        if matches!(kind, Kind::Read | Kind::Write) && !is_inline && in_flight < MAX_SHARED_PIPELINE as u64 {
             self.streak = self.streak.saturating_add(1);
         } else {
             self.start_over();
@@ -82,11 +82,11 @@ pub(crate) fn ends_a_stall(unsent: &[u8]) -> bool {
     pairs.iter().any(|pair| is(name, pair.0) && is(verb, pair.1))
 }
 
-impl Conversation {
+impl ProtocolState {
     /// One that may come to share. That needs every command seen, from the first.
-    pub(crate) fn sociable() -> Self {
-        let mut conversation = Self::default();
-        conversation.habit = Some(Habit {
+    pub(crate) fn with_sharing() -> Self {
+        let mut protocol = Self::default();
+        protocol.sharing = Some(SharingEligibility {
             streak: 0,
             needed: FIRST_STREAK,
             is_proven: false,
@@ -94,23 +94,24 @@ impl Conversation {
             may_have_written: false,
             has_run_script: false,
         });
-        conversation
+        protocol
     }
 
     #[inline]
     pub(crate) fn may_share(&self) -> bool {
-        self.habit.is_some_and(|habit| habit.is_proven && habit.streak >= habit.needed && !habit.is_pinned)
-            && self.can_move(Cause::Failover)
+        self.sharing.is_some_and(|sharing| {
+            sharing.is_proven && sharing.streak >= sharing.needed && !sharing.is_pinned
+        }) && self.can_migrate(MigrationCause::Failover)
             && !self.is_watching
     }
 
     /// The commands that make a connection on which this client's commands would mean the same.
     pub(crate) fn identity(&self) -> Vec<Box<[u8]>> {
-        self.session().map(Session::identity).unwrap_or_default()
+        self.settings().map(ConnectionSettings::identity).unwrap_or_default()
     }
 
     pub(crate) fn may_have_written(&self) -> bool {
-        self.habit.is_some_and(|habit| habit.may_have_written)
+        self.sharing.is_some_and(|sharing| sharing.may_have_written)
     }
 
     /// If the `unsent` bytes begin with a login, the next replay uses it. Says whether they do.
@@ -121,22 +122,22 @@ impl Conversation {
             [hello, b"2" | b"3", auth, _, _, ..] if is(hello, "hello") && is(auth, "auth") => &words[2..5],
             _ => return false,
         };
-        self.look().pending.session.replace_login(login);
+        self.look().pending.settings.replace_login(login);
         true
     }
 
     /// Of bytes that came at once, in either direction.
     #[inline]
     pub(crate) fn note_transfer(&mut self, bytes: usize) {
-        if bytes >= LARGE {
-            self.habit.iter_mut().for_each(Habit::start_over);
+        if bytes >= LARGE_PAYLOAD {
+            self.sharing.iter_mut().for_each(SharingEligibility::start_over);
         }
     }
 
-    pub(crate) fn put_off_sharing(&mut self) {
-        if let Some(habit) = &mut self.habit {
-            habit.start_over();
-            habit.needed = LONGEST_STREAK.min(habit.needed * 4);
+    pub(crate) fn back_off_sharing(&mut self) {
+        if let Some(sharing) = &mut self.sharing {
+            sharing.start_over();
+            sharing.needed = LONGEST_STREAK.min(sharing.needed * 4);
         }
     }
 }
@@ -148,17 +149,17 @@ mod tests {
 
     const GETS: [(&str, &str); 2] = [("GET k", "$-1"), ("GET k", "$-1")];
 
-    fn talk(conversation: &mut Conversation, exchanges: &[(&str, &str)]) {
+    fn talk(protocol: &mut ProtocolState, exchanges: &[(&str, &str)]) {
         for (commands, replies) in exchanges {
-            commands.split(';').for_each(|it| conversation.send(&encode(&Vec::from_iter(it.split(' ')))));
-            conversation.receive(format!("{}\r\n", replies.replace(';', "\r\n")).as_bytes());
+            commands.split(';').for_each(|it| protocol.send(&encode(&Vec::from_iter(it.split(' ')))));
+            protocol.receive(format!("{}\r\n", replies.replace(';', "\r\n")).as_bytes());
         }
     }
 
-    fn after(exchanges: &[(&str, &str)]) -> Conversation {
-        let mut conversation = Conversation::sociable();
-        talk(&mut conversation, exchanges);
-        conversation
+    fn after(exchanges: &[(&str, &str)]) -> ProtocolState {
+        let mut protocol = ProtocolState::with_sharing();
+        talk(&mut protocol, exchanges);
+        protocol
     }
 
     #[test]
@@ -200,13 +201,13 @@ mod tests {
 
     #[test]
     fn a_client_that_keeps_leaving_waits_longer_each_time() {
-        let mut conversation = after(&[]);
+        let mut protocol = after(&[]);
         for needed in [2, 8, 32, 128, 512, 1024, 1024] {
-            talk(&mut conversation, &vec![GETS[0]; needed - 1]);
-            assert!(!conversation.may_share());
-            talk(&mut conversation, &GETS[..1]);
-            assert!(conversation.may_share());
-            conversation.put_off_sharing();
+            talk(&mut protocol, &vec![GETS[0]; needed - 1]);
+            assert!(!protocol.may_share());
+            talk(&mut protocol, &GETS[..1]);
+            assert!(protocol.may_share());
+            protocol.back_off_sharing();
         }
     }
 

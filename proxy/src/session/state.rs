@@ -4,41 +4,41 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::library::Library;
-use super::migration::Debts;
-use super::pending::{Entry, Pending, ScriptNews, Treatment};
+use super::library::ClientLibrary;
+use super::migration::Obligations;
+use super::pending::{PendingCommand, PendingCommands, ScriptEvent, Treatment};
 use super::rejection::{Boundary, InFlight};
-use super::sharing::Habit;
+use super::sharing::SharingEligibility;
 use crate::resp::blocking::Blocking;
 use crate::resp::command::Command;
 use crate::resp::command_info::Class;
-use crate::resp::command_table::CommandTable;
-use crate::resp::head::Head;
-use crate::resp::reply::{Frame, Replies};
-use crate::resp::request::Requests;
+use crate::resp::command_table::LearnedCommands;
+use crate::resp::head::FrameHead;
+use crate::resp::reply::{FrameKind, ReplyFramer};
+use crate::resp::request::RequestFramer;
 use crate::resp::words::Words;
 use crate::routing::Port;
 
 #[derive(Debug, Default)]
-pub struct Conversation {
-    pub(super) requests: Requests,
-    pub(super) replies: Replies,
+pub struct ProtocolState {
+    pub(super) requests: RequestFramer,
+    pub(super) replies: ReplyFramer,
     pub(super) sent: u64,
     pub(super) answered: u64,
     /// Absent on a connection that has sent only ordinary commands.
-    pub(super) close_look: Option<Box<CloseLook>>,
+    pub(super) inspection: Option<Box<Inspection>>,
     pub(super) in_flight: Option<Box<InFlight>>,
     /// This is the client's port, if commands that the server rejects are to be sent again.
     pub(super) hides_rejections: Option<Port>,
-    pub(super) debts: Debts,
+    pub(super) obligations: Obligations,
     /// Absent unless it may come to share a connection.
-    pub(super) habit: Option<Habit>,
+    pub(super) sharing: Option<SharingEligibility>,
     pub(super) is_watching: bool,
     /// Whether it has sent anything that may be a write.
-    pub(super) has_worked: bool,
+    pub(super) may_have_changed_data: bool,
     pub(super) has_quit: bool,
     /// This is set once the client names a library that we know.
-    pub(crate) library: Option<Library>,
+    pub(crate) library: Option<ClientLibrary>,
     in_transaction: bool,
     /// The last command was CLIENT CACHING, which is about the next.
     has_prefix: bool,
@@ -46,10 +46,10 @@ pub struct Conversation {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct CloseLook {
-    pub(super) pending: Pending,
+pub(super) struct Inspection {
+    pub(super) pending: PendingCommands,
     /// Of the frame that is passing. `None` if it began before there was a reason to look.
-    head: Option<Head>,
+    head: Option<FrameHead>,
     passage: Passage,
     /// The treatment of commands that we send ourselves, while we do.
     pub(super) own: Option<Treatment>,
@@ -69,9 +69,9 @@ enum Passage {
     Dropping,
 }
 
-impl Conversation {
+impl ProtocolState {
     /// From now on, commands that this release does not know are treated as that table describes them.
-    pub(crate) fn consult(&mut self, table: Arc<CommandTable>) {
+    pub(crate) fn use_learned_commands(&mut self, table: Arc<LearnedCommands>) {
         self.requests.table = Some(table);
     }
 
@@ -94,7 +94,7 @@ impl Conversation {
 
     /// Like [`Self::send`], but stops once [`Self::may_stop_sending`]. Returns the bytes taken.
     pub fn send_until_stop(&mut self, bytes: &[u8]) -> usize {
-        self.send_while(bytes, |conversation| !conversation.may_stop_sending())
+        self.send_while(bytes, |protocol| !protocol.may_stop_sending())
     }
 
     #[inline]
@@ -102,7 +102,7 @@ impl Conversation {
         let (mut rest, mut last_end) = (bytes, None);
         let first = self.requests.is_between().then_some(self.sent);
         while goes_on(self)
-            && !self.debts.interrupts()
+            && !self.obligations.interrupts()
             && let Some(command) = self.requests.next(&mut rest)
         {
             self.count_command(command);
@@ -121,10 +121,10 @@ impl Conversation {
             self.withhold(bytes);
             return Cow::Borrowed(&[]);
         }
-        if let Some(habit) = self.habit.as_mut().filter(|_| self.replies.is_between()) {
-            habit.see_reply(bytes, self.sent - self.answered);
+        if let Some(sharing) = self.sharing.as_mut().filter(|_| self.replies.is_between()) {
+            sharing.see_reply(bytes, self.sent - self.answered);
         }
-        if self.close_look.as_ref().is_some_and(|look| look.is_needed()) {
+        if self.inspection.as_ref().is_some_and(|look| look.is_needed()) {
             return self.receive_closely(bytes);
         }
         let mut rest = bytes;
@@ -145,12 +145,12 @@ impl Conversation {
 
     /// How many of the server's next bytes may pass unseen.
     pub fn reply_body_left(&self) -> u64 {
-        let must_see = |look: &CloseLook| {
+        let must_see = |look: &Inspection| {
             look.is_sealed
                 || look.passage != Passage::Passing
                 || look.head.is_some_and(|head| !head.is_full())
         };
-        if self.close_look.as_deref().is_some_and(must_see) { 0 } else { self.replies.body_left() }
+        if self.inspection.as_deref().is_some_and(must_see) { 0 } else { self.replies.body_left() }
     }
 
     /// `count` is at most [`Self::request_body_left`].
@@ -159,12 +159,12 @@ impl Conversation {
         if let Some(command) = self.requests.skip(count as u64) {
             self.count_command(command);
         }
-        self.habit.iter_mut().for_each(Habit::start_over);
+        self.sharing.iter_mut().for_each(SharingEligibility::start_over);
     }
 
     /// `count` is at most [`Self::reply_body_left`].
     pub fn receive_unseen(&mut self, count: usize) {
-        self.habit.iter_mut().for_each(Habit::start_over);
+        self.sharing.iter_mut().for_each(SharingEligibility::start_over);
         if let Some(frame) = self.replies.skip(count as u64) {
             self.end_frame(frame);
         }
@@ -191,13 +191,13 @@ impl Conversation {
 
     /// What replies have shown of Redis's script cache since this was last called.
     #[inline]
-    pub fn script_news(&mut self) -> Option<ScriptNews> {
-        self.close_look.as_mut()?.pending.scripts.pop_front()
+    pub fn next_script_event(&mut self) -> Option<ScriptEvent> {
+        self.inspection.as_mut()?.pending.scripts.pop_front()
     }
 
     /// Of commands that wait for their reply, and of the one that is passing.
     pub(crate) fn kept_bytes(&self) -> usize {
-        self.close_look.as_ref().map_or(0, |look| look.pending.cost) + self.requests.kept_bytes()
+        self.inspection.as_ref().map_or(0, |look| look.pending.cost) + self.requests.kept_bytes()
     }
 
     pub(crate) fn awaits_replies(&self) -> bool {
@@ -219,18 +219,22 @@ impl Conversation {
         blocking.blocks(words.whole()?).then_some(blocking)
     }
 
-    pub(super) fn look(&mut self) -> &mut CloseLook {
-        self.close_look.get_or_insert_default()
+    pub(super) fn look(&mut self) -> &mut Inspection {
+        self.inspection.get_or_insert_default()
     }
 
     #[inline]
     fn count_command(&mut self, command: Command) {
-        if let Some(habit) = self.habit.as_mut().filter(|_| command != Command::Empty) {
-            habit.see_command(self.requests.name.text(), self.requests.is_inline, self.sent - self.answered);
+        if let Some(sharing) = self.sharing.as_mut().filter(|_| command != Command::Empty) {
+            sharing.see_command(
+                self.requests.name.text(),
+                self.requests.is_inline,
+                self.sent - self.answered,
+            );
         }
         self.stop_hiding_after_script();
         if command == Command::Ordinary && !self.requests.keeps_all {
-            (self.has_worked, self.has_prefix) = (true, false);
+            (self.may_have_changed_data, self.has_prefix) = (true, false);
             self.sent += 1;
         } else if command != Command::Empty {
             self.count_notable(command);
@@ -242,28 +246,28 @@ impl Conversation {
         let words = self.requests.take_words();
         let is_ordinary = self.requests.is_ordinary_after_all(command, words.get(1));
         let command = if is_ordinary { Command::Ordinary } else { command };
-        let own = self.close_look.as_ref().and_then(|look| look.own);
-        let is_resp3 = self.close_look.as_ref().is_some_and(|look| look.pending.session.is_resp3);
+        let own = self.inspection.as_ref().and_then(|look| look.own);
+        let is_resp3 = self.inspection.as_ref().is_some_and(|look| look.pending.settings.is_resp3);
         let treatment =
-            own.unwrap_or_else(|| self.debts.treat(command, &words, self.in_transaction, is_resp3));
+            own.unwrap_or_else(|| self.obligations.treat(command, &words, self.in_transaction, is_resp3));
         // Asked again elsewhere, it would have lost its WATCH.
         let blocks = !self.in_transaction
             && !self.is_watching
             && (command == Command::Unfamiliar || self.blocking_of(command, &words).is_some());
         let needs_reply = match command {
             Command::Exec | Command::Discard => {
-                self.close_look.as_ref().is_some_and(|look| look.pending.may_have_queued())
+                self.inspection.as_ref().is_some_and(|look| look.pending.may_have_queued())
             }
             Command::MayBlock => blocks,
             command => command == Command::Reset || command.words_wanted() > 0,
         };
-        if let Some(habit) = &mut self.habit {
-            habit.see_notable(command, &words, self.in_transaction, self.sent - self.answered);
+        if let Some(sharing) = &mut self.sharing {
+            sharing.see_notable(command, &words, self.in_transaction, self.sent - self.answered);
         }
         self.follow(command, &words);
         if needs_reply || treatment != Treatment::Pass || self.requests.keeps_all {
             let blocked_since = blocks.then(Instant::now);
-            let entry = Entry { index: self.sent, command, words, treatment, blocked_since };
+            let entry = PendingCommand { index: self.sent, command, words, treatment, blocked_since };
             self.look().pending.push(entry);
             self.read_pending();
         }
@@ -279,7 +283,7 @@ impl Conversation {
             Command::Multi => self.in_transaction = true,
             Command::Exec | Command::Discard if self.in_transaction => {
                 (self.in_transaction, self.is_watching) = (false, false);
-                self.has_worked = true;
+                self.may_have_changed_data = true;
             }
             Command::Reset => (self.in_transaction, self.is_watching) = (false, false),
             Command::Watch => self.is_watching |= !self.in_transaction,
@@ -290,13 +294,13 @@ impl Conversation {
             }
             Command::Client => {
                 self.unpaired |= words.has(1, "reply");
-                self.library = self.library.or(Library::named_by(words));
+                self.library = self.library.or(ClientLibrary::named_by(words));
             }
             Command::Script => self.unpaired |= words.has(1, "debug"),
             Command::BreaksPairing => self.unpaired = true,
             Command::StartsReplication => self.replies.give_up(),
             Command::Ordinary | Command::MayBlock | Command::Eval | Command::Unfamiliar => {
-                self.has_worked = true
+                self.may_have_changed_data = true
             }
             _ => {}
         }
@@ -304,17 +308,17 @@ impl Conversation {
 
     /// Whatever is sent behind a blocked command must be asked again with it.
     pub(super) fn read_pending(&mut self) {
-        let Some(look) = &self.close_look else { return };
+        let Some(look) = &self.inspection else { return };
         self.requests.keeps_all = look.pending.has_blocking() || look.own.is_some();
         self.unpaired |= look.pending.lost_count;
     }
 
     #[inline]
-    fn count_frame(&mut self, frame: Frame) {
+    fn count_frame(&mut self, frame: FrameKind) {
         match frame {
-            Frame::Push => {}
-            Frame::Reply if self.answered == self.sent => self.unpaired = true,
-            Frame::Reply => self.answered += 1,
+            FrameKind::Push => {}
+            FrameKind::Reply if self.answered == self.sent => self.unpaired = true,
+            FrameKind::Reply => self.answered += 1,
         }
     }
 
@@ -325,7 +329,7 @@ impl Conversation {
         while !rest.is_empty() && !self.look().is_sealed && !self.withhold_rejection(rest) {
             if self.replies.is_between() {
                 let look = self.look();
-                look.head = Some(Head::default());
+                look.head = Some(FrameHead::default());
                 look.passage = if may_edit { Passage::Withheld } else { Passage::Passing };
             }
             let before = rest;
@@ -346,8 +350,8 @@ impl Conversation {
         if may_edit { Cow::Owned(shown) } else { Cow::Borrowed(&bytes[..bytes.len() - rest.len()]) }
     }
 
-    fn end_frame(&mut self, frame: Frame) {
-        let Some((look, head)) = self.close_look.as_mut().and_then(|look| {
+    fn end_frame(&mut self, frame: FrameKind) {
+        let Some((look, head)) = self.inspection.as_mut().and_then(|look| {
             let head = look.head.take()?;
             Some((look, head))
         }) else {
@@ -355,13 +359,13 @@ impl Conversation {
         };
         look.passage = Passage::Passing;
         if look.pending.answers(self.answered, &head) && look.pending.take_answer(self.answered, &head) {
-            self.count_frame(Frame::Reply);
+            self.count_frame(FrameKind::Reply);
             self.read_pending();
         }
     }
 }
 
-impl CloseLook {
+impl Inspection {
     #[inline]
     fn is_needed(&self) -> bool {
         self.pending.needs_heads() || self.head.is_some() || self.is_sealed

@@ -4,9 +4,9 @@ use redis_protocol::resp2::types::BytesFrame as Resp2;
 use redis_protocol::resp3::types::{BytesFrame as Resp3, VerbatimStringFormat};
 use redis_protocol::{resp2, resp3};
 
-use super::state::Conversation;
-use crate::resp::reply::{Frame, Replies};
-use crate::resp::request::Requests;
+use super::state::ProtocolState;
+use crate::resp::reply::{FrameKind, ReplyFramer};
+use crate::resp::request::RequestFramer;
 
 const SEEDS: u64 = 500;
 
@@ -97,7 +97,7 @@ fn commands_end_where_redis_protocol_says() {
             let words = (0..rng.u8(..5)).map(|_| Resp2::BulkString(noise(&mut rng, 120).into())).collect();
             resp2::encode::extend_encode(&mut stream, &Resp2::Array(words), false).unwrap();
         }
-        assert_eq!(ends!(Requests::default(), rng, stream), resp2_ends(&stream), "seed {seed}");
+        assert_eq!(ends!(RequestFramer::default(), rng, stream), resp2_ends(&stream), "seed {seed}");
     }
 }
 
@@ -108,7 +108,7 @@ fn resp2_replies_end_where_redis_protocol_says() {
         for _ in 0..8 {
             resp2::encode::extend_encode(&mut stream, &resp2_frame(&mut rng, 3), false).unwrap();
         }
-        assert_eq!(ends!(Replies::default(), rng, stream), resp2_ends(&stream), "seed {seed}");
+        assert_eq!(ends!(ReplyFramer::default(), rng, stream), resp2_ends(&stream), "seed {seed}");
     }
 }
 
@@ -121,7 +121,7 @@ fn resp3_replies_end_where_redis_protocol_says() {
         }
         let expected =
             decoded_ends(&stream, |bytes| resp3::decode::complete::decode(bytes).unwrap().unwrap().1);
-        assert_eq!(ends!(Replies::default(), rng, stream), expected, "seed {seed}");
+        assert_eq!(ends!(ReplyFramer::default(), rng, stream), expected, "seed {seed}");
     }
 }
 
@@ -129,7 +129,7 @@ fn resp3_replies_end_where_redis_protocol_says() {
 fn noise_gives_the_same_state_however_it_is_cut() {
     for seed in 0..SEEDS * 20 {
         let stream = noise(&mut Rng::with_seed(seed), 30);
-        let (mut whole, mut cut) = (Conversation::default(), Conversation::default());
+        let (mut whole, mut cut) = (ProtocolState::default(), ProtocolState::default());
         whole.send(&stream);
         whole.receive(&stream);
         stream.chunks(1).for_each(|byte| cut.send(byte));
@@ -147,15 +147,10 @@ fn the_shortcuts_agree_with_reading_byte_by_byte_even_on_damaged_frames() {
         let at = rng.usize(..stream.len());
         stream.splice(at..at + rng.usize(..2), noise(&mut rng, 2));
         let [whole, cut] = [stream.len(), 1].map(|size| {
-            let mut conversation = Conversation::default();
-            stream.chunks(size).for_each(|chunk| conversation.send(chunk));
-            stream[4..].chunks(size).for_each(|chunk| conversation.receive(chunk));
-            (
-                conversation.sent,
-                conversation.answered,
-                conversation.is_opaque(),
-                conversation.may_stop_sending(),
-            )
+            let mut protocol = ProtocolState::default();
+            stream.chunks(size).for_each(|chunk| protocol.send(chunk));
+            stream[4..].chunks(size).for_each(|chunk| protocol.receive(chunk));
+            (protocol.sent, protocol.answered, protocol.is_opaque(), protocol.may_stop_sending())
         });
         assert_eq!(whole, cut, "seed {seed}");
     }
@@ -165,14 +160,14 @@ fn the_shortcuts_agree_with_reading_byte_by_byte_even_on_damaged_frames() {
 fn deep_nesting_needs_no_stack() {
     let mut stream = b"*1\r\n".repeat(1_000_000);
     stream.extend(b":1\r\n");
-    assert_eq!(Replies::default().next(&mut &stream[..]), Some(Frame::Reply));
+    assert_eq!(ReplyFramer::default().next(&mut &stream[..]), Some(FrameKind::Reply));
 }
 
-fn after(sent: &str, received: &str) -> Conversation {
-    let mut conversation = Conversation::default();
-    sent.as_bytes().chunks(1).for_each(|byte| conversation.send(byte));
-    conversation.receive(received.as_bytes());
-    conversation
+fn after(sent: &str, received: &str) -> ProtocolState {
+    let mut protocol = ProtocolState::default();
+    sent.as_bytes().chunks(1).for_each(|byte| protocol.send(byte));
+    protocol.receive(received.as_bytes());
+    protocol
 }
 
 #[test]
@@ -189,9 +184,9 @@ fn it_is_quiet_only_when_every_command_has_its_whole_reply() {
         ("BLPOP a 1\r\n", "*-1\r\n", true),
         ("CLIENT LIST\r\nGET reply\r\nPUNSUBSCRIBEX\r\n", "+a\r\n+b\r\n-c\r\n", true),
     ] {
-        let conversation = after(sent, received);
-        assert_eq!(conversation.is_quiet(), quiet, "{sent:?} {received:?}");
-        assert!(!conversation.is_opaque(), "{sent:?} {received:?}");
+        let protocol = after(sent, received);
+        assert_eq!(protocol.is_quiet(), quiet, "{sent:?} {received:?}");
+        assert!(!protocol.is_opaque(), "{sent:?} {received:?}");
     }
 }
 

@@ -1,5 +1,5 @@
 //! Asks the master about the commands that clients send and this release does not know, and fills the
-//! [`CommandTable`](crate::resp::CommandTable). It connects only while it has something to ask.
+//! [`LearnedCommands`](crate::resp::LearnedCommands). It connects only while it has something to ask.
 
 use std::sync::Arc;
 use std::time::Duration;

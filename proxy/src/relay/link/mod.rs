@@ -20,7 +20,7 @@ use super::multiplex::Rider;
 use super::stats::Counted;
 use super::{End, Relayed};
 use crate::routing::Place;
-use crate::session::{Cause, Conversation, allowed_while_busy};
+use crate::session::{MigrationCause, ProtocolState, allowed_while_busy};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Gate {
@@ -84,7 +84,7 @@ impl<'c, 'a> Link<'c, 'a> {
     pub(super) fn new(caller: &'c mut Caller<'a>, backend: Stream) -> Self {
         let requests = Lane::new(&caller.shared.counters.bytes[caller.worker].requests);
         let backend = Backend::Own(backend);
-        caller.conversation.hide_rejections(caller.port);
+        caller.protocol.hide_rejections(caller.port);
         Self {
             caller,
             backend,
@@ -101,7 +101,7 @@ impl<'c, 'a> Link<'c, 'a> {
     pub(super) fn set_gate(&mut self, gate: Gate) {
         self.gate = gate;
         if !self.is_paused() {
-            self.caller.conversation.expect_unblocking(false);
+            self.caller.protocol.expect_unblocking(false);
             self.count_busy(true);
             self.caller.arrives_first = None;
         }
@@ -129,22 +129,20 @@ impl<'c, 'a> Link<'c, 'a> {
     pub(super) fn send_own(
         &mut self,
         cx: &mut Context<'_>,
-        command: fn(&mut Conversation) -> &'static [u8],
+        command: fn(&mut ProtocolState) -> &'static [u8],
     ) -> Result<(), End> {
         let Backend::Own(backend) = &mut self.backend else { return Err(End::BackendClosed) };
-        self.requests
-            .send(cx, backend, command(&mut self.caller.conversation))
-            .map_err(|_| End::BackendClosed)
+        self.requests.send(cx, backend, command(&mut self.caller.protocol)).map_err(|_| End::BackendClosed)
     }
 
     /// While writes go on, only a switchover's pause could move a subscriber without a gap.
     pub(super) fn may_ever_retire(&self) -> bool {
-        !self.caller.conversation.is_subscribed() && !self.caller.conversation.is_opaque()
+        !self.caller.protocol.is_subscribed() && !self.caller.protocol.is_opaque()
     }
 
     pub(super) fn may_retire_now(&self) -> bool {
-        let conversation = &self.caller.conversation;
-        self.may_ever_retire() && conversation.can_move(Cause::Switchover) && !conversation.is_blocked()
+        let protocol = &self.caller.protocol;
+        self.may_ever_retire() && protocol.can_migrate(MigrationCause::Switchover) && !protocol.is_blocked()
     }
 
     pub(super) fn is_riding(&self) -> bool {
@@ -199,7 +197,7 @@ impl<'c, 'a> Link<'c, 'a> {
         if let Poll::Ready(end) = self.caller.poll_overdue(cx) {
             return Poll::Ready(end);
         }
-        if self.gate == Gate::Open && !self.caller.conversation.is_interrupted() {
+        if self.gate == Gate::Open && !self.caller.protocol.is_interrupted() {
             return Poll::Pending;
         }
         self.take_stock().map_or(Poll::Pending, Poll::Ready)
@@ -207,11 +205,11 @@ impl<'c, 'a> Link<'c, 'a> {
 
     #[cold]
     fn take_stock(&mut self) -> Option<End> {
-        let conversation = &self.caller.conversation;
+        let protocol = &self.caller.protocol;
         let is_delivered = self.caller.has_had_every_reply();
         match self.gate {
-            _ if conversation.is_over() && is_delivered => Some(End::CannotVouch),
-            _ if conversation.is_sealed() => Some(End::BackendClosed),
+            _ if protocol.must_close() && is_delivered => Some(End::CannotVouch),
+            _ if protocol.is_sealed() => Some(End::BackendClosed),
             _ if self.has_sent_its_last() && is_delivered => {
                 // The rest of a pipeline gets no refusal: libraries resend after a close, not after an error.
                 self.caller.hold.take_if(|hold| !hold.is_waiting());
@@ -219,10 +217,10 @@ impl<'c, 'a> Link<'c, 'a> {
             }
             Gate::Paused { leaves } => {
                 // Waiting for one that can never be seen at rest would only hold up the others.
-                let is_at_rest = conversation.is_opaque()
-                    || (conversation.is_at_rest() && !conversation.is_about_to_wake());
+                let is_idle_or_blocked =
+                    protocol.is_opaque() || (protocol.is_idle_or_blocked() && !protocol.is_about_to_wake());
                 self.caller.claim_first_arrival(leaves);
-                self.count_busy(!is_at_rest || !self.requests.is_flushed());
+                self.count_busy(!is_idle_or_blocked || !self.requests.is_flushed());
                 None
             }
             _ => None,
@@ -241,12 +239,12 @@ impl<'c, 'a> Link<'c, 'a> {
     /// A subscriber stays to the last, since it misses messages until it has reconnected.
     /// So does a client with a WATCH, since its library might reconnect and run the transaction unguarded.
     fn is_closing(&self) -> bool {
-        let conversation = &self.caller.conversation;
-        self.gate == Gate::Closing && !conversation.is_subscribed() && !conversation.is_watching()
+        let protocol = &self.caller.protocol;
+        self.gate == Gate::Closing && !protocol.is_subscribed() && !protocol.is_watching()
     }
 
     fn has_sent_its_last(&self) -> bool {
-        self.is_closing() && self.caller.conversation.may_stop_sending() && !self.caller.has_begun_command
+        self.is_closing() && self.caller.protocol.may_stop_sending() && !self.caller.has_begun_command
     }
 
     fn count_busy(&mut self, is_busy: bool) {
@@ -263,22 +261,22 @@ impl<'c, 'a> Link<'c, 'a> {
             if let Err(broken) = ready!(self.requests.poll_flush(cx, backend)) {
                 return self.after_request(cx, Err(broken));
             }
-            if self.caller.conversation.is_interrupted() {
-                let Some(command) = self.caller.conversation.interjection() else { return Poll::Pending };
+            if self.caller.protocol.is_interrupted() {
+                let Some(command) = self.caller.protocol.injected_command() else { return Poll::Pending };
                 let sent = self.requests.send(cx, backend, command);
                 return self.after_request(cx, sent.map(|()| Moved::Copied));
             }
         }
-        let conversation = &self.caller.conversation;
+        let protocol = &self.caller.protocol;
         match self.gate {
             _ if self.holds_rejected_commands() => self.caller.poll_held(cx).map(Err),
             Gate::Open => self.step_sending(cx),
             _ if self.has_sent_its_last() => self.step_unread(cx),
-            Gate::Paused { .. } if conversation.is_at_rest() => self.step_holding(cx),
-            Gate::Paused { .. } if conversation.may_stop_sending() => self.step_unread(cx),
-            Gate::Holding | Gate::Shut if conversation.is_quiet() => self.step_holding(cx),
-            Gate::Busy if conversation.is_quiet() => self.step_busy(cx),
-            Gate::Shut | Gate::Busy if conversation.is_blocked() => self.step_holding(cx),
+            Gate::Paused { .. } if protocol.is_idle_or_blocked() => self.step_holding(cx),
+            Gate::Paused { .. } if protocol.may_stop_sending() => self.step_unread(cx),
+            Gate::Holding | Gate::Shut if protocol.is_quiet() => self.step_holding(cx),
+            Gate::Busy if protocol.is_quiet() => self.step_busy(cx),
+            Gate::Shut | Gate::Busy if protocol.is_blocked() => self.step_holding(cx),
             Gate::Shut | Gate::Busy => self.step_unread(cx),
             _ => self.step_sending(cx),
         }
@@ -326,21 +324,21 @@ impl<'c, 'a> Link<'c, 'a> {
             Backend::Own(backend) => backend,
             Backend::Shared(ride) => return ride.step_requests(cx, self.caller, &mut self.sending, stops),
         };
-        let Caller { socket, conversation, hold, has_begun_command, shared, .. } = self.caller;
-        let body_left = conversation.request_body_left();
-        let mut admit = |conversation: &mut Conversation, bytes: &[u8]| {
+        let Caller { socket, protocol, hold, has_begun_command, shared, .. } = self.caller;
+        let body_left = protocol.request_body_left();
+        let mut admit = |protocol: &mut ProtocolState, bytes: &[u8]| {
             let taken = match (stops, std::mem::take(has_begun_command)) {
-                (false, _) => conversation.admit(bytes),
-                (true, false) => conversation.send_until_stop(bytes),
+                (false, _) => protocol.admit(bytes),
+                (true, false) => protocol.send_until_stop(bytes),
                 // From its first byte on, it is the command under way.
-                (true, true) => conversation.admit(&bytes[..bytes.len().min(1)]),
+                (true, true) => protocol.admit(&bytes[..bytes.len().min(1)]),
             };
-            conversation.note_transfer(taken);
+            protocol.note_transfer(taken);
             taken
         };
         let moved = match hold {
             None => ready!(self.requests.poll_move(cx, socket, backend, body_left, |bytes| {
-                let (admitted, rest) = bytes.split_at(admit(conversation, bytes));
+                let (admitted, rest) = bytes.split_at(admit(protocol, bytes));
                 if !rest.is_empty() {
                     *hold = Some(Hold::new(shared, rest));
                 }
@@ -349,7 +347,7 @@ impl<'c, 'a> Link<'c, 'a> {
             Some(held) => {
                 held.release(socket, shared)?;
                 let offered = &held.next_chunk()[..held.next_chunk().len().min(max_held_bytes)];
-                let chunk = &offered[..admit(conversation, offered)];
+                let chunk = &offered[..admit(protocol, offered)];
                 let sent = self.requests.send(cx, backend, chunk);
                 held.advance(chunk.len());
                 hold.take_if(|held| held.next_chunk().is_empty());
@@ -362,9 +360,9 @@ impl<'c, 'a> Link<'c, 'a> {
     fn after_request(&mut self, cx: &mut Context<'_>, moved: Result<Moved, Broken>) -> Step {
         match moved {
             Ok(Moved::Copied) => {}
-            Ok(Moved::Spliced(count)) => self.caller.conversation.send_unseen(count),
+            Ok(Moved::Spliced(count)) => self.caller.protocol.send_unseen(count),
             Ok(Moved::EndOfStream)
-                if self.caller.has_had_every_reply() && !self.caller.conversation.hears_pushes() =>
+                if self.caller.has_had_every_reply() && !self.caller.protocol.receives_pushes() =>
             {
                 // A reset spares both ends a handshake, and us a port that is barred for a minute.
                 self.backend.reset_on_close();
@@ -378,7 +376,7 @@ impl<'c, 'a> Link<'c, 'a> {
     }
 
     fn step_replies(&mut self, cx: &mut Context<'_>) -> Step {
-        if self.caller.conversation.is_withholding() {
+        if self.caller.protocol.is_withholding() {
             ready!(self.caller.poll_flush(cx))?;
             if let Poll::Ready(step) = self.step_withheld(cx) {
                 return Poll::Ready(step);
@@ -391,24 +389,24 @@ impl<'c, 'a> Link<'c, 'a> {
         };
         ready!(self.caller.poll_flush(cx))?;
         if is_paused {
-            self.caller.conversation.expect_unblocking(true);
+            self.caller.protocol.expect_unblocking(true);
         }
-        let Caller { socket, conversation, replies, stranger, mirror, shared, .. } = self.caller;
-        let body_left = if mirror.is_some() { 0 } else { conversation.reply_body_left() };
+        let Caller { socket, protocol, replies, stranger, mirror, shared, .. } = self.caller;
+        let body_left = if mirror.is_some() { 0 } else { protocol.reply_body_left() };
         let moved = replies.poll_move(cx, backend, socket, body_left, |bytes| {
             stranger.take_if(|stranger| stranger.is_admitted_by(bytes));
-            conversation.note_transfer(bytes.len());
-            let shown = conversation.filter(bytes);
+            protocol.note_transfer(bytes.len());
+            let shown = protocol.filter(bytes);
             mirror.iter_mut().for_each(|mirror| mirror.delivered.add(&shown));
             shown
         });
         match ready!(moved) {
             Ok(Moved::Copied) => {}
-            Ok(Moved::Spliced(count)) => conversation.receive_unseen(count),
+            Ok(Moved::Spliced(count)) => protocol.receive_unseen(count),
             Ok(Moved::EndOfStream) | Err(Broken::Source) => return Poll::Ready(Err(End::BackendClosed)),
             Err(Broken::Sink) => return Poll::Ready(Err(End::ClientClosed)),
         }
-        while let Some(news) = conversation.script_news() {
+        while let Some(news) = protocol.next_script_event() {
             shared.scripts.note(news);
         }
         Poll::Ready(Ok(()))

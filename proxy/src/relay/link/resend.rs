@@ -49,12 +49,12 @@ impl Link<'_, '_> {
     #[cold]
     pub(super) fn step_withheld(&mut self, cx: &mut Context<'_>) -> Step {
         let caller = &mut *self.caller;
-        let index = caller.conversation.replies_received();
+        let index = caller.protocol.replies_received();
         self.resend.take_if(|resend| resend.index != index);
         let resend =
             self.resend.get_or_insert_with(|| Box::new(Resend { index, attempts: 0, stage: Stage::Resent }));
         let may_resend = resend.attempts < MAX_ATTEMPTS && self.sending == Sending::Open;
-        match caller.conversation.rejected() {
+        match caller.protocol.rejected() {
             Rejected::SoFar if may_resend && resend.poll_collect_timeout(cx).is_pending() => {
                 return Poll::Pending;
             }
@@ -65,12 +65,12 @@ impl Link<'_, '_> {
                         .get_or_insert_with(|| Hold::new(caller.shared, &[]))
                         .put_back(commands) =>
             {
-                caller.conversation.rewind();
+                caller.protocol.rewind();
                 (resend.attempts, resend.stage) = (resend.attempts + 1, Stage::Held(None));
             }
             _ => {
                 self.resend = None;
-                let replies = caller.conversation.release_withheld();
+                let replies = caller.protocol.release_withheld();
                 caller.replies.send(cx, caller.socket, &replies).map_err(|_| End::ClientClosed)?;
             }
         }
@@ -82,7 +82,7 @@ impl Link<'_, '_> {
     pub(super) fn resume_sending(&mut self, cx: &mut Context<'_>, place: &Place) -> bool {
         let Some(resend) = &mut self.resend else { return false };
         let Stage::Held(is_fit) = &mut resend.stage else {
-            let index = self.caller.conversation.replies_received();
+            let index = self.caller.protocol.replies_received();
             self.resend.take_if(|resend| resend.index != index);
             return false;
         };

@@ -10,7 +10,7 @@ use crate::relay::hold::Hold;
 use crate::relay::multiplex::Rider;
 use crate::relay::stats::Counted;
 use crate::relay::{End, multiplex};
-use crate::resp::LARGE;
+use crate::resp::LARGE_PAYLOAD;
 use crate::routing::Place;
 use crate::session::ends_a_stall;
 
@@ -30,8 +30,8 @@ impl<'c, 'a> Link<'c, 'a> {
         while polled.is_pending() && self.resend.is_some() && self.resume_sending(cx, place) {
             polled = self.poll(cx);
         }
-        let may_board = !self.is_riding() && self.caller.conversation.may_share();
-        if self.reservation.is_some() && !may_board && self.caller.conversation.is_quiet() {
+        let may_board = !self.is_riding() && self.caller.protocol.may_share();
+        if self.reservation.is_some() && !may_board && self.caller.protocol.is_quiet() {
             self.reservation = None;
         }
         if polled.is_pending() && may_board && self.try_board(cx, place) { self.poll(cx) } else { polled }
@@ -39,13 +39,13 @@ impl<'c, 'a> Link<'c, 'a> {
 
     #[cold]
     fn try_board(&mut self, cx: &mut Context<'_>, place: &Place) -> bool {
-        let Caller { conversation, hold, replies, shared, port, locality, worker, .. } = self.caller;
+        let Caller { protocol, hold, replies, shared, port, locality, worker, .. } = self.caller;
         let is_idle = self.sending == Sending::Open && hold.is_none() && replies.is_flushed();
         if self.gate != Gate::Open || !is_idle || !shared.takes_riders() {
             return false;
         }
         // The client may have changed its login or database while the trunk was opening.
-        let (earlier, identity) = (self.reservation.take(), conversation.identity());
+        let (earlier, identity) = (self.reservation.take(), protocol.identity());
         let rider = multiplex::reserve(shared, *worker, (*port, place), *locality, identity);
         drop(earlier);
         match rider.map(|rider| (rider.poll_open(cx), rider)) {
@@ -58,7 +58,7 @@ impl<'c, 'a> Link<'c, 'a> {
                 self.backend = Backend::Shared(ride);
                 return true;
             }
-            Some((Poll::Ready(false), _)) | None => conversation.put_off_sharing(),
+            Some((Poll::Ready(false), _)) | None => protocol.back_off_sharing(),
         }
         false
     }
@@ -80,13 +80,13 @@ impl<'c, 'a> Link<'c, 'a> {
     pub(in crate::relay) fn alight(self) -> &'c mut Caller<'a> {
         let (caller, backend) = self.into_parts();
         if let Backend::Shared(Ride { rider, .. }) = backend {
-            let Caller { conversation, replies, .. } = caller;
+            let Caller { protocol, replies, .. } = caller;
             replies.extend(|mut unsent| {
-                unsent.extend(conversation.release_withheld());
-                rider.leave(unsent, |chunk, unsent| unsent.extend_from_slice(&conversation.filter(chunk)))
+                unsent.extend(protocol.release_withheld());
+                rider.leave(unsent, |chunk, unsent| unsent.extend_from_slice(&protocol.filter(chunk)))
             });
         }
-        caller.conversation.put_off_sharing();
+        caller.protocol.back_off_sharing();
         caller
     }
 }
@@ -100,7 +100,7 @@ impl Ride {
         sending: &mut Sending,
         stops: bool,
     ) -> Step {
-        let Caller { socket, conversation, hold, has_begun_command, replies, shared, worker, .. } = caller;
+        let Caller { socket, protocol, hold, has_begun_command, replies, shared, worker, .. } = caller;
         if self.is_ending {
             // It may not read before it has written all, and it cannot leave before it has read.
             if let Some(held) = hold.as_mut().filter(|_| !replies.is_flushed()) {
@@ -115,7 +115,7 @@ impl Ride {
             self.is_ending = batch.as_ref().is_none_or(|batch| batch.is_last);
             let taken = batch.map_or(0, |batch| batch.bytes);
             shared.counters.bytes[*worker].requests.copied.add(taken);
-            conversation.send(&bytes[..taken]);
+            protocol.send(&bytes[..taken]);
             *has_begun_command = taken < bytes.len() && (taken == 0 || !stops);
             taken
         };
@@ -158,12 +158,12 @@ impl Ride {
             ready!(caller.poll_flush(cx))?;
         }
         let Poll::Ready(chunk) = self.rider.poll_replies(cx)? else {
-            let is_done = sending == Sending::ClientFinished && caller.conversation.is_quiet();
+            let is_done = sending == Sending::ClientFinished && caller.protocol.is_quiet();
             return if is_done { Poll::Ready(Err(End::ClientClosed)) } else { Poll::Pending };
         };
-        self.has_had_large_reply |= chunk.len() >= LARGE;
-        let Caller { socket, conversation, replies, .. } = caller;
-        replies.send(cx, socket, &conversation.filter(&chunk)).map_err(|_| End::ClientClosed)?;
+        self.has_had_large_reply |= chunk.len() >= LARGE_PAYLOAD;
+        let Caller { socket, protocol, replies, .. } = caller;
+        replies.send(cx, socket, &protocol.filter(&chunk)).map_err(|_| End::ClientClosed)?;
         Poll::Ready(Ok(()))
     }
 }

@@ -17,7 +17,7 @@ use crate::relay::Shared;
 use crate::relay::client::Caller;
 use crate::relay::dial::{Arrival, DIAL_TIMEOUT};
 use crate::routing::{Course, Era, Place, Port, Target};
-use crate::session::{Cause, Conversation};
+use crate::session::{MigrationCause, ProtocolState};
 
 const MAX_SAMPLES: usize = 256;
 const SAMPLES_AT_ONCE: usize = 4;
@@ -47,7 +47,7 @@ struct Sample {
     for_master: Replay,
 }
 
-type Replay = (Conversation, Vec<u8>);
+type Replay = (ProtocolState, Vec<u8>);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Findings {
@@ -66,17 +66,17 @@ impl Rehearsal {
         };
         let Some(id) = switch.map(|it| it.id).filter(|id| *id != caller.enrolled_for) else { return };
         caller.enrolled_for = id;
-        let conversation = &caller.conversation;
-        let (identity, is_subscribed) = (conversation.identity(), conversation.is_subscribed());
+        let protocol = &caller.protocol;
+        let (identity, is_subscribed) = (protocol.identity(), protocol.is_subscribed());
         let kind = Kind { identity, is_subscribed, locality: caller.locality };
-        caller.shared.impact.blocked.fetch_add(conversation.is_blocked().into(), Relaxed);
+        caller.shared.impact.blocked.fetch_add(protocol.is_blocked().into(), Relaxed);
         let mut enrolled = caller.shared.rehearsal.of(id);
         enrolled.unconnected += u64::from(is_sharing || place.is_none());
-        if enrolled.samples.len() < MAX_SAMPLES && conversation.is_state_known() && !course.is_paused() {
+        if enrolled.samples.len() < MAX_SAMPLES && protocol.is_state_known() && !course.is_paused() {
             enrolled.samples.entry(kind).or_insert_with(|| Sample {
-                user: conversation.user(),
-                for_target: conversation.successor(Cause::Switchover),
-                for_master: conversation.successor(Cause::Switchover),
+                user: protocol.user(),
+                for_target: protocol.migrate(MigrationCause::Switchover),
+                for_master: protocol.migrate(MigrationCause::Switchover),
             });
         }
     }
@@ -111,7 +111,7 @@ async fn accepts(
     node: &Target,
     locality: Locality,
     logs_in: bool,
-    (conversation, replay): Replay,
+    (protocol, replay): Replay,
 ) -> Option<bool> {
     let trial = async {
         let mut connection = AdminConnection::over(
@@ -126,9 +126,9 @@ async fn accepts(
         }
         let (backend, place) =
             (connection.into_stream(), Place { node: node.clone(), since: Era::default() });
-        let mut arrival = Arrival::new(backend, place, conversation);
+        let mut arrival = Arrival::new(backend, place, protocol);
         arrival.exchange(&replay).await?;
-        let answered = arrival.conversation;
+        let answered = arrival.protocol;
         io::Result::Ok((!answered.replay_may_work_later()).then(|| !answered.replay_failed()))
     };
     timeout(DIAL_TIMEOUT, trial).await.ok()?.ok()?

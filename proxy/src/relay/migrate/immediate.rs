@@ -15,7 +15,7 @@ use crate::relay::client::Caller;
 use crate::relay::dial::{Arrival, DIAL_TIMEOUT, Origin};
 use crate::relay::link::{Gate, Link};
 use crate::relay::{End, dial};
-use crate::session::Conversation;
+use crate::session::ProtocolState;
 
 /// Blocked clients ask again in turns, so that thousands of them do not queue up in front of the other clients.
 pub const MAX_REBLOCKS: usize = 8;
@@ -43,7 +43,7 @@ pub async fn block_again<'c, 'a>(link: Link<'c, 'a>, origin: Origin<'_>) -> Move
     // Redis must not pop an element for a client that has left meanwhile.
     poll_fn(|cx| Poll::Ready(caller.hold_if_it_has_spoken(cx))).await?;
     // Outside the dial, which retries: a pop that may have run is never sent again.
-    let commands = arrival.conversation.ask_again(&caller.conversation);
+    let commands = arrival.protocol.reissue_blocked(&caller.protocol);
     timeout(DIAL_TIMEOUT, arrival.exchange(&commands)).await.ok().and_then(Result::ok).ok_or(End::Deposed)?;
     arrive(caller, since)?;
     Ok((caller, arrival))
@@ -64,7 +64,7 @@ pub async fn listen_again<'c, 'a>(mut link: Link<'c, 'a>, origin: Origin<'_>) ->
     let arrival = dial::for_moving_client(link.caller, origin).await?;
     arrive(link.caller, since)?;
     // When the switchover ends, the old master closes every client but its subscribers.
-    let _stuck = (!link.caller.conversation.is_subscribed()).then(|| shared.impact.stuck.enter());
+    let _stuck = (!link.caller.protocol.is_subscribed()).then(|| shared.impact.stuck.enter());
     drop(moving);
     leave_old_master(&mut link).await?;
     let (caller, old_backend) = link.into_parts();
@@ -75,7 +75,7 @@ pub async fn listen_again<'c, 'a>(mut link: Link<'c, 'a>, origin: Origin<'_>) ->
 /// Fails if the client may have missed something, because other clients may have been released already.
 fn arrive(caller: &Caller<'_>, since: Instant) -> Result<(), End> {
     let is_first = caller.shared.routing.snapshot().course.is_before_release(Instant::now());
-    if caller.conversation.must_arrive_first() && !is_first {
+    if caller.protocol.must_migrate_first() && !is_first {
         return Err(End::Deposed);
     }
     caller.shared.impact.note_wait(since);
@@ -85,7 +85,7 @@ fn arrive(caller: &Caller<'_>, since: Instant) -> Result<(), End> {
 /// The old master will get the new one's messages too, by replication. So nobody may publish until it has read our
 /// last command, and what it sends before that reply is all that it has for the client.
 async fn leave_old_master(link: &mut Link<'_, '_>) -> Result<(), End> {
-    poll_fn(|cx| Poll::Ready(link.send_own(cx, Conversation::take_leave))).await?;
+    poll_fn(|cx| Poll::Ready(link.send_own(cx, ProtocolState::final_ping))).await?;
     link.set_gate(Gate::Paused { leaves: true });
     let limit = link.caller.shared.hold_timeout();
     let ended = poll_fn(|cx| {
@@ -98,7 +98,7 @@ async fn leave_old_master(link: &mut Link<'_, '_>) -> Result<(), End> {
         polled
     });
     match timeout(limit, ended).await {
-        Ok(End::BackendClosed) if link.caller.conversation.is_sealed() => Ok(()),
+        Ok(End::BackendClosed) if link.caller.protocol.is_sealed() => Ok(()),
         ended => Err(ended.unwrap_or(End::Deposed)),
     }
 }

@@ -29,7 +29,7 @@ use crate::relay::dial::{Arrival, DIAL_TIMEOUT};
 use crate::relay::link::{Gate, Link};
 use crate::relay::stats::Counted;
 use crate::routing::{Course, Order, Place};
-use crate::session::{Cause, Conversation};
+use crate::session::{MigrationCause, ProtocolState};
 
 const ATTEMPTS: usize = 3;
 const SET_UP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -69,8 +69,8 @@ impl Digest {
 
 impl Mirror {
     /// Whether it can still stand in for the client's connection.
-    pub fn matches(&self, conversation: &Conversation) -> bool {
-        self.ready.as_ref().is_some_and(|ready| ready.commands == conversation.commands_sent())
+    pub fn matches(&self, protocol: &ProtocolState) -> bool {
+        self.ready.as_ref().is_some_and(|ready| ready.commands == protocol.commands_sent())
     }
 
     pub fn is_worth_keeping(&self, switchover: u64) -> bool {
@@ -83,10 +83,8 @@ impl Mirror {
 pub fn is_due(caller: &mut Caller<'_>, cx: &mut Context<'_>, gate: Gate) -> bool {
     let is_flowing = matches!(gate, Gate::Open | Gate::Closing);
     match (&mut caller.spare, &caller.mirror) {
-        (Some(spare), _) => {
-            spare.is_due_as_mirror(cx, || is_flowing && caller.conversation.can_be_mirrored())
-        }
-        (None, Some(mirror)) => is_flowing && !mirror.matches(&caller.conversation),
+        (Some(spare), _) => spare.is_due_as_mirror(cx, || is_flowing && caller.protocol.can_be_mirrored()),
+        (None, Some(mirror)) => is_flowing && !mirror.matches(&caller.protocol),
         (None, None) => false,
     }
 }
@@ -102,8 +100,8 @@ pub async fn set_up(link: &mut Link<'_, '_>, place: &Place) -> Result<(), End> {
         Spare::dial(link.caller, &routing.snapshot().course, place, false);
         return Ok(());
     };
-    let (conversation, replay) = link.caller.conversation.successor(Cause::Switchover);
-    arrival.conversation = conversation;
+    let (protocol, replay) = link.caller.protocol.migrate(MigrationCause::Switchover);
+    arrival.protocol = protocol;
     link.set_gate(Gate::Paused { leaves: true });
     let is_too_late = |course: &Course| (course.order(port, place) != Order::Flow).then_some(());
     let is_aligned = tokio::select! {
@@ -114,7 +112,7 @@ pub async fn set_up(link: &mut Link<'_, '_>, place: &Place) -> Result<(), End> {
     let caller = &mut *link.caller;
     match (is_aligned, &mut caller.mirror) {
         (Ok(true), Some(mirror)) => {
-            mirror.ready = Some(Ready { arrival, commands: caller.conversation.commands_sent(), file });
+            mirror.ready = Some(Ready { arrival, commands: caller.protocol.commands_sent(), file });
         }
         // The next read finds the backend's close again.
         (Ok(_) | Err(End::BackendClosed), _) => {
@@ -142,22 +140,22 @@ async fn align(
         link.caller.mirror = Some(Mirror { switchover, delivered: Digest::default(), ready: None }.into());
         let counting_since = Instant::now();
         // On a later attempt, the reply to a PING is where the mirror starts.
-        let commands = replay.take().unwrap_or_else(|| arrival.conversation.ping().into());
+        let commands = replay.take().unwrap_or_else(|| arrival.protocol.ping().into());
         let subscribe = async {
             replicated.wait_for(|until| *until >= counting_since).await.is_ok()
                 && arrival.exchange(&commands).await.is_ok()
-                && !arrival.conversation.replay_failed()
+                && !arrival.protocol.replay_failed()
         };
         if !relay_until(link, subscribe).await? {
             break;
         }
-        poll_fn(|cx| Poll::Ready(link.send_own(cx, Conversation::ping))).await?;
+        poll_fn(|cx| Poll::Ready(link.send_own(cx, ProtocolState::ping))).await?;
         if !relay_until(link, ready(true)).await? {
             break;
         }
         let is_silent = link.caller.mirror.as_ref().is_some_and(|mirror| mirror.delivered.length == 0);
         // Someone may also publish on the target itself.
-        if std::mem::take(&mut arrival.early).is_empty() && arrival.conversation.is_quiet() && is_silent {
+        if std::mem::take(&mut arrival.early).is_empty() && arrival.protocol.is_quiet() && is_silent {
             return Ok(true);
         }
     }
@@ -178,7 +176,7 @@ async fn relay_until(link: &mut Link<'_, '_>, step: impl Future<Output = bool>) 
             return Poll::Ready(Ok(false));
         }
         std::task::ready!(step.as_mut().poll(cx));
-        match link.caller.conversation.is_quiet() {
+        match link.caller.protocol.is_quiet() {
             true => Poll::Ready(Ok(step.as_mut().take_output() == Some(true))),
             false => Poll::Pending,
         }
@@ -190,7 +188,7 @@ async fn relay_until(link: &mut Link<'_, '_>, step: impl Future<Output = bool>) 
 async fn until_quiet(link: &mut Link<'_, '_>) -> Result<(), End> {
     poll_fn(|cx| match link.poll(cx) {
         Poll::Ready(end) => Poll::Ready(Err(end)),
-        Poll::Pending if link.caller.conversation.is_quiet() => Poll::Ready(Ok(())),
+        Poll::Pending if link.caller.protocol.is_quiet() => Poll::Ready(Ok(())),
         Poll::Pending => Poll::Pending,
     })
     .await

@@ -26,7 +26,7 @@ use super::client::Caller;
 use super::dial::{self, Arrival, Origin, Way};
 use super::link::{Gate, Link};
 use crate::routing::{Course, Order, Place};
-use crate::session::Cause;
+use crate::session::MigrationCause;
 
 pub enum Parting {
     HandedOver,
@@ -51,18 +51,18 @@ pub async fn relocate(mut link: Link<'_, '_>, parting: Parting, place: &Place) -
             let (caller, backend) = link.into_parts();
             backend.reset_on_close();
             drop(backend);
-            return move_when_needed(caller, place, Cause::Failover).await;
+            return move_when_needed(caller, place, MigrationCause::Failover).await;
         }
         Parting::Closed => false,
         Parting::Alighted => return stay(link.alight(), place).await,
     };
-    let conversation = &link.caller.conversation;
-    if conversation.was_unblocked() || (is_open && conversation.hears_pushes()) {
-        if !conversation.can_move(Cause::Switchover) {
+    let protocol = &link.caller.protocol;
+    if protocol.was_unblocked() || (is_open && protocol.receives_pushes()) {
+        if !protocol.can_migrate(MigrationCause::Switchover) {
             return Err(End::Deposed);
         }
-        let origin = Origin { place, cause: Cause::Switchover, way: Way::First };
-        let (caller, arrival) = match conversation.was_unblocked() {
+        let origin = Origin { place, cause: MigrationCause::Switchover, way: Way::First };
+        let (caller, arrival) = match protocol.was_unblocked() {
             true => block_again(link, origin).await?,
             false if link.caller.is_mirrored() => mirror::take_over(link).await?,
             false => listen_again(link, origin).await?,
@@ -75,11 +75,11 @@ pub async fn relocate(mut link: Link<'_, '_>, parting: Parting, place: &Place) -
     close_old(backend, take_file(caller).filter(|_| is_open && !was_riding), caller.shared);
     caller.arrives_first = None;
     if is_open {
-        return move_when_needed(caller, place, Cause::Switchover).await;
+        return move_when_needed(caller, place, MigrationCause::Switchover).await;
     }
     let cause = match why_closed(caller, place).await {
         // Redis may have meant another of the trunk's clients. If it meant this one's user, the replay fails.
-        Err(_) if was_riding && caller.conversation.is_quiet() => None,
+        Err(_) if was_riding && caller.protocol.is_quiet() => None,
         cause => Some(cause?),
     };
     poll_fn(|cx| Poll::Ready(caller.hold_if_it_has_spoken(cx))).await?;
@@ -94,7 +94,7 @@ pub async fn relocate(mut link: Link<'_, '_>, parting: Parting, place: &Place) -
 
 /// Gives a client that has shared a connection its own. If its node is no longer its place, it moves.
 async fn stay(caller: &mut Caller<'_>, place: &Place) -> Moved {
-    let origin = Origin { place, cause: Cause::Switchover, way: Way::Stay };
+    let origin = Origin { place, cause: MigrationCause::Switchover, way: Way::Stay };
     caller.read_next_command().await;
     let arrival = dial_with_either_login(caller, origin).await;
     let arrival = arrival.map_err(|end| if end == End::MoveRefused { End::LoginRefused } else { end })?;
@@ -113,9 +113,9 @@ async fn dial_with_either_login(caller: &mut Caller<'_>, origin: Origin<'_>) -> 
 
 /// Lets the old master finish answering. Returns whether the connection to it is still open.
 async fn come_to_rest(link: &mut Link<'_, '_>) -> Result<bool, End> {
-    let conversation = &link.caller.conversation;
+    let protocol = &link.caller.protocol;
     // Everyone would wait for a subscriber whose reply is stuck behind its unread messages.
-    if !conversation.may_stop_sending() || (conversation.hears_pushes() && !conversation.is_at_rest()) {
+    if !protocol.may_stop_sending() || (protocol.receives_pushes() && !protocol.is_idle_or_blocked()) {
         return Err(End::Deposed);
     }
     link.set_gate(Gate::Paused { leaves: true });
@@ -123,8 +123,8 @@ async fn come_to_rest(link: &mut Link<'_, '_>) -> Result<bool, End> {
     let rest = poll_fn(|cx| match link.poll(cx) {
         Poll::Ready(End::BackendClosed) => Poll::Ready(Ok(false)),
         Poll::Ready(end) => Poll::Ready(Err(end)),
-        Poll::Pending if link.caller.conversation.is_blocked() => Poll::Pending,
-        Poll::Pending if link.caller.conversation.is_at_rest() => Poll::Ready(Ok(true)),
+        Poll::Pending if link.caller.protocol.is_blocked() => Poll::Pending,
+        Poll::Pending if link.caller.protocol.is_idle_or_blocked() => Poll::Ready(Ok(true)),
         Poll::Pending => Poll::Pending,
     });
     timeout(limit, rest).await.map_err(|_| End::Deposed)?
@@ -132,13 +132,13 @@ async fn come_to_rest(link: &mut Link<'_, '_>) -> Result<bool, End> {
 
 /// A server that dies closes its clients a moment before the probes notice. One that answers a new probe meant
 /// to close this client, by CLIENT KILL or its idle timeout, and so do we.
-async fn why_closed(caller: &Caller<'_>, place: &Place) -> Result<Cause, End> {
-    if !caller.conversation.can_move(Cause::Failover) {
+async fn why_closed(caller: &Caller<'_>, place: &Place) -> Result<MigrationCause, End> {
+    if !caller.protocol.can_migrate(MigrationCause::Failover) {
         return Err(End::BackendClosed);
     }
     let (port, routing) = (caller.port, &caller.shared.routing);
     let cause = |course: &Course| match course.order(port, place) {
-        Order::HandOver => Some(Cause::Switchover),
+        Order::HandOver => Some(MigrationCause::Switchover),
         Order::Pause { .. } => None,
         Order::Flow
             if course.routes.serving_master().is_some()
@@ -146,7 +146,7 @@ async fn why_closed(caller: &Caller<'_>, place: &Place) -> Result<Cause, End> {
         {
             None
         }
-        _ => Some(Cause::Failover),
+        _ => Some(MigrationCause::Failover),
     };
     // A lost probe connection alone proves nothing: CLIENT KILL may have closed that too.
     let certain = |course: &Course| cause(course).filter(|_| course.order(port, place) != Order::Flow);
@@ -158,8 +158,8 @@ async fn why_closed(caller: &Caller<'_>, place: &Place) -> Result<Cause, End> {
     routing.wait_for(|course| (!course.is_paused()).then(|| cause(course))).await.ok_or(End::BackendClosed)
 }
 
-async fn move_when_needed(caller: &mut Caller<'_>, place: &Place, cause: Cause) -> Moved {
-    if !caller.conversation.can_move(cause) {
+async fn move_when_needed(caller: &mut Caller<'_>, place: &Place, cause: MigrationCause) -> Moved {
+    if !caller.protocol.can_migrate(cause) {
         return Err(End::Deposed);
     }
     caller.arrives_first = None;
@@ -185,7 +185,7 @@ async fn until_needed(caller: &mut Caller<'_>) -> Result<(), End> {
                 return Poll::Ready(Err(end));
             }
             match caller.poll_speaks(cx) {
-                Poll::Pending if snapshot.course.draining && !caller.conversation.is_watching() => {
+                Poll::Pending if snapshot.course.draining && !caller.protocol.is_watching() => {
                     Poll::Ready(Err(End::Shutdown))
                 }
                 Poll::Pending => caller.poll_overdue(cx).map(Err),
@@ -199,13 +199,13 @@ async fn until_needed(caller: &mut Caller<'_>) -> Result<(), End> {
 }
 
 async fn settle_in(caller: &mut Caller<'_>, origin: Origin<'_>, arrival: Arrival) -> Moved {
-    let Arrival { backend, place, conversation, early, stay } = arrival;
+    let Arrival { backend, place, protocol, early, stay } = arrival;
     if let Some(stay) = stay {
-        caller.conversation.resume_alone(stay.covers_writes);
+        caller.protocol.resume_dedicated(stay.covers_writes);
         caller.shared.counters.rides_ended.add(1);
         return Ok((backend, origin.place.clone()));
     }
-    let news = [conversation.arrival_notice(), &early].concat();
+    let news = [protocol.migration_notice(), &early].concat();
     if !news.is_empty() {
         let limit = caller.shared.hold_timeout();
         let told =
@@ -217,7 +217,7 @@ async fn settle_in(caller: &mut Caller<'_>, origin: Origin<'_>, arrival: Arrival
             });
         timeout(limit, told).await.map_err(|_| End::Deposed)??;
     }
-    (caller.conversation, caller.mirror) = (conversation, None);
+    (caller.protocol, caller.mirror) = (protocol, None);
     caller.shared.counters.count_move(origin.cause_at(&place));
     Ok((backend, place))
 }

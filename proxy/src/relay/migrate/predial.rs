@@ -16,7 +16,7 @@ use crate::relay::dial::{AHEAD, Arrival, DIAL_TIMEOUT};
 use crate::relay::link::Backend;
 use crate::relay::stats::Counted;
 use crate::routing::{Course, Place, Target};
-use crate::session::{Cause, Conversation};
+use crate::session::{MigrationCause, ProtocolState};
 
 /// A client that has not used its spare by then is idle, and dials when it next speaks.
 const KEEP_UNUSED: Duration = Duration::from_secs(3);
@@ -49,7 +49,7 @@ impl Spare {
         caller.spare.take_if(|spare| Some(spare.switchover) != switchover);
         caller.mirror.take_if(|mirror| !switchover.is_some_and(|id| mirror.is_worth_keeping(id)));
         if switchover.is_some() && caller.spare.is_none() && caller.mirror.is_none() {
-            Self::dial(caller, course, place, caller.conversation.can_be_mirrored());
+            Self::dial(caller, course, place, caller.protocol.can_be_mirrored());
         }
     }
 
@@ -64,9 +64,9 @@ impl Spare {
         let Some(file) = shared.workers.extra_file().filter(|_| is_cheap || caller.needs_backend()) else {
             return;
         };
-        let (conversation, replayed) = match caller.conversation.hears_pushes() {
+        let (protocol, replayed) = match caller.protocol.receives_pushes() {
             true => Default::default(),
-            false => caller.conversation.successor(Cause::Switchover),
+            false => caller.protocol.migrate(MigrationCause::Switchover),
         };
         let place = Place { node: switch.to.clone(), since: place.since };
         let (shared, counted) = (shared.clone(), shared.counters.preparing.enter());
@@ -78,9 +78,9 @@ impl Spare {
                     true => transport.dial_until_accepted(place.node.address, locality).await,
                     false => transport.dial(place.node.address, locality).await,
                 };
-                let mut arrival = Arrival::new(backend.ok()?, place, conversation);
+                let mut arrival = Arrival::new(backend.ok()?, place, protocol);
                 arrival.exchange(&replayed).await.ok()?;
-                (!arrival.conversation.replay_failed()).then_some(arrival)
+                (!arrival.protocol.replay_failed()).then_some(arrival)
             });
             let arrival = timeout(DIAL_TIMEOUT, dial).await.ok()??;
             Some(Dialled { arrival, replayed, turn: is_for_mirror.then_some(turn) })
@@ -104,7 +104,7 @@ impl Spare {
     }
 
     /// `None` unless it is made, leads to that node, is still open and has no settings that the client has since changed.
-    pub fn take(mut self, node: &Target, client: &Conversation, cx: &mut Context<'_>) -> Option<Dialled> {
+    pub fn take(mut self, node: &Target, client: &ProtocolState, cx: &mut Context<'_>) -> Option<Dialled> {
         self.collect(cx);
         let mut dialled = self.dialled.filter(|it| it.arrival.place.node == *node)?;
         dialled.turn = None;

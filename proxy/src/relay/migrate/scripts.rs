@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::session::ScriptNews;
+use crate::session::ScriptEvent;
 
 /// Of each kind. Generated EVAL scripts must not push out those that were loaded to be called by digest.
 const MAX_BYTES: usize = 4 << 20;
@@ -39,14 +39,14 @@ struct Script {
 }
 
 impl Scripts {
-    pub(in crate::relay) fn note(&self, news: ScriptNews) {
+    pub(in crate::relay) fn note(&self, news: ScriptEvent) {
         // Outside the lock, which every EVAL of every thread takes.
         let hash = self.hasher.hash_one(&news);
         let Shelves { evaluated, loaded, count } = &mut *self.shelves();
         match &news {
-            ScriptNews::Evaluated(body) => evaluated.add(hash, body, count),
-            ScriptNews::Loaded(body) => loaded.add(hash, body, count),
-            ScriptNews::Flushed => (*evaluated, *loaded) = Default::default(),
+            ScriptEvent::Evaluated(body) => evaluated.add(hash, body, count),
+            ScriptEvent::Loaded(body) => loaded.add(hash, body, count),
+            ScriptEvent::Flushed => (*evaluated, *loaded) = Default::default(),
         }
     }
 
@@ -86,16 +86,16 @@ mod tests {
     #[test]
     fn a_flood_of_generated_scripts_is_bounded_and_spares_the_loaded_ones() {
         let scripts = Scripts::default();
-        scripts.note(ScriptNews::Loaded(b"return 1".into()));
+        scripts.note(ScriptEvent::Loaded(b"return 1".into()));
         for number in 0..3 * MAX_SCRIPTS {
-            scripts.note(ScriptNews::Evaluated(format!("return {}", number / 2).into()));
+            scripts.note(ScriptEvent::Evaluated(format!("return {}", number / 2).into()));
         }
         let (all, mark) = scripts.since(0);
         assert_eq!((all.len(), &*all[0]), (MAX_SCRIPTS + 1, &b"return 1"[..]));
 
-        (0..40).for_each(|byte| scripts.note(ScriptNews::Evaluated(vec![byte; 256 << 10])));
+        (0..40).for_each(|byte| scripts.note(ScriptEvent::Evaluated(vec![byte; 256 << 10])));
         assert_eq!(scripts.since(mark).0.len(), 16);
-        scripts.note(ScriptNews::Flushed);
+        scripts.note(ScriptEvent::Flushed);
         assert_eq!(scripts.since(0).0.len(), 0);
     }
 }

@@ -54,7 +54,7 @@ pub async fn run(link: &mut Link<'_, '_>, is_first_attempt: bool) -> Result<bool
     let _preparing = is_first_attempt.then(|| shared.counters.preparing.enter());
     // The client's next command must wait, or a late CLIENT UNBLOCK could end that one instead.
     link.set_gate(Gate::Paused { leaves: true });
-    link.caller.conversation.expect_withdrawal();
+    link.caller.protocol.expect_client_unblock();
     let unblock = async {
         let (answer, answered) = oneshot::channel();
         match withdrawal.unblocks.send(Unblock { id, answer }).await {
@@ -78,6 +78,6 @@ pub async fn run(link: &mut Link<'_, '_>, is_first_attempt: bool) -> Result<bool
 /// How long a withdrawn client may wait in the proxy. If the switchover drags on, it then goes back to the master,
 /// before its hold runs out or its library gives up on the reply.
 pub fn max_wait(caller: &Caller<'_>) -> Duration {
-    let until_overdue = caller.conversation.time_left_blocked().map(|left| left.saturating_add(MAX_OVERRUN));
+    let until_overdue = caller.protocol.time_left_blocked().map(|left| left.saturating_add(MAX_OVERRUN));
     until_overdue.unwrap_or(Duration::MAX).min(caller.shared.hold_timeout() / 2)
 }

@@ -4,7 +4,7 @@ use std::io;
 
 use rolecall_redis::stream::Stream;
 
-use crate::resp::Replies;
+use crate::resp::ReplyFramer;
 
 const MAX_BYTES: usize = 64 << 10;
 
@@ -14,7 +14,7 @@ pub(super) async fn ask<const N: usize>(
     commands: [&[u8]; N],
 ) -> io::Result<[Vec<u8>; N]> {
     server.write_all(&commands.concat()).await?;
-    let (mut tracker, mut received, mut seen) = (Replies::default(), Vec::new(), 0);
+    let (mut tracker, mut received, mut seen) = (ReplyFramer::default(), Vec::new(), 0);
     let mut replies = [const { Vec::new() }; N];
     for reply in &mut replies {
         loop {

@@ -9,7 +9,7 @@ use slab::Slab;
 
 use super::inbox::Inbox;
 use crate::relay::budget::Budget;
-use crate::resp::{Batch, DEEPEST, Replies};
+use crate::resp::{MAX_SHARED_PIPELINE, ReplyFramer, ShareableBatch};
 
 /// Under the least `client-query-buffer-limit`, at which Redis would close the connection.
 const MAX_UNANSWERED_BYTES: usize = 960 << 10;
@@ -38,7 +38,7 @@ pub(super) struct Trunk {
     seats: Slab<Seat>,
     tickets: VecDeque<Ticket>,
     unanswered_bytes: usize,
-    replies: Replies,
+    replies: ReplyFramer,
     budget: Budget,
     is_stalled: bool,
 }
@@ -87,7 +87,7 @@ impl Trunk {
             seats: Slab::new(),
             tickets: VecDeque::new(),
             unanswered_bytes: 0,
-            replies: Replies::default(),
+            replies: ReplyFramer::default(),
             budget,
             is_stalled: false,
         }
@@ -117,10 +117,10 @@ impl Trunk {
 
     /// Takes the shareable commands at the front of `bytes`.
     #[inline]
-    pub(super) fn offer(&mut self, seat: usize, bytes: &[u8]) -> Batch {
-        let batch = Batch::at_front_of(bytes, DEEPEST - self.seats[seat].owed);
+    pub(super) fn offer(&mut self, seat: usize, bytes: &[u8]) -> ShareableBatch {
+        let batch = ShareableBatch::at_front_of(bytes, MAX_SHARED_PIPELINE - self.seats[seat].owed);
         if self.stage != Stage::Open || self.unanswered_bytes + batch.bytes > MAX_UNANSWERED_BYTES {
-            return Batch { is_last: true, ..Batch::default() };
+            return ShareableBatch { is_last: true, ..ShareableBatch::default() };
         }
         if batch.commands > 0 {
             self.outgoing.extend_from_slice(&bytes[..batch.bytes]);

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use super::connection::{Stage, Trunk};
 use super::{Handle, Undelivered, lock};
 use crate::relay::End;
-use crate::resp::Batch;
+use crate::resp::ShareableBatch;
 
 pub(in crate::relay) struct Rider {
     trunk: Handle,
@@ -29,7 +29,7 @@ impl Rider {
     }
 
     #[inline]
-    pub fn offer(&self, bytes: &[u8]) -> Batch {
+    pub fn offer(&self, bytes: &[u8]) -> ShareableBatch {
         lock(&self.trunk).offer(self.seat, bytes)
     }
 
