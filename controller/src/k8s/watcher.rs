@@ -52,7 +52,7 @@ where
             Ok(None) | Err(_) => {
                 events = start();
                 errors
-                    .record(&doing, Err(anyhow!("the API server did not answer in {LIST_DEADLINE:?}")))
+                    .about(&doing, Err(anyhow!("the API server did not answer in {LIST_DEADLINE:?}")))
                     .await
             }
         };
