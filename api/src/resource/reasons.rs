@@ -67,16 +67,16 @@ mod tests {
     fn every_reason_has_advice_and_the_runbook_gives_it() {
         let sources = [
             include_str!("status.rs").split("impl SwitchoverStatus").next().unwrap(),
-            include_str!("../../../controller/src/reconcile/annotations.rs")
+            include_str!("../../../controller/src/plan/status/annotations.rs")
                 .split("#[cfg(test)]")
                 .next()
                 .unwrap(),
-            include_str!("../../../controller/src/reconcile/apply.rs"),
-            include_str!("../../../controller/src/reconcile/outlook.rs"),
-            include_str!("../../../controller/src/reconcile/renew.rs"),
-            include_str!("../../../controller/src/reconcile/secrets.rs"),
-            include_str!("../../../controller/src/reconcile/status.rs"),
-            include_str!("../../../controller/src/reconcile/stored.rs"),
+            include_str!("../../../controller/src/reconcile/apply/mod.rs"),
+            include_str!("../../../controller/src/plan/status/progress.rs"),
+            include_str!("../../../controller/src/reconcile/apply/certificates.rs"),
+            include_str!("../../../controller/src/reconcile/apply/secrets.rs"),
+            include_str!("../../../controller/src/plan/status/mod.rs"),
+            include_str!("../../../controller/src/plan/stored.rs"),
         ]
         .concat();
         let well =

@@ -20,8 +20,9 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::slice_members::{Liveness, PodIdentity, is_ready};
+use super::slice_members::{Liveness, PodIdentity};
 use crate::k8s::watcher::for_each_event;
+use crate::plan::objects::is_ready;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(150);
 /// A peer is late after two missed heartbeats.

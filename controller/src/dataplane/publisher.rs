@@ -23,12 +23,13 @@ use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use super::peers::{self, Peers, SILENT_AFTER};
-use super::slice_members::{Liveness, PodIdentity, Withdrawn, is_ready, mark_terminating};
+use super::slice_members::{Liveness, PodIdentity, Withdrawn, mark_terminating};
 use crate::k8s::requests::{API_DEADLINE, URGENT_DEADLINE, call_within, client_with_runtime};
 use crate::k8s::supervise::ErrorLog;
 use crate::k8s::throttle::Throttle;
 use crate::k8s::ticker::{Changes, Ticker};
 use crate::options::OwnPod;
+use crate::plan::objects::is_ready;
 
 const TICK: Duration = Duration::from_millis(100);
 /// A proxy that reaches neither a master nor the Sentinels stays listed for this long.

@@ -11,6 +11,8 @@ use std::collections::VecDeque;
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions};
 
+use crate::plan::objects::is_ready;
+
 const MAX_REMEMBERED: usize = 64;
 
 /// A pod at an address.
@@ -90,10 +92,6 @@ impl Withdrawn {
 pub fn mark_terminating(endpoint: &mut Endpoint) {
     endpoint.conditions =
         Some(EndpointConditions { ready: Some(false), serving: Some(true), terminating: Some(true) });
-}
-
-pub fn is_ready(endpoint: &Endpoint) -> bool {
-    endpoint.conditions.as_ref().and_then(|conditions| conditions.ready).unwrap_or(true)
 }
 
 #[cfg(test)]

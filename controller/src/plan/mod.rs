@@ -4,8 +4,11 @@
 //! `reconcile` carry those steps out.
 
 pub mod bootstrap;
+pub mod event;
+pub mod field_conflict;
 pub mod objects;
 pub mod ownership;
+pub mod pass;
 pub mod placement;
 pub mod pod_memory;
 pub mod pod_state;
@@ -17,3 +20,5 @@ pub mod resize;
 pub mod rollout;
 pub mod settings;
 pub mod spread;
+pub mod status;
+pub mod stored;

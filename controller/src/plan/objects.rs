@@ -5,14 +5,18 @@ use std::sync::Arc;
 
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret, Service};
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
+use rolecall_api::amounts::number;
+use rolecall_api::instance::volumes::claim_size;
 use rolecall_api::names::{Component, Key, is_paused};
 use rolecall_api::stored::master_record::Record;
 use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::users::Users;
+
+use super::pod_state;
 
 pub type Named<K> = BTreeMap<String, Arc<K>>;
 
@@ -73,4 +77,19 @@ impl Objects {
         let small = resources.len() + config_maps.len() + secrets.len() + services.len();
         small + stateful_sets.len() + budgets.len() + slices.len() + pods.len() + claims.len() == 0
     }
+}
+
+/// Returns the capacity in bytes of the smallest claim that a pod uses.
+pub fn smallest_volume(objects: &Objects) -> Option<u64> {
+    let claims = objects.pods.values().flat_map(|pod| pod_state::claims(pod));
+    claims.filter_map(|name| capacity(objects.claims.get(name)?)).min()
+}
+
+fn capacity(claim: &PersistentVolumeClaim) -> Option<u64> {
+    let bound = claim.status.as_ref().and_then(|status| status.capacity.as_ref()?.get("storage"));
+    number("storage", &bound.or(claim_size(claim))?.0)
+}
+
+pub fn is_ready(endpoint: &Endpoint) -> bool {
+    endpoint.conditions.as_ref().and_then(|conditions| conditions.ready).unwrap_or(true)
 }

@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use rolecall_api::names::RELEASE_ANNOTATION;
 
-use crate::dataplane::slice_members::is_ready;
+use super::objects::is_ready;
 
 pub const SERVED_BY_ANNOTATION: &str = "rolecall.dev/served-by";
 /// Kubernetes cuts the generated part of a pod's name to this length.

@@ -3,7 +3,8 @@
 use k8s_openapi::api::core::v1::Container;
 use rolecall_api::memory;
 use rolecall_api::memory::{Grant, MAXMEMORY};
-use rolecall_api::stored::membership::{Membership, Setting};
+use rolecall_api::names::{Component, Key};
+use rolecall_api::stored::membership::{Membership, REBOOT_PERIOD, Setting};
 use rolecall_servers::settings::Refusal;
 use rolecall_servers::snapshot::Usage;
 
@@ -31,6 +32,54 @@ pub fn settings(
         settings.push(Setting::new(MAXMEMORY, &[&kept.unwrap_or_default().to_string()]));
     }
     (settings, too_small.map(Refusal::DataTooLarge))
+}
+
+/// What the servers would not take.
+#[derive(Clone, Debug, Default)]
+pub struct Refusals {
+    /// By ordinal; `None` for one that has yet to be given its settings.
+    pub redis: Vec<Option<Vec<Refusal>>>,
+    pub sentinel: Option<String>,
+    pub user: Option<String>,
+}
+
+impl Refusals {
+    /// The same one for as long as it lasts.
+    pub fn first(&self, key: &Key) -> Option<String> {
+        let describe = |(ordinal, refusals): (usize, &Option<Vec<Refusal>>)| {
+            let pod = key.pod(Component::Redis, ordinal);
+            Some(match refusals.as_ref()?.first()? {
+                Refusal::Rejected { key: setting, error } if error.contains("can't set") => {
+                    format!("{pod} takes {setting} only at a start; run: {}", key.restart_command())
+                }
+                Refusal::Rejected { key, error } => {
+                    format!("{pod} refuses {key} ({error}); correct it, or remove it")
+                }
+                Refusal::Skipped(key) => {
+                    format!("{pod} refuses {key}, and started without it; its log says why")
+                }
+                Refusal::DataTooLarge(default) => format!(
+                    "the data is more than the {default} bytes of maxmemory that {pod} should have, so it keeps a higher one; set maxmemory, or raise the memory"
+                ),
+                Refusal::Lingers(setting) => {
+                    format!(
+                        "{pod} keeps the removed {setting} until it restarts; run: {}",
+                        key.restart_command()
+                    )
+                }
+            })
+        };
+        let redis = self
+            .redis
+            .iter()
+            .enumerate()
+            .find_map(describe)
+            .map(|it| format!("spec.redis.customConfig: {it}"));
+        let sentinel = |error| {
+            format!("spec.sentinel.customConfig: Sentinel refuses {REBOOT_PERIOD} ({error}); remove it")
+        };
+        redis.or(self.sentinel.as_ref().map(sentinel))
+    }
 }
 
 #[cfg(test)]

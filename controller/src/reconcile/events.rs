@@ -11,13 +11,7 @@ use tracing::{info, warn};
 
 use super::{Context, Site};
 use crate::k8s::requests::call;
-
-#[derive(Debug, PartialEq, Eq)]
-pub struct Notice {
-    pub is_warning: bool,
-    pub reason: String,
-    pub message: String,
-}
+use crate::plan::event::Notice;
 
 impl Site<'_> {
     pub async fn tell(&self, reason: &str, is_warning: bool, message: String) {

@@ -3,49 +3,20 @@
 //! Three loops, none of which waits for another: `apply` makes the objects, `tend` heals Redis and
 //! Sentinel and runs switchovers and rollouts, and `report` writes what both found into the status.
 
-mod act;
-mod addresses;
-mod admit;
-mod annotations;
 mod apply;
-mod claims;
-mod configure;
-mod contest;
 mod context;
 pub mod crd_check;
 pub mod events;
-mod external_master;
-mod history;
 pub mod lease;
-mod make_room;
-mod memory;
-mod migrate;
 pub mod not_served;
-mod outlook;
-mod passwords;
-mod preflight;
-mod refused_pods;
-mod renew;
-mod replace;
+mod operate;
 mod report;
-mod resize;
-mod roll;
-mod secrets;
-mod sets;
-mod sources;
 pub mod spread;
-mod status;
-mod stored;
-mod switchover;
-mod tend;
-mod transitions;
-mod writer;
 
 pub(crate) use context::Context;
 use rolecall_api::names::Key;
 use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::users::Users;
-pub use status::refusal_reason;
 use tokio::sync::watch;
 
 use crate::k8s::supervise::supervise;
@@ -76,7 +47,7 @@ pub async fn when_leading(context: &Context, key: &Key, objects: watch::Receiver
                     assessed.subscribe(),
                     &applied
                 )),
-                supervise("tend", || tend::keep(
+                supervise("tend", || operate::keep(
                     context,
                     key,
                     objects.clone(),

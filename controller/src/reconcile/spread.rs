@@ -15,12 +15,11 @@ use rolecall_api::resource::RedisFailoverStatus;
 use tokio::time::sleep;
 use tracing::info;
 
-use super::events::Notice;
 use super::{Context, events};
-use crate::dataplane::slice_members::is_ready;
 use crate::k8s::requests::call;
 use crate::k8s::supervise::ErrorLog;
-use crate::plan::objects::Objects;
+use crate::plan::event::Notice;
+use crate::plan::objects::{Objects, is_ready};
 use crate::plan::spread;
 use crate::plan::spread::{Attempts, OpenNode, Placement};
 

@@ -9,8 +9,8 @@ use tokio::task::JoinSet;
 
 use super::Cluster;
 use super::tunnel::Tunnel;
-use crate::dataplane::slice_members::is_ready;
 use crate::k8s::requests::call;
+use crate::plan::objects::is_ready;
 
 const MAX_CLIENTS: usize = 256;
 

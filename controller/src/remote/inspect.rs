@@ -19,10 +19,10 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Cluster;
-use crate::dataplane::slice_members::is_ready;
 use crate::k8s::requests::call;
+use crate::plan::objects::is_ready;
 use crate::plan::ownership::serving_release;
-use crate::reconcile::refusal_reason;
+use crate::plan::status::refusal_reason;
 
 #[derive(Serialize)]
 pub struct Summary {

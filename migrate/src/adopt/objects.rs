@@ -11,8 +11,8 @@ use kube::api::{
     PatchParams,
 };
 use rolecall_api::names::{Component, FIELD_MANAGER, INSTANCE_LABEL, ROLE_LABEL};
-use rolecall_controller::dataplane::slice_members::is_ready;
 use rolecall_controller::k8s::requests::call;
+use rolecall_controller::plan::objects::is_ready;
 use rolecall_controller::plan::render::owner_reference;
 use serde_json::{Value, json};
 use tokio::time::sleep;

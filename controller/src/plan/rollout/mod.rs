@@ -3,20 +3,20 @@
 //! The plan needs no memory, so a new controller goes on where the last one stopped.
 
 mod churn;
+mod concurrency;
 mod observe;
 mod resizes;
 mod roller;
 mod size;
 #[cfg(test)]
 mod tests;
-mod turns;
 
 pub use churn::Churn;
+pub use concurrency::{Need, Turns};
 pub use observe::{Sight, Workload, Workloads};
 pub use resizes::Resize;
 use rolecall_api::names::Component;
 pub use roller::{Progress, Roller};
-pub use turns::{Need, Turns};
 
 pub struct Situation {
     pub redis: Group,

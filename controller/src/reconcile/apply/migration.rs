@@ -9,9 +9,9 @@ use rolecall_api::instance::{Defaults, Instance, has_room_for_append_only_file};
 use rolecall_api::names::Key;
 use rolecall_servers::snapshot::{TopologySnapshot, Usage};
 
-use super::events::{self, Notice};
-use super::{Context, claims};
-use crate::plan::objects::Objects;
+use crate::plan::event::Notice;
+use crate::plan::objects::{Objects, smallest_volume};
+use crate::reconcile::{Context, events};
 
 /// Returns the defaults that the instance was made with. Several objects have them, so losing one changes nothing.
 pub fn recorded_defaults(key: &Key, objects: &Objects) -> Defaults {
@@ -36,7 +36,7 @@ pub async fn measure_room(context: &Context, instance: &Instance, objects: &Obje
     let key = &instance.key;
     let snapshot = TopologySnapshot::take(&objects.membership(key)?, &objects.users(key)?).await;
     let (_, master) = snapshot.answering().find(|(_, node)| node.claims_master() && !node.info.loading)?;
-    let has_room = claims::smallest_volume(objects).is_some_and(|bytes| has_room(bytes, &master.usage));
+    let has_room = smallest_volume(objects).is_some_and(|bytes| has_room(bytes, &master.usage));
     let uid = objects.resource().and_then(|resource| resource.uid());
     events::publish(context, key, uid, notice(instance.leaves_append_only_to_us(), has_room)).await;
     Some(has_room)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use rolecall_api::names::{Component, Key};
+use rolecall_api::names::Component;
 use rolecall_api::stored::membership::{Membership, REBOOT_PERIOD, Setting};
 use rolecall_api::stored::users::Users;
 use rolecall_servers::settings::{Refusal, ResyncBackoff, Server};
@@ -12,10 +12,11 @@ use rolecall_servers::snapshot::{Absence, Node, Seen, TopologySnapshot};
 use rolecall_servers::{snapshot, switchover};
 use tracing::warn;
 
-use super::Site;
-use super::admit::Admitted;
+use super::users::Admitted;
 use crate::plan::recovery::{Plan, Step};
+use crate::plan::settings::Refusals;
 use crate::plan::{pod_memory, pod_state, settings};
+use crate::reconcile::Site;
 
 /// A pod that repairs its own replica has begun by then. If both did it, the master would fork twice.
 const OWN_REPAIR_TIME: Duration = Duration::from_secs(2);
@@ -41,15 +42,6 @@ struct Given {
     withheld: Option<Refusal>,
     announced: String,
     priority: Option<u32>,
-}
-
-/// What the servers would not take.
-#[derive(Clone, Debug, Default)]
-pub struct Refusals {
-    /// By ordinal; `None` for one that has yet to be given its settings.
-    pub redis: Vec<Option<Vec<Refusal>>>,
-    pub sentinel: Option<String>,
-    pub user: Option<String>,
 }
 
 impl Configured {
@@ -217,45 +209,6 @@ async fn configure(server: Server<'_>, given: &Given) -> Seen<Vec<Refusal>> {
     server.grant_rights().await?;
     server.set("replica-announce-ip", &given.announced).await?;
     server.configure(&given.settings).await
-}
-
-impl Refusals {
-    /// The same one for as long as it lasts.
-    pub fn first(&self, key: &Key) -> Option<String> {
-        let describe = |(ordinal, refusals): (usize, &Option<Vec<Refusal>>)| {
-            let pod = key.pod(Component::Redis, ordinal);
-            Some(match refusals.as_ref()?.first()? {
-                Refusal::Rejected { key: setting, error } if error.contains("can't set") => {
-                    format!("{pod} takes {setting} only at a start; run: {}", key.restart_command())
-                }
-                Refusal::Rejected { key, error } => {
-                    format!("{pod} refuses {key} ({error}); correct it, or remove it")
-                }
-                Refusal::Skipped(key) => {
-                    format!("{pod} refuses {key}, and started without it; its log says why")
-                }
-                Refusal::DataTooLarge(default) => format!(
-                    "the data is more than the {default} bytes of maxmemory that {pod} should have, so it keeps a higher one; set maxmemory, or raise the memory"
-                ),
-                Refusal::Lingers(setting) => {
-                    format!(
-                        "{pod} keeps the removed {setting} until it restarts; run: {}",
-                        key.restart_command()
-                    )
-                }
-            })
-        };
-        let redis = self
-            .redis
-            .iter()
-            .enumerate()
-            .find_map(describe)
-            .map(|it| format!("spec.redis.customConfig: {it}"));
-        let sentinel = |error| {
-            format!("spec.sentinel.customConfig: Sentinel refuses {REBOOT_PERIOD} ({error}); remove it")
-        };
-        redis.or(self.sentinel.as_ref().map(sentinel))
-    }
 }
 
 #[cfg(test)]

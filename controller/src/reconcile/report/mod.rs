@@ -1,5 +1,7 @@
 //! Writes the status when it changes, and an event for each transition.
 
+mod refused_pods;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,23 +9,23 @@ use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, Patch, PatchParams};
+use refused_pods::RefusedPods;
 use rolecall_api::names::{Key, PROMOTE_ANNOTATION};
 use rolecall_api::resource::RedisFailoverStatus;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::apply::Applied;
-use super::events::Notice;
-use super::history::PodLog;
-use super::refused_pods::RefusedPods;
-use super::status::{self, Findings};
-use super::tend::Assessment;
-use super::{Context, annotations, events, stored, transitions};
+use super::{Context, events};
 use crate::k8s::requests::call;
 use crate::k8s::supervise::ErrorLog;
 use crate::k8s::ticker::{Changes, Ticker};
+use crate::plan::event::Notice;
 use crate::plan::objects::Objects;
+use crate::plan::pass::{Applied, Assessment};
+use crate::plan::status::history::PodLog;
+use crate::plan::status::{Findings, annotations, transitions};
+use crate::plan::{status, stored};
 
 const TICK: Duration = Duration::from_millis(250);
 const FIRST_START: Duration = Duration::from_secs(120);

@@ -11,9 +11,9 @@ use rolecall_api::names::{Component, REPLACE_ANNOTATION};
 use rolecall_servers::snapshot::TopologySnapshot;
 use serde_json::{Value, json};
 
-use super::Site;
 use crate::k8s::requests::{Stale, call};
 use crate::plan::replacement::{ANNOTATION, Phase, Replacement};
+use crate::reconcile::Site;
 
 pub(super) struct Replacer<'a> {
     pub site: Site<'a>,

@@ -13,11 +13,11 @@ use rolecall_api::names::{FIELD_MANAGER, INSTANCE_LABEL, Key};
 use rolecall_api::resource::RedisFailover;
 use serde_json::{Value, json};
 
-use super::Context;
-use super::contest::Contest;
 use crate::k8s::requests::call;
 use crate::k8s::watcher::condense_managers;
+use crate::plan::field_conflict::Contest;
 use crate::plan::objects::Objects;
+use crate::reconcile::Context;
 
 pub struct Writer<'a> {
     context: &'a Context,

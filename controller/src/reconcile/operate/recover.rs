@@ -18,11 +18,11 @@ use rolecall_servers::snapshot::{Absence, Seen};
 use serde_json::json;
 use tracing::info;
 
-use super::Context;
-use super::events::{self, Notice};
 use crate::k8s::requests::call;
+use crate::plan::event::Notice;
 use crate::plan::objects::Objects;
 use crate::plan::recovery::{Plan, Step};
+use crate::reconcile::{Context, events};
 
 const RECORDED_AT_ANNOTATION: &str = "rolecall.dev/last-master-recorded-at";
 

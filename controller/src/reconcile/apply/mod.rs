@@ -1,5 +1,16 @@
 //! Makes an instance's objects what its spec says, and writes nothing while they are.
 
+mod addresses;
+mod certificates;
+mod claims;
+mod migration;
+mod passwords;
+mod preflight;
+mod secret_watch;
+mod secrets;
+mod stateful_sets;
+mod writer;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,20 +27,20 @@ use rolecall_api::memory::Grant;
 use rolecall_api::names::{Component, Key, PAUSED_ANNOTATION, RESTART_ANNOTATION};
 use rolecall_api::resource::strict::Faults;
 use rolecall_api::stored::membership::Membership;
+use secret_watch::Sources;
+use secrets::{Keeper, Parts, Source};
 use serde_json::{Value, json};
+use stateful_sets::{Kept, Set};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
+use writer::{Writer, identity};
 
-use super::secrets::{Keeper, Parts, Source};
-use super::sets::{Kept, Set};
-use super::sources::Sources;
-use super::tend::Assessment;
-use super::writer::{Writer, identity};
-use super::{Context, addresses, claims, migrate, preflight, secrets, stored};
+use super::Context;
 use crate::k8s::requests::{Stale, call};
 use crate::plan::objects::Objects;
-use crate::plan::render;
+use crate::plan::pass::{Applied, Assessment};
 use crate::plan::rollout::{Workload, Workloads};
+use crate::plan::{render, stored};
 
 /// Users' ConfigMaps are not watched, and certificates expire.
 const RECHECK: Duration = Duration::from_secs(30);
@@ -37,18 +48,6 @@ const RETRY: Duration = Duration::from_secs(5);
 /// Lets a burst of changes, our own among them, arrive first.
 const SETTLE: Duration = Duration::from_millis(250);
 const MEMBERSHIP_ANNOTATION: &str = "rolecall.dev/roster";
-
-/// The outcome of a pass.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Applied {
-    pub generation: i64,
-    /// `None` if they are not known to be as the spec says. Then no pod is restarted.
-    pub workloads: Option<Workloads>,
-    /// Whether the append-only file is on by our default, and not because the spec asks for it.
-    pub has_default_log: bool,
-    /// A reason and a message.
-    pub problem: Option<(&'static str, String)>,
-}
 
 struct Applier<'a> {
     context: &'a Context,
@@ -189,10 +188,10 @@ impl Applier<'_> {
 
     /// Checks the resource with the defaults that it was made with, and finishes its migration if that is due.
     async fn check(&mut self, resource: &Value, objects: &Objects) -> Result<Instance, Faults> {
-        let mut defaults = migrate::recorded_defaults(self.key, objects);
+        let mut defaults = migration::recorded_defaults(self.key, objects);
         if defaults.append_only.or(self.has_room_for_log).is_none() && !objects.is_paused() {
             let instance = Instance::check(self.key.clone(), resource, defaults)?;
-            self.has_room_for_log = migrate::measure_room(self.context, &instance, objects).await;
+            self.has_room_for_log = migration::measure_room(self.context, &instance, objects).await;
         }
         defaults.append_only = defaults.append_only.or(self.has_room_for_log);
         Instance::check(self.key.clone(), resource, defaults)
@@ -288,7 +287,7 @@ impl Applier<'_> {
     /// A mistake elsewhere in the spec must not let a certificate expire, or an old password last.
     async fn keep_only_secrets(&mut self, spec: &Value, objects: &Objects) -> Option<String> {
         let users = objects.users(self.key)?;
-        let defaults = migrate::recorded_defaults(self.key, objects);
+        let defaults = migration::recorded_defaults(self.key, objects);
         let check = |spec: Value| Instance::check(self.key.clone(), &json!({"spec": spec}), defaults);
         let [auth, tls] =
             ["auth", "tls"].map(|part| Some(&spec[part]).filter(|it| check(json!({part: it})).is_ok()));

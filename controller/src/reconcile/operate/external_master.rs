@@ -21,10 +21,10 @@ use rolecall_servers::write_probes::{PROBE, SET_PROBE};
 use tokio::time::timeout;
 use tracing::info;
 
-use super::Site;
 use crate::k8s::requests::call;
 use crate::plan::bootstrap::{Goal, Sighting, Wait, why_incomplete};
 use crate::plan::recovery::{Obstacle, Plan, Step};
+use crate::reconcile::Site;
 
 const DEADLINE: Duration = Duration::from_secs(2);
 /// The external master's own Sentinels then cannot reach a pod, and so never promote it.

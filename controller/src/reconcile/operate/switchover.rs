@@ -15,8 +15,8 @@ use rolecall_servers::switchover;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::Site;
 use crate::k8s::requests::call;
+use crate::reconcile::Site;
 
 const WRITE_ATTEMPTS: usize = 5;
 const LONGEST_ID: usize = 64;

@@ -11,10 +11,10 @@ use kube::api::{Patch, PatchParams};
 use rolecall_api::names::{Component, REVISION_HASH_LABEL};
 use serde_json::{Value, json};
 
-use super::Site;
 use crate::k8s::requests::{Refused, Stale, call};
 use crate::plan::resize::{ATTEMPT_ANNOTATION, Attempt, Delay, SIZES_ANNOTATION, Step};
 use crate::plan::rollout::Resize;
+use crate::reconcile::Site;
 
 /// For what failed, and between looks for room.
 const RETRY: Duration = Duration::from_secs(5);

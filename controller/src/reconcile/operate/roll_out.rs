@@ -9,10 +9,10 @@ use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, ObjectMeta, Preconditions};
 use rolecall_api::names::{Component, INSTANCE_LABEL};
 
-use super::Site;
-use super::contest::latest_writer;
 use crate::k8s::requests::{Stale, call};
+use crate::plan::field_conflict::latest_writer;
 use crate::plan::rollout::{Churn, Next, Roller};
+use crate::reconcile::Site;
 
 impl Site<'_> {
     /// Why pods are being replaced behind our back, if they are.

@@ -13,13 +13,13 @@ use rolecall_api::names::{Component, Labels};
 use rolecall_api::stored::users::Users;
 use serde_json::{Value, json};
 
-use super::Context;
+use super::certificates::{Renewal, Step};
 use super::claims::ownership_patch;
 use super::passwords::Reading;
-use super::renew::{Renewal, Step};
 use crate::k8s::requests::call;
 use crate::plan::objects::Objects;
 use crate::plan::render;
+use crate::reconcile::Context;
 
 const DURING_RENEWAL: Duration = Duration::from_secs(1);
 

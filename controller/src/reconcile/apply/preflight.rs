@@ -14,8 +14,8 @@ use rolecall_api::stored::membership::Membership;
 use rolecall_redis::client::text;
 use rolecall_servers::snapshot;
 
-use super::Context;
 use crate::plan::objects::Objects;
+use crate::reconcile::Context;
 
 const DATABASES: &str = "databases";
 const DEFAULT_DATABASES: u64 = 16;

@@ -4,14 +4,14 @@ use kube::ResourceExt;
 use rolecall_api::instance::has_room_for_append_only_file;
 use rolecall_api::names::Component;
 
-use super::status::{Check, Findings};
-use super::tend::Assessment;
-use super::{annotations, claims, stored};
+use super::{Check, Findings, annotations};
+use crate::plan::objects::smallest_volume;
+use crate::plan::pass::Assessment;
 use crate::plan::placement::crowding;
-use crate::plan::pod_state;
 use crate::plan::replacement::why_lost;
 use crate::plan::resize::{Delay, Step};
 use crate::plan::rollout::{Next, Progress, Resize};
+use crate::plan::{pod_state, stored};
 
 const DATA_TOO_LARGE: &str = "The data is more than the new resources leave room for, so no pod is changed. Raise \
     spec.redis.resources, delete keys, or with a maxmemory-policy that evicts, set a lower maxmemory";
@@ -118,7 +118,7 @@ impl Findings<'_> {
             ));
         }
         let data = snapshot.answering().find(|(_, node)| node.claims_master()).map(|(_, it)| it.usage.memory);
-        if let Some((volume, data)) = claims::smallest_volume(self.objects).zip(data)
+        if let Some((volume, data)) = smallest_volume(self.objects).zip(data)
             && self.applied.has_default_log
             && !has_room_for_append_only_file(volume, data)
         {

@@ -6,7 +6,7 @@ use rolecall_api::names::{
 };
 use rolecall_api::stored::format;
 
-use super::status::Check;
+use super::Check;
 use crate::plan::ownership::SERVED_BY_ANNOTATION;
 use crate::plan::replacement;
 

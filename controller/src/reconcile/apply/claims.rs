@@ -14,12 +14,12 @@ use rolecall_api::instance::{Defaults, Instance};
 use rolecall_api::names::Component;
 use serde_json::{Value, json};
 
-use super::Context;
-use super::events::{self, Notice};
 use crate::k8s::requests::{Refused, call};
+use crate::plan::event::Notice;
 use crate::plan::objects::Objects;
 use crate::plan::pod_state;
 use crate::plan::render::owner_reference;
+use crate::reconcile::{Context, events};
 
 const PATH: &str = "spec.redis.storage.persistentVolumeClaim";
 
@@ -147,17 +147,6 @@ async fn grow(
         call(api.patch(&claim.name_any(), &PatchParams::default(), &patch)).await?;
     }
     Ok(())
-}
-
-/// Returns the capacity in bytes of the smallest claim that a pod uses.
-pub fn smallest_volume(objects: &Objects) -> Option<u64> {
-    let claims = objects.pods.values().flat_map(|pod| pod_state::claims(pod));
-    claims.filter_map(|name| capacity(objects.claims.get(name)?)).min()
-}
-
-fn capacity(claim: &PersistentVolumeClaim) -> Option<u64> {
-    let bound = claim.status.as_ref().and_then(|status| status.capacity.as_ref()?.get("storage"));
-    number("storage", &bound.or(claim_size(claim))?.0)
 }
 
 fn bytes(claim: &PersistentVolumeClaim) -> Option<u64> {

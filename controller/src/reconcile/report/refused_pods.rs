@@ -10,9 +10,9 @@ use kube::api::ListParams;
 use rolecall_api::names::{Component, Key};
 use tracing::debug;
 
-use super::Context;
 use crate::k8s::requests::{URGENT_DEADLINE, call_within};
 use crate::plan::objects::Objects;
+use crate::reconcile::Context;
 
 /// A pod that is only being replaced is missing for less than this, so an old event is not taken for its cause.
 const INTERVAL: Duration = Duration::from_secs(5);

@@ -11,11 +11,11 @@ use rolecall_api::names::{INSTANCE_LABEL, Key, is_paused};
 use rolecall_api::resource::RedisFailoverStatus;
 use serde_json::{Value, json};
 
-use super::Site;
-use super::events::{self, Notice};
 use crate::k8s::requests::{Refused, Stale, call};
+use crate::plan::event::Notice;
 use crate::plan::preemption::{Candidate, Load};
 use crate::plan::{pod_state, preemption};
+use crate::reconcile::{Site, events};
 
 /// What a disruption budget answers.
 const TOO_MANY_REQUESTS: u16 = 429;

@@ -1,52 +1,48 @@
 //! Surveys an instance again and again, and does what [`heal`] and the rollout decide.
 
+mod configure;
+mod external_master;
+mod preempt;
+mod recover;
+mod replace;
+mod resize;
+mod roll_out;
+mod switchover;
+mod users;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use configure::Configured;
+use external_master::Bootstrapper;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
+use recover::Actor;
+use replace::Replacer;
+use resize::Resizer;
 use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION, SWITCHOVER_ANNOTATION};
-use rolecall_api::stored::membership::Membership;
 use rolecall_servers::snapshot::{Node, TopologySnapshot};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::act::Actor;
-use super::apply::Applied;
-use super::configure::{Configured, Refusals};
-use super::external_master::Bootstrapper;
-use super::replace::Replacer;
-use super::resize::Resizer;
-use super::{Context, Site, stored};
+use super::{Context, Site};
 use crate::k8s::requests::call;
 use crate::k8s::supervise::ErrorLog;
 use crate::k8s::ticker::Changes;
 use crate::plan::bootstrap::Wait;
 use crate::plan::objects::Objects;
+use crate::plan::pass::{Applied, Assessment};
 use crate::plan::recovery::{Obstacle, Plan, Situation, Step};
-use crate::plan::rollout::{Next, Progress, Roller, Sight, Workloads};
-use crate::plan::{pod_state, recovery};
+use crate::plan::rollout::{Next, Roller, Sight, Workloads};
+use crate::plan::settings::Refusals;
+use crate::plan::{pod_state, recovery, stored};
 
 const SOON: Duration = Duration::from_millis(300);
 const WHILE_STEADY: Duration = Duration::from_secs(2);
 /// In a large fleet, steady instances are surveyed this far apart. The probes tell of what is urgent.
 const BETWEEN_INSTANCES: Duration = Duration::from_millis(100);
-
-/// The outcome of a pass.
-#[derive(Clone, Debug)]
-pub struct Assessment {
-    pub membership: Membership,
-    pub snapshot: TopologySnapshot,
-    pub master: Result<usize, Obstacle>,
-    pub refusals: Refusals,
-    /// `None` while no pod may be restarted.
-    pub progress: Option<Progress>,
-    pub churn: Option<String>,
-    pub resize_failure: Option<String>,
-    pub why_no_room: Option<String>,
-}
 
 struct Tender<'a> {
     context: &'a Context,

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use rolecall_api::resource::{MasterChange, RedisFailoverStatus};
 
-use super::events::Notice;
-use super::status::DEGRADED;
+use super::DEGRADED;
+use crate::plan::event::Notice;
 
 /// Longer than a fork or a slow command stalls a server.
 const HICCUP: Duration = Duration::from_secs(3);

@@ -1,7 +1,14 @@
 //! The status, from what the other loops found. Pure, and the same for as long as nothing happens.
 
+pub mod annotations;
+pub mod history;
+mod memory;
+mod progress;
+pub mod transitions;
+
 use std::sync::Arc;
 
+use history::{Evidence, PodLog};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
@@ -14,11 +21,9 @@ use rolecall_redis::write_state::WriteRefusal;
 use rolecall_servers::snapshot::{Absence, Node, Watch};
 use rolecall_servers::write_probes::FENCE;
 
-use super::apply::Applied;
-use super::history::{Evidence, PodLog};
-use super::tend::Assessment;
-use super::{memory, stored};
-use crate::dataplane::slice_members::is_ready;
+use super::objects::is_ready;
+use super::pass::{Applied, Assessment};
+use super::stored;
 use crate::plan::bootstrap::Wait;
 use crate::plan::objects::Objects;
 use crate::plan::pod_state;
