@@ -135,9 +135,11 @@ impl Admin {
             }
             "/status" => (StatusCode::OK, "application/json", format!("{:#}\n", self.status(stopping))),
             _ => match relay {
-                Some(relay) if is_local => {
-                    (StatusCode::OK, "application/json", format!("{}\n", json!(relay.census().await)))
-                }
+                Some(relay) if is_local => (
+                    StatusCode::OK,
+                    "application/json",
+                    format!("{}\n", json!(relay.list_connections().await)),
+                ),
                 Some(_) => (
                     StatusCode::FORBIDDEN,
                     TEXT,

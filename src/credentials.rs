@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use rolecall_proxy::relay::{Reception, Relay};
+use rolecall_proxy::relay::{HandshakePolicy, Relay};
 use rolecall_proxy::topology::Status;
 use rolecall_redis::error::ServerKind;
 use rolecall_redis::login::Login;
@@ -42,17 +42,17 @@ impl Credentials {
     pub fn follow(
         mut self,
         relay: Arc<Relay>,
-        reception: Reception,
+        handshake_policy: HandshakePolicy,
         status: watch::Receiver<Status>,
     ) -> Result<watch::Receiver<Standing>> {
-        self.put_in_force(&relay, &reception)?;
+        self.put_in_force(&relay, &handshake_policy)?;
         let (sender, standing) = watch::channel(self.standing());
         let runtime = Handle::current();
         thread::Builder::new().name("credentials".into()).spawn(move || {
             loop {
                 thread::sleep(LOOK_EVERY);
                 if self.refresh(&runtime, &status)
-                    && let Err(error) = self.put_in_force(&relay, &reception)
+                    && let Err(error) = self.put_in_force(&relay, &handshake_policy)
                 {
                     warn!("cannot use the new certificates: {error:#}");
                 }
@@ -83,9 +83,9 @@ impl Credentials {
         listener || backends
     }
 
-    fn put_in_force(&self, relay: &Relay, reception: &Reception) -> Result<()> {
+    fn put_in_force(&self, relay: &Relay, handshake_policy: &HandshakePolicy) -> Result<()> {
         let tls = self.listener.as_ref().map(ListenerTls::acceptor).transpose()?;
-        relay.receive(Reception { tls, ..reception.clone() });
+        relay.set_handshake_policy(HandshakePolicy { tls, ..handshake_policy.clone() });
         self.backends.as_ref().map_or(Ok(()), |backends| backends.secure(&self.transport))
     }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rolecall_proxy::failover::{AdminAccess, Participant};
 use rolecall_proxy::relay::{self, Capacity, Relay, RelayConfig, Workers};
-use rolecall_proxy::routing::Port;
+use rolecall_proxy::routing::ProxyPort;
 use rolecall_proxy::topology::{Monitor, Status};
 use rolecall_sandbox::{Client, Group, GroupOptions, Ledger, PATIENCE, Writer};
 use tokio::signal::unix::{SignalKind, signal};
@@ -46,7 +46,7 @@ pub async fn run(flags: DemoFlags) -> Result<ExitCode> {
     let relay = Relay::new(config, monitor.routing(), Arc::new(workers));
     let listener = relay::listen(([127, 0, 0, 1], 0).into())?;
     let address = listener.local_addr()?;
-    relay.serve(listener, Port::Master)?;
+    relay.serve(listener, ProxyPort::Master)?;
 
     let (status, participant) = (monitor.status(), Participant::new(&monitor, &relay, access));
     let show = async {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use metrics::{Label, counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use rolecall_api::resource::RedisFailoverStatus;
-use rolecall_proxy::relay::{Sharing, Stats};
+use rolecall_proxy::relay::{RelayStats, SharingStats};
 use rolecall_proxy::topology::Status;
 
 use crate::admin::Subject;
@@ -169,7 +169,7 @@ fn record_credentials(standing: &Standing, instance: &Instance<'_>) {
     }
 }
 
-fn record_relay(stats: &Stats, instance: &Instance<'_>) {
+fn record_relay(stats: &RelayStats, instance: &Instance<'_>) {
     describe_gauge!("rolecall_connections", "Open client connections, held ones included.");
     describe_gauge!("rolecall_connections_held", "Clients that wait for a master.");
     describe_gauge!("rolecall_hold_timeout_seconds", "How long a client may wait for a master.");
@@ -202,7 +202,7 @@ fn record_relay(stats: &Stats, instance: &Instance<'_>) {
     }
 }
 
-fn record_sharing(sharing: &Sharing, instance: &Instance<'_>) {
+fn record_sharing(sharing: &SharingStats, instance: &Instance<'_>) {
     describe_gauge!("rolecall_shared_clients", "Clients that are on a shared backend connection.");
     describe_gauge!("rolecall_shared_backend_connections", "Open shared backend connections.");
     describe_counter!(

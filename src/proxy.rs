@@ -11,7 +11,7 @@ use rolecall_controller::dataplane::attach::Attachment;
 use rolecall_controller::dataplane::fleet::ProxyReport;
 use rolecall_proxy::failover::{AdminAccess, Participant};
 use rolecall_proxy::relay::{Relay, Workers};
-use rolecall_proxy::routing::Port;
+use rolecall_proxy::routing::ProxyPort;
 use rolecall_proxy::topology::{Monitor, Status};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -63,8 +63,8 @@ pub async fn serve(settings: ProxySettings, attach: Option<attach::Plan>) -> Res
     let attachment = OptionFuture::from(attach.map(|plan| plan.start(&monitor))).await.transpose()?;
     let workers = Workers::start(capacity).context("cannot start the relay threads; lower --threads")?;
     let relay = Arc::new(Relay::new(settings.relay, monitor.routing(), Arc::new(workers)));
-    relay.share(settings.share);
-    let standing = settings.credentials.follow(relay.clone(), settings.reception, monitor.status())?;
+    relay.set_sharing(settings.share);
+    let standing = settings.credentials.follow(relay.clone(), settings.handshake_policy, monitor.status())?;
 
     let (_, access) = watch::channel(Some(AdminAccess::from(&settings.topology)));
     let participant = Participant::new(&monitor, &relay, access);
@@ -76,7 +76,7 @@ pub async fn serve(settings: ProxySettings, attach: Option<attach::Plan>) -> Res
     let serve_until_stopped = async {
         restart.wait_until_fit(subject.status.clone()).await?;
         let admin = admin.map(|listener| admin::start(listener, subject, stopping.clone())).transpose()?;
-        for (listener, port) in [(master, Port::Master), (reads, Port::Read)] {
+        for (listener, port) in [(master, ProxyPort::Master), (reads, ProxyPort::Read)] {
             listener.map(|listener| relay.serve(listener, port)).transpose()?;
         }
         restart.announce_ready();
@@ -169,7 +169,7 @@ fn warn_of_mistakes(settings: &ProxySettings) {
             "no password: unless Redis is in protected mode, whoever reaches this proxy can use it; set one, or listen on loopback"
         );
     }
-    if is_public && settings.reception.treats_clients_as_local {
+    if is_public && settings.handshake_policy.treats_clients_as_local {
         warn!(
             "--treat-clients-as-local: protected mode and the `local` settings of a Redis on this machine stop no client"
         );

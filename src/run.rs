@@ -147,8 +147,9 @@ pub async fn run(flags: RunFlags) -> Result<ExitCode> {
     let (threads, max_clients) = (capacity.threads, capacity.max_clients);
     info!(version = env!("CARGO_PKG_VERSION"), release = options.release, threads, max_clients, "starting");
 
-    let reception = config::reception(Some(flags.handshake_timeout), Some(flags.login_timeout))?;
-    let fleet = Arc::new(Fleet::start(&options, workers, flags.hold_timeout, reception));
+    let handshake_policy =
+        config::handshake_policy(Some(flags.handshake_timeout), Some(flags.login_timeout))?;
+    let fleet = Arc::new(Fleet::start(&options, workers, flags.hold_timeout, handshake_policy));
     let controller = Controller::start(options, fleet.clone(), peers, flags.max_rollouts).await?;
     let release = Arc::new(Release { controller, fleet });
     let stopping = Arc::new(AtomicBool::new(false));

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use rolecall_proxy::relay::rate_limited_log::RateLimitedLog;
-use rolecall_proxy::relay::{Reception, close_gently};
+use rolecall_proxy::relay::{HandshakePolicy, close_gracefully};
 use rolecall_proxy::session::{MigrationCause, ProtocolState};
 use rolecall_redis::socket;
 use rolecall_redis::stream::{CHUNK, Stream, with_scratch};
@@ -29,7 +29,7 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
 pub struct TlsTerminator {
     socket: PathBuf,
-    reception: ArcSwap<Reception>,
+    handshake_policy: ArcSwap<HandshakePolicy>,
     /// Counts the server's processes. `None` between two.
     process: watch::Sender<Option<u64>>,
     /// Has a receiver for each client that is in the middle of something.
@@ -46,15 +46,16 @@ struct Visit<'a> {
 
 impl TlsTerminator {
     pub fn new(socket: PathBuf, acceptor: Acceptor) -> Self {
-        let (reception, process, busy) =
+        let (handshake_policy, process, busy) =
             (ArcSwap::default(), watch::Sender::new(Some(0)), Default::default());
-        let front = Self { socket, reception, process, busy };
+        let front = Self { socket, handshake_policy, process, busy };
         front.secure(acceptor);
         front
     }
 
     pub fn secure(&self, acceptor: Acceptor) {
-        self.reception.store(Reception { tls: Some(acceptor), ..Reception::default() }.into());
+        self.handshake_policy
+            .store(HandshakePolicy { tls: Some(acceptor), ..HandshakePolicy::default() }.into());
     }
 
     /// Past `most_clients`, new ones are closed at once.
@@ -85,12 +86,12 @@ impl TlsTerminator {
 
     async fn greet(self: Arc<Self>, mut client: Stream) {
         let on_arrival = *self.process.borrow();
-        let greeted = self.reception.load_full().shake_hands(&mut client).await;
+        let greeted = self.handshake_policy.load_full().accept(&mut client).await;
         if greeted.is_ok() {
             // However it ends, the client is closed.
             let _ = self.carry(&mut client, on_arrival).await;
         }
-        close_gently(client, greeted.err().map_or(b"", |end| end.last_words())).await;
+        close_gracefully(client, greeted.err().map_or(b"", |end| end.final_error_reply())).await;
     }
 
     async fn carry(&self, client: &mut Stream, on_arrival: Option<u64>) -> io::Result<()> {

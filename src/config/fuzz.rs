@@ -5,7 +5,7 @@ use std::path::Path;
 use rolecall_migrate::convert::{Options, convert};
 use rolecall_sandbox::fuzz::{self, mutate, pick};
 
-use super::{file, need_servers, reception, threads, without_login};
+use super::{file, handshake_policy, need_servers, threads, without_login};
 use crate::cli::ProxyFlags;
 
 /// Each with the section to ask for.
@@ -44,7 +44,7 @@ fn a_haproxy_cfg_gives_an_error_or_a_file_that_the_proxy_takes() {
         let mut flags = ProxyFlags { serving: Default::default(), backends: Default::default() };
         file::apply(&mut flags, &toml, Path::new("")).unwrap();
         need_servers(&without_login(&flags.backends).unwrap()).unwrap();
-        reception(flags.serving.tls.handshake_timeout, flags.serving.login_timeout).unwrap();
+        handshake_policy(flags.serving.tls.handshake_timeout, flags.serving.login_timeout).unwrap();
         threads(flags.serving.threads).unwrap();
     });
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rolecall_api::redact::MASK;
-use rolecall_proxy::relay::{Reception, RelayConfig};
+use rolecall_proxy::relay::{HandshakePolicy, RelayConfig};
 use rolecall_proxy::topology::TopologyConfig;
 use rolecall_redis::endpoint::{Endpoint, EndpointError, is_safe_to_show};
 use rolecall_redis::error::ServerKind;
@@ -30,7 +30,7 @@ pub struct ProxySettings {
     pub credentials: Credentials,
     pub relay: RelayConfig,
     /// Still without TLS.
-    pub reception: Reception,
+    pub handshake_policy: HandshakePolicy,
     pub listen: SocketAddr,
     pub read_listen: Option<SocketAddr>,
     pub admin_listen: Option<SocketAddr>,
@@ -59,9 +59,9 @@ pub fn for_attach(flags: ProxyFlags) -> Result<ProxySettings> {
     // Redis takes a password without a name only if the default user needs one, and then every client does.
     let needs_login = topology.login.as_ref().is_some_and(|login| login.username.is_none());
     let login_timeout = serving.login_timeout.or(needs_login.then_some(Duration::from_secs(60)));
-    let reception = Reception {
+    let handshake_policy = HandshakePolicy {
         treats_clients_as_local: serving.treat_clients_as_local.unwrap_or_default(),
-        ..reception(serving.tls.handshake_timeout, login_timeout)?
+        ..handshake_policy(serving.tls.handshake_timeout, login_timeout)?
     };
     let admin_listen =
         serving.admin_listen.map(|text| listen_address("--admin-listen", &text)).transpose()?;
@@ -69,7 +69,7 @@ pub fn for_attach(flags: ProxyFlags) -> Result<ProxySettings> {
         relay: RelayConfig { hold_timeout: serving.hold_timeout, suspect_after: topology.suspect_after },
         topology,
         credentials: Credentials { listener: ListenerTls::read(serving.tls)?, ..credentials },
-        reception,
+        handshake_policy,
         listen,
         read_listen,
         admin_listen,
@@ -111,16 +111,19 @@ fn need_servers(config: &TopologyConfig) -> Result<()> {
     Ok(())
 }
 
-pub fn reception(handshake_timeout: Option<Duration>, login_timeout: Option<Duration>) -> Result<Reception> {
-    let handshake_timeout = handshake_timeout.unwrap_or(Reception::default().handshake_timeout);
+pub fn handshake_policy(
+    handshake_timeout: Option<Duration>,
+    login_timeout: Option<Duration>,
+) -> Result<HandshakePolicy> {
+    let handshake_timeout = handshake_timeout.unwrap_or(HandshakePolicy::default().handshake_timeout);
     ensure!(
         !handshake_timeout.is_zero(),
         "--handshake-timeout would refuse every client; use a time such as 5s"
     );
-    Ok(Reception {
+    Ok(HandshakePolicy {
         handshake_timeout,
         login_timeout: login_timeout.filter(|time| !time.is_zero()),
-        ..Reception::default()
+        ..HandshakePolicy::default()
     })
 }
 

@@ -12,8 +12,8 @@ use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::User;
 use rolecall_proxy::failover::{AdminAccess, Participant, SwitchoverActivity};
-use rolecall_proxy::relay::{self, Reception, Relay, RelayConfig, Stats, Workers};
-use rolecall_proxy::routing::Port;
+use rolecall_proxy::relay::{self, HandshakePolicy, Relay, RelayConfig, RelayStats, Workers};
+use rolecall_proxy::routing::ProxyPort;
 use rolecall_proxy::topology::{Monitor, Status, TopologyConfig};
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::transport::Transport;
@@ -51,7 +51,7 @@ pub struct Fleet {
     promised_ports: Mutex<BTreeMap<Key, u16>>,
     freed_ports: Mutex<FreedPorts>,
     workers: Arc<Workers>,
-    reception: Reception,
+    handshake_policy: HandshakePolicy,
     probes: Handle,
     listen_ip: IpAddr,
     hold_timeout: Option<Duration>,
@@ -83,7 +83,7 @@ pub struct ProxyReport {
     /// The instance's name, as `namespace/name`.
     pub name: String,
     pub status: Status,
-    pub stats: Stats,
+    pub stats: RelayStats,
 }
 
 impl Fleet {
@@ -93,7 +93,7 @@ impl Fleet {
         options: &ControllerOptions,
         workers: Workers,
         hold_timeout: Option<Duration>,
-        reception: Reception,
+        handshake_policy: HandshakePolicy,
     ) -> Self {
         let saved = SavedRoutes(options.state_folder.clone());
         let mut fleet = Self {
@@ -101,7 +101,7 @@ impl Fleet {
             promised_ports: Mutex::default(),
             freed_ports: Mutex::new(saved.freed_ports()),
             workers: Arc::new(workers),
-            reception,
+            handshake_policy,
             probes: Handle::current(),
             listen_ip: rolecall_redis::socket::any_address(options.pod.ip),
             hold_timeout,
@@ -239,10 +239,10 @@ impl Fleet {
         let transport = Transport::default();
         let mut monitor = Monitor::over(transport.clone(), topology);
         let relay = Arc::new(Relay::new(config, monitor.routing(), self.workers.clone()));
-        monitor.rest_with(&relay);
+        monitor.rest_with(relay.activity());
         let expiries = self.set_up(&route, &relay, &transport)?;
         let first = route.membership.proxy_port;
-        for (number, port) in [(first, Port::Master), (first + 1, Port::Read)] {
+        for (number, port) in [(first, ProxyPort::Master), (first + 1, ProxyPort::Read)] {
             let listener = relay::listen((self.listen_ip, number).into());
             relay.serve(listener.with_context(|| format!("cannot listen on port {number}"))?, port)?;
         }
@@ -279,13 +279,13 @@ impl Fleet {
 
     fn set_up(&self, route: &InstanceRoute, relay: &Relay, transport: &Transport) -> Result<Expiries> {
         let (tls, connector) = (route.tls.as_ref(), route.tls.as_ref().map(Tls::connector).transpose()?);
-        relay.receive(Reception {
+        relay.set_handshake_policy(HandshakePolicy {
             tls: tls.map(Tls::acceptor).transpose()?,
-            login_timeout: self.reception.login_timeout.filter(|_| route.needs_login),
-            ..self.reception
+            login_timeout: self.handshake_policy.login_timeout.filter(|_| route.needs_login),
+            ..self.handshake_policy
         });
         transport.secure_all(connector);
-        relay.share(route.membership.share);
+        relay.set_sharing(route.membership.share);
         let Some(tls) = tls else { return Ok(Vec::new()) };
         Ok(vec![("server", tls.certificate()?.expires()), ("ca", tls.authorities()?.expires())])
     }
@@ -346,7 +346,7 @@ mod tests {
         let workers = Workers::start(Capacity::plan(1, 1, 1000).unwrap()).unwrap();
         Fleet {
             listen_ip: ip,
-            ..Fleet::start(&options, workers, Some(rolecall_sandbox::PATIENCE), Reception::default())
+            ..Fleet::start(&options, workers, Some(rolecall_sandbox::PATIENCE), HandshakePolicy::default())
         }
     }
 

@@ -51,9 +51,7 @@ where
             Ok(Some(event)) => errors.about(&doing, event.map_err(|error| anyhow!("{error}"))).await,
             Ok(None) | Err(_) => {
                 events = start();
-                errors
-                    .about(&doing, Err(anyhow!("the API server did not answer in {LIST_DEADLINE:?}")))
-                    .await
+                errors.about(&doing, Err(anyhow!("the API server did not answer in {LIST_DEADLINE:?}"))).await
             }
         };
         let Some(mut event) = event else { continue };

@@ -13,7 +13,7 @@ use kube::api::{Api, ApiResource, DynamicObject, ListParams};
 use rolecall_api::names::{Component, INSTANCE_LABEL, Key};
 use rolecall_api::resource::{RedisFailover, RedisFailoverStatus, SwitchoverStatus, advice};
 use rolecall_api::stored::membership::Membership;
-use rolecall_proxy::relay::Relayed;
+use rolecall_proxy::relay::ClientConnection;
 use rolecall_redis::write_state::{MemoryUse, WriteRefusal};
 use serde::Serialize;
 use serde_json::Value;
@@ -319,17 +319,19 @@ impl Cluster {
         let (names, mut rows) = (self.pods_by_address().await, Vec::new());
         for Proxy { namespace, row, .. } in proxies.iter().filter(|proxy| proxy.view.is_ok()) {
             let fetched = self.fetch(namespace, &row.pod, &format!("/clients/{key}")).await;
-            let all: Vec<Relayed> = fetched
+            let all: Vec<ClientConnection> = fetched
                 .and_then(|it| Ok(serde_json::from_value(it)?))
                 .map_err(|it| errors.push(it))
                 .unwrap_or_default();
-            rows.extend(all.into_iter().map(|Relayed { client, node, seen_as, shared }| ClientRow {
-                node: pod_at(&node.to_string()),
-                client_pod: names.get(&client.ip().to_canonical()).cloned(),
-                proxy: row.pod.clone(),
-                seen_as,
-                client,
-                shared,
+            rows.extend(all.into_iter().map(|ClientConnection { client, server: node, seen_as, shared }| {
+                ClientRow {
+                    node: pod_at(&node.to_string()),
+                    client_pod: names.get(&client.ip().to_canonical()).cloned(),
+                    proxy: row.pod.clone(),
+                    seen_as,
+                    client,
+                    shared,
+                }
             }));
         }
         rows.sort_by_key(|row| (row.node.clone(), row.seen_as));

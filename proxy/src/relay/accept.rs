@@ -10,22 +10,26 @@ use tokio::net::{TcpListener, TcpStream};
 use tracing::{debug, warn};
 
 use super::rate_limited_log::RateLimitedLog;
-use super::{End, Shared, connection};
-use crate::routing::Port;
+use super::{CloseReason, RelayContext, connection};
+use crate::routing::ProxyPort;
 
 /// The worker that accepts, besides serving its share of clients.
 pub(super) const WORKER: usize = 0;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
-pub(super) struct Acceptor {
+pub(super) struct AcceptLoop {
     listener: TcpListener,
-    port: Port,
-    shared: Arc<Shared>,
+    port: ProxyPort,
+    shared: Arc<RelayContext>,
     warning: RateLimitedLog,
 }
 
-impl Acceptor {
-    pub(super) fn new(listener: std::net::TcpListener, port: Port, shared: Arc<Shared>) -> io::Result<Self> {
+impl AcceptLoop {
+    pub(super) fn new(
+        listener: std::net::TcpListener,
+        port: ProxyPort,
+        shared: Arc<RelayContext>,
+    ) -> io::Result<Self> {
         Ok(Self {
             listener: TcpListener::from_std(listener)?,
             port,
@@ -52,18 +56,18 @@ impl Acceptor {
     fn admit(&self, client: TcpStream) {
         let shared = &self.shared;
         shared.counters.accepted.add(1);
-        let Some(seat) = shared.workers.seat(&shared.counters.seated) else { return self.refuse(client) };
-        if seat.worker == WORKER {
-            shared.connections.spawn(connection::run(client, self.port, seat, shared.clone()));
+        let Some(slot) = shared.workers.slot(&shared.counters.admitted) else { return self.refuse(client) };
+        if slot.worker == WORKER {
+            shared.connections.spawn(connection::run(client, self.port, slot, shared.clone()));
             return;
         }
         // A socket belongs to the runtime that polls it, so it leaves this one and joins the other.
-        let (runtime, port, client) = (shared.workers.runtime(seat.worker), self.port, client.into_std());
+        let (runtime, port, client) = (shared.workers.runtime(slot.worker), self.port, client.into_std());
         let (connections, shared) = (&shared.connections, shared.clone());
         let adopt = async move {
             match client.and_then(TcpStream::from_std) {
                 Ok(client) => {
-                    _ = shared.connections.spawn(connection::run(client, port, seat, shared.clone()))
+                    _ = shared.connections.spawn(connection::run(client, port, slot, shared.clone()))
                 }
                 Err(error) => debug!(%error, "cannot hand a client to its thread"),
             }
@@ -72,13 +76,13 @@ impl Acceptor {
     }
 
     fn refuse(&self, client: TcpStream) {
-        let (shared, full) = (&self.shared, End::MaxClients.last_words());
-        shared.counters.count_end(End::MaxClients);
+        let (shared, full) = (&self.shared, CloseReason::MaxClients.final_error_reply());
+        shared.counters.count_close(CloseReason::MaxClients);
         if self.warning.is_due() {
             warn!(max_clients = shared.workers.max_clients(), "refusing clients; raise --max-clients");
         }
-        let reception = shared.reception.load_full();
-        if reception.tls.is_none() {
+        let handshake_policy = shared.handshake_policy.load_full();
+        if handshake_policy.tls.is_none() {
             // Best effort. Closing over unread bytes would send a reset, which can overtake the error.
             let mut socket = &*SockRef::from(&client);
             let _ = socket.write(full);
@@ -86,8 +90,8 @@ impl Acceptor {
         } else if let Ok(turn) = shared.workers.refusals.clone().try_acquire_owned() {
             tokio::spawn(async move {
                 let mut client = client.into();
-                if reception.shake_hands(&mut client).await.is_ok() {
-                    connection::close_gently(client, full).await;
+                if handshake_policy.accept(&mut client).await.is_ok() {
+                    connection::close_gracefully(client, full).await;
                 }
                 drop(turn);
             });

@@ -30,11 +30,11 @@ pub struct Capacity {
 impl Capacity {
     /// As much of `wanted_clients` as `file_limit` allows, or `None` if not even one.
     pub fn plan(threads: usize, wanted_clients: usize, file_limit: usize) -> Option<Self> {
-        let spare = file_limit.checked_sub(RESERVED_FILES + FILES_PER_THREAD * threads)?;
+        let available = file_limit.checked_sub(RESERVED_FILES + FILES_PER_THREAD * threads)?;
         // Clients come first: pipes, at two files each, get at most an eighth.
-        let pipes_per_thread = PIPES_PER_THREAD.min(spare / 16 / threads.max(1));
-        let more_moves = MORE_MOVES.min(spare / 32);
-        let max_clients = wanted_clients.min((spare - 2 * pipes_per_thread * threads - more_moves) / 2);
+        let pipes_per_thread = PIPES_PER_THREAD.min(available / 16 / threads.max(1));
+        let more_moves = MORE_MOVES.min(available / 32);
+        let max_clients = wanted_clients.min((available - 2 * pipes_per_thread * threads - more_moves) / 2);
         (max_clients > 0).then_some(Self {
             threads,
             max_clients,
@@ -58,8 +58,8 @@ pub(super) fn leaves_room(taken: usize, free: usize, relays: usize, spare_files:
 }
 
 /// How many files a switchover may borrow. A quarter of the free ones stays for clients that connect meanwhile.
-pub(super) fn extra_files(free_seats: usize, relays: usize, spare_files: usize) -> usize {
-    let free = spare_files.saturating_add(2 * free_seats);
+pub(super) fn extra_files(free_slots: usize, relays: usize, spare_files: usize) -> usize {
+    let free = spare_files.saturating_add(2 * free_slots);
     free.saturating_sub(relays.saturating_sub(1) * FILES_PER_RELAY) / 4 * 3
 }
 

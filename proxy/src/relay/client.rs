@@ -8,59 +8,64 @@ use std::time::Instant;
 use rolecall_redis::locality::Locality;
 use rolecall_redis::stream::Stream;
 
-use super::handshake::Stranger;
+use super::handshake::PendingLogin;
 use super::hold::Hold;
-use super::link::direction::Lane;
+use super::link::direction::Direction;
 use super::migrate::mirror::Mirror;
-use super::migrate::predial::Spare;
-use super::stats::Counted;
-use super::{End, Shared};
+use super::migrate::predial::Predial;
+use super::stats::GaugeGuard;
+use super::{CloseReason, RelayContext};
 use crate::resp::LARGE_PAYLOAD;
-use crate::routing::Port;
+use crate::routing::ProxyPort;
 use crate::session::{ClientLibrary, ProtocolState};
 
-pub(super) struct Caller<'a> {
+pub(super) struct RelayClient<'a> {
     pub socket: &'a mut Stream,
-    pub port: Port,
+    pub port: ProxyPort,
     pub locality: Locality,
     pub protocol: ProtocolState,
-    pub stranger: Option<Box<Stranger>>,
-    pub replies: Lane<'a>,
+    pub pending_login: Option<Box<PendingLogin>>,
+    pub replies: Direction<'a>,
     /// What it has sent and no backend has got.
     pub hold: Option<Box<Hold>>,
     /// The first of that would be on its way, had it been on a connection of its own. A drain waits for it.
     pub has_begun_command: bool,
     /// Keeps a switchover from releasing anyone until this one is on the new master.
-    pub arrives_first: Option<Counted>,
-    pub spare: Option<Box<Spare>>,
+    pub arrives_first: Option<GaugeGuard>,
+    pub predial: Option<Box<Predial>>,
     pub mirror: Option<Box<Mirror>>,
     library: Option<ClientLibrary>,
     /// The last switchover in whose rehearsal it has enrolled.
-    pub enrolled_for: u64,
-    pub shared: &'a Arc<Shared>,
+    pub registered_for: u64,
+    pub shared: &'a Arc<RelayContext>,
     pub worker: usize,
 }
 
-impl<'a> Caller<'a> {
-    pub(super) fn new(socket: &'a mut Stream, port: Port, worker: usize, shared: &'a Arc<Shared>) -> Self {
+impl<'a> RelayClient<'a> {
+    pub(super) fn new(
+        socket: &'a mut Stream,
+        port: ProxyPort,
+        worker: usize,
+        shared: &'a Arc<RelayContext>,
+    ) -> Self {
         let mut protocol =
             if shared.shares() { ProtocolState::with_sharing() } else { ProtocolState::default() };
         protocol.use_learned_commands(shared.routing.commands.clone());
-        let replies = Lane::new(&shared.counters.bytes[worker].replies);
+        let replies = Direction::new(&shared.counters.bytes[worker].replies);
         Self {
             socket,
             port,
             locality: Locality::Remote(None),
             protocol,
-            stranger: None,
+            pending_login: None,
             replies,
             hold: None,
             has_begun_command: false,
             arrives_first: None,
-            spare: None,
+            predial: None,
             mirror: None,
             library: None,
-            enrolled_for: 0,
+            registered_for: 0,
             shared,
             worker,
         }
@@ -117,16 +122,16 @@ impl<'a> Caller<'a> {
         }
     }
 
-    pub(super) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
-        self.replies.poll_flush(cx, self.socket).map_err(|_| End::ClientClosed)
+    pub(super) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), CloseReason>> {
+        self.replies.poll_flush(cx, self.socket).map_err(|_| CloseReason::ClientClosed)
     }
 
     /// Ready if it has had its time to log in.
     #[inline]
-    pub(super) fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<End> {
-        match &mut self.stranger {
-            Some(stranger) if self.hold.as_ref().is_none_or(|hold| !hold.is_waiting()) => {
-                stranger.poll_overdue(cx)
+    pub(super) fn poll_login_timeout(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
+        match &mut self.pending_login {
+            Some(pending_login) if self.hold.as_ref().is_none_or(|hold| !hold.is_waiting()) => {
+                pending_login.poll_login_timeout(cx)
             }
             _ => Poll::Pending,
         }
@@ -134,41 +139,41 @@ impl<'a> Caller<'a> {
 
     /// Ready with `Ok` if more may be read. A reply may yet show that a stranger has logged in.
     #[inline]
-    pub(super) fn poll_room(&self) -> Poll<Result<(), End>> {
-        match self.stranger.as_ref().map_or(0, |_| self.protocol.kept_bytes()) {
-            ..=Stranger::MAX_KEPT_BYTES => Poll::Ready(Ok(())),
+    pub(super) fn poll_room(&self) -> Poll<Result<(), CloseReason>> {
+        match self.pending_login.as_ref().map_or(0, |_| self.protocol.kept_bytes()) {
+            ..=PendingLogin::MAX_KEPT_BYTES => Poll::Ready(Ok(())),
             _ if self.protocol.awaits_replies() => Poll::Pending,
-            _ => Poll::Ready(Err(End::LoginOverflow)),
+            _ => Poll::Ready(Err(CloseReason::LoginOverflow)),
         }
     }
 
     /// Ready once it has something to send. An idle client is not held, and has no deadline.
-    pub(super) fn poll_speaks(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
+    pub(super) fn poll_has_input(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), CloseReason>> {
         if self.hold.is_some() {
             return Poll::Ready(Ok(()));
         }
         match ready!(self.socket.poll_peek(cx)) {
-            Ok(None) | Err(_) => Poll::Ready(Err(End::ClientClosed)),
+            Ok(None) | Err(_) => Poll::Ready(Err(CloseReason::ClientClosed)),
             Ok(_) => Poll::Ready(Ok(())),
         }
     }
 
     /// After a wait in which it went unread, and may have given up.
-    pub(super) fn hold_if_it_has_spoken(&mut self, cx: &mut Context<'_>) -> Result<(), End> {
+    pub(super) fn hold_pending_input(&mut self, cx: &mut Context<'_>) -> Result<(), CloseReason> {
         let had_finished = self.has_finished();
-        if self.poll_speaks(cx)?.is_ready()
-            && let Poll::Ready(end) = self.poll_held(cx)
+        if self.poll_has_input(cx)?.is_ready()
+            && let Poll::Ready(reason) = self.poll_held(cx)
         {
-            return Err(end);
+            return Err(reason);
         }
         // A close that is found only now may have come long after the command.
-        if self.has_finished() && !had_finished { Err(End::GaveUp) } else { Ok(()) }
+        if self.has_finished() && !had_finished { Err(CloseReason::GaveUp) } else { Ok(()) }
     }
 
     /// After a failover, a client that has closed must be taken to have given up, however soon it did so.
-    pub(super) fn refuse_if_it_has_closed(&mut self, cx: &mut Context<'_>) -> Result<(), End> {
-        self.hold_if_it_has_spoken(cx)?;
-        if self.has_finished() { Err(End::GaveUp) } else { Ok(()) }
+    pub(super) fn refuse_if_it_has_closed(&mut self, cx: &mut Context<'_>) -> Result<(), CloseReason> {
+        self.hold_pending_input(cx)?;
+        if self.has_finished() { Err(CloseReason::GaveUp) } else { Ok(()) }
     }
 
     /// Adds to [`Self::unsent`] what has arrived of a small command, and waits for nothing.
@@ -187,24 +192,24 @@ impl<'a> Caller<'a> {
     }
 
     /// Keeps what it sends, until it has waited too long or must be taken to have given up.
-    pub(super) fn poll_held(&mut self, cx: &mut Context<'_>) -> Poll<End> {
+    pub(super) fn poll_held(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
         self.remember_library();
         let hold = self.hold.get_or_insert_with(|| Hold::new(self.shared, &[]));
-        if let Some(stranger) = &mut self.stranger {
-            stranger.stop_clock();
-            hold.draw_on(&self.shared.workers.strangers_budget);
+        if let Some(pending_login) = &mut self.pending_login {
+            pending_login.stop_clock();
+            hold.draw_on(&self.shared.workers.unauthenticated_budget);
         }
         let waited = hold.poll_wait(cx, self.socket, self.shared);
         // A switchover must show no error, so it takes no guess.
         if let Some(timeout) = self.library.and_then(ClientLibrary::retries_in_place_after)
-            && !self.shared.routing.snapshot().course.is_paused()
+            && !self.shared.routing.snapshot().state.is_paused()
             && hold.has_retry(timeout)
         {
-            return Poll::Ready(End::Retried);
+            return Poll::Ready(CloseReason::Retried);
         }
         // The close of a blocked client cannot wait, or Redis could pop an element for it.
         if hold.has_finished() && (self.protocol.is_blocked() || self.arrives_first.is_some()) {
-            return Poll::Ready(End::GaveUp);
+            return Poll::Ready(CloseReason::GaveUp);
         }
         waited
     }

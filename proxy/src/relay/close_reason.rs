@@ -1,7 +1,7 @@
 //! Why a client's connection ends, and what it is told.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
+pub enum CloseReason {
     ClientClosed,
     BackendClosed,
     /// Its node stopped being the master, or a fit replica.
@@ -16,7 +16,7 @@ pub enum End {
     /// The new master refused its login or settings.
     MoveRefused,
     /// It sent WAIT about writes that it had made on another server.
-    CannotVouch,
+    WaitUnconfirmed,
     /// It left so much unread that other clients' replies had to wait.
     TooSlow,
     /// It needed a connection of its own again, and there Redis refused its login or settings.
@@ -32,7 +32,7 @@ pub enum End {
     Denied,
 }
 
-impl End {
+impl CloseReason {
     pub(super) const ALL: [Self; 19] = [
         Self::ClientClosed,
         Self::BackendClosed,
@@ -44,7 +44,7 @@ impl End {
         Self::MaxClients,
         Self::Shutdown,
         Self::MoveRefused,
-        Self::CannotVouch,
+        Self::WaitUnconfirmed,
         Self::TooSlow,
         Self::LoginRefused,
         Self::NotTls,
@@ -67,7 +67,7 @@ impl End {
             Self::MaxClients => "max_clients",
             Self::Shutdown => "shutdown",
             Self::MoveRefused => "move_refused",
-            Self::CannotVouch => "cannot_vouch",
+            Self::WaitUnconfirmed => "cannot_vouch",
             Self::TooSlow => "too_slow",
             Self::LoginRefused => "login_refused",
             Self::NotTls => "not_tls",
@@ -83,7 +83,7 @@ impl End {
     ///
     /// The code is `LOADING` because redis-py takes that for a connection error. It takes `MASTERDOWN` for a
     /// mistake in the command, on which RQ's and Celery's workers exit.
-    pub fn last_words(self) -> &'static [u8] {
+    pub fn final_error_reply(self) -> &'static [u8] {
         match self {
             Self::HoldTimeout => b"-LOADING no master within the hold timeout; the command was not sent\r\n",
             Self::HoldOverflow => b"-LOADING no master, and too much data to hold; the command was not sent\r\n",
@@ -106,7 +106,7 @@ impl End {
             }
             // A close is the only answer after which every library that retries at all sends the command again.
             Self::Shutdown => b"",
-            Self::ClientClosed | Self::CannotVouch | Self::TooSlow | Self::HandshakeFailed | Self::HandshakeTimeout => b"",
+            Self::ClientClosed | Self::WaitUnconfirmed | Self::TooSlow | Self::HandshakeFailed | Self::HandshakeTimeout => b"",
         }
     }
 }

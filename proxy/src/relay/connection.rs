@@ -10,110 +10,115 @@ use tokio::io;
 use tokio::net::TcpStream;
 use tracing::debug;
 
-use super::client::Caller;
+use super::client::RelayClient;
 use super::link::{Gate, Link};
-use super::migrate::dry_run::Rehearsal;
-use super::migrate::predial::Spare;
-use super::migrate::{Parting, mirror, relocate, withdraw};
-use super::workers::Seat;
-use super::{End, Shared, dial, drain};
-use crate::routing::{Course, Order, Place, Port};
+use super::migrate::dry_run::DryRun;
+use super::migrate::predial::Predial;
+use super::migrate::{MigrationReason, migrate, mirror, withdraw};
+use super::workers::ClientSlot;
+use super::{CloseReason, RelayContext, dial, drain};
+use crate::routing::{Assignment, ConnectionAction, ProxyPort, RoutingState};
 use crate::session::ProtocolState;
 
 /// How long a client that we close may go on sending before it gets a reset.
 const LINGER: Duration = Duration::from_secs(1);
 
 /// What ends a spell of plain relaying, besides a change of course.
-enum Event {
-    Parts(Parting),
+enum RelayEvent {
+    Migrate(MigrationReason),
     MirrorIsDue,
     Blocked,
 }
 
-pub(super) async fn run(client: TcpStream, port: Port, seat: Seat, shared: Arc<Shared>) {
-    let (open, mut client) = (shared.counters.open.enter(), Stream::from(client));
-    let (end, last_words) = {
-        let mut caller = Caller::new(&mut client, port, seat.worker, &shared);
-        let Err(end) = serve(&mut caller).await;
-        let is_owed_them = match end {
-            End::NotTls | End::LoginTimeout => caller.has_had_every_reply(),
-            End::LoginOverflow => caller.replies.is_flushed(),
-            _ => caller.is_holding_next_command() && !caller.retries_only_after_close(),
+pub(super) async fn run(socket: TcpStream, port: ProxyPort, slot: ClientSlot, shared: Arc<RelayContext>) {
+    let (open, mut socket) = (shared.counters.open.enter(), Stream::from(socket));
+    let (reason, final_error_reply) = {
+        let mut client = RelayClient::new(&mut socket, port, slot.worker, &shared);
+        let Err(reason) = serve(&mut client).await;
+        let is_owed_error = match reason {
+            CloseReason::NotTls | CloseReason::LoginTimeout => client.has_had_every_reply(),
+            CloseReason::LoginOverflow => client.replies.is_flushed(),
+            _ => client.is_holding_next_command() && !client.retries_only_after_close(),
         };
-        (end, if is_owed_them { end.last_words() } else { b"" })
+        (reason, if is_owed_error { reason.final_error_reply() } else { b"" })
     };
-    shared.counters.count_end(end);
-    debug!(client = client.tcp.peer_addr().ok().map(tracing::field::display), reason = end.name(), "closed");
-    if end != End::ClientClosed {
-        Box::pin(close_gently(client, last_words)).await;
+    shared.counters.count_close(reason);
+    debug!(
+        client = socket.tcp.peer_addr().ok().map(tracing::field::display),
+        reason = reason.name(),
+        "closed"
+    );
+    if reason != CloseReason::ClientClosed {
+        Box::pin(close_gracefully(socket, final_error_reply)).await;
     }
-    drop((open, seat));
+    drop((open, slot));
 }
 
-async fn serve(caller: &mut Caller<'_>) -> Result<std::convert::Infallible, End> {
-    let (port, shared) = (caller.port, caller.shared);
+async fn serve(client: &mut RelayClient<'_>) -> Result<std::convert::Infallible, CloseReason> {
+    let (port, shared) = (client.port, client.shared);
     // Boxed, like the move and the close, so that an open connection does not carry their timers.
-    Box::pin(receive(caller)).await?;
-    let (mut backend, mut place) = Box::pin(dial::for_new_client(caller)).await?;
+    Box::pin(handshake(client)).await?;
+    let (mut backend, mut assignment) = Box::pin(dial::for_new_client(client)).await?;
     loop {
-        let (mut link, mut last_blocked) = (Link::new(caller, backend), 0);
-        let parting = loop {
+        let (mut link, mut last_blocked) = (Link::new(client, backend), 0);
+        let migration = loop {
             let snapshot = shared.routing.snapshot();
-            let order = snapshot.course.order(port, &place);
-            if snapshot.course.is_counting {
-                link.describe(&place).into_iter().for_each(|it| shared.census.sign(it));
+            let action = snapshot.state.action(port, &assignment);
+            if snapshot.state.lists_connections {
+                link.describe(&assignment).into_iter().for_each(|it| shared.connection_list.add(it));
             }
-            if order != Order::HandOver {
-                let is_sharing = link.is_riding();
-                Rehearsal::enrol(link.caller, &snapshot.course, Some(&place), is_sharing);
-                Spare::keep(link.caller, &snapshot.course, &place);
+            if action != ConnectionAction::HandOver {
+                let is_sharing = link.is_shared();
+                DryRun::register(link.client, &snapshot.state, Some(&assignment), is_sharing);
+                Predial::keep(link.client, &snapshot.state, &assignment);
             }
-            let gate = match order {
-                Order::Leave => break Parting::Deposed,
-                Order::HandOver => break Parting::HandedOver,
-                Order::Pause { leaves } => Gate::Paused { leaves },
-                Order::Stop => Gate::Shut,
-                Order::Busy => Gate::Busy,
-                _ if drain::is_closing(&snapshot.course, &link) => Gate::Closing,
-                Order::Retire if link.may_ever_retire() => Gate::Paused { leaves: false },
-                Order::Hold => Gate::Holding,
-                Order::Flow | Order::Retire => Gate::Open,
+            let gate = match action {
+                ConnectionAction::Leave => break MigrationReason::Deposed,
+                ConnectionAction::HandOver => break MigrationReason::HandedOver,
+                ConnectionAction::Pause { leaves } => Gate::Paused { leaves },
+                ConnectionAction::Stop => Gate::Shut,
+                ConnectionAction::Busy => Gate::Busy,
+                _ if drain::is_closing(&snapshot.state, &link) => Gate::Closing,
+                ConnectionAction::Retire if link.may_ever_retire() => Gate::Paused { leaves: false },
+                ConnectionAction::Hold => Gate::Holding,
+                ConnectionAction::Forward | ConnectionAction::Retire => Gate::Open,
             };
             link.set_gate(gate);
-            let poll = |link: &mut Link<'_, '_>, cx: &mut Context<'_>| match snapshot.course.winding_down {
-                true => drain::poll(link, cx, &snapshot.course, &place, gate),
-                false => link.poll_and_share(cx, &place),
+            let poll = |link: &mut Link<'_, '_>, cx: &mut Context<'_>| match snapshot.state.winding_down {
+                true => drain::poll(link, cx, &snapshot.state, &assignment, gate),
+                false => link.poll_and_share(cx, &assignment),
             };
-            let withdraws = gate == Gate::Open && withdraw::is_wanted(&snapshot.course, &place);
+            let withdraws = gate == Gate::Open && withdraw::is_wanted(&snapshot.state, &assignment);
             let is_first_attempt = last_blocked == 0;
             let until_event = |cx: &mut Context<'_>| {
                 Poll::Ready(Ok(match poll(&mut link, cx) {
-                    Poll::Ready(End::BackendClosed) => Event::Parts(Parting::Closed),
-                    Poll::Ready(end) => return Poll::Ready(Err(end)),
-                    _ if should_retire(&link, &snapshot.course, order, &place) => {
-                        Event::Parts(Parting::Retired)
+                    Poll::Ready(CloseReason::BackendClosed) => RelayEvent::Migrate(MigrationReason::Closed),
+                    Poll::Ready(reason) => return Poll::Ready(Err(reason)),
+                    _ if should_retire(&link, &snapshot.state, action, &assignment) => {
+                        RelayEvent::Migrate(MigrationReason::Retired)
                     }
-                    _ if link.must_alight() => Event::Parts(Parting::Alighted),
-                    _ if mirror::is_due(link.caller, cx, gate) => Event::MirrorIsDue,
-                    _ if withdraws && has_blocked_anew(&link.caller.protocol, &mut last_blocked) => {
-                        Event::Blocked
+                    _ if link.must_leave_shared() => RelayEvent::Migrate(MigrationReason::LeftShared),
+                    _ if mirror::is_due(link.client, cx, gate) => RelayEvent::MirrorIsDue,
+                    _ if withdraws && has_blocked_anew(&link.client.protocol, &mut last_blocked) => {
+                        RelayEvent::Blocked
                     }
                     Poll::Pending => return Poll::Pending,
                 }))
             };
             match snapshot.while_current(until_event).await.transpose()? {
-                Some(Event::Parts(parting)) => break parting,
-                Some(Event::MirrorIsDue) => Box::pin(mirror::set_up(&mut link, &place)).await?,
-                Some(Event::Blocked) if Box::pin(withdraw::run(&mut link, is_first_attempt)).await? => {
-                    break Parting::Closed;
+                Some(RelayEvent::Migrate(migration)) => break migration,
+                Some(RelayEvent::MirrorIsDue) => Box::pin(mirror::set_up(&mut link, &assignment)).await?,
+                Some(RelayEvent::Blocked) if Box::pin(withdraw::run(&mut link, is_first_attempt)).await? => {
+                    break MigrationReason::Closed;
                 }
-                Some(Event::Blocked) => {}
+                Some(RelayEvent::Blocked) => {}
                 None => last_blocked = 0,
             }
         };
-        link.caller.remember_library();
-        let moved = Box::pin(relocate(link, parting, &place)).await;
-        (backend, place) = moved.inspect_err(|end| count_if_closed_by_switchover(caller, &place, *end))?;
+        link.client.remember_library();
+        let moved = Box::pin(migrate(link, migration, &assignment)).await;
+        (backend, assignment) =
+            moved.inspect_err(|reason| count_if_closed_by_switchover(client, &assignment, *reason))?;
     }
 }
 
@@ -123,43 +128,58 @@ fn has_blocked_anew(protocol: &ProtocolState, last: &mut u64) -> bool {
     protocol.can_block_elsewhere() && std::mem::replace(last, command) != command
 }
 
-fn count_if_closed_by_switchover(caller: &Caller<'_>, place: &Place, end: End) {
-    let course = &caller.shared.routing.snapshot().course;
-    let was_leaving = course.switch_from(&place.node).is_some()
-        && matches!(course.order(caller.port, place), Order::HandOver | Order::Pause { .. });
-    let is_unrelated = matches!(end, End::ClientClosed | End::GaveUp | End::Shutdown | End::LoginTimeout);
-    if was_leaving && !is_unrelated && !caller.protocol.has_quit() {
-        caller.shared.impact.count_close();
+fn count_if_closed_by_switchover(client: &RelayClient<'_>, assignment: &Assignment, reason: CloseReason) {
+    let state = &client.shared.routing.snapshot().state;
+    let was_leaving = state.switchover_from(&assignment.server).is_some()
+        && matches!(
+            state.action(client.port, assignment),
+            ConnectionAction::HandOver | ConnectionAction::Pause { .. }
+        );
+    let is_unrelated = matches!(
+        reason,
+        CloseReason::ClientClosed | CloseReason::GaveUp | CloseReason::Shutdown | CloseReason::LoginTimeout
+    );
+    if was_leaving && !is_unrelated && !client.protocol.has_quit() {
+        client.shared.impact.count_close();
     }
 }
 
 /// A replica that has only fallen behind keeps its readers for a while, unless it rejects their commands.
 #[inline]
-fn should_retire(link: &Link<'_, '_>, course: &Course, order: Order, place: &Place) -> bool {
-    let port = link.caller.port;
-    let is_turned_away =
-        || link.holds_rejected_commands() && port == Port::Read && !course.welcomes(port, place);
-    (order == Order::Retire || (order == Order::Flow && is_turned_away())) && link.may_retire_now()
+fn should_retire(
+    link: &Link<'_, '_>,
+    state: &RoutingState,
+    action: ConnectionAction,
+    assignment: &Assignment,
+) -> bool {
+    let port = link.client.port;
+    let is_turned_away = || {
+        link.holds_rejected_commands()
+            && port == ProxyPort::Read
+            && !state.accepts_connections(port, assignment)
+    };
+    (action == ConnectionAction::Retire || (action == ConnectionAction::Forward && is_turned_away()))
+        && link.may_retire_now()
 }
 
-async fn receive(caller: &mut Caller<'_>) -> Result<(), End> {
-    let reception = caller.shared.reception.load_full();
-    caller.stranger = reception.stranger();
-    caller.locality = reception.locality(caller.socket)?;
-    reception.shake_hands(caller.socket).await
+async fn handshake(client: &mut RelayClient<'_>) -> Result<(), CloseReason> {
+    let handshake_policy = client.shared.handshake_policy.load_full();
+    client.pending_login = handshake_policy.pending_login();
+    client.locality = handshake_policy.locality(client.socket)?;
+    handshake_policy.accept(client.socket).await
 }
 
 /// Closing over unread bytes sends a reset, which would destroy replies still on their way.
-pub async fn close_gently(mut client: Stream, last_words: &[u8]) {
+pub async fn close_gracefully(mut socket: Stream, final_error_reply: &[u8]) {
     let close = async {
-        client.write_all(last_words).await?;
+        socket.write_all(final_error_reply).await?;
         poll_fn(|cx| {
-            client.finish(cx);
+            socket.finish(cx);
             Poll::Ready(())
         })
         .await;
-        client.tcp.readable().await?;
-        io::copy(&mut client.tcp, &mut io::sink()).await
+        socket.tcp.readable().await?;
+        io::copy(&mut socket.tcp, &mut io::sink()).await
     };
     // Whatever happens, the connection is over.
     let _ = tokio::time::timeout(LINGER, close).await;

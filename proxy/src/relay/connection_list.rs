@@ -10,50 +10,51 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::Shared;
+use super::RelayContext;
 
 /// For ten thousand connections to wake on a busy thread.
-const OPEN_FOR: Duration = Duration::from_millis(300);
+const COLLECT_TIME: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
-pub struct Relayed {
+pub struct ClientConnection {
     pub client: SocketAddr,
-    pub node: SocketAddr,
+    #[serde(rename = "node")]
+    pub server: SocketAddr,
     /// Our end of the connection to that node, which CLIENT LIST shows as `addr`.
     pub seen_as: SocketAddr,
     pub shared: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Census {
+pub(super) struct ConnectionList {
     turn: tokio::sync::Mutex<()>,
     /// By client.
-    list: Mutex<BTreeMap<SocketAddr, Relayed>>,
+    list: Mutex<BTreeMap<SocketAddr, ClientConnection>>,
 }
 
 /// Ends the count even if whoever asked has gone.
-struct Counting<'a>(&'a Shared);
+struct ListingGuard<'a>(&'a RelayContext);
 
-impl Census {
-    pub(super) async fn take(shared: &Shared) -> Vec<Relayed> {
-        let (_turn, _counting) = (shared.census.turn.lock().await, Counting(shared));
-        shared.census.list().clear();
-        shared.routing.change(|course| course.is_counting = true);
-        sleep(OPEN_FOR).await;
-        std::mem::take(&mut *shared.census.list()).into_values().collect()
+impl ConnectionList {
+    pub(super) async fn take(shared: &RelayContext) -> Vec<ClientConnection> {
+        let (_turn, _guard) = (shared.connection_list.turn.lock().await, ListingGuard(shared));
+        shared.connection_list.list().clear();
+        shared.routing.change(|state| state.lists_connections = true);
+        sleep(COLLECT_TIME).await;
+        std::mem::take(&mut *shared.connection_list.list()).into_values().collect()
     }
 
-    pub(super) fn sign(&self, relayed: Relayed) {
-        self.list().insert(relayed.client, relayed);
+    pub(super) fn add(&self, connection: ClientConnection) {
+        self.list().insert(connection.client, connection);
     }
 
-    fn list(&self) -> MutexGuard<'_, BTreeMap<SocketAddr, Relayed>> {
+    fn list(&self) -> MutexGuard<'_, BTreeMap<SocketAddr, ClientConnection>> {
         self.list.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Drop for Counting<'_> {
+impl Drop for ListingGuard<'_> {
     fn drop(&mut self) {
-        self.0.routing.change(|course| course.is_counting = false);
+        self.0.routing.change(|state| state.lists_connections = false);
     }
 }

@@ -15,36 +15,36 @@ use rolecall_redis::locality::Locality;
 use rolecall_redis::stream::Stream;
 use tokio::time::{sleep, timeout};
 
-use super::client::Caller;
+use super::client::RelayClient;
 use super::hold::Hold;
-use super::migrate::predial::{Dialled, Spare};
+use super::migrate::predial::{Predial, Predialled};
 use super::multiplex::barrier;
-use super::{End, Shared};
-use crate::routing::{Course, Place, Port, Target};
+use super::{CloseReason, RelayContext};
+use crate::routing::{Assignment, ProxyPort, RoutingState, ServerRef};
 use crate::session::{MigrationCause, ProtocolState, ends_a_stall};
 
 /// Long enough for one lost SYN to be sent again.
 pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+const MAX_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_EARLY_BYTES: usize = 16 << 20;
 /// Each can cost Redis 10 ms. With more at once its probe goes unanswered, and everyone is held.
 pub(super) const MAX_HANDSHAKES: usize = 4;
 /// Redis's listen queue takes 511 by default, and a dial that overflows it waits a second. Proxies share that queue.
 pub(super) const MAX_DIALS: usize = 32;
-/// The queue for dials of those that must arrive first. The others are by [`Port`].
-pub(super) const AHEAD: usize = 2;
+/// The queue for dials of those that must arrive first. The others are by [`ProxyPort`].
+pub(super) const PRIORITY_QUEUE: usize = 2;
 
 /// Of a client that has had a backend.
 #[derive(Clone, Copy)]
 pub(super) struct Origin<'a> {
-    pub place: &'a Place,
+    pub assignment: &'a Assignment,
     pub cause: MigrationCause,
-    pub way: Way,
+    pub mode: DialMode,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Way {
+pub(super) enum DialMode {
     Usual,
     /// It may go to the new master while a switchover still holds the others.
     First,
@@ -57,9 +57,9 @@ pub(super) struct Stay {
     pub covers_writes: bool,
 }
 
-pub(super) struct Arrival {
+pub(super) struct NewBackend {
     pub backend: Stream,
-    pub place: Place,
+    pub assignment: Assignment,
     pub protocol: ProtocolState,
     /// For the client: what the backend has said besides its answers to us.
     pub early: Vec<u8>,
@@ -67,62 +67,67 @@ pub(super) struct Arrival {
 }
 
 struct Dialler<'a> {
-    port: Port,
+    port: ProxyPort,
     locality: Locality,
     origin: Option<Origin<'a>>,
     earlier: &'a ProtocolState,
     /// False where that would keep back the very command that lets Redis take writes again.
-    may_vouch: bool,
-    spare: Mutex<Option<Box<Spare>>>,
-    shared: &'a Shared,
+    may_send_barrier: bool,
+    predial: Mutex<Option<Box<Predial>>>,
+    shared: &'a RelayContext,
 }
 
-pub(super) async fn for_new_client(caller: &mut Caller<'_>) -> Result<(Stream, Place), End> {
-    dial(caller, None).await.map(|arrival| (arrival.backend, arrival.place))
+pub(super) async fn for_new_client(
+    client: &mut RelayClient<'_>,
+) -> Result<(Stream, Assignment), CloseReason> {
+    dial(client, None).await.map(|new_backend| (new_backend.backend, new_backend.assignment))
 }
 
 /// It is boxed, since thousands of clients may wait in a move before they dial, and a dial takes several KiB.
-pub(super) async fn for_moving_client(caller: &mut Caller<'_>, origin: Origin<'_>) -> Result<Arrival, End> {
-    Box::pin(dial(caller, Some(origin))).await
+pub(super) async fn for_moving_client(
+    client: &mut RelayClient<'_>,
+    origin: Origin<'_>,
+) -> Result<NewBackend, CloseReason> {
+    Box::pin(dial(client, Some(origin))).await
 }
 
-async fn dial(caller: &mut Caller<'_>, origin: Option<Origin<'_>>) -> Result<Arrival, End> {
-    let shared = caller.shared;
+async fn dial(client: &mut RelayClient<'_>, origin: Option<Origin<'_>>) -> Result<NewBackend, CloseReason> {
+    let shared = client.shared;
     // Taken out, so that the caller can be held while it is read.
-    let earlier = std::mem::take(&mut caller.protocol);
-    let failovers = shared.routing.snapshot().course.era().failovers;
-    let may_vouch = !ends_a_stall(caller.unsent());
-    let spare = caller.spare.take().into();
-    let arrival = Dialler {
-        port: caller.port,
-        locality: caller.locality,
+    let earlier = std::mem::take(&mut client.protocol);
+    let failovers = shared.routing.snapshot().state.generation().failovers;
+    let may_send_barrier = !ends_a_stall(client.unsent());
+    let predial = client.predial.take().into();
+    let new_backend = Dialler {
+        port: client.port,
+        locality: client.locality,
         origin,
         earlier: &earlier,
-        may_vouch,
-        spare,
+        may_send_barrier,
+        predial,
         shared,
     }
-    .dial(caller)
+    .dial(client)
     .await;
-    caller.protocol = earlier;
+    client.protocol = earlier;
     // The client goes unread at the start of a dial, so its hold may have begun only after the failover.
-    let arrival = match arrival {
-        Ok(arrival) if arrival.place.since.failovers != failovers => {
-            poll_fn(|cx| Poll::Ready(caller.refuse_if_it_has_closed(cx))).await.map(|()| arrival)
+    let new_backend = match new_backend {
+        Ok(new_backend) if new_backend.assignment.since.failovers != failovers => {
+            poll_fn(|cx| Poll::Ready(client.refuse_if_it_has_closed(cx))).await.map(|()| new_backend)
         }
         other => other,
     };
-    if arrival.is_err() && origin.is_none_or(|origin| origin.way != Way::First) {
+    if new_backend.is_err() && origin.is_none_or(|origin| origin.mode != DialMode::First) {
         // It is owed a refusal, even if nothing of its has been read yet.
-        caller.hold.get_or_insert_with(|| Hold::new(shared, &[]));
+        client.hold.get_or_insert_with(|| Hold::new(shared, &[]));
     }
-    arrival
+    new_backend
 }
 
 impl Origin<'_> {
     /// A client may sleep through a failover before it next needs a backend.
-    pub(super) fn cause_at(&self, place: &Place) -> MigrationCause {
-        if self.place.since.failovers == place.since.failovers {
+    pub(super) fn cause_at(&self, assignment: &Assignment) -> MigrationCause {
+        if self.assignment.since.failovers == assignment.since.failovers {
             self.cause
         } else {
             MigrationCause::Failover
@@ -130,9 +135,9 @@ impl Origin<'_> {
     }
 }
 
-impl Arrival {
-    pub(super) fn new(backend: Stream, place: Place, protocol: ProtocolState) -> Self {
-        Self { backend, place, protocol, early: Vec::new(), stay: None }
+impl NewBackend {
+    pub(super) fn new(backend: Stream, assignment: Assignment, protocol: ProtocolState) -> Self {
+        Self { backend, assignment, protocol, early: Vec::new(), stay: None }
     }
 
     /// Sends commands that the conversation has accounted for, and reads until ours are answered.
@@ -151,153 +156,171 @@ impl Arrival {
 }
 
 impl Dialler<'_> {
-    async fn dial(&self, caller: &mut Caller<'_>) -> Result<Arrival, End> {
+    async fn dial(&self, client: &mut RelayClient<'_>) -> Result<NewBackend, CloseReason> {
         let routing = &self.shared.routing;
-        let (first, patience) = (self.choose(&routing.snapshot().course), self.shared.config.suspect_after);
+        let (first, suspect_after) =
+            (self.choose(&routing.snapshot().state), self.shared.config.suspect_after);
         // A dial that waits its turn in a crowd must not start over when its client begins to count as held.
-        let hold_after = first.as_ref().filter(|_| self.is_moving()).map(|_| sleep(patience));
-        if let Some(place) = first.filter(|_| !self.is_moving())
-            && let Some(arrival) = self.connect(place, patience, false).await?
+        let hold_after = first.as_ref().filter(|_| self.is_moving()).map(|_| sleep(suspect_after));
+        if let Some(assignment) = first.filter(|_| !self.is_moving())
+            && let Some(new_backend) = self.connect(assignment, suspect_after, false).await?
         {
-            return Ok(arrival);
+            return Ok(new_backend);
         }
-        let held = poll_fn(|cx| caller.poll_held(cx));
+        let held = poll_fn(|cx| client.poll_held(cx));
         tokio::select! {
             biased;
-            end = OptionFuture::from(hold_after).then(|_| held) => Err(end),
-            arrival = self.connect_when_routed() => arrival,
+            reason = OptionFuture::from(hold_after).then(|_| held) => Err(reason),
+            new_backend = self.connect_when_routed() => new_backend,
         }
     }
 
     /// None of the client's commands has been sent yet, so trying again is safe.
-    async fn connect_when_routed(&self) -> Result<Arrival, End> {
-        let mut pause = FIRST_PAUSE;
+    async fn connect_when_routed(&self) -> Result<NewBackend, CloseReason> {
+        let mut pause = FIRST_BACKOFF;
         loop {
             let snapshot = self.shared.routing.snapshot();
-            if snapshot.course.draining
-                && !snapshot.course.is_paused()
+            if snapshot.state.draining
+                && !snapshot.state.is_paused()
                 && !self.earlier.is_watching()
-                && self.own_node(&snapshot.course).is_none()
+                && self.own_server(&snapshot.state).is_none()
             {
-                return Err(End::Shutdown);
+                return Err(CloseReason::Shutdown);
             }
-            let place = self.choose(&snapshot.course);
-            let is_still_good = |course: &Course| match &place {
-                Some(place) => {
-                    self.verdict(course, place).unwrap_or(!course.draining || self.earlier.is_watching())
-                }
-                None => *course == snapshot.course,
+            let assignment = self.choose(&snapshot.state);
+            let is_still_good = |state: &RoutingState| match &assignment {
+                Some(assignment) => self
+                    .is_allowed_at(state, assignment)
+                    .unwrap_or(!state.draining || self.earlier.is_watching()),
+                None => *state == snapshot.state,
             };
             let attempt = async {
-                let Some(place) = place.clone() else { return pending().await };
-                let arrival = self.connect(place.clone(), DIAL_TIMEOUT, true).await?;
-                if arrival.is_none() {
+                let Some(assignment) = assignment.clone() else { return pending().await };
+                let new_backend = self.connect(assignment.clone(), DIAL_TIMEOUT, true).await?;
+                if new_backend.is_none() {
                     sleep(pause).await;
-                    pause = LONGEST_PAUSE.min(pause * 2);
+                    pause = MAX_BACKOFF.min(pause * 2);
                     return Ok(None);
                 }
-                let is_allowed = self.shared.routing.wait_for(|course| self.verdict(course, &place)).await;
-                Ok(arrival.filter(|_| is_allowed))
+                let is_allowed =
+                    self.shared.routing.wait_for(|state| self.is_allowed_at(state, &assignment)).await;
+                Ok(new_backend.filter(|_| is_allowed))
             };
-            let outdated = self.shared.routing.wait_for(|course| (!is_still_good(course)).then_some(()));
+            let outdated = self.shared.routing.wait_for(|state| (!is_still_good(state)).then_some(()));
             tokio::select! {
-                arrival = pin!(attempt) => if let Some(arrival) = arrival? {
-                    return Ok(arrival);
+                new_backend = pin!(attempt) => if let Some(new_backend) = new_backend? {
+                    return Ok(new_backend);
                 },
                 () = outdated => {}
             }
         }
     }
 
-    fn choices<'a>(&'a self, course: &'a Course) -> Vec<&'a Target> {
-        let origin = self.origin.filter(|origin| origin.way == Way::First);
-        match origin.and_then(|origin| course.early_choice(&origin.place.node)).or(self.own_node(course)) {
+    fn destinations<'a>(&'a self, state: &'a RoutingState) -> Vec<&'a ServerRef> {
+        let origin = self.origin.filter(|origin| origin.mode == DialMode::First);
+        match origin
+            .and_then(|origin| state.early_destination(&origin.assignment.server))
+            .or(self.own_server(state))
+        {
             Some(target) => vec![target],
-            None => course.choices(self.port),
+            None => state.destinations(self.port),
         }
     }
 
     /// The node that it is on, if it wants to stay there and may.
-    fn own_node(&self, course: &Course) -> Option<&Target> {
-        let origin = self.origin.filter(|it| it.way == Way::Stay && course.welcomes(self.port, it.place))?;
+    fn own_server(&self, state: &RoutingState) -> Option<&ServerRef> {
+        let origin = self
+            .origin
+            .filter(|it| it.mode == DialMode::Stay && state.accepts_connections(self.port, it.assignment))?;
         // A master that was deposed while the client slept may have lost its writes.
-        let has_lasted = self.port == Port::Read || course.era().failovers == origin.place.since.failovers;
-        has_lasted.then_some(&origin.place.node)
+        let has_lasted =
+            self.port == ProxyPort::Read || state.generation().failovers == origin.assignment.since.failovers;
+        has_lasted.then_some(&origin.assignment.server)
     }
 
-    fn choose(&self, course: &Course) -> Option<Place> {
-        let node = match self.choices(course)[..] {
+    fn choose(&self, state: &RoutingState) -> Option<Assignment> {
+        let server = match self.destinations(state)[..] {
             [] => return None,
             [only] => only,
             ref several => several[self.shared.next_reader.fetch_add(1, Relaxed) % several.len()],
         };
-        Some(Place { node: node.clone(), since: course.era() })
+        Some(Assignment { server: server.clone(), since: state.generation() })
     }
 
     /// Whether it may go there; `None` while that master is suspect. A busy master turns suspect
     /// more often than it can finish a handshake, so a dial must outlast the doubt.
-    fn verdict(&self, course: &Course, place: &Place) -> Option<bool> {
-        let is_allowed = course.era() == place.since && self.choices(course).contains(&&place.node);
-        let may_wait = !is_allowed && self.choices(course).is_empty() && course.doubts(self.port, place);
+    fn is_allowed_at(&self, state: &RoutingState, assignment: &Assignment) -> Option<bool> {
+        let is_allowed =
+            state.generation() == assignment.since && self.destinations(state).contains(&&assignment.server);
+        let may_wait =
+            !is_allowed && self.destinations(state).is_empty() && state.is_in_doubt(self.port, assignment);
         (!may_wait).then_some(is_allowed)
     }
 
     fn is_moving(&self) -> bool {
-        self.origin.is_some_and(|origin| origin.way != Way::Stay)
+        self.origin.is_some_and(|origin| origin.mode != DialMode::Stay)
     }
 
     /// Clients that move or were held come `in_crowds`, and so take turns.
-    async fn connect(&self, place: Place, limit: Duration, in_crowds: bool) -> Result<Option<Arrival>, End> {
-        let (address, transport) = (place.node.address, &self.shared.routing.transport);
-        let mut spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let spare =
-            poll_fn(|cx| Poll::Ready(spare.take().and_then(|it| it.take(&place.node, self.earlier, cx))))
-                .await;
-        let is_first = self.origin.is_some_and(|origin| origin.way == Way::First);
-        let takes_turn = spare.is_none() && (in_crowds || self.shared.has_backend_tls());
-        let turn =
-            takes_turn.then(|| self.shared.dial_turn(if is_first { AHEAD } else { self.port as usize }));
+    async fn connect(
+        &self,
+        assignment: Assignment,
+        limit: Duration,
+        in_crowds: bool,
+    ) -> Result<Option<NewBackend>, CloseReason> {
+        let (address, transport) = (assignment.server.address, &self.shared.routing.transport);
+        let mut predial = self.predial.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let predial = poll_fn(|cx| {
+            Poll::Ready(predial.take().and_then(|it| it.take(&assignment.server, self.earlier, cx)))
+        })
+        .await;
+        let is_first = self.origin.is_some_and(|origin| origin.mode == DialMode::First);
+        let takes_turn = predial.is_none() && (in_crowds || self.shared.has_backend_tls());
+        let turn = takes_turn
+            .then(|| self.shared.dial_turn(if is_first { PRIORITY_QUEUE } else { self.port as usize }));
         let Ok(turn) = timeout(limit, OptionFuture::from(turn)).await else { return Ok(None) };
-        let greet = async {
-            let (backend, replayed) = match spare {
-                Some(Dialled { arrival, replayed, .. }) => {
-                    (arrival.backend, (!replayed.is_empty()).then_some(arrival.protocol))
+        let set_up = async {
+            let (backend, replayed) = match predial {
+                Some(Predialled { new_backend, replayed, .. }) => {
+                    (new_backend.backend, (!replayed.is_empty()).then_some(new_backend.protocol))
                 }
                 None if in_crowds => (transport.dial_until_accepted(address, self.locality).await?, None),
                 None => (transport.dial(address, self.locality).await?, None),
             };
             drop(turn);
             // The routes may have changed meanwhile, and with them the process at that address.
-            let outlook = |course: &Course| {
-                self.verdict(course, &place).map(|is_allowed| (is_allowed, self.own_node(course).is_some()))
+            let check = |state: &RoutingState| {
+                self.is_allowed_at(state, &assignment)
+                    .map(|is_allowed| (is_allowed, self.own_server(state).is_some()))
             };
-            let (true, stays) = self.shared.routing.wait_for(outlook).await else { return Ok(None) };
-            let (protocol, replay) = match (self.origin.map(|origin| origin.cause_at(&place)), replayed) {
+            let (true, stays) = self.shared.routing.wait_for(check).await else { return Ok(None) };
+            let (protocol, replay) = match (self.origin.map(|origin| origin.cause_at(&assignment)), replayed)
+            {
                 (Some(cause), Some(mut replayed)) => {
                     self.earlier.carry_over(&mut replayed, cause);
                     (replayed, Vec::new())
                 }
                 (cause, _) => cause.map(|cause| self.earlier.migrate(cause)).unwrap_or_default(),
             };
-            let mut arrival = Arrival::new(backend, place, protocol);
-            arrival.exchange(&replay).await?;
-            if arrival.protocol.replay_may_work_later() {
+            let mut new_backend = NewBackend::new(backend, assignment, protocol);
+            new_backend.exchange(&replay).await?;
+            if new_backend.protocol.replay_may_work_later() {
                 return Err(io::Error::other("Redis is busy"));
             }
-            if stays && !arrival.protocol.replay_failed() {
+            if stays && !new_backend.protocol.replay_failed() {
                 let covers_writes = !self.earlier.may_have_written()
-                    || (self.may_vouch && barrier::catch_up(&mut arrival.backend).await?);
-                arrival.stay = Some(Stay { covers_writes });
+                    || (self.may_send_barrier && barrier::catch_up(&mut new_backend.backend).await?);
+                new_backend.stay = Some(Stay { covers_writes });
             }
-            io::Result::Ok(Some(arrival))
+            io::Result::Ok(Some(new_backend))
         };
-        match timeout(limit, greet).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-            Ok(Some(arrival)) if arrival.protocol.replay_failed() => Err(End::MoveRefused),
+        match timeout(limit, set_up).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            Ok(Some(new_backend)) if new_backend.protocol.replay_failed() => Err(CloseReason::MoveRefused),
             Err(error) if error.get_ref().is_some_and(|it| it.is::<barrier::NotLoggedIn>()) => {
-                Err(End::MoveRefused)
+                Err(CloseReason::MoveRefused)
             }
-            Err(error) if locality::is_denial(&error) => Err(End::Denied),
-            Ok(arrival) => Ok(arrival),
+            Err(error) if locality::is_denial(&error) => Err(CloseReason::Denied),
+            Ok(new_backend) => Ok(new_backend),
             Err(error) => {
                 self.shared.note_dial_failure(address, &error);
                 Ok(None)

@@ -17,34 +17,34 @@ use rolecall_redis::socket;
 use tokio::time::timeout;
 
 use super::link::{Gate, Link};
-use super::{End, Shared};
-use crate::routing::{Course, Place};
+use super::{CloseReason, RelayContext};
+use crate::routing::{Assignment, RoutingState};
 
 const SETTLE_TIME: Duration = Duration::from_millis(500);
 const IDLE_TIME: Duration = Duration::from_millis(500);
 const WITHDRAW_TIME: Duration = Duration::from_secs(1);
 
 /// Returns when the last client has gone. Nothing may accept clients any more. The caller gives up after `limit`.
-pub(super) async fn run(shared: &Shared, limit: Duration) {
+pub(super) async fn run(shared: &RelayContext, limit: Duration) {
     shared.connections.close();
     // Whether a stage ends early or by its timeout, the next one follows.
     let stages = async {
         let _ = timeout(SETTLE_TIME, shared.connections.wait()).await;
-        shared.routing.change(|course| course.winding_down = true);
+        shared.routing.change(|state| state.winding_down = true);
         let _ = timeout(IDLE_TIME, shared.connections.wait()).await;
-        shared.routing.change(|course| course.draining = true);
+        shared.routing.change(|state| state.draining = true);
         shared.connections.wait().await;
     };
     let _ = timeout(limit - WITHDRAW_TIME.min(limit / 4), stages).await;
     shared
         .routing
-        .change(|course| (course.winding_down, course.draining, course.about_to_exit) = (true, true, true));
+        .change(|state| (state.winding_down, state.draining, state.about_to_exit) = (true, true, true));
     shared.connections.wait().await;
 }
 
 /// Whether the client may begin no further command.
-pub(super) fn is_closing(course: &Course, link: &Link<'_, '_>) -> bool {
-    course.draining || (course.winding_down && !link.caller.protocol.is_quiet())
+pub(super) fn is_closing(state: &RoutingState, link: &Link<'_, '_>) -> bool {
+    state.draining || (state.winding_down && !link.client.protocol.is_quiet())
 }
 
 /// Polls a link from the stage of winding down onwards. `gate` is the one that it was given.
@@ -52,21 +52,23 @@ pub(super) fn is_closing(course: &Course, link: &Link<'_, '_>) -> bool {
 pub(super) fn poll(
     link: &mut Link<'_, '_>,
     cx: &mut Context<'_>,
-    course: &Course,
-    place: &Place,
+    state: &RoutingState,
+    assignment: &Assignment,
     gate: Gate,
-) -> Poll<End> {
-    let withdraws = course.about_to_exit && gate == Gate::Closing && link.caller.protocol.is_blocked();
+) -> Poll<CloseReason> {
+    let withdraws = state.about_to_exit && gate == Gate::Closing && link.client.protocol.is_blocked();
     if withdraws {
         link.finish_sending(cx);
     }
     // If this poll writes the last reply, the kernel keeps it back and sends it in one packet with the close.
-    socket::cork(&link.caller.socket.tcp, true);
-    let polled = link.poll_and_share(cx, place).map(|end| if withdraws { End::Shutdown } else { end });
-    if polled != Poll::Ready(End::Shutdown) {
-        socket::cork(&link.caller.socket.tcp, false);
+    socket::cork(&link.client.socket.tcp, true);
+    let polled = link
+        .poll_and_share(cx, assignment)
+        .map(|reason| if withdraws { CloseReason::Shutdown } else { reason });
+    if polled != Poll::Ready(CloseReason::Shutdown) {
+        socket::cork(&link.client.socket.tcp, false);
     }
-    if gate == Gate::Open && !link.caller.protocol.is_quiet() {
+    if gate == Gate::Open && !link.client.protocol.is_quiet() {
         link.set_gate(Gate::Closing);
     }
     polled

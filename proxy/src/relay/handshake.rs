@@ -11,14 +11,14 @@ use rolecall_redis::tls::Acceptor;
 use tokio::time::{Sleep, sleep, timeout};
 use tracing::debug;
 
-use super::End;
+use super::CloseReason;
 
 /// The first byte of a TLS handshake, and of no command.
 const HANDSHAKE_RECORD: u8 = 22;
 
 /// It applies to the clients that connect from then on.
 #[derive(Clone)]
-pub struct Reception {
+pub struct HandshakePolicy {
     pub tls: Option<Acceptor>,
     pub handshake_timeout: Duration,
     /// Only where Redis wants a login: how long a client has to get a command accepted.
@@ -28,23 +28,23 @@ pub struct Reception {
 }
 
 /// A client that has yet to log in.
-pub(super) struct Stranger {
+pub(super) struct PendingLogin {
     limit: Duration,
     /// It runs while the client could log in, and not while it is held.
     deadline: Option<Pin<Box<Sleep>>>,
-    replies: Refusals,
+    scanner: LoginScanner,
 }
 
 /// Until a login, each reply is one line: an error, or that to RESET.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Refusals {
-    Between,
+enum LoginScanner {
+    AtStart,
     AfterPlus,
-    Within,
-    Over,
+    InRefusal,
+    LoggedIn,
 }
 
-impl Default for Reception {
+impl Default for HandshakePolicy {
     fn default() -> Self {
         Self {
             tls: None,
@@ -55,64 +55,67 @@ impl Default for Reception {
     }
 }
 
-impl Reception {
+impl HandshakePolicy {
     /// Does nothing without TLS.
-    pub async fn shake_hands(&self, client: &mut Stream) -> Result<(), End> {
+    pub async fn accept(&self, client: &mut Stream) -> Result<(), CloseReason> {
         let Some(acceptor) = &self.tls else { return Ok(()) };
         let handshake = async {
             match poll_fn(|cx| client.poll_peek(cx)).await {
                 Ok(Some(HANDSHAKE_RECORD)) => {}
-                Ok(Some(_)) => return Err(End::NotTls),
+                Ok(Some(_)) => return Err(CloseReason::NotTls),
                 // As a load balancer's health check does.
-                Ok(None) | Err(_) => return Err(End::ClientClosed),
+                Ok(None) | Err(_) => return Err(CloseReason::ClientClosed),
             }
             client.shake_hands(acceptor.begin()).await.map_err(|error| {
                 debug!(%error, "a client's handshake failed");
-                End::HandshakeFailed
+                CloseReason::HandshakeFailed
             })
         };
-        timeout(self.handshake_timeout, handshake).await.map_err(|_| End::HandshakeTimeout)?
+        timeout(self.handshake_timeout, handshake).await.map_err(|_| CloseReason::HandshakeTimeout)?
     }
 
-    pub(super) fn locality(&self, client: &Stream) -> Result<Locality, End> {
+    pub(super) fn locality(&self, client: &Stream) -> Result<Locality, CloseReason> {
         match self.treats_clients_as_local {
             true => Ok(Locality::Local),
-            false => Locality::of(&client.tcp).map_err(|_| End::ClientClosed),
+            false => Locality::of(&client.tcp).map_err(|_| CloseReason::ClientClosed),
         }
     }
 
-    pub(super) fn stranger(&self) -> Option<Box<Stranger>> {
-        Some(Stranger { limit: self.login_timeout?, deadline: None, replies: Refusals::Between }.into())
+    pub(super) fn pending_login(&self) -> Option<Box<PendingLogin>> {
+        Some(
+            PendingLogin { limit: self.login_timeout?, deadline: None, scanner: LoginScanner::AtStart }
+                .into(),
+        )
     }
 }
 
-impl Stranger {
+impl PendingLogin {
     /// Of its commands. The longest password that Redis takes fits.
     pub(super) const MAX_KEPT_BYTES: usize = 17 << 10;
 
     /// Says whether these replies show that it has logged in.
-    pub(super) fn is_admitted_by(&mut self, replies: &[u8]) -> bool {
-        self.replies = self.replies.after(replies);
-        self.replies == Refusals::Over
+    pub(super) fn is_completed_by(&mut self, scanner: &[u8]) -> bool {
+        self.scanner = self.scanner.after(scanner);
+        self.scanner == LoginScanner::LoggedIn
     }
 
     pub(super) fn stop_clock(&mut self) {
         self.deadline = None;
     }
 
-    pub(super) fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<End> {
+    pub(super) fn poll_login_timeout(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
         ready!(self.deadline.get_or_insert_with(|| Box::pin(sleep(self.limit))).as_mut().poll(cx));
-        Poll::Ready(End::LoginTimeout)
+        Poll::Ready(CloseReason::LoginTimeout)
     }
 }
 
-impl Refusals {
+impl LoginScanner {
     fn after(self, bytes: &[u8]) -> Self {
         bytes.iter().fold(self, |state, byte| match (state, byte) {
-            (Self::Between, b'+') => Self::AfterPlus,
-            (Self::Within, b'\n') => Self::Between,
-            (Self::Between, b'-') | (Self::AfterPlus, b'R') | (Self::Within, _) => Self::Within,
-            _ => Self::Over,
+            (Self::AtStart, b'+') => Self::AfterPlus,
+            (Self::InRefusal, b'\n') => Self::AtStart,
+            (Self::AtStart, b'-') | (Self::AfterPlus, b'R') | (Self::InRefusal, _) => Self::InRefusal,
+            _ => Self::LoggedIn,
         })
     }
 }
@@ -128,7 +131,11 @@ mod tests {
         {
             let bytes = [refused, last].concat().into_bytes();
             for (first, rest) in (0..bytes.len()).map(|cut| bytes.split_at(cut)) {
-                assert_eq!(Refusals::Between.after(first).after(rest) == Refusals::Over, is_login, "{last}");
+                assert_eq!(
+                    LoginScanner::AtStart.after(first).after(rest) == LoginScanner::LoggedIn,
+                    is_login,
+                    "{last}"
+                );
             }
         }
     }

@@ -16,8 +16,8 @@ use rolecall_redis::stream::{CHUNK, Stream, with_scratch};
 use tokio::time::{Sleep, sleep};
 
 use super::budget::{Budget, Grant};
-use super::stats::Counted;
-use super::{End, Shared};
+use super::stats::GaugeGuard;
+use super::{CloseReason, RelayContext};
 use crate::session::RetryDetector;
 
 /// Outside the shared budget, so that large senders cannot push out ordinary commands.
@@ -25,7 +25,7 @@ const FREE_BYTES: usize = 4 << 10;
 const CLIENT_BYTES: usize = 16 << 20;
 pub(super) const SHARED_BYTES: usize = 64 << 20;
 /// For all the clients that have yet to log in, apart from the others'.
-pub(super) const STRANGERS_BYTES: usize = 16 << 20;
+pub(super) const UNAUTHENTICATED_BYTES: usize = 16 << 20;
 /// A client that closes within this time of its last byte did not wait for a reply, and so has not timed out.
 const IMMEDIATE_CLOSE: Duration = Duration::from_millis(50);
 const MIN_DEFAULT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -44,10 +44,10 @@ pub(super) struct Hold {
     grant: Grant,
     is_full: bool,
     /// `None` while the bytes are being delivered.
-    waiting: Option<Waiting>,
+    waiting: Option<HoldWait>,
 }
 
-struct Waiting {
+struct HoldWait {
     since: Instant,
     deadline: Pin<Box<Sleep>>,
     /// This is the count of failovers when the wait began.
@@ -57,15 +57,15 @@ struct Waiting {
     /// The client has closed right behind its last byte.
     has_finished: bool,
     retries: Option<Box<RetryDetector>>,
-    _held: Counted,
+    _held: GaugeGuard,
 }
 
-impl Waiting {
-    fn new(shared: &Shared) -> Self {
+impl HoldWait {
+    fn new(shared: &RelayContext) -> Self {
         Self {
             since: Instant::now(),
             deadline: Box::pin(sleep(shared.hold_timeout())),
-            failovers: shared.routing.snapshot().course.era().failovers,
+            failovers: shared.routing.snapshot().state.generation().failovers,
             idle_since: None,
             has_finished: false,
             retries: None,
@@ -74,7 +74,7 @@ impl Waiting {
     }
 
     /// The timeout may have grown meanwhile, as when a proxy that has just started hears from the Sentinels.
-    fn poll_timeout(&mut self, cx: &mut Context<'_>, shared: &Shared) -> Poll<()> {
+    fn poll_timeout(&mut self, cx: &mut Context<'_>, shared: &RelayContext) -> Poll<()> {
         loop {
             ready!(self.deadline.as_mut().poll(cx));
             let left = shared.hold_timeout().saturating_sub(self.since.elapsed());
@@ -86,16 +86,16 @@ impl Waiting {
     }
 
     /// Whether the master is gone, or has been replaced by anything but a switchover since the wait began.
-    fn is_in_failover(&self, shared: &Shared) -> bool {
-        let course = &shared.routing.snapshot().course;
-        course.era().failovers != self.failovers
-            || (course.routes.master.is_none() && course.switch().is_none())
+    fn is_in_failover(&self, shared: &RelayContext) -> bool {
+        let state = &shared.routing.snapshot().state;
+        state.generation().failovers != self.failovers
+            || (state.routes.master.is_none() && state.switchover().is_none())
     }
 }
 
 impl Hold {
     /// `bytes` are the rest of one chunk.
-    pub(super) fn new(shared: &Shared, bytes: &[u8]) -> Box<Self> {
+    pub(super) fn new(shared: &RelayContext, bytes: &[u8]) -> Box<Self> {
         let budget = shared.workers.hold_budget.clone();
         Box::new(Self {
             bytes: bytes.into(),
@@ -119,10 +119,10 @@ impl Hold {
         &mut self,
         cx: &mut Context<'_>,
         client: &mut Stream,
-        shared: &Shared,
-    ) -> Poll<End> {
-        if self.waiting.get_or_insert_with(|| Waiting::new(shared)).poll_timeout(cx, shared).is_ready() {
-            return Poll::Ready(End::HoldTimeout);
+        shared: &RelayContext,
+    ) -> Poll<CloseReason> {
+        if self.waiting.get_or_insert_with(|| HoldWait::new(shared)).poll_timeout(cx, shared).is_ready() {
+            return Poll::Ready(CloseReason::HoldTimeout);
         }
         let read = self.read_available(|scratch| client.poll_chunk(cx, scratch));
         read.and_then(|()| self.check_failover(self.is_full, shared)).err().map_or(Poll::Pending, Poll::Ready)
@@ -130,7 +130,7 @@ impl Hold {
 
     /// Ends the wait, unless the client has gone. It asks the kernel, since the runtime may not
     /// have heard of the close yet.
-    pub(super) fn release(&mut self, client: &mut Stream, shared: &Shared) -> Result<(), End> {
+    pub(super) fn release(&mut self, client: &mut Stream, shared: &RelayContext) -> Result<(), CloseReason> {
         if self.waiting.is_some() {
             let was_unread = self.is_full;
             self.read_available(|scratch| client.chunk_now(scratch))?;
@@ -208,7 +208,7 @@ impl Hold {
     fn read_available(
         &mut self,
         mut read: impl FnMut(&mut [u8]) -> Poll<io::Result<usize>>,
-    ) -> Result<(), End> {
+    ) -> Result<(), CloseReason> {
         with_scratch(|scratch| {
             while !self.is_full
                 && let Some(waiting) = self.waiting.as_mut().filter(|waiting| !waiting.has_finished)
@@ -224,7 +224,7 @@ impl Hold {
                         self.keep(&scratch[..count]);
                     }
                     _ if is_immediate && self.sent < self.bytes.len() => waiting.has_finished = true,
-                    _ => return Err(End::GaveUp),
+                    _ => return Err(CloseReason::GaveUp),
                 }
             }
             Ok(())
@@ -232,10 +232,12 @@ impl Hold {
     }
 
     /// Refuses, in a failover, a client that may have given up without our knowing.
-    fn check_failover(&self, is_unread: bool, shared: &Shared) -> Result<(), End> {
+    fn check_failover(&self, is_unread: bool, shared: &RelayContext) -> Result<(), CloseReason> {
         match &self.waiting {
-            Some(waiting) if waiting.has_finished && waiting.is_in_failover(shared) => Err(End::GaveUp),
-            Some(waiting) if is_unread && waiting.is_in_failover(shared) => Err(End::HoldOverflow),
+            Some(waiting) if waiting.has_finished && waiting.is_in_failover(shared) => {
+                Err(CloseReason::GaveUp)
+            }
+            Some(waiting) if is_unread && waiting.is_in_failover(shared) => Err(CloseReason::HoldOverflow),
             _ => Ok(()),
         }
     }

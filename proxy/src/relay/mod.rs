@@ -1,7 +1,7 @@
 //! Moves bytes between clients and the node that the routes name.
 //!
 //! One task per client, on one of the [`Workers`]: `dial` finds it a backend, `link` runs the two
-//! directions, `connection` ties them to the routes, and `relocate` moves it when those change.
+//! directions, `connection` ties them to the routes, and `migrate` moves it when those change.
 //! The backend is a connection of its own, or a seat on one that is [shared](share).
 
 mod accept;
@@ -33,17 +33,17 @@ use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 pub use capacity::{Capacity, DEFAULT_MAX_CLIENTS, raise_file_limit};
-pub use close_reason::End;
-pub use connection::close_gently;
-pub use connection_list::Relayed;
-pub use handshake::Reception;
-pub(crate) use migrate::control::Clients;
-pub(crate) use migrate::dry_run::Findings;
-pub(crate) use migrate::withdraw::{MAX_UNBLOCKS, Unblock};
+pub use close_reason::CloseReason;
+pub use connection::close_gracefully;
+pub use connection_list::ClientConnection;
+pub use handshake::HandshakePolicy;
+pub(crate) use migrate::control::RelayControl;
+pub(crate) use migrate::dry_run::DryRunReport;
+pub(crate) use migrate::withdraw::{MAX_UNBLOCKS, UnblockRequest};
 use rate_limited_log::RateLimitedLog;
 use rolecall_redis::error::ServerKind;
 use rolecall_redis::tls::Failure;
-pub use stats::{Sharing, Stats, Traffic};
+pub use stats::{RelayStats, SharingStats, TrafficStats};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -51,7 +51,7 @@ use tracing::{debug, warn};
 pub use workers::Workers;
 
 use crate::relay::migrate::{control, dry_run, immediate, scripts, withdraw};
-use crate::routing::{Port, Routing};
+use crate::routing::{ProxyPort, RelayActivity, Routing};
 
 #[derive(Clone, Copy, Debug)]
 pub struct RelayConfig {
@@ -63,35 +63,35 @@ pub struct RelayConfig {
 
 /// The clients of one replicated Redis.
 pub struct Relay {
-    shared: Arc<Shared>,
-    acceptors: TaskTracker,
+    shared: Arc<RelayContext>,
+    accept_loops: TaskTracker,
     stop_accepting: CancellationToken,
-    _tenancy: stats::Counted,
+    _counted: stats::GaugeGuard,
 }
 
-struct Shared {
+struct RelayContext {
     config: RelayConfig,
     routing: Arc<Routing>,
     workers: Arc<Workers>,
     counters: stats::Counters,
-    census: connection_list::Census,
+    connection_list: connection_list::ConnectionList,
     connections: TaskTracker,
     next_reader: AtomicUsize,
-    scripts: scripts::Scripts,
+    scripts: scripts::ScriptCache,
     shares: AtomicBool,
-    reception: ArcSwap<Reception>,
-    /// Turns at dialling Redis, by [`Port`], and for those that move ahead of the others in a switchover.
+    handshake_policy: ArcSwap<HandshakePolicy>,
+    /// Turns at dialling Redis, by [`ProxyPort`], and for those that move ahead of the others in a switchover.
     dials: [Arc<Semaphore>; 3],
     /// Turns for blocked clients at asking the new master again.
     reblocks: Semaphore,
     /// The target of a switchover has applied all that the master had done by this time.
     replicated_until: watch::Sender<Instant>,
-    rehearsal: dry_run::Rehearsal,
+    dry_run: dry_run::DryRun,
     withdrawal: ArcSwapOption<withdraw::Withdrawal>,
-    impact: control::Impact,
+    impact: control::SwitchoverImpact,
     tls_warning: RateLimitedLog,
     /// By worker.
-    pools: Vec<multiplex::Pool>,
+    pools: Vec<multiplex::SharedPool>,
 }
 
 /// Binds an address for [`Relay::serve`].
@@ -107,79 +107,85 @@ pub fn adopt_listener(listener: TcpListener) -> io::Result<TcpListener> {
 
 impl Relay {
     pub fn new(config: RelayConfig, routing: Arc<Routing>, workers: Arc<Workers>) -> Self {
-        let shared = Shared {
+        let shared = RelayContext {
             config,
             routing,
             counters: stats::Counters::new(workers.count()),
             shares: AtomicBool::new(false),
-            reception: ArcSwap::default(),
+            handshake_policy: ArcSwap::default(),
             dials: [(); 3].map(|()| Semaphore::new(dial::MAX_DIALS).into()),
             replicated_until: watch::Sender::new(Instant::now()),
             reblocks: Semaphore::new(immediate::MAX_REBLOCKS),
-            rehearsal: dry_run::Rehearsal::default(),
+            dry_run: dry_run::DryRun::default(),
             withdrawal: ArcSwapOption::empty(),
-            impact: control::Impact::default(),
+            impact: control::SwitchoverImpact::default(),
             tls_warning: RateLimitedLog::default(),
-            pools: (0..workers.count()).map(|_| multiplex::Pool::default()).collect(),
+            pools: (0..workers.count()).map(|_| multiplex::SharedPool::default()).collect(),
             workers,
-            census: connection_list::Census::default(),
+            connection_list: connection_list::ConnectionList::default(),
             connections: TaskTracker::new(),
             next_reader: AtomicUsize::new(0),
-            scripts: scripts::Scripts::default(),
+            scripts: scripts::ScriptCache::default(),
         };
         Self {
-            _tenancy: shared.workers.relays.enter(),
+            _counted: shared.workers.relays.enter(),
             shared: Arc::new(shared),
-            acceptors: TaskTracker::new(),
+            accept_loops: TaskTracker::new(),
             stop_accepting: CancellationToken::new(),
         }
     }
 
     /// Accepts clients from `listener`, which came from [`listen`], until drained or dropped.
-    pub fn serve(&self, listener: TcpListener, port: Port) -> io::Result<()> {
+    pub fn serve(&self, listener: TcpListener, port: ProxyPort) -> io::Result<()> {
         let runtime = self.shared.workers.runtime(accept::WORKER);
         let _on_its_runtime = runtime.enter();
-        let acceptor = accept::Acceptor::new(listener, port, self.shared.clone())?;
-        self.acceptors.spawn(self.stop_accepting.clone().run_until_cancelled_owned(acceptor.run()));
+        let accept_loop = accept::AcceptLoop::new(listener, port, self.shared.clone())?;
+        self.accept_loops.spawn(self.stop_accepting.clone().run_until_cancelled_owned(accept_loop.run()));
         Ok(())
     }
 
     /// Lets the clients that connect from now on share backend connections. When it is turned off,
     /// each gets its own with its next command.
-    pub fn share(&self, shares: bool) {
+    pub fn set_sharing(&self, shares: bool) {
         self.shared.shares.store(shares, Relaxed);
     }
 
-    pub fn receive(&self, reception: Reception) {
-        self.shared.reception.store(reception.into());
+    pub fn set_handshake_policy(&self, handshake_policy: HandshakePolicy) {
+        self.shared.handshake_policy.store(handshake_policy.into());
     }
 
     /// Stops accepting, closes each client once it is between commands, and waits for the last.
     /// Blocked clients and subscribers may never get there, so the caller gives up after `limit`.
     pub async fn drain(&self, limit: Duration) {
         self.stop_accepting.cancel();
-        self.acceptors.close();
-        self.acceptors.wait().await;
+        self.accept_loops.close();
+        self.accept_loops.wait().await;
         drain::run(&self.shared, limit).await;
     }
 
-    pub fn stats(&self) -> Stats {
+    pub fn stats(&self) -> RelayStats {
         self.shared.counters.snapshot(self.shared.workers.max_clients(), self.shared.hold_timeout())
     }
 
     /// The clients that have a backend now. It takes a moment.
-    pub async fn census(&self) -> Vec<Relayed> {
-        connection_list::Census::take(&self.shared).await
+    pub async fn list_connections(&self) -> Vec<ClientConnection> {
+        connection_list::ConnectionList::take(&self.shared).await
     }
 
-    pub(crate) fn clients(&self) -> Clients {
-        Clients(self.shared.clone())
+    /// Gives a function that tells how much the relay is used at the moment.
+    pub fn activity(&self) -> impl Fn() -> RelayActivity + Send + Sync + use<> {
+        let shared = self.shared.clone();
+        move || shared.counters.activity(shared.workers.relays.get() as u32)
+    }
+
+    pub(crate) fn clients(&self) -> RelayControl {
+        RelayControl(self.shared.clone())
     }
 }
 
-impl Shared {
+impl RelayContext {
     fn hold_timeout(&self) -> Duration {
-        let default = || hold::default_timeout(self.routing.snapshot().course.routes.down_after);
+        let default = || hold::default_timeout(self.routing.snapshot().state.routes.down_after);
         self.config.hold_timeout.unwrap_or_else(default)
     }
 
@@ -208,7 +214,7 @@ impl Shared {
 
     /// Not while unread replies leave so little room that a client which does read could be cut off.
     #[inline]
-    fn takes_riders(&self) -> bool {
+    fn accepts_sharing(&self) -> bool {
         self.shares() && self.workers.reply_budget.left() > multiplex::SHARED_BYTES / 4
     }
 }

@@ -17,26 +17,26 @@ const PIPE_BYTES: usize = 256 << 10;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 thread_local! {
-    static POOL: RefCell<Pool> = RefCell::default();
+    static POOL: RefCell<PipePool> = RefCell::default();
 }
 
 #[derive(Default)]
-struct Pool {
-    idle: Vec<Ends>,
+struct PipePool {
+    idle: Vec<PipeEnds>,
     /// Idle or lent.
     open: usize,
     allowed: usize,
     failed_at: Option<Instant>,
 }
 
-struct Ends {
+struct PipeEnds {
     read: OwnedFd,
     write: OwnedFd,
 }
 
 pub(super) struct Pipe {
     /// `None` only while it is dropped.
-    ends: Option<Ends>,
+    ends: Option<PipeEnds>,
     len: usize,
 }
 
@@ -55,7 +55,7 @@ impl Pipe {
         let limit = limit.min(i32::MAX as u64) as usize;
         loop {
             ready!(from.poll_read_ready(cx))?;
-            let Some(ends) = POOL.with_borrow_mut(Pool::lend) else { return Poll::Ready(Ok(None)) };
+            let Some(ends) = POOL.with_borrow_mut(PipePool::lend) else { return Poll::Ready(Ok(None)) };
             // The pipe is empty, so "would block" can only be about the socket.
             let filled = from.try_io(Interest::READABLE, || {
                 Ok(splice(from, None, &ends.write, None, limit, SpliceFlags::NONBLOCK)?)
@@ -106,21 +106,22 @@ impl Drop for Pipe {
     }
 }
 
-impl Pool {
-    fn lend(&mut self) -> Option<Ends> {
+impl PipePool {
+    fn lend(&mut self) -> Option<PipeEnds> {
         if self.allowed == 0 {
             return None;
         }
         self.idle.pop().or_else(|| self.open_one())
     }
 
-    fn open_one(&mut self) -> Option<Ends> {
+    fn open_one(&mut self) -> Option<PipeEnds> {
         if self.open >= self.allowed || self.failed_at.is_some_and(|at| at.elapsed() < RETRY_AFTER) {
             return None;
         }
         // Past the user's quota the kernel gives pipes so small that copying is faster.
-        let opened = pipe_with(PipeFlags::NONBLOCK | PipeFlags::CLOEXEC)
-            .and_then(|(read, write)| fcntl_setpipe_size(&write, PIPE_BYTES).map(|_| Ends { read, write }));
+        let opened = pipe_with(PipeFlags::NONBLOCK | PipeFlags::CLOEXEC).and_then(|(read, write)| {
+            fcntl_setpipe_size(&write, PIPE_BYTES).map(|_| PipeEnds { read, write })
+        });
         match &opened {
             Ok(_) => self.open += 1,
             Err(error) => {
@@ -131,7 +132,7 @@ impl Pool {
         opened.ok()
     }
 
-    fn take_back(&mut self, reusable: Option<Ends>) {
+    fn take_back(&mut self, reusable: Option<PipeEnds>) {
         match reusable {
             Some(ends) => self.idle.push(ends),
             None => self.open -= 1,

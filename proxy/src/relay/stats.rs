@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::End;
+use super::CloseReason;
+use crate::routing::RelayActivity;
 use crate::session::MigrationCause;
-use crate::topology::Usage;
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Stats {
+pub struct RelayStats {
     pub open: u64,
     pub held: u64,
     pub hold_timeout_seconds: f64,
@@ -24,13 +24,13 @@ pub struct Stats {
     pub closed: BTreeMap<&'static str, u64>,
     /// By cause: `switchover` or `failover`.
     pub moved: BTreeMap<&'static str, u64>,
-    pub requests: Traffic,
-    pub replies: Traffic,
-    pub sharing: Sharing,
+    pub requests: TrafficStats,
+    pub replies: TrafficStats,
+    pub sharing: SharingStats,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Sharing {
+pub struct SharingStats {
     pub clients: u64,
     pub backend_connections: u64,
     /// Times that a client gave up a connection of its own, and that one needed it again.
@@ -39,7 +39,7 @@ pub struct Sharing {
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Traffic {
+pub struct TrafficStats {
     pub copied_bytes: u64,
     pub spliced_bytes: u64,
 }
@@ -61,12 +61,12 @@ impl Counter {
 pub(super) struct Gauge(Arc<AtomicU64>);
 
 /// Counts as one in its [`Gauge`] until dropped.
-pub(super) struct Counted(Arc<AtomicU64>);
+pub(super) struct GaugeGuard(Arc<AtomicU64>);
 
 impl Gauge {
-    pub(super) fn enter(&self) -> Counted {
+    pub(super) fn enter(&self) -> GaugeGuard {
         self.0.fetch_add(1, SeqCst);
-        Counted(self.0.clone())
+        GaugeGuard(self.0.clone())
     }
 
     pub(super) fn get(&self) -> u64 {
@@ -74,14 +74,14 @@ impl Gauge {
     }
 }
 
-impl Drop for Counted {
+impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.fetch_sub(1, SeqCst);
     }
 }
 
 #[derive(Default)]
-pub(super) struct LaneCounters {
+pub(super) struct DirectionCounters {
     pub(super) copied: Counter,
     pub(super) spliced: Counter,
 }
@@ -90,28 +90,28 @@ pub(super) struct LaneCounters {
 #[derive(Default)]
 #[repr(align(128))]
 pub(super) struct ByteCounters {
-    pub(super) requests: LaneCounters,
-    pub(super) replies: LaneCounters,
+    pub(super) requests: DirectionCounters,
+    pub(super) replies: DirectionCounters,
 }
 
 #[derive(Default)]
 pub(super) struct Counters {
     /// From the moment that they are accepted.
-    pub(super) seated: Gauge,
+    pub(super) admitted: Gauge,
     pub(super) open: Gauge,
     pub(super) held: Gauge,
     /// Connections that a switchover waits for: before it holds, before it changes the master, and before it releases.
     pub(super) preparing: Gauge,
     pub(super) busy: Gauge,
     pub(super) arriving: Gauge,
-    pub(super) riders: Gauge,
-    pub(super) trunks: Gauge,
-    pub(super) rides_begun: Counter,
-    pub(super) rides_ended: Counter,
+    pub(super) sharing_clients: Gauge,
+    pub(super) shared_connections: Gauge,
+    pub(super) shared_joins: Counter,
+    pub(super) shared_leaves: Counter,
     pub(super) accepted: Counter,
     pub(super) dial_failures: Counter,
     pub(super) bytes: Vec<ByteCounters>,
-    closed: [Counter; End::ALL.len()],
+    closed: [Counter; CloseReason::ALL.len()],
     moved: [Counter; 2],
 }
 
@@ -120,47 +120,51 @@ impl Counters {
         Self { bytes: (0..workers).map(|_| ByteCounters::default()).collect(), ..Self::default() }
     }
 
-    pub(super) fn count_end(&self, end: End) {
-        self.closed[end as usize].add(1);
+    pub(super) fn count_close(&self, reason: CloseReason) {
+        self.closed[reason as usize].add(1);
     }
 
     pub(super) fn count_move(&self, cause: MigrationCause) {
         self.moved[cause as usize].add(1);
     }
 
-    pub(super) fn usage(&self, relays: u32) -> Usage {
-        let lanes = self.bytes.iter().flat_map(|worker| [&worker.requests, &worker.replies]);
-        let counts = lanes.flat_map(|lane| [&lane.copied, &lane.spliced]).chain([&self.accepted]);
-        Usage {
+    pub(super) fn activity(&self, relays: u32) -> RelayActivity {
+        let directions = self.bytes.iter().flat_map(|worker| [&worker.requests, &worker.replies]);
+        let counts =
+            directions.flat_map(|direction| [&direction.copied, &direction.spliced]).chain([&self.accepted]);
+        RelayActivity {
             traffic: counts.map(Counter::get).fold(0, u64::wrapping_add),
             has_clients: self.open.get() > 0,
             relays,
         }
     }
 
-    pub(super) fn snapshot(&self, max: usize, hold_timeout: Duration) -> Stats {
-        let traffic = |lane: fn(&ByteCounters) -> &LaneCounters| Traffic {
-            copied_bytes: self.bytes.iter().map(|worker| lane(worker).copied.get()).sum(),
-            spliced_bytes: self.bytes.iter().map(|worker| lane(worker).spliced.get()).sum(),
+    pub(super) fn snapshot(&self, max: usize, hold_timeout: Duration) -> RelayStats {
+        let traffic = |direction: fn(&ByteCounters) -> &DirectionCounters| TrafficStats {
+            copied_bytes: self.bytes.iter().map(|worker| direction(worker).copied.get()).sum(),
+            spliced_bytes: self.bytes.iter().map(|worker| direction(worker).spliced.get()).sum(),
         };
-        Stats {
+        RelayStats {
             open: self.open.get(),
             held: self.held.get(),
             hold_timeout_seconds: hold_timeout.as_secs_f64(),
             max,
             accepted: self.accepted.get(),
             dial_failures: self.dial_failures.get(),
-            closed: End::ALL.iter().map(|end| (end.name(), self.closed[*end as usize].get())).collect(),
+            closed: CloseReason::ALL
+                .iter()
+                .map(|reason| (reason.name(), self.closed[*reason as usize].get()))
+                .collect(),
             moved: [("switchover", MigrationCause::Switchover), ("failover", MigrationCause::Failover)]
                 .map(|(name, cause)| (name, self.moved[cause as usize].get()))
                 .into(),
             requests: traffic(|worker| &worker.requests),
             replies: traffic(|worker| &worker.replies),
-            sharing: Sharing {
-                clients: self.riders.get(),
-                backend_connections: self.trunks.get(),
-                joined: self.rides_begun.get(),
-                left: self.rides_ended.get(),
+            sharing: SharingStats {
+                clients: self.sharing_clients.get(),
+                backend_connections: self.shared_connections.get(),
+                joined: self.shared_joins.get(),
+                left: self.shared_leaves.get(),
             },
         }
     }

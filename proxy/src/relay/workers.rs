@@ -14,7 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::budget::Budget;
-use super::stats::{Counted, Gauge};
+use super::stats::{Gauge, GaugeGuard};
 use super::{Capacity, capacity, hold, multiplex, pipe};
 
 /// The runtime looks for new events when it runs out of tasks, or after this many. Its default is 61.
@@ -24,7 +24,7 @@ const MAX_REFUSALS: usize = 16;
 pub struct Workers {
     workers: Vec<Worker>,
     max_clients: usize,
-    seats: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
     /// What the open-file limit leaves when every seat is taken.
     spare_files: usize,
     /// The files that clients have borrowed for a second backend.
@@ -33,7 +33,7 @@ pub struct Workers {
     pub(super) move_files: Semaphore,
     pub(super) relays: Gauge,
     pub(super) hold_budget: Budget,
-    pub(super) strangers_budget: Budget,
+    pub(super) unauthenticated_budget: Budget,
     /// For handshakes whose only purpose is to say that there is no room.
     pub(super) refusals: Arc<Semaphore>,
     pub(super) reply_budget: Budget,
@@ -46,11 +46,11 @@ struct Worker {
 }
 
 /// One client's place under the client limit, on one worker.
-pub(super) struct Seat {
+pub(super) struct ClientSlot {
     pub(super) worker: usize,
     clients: Arc<AtomicUsize>,
     _permit: OwnedSemaphorePermit,
-    _in_its_relay: Counted,
+    _in_its_relay: GaugeGuard,
 }
 
 impl Workers {
@@ -63,14 +63,14 @@ impl Workers {
         Ok(Self {
             workers,
             max_clients: capacity.max_clients,
-            seats: Arc::new(Semaphore::new(capacity.max_clients.min(Semaphore::MAX_PERMITS))),
+            slots: Arc::new(Semaphore::new(capacity.max_clients.min(Semaphore::MAX_PERMITS))),
             spare_files: capacity::file_limit()
                 .saturating_sub(Capacity::files_needed(capacity.threads, capacity.max_clients)),
             extra_files: Gauge::default(),
             move_files: Semaphore::new(capacity.moves),
             relays: Gauge::default(),
             hold_budget: Budget::new(hold::SHARED_BYTES),
-            strangers_budget: Budget::new(hold::STRANGERS_BYTES),
+            unauthenticated_budget: Budget::new(hold::UNAUTHENTICATED_BYTES),
             refusals: Semaphore::new(MAX_REFUSALS).into(),
             reply_budget: Budget::new(multiplex::SHARED_BYTES),
             _stop_threads: stop_threads,
@@ -90,17 +90,17 @@ impl Workers {
     }
 
     /// Borrows a file that no client needs now.
-    pub(super) fn extra_file(&self) -> Option<Counted> {
+    pub(super) fn extra_file(&self) -> Option<GaugeGuard> {
         let file = self.extra_files.enter();
         (self.extra_files.get() as usize <= self.extra_file_limit()).then_some(file)
     }
 
     pub(super) fn has_extra_file_for_everyone(&self) -> bool {
-        self.max_clients.saturating_sub(self.seats.available_permits()) <= self.extra_file_limit()
+        self.max_clients.saturating_sub(self.slots.available_permits()) <= self.extra_file_limit()
     }
 
     fn extra_file_limit(&self) -> usize {
-        capacity::extra_files(self.seats.available_permits(), self.relays.get() as usize, self.spare_files)
+        capacity::extra_files(self.slots.available_permits(), self.relays.get() as usize, self.spare_files)
     }
 
     /// Ends when each thread has run the tasks that were woken before this call.
@@ -109,21 +109,21 @@ impl Workers {
         join_all(self.workers.iter().map(|worker| worker.runtime.spawn(async {}))).await;
     }
 
-    /// A seat on the worker with the fewest clients, or `None` at the client limit. `seated` counts those of one relay.
-    pub(super) fn seat(&self, seated: &Gauge) -> Option<Seat> {
-        let (free, relays) = (self.seats.available_permits(), self.relays.get() as usize);
-        if !capacity::leaves_room(seated.get() as usize, free, relays, self.spare_files) {
+    /// A seat on the worker with the fewest clients, or `None` at the client limit. `admitted` counts those of one relay.
+    pub(super) fn slot(&self, admitted: &Gauge) -> Option<ClientSlot> {
+        let (free, relays) = (self.slots.available_permits(), self.relays.get() as usize);
+        if !capacity::leaves_room(admitted.get() as usize, free, relays, self.spare_files) {
             return None;
         }
-        let permit = self.seats.clone().try_acquire_owned().ok()?;
+        let permit = self.slots.clone().try_acquire_owned().ok()?;
         let (index, worker) =
             self.workers.iter().enumerate().min_by_key(|(_, worker)| worker.clients.load(Relaxed))?;
         worker.clients.fetch_add(1, Relaxed);
-        Some(Seat {
+        Some(ClientSlot {
             worker: index,
             clients: worker.clients.clone(),
             _permit: permit,
-            _in_its_relay: seated.enter(),
+            _in_its_relay: admitted.enter(),
         })
     }
 }
@@ -140,7 +140,7 @@ impl Worker {
     }
 }
 
-impl Drop for Seat {
+impl Drop for ClientSlot {
     fn drop(&mut self) {
         self.clients.fetch_sub(1, Relaxed);
     }

@@ -1,5 +1,6 @@
 //! The current course, and the means to wake every connection when it changes.
 
+mod activity;
 mod probe_requests;
 mod routes;
 mod state;
@@ -10,36 +11,39 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 
+pub use activity::RelayActivity;
 use arc_swap::ArcSwap;
+use probe_requests::ProbeRequests;
 pub(crate) use probe_requests::ProbeTimes;
-use probe_requests::Probes;
 use rolecall_redis::transport::Transport;
-pub use routes::{Health, Port, Routes, Target};
-pub(crate) use state::{Course, Era, Order, Place, Stage, Switch};
+pub use routes::{MasterHealth, ProxyPort, Routes, ServerRef};
+pub(crate) use state::{
+    ActiveSwitchover, Assignment, ConnectionAction, Generation, PauseStage, RoutingState,
+};
 use tokio::sync::Notify;
 
 use crate::resp::LearnedCommands;
 
 #[derive(Debug, Default)]
 pub struct Routing {
-    current: ArcSwap<Snapshot>,
+    current: ArcSwap<RoutingSnapshot>,
     /// The monitor, a switchover and a shutdown all replace the snapshot, and none may undo another.
     writing: Mutex<()>,
     pub(crate) transport: Transport,
     pub(crate) commands: Arc<LearnedCommands>,
-    pub(crate) probes: Probes,
+    pub(crate) probes: ProbeRequests,
 }
 
 /// Each snapshot announces its own end, so no change can fall between reading it and waiting.
 #[derive(Debug, Default)]
-pub(crate) struct Snapshot {
-    pub(crate) course: Course,
+pub(crate) struct RoutingSnapshot {
+    pub(crate) state: RoutingState,
     /// Snapshots share this if they differ in nothing that a connection waits for.
-    end: Arc<End>,
+    invalidation: Arc<Invalidation>,
 }
 
 #[derive(Debug, Default)]
-struct End {
+struct Invalidation {
     replaced: AtomicBool,
     on_replaced: Notify,
 }
@@ -50,31 +54,31 @@ impl Routing {
     }
 
     pub fn publish(&self, routes: Routes) {
-        self.change(|course| course.set_routes(routes));
+        self.change(|state| state.set_routes(routes));
     }
 
-    pub(crate) fn snapshot(&self) -> Arc<Snapshot> {
+    pub(crate) fn snapshot(&self) -> Arc<RoutingSnapshot> {
         self.current.load_full()
     }
 
-    pub(crate) fn change(&self, change: impl FnOnce(&mut Course)) {
+    pub(crate) fn change(&self, change: impl FnOnce(&mut RoutingState)) {
         let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
         let old = self.snapshot();
-        let mut course = old.course.clone();
-        change(&mut course);
-        if course.is_same_pause_as(&old.course) {
-            self.current.store(Arc::new(Snapshot { course, end: old.end.clone() }));
-        } else if course != old.course {
-            self.current.store(Arc::new(Snapshot { course, end: Arc::default() }));
-            old.end.replaced.store(true, Ordering::SeqCst);
-            old.end.on_replaced.notify_waiters();
+        let mut state = old.state.clone();
+        change(&mut state);
+        if state.is_same_pause_as(&old.state) {
+            self.current.store(Arc::new(RoutingSnapshot { state, invalidation: old.invalidation.clone() }));
+        } else if state != old.state {
+            self.current.store(Arc::new(RoutingSnapshot { state, invalidation: Arc::default() }));
+            old.invalidation.replaced.store(true, Ordering::SeqCst);
+            old.invalidation.on_replaced.notify_waiters();
         }
     }
 
-    pub(crate) async fn wait_for<T>(&self, mut check: impl FnMut(&Course) -> Option<T>) -> T {
+    pub(crate) async fn wait_for<T>(&self, mut check: impl FnMut(&RoutingState) -> Option<T>) -> T {
         loop {
             let snapshot = self.snapshot();
-            match check(&snapshot.course) {
+            match check(&snapshot.state) {
                 Some(found) => return found,
                 None => _ = snapshot.while_current(|_| Poll::<()>::Pending).await,
             }
@@ -82,7 +86,7 @@ impl Routing {
     }
 }
 
-impl Snapshot {
+impl RoutingSnapshot {
     /// Polls `work` until it ends, or gives `None` once this snapshot is out of date.
     ///
     /// This runs for every chunk, so it joins the shared wait list once and from then on
@@ -91,11 +95,13 @@ impl Snapshot {
         &self,
         mut work: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Option<T> {
-        let end = &*self.end;
-        let mut replaced = pin!(end.on_replaced.notified());
+        let invalidation = &*self.invalidation;
+        let mut replaced = pin!(invalidation.on_replaced.notified());
         let mut waiting = false;
         poll_fn(|cx| {
-            if end.replaced.load(Ordering::SeqCst) || (!waiting && replaced.as_mut().poll(cx).is_ready()) {
+            if invalidation.replaced.load(Ordering::SeqCst)
+                || (!waiting && replaced.as_mut().poll(cx).is_ready())
+            {
                 return Poll::Ready(None);
             }
             waiting = true;

@@ -14,12 +14,12 @@ const MIN_INTERVAL: Duration = Duration::from_millis(20);
 pub(crate) type ProbeTimes = BTreeMap<SocketAddr, Instant>;
 
 #[derive(Debug, Default)]
-pub(crate) struct Probes {
+pub(crate) struct ProbeRequests {
     requests: Notify,
     answered: watch::Sender<ProbeTimes>,
 }
 
-impl Probes {
+impl ProbeRequests {
     /// Ends once that server has answered a probe that was sent after this call, which may be never.
     pub(crate) async fn probe_now(&self, server: SocketAddr) {
         let (now, mut answered) = (Instant::now(), self.answered.subscribe());

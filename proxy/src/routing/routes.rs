@@ -7,14 +7,14 @@ use rolecall_redis::run_id::RunId;
 use serde::Serialize;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Target {
+pub struct ServerRef {
     pub address: SocketAddr,
     pub run_id: RunId,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Health {
+pub enum MasterHealth {
     Serving,
     /// The probe lost its connection, so another process may be listening there now.
     /// Open connections go on; new ones wait.
@@ -30,16 +30,16 @@ pub enum Health {
 
 /// Which of the proxy's addresses a client called.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-pub enum Port {
+pub enum ProxyPort {
     Master,
     Read,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Routes {
-    pub master: Option<(Target, Health)>,
+    pub master: Option<(ServerRef, MasterHealth)>,
     /// Replicas that are linked and caught up.
-    pub readers: Vec<Target>,
+    pub readers: Vec<ServerRef>,
     /// Replicas that keep their connections for now, but get no new ones.
     pub lapsed_readers: Vec<RunId>,
     /// Replicas that are about to stop, or to lose their readers. Their connections leave between commands.
@@ -49,17 +49,17 @@ pub struct Routes {
 }
 
 impl Routes {
-    pub fn serving_master(&self) -> Option<&Target> {
-        self.master.as_ref().filter(|(_, health)| *health == Health::Serving).map(|(target, _)| target)
+    pub fn serving_master(&self) -> Option<&ServerRef> {
+        self.master.as_ref().filter(|(_, health)| *health == MasterHealth::Serving).map(|(target, _)| target)
     }
 
     /// The master that new connections may go to. A busy one must be reachable for SCRIPT KILL.
-    pub(crate) fn connectable_master(&self) -> Option<&Target> {
+    pub(crate) fn connectable_master(&self) -> Option<&ServerRef> {
         let (target, health) = self.master.as_ref()?;
-        matches!(health, Health::Serving | Health::Busy).then_some(target)
+        matches!(health, MasterHealth::Serving | MasterHealth::Busy).then_some(target)
     }
 
-    pub(crate) fn keeps_readers(&self, node: &RunId) -> bool {
-        self.readers.iter().any(|reader| reader.run_id == *node) || self.lapsed_readers.contains(node)
+    pub(crate) fn keeps_readers(&self, server: &RunId) -> bool {
+        self.readers.iter().any(|reader| reader.run_id == *server) || self.lapsed_readers.contains(server)
     }
 }

@@ -4,10 +4,10 @@ use std::time::Instant;
 
 use rolecall_redis::run_id::RunId;
 
-use super::{Health, Port, Routes, Target};
+use super::{MasterHealth, ProxyPort, Routes, ServerRef};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Course {
+pub(crate) struct RoutingState {
     pub routes: Routes,
     /// A stopping relay sets this first, and then `draining`.
     pub winding_down: bool,
@@ -15,29 +15,29 @@ pub(crate) struct Course {
     /// The drain is about to end, so blocked clients must leave Redis.
     pub about_to_exit: bool,
     /// Someone wants to know who the clients are.
-    pub is_counting: bool,
-    switch: Option<Switch>,
-    era: Era,
+    pub lists_connections: bool,
+    switchover: Option<ActiveSwitchover>,
+    generation: Generation,
     /// The latest switchover that got as far as moving connections.
-    last_handover: Option<Switch>,
+    last_handover: Option<ActiveSwitchover>,
     /// The latest master that was named or handed over to.
     last_master: Option<RunId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Switch {
+pub(crate) struct ActiveSwitchover {
     pub id: u64,
     pub from: RunId,
-    pub to: Target,
+    pub to: ServerRef,
     /// Whether the target's `maxclients` leaves room for connections that are made ahead.
     pub has_room: bool,
     /// Whether blocked clients leave the master before the hold.
     pub withdraws: bool,
-    pub stage: Stage,
+    pub stage: PauseStage,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stage {
+pub(crate) enum PauseStage {
     /// Commands flow, but the old master gets no new readers, since it will close its clients.
     Flowing,
     Paused,
@@ -50,21 +50,21 @@ pub(crate) enum Stage {
 
 /// Counts changes of master, so that a connection that slept through some still learns of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Era {
+pub(crate) struct Generation {
     pub handovers: u32,
     pub failovers: u32,
 }
 
 /// Where a connection is, and since when.
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
-    pub node: Target,
-    pub since: Era,
+pub(crate) struct Assignment {
+    pub server: ServerRef,
+    pub since: Generation,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Order {
-    Flow,
+pub(crate) enum ConnectionAction {
+    Forward,
     /// The master is suspect.
     Hold,
     /// The master is unconfirmed, and would acknowledge writes that may be doomed.
@@ -82,22 +82,22 @@ pub(crate) enum Order {
     Leave,
 }
 
-impl Switch {
+impl ActiveSwitchover {
     fn is_moving(&self) -> bool {
-        matches!(self.stage, Stage::Moving { .. })
+        matches!(self.stage, PauseStage::Moving { .. })
     }
 }
 
-impl Course {
-    pub fn set_switch(&mut self, switch: Option<Switch>) {
-        if let Some(moving) = switch.as_ref().filter(|switch| switch.is_moving())
+impl RoutingState {
+    pub fn set_switchover(&mut self, switchover: Option<ActiveSwitchover>) {
+        if let Some(moving) = switchover.as_ref().filter(|switchover| switchover.is_moving())
             && self.last_handover.as_ref().is_none_or(|last| last.id != moving.id)
         {
-            self.era.handovers = self.era.handovers.wrapping_add(1);
+            self.generation.handovers = self.generation.handovers.wrapping_add(1);
             self.last_master = Some(moving.to.run_id.clone());
-            self.last_handover = switch.clone();
+            self.last_handover = switchover.clone();
         }
-        self.switch = switch;
+        self.switchover = switchover;
         self.count_failover();
     }
 
@@ -106,99 +106,101 @@ impl Course {
         self.count_failover();
     }
 
-    pub fn era(&self) -> Era {
-        self.era
+    pub fn generation(&self) -> Generation {
+        self.generation
     }
 
-    pub fn switch(&self) -> Option<&Switch> {
-        self.switch.as_ref()
+    pub fn switchover(&self) -> Option<&ActiveSwitchover> {
+        self.switchover.as_ref()
     }
 
     pub fn last_handover_id(&self) -> Option<u64> {
-        self.last_handover.as_ref().map(|switch| switch.id)
+        self.last_handover.as_ref().map(|switchover| switchover.id)
     }
 
     pub fn is_paused(&self) -> bool {
-        self.switch.as_ref().is_some_and(|switch| switch.stage != Stage::Flowing)
+        self.switchover.as_ref().is_some_and(|switchover| switchover.stage != PauseStage::Flowing)
     }
 
     /// Where a new connection may go.
-    pub fn choices(&self, port: Port) -> Vec<&Target> {
+    pub fn destinations(&self, port: ProxyPort) -> Vec<&ServerRef> {
         if self.is_paused() {
             return Vec::new();
         }
-        let takes_readers = |node: &&Target| port == Port::Read && !self.is_leaving(&node.run_id);
+        let takes_readers = |server: &&ServerRef| port == ProxyPort::Read && !self.is_leaving(&server.run_id);
         let readers: Vec<_> = self.routes.readers.iter().filter(takes_readers).collect();
         if readers.is_empty() { self.routes.connectable_master().into_iter().collect() } else { readers }
     }
 
-    /// Where a connection that was at `node` may go before the pause ends.
-    pub fn early_choice<'a>(&'a self, node: &'a Target) -> Option<&'a Target> {
-        let switch = self.switch.as_ref().filter(|switch| switch.is_moving())?;
-        Some(if switch.from == node.run_id { &switch.to } else { node })
+    /// Where a connection that was at `server` may go before the pause ends.
+    pub fn early_destination<'a>(&'a self, server: &'a ServerRef) -> Option<&'a ServerRef> {
+        let switchover = self.switchover.as_ref().filter(|switchover| switchover.is_moving())?;
+        Some(if switchover.from == server.run_id { &switchover.to } else { server })
     }
 
     /// The switchover that takes the master's role from that node.
-    pub fn switch_from(&self, node: &Target) -> Option<&Switch> {
-        self.switch.as_ref().filter(|switch| switch.from == node.run_id)
+    pub fn switchover_from(&self, server: &ServerRef) -> Option<&ActiveSwitchover> {
+        self.switchover.as_ref().filter(|switchover| switchover.from == server.run_id)
     }
 
     /// Whether connections need not be woken for the change. During a pause they heed neither routes nor deadlines,
     /// and waking ten thousand takes longer than the rest of a switchover.
     pub fn is_same_pause_as(&self, earlier: &Self) -> bool {
-        let is_same_stage =
-            |(now, then): (&Switch, &Switch)| (now.id, now.is_moving()) == (then.id, then.is_moving());
-        let unheeded =
-            Self { routes: earlier.routes.clone(), switch: earlier.switch.clone(), ..self.clone() };
+        let is_same_stage = |(now, then): (&ActiveSwitchover, &ActiveSwitchover)| {
+            (now.id, now.is_moving()) == (then.id, then.is_moving())
+        };
+        let relevant =
+            Self { routes: earlier.routes.clone(), switchover: earlier.switchover.clone(), ..self.clone() };
         self.is_paused()
             && earlier.is_paused()
-            && self.switch.as_ref().zip(earlier.switch.as_ref()).is_some_and(is_same_stage)
-            && unheeded == *earlier
+            && self.switchover.as_ref().zip(earlier.switchover.as_ref()).is_some_and(is_same_stage)
+            && relevant == *earlier
     }
 
     /// Whether no client of any proxy can have reached the new master yet.
     pub fn is_before_release(&self, now: Instant) -> bool {
-        matches!(self.switch, Some(Switch { stage: Stage::Moving { first_until }, .. }) if now < first_until)
+        matches!(self.switchover, Some(ActiveSwitchover { stage: PauseStage::Moving { first_until }, .. }) if now < first_until)
     }
 
-    pub fn order(&self, port: Port, place: &Place) -> Order {
-        let node = &place.node.run_id;
-        let has_handed_over = place.since.handovers != self.era.handovers
-            && self.last_handover.as_ref().is_some_and(|switch| switch.from == *node);
+    pub fn action(&self, port: ProxyPort, assignment: &Assignment) -> ConnectionAction {
+        let server = &assignment.server.run_id;
+        let has_handed_over = assignment.since.handovers != self.generation.handovers
+            && self.last_handover.as_ref().is_some_and(|switchover| switchover.from == *server);
         match &self.routes.master {
-            _ if has_handed_over => Order::HandOver,
-            _ if self.is_paused() => Order::Pause { leaves: self.is_leaving(node) },
-            Some((master, Health::Suspect)) if master.run_id == *node => Order::Hold,
-            Some((master, Health::Unconfirmed)) if master.run_id == *node => Order::Stop,
-            Some((master, Health::Busy)) if master.run_id == *node => Order::Busy,
-            Some((master, _)) if master.run_id == *node => Order::Flow,
-            _ if port == Port::Master || !self.routes.keeps_readers(node) => Order::Leave,
-            _ if self.routes.retiring_readers.contains(node) => Order::Retire,
-            _ => Order::Flow,
+            _ if has_handed_over => ConnectionAction::HandOver,
+            _ if self.is_paused() => ConnectionAction::Pause { leaves: self.is_leaving(server) },
+            Some((master, MasterHealth::Suspect)) if master.run_id == *server => ConnectionAction::Hold,
+            Some((master, MasterHealth::Unconfirmed)) if master.run_id == *server => ConnectionAction::Stop,
+            Some((master, MasterHealth::Busy)) if master.run_id == *server => ConnectionAction::Busy,
+            Some((master, _)) if master.run_id == *server => ConnectionAction::Forward,
+            _ if port == ProxyPort::Master || !self.routes.keeps_readers(server) => ConnectionAction::Leave,
+            _ if self.routes.retiring_readers.contains(server) => ConnectionAction::Retire,
+            _ => ConnectionAction::Forward,
         }
     }
 
     /// Whether a connection that is there may be joined, or replaced, by another to the same process.
-    pub fn welcomes(&self, port: Port, place: &Place) -> bool {
+    pub fn accepts_connections(&self, port: ProxyPort, assignment: &Assignment) -> bool {
         let mut verified = self.routes.connectable_master().into_iter().chain(&self.routes.readers);
-        matches!(self.order(port, place), Order::Flow | Order::Busy)
-            && verified.any(|node| *node == place.node)
+        matches!(self.action(port, assignment), ConnectionAction::Forward | ConnectionAction::Busy)
+            && verified.any(|server| *server == assignment.server)
     }
 
     /// Whether the master there is only in doubt, and may well serve again.
-    pub fn doubts(&self, port: Port, place: &Place) -> bool {
-        self.era == place.since && matches!(self.order(port, place), Order::Hold | Order::Stop)
+    pub fn is_in_doubt(&self, port: ProxyPort, assignment: &Assignment) -> bool {
+        self.generation == assignment.since
+            && matches!(self.action(port, assignment), ConnectionAction::Hold | ConnectionAction::Stop)
     }
 
-    fn is_leaving(&self, node: &RunId) -> bool {
-        self.switch.as_ref().is_some_and(|switch| switch.from == *node)
+    fn is_leaving(&self, server: &RunId) -> bool {
+        self.switchover.as_ref().is_some_and(|switchover| switchover.from == *server)
     }
 
     /// During a pause the routes may be ahead of the switchover, or behind it.
     fn count_failover(&mut self) {
         let master = self.routes.master.as_ref().map(|(master, _)| &master.run_id);
         if !self.is_paused() && master.is_some() && master != self.last_master.as_ref() {
-            self.era.failovers = self.era.failovers.wrapping_add(1);
+            self.generation.failovers = self.generation.failovers.wrapping_add(1);
             self.last_master = master.cloned();
         }
     }
@@ -208,53 +210,66 @@ impl Course {
 mod tests {
     use super::*;
 
-    fn node(name: &str) -> Target {
-        Target { address: ([127, 0, 0, 1], 1).into(), run_id: name.into() }
+    fn server(name: &str) -> ServerRef {
+        ServerRef { address: ([127, 0, 0, 1], 1).into(), run_id: name.into() }
     }
 
     fn led_by(master: &str, readers: &[&str]) -> Routes {
-        let readers = readers.iter().copied().map(node).collect();
-        Routes { master: Some((node(master), Health::Serving)), readers, ..Routes::default() }
+        let readers = readers.iter().copied().map(server).collect();
+        Routes { master: Some((server(master), MasterHealth::Serving)), readers, ..Routes::default() }
     }
 
-    fn a_to_b(stage: Stage) -> Option<Switch> {
-        Some(Switch { id: 1, from: "a".into(), to: node("b"), has_room: true, withdraws: false, stage })
+    fn a_to_b(stage: PauseStage) -> Option<ActiveSwitchover> {
+        Some(ActiveSwitchover {
+            id: 1,
+            from: "a".into(),
+            to: server("b"),
+            has_room: true,
+            withdraws: false,
+            stage,
+        })
     }
 
-    fn paused_at_a() -> (Course, Place) {
-        let mut course = Course::default();
-        course.set_routes(led_by("a", &["b"]));
-        let place = Place { node: node("a"), since: course.era() };
-        course.set_switch(a_to_b(Stage::Paused));
-        (course, place)
+    fn paused_at_a() -> (RoutingState, Assignment) {
+        let mut state = RoutingState::default();
+        state.set_routes(led_by("a", &["b"]));
+        let assignment = Assignment { server: server("a"), since: state.generation() };
+        state.set_switchover(a_to_b(PauseStage::Paused));
+        (state, assignment)
     }
 
     #[test]
     fn a_connection_that_sleeps_through_a_switchover_still_hands_over() {
         for routes_come_first in [false, true] {
-            let (mut course, place) = paused_at_a();
-            course.set_routes(if routes_come_first { led_by("b", &[]) } else { Routes::default() });
-            assert_eq!(course.order(Port::Master, &place), Order::Pause { leaves: true });
-            assert!(course.choices(Port::Read).is_empty() && course.early_choice(&place.node).is_none());
+            let (mut state, assignment) = paused_at_a();
+            state.set_routes(if routes_come_first { led_by("b", &[]) } else { Routes::default() });
+            assert_eq!(
+                state.action(ProxyPort::Master, &assignment),
+                ConnectionAction::Pause { leaves: true }
+            );
+            assert!(
+                state.destinations(ProxyPort::Read).is_empty()
+                    && state.early_destination(&assignment.server).is_none()
+            );
 
-            course.set_switch(a_to_b(Stage::Moving { first_until: Instant::now() }));
-            assert_eq!(course.early_choice(&place.node), Some(&node("b")));
-            course.set_routes(led_by("b", &["a"]));
-            course.set_switch(a_to_b(Stage::Flowing));
-            assert_eq!(course.choices(Port::Read), [&node("b")]);
-            course.set_switch(None);
-            assert_eq!(course.choices(Port::Read), [&node("a")]);
-            assert_eq!(course.order(Port::Master, &place), Order::HandOver);
-            assert_eq!(course.era().failovers, place.since.failovers);
+            state.set_switchover(a_to_b(PauseStage::Moving { first_until: Instant::now() }));
+            assert_eq!(state.early_destination(&assignment.server), Some(&server("b")));
+            state.set_routes(led_by("b", &["a"]));
+            state.set_switchover(a_to_b(PauseStage::Flowing));
+            assert_eq!(state.destinations(ProxyPort::Read), [&server("b")]);
+            state.set_switchover(None);
+            assert_eq!(state.destinations(ProxyPort::Read), [&server("a")]);
+            assert_eq!(state.action(ProxyPort::Master, &assignment), ConnectionAction::HandOver);
+            assert_eq!(state.generation().failovers, assignment.since.failovers);
         }
     }
 
     #[test]
     fn a_master_that_changes_during_a_pause_without_handing_over_has_failed_over() {
-        let (mut course, place) = paused_at_a();
-        course.set_routes(led_by("b", &[]));
-        course.set_switch(None);
-        assert_eq!(course.order(Port::Master, &place), Order::Leave);
-        assert_ne!(course.era().failovers, place.since.failovers);
+        let (mut state, assignment) = paused_at_a();
+        state.set_routes(led_by("b", &[]));
+        state.set_switchover(None);
+        assert_eq!(state.action(ProxyPort::Master, &assignment), ConnectionAction::Leave);
+        assert_ne!(state.generation().failovers, assignment.since.failovers);
     }
 }

@@ -17,7 +17,7 @@ use crate::resp::command::Command;
 use crate::resp::request::RequestFramer;
 use crate::resp::shareable;
 use crate::resp::shareable::{Kind, LARGE_PAYLOAD};
-use crate::routing::Port;
+use crate::routing::ProxyPort;
 
 /// The last is an answer in its own right on the read port.
 const CODES: [&[u8]; 3] = [b"-LOADING ", b"-MASTERDOWN ", b"-READONLY "];
@@ -73,7 +73,7 @@ pub(crate) enum Rejected<'a> {
 
 impl ProtocolState {
     /// From now on it withholds rejections, and whoever reads its replies must look at [`Self::rejected`].
-    pub(crate) fn hide_rejections(&mut self, port: Port) {
+    pub(crate) fn hide_rejections(&mut self, port: ProxyPort) {
         self.hides_rejections = Some(port);
     }
 
@@ -121,8 +121,8 @@ impl ProtocolState {
     #[inline]
     pub(super) fn copy_sent(&mut self, bytes: &[u8], first: Option<u64>, last_end: Option<Boundary>) {
         let max_bytes = match self.hides_rejections {
-            Some(Port::Master) => MAX_WRITER_BYTES,
-            Some(Port::Read) => MAX_READER_BYTES,
+            Some(ProxyPort::Master) => MAX_WRITER_BYTES,
+            Some(ProxyPort::Read) => MAX_READER_BYTES,
             None => 0,
         };
         let in_flight = match (&mut self.in_flight, first) {
@@ -142,7 +142,7 @@ impl ProtocolState {
     pub(super) fn stop_hiding_after_script(&mut self) {
         let name = self.requests.name.text();
         if (name.starts_with(b"eval") || name.starts_with(b"fcall"))
-            && self.hides_rejections == Some(Port::Master)
+            && self.hides_rejections == Some(ProxyPort::Master)
         {
             self.hides_rejections = None;
         }
@@ -207,8 +207,8 @@ impl ProtocolState {
         // A switchover has its own way to send a blocked command again.
         let is_in_a_move = self.awaits_own_replies() || (self.expects_unblocking() && self.is_blocked());
         // A replica may stay as it is for long, so only a reader that can leave it gains by waiting.
-        let is_stuck =
-            self.hides_rejections == Some(Port::Read) && (self.is_subscribed() || !self.is_state_known());
+        let is_stuck = self.hides_rejections == Some(ProxyPort::Read)
+            && (self.is_subscribed() || !self.is_state_known());
         !is_in_a_move && !is_stuck && !self.is_opaque()
     }
 
@@ -217,7 +217,7 @@ impl ProtocolState {
     }
 
     fn codes(&self) -> &'static [&'static [u8]] {
-        if self.hides_rejections == Some(Port::Master) { &CODES } else { &CODES[..2] }
+        if self.hides_rejections == Some(ProxyPort::Master) { &CODES } else { &CODES[..2] }
     }
 
     /// Gives the unanswered commands, unless the rejection of one of them does not prove that it did not run.
@@ -285,12 +285,12 @@ impl fmt::Debug for InFlight {
 }
 
 /// A script or a module can write, and then give any error that it likes.
-fn is_resendable(command: Command, name: &[u8], port: Port) -> bool {
+fn is_resendable(command: Command, name: &[u8], port: ProxyPort) -> bool {
     match shareable::kind(name) {
         Kind::Read | Kind::Write => true,
         Kind::Script => name.ends_with(b"_ro"),
         Kind::Alone | Kind::Setting => command == Command::MayBlock,
-        Kind::Unknown => command == Command::Ordinary && port == Port::Read,
+        Kind::Unknown => command == Command::Ordinary && port == ProxyPort::Read,
     }
 }
 
@@ -322,7 +322,7 @@ mod tests {
     }
 
     /// Acts as the relay does, with both streams cut at random. Gives what the client gets, and what is sent again.
-    fn relay(port: Port, exchanges: &[(&str, &str)], seed: u64) -> (String, Vec<u8>) {
+    fn relay(port: ProxyPort, exchanges: &[(&str, &str)], seed: u64) -> (String, Vec<u8>) {
         let (mut protocol, mut rng) = (ProtocolState::default(), Rng::with_seed(seed));
         let (mut shown, mut again) = (Vec::new(), Vec::new());
         protocol.hide_rejections(port);
@@ -352,11 +352,11 @@ mod tests {
             let exchanges =
                 [("GET a", "-LOST\r\n"), ("SELECT 1; GET b; GET c", &second), ("SCAN 0; BLPOP q 0", &third)];
             assert_eq!(
-                relay(Port::Read, &exchanges, seed),
+                relay(ProxyPort::Read, &exchanges, seed),
                 (format!("-LOST\r\n{second}"), commands("GET c; SCAN 0; BLPOP q 0"))
             );
             assert_eq!(
-                relay(Port::Master, &[("INCR n", READONLY)], seed),
+                relay(ProxyPort::Master, &[("INCR n", READONLY)], seed),
                 (String::new(), commands("INCR n"))
             );
         }
@@ -368,23 +368,23 @@ mod tests {
         exchanges.extend([("GET a", ":1\r\n"); 5000]);
         let last = LOADING.repeat(2);
         exchanges.push(("GET b", &last));
-        assert_eq!(relay(Port::Master, &exchanges, 0).1, commands("GET a; GET b"));
+        assert_eq!(relay(ProxyPort::Master, &exchanges, 0).1, commands("GET a; GET b"));
     }
 
     #[test]
     fn nothing_is_sent_again_that_may_have_run_or_would_mean_something_else() {
         let large = format!("SET k {}", "v".repeat(LARGE_PAYLOAD));
         for (port, sent, replies) in [
-            (Port::Master, "SET k 1; GET k", format!("{READONLY}$-1\r\n")),
-            (Port::Master, "GET k; SELECT 1; GET k", format!("{LOADING}+OK\r\n{LOADING}")),
-            (Port::Master, "MULTI; INCR n", format!("+OK\r\n{LOADING}")),
-            (Port::Master, "MULTI; INCR n; EXEC", format!("+OK\r\n{LOADING}-EXECABORT\r\n")),
-            (Port::Master, "EVALSHA x 0; GET k", LOADING.repeat(2)),
-            (Port::Master, "MODULE.WRITE k", READONLY.into()),
-            (Port::Master, "WAIT 1 0", LOADING.into()),
-            (Port::Master, "CLIENT CACHING yes; GET k", format!("+OK\r\n{LOADING}")),
-            (Port::Master, &large, LOADING.into()),
-            (Port::Read, "SET k 1", READONLY.into()),
+            (ProxyPort::Master, "SET k 1; GET k", format!("{READONLY}$-1\r\n")),
+            (ProxyPort::Master, "GET k; SELECT 1; GET k", format!("{LOADING}+OK\r\n{LOADING}")),
+            (ProxyPort::Master, "MULTI; INCR n", format!("+OK\r\n{LOADING}")),
+            (ProxyPort::Master, "MULTI; INCR n; EXEC", format!("+OK\r\n{LOADING}-EXECABORT\r\n")),
+            (ProxyPort::Master, "EVALSHA x 0; GET k", LOADING.repeat(2)),
+            (ProxyPort::Master, "MODULE.WRITE k", READONLY.into()),
+            (ProxyPort::Master, "WAIT 1 0", LOADING.into()),
+            (ProxyPort::Master, "CLIENT CACHING yes; GET k", format!("+OK\r\n{LOADING}")),
+            (ProxyPort::Master, &large, LOADING.into()),
+            (ProxyPort::Read, "SET k 1", READONLY.into()),
         ] {
             for seed in 0..50 {
                 assert_eq!(
@@ -401,7 +401,7 @@ mod tests {
         let replies = "-ERR bad\r\n-LOADING from the data\r\n";
         for (script, seed) in ["EVAL x 0", "evalsha x 0", "FCALL_RO x 0"].into_iter().zip(0..) {
             let mut protocol = ProtocolState::default();
-            protocol.hide_rejections(Port::Master);
+            protocol.hide_rejections(ProxyPort::Master);
             protocol.send(&commands(&format!("{script}; INCR n")));
             let mut rng = Rng::with_seed(seed);
             pieces(replies.as_bytes(), &mut rng).into_iter().for_each(|piece| _ = protocol.filter(piece));

@@ -17,7 +17,7 @@ use crate::resp::head::FrameHead;
 use crate::resp::reply::{FrameKind, ReplyFramer};
 use crate::resp::request::RequestFramer;
 use crate::resp::words::Words;
-use crate::routing::Port;
+use crate::routing::ProxyPort;
 
 #[derive(Debug, Default)]
 pub struct ProtocolState {
@@ -29,7 +29,7 @@ pub struct ProtocolState {
     pub(super) inspection: Option<Box<Inspection>>,
     pub(super) in_flight: Option<Box<InFlight>>,
     /// This is the client's port, if commands that the server rejects are to be sent again.
-    pub(super) hides_rejections: Option<Port>,
+    pub(super) hides_rejections: Option<ProxyPort>,
     pub(super) obligations: Obligations,
     /// Absent unless it may come to share a connection.
     pub(super) sharing: Option<SharingEligibility>,

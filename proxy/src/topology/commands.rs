@@ -13,7 +13,7 @@ use tracing::{debug, info, warn};
 
 use super::TopologyConfig;
 use crate::resp::CommandInfo;
-use crate::routing::{Course, Routing, Target};
+use crate::routing::{Routing, RoutingState, ServerRef};
 
 const RIGHTS: &str = "+command|info +command|docs";
 const NAMES_PER_COMMAND: usize = 64;
@@ -40,8 +40,8 @@ pub async fn learn(routing: Arc<Routing>, config: watch::Receiver<TopologyConfig
     let (mut asked, mut recheck_at, mut interval) = (None::<RunId>, Instant::now(), FIRST_RECHECK);
     loop {
         let presumed = table.presumed();
-        let is_replaced = |course: &Course| {
-            Some(&course.routes.serving_master()?.run_id).filter(|it| Some(*it) != asked.as_ref()).map(drop)
+        let is_replaced = |state: &RoutingState| {
+            Some(&state.routes.serving_master()?.run_id).filter(|it| Some(*it) != asked.as_ref()).map(drop)
         };
         let mut names = tokio::select! {
             names = table.next_wanted() => names,
@@ -53,7 +53,7 @@ pub async fn learn(routing: Arc<Routing>, config: watch::Receiver<TopologyConfig
             () = routing.wait_for(is_replaced), if asked.is_some() => Vec::new(),
         };
         let any_server =
-            |course: &Course| course.routes.serving_master().or(course.routes.readers.first()).cloned();
+            |state: &RoutingState| state.routes.serving_master().or(state.routes.readers.first()).cloned();
         let server = routing.wait_for(any_server).await;
         if asked.as_ref().is_some_and(|asked| *asked != server.run_id) {
             names.extend([table.described(), presumed.clone()].concat());
@@ -81,7 +81,7 @@ pub async fn learn(routing: Arc<Routing>, config: watch::Receiver<TopologyConfig
 }
 
 impl Lookup {
-    async fn ask(&mut self, server: &Target, names: Vec<Vec<u8>>) -> Result<Answers, ControlError> {
+    async fn ask(&mut self, server: &ServerRef, names: Vec<Vec<u8>>) -> Result<Answers, ControlError> {
         let login = self.config.borrow().login.clone();
         let mut connection =
             self.routing.transport.open(server.address, ServerKind::Redis, login.as_ref()).await?;

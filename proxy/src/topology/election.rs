@@ -11,7 +11,7 @@ use super::absence::Absence;
 use super::lineage::{self, Objection};
 use super::observations::Contact;
 use super::view::{Node, View};
-use crate::routing::Health;
+use crate::routing::MasterHealth;
 
 /// Trust in an unconfirmed master ends this much before down-after, since acting on that takes time too.
 const MARGIN: Duration = Duration::from_millis(200);
@@ -75,14 +75,14 @@ pub enum Vacancy {
     Missed(SocketAddr),
 }
 
-pub fn health(view: &View<'_>, master: Node<'_>, basis: Basis) -> Health {
+pub fn health(view: &View<'_>, master: Node<'_>, basis: Basis) -> MasterHealth {
     match master.contact {
-        Contact::Busy if view.has_sentinels() => Health::Busy,
-        _ if matches!(basis, Basis::Awaiting(_) | Basis::Missed) => Health::Unconfirmed,
-        _ if master.info.loading => Health::Suspect,
-        Contact::Answering | Contact::Busy => Health::Serving,
-        Contact::Silent => Health::Suspect,
-        Contact::Connecting | Contact::Unusable(_) | Contact::Refused => Health::Unverified,
+        Contact::Busy if view.has_sentinels() => MasterHealth::Busy,
+        _ if matches!(basis, Basis::Awaiting(_) | Basis::Missed) => MasterHealth::Unconfirmed,
+        _ if master.info.loading => MasterHealth::Suspect,
+        Contact::Answering | Contact::Busy => MasterHealth::Serving,
+        Contact::Silent => MasterHealth::Suspect,
+        Contact::Connecting | Contact::Unusable(_) | Contact::Refused => MasterHealth::Unverified,
     }
 }
 

@@ -10,7 +10,7 @@ use tracing::{error, info, warn};
 
 use super::changes::{Change, ChangeLog};
 use super::{MasterStatus, Status};
-use crate::routing::Health;
+use crate::routing::MasterHealth;
 
 pub struct Journal {
     master: Option<MasterStatus>,
@@ -103,19 +103,19 @@ impl Journal {
             }
             (
                 _,
-                None | Some(Health::Suspect | Health::Unconfirmed | Health::Busy),
-                Health::Serving | Health::Unverified,
+                None | Some(MasterHealth::Suspect | MasterHealth::Unconfirmed | MasterHealth::Busy),
+                MasterHealth::Serving | MasterHealth::Unverified,
             ) => {
                 info!(master = %address, reason, outage_ms, "master is back");
             }
-            (_, Some(Health::Serving | Health::Unverified), Health::Suspect) => {
+            (_, Some(MasterHealth::Serving | MasterHealth::Unverified), MasterHealth::Suspect) => {
                 let state = if status.is_master_loading() { "reloading its data" } else { "silent" };
                 warn!(master = %address, "master is {state}; new commands are held");
             }
-            (_, before, Health::Unconfirmed) if before != Some(Health::Unconfirmed) => {
+            (_, before, MasterHealth::Unconfirmed) if before != Some(MasterHealth::Unconfirmed) => {
                 warn!(master = %address, reason, "master is unconfirmed; commands are held");
             }
-            (_, before, Health::Busy) if before != Some(Health::Busy) => {
+            (_, before, MasterHealth::Busy) if before != Some(MasterHealth::Busy) => {
                 warn!(master = %address, "master is busy running a script; commands but SCRIPT KILL are held");
             }
             _ => {}

@@ -31,7 +31,6 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use monitor::Monitor;
-pub(crate) use pace::Usage;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::login::Login;
 pub use status::{MasterStatus, NodeStatus, ProblemStatus, SentinelStatus, Status};

@@ -17,11 +17,10 @@ use tracing::Instrument;
 use super::journal::Journal;
 use super::judge::Judge;
 use super::observations::{Observations, Sighting};
-use super::pace::{Pace, Pacer, Usage};
+use super::pace::{Pace, Pacer};
 use super::probe::{AskNode, AskSentinel, Probe};
 use super::{Status, TopologyConfig, commands, resolve};
-use crate::relay::Relay;
-use crate::routing::{ProbeTimes, Routes, Routing};
+use crate::routing::{ProbeTimes, RelayActivity, Routes, Routing};
 
 /// At start, how long silent servers are waited for. The first to answer may be a deposed master.
 const FIRST_LOOK: Duration = Duration::from_secs(1);
@@ -45,7 +44,7 @@ pub struct Monitor {
     judge: Judge,
     journal: Journal,
     pacer: Pacer,
-    usage: Option<Box<dyn Fn() -> Usage + Send + Sync>>,
+    usage: Option<Box<dyn Fn() -> RelayActivity + Send + Sync>>,
     /// `None` once the first look is over.
     first_look_ends: Option<Instant>,
     routing: Arc<Routing>,
@@ -102,9 +101,8 @@ impl Monitor {
     }
 
     /// Lets the probes slow down while that relay is not used, for a process with many monitors.
-    pub fn rest_with(&mut self, relay: &Relay) {
-        let clients = relay.clients();
-        self.usage = Some(Box::new(move || clients.usage()));
+    pub fn rest_with(&mut self, activity: impl Fn() -> RelayActivity + Send + Sync + 'static) {
+        self.usage = Some(Box::new(activity));
     }
 
     /// Changes the servers, the master's name or the logins while it runs. The routes stay in force.
@@ -193,7 +191,7 @@ impl Monitor {
 
         self.routing.publish(ruling.routes);
         self.routing.probes.publish(&self.probe_times);
-        self.journal.record(&mut status, now, self.routing.snapshot().course.is_paused());
+        self.journal.record(&mut status, now, self.routing.snapshot().state.is_paused());
         self.status.send_replace(status);
         self.changes.send_if_modified(|()| has_changed);
     }

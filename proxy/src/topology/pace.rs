@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::routing::RelayActivity;
+
 /// With no traffic and no change.
 const REST_AFTER: Duration = Duration::from_secs(5);
 /// So a few instances are probed as often as ever, and many cost no more than a few.
@@ -19,16 +21,6 @@ pub enum Pace {
     Resting(Duration),
 }
 
-/// Of a relay.
-#[derive(Clone, Copy, Default)]
-pub struct Usage {
-    /// Changes with every new client and every byte.
-    pub traffic: u64,
-    pub has_clients: bool,
-    /// In the process, itself included.
-    pub relays: u32,
-}
-
 pub struct Pacer {
     traffic: u64,
     stirred_at: Instant,
@@ -44,7 +36,13 @@ impl Pacer {
     }
 
     /// Probes never rest unless the `usage` is known.
-    pub fn pace(&mut self, now: Instant, usage: Option<Usage>, in_doubt: bool, down_after: Duration) -> Pace {
+    pub fn pace(
+        &mut self,
+        now: Instant,
+        usage: Option<RelayActivity>,
+        in_doubt: bool,
+        down_after: Duration,
+    ) -> Pace {
         let awake = if in_doubt { Pace::InDoubt } else { Pace::Steady };
         let Some(usage) = usage else { return awake };
         let has_traffic = std::mem::replace(&mut self.traffic, usage.traffic) != usage.traffic;
@@ -65,7 +63,7 @@ mod tests {
         let (start, second) = (Instant::now(), Duration::from_secs(1));
         let mut pacer = Pacer::new(start);
         let mut at = |seconds, traffic: Option<u64>, has_clients, in_doubt| {
-            let usage = traffic.map(|traffic| Usage { traffic, has_clients, relays: 200 });
+            let usage = traffic.map(|traffic| RelayActivity { traffic, has_clients, relays: 200 });
             pacer.pace(start + seconds * second, usage, in_doubt, 2 * second)
         };
         let resting = Pace::Resting(Duration::from_millis(400));
@@ -75,7 +73,7 @@ mod tests {
         assert_eq!(at(20, Some(1), false, true), resting);
         assert_eq!(at(30, Some(1), true, true), Pace::InDoubt);
         assert_eq!(at(40, None, false, false), Pace::Steady);
-        let one_of_few = Usage { traffic: 1, has_clients: false, relays: 2 };
+        let one_of_few = RelayActivity { traffic: 1, has_clients: false, relays: 2 };
         let pace = pacer.pace(start + 50 * second, Some(one_of_few), false, 2 * second);
         assert_eq!(pace, Pace::Resting(Duration::from_millis(20)));
     }

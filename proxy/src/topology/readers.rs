@@ -8,7 +8,7 @@ use rolecall_redis::run_id::RunId;
 
 use super::observations::Contact;
 use super::view::{Node, View};
-use crate::routing::Target;
+use crate::routing::ServerRef;
 
 /// How long a replica that falls behind or goes silent keeps its connections, so that one slow
 /// command does not close them all.
@@ -40,7 +40,7 @@ impl Readers {
     }
 
     /// The replicas fit for new connections, and those that only keep the ones they have.
-    pub fn decide(&mut self, view: &View<'_>, master: Option<Node<'_>>) -> (Vec<Target>, Vec<RunId>) {
+    pub fn decide(&mut self, view: &View<'_>, master: Option<Node<'_>>) -> (Vec<ServerRef>, Vec<RunId>) {
         if let Some(master) = master {
             self.note_offset(master);
         }

@@ -14,7 +14,7 @@ use super::changes::ChangeLog;
 use super::election::{Vacancy, Verdict};
 use super::observations::{Contact, Observed};
 use super::view::View;
-use crate::routing::{Health, Routes};
+use crate::routing::{MasterHealth, Routes};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Status {
@@ -43,7 +43,7 @@ pub struct Status {
 pub struct MasterStatus {
     pub address: SocketAddr,
     pub run_id: RunId,
-    pub health: Health,
+    pub health: MasterHealth,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -80,7 +80,7 @@ pub struct ProblemStatus {
 
 impl Status {
     pub fn is_serving(&self) -> bool {
-        self.master.as_ref().is_some_and(|master| master.health == Health::Serving)
+        self.master.as_ref().is_some_and(|master| master.health == MasterHealth::Serving)
     }
 
     pub fn write_refusal(&self) -> Option<WriteRefusal> {
@@ -108,10 +108,12 @@ impl Status {
             Some(MasterStatus { address, .. }) if self.is_master_loading() => {
                 format!("{address} is reloading its data")
             }
-            Some(MasterStatus { address, health: Health::Suspect | Health::Unverified, .. }) => {
+            Some(MasterStatus {
+                address, health: MasterHealth::Suspect | MasterHealth::Unverified, ..
+            }) => {
                 format!("{address} does not answer, though {}", self.reason)
             }
-            Some(MasterStatus { address, health: Health::Busy, .. }) => {
+            Some(MasterStatus { address, health: MasterHealth::Busy, .. }) => {
                 format!("{address} is busy running a script; stop it with SCRIPT KILL or FUNCTION KILL")
             }
             _ => self.reason.clone(),
@@ -257,7 +259,7 @@ mod tests {
             Status { master: Some(master), reason: "it is named".into(), ..Status::default() }
                 .why_not_serving()
         };
-        assert_eq!(why(Health::Suspect), "10.0.0.1:6379 does not answer, though it is named");
-        assert_eq!(why(Health::Unconfirmed), "it is named");
+        assert_eq!(why(MasterHealth::Suspect), "10.0.0.1:6379 does not answer, though it is named");
+        assert_eq!(why(MasterHealth::Unconfirmed), "it is named");
     }
 }

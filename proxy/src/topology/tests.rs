@@ -12,7 +12,7 @@ use super::lineage::Objection;
 use super::observations::{Contact, Observations, Sighting};
 use super::readers::Readers;
 use super::view::View;
-use crate::routing::Health;
+use crate::routing::MasterHealth;
 
 const A: u16 = 1;
 const B: u16 = 2;
@@ -260,15 +260,17 @@ fn a_script_counts_as_absence_until_the_sentinels_hear_the_master_again() {
         let view = View::new(&world.observations, world.now);
         world.election.decide(&view).map(|(node, basis)| election::health(&view, node, basis)).unwrap()
     };
-    for (contact, during) in [(Contact::Busy, Health::Busy), (Contact::Connecting, Health::Unconfirmed)] {
+    for (contact, during) in
+        [(Contact::Busy, MasterHealth::Busy), (Contact::Connecting, MasterHealth::Unconfirmed)]
+    {
         let mut world = World::new(&SENTINELS);
-        assert_eq!(health(world.goes(&[A], Contact::Silent)), Health::Suspect);
+        assert_eq!(health(world.goes(&[A], Contact::Silent)), MasterHealth::Suspect);
         assert_eq!(health(world.after(6).goes(&[A], contact).thinks([Opinion::Misses; 3])), during);
         assert_eq!(health(world.after(6)), during);
-        assert_eq!(health(world.says(A, master("a", "one", 100))), Health::Unconfirmed);
-        assert_eq!(health(world.thinks([Opinion::Hears; 3])), Health::Serving);
+        assert_eq!(health(world.says(A, master("a", "one", 100))), MasterHealth::Unconfirmed);
+        assert_eq!(health(world.thinks([Opinion::Hears; 3])), MasterHealth::Serving);
     }
-    assert_eq!(health(World::new(&[]).goes(&[A], Contact::Busy)), Health::Serving);
+    assert_eq!(health(World::new(&[]).goes(&[A], Contact::Busy)), MasterHealth::Serving);
 }
 
 #[test]

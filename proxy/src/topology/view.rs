@@ -12,7 +12,7 @@ use rolecall_redis::run_id::RunId;
 use rolecall_redis::sentinel::{Member, SentinelInfo};
 
 use super::observations::{Answer, Contact, Observations, Observed};
-use crate::routing::Target;
+use crate::routing::ServerRef;
 
 /// Stands in for down-after where no Sentinel gives one.
 const DEFAULT_DOWN_AFTER: Duration = Duration::from_secs(5);
@@ -51,8 +51,8 @@ impl Node<'_> {
         matches!(self.contact, Contact::Silent | Contact::Connecting)
     }
 
-    pub fn target(&self) -> Target {
-        Target { address: self.address, run_id: self.info.run_id.clone() }
+    pub fn target(&self) -> ServerRef {
+        ServerRef { address: self.address, run_id: self.info.run_id.clone() }
     }
 }
 

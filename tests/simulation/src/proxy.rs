@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rolecall_api::names::Component;
-use rolecall_proxy::routing::Target;
+use rolecall_proxy::routing::ServerRef;
 use rolecall_proxy::topology::decisions::{Contact, Judge, Sighting};
 use rolecall_proxy::topology::{Status, TopologyConfig};
 use rolecall_redis::endpoint::Endpoint;
@@ -15,7 +15,7 @@ use crate::world::{MACHINES, Time, World, address, ordinal_at};
 pub struct Proxy {
     judge: Judge,
     listed: usize,
-    pub master: Option<Target>,
+    pub master: Option<ServerRef>,
     pub probed_at: Time,
 }
 
@@ -42,7 +42,7 @@ impl World {
                 proxy.master = master;
             }
         }
-        if let Some(Target { address, run_id }) = &proxy.master {
+        if let Some(ServerRef { address, run_id }) = &proxy.master {
             let ordinal = ordinal_at(*address);
             if self
                 .dial_redis(me, ordinal)

@@ -12,7 +12,7 @@ use rolecall_redis::client::text;
 
 use super::plan::SwitchoverPlan;
 use crate::failover::servers::{Fault, Line};
-use crate::relay::Findings;
+use crate::relay::DryRunReport;
 
 /// A later release may add fields at the end of a call or an answer.
 const PROXY: &str = "rolecall-proxy-1";
@@ -56,7 +56,7 @@ pub enum ProxyReply {
 /// What a proxy knows of its clients in one switchover.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ClientStats {
-    pub findings: Findings,
+    pub findings: DryRunReport,
     pub closed: u64,
     pub longest_wait_ms: u64,
 }
@@ -191,7 +191,7 @@ impl ClientStats {
         let user = String::from_utf8(BASE64_STANDARD.decode(user).ok()?).ok()?;
         let refused_user = Some(user).filter(|user| !user.is_empty());
         Some(Self {
-            findings: Findings { unconnected: unconnected.parse().ok()?, refused_user },
+            findings: DryRunReport { unconnected: unconnected.parse().ok()?, refused_user },
             closed: closed.parse().ok()?,
             longest_wait_ms: longest_wait_ms.parse().ok()?,
         })
@@ -201,7 +201,7 @@ impl ClientStats {
 /// An empty report is left out.
 impl fmt::Display for ClientStats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { findings: Findings { unconnected, refused_user }, closed, longest_wait_ms } = self;
+        let Self { findings: DryRunReport { unconnected, refused_user }, closed, longest_wait_ms } = self;
         let user = BASE64_STANDARD.encode(refused_user.as_deref().unwrap_or_default());
         if *self == Self::default() {
             Ok(())

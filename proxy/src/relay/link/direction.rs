@@ -11,14 +11,14 @@ use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 
 use crate::relay::pipe::Pipe;
-use crate::relay::stats::LaneCounters;
+use crate::relay::stats::DirectionCounters;
 
 /// Below this, the rest of a body is cheaper to copy along with whatever follows it.
 const SPLICE_FROM: u64 = 16 << 10;
 
-pub struct Lane<'a> {
+pub struct Direction<'a> {
     unsent: Unsent,
-    counters: &'a LaneCounters,
+    counters: &'a DirectionCounters,
 }
 
 enum Unsent {
@@ -27,20 +27,20 @@ enum Unsent {
     Pipe(Pipe),
 }
 
-pub enum Moved {
+pub enum Transfer {
     Copied,
     Spliced(usize),
     EndOfStream,
 }
 
 /// Which socket failed.
-pub enum Broken {
+pub enum BrokenSide {
     Source,
     Sink,
 }
 
-impl<'a> Lane<'a> {
-    pub fn new(counters: &'a LaneCounters) -> Self {
+impl<'a> Direction<'a> {
+    pub fn new(counters: &'a DirectionCounters) -> Self {
         Self { unsent: Unsent::Nothing, counters }
     }
 
@@ -49,14 +49,14 @@ impl<'a> Lane<'a> {
     }
 
     #[inline]
-    pub fn poll_flush(&mut self, cx: &mut Context<'_>, to: &mut Stream) -> Poll<Result<(), Broken>> {
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>, to: &mut Stream) -> Poll<Result<(), BrokenSide>> {
         let flushed = match &mut self.unsent {
             Unsent::Nothing => return Poll::Ready(Ok(())),
             Unsent::Bytes(bytes) => ready!(to.poll_write_all(cx, bytes)),
             Unsent::Pipe(pipe) => ready!(pipe.poll_empty(cx, &to.tcp)),
         };
         self.unsent = Unsent::Nothing;
-        Poll::Ready(flushed.map_err(|_| Broken::Sink))
+        Poll::Ready(flushed.map_err(|_| BrokenSide::Sink))
     }
 
     /// Moves one chunk through a flushed lane. The next `body_left` bytes may pass unseen; any
@@ -69,22 +69,23 @@ impl<'a> Lane<'a> {
         to: &mut Stream,
         body_left: u64,
         admit: impl FnOnce(&[u8]) -> Cow<'_, [u8]>,
-    ) -> Poll<Result<Moved, Broken>> {
+    ) -> Poll<Result<Transfer, BrokenSide>> {
         if body_left >= SPLICE_FROM
             && let Some((from, _)) = from.plain().zip(to.plain())
-            && let Some(pipe) = ready!(Pipe::poll_fill(cx, from, body_left)).map_err(|_| Broken::Source)?
+            && let Some(pipe) =
+                ready!(Pipe::poll_fill(cx, from, body_left)).map_err(|_| BrokenSide::Source)?
         {
             let count = pipe.len();
             self.counters.spliced.add(count);
             self.unsent = Unsent::Pipe(pipe);
-            return Poll::Ready(Ok(Moved::Spliced(count)));
+            return Poll::Ready(Ok(Transfer::Spliced(count)));
         }
         with_scratch(|scratch| {
-            let count = ready!(from.poll_chunk(cx, scratch)).map_err(|_| Broken::Source)?;
+            let count = ready!(from.poll_chunk(cx, scratch)).map_err(|_| BrokenSide::Source)?;
             if count == 0 {
-                return Poll::Ready(Ok(Moved::EndOfStream));
+                return Poll::Ready(Ok(Transfer::EndOfStream));
             }
-            Poll::Ready(self.send(cx, to, &admit(&scratch[..count])).map(|()| Moved::Copied))
+            Poll::Ready(self.send(cx, to, &admit(&scratch[..count])).map(|()| Transfer::Copied))
         })
     }
 
@@ -101,18 +102,23 @@ impl<'a> Lane<'a> {
 
     /// Writes through a flushed lane what fits now, and keeps the rest for the next flush.
     #[inline]
-    pub fn send(&mut self, cx: &mut Context<'_>, to: &mut Stream, mut bytes: &[u8]) -> Result<(), Broken> {
+    pub fn send(
+        &mut self,
+        cx: &mut Context<'_>,
+        to: &mut Stream,
+        mut bytes: &[u8],
+    ) -> Result<(), BrokenSide> {
         self.counters.copied.add(bytes.len());
         // Past the C library and the runtime, which cost a hundredth of a small request.
         if let Some(to) = to.plain().filter(|_| !bytes.is_empty()) {
             match send(to, bytes, SendFlags::empty()) {
                 Ok(count) => bytes.advance(count),
                 Err(Errno::AGAIN | Errno::INTR) => {}
-                Err(_) => return Err(Broken::Sink),
+                Err(_) => return Err(BrokenSide::Sink),
             }
         }
         match to.poll_write_all(cx, &mut bytes) {
-            Poll::Ready(written) => written.map_err(|_| Broken::Sink),
+            Poll::Ready(written) => written.map_err(|_| BrokenSide::Sink),
             Poll::Pending => {
                 self.unsent = Unsent::Bytes(Bytes::copy_from_slice(bytes));
                 Ok(())

@@ -10,16 +10,16 @@ use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
 
-use direction::{Broken, Lane, Moved};
+use direction::{BrokenSide, Direction, Transfer};
 use rolecall_redis::socket;
 use rolecall_redis::stream::{CHUNK, Stream};
 
-use super::client::Caller;
+use super::client::RelayClient;
 use super::hold::Hold;
-use super::multiplex::Rider;
-use super::stats::Counted;
-use super::{End, Relayed};
-use crate::routing::Place;
+use super::multiplex::SharedHandle;
+use super::stats::GaugeGuard;
+use super::{ClientConnection, CloseReason};
+use crate::routing::Assignment;
 use crate::session::{MigrationCause, ProtocolState, allowed_while_busy};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,22 +42,22 @@ pub(super) enum Gate {
 }
 
 pub(super) struct Link<'c, 'a> {
-    pub(super) caller: &'c mut Caller<'a>,
-    backend: Backend,
+    pub(super) client: &'c mut RelayClient<'a>,
+    backend: BackendConnection,
     /// Keeps a trunk that is opening for this client.
-    reservation: Option<Rider>,
-    requests: Lane<'a>,
+    reservation: Option<SharedHandle>,
+    requests: Direction<'a>,
     resend: Option<Box<resend::Resend>>,
     gate: Gate,
     sending: Sending,
     /// Keeps a switchover waiting until this connection is at rest.
-    busy: Option<Counted>,
+    busy: Option<GaugeGuard>,
 }
 
-pub(super) enum Backend {
+pub(super) enum BackendConnection {
     Own(Stream),
     /// Its client is never blocked, subscribed or in a transaction, and so is never sent anything of ours.
-    Shared(shared::Ride),
+    Shared(shared::SharedBackend),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,9 +69,9 @@ enum Sending {
 }
 
 /// `Ready(Ok(()))` is progress: poll again.
-type Step = Poll<Result<(), End>>;
+type Step = Poll<Result<(), CloseReason>>;
 
-impl Backend {
+impl BackendConnection {
     /// A trunk decides that for itself.
     pub(super) fn reset_on_close(&self) {
         if let Self::Own(backend) = self {
@@ -81,12 +81,12 @@ impl Backend {
 }
 
 impl<'c, 'a> Link<'c, 'a> {
-    pub(super) fn new(caller: &'c mut Caller<'a>, backend: Stream) -> Self {
-        let requests = Lane::new(&caller.shared.counters.bytes[caller.worker].requests);
-        let backend = Backend::Own(backend);
-        caller.protocol.hide_rejections(caller.port);
+    pub(super) fn new(client: &'c mut RelayClient<'a>, backend: Stream) -> Self {
+        let requests = Direction::new(&client.shared.counters.bytes[client.worker].requests);
+        let backend = BackendConnection::Own(backend);
+        client.protocol.hide_rejections(client.port);
         Self {
-            caller,
+            client,
             backend,
             reservation: None,
             requests,
@@ -101,23 +101,25 @@ impl<'c, 'a> Link<'c, 'a> {
     pub(super) fn set_gate(&mut self, gate: Gate) {
         self.gate = gate;
         if !self.is_paused() {
-            self.caller.protocol.expect_unblocking(false);
+            self.client.protocol.expect_unblocking(false);
             self.count_busy(true);
-            self.caller.arrives_first = None;
+            self.client.arrives_first = None;
         }
     }
 
     /// The lanes take turns, a chunk each, until both wait or the runtime asks us to yield.
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<End> {
-        match ready!(self.poll_lanes(cx)) {
-            End::BackendClosed if self.sending == Sending::ClientFinished => Poll::Ready(End::ClientClosed),
-            end => Poll::Ready(end),
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
+        match ready!(self.poll_directions(cx)) {
+            CloseReason::BackendClosed if self.sending == Sending::ClientFinished => {
+                Poll::Ready(CloseReason::ClientClosed)
+            }
+            reason => Poll::Ready(reason),
         }
     }
 
     /// Tells the backend that the client sends no more. Its replies still pass.
     pub(super) fn finish_sending(&mut self, cx: &mut Context<'_>) {
-        if let Backend::Own(backend) = &mut self.backend
+        if let BackendConnection::Own(backend) = &mut self.backend
             && self.sending == Sending::Open
         {
             backend.finish(cx);
@@ -130,49 +132,54 @@ impl<'c, 'a> Link<'c, 'a> {
         &mut self,
         cx: &mut Context<'_>,
         command: fn(&mut ProtocolState) -> &'static [u8],
-    ) -> Result<(), End> {
-        let Backend::Own(backend) = &mut self.backend else { return Err(End::BackendClosed) };
-        self.requests.send(cx, backend, command(&mut self.caller.protocol)).map_err(|_| End::BackendClosed)
+    ) -> Result<(), CloseReason> {
+        let BackendConnection::Own(backend) = &mut self.backend else {
+            return Err(CloseReason::BackendClosed);
+        };
+        self.requests
+            .send(cx, backend, command(&mut self.client.protocol))
+            .map_err(|_| CloseReason::BackendClosed)
     }
 
     /// While writes go on, only a switchover's pause could move a subscriber without a gap.
     pub(super) fn may_ever_retire(&self) -> bool {
-        !self.caller.protocol.is_subscribed() && !self.caller.protocol.is_opaque()
+        !self.client.protocol.is_subscribed() && !self.client.protocol.is_opaque()
     }
 
     pub(super) fn may_retire_now(&self) -> bool {
-        let protocol = &self.caller.protocol;
+        let protocol = &self.client.protocol;
         self.may_ever_retire() && protocol.can_migrate(MigrationCause::Switchover) && !protocol.is_blocked()
     }
 
-    pub(super) fn is_riding(&self) -> bool {
-        matches!(self.backend, Backend::Shared(_))
+    pub(super) fn is_shared(&self) -> bool {
+        matches!(self.backend, BackendConnection::Shared(_))
     }
 
     /// Our end of the connection to the backend.
     pub(super) fn backend_address(&self) -> Option<SocketAddr> {
         match &self.backend {
-            Backend::Own(backend) => backend.tcp.local_addr().ok(),
-            Backend::Shared(ride) => ride.rider.local_address(),
+            BackendConnection::Own(backend) => backend.tcp.local_addr().ok(),
+            BackendConnection::Shared(backend) => backend.handle.local_address(),
         }
     }
 
-    pub(super) fn describe(&self, place: &Place) -> Option<Relayed> {
-        let client = self.caller.socket.tcp.peer_addr().ok()?;
-        Some(Relayed {
-            client,
-            node: place.node.address,
+    pub(super) fn describe(&self, assignment: &Assignment) -> Option<ClientConnection> {
+        let client_address = self.client.socket.tcp.peer_addr().ok()?;
+        Some(ClientConnection {
+            client: client_address,
+            server: assignment.server.address,
             seen_as: self.backend_address()?,
-            shared: self.is_riding(),
+            shared: self.is_shared(),
         })
     }
 
-    pub(super) fn into_parts(self) -> (&'c mut Caller<'a>, Backend) {
-        (self.caller, self.backend)
+    pub(super) fn into_parts(self) -> (&'c mut RelayClient<'a>, BackendConnection) {
+        (self.client, self.backend)
     }
 
-    fn poll_lanes(&mut self, cx: &mut Context<'_>) -> Poll<End> {
-        let (mut sending, mut replying, was_stranger) = (true, true, self.caller.stranger.is_some());
+    fn poll_directions(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
+        let (mut sending, mut replying, was_unauthenticated) =
+            (true, true, self.client.pending_login.is_some());
         while sending || replying {
             // Replies first: a command must not be sent into a close that has already arrived.
             if replying {
@@ -180,46 +187,46 @@ impl<'c, 'a> Link<'c, 'a> {
                     // A reply can bring a connection to rest, and then its client is held; or it lets a stranger go on.
                     // A rejection can give the client's commands back.
                     Poll::Ready(Ok(())) => {
-                        sending |= self.waits_it_out() || was_stranger || self.resend.is_some()
+                        sending |= self.waits_it_out() || was_unauthenticated || self.resend.is_some()
                     }
-                    Poll::Ready(Err(end)) => return Poll::Ready(end),
+                    Poll::Ready(Err(reason)) => return Poll::Ready(reason),
                     Poll::Pending => replying = false,
                 }
             }
             if sending {
                 match self.step_requests(cx) {
                     Poll::Ready(Ok(())) => {}
-                    Poll::Ready(Err(end)) => return Poll::Ready(end),
+                    Poll::Ready(Err(reason)) => return Poll::Ready(reason),
                     Poll::Pending => sending = false,
                 }
             }
         }
-        if let Poll::Ready(end) = self.caller.poll_overdue(cx) {
-            return Poll::Ready(end);
+        if let Poll::Ready(reason) = self.client.poll_login_timeout(cx) {
+            return Poll::Ready(reason);
         }
-        if self.gate == Gate::Open && !self.caller.protocol.is_interrupted() {
+        if self.gate == Gate::Open && !self.client.protocol.is_interrupted() {
             return Poll::Pending;
         }
         self.take_stock().map_or(Poll::Pending, Poll::Ready)
     }
 
     #[cold]
-    fn take_stock(&mut self) -> Option<End> {
-        let protocol = &self.caller.protocol;
-        let is_delivered = self.caller.has_had_every_reply();
+    fn take_stock(&mut self) -> Option<CloseReason> {
+        let protocol = &self.client.protocol;
+        let is_delivered = self.client.has_had_every_reply();
         match self.gate {
-            _ if protocol.must_close() && is_delivered => Some(End::CannotVouch),
-            _ if protocol.is_sealed() => Some(End::BackendClosed),
+            _ if protocol.must_close() && is_delivered => Some(CloseReason::WaitUnconfirmed),
+            _ if protocol.is_sealed() => Some(CloseReason::BackendClosed),
             _ if self.has_sent_its_last() && is_delivered => {
                 // The rest of a pipeline gets no refusal: libraries resend after a close, not after an error.
-                self.caller.hold.take_if(|hold| !hold.is_waiting());
-                Some(End::Shutdown)
+                self.client.hold.take_if(|hold| !hold.is_waiting());
+                Some(CloseReason::Shutdown)
             }
             Gate::Paused { leaves } => {
                 // Waiting for one that can never be seen at rest would only hold up the others.
                 let is_idle_or_blocked =
                     protocol.is_opaque() || (protocol.is_idle_or_blocked() && !protocol.is_about_to_wake());
-                self.caller.claim_first_arrival(leaves);
+                self.client.claim_first_arrival(leaves);
                 self.count_busy(!is_idle_or_blocked || !self.requests.is_flushed());
                 None
             }
@@ -239,17 +246,17 @@ impl<'c, 'a> Link<'c, 'a> {
     /// A subscriber stays to the last, since it misses messages until it has reconnected.
     /// So does a client with a WATCH, since its library might reconnect and run the transaction unguarded.
     fn is_closing(&self) -> bool {
-        let protocol = &self.caller.protocol;
+        let protocol = &self.client.protocol;
         self.gate == Gate::Closing && !protocol.is_subscribed() && !protocol.is_watching()
     }
 
     fn has_sent_its_last(&self) -> bool {
-        self.is_closing() && self.caller.protocol.may_stop_sending() && !self.caller.has_begun_command
+        self.is_closing() && self.client.protocol.may_stop_sending() && !self.client.has_begun_command
     }
 
     fn count_busy(&mut self, is_busy: bool) {
         if is_busy != self.busy.is_some() {
-            self.busy = is_busy.then(|| self.caller.shared.counters.busy.enter());
+            self.busy = is_busy.then(|| self.client.shared.counters.busy.enter());
         }
     }
 
@@ -257,19 +264,19 @@ impl<'c, 'a> Link<'c, 'a> {
         if self.sending != Sending::Open {
             return Poll::Pending;
         }
-        if let Backend::Own(backend) = &mut self.backend {
+        if let BackendConnection::Own(backend) = &mut self.backend {
             if let Err(broken) = ready!(self.requests.poll_flush(cx, backend)) {
                 return self.after_request(cx, Err(broken));
             }
-            if self.caller.protocol.is_interrupted() {
-                let Some(command) = self.caller.protocol.injected_command() else { return Poll::Pending };
+            if self.client.protocol.is_interrupted() {
+                let Some(command) = self.client.protocol.injected_command() else { return Poll::Pending };
                 let sent = self.requests.send(cx, backend, command);
-                return self.after_request(cx, sent.map(|()| Moved::Copied));
+                return self.after_request(cx, sent.map(|()| Transfer::Copied));
             }
         }
-        let protocol = &self.caller.protocol;
+        let protocol = &self.client.protocol;
         match self.gate {
-            _ if self.holds_rejected_commands() => self.caller.poll_held(cx).map(Err),
+            _ if self.holds_rejected_commands() => self.client.poll_held(cx).map(Err),
             Gate::Open => self.step_sending(cx),
             _ if self.has_sent_its_last() => self.step_unread(cx),
             Gate::Paused { .. } if protocol.is_idle_or_blocked() => self.step_holding(cx),
@@ -284,18 +291,18 @@ impl<'c, 'a> Link<'c, 'a> {
 
     /// Only a close goes on, or Redis could pop an element for a client that has left.
     fn step_unread(&mut self, cx: &mut Context<'_>) -> Step {
-        match ready!(self.caller.poll_speaks(cx)) {
+        match ready!(self.client.poll_has_input(cx)) {
             Ok(()) => Poll::Pending,
-            Err(_) => self.after_request(cx, Ok(Moved::EndOfStream)),
+            Err(_) => self.after_request(cx, Ok(Transfer::EndOfStream)),
         }
     }
 
     fn step_holding(&mut self, cx: &mut Context<'_>) -> Step {
-        ready!(self.caller.poll_speaks(cx))?;
-        if let Poll::Ready(end) = self.caller.poll_held(cx) {
-            return Poll::Ready(Err(end));
+        ready!(self.client.poll_has_input(cx))?;
+        if let Poll::Ready(reason) = self.client.poll_held(cx) {
+            return Poll::Ready(Err(reason));
         }
-        if self.waits_it_out() || !self.caller.hold.as_ref().is_some_and(|hold| hold.is_full()) {
+        if self.waits_it_out() || !self.client.hold.as_ref().is_some_and(|hold| hold.is_full()) {
             return Poll::Pending;
         }
         // A bulk load should outlive a slow fork, so from here on it feels the stall directly.
@@ -306,8 +313,8 @@ impl<'c, 'a> Link<'c, 'a> {
     /// Holds the next command, unless a master that runs a script may have it.
     fn step_busy(&mut self, cx: &mut Context<'_>) -> Step {
         let step = self.step_holding(cx);
-        match (step, allowed_while_busy(self.caller.unsent())) {
-            (Poll::Pending, Some(length)) if !self.is_riding() => self.step_sending_up_to(cx, length),
+        match (step, allowed_while_busy(self.client.unsent())) {
+            (Poll::Pending, Some(length)) if !self.is_shared() => self.step_sending_up_to(cx, length),
             (step, _) => step,
         }
     }
@@ -318,13 +325,15 @@ impl<'c, 'a> Link<'c, 'a> {
 
     /// The limit applies to the bytes that are held for a connection of the client's own.
     fn step_sending_up_to(&mut self, cx: &mut Context<'_>, max_held_bytes: usize) -> Step {
-        ready!(self.caller.poll_room())?;
+        ready!(self.client.poll_room())?;
         let stops = self.is_paused() || self.is_closing();
         let backend = match &mut self.backend {
-            Backend::Own(backend) => backend,
-            Backend::Shared(ride) => return ride.step_requests(cx, self.caller, &mut self.sending, stops),
+            BackendConnection::Own(backend) => backend,
+            BackendConnection::Shared(backend) => {
+                return backend.step_requests(cx, self.client, &mut self.sending, stops);
+            }
         };
-        let Caller { socket, protocol, hold, has_begun_command, shared, .. } = self.caller;
+        let RelayClient { socket, protocol, hold, has_begun_command, shared, .. } = self.client;
         let body_left = protocol.request_body_left();
         let mut admit = |protocol: &mut ProtocolState, bytes: &[u8]| {
             let taken = match (stops, std::mem::take(has_begun_command)) {
@@ -351,60 +360,62 @@ impl<'c, 'a> Link<'c, 'a> {
                 let sent = self.requests.send(cx, backend, chunk);
                 held.advance(chunk.len());
                 hold.take_if(|held| held.next_chunk().is_empty());
-                sent.map(|()| Moved::Copied)
+                sent.map(|()| Transfer::Copied)
             }
         };
         self.after_request(cx, moved)
     }
 
-    fn after_request(&mut self, cx: &mut Context<'_>, moved: Result<Moved, Broken>) -> Step {
+    fn after_request(&mut self, cx: &mut Context<'_>, moved: Result<Transfer, BrokenSide>) -> Step {
         match moved {
-            Ok(Moved::Copied) => {}
-            Ok(Moved::Spliced(count)) => self.caller.protocol.send_unseen(count),
-            Ok(Moved::EndOfStream)
-                if self.caller.has_had_every_reply() && !self.caller.protocol.receives_pushes() =>
+            Ok(Transfer::Copied) => {}
+            Ok(Transfer::Spliced(count)) => self.client.protocol.send_unseen(count),
+            Ok(Transfer::EndOfStream)
+                if self.client.has_had_every_reply() && !self.client.protocol.receives_pushes() =>
             {
                 // A reset spares both ends a handshake, and us a port that is barred for a minute.
                 self.backend.reset_on_close();
-                return Poll::Ready(Err(End::ClientClosed));
+                return Poll::Ready(Err(CloseReason::ClientClosed));
             }
-            Ok(Moved::EndOfStream) => self.finish_sending(cx),
-            Err(Broken::Sink) => self.sending = Sending::BackendRefused,
-            Err(Broken::Source) => return Poll::Ready(Err(End::ClientClosed)),
+            Ok(Transfer::EndOfStream) => self.finish_sending(cx),
+            Err(BrokenSide::Sink) => self.sending = Sending::BackendRefused,
+            Err(BrokenSide::Source) => return Poll::Ready(Err(CloseReason::ClientClosed)),
         }
         Poll::Ready(Ok(()))
     }
 
     fn step_replies(&mut self, cx: &mut Context<'_>) -> Step {
-        if self.caller.protocol.is_withholding() {
-            ready!(self.caller.poll_flush(cx))?;
+        if self.client.protocol.is_withholding() {
+            ready!(self.client.poll_flush(cx))?;
             if let Poll::Ready(step) = self.step_withheld(cx) {
                 return Poll::Ready(step);
             }
         }
         let is_paused = self.is_paused();
         let backend = match &mut self.backend {
-            Backend::Own(backend) => backend,
-            Backend::Shared(ride) => return ride.step_replies(cx, self.caller, self.sending),
+            BackendConnection::Own(backend) => backend,
+            BackendConnection::Shared(backend) => return backend.step_replies(cx, self.client, self.sending),
         };
-        ready!(self.caller.poll_flush(cx))?;
+        ready!(self.client.poll_flush(cx))?;
         if is_paused {
-            self.caller.protocol.expect_unblocking(true);
+            self.client.protocol.expect_unblocking(true);
         }
-        let Caller { socket, protocol, replies, stranger, mirror, shared, .. } = self.caller;
+        let RelayClient { socket, protocol, replies, pending_login, mirror, shared, .. } = self.client;
         let body_left = if mirror.is_some() { 0 } else { protocol.reply_body_left() };
         let moved = replies.poll_move(cx, backend, socket, body_left, |bytes| {
-            stranger.take_if(|stranger| stranger.is_admitted_by(bytes));
+            pending_login.take_if(|pending_login| pending_login.is_completed_by(bytes));
             protocol.note_transfer(bytes.len());
             let shown = protocol.filter(bytes);
             mirror.iter_mut().for_each(|mirror| mirror.delivered.add(&shown));
             shown
         });
         match ready!(moved) {
-            Ok(Moved::Copied) => {}
-            Ok(Moved::Spliced(count)) => protocol.receive_unseen(count),
-            Ok(Moved::EndOfStream) | Err(Broken::Source) => return Poll::Ready(Err(End::BackendClosed)),
-            Err(Broken::Sink) => return Poll::Ready(Err(End::ClientClosed)),
+            Ok(Transfer::Copied) => {}
+            Ok(Transfer::Spliced(count)) => protocol.receive_unseen(count),
+            Ok(Transfer::EndOfStream) | Err(BrokenSide::Source) => {
+                return Poll::Ready(Err(CloseReason::BackendClosed));
+            }
+            Err(BrokenSide::Sink) => return Poll::Ready(Err(CloseReason::ClientClosed)),
         }
         while let Some(news) = protocol.next_script_event() {
             shared.scripts.note(news);

@@ -15,9 +15,9 @@ use futures::future::BoxFuture;
 use tokio::time::{Sleep, sleep};
 
 use super::{Link, Sending, Step};
-use crate::relay::End;
+use crate::relay::CloseReason;
 use crate::relay::hold::Hold;
-use crate::routing::Place;
+use crate::routing::Assignment;
 use crate::session::Rejected;
 
 /// A command behind a rejected one may block for ever.
@@ -48,30 +48,30 @@ impl Link<'_, '_> {
     /// Decides on the replies that are withheld. The client's lane must be flushed.
     #[cold]
     pub(super) fn step_withheld(&mut self, cx: &mut Context<'_>) -> Step {
-        let caller = &mut *self.caller;
-        let index = caller.protocol.replies_received();
+        let client = &mut *self.client;
+        let index = client.protocol.replies_received();
         self.resend.take_if(|resend| resend.index != index);
         let resend =
             self.resend.get_or_insert_with(|| Box::new(Resend { index, attempts: 0, stage: Stage::Resent }));
         let may_resend = resend.attempts < MAX_ATTEMPTS && self.sending == Sending::Open;
-        match caller.protocol.rejected() {
+        match client.protocol.rejected() {
             Rejected::SoFar if may_resend && resend.poll_collect_timeout(cx).is_pending() => {
                 return Poll::Pending;
             }
             Rejected::All(commands)
                 if may_resend
-                    && caller
+                    && client
                         .hold
-                        .get_or_insert_with(|| Hold::new(caller.shared, &[]))
+                        .get_or_insert_with(|| Hold::new(client.shared, &[]))
                         .put_back(commands) =>
             {
-                caller.protocol.rewind();
+                client.protocol.rewind();
                 (resend.attempts, resend.stage) = (resend.attempts + 1, Stage::Held(None));
             }
             _ => {
                 self.resend = None;
-                let replies = caller.protocol.release_withheld();
-                caller.replies.send(cx, caller.socket, &replies).map_err(|_| End::ClientClosed)?;
+                let replies = client.protocol.release_withheld();
+                client.replies.send(cx, client.socket, &replies).map_err(|_| CloseReason::ClientClosed)?;
             }
         }
         Poll::Ready(Ok(()))
@@ -79,19 +79,19 @@ impl Link<'_, '_> {
 
     /// Says whether the held commands may go to the same server now, so that the link must be polled again.
     #[cold]
-    pub(super) fn resume_sending(&mut self, cx: &mut Context<'_>, place: &Place) -> bool {
+    pub(super) fn resume_sending(&mut self, cx: &mut Context<'_>, assignment: &Assignment) -> bool {
         let Some(resend) = &mut self.resend else { return false };
         let Stage::Held(is_fit) = &mut resend.stage else {
-            let index = self.caller.protocol.replies_received();
+            let index = self.client.protocol.replies_received();
             self.resend.take_if(|resend| resend.index != index);
             return false;
         };
         let is_fit = is_fit.get_or_insert_with(|| {
-            let (routing, port, place) =
-                (self.caller.shared.routing.clone(), self.caller.port, place.clone());
+            let (routing, port, assignment) =
+                (self.client.shared.routing.clone(), self.client.port, assignment.clone());
             Box::pin(async move {
-                routing.probes.probe_now(place.node.address).await;
-                routing.wait_for(|course| course.welcomes(port, &place).then_some(())).await;
+                routing.probes.probe_now(assignment.server.address).await;
+                routing.wait_for(|state| state.accepts_connections(port, &assignment).then_some(())).await;
             })
         });
         let resumes = is_fit.poll_unpin(cx).is_ready();

@@ -9,20 +9,19 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
-use super::dry_run::{Findings, Rehearsal};
+use super::dry_run::{DryRun, DryRunReport};
 use super::scripts;
-use super::withdraw::{self, MAX_UNBLOCKS, Unblock, Withdrawal};
-use crate::relay::Shared;
+use super::withdraw::{self, MAX_UNBLOCKS, UnblockRequest, Withdrawal};
+use crate::relay::RelayContext;
 use crate::relay::stats::Gauge;
-use crate::routing::{Routing, Target};
-use crate::topology::Usage;
+use crate::routing::{Routing, ServerRef};
 
 #[derive(Clone)]
-pub(crate) struct Clients(pub(in crate::relay) Arc<Shared>);
+pub(crate) struct RelayControl(pub(in crate::relay) Arc<RelayContext>);
 
 /// What the clients have seen of the switchover that is under way.
 #[derive(Default)]
-pub(in crate::relay) struct Impact {
+pub(in crate::relay) struct SwitchoverImpact {
     /// The clients that are waiting for a connection to the new master.
     pub(in crate::relay) moving: Gauge,
     /// The clients that the old master still owes a reply. It closes them when the switchover ends.
@@ -35,7 +34,7 @@ pub(in crate::relay) struct Impact {
     longest_wait_ms: AtomicU64,
 }
 
-impl Impact {
+impl SwitchoverImpact {
     pub(in crate::relay) fn count_close(&self) {
         self.closed.fetch_add(1, Relaxed);
     }
@@ -45,23 +44,19 @@ impl Impact {
     }
 }
 
-impl Clients {
+impl RelayControl {
     pub(crate) fn routing(&self) -> &Routing {
         &self.0.routing
     }
 
-    pub(crate) fn scripts(&self) -> &scripts::Scripts {
+    pub(crate) fn scripts(&self) -> &scripts::ScriptCache {
         &self.0.scripts
     }
 
-    pub(crate) fn usage(&self) -> Usage {
-        self.0.counters.usage(self.0.workers.relays.get() as u32)
-    }
-
     /// Call it once the course has the switchover. When it ends, [`Self::preparing`] counts every client.
-    pub(crate) async fn rehearse(self, switchover: u64, master: Target, target: Target) -> Findings {
+    pub(crate) async fn dry_run(self, switchover: u64, master: ServerRef, target: ServerRef) -> DryRunReport {
         self.catch_up().await;
-        Rehearsal::run(&self.0, switchover, &master, &target).await
+        DryRun::run(&self.0, switchover, &master, &target).await
     }
 
     /// Ends when every client has seen the course as it is now.
@@ -80,7 +75,7 @@ impl Clients {
     }
 
     /// `ids` are the master's, by the address that it sees. The caller must send what the clients then ask for.
-    pub(crate) fn begin_withdrawal(&self, ids: HashMap<SocketAddr, u64>) -> mpsc::Receiver<Unblock> {
+    pub(crate) fn begin_withdrawal(&self, ids: HashMap<SocketAddr, u64>) -> mpsc::Receiver<UnblockRequest> {
         let (unblocks, receiver) = mpsc::channel(MAX_UNBLOCKS);
         self.0.withdrawal.store(Some(Withdrawal { ids, unblocks }.into()));
         receiver

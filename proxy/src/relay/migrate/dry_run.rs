@@ -13,34 +13,34 @@ use rolecall_redis::error::ServerKind;
 use rolecall_redis::locality::Locality;
 use tokio::time::timeout;
 
-use crate::relay::Shared;
-use crate::relay::client::Caller;
-use crate::relay::dial::{Arrival, DIAL_TIMEOUT};
-use crate::routing::{Course, Era, Place, Port, Target};
+use crate::relay::RelayContext;
+use crate::relay::client::RelayClient;
+use crate::relay::dial::{DIAL_TIMEOUT, NewBackend};
+use crate::routing::{Assignment, Generation, ProxyPort, RoutingState, ServerRef};
 use crate::session::{MigrationCause, ProtocolState};
 
 const MAX_SAMPLES: usize = 256;
 const SAMPLES_AT_ONCE: usize = 4;
 
 #[derive(Default)]
-pub struct Rehearsal(Mutex<Enrolled>);
+pub struct DryRun(Mutex<Registrations>);
 
 #[derive(Default)]
-struct Enrolled {
+struct Registrations {
     switchover: u64,
-    samples: HashMap<Kind, Sample>,
+    samples: HashMap<ClientKind, ClientSample>,
     unconnected: u64,
 }
 
 /// What a server goes by when it accepts a client or refuses it.
 #[derive(Hash, PartialEq, Eq)]
-struct Kind {
+struct ClientKind {
     identity: Vec<Box<[u8]>>,
     is_subscribed: bool,
     locality: Locality,
 }
 
-struct Sample {
+struct ClientSample {
     /// `None` if the client has not logged in.
     user: Option<String>,
     for_target: Replay,
@@ -50,30 +50,35 @@ struct Sample {
 type Replay = (ProtocolState, Vec<u8>);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Findings {
+pub(crate) struct DryRunReport {
     /// The clients that will need a connection to the target, and that the master does not count.
     pub unconnected: u64,
     /// The target refuses a client of this user, and the master accepts it.
     pub refused_user: Option<String>,
 }
 
-impl Rehearsal {
-    /// `place` is `None` for a client that has had no backend since an earlier change of master.
-    pub fn enrol(caller: &mut Caller<'_>, course: &Course, place: Option<&Place>, is_sharing: bool) {
-        let switch = match place {
-            Some(place) => course.switch_from(&place.node),
-            None => course.switch().filter(|_| caller.port == Port::Master),
+impl DryRun {
+    /// `assignment` is `None` for a client that has had no backend since an earlier change of master.
+    pub fn register(
+        client: &mut RelayClient<'_>,
+        state: &RoutingState,
+        assignment: Option<&Assignment>,
+        is_sharing: bool,
+    ) {
+        let switchover = match assignment {
+            Some(assignment) => state.switchover_from(&assignment.server),
+            None => state.switchover().filter(|_| client.port == ProxyPort::Master),
         };
-        let Some(id) = switch.map(|it| it.id).filter(|id| *id != caller.enrolled_for) else { return };
-        caller.enrolled_for = id;
-        let protocol = &caller.protocol;
+        let Some(id) = switchover.map(|it| it.id).filter(|id| *id != client.registered_for) else { return };
+        client.registered_for = id;
+        let protocol = &client.protocol;
         let (identity, is_subscribed) = (protocol.identity(), protocol.is_subscribed());
-        let kind = Kind { identity, is_subscribed, locality: caller.locality };
-        caller.shared.impact.blocked.fetch_add(protocol.is_blocked().into(), Relaxed);
-        let mut enrolled = caller.shared.rehearsal.of(id);
-        enrolled.unconnected += u64::from(is_sharing || place.is_none());
-        if enrolled.samples.len() < MAX_SAMPLES && protocol.is_state_known() && !course.is_paused() {
-            enrolled.samples.entry(kind).or_insert_with(|| Sample {
+        let kind = ClientKind { identity, is_subscribed, locality: client.locality };
+        client.shared.impact.blocked.fetch_add(protocol.is_blocked().into(), Relaxed);
+        let mut registrations = client.shared.dry_run.registrations_for(id);
+        registrations.unconnected += u64::from(is_sharing || assignment.is_none());
+        if registrations.samples.len() < MAX_SAMPLES && protocol.is_state_known() && !state.is_paused() {
+            registrations.samples.entry(kind).or_insert_with(|| ClientSample {
                 user: protocol.user(),
                 for_target: protocol.migrate(MigrationCause::Switchover),
                 for_master: protocol.migrate(MigrationCause::Switchover),
@@ -82,40 +87,46 @@ impl Rehearsal {
     }
 
     /// Call it once every client has seen the switchover.
-    pub async fn run(shared: &Shared, switchover: u64, master: &Target, target: &Target) -> Findings {
-        let Enrolled { samples, unconnected, .. } = std::mem::take(&mut *shared.rehearsal.of(switchover));
+    pub async fn run(
+        shared: &RelayContext,
+        switchover: u64,
+        master: &ServerRef,
+        target: &ServerRef,
+    ) -> DryRunReport {
+        let Registrations { samples, unconnected, .. } =
+            std::mem::take(&mut *shared.dry_run.registrations_for(switchover));
         // A client whose password has been retired everywhere would otherwise stop every switchover.
-        let refused_user = |(Kind { locality, .. }, Sample { user, for_target, for_master })| async move {
-            let accepts = |node, replay| accepts(shared, node, locality, user.is_some(), replay);
+        let refused_user = |(ClientKind { locality, .. }, ClientSample { user, for_target, for_master })| async move {
+            let accepts = |server, replay| accepts(shared, server, locality, user.is_some(), replay);
             let is_refused = accepts(target, for_target).await == Some(false)
                 && accepts(master, for_master).await == Some(true);
             is_refused.then(|| user.unwrap_or_else(|| "default".into()))
         };
-        let trials: Vec<_> = samples.into_iter().map(refused_user).collect();
-        let users: Vec<_> = stream::iter(trials).buffer_unordered(SAMPLES_AT_ONCE).collect().await;
-        Findings { unconnected, refused_user: users.into_iter().flatten().min() }
+        let attempts: Vec<_> = samples.into_iter().map(refused_user).collect();
+        let users: Vec<_> = stream::iter(attempts).buffer_unordered(SAMPLES_AT_ONCE).collect().await;
+        DryRunReport { unconnected, refused_user: users.into_iter().flatten().min() }
     }
 
-    fn of(&self, switchover: u64) -> MutexGuard<'_, Enrolled> {
-        let mut enrolled = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if enrolled.switchover != switchover {
-            *enrolled = Enrolled { switchover, ..Enrolled::default() };
+    fn registrations_for(&self, switchover: u64) -> MutexGuard<'_, Registrations> {
+        let mut registrations = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if registrations.switchover != switchover {
+            *registrations = Registrations { switchover, ..Registrations::default() };
         }
-        enrolled
+        registrations
     }
 }
 
 /// `None` if the server gives no answer that tells.
 async fn accepts(
-    shared: &Shared,
-    node: &Target,
+    shared: &RelayContext,
+    server: &ServerRef,
     locality: Locality,
     logs_in: bool,
     (protocol, replay): Replay,
 ) -> Option<bool> {
-    let trial = async {
+    let attempt = async {
         let mut connection = AdminConnection::over(
-            shared.routing.transport.dial(node.address, locality).await?,
+            shared.routing.transport.dial(server.address, locality).await?,
             ServerKind::Redis,
         );
         if !logs_in
@@ -124,12 +135,12 @@ async fn accepts(
         {
             return Ok(Some(false));
         }
-        let (backend, place) =
-            (connection.into_stream(), Place { node: node.clone(), since: Era::default() });
-        let mut arrival = Arrival::new(backend, place, protocol);
-        arrival.exchange(&replay).await?;
-        let answered = arrival.protocol;
+        let (backend, assignment) =
+            (connection.into_stream(), Assignment { server: server.clone(), since: Generation::default() });
+        let mut new_backend = NewBackend::new(backend, assignment, protocol);
+        new_backend.exchange(&replay).await?;
+        let answered = new_backend.protocol;
         io::Result::Ok((!answered.replay_may_work_later()).then(|| !answered.replay_failed()))
     };
-    timeout(DIAL_TIMEOUT, trial).await.ok()?.ok()?
+    timeout(DIAL_TIMEOUT, attempt).await.ok()?.ok()?
 }

@@ -22,13 +22,13 @@ use futures::future::maybe_done;
 use rolecall_redis::stream::{Stream, with_scratch};
 use tokio::time::timeout;
 
-use super::predial::{Dialled, Spare, close_old};
-use crate::relay::End;
-use crate::relay::client::Caller;
-use crate::relay::dial::{Arrival, DIAL_TIMEOUT};
+use super::predial::{Predial, Predialled, close_old};
+use crate::relay::CloseReason;
+use crate::relay::client::RelayClient;
+use crate::relay::dial::{DIAL_TIMEOUT, NewBackend};
 use crate::relay::link::{Gate, Link};
-use crate::relay::stats::Counted;
-use crate::routing::{Course, Order, Place};
+use crate::relay::stats::GaugeGuard;
+use crate::routing::{Assignment, ConnectionAction, RoutingState};
 use crate::session::{MigrationCause, ProtocolState};
 
 const ATTEMPTS: usize = 3;
@@ -45,10 +45,10 @@ pub struct Mirror {
 }
 
 struct Ready {
-    arrival: Arrival,
+    new_backend: NewBackend,
     /// How many commands the client had sent by then.
     commands: u64,
-    file: Option<Counted>,
+    file: Option<GaugeGuard>,
 }
 
 /// The length and the FNV-1a hash of some bytes, however they were cut.
@@ -80,47 +80,54 @@ impl Mirror {
 
 /// Whether [`set_up`] has work to do. If the caller's spare is not made yet, the task is woken when it is.
 #[inline]
-pub fn is_due(caller: &mut Caller<'_>, cx: &mut Context<'_>, gate: Gate) -> bool {
+pub fn is_due(client: &mut RelayClient<'_>, cx: &mut Context<'_>, gate: Gate) -> bool {
     let is_flowing = matches!(gate, Gate::Open | Gate::Closing);
-    match (&mut caller.spare, &caller.mirror) {
-        (Some(spare), _) => spare.is_due_as_mirror(cx, || is_flowing && caller.protocol.can_be_mirrored()),
-        (None, Some(mirror)) => is_flowing && !mirror.matches(&caller.protocol),
+    match (&mut client.predial, &client.mirror) {
+        (Some(predial), _) => {
+            predial.is_due_as_mirror(cx, || is_flowing && client.protocol.can_be_mirrored())
+        }
+        (None, Some(mirror)) => is_flowing && !mirror.matches(&client.protocol),
         (None, None) => false,
     }
 }
 
 /// Makes the caller's spare connection a mirror, or else dials another spare.
-pub async fn set_up(link: &mut Link<'_, '_>, place: &Place) -> Result<(), End> {
-    let (routing, port) = (&link.caller.shared.routing, link.caller.port);
-    let Some(Spare { switchover, dialled: Some(Dialled { mut arrival, turn: _turn, .. }), file, .. }) =
-        link.caller.spare.take().map(|spare| *spare)
+pub async fn set_up(link: &mut Link<'_, '_>, assignment: &Assignment) -> Result<(), CloseReason> {
+    let (routing, port) = (&link.client.shared.routing, link.client.port);
+    let Some(Predial {
+        switchover,
+        dialled: Some(Predialled { mut new_backend, turn: _turn, .. }),
+        file,
+        ..
+    }) = link.client.predial.take().map(|predial| *predial)
     else {
         // The client has sent a command since its mirror was set up.
-        link.caller.mirror = None;
-        Spare::dial(link.caller, &routing.snapshot().course, place, false);
+        link.client.mirror = None;
+        Predial::dial(link.client, &routing.snapshot().state, assignment, false);
         return Ok(());
     };
-    let (protocol, replay) = link.caller.protocol.migrate(MigrationCause::Switchover);
-    arrival.protocol = protocol;
+    let (protocol, replay) = link.client.protocol.migrate(MigrationCause::Switchover);
+    new_backend.protocol = protocol;
     link.set_gate(Gate::Paused { leaves: true });
-    let is_too_late = |course: &Course| (course.order(port, place) != Order::Flow).then_some(());
+    let is_too_late =
+        |state: &RoutingState| (state.action(port, assignment) != ConnectionAction::Forward).then_some(());
     let is_aligned = tokio::select! {
         biased;
         () = routing.wait_for(is_too_late) => Ok(false),
-        aligned = timeout(SET_UP_TIMEOUT, align(link, switchover, &mut arrival, replay)) => aligned.unwrap_or(Ok(false)),
+        aligned = timeout(SET_UP_TIMEOUT, align(link, switchover, &mut new_backend, replay)) => aligned.unwrap_or(Ok(false)),
     };
-    let caller = &mut *link.caller;
-    match (is_aligned, &mut caller.mirror) {
+    let client = &mut *link.client;
+    match (is_aligned, &mut client.mirror) {
         (Ok(true), Some(mirror)) => {
-            mirror.ready = Some(Ready { arrival, commands: caller.protocol.commands_sent(), file });
+            mirror.ready = Some(Ready { new_backend, commands: client.protocol.commands_sent(), file });
         }
         // The next read finds the backend's close again.
-        (Ok(_) | Err(End::BackendClosed), _) => {
-            caller.mirror = None;
-            drop((arrival, file));
-            Spare::dial(caller, &routing.snapshot().course, place, false);
+        (Ok(_) | Err(CloseReason::BackendClosed), _) => {
+            client.mirror = None;
+            drop((new_backend, file));
+            Predial::dial(client, &routing.snapshot().state, assignment, false);
         }
-        (Err(end), _) => return Err(end),
+        (Err(reason), _) => return Err(reason),
     }
     Ok(())
 }
@@ -129,22 +136,22 @@ pub async fn set_up(link: &mut Link<'_, '_>, place: &Place) -> Result<(), End> {
 async fn align(
     link: &mut Link<'_, '_>,
     switchover: u64,
-    arrival: &mut Arrival,
+    new_backend: &mut NewBackend,
     replay: Vec<u8>,
-) -> Result<bool, End> {
-    let (mut replay, mut replicated) = (Some(replay), link.caller.shared.replicated_until.subscribe());
+) -> Result<bool, CloseReason> {
+    let (mut replay, mut replicated) = (Some(replay), link.client.shared.replicated_until.subscribe());
     for _ in 0..ATTEMPTS {
         if !relay_until(link, ready(true)).await? {
             break;
         }
-        link.caller.mirror = Some(Mirror { switchover, delivered: Digest::default(), ready: None }.into());
+        link.client.mirror = Some(Mirror { switchover, delivered: Digest::default(), ready: None }.into());
         let counting_since = Instant::now();
         // On a later attempt, the reply to a PING is where the mirror starts.
-        let commands = replay.take().unwrap_or_else(|| arrival.protocol.ping().into());
+        let commands = replay.take().unwrap_or_else(|| new_backend.protocol.ping().into());
         let subscribe = async {
             replicated.wait_for(|until| *until >= counting_since).await.is_ok()
-                && arrival.exchange(&commands).await.is_ok()
-                && !arrival.protocol.replay_failed()
+                && new_backend.exchange(&commands).await.is_ok()
+                && !new_backend.protocol.replay_failed()
         };
         if !relay_until(link, subscribe).await? {
             break;
@@ -153,9 +160,9 @@ async fn align(
         if !relay_until(link, ready(true)).await? {
             break;
         }
-        let is_silent = link.caller.mirror.as_ref().is_some_and(|mirror| mirror.delivered.length == 0);
+        let is_silent = link.client.mirror.as_ref().is_some_and(|mirror| mirror.delivered.length == 0);
         // Someone may also publish on the target itself.
-        if std::mem::take(&mut arrival.early).is_empty() && arrival.protocol.is_quiet() && is_silent {
+        if std::mem::take(&mut new_backend.early).is_empty() && new_backend.protocol.is_quiet() && is_silent {
             return Ok(true);
         }
     }
@@ -167,16 +174,16 @@ async fn align(
 /// It gives up at once if the client sends a command. A SUBSCRIBE that waited while other connections flow could miss
 /// the answer to what its application sends next. It also gives up on a client that is behind with reading, since the
 /// reply to our PING would be stuck behind its messages.
-async fn relay_until(link: &mut Link<'_, '_>, step: impl Future<Output = bool>) -> Result<bool, End> {
+async fn relay_until(link: &mut Link<'_, '_>, step: impl Future<Output = bool>) -> Result<bool, CloseReason> {
     let mut step = pin!(maybe_done(step));
     poll_fn(|cx| {
-        if let Poll::Ready(end) = link.poll(cx) {
-            return Poll::Ready(Err(end));
-        } else if link.caller.poll_speaks(cx).is_ready() || !link.caller.replies.is_flushed() {
+        if let Poll::Ready(reason) = link.poll(cx) {
+            return Poll::Ready(Err(reason));
+        } else if link.client.poll_has_input(cx).is_ready() || !link.client.replies.is_flushed() {
             return Poll::Ready(Ok(false));
         }
         std::task::ready!(step.as_mut().poll(cx));
-        match link.caller.protocol.is_quiet() {
+        match link.client.protocol.is_quiet() {
             true => Poll::Ready(Ok(step.as_mut().take_output() == Some(true))),
             false => Poll::Pending,
         }
@@ -185,33 +192,35 @@ async fn relay_until(link: &mut Link<'_, '_>, step: impl Future<Output = bool>) 
 }
 
 /// Relays until the client is between two messages, and no command is unanswered.
-async fn until_quiet(link: &mut Link<'_, '_>) -> Result<(), End> {
+async fn until_quiet(link: &mut Link<'_, '_>) -> Result<(), CloseReason> {
     poll_fn(|cx| match link.poll(cx) {
-        Poll::Ready(end) => Poll::Ready(Err(end)),
-        Poll::Pending if link.caller.protocol.is_quiet() => Poll::Ready(Ok(())),
+        Poll::Ready(reason) => Poll::Ready(Err(reason)),
+        Poll::Pending if link.client.protocol.is_quiet() => Poll::Ready(Ok(())),
         Poll::Pending => Poll::Pending,
     })
     .await
 }
 
 /// Goes on with the mirror after the promotion. Until then the old master sends the messages, by replication.
-pub async fn take_over<'c, 'a>(mut link: Link<'c, 'a>) -> Result<(&'c mut Caller<'a>, Arrival), End> {
-    let shared = link.caller.shared;
-    let course = shared.routing.snapshot();
-    timeout(shared.hold_timeout(), until_quiet(&mut link)).await.map_err(|_| End::Deposed)??;
-    let ((caller, old_backend), _moving) = (link.into_parts(), shared.impact.moving.enter());
-    let Some(Mirror { switchover, delivered, ready: Some(Ready { mut arrival, file, .. }) }) =
-        caller.mirror.take().map(|mirror| *mirror)
+pub async fn take_over<'c, 'a>(
+    mut link: Link<'c, 'a>,
+) -> Result<(&'c mut RelayClient<'a>, NewBackend), CloseReason> {
+    let shared = link.client.shared;
+    let state = shared.routing.snapshot();
+    timeout(shared.hold_timeout(), until_quiet(&mut link)).await.map_err(|_| CloseReason::Deposed)??;
+    let ((client, old_backend), _moving) = (link.into_parts(), shared.impact.moving.enter());
+    let Some(Mirror { switchover, delivered, ready: Some(Ready { mut new_backend, file, .. }) }) =
+        client.mirror.take().map(|mirror| *mirror)
     else {
-        return Err(End::Deposed);
+        return Err(CloseReason::Deposed);
     };
     close_old(old_backend, file, shared);
-    let skipped = timeout(DIAL_TIMEOUT, skip(&mut arrival.backend, delivered.length)).await;
-    if skipped != Ok(Some(delivered)) || course.course.last_handover_id() != Some(switchover) {
-        return Err(End::Deposed);
+    let skipped = timeout(DIAL_TIMEOUT, skip(&mut new_backend.backend, delivered.length)).await;
+    if skipped != Ok(Some(delivered)) || state.state.last_handover_id() != Some(switchover) {
+        return Err(CloseReason::Deposed);
     }
-    arrival.place.since = course.course.era();
-    Ok((caller, arrival))
+    new_backend.assignment.since = state.state.generation();
+    Ok((client, new_backend))
 }
 
 /// Gives `None` if the connection ends first.

@@ -10,12 +10,12 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Sleep, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::relay::Shared;
-use crate::relay::client::Caller;
-use crate::relay::dial::{AHEAD, Arrival, DIAL_TIMEOUT};
-use crate::relay::link::Backend;
-use crate::relay::stats::Counted;
-use crate::routing::{Course, Place, Target};
+use crate::relay::RelayContext;
+use crate::relay::client::RelayClient;
+use crate::relay::dial::{DIAL_TIMEOUT, NewBackend, PRIORITY_QUEUE};
+use crate::relay::link::BackendConnection;
+use crate::relay::stats::GaugeGuard;
+use crate::routing::{Assignment, RoutingState, ServerRef};
 use crate::session::{MigrationCause, ProtocolState};
 
 /// A client that has not used its spare by then is idle, and dials when it next speaks.
@@ -25,68 +25,75 @@ const KEEP_UNUSED: Duration = Duration::from_secs(3);
 const TIME_PER_CLOSE: Duration = Duration::from_micros(500);
 const MAX_CLOSING_TIME: Duration = Duration::from_secs(2);
 
-pub struct Spare {
+pub struct Predial {
     pub switchover: u64,
-    dialling: Option<AbortOnDropHandle<Option<Dialled>>>,
-    pub dialled: Option<Dialled>,
+    dialling: Option<AbortOnDropHandle<Option<Predialled>>>,
+    pub dialled: Option<Predialled>,
     /// Accounts for the client's third file, until its old connection is closed.
-    pub file: Option<Counted>,
+    pub file: Option<GaugeGuard>,
     is_for_mirror: bool,
 }
 
-pub struct Dialled {
-    pub arrival: Arrival,
+pub struct Predialled {
+    pub new_backend: NewBackend,
     /// The commands that the target has accepted on it. There are none if the client hears pushes.
     pub replayed: Vec<u8>,
     /// A connection that is to become a [mirror](super::mirror) keeps its turn, and the switchover waits for it.
-    pub turn: Option<(Counted, Option<OwnedSemaphorePermit>)>,
+    pub turn: Option<(GaugeGuard, Option<OwnedSemaphorePermit>)>,
 }
 
-impl Spare {
+impl Predial {
     /// Gives the caller one while it may need it, and takes it away afterwards.
-    pub fn keep(caller: &mut Caller<'_>, course: &Course, place: &Place) {
-        let switchover = course.switch_from(&place.node).map(|switch| switch.id);
-        caller.spare.take_if(|spare| Some(spare.switchover) != switchover);
-        caller.mirror.take_if(|mirror| !switchover.is_some_and(|id| mirror.is_worth_keeping(id)));
-        if switchover.is_some() && caller.spare.is_none() && caller.mirror.is_none() {
-            Self::dial(caller, course, place, caller.protocol.can_be_mirrored());
+    pub fn keep(client: &mut RelayClient<'_>, state: &RoutingState, assignment: &Assignment) {
+        let switchover = state.switchover_from(&assignment.server).map(|switchover| switchover.id);
+        client.predial.take_if(|predial| Some(predial.switchover) != switchover);
+        client.mirror.take_if(|mirror| !switchover.is_some_and(|id| mirror.is_worth_keeping(id)));
+        if switchover.is_some() && client.predial.is_none() && client.mirror.is_none() {
+            Self::dial(client, state, assignment, client.protocol.can_be_mirrored());
         }
     }
 
-    pub fn dial(caller: &mut Caller<'_>, course: &Course, place: &Place, is_for_mirror: bool) {
-        let (shared, locality) = (caller.shared, caller.locality);
-        let Some(switch) = course.switch_from(&place.node).filter(|it| it.has_room && !course.is_paused())
+    pub fn dial(
+        client: &mut RelayClient<'_>,
+        state: &RoutingState,
+        assignment: &Assignment,
+        is_for_mirror: bool,
+    ) {
+        let (shared, locality) = (client.shared, client.locality);
+        let Some(switchover) =
+            state.switchover_from(&assignment.server).filter(|it| it.has_room && !state.is_paused())
         else {
             return;
         };
         // Where handshakes or files are scarce, they go to the clients that cannot wait for their next command.
         let is_cheap = !shared.has_backend_tls() && shared.workers.has_extra_file_for_everyone();
-        let Some(file) = shared.workers.extra_file().filter(|_| is_cheap || caller.needs_backend()) else {
+        let Some(file) = shared.workers.extra_file().filter(|_| is_cheap || client.needs_backend()) else {
             return;
         };
-        let (protocol, replayed) = match caller.protocol.receives_pushes() {
+        let (protocol, replayed) = match client.protocol.receives_pushes() {
             true => Default::default(),
-            false => caller.protocol.migrate(MigrationCause::Switchover),
+            false => client.protocol.migrate(MigrationCause::Switchover),
         };
-        let place = Place { node: switch.to.clone(), since: place.since };
+        let assignment = Assignment { server: switchover.to.clone(), since: assignment.since };
         let (shared, counted) = (shared.clone(), shared.counters.preparing.enter());
         let dialling = AbortOnDropHandle::new(tokio::spawn(async move {
-            let (turn, transport) = ((counted, shared.dial_turn(AHEAD).await), &shared.routing.transport);
+            let (turn, transport) =
+                ((counted, shared.dial_turn(PRIORITY_QUEUE).await), &shared.routing.transport);
             // Boxed, since thousands of these tasks wait for their turn.
             let dial = Box::pin(async {
                 let backend = match replayed.is_empty() {
-                    true => transport.dial_until_accepted(place.node.address, locality).await,
-                    false => transport.dial(place.node.address, locality).await,
+                    true => transport.dial_until_accepted(assignment.server.address, locality).await,
+                    false => transport.dial(assignment.server.address, locality).await,
                 };
-                let mut arrival = Arrival::new(backend.ok()?, place, protocol);
-                arrival.exchange(&replayed).await.ok()?;
-                (!arrival.protocol.replay_failed()).then_some(arrival)
+                let mut new_backend = NewBackend::new(backend.ok()?, assignment, protocol);
+                new_backend.exchange(&replayed).await.ok()?;
+                (!new_backend.protocol.replay_failed()).then_some(new_backend)
             });
-            let arrival = timeout(DIAL_TIMEOUT, dial).await.ok()??;
-            Some(Dialled { arrival, replayed, turn: is_for_mirror.then_some(turn) })
+            let new_backend = timeout(DIAL_TIMEOUT, dial).await.ok()??;
+            Some(Predialled { new_backend, replayed, turn: is_for_mirror.then_some(turn) })
         }));
-        let (switchover, dialling, file) = (switch.id, Some(dialling), Some(file));
-        caller.spare = Some(Box::new(Self { switchover, dialling, dialled: None, file, is_for_mirror }));
+        let (switchover, dialling, file) = (switchover.id, Some(dialling), Some(file));
+        client.predial = Some(Box::new(Self { switchover, dialling, dialled: None, file, is_for_mirror }));
     }
 
     /// Whether it has just been made, and is to become a mirror. If not yet, the task is woken when it is.
@@ -104,12 +111,17 @@ impl Spare {
     }
 
     /// `None` unless it is made, leads to that node, is still open and has no settings that the client has since changed.
-    pub fn take(mut self, node: &Target, client: &ProtocolState, cx: &mut Context<'_>) -> Option<Dialled> {
+    pub fn take(
+        mut self,
+        server: &ServerRef,
+        client: &ProtocolState,
+        cx: &mut Context<'_>,
+    ) -> Option<Predialled> {
         self.collect(cx);
-        let mut dialled = self.dialled.filter(|it| it.arrival.place.node == *node)?;
+        let mut dialled = self.dialled.filter(|it| it.new_backend.assignment.server == *server)?;
         dialled.turn = None;
         let is_current = dialled.replayed.is_empty() || dialled.replayed == client.replay();
-        (is_current && dialled.arrival.backend.poll_peek(cx).is_pending()).then_some(dialled)
+        (is_current && dialled.new_backend.backend.poll_peek(cx).is_pending()).then_some(dialled)
     }
 
     fn collect(&mut self, cx: &mut Context<'_>) {
@@ -120,17 +132,17 @@ impl Spare {
 }
 
 /// Takes over the account of the caller's third file, if it has one.
-pub fn take_file(caller: &mut Caller<'_>) -> Option<Counted> {
-    caller.spare.as_mut()?.file.take()
+pub fn take_file(client: &mut RelayClient<'_>) -> Option<GaugeGuard> {
+    client.predial.as_mut()?.file.take()
 }
 
 /// Ends when it is time to close a spare that its client has not used.
-pub fn expiry(shared: &Shared) -> Sleep {
+pub fn expiry(shared: &RelayContext) -> Sleep {
     sleep(KEEP_UNUSED + turn_to_close(shared))
 }
 
 /// Closes a connection to the old master: in its turn if a `file` accounts for it, or else now.
-pub fn close_old(backend: Backend, file: Option<Counted>, shared: &Shared) {
+pub fn close_old(backend: BackendConnection, file: Option<GaugeGuard>, shared: &RelayContext) {
     // It is at rest, and a reset costs both ends less.
     backend.reset_on_close();
     if let Some(file) = file {
@@ -142,7 +154,7 @@ pub fn close_old(backend: Backend, file: Option<Counted>, shared: &Shared) {
     }
 }
 
-fn turn_to_close(shared: &Shared) -> Duration {
+fn turn_to_close(shared: &RelayContext) -> Duration {
     let spread = MAX_CLOSING_TIME.min(TIME_PER_CLOSE * shared.counters.open.get() as u32);
     spread.mul_f32(0.25 + 0.75 * fastrand::f32())
 }

@@ -11,38 +11,38 @@ const MAX_BYTES: usize = 4 << 20;
 const MAX_SCRIPTS: usize = 1000;
 
 #[derive(Default)]
-pub(crate) struct Scripts {
-    shelves: Mutex<Shelves>,
+pub(crate) struct ScriptCache {
+    caches: Mutex<Caches>,
     hasher: RandomState,
 }
 
 #[derive(Default)]
-struct Shelves {
-    evaluated: Shelf,
-    loaded: Shelf,
+struct Caches {
+    evaluated: ScriptSet,
+    loaded: ScriptSet,
     count: u64,
 }
 
 #[derive(Default)]
-struct Shelf {
+struct ScriptSet {
     /// By hash.
     known: HashSet<u64>,
     /// Oldest first.
-    order: VecDeque<Script>,
+    scripts: VecDeque<CachedScript>,
     bytes: usize,
 }
 
-struct Script {
+struct CachedScript {
     number: u64,
     hash: u64,
     body: Arc<[u8]>,
 }
 
-impl Scripts {
+impl ScriptCache {
     pub(in crate::relay) fn note(&self, news: ScriptEvent) {
         // Outside the lock, which every EVAL of every thread takes.
         let hash = self.hasher.hash_one(&news);
-        let Shelves { evaluated, loaded, count } = &mut *self.shelves();
+        let Caches { evaluated, loaded, count } = &mut *self.caches();
         match &news {
             ScriptEvent::Evaluated(body) => evaluated.add(hash, body, count),
             ScriptEvent::Loaded(body) => loaded.add(hash, body, count),
@@ -52,26 +52,26 @@ impl Scripts {
 
     /// Those that are new since `mark`, which starts at 0, and the next mark.
     pub(crate) fn since(&self, mark: u64) -> (Vec<Arc<[u8]>>, u64) {
-        let shelves = self.shelves();
-        let all = shelves.loaded.order.iter().chain(&shelves.evaluated.order);
-        (all.filter(|script| script.number > mark).map(|script| script.body.clone()).collect(), shelves.count)
+        let caches = self.caches();
+        let all = caches.loaded.scripts.iter().chain(&caches.evaluated.scripts);
+        (all.filter(|script| script.number > mark).map(|script| script.body.clone()).collect(), caches.count)
     }
 
-    fn shelves(&self) -> MutexGuard<'_, Shelves> {
-        self.shelves.lock().unwrap_or_else(PoisonError::into_inner)
+    fn caches(&self) -> MutexGuard<'_, Caches> {
+        self.caches.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Shelf {
+impl ScriptSet {
     fn add(&mut self, hash: u64, body: &[u8], count: &mut u64) {
         if !self.known.insert(hash) {
             return;
         }
         *count += 1;
         self.bytes += body.len();
-        self.order.push_back(Script { number: *count, hash, body: body.into() });
-        while (self.bytes > MAX_BYTES || self.order.len() > MAX_SCRIPTS)
-            && let Some(oldest) = self.order.pop_front()
+        self.scripts.push_back(CachedScript { number: *count, hash, body: body.into() });
+        while (self.bytes > MAX_BYTES || self.scripts.len() > MAX_SCRIPTS)
+            && let Some(oldest) = self.scripts.pop_front()
         {
             self.bytes -= oldest.body.len();
             self.known.remove(&oldest.hash);
@@ -85,7 +85,7 @@ mod tests {
 
     #[test]
     fn a_flood_of_generated_scripts_is_bounded_and_spares_the_loaded_ones() {
-        let scripts = Scripts::default();
+        let scripts = ScriptCache::default();
         scripts.note(ScriptEvent::Loaded(b"return 1".into()));
         for number in 0..3 * MAX_SCRIPTS {
             scripts.note(ScriptEvent::Evaluated(format!("return {}", number / 2).into()));

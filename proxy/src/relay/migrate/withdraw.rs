@@ -12,10 +12,10 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
-use crate::relay::End;
-use crate::relay::client::Caller;
+use crate::relay::CloseReason;
+use crate::relay::client::RelayClient;
 use crate::relay::link::{Gate, Link};
-use crate::routing::{Course, Place};
+use crate::routing::{Assignment, RoutingState};
 
 /// With fewer, the master closes them in a few milliseconds.
 pub const MIN_CLIENTS: u64 = 250;
@@ -26,27 +26,27 @@ const MAX_OVERRUN: Duration = Duration::from_secs(1);
 pub struct Withdrawal {
     /// The master's id for the connection from each address.
     pub ids: HashMap<SocketAddr, u64>,
-    pub unblocks: mpsc::Sender<Unblock>,
+    pub unblocks: mpsc::Sender<UnblockRequest>,
 }
 
 /// Asks for `CLIENT UNBLOCK`. The answer says whether the client was still blocked.
-pub(crate) struct Unblock {
+pub(crate) struct UnblockRequest {
     pub id: u64,
     pub answer: oneshot::Sender<bool>,
 }
 
 /// Whether the switchover wants the blocked clients of that node to wait in the proxy.
-pub fn is_wanted(course: &Course, place: &Place) -> bool {
-    course
-        .switch_from(&place.node)
-        .is_some_and(|switch| switch.withdraws && course.last_handover_id() != Some(switch.id))
+pub fn is_wanted(state: &RoutingState, assignment: &Assignment) -> bool {
+    state
+        .switchover_from(&assignment.server)
+        .is_some_and(|switchover| switchover.withdraws && state.last_handover_id() != Some(switchover.id))
 }
 
 /// Says whether the master is done with the client. If not, the link goes on as it was.
 ///
 /// The switchover waits only for a client's first attempt, since busy workers would keep it waiting for good.
-pub async fn run(link: &mut Link<'_, '_>, is_first_attempt: bool) -> Result<bool, End> {
-    let shared = link.caller.shared;
+pub async fn run(link: &mut Link<'_, '_>, is_first_attempt: bool) -> Result<bool, CloseReason> {
+    let shared = link.client.shared;
     let Some(withdrawal) = shared.withdrawal.load_full() else { return Ok(false) };
     let Some(&id) = link.backend_address().and_then(|address| withdrawal.ids.get(&address)) else {
         return Ok(false);
@@ -54,30 +54,30 @@ pub async fn run(link: &mut Link<'_, '_>, is_first_attempt: bool) -> Result<bool
     let _preparing = is_first_attempt.then(|| shared.counters.preparing.enter());
     // The client's next command must wait, or a late CLIENT UNBLOCK could end that one instead.
     link.set_gate(Gate::Paused { leaves: true });
-    link.caller.protocol.expect_client_unblock();
+    link.client.protocol.expect_client_unblock();
     let unblock = async {
         let (answer, answered) = oneshot::channel();
-        match withdrawal.unblocks.send(Unblock { id, answer }).await {
+        match withdrawal.unblocks.send(UnblockRequest { id, answer }).await {
             Ok(()) => answered.await.ok(),
             Err(_) => Some(false),
         }
     };
-    let end = tokio::select! {
+    let reason = tokio::select! {
         biased;
-        end = poll_fn(|cx| link.poll(cx)) => end,
+        reason = poll_fn(|cx| link.poll(cx)) => reason,
         was_blocked = unblock => {
             // Without an answer the master has stalled, and may yet run the command.
             let limit = if was_blocked == Some(false) { Duration::ZERO } else { shared.hold_timeout() / 2 };
-            let Ok(end) = timeout(limit, poll_fn(|cx| link.poll(cx))).await else { return Ok(false) };
-            end
+            let Ok(reason) = timeout(limit, poll_fn(|cx| link.poll(cx))).await else { return Ok(false) };
+            reason
         }
     };
-    if end == End::BackendClosed { Ok(true) } else { Err(end) }
+    if reason == CloseReason::BackendClosed { Ok(true) } else { Err(reason) }
 }
 
 /// How long a withdrawn client may wait in the proxy. If the switchover drags on, it then goes back to the master,
 /// before its hold runs out or its library gives up on the reply.
-pub fn max_wait(caller: &Caller<'_>) -> Duration {
-    let until_overdue = caller.protocol.time_left_blocked().map(|left| left.saturating_add(MAX_OVERRUN));
-    until_overdue.unwrap_or(Duration::MAX).min(caller.shared.hold_timeout() / 2)
+pub fn max_wait(client: &RelayClient<'_>) -> Duration {
+    let until_overdue = client.protocol.time_left_blocked().map(|left| left.saturating_add(MAX_OVERRUN));
+    until_overdue.unwrap_or(Duration::MAX).min(client.shared.hold_timeout() / 2)
 }

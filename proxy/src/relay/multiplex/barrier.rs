@@ -7,7 +7,7 @@ use std::io;
 
 use rolecall_redis::stream::Stream;
 
-use super::call::ask;
+use super::call::call;
 use crate::resp::encode;
 
 /// No pattern subscription sees a shard channel.
@@ -21,7 +21,7 @@ pub(in crate::relay) struct NotLoggedIn;
 
 /// Says whether both now cover all that the server has run. Nothing that it sends changes any data.
 pub(in crate::relay) async fn catch_up(server: &mut Stream) -> io::Result<bool> {
-    let [hello] = ask(server, [&encode(&["HELLO"])]).await?;
+    let [hello] = call(server, [&encode(&["HELLO"])]).await?;
     if hello.starts_with(b"-NOAUTH") {
         return Err(io::Error::other(NotLoggedIn));
     } else if is_before_7_2(&hello) {
@@ -29,11 +29,11 @@ pub(in crate::relay) async fn catch_up(server: &mut Stream) -> io::Result<bool> 
     }
     let commands =
         [&["SPUBLISH", CHANNEL, ""][..], &["WAIT", "0", "0"], &["WAITAOF", "0", "0", "0"]].map(encode);
-    let [published, wait, wait_aof] = ask(server, commands.each_ref().map(Vec::as_slice)).await?;
+    let [published, wait, wait_aof] = call(server, commands.each_ref().map(Vec::as_slice)).await?;
     if is_enough(&published, &wait, &wait_aof) {
         return Ok(true);
     }
-    let [swapped] = ask(server, [&encode(&["SWAPDB", "0", "0"])]).await?;
+    let [swapped] = call(server, [&encode(&["SWAPDB", "0", "0"])]).await?;
     match swapped.starts_with(b"-BUSY") || swapped.starts_with(b"-LOADING") {
         true => Err(io::Error::other("Redis is busy")),
         false => Ok(swapped.starts_with(b"+OK")),
@@ -42,10 +42,10 @@ pub(in crate::relay) async fn catch_up(server: &mut Stream) -> io::Result<bool> 
 
 /// A master that never had a replica replicates no message. WAITAOF then finds nothing to wait for.
 fn is_enough(published: &[u8], wait: &[u8], wait_aof: &[u8]) -> bool {
-    let is_of_no_use = |reply: &[u8]| reply.starts_with(b"-NOPERM") || reply.starts_with(b"-ERR");
+    let is_unavailable = |reply: &[u8]| reply.starts_with(b"-NOPERM") || reply.starts_with(b"-ERR");
     let has_published = published.starts_with(b":");
-    (is_of_no_use(wait) || has_published)
-        && (is_of_no_use(wait_aof) || (has_published && wait_aof.starts_with(b"*2\r\n:0\r\n")))
+    (is_unavailable(wait) || has_published)
+        && (is_unavailable(wait_aof) || (has_published && wait_aof.starts_with(b"*2\r\n:0\r\n")))
 }
 
 fn is_before_7_2(hello: &[u8]) -> bool {

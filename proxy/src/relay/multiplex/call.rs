@@ -9,7 +9,7 @@ use crate::resp::ReplyFramer;
 const MAX_BYTES: usize = 64 << 10;
 
 /// Sends the encoded commands in one write, and gives the bytes of each reply.
-pub(super) async fn ask<const N: usize>(
+pub(super) async fn call<const N: usize>(
     server: &mut Stream,
     commands: [&[u8]; N],
 ) -> io::Result<[Vec<u8>; N]> {

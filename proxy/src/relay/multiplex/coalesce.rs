@@ -6,28 +6,28 @@
 use std::time::{Duration, Instant};
 
 /// The thread stays awake meanwhile, so this is about what it costs to sleep and wake again.
-const LONGEST_GAP: Duration = Duration::from_micros(40);
+const MAX_GAP: Duration = Duration::from_micros(40);
 /// Twice this gained only 2 to 3% of throughput.
-const LONGEST_WAIT: Duration = Duration::from_micros(200);
+const MAX_WAIT: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
-pub(super) struct Gathering {
+pub(super) struct WriteCoalescer {
     /// How many offers the last write held.
     last: usize,
-    waiting: Option<Waiting>,
+    waiting: Option<CoalesceWait>,
 }
 
-struct Waiting {
+struct CoalesceWait {
     since: Instant,
     offers: usize,
     grew_at: Instant,
 }
 
-impl Gathering {
-    /// Asked in each turn in which `offers` are unsent, on a trunk with that many `riders`.
-    pub(super) fn is_due(&mut self, offers: usize, riders: usize, now: Instant) -> bool {
+impl WriteCoalescer {
+    /// Asked in each turn in which `offers` are unsent, on a trunk with that many `sharing_clients`.
+    pub(super) fn is_due(&mut self, offers: usize, sharing_clients: usize, now: Instant) -> bool {
         let is_calm = self.last.max(offers) < 2;
-        let is_due = is_calm || offers >= riders || self.has_waited(offers, now);
+        let is_due = is_calm || offers >= sharing_clients || self.has_waited(offers, now);
         if is_due {
             (self.last, self.waiting) = (offers, None);
         }
@@ -35,11 +35,11 @@ impl Gathering {
     }
 
     fn has_waited(&mut self, offers: usize, now: Instant) -> bool {
-        let waiting = self.waiting.get_or_insert(Waiting { since: now, offers, grew_at: now });
+        let waiting = self.waiting.get_or_insert(CoalesceWait { since: now, offers, grew_at: now });
         if offers > waiting.offers {
             (waiting.offers, waiting.grew_at) = (offers, now);
         }
-        now - waiting.grew_at >= LONGEST_GAP || now - waiting.since >= LONGEST_WAIT
+        now - waiting.grew_at >= MAX_GAP || now - waiting.since >= MAX_WAIT
     }
 }
 
@@ -48,19 +48,19 @@ mod tests {
     use super::*;
 
     /// How many microseconds a write waits, if it begins with `first` offers and gets one more every `gap`.
-    fn wait(gathering: &mut Gathering, first: usize, gap: usize, riders: usize) -> usize {
+    fn wait(coalescer: &mut WriteCoalescer, first: usize, gap: usize, sharing_clients: usize) -> usize {
         let start = Instant::now();
         let at = |micros: usize| start + Duration::from_micros(micros as u64);
-        (0..1000).find(|micros| gathering.is_due(first + micros / gap, riders, at(*micros))).unwrap()
+        (0..1000).find(|micros| coalescer.is_due(first + micros / gap, sharing_clients, at(*micros))).unwrap()
     }
 
     #[test]
     fn a_write_waits_only_while_commands_pour_in_and_never_for_long() {
-        let mut gathering = Gathering::default();
-        assert_eq!(wait(&mut gathering, 1, 10, 100), 0, "nothing has shown a crowd");
-        assert_eq!(wait(&mut gathering, 2, 10, 100), 200);
-        assert_eq!(wait(&mut gathering, 1, 10, 3), 20, "every rider has spoken");
-        assert_eq!(wait(&mut gathering, 1, 500, 100), 40);
-        assert_eq!(wait(&mut gathering, 1, 500, 100), 0, "the crowd has gone");
+        let mut coalescer = WriteCoalescer::default();
+        assert_eq!(wait(&mut coalescer, 1, 10, 100), 0, "nothing has shown a crowd");
+        assert_eq!(wait(&mut coalescer, 2, 10, 100), 200);
+        assert_eq!(wait(&mut coalescer, 1, 10, 3), 20, "every rider has spoken");
+        assert_eq!(wait(&mut coalescer, 1, 500, 100), 40);
+        assert_eq!(wait(&mut coalescer, 1, 500, 100), 0, "the crowd has gone");
     }
 }

@@ -15,28 +15,28 @@ use crate::resp::{MAX_SHARED_PIPELINE, ReplyFramer, ShareableBatch};
 const MAX_UNANSWERED_BYTES: usize = 960 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum SharedStage {
     Opening,
     Open,
     /// It takes no more commands, and answers those that it has.
     Retired,
     Closed,
     /// It could not be opened, and no other is tried for a while.
-    Barred {
+    Backoff {
         until: Instant,
     },
 }
 
-pub(super) struct Trunk {
-    pub stage: Stage,
+pub(super) struct SharedConnection {
+    pub stage: SharedStage,
     /// Commands that the pump has yet to take.
     pub outgoing: Vec<u8>,
     /// How many times a rider has added to them since the last write.
     pub offers: usize,
-    pub pump: Option<Waker>,
+    pub io_waker: Option<Waker>,
     pub local_address: Option<SocketAddr>,
-    seats: Slab<Seat>,
-    tickets: VecDeque<Ticket>,
+    slots: Slab<Slot>,
+    in_flight: VecDeque<InFlightBatch>,
     unanswered_bytes: usize,
     replies: ReplyFramer,
     budget: Budget,
@@ -44,16 +44,16 @@ pub(super) struct Trunk {
 }
 
 #[derive(Default)]
-pub(super) struct Seat {
+pub(super) struct Slot {
     inbox: Inbox,
     /// Replies that have not all reached the inbox.
     owed: usize,
     pub waker: Option<Waker>,
-    occupant: Occupant,
+    state: SlotState,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Occupant {
+enum SlotState {
     #[default]
     Present,
     /// It kept others waiting, and gets nothing more.
@@ -62,30 +62,30 @@ enum Occupant {
     Gone,
 }
 
-struct Ticket {
-    seat: usize,
+struct InFlightBatch {
+    slot: usize,
     replies: usize,
     request_bytes: usize,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Halt {
+pub(super) enum DeliveryError {
     /// The next reply's client has no room for it.
     Stalled,
     /// The server has said something that nobody asked for.
-    Garbled,
+    Unexpected,
 }
 
-impl Trunk {
+impl SharedConnection {
     pub(super) fn new(budget: Budget) -> Self {
         Self {
-            stage: Stage::Opening,
+            stage: SharedStage::Opening,
             outgoing: Vec::new(),
             offers: 0,
-            pump: None,
+            io_waker: None,
             local_address: None,
-            seats: Slab::new(),
-            tickets: VecDeque::new(),
+            slots: Slab::new(),
+            in_flight: VecDeque::new(),
             unanswered_bytes: 0,
             replies: ReplyFramer::default(),
             budget,
@@ -93,123 +93,127 @@ impl Trunk {
         }
     }
 
-    pub(super) fn seats(&self) -> usize {
-        self.seats.len()
+    pub(super) fn slots(&self) -> usize {
+        self.slots.len()
     }
 
-    pub(super) fn seat(&mut self, seat: usize) -> &mut Seat {
-        &mut self.seats[seat]
+    pub(super) fn slot(&mut self, slot: usize) -> &mut Slot {
+        &mut self.slots[slot]
     }
 
-    pub(super) fn take_seat(&mut self) -> usize {
-        self.seats.insert(Seat::default())
+    pub(super) fn take_slot(&mut self) -> usize {
+        self.slots.insert(Slot::default())
     }
 
-    pub(super) fn give_up_seat(&mut self, seat: usize) {
-        match self.seats[seat].owed {
-            0 => _ = self.seats.remove(seat),
-            owed => self.seats[seat] = Seat { owed, occupant: Occupant::Gone, ..Seat::default() },
+    pub(super) fn release_slot(&mut self, slot: usize) {
+        match self.slots[slot].owed {
+            0 => _ = self.slots.remove(slot),
+            owed => self.slots[slot] = Slot { owed, state: SlotState::Gone, ..Slot::default() },
         }
-        if self.is_stalled || self.seats.is_empty() {
-            self.wake_pump();
+        if self.is_stalled || self.slots.is_empty() {
+            self.wake_io_task();
         }
     }
 
     /// Takes the shareable commands at the front of `bytes`.
     #[inline]
-    pub(super) fn offer(&mut self, seat: usize, bytes: &[u8]) -> ShareableBatch {
-        let batch = ShareableBatch::at_front_of(bytes, MAX_SHARED_PIPELINE - self.seats[seat].owed);
-        if self.stage != Stage::Open || self.unanswered_bytes + batch.bytes > MAX_UNANSWERED_BYTES {
+    pub(super) fn offer(&mut self, slot: usize, bytes: &[u8]) -> ShareableBatch {
+        let batch = ShareableBatch::at_front_of(bytes, MAX_SHARED_PIPELINE - self.slots[slot].owed);
+        if self.stage != SharedStage::Open || self.unanswered_bytes + batch.bytes > MAX_UNANSWERED_BYTES {
             return ShareableBatch { is_last: true, ..ShareableBatch::default() };
         }
         if batch.commands > 0 {
             self.outgoing.extend_from_slice(&bytes[..batch.bytes]);
-            self.tickets.push_back(Ticket { seat, replies: batch.commands, request_bytes: batch.bytes });
-            self.seats[seat].owed += batch.commands;
+            self.in_flight.push_back(InFlightBatch {
+                slot,
+                replies: batch.commands,
+                request_bytes: batch.bytes,
+            });
+            self.slots[slot].owed += batch.commands;
             self.unanswered_bytes += batch.bytes;
             self.offers += 1;
-            self.wake_pump();
+            self.wake_io_task();
         }
         batch
     }
 
     /// Hands the server's bytes to their clients, and leaves in `bytes` what it could not.
-    pub(super) fn deliver(&mut self, bytes: &mut &[u8]) -> Result<(), Halt> {
+    pub(super) fn deliver(&mut self, bytes: &mut &[u8]) -> Result<(), DeliveryError> {
         self.is_stalled = false;
         while !bytes.is_empty() {
-            let ticket = self.tickets.front_mut().ok_or(Halt::Garbled)?;
-            let seat = &mut self.seats[ticket.seat];
-            if !seat.inbox.has_room(&self.budget) {
+            let batch = self.in_flight.front_mut().ok_or(DeliveryError::Unexpected)?;
+            let slot = &mut self.slots[batch.slot];
+            if !slot.inbox.has_room(&self.budget) {
                 self.is_stalled = true;
-                return Err(Halt::Stalled);
+                return Err(DeliveryError::Stalled);
             }
             let before = *bytes;
-            let count = self.replies.take_replies(bytes, ticket.replies).ok_or(Halt::Garbled)?;
-            (ticket.replies, seat.owed) = (ticket.replies - count, seat.owed - count);
-            match seat.occupant {
-                Occupant::Present => {
-                    seat.inbox.push(&before[..before.len() - bytes.len()]);
-                    seat.wake();
+            let count = self.replies.take_replies(bytes, batch.replies).ok_or(DeliveryError::Unexpected)?;
+            (batch.replies, slot.owed) = (batch.replies - count, slot.owed - count);
+            match slot.state {
+                SlotState::Present => {
+                    slot.inbox.push(&before[..before.len() - bytes.len()]);
+                    slot.wake();
                 }
-                Occupant::Gone if seat.owed == 0 => _ = self.seats.remove(ticket.seat),
-                Occupant::Gone | Occupant::CutOff => {}
+                SlotState::Gone if slot.owed == 0 => _ = self.slots.remove(batch.slot),
+                SlotState::Gone | SlotState::CutOff => {}
             }
-            if ticket.replies == 0 {
-                self.unanswered_bytes -= ticket.request_bytes;
-                self.tickets.pop_front();
+            if batch.replies == 0 {
+                self.unanswered_bytes -= batch.request_bytes;
+                self.in_flight.pop_front();
             }
         }
         Ok(())
     }
 
     #[inline]
-    pub(super) fn take_replies(&mut self, seat: usize) -> Option<Vec<u8>> {
-        let chunk = self.seats[seat].inbox.pop()?;
+    pub(super) fn take_replies(&mut self, slot: usize) -> Option<Vec<u8>> {
+        let chunk = self.slots[slot].inbox.pop()?;
         if self.is_stalled {
-            self.wake_pump();
+            self.wake_io_task();
         }
         Some(chunk)
     }
 
     /// Whether another client's reply is behind the one that is passing.
     pub(super) fn keeps_others_waiting(&self) -> bool {
-        let mut seats = self.tickets.iter().map(|ticket| ticket.seat);
-        let first = seats.next();
-        seats.any(|seat| Some(seat) != first && self.seats[seat].occupant == Occupant::Present)
+        let mut slots = self.in_flight.iter().map(|batch| batch.slot);
+        let first = slots.next();
+        slots.any(|slot| Some(slot) != first && self.slots[slot].state == SlotState::Present)
     }
 
     /// Of the client whose reply is passing.
     pub(super) fn cut_off_first(&mut self) {
-        let seat = self.tickets.front().map(|ticket| &mut self.seats[ticket.seat]);
-        if let Some(seat) = seat.filter(|seat| seat.occupant == Occupant::Present) {
-            (seat.occupant, seat.inbox) = (Occupant::CutOff, Inbox::default());
-            seat.wake();
+        let slot = self.in_flight.front().map(|batch| &mut self.slots[batch.slot]);
+        if let Some(slot) = slot.filter(|slot| slot.state == SlotState::Present) {
+            (slot.state, slot.inbox) = (SlotState::CutOff, Inbox::default());
+            slot.wake();
         }
     }
 
     pub(super) fn retire(&mut self) {
-        if self.stage == Stage::Open {
-            self.stage = Stage::Retired;
+        if self.stage == SharedStage::Open {
+            self.stage = SharedStage::Retired;
         }
     }
 
-    pub(super) fn announce(&mut self, stage: Stage) {
+    pub(super) fn set_stage(&mut self, stage: SharedStage) {
         self.stage = stage;
-        self.seats.iter().for_each(|(_, seat)| seat.wake());
+        self.slots.iter().for_each(|(_, slot)| slot.wake());
     }
 
     /// Once is enough: it runs after every client that is ready in this turn.
     #[inline]
-    fn wake_pump(&mut self) {
-        if let Some(pump) = self.pump.take() {
-            pump.wake();
+    fn wake_io_task(&mut self) {
+        if let Some(io_waker) = self.io_waker.take() {
+            io_waker.wake();
         }
     }
 }
 
-impl Seat {
+impl Slot {
     pub(super) fn is_cut_off(&self) -> bool {
-        self.occupant == Occupant::CutOff
+        self.state == SlotState::CutOff
     }
 
     pub(super) fn is_owed_nothing(&self) -> bool {
@@ -234,49 +238,49 @@ mod tests {
     use super::*;
     use crate::resp::encode;
 
-    fn open(budget: usize) -> Trunk {
-        Trunk { stage: Stage::Open, ..Trunk::new(Budget::new(budget)) }
+    fn open(budget: usize) -> SharedConnection {
+        SharedConnection { stage: SharedStage::Open, ..SharedConnection::new(Budget::new(budget)) }
     }
 
-    fn ask(trunk: &mut Trunk, seat: usize, commands: usize) {
-        assert_eq!(trunk.offer(seat, &encode(&["GET", "k"]).repeat(commands)).commands, commands);
+    fn call(connection: &mut SharedConnection, slot: usize, commands: usize) {
+        assert_eq!(connection.offer(slot, &encode(&["GET", "k"]).repeat(commands)).commands, commands);
     }
 
-    fn all_of(trunk: &mut Trunk, seat: usize) -> Vec<u8> {
-        std::iter::from_fn(|| trunk.take_replies(seat)).flatten().collect()
+    fn all_of(connection: &mut SharedConnection, slot: usize) -> Vec<u8> {
+        std::iter::from_fn(|| connection.take_replies(slot)).flatten().collect()
     }
 
     #[test]
     fn each_client_gets_its_own_replies_while_others_come_and_go() {
         for seed in 0..200 {
-            let (mut random, mut trunk) = (fastrand::Rng::with_seed(seed), open(1 << 20));
-            let mut clients = [(); 4].map(|()| (trunk.take_seat(), Vec::new()));
+            let (mut random, mut connection) = (fastrand::Rng::with_seed(seed), open(1 << 20));
+            let mut clients = [(); 4].map(|()| (connection.take_slot(), Vec::new()));
             let mut stream = Vec::new();
             for step in 0..60 {
-                let (seat, expected) = &mut clients[random.usize(..4)];
+                let (slot, expected) = &mut clients[random.usize(..4)];
                 match random.u8(..8) {
                     0 => {
-                        trunk.give_up_seat(*seat);
-                        (*seat, *expected) = (trunk.take_seat(), Vec::new());
+                        connection.release_slot(*slot);
+                        (*slot, *expected) = (connection.take_slot(), Vec::new());
                     }
                     1..4 => {
                         let piece: Vec<_> = stream.drain(..random.usize(..=stream.len())).collect();
-                        assert_eq!(trunk.deliver(&mut &piece[..]), Ok(()));
+                        assert_eq!(connection.deliver(&mut &piece[..]), Ok(()));
                     }
                     _ => {
                         let replies = [format!(":{step}\r\n"), format!("*2\r\n$3\r\n>\r\n\r\n+{step}\r\n")];
                         let replies = &replies[random.usize(..2)..];
-                        ask(&mut trunk, *seat, replies.len());
+                        call(&mut connection, *slot, replies.len());
                         [&mut stream, expected]
                             .into_iter()
                             .for_each(|it| it.extend(replies.concat().bytes()));
                     }
                 }
             }
-            assert_eq!(trunk.deliver(&mut &stream[..]), Ok(()));
-            assert_eq!((trunk.seats(), trunk.unanswered_bytes), (4, 0), "{seed}");
-            for (seat, expected) in clients {
-                assert_eq!(all_of(&mut trunk, seat), expected, "{seed}");
+            assert_eq!(connection.deliver(&mut &stream[..]), Ok(()));
+            assert_eq!((connection.slots(), connection.unanswered_bytes), (4, 0), "{seed}");
+            for (slot, expected) in clients {
+                assert_eq!(all_of(&mut connection, slot), expected, "{seed}");
             }
         }
     }
@@ -284,41 +288,46 @@ mod tests {
     #[test]
     fn what_nobody_asked_for_reaches_nobody() {
         for (bytes, delivered) in [(">1\r\n+x\r\n", ""), ("?\r\n", ""), ("+OK\r\n-ERR\r\n", "+OK\r\n")] {
-            let mut trunk = open(0);
-            let seat = trunk.take_seat();
-            ask(&mut trunk, seat, 1);
-            assert_eq!(trunk.deliver(&mut bytes.as_bytes()), Err(Halt::Garbled));
-            assert_eq!(all_of(&mut trunk, seat), delivered.as_bytes());
+            let mut connection = open(0);
+            let slot = connection.take_slot();
+            call(&mut connection, slot, 1);
+            assert_eq!(connection.deliver(&mut bytes.as_bytes()), Err(DeliveryError::Unexpected));
+            assert_eq!(all_of(&mut connection, slot), delivered.as_bytes());
         }
     }
 
     #[test]
     fn a_client_that_does_not_read_pins_a_bounded_amount_and_can_be_cut_off() {
-        for (budget, most) in [(1 << 20, 1 << 20), (1 << 30, CLIENT_BYTES)] {
-            let mut trunk = open(budget);
-            let (deaf, other) = (trunk.take_seat(), trunk.take_seat());
-            ask(&mut trunk, deaf, 1);
-            let mut chunks = (0..2 * most / CHUNK).map(|_| [b'x'; CHUNK]);
-            trunk.deliver(&mut format!("${}\r\n", 2 * most).as_bytes()).unwrap();
-            let stuck = chunks.find(|chunk| trunk.deliver(&mut &chunk[..]) == Err(Halt::Stalled)).unwrap();
-            assert!((most..=most + 2 * CHUNK).contains(&(2 * most - chunks.size_hint().0 * CHUNK)));
-            assert!(!trunk.keeps_others_waiting());
-            ask(&mut trunk, other, 1);
-            assert!(trunk.keeps_others_waiting());
+        for (budget, limit) in [(1 << 20, 1 << 20), (1 << 30, CLIENT_BYTES)] {
+            let mut connection = open(budget);
+            let (slow, other) = (connection.take_slot(), connection.take_slot());
+            call(&mut connection, slow, 1);
+            let mut chunks = (0..2 * limit / CHUNK).map(|_| [b'x'; CHUNK]);
+            connection.deliver(&mut format!("${}\r\n", 2 * limit).as_bytes()).unwrap();
+            let stuck = chunks
+                .find(|chunk| connection.deliver(&mut &chunk[..]) == Err(DeliveryError::Stalled))
+                .unwrap();
+            assert!((limit..=limit + 2 * CHUNK).contains(&(2 * limit - chunks.size_hint().0 * CHUNK)));
+            assert!(!connection.keeps_others_waiting());
+            call(&mut connection, other, 1);
+            assert!(connection.keeps_others_waiting());
 
-            trunk.cut_off_first();
-            [stuck].into_iter().chain(chunks).for_each(|chunk| trunk.deliver(&mut &chunk[..]).unwrap());
-            trunk.deliver(&mut &b"\r\n:1\r\n"[..]).unwrap();
-            assert_eq!((all_of(&mut trunk, deaf), all_of(&mut trunk, other)), (vec![], b":1\r\n".into()));
+            connection.cut_off_first();
+            [stuck].into_iter().chain(chunks).for_each(|chunk| connection.deliver(&mut &chunk[..]).unwrap());
+            connection.deliver(&mut &b"\r\n:1\r\n"[..]).unwrap();
+            assert_eq!(
+                (all_of(&mut connection, slow), all_of(&mut connection, other)),
+                (vec![], b":1\r\n".into())
+            );
         }
     }
 
     #[test]
     fn a_server_that_does_not_answer_is_sent_a_bounded_amount() {
-        let (mut trunk, command) = (open(0), encode(&["SET", "k", &"v".repeat(10_000)]));
+        let (mut connection, command) = (open(0), encode(&["SET", "k", &"v".repeat(10_000)]));
         let turned_away = (0..200).find(|_| {
-            let seat = trunk.take_seat();
-            trunk.offer(seat, &command).is_last
+            let slot = connection.take_slot();
+            connection.offer(slot, &command).is_last
         });
         assert_eq!(turned_away, Some(MAX_UNANSWERED_BYTES / command.len()));
     }

@@ -3,76 +3,76 @@
 use std::net::SocketAddr;
 use std::task::{Context, Poll};
 
-use super::connection::{Stage, Trunk};
-use super::{Handle, Undelivered, lock};
-use crate::relay::End;
+use super::connection::{SharedConnection, SharedStage};
+use super::{SharedRef, Undelivered, lock};
+use crate::relay::CloseReason;
 use crate::resp::ShareableBatch;
 
-pub(in crate::relay) struct Rider {
-    trunk: Handle,
-    seat: usize,
+pub(in crate::relay) struct SharedHandle {
+    connection: SharedRef,
+    slot: usize,
 }
 
-impl Rider {
-    pub(super) fn new(trunk: Handle) -> Self {
-        let seat = lock(&trunk).take_seat();
-        Self { trunk, seat }
+impl SharedHandle {
+    pub(super) fn new(connection: SharedRef) -> Self {
+        let slot = lock(&connection).take_slot();
+        Self { connection, slot }
     }
 
     /// Says whether the trunk takes commands, once that is known.
     pub fn poll_open(&self, cx: &mut Context<'_>) -> Poll<bool> {
-        let mut trunk = lock(&self.trunk);
-        match trunk.stage {
-            Stage::Opening => self.wait(cx, &mut trunk),
-            stage => Poll::Ready(stage == Stage::Open),
+        let mut connection = lock(&self.connection);
+        match connection.stage {
+            SharedStage::Opening => self.wait(cx, &mut connection),
+            stage => Poll::Ready(stage == SharedStage::Open),
         }
     }
 
     #[inline]
     pub fn offer(&self, bytes: &[u8]) -> ShareableBatch {
-        lock(&self.trunk).offer(self.seat, bytes)
+        lock(&self.connection).offer(self.slot, bytes)
     }
 
     #[inline]
-    pub fn poll_replies(&self, cx: &mut Context<'_>) -> Poll<Result<Vec<u8>, End>> {
-        let mut trunk = lock(&self.trunk);
-        match trunk.take_replies(self.seat) {
+    pub fn poll_replies(&self, cx: &mut Context<'_>) -> Poll<Result<Vec<u8>, CloseReason>> {
+        let mut connection = lock(&self.connection);
+        match connection.take_replies(self.slot) {
             Some(chunk) => Poll::Ready(Ok(chunk)),
-            None if trunk.seat(self.seat).is_cut_off() => Poll::Ready(Err(End::TooSlow)),
-            None if trunk.stage == Stage::Closed => Poll::Ready(Err(End::BackendClosed)),
-            None => self.wait(cx, &mut trunk),
+            None if connection.slot(self.slot).is_cut_off() => Poll::Ready(Err(CloseReason::TooSlow)),
+            None if connection.stage == SharedStage::Closed => Poll::Ready(Err(CloseReason::BackendClosed)),
+            None => self.wait(cx, &mut connection),
         }
     }
 
     pub fn local_address(&self) -> Option<SocketAddr> {
-        lock(&self.trunk).local_address
+        lock(&self.connection).local_address
     }
 
     pub fn is_cut_off(&self) -> bool {
-        lock(&self.trunk).seat(self.seat).is_cut_off()
+        lock(&self.connection).slot(self.slot).is_cut_off()
     }
 
     /// Every command that it has sent has run, so the next may go another way.
     pub fn is_owed_nothing(&self) -> bool {
-        lock(&self.trunk).seat(self.seat).is_owed_nothing()
+        lock(&self.connection).slot(self.slot).is_owed_nothing()
     }
 
     /// Appends to `first` the replies that it has not taken, by way of `add`.
     pub fn leave(self, first: Vec<u8>, add: impl FnMut(&[u8], &mut Vec<u8>)) -> Undelivered {
-        let inbox = lock(&self.trunk).seat(self.seat).take_inbox();
+        let inbox = lock(&self.connection).slot(self.slot).take_inbox();
         inbox.drain(first, add)
     }
 
     /// A task's waker does not change, so it is stored once.
     #[inline]
-    fn wait<T>(&self, cx: &mut Context<'_>, trunk: &mut Trunk) -> Poll<T> {
-        trunk.seat(self.seat).waker.get_or_insert_with(|| cx.waker().clone());
+    fn wait<T>(&self, cx: &mut Context<'_>, connection: &mut SharedConnection) -> Poll<T> {
+        connection.slot(self.slot).waker.get_or_insert_with(|| cx.waker().clone());
         Poll::Pending
     }
 }
 
-impl Drop for Rider {
+impl Drop for SharedHandle {
     fn drop(&mut self) {
-        lock(&self.trunk).give_up_seat(self.seat);
+        lock(&self.connection).release_slot(self.slot);
     }
 }

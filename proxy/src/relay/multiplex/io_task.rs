@@ -12,27 +12,27 @@ use tokio::task::yield_now;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 use tracing::{debug, warn};
 
-use super::call::ask;
-use super::coalesce::Gathering;
-use super::connection::{Halt, Stage, Trunk};
-use super::{Handle, Key, barrier, lock, sweep};
-use crate::relay::Shared;
+use super::call::call;
+use super::coalesce::WriteCoalescer;
+use super::connection::{DeliveryError, SharedConnection, SharedStage};
+use super::{PoolKey, SharedRef, barrier, lock, prune};
+use crate::relay::RelayContext;
 use crate::relay::dial::DIAL_TIMEOUT;
 use crate::resp::encode;
-use crate::routing::{Order, Place};
+use crate::routing::{Assignment, ConnectionAction};
 
 const NAME: &str = "rolecall-shared";
-const BARRED_AFTER_FAILURE: Duration = Duration::from_secs(1);
-const BARRED_WITHOUT_RIGHT: Duration = Duration::from_secs(60);
+const BACKOFF_AFTER_FAILURE: Duration = Duration::from_secs(1);
+const BACKOFF_WITHOUT_PERMISSION: Duration = Duration::from_secs(60);
 /// How long others wait behind a client that has no more room: while it takes nothing, and in all.
-const IDLE_STALL: Duration = Duration::from_millis(250);
-const LONGEST_STALL: Duration = Duration::from_secs(2);
+const IDLE_STALL_TIMEOUT: Duration = Duration::from_millis(250);
+const MAX_STALL: Duration = Duration::from_secs(2);
 /// How long one that keeps nobody waiting may take nothing, since it pins memory that is for all.
-const LONE_STALL: Duration = Duration::from_secs(15);
+const LONE_STALL_TIMEOUT: Duration = Duration::from_secs(15);
 
-struct Pump {
+struct IoTask {
     server: Stream,
-    gathering: Gathering,
+    coalescer: WriteCoalescer,
     stall: Option<Stall>,
 }
 
@@ -45,93 +45,112 @@ struct Stall {
 }
 
 /// Closes the trunk however its task ends, so that no rider waits for ever.
-struct Closer(Handle);
+struct CloseGuard(SharedRef);
 
-pub(super) async fn run(trunk: Handle, key: Key, place: Place, worker: usize, shared: Arc<Shared>) {
-    let closer = Closer(trunk);
-    let bar = |time| lock(&closer.0).announce(Stage::Barred { until: (Instant::now() + time).into_std() });
-    let backend = place.node.address;
-    match timeout(DIAL_TIMEOUT, open(&key, &place, &shared)).await.unwrap_or_else(|it| Err(it.into())) {
-        Ok(Some(server)) => carry(server, &closer.0, &key, &place, &shared).await,
+pub(super) async fn run(
+    connection: SharedRef,
+    key: PoolKey,
+    assignment: Assignment,
+    worker: usize,
+    shared: Arc<RelayContext>,
+) {
+    let guard = CloseGuard(connection);
+    let back_off =
+        |time| lock(&guard.0).set_stage(SharedStage::Backoff { until: (Instant::now() + time).into_std() });
+    let backend = assignment.server.address;
+    match timeout(DIAL_TIMEOUT, open(&key, &assignment, &shared)).await.unwrap_or_else(|it| Err(it.into())) {
+        Ok(Some(server)) => serve(server, &guard.0, &key, &assignment, &shared).await,
         Ok(None) => {
             warn!(%backend, "a user's clients do not share, since WAIT could not cover their writes; grant it {}", barrier::GRANT);
-            bar(BARRED_WITHOUT_RIGHT);
+            back_off(BACKOFF_WITHOUT_PERMISSION);
         }
         Err(error) => {
             debug!(%backend, %error, "cannot open a shared connection");
-            bar(BARRED_AFTER_FAILURE);
+            back_off(BACKOFF_AFTER_FAILURE);
         }
     }
-    drop(closer);
-    sweep(&mut lock(&shared.pools[worker].0), Instant::now().into_std());
+    drop(guard);
+    prune(&mut lock(&shared.pools[worker].0), Instant::now().into_std());
 }
 
 /// `None` if its riders could not take their writes along when they leave.
-async fn open(key: &Key, place: &Place, shared: &Shared) -> io::Result<Option<Stream>> {
-    let check = || match shared.routing.snapshot().course.welcomes(key.port, place) {
+async fn open(key: &PoolKey, assignment: &Assignment, shared: &RelayContext) -> io::Result<Option<Stream>> {
+    let check = || match shared.routing.snapshot().state.accepts_connections(key.port, assignment) {
         true => Ok(()),
         false => Err(io::Error::other("the routes have changed")),
     };
     check()?;
-    let mut server = shared.routing.transport.dial(place.node.address, key.locality).await?;
+    let mut server = shared.routing.transport.dial(assignment.server.address, key.locality).await?;
     check()?;
     for command in &key.identity {
-        let [reply] = ask(&mut server, [command]).await?;
+        let [reply] = call(&mut server, [command]).await?;
         if reply.starts_with(b"-") {
             return Err(io::Error::other("Redis refuses the clients' login or settings"));
         }
     }
     // Unlike CLIENT SETNAME, this needs no permission. The name is only for CLIENT LIST.
     let version = if key.identity.iter().any(|it| **it == encode(&["hello", "3"])) { "3" } else { "2" };
-    ask(&mut server, [&encode(&["HELLO", version, "SETNAME", NAME])]).await?;
+    call(&mut server, [&encode(&["HELLO", version, "SETNAME", NAME])]).await?;
     Ok(barrier::catch_up(&mut server).await?.then_some(server))
 }
 
-async fn carry(server: Stream, trunk: &Handle, key: &Key, place: &Place, shared: &Shared) {
-    lock(trunk).local_address = server.tcp.local_addr().ok();
-    let _open = shared.counters.trunks.enter();
-    let mut pump = Pump { server, gathering: Gathering::default(), stall: None };
-    lock(trunk).announce(Stage::Open);
+async fn serve(
+    server: Stream,
+    connection: &SharedRef,
+    key: &PoolKey,
+    assignment: &Assignment,
+    shared: &RelayContext,
+) {
+    lock(connection).local_address = server.tcp.local_addr().ok();
+    let _open = shared.counters.shared_connections.enter();
+    let mut io_task = IoTask { server, coalescer: WriteCoalescer::default(), stall: None };
+    lock(connection).set_stage(SharedStage::Open);
     loop {
         let snapshot = shared.routing.snapshot();
-        match snapshot.course.order(key.port, place) {
-            Order::Leave => return socket::reset_on_close(&pump.server.tcp),
-            Order::HandOver => lock(trunk).retire(),
-            Order::Flow | Order::Hold | Order::Stop | Order::Busy | Order::Pause { .. } | Order::Retire => {}
+        match snapshot.state.action(key.port, assignment) {
+            ConnectionAction::Leave => return socket::reset_on_close(&io_task.server.tcp),
+            ConnectionAction::HandOver => lock(connection).retire(),
+            ConnectionAction::Forward
+            | ConnectionAction::Hold
+            | ConnectionAction::Stop
+            | ConnectionAction::Busy
+            | ConnectionAction::Pause { .. }
+            | ConnectionAction::Retire => {}
         }
-        if snapshot.while_current(|cx| pump.poll(cx, &mut lock(trunk))).await.is_some() {
+        if snapshot.while_current(|cx| io_task.poll(cx, &mut lock(connection))).await.is_some() {
             return;
         }
     }
 }
 
-impl Pump {
+impl IoTask {
     /// Ready when the connection is broken, or has no more use.
-    fn poll(&mut self, cx: &mut Context<'_>, trunk: &mut Trunk) -> Poll<()> {
-        if self.poll_replies(cx, trunk).is_ready() || trunk.seats() == 0 {
+    fn poll(&mut self, cx: &mut Context<'_>, connection: &mut SharedConnection) -> Poll<()> {
+        if self.poll_replies(cx, connection).is_ready() || connection.slots() == 0 {
             return Poll::Ready(());
         }
-        if trunk.offers > 0 && !self.gathering.is_due(trunk.offers, trunk.seats(), Instant::now().into_std())
+        if connection.offers > 0
+            && !self.coalescer.is_due(connection.offers, connection.slots(), Instant::now().into_std())
         {
-            trunk.pump = None;
+            connection.io_waker = None;
             return until_next_turn(cx);
         }
-        trunk.offers = 0;
-        let mut unsent = &trunk.outgoing[..];
+        connection.offers = 0;
+        let mut unsent = &connection.outgoing[..];
         if let Poll::Ready(Err(_)) = self.server.poll_write_all(cx, &mut unsent) {
             // The replies that came before the failure are still to be read.
             unsent = &[];
-            trunk.retire();
+            connection.retire();
         }
-        let sent = trunk.outgoing.len() - unsent.len();
-        trunk.outgoing.drain(..sent);
-        trunk.pump.get_or_insert_with(|| cx.waker().clone());
+        let sent = connection.outgoing.len() - unsent.len();
+        connection.outgoing.drain(..sent);
+        connection.io_waker.get_or_insert_with(|| cx.waker().clone());
         Poll::Pending
     }
 
-    fn poll_replies(&mut self, cx: &mut Context<'_>, trunk: &mut Trunk) -> Poll<()> {
+    fn poll_replies(&mut self, cx: &mut Context<'_>, connection: &mut SharedConnection) -> Poll<()> {
         if let Some(stall) = &mut self.stall
-            && ready!(stall.poll_over(cx, trunk)).is_err()
+            && ready!(stall.poll_over(cx, connection)).is_err()
         {
             return Poll::Ready(());
         }
@@ -141,12 +160,12 @@ impl Pump {
                     return Poll::Ready(());
                 };
                 let mut rest = &scratch[..count];
-                match trunk.deliver(&mut rest) {
+                match connection.deliver(&mut rest) {
                     Ok(()) if count < CHUNK => continue,
                     Ok(()) => {}
-                    Err(Halt::Garbled) => return Poll::Ready(()),
-                    Err(Halt::Stalled) => {
-                        trunk.retire();
+                    Err(DeliveryError::Unexpected) => return Poll::Ready(()),
+                    Err(DeliveryError::Stalled) => {
+                        connection.retire();
                         self.stall.get_or_insert_with(Stall::new).begin(rest);
                     }
                 }
@@ -166,7 +185,7 @@ fn until_next_turn(cx: &mut Context<'_>) -> Poll<()> {
 impl Stall {
     fn new() -> Self {
         warn!("a client does not read its replies, so the others leave its shared connection");
-        let (timer, now) = (Box::pin(sleep(IDLE_STALL)), Instant::now());
+        let (timer, now) = (Box::pin(sleep(IDLE_STALL_TIMEOUT)), Instant::now());
         Self { undelivered: Vec::new(), timer, began: now, progressed: now }
     }
 
@@ -174,33 +193,37 @@ impl Stall {
         (self.undelivered, self.progressed) = (undelivered.into(), Instant::now());
     }
 
-    fn poll_over(&mut self, cx: &mut Context<'_>, trunk: &mut Trunk) -> Poll<Result<(), Halt>> {
+    fn poll_over(
+        &mut self,
+        cx: &mut Context<'_>,
+        connection: &mut SharedConnection,
+    ) -> Poll<Result<(), DeliveryError>> {
         while !self.undelivered.is_empty() {
             let mut rest = &self.undelivered[..];
-            if trunk.deliver(&mut rest) == Err(Halt::Garbled) {
-                return Poll::Ready(Err(Halt::Garbled));
+            if connection.deliver(&mut rest) == Err(DeliveryError::Unexpected) {
+                return Poll::Ready(Err(DeliveryError::Unexpected));
             } else if rest.len() < self.undelivered.len() {
                 self.begin(&Vec::from(rest));
             } else {
-                self.timer.as_mut().reset(match trunk.keeps_others_waiting() {
-                    true => (self.progressed + IDLE_STALL).min(self.began + LONGEST_STALL),
-                    false => self.progressed + LONE_STALL,
+                self.timer.as_mut().reset(match connection.keeps_others_waiting() {
+                    true => (self.progressed + IDLE_STALL_TIMEOUT).min(self.began + MAX_STALL),
+                    false => self.progressed + LONE_STALL_TIMEOUT,
                 });
                 if Instant::now() < self.timer.deadline() {
                     ready!(self.timer.as_mut().poll(cx));
                 }
-                trunk.cut_off_first();
+                connection.cut_off_first();
             }
         }
         Poll::Ready(Ok(()))
     }
 }
 
-impl Drop for Closer {
+impl Drop for CloseGuard {
     fn drop(&mut self) {
-        let mut trunk = lock(&self.0);
-        if !matches!(trunk.stage, Stage::Barred { .. }) {
-            trunk.announce(Stage::Closed);
+        let mut connection = lock(&self.0);
+        if !matches!(connection.stage, SharedStage::Backoff { .. }) {
+            connection.set_stage(SharedStage::Closed);
         }
     }
 }

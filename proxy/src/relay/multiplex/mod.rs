@@ -1,7 +1,7 @@
 //! Backend connections that carry many clients.
 //!
-//! Such a connection is a trunk, and a client on it a [`Rider`]. Both live on one thread. The `trunk`
-//! keeps the order of commands and replies, and its `pump` does the I/O.
+//! Such a connection is a trunk, and a client on it a [`SharedHandle`]. Both live on one thread. The `connection`
+//! keeps the order of commands and replies, and its `io_task` does the I/O.
 
 pub(super) mod barrier;
 mod call;
@@ -15,75 +15,75 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use connection::{Stage, Trunk};
-pub(super) use handle::Rider;
+use connection::{SharedConnection, SharedStage};
+pub(super) use handle::SharedHandle;
 pub(super) use inbox::{SHARED_BYTES, Undelivered};
 use rolecall_redis::locality::Locality;
 use rolecall_redis::run_id::RunId;
 
-use super::Shared;
-use crate::routing::{Place, Port};
+use super::RelayContext;
+use crate::routing::{Assignment, ProxyPort};
 
 /// The loss of a trunk, or a huge reply on it, reaches no more clients than this.
-const MAX_RIDERS: usize = 256;
-const MAX_TRUNKS: usize = 256;
+const MAX_CLIENTS_PER_CONNECTION: usize = 256;
+const MAX_SHARED_CONNECTIONS: usize = 256;
 
 /// The trunks of one thread.
 #[derive(Default)]
-pub(super) struct Pool(Mutex<HashMap<Key, Vec<Handle>>>);
+pub(super) struct SharedPool(Mutex<HashMap<PoolKey, Vec<SharedRef>>>);
 
 /// Locked only by its own thread, but tasks must be `Send`.
-type Handle = Arc<Mutex<Trunk>>;
+type SharedRef = Arc<Mutex<SharedConnection>>;
 
 /// What a trunk's riders have in common. It holds their password.
 #[derive(Clone, Hash, PartialEq, Eq)]
-struct Key {
-    port: Port,
+struct PoolKey {
+    port: ProxyPort,
     locality: Locality,
-    node: RunId,
+    server: RunId,
     identity: Vec<Box<[u8]>>,
 }
 
 /// A seat on a trunk, which may still be opening. `None` if there is none to be had for now.
 pub(super) fn reserve(
-    shared: &Arc<Shared>,
+    shared: &Arc<RelayContext>,
     worker: usize,
-    (port, place): (Port, &Place),
+    (port, assignment): (ProxyPort, &Assignment),
     locality: Locality,
     identity: Vec<Box<[u8]>>,
-) -> Option<Rider> {
-    let key = Key { port, locality, node: place.node.run_id.clone(), identity };
+) -> Option<SharedHandle> {
+    let key = PoolKey { port, locality, server: assignment.server.run_id.clone(), identity };
     let mut pool = lock(&shared.pools[worker].0);
     let now = Instant::now();
     for handle in pool.get(&key).into_iter().flatten() {
-        let trunk = lock(handle);
-        match trunk.stage {
-            Stage::Opening | Stage::Open if trunk.seats() < MAX_RIDERS => {
-                drop(trunk);
-                return Some(Rider::new(handle.clone()));
+        let connection = lock(handle);
+        match connection.stage {
+            SharedStage::Opening | SharedStage::Open if connection.slots() < MAX_CLIENTS_PER_CONNECTION => {
+                drop(connection);
+                return Some(SharedHandle::new(handle.clone()));
             }
-            Stage::Barred { until } if now < until => return None,
+            SharedStage::Backoff { until } if now < until => return None,
             _ => {}
         }
     }
-    if sweep(&mut pool, now) >= MAX_TRUNKS {
+    if prune(&mut pool, now) >= MAX_SHARED_CONNECTIONS {
         return None;
     }
-    let handle = Arc::new(Mutex::new(Trunk::new(shared.workers.reply_budget.clone())));
+    let handle = Arc::new(Mutex::new(SharedConnection::new(shared.workers.reply_budget.clone())));
     pool.entry(key.clone()).or_default().push(handle.clone());
-    shared.connections.spawn(io_task::run(handle.clone(), key, place.clone(), worker, shared.clone()));
-    Some(Rider::new(handle))
+    shared.connections.spawn(io_task::run(handle.clone(), key, assignment.clone(), worker, shared.clone()));
+    Some(SharedHandle::new(handle))
 }
 
 /// Forgets those that are over, and counts the rest.
-fn sweep(pool: &mut HashMap<Key, Vec<Handle>>, now: Instant) -> usize {
-    pool.retain(|_, trunks| {
-        trunks.retain(|trunk| match lock(trunk).stage {
-            Stage::Closed => false,
-            Stage::Barred { until } => now < until,
+fn prune(pool: &mut HashMap<PoolKey, Vec<SharedRef>>, now: Instant) -> usize {
+    pool.retain(|_, shared_connections| {
+        shared_connections.retain(|connection| match lock(connection).stage {
+            SharedStage::Closed => false,
+            SharedStage::Backoff { until } => now < until,
             _ => true,
         });
-        !trunks.is_empty()
+        !shared_connections.is_empty()
     });
     pool.values().map(Vec::len).sum()
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rolecall_proxy::routing::Health;
+use rolecall_proxy::routing::MasterHealth;
 use rolecall_proxy::topology::changes::ChangeLog;
 use rolecall_proxy::topology::{self, MasterStatus};
 use rolecall_redis::info::{Identity, ServerInfo};
@@ -86,7 +86,7 @@ impl Story {
         if let Some((ordinal, info)) = serving {
             let address = self.membership.addresses(Component::Redis)[ordinal];
             topology.master =
-                Some(MasterStatus { address, run_id: info.run_id.clone(), health: Health::Serving });
+                Some(MasterStatus { address, run_id: info.run_id.clone(), health: MasterHealth::Serving });
             topology.nodes.push(topology::NodeStatus {
                 address,
                 contact: "up",

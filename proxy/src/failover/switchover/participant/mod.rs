@@ -22,7 +22,7 @@ use super::plan::SwitchoverPlan;
 use crate::failover::AdminAccess;
 use crate::failover::servers::Fault;
 use crate::relay::Relay;
-use crate::routing::Target;
+use crate::routing::ServerRef;
 use crate::topology::Monitor;
 
 const RETRY: Duration = Duration::from_millis(100);
@@ -81,7 +81,7 @@ impl Participant {
         let mut has_seen_master = false;
         loop {
             let routing = self.proxy.clients.routing();
-            let master = routing.wait_for(|course| course.routes.serving_master().cloned()).await;
+            let master = routing.wait_for(|state| state.routes.serving_master().cloned()).await;
             let is_first_master = !std::mem::replace(&mut has_seen_master, true);
             let Some(access) = self.access.borrow().clone() else {
                 sleep(RETRY).await;
@@ -120,10 +120,10 @@ impl Participant {
             }
             timeout(RENEW_EVERY, seat.line.lost()).await.map_or(Ok(()), |()| Err(Fault::Closed))
         };
-        let is_replaced = |master: &Target| *master != node;
+        let is_replaced = |master: &ServerRef| *master != node;
         let replaced = clients
             .routing()
-            .wait_for(|course| course.routes.serving_master().is_some_and(is_replaced).then_some(()));
+            .wait_for(|state| state.routes.serving_master().is_some_and(is_replaced).then_some(()));
         tokio::select! {
             result = idle => if result != Err(Fault::Closed) {
                 return result.map(|()| None);
@@ -140,7 +140,7 @@ impl Participant {
     }
 
     /// Any client can take any name, so only our own user is obeyed.
-    fn driver_among(&self, entries: Vec<ChannelEntry>, master: &Target) -> Option<DriverRequest> {
+    fn driver_among(&self, entries: Vec<ChannelEntry>, master: &ServerRef) -> Option<DriverRequest> {
         let is_ours =
             |entry: &&ChannelEntry| matches!(entry.notice, ChannelMessage::Proxy { id, .. } if id == self.id);
         let user = entries.iter().find(is_ours)?.user.clone();
@@ -188,7 +188,7 @@ impl Participant {
             let status = self.proxy.status.borrow();
             status.nodes.iter().find(|node| node.run_id.as_ref() == Some(&plan.to)).map(|node| node.address)
         };
-        let target = Target { address: address.ok_or(Fault::Silent)?, run_id: plan.to.clone() };
+        let target = ServerRef { address: address.ok_or(Fault::Silent)?, run_id: plan.to.clone() };
         let mut seat = Registration::new(self.proxy.transport(), self.id, target, access.login.clone());
         seat.answer(ProxyReply::Idle).await?;
         seat.load_scripts(&self.proxy.clients).await?;

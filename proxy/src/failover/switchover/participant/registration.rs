@@ -7,14 +7,14 @@ use rolecall_redis::transport::Transport;
 use crate::failover::servers::{Fault, Line};
 use crate::failover::switchover::channel;
 use crate::failover::switchover::channel::{ChannelMessage, ProxyReply};
-use crate::relay::Clients;
-use crate::routing::Target;
+use crate::relay::RelayControl;
+use crate::routing::ServerRef;
 
 /// Few enough that their replies fit the socket while we write.
 const SCRIPTS_AT_ONCE: usize = 50;
 
 pub struct Registration {
-    pub node: Target,
+    pub node: ServerRef,
     pub login: Option<Login>,
     pub line: Line,
     proxy: u64,
@@ -23,7 +23,7 @@ pub struct Registration {
 }
 
 impl Registration {
-    pub fn new(transport: &Transport, proxy: u64, node: Target, login: Option<Login>) -> Self {
+    pub fn new(transport: &Transport, proxy: u64, node: ServerRef, login: Option<Login>) -> Self {
         Self {
             line: Line::new(transport, node.address, ServerKind::Redis, login.clone()),
             node,
@@ -52,7 +52,7 @@ impl Registration {
         self.script_mark = Some(0);
     }
 
-    pub async fn load_scripts(&mut self, clients: &Clients) -> Result<(), Fault> {
+    pub async fn load_scripts(&mut self, clients: &RelayControl) -> Result<(), Fault> {
         let (scripts, mark) = clients.scripts().since(*self.script_mark.get_or_insert(0));
         for batch in scripts.chunks(SCRIPTS_AT_ONCE) {
             let commands: Vec<[&[u8]; 3]> =

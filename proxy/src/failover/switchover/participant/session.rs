@@ -25,8 +25,8 @@ use crate::failover::switchover::plan::SwitchoverPlan;
 use crate::failover::switchover::preflight::caught_up;
 use crate::failover::switchover::proxies::explain;
 use crate::failover::{AdminAccess, MemberAddresses};
-use crate::relay::{Clients, Findings};
-use crate::routing::{Stage, Switch};
+use crate::relay::{DryRunReport, RelayControl};
+use crate::routing::{ActiveSwitchover, PauseStage};
 use crate::topology::Status;
 
 /// A driver that makes no new call for this long is taken for dead.
@@ -42,7 +42,7 @@ const LATE_REPLICAS: Duration = Duration::from_secs(2);
 const PROMPT_EVERY: Duration = Duration::from_millis(5);
 
 pub struct Proxy {
-    pub clients: Clients,
+    pub clients: RelayControl,
     pub status: watch::Receiver<Status>,
     /// Makes the probes look again at once.
     pub prompt: Box<dyn Fn() + Send + Sync>,
@@ -53,8 +53,8 @@ pub struct ParticipantSession<'a> {
     plan: SwitchoverPlan,
     old: Registration,
     new: Registration,
-    rehearsal: Option<AbortOnDropHandle<Findings>>,
-    findings: Option<Findings>,
+    rehearsal: Option<AbortOnDropHandle<DryRunReport>>,
+    findings: Option<DryRunReport>,
     has_tried_to_withdraw: bool,
     /// Runs once the blocked clients are being withdrawn.
     unblocking: Option<AbortOnDropHandle<()>>,
@@ -159,8 +159,8 @@ impl<'a> ParticipantSession<'a> {
     async fn obey(&mut self, phase: HoldPhase) -> u64 {
         match phase {
             HoldPhase::Prepare => {
-                self.set_stage(Some(Stage::Flowing));
-                let is_rehearsing = self.rehearse().await;
+                self.set_stage(Some(PauseStage::Flowing));
+                let is_rehearsing = self.dry_run().await;
                 if !is_rehearsing && self.proxy.clients.preparing() == 0 {
                     self.withdraw_blocked_clients().await;
                 }
@@ -168,7 +168,7 @@ impl<'a> ParticipantSession<'a> {
             }
             HoldPhase::Hold => {
                 let is_new = self.held_since.is_none();
-                self.set_stage(Some(Stage::Paused));
+                self.set_stage(Some(PauseStage::Paused));
                 // Until its thread has run, a client looks busy, and the driver could take it for stuck.
                 if is_new {
                     self.proxy.clients.catch_up().await;
@@ -184,7 +184,7 @@ impl<'a> ParticipantSession<'a> {
                     return 1;
                 }
                 let held_since = self.held_since.unwrap_or_else(Instant::now);
-                self.set_stage(Some(Stage::Flowing));
+                self.set_stage(Some(PauseStage::Flowing));
                 // A released client still waits for its thread, and then for the new master.
                 self.proxy.clients.catch_up().await;
                 let _ = self.new.answer(ProxyReply::Idle).await;
@@ -195,11 +195,11 @@ impl<'a> ParticipantSession<'a> {
     }
 
     /// Starts the rehearsal, and says whether it is still under way.
-    async fn rehearse(&mut self) -> bool {
+    async fn dry_run(&mut self) -> bool {
         if self.findings.is_none() {
             let start = || {
                 let (from, to) = (self.old.node.clone(), self.new.node.clone());
-                AbortOnDropHandle::new(tokio::spawn(self.proxy.clients.clone().rehearse(
+                AbortOnDropHandle::new(tokio::spawn(self.proxy.clients.clone().dry_run(
                     self.plan.id,
                     from,
                     to,
@@ -225,7 +225,7 @@ impl<'a> ParticipantSession<'a> {
                 let unblocks = clients.begin_withdrawal(ids);
                 self.unblocking =
                     Some(AbortOnDropHandle::new(tokio::spawn(unblock::serve(master, unblocks))));
-                self.set_stage(Some(Stage::Flowing));
+                self.set_stage(Some(PauseStage::Flowing));
                 clients.catch_up().await;
             }
             Err(fault) => {
@@ -293,18 +293,19 @@ impl<'a> ParticipantSession<'a> {
         }
         if !self.has_released {
             let first_until = *self.first_until.get_or_insert_with(Instant::now);
-            self.set_stage(Some(Stage::Moving { first_until }));
+            self.set_stage(Some(PauseStage::Moving { first_until }));
         }
         self.proxy.clients.arriving()
     }
 
-    fn set_stage(&mut self, stage: Option<Stage>) {
+    fn set_stage(&mut self, stage: Option<PauseStage>) {
         let SwitchoverPlan { id, from, has_room, .. } = &self.plan;
         let (id, to, has_room) = (*id, self.new.node.clone(), *has_room);
         let withdraws = self.unblocking.is_some();
-        let switch = stage.map(|stage| Switch { id, from: from.clone(), to, has_room, withdraws, stage });
-        self.proxy.clients.routing().change(|course| course.set_switch(switch));
-        if matches!(stage, Some(Stage::Paused | Stage::Moving { .. })) {
+        let switch =
+            stage.map(|stage| ActiveSwitchover { id, from: from.clone(), to, has_room, withdraws, stage });
+        self.proxy.clients.routing().change(|state| state.set_switchover(switch));
+        if matches!(stage, Some(PauseStage::Paused | PauseStage::Moving { .. })) {
             self.held_since.get_or_insert_with(Instant::now);
         } else if let Some(since) = self.held_since.take() {
             self.proxy.clients.note_wait(since);
@@ -316,7 +317,7 @@ impl<'a> ParticipantSession<'a> {
     /// The driver's word is not enough: the proxy's own rules must name the new master too.
     fn routes_lead_to(&mut self, node: &RunId) -> bool {
         let snapshot = self.proxy.clients.routing().snapshot();
-        let is_there = snapshot.course.routes.serving_master().is_some_and(|master| master.run_id == *node);
+        let is_there = snapshot.state.routes.serving_master().is_some_and(|master| master.run_id == *node);
         if !is_there && self.prompted_at.is_none_or(|at| at.elapsed() >= PROMPT_EVERY) {
             self.prompted_at = Some(Instant::now());
             (self.proxy.prompt)();
@@ -334,12 +335,12 @@ impl<'a> ParticipantSession<'a> {
 impl Drop for Proxy {
     /// A hold that nobody will end must not stay in force.
     fn drop(&mut self) {
-        self.clients.routing().change(|course| course.set_switch(None));
+        self.clients.routing().change(|state| state.set_switchover(None));
     }
 }
 
 /// Tells the subscribers that want to know how far the target has got.
-async fn follow_replication(clients: Clients, mut master: Line, mut target: Line) {
+async fn follow_replication(clients: RelayControl, mut master: Line, mut target: Line) {
     loop {
         let asked_at = Instant::now();
         if clients.waits_for_replication()

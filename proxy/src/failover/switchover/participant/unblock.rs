@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 
 use crate::failover::servers::{Fault, Line};
 use crate::failover::switchover::channel;
-use crate::relay::{MAX_UNBLOCKS, Unblock};
+use crate::relay::{MAX_UNBLOCKS, UnblockRequest};
 
 /// Gives the master's id for the connection from each address.
 pub async fn client_ids(master: &mut Line) -> Result<HashMap<SocketAddr, u64>, Fault> {
@@ -23,7 +23,7 @@ pub async fn client_ids(master: &mut Line) -> Result<HashMap<SocketAddr, u64>, F
     is_listed.then_some(ids).ok_or(Fault::Other("it sees this proxy at another address".into()))
 }
 
-pub async fn serve(mut master: Line, mut unblocks: mpsc::Receiver<Unblock>) {
+pub async fn serve(mut master: Line, mut unblocks: mpsc::Receiver<UnblockRequest>) {
     let mut batch = Vec::new();
     while unblocks.recv_many(&mut batch, MAX_UNBLOCKS).await > 0 {
         let ids: Vec<_> = batch.iter().map(|unblock| unblock.id.to_string()).collect();
