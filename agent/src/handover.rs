@@ -17,8 +17,8 @@ use rolecall_servers::{snapshot, switchover};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::Pod;
-use super::data::Data;
+use crate::pod::Pod;
+use crate::volume::data_files::Data;
 
 /// Pods that are deleted together get this long to make themselves unpromotable.
 const SETTLE: Duration = Duration::from_millis(500);

@@ -8,7 +8,7 @@ use rolecall_redis::error::ServerKind;
 use rolecall_servers::snapshot;
 use tokio::time::timeout;
 
-use super::Pod;
+use crate::pod::Pod;
 
 /// Just under the probes' own timeout.
 const PATIENCE: Duration = Duration::from_secs(4);

@@ -18,7 +18,7 @@ use rolecall_servers::settings::{ResyncBackoff, Server};
 use rolecall_servers::snapshot::Node;
 use tracing::{info, warn};
 
-use super::files;
+use crate::volume::atomic_write;
 
 const MARKER: &str = "rolecall-incomplete";
 const ANNOUNCED: &str = "replica-announced";
@@ -57,7 +57,7 @@ impl Repair {
                  until it has synced afresh; give it the master's modules and command names"
             );
             self.state = State::Incomplete;
-            files::write_for_all(&self.marker, "")
+            atomic_write::write_for_all(&self.marker, "")
                 .unwrap_or_else(|error| warn!("cannot write {}: {error}", self.marker.display()));
         }
         if self.state == State::Incomplete && !node.is_marked_incomplete && !node.claims_master() {

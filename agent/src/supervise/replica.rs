@@ -13,8 +13,9 @@ use rolecall_servers::{snapshot, switchover};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::repair::Repair;
-use super::{Pod, boot_config};
+use crate::boot::config;
+use crate::pod::Pod;
+use crate::repair::Repair;
 
 const WHILE_SYNCING: Duration = Duration::from_millis(100);
 const OTHERWISE: Duration = Duration::from_secs(1);
@@ -51,7 +52,7 @@ pub async fn accompany(pod: &Pod, is_starting: &Cell<bool>) -> anyhow::Error {
             {
                 OTHERWISE
             }
-            Ok(node) if node.is_told_to_follow(boot_config::NOBODY) => {
+            Ok(node) if node.is_told_to_follow(config::NOBODY) => {
                 if let Some(master) = find_master(pod).await {
                     // The next round shows whether it worked.
                     let _ = snapshot::follow(pod.local, master, &pod.users).await;

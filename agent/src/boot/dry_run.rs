@@ -20,7 +20,7 @@ use rolecall_servers::saved_defaults::Notes;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use super::boot_config;
+use super::config;
 use super::modules::LOAD_MODULE;
 
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -151,7 +151,7 @@ impl Trial<'_> {
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         let (file, log, password) = (self.folder.join("conf"), self.folder.join("log"), random_password()?);
         let own = format!("bind 127.0.0.1\nport {}\nrequirepass {password}\n", address.port());
-        fs::write(&file, boot_config::settings(settings).join("\n") + "\n" + &own)?;
+        fs::write(&file, config::settings(settings).join("\n") + "\n" + &own)?;
         let mut server = self.spawn(&file, &File::create(&log)?)?;
         let ask = async {
             while server.0.try_wait()?.is_none() {

@@ -10,12 +10,12 @@ use rolecall_servers::snapshot;
 use rolecall_servers::snapshot::Node;
 use tokio::time::{sleep, timeout};
 
-use super::Pod;
-use super::handover::hand_over;
-use super::join::save_snapshot;
-use super::launch::Ending;
-use super::real_server_tests::Rig;
-use super::repair::Repair;
+use super::Rig;
+use crate::handover::hand_over;
+use crate::pod::Pod;
+use crate::repair::Repair;
+use crate::supervise::Ending;
+use crate::supervise::replica::save_snapshot;
 
 /// This module has a data type, and the command `tiny.set KEY`, which makes a key of that type.
 /// `tiny.fail KEY` fails and is replicated all the same, as `BF.ADD` is when its filter is full.

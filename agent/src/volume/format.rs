@@ -8,7 +8,7 @@ use rolecall_api::stored::format;
 use rolecall_api::stored::format::BadVersion;
 use tracing::warn;
 
-use super::files;
+use super::atomic_write;
 
 const FILE: &str = "rolecall-format";
 
@@ -31,7 +31,7 @@ pub fn check_and_mark(folder: &Path) -> Result<()> {
         ),
         Ok(format::VERSION) if marker.is_some() => {}
         // A full volume must not keep the server from starting.
-        Ok(_) => files::write_for_all(&file, &format!("{}\n", format::VERSION))
+        Ok(_) => atomic_write::write_for_all(&file, &format!("{}\n", format::VERSION))
             .unwrap_or_else(|error| warn!("cannot write {}: {error}", file.display())),
     }
     Ok(())

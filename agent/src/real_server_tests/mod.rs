@@ -1,5 +1,10 @@
 //! Settings and data files, on the real server that is on the PATH.
 
+#[cfg(test)]
+mod access;
+#[cfg(test)]
+mod replica;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
@@ -16,11 +21,11 @@ use rolecall_servers::saved_defaults::Notes;
 use rolecall_servers::settings::Refusal;
 use tempfile::TempDir;
 
-use super::data::Data;
 use super::handover::abandon_first_log;
-use super::prepare::choose_settings;
-use super::trial::Trial;
-use super::{Pod, boot_config};
+use crate::boot::dry_run::Trial;
+use crate::boot::{choose_settings, config};
+use crate::pod::Pod;
+use crate::volume::data_files::Data;
 
 /// A pod's volume, and the server that the agent's configuration starts on it.
 pub struct Rig {
@@ -52,14 +57,14 @@ impl Rig {
             renames: self.renames.clone(),
             ..Membership::example(1)
         };
-        let (name, users, local) = ("rfr-cache-0".into(), self.users.clone(), boot_config::NOBODY);
+        let (name, users, local) = ("rfr-cache-0".into(), self.users.clone(), config::NOBODY);
         let mut pod = Pod { name, component: Component::Redis, ordinal: 0, local, membership, users };
         let (command, scratch) =
             ([default_program().unwrap().display().to_string(), "file".into()], TempDir::new().unwrap());
         let trial = Trial { command: &command, folder: scratch.path() };
         let modules = [self.modules.path().to_str().unwrap()];
         let notes = choose_settings(&mut pod, grant, &trial, self.volume.path(), &modules).await.unwrap();
-        let file = boot_config::redis(&pod, pod.address().unwrap(), local, &notes);
+        let file = config::redis(&pod, pod.address().unwrap(), local, &notes);
         let kept = file.lines().filter(|line| {
             !["port ", "dir ", "replicaof ", "replica-announce-"].iter().any(|it| line.starts_with(it))
         });

@@ -10,8 +10,9 @@ use rolecall_redis::client::{Reply, items};
 use rolecall_sandbox::{Client, Server, ServerOptions, text, wait_for};
 use rolecall_servers::snapshot;
 
-use super::real_server_tests::Rig;
-use super::{Pod, boot_config};
+use super::Rig;
+use crate::boot::config;
+use crate::pod::Pod;
 
 /// Any connection may send these.
 const OPEN: &str = "auth hello quit reset post host:";
@@ -64,7 +65,7 @@ fn is_refusal(reply: &str) -> bool {
 }
 
 fn sentinel_of(pod: &Pod) -> Server {
-    let file = boot_config::sentinel(pod, boot_config::NOBODY, None, "");
+    let file = config::sentinel(pod, config::NOBODY, None, "");
     let config = file.lines().filter(|line| line.starts_with("user ")).collect::<Vec<_>>().join("\n");
     Server::start(ServerOptions { sentinel: true, config, ..Default::default() }).unwrap()
 }

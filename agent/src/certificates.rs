@@ -20,9 +20,9 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use super::Pod;
-use super::files::write_privately;
+use crate::pod::Pod;
 use crate::tls_terminator::TlsTerminator;
+use crate::volume::atomic_write::write_privately;
 
 const POLL: Duration = Duration::from_millis(500);
 /// A failover takes less, and the old certificates may be what keeps a master from being seen.

@@ -12,7 +12,7 @@ use rolecall_servers::snapshot::Seen;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::Pod;
+use crate::pod::Pod;
 
 const POLL: Duration = Duration::from_secs(2);
 

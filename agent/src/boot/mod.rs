@@ -1,11 +1,16 @@
 //! All that happens before a server starts.
 
+pub mod config;
+pub mod dry_run;
+pub mod modules;
+
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use dry_run::Trial;
 use rolecall_api::memory::Grant;
 use rolecall_api::names::Component;
 use rolecall_api::stored::membership::{Membership, Setting};
@@ -16,11 +21,13 @@ use rolecall_servers::snapshot::{Absence, TopologySnapshot};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::data::Data;
-use super::files::write_privately;
-use super::sentinel_file::SentinelFile;
-use super::trial::Trial;
-use super::{Pod, boot_config, modules, renewal, repair, volume_format};
+use super::repair;
+use crate::certificates;
+use crate::pod::Pod;
+use crate::volume::atomic_write::write_privately;
+use crate::volume::data_files::Data;
+use crate::volume::format;
+use crate::volume::sentinel_file::SentinelFile;
 
 const POLL: Duration = Duration::from_millis(100);
 /// A volume follows its ConfigMap within about a minute.
@@ -47,12 +54,13 @@ pub async fn prepare(command: &[String]) -> Result<Pod> {
     // It is absent, unless an earlier container was stopped.
     let _ = fs::remove_file(layout::STOPPING_FILE);
     if let Some(tls) = &pod.users.tls {
-        renewal::write_files(Path::new(layout::TLS_FOLDER), tls).context("cannot write the certificates")?;
+        certificates::write_files(Path::new(layout::TLS_FOLDER), tls)
+            .context("cannot write the certificates")?;
     }
     let config = match pod.component {
         Component::Sentinel => sentinel_config(&pod, address, pod.users.tls.as_ref()),
         Component::Redis => {
-            volume_format::check_and_mark(Path::new(layout::DATA_FOLDER))?;
+            format::check_and_mark(Path::new(layout::DATA_FOLDER))?;
             let name = rolecall_servers::switchover::command(&pod.membership, &pod.users);
             write_privately(layout::FAILOVER_NAME_FILE, &name).context("cannot write to the pod's volume")?;
             let bytes = env::var(layout::MEMORY_VARIABLE).ok().and_then(|bytes| bytes.parse().ok());
@@ -60,8 +68,8 @@ pub async fn prepare(command: &[String]) -> Result<Pod> {
             let trial = Trial { command, folder: Path::new(layout::TRIAL_FOLDER) };
             let data = Path::new(layout::DATA_FOLDER);
             let notes = choose_settings(&mut pod, grant, &trial, data, &modules::FOLDERS).await?;
-            let master = wait_for_successor(&pod, address).await.unwrap_or(boot_config::NOBODY);
-            boot_config::redis(&pod, address, master, &notes)
+            let master = wait_for_successor(&pod, address).await.unwrap_or(config::NOBODY);
+            config::redis(&pod, address, master, &notes)
         }
     };
     write_config(&pod, &config)?;
@@ -69,7 +77,7 @@ pub async fn prepare(command: &[String]) -> Result<Pod> {
 }
 
 pub fn sentinel_config(pod: &Pod, address: SocketAddr, tls: Option<&Tls>) -> String {
-    boot_config::sentinel(pod, address, tls, &SentinelFile::of_pod().recall())
+    config::sentinel(pod, address, tls, &SentinelFile::of_pod().recall())
 }
 
 pub fn write_config(pod: &Pod, config: &str) -> Result<()> {

@@ -1,5 +1,8 @@
 //! Process 1 of a server's container: starts the server by the boot rules, and stays as its parent.
 
+pub mod address;
+pub mod replica;
+
 use std::cell::Cell;
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
@@ -20,10 +23,10 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::prepare::{prepare, sentinel_config, write_config};
-use super::renewal::Renewal;
-use super::sentinel_file::SentinelFile;
-use super::{Pod, announce, join};
+use crate::boot::{prepare, sentinel_config, write_config};
+use crate::certificates::Renewal;
+use crate::pod::Pod;
+use crate::volume::sentinel_file::SentinelFile;
 
 const LAST_WORDS: Duration = Duration::from_millis(100);
 /// Redis calls a shutdown off if it cannot save just then, and does not try again.
@@ -80,7 +83,7 @@ pub async fn launch(command: &[OsString]) -> Result<u8> {
     let (mut ending, data) = (agent.serve().await?, agent.pod.data());
     // Without a master to sync from, even damaged files may be the best copy.
     if ending.failed_to_start
-        && join::find_master(&agent.pod).await.is_some()
+        && replica::find_master(&agent.pod).await.is_some()
         && let Some(aside) = data.set_aside().context("cannot set the data aside")?
     {
         warn!(
@@ -101,8 +104,8 @@ impl Agent<'_> {
         let (pod, is_redis) = (&self.pod, self.pod.component == Component::Redis);
         let (mut server, is_starting) = (Running::start(self.command, pod)?, Cell::new(is_redis));
         let mut renewal = Renewal::start(pod)?;
-        let mut joining = std::pin::pin!(join::accompany(pod, &is_starting));
-        let mut announcing = std::pin::pin!(announce::follow_address(pod));
+        let mut joining = std::pin::pin!(replica::accompany(pod, &is_starting));
+        let mut announcing = std::pin::pin!(address::follow_address(pod));
         let mut is_stopping = false;
         loop {
             tokio::select! {

@@ -11,7 +11,7 @@ use rolecall_proxy::failover::SWITCHOVER_ACL_RULES;
 use rolecall_servers::saved_defaults::Notes;
 use rolecall_servers::{acl, switchover};
 
-use super::Pod;
+use crate::pod::Pod;
 
 /// Nothing listens there, so a replica of it serves no other replica and loses no data.
 pub const NOBODY: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1);

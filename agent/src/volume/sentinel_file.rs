@@ -11,7 +11,7 @@ use rolecall_api::layout;
 use rolecall_api::names::Component;
 use tracing::warn;
 
-use super::files::write_privately;
+use super::atomic_write::write_privately;
 
 const POLL: Duration = Duration::from_millis(50);
 

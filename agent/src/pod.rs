@@ -1,0 +1,71 @@
+//! Reads what the environment and the mounted volumes say about this pod and its instance.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use rolecall_api::layout;
+use rolecall_api::names::Component;
+use rolecall_api::stored::boot_only::BootOnly;
+use rolecall_api::stored::membership;
+use rolecall_api::stored::membership::Membership;
+use rolecall_api::stored::users::Users;
+use rolecall_servers::settings;
+
+use crate::volume::data_files::Data;
+
+/// This pod, and what its volumes say of the instance now.
+pub struct Pod {
+    pub name: String,
+    pub component: Component,
+    pub ordinal: usize,
+    /// The server in this pod.
+    pub local: SocketAddr,
+    pub membership: Membership,
+    pub users: Users,
+}
+
+impl Pod {
+    pub fn read() -> Result<Self> {
+        let variable = |name| {
+            env::var(name).with_context(|| format!("{name} is not set; this runs only in rolecall's pods"))
+        };
+        let name = variable(layout::POD_VARIABLE)?;
+        let (component, ordinal) = Component::of_pod(&name).context("this is no Redis or Sentinel pod")?;
+        let membership = fs::read(Path::new(layout::MEMBERSHIP_FOLDER).join(membership::FILE))
+            .context("cannot read the roster")?;
+        let mut membership = serde_json::from_slice(&membership).context("cannot read the roster")?;
+        if let Some(own) = env::var(layout::BOOT_ONLY_VARIABLE).ok().filter(|text| !text.is_empty()) {
+            let own = serde_json::from_str(&own).with_context(|| {
+                format!("the pod's annotation {} cannot be read; delete the pod", BootOnly::ANNOTATION)
+            })?;
+            membership = BootOnly::put_into(own, membership);
+        }
+        let users = Users::read(|key| fs::read(Path::new(layout::USERS_FOLDER).join(key)).ok());
+        let mut users = users
+            .context("cannot read the internal users; the pod's user must be able to read their volume")?;
+        users.local_socket = users.tls.as_ref().map(|_| layout::SOCKET.into());
+        Ok(Self {
+            name,
+            component,
+            ordinal,
+            local: (Ipv4Addr::LOCALHOST, variable(layout::PORT_VARIABLE)?.parse()?).into(),
+            membership,
+            users,
+        })
+    }
+
+    pub fn server(&self) -> settings::Server<'_> {
+        settings::Server { address: self.local, users: &self.users }
+    }
+
+    pub fn data(&self) -> Data {
+        Data::new(Path::new(layout::DATA_FOLDER), &self.membership)
+    }
+
+    /// Absent for a moment after scaling up, and for good after scaling down.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.membership.addresses(self.component).get(self.ordinal).copied()
+    }
+}
