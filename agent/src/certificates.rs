@@ -20,48 +20,55 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use crate::pod::Pod;
+use crate::pod::LocalPod;
 use crate::tls_terminator::TlsTerminator;
 use crate::volume::atomic_write::write_privately;
 
-const POLL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// A failover takes less, and the old certificates may be what keeps a master from being seen.
-const WAIT_FOR_CALM: Duration = Duration::from_secs(30);
+const MAX_RESTART_DELAY: Duration = Duration::from_secs(30);
 const RESERVED_FILES: usize = 64;
 
-pub struct Renewal<'a> {
-    pod: &'a Pod,
+pub struct CertificateReloader<'a> {
+    pod: &'a LocalPod,
     loaded: Tls,
     /// What Sentinel started with, and uses when it calls others.
     started_with: Tls,
     due_since: Option<Instant>,
     failure: Option<String>,
-    pub front: Option<(Arc<TlsTerminator>, AbortOnDropHandle<std::convert::Infallible>)>,
+    pub terminator: Option<(Arc<TlsTerminator>, AbortOnDropHandle<std::convert::Infallible>)>,
 }
 
-impl<'a> Renewal<'a> {
+impl<'a> CertificateReloader<'a> {
     /// `None` without TLS.
-    pub fn start(pod: &'a Pod) -> Result<Option<Self>> {
+    pub fn start(pod: &'a LocalPod) -> Result<Option<Self>> {
         let Some(tls) = pod.users.tls.clone() else { return Ok(None) };
-        let mut front = None;
+        let mut terminator = None;
         if pod.component == Component::Sentinel {
             let ip = socket::any_address(pod.address().unwrap_or(pod.local).ip());
             let listener =
                 relay::listen((ip, pod.local.port()).into()).context("cannot listen for Sentinel")?;
-            let most_clients = relay::raise_file_limit().saturating_sub(RESERVED_FILES) / 2;
+            let max_clients = relay::raise_file_limit().saturating_sub(RESERVED_FILES) / 2;
             let new = Arc::new(TlsTerminator::new(layout::SOCKET.into(), tls.acceptor()?));
-            let serve = new.clone().serve(listener.try_into()?, most_clients.min(relay::DEFAULT_MAX_CLIENTS));
-            front = Some((new, AbortOnDropHandle::new(tokio::spawn(serve))));
+            let serve = new.clone().serve(listener.try_into()?, max_clients.min(relay::DEFAULT_MAX_CLIENTS));
+            terminator = Some((new, AbortOnDropHandle::new(tokio::spawn(serve))));
         }
-        Ok(Some(Self { pod, loaded: tls.clone(), started_with: tls, due_since: None, failure: None, front }))
+        Ok(Some(Self {
+            pod,
+            loaded: tls.clone(),
+            started_with: tls,
+            due_since: None,
+            failure: None,
+            terminator,
+        }))
     }
 
     /// Ends when only a new Sentinel process can go on. Safe to cancel.
     pub async fn follow(&mut self) {
         loop {
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
             if let Some(tls) =
-                Pod::read().ok().and_then(|pod| pod.users.tls).filter(|tls| *tls != self.loaded)
+                LocalPod::read().ok().and_then(|pod| pod.users.tls).filter(|tls| *tls != self.loaded)
             {
                 let failure = self.load(tls).await.err().map(|error| format!("{error:#}"));
                 if let Some(failure) = failure.as_ref().filter(|_| failure != self.failure) {
@@ -69,9 +76,9 @@ impl<'a> Renewal<'a> {
                 }
                 self.failure = failure;
             }
-            if self.front.is_some()
+            if self.terminator.is_some()
                 && needs_new_process(&self.started_with, &self.loaded)
-                && self.is_calm().await
+                && self.may_restart_sentinel().await
             {
                 (self.started_with, self.due_since) = (self.loaded.clone(), None);
                 return;
@@ -86,8 +93,8 @@ impl<'a> Renewal<'a> {
     async fn load(&mut self, tls: Tls) -> Result<()> {
         self.pod.users.transport()?.secure_all(Some(tls.connector()?));
         write_files(Path::new(layout::TLS_FOLDER), &tls)?;
-        match &self.front {
-            Some((front, _)) => front.secure(tls.acceptor()?),
+        match &self.terminator {
+            Some((terminator, _)) => terminator.secure(tls.acceptor()?),
             None => reload(self.pod.server(), Path::new(layout::TLS_FOLDER), &tls).await?,
         }
         info!("new certificates are in force");
@@ -95,12 +102,12 @@ impl<'a> Renewal<'a> {
         Ok(())
     }
 
-    async fn is_calm(&mut self) -> bool {
-        let Pod { local, membership, users, .. } = self.pod;
+    async fn may_restart_sentinel(&mut self) -> bool {
+        let LocalPod { local, membership, users, .. } = self.pod;
         let watch =
             snapshot::ask_sentinel(*local, &membership.master_name, users).await.ok().and_then(|it| it.watch);
         watch.is_none_or(|it| !it.failing_over && it.down_for.is_none())
-            || self.due_since.get_or_insert_with(Instant::now).elapsed() > WAIT_FOR_CALM
+            || self.due_since.get_or_insert_with(Instant::now).elapsed() > MAX_RESTART_DELAY
     }
 }
 

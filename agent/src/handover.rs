@@ -17,8 +17,8 @@ use rolecall_servers::{snapshot, switchover};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::pod::Pod;
-use crate::volume::data_files::Data;
+use crate::pod::LocalPod;
+use crate::volume::data_files::DataFiles;
 
 /// Pods that are deleted together get this long to make themselves unpromotable.
 const SETTLE: Duration = Duration::from_millis(500);
@@ -27,20 +27,20 @@ const KEEP_TRYING: Duration = Duration::from_secs(3);
 /// A slow command or a fork can keep a server from answering for seconds, while it still has the role.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The proxies take far less. Clients that bypass them would never leave.
-const READERS_LEAVE: Duration = Duration::from_secs(2);
+const READER_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// To the proxies it also means that this pod is stopping.
 const UNPROMOTABLE: [&str; 4] = ["CONFIG", "SET", "replica-priority", "0"];
 
 pub async fn stop() -> Result<()> {
-    let pod = Pod::read()?;
+    let pod = LocalPod::read()?;
     // A full disk must not cancel the handover.
     std::fs::write(layout::STOPPING_FILE, "")
         .unwrap_or_else(|error| warn!("cannot write {}: {error}", layout::STOPPING_FILE));
     match hand_over(&pod).await {
-        Ok(()) => _ = timeout(READERS_LEAVE, wait_for_readers(&pod)).await,
+        Ok(()) => _ = timeout(READER_DRAIN_TIMEOUT, wait_for_readers(&pod)).await,
         Err(error) => warn!("no handover: {error:#}"),
     }
-    if let Err(error) = abandon_first_log(pod.server(), &pod.data()).await {
+    if let Err(error) = abandon_first_aof(pod.server(), &pod.data()).await {
         warn!("the server may be unable to save as it stops: {error}");
     }
     let script = Path::new(layout::SHUTDOWN_FOLDER).join("shutdown.sh");
@@ -51,7 +51,7 @@ pub async fn stop() -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn hand_over(pod: &Pod) -> Result<()> {
+pub(super) async fn hand_over(pod: &LocalPod) -> Result<()> {
     let (deadline, mut outcome) = (Instant::now() + SILENCE_TIMEOUT, Ok(()));
     until_answered(deadline, || pod.server().tell(&UNPROMOTABLE)).await?;
     let (mut started, mut attempts) = (Instant::now(), 0);
@@ -115,25 +115,25 @@ async fn until_answered<T, F: Future<Output = Seen<T>>>(deadline: Instant, ask: 
 }
 
 /// Redis refuses to stop until its first log is written, which may outlast the grace period. A snapshot will do.
-pub(super) async fn abandon_first_log(server: Server<'_>, data: &Data) -> Seen<()> {
-    if snapshot::ask_node(server.address, server.users).await?.usage.rewrites_log && !data.has_log() {
+pub(super) async fn abandon_first_aof(server: Server<'_>, data: &DataFiles) -> Seen<()> {
+    if snapshot::ask_node(server.address, server.users).await?.usage.rewrites_log && !data.has_aof() {
         server.set("appendonly", "no").await?;
         server.set("save", "900 1").await?;
     }
     Ok(())
 }
 
-async fn wait_for_readers(pod: &Pod) {
+async fn wait_for_readers(pod: &LocalPod) {
     let is_client = |line: &str| !line.contains(" user=rolecall-");
     while let Ok(list) = pod.server().tell(&["CLIENT", "LIST", "TYPE", "normal"]).await
         && text(&list).is_some_and(|list| list.lines().any(is_client))
     {
-        sleep(READERS_LEAVE / 20).await;
+        sleep(READER_DRAIN_TIMEOUT / 20).await;
     }
 }
 
 /// They become replicas, which can be barred until they have synced.
-async fn demote_strays(pod: &Pod) {
+async fn demote_strays(pod: &LocalPod) {
     let (Some(own), addresses) = (pod.address(), pod.membership.addresses(Component::Redis)) else { return };
     let snapshot = TopologySnapshot::take(&pod.membership, &pod.users).await;
     for ordinal in strays(&snapshot, pod.ordinal, own) {
@@ -158,8 +158,8 @@ pub fn strays(snapshot: &TopologySnapshot, ordinal: usize, address: SocketAddr) 
 
 /// Sentinel would promote one for a while yet, and it would overwrite what we are about to save.
 /// Returns whether any replica could still be promoted.
-async fn bar_stale_replicas(pod: &Pod, others: &[SocketAddr], linked: &[SocketAddr]) -> bool {
-    let vet = async |address| {
+async fn bar_stale_replicas(pod: &LocalPod, others: &[SocketAddr], linked: &[SocketAddr]) -> bool {
+    let check_settings = async |address| {
         let node = match snapshot::ask_node(address, &pod.users).await {
             // It may only be slow, if this master still has it as a replica.
             Err(Absence::Silent) => return linked.contains(&address).then_some(()),
@@ -170,7 +170,7 @@ async fn bar_stale_replicas(pod: &Pod, others: &[SocketAddr], linked: &[SocketAd
         }
         node.is_in_sync().then_some(())
     };
-    join_all(others.iter().copied().map(vet)).await.iter().any(Option::is_some)
+    join_all(others.iter().copied().map(check_settings)).await.iter().any(Option::is_some)
 }
 
 #[cfg(test)]

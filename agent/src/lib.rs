@@ -12,7 +12,7 @@ mod real_server_tests;
 mod repair;
 mod supervise;
 pub mod tls_terminator;
-pub mod volume;
+mod volume;
 
 pub use boot::awaits_successor;
 pub use boot::config::NOBODY;

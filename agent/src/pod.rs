@@ -13,10 +13,10 @@ use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::users::Users;
 use rolecall_servers::settings;
 
-use crate::volume::data_files::Data;
+use crate::volume::data_files::DataFiles;
 
 /// This pod, and what its volumes say of the instance now.
-pub struct Pod {
+pub struct LocalPod {
     pub name: String,
     pub component: Component,
     pub ordinal: usize,
@@ -26,7 +26,7 @@ pub struct Pod {
     pub users: Users,
 }
 
-impl Pod {
+impl LocalPod {
     pub fn read() -> Result<Self> {
         let variable = |name| {
             env::var(name).with_context(|| format!("{name} is not set; this runs only in rolecall's pods"))
@@ -60,8 +60,8 @@ impl Pod {
         settings::Server { address: self.local, users: &self.users }
     }
 
-    pub fn data(&self) -> Data {
-        Data::new(Path::new(layout::DATA_FOLDER), &self.membership)
+    pub fn data(&self) -> DataFiles {
+        DataFiles::new(Path::new(layout::DATA_FOLDER), &self.membership)
     }
 
     /// Absent for a moment after scaling up, and for good after scaling down.

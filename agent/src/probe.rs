@@ -8,23 +8,23 @@ use rolecall_redis::error::ServerKind;
 use rolecall_servers::snapshot;
 use tokio::time::timeout;
 
-use crate::pod::Pod;
+use crate::pod::LocalPod;
 
 /// Just under the probes' own timeout.
-const PATIENCE: Duration = Duration::from_secs(4);
+const PING_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Only silence fails. LOADING, BUSY, NOAUTH and a bad certificate are answers, and a closed port is an agent that
 /// still waits: had the server ended, so would the container have.
 pub async fn alive() -> Result<()> {
-    let Pod { local, users, .. } = Pod::read()?;
+    let LocalPod { local, users, .. } = LocalPod::read()?;
     let ping = async {
         anyhow::Ok(users.transport()?.open(local, ServerKind::Redis, None).await?.call([&["PING"]]).await?)
     };
-    timeout(PATIENCE, ping).await.map(drop).context("the server does not answer")
+    timeout(PING_TIMEOUT, ping).await.map(drop).context("the server does not answer")
 }
 
 pub async fn ready() -> Result<()> {
-    let pod = Pod::read()?;
+    let pod = LocalPod::read()?;
     match pod.component {
         Component::Redis => {
             let node = snapshot::ask_node(pod.local, &pod.users).await?;

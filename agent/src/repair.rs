@@ -28,60 +28,60 @@ pub fn boot_setting(volume: &Path) -> Option<Setting> {
     volume.join(MARKER).exists().then(|| Setting::new(ANNOUNCED, &["no"]))
 }
 
-pub struct Repair {
+pub struct ReplicaRepair {
     marker: PathBuf,
-    state: State,
+    state: RepairState,
     backoff: ResyncBackoff,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Whole,
+enum RepairState {
+    Complete,
     Incomplete,
     /// The link is down, and only a full sync can bring it up.
     Resyncing,
 }
 
-impl Repair {
+impl ReplicaRepair {
     pub fn new(volume: &Path) -> Self {
         let marker = volume.join(MARKER);
-        let state = if marker.exists() { State::Incomplete } else { State::Whole };
+        let state = if marker.exists() { RepairState::Incomplete } else { RepairState::Complete };
         Self { marker, state, backoff: ResyncBackoff::default() }
     }
 
     /// Takes the next step, if any. Returns whether the server's data is whole, so that it may be made promotable.
     pub async fn step(&mut self, server: Server<'_>, node: &Node) -> bool {
-        if node.info.has_replication_errors && self.state != State::Incomplete {
+        if node.info.has_replication_errors && self.state != RepairState::Incomplete {
             warn!(
                 "this replica has failed to run a command from its master, so it may lack keys and cannot be promoted \
                  until it has synced afresh; give it the master's modules and command names"
             );
-            self.state = State::Incomplete;
+            self.state = RepairState::Incomplete;
             atomic_write::write_for_all(&self.marker, "")
                 .unwrap_or_else(|error| warn!("cannot write {}: {error}", self.marker.display()));
         }
-        if self.state == State::Incomplete && !node.is_marked_incomplete && !node.claims_master() {
+        if self.state == RepairState::Incomplete && !node.is_marked_incomplete && !node.claims_master() {
             // The next step shows whether it worked.
             let _ = server.set(ANNOUNCED, "no").await;
         }
         match self.state {
-            State::Whole => {}
+            RepairState::Complete => {}
             // A master's data is what every other copy is measured by.
             _ if node.claims_master() => self.finish(server).await,
-            State::Resyncing if node.info.link() == Some(Link::Up) => self.finish(server).await,
-            State::Resyncing => {}
+            RepairState::Resyncing if node.info.link() == Some(Link::Up) => self.finish(server).await,
+            RepairState::Resyncing => {}
             // The next step shows whether it worked.
-            State::Incomplete if node.priority > 0 => _ = server.set("replica-priority", "0").await,
-            State::Incomplete => {
+            RepairState::Incomplete if node.priority > 0 => _ = server.set("replica-priority", "0").await,
+            RepairState::Incomplete => {
                 if node.hears_a_master() && self.backoff.try_begin(Instant::now()) {
                     match server.resync(node).await {
-                        Ok(_) => self.state = State::Resyncing,
+                        Ok(_) => self.state = RepairState::Resyncing,
                         Err(absence) => warn!("cannot begin a full sync yet: {absence}"),
                     }
                 }
             }
         }
-        self.state == State::Whole
+        self.state == RepairState::Complete
     }
 
     async fn finish(&mut self, server: Server<'_>) {
@@ -89,7 +89,7 @@ impl Repair {
             return;
         }
         info!("this server's data no longer counts as incomplete");
-        self.state = State::Whole;
+        self.state = RepairState::Complete;
         // A marker that stays costs one more full sync after the next start.
         let _ = fs::remove_file(&self.marker);
     }

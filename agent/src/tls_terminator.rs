@@ -24,8 +24,8 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 /// For commands under way, before the process is replaced regardless.
-const COME_TO_REST: Duration = Duration::from_secs(1);
-const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(20);
 
 pub struct TlsTerminator {
     socket: PathBuf,
@@ -37,8 +37,8 @@ pub struct TlsTerminator {
 }
 
 /// One client's connection to the server.
-struct Visit<'a> {
-    front: &'a TlsTerminator,
+struct SentinelConnection<'a> {
+    terminator: &'a TlsTerminator,
     server: Stream,
     process: u64,
     protocol: ProtocolState,
@@ -48,9 +48,9 @@ impl TlsTerminator {
     pub fn new(socket: PathBuf, acceptor: Acceptor) -> Self {
         let (handshake_policy, process, busy) =
             (ArcSwap::default(), watch::Sender::new(Some(0)), Default::default());
-        let front = Self { socket, handshake_policy, process, busy };
-        front.secure(acceptor);
-        front
+        let terminator = Self { socket, handshake_policy, process, busy };
+        terminator.secure(acceptor);
+        terminator
     }
 
     pub fn secure(&self, acceptor: Acceptor) {
@@ -58,19 +58,19 @@ impl TlsTerminator {
             .store(HandshakePolicy { tls: Some(acceptor), ..HandshakePolicy::default() }.into());
     }
 
-    /// Past `most_clients`, new ones are closed at once.
-    pub async fn serve(self: Arc<Self>, listener: TcpListener, most_clients: usize) -> Infallible {
+    /// Past `max_clients`, new ones are closed at once.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, max_clients: usize) -> Infallible {
         let (mut clients, warning) = (JoinSet::new(), RateLimitedLog::default());
         loop {
             let accepted = socket::accept(&listener).await;
             while clients.try_join_next().is_some() {}
             match accepted {
-                Ok(client) if clients.len() < most_clients => {
-                    _ = clients.spawn(self.clone().greet(client.into()))
+                Ok(client) if clients.len() < max_clients => {
+                    _ = clients.spawn(self.clone().handle_client(client.into()))
                 }
-                Ok(_) if warning.is_due() => warn!(most_clients, "refusing clients"),
+                Ok(_) if warning.is_due() => warn!(max_clients, "refusing clients"),
                 Ok(_) => {}
-                Err(_) => sleep(PAUSE_AFTER_ERROR).await,
+                Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
             }
         }
     }
@@ -78,26 +78,27 @@ impl TlsTerminator {
     /// Holds the clients between commands while `replace` runs. It must leave a server that listens.
     pub async fn hold_during<T>(&self, replace: impl Future<Output = T>) -> T {
         let earlier = self.process.send_replace(None).unwrap_or_default();
-        let _ = timeout(COME_TO_REST, self.busy.closed()).await;
+        let _ = timeout(DRAIN_TIMEOUT, self.busy.closed()).await;
         let outcome = replace.await;
         self.process.send_replace(Some(earlier + 1));
         outcome
     }
 
-    async fn greet(self: Arc<Self>, mut client: Stream) {
+    async fn handle_client(self: Arc<Self>, mut client: Stream) {
         let on_arrival = *self.process.borrow();
-        let greeted = self.handshake_policy.load_full().accept(&mut client).await;
-        if greeted.is_ok() {
+        let handshake = self.handshake_policy.load_full().accept(&mut client).await;
+        if handshake.is_ok() {
             // However it ends, the client is closed.
-            let _ = self.carry(&mut client, on_arrival).await;
+            let _ = self.relay(&mut client, on_arrival).await;
         }
-        close_gracefully(client, greeted.err().map_or(b"", |end| end.final_error_reply())).await;
+        close_gracefully(client, handshake.err().map_or(b"", |end| end.final_error_reply())).await;
     }
 
-    async fn carry(&self, client: &mut Stream, on_arrival: Option<u64>) -> io::Result<()> {
+    async fn relay(&self, client: &mut Stream, on_arrival: Option<u64>) -> io::Result<()> {
         let (process, protocol) = (self.running_process().await, ProtocolState::default());
         let server = socket::connect_local(&self.socket).await?.into();
-        let (mut visit, mut busy) = (Visit { front: self, server, process, protocol }, None);
+        let (mut upstream, mut busy) =
+            (SentinelConnection { terminator: self, server, process, protocol }, None);
         let (mut is_sending, mut request) = (true, Vec::new());
         if on_arrival != Some(process) && has_given_up(client, &mut request) {
             return Ok(());
@@ -105,27 +106,27 @@ impl TlsTerminator {
         loop {
             if !request.is_empty() {
                 busy.get_or_insert_with(|| self.busy.subscribe());
-                visit.protocol.send(&request);
-                visit.server.write_all(&take(&mut request)).await?;
+                upstream.protocol.send(&request);
+                upstream.server.write_all(&take(&mut request)).await?;
             }
-            if visit.protocol.is_quiet() {
+            if upstream.protocol.is_quiet() {
                 busy = None;
             }
-            if !is_sending && (busy.is_none() || !visit.protocol.may_stop_sending()) {
+            if !is_sending && (busy.is_none() || !upstream.protocol.may_stop_sending()) {
                 return Ok(());
             }
             let mut reply = Vec::new();
             let was_held = tokio::select! {
                 count = client.read_more(&mut request), if is_sending => {
                     is_sending = count? > 0;
-                    is_sending && busy.is_none() && visit.follow(client).await?
+                    is_sending && busy.is_none() && upstream.follow(client).await?
                 }
-                count = visit.server.read_more(&mut reply) => {
+                count = upstream.server.read_more(&mut reply) => {
                     if count.is_ok_and(|count| count > 0) {
-                        client.write_all(&visit.protocol.filter(&reply)).await?;
-                        while visit.protocol.next_script_event().is_some() {}
+                        client.write_all(&upstream.protocol.filter(&reply)).await?;
+                        while upstream.protocol.next_script_event().is_some() {}
                         false
-                    } else if busy.is_none() && visit.follow(client).await? {
+                    } else if busy.is_none() && upstream.follow(client).await? {
                         true
                     } else {
                         return Ok(());
@@ -143,10 +144,10 @@ impl TlsTerminator {
     }
 }
 
-impl Visit<'_> {
+impl SentinelConnection<'_> {
     /// Says whether it had to move to another process.
     async fn follow(&mut self, client: &mut Stream) -> io::Result<bool> {
-        let process = self.front.running_process().await;
+        let process = self.terminator.running_process().await;
         if process == self.process {
             return Ok(false);
         } else if !self.protocol.is_quiet() || !self.protocol.can_migrate(MigrationCause::Switchover) {
@@ -154,11 +155,11 @@ impl Visit<'_> {
         }
         let (protocol, replay) = self.protocol.migrate(MigrationCause::Switchover);
         (self.protocol, self.process) = (protocol, process);
-        self.server = socket::connect_local(&self.front.socket).await?.into();
+        self.server = socket::connect_local(&self.terminator.socket).await?.into();
         self.server.write_all(&replay).await?;
         while self.protocol.awaits_own_replies() && !self.protocol.replay_failed() {
             let mut reply = Vec::new();
-            if timeout(COME_TO_REST, self.server.read_more(&mut reply)).await?? == 0 {
+            if timeout(DRAIN_TIMEOUT, self.server.read_more(&mut reply)).await?? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             client.write_all(&self.protocol.filter(&reply)).await?;

@@ -11,7 +11,7 @@ use rolecall_proxy::failover::SWITCHOVER_ACL_RULES;
 use rolecall_servers::saved_defaults::Notes;
 use rolecall_servers::{acl, switchover};
 
-use crate::pod::Pod;
+use crate::pod::LocalPod;
 
 /// Nothing listens there, so a replica of it serves no other replica and loses no data.
 pub const NOBODY: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1);
@@ -19,7 +19,7 @@ pub const NOBODY: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ip
 /// We send these, so where the spec disables one it only gets a hidden name.
 const NEVER_DISABLED: [&str; 2] = ["failover", "bgsave"];
 
-const REDIS_RIGHTS: [(User, &str); 5] = [
+const REDIS_ACL_RULES: [(User, &str); 5] = [
     (User::Probe, "+info +command|info +command|docs"),
     (User::Replica, "+ping +psync +sync +replconf"),
     (
@@ -62,7 +62,7 @@ pub fn settings(settings: &[Setting]) -> Vec<String> {
 }
 
 /// An unpromotable replica, whatever the settings say.
-pub fn redis(pod: &Pod, address: SocketAddr, master: SocketAddr, notes: &Notes) -> String {
+pub fn redis(pod: &LocalPod, address: SocketAddr, master: SocketAddr, notes: &Notes) -> String {
     let mut lines = settings(&pod.membership.redis_settings);
     let accounts = &pod.users.accounts;
     lines.extend(match &pod.users.tls {
@@ -89,7 +89,7 @@ pub fn redis(pod: &Pod, address: SocketAddr, master: SocketAddr, notes: &Notes) 
             words: [vec![name.clone()], account.words()].concat(),
         }));
     }
-    for (user, rights) in REDIS_RIGHTS {
+    for (user, rights) in REDIS_ACL_RULES {
         let more =
             if user == User::Admin { &format!("{SWITCHOVER_ACL_RULES} {}", acl::RESYNC_RIGHTS) } else { "" };
         lines.push(user_line(pod, user, format!("resetchannels -@all {rights} {more}").trim_end()));
@@ -106,7 +106,7 @@ pub fn redis(pod: &Pod, address: SocketAddr, master: SocketAddr, notes: &Notes) 
 }
 
 /// Monitors what the `earlier` file did, or else nothing.
-pub fn sentinel(pod: &Pod, address: SocketAddr, tls: Option<&Tls>, earlier: &str) -> String {
+pub fn sentinel(pod: &LocalPod, address: SocketAddr, tls: Option<&Tls>, earlier: &str) -> String {
     let mut lines = tls.map_or_else(|| vec![format!("port {}", pod.local.port())], tls_lines);
     lines.extend([
         format!("dir {}", layout::CONFIG_FOLDER),
@@ -120,11 +120,11 @@ pub fn sentinel(pod: &Pod, address: SocketAddr, tls: Option<&Tls>, earlier: &str
         format!("sentinel sentinel-user {}", User::SentinelAdmin.name()),
         format!("sentinel sentinel-pass {}", quoted(pod.users.password(User::SentinelAdmin))),
     ]);
-    let is_memory = |line: &&str| {
+    let is_saved_state = |line: &&str| {
         let directive = line.strip_prefix("sentinel ").and_then(|rest| rest.split(' ').next());
         directive.is_some_and(|directive| !SENTINEL_IDENTITY.contains(&directive))
     };
-    lines.extend(earlier.lines().filter(is_memory).map(str::to_owned));
+    lines.extend(earlier.lines().filter(is_saved_state).map(str::to_owned));
     lines.join("\n") + "\n"
 }
 
@@ -143,7 +143,7 @@ fn tls_lines(tls: &Tls) -> Vec<String> {
     ]
 }
 
-fn user_line(pod: &Pod, user: User, rights: &str) -> String {
+fn user_line(pod: &LocalPod, user: User, rights: &str) -> String {
     format!("user {} on {} {rights}", user.name(), pod.users.password_rule(user))
 }
 
@@ -176,9 +176,9 @@ mod tests {
 
     use super::*;
 
-    fn pod(membership: Membership) -> Pod {
+    fn pod(membership: Membership) -> LocalPod {
         let (name, users) = ("rfr-cache-1".into(), Users::generate().unwrap());
-        Pod { name, component: Component::Redis, ordinal: 1, local: NOBODY, membership, users }
+        LocalPod { name, component: Component::Redis, ordinal: 1, local: NOBODY, membership, users }
     }
 
     #[test]

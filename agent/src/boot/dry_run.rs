@@ -23,10 +23,10 @@ use tracing::warn;
 use super::config;
 use super::modules::LOAD_MODULE;
 
-const PATIENCE: Duration = Duration::from_secs(20);
-const POLL: Duration = Duration::from_millis(5);
+const START_TIMEOUT: Duration = Duration::from_secs(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-pub struct Trial<'a> {
+pub struct DryRun<'a> {
     /// The container's command.
     pub command: &'a [String],
     /// Is emptied.
@@ -34,14 +34,14 @@ pub struct Trial<'a> {
 }
 
 /// Ends with its owner.
-struct Running(Child);
+struct DryRunProcess(Child);
 
-impl Trial<'_> {
-    /// Gives the settings that the server starts with. If no trial can be run, that is all of them.
-    pub async fn vet(&self, settings: Vec<Setting>) -> (Vec<Setting>, Notes) {
-        let vetted = self.try_to_vet(&settings).await;
+impl DryRun<'_> {
+    /// Gives the settings that the server starts with. If no dry run can be run, that is all of them.
+    pub async fn check_settings(&self, settings: Vec<Setting>) -> (Vec<Setting>, Notes) {
+        let checked = self.try_check_settings(&settings).await;
         let _ = fs::remove_dir_all(self.folder);
-        vetted.unwrap_or_else(|error| {
+        checked.unwrap_or_else(|error| {
             warn!("the settings go untried: {error:#}");
             let keys = settings.iter().map(|setting| &setting.key).filter(|key| !is_boot_only(key));
             let defaults = keys.map(|key| (key.clone(), None)).collect();
@@ -50,8 +50,8 @@ impl Trial<'_> {
     }
 
     /// Leaves out the bundled modules with which the server would not start, such as one that the settings
-    /// load from a file with another name. If no trial can be run, it leaves out none.
-    pub async fn vet_modules(&self, settings: &[Setting], bundled: Vec<Setting>) -> Vec<Setting> {
+    /// load from a file with another name. If no dry run can be run, it leaves out none.
+    pub async fn check_modules(&self, settings: &[Setting], bundled: Vec<Setting>) -> Vec<Setting> {
         let mut own: Vec<_> = settings.iter().filter(|it| it.key == LOAD_MODULE).cloned().collect();
         let start_with =
             async |own: &[Setting], bundled: &[Setting]| self.start(&[bundled, own].concat(), &[]).await;
@@ -67,9 +67,9 @@ impl Trial<'_> {
             for module in bundled {
                 let file = module.value();
                 taken.push(module);
-                if let Ok(Err(last_words)) = start_with(&own, &taken).await {
+                if let Ok(Err(final_output)) = start_with(&own, &taken).await {
                     warn!(
-                        "starting without the image's module {file}, which the server rejects: {last_words}"
+                        "starting without the image's module {file}, which the server rejects: {final_output}"
                     );
                     taken.pop();
                 }
@@ -80,7 +80,7 @@ impl Trial<'_> {
     }
 
     /// Leaves out the users with which the server would not start. Its modules may bring commands.
-    pub async fn vet_users(&self, settings: &[Setting], users: &mut BTreeMap<String, Account>) {
+    pub async fn check_users(&self, settings: &[Setting], users: &mut BTreeMap<String, Account>) {
         let with = |users: &BTreeMap<String, Account>| -> Vec<Setting> {
             let line = |(name, account): (&String, &Account)| Setting {
                 key: "user".into(),
@@ -111,22 +111,22 @@ impl Trial<'_> {
             let log = self.folder.join("version");
             let mut server = self.spawn(Path::new("--version"), &File::create(&log)?)?;
             while server.0.try_wait()?.is_none() {
-                sleep(POLL).await;
+                sleep(POLL_INTERVAL).await;
             }
             anyhow::Ok(fs::read_to_string(log)?)
         };
-        matches!(timeout(PATIENCE, ask).await, Ok(Ok(said)) if said.contains("Redis server v=6."))
+        matches!(timeout(START_TIMEOUT, ask).await, Ok(Ok(said)) if said.contains("Redis server v=6."))
     }
 
-    async fn try_to_vet(&self, settings: &[Setting]) -> Result<(Vec<Setting>, Notes)> {
+    async fn try_check_settings(&self, settings: &[Setting]) -> Result<(Vec<Setting>, Notes)> {
         let (mut taken, mut notes) = (settings.to_vec(), Notes::default());
         if self.start(settings, &[]).await?.is_err() {
             self.start(&[], &[]).await?.map_err(anyhow::Error::msg)?;
             taken.clear();
             for setting in settings {
                 taken.push(setting.clone());
-                if let Err(last_words) = self.start(&taken, &[]).await? {
-                    warn!("starting without {}, which the server rejects: {last_words}", setting.key);
+                if let Err(final_output) = self.start(&taken, &[]).await? {
+                    warn!("starting without {}, which the server rejects: {final_output}", setting.key);
                     notes.skipped.extend(taken.pop().map(|setting| setting.key));
                 }
             }
@@ -165,17 +165,17 @@ impl Trial<'_> {
                     }
                     return Ok(Ok(values));
                 }
-                sleep(POLL).await;
+                sleep(POLL_INTERVAL).await;
             }
             let output = String::from_utf8_lossy(&fs::read(&log)?).into_owned();
             let lines: Vec<_> = output.lines().collect();
             Ok(Err(lines[lines.len().saturating_sub(2)..].join(" ")))
         };
-        timeout(PATIENCE, ask).await.context("the trial server does not answer")?
+        timeout(START_TIMEOUT, ask).await.context("the trial server does not answer")?
     }
 
     /// A script around the server could do anything, so the server is then looked for by its usual names.
-    fn spawn(&self, file: &Path, log: &File) -> Result<Running> {
+    fn spawn(&self, file: &Path, log: &File) -> Result<DryRunProcess> {
         let (programs, options) = match self.command {
             [program, _file, options @ ..] if program.ends_with("-server") => {
                 (vec![program.as_str()], options)
@@ -187,11 +187,11 @@ impl Trial<'_> {
             command.arg(file).args(options).current_dir(self.folder).stdin(Stdio::null());
             command.stdout(log.try_clone().ok()?).stderr(log.try_clone().ok()?).spawn().ok()
         };
-        programs.into_iter().find_map(spawn).map(Running).context("cannot find the server's program")
+        programs.into_iter().find_map(spawn).map(DryRunProcess).context("cannot find the server's program")
     }
 }
 
-impl Drop for Running {
+impl Drop for DryRunProcess {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();

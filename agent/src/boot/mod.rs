@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use dry_run::Trial;
+use dry_run::DryRun;
 use rolecall_api::memory::Grant;
 use rolecall_api::names::Component;
 use rolecall_api::stored::membership::{Membership, Setting};
@@ -23,33 +23,33 @@ use tracing::{info, warn};
 
 use super::repair;
 use crate::certificates;
-use crate::pod::Pod;
+use crate::pod::LocalPod;
 use crate::volume::atomic_write::write_privately;
-use crate::volume::data_files::Data;
+use crate::volume::data_files::DataFiles;
 use crate::volume::format;
 use crate::volume::sentinel_file::SentinelFile;
 
-const POLL: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A volume follows its ConfigMap within about a minute.
-const MEMBERSHIP_WAIT: Duration = Duration::from_secs(180);
+const MEMBERSHIP_TIMEOUT: Duration = Duration::from_secs(180);
 const APPEND_ONLY: &str = "appendonly";
 
 /// Writes the configuration file. The membership that it gives has only the settings and users that the server takes.
-pub async fn prepare(command: &[String]) -> Result<Pod> {
+pub async fn prepare(command: &[String]) -> Result<LocalPod> {
     let started = Instant::now();
     let (mut pod, address) = loop {
-        let pod = Pod::read()?;
+        let pod = LocalPod::read()?;
         // Just after TLS is turned on or off, the volume may still have the Secret from before.
         let is_current = pod.users.tls.is_some() == Path::new(layout::TLS_FOLDER).exists();
         if let Some(address) = pod.address().filter(|_| is_current) {
             break (pod, address);
         }
         ensure!(
-            started.elapsed() < MEMBERSHIP_WAIT,
+            started.elapsed() < MEMBERSHIP_TIMEOUT,
             "{} is not in the roster, or was made for another spec.tls; see the RedisFailover's status",
             pod.name
         );
-        sleep(POLL).await;
+        sleep(POLL_INTERVAL).await;
     };
     // It is absent, unless an earlier container was stopped.
     let _ = fs::remove_file(layout::STOPPING_FILE);
@@ -65,9 +65,9 @@ pub async fn prepare(command: &[String]) -> Result<Pod> {
             write_privately(layout::FAILOVER_NAME_FILE, &name).context("cannot write to the pod's volume")?;
             let bytes = env::var(layout::MEMORY_VARIABLE).ok().and_then(|bytes| bytes.parse().ok());
             let grant = bytes.map(|bytes| Grant { bytes });
-            let trial = Trial { command, folder: Path::new(layout::TRIAL_FOLDER) };
+            let dry_run = DryRun { command, folder: Path::new(layout::TRIAL_FOLDER) };
             let data = Path::new(layout::DATA_FOLDER);
-            let notes = choose_settings(&mut pod, grant, &trial, data, &modules::FOLDERS).await?;
+            let notes = choose_settings(&mut pod, grant, &dry_run, data, &modules::FOLDERS).await?;
             let master = wait_for_successor(&pod, address).await.unwrap_or(config::NOBODY);
             config::redis(&pod, address, master, &notes)
         }
@@ -76,47 +76,48 @@ pub async fn prepare(command: &[String]) -> Result<Pod> {
     Ok(pod)
 }
 
-pub fn sentinel_config(pod: &Pod, address: SocketAddr, tls: Option<&Tls>) -> String {
-    config::sentinel(pod, address, tls, &SentinelFile::of_pod().recall())
+pub fn sentinel_config(pod: &LocalPod, address: SocketAddr, tls: Option<&Tls>) -> String {
+    config::sentinel(pod, address, tls, &SentinelFile::of_pod().read())
 }
 
-pub fn write_config(pod: &Pod, config: &str) -> Result<()> {
+pub fn write_config(pod: &LocalPod, config: &str) -> Result<()> {
     let file = layout::config_file(pod.component);
     write_privately(file, config).with_context(|| format!("cannot write {file}"))
 }
 
 pub(super) async fn choose_settings(
-    pod: &mut Pod,
+    pod: &mut LocalPod,
     grant: Option<Grant>,
-    trial: &Trial<'_>,
+    dry_run: &DryRun<'_>,
     data: &Path,
     module_folders: &[&str],
 ) -> Result<Notes> {
     let (membership, mut notes) = (&mut pod.membership, Notes::default());
     let has_users_own = !membership.redis_settings.is_empty();
-    membership.redis_settings = memory::settings(membership, grant, trial.command);
+    membership.redis_settings = memory::settings(membership, grant, dry_run.command);
     // Modules come first, since a setting may be one of theirs.
-    let bundled = modules::bundled(module_folders, &membership.redis_settings, trial.command);
-    let bundled = trial.vet_modules(&membership.redis_settings, bundled).await;
+    let bundled = modules::bundled(module_folders, &membership.redis_settings, dry_run.command);
+    let bundled = dry_run.check_modules(&membership.redis_settings, bundled).await;
     membership.redis_settings.splice(..0, bundled);
     if has_users_own {
-        (membership.redis_settings, notes) = trial.vet(std::mem::take(&mut membership.redis_settings)).await;
+        (membership.redis_settings, notes) =
+            dry_run.check_settings(std::mem::take(&mut membership.redis_settings)).await;
     }
     // With TLS 1.3 it can freeze in a switchover, which would therefore be refused.
-    if pod.users.tls.is_some() && trial.is_redis_6().await {
+    if pod.users.tls.is_some() && dry_run.is_redis_6().await {
         membership.redis_settings.push(Setting::new("tls-protocols", &["TLSv1.2"]));
     }
-    trial.vet_users(&membership.redis_settings, &mut pod.users.accounts.named).await;
-    let wants_log =
+    dry_run.check_users(&membership.redis_settings, &mut pod.users.accounts.named).await;
+    let wants_aof =
         membership.redis_setting(APPEND_ONLY).is_some_and(|value| value.eq_ignore_ascii_case("yes"));
-    if !wants_log && takes_no_snapshots(membership, trial.command) {
-        set_old_data_aside(&Data::new(data, membership))?;
+    if !wants_aof && takes_no_snapshots(membership, dry_run.command) {
+        set_old_data_aside(&DataFiles::new(data, membership))?;
     }
-    let starts_with_log = Data::new(data, membership).starts_with_log(wants_log);
-    if starts_with_log != wants_log && !memory::is_on_command_line(APPEND_ONLY, trial.command) {
+    let starts_with_aof = DataFiles::new(data, membership).starts_with_aof(wants_aof);
+    if starts_with_aof != wants_aof && !memory::is_on_command_line(APPEND_ONLY, dry_run.command) {
         membership
             .redis_settings
-            .push(Setting::new(APPEND_ONLY, &[if starts_with_log { "yes" } else { "no" }]));
+            .push(Setting::new(APPEND_ONLY, &[if starts_with_aof { "yes" } else { "no" }]));
         notes.defaults.insert(APPEND_ONLY.into(), Some("no".into()));
     }
     membership.redis_settings.extend(repair::boot_setting(data));
@@ -130,7 +131,7 @@ fn takes_no_snapshots(membership: &Membership, command: &[String]) -> bool {
 }
 
 /// Nothing has kept those files up to date, so loading them would bring deleted keys back.
-fn set_old_data_aside(data: &Data) -> Result<()> {
+fn set_old_data_aside(data: &DataFiles) -> Result<()> {
     let aside =
         data.set_aside_unused().context("cannot move old data files aside; check the pod's volume")?;
     if let Some(aside) = aside {
@@ -145,7 +146,7 @@ fn set_old_data_aside(data: &Data) -> Result<()> {
 
 /// A master that came back as a replica would answer Sentinel's pings, and so put off its own
 /// replacement for half a minute. It keeps its port closed instead.
-async fn wait_for_successor(pod: &Pod, address: SocketAddr) -> Option<SocketAddr> {
+async fn wait_for_successor(pod: &LocalPod, address: SocketAddr) -> Option<SocketAddr> {
     let deadline = Instant::now() + pod.membership.down_after() + pod.membership.failover_allowance();
     for round in 0.. {
         let snapshot = TopologySnapshot::take(&pod.membership, &pod.users).await;
@@ -155,7 +156,7 @@ async fn wait_for_successor(pod: &Pod, address: SocketAddr) -> Option<SocketAddr
         if round == 0 {
             info!("this pod was the master; waiting for Sentinel to replace it");
         }
-        sleep(2 * POLL).await;
+        sleep(2 * POLL_INTERVAL).await;
     }
     None
 }

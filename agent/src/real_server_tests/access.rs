@@ -10,9 +10,9 @@ use rolecall_redis::client::{Reply, items};
 use rolecall_sandbox::{Client, Server, ServerOptions, text, wait_for};
 use rolecall_servers::snapshot;
 
-use super::Rig;
+use super::TestPod;
 use crate::boot::config;
-use crate::pod::Pod;
+use crate::pod::LocalPod;
 
 /// Any connection may send these.
 const OPEN: &str = "auth hello quit reset post host:";
@@ -64,7 +64,7 @@ fn is_refusal(reply: &str) -> bool {
     reply.contains("NOPERM") || reply.contains("command not allowed")
 }
 
-fn sentinel_of(pod: &Pod) -> Server {
+fn sentinel_of(pod: &LocalPod) -> Server {
     let file = config::sentinel(pod, config::NOBODY, None, "");
     let config = file.lines().filter(|line| line.starts_with("user ")).collect::<Vec<_>>().join("\n");
     Server::start(ServerOptions { sentinel: true, config, ..Default::default() }).unwrap()
@@ -76,8 +76,8 @@ fn login(users: &Users, user: User) -> [&str; 2] {
 
 #[tokio::test]
 async fn each_internal_user_of_redis_is_refused_everything_but_its_job() {
-    let (rig, commands) = (Rig::new(), every_command(false));
-    let (server, pod) = rig.boot(&[], None).await;
+    let (fixture, commands) = (TestPod::new(), every_command(false));
+    let (server, pod) = fixture.boot(&[], None).await;
     pod.server().grant_rights().await.unwrap();
     let reads = server.run(&["ACL", "CAT", "read"]).unwrap();
     for (user, expected) in [
@@ -106,7 +106,7 @@ async fn each_internal_user_of_redis_is_refused_everything_but_its_job() {
 
 #[tokio::test]
 async fn only_the_admin_can_change_a_sentinel() {
-    let (pod, commands) = (Rig::new().boot(&[], None).await.1, every_command(true));
+    let (pod, commands) = (TestPod::new().boot(&[], None).await.1, every_command(true));
     let server = sentinel_of(&pod);
     // Redis 6.2 lists no subcommands.
     let changes =
@@ -129,7 +129,7 @@ async fn only_the_admin_can_change_a_sentinel() {
 
 #[tokio::test]
 async fn another_instance_at_a_members_address_is_neither_copied_nor_believed_nor_changed() {
-    let rigs = [Rig::new(), Rig::new()];
+    let rigs = [TestPod::new(), TestPod::new()];
     let ((ours, our_pod), (theirs, their_pod)) =
         (rigs[0].boot(&[], None).await, rigs[1].boot(&[], None).await);
     ours.run(&["SET", "k", "ours"]).unwrap();
@@ -165,9 +165,9 @@ async fn users_are_the_same_from_a_start_as_live_and_only_ours_are_removed() {
         &[("app", ODD, "~shop:\"*\\ +@all -@admin"), ("gone", "x", "+ping"), ("bad", "x", "+no-such")],
         &Accounts::default(),
     );
-    let mut rig = Rig::new();
-    rig.users.accounts = first.clone();
-    let (server, pod) = rig.boot(&[], None).await;
+    let mut fixture = TestPod::new();
+    fixture.users.accounts = first.clone();
+    let (server, pod) = fixture.boot(&[], None).await;
     let mut admin = server.client().unwrap();
     let log_in = |name: &str, password: &str| {
         let mut client = Client::connect(server.address)?;
@@ -197,8 +197,8 @@ async fn users_are_the_same_from_a_start_as_live_and_only_ours_are_removed() {
 
 #[tokio::test]
 async fn a_new_pod_starts_with_the_rights_that_were_added_later_and_an_old_one_is_given_them() {
-    let rig = Rig::new();
-    let (server, pod) = rig.boot(&[], None).await;
+    let fixture = TestPod::new();
+    let (server, pod) = fixture.boot(&[], None).await;
     let may = |user, command: &str| {
         let (mut client, [name, password]) =
             (Client::connect(server.address).unwrap(), login(&pod.users, user));

@@ -21,14 +21,14 @@ use rolecall_servers::saved_defaults::Notes;
 use rolecall_servers::settings::Refusal;
 use tempfile::TempDir;
 
-use super::handover::abandon_first_log;
-use crate::boot::dry_run::Trial;
+use super::handover::abandon_first_aof;
+use crate::boot::dry_run::DryRun;
 use crate::boot::{choose_settings, config};
-use crate::pod::Pod;
-use crate::volume::data_files::Data;
+use crate::pod::LocalPod;
+use crate::volume::data_files::DataFiles;
 
 /// A pod's volume, and the server that the agent's configuration starts on it.
-pub struct Rig {
+pub struct TestPod {
     pub volume: TempDir,
     /// It stands for the image's folder of bundled modules.
     pub modules: TempDir,
@@ -44,26 +44,26 @@ fn settings(lines: &[&str]) -> Vec<Setting> {
     lines.iter().map(parse).collect()
 }
 
-impl Rig {
+impl TestPod {
     pub fn new() -> Self {
         let [volume, modules] = [(); 2].map(|()| TempDir::new().unwrap());
         Self { volume, modules, renames: BTreeMap::new(), users: Users::generate().unwrap() }
     }
 
     /// As the master, and with the sandbox's port.
-    pub async fn boot(&self, lines: &[&str], grant: Option<Grant>) -> (Server, Pod) {
+    pub async fn boot(&self, lines: &[&str], grant: Option<Grant>) -> (Server, LocalPod) {
         let membership = Membership {
             redis_settings: settings(lines),
             renames: self.renames.clone(),
             ..Membership::example(1)
         };
         let (name, users, local) = ("rfr-cache-0".into(), self.users.clone(), config::NOBODY);
-        let mut pod = Pod { name, component: Component::Redis, ordinal: 0, local, membership, users };
+        let mut pod = LocalPod { name, component: Component::Redis, ordinal: 0, local, membership, users };
         let (command, scratch) =
             ([default_program().unwrap().display().to_string(), "file".into()], TempDir::new().unwrap());
-        let trial = Trial { command: &command, folder: scratch.path() };
+        let dry_run = DryRun { command: &command, folder: scratch.path() };
         let modules = [self.modules.path().to_str().unwrap()];
-        let notes = choose_settings(&mut pod, grant, &trial, self.volume.path(), &modules).await.unwrap();
+        let notes = choose_settings(&mut pod, grant, &dry_run, self.volume.path(), &modules).await.unwrap();
         let file = config::redis(&pod, pod.address().unwrap(), local, &notes);
         let kept = file.lines().filter(|line| {
             !["port ", "dir ", "replicaof ", "replica-announce-"].iter().any(|it| line.starts_with(it))
@@ -76,8 +76,8 @@ impl Rig {
         (server, pod)
     }
 
-    fn data(&self) -> Data {
-        Data::new(self.volume.path(), &Membership::example(1))
+    fn data(&self) -> DataFiles {
+        DataFiles::new(self.volume.path(), &Membership::example(1))
     }
 
     /// Kills the server, and gives the value of `k` after a start with those settings.
@@ -119,13 +119,13 @@ async fn a_removed_line_returns_to_its_default_whether_it_came_at_boot_or_later(
         "notify-keyspace-events",
         "repl-timeout",
     ];
-    let rig = Rig::new();
+    let fixture = TestPod::new();
     let defaults = {
-        let (plain, _) = rig.boot(&[], None).await;
+        let (plain, _) = fixture.boot(&[], None).await;
         KEYS.map(|key| get(&plain, key))
     };
     let (server, pod) =
-        rig.boot(&["hz 20", "save ", "client-output-buffer-limit pubsub 1mb 0 0"], None).await;
+        fixture.boot(&["hz 20", "save ", "client-output-buffer-limit pubsub 1mb 0 0"], None).await;
     let later = [
         "hz 30",
         "hz 40",
@@ -143,8 +143,8 @@ async fn a_removed_line_returns_to_its_default_whether_it_came_at_boot_or_later(
 
 #[tokio::test]
 async fn a_server_without_notes_says_that_a_removed_line_lingers() {
-    let rig = Rig::new();
-    let (server, pod) = rig.boot(&["hz 20"], None).await;
+    let fixture = TestPod::new();
+    let (server, pod) = fixture.boot(&["hz 20"], None).await;
     server.run(&["ACL", "DELUSER", Notes::USER]).unwrap();
     pod.server().configure(&settings(&["hz 20", "no-such-line 1"])).await.unwrap();
     pod.server().configure(&settings(&["hz 20", "repl-timeout 7"])).await.unwrap();
@@ -162,8 +162,8 @@ async fn lines_that_redis_rejects_are_reported_and_the_rest_take_effect() {
         "timeout soon",
         "tcp-backlog 77",
     ];
-    let rig = Rig::new();
-    let (server, pod) = rig.boot(&lines, None).await;
+    let fixture = TestPod::new();
+    let (server, pod) = fixture.boot(&lines, None).await;
     assert_eq!(["hz", "databases", "tcp-backlog"].map(|key| get(&server, key)), ["20", "16", "77"]);
     let refusals = pod.server().configure(&settings(&lines)).await.unwrap();
     let describe = |refusal: &Refusal| match refusal {
@@ -178,14 +178,14 @@ async fn lines_that_redis_rejects_are_reported_and_the_rest_take_effect() {
 
 #[tokio::test]
 async fn only_redis_6_is_kept_to_tls_1_2() {
-    let rig = Rig::new();
-    let (server, mut pod) = rig.boot(&[], None).await;
+    let fixture = TestPod::new();
+    let (server, mut pod) = fixture.boot(&[], None).await;
     let [name, chain, key, roots] = Default::default();
     pod.users.tls = Some(Tls { name, chain, key, roots, checks_clients: false });
     let (command, scratch) =
         ([default_program().unwrap().display().to_string(), "file".into()], TempDir::new().unwrap());
-    let trial = Trial { command: &command, folder: scratch.path() };
-    choose_settings(&mut pod, None, &trial, rig.volume.path(), &[]).await.unwrap();
+    let dry_run = DryRun { command: &command, folder: scratch.path() };
+    choose_settings(&mut pod, None, &dry_run, fixture.volume.path(), &[]).await.unwrap();
     let is_6 = server.info("redis_version").unwrap().starts_with("6.");
     assert_eq!(pod.membership.redis_setting("tls-protocols").as_deref(), is_6.then_some("TLSv1.2"));
 }
@@ -193,16 +193,16 @@ async fn only_redis_6_is_kept_to_tls_1_2() {
 #[tokio::test]
 async fn the_memory_defaults_are_in_the_boot_configuration() {
     let grant = Grant { bytes: 100 << 20 };
-    let rig = Rig::new();
-    let (server, _) = rig.boot(&["repl-backlog-size 2mb"], Some(grant)).await;
+    let fixture = TestPod::new();
+    let (server, _) = fixture.boot(&["repl-backlog-size 2mb"], Some(grant)).await;
     assert_eq!(["maxmemory", "repl-backlog-size"].map(|key| get(&server, key)), ["70778880", "2097152"]);
     assert!(get(&server, "client-output-buffer-limit").contains(" 11796480 0 0 "));
 }
 
 #[tokio::test]
 async fn every_setting_that_a_running_server_refuses_is_rolled_out_or_reserved() {
-    let rig = Rig::new();
-    let (server, _) = rig.boot(&[], None).await;
+    let fixture = TestPod::new();
+    let (server, _) = fixture.boot(&[], None).await;
     let all = server.client().unwrap().call(&["CONFIG", "GET", "*"]).unwrap();
     let all: Vec<_> = rolecall_redis::client::items(&all).iter().map(rolecall_sandbox::text).collect();
     let is_reserved = |key: &str| {
@@ -217,10 +217,10 @@ async fn every_setting_that_a_running_server_refuses_is_rolled_out_or_reserved()
 }
 
 #[tokio::test]
-async fn a_crash_during_or_after_turning_the_log_on_keeps_the_data() {
+async fn a_crash_during_or_after_turning_the_aof_on_keeps_the_data() {
     const ON: [&str; 3] = ["appendonly yes", "appendfsync always", "save "];
-    let rig = Rig::new();
-    let (server, pod) = rig.boot(&[], None).await;
+    let fixture = TestPod::new();
+    let (server, pod) = fixture.boot(&[], None).await;
     for command in
         [&["SET", "k", "saved"][..], &["SAVE"], &["CONFIG", "SET", "rdb-key-save-delay", "60000000"]]
     {
@@ -230,51 +230,51 @@ async fn a_crash_during_or_after_turning_the_log_on_keeps_the_data() {
     assert_eq!(server.info("aof_rewrite_in_progress").unwrap(), "1");
     drop(server);
 
-    let (server, pod) = rig.boot(&ON, None).await;
+    let (server, pod) = fixture.boot(&ON, None).await;
     assert_eq!(server.run(&["GET", "k"]).unwrap(), "saved");
     pod.server().configure(&settings(&ON)).await.unwrap();
     wait_for_rewrite(&server);
-    tick(rig.volume.path());
+    tick(fixture.volume.path());
     server.run(&["SET", "k", "logged"]).unwrap();
-    assert_eq!(rig.crash(server, &ON).await, "logged");
+    assert_eq!(fixture.crash(server, &ON).await, "logged");
 
     // The membership in the pod may be behind, or the log may just have been turned off.
-    let (server, pod) = rig.boot(&[], None).await;
+    let (server, pod) = fixture.boot(&[], None).await;
     assert_eq!(server.run(&["GET", "k"]).unwrap(), "logged");
     pod.server().configure(&[]).await.unwrap();
     assert_eq!(get(&server, "appendonly"), "no");
-    assert!(!rig.data().discard_log().unwrap(), "no snapshot has its writes yet");
+    assert!(!fixture.data().discard_aof().unwrap(), "no snapshot has its writes yet");
 
     server.run(&["SET", "k", "saved again"]).unwrap();
-    tick(rig.volume.path());
+    tick(fixture.volume.path());
     server.run(&["SAVE"]).unwrap();
-    assert!(rig.data().discard_log().unwrap());
-    assert_eq!(rig.crash(server, &ON).await, "saved again");
+    assert!(fixture.data().discard_aof().unwrap());
+    assert_eq!(fixture.crash(server, &ON).await, "saved again");
 }
 
 #[tokio::test]
 async fn a_server_that_is_stopped_during_its_first_rewrite_saves_a_snapshot() {
     const ON: [&str; 2] = ["appendonly yes", "save "];
-    let rig = Rig::new();
-    let (mut server, pod) = rig.boot(&[], None).await;
+    let fixture = TestPod::new();
+    let (mut server, pod) = fixture.boot(&[], None).await;
     server.run(&["SET", "k", "unsaved"]).unwrap();
     server.run(&["CONFIG", "SET", "rdb-key-save-delay", "60000000"]).unwrap();
     pod.server().configure(&settings(&ON)).await.unwrap();
     server.run(&["CONFIG", "SET", "rdb-key-save-delay", "0"]).unwrap();
-    abandon_first_log(pod.server(), &rig.data()).await.unwrap();
+    abandon_first_aof(pod.server(), &fixture.data()).await.unwrap();
     server.process.terminate().unwrap();
     wait_for("it to stop", || server.process.exit_status()).unwrap();
-    assert_eq!(rig.crash(server, &ON).await, "unsaved");
+    assert_eq!(fixture.crash(server, &ON).await, "unsaved");
 }
 
 #[tokio::test]
 async fn data_that_is_set_aside_can_be_put_back() {
     const ON: [&str; 2] = ["appendonly yes", "appendfsync always"];
-    let rig = Rig::new();
-    assert_eq!(rig.data().set_aside().unwrap(), None);
-    rig.boot(&ON, None).await.0.run(&["SET", "k", "v"]).unwrap();
-    assert!(rig.data().set_aside().unwrap().unwrap().is_dir());
-    assert_eq!(rig.boot(&ON, None).await.0.run(&["DBSIZE"]).unwrap(), "0");
-    rig.data().put_back().unwrap();
-    assert_eq!(rig.boot(&ON, None).await.0.run(&["GET", "k"]).unwrap(), "v");
+    let fixture = TestPod::new();
+    assert_eq!(fixture.data().set_aside().unwrap(), None);
+    fixture.boot(&ON, None).await.0.run(&["SET", "k", "v"]).unwrap();
+    assert!(fixture.data().set_aside().unwrap().unwrap().is_dir());
+    assert_eq!(fixture.boot(&ON, None).await.0.run(&["DBSIZE"]).unwrap(), "0");
+    fixture.data().put_back().unwrap();
+    assert_eq!(fixture.boot(&ON, None).await.0.run(&["GET", "k"]).unwrap(), "v");
 }

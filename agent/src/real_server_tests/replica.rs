@@ -10,11 +10,11 @@ use rolecall_servers::snapshot;
 use rolecall_servers::snapshot::Node;
 use tokio::time::{sleep, timeout};
 
-use super::Rig;
+use super::TestPod;
 use crate::handover::hand_over;
-use crate::pod::Pod;
-use crate::repair::Repair;
-use crate::supervise::Ending;
+use crate::pod::LocalPod;
+use crate::repair::ReplicaRepair;
+use crate::supervise::ServerExit;
 use crate::supervise::replica::save_snapshot;
 
 /// This module has a data type, and the command `tiny.set KEY`, which makes a key of that type.
@@ -57,9 +57,9 @@ fn build_module(file: &Path) {
 }
 
 /// Gives the rig of another pod of the same instance.
-fn sibling(rig: &Rig) -> Rig {
-    let mut sibling = Rig::new();
-    sibling.users = rig.users.clone();
+fn sibling(fixture: &TestPod) -> TestPod {
+    let mut sibling = TestPod::new();
+    sibling.users = fixture.users.clone();
     sibling
 }
 
@@ -71,21 +71,22 @@ fn attach(replica: &Server, master: &Server) {
     replica.run(&["CONFIG", "SET", "replica-priority", "100"]).unwrap();
 }
 
-async fn look(pod: &Pod) -> Node {
+async fn look(pod: &LocalPod) -> Node {
     snapshot::ask_node(pod.local, &pod.users).await.unwrap()
 }
 
 #[tokio::test]
 async fn a_bundled_module_is_loaded_once_and_its_commands_can_be_granted() {
-    let mut rig = Rig::new();
-    let (bundled, copy) = (rig.modules.path().join("tiny.so"), rig.volume.path().join("other-name.so"));
+    let mut fixture = TestPod::new();
+    let (bundled, copy) =
+        (fixture.modules.path().join("tiny.so"), fixture.volume.path().join("other-name.so"));
     build_module(&bundled);
     fs::copy(&bundled, &copy).unwrap();
     let account = Account { hash: "0".repeat(64), rules: words("+tiny.set"), ..Account::default() };
-    rig.users.accounts.named.insert("app".into(), account);
+    fixture.users.accounts.named.insert("app".into(), account);
     let [same, other] = [bundled, copy].map(|file| format!("loadmodule {}", file.display()));
     for lines in [&[][..], &["hz 20"], &[same.as_str()], &[other.as_str()]] {
-        let (server, pod) = rig.boot(lines, None).await;
+        let (server, pod) = fixture.boot(lines, None).await;
         assert_eq!(server.run(&["tiny.set", "k"]).unwrap(), "OK", "{lines:?}");
         assert!(server.run(&["ACL", "USERS"]).unwrap().contains("app"));
         assert_eq!(pod.server().configure(&[]).await.unwrap(), [], "{lines:?}");
@@ -94,27 +95,27 @@ async fn a_bundled_module_is_loaded_once_and_its_commands_can_be_granted() {
 
 #[tokio::test]
 async fn a_snapshot_with_keys_of_a_missing_module_is_a_failure_to_start() {
-    let rig = Rig::new();
-    build_module(&rig.modules.path().join("tiny.so"));
-    let (server, _) = rig.boot(&[], None).await;
+    let fixture = TestPod::new();
+    build_module(&fixture.modules.path().join("tiny.so"));
+    let (server, _) = fixture.boot(&[], None).await;
     server.run(&["tiny.set", "k"]).unwrap();
     server.run(&["SAVE"]).unwrap();
     let mut without = Command::new(default_program().unwrap());
-    without.args(["--port", "0", "--unixsocket", "socket"]).current_dir(rig.volume.path());
+    without.args(["--port", "0", "--unixsocket", "socket"]).current_dir(fixture.volume.path());
     let code = without.output().unwrap().status.code().unwrap();
-    let ending = Ending::new(code as u8, true);
-    assert!(ending.failed_to_start && ending.code != 0, "the server's code was {code}");
-    let stopped = Ending::new(0, false);
+    let exit = ServerExit::new(code as u8, true);
+    assert!(exit.failed_to_start && exit.code != 0, "the server's code was {code}");
+    let stopped = ServerExit::new(0, false);
     assert!(!stopped.failed_to_start && stopped.code == 0);
 }
 
 #[tokio::test]
 async fn a_module_command_that_also_failed_on_the_master_bars_no_replica_even_after_a_restart() {
-    let masters = Rig::new();
-    let rig = sibling(&masters);
-    [&masters, &rig].iter().for_each(|it| build_module(&it.modules.path().join("tiny.so")));
+    let masters = TestPod::new();
+    let fixture = sibling(&masters);
+    [&masters, &fixture].iter().for_each(|it| build_module(&it.modules.path().join("tiny.so")));
     let ((master, _), (replica, pod)) =
-        (masters.boot(&["appendonly yes"], None).await, rig.boot(&[], None).await);
+        (masters.boot(&["appendonly yes"], None).await, fixture.boot(&[], None).await);
     attach(&replica, &master);
     master.run(&["tiny.fail", "k"]).unwrap_err();
     wait_for("the error", || (replica.info("unexpected_error_replies").ok()? == "1").then_some(())).unwrap();
@@ -130,13 +131,13 @@ async fn a_module_command_that_also_failed_on_the_master_bars_no_replica_even_af
 #[tokio::test]
 async fn a_replica_that_skipped_a_command_is_barred_until_a_full_sync_even_across_a_restart() {
     for restarts in [false, true] {
-        let masters = Rig::new();
-        let mut rig = sibling(&masters);
-        rig.renames.insert("sadd".into(), String::new());
+        let masters = TestPod::new();
+        let mut fixture = sibling(&masters);
+        fixture.renames.insert("sadd".into(), String::new());
         let ((master, _), (mut replica, mut pod)) =
-            (masters.boot(&[], None).await, rig.boot(&[], None).await);
+            (masters.boot(&[], None).await, fixture.boot(&[], None).await);
         attach(&replica, &master);
-        let mut repair = Repair::new(rig.volume.path());
+        let mut repair = ReplicaRepair::new(fixture.volume.path());
         assert!(repair.step(pod.server(), &look(&pod).await).await);
 
         master.run(&["SADD", "skipped", "x"]).unwrap();
@@ -149,11 +150,11 @@ async fn a_replica_that_skipped_a_command_is_barred_until_a_full_sync_even_acros
         if restarts {
             replica.run(&["SAVE"]).unwrap();
             drop(replica);
-            (replica, pod) = rig.boot(&[], None).await;
+            (replica, pod) = fixture.boot(&[], None).await;
             attach(&replica, &master);
             let node = look(&pod).await;
             assert!(node.may_lack_keys() && !node.is_in_sync(), "a cold start would trust its offset");
-            repair = Repair::new(rig.volume.path());
+            repair = ReplicaRepair::new(fixture.volume.path());
         }
         let repaired = async {
             loop {
@@ -169,34 +170,38 @@ async fn a_replica_that_skipped_a_command_is_barred_until_a_full_sync_even_acros
         let node = timeout(PATIENCE, repaired).await.unwrap();
         assert!(node.is_in_sync() && !node.claims_master());
         assert_eq!(replica.run(&["SCARD", "skipped"]).unwrap(), "1");
-        assert!(Repair::new(rig.volume.path()).step(pod.server(), &node).await, "the marker is gone");
+        assert!(
+            ReplicaRepair::new(fixture.volume.path()).step(pod.server(), &node).await,
+            "the marker is gone"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_cache_keeps_no_file_from_a_sync() {
-    let masters = Rig::new();
-    let rig = sibling(&masters);
+    let masters = TestPod::new();
+    let fixture = sibling(&masters);
     let (master, _) = masters.boot(&["save ", "repl-diskless-sync no"], None).await;
     master.run(&["SET", "session", "x"]).unwrap();
-    let (replica, _) = rig.boot(&["save "], None).await;
+    let (replica, _) = fixture.boot(&["save "], None).await;
     attach(&replica, &master);
     assert_eq!(replica.run(&["DBSIZE"]).unwrap(), "1");
-    let is_empty = |rig: &Rig| fs::read_dir(rig.volume.path()).unwrap().next().is_none();
-    wait_for("both volumes to be empty", || (is_empty(&masters) && is_empty(&rig)).then_some(())).unwrap();
+    let is_empty = |fixture: &TestPod| fs::read_dir(fixture.volume.path()).unwrap().next().is_none();
+    wait_for("both volumes to be empty", || (is_empty(&masters) && is_empty(&fixture)).then_some(()))
+        .unwrap();
 }
 
 #[tokio::test]
 async fn a_cache_moves_old_files_aside_instead_of_loading_them() {
     for earlier in [&["save "][..], &["save ", "appendonly yes", "appendfsync always"]] {
-        let rig = Rig::new();
-        let (server, _) = rig.boot(earlier, None).await;
+        let fixture = TestPod::new();
+        let (server, _) = fixture.boot(earlier, None).await;
         server.run(&["SET", "session", "x"]).unwrap();
         server.run(&["SAVE"]).unwrap();
         drop(server);
         for _ in 0..2 {
-            assert_eq!(rig.boot(&["save "], None).await.0.run(&["DBSIZE"]).unwrap(), "0");
-            assert!(rig.volume.path().join("unused/dump.rdb").exists());
+            assert_eq!(fixture.boot(&["save "], None).await.0.run(&["DBSIZE"]).unwrap(), "0");
+            assert!(fixture.volume.path().join("unused/dump.rdb").exists());
         }
     }
 }
@@ -204,9 +209,10 @@ async fn a_cache_moves_old_files_aside_instead_of_loading_them() {
 #[tokio::test]
 async fn a_stopping_master_hands_over_although_it_or_its_replica_is_slow_to_answer() {
     for is_master_slow in [true, false] {
-        let masters = Rig::new();
-        let rig = sibling(&masters);
-        let ((master, mut pod), (replica, _)) = (masters.boot(&[], None).await, rig.boot(&[], None).await);
+        let masters = TestPod::new();
+        let fixture = sibling(&masters);
+        let ((master, mut pod), (replica, _)) =
+            (masters.boot(&[], None).await, fixture.boot(&[], None).await);
         // The master names its replica itself, and no other server takes part.
         (pod.membership.redis, pod.membership.sentinels) = Default::default();
         attach(&replica, &master);
@@ -221,12 +227,12 @@ async fn a_stopping_master_hands_over_although_it_or_its_replica_is_slow_to_answ
 #[tokio::test]
 async fn the_pod_can_save_and_try_a_write_whatever_the_spec_renames() {
     for name in ["", "snapshot"] {
-        let mut rig = Rig::new();
-        rig.renames = [("bgsave".into(), name.into()), ("rpushx".into(), String::new())].into();
-        let (server, pod) = rig.boot(&[], None).await;
+        let mut fixture = TestPod::new();
+        fixture.renames = [("bgsave".into(), name.into()), ("rpushx".into(), String::new())].into();
+        let (server, pod) = fixture.boot(&[], None).await;
         assert!(server.run(&["BGSAVE"]).is_err());
         save_snapshot(&pod).await.unwrap();
-        wait_for("the snapshot", || rig.volume.path().join("dump.rdb").exists().then_some(())).unwrap();
+        wait_for("the snapshot", || fixture.volume.path().join("dump.rdb").exists().then_some(())).unwrap();
         timeout(
             PATIENCE,
             rolecall_servers::write_probes::wait_until_writable(
@@ -245,9 +251,9 @@ async fn the_pod_can_save_and_try_a_write_whatever_the_spec_renames() {
 #[tokio::test]
 async fn a_replica_syncs_with_dual_channel_replication_where_the_server_has_it() {
     const LINES: [&str; 2] = ["dual-channel-replication-enabled yes", "repl-diskless-sync yes"];
-    let masters = Rig::new();
-    let rig = sibling(&masters);
-    let ((master, _), (replica, _)) = (masters.boot(&LINES, None).await, rig.boot(&LINES, None).await);
+    let masters = TestPod::new();
+    let fixture = sibling(&masters);
+    let ((master, _), (replica, _)) = (masters.boot(&LINES, None).await, fixture.boot(&LINES, None).await);
     master.run(&["SET", "k", "v"]).unwrap();
     attach(&replica, &master);
     assert_eq!(replica.run(&["GET", "k"]).unwrap(), "v");

@@ -12,16 +12,16 @@ use rolecall_servers::snapshot::Seen;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::pod::Pod;
+use crate::pod::LocalPod;
 
-const POLL: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Ends only if the container must restart.
-pub async fn follow_address(pod: &Pod) -> anyhow::Error {
+pub async fn follow_address(pod: &LocalPod) -> anyhow::Error {
     let mut announced = pod.address();
     loop {
-        sleep(POLL).await;
-        let address = Pod::read().ok().and_then(|pod| pod.address());
+        sleep(POLL_INTERVAL).await;
+        let address = LocalPod::read().ok().and_then(|pod| pod.address());
         let Some(address) = address.filter(|_| address != announced) else { continue };
         if pod.component == Component::Sentinel {
             return anyhow!("this pod's Service now has the address {address}, so Sentinel starts again");
@@ -38,7 +38,7 @@ pub async fn follow_address(pod: &Pod) -> anyhow::Error {
 }
 
 /// With no restart, since the data may be only in memory. Returns false if it must be done again.
-async fn announce(pod: &Pod, address: SocketAddr) -> Seen<bool> {
+async fn announce(pod: &LocalPod, address: SocketAddr) -> Seen<bool> {
     let server = pod.server();
     server.tell(&["CONFIG", "SET", "replica-announce-ip", &address.ip().to_string()]).await?;
     if snapshot::ask_node(pod.local, &pod.users).await?.claims_master() {

@@ -24,38 +24,38 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::boot::{prepare, sentinel_config, write_config};
-use crate::certificates::Renewal;
-use crate::pod::Pod;
+use crate::certificates::CertificateReloader;
+use crate::pod::LocalPod;
 use crate::volume::sentinel_file::SentinelFile;
 
-const LAST_WORDS: Duration = Duration::from_millis(100);
+const LOG_FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
 /// Redis calls a shutdown off if it cannot save just then, and does not try again.
-const INSIST: Duration = Duration::from_secs(1);
-const REPLACE_WITHIN: Duration = Duration::from_secs(10);
-const POLL: Duration = Duration::from_millis(5);
+const SIGTERM_INTERVAL: Duration = Duration::from_secs(1);
+const REPLACE_TIMEOUT: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// As by the kernel, for lack of memory.
-const KILLED: u8 = 128 + 9;
+const SIGKILL_EXIT_CODE: u8 = 128 + 9;
 
-struct Agent<'a> {
+struct Supervisor<'a> {
     command: &'a [OsString],
-    pod: Pod,
+    pod: LocalPod,
     terminate: unix::Signal,
     exited: unix::Signal,
 }
 
-struct Running {
+struct ServerProcess {
     id: Pid,
     /// Copies its output, if that passes through us.
-    logged: Option<JoinHandle<()>>,
+    log_copier: Option<JoinHandle<()>>,
 }
 
-pub(super) struct Ending {
+pub(super) struct ServerExit {
     pub code: u8,
     /// It gave up by itself, before it had loaded its data.
     pub failed_to_start: bool,
 }
 
-impl Ending {
+impl ServerExit {
     /// Redis can exit with 0 when its snapshot has keys of a module that it lacks, which is no clean stop.
     pub fn new(code: u8, is_starting: bool) -> Self {
         if is_starting && code == 0 {
@@ -64,7 +64,7 @@ impl Ending {
             );
             return Self { code: 1, failed_to_start: true };
         }
-        Self { code, failed_to_start: is_starting && code != KILLED }
+        Self { code, failed_to_start: is_starting && code != SIGKILL_EXIT_CODE }
     }
 }
 
@@ -79,42 +79,42 @@ pub async fn launch(command: &[OsString]) -> Result<u8> {
     if pod.component == Component::Sentinel {
         SentinelFile::of_pod().keep_copying().context("cannot start a thread")?;
     }
-    let mut agent = Agent { command, pod, terminate, exited };
-    let (mut ending, data) = (agent.serve().await?, agent.pod.data());
+    let mut supervisor = Supervisor { command, pod, terminate, exited };
+    let (mut exit, data) = (supervisor.serve().await?, supervisor.pod.data());
     // Without a master to sync from, even damaged files may be the best copy.
-    if ending.failed_to_start
-        && replica::find_master(&agent.pod).await.is_some()
+    if exit.failed_to_start
+        && replica::find_master(&supervisor.pod).await.is_some()
         && let Some(aside) = data.set_aside().context("cannot set the data aside")?
     {
         warn!(
             "the server cannot load its data; that is now in {}, and the master's will replace it",
             aside.display()
         );
-        ending = agent.serve().await?;
-        if ending.failed_to_start {
+        exit = supervisor.serve().await?;
+        if exit.failed_to_start {
             warn!("the data was not the cause, so it is put back");
             data.put_back().context("cannot put the data back")?;
         }
     }
-    Ok(ending.code)
+    Ok(exit.code)
 }
 
-impl Agent<'_> {
-    async fn serve(&mut self) -> Result<Ending> {
+impl Supervisor<'_> {
+    async fn serve(&mut self) -> Result<ServerExit> {
         let (pod, is_redis) = (&self.pod, self.pod.component == Component::Redis);
-        let (mut server, is_starting) = (Running::start(self.command, pod)?, Cell::new(is_redis));
-        let mut renewal = Renewal::start(pod)?;
-        let mut joining = std::pin::pin!(replica::accompany(pod, &is_starting));
+        let (mut server, is_starting) = (ServerProcess::start(self.command, pod)?, Cell::new(is_redis));
+        let mut reloader = CertificateReloader::start(pod)?;
+        let mut supervising = std::pin::pin!(replica::supervise(pod, &is_starting));
         let mut announcing = std::pin::pin!(address::follow_address(pod));
         let mut is_stopping = false;
         loop {
             tokio::select! {
                 // Our exit ends everything else in the container.
-                error = &mut joining, if is_redis => return Err(error),
+                error = &mut supervising, if is_redis => return Err(error),
                 error = &mut announcing, if !is_stopping => return Err(error),
-                Some(()) = OptionFuture::from(renewal.as_mut().map(Renewal::follow)), if !is_stopping => {
-                    if let Some((renewal, (front, _))) = renewal.as_ref().and_then(|it| Some((it, it.front.as_ref()?))) {
-                        server = front.hold_during(server.replace(self.command, pod, renewal.loaded())).await?;
+                Some(()) = OptionFuture::from(reloader.as_mut().map(CertificateReloader::follow)), if !is_stopping => {
+                    if let Some((reloader, (terminator, _))) = reloader.as_ref().and_then(|it| Some((it, it.terminator.as_ref()?))) {
+                        server = terminator.hold_during(server.replace(self.command, pod, reloader.loaded())).await?;
                     }
                 }
                 _ = self.terminate.recv() => {
@@ -122,21 +122,21 @@ impl Agent<'_> {
                     is_stopping = true;
                     kill_process(server.id, Signal::TERM)?;
                 }
-                () = sleep(INSIST), if is_stopping => kill_process(server.id, Signal::TERM)?,
+                () = sleep(SIGTERM_INTERVAL), if is_stopping => kill_process(server.id, Signal::TERM)?,
                 _ = self.exited.recv() => if let Some(code) = reap(server.id) {
                     // They may say why it ended.
-                    let _ = timeout(LAST_WORDS, OptionFuture::from(server.logged)).await;
+                    let _ = timeout(LOG_FLUSH_TIMEOUT, OptionFuture::from(server.log_copier)).await;
                     // A shutdown script may stop it before we are told to.
                     let is_wanted = !Path::new(layout::STOPPING_FILE).exists();
-                    return Ok(Ending::new(code, is_starting.get() && is_wanted));
+                    return Ok(ServerExit::new(code, is_starting.get() && is_wanted));
                 }
             }
         }
     }
 }
 
-impl Running {
-    fn start(command: &[OsString], pod: &Pod) -> Result<Self> {
+impl ServerProcess {
+    fn start(command: &[OsString], pod: &LocalPod) -> Result<Self> {
         let (program, arguments) = command.split_first().context("no command was given")?;
         let mut server = Command::new(program);
         if pod.component == Component::Sentinel {
@@ -147,12 +147,12 @@ impl Running {
         })?;
         let secrets =
             [pod.users.password(User::Sentinel).to_owned(), switchover::hidden_name("failover", &pod.users)];
-        let logged = server.stdout.take().map(|log| spawn_blocking(move || copy_without(&secrets, log)));
-        Ok(Self { id: Pid::from_child(&server), logged })
+        let log_copier = server.stdout.take().map(|log| spawn_blocking(move || copy_without(&secrets, log)));
+        Ok(Self { id: Pid::from_child(&server), log_copier })
     }
 
     /// Of a Sentinel, which keeps all that it knows in its file. If this fails, the container restarts.
-    async fn replace(self, command: &[OsString], pod: &Pod, tls: &Tls) -> Result<Self> {
+    async fn replace(self, command: &[OsString], pod: &LocalPod, tls: &Tls) -> Result<Self> {
         info!(
             "Sentinel reads whom it trusts only as it starts, so its process is replaced; its clients stay"
         );
@@ -163,17 +163,17 @@ impl Running {
         let replace = async {
             // A wrapper script may end, and leave it running.
             while reap(self.id).is_none() {
-                sleep(POLL).await;
+                sleep(POLL_INTERVAL).await;
             }
             ensure!(!answers().await, "Sentinel did not stop; make the command exec it");
             write_config(pod, &sentinel_config(pod, address, Some(tls)))?;
             let new = Self::start(command, pod)?;
             while !answers().await {
-                sleep(POLL).await;
+                sleep(POLL_INTERVAL).await;
             }
             Ok(new)
         };
-        timeout(REPLACE_WITHIN, replace).await.context("Sentinel did not stop and start in time")?
+        timeout(REPLACE_TIMEOUT, replace).await.context("Sentinel did not stop and start in time")?
     }
 }
 

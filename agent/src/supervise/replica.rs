@@ -14,28 +14,28 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::boot::config;
-use crate::pod::Pod;
-use crate::repair::Repair;
+use crate::pod::LocalPod;
+use crate::repair::ReplicaRepair;
 
-const WHILE_SYNCING: Duration = Duration::from_millis(100);
-const OTHERWISE: Duration = Duration::from_secs(1);
-const BETWEEN_SAVES: Duration = Duration::from_secs(60);
+const SYNC_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(1);
+const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Attaches a replica and makes it promotable, again and again, since a stopping master bars replicas
 /// that are out of sync.
-pub async fn accompany(pod: &Pod, is_starting: &Cell<bool>) -> anyhow::Error {
+pub async fn supervise(pod: &LocalPod, is_starting: &Cell<bool>) -> anyhow::Error {
     let ignores_our_file =
         [Problem::WrongPassword(ServerKind::Redis), Problem::PasswordUnwanted(ServerKind::Redis)];
     let (mut has_logged_in, mut saved_at) = (false, None);
-    let (mut repair, mut is_whole) = (Repair::new(Path::new(layout::DATA_FOLDER)), false);
+    let (mut repair, mut is_complete) = (ReplicaRepair::new(Path::new(layout::DATA_FOLDER)), false);
     loop {
         let seen = snapshot::ask_node(pod.local, &pod.users).await;
         has_logged_in |= seen.is_ok();
         if let Some(node) = seen.as_ref().ok().filter(|node| !node.info.loading) {
             is_starting.set(false);
-            is_whole = repair.step(pod.server(), node).await;
+            is_complete = repair.step(pod.server(), node).await;
             if !node.usage.writes_log && node.is_in_sync() {
-                retire_log(pod, &mut saved_at).await;
+                retire_aof(pod, &mut saved_at).await;
             }
         }
         let pause = match seen {
@@ -50,42 +50,42 @@ pub async fn accompany(pod: &Pod, is_starting: &Cell<bool>) -> anyhow::Error {
             Ok(node)
                 if node.claims_master() || node.priority > 0 || Path::new(layout::STOPPING_FILE).exists() =>
             {
-                OTHERWISE
+                IDLE_POLL_INTERVAL
             }
             Ok(node) if node.is_told_to_follow(config::NOBODY) => {
                 if let Some(master) = find_master(pod).await {
                     // The next round shows whether it worked.
                     let _ = snapshot::follow(pod.local, master, &pod.users).await;
                 }
-                OTHERWISE
+                IDLE_POLL_INTERVAL
             }
             // The repair may have to wait for a long time.
-            Ok(node) if node.info.has_replication_errors => OTHERWISE,
+            Ok(node) if node.info.has_replication_errors => IDLE_POLL_INTERVAL,
             // As master, it would come back from a crash with the log that it had before the sync.
-            Ok(node) if is_whole && node.is_in_sync() && !node.usage.rewrites_log => {
+            Ok(node) if is_complete && node.is_in_sync() && !node.usage.rewrites_log => {
                 let raise =
                     ["CONFIG", "SET", "replica-priority", &pod.membership.replica_priority.to_string()];
                 if pod.server().tell(&raise).await.is_ok() {
                     info!("in sync; this pod may now be promoted");
                 }
-                OTHERWISE
+                IDLE_POLL_INTERVAL
             }
-            _ => WHILE_SYNCING,
+            _ => SYNC_POLL_INTERVAL,
         };
         sleep(pause).await;
     }
 }
 
 /// Replaces a log that has been switched off with a snapshot.
-async fn retire_log(pod: &Pod, saved_at: &mut Option<Instant>) {
+async fn retire_aof(pod: &LocalPod, saved_at: &mut Option<Instant>) {
     let (data, server) = (pod.data(), pod.server());
     // INFO also says that it is off during a sync.
-    if !data.has_log() || server.get("appendonly").await != Ok(Some("no".into())) {
+    if !data.has_aof() || server.get("appendonly").await != Ok(Some("no".into())) {
         *saved_at = None;
         return;
     }
-    let is_due = saved_at.is_none_or(|at| at.elapsed() > BETWEEN_SAVES);
-    match data.discard_log() {
+    let is_due = saved_at.is_none_or(|at| at.elapsed() > SAVE_INTERVAL);
+    match data.discard_aof() {
         Ok(true) => info!("the append-only file is off, and a snapshot has replaced it"),
         _ if !is_due => return,
         Ok(false) => {
@@ -101,7 +101,7 @@ async fn retire_log(pod: &Pod, saved_at: &mut Option<Instant>) {
 }
 
 /// An error may quote the command's name, which may be a secret.
-pub(super) async fn save_snapshot(pod: &Pod) -> Seen<()> {
+pub async fn save_snapshot(pod: &LocalPod) -> Seen<()> {
     pod.server()
         .tell(&[&switchover::name_of("bgsave", &pod.membership, &pod.users), "SCHEDULE"])
         .await
@@ -109,7 +109,7 @@ pub(super) async fn save_snapshot(pod: &Pod) -> Seen<()> {
 }
 
 /// Another pod, which the Sentinels name and which says so itself.
-pub async fn find_master(pod: &Pod) -> Option<SocketAddr> {
+pub async fn find_master(pod: &LocalPod) -> Option<SocketAddr> {
     let snapshot = TopologySnapshot::take(&pod.membership, &pod.users).await;
     let is_master = |address: &SocketAddr| {
         let node = pod.membership.ordinal_of(*address).and_then(|ordinal| snapshot.node(ordinal));

@@ -10,46 +10,46 @@ use rolecall_api::stored::membership::Membership;
 const DAMAGED: &str = "damaged";
 const UNUSED: &str = "unused";
 
-pub struct Data {
+pub struct DataFiles {
     folder: PathBuf,
     snapshot: String,
     /// The one file of Redis 6.2.
-    log: String,
-    log_folder: String,
+    aof: String,
+    aof_folder: String,
 }
 
-impl Data {
+impl DataFiles {
     pub fn new(folder: &Path, membership: &Membership) -> Self {
         let name = |key, default: &str| membership.redis_setting(key).unwrap_or_else(|| default.into());
         Self {
             folder: folder.into(),
             snapshot: name("dbfilename", "dump.rdb"),
-            log: name("appendfilename", "appendonly.aof"),
-            log_folder: name("appenddirname", "appendonlydir"),
+            aof: name("appendfilename", "appendonly.aof"),
+            aof_folder: name("appenddirname", "appendonlydir"),
         }
     }
 
     /// What `appendonly` must be for the newest data to load. The controller then makes it what the spec says.
-    pub fn starts_with_log(&self, is_wanted: bool) -> bool {
-        match (self.log_written_at(), self.snapshot_written_at()) {
+    pub fn starts_with_aof(&self, is_wanted: bool) -> bool {
+        match (self.aof_written_at(), self.snapshot_written_at()) {
             (None, snapshot) => is_wanted && snapshot.is_none(),
-            (log, snapshot) => is_wanted || log > snapshot,
+            (aof, snapshot) => is_wanted || aof > snapshot,
         }
     }
 
-    pub fn has_log(&self) -> bool {
-        self.log_written_at().is_some()
+    pub fn has_aof(&self) -> bool {
+        self.aof_written_at().is_some()
     }
 
     /// For a log that is switched off, which would be loaded if it were switched on again just before a
     /// crash. Returns false if it must stay until there is a newer snapshot.
-    pub fn discard_log(&self) -> io::Result<bool> {
+    pub fn discard_aof(&self) -> io::Result<bool> {
         let snapshot = self.snapshot_written_at();
-        if snapshot <= self.log_written_at() {
+        if snapshot <= self.aof_written_at() {
             return Ok(false);
         }
         // A file that is newer belongs to a log that has just been begun.
-        let files = [self.manifest()].into_iter().chain(self.log_files());
+        let files = [self.manifest()].into_iter().chain(self.aof_files());
         files.filter(|file| file.exists() && modified(file) < snapshot).try_for_each(fs::remove_file)?;
         Ok(true)
     }
@@ -66,7 +66,7 @@ impl Data {
 
     fn move_into(&self, folder: &str) -> io::Result<Option<PathBuf>> {
         let aside = self.folder.join(folder);
-        if !self.has_log() && self.snapshot_written_at().is_none() {
+        if !self.has_aof() && self.snapshot_written_at().is_none() {
             return Ok(None);
         }
         remove(&aside)?;
@@ -79,7 +79,7 @@ impl Data {
     }
 
     fn move_all(&self, from: &Path, to: &Path) -> io::Result<()> {
-        for name in [&self.snapshot, &self.log, &self.log_folder] {
+        for name in [&self.snapshot, &self.aof, &self.aof_folder] {
             remove(&to.join(name))?;
             if from.join(name).exists() {
                 fs::rename(from.join(name), to.join(name))?;
@@ -93,20 +93,20 @@ impl Data {
     }
 
     /// Until the first rewrite is done there is no manifest, or in Redis 6.2 the file is empty.
-    fn log_written_at(&self) -> Option<SystemTime> {
+    fn aof_written_at(&self) -> Option<SystemTime> {
         let is_filled = |file: PathBuf| file.metadata().is_ok_and(|it| it.len() > 0);
-        let is_whole = is_filled(self.manifest()) || is_filled(self.folder.join(&self.log));
-        self.log_files().filter_map(|file| modified(&file)).max().filter(|_| is_whole)
+        let is_complete = is_filled(self.manifest()) || is_filled(self.folder.join(&self.aof));
+        self.aof_files().filter_map(|file| modified(&file)).max().filter(|_| is_complete)
     }
 
     fn manifest(&self) -> PathBuf {
-        self.folder.join(&self.log_folder).join(format!("{}.manifest", self.log))
+        self.folder.join(&self.aof_folder).join(format!("{}.manifest", self.aof))
     }
 
-    fn log_files(&self) -> impl Iterator<Item = PathBuf> {
-        let parts = fs::read_dir(self.folder.join(&self.log_folder)).into_iter().flatten().flatten();
-        let parts = parts.filter(|part| part.file_name().to_string_lossy().starts_with(&self.log));
-        parts.map(|part| part.path()).chain([self.folder.join(&self.log)])
+    fn aof_files(&self) -> impl Iterator<Item = PathBuf> {
+        let parts = fs::read_dir(self.folder.join(&self.aof_folder)).into_iter().flatten().flatten();
+        let parts = parts.filter(|part| part.file_name().to_string_lossy().starts_with(&self.aof));
+        parts.map(|part| part.path()).chain([self.folder.join(&self.aof)])
     }
 }
 

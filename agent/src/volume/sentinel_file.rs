@@ -13,7 +13,7 @@ use tracing::warn;
 
 use super::atomic_write::write_privately;
 
-const POLL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct SentinelFile {
     live: PathBuf,
@@ -28,7 +28,7 @@ impl SentinelFile {
     }
 
     /// Empty in a new pod.
-    pub fn recall(&self) -> String {
+    pub fn read(&self) -> String {
         fs::read_to_string(&self.live).or_else(|_| fs::read_to_string(&self.copy)).unwrap_or_default()
     }
 
@@ -46,7 +46,7 @@ impl SentinelFile {
                     warn!("cannot write {}: {error}; check the node's disk", self.copy.display());
                 }
                 was_failing = failure.is_some();
-                thread::sleep(POLL);
+                thread::sleep(POLL_INTERVAL);
             }
         };
         thread::Builder::new().name("sentinel-file".into()).spawn(copy_for_ever).map(drop)
@@ -73,17 +73,17 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let [live, disk] = ["live", "disk"].map(|name| folder.path().join(name));
         let mut file = SentinelFile { live: live.clone(), copy: disk.join("copy"), copied: None };
-        assert_eq!(file.recall(), "");
+        assert_eq!(file.read(), "");
 
         fs::write(&live, "epoch 1").unwrap();
         file.copy_if_changed().unwrap_err();
         fs::create_dir(disk).unwrap();
         file.copy_if_changed().unwrap();
         fs::write(&live, "epoch 2").unwrap();
-        assert_eq!(file.recall(), "epoch 2");
+        assert_eq!(file.read(), "epoch 2");
 
         fs::remove_file(live).unwrap();
         file.copy_if_changed().unwrap_err();
-        assert_eq!(file.recall(), "epoch 1");
+        assert_eq!(file.read(), "epoch 1");
     }
 }
