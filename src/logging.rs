@@ -10,7 +10,7 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::cli::{LogFormat, LogLevel};
+use crate::flags::{LogFormat, LogLevel};
 
 /// The log drops lines while this many are unwritten.
 const MAX_QUEUED_LINES: usize = 4096;

@@ -1,40 +1,31 @@
-//! The `rolecall` command: parses the command line and assembles the parts.
+//! The `rolecall` program, which is also the kubectl plugin.
+//!
+//! [`cli`] parses the command line, and [`commands`] has one module for each command. The commands that serve clients
+//! are built from [`daemon`] and [`config`], and those that reach a cluster from [`plugin`].
 
-mod admin;
-mod adopt;
-mod attach;
 mod cli;
+mod commands;
 mod config;
-mod convert;
-mod credentials;
-mod demo;
-mod forward;
+mod daemon;
+mod flags;
 mod input;
-mod kube_flags;
 mod logging;
-mod memory;
 mod output;
-mod pod;
-mod prometheus;
-mod proxy;
-#[cfg(test)]
-mod reference;
-mod render;
-mod replace;
-mod restart;
-mod run;
+mod plugin;
 mod signals;
-mod startup;
-mod status;
-mod steer;
-mod switchover;
-mod usage;
 
 use std::path::Path;
 use std::process::ExitCode;
 
 use clap::CommandFactory;
 use cli::{Cli, Command};
+
+use crate::cli::usage;
+use crate::commands::{
+    adopt, attach, convert, demo, mark_not_served, pause_restart, pod, port_forward, render, replace, run,
+    status, switchover,
+};
+use crate::daemon::standalone;
 
 fn main() -> ExitCode {
     let mut arguments: Vec<_> = std::env::args_os().collect();
@@ -57,18 +48,18 @@ fn main() -> ExitCode {
 
 async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Proxy(flags) => proxy::run(*flags).await,
+        Command::Proxy(flags) => standalone::serve(config::for_proxy(*flags)?, None).await,
         Command::Status(flags) => status::run(*flags).await,
         Command::Switchover(flags) => switchover::run(*flags).await,
         Command::Replace(flags) => replace::run(flags).await,
-        Command::Restart(flags) => steer::restart(flags).await,
-        Command::Pause(flags) => steer::set_paused(flags, true).await,
-        Command::Resume(flags) => steer::set_paused(flags, false).await,
-        Command::PortForward(flags) => forward::run(flags).await,
+        Command::Restart(flags) => pause_restart::restart(flags).await,
+        Command::Pause(flags) => pause_restart::set_paused(flags, true).await,
+        Command::Resume(flags) => pause_restart::set_paused(flags, false).await,
+        Command::PortForward(flags) => port_forward::run(flags).await,
         Command::Adopt(flags) => adopt::run(flags).await,
         Command::Attach(flags) => attach::run(*flags).await,
         Command::Run(flags) => run::run(*flags).await,
-        Command::MarkNotServed(flags) => status::not_served::run(flags).await,
+        Command::MarkNotServed(flags) => mark_not_served::run(flags).await,
         Command::Render(flags) => render::run(flags),
         Command::Convert(flags) => convert::run(flags),
         Command::Crd => output::print(&rolecall_api::resource::crd_yaml()?).map(|()| ExitCode::SUCCESS),

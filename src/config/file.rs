@@ -9,9 +9,8 @@ use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
 use toml::de::{DeTable, DeValue};
 
-use crate::cli::{self, ProxyFlags};
+use crate::flags::{self, ProxyFlags, is_url_with_password};
 use crate::input::read_text;
-use crate::usage::is_url_with_password;
 
 const MAX_MEBIBYTES: u64 = 1;
 
@@ -58,28 +57,28 @@ fn set(flags: &mut ProxyFlags, key: &str, value: &DeValue<'_>, folder: &Path) ->
         "password-file" => fill_one(&mut backends.password_file, value, path),
         "sentinel-username" => fill_one(&mut backends.sentinel_username, value, text),
         "sentinel-password-file" => fill_one(&mut backends.sentinel_password_file, value, path),
-        "suspect-after" => fill_one(&mut backends.suspect_after, value, cli::duration),
-        "max-replica-lag" => fill_one(&mut backends.max_replica_lag, value, cli::duration),
+        "suspect-after" => fill_one(&mut backends.suspect_after, value, flags::duration),
+        "max-replica-lag" => fill_one(&mut backends.max_replica_lag, value, flags::duration),
         "listen" => fill_one(&mut serving.listen, value, text),
         "read-listen" => fill_one(&mut serving.read_listen, value, text),
         "admin-listen" => fill_one(&mut serving.admin_listen, value, text),
-        "hold-timeout" => fill_one(&mut serving.hold_timeout, value, cli::duration),
-        "max-clients" => fill_one(&mut serving.max_clients, value, cli::count),
-        "threads" => fill_one(&mut serving.threads, value, cli::count),
+        "hold-timeout" => fill_one(&mut serving.hold_timeout, value, flags::duration),
+        "max-clients" => fill_one(&mut serving.max_clients, value, flags::count),
+        "threads" => fill_one(&mut serving.threads, value, flags::count),
         "share" => fill_switch(&mut serving.share, value),
         "treat-clients-as-local" => fill_switch(&mut serving.treat_clients_as_local, value),
-        "login-timeout" => fill_one(&mut serving.login_timeout, value, cli::duration),
+        "login-timeout" => fill_one(&mut serving.login_timeout, value, flags::duration),
         "tls-cert-file" => fill_one(&mut serving.tls.tls_cert_file, value, path),
         "tls-key-file" => fill_one(&mut serving.tls.tls_key_file, value, path),
         "tls-client-ca-file" => fill_one(&mut serving.tls.tls_client_ca_file, value, path),
-        "handshake-timeout" => fill_one(&mut serving.tls.handshake_timeout, value, cli::duration),
+        "handshake-timeout" => fill_one(&mut serving.tls.handshake_timeout, value, flags::duration),
         "backend-tls-ca-file" => fill_one(&mut backends.tls.backend_tls_ca_file, value, path),
         "backend-tls-name" => fill_one(&mut backends.tls.backend_tls_name, value, text),
         "backend-tls-cert-file" => fill_one(&mut backends.tls.backend_tls_cert_file, value, path),
         "backend-tls-key-file" => fill_one(&mut backends.tls.backend_tls_key_file, value, path),
         "sentinel-tls" => fill_switch(&mut backends.tls.sentinel_tls, value),
-        "drain-delay" => fill_one(&mut serving.drain_delay, value, cli::duration),
-        "drain-timeout" => fill_one(&mut serving.drain_timeout, value, cli::duration),
+        "drain-delay" => fill_one(&mut serving.drain_delay, value, flags::duration),
+        "drain-timeout" => fill_one(&mut serving.drain_timeout, value, flags::duration),
         "log-format" => fill_one(&mut serving.log_format, value, choice),
         "log-level" => fill_one(&mut serving.log_level, value, choice),
         _ => return Err(unknown_key(key, value)),

@@ -6,7 +6,7 @@ use rolecall_migrate::convert::{Options, convert};
 use rolecall_sandbox::fuzz::{self, mutate, pick};
 
 use super::{file, handshake_policy, need_servers, threads, without_login};
-use crate::cli::ProxyFlags;
+use crate::flags::ProxyFlags;
 
 /// Each with the section to ask for.
 const INPUTS: [(&str, Option<&str>); 4] = [

@@ -1,17 +1,19 @@
 //! Turns flags, environment and file into checked settings, in that order of precedence.
 
+pub mod credentials;
 mod file;
-pub mod followed;
 #[cfg(test)]
 mod fuzz;
 pub mod password;
 pub mod tls;
+pub mod watched_file;
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use credentials::Credentials;
 use rolecall_api::redact::MASK;
 use rolecall_proxy::relay::{HandshakePolicy, RelayConfig};
 use rolecall_proxy::topology::TopologyConfig;
@@ -20,8 +22,7 @@ use rolecall_redis::error::ServerKind;
 use rolecall_redis::transport::Transport;
 use tls::{BackendTls, ListenerTls};
 
-use crate::cli::{BackendFlags, LogFormat, LogLevel, ProxyFlags, ServingFlags};
-use crate::credentials::Credentials;
+use crate::flags::{BackendFlags, LogFormat, LogLevel, ProxyFlags, ServingFlags};
 
 const MAX_THREADS: usize = 1024;
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail, ensure};
 use rolecall_redis::login::{Login, Password};
 
-use super::followed::Followed;
+use super::watched_file::Followed;
 use crate::input::shown_path;
 
 /// Redis refuses a longer argument from a client that has not logged in.

@@ -10,8 +10,8 @@ use rolecall_redis::error::ServerKind;
 use rolecall_redis::tls::{Acceptor, Authorities, Certificate, Connector, Failure, Flaw};
 use rolecall_redis::transport::Transport;
 
-use super::followed::Followed;
-use crate::cli::{BackendTlsFlags, ListenerTlsFlags};
+use super::watched_file::Followed;
+use crate::flags::{BackendTlsFlags, ListenerTlsFlags};
 use crate::input::shown_path;
 
 /// The system's whole bundle has a quarter of that.

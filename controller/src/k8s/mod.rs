@@ -4,6 +4,7 @@
 //! paced by a [`ticker`], limited by a [`throttle`], and restarted by [`supervise`].
 
 pub mod cache;
+pub mod cluster;
 pub mod requests;
 pub mod supervise;
 pub mod throttle;

@@ -20,7 +20,7 @@ use crate::plan::objects::Objects;
 use crate::plan::rollout::Turns;
 
 /// What the tasks share.
-pub(crate) struct Context {
+pub struct Context {
     pub options: ControllerOptions,
     pub client: Client,
     pub fleet: Arc<Fleet>,

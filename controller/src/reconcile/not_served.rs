@@ -34,7 +34,7 @@ pub async fn mark_if_last(context: &Context) -> Result<()> {
 }
 
 /// Changes the conditions of each instance that the release serves, in one namespace or in all.
-pub(crate) async fn mark(
+pub async fn mark(
     client: &Client,
     release: &str,
     namespace: Option<&str>,

@@ -17,8 +17,8 @@ use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams};
 use rolecall_api::names::{ADOPTING_ANNOTATION, Component, Key, RELEASE_ANNOTATION};
 use rolecall_api::resource::RedisFailoverStatus;
 use rolecall_api::yaml::to_yaml;
+use rolecall_controller::k8s::cluster::Cluster;
 use rolecall_controller::k8s::requests::call;
-use rolecall_controller::remote::Cluster;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 

@@ -1,0 +1,98 @@
+//! Connections to pods by way of the API server and the kubelet, as `kubectl port-forward` makes them.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Api, Portforwarder};
+use rolecall_redis::client::{AdminConnection, Reply};
+use rolecall_redis::error::ServerKind;
+use rolecall_redis::login::Login;
+use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, copy_bidirectional};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Cluster;
+use crate::k8s::requests::call_within;
+
+/// A pod on a dead node never answers.
+const DEADLINE: Duration = Duration::from_secs(3);
+const ADMIN_PORT: u16 = 9180;
+const LONGEST_ANSWER: u64 = 64 << 20;
+
+pub struct Tunnel {
+    stream: DuplexStream,
+    forwarder: Portforwarder,
+}
+
+pub struct RedisLine {
+    connection: AdminConnection,
+    _carrier: AbortOnDropHandle<()>,
+}
+
+impl Cluster {
+    pub async fn tunnel(&self, namespace: &str, pod: &str, port: u16) -> Result<Tunnel> {
+        let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
+        let forwarder = call_within(DEADLINE, pods.portforward(pod, &[port])).await;
+        let mut forwarder = forwarder.map_err(|error| {
+            anyhow::anyhow!("cannot reach {pod} ({error}); check its node, and your right to get and create pods/portforward")
+        })?;
+        Ok(Tunnel { stream: forwarder.take_stream(port).context("the port was not forwarded")?, forwarder })
+    }
+
+    /// From a proxy's admin endpoint.
+    pub async fn fetch(&self, namespace: &str, pod: &str, path: &str) -> Result<Value> {
+        let mut tunnel = self.tunnel(namespace, pod, ADMIN_PORT).await?;
+        let fetch = async {
+            tunnel.stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+            let (mut answer, mut head) =
+                (BufReader::new((&mut tunnel.stream).take(LONGEST_ANSWER)), String::new());
+            while answer.read_line(&mut head).await? > "\r\n".len() {}
+            ensure!(
+                head.split(' ').nth(1) == Some("200"),
+                "{pod} does not serve {path}; it may be older than this command"
+            );
+            let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+            let mut body = Vec::new();
+            answer.take(length.unwrap_or(LONGEST_ANSWER)).read_to_end(&mut body).await?;
+            Ok(serde_json::from_slice(&body)?)
+        };
+        timeout(DEADLINE, fetch).await.with_context(|| format!("{pod} does not answer"))?
+    }
+
+    pub async fn redis(&self, pod: &str, port: u16, login: Option<&Login>) -> Result<RedisLine> {
+        let tunnel = self.tunnel(&self.namespace, pod, port).await?;
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let mut connection = AdminConnection::connect(listener.local_addr()?, ServerKind::Redis).await?;
+        let _carrier = AbortOnDropHandle::new(tokio::spawn(tunnel.carry(listener.accept().await?.0)));
+        let logged_in = timeout(DEADLINE, connection.log_in(login)).await.context("it does not answer");
+        logged_in.and_then(|it| Ok(it?)).with_context(|| format!("cannot log in to {pod}"))?;
+        Ok(RedisLine { connection, _carrier })
+    }
+}
+
+impl Tunnel {
+    pub async fn carry(mut self, mut local: TcpStream) {
+        // However it ends, both sides are closed.
+        let _ = local.set_nodelay(true);
+        let _ = copy_bidirectional(&mut local, &mut self.stream).await;
+    }
+}
+
+impl Drop for Tunnel {
+    fn drop(&mut self) {
+        self.forwarder.abort();
+    }
+}
+
+impl RedisLine {
+    pub async fn ask(&mut self, words: &[&str]) -> Result<Reply> {
+        match timeout(DEADLINE, self.connection.call([words])).await.context("Redis does not answer")?? {
+            [Reply::Error(error)] => bail!("Redis refuses {}: {error}", words.first().unwrap_or(&"")),
+            [reply] => Ok(reply),
+        }
+    }
+}

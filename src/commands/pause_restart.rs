@@ -1,0 +1,27 @@
+//! `rolecall restart`, `pause` and `resume`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::flags::cluster::InstanceFlags;
+use crate::output;
+use crate::plugin::requests::Remote;
+
+pub async fn restart(InstanceFlags { instance, kube }: InstanceFlags) -> Result<ExitCode> {
+    Remote::new(kube.connect().await?, &instance)?.restart().await?;
+    output::print(&format!(
+        "A rollout of {instance} has been asked for. Follow it with rolecall status --watch.\n"
+    ))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub async fn set_paused(InstanceFlags { instance, kube }: InstanceFlags, paused: bool) -> Result<ExitCode> {
+    Remote::new(kube.connect().await?, &instance)?.set_paused(paused).await?;
+    let state = if paused {
+        "paused: nothing is applied, restarted or healed. Routing and Sentinel go on"
+    } else {
+        "running"
+    };
+    output::print(&format!("{instance} is {state}.\n")).map(|()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,169 @@
+//! The admin endpoint: `/healthz`, `/readyz`, `/metrics`, `/status` and `/clients`. It changes nothing.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use rolecall_api::resource::RedisFailoverStatus;
+use rolecall_controller::dataplane::fleet::ProxyReport;
+use rolecall_proxy::relay::Relay;
+use serde_json::{Map, Value, json};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use super::prometheus::Prometheus;
+use crate::config::credentials::Standing;
+
+const MAX_CONNECTIONS: usize = 16;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
+const TEXT: &str = "text/plain; charset=utf-8";
+
+/// What the endpoint tells of: one Redis, or the instances of a release.
+pub trait Subject: Send + Sync {
+    fn readiness(&self) -> Result<(), String>;
+    fn reports(&self) -> Vec<ProxyReport>;
+    /// By the name in the report.
+    fn credentials(&self) -> Vec<(String, Standing)>;
+    fn relay(&self, name: &str) -> Option<Arc<Relay>>;
+    fn statuses(&self) -> Vec<(String, RedisFailoverStatus)> {
+        Vec::new()
+    }
+    /// `None` outside Kubernetes.
+    fn is_leader(&self) -> Option<bool>;
+}
+
+struct Admin {
+    subject: Arc<dyn Subject>,
+    prometheus: Prometheus,
+    stopping: Arc<AtomicBool>,
+}
+
+/// The endpoint serves on if this is dropped.
+pub struct Endpoint {
+    stop: Arc<Notify>,
+    task: JoinHandle<()>,
+}
+
+pub fn start(
+    listener: std::net::TcpListener,
+    subject: Arc<dyn Subject>,
+    stopping: Arc<AtomicBool>,
+) -> anyhow::Result<Endpoint> {
+    let admin = Admin { subject, prometheus: Prometheus::install()?, stopping };
+    let stop = Arc::new(Notify::new());
+    let task = tokio::spawn(admin.serve(TcpListener::from_std(listener)?, stop.clone()));
+    Ok(Endpoint { stop, task })
+}
+
+impl Endpoint {
+    /// Leaves new connections to the other process that has the socket, and answers those that it has taken.
+    pub async fn hand_over(self) {
+        self.stop.notify_one();
+        // A connection that has asked nothing by then is closed by the exit.
+        let _ = timeout(HANDOVER_TIMEOUT, self.task).await;
+    }
+}
+
+impl Admin {
+    async fn serve(self, listener: TcpListener, stop: Arc<Notify>) {
+        let admin = Arc::new(self);
+        let mut connections = VecDeque::<JoinHandle<()>>::new();
+        loop {
+            let accepted = tokio::select! {
+                biased;
+                () = stop.notified() => break,
+                accepted = listener.accept() => accepted,
+            };
+            let Ok((stream, _)) = accepted else {
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            connections.retain(|connection| !connection.is_finished());
+            // The oldest goes, so that idle connections cannot lock a health check out.
+            if connections.len() == MAX_CONNECTIONS {
+                connections.pop_front().inspect(JoinHandle::abort);
+            }
+            connections.push_back(tokio::spawn(admin.clone().converse(stream)));
+            tokio::task::yield_now().await;
+        }
+        drop(listener);
+        futures::future::join_all(connections).await;
+    }
+
+    async fn converse(self: Arc<Self>, stream: TcpStream) {
+        // As is one that comes by a port forward, which Kubernetes has authorised.
+        let is_local = stream.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
+        let service = service_fn(|request| {
+            let (admin, method, uri) = (self.clone(), request.method().clone(), request.uri().clone());
+            async move { Ok::<_, Infallible>(admin.answer(&method, uri.path(), is_local).await) }
+        });
+        let mut http = http1::Builder::new();
+        http.keep_alive(false).half_close(true).max_buf_size(16 << 10);
+        // A caller's broken request is not our error.
+        let _ = timeout(CONNECTION_TIMEOUT, http.serve_connection(TokioIo::new(stream), service)).await;
+    }
+
+    async fn answer(&self, method: &Method, path: &str, is_local: bool) -> Response<Full<Bytes>> {
+        let stopping = self.stopping.load(Ordering::Relaxed);
+        let relay =
+            path.strip_prefix("/clients").and_then(|name| self.subject.relay(name.trim_start_matches('/')));
+        let (code, kind, body) = match path {
+            _ if !matches!(*method, Method::GET | Method::HEAD) => {
+                (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
+            }
+            "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
+            "/readyz" if stopping => (StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n".into()),
+            "/readyz" => match self.subject.readiness() {
+                Ok(()) => (StatusCode::OK, TEXT, "ok\n".into()),
+                Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, reason + "\n"),
+            },
+            "/metrics" => {
+                let metrics = self.prometheus.render(&*self.subject);
+                (StatusCode::OK, "text/plain; version=0.0.4", metrics)
+            }
+            "/status" => (StatusCode::OK, "application/json", format!("{:#}\n", self.status(stopping))),
+            _ => match relay {
+                Some(relay) if is_local => (
+                    StatusCode::OK,
+                    "application/json",
+                    format!("{}\n", json!(relay.list_connections().await)),
+                ),
+                Some(_) => (
+                    StatusCode::FORBIDDEN,
+                    TEXT,
+                    "ask over loopback, or use rolecall status --clients\n".into(),
+                ),
+                None => (StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz, /metrics or /status\n".into()),
+            },
+        };
+        let mut response = Response::new(Full::from(body));
+        *response.status_mut() = code;
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+        response
+    }
+
+    fn status(&self, stopping: bool) -> Value {
+        let mut instances = Map::new();
+        for ProxyReport { name, status, stats } in self.subject.reports() {
+            instances.entry(name).or_insert(json!(status))["clients"] = json!(stats);
+        }
+        let mut status = match self.subject.is_leader() {
+            Some(leader) => json!({"leader": leader, "instances": instances}),
+            None => instances.into_values().next().unwrap_or_default(),
+        };
+        status["stopping"] = stopping.into();
+        status
+    }
+}

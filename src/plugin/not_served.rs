@@ -1,0 +1,50 @@
+//! Instances whose release is gone. No controller is left to correct their stored status.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Api, ListParams};
+use rolecall_api::resource::RedisFailoverStatus;
+use rolecall_controller::k8s::cluster::Cluster;
+use rolecall_controller::k8s::requests::call;
+use rolecall_controller::reconcile::not_served;
+
+use super::inspect::Summary;
+
+/// Writes into the status of each of that release's instances that it is no longer served.
+pub async fn mark_not_served(cluster: &Cluster, release: &str, namespace: Option<&str>) -> Result<()> {
+    let change = |status: &mut RedisFailoverStatus| status.mark_not_served(release, Timestamp::now());
+    not_served::mark(&cluster.client, release, namespace, change).await
+}
+
+/// Corrects the summaries of instances whose release has no proxy, however it was removed.
+pub(super) async fn correct_not_served(cluster: &Cluster, summaries: &mut [Summary]) {
+    let mut is_gone = BTreeMap::new();
+    for summary in summaries {
+        let Some(release) = &summary.release else { continue };
+        if !is_gone.contains_key(release) {
+            is_gone
+                .insert(release.clone(), proxies_of(cluster, release).await.is_some_and(|it| it.is_empty()));
+        }
+        if is_gone[release] {
+            summary.status.mark_not_served(release, Timestamp::now());
+        }
+    }
+}
+
+/// Returns `None` if the release is in a namespace that this user cannot see.
+pub(super) async fn proxies_of(cluster: &Cluster, release: &str) -> Option<Vec<Endpoint>> {
+    let is_name = |(namespace, service): &(&str, &str)| {
+        rolecall_controller::k8s::cluster::is_name(namespace)
+            && rolecall_controller::k8s::cluster::is_name(service)
+    };
+    let Some((namespace, service)) = release.split_once('/').filter(is_name) else {
+        return Some(Vec::new());
+    };
+    let own = ListParams::default().labels(&format!("kubernetes.io/service-name={service}"));
+    let slices =
+        call(Api::<EndpointSlice>::namespaced(cluster.client.clone(), namespace).list(&own)).await.ok()?;
+    Some(slices.into_iter().flat_map(|slice| slice.endpoints).collect())
+}
