@@ -1,4 +1,4 @@
-//! Text files that users hand us.
+//! Reads the text files that users hand us.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 const MAX_MANIFEST_MEBIBYTES: u64 = 16;
 
-/// What to call it, and its text. The path `-` is standard input.
+/// Returns a name for the input, and its text. The path `-` is standard input.
 pub fn read_file_or_stdin(path: &Path, advice: &str) -> Result<(String, String)> {
     let (name, source): (String, io::Result<Box<dyn Read>>) = if path.as_os_str() == "-" {
         ("standard input".into(), Ok(Box::new(io::stdin())))
@@ -19,7 +19,7 @@ pub fn read_file_or_stdin(path: &Path, advice: &str) -> Result<(String, String)>
     Ok((name, text))
 }
 
-/// Errors call it `name`, and end in `advice` where it may be the wrong file.
+/// Errors call the input `name`, and end in `advice` where it may be the wrong file.
 pub fn read_text(
     source: io::Result<impl Read>,
     name: &str,
@@ -35,7 +35,7 @@ pub fn read_text(
     text.with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))
 }
 
-/// With a space before it. What names no file may be a secret, given by mistake, so only what exists is shown.
+/// Returns the part of a path that exists, after a space. The rest may be a secret that was given by mistake.
 pub fn shown_path(path: &Path) -> String {
     match path.ancestors().find(|part| part.exists()) {
         Some(whole) if whole == path => format!(" {}", path.display()),

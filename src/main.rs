@@ -29,7 +29,7 @@ use crate::daemon::standalone;
 
 fn main() -> ExitCode {
     let mut arguments: Vec<_> = std::env::args_os().collect();
-    // So that the usage lines read as the user typed it.
+    // This makes the usage lines read as the user typed the command.
     if let Some(program) = arguments.first_mut().filter(|it| Path::new(it).ends_with("kubectl-rolecall")) {
         *program = "kubectl rolecall".into();
     }

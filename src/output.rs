@@ -1,4 +1,4 @@
-//! Standard output, for commands that print one result.
+//! Writes to standard output, for commands that print one result.
 
 use std::io::{self, Write};
 
@@ -7,7 +7,7 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     print_if_read(text).map(drop)
 }
 
-/// Says whether anyone still reads.
+/// Returns whether anyone still reads.
 pub fn print_if_read(text: &str) -> anyhow::Result<bool> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),

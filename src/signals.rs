@@ -31,7 +31,7 @@ impl Signals {
         }
     }
 
-    /// After SIGTERM it waits for `delay` first. A second signal ends it at once.
+    /// Runs the drain, after `delay` if the signal was SIGTERM. A second signal ends it at once.
     pub async fn drain(
         &mut self,
         signal: Stop,

@@ -1,4 +1,4 @@
-//! CPU and memory as numbers, which is all of a running pod that can change.
+//! A pod's CPU and memory as numbers. They are all that can change while the pod runs.
 
 use std::collections::BTreeMap;
 
@@ -11,14 +11,14 @@ use crate::quantity::parse_quantity;
 const KINDS: [&str; 2] = ["limits", "requests"];
 const NAMES: [&str; 2] = ["cpu", "memory"];
 
-/// In millicores and bytes, by keys such as `limits.memory`.
+/// A container's amounts, in millicores and bytes, by keys such as `limits.memory`.
 pub type Amounts = BTreeMap<String, u64>;
 
-/// By container.
+/// The amounts of each container, by its name.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 pub struct Sizes(pub BTreeMap<String, Amounts>);
 
-/// As a pod gets them: a request that is left out equals its limit.
+/// Returns the amounts as a pod gets them: a request that is left out equals its limit.
 pub fn amounts(resources: Option<&ResourceRequirements>) -> Amounts {
     let mut amounts = Amounts::new();
     for (resources, name) in resources.into_iter().flat_map(|it| NAMES.map(|name| (it, name))) {
@@ -30,13 +30,13 @@ pub fn amounts(resources: Option<&ResourceRequirements>) -> Amounts {
     amounts
 }
 
-/// Millicores for `cpu`, and otherwise bytes.
+/// Parses a quantity, as millicores for `cpu` and as bytes otherwise.
 pub fn number(name: &str, quantity: &str) -> Option<u64> {
     let thousandths = (parse_quantity(quantity)? * 1e6).round() / 1e3;
     Some(if name == "cpu" { thousandths } else { thousandths / 1e3 }.ceil() as u64)
 }
 
-/// Takes CPU and memory out of a `resources` field, in which a null is nothing.
+/// Removes CPU and memory from a `resources` field, and makes the field null if nothing else is left.
 pub fn neutralise(resources: &mut Value) {
     for kind in KINDS {
         let Some(Value::Object(amounts)) = resources.get_mut(kind) else { continue };
@@ -59,7 +59,7 @@ impl Sizes {
         pod.spec.as_ref().map(|spec| Self::of(&spec.containers)).unwrap_or_default()
     }
 
-    /// What the kubelet reports as being in force.
+    /// Returns the sizes that the kubelet reports as being in force.
     pub fn given_to(pod: &Pod) -> Self {
         let statuses = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
         Self(statuses.map(|it| (it.name.clone(), amounts(it.resources.as_ref()))).collect())
@@ -69,19 +69,19 @@ impl Sizes {
         self.0.get(container)?.get(key).copied()
     }
 
-    /// Container, key and amount.
+    /// Returns each amount with its container and its key.
     pub fn entries(&self) -> impl Iterator<Item = (&str, &str, u64)> {
         let of_all = self.0.iter();
         of_all
             .flat_map(|(container, all)| all.iter().map(move |(key, amount)| (&**container, &**key, *amount)))
     }
 
-    /// It may have more, from a LimitRange or a webhook.
+    /// Whether these sizes have every wanted amount. They may have more, from a LimitRange or a webhook.
     pub fn include(&self, wanted: &Self) -> bool {
         wanted.entries().all(|(container, key, amount)| self.get(container, key) == Some(amount))
     }
 
-    /// For a strategic merge into a pod's spec.
+    /// Returns the sizes as containers, for a strategic merge into a pod's spec.
     pub fn as_containers(&self) -> Vec<Value> {
         let container = |(name, amounts): (&String, &Amounts)| {
             let mut container = json!({"name": name});

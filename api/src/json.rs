@@ -7,7 +7,7 @@ pub fn without_nulls(mut value: Value) -> Value {
     value
 }
 
-/// `None` for an empty list or map, which is better left out than owned.
+/// Returns `None` for an empty list or map, which is better left out than owned by our field manager.
 pub fn unless_empty<T>(collection: &T) -> Option<&T>
 where
     for<'a> &'a T: IntoIterator,

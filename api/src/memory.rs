@@ -1,4 +1,4 @@
-//! Fits `maxmemory` and the replication buffers to a container. Pure.
+//! Fits `maxmemory` and the replication buffers to a container's memory.
 //!
 //! It goes by each pod's own memory, so that during a rollout no pod gets another's figures.
 
@@ -19,7 +19,7 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// All but the reserve.
+    /// Returns the bytes that are left after the reserve.
     pub fn usable(self, membership: &Membership) -> u64 {
         let reserved = membership.reserved_memory_percent.unwrap_or(DEFAULT_RESERVED_PERCENT).min(99);
         (u128::from(self.bytes) * u128::from(100 - reserved) / 100) as u64
@@ -32,15 +32,15 @@ impl Grant {
     pub fn within(container: &Container, amounts: &Amounts) -> Option<Self> {
         let variable = container.env.iter().flatten().find(|it| it.name == layout::MEMORY_VARIABLE);
         let source = variable.and_then(|it| it.value_from.as_ref()?.resource_field_ref.as_ref());
-        // Without a source the spec names no memory, but a LimitRange may have set a limit. A request that it has
-        // set says nothing about the data.
+        // Without a source the spec names no memory, but a LimitRange may have set a limit. A request that a
+        // LimitRange has set says nothing about the data.
         let source = source.map(|it| it.resource.as_str());
         let keys = source.into_iter().chain(["limits.memory"]).chain(source.map(|_| "requests.memory"));
         Some(Self { bytes: *keys.filter_map(|key| amounts.get(key)).next()? })
     }
 }
 
-/// The defaults for that much memory, and after them the membership's settings.
+/// Returns the default settings for that much memory, followed by the membership's settings.
 pub fn settings(membership: &Membership, grant: Option<Grant>, command: &[impl AsRef<str>]) -> Vec<Setting> {
     let mut settings = membership.redis_settings.clone();
     let Some(grant) = grant.filter(|grant| grant.bytes > 0) else { return settings };
@@ -64,7 +64,7 @@ pub fn settings_of(membership: &Membership, container: &Container) -> Vec<Settin
     settings(membership, Grant::of(container), container.args.as_deref().unwrap_or_default())
 }
 
-/// 0 stands for none, as in Redis.
+/// Returns the `maxmemory` that the settings leave in force. 0 means no limit, as in Redis.
 pub fn maxmemory(settings: &[Setting]) -> u64 {
     let last = settings.iter().rfind(|setting| setting.key == MAXMEMORY);
     last.and_then(|setting| parse_redis_size(&setting.value())).unwrap_or_default() as u64

@@ -5,30 +5,30 @@ use std::fmt;
 
 pub type Labels = BTreeMap<String, String>;
 
-/// On every object of an instance. The watches select by it.
+/// Every object of an instance has this label, and the watches select by it.
 pub const INSTANCE_LABEL: &str = "rolecall.dev/name";
 pub const ROLE_LABEL: &str = "redisfailovers-role";
 pub const REVISION_HASH_LABEL: &str = "controller-revision-hash";
-/// On the resource: the release that serves it, as `namespace/name`.
+/// This annotation of the resource names the release that serves it, as `namespace/name`.
 pub const RELEASE_ANNOTATION: &str = "rolecall.dev/release";
-/// On the resource: the pod that a person picks when the evidence is ambiguous.
+/// This annotation of the resource names the pod that a person chooses as master when the evidence is ambiguous.
 pub const PROMOTE_ANNOTATION: &str = "rolecall.dev/promote";
-/// On the resource: asks for one switchover, to that pod or to [`ANY_POD`].
+/// This annotation of the resource asks for one switchover, to that pod or to [`ANY_POD`].
 pub const SWITCHOVER_ANNOTATION: &str = "rolecall.dev/switchover";
-/// Beside it, and repeated in the status, so that whoever asked can tell their own result.
+/// The status repeats this id, so that whoever asked for a switchover can recognise its result.
 pub const SWITCHOVER_ID_ANNOTATION: &str = "rolecall.dev/switchover-id";
-/// On the resource: with any value but "false", the controller changes nothing.
+/// While this annotation of the resource has any value but "false", the controller changes nothing.
 pub const PAUSED_ANNOTATION: &str = "rolecall.dev/paused";
-/// On the resource: each new value asks for a rollout.
+/// Each new value of this annotation of the resource asks for a rollout.
 pub const RESTART_ANNOTATION: &str = "rolecall.dev/restart";
-/// On the resource: asks for that pod to be fenced and rebuilt.
+/// This annotation of the resource asks for that pod to be fenced and rebuilt.
 pub const REPLACE_ANNOTATION: &str = "rolecall.dev/replace";
-/// On the internal Secret, which is kept for as long as the volumes are.
+/// The record of the last master is on the internal Secret, which is kept for as long as the volumes are.
 pub const RECORD_ANNOTATION: &str = "rolecall.dev/last-master";
 pub const ANY_POD: &str = "any";
 pub const FIELD_MANAGER: &str = "rolecall";
 
-/// Which instance.
+/// The namespace and name that identify an instance.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Key {
     pub namespace: String,
@@ -51,7 +51,7 @@ impl Component {
         }
     }
 
-    /// The port of a pod's own Service. It never changes, whatever port the pod listens on.
+    /// Returns the port of a pod's own Service. It never changes, whatever port the pod listens on.
     pub fn member_port(self) -> u16 {
         match self {
             Self::Redis => 6379,
@@ -59,13 +59,13 @@ impl Component {
         }
     }
 
-    /// The component and ordinal in a pod's name.
+    /// Parses the component and the ordinal from a pod's name.
     pub fn of_pod(pod: &str) -> Option<(Self, usize)> {
         let component = Self::BOTH.into_iter().find(|component| pod.starts_with(component.prefix()))?;
         Some((component, pod.rsplit_once('-')?.1.parse().ok()?))
     }
 
-    /// The instance in a pod's name.
+    /// Parses the instance's name from a pod's name.
     pub fn instance_of_pod(pod: &str) -> Option<&str> {
         let (component, _) = Self::of_pod(pod)?;
         Some(pod.strip_prefix(component.prefix())?.strip_prefix('-')?.rsplit_once('-')?.0)
@@ -80,7 +80,7 @@ impl Component {
 }
 
 impl Key {
-    /// Of the StatefulSet, its budget and its Service.
+    /// Returns the name of the component's StatefulSet, which its disruption budget and its Service share.
     pub fn workload(&self, component: Component) -> String {
         format!("{}-{}", component.prefix(), self.name)
     }
@@ -89,12 +89,13 @@ impl Key {
         format!("{}-{ordinal}", self.workload(component))
     }
 
-    /// The component and ordinal of a pod of this instance.
+    /// Returns the component and the ordinal of a pod, if it belongs to this instance.
     pub fn member(&self, pod: &str) -> Option<(Component, usize)> {
         Component::of_pod(pod).filter(|(component, ordinal)| self.pod(*component, *ordinal) == pod)
     }
 
-    /// Not the pod's name, which is also the headless Service of an instance called `<name>-<ordinal>`.
+    /// This differs from the pod's name, which is also the headless Service of an instance called
+    /// `<name>-<ordinal>`.
     pub fn member_service(&self, component: Component, ordinal: usize) -> String {
         format!("{}{ordinal}-{}", component.prefix(), self.name)
     }
@@ -103,7 +104,7 @@ impl Key {
         format!("rfrm-{}", self.name)
     }
 
-    /// The name that the certificate must have.
+    /// Returns the DNS name that the instance's certificate must have.
     pub fn certificate_name(&self) -> String {
         format!("{}.{}.svc", self.master_service(), self.namespace)
     }
@@ -112,7 +113,7 @@ impl Key {
         format!("rfrs-{}", self.name)
     }
 
-    /// For advice in a message.
+    /// Returns the kubectl command that sets an annotation, for the advice in a message.
     pub fn annotate_command(&self, annotation: &str) -> String {
         format!(
             "kubectl annotate -n {} redisfailovers.rolecall.dev {} {annotation}",
@@ -140,7 +141,7 @@ impl Key {
         ])
     }
 
-    /// The labels that no user's label overrides.
+    /// Returns the labels that no user's label overrides.
     pub fn labels(&self, component: Component) -> Labels {
         let mut all = labels([
             (INSTANCE_LABEL, &self.name),

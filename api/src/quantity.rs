@@ -1,6 +1,6 @@
-//! Sizes as Kubernetes and Redis write them.
+//! Parses sizes as Kubernetes and Redis write them.
 
-/// A Kubernetes quantity, such as `500m`, `1.5Gi` or `1e3`.
+/// Parses a Kubernetes quantity, such as `500m`, `1.5Gi` or `1e3`.
 pub fn parse_quantity(text: &str) -> Option<f64> {
     let binary =
         ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].into_iter().zip((1..).map(|power| 1024_f64.powi(power)));
@@ -12,7 +12,7 @@ pub fn parse_quantity(text: &str) -> Option<f64> {
     })
 }
 
-/// A Redis memory size, in which `1k` is 1000 and `1kb` is 1024.
+/// Parses a Redis memory size, in which `1k` is 1000 and `1kb` is 1024.
 pub fn parse_redis_size(text: &str) -> Option<f64> {
     let text = text.to_ascii_lowercase();
     let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));

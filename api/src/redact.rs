@@ -1,4 +1,4 @@
-//! Finds the passwords that people write into URLs, command lines, settings and variables, and masks them. Pure.
+//! Finds the passwords that people write into URLs, command lines, settings and variables, and masks them.
 
 use serde_json::Value;
 

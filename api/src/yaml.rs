@@ -11,7 +11,7 @@ pub fn to_yaml(value: &Value) -> Result<String> {
     )?)
 }
 
-/// YAML as kubectl reads it, or JSON; with lists unwrapped.
+/// Reads YAML as kubectl does, or JSON, and unwraps any lists.
 pub fn read(text: &str) -> Result<Vec<Value>> {
     // Files that were joined have a byte-order mark each.
     let text = text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n");
@@ -26,9 +26,9 @@ pub fn read(text: &str) -> Result<Vec<Value>> {
 
 fn read_yaml(text: &str) -> Result<Vec<Value>> {
     let options = serde_saphyr::options! {
-        // The default ends at about 1 MiB of kubectl's output.
+        // The default budget ends at about 1 MiB of kubectl's output.
         budget: serde_saphyr::budget! { max_documents: 100_000, max_nodes: 4_000_000, max_events: 8_000_000 },
-        // Or else a block of over 32 lines that is commented out can be an error.
+        // Otherwise a block of over 32 lines that is commented out can be an error.
         emit_comments: false,
         // A snippet could show a Secret that shares the file.
         with_snippet: false,

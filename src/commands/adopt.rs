@@ -29,7 +29,7 @@ pub struct AdoptFlags {
 }
 
 pub async fn run(AdoptFlags { instance, dry_run, settle, timeout, kube }: AdoptFlags) -> Result<ExitCode> {
-    // A closed terminal must not stop it halfway.
+    // A closed terminal must not stop the adoption halfway.
     let say = |text: &str| _ = writeln!(io::stderr(), "{text}");
     let adoption = Adoption::new(kube.connect().await?, &instance, Options { settle, timeout }, &say)?;
     output::print(&if dry_run { adoption.rehearse().await? } else { adoption.run().await? })?;

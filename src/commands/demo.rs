@@ -126,7 +126,7 @@ async fn summarise(ledger: Ledger, proxy: SocketAddr, outage: Duration) -> Resul
 
 struct Screen<'a> {
     started: Instant,
-    /// Acknowledged writes that earlier lines have shown.
+    /// The number of acknowledged writes that earlier lines have shown.
     shown: usize,
     writer: &'a Writer,
     status: watch::Receiver<Status>,

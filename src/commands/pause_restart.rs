@@ -1,4 +1,4 @@
-//! `rolecall restart`, `pause` and `resume`.
+//! `rolecall restart`, `pause` and `resume`: ask the controller to roll an instance's pods, or to leave it alone.
 
 use std::process::ExitCode;
 

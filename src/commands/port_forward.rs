@@ -1,4 +1,4 @@
-//! `rolecall port-forward`: an instance on a port of this machine.
+//! `rolecall port-forward`: makes an instance reachable on a port of this machine.
 
 use std::net::Ipv4Addr;
 use std::process::ExitCode;

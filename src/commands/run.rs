@@ -1,4 +1,4 @@
-//! `rolecall run`: start-up and shutdown of a proxy pod.
+//! `rolecall run`: starts and stops the proxies and the controller of a proxy pod.
 
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
@@ -177,7 +177,7 @@ pub async fn run(flags: RunFlags) -> Result<ExitCode> {
 }
 
 impl Subject for Release {
-    /// No instance's health counts: each has its own endpoints.
+    /// No instance's health counts here, because each instance has endpoints of its own.
     fn readiness(&self) -> Result<(), String> {
         if self.controller.is_ready() {
             Ok(())

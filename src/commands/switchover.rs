@@ -1,4 +1,4 @@
-//! `rolecall switchover`: drives one, or in Kubernetes asks the controller to.
+//! `rolecall switchover`: drives a switchover, or in Kubernetes asks the controller for one.
 
 use std::net::SocketAddr;
 use std::process::ExitCode;
@@ -85,7 +85,8 @@ async fn drive(
         ..SwitchoverStatus::default()
     };
     let mut note = |step: SwitchoverProgress| show(result.steps.push_mut(step.into()));
-    // It ends by itself within seconds, and with no proxy to take over, only it can end it cleanly.
+    // Signals are ignored. A switchover ends by itself within seconds, and if no proxy can take over, only this
+    // process can end it cleanly.
     let _signals = (Signals::catch()?, signal(SignalKind::hangup())?);
     let outcome = match request(&status, to, force).await {
         Ok(request) => {

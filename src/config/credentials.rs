@@ -1,4 +1,4 @@
-//! Keeps a standalone proxy's passwords and certificates as their files say.
+//! Keeps a standalone proxy's passwords and certificates in step with their files.
 
 use std::sync::Arc;
 use std::thread;
@@ -28,17 +28,17 @@ pub struct Credentials {
     pub listener: Option<ListenerTls>,
 }
 
-/// For the metrics.
+/// The state of the credentials, for the metrics.
 #[derive(Clone, Default)]
 pub struct Standing {
-    /// By the certificate's use.
+    /// The time at which each certificate expires, by the certificate's use.
     pub expiries: Vec<(&'static str, SystemTime)>,
-    /// By flag: whether its file is broken.
+    /// Whether each flag's file is broken.
     pub files: Vec<(&'static str, bool)>,
 }
 
 impl Credentials {
-    /// On a thread of its own, since a file system may hang.
+    /// Watches the files on a thread of its own, because a file system may hang.
     pub fn follow(
         mut self,
         relay: Arc<Relay>,
@@ -62,7 +62,7 @@ impl Credentials {
         Ok(standing)
     }
 
-    /// Says whether a certificate has changed.
+    /// Reads the files again, and returns whether a certificate has changed.
     fn refresh(&mut self, runtime: &Handle, status: &watch::Receiver<Status>) -> bool {
         for (server, login) in &mut self.logins {
             if login.refresh() {

@@ -30,7 +30,7 @@ pub struct ProxySettings {
     pub topology: TopologyConfig,
     pub credentials: Credentials,
     pub relay: RelayConfig,
-    /// Still without TLS.
+    /// This has no TLS yet. The credentials add it.
     pub handshake_policy: HandshakePolicy,
     pub listen: SocketAddr,
     pub read_listen: Option<SocketAddr>,
@@ -49,7 +49,7 @@ pub fn for_proxy(flags: ProxyFlags) -> Result<ProxySettings> {
     need_servers(&settings.topology).map(|()| settings)
 }
 
-/// It may list no server.
+/// Unlike the standalone proxy, attach mode may start with no server listed.
 pub fn for_attach(flags: ProxyFlags) -> Result<ProxySettings> {
     let ProxyFlags { serving, backends } = complete(flags)?;
     let listen = listen_address("--listen", serving.listen.as_deref().unwrap_or("127.0.0.1:6379"))?;

@@ -30,7 +30,7 @@ pub static SENTINEL: Source = Source {
 };
 
 impl Source {
-    /// With a file, also what follows it.
+    /// Returns the login and, if it comes from a file, the watcher of that file.
     pub fn login(
         &'static self,
         username: Option<String>,
@@ -84,7 +84,7 @@ pub fn from_environment(variable: &str) -> Option<Vec<u8>> {
     std::env::var_os(variable).map(OsStringExt::into_vec).filter(|password| !password.is_empty())
 }
 
-/// Only the one line end that an editor adds: any other byte may belong to the password.
+/// Removes only the one line end that an editor adds, because any other byte may belong to the password.
 pub fn without_line_end(bytes: &[u8]) -> &[u8] {
     bytes.strip_suffix(b"\r\n").or_else(|| bytes.strip_suffix(b"\n")).unwrap_or(bytes)
 }

@@ -1,4 +1,4 @@
-//! The TLS flags, and the files that they name.
+//! Checks the TLS flags, and reads the files that they name.
 
 use std::fs::File;
 use std::io::Read;
@@ -14,7 +14,7 @@ use super::watched_file::Followed;
 use crate::flags::{BackendTlsFlags, ListenerTlsFlags};
 use crate::input::shown_path;
 
-/// The system's whole bundle has a quarter of that.
+/// A system's whole bundle of authorities is a quarter of this size.
 const LONGEST_FILE: u64 = 1 << 20;
 
 pub struct ListenerTls {
@@ -60,7 +60,8 @@ impl BackendTls {
         Ok(Some(Self { servers, certificate, name, covers_sentinels: flags.sentinel_tls.unwrap_or(true) }))
     }
 
-    /// Says whether anything has changed. A new certificate must pass its `trial` first.
+    /// Reads the files again, and returns whether anything has changed. A new certificate must pass its `trial`
+    /// first.
     pub fn refresh(&mut self, trial: impl FnOnce(Connector) -> Option<Failure>) -> bool {
         let has_new_servers = self.servers.refresh();
         let check = |new: &Certificate| match trial(Connector::new(

@@ -1,4 +1,5 @@
-//! A value that comes from files, and follows them. While they are broken, the last good one stands.
+//! A value that is read from files, and read again when they change. While they are broken, the last good value
+//! stays.
 
 use std::path::PathBuf;
 
@@ -12,7 +13,7 @@ type Parse<T> = Box<dyn Fn(&Contents) -> Result<T> + Send>;
 pub struct Followed<T> {
     pub value: T,
     pub flag: &'static str,
-    /// `None` for a pipe, which can be read only once.
+    /// This is `None` for a pipe, which can be read only once.
     read: Option<Read>,
     parse: Parse<T>,
     in_force: Contents,
@@ -42,12 +43,12 @@ impl<T> Followed<T> {
         })
     }
 
-    /// Says whether there is a new value. Files count once two looks agree, since they may be half written.
+    /// Returns whether there is a new value. The files count once two reads agree, since they may be half written.
     pub fn refresh(&mut self) -> bool {
         self.refresh_if(|_| Ok(()))
     }
 
-    /// One that fails the `check` is tried again at each look.
+    /// A value that fails the `check` is tried again at each refresh.
     pub fn refresh_if(&mut self, check: impl FnOnce(&T) -> Result<()>) -> bool {
         let Some(read) = &self.read else { return false };
         let look = read().map_err(|error| format!("{error:#}"));

@@ -30,17 +30,17 @@ const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 const TEXT: &str = "text/plain; charset=utf-8";
 
-/// What the endpoint tells of: one Redis, or the instances of a release.
+/// What the endpoint reports on: one Redis, or the instances of a release.
 pub trait Subject: Send + Sync {
     fn readiness(&self) -> Result<(), String>;
     fn reports(&self) -> Vec<ProxyReport>;
-    /// By the name in the report.
+    /// Returns the state of each proxy's credentials, by the name in its report.
     fn credentials(&self) -> Vec<(String, Standing)>;
     fn relay(&self, name: &str) -> Option<Arc<Relay>>;
     fn statuses(&self) -> Vec<(String, RedisFailoverStatus)> {
         Vec::new()
     }
-    /// `None` outside Kubernetes.
+    /// Returns `None` outside Kubernetes.
     fn is_leader(&self) -> Option<bool>;
 }
 
@@ -103,7 +103,7 @@ impl Admin {
     }
 
     async fn converse(self: Arc<Self>, stream: TcpStream) {
-        // As is one that comes by a port forward, which Kubernetes has authorised.
+        // A connection through a port forward, which Kubernetes has authorised, is local too.
         let is_local = stream.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
         let service = service_fn(|request| {
             let (admin, method, uri) = (self.clone(), request.method().clone(), request.uri().clone());

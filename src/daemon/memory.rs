@@ -19,7 +19,7 @@ pub fn give_back_when_free() -> io::Result<()> {
         // SAFETY: it takes no pointer, and it checks the value.
         unsafe { libc::mallopt(setting, value) };
     }
-    // Not on the control thread, since after a burst it takes milliseconds.
+    // Trimming has a thread of its own, because after a burst it takes milliseconds.
     let trim = || loop {
         std::thread::sleep(INTERVAL);
         // SAFETY: it takes no pointer, locks each heap, and touches only free blocks.

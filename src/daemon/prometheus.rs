@@ -1,7 +1,7 @@
-//! The metrics.
+//! Renders the Prometheus metrics.
 //!
-//! All but the histogram are written afresh for each scrape, from the status and the relay's own
-//! counters. So the data path never touches a registry, and a server that is gone leaves no series.
+//! All but the histogram are written afresh for each scrape, from the status and the relay's own counters. So the
+//! data path never touches a registry, and a server that is gone leaves no series.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -78,7 +78,7 @@ impl Prometheus {
     }
 }
 
-/// Its name, in Kubernetes.
+/// The instance's name, which a proxy has only in Kubernetes.
 struct Instance<'a>(Option<&'a str>);
 
 impl Instance<'_> {

@@ -1,4 +1,4 @@
-//! `rolecall proxy`: start-up and shutdown.
+//! Starts and stops the proxy of one Redis, for `rolecall proxy` and `rolecall attach`.
 
 use std::net::TcpListener;
 use std::process::ExitCode;
@@ -100,7 +100,7 @@ pub async fn serve(settings: ProxySettings, attach: Option<AttachPlan>) -> Resul
         monitor.run().await
     };
 
-    // Not tasks of their own, so that a panic in one ends the process instead of freezing the routes.
+    // These are not tasks of their own, so that a panic in one ends the process instead of freezing the routes.
     tokio::select! {
         never = probe => match never {},
         never = participant.run() => match never {},
@@ -116,7 +116,7 @@ struct Standalone {
 }
 
 impl Subject for Standalone {
-    /// It stays ready through a failover: if every proxy left its load balancer, none could hold clients.
+    /// A proxy stays ready through a failover: if every proxy left its load balancer, none could hold clients.
     fn readiness(&self) -> Result<(), String> {
         let status = self.status.borrow();
         let can_hold =

@@ -1,4 +1,4 @@
-//! Ports and open files, with errors that name the flag to change.
+//! Binds ports and plans the open files, with errors that name the flag to change.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};

@@ -1,4 +1,4 @@
-//! Carries local clients to an instance's proxies. Each goes to one that is live when it connects.
+//! Carries local clients to an instance's proxies. Each client goes to a proxy that is live when it connects.
 
 use std::convert::Infallible;
 
@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 
 const MAX_CLIENTS: usize = 256;
 
-/// The Service that leads to that instance's master or replicas, once it has been reached.
+/// Returns the Service that leads to that instance's master or replicas, once it has been reached.
 pub async fn reachable_service(cluster: &Cluster, name: &str, replicas: bool) -> Result<String> {
     let key = cluster.key(name)?;
     let (managed, attached) = match replicas {

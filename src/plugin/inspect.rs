@@ -1,4 +1,4 @@
-//! What `rolecall status` shows of a cluster's instances: their resources, and what their proxies see now.
+//! Gathers what `rolecall status` shows of a cluster's instances: their resources, and what their proxies see now.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -48,7 +48,7 @@ pub struct Overview {
     pub nodes: Vec<NodeRow>,
     pub sentinels: Vec<SentinelRow>,
     pub proxies: Vec<ProxyRow>,
-    /// Work in progress, and whatever is wrong.
+    /// The work in progress, and whatever is wrong.
     pub advice: Vec<Advice>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub clients: Option<Vec<ClientRow>>,
@@ -101,7 +101,7 @@ pub struct ClientRow {
     pub node: String,
     pub seen_as: SocketAddr,
     pub client: SocketAddr,
-    /// As `namespace/name`, if you may list it.
+    /// The client's pod as `namespace/name`, if the user may list it.
     pub client_pod: Option<String>,
     pub proxy: String,
     pub shared: bool,
@@ -110,7 +110,7 @@ pub struct ClientRow {
 struct Proxy {
     namespace: String,
     row: ProxyRow,
-    /// Its `/status` for this instance.
+    /// The part of the proxy's `/status` that is about this instance.
     view: Result<Value>,
 }
 
@@ -158,7 +158,7 @@ impl Summary {
     }
 }
 
-/// The proxies' word counts before the stored condition, unless none of them could be asked.
+/// What the proxies say counts before the stored condition, unless none of them could be asked.
 fn is_writable(resource: &Summary, proxies: &[Proxy]) -> bool {
     if proxies.iter().all(|proxy| proxy.row.leader.is_none()) {
         return resource.is_available();
@@ -332,7 +332,7 @@ async fn clients(
     rows
 }
 
-/// Of every namespace if that is allowed. Those on a node's own network have no address of their own.
+/// Lists the pods of every namespace if that is allowed. Pods on a node's own network have no address of their own.
 async fn pods_by_address(cluster: &Cluster) -> BTreeMap<IpAddr, String> {
     let running = ListParams::default().fields("status.phase=Running,spec.hostNetwork=false");
     let pods = match call(Api::<Pod>::all(cluster.client.clone()).list(&running)).await {

@@ -1,4 +1,4 @@
-//! Instances whose release is gone. No controller is left to correct their stored status.
+//! Corrects the status of instances whose release is gone, since no controller is left to do so.
 
 use std::collections::BTreeMap;
 

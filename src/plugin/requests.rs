@@ -19,7 +19,7 @@ use rolecall_controller::plan::replacement::{Phase, Replacement};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-/// Long enough for another pod to take the lease.
+/// This is long enough for another pod to take the lease.
 const PATIENCE: Duration = Duration::from_secs(45);
 const POLL: Duration = Duration::from_millis(200);
 const TOO_SLOW: &str =
@@ -64,7 +64,7 @@ impl Remote {
         self.wait_for(obeyed).await.with_context(|| format!("the request stands, but {TOO_SLOW}"))
     }
 
-    /// Gives what was done. A request that nobody takes, or that `cancel` ends first, is withdrawn.
+    /// Returns what was done. A request that nobody takes, or that `cancel` ends first, is withdrawn.
     pub async fn replace(&self, pod: &str, cancel: impl Future<Output = ()>) -> Result<String> {
         let asked = |resource: &DynamicObject| resource.annotations().get(REPLACE_ANNOTATION).cloned();
         let latest = |it: &DynamicObject| {
@@ -92,7 +92,7 @@ impl Remote {
         Err(abandoned(why, withdrawn, REPLACE_ANNOTATION, "an event"))
     }
 
-    /// Gives how it ended. A request that nobody takes, or that `cancel` ends first, is withdrawn.
+    /// Returns how the switchover ended. A request that nobody takes, or that `cancel` ends first, is withdrawn.
     pub async fn switch_over(
         &self,
         to: Option<&str>,

@@ -1,4 +1,4 @@
-//! Checks the users, and the names of everything that the controller reads on a spec's word.
+//! Checks the spec's users, and the names of the Secrets and ConfigMaps that the spec makes the controller read.
 
 use super::{Faults, Instance, is_dns_label};
 use crate::names::Component;
@@ -66,7 +66,7 @@ fn check_secret(instance: &Instance, name: &str, path: &str, faults: &mut Faults
     }
 }
 
-/// No fault repeats a rule, which may be a password.
+/// No error quotes a rule, because a rule may be a password.
 fn check_user(UserSpec { name, rules, .. }: &UserSpec, path: &str, faults: &mut Faults) {
     let is_name = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.@:".contains(&byte);
     if name == DEFAULT_USER {
@@ -100,7 +100,7 @@ fn is_secret_key(text: &str) -> bool {
     text.len() <= 253 && text.bytes().all(is_allowed) && text != "." && !text.starts_with("..")
 }
 
-/// It becomes part of a URL, where a slash would lead to another namespace.
+/// The name becomes part of a URL, where a slash would lead to another namespace.
 fn is_object_name(text: &str) -> bool {
     text.len() <= 253 && text.split('.').all(is_dns_label)
 }

@@ -14,7 +14,7 @@ pub fn exporter_name(component: Component) -> String {
     format!("{}-exporter", component.name())
 }
 
-/// Before any registry override.
+/// Returns the server's image, before any registry override.
 pub fn server_image(instance: &Instance, component: Component) -> &str {
     or_default(&instance.pods(component).image, images::server(instance.engine()))
 }

@@ -1,7 +1,7 @@
-//! What a spec gets for the fields that it leaves out. Pure.
+//! Fills in the fields that a spec leaves out.
 //!
-//! An instance keeps the defaults that it was made with, so that an upgrade restarts no pod and locks no client out.
-//! They are recorded in an annotation of its ConfigMap, its internal Secret, its StatefulSets and its claims.
+//! An instance keeps the defaults that it was created with, so that an upgrade restarts no pod and locks no client
+//! out. They are recorded in an annotation of its ConfigMap, its internal Secret, its StatefulSets and its claims.
 
 use k8s_openapi::api::core::v1::ResourceRequirements;
 use serde::{Deserialize, Serialize};
@@ -15,20 +15,21 @@ const GIB: u64 = 1 << 30;
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Defaults {
-    /// A generated password.
+    /// Whether the instance gets a generated password.
     password: bool,
-    /// A claim for each Redis pod, which is sized for the pod's memory.
+    /// Whether each Redis pod gets a claim, which is sized for the pod's memory.
     volume: bool,
-    /// CPU and memory for Redis and Sentinel.
+    /// Whether Redis and Sentinel get CPU and memory.
     resources: bool,
-    /// The append-only file, on volumes. It is `None` until the migration has seen whether they have room for it.
+    /// Whether servers on volumes get the AOF. It is `None` until the migration has seen whether the volumes have
+    /// room.
     pub append_only: Option<bool>,
 }
 
 impl Defaults {
     pub const ANNOTATION: &str = "rolecall.dev/defaults";
     pub const CURRENT: Self = Self { password: true, volume: true, resources: true, append_only: Some(true) };
-    /// Format 1 had none of them.
+    /// An instance of format 1 has none of the defaults.
     pub const NONE: Self = Self { password: false, volume: false, resources: false, append_only: None };
 
     /// `spec` has passed the schema, and has no nulls.

@@ -1,4 +1,5 @@
-//! Default images, which name their registry since CRI-O refuses short names, and the registry override.
+//! The default images, and the registry override. Each default names its registry, because CRI-O refuses short
+//! names.
 
 use crate::resource::Engine;
 
@@ -11,7 +12,7 @@ pub fn server(engine: Engine) -> &'static str {
     }
 }
 
-/// Keeps the path that a mirror of the image's own registry would use.
+/// Moves an image to another registry, under the path that a mirror of its own registry would use.
 pub fn in_registry(image: &str, registry: &str) -> String {
     let registry = registry.trim_end_matches('/');
     if image.strip_prefix(registry).is_some_and(|rest| rest.starts_with('/')) {

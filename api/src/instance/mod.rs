@@ -1,4 +1,7 @@
-//! A resource that has passed every check, with its defaults. Rendering takes nothing else.
+//! Validates a resource and fills in its defaults. The result is an [`Instance`], the only input of rendering.
+//!
+//! `access`, `pods`, `settings` and `whitelist` each check one part of the spec, and report every fault that they
+//! find.
 
 mod access;
 pub mod containers;
@@ -35,18 +38,18 @@ const DEFAULT_REPLICAS: usize = 3;
 
 pub struct Instance {
     pub key: Key,
-    /// Absent offline.
+    /// The resource's uid, which is absent when a manifest is rendered offline.
     pub uid: Option<String>,
     pub spec: RedisFailoverSpec,
-    /// Still without addresses and a proxy port.
+    /// The membership that the spec asks for. It has no addresses and no proxy port yet.
     pub membership: Membership,
     pub defaults: Defaults,
-    /// Whether the size of the claims is ours, and so follows the pods' memory.
+    /// Whether we chose the size of the claims, which then follows the pods' memory.
     pub has_default_claim_size: bool,
 }
 
 impl Instance {
-    /// `defaults` are the ones that the instance was made with.
+    /// Validates a resource. `defaults` are the ones that the instance was created with.
     pub fn check(key: Key, resource: &Value, defaults: Defaults) -> Result<Self, Faults> {
         let mut faults = Faults::default();
         if key.name.len() > LONGEST_NAME || !is_dns_label(&key.name) {
@@ -96,7 +99,7 @@ impl Instance {
             .unwrap_or(DEFAULT_REPLICAS)
     }
 
-    /// What the container listens on.
+    /// Returns the port that the container listens on.
     pub fn port(&self, component: Component) -> i32 {
         match (component, self.spec.redis.port) {
             (Component::Redis, port @ 1..) => port,
@@ -108,7 +111,7 @@ impl Instance {
         self.spec.engine.unwrap_or_default()
     }
 
-    /// The server in that component's image, as far as its name says.
+    /// Returns the server in that component's image, as far as the image's name says.
     pub fn version(&self, component: Component) -> Option<Version> {
         Version::of_image(crate::instance::containers::server_image(self, component), self.engine())
     }
@@ -121,7 +124,7 @@ impl Instance {
         crate::resource::password_key(&self.spec.auth.secret_key)
     }
 
-    /// Those of the user's that it names.
+    /// Returns the names of the user's Secrets that the spec refers to.
     pub fn secrets(&self) -> BTreeSet<&str> {
         let users = self.spec.auth.users.iter().map(|user| user.secret_name.as_str());
         users
@@ -142,7 +145,8 @@ impl Instance {
         self.spec.redis.storage.persistent_volume_claim.as_ref()
     }
 
-    /// Whether it has volumes, and its spec neither sets `appendonly` nor turns persistence off with `save ""`.
+    /// Whether the instance has volumes, and its spec neither sets `appendonly` nor turns persistence off with
+    /// `save ""`.
     pub fn leaves_append_only_to_us(&self) -> bool {
         self.claim().is_some() && !settings::decides_append_only(&self.spec.redis.pods)
     }
@@ -164,7 +168,7 @@ impl Instance {
         humantime::parse_duration(&self.spec.redis.resize.timeout).unwrap_or(DEFAULT_RESIZE_TIMEOUT)
     }
 
-    /// Returns the password's Secret and key, unless we made the password up, since no outside master has such a one.
+    /// Returns the password's Secret and key, unless we generated the password, which no external master can have.
     fn given_password_secret(&self) -> Option<(&str, &str)> {
         self.password_secret().filter(|_| !self.spec.auth.generate).map(|name| (name, self.password_key()))
     }

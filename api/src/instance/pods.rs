@@ -66,7 +66,7 @@ pub fn check(instance: &Instance, faults: &mut Faults) {
     }
 }
 
-/// A wrapper script is beyond checking here; the agent stops a server that ignored our file.
+/// A wrapper script cannot be checked here. The agent stops a server that has ignored our configuration file.
 fn check_command(instance: &Instance, component: Component, path: &str, faults: &mut Faults) {
     let (command, file) = (&instance.pods(component).command, layout::config_file(component));
     let runs_server =

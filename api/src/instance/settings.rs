@@ -11,7 +11,8 @@ use crate::stored::membership::{DOWN_AFTER, FAILOVER_TIMEOUT, Membership, QUORUM
 
 const DAY_MS: u64 = 86_400_000;
 
-/// What Sentinel, replication and we send by name. Redis replicates expiry and many writes as the last four.
+/// Sentinel, replication and rolecall send these commands by name. Redis replicates expiry and many writes as the
+/// last four.
 const NEEDED_COMMANDS: [&str; 20] = [
     "acl",
     "auth",
@@ -71,7 +72,7 @@ pub fn decides_append_only(redis: &PodsSpec) -> bool {
         || line.contains("--save ''")
 }
 
-/// Why a user may not set this, in a setting or on the command line.
+/// Returns why a user may not set this key, in a setting or on the command line.
 pub fn why_reserved(key: &str, instance: &Instance) -> Option<&'static str> {
     Some(match key.replace("slave", "replica").replace("primary", "master").as_str() {
         "replicaof" => "Sentinel and the controller decide who follows whom; remove it",
@@ -216,7 +217,7 @@ fn renames(instance: &Instance, faults: &mut Faults) -> BTreeMap<String, String>
     renames
 }
 
-/// A key and its words, which may be quoted.
+/// Parses a line into its key and its words, which may be quoted.
 fn parse(line: &str) -> Result<Setting, String> {
     let (mut words, mut rest) = (Vec::new(), line.trim());
     if rest.contains(['\n', '\r', '\0']) {

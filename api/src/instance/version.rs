@@ -1,10 +1,10 @@
-//! Which server an image holds, as far as its name says, and whose data that server can load. Pure.
+//! Tells from an image's name which server it holds, and whose data that server can load.
 
 use std::fmt;
 
 use crate::resource::Engine;
 
-/// A part of a version that a tag leaves out, and that is therefore the newest.
+/// This stands for a part of a version that a tag leaves out, since such a tag names the newest.
 const NEWEST: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

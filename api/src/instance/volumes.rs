@@ -16,7 +16,7 @@ pub const SOCKET_VOLUME: &str = "rolecall-run";
 pub struct Mount {
     pub name: String,
     pub path: &'static str,
-    /// The volume without its name; `None` for the claim, which the StatefulSet adds.
+    /// The volume without its name. It is `None` for the claim, which the StatefulSet adds.
     pub source: Option<Value>,
 }
 
@@ -35,14 +35,14 @@ pub fn own_mounts(instance: &Instance, component: Component) -> Vec<Mount> {
     ];
     mounts.extend(match component {
         Component::Redis => vec![mount("redis-config", layout::CONFIG_FOLDER, json!({"emptyDir": {}}))],
-        // No election waits for a disk, and the agent keeps a copy on one.
+        // Sentinel's file is in memory, so that no election waits for a disk. The agent keeps a copy on disk.
         Component::Sentinel => vec![
             mount("sentinel-config", layout::CONFIG_FOLDER, json!({"emptyDir": {"medium": "Memory"}})),
             mount("rolecall-kept", layout::KEPT_FOLDER, json!({"emptyDir": {}})),
         ],
     });
     if instance.spec.tls.is_some() {
-        // In memory, so that the key reaches no disk.
+        // This volume is in memory, so that the key reaches no disk.
         mounts.push(mount(TLS_VOLUME, layout::TLS_FOLDER, json!({"emptyDir": {"medium": "Memory"}})));
         mounts.push(mount(SOCKET_VOLUME, layout::SOCKET_FOLDER, json!({"emptyDir": {}})));
     }

@@ -1,13 +1,14 @@
-//! The patterns that choose which labels are copied.
+//! Compiles the patterns that choose which of the resource's labels are copied.
 //!
-//! They are compiled in the proxies' pods, so one resource's must not take the memory of all.
+//! They are compiled in the proxies' pods, so the patterns of one resource must not use up the memory that all
+//! instances share.
 
 use regex::bytes::{Regex, RegexBuilder};
 
 use crate::resource::strict::Faults;
 
 const MAX_PATTERNS: usize = 100;
-/// A label's key has at most 317.
+/// A label's key has at most 317 characters.
 const MAX_CHARACTERS: usize = 512;
 /// The library's default is 10 MiB, which a pattern of seven characters can fill.
 const MAX_COMPILED_BYTES: usize = 128 << 10;

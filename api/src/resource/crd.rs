@@ -1,4 +1,4 @@
-//! The CRD, as generated from the types and then trimmed.
+//! Generates the CRD from the resource's types, and trims it.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::RedisFailover;
 
-/// A pod's revision label is `rfr-`, the name and 11 more characters, and may have 63.
+/// A pod's revision label has `rfr-`, the name and 11 more characters, and a label may have 63.
 pub const LONGEST_NAME: usize = 48;
 
 static CRD: LazyLock<Value> = LazyLock::new(generate);
@@ -18,7 +18,7 @@ fn crd() -> &'static Value {
     &CRD
 }
 
-/// Of a whole resource.
+/// Returns the schema of a whole resource.
 pub fn schema() -> &'static Value {
     &crd()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
 }
@@ -56,7 +56,7 @@ fn generate() -> Value {
     if let Some(root) = schema.as_object_mut() {
         root.remove("required");
     }
-    // So that Helm and Argo CD take a resource that no controller has seen as in progress.
+    // This default makes Helm and Argo CD treat a resource that no controller has seen as in progress.
     schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
     schema["x-kubernetes-validations"] = json!([{
         "rule": format!("size(self.metadata.name) <= {LONGEST_NAME} && !self.metadata.name.contains('.')"),

@@ -1,4 +1,4 @@
-//! The resource's fields as a Markdown table, from its schema.
+//! Renders the resource's fields as a Markdown table, from its schema.
 
 use serde_json::Value;
 

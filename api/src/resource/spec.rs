@@ -1,4 +1,4 @@
-//! What users write. Defaults are applied in memory, and never written back.
+//! The spec, which users write. Its defaults are applied in memory, and never written back.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! Checks a resource against the CRD's schema, as the API server would, but naming the fix.
+//! Checks a resource against the CRD's schema as the API server would, with errors that name the fix.
 
 use std::fmt;
 

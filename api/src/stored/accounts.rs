@@ -1,7 +1,7 @@
-//! The users that clients log in as, and the passwords that each takes for now. Pure.
+//! The users that clients log in as, and the passwords that each accepts for now.
 //!
-//! It is stored in the internal Secret, and pods read it with the binary they were created with. So a
-//! field may be added, with a default, but none may be removed or change its meaning.
+//! They are stored in the internal Secret, and a pod reads them with the agent that it was created with. So a field
+//! may be added, with a default, but none may be removed or change its meaning.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,7 +15,7 @@ const MAX_OLD_PASSWORDS: usize = 4;
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Accounts {
-    /// `None` if it needs no password.
+    /// The default user, which is `None` if it needs no password.
     pub default: Option<Account>,
     pub is_default_off: bool,
     pub named: BTreeMap<String, Account>,
@@ -24,14 +24,14 @@ pub struct Accounts {
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(default)]
 pub struct Account {
-    /// The SHA-256 of its password, which is all that the servers need.
+    /// The SHA-256 of the user's password, which is all that the servers need.
     pub hash: String,
-    /// The latest first.
+    /// The earlier passwords that still work, with the latest first.
     pub old: Vec<OldPassword>,
     pub rules: Vec<String>,
 }
 
-/// Its times are in seconds since 1970.
+/// A password that has been replaced. Its times are in seconds since 1970.
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 pub struct OldPassword {
     pub hash: String,
@@ -44,7 +44,8 @@ impl Accounts {
         self.is_default_off || self.default.is_some()
     }
 
-    /// What follows the name in `ACL SETUSER` or a `user` line. It leaves the user's rights alone.
+    /// Returns the rules that follow `default` in `ACL SETUSER` or a `user` line. They leave the user's rights
+    /// alone.
     pub fn default_words(&self) -> Vec<String> {
         let passwords = match &self.default {
             _ if self.is_default_off => return words("off resetpass"),
@@ -54,7 +55,8 @@ impl Accounts {
         [words("on resetpass"), passwords].concat()
     }
 
-    /// The same users with the same rights. Those that `newer` lacks keep their passwords, as long as those last.
+    /// Returns the same users and rights with the passwords of `newer`. A user that `newer` lacks keeps its
+    /// passwords for as long as they last.
     pub fn with_passwords_of(&self, newer: Option<&Self>, now: i64) -> Self {
         let update = |own: &Account, newer: Option<&Account>| {
             let mut account = Account { rules: own.rules.clone(), ..newer.unwrap_or(own).clone() };
@@ -72,7 +74,7 @@ impl Accounts {
         }
     }
 
-    /// Each with its user.
+    /// Returns each old password with the name of its user.
     pub fn old_passwords(&self) -> impl Iterator<Item = (&str, &OldPassword)> {
         let default = self.default.iter().map(|account| (DEFAULT_USER, account));
         let all = default.chain(self.named.iter().map(|(name, account)| (name.as_str(), account)));
@@ -81,7 +83,7 @@ impl Accounts {
 }
 
 impl Account {
-    /// With that password, and for the `overlap` also those that it had `before`.
+    /// Returns an account with that password, which for the `overlap` also accepts those that it had `before`.
     pub fn succeeding(before: Option<&Self>, hash: String, overlap: Duration, now: i64) -> Self {
         let replaced = before.map(|it| OldPassword { hash: it.hash.clone(), since: now, until: now });
         let old = replaced.into_iter().chain(before.into_iter().flat_map(|it| it.old.clone()));
@@ -91,7 +93,8 @@ impl Account {
         Self { hash, old, rules: Vec::new() }
     }
 
-    /// What follows the name in `ACL SETUSER` or a `user` line. Redis 6.2 would begin with every channel.
+    /// Returns the rules that follow the name in `ACL SETUSER` or a `user` line. They reset the channels, since
+    /// Redis 6.2 would begin with all of them.
     pub fn words(&self) -> Vec<String> {
         words("reset resetchannels on")
             .into_iter()

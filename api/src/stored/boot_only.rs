@@ -1,5 +1,5 @@
-//! What only a start can set. It is part of the pod template, so a change rolls out, and a pod that
-//! has yet to be replaced restarts its container with what it had.
+//! The settings that only a server's start can apply. They are part of the pod template, so a change rolls out, and
+//! a pod that has yet to be replaced restarts its container with the settings that it had.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::membership::{Membership, Setting};
 
-/// Those that CONFIG SET refuses on any supported server.
+/// CONFIG SET refuses these keys on at least one supported server.
 const KEYS: &str = "always-show-logo aof-rewrite-cpulist appenddirname appendfilename bgsave-cpulist bio-cpulist \
     cluster-config-file cluster-databases cluster-port databases dbfilename disable-thp enable-debug-command \
     enable-module-command enable-protected-configs hash-seed io-threads io-threads-do-reads loadmodule logfile \
@@ -43,7 +43,7 @@ impl BootOnly {
         serde_json::from_str(pod.annotations().get(Self::ANNOTATION)?).ok()
     }
 
-    /// The membership as a pod with these sees it. Modules come before their settings.
+    /// Returns the membership as a pod with these settings sees it. Modules come before their settings.
     pub fn put_into(self, mut membership: Membership) -> Membership {
         membership.redis_settings.retain(|setting| !is_boot_only(&setting.key));
         membership.redis_settings.splice(..0, self.settings);

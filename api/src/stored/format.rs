@@ -6,7 +6,7 @@
 //!
 //! | Version | What is new in it |
 //! |---|---|
-//! | 2 | The annotation `rolecall.dev/defaults`, which decides what an empty spec means; see `lead::migrate` |
+//! | 2 | The annotation `rolecall.dev/defaults`, which decides what an empty spec means; see the controller's migration |
 
 pub const VERSION: u32 = 2;
 pub const ANNOTATION: &str = "rolecall.dev/format";

@@ -1,4 +1,5 @@
-//! Who was master last. It is kept with the volumes, since after a cold start nothing else says.
+//! The record of which server was master last. It is kept for as long as the volumes, because after a cold start
+//! nothing else can tell.
 
 use std::collections::BTreeSet;
 
@@ -10,14 +11,14 @@ use serde::{Deserialize, Serialize};
 use super::external_master::ExternalMaster;
 use crate::names::RECORD_ANNOTATION;
 
-/// Enough for a volume that has missed several failovers to be known as old.
+/// This is enough to recognise a volume that has missed several failovers as old.
 const MAX_HISTORIES: usize = 16;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Record {
     pub ordinal: Option<usize>,
-    /// Absent if only Sentinel has told us of this master. Then its own history is not listed.
+    /// This is absent if only Sentinel has told us of this master. Its own history is then not listed.
     pub run_id: Option<String>,
     /// Sentinel's config epoch for this master. A Sentinel with a lower one is out of date.
     pub epoch: u64,
@@ -25,17 +26,17 @@ pub struct Record {
     pub histories: Vec<String>,
     /// The pods that have been told to follow this master.
     pub followers: BTreeSet<usize>,
-    /// How many pods there were, or 0 if that is not known.
+    /// The number of pods at the time, or 0 if that is not known.
     pub size: usize,
-    /// Those that scaling has added, and that have yet to sync.
+    /// The pods that scaling has added, and that have yet to sync.
     pub newcomers: BTreeSet<usize>,
-    /// The outside master that the instance began as a copy of.
+    /// The external master that the instance began as a copy of.
     #[serde(rename = "outsider", skip_serializing_if = "Option::is_none")]
     pub external_master: Option<Box<ExternalMaster>>,
 }
 
 impl Record {
-    /// Returns `None` if it is damaged. An instance that has never had a master has the default one.
+    /// Returns `None` if the record is damaged. An instance that has never had a master has the default record.
     pub fn in_secret(secret: &Secret) -> Option<Self> {
         let text = secret.annotations().get(RECORD_ANNOTATION);
         text.map_or_else(|| Some(Self::default()), |text| serde_json::from_str(text).ok())
@@ -58,13 +59,13 @@ impl Record {
         Self { size, ..self }
     }
 
-    /// Whatever its volume holds is from before it was scaled away.
+    /// Whether scaling has added that pod. Whatever its volume holds is from before it was scaled away.
     pub fn is_newcomer(&self, ordinal: usize) -> bool {
         let was_added = self.newcomers.contains(&ordinal) || (1..=ordinal).contains(&self.size);
         was_added && self.ordinal != Some(ordinal)
     }
 
-    /// Sentinel may have failed over while no controller was looking.
+    /// Returns the record as corrected by Sentinel, which may have failed over while no controller was looking.
     pub fn corrected(&self, named: usize, epoch: u64) -> Self {
         match self.ordinal {
             Some(_) if epoch <= self.epoch => self.clone(),
@@ -78,12 +79,12 @@ impl Record {
         self.run_id == Some(info.run_id.to_string())
     }
 
-    /// The last master's own history, if we have seen it.
+    /// Returns the last master's own replication id, if we have seen it.
     pub fn current_history(&self) -> Option<&str> {
         self.run_id.as_ref().and(self.histories.first()).map(String::as_str)
     }
 
-    /// 0 for the newest history.
+    /// Returns how many masters ago that server's replication id was current, or `None` if we never saw it.
     pub fn age(&self, info: &ServerInfo) -> Option<usize> {
         self.histories.iter().position(|history| *history == info.history.id)
     }

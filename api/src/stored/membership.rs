@@ -1,7 +1,8 @@
-//! The members' addresses and settings: what proxies, pods and healing know of an instance.
+//! The servers' addresses and settings, which are all that the proxies, the agents and recovery know of an
+//! instance.
 //!
-//! It is stored in a ConfigMap, and pods read it with the binary they were created with. So a
-//! field may be added, with a default, but none may be removed or change its meaning.
+//! They are stored in the ConfigMap that users know as the roster, and a pod reads them with the agent that it was
+//! created with. So a field may be added, with a default, but none may be removed or change its meaning.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -16,7 +17,7 @@ use crate::names::{Component, Labels};
 pub const FILE: &str = "roster.json";
 pub const DOWN_AFTER: &str = "down-after-milliseconds";
 pub const FAILOVER_TIMEOUT: &str = "failover-timeout";
-/// Sentinel does not report this one, and 6.2 does not know it.
+/// Sentinel does not report this setting, and 6.2 does not know it.
 pub const REBOOT_PERIOD: &str = "master-reboot-down-after-period";
 pub const QUORUM: &str = "quorum";
 
@@ -27,10 +28,10 @@ pub struct Membership {
     /// The address of each pod's own Service, by ordinal.
     pub redis: Vec<IpAddr>,
     pub sentinels: Vec<IpAddr>,
-    /// On the proxy pods, for the master. The next port is for the replicas.
+    /// The port on the proxy pods that leads to the master. The next port leads to the replicas.
     pub proxy_port: u16,
     pub redis_settings: Vec<Setting>,
-    /// What a replica raises its priority to after its first sync.
+    /// The priority that a replica takes on after its first sync.
     pub replica_priority: u32,
     pub renames: BTreeMap<String, String>,
     pub sentinel_settings: BTreeMap<String, u64>,
@@ -44,7 +45,7 @@ pub struct Membership {
     /// The master to copy, while the spec names one and the instance has had none of its own.
     #[serde(rename = "outsider", skip_serializing_if = "Option::is_none")]
     pub external_master: Option<ExternalMaster>,
-    /// From then until the cut-over is done.
+    /// This is true from the start of that copy until the cut-over is done.
     #[serde(rename = "followsOutsider", skip_serializing_if = "std::ops::Not::not")]
     pub follows_external_master: bool,
 }
@@ -75,7 +76,8 @@ impl Membership {
         self.sentinels.len() / 2 + 1
     }
 
-    /// A quorum gives the master up, and a majority elects the Sentinel that replaces it.
+    /// Returns how many Sentinels a failover needs. A quorum gives the master up, and a majority elects the
+    /// Sentinel that replaces it.
     pub fn votes_for_failover(&self) -> usize {
         self.sentinel_settings.get(QUORUM).map_or(0, |quorum| *quorum as usize).max(self.majority())
     }
@@ -84,18 +86,18 @@ impl Membership {
         self.sentinel_time(DOWN_AFTER)
     }
 
-    /// How long Sentinel gets to replace a master that is down: a first attempt and a second.
+    /// Returns how long Sentinel gets to replace a master that is down, which covers two attempts.
     pub fn failover_allowance(&self) -> Duration {
         2 * self.sentinel_time(FAILOVER_TIMEOUT) + Duration::from_secs(5)
     }
 
-    /// How many replicas the master needs in order to take writes.
+    /// Returns how many replicas the master needs in order to take writes.
     pub fn least_replicas(&self) -> usize {
         let values = ["min-replicas-to-write", "min-slaves-to-write"].map(|key| self.redis_setting(key));
         values.iter().flatten().find_map(|value| value.parse::<u16>().ok()).map_or(0, Into::into)
     }
 
-    /// The value that Redis is left with.
+    /// Returns the value of a setting that Redis is left with.
     pub fn redis_setting(&self, key: &str) -> Option<String> {
         self.redis_settings.iter().rfind(|setting| setting.key == key).map(Setting::value)
     }
@@ -125,7 +127,7 @@ impl Setting {
         Self { key: key.into(), words: words.iter().map(|word| word.to_string()).collect() }
     }
 
-    /// As CONFIG SET takes it.
+    /// Returns the value as CONFIG SET takes it.
     pub fn value(&self) -> String {
         self.words.join(" ")
     }

@@ -1,7 +1,7 @@
-//! The certificates that an instance's proxies and servers use, and the steps to new ones. Pure.
+//! The certificates that an instance's proxies and servers use, and the steps that lead to new ones.
 //!
-//! They are stored in the internal Secret, and pods read them with the binary they were created with.
-//! So a field may be added, with a default, but none may be removed or change its meaning.
+//! They are stored in the internal Secret, and a pod reads them with the agent that it was created with. So a field
+//! may be added, with a default, but none may be removed or change its meaning.
 
 use std::time::SystemTime;
 
@@ -12,16 +12,16 @@ use serde::{Deserialize, Serialize};
 use crate::digest::sha256;
 
 pub const KEY: &str = "tls.json";
-/// A user who is switched off. Its key pattern shows what that run of a server has loaded.
+/// This ACL user is switched off. Its key pattern records which certificates the running server has loaded.
 pub const NOTE_USER: &str = "rolecall-trust";
-/// Three of these must fit in a Secret, beside an earlier bundle.
+/// Three entries of this size must fit in a Secret, beside an earlier bundle.
 const LONGEST_ENTRY: usize = 256 << 10;
 
-/// In PEM that we have written, so that rustls and OpenSSL read the same.
+/// An instance's certificates, in PEM that we have written, so that rustls and OpenSSL read the same.
 #[derive(Clone, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Tls {
-    /// What members are verified as, whichever address they are called at.
+    /// The name that every server is verified against, whichever address it is called at.
     pub name: String,
     pub chain: String,
     pub key: String,
@@ -30,7 +30,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// From a Secret in cert-manager's layout. An error names the key that is at fault.
+    /// Reads a Secret in cert-manager's layout. An error names the key that is at fault.
     pub fn check<'a>(
         entry: impl Fn(&str) -> Option<&'a [u8]>,
         name: String,
@@ -58,8 +58,9 @@ impl Tls {
         Ok(Self { name, chain, key: key.into(), roots: roots.to_pem(), checks_clients })
     }
 
-    /// Members at two neighbouring steps take each other: all trust both, then all show the new
-    /// certificate, and only then is trust withdrawn. So each step waits until all have the last.
+    /// Returns the next step of a renewal. Servers at two neighbouring steps accept each other: first all trust
+    /// both authorities, then all show the new certificate, and only then is trust withdrawn. So each step waits
+    /// until every server has taken the one before.
     pub fn step_towards(&self, wanted: &Self) -> Self {
         let both = Authorities::parse([&*self.roots, &wanted.roots].concat().as_bytes());
         let roots = both.map_or_else(|_| wanted.roots.clone(), |both| both.to_pem());
@@ -74,23 +75,23 @@ impl Tls {
         }
     }
 
-    /// Whether it takes every peer that the other does.
+    /// Whether these certificates accept every peer that the others do.
     pub fn takes_all_of(&self, other: &Self) -> bool {
         other.roots.split_inclusive("-----END CERTIFICATE-----\n").all(|root| self.roots.contains(root))
             && (other.checks_clients || !self.checks_clients)
     }
 
-    /// Stands for whom it takes.
+    /// Returns a digest that identifies whom a server trusts.
     pub fn trust_note(&self) -> String {
         sha256(format!("{} {}", self.checks_clients, self.roots))[..32].into()
     }
 
-    /// Stands for the certificate that it shows when it calls others.
+    /// Returns a digest that identifies the certificate that a server shows when it calls others.
     pub fn chain_note(&self) -> String {
         sha256(&self.chain)[..32].into()
     }
 
-    /// The ACL rule of [`NOTE_USER`].
+    /// Returns the ACL rule of [`NOTE_USER`].
     pub fn note(&self) -> String {
         format!("~{}:{}", self.trust_note(), self.chain_note())
     }

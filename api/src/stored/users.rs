@@ -17,21 +17,22 @@ use super::tls::Tls;
 use super::{accounts, tls};
 use crate::digest::{random_password, sha256};
 
-/// All that an agent from before [`Accounts`] knows of the default user.
+/// This key repeats the default user's hash. If a person removes damaged [`Accounts`], as the status advises, it
+/// keeps the instance from running without a password.
 const CLIENT_HASH_KEY: &str = "client-password-sha256";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum User {
-    /// The proxies, on Redis and on Sentinel.
+    /// The proxies log in as this user, on Redis and on Sentinel.
     Probe,
     Replica,
-    /// Sentinel, on Redis.
+    /// Sentinel logs in to Redis as this user.
     Sentinel,
-    /// The controller and the pods, on Redis.
+    /// The controller and the agents log in to Redis as this user.
     Admin,
-    /// The controller, the pods and other Sentinels, on Sentinel.
+    /// The controller, the agents and other Sentinels log in to Sentinel as this user.
     SentinelAdmin,
-    /// The exporter, on Redis.
+    /// The exporter logs in to Redis as this user.
     Exporter,
 }
 
@@ -41,7 +42,7 @@ pub struct Users {
     passwords: BTreeMap<User, String>,
     pub accounts: Accounts,
     pub tls: Option<Tls>,
-    /// In a pod with TLS, the way to its own server, which needs no valid certificate.
+    /// In a pod with TLS, the agent reaches its own server through this socket, which needs no valid certificate.
     pub local_socket: Option<PathBuf>,
     transport: Arc<OnceLock<Result<Transport, Flaw>>>,
 }
@@ -49,7 +50,7 @@ pub struct Users {
 impl User {
     const STORED: [Self; 5] = [Self::Probe, Self::Replica, Self::Sentinel, Self::Admin, Self::SentinelAdmin];
 
-    /// Also its key in the Secret.
+    /// Returns the user's name, which is also its key in the Secret.
     pub fn name(self) -> &'static str {
         match self {
             Self::Probe => "rolecall-probe",
@@ -72,7 +73,7 @@ impl Users {
         Ok(Self::new(passwords.collect::<Result<_>>()?, Accounts::default(), None))
     }
 
-    /// From the keys of the Secret, or the files of its volume.
+    /// Reads the users from the keys of the Secret, or from the files of its volume.
     pub fn read(value: impl Fn(&str) -> Option<Vec<u8>>) -> Option<Self> {
         let text = |key: &str| String::from_utf8(value(key)?).ok().filter(|text| !text.is_empty());
         let passwords = User::STORED.into_iter().map(|user| Some((user, text(user.name())?)));
@@ -92,7 +93,7 @@ impl Users {
     }
 
     fn new(mut passwords: BTreeMap<User, String>, accounts: Accounts, tls: Option<Tls>) -> Self {
-        // Derived, so that a Secret from before this user is whole.
+        // Running agents derive this password instead of reading it, so the formula must not change.
         passwords.insert(User::Exporter, sha256(format!("exporter {}", passwords[&User::Admin])));
         Self { passwords, accounts, tls, local_socket: None, transport: Arc::default() }
     }
@@ -101,7 +102,7 @@ impl Users {
         Self::read(|key| Some(secret.data.as_ref()?.get(key)?.0.clone()))
     }
 
-    /// An empty one counts as absent.
+    /// Returns the Secret's entries. An empty entry counts as absent.
     pub fn entries(&self) -> BTreeMap<&'static str, String> {
         let client_hash = match &self.accounts.default {
             _ if self.accounts.is_default_off => sha256(format!("nobody {}", self.password(User::Admin))),
@@ -115,7 +116,7 @@ impl Users {
             .collect()
     }
 
-    /// Made when it is first needed, since reading a key takes a while.
+    /// The transport is built when it is first needed, because reading a key takes a while.
     pub fn transport(&self) -> Result<&Transport, Flaw> {
         let make = || Ok(Transport::new(self.tls.as_ref().map(Tls::connector).transpose()?));
         self.transport.get_or_init(make).as_ref().map_err(Clone::clone)
@@ -129,7 +130,7 @@ impl Users {
         user.login(self.password(user))
     }
 
-    /// An ACL rule that sets the user's password without holding it.
+    /// Returns an ACL rule that sets the user's password by its hash.
     pub fn password_rule(&self, user: User) -> String {
         format!("#{}", sha256(self.password(user)))
     }

@@ -25,9 +25,9 @@ use tokio::time::sleep;
 const POLL: Duration = Duration::from_millis(200);
 
 pub struct Options {
-    /// How long the old operator must leave the objects alone.
+    /// The old operator must leave the objects alone for this long.
     pub settle: Duration,
-    /// For each step.
+    /// Each step may take this long.
     pub timeout: Duration,
 }
 
@@ -39,12 +39,12 @@ pub struct Adoption<'a> {
 }
 
 impl<'a> Adoption<'a> {
-    /// It tells `say` of each step, and of each setting that is not carried over.
+    /// The adoption tells `say` of each step, and of each setting that is not carried over.
     pub fn new(cluster: Cluster, name: &str, options: Options, say: &'a dyn Fn(&str)) -> Result<Self> {
         Ok(Self { key: cluster.key(name)?, cluster, options, say })
     }
 
-    /// Changes nothing. Gives the resource that would be made, as YAML.
+    /// Changes nothing, and returns the resource that would be created, as YAML.
     pub async fn rehearse(&self) -> Result<String> {
         ensure!(self.begun().await?.is_none(), "its adoption has begun or ended; run this without --dry-run");
         let (old, new) = self.plan().await?;
@@ -61,7 +61,7 @@ impl<'a> Adoption<'a> {
         to_yaml(&plan::as_finished(new))
     }
 
-    /// Gives the resource to keep in place of the old manifest, as YAML.
+    /// Returns the resource to keep in place of the old manifest, as YAML.
     pub async fn run(&self) -> Result<String> {
         let resource = match self.begun().await? {
             Some(resource) if !is_under_way(&resource) => {
@@ -91,7 +91,7 @@ impl<'a> Adoption<'a> {
         self.finish(&resource).await
     }
 
-    /// Our resource, while the adoption is under way and after it.
+    /// Returns our resource, which exists while the adoption is under way and after it.
     async fn begun(&self) -> Result<Option<DynamicObject>> {
         let Some(found) = call(self.cluster.resources().get_opt(&self.key.name)).await? else {
             return Ok(None);
@@ -104,21 +104,21 @@ impl<'a> Adoption<'a> {
         Ok(Some(found))
     }
 
-    /// Ours is made before the wait, so that it holds the plan even if the old one is deleted.
+    /// Our resource is created before the wait, so that it holds the plan even if the old one is deleted.
     async fn begin(&self) -> Result<DynamicObject> {
         let (old, new) = self.plan().await?;
         self.create(&new, &PostParams { dry_run: true, ..PostParams::default() }).await?;
         self.detach(&old).await?;
         let resource = self.create(&new, &PostParams::default()).await?;
         if let Err(error) = self.expect_no_owner(&old, self.options.settle).await {
-            // It owns nothing yet, and the next run should plan afresh.
+            // Our resource owns nothing yet, and the next run should plan afresh.
             call(self.cluster.resources().delete_opt(&self.key.name, &DeleteParams::orphan())).await?;
             return Err(error);
         }
         Ok(resource)
     }
 
-    /// The old resource, and ours.
+    /// Returns the old resource, and the one that we would create.
     async fn plan(&self) -> Result<(DynamicObject, Value)> {
         let (name, secret) = (&self.key.name, self.key.internal_secret());
         let old = self.old_resource().await?.with_context(|| {
@@ -134,7 +134,7 @@ impl<'a> Adoption<'a> {
         let converted = crate::convert::from_spotahome(&json!(old), &mut notes)?;
         let live = self.snapshot(&converted["spec"]).await?;
         let new = plan::resource(&self.key, converted, &live, &mut notes)?;
-        // Those about images are guesses, and we have looked.
+        // The notes about images are guesses, and we have seen the real images.
         notes.iter().filter(|note| !note.contains(".image is taken to be")).for_each(|note| (self.say)(note));
         Ok((old, new))
     }
@@ -159,7 +159,7 @@ impl<'a> Adoption<'a> {
         };
         self.wait_until("the controller has made its objects, and our Sentinels run", is_copying).await?;
         loop {
-            // Anew each time, since the old Sentinels may still fail over.
+            // The master is looked up each time, because the old Sentinels may still fail over.
             let (master, replicas) = self.old_pods(spec).await?;
             if self.cluster.resource(&self.key.name).await?.data["spec"]["bootstrapNode"].is_object() {
                 self.change(json!({"spec": {"bootstrapNode": {"host": servers::address(&master)?}}})).await?;
@@ -185,7 +185,7 @@ impl<'a> Adoption<'a> {
     async fn cut_over(&self, spec: &Value) -> Result<()> {
         let (master, _) = self.old_pods(spec).await?;
         self.change(json!({"spec": {"bootstrapNode": null}})).await?;
-        // Which also shows that it reaches the old master, and that only the fence is missing.
+        // This also shows that the instance reaches the old master, and that only the fence is missing.
         let is_waiting = |it: &DynamicObject| {
             has_reason(it, "ReadyToCutOver") || RedisFailoverStatus::of(it).master.is_some()
         };
@@ -264,7 +264,7 @@ impl<'a> Adoption<'a> {
         self.poll(what, async || Ok(holds(&self.cluster.resource(&self.key.name).await?))).await
     }
 
-    /// An error is tried again, like a no.
+    /// Waits until a condition holds. An error counts as not yet.
     async fn poll(&self, what: &str, holds: impl AsyncFn() -> Result<bool>) -> Result<()> {
         let (started, mut has_told) = (Instant::now(), false);
         loop {

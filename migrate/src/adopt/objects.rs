@@ -19,7 +19,7 @@ use tokio::time::sleep;
 
 use super::{Adoption, POLL};
 
-/// A group, a kind and its plural. Each is of version v1.
+/// A kind of object, as its group, its name and its plural. Each is of version v1.
 #[derive(Clone, Copy)]
 struct Kind(&'static str, &'static str, &'static str);
 
@@ -34,9 +34,9 @@ const STATEFUL_SET: Kind = Kind("apps", "StatefulSet", "statefulsets");
 const DEPLOYMENT: Kind = Kind("apps", "Deployment", "deployments");
 const BUDGET: Kind = Kind("policy", "PodDisruptionBudget", "poddisruptionbudgets");
 const SLICE: Kind = Kind("discovery.k8s.io", "EndpointSlice", "endpointslices");
-/// What holds data or an address comes first.
+/// The kinds that hold data or an address come first.
 const OWNED: [Kind; 7] = [CLAIM, SERVICE, STATEFUL_SET, SECRET, DEPLOYMENT, CONFIG_MAP, BUDGET];
-/// The freshworks fork heeds it.
+/// The freshworks fork stops reconciling a resource that has this annotation.
 const SKIP_ANNOTATION: &str = "redis-failover.freshworks.com/skip-reconcile";
 
 impl Adoption<'_> {
@@ -53,7 +53,7 @@ impl Adoption<'_> {
         Ok(self.dependents(old).await?.iter().map(|(kind, object)| format!("{} {object}", kind.1)).collect())
     }
 
-    /// Afterwards, deleting the old resource deletes nothing else.
+    /// Removes the old resource's ownership, so that deleting it deletes nothing else.
     pub(super) async fn detach(&self, old: &DynamicObject) -> Result<()> {
         self.patch(
             OLD_RESOURCE,
@@ -61,10 +61,10 @@ impl Adoption<'_> {
             json!({"metadata": {"annotations": {SKIP_ANNOTATION: "true"}}}),
         )
         .await?;
-        // Twice, since a pass that began before the annotation may write once more.
+        // This runs twice, because a pass that began before the annotation may write once more.
         for pause in [5 * POLL, POLL] {
             for (kind, object) in self.dependents(old).await? {
-                // By its uid, so that other owners stay, whatever else changes meanwhile.
+                // The owner is removed by its uid, so that other owners stay, whatever else changes meanwhile.
                 let patch =
                     json!({"metadata": {"ownerReferences": [{"$patch": "delete", "uid": old.uid()}]}});
                 let detached =
@@ -98,7 +98,7 @@ impl Adoption<'_> {
         }
     }
 
-    /// The controller touches nothing until the last of these is done. No pod is stopped.
+    /// The controller touches nothing until the last of these steps is done. No pod is stopped.
     pub(super) async fn hand_over_objects(&self, resource: &DynamicObject) -> Result<()> {
         let [redis, sentinels] = Component::BOTH.map(|component| self.key.workload(component));
         let set = self.foreign(STATEFUL_SET, &redis).await?;
@@ -130,14 +130,14 @@ impl Adoption<'_> {
             }
         }
         if set.is_some() {
-            // Its pods run on, and ours takes them in.
+            // The StatefulSet's pods run on, and our StatefulSet adopts them.
             call(self.api(STATEFUL_SET).delete_opt(&redis, &DeleteParams::orphan())).await?;
             (self.say)("handed the objects to our controller; the old pods go on serving");
         }
         Ok(())
     }
 
-    /// A field that they share with us could never be removed.
+    /// A field that the old managers share with us could never be removed.
     pub(super) async fn forget_old_managers(&self) -> Result<()> {
         for (kind, name) in self.kept() {
             let forget = async || {
@@ -156,7 +156,7 @@ impl Adoption<'_> {
         Ok(())
     }
 
-    /// Keeps its address. Kubernetes leaves behind what it listed by the selector.
+    /// The Service keeps its address. Kubernetes leaves behind the endpoints that it listed by the selector.
     pub(super) async fn lead_to_proxies(&self, service: &str) -> Result<()> {
         self.patch(SERVICE, service, json!({"spec": {"selector": null}})).await?;
         let has_only_ours = async || {
@@ -167,7 +167,7 @@ impl Adoption<'_> {
             if !ours.iter().flat_map(|slice| &slice.endpoints).any(is_ready) {
                 return Ok(false);
             }
-            // Or Kubernetes would mirror it into a new slice.
+            // Otherwise Kubernetes would mirror the Endpoints into a new slice.
             self.remove(ENDPOINTS, service).await?;
             for slice in &others {
                 call(self.api(SLICE).delete_opt(&slice.name_any(), &DeleteParams::default())).await?;
@@ -177,19 +177,19 @@ impl Adoption<'_> {
         self.poll(&format!("{service} leads only to our pods"), has_only_ours).await
     }
 
-    /// The old Services select by it, as do people's own, and the old operator no longer keeps it.
+    /// The old Services and users' own select by the role label, and the old operator no longer keeps it.
     pub(super) async fn label(&self, pod: &Pod, role: &str) -> Result<()> {
         self.patch(POD, &pod.name_any(), json!({"metadata": {"labels": {ROLE_LABEL: role}}})).await
     }
 
-    /// They must be gone before their master's address can pass to a pod of ours.
+    /// The old Sentinels must be gone before their master's address can pass to a pod of ours.
     pub(super) async fn remove_old_sentinels(&self) -> Result<()> {
         self.remove(DEPLOYMENT, &self.key.workload(Component::Sentinel)).await?;
         let are_gone = async || Ok(self.foreign_pods(Component::Sentinel).await?.is_empty());
         self.poll("the old Sentinels are gone", are_gone).await
     }
 
-    /// One of them has the password in clear.
+    /// One of the old ConfigMaps has the password in clear.
     pub(super) async fn remove_old_files(&self) -> Result<()> {
         let name = &self.key.name;
         self.patch(CONFIG_MAP, &self.key.membership(), json!({"data": {"redis.conf": null}})).await?;
@@ -212,7 +212,7 @@ impl Adoption<'_> {
         pairs.join(",")
     }
 
-    /// The objects that live on as ours.
+    /// Returns the objects that live on as ours.
     fn kept(&self) -> Vec<(Kind, String)> {
         let services = [self.key.master_service(), self.key.replica_service()]
             .into_iter()
@@ -232,7 +232,7 @@ impl Adoption<'_> {
         Ok(found)
     }
 
-    /// `None` if it is gone, or ours.
+    /// Returns `None` if the object is gone, or ours.
     async fn foreign(&self, kind: Kind, name: &str) -> Result<Option<DynamicObject>> {
         Ok(call(self.api(kind).get_opt(name)).await?.filter(|it| !it.labels().contains_key(INSTANCE_LABEL)))
     }

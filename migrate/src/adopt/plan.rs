@@ -1,4 +1,4 @@
-//! Our resource for a live instance: its converted spec, corrected by what really runs. Pure.
+//! Builds our resource for a live instance: its converted spec, corrected by what really runs.
 
 use anyhow::{Result, anyhow, ensure};
 use rolecall_api::instance::{Defaults, Instance};
@@ -13,7 +13,7 @@ pub struct Live {
     pub master_address: String,
     pub redis_image: String,
     pub sentinel_image: String,
-    /// As the master has them now.
+    /// The settings as the master has them now.
     pub settings: Vec<(&'static str, String)>,
     /// The name of the StatefulSet's claim template.
     pub claim: Option<String>,
@@ -49,13 +49,13 @@ pub fn resource(key: &Key, mut resource: Value, live: &Live, notes: &mut Vec<Str
         instance.claim().map(|_| instance.data_volume()) == live.claim.as_deref(),
         "its StatefulSet has other volumes than its spec says; make spec.redis.storage match them"
     );
-    // Besides the old master: a pod to promote, and the replicas without which that takes no writes.
+    // Besides the old master, it needs a pod to promote and the replicas without which that pod takes no writes.
     resource["spec"]["redis"]["replicas"] =
         live.replicas.max(2 + instance.membership.least_replicas() as i64).into();
     Ok(resource)
 }
 
-/// What belongs in a manifest once the adoption is over.
+/// Returns the resource as it belongs in a manifest once the adoption is over.
 pub fn as_finished(mut resource: Value) -> Value {
     let annotation = resource["metadata"]["annotations"][ADOPTING_ANNOTATION].as_str();
     if let Some(replicas) = annotation.and_then(|it| it.parse::<i64>().ok()) {

@@ -1,4 +1,4 @@
-//! The old operator's Redis pods, and what their servers say.
+//! Inspects and fences the servers in the old operator's Redis pods.
 
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
@@ -18,7 +18,7 @@ use serde_json::Value;
 use super::Adoption;
 use super::plan::Live;
 
-/// Our defaults for them differ, and people change them by hand.
+/// Our defaults for these settings differ, and people change them by hand.
 const KEPT_SETTINGS: [&str; 2] = ["maxmemory", "maxmemory-policy"];
 
 impl Adoption<'_> {
@@ -59,7 +59,8 @@ impl Adoption<'_> {
         })
     }
 
-    /// The master and the others. Every one must answer, since one that does not may be the true master.
+    /// Returns the master's pod and the others. Every server must answer, since one that does not may be the true
+    /// master.
     pub(super) async fn old_pods(&self, spec: &Value) -> Result<(Pod, Vec<Pod>)> {
         let (mut masters, mut replicas) = (Vec::new(), Vec::new());
         for pod in self
@@ -84,7 +85,7 @@ impl Adoption<'_> {
         }
     }
 
-    /// They remember a replaced replica by its address, which our pod may have been given again.
+    /// The old Sentinels remember a replaced replica by its address, which our pod may have been given again.
     pub(super) async fn reset_old_sentinels(&self) -> Result<()> {
         for pod in self
             .foreign_pods(Component::Sentinel)
@@ -101,7 +102,7 @@ impl Adoption<'_> {
         Ok(())
     }
 
-    /// The old Sentinels may have promoted it, while a person promoted one of ours.
+    /// The old Sentinels may have promoted this pod, while a person promoted one of ours.
     pub(super) async fn expect_no_writes(&self, pod: &Pod, spec: &Value) -> Result<()> {
         let takes_writes = async { self.line(pod, spec).await?.ask(&SET_PROBE).await }.await.is_ok();
         ensure!(
@@ -132,7 +133,7 @@ impl Adoption<'_> {
     }
 }
 
-/// From then on it acknowledges no write. Its clients are closed, so that they come back to the proxies.
+/// Makes the master acknowledge no more writes, and closes its clients so that they come back to the proxies.
 pub async fn fence(master: &mut RedisLine) -> Result<()> {
     // The fence does not hold without this.
     master.ask(&["CONFIG", "SET", "min-replicas-max-lag", "10"]).await?;

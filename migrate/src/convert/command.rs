@@ -22,9 +22,9 @@ pub fn settings(pods: &Value) -> Vec<String> {
     line.split(" --").skip(1).map(str::to_owned).collect()
 }
 
-/// Removes the options that are `unwanted`, and says whether there was one.
+/// Removes the options that are `unwanted`, and returns whether there was one.
 ///
-/// An option that has a field of its own moves there. A script is beyond editing, so it goes whole.
+/// An option that has a field of its own moves there. A script cannot be edited, so it is removed whole.
 pub fn remove_options(
     pods: &mut Value,
     component: Component,
@@ -65,7 +65,7 @@ pub fn remove_options(
     !removed.is_empty()
 }
 
-/// Names each of its options, since they go with it.
+/// Removes the command, and names each of its options in a note.
 pub fn remove_whole(pods: &mut Value, component: Component, why: &str, notes: &mut Vec<String>) {
     let lines = settings(pods);
     let names = lines.iter().filter_map(|line| line.split(' ').next());

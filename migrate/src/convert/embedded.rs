@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{haproxy, title};
 
-/// Each after where it was found. Those of other uses count only if none has a check.
+/// Returns each configuration after where it was found. One without a `tcp-check` counts only if none has one.
 pub fn haproxy_configs(objects: &[Value]) -> Vec<(String, String)> {
     let mut found = Vec::new();
     for object in objects {

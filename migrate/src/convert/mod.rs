@@ -1,5 +1,5 @@
-//! Other tools' files in our terms: a haproxy.cfg becomes the proxy's TOML file, and other
-//! operators' resources become ours. Pure.
+//! Converts other tools' files: a haproxy.cfg becomes the proxy's TOML file, and another operator's resource
+//! becomes ours. It reads and writes no file.
 //!
 //! Whatever is not carried over is named in a note. No note or error repeats a password, and so none quotes a line.
 
@@ -26,15 +26,15 @@ use rolecall_api::yaml;
 use serde_json::Value;
 pub(crate) use spotahome::from_spotahome;
 
-/// They concern a haproxy.cfg alone.
+/// These options apply only to a haproxy.cfg.
 #[derive(Default)]
 pub struct Options {
-    /// Which Redis, of several.
+    /// The section that picks one Redis out of several.
     pub section: Option<String>,
-    /// Absolute paths, at which the caller will save [`Conversion::passwords`].
+    /// This path and the next are absolute. The caller will save [`Conversion::passwords`] there.
     pub password_file: Option<String>,
     pub sentinel_password_file: Option<String>,
-    /// For variables in addresses, paths and limits. Never for a password.
+    /// The values of the variables in addresses, paths and limits. They are never used for a password.
     pub environment: BTreeMap<String, String>,
 }
 
@@ -129,7 +129,7 @@ fn namespace(object: &Value) -> Option<&str> {
     object["metadata"]["namespace"].as_str().filter(|namespace| !namespace.is_empty())
 }
 
-/// For a command that a message suggests, with a space before it.
+/// Returns the `-n` flag, after a space, for a command that a message suggests.
 fn namespace_flag(object: &Value) -> String {
     namespace(object).map(|namespace| format!(" -n {namespace}")).unwrap_or_default()
 }

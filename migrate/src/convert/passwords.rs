@@ -58,7 +58,7 @@ fn requires_login(line: &str) -> bool {
     }
 }
 
-/// Removes those that our check would let through, and so into the output.
+/// Removes the passwords that our check would let through, and so into the output.
 fn remove_from_lists(pods: &mut Value, path: &str, notes: &mut Vec<String>) {
     let mut note =
         |list: &str, item: &str, why| notes.push(not_carried(&format!("{path}.{list}[{item}]"), why));

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::{command, is_keyword, name, namespace, not_carried};
 
-/// Without one of these, the instance would be another, or open, out of reach or without its volumes.
+/// Without one of these fields, the instance would be a different one, open, out of reach or without its volumes.
 const ESSENTIAL: [&str; 6] =
     ["metadata", "spec.service", "spec.auth", "spec.tls", "spec.redis.storage", "spec.engine"];
 const UNKNOWN_FIELD: &str = "no such field";
@@ -49,7 +49,7 @@ pub fn prune(resource: &mut Value, notes: &mut Vec<String>) -> Result<()> {
         }
         notes
             .extend(doomed.iter().map(|(steps, fault)| not_carried(&shown(resource, steps), &reason(fault))));
-        // From the end, so that no list's items shift before their turn.
+        // Remove from the end, so that no list's items shift before their turn.
         doomed.keys().rev().for_each(|steps| _ = remove(resource, steps));
     }
     Ok(())
@@ -64,7 +64,7 @@ fn is_essential(fault: &Fault) -> bool {
     !is_harmless && ESSENTIAL.iter().any(|path| fault.path.starts_with(path))
 }
 
-/// Changes only the refused part of a command or a probe, and says whether it did.
+/// Changes only the refused part of a command or a probe, and returns whether it did.
 fn repair(resource: &mut Value, fault: &Fault, notes: &mut Vec<String>) -> bool {
     let within = |component: Component| {
         Some((component, fault.path.strip_prefix(&format!("spec.{}.", component.name()))?))
@@ -107,7 +107,7 @@ fn extent(resource: &Value, fault: &Fault) -> Vec<Step> {
     steps
 }
 
-/// As far as the path exists. A key may hold dots, so the value tells where each ends.
+/// Follows a path as far as it exists. A key may hold dots, so the value tells where each key ends.
 fn resolve(mut value: &Value, path: &str) -> Vec<Step> {
     let (path, mut steps) = (format!(".{path}"), Vec::new());
     let mut rest = path.as_str();
@@ -163,7 +163,7 @@ fn shown(mut value: &Value, steps: &[Step]) -> String {
     path.trim_start_matches('.').into()
 }
 
-/// Without the advice to remove it, which has been followed.
+/// Returns the fault's text without the advice to remove the field, which has been followed.
 fn reason(fault: &Fault) -> String {
     let text = fault.text.split_once(" is refused: ").map_or(&*fault.text, |(_, why)| why);
     text.split_once("; remove ").map_or(text, |(why, _)| why).into()

@@ -1,4 +1,4 @@
-//! What every converted resource goes through, whatever its origin.
+//! The last steps that every converted resource goes through, whatever its origin.
 
 use anyhow::Result;
 use rolecall_api::instance::{Defaults, Instance};
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::prune::{instance_key, prune};
 use super::{command, items, memory, name, namespace, not_carried, passwords};
 
-/// Tools' own records, which are no settings.
+/// These are tools' own records, and not settings.
 const BOOKKEEPING: [&str; 4] = [
     "kubectl.kubernetes.io/",
     "meta.helm.sh/",
@@ -32,7 +32,7 @@ const METADATA: [&str; 11] = [
     "uid",
 ];
 
-/// Our whole resource, named as `source` is. It passes the check.
+/// Returns our whole resource, with the name of `source`. The result passes validation.
 pub fn finish(source: &Value, spec: Value, notes: &mut Vec<String>) -> Result<Value> {
     note_envelope(source, notes);
     let labels = &source["metadata"]["labels"];
@@ -52,11 +52,11 @@ pub fn finish(source: &Value, spec: Value, notes: &mut Vec<String>) -> Result<Va
     passwords::note_remaining(&resource["spec"], notes);
     let instance = Instance::check(instance_key(&resource), &resource, Defaults::CURRENT);
     if instance.is_ok_and(|it| it.leaves_append_only_to_us()) {
-        // Its volumes were not sized for that file.
+        // The source's volumes were not sized for the AOF.
         add_setting(&mut resource["spec"]["redis"], "appendonly no");
     }
     if !has_setting(&resource["spec"]["redis"], MAXMEMORY) {
-        // Ours would be a share of the container's memory.
+        // Our default would be a share of the container's memory.
         add_setting(&mut resource["spec"]["redis"], "maxmemory 0");
     }
     Ok(resource)

@@ -1,4 +1,5 @@
-//! A RedisFailover of the spotahome operator or its freshworks fork. The spec is ours; some defaults are not.
+//! Converts a RedisFailover of the spotahome operator or its freshworks fork. Its spec is ours, but some defaults
+//! differ.
 
 use anyhow::{Result, ensure};
 use rolecall_api::json::without_nulls;
@@ -23,7 +24,7 @@ pub fn is_failover(object: &Value) -> bool {
     is_kind(object, "databases.spotahome.com", "RedisFailover")
 }
 
-/// Our whole resource, with a note for each thing that is not carried over or had to be assumed.
+/// Returns our whole resource, and adds a note for each thing that is not carried over or had to be assumed.
 pub fn from_spotahome(resource: &Value, notes: &mut Vec<String>) -> Result<Value> {
     let mut spec = without_nulls(resource["spec"].clone());
     ensure!(spec.is_object() || spec.is_null(), "spec: write a mapping of names to values");
@@ -92,7 +93,7 @@ fn pin_images(resource: &Value, spec: &mut Value, notes: &mut Vec<String>) {
     }
 }
 
-/// Says whether it had none. Their pull policy of Always matters only for a tag that moves.
+/// Returns whether the container had no image. Their pull policy of Always matters only for a tag that moves.
 fn pin_image(container: &mut Value, default: &str) -> bool {
     if container["image"].is_null() || container["image"] == "" {
         set(container, &["image"], json!(default));

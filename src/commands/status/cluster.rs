@@ -1,4 +1,4 @@
-//! A cluster's instances, as tables.
+//! Formats the status of a cluster's instances as tables.
 
 use super::table::{cell, table};
 use crate::plugin::inspect::{Advice, Overview, Summary};

@@ -1,4 +1,4 @@
-//! `rolecall status`: a look at the servers by the proxy's own rules, or at a cluster's instances.
+//! `rolecall status`: shows the servers as the proxy would judge them, or a cluster's instances.
 
 mod cluster;
 mod table;
@@ -21,7 +21,7 @@ use crate::{config, output};
 const WRITE_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 const WATCH_EVERY: Duration = Duration::from_secs(2);
 
-/// Its text, and whether all is well.
+/// The text to print, and whether all is well.
 type Picture = (String, bool);
 
 #[derive(clap::Args)]

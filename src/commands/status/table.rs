@@ -1,10 +1,10 @@
-//! Columns that line up.
+//! Formats rows as columns that line up.
 
 pub fn cell(value: Option<impl ToString>) -> String {
     value.map_or_else(|| "-".into(), |value| value.to_string())
 }
 
-/// `None` if there are no rows.
+/// Returns `None` if there are no rows.
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
     let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(rows).collect();
     let widths: [usize; N] =

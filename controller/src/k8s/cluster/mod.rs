@@ -1,4 +1,4 @@
-//! A cluster, seen from outside with the user's own kubeconfig. All of it goes through the API server.
+//! A cluster as the command line sees it: from outside, through the API server, and with the user's own kubeconfig.
 
 pub mod tunnel;
 
@@ -37,7 +37,7 @@ impl Cluster {
                 (None, None) => Config::infer().await.ok(),
             }
         };
-        // Its error may quote the file, credentials and all.
+        // The library's error is dropped, because it may quote the file and its credentials.
         let mut config =
             config.await.context("cannot use the kubeconfig; check it, and any --context, with kubectl")?;
         config.default_retry = false;

@@ -1,4 +1,4 @@
-//! The address and the options of a `server` or `bind` line.
+//! Parses the address and the options of a `server` or `bind` line.
 
 use anyhow::{Context, Result, bail};
 
@@ -16,13 +16,13 @@ const WITH_VALUE: &str = "addr alpn ca-file check-sni ciphers comment cookie crt
     sni source track verify verifyhost weight";
 
 pub struct Address {
-    /// Empty for every interface. IPv6 has no brackets.
+    /// The host is empty for every interface, and an IPv6 address has no brackets.
     pub host: String,
     pub port: Option<u16>,
 }
 
 impl Address {
-    /// `None` for what is not TCP, such as a Unix socket.
+    /// Returns `None` for an address that is not TCP, such as a Unix socket.
     pub fn parse(text: &str) -> Result<Option<Self>> {
         let (family, rest) = text.split_once('@').unwrap_or(("tcp", text));
         if rest.starts_with('/') || !["tcp", "tcp4", "tcp6", "ipv4", "ipv6"].contains(&family) {
@@ -45,7 +45,7 @@ pub fn parse_port(text: &str) -> Result<u16> {
     }
 }
 
-/// Later options override earlier ones. Those that are never taken are named.
+/// The options of a line. Later ones override earlier ones, and those that are never taken are named in a note.
 #[derive(Clone, Default)]
 pub struct Options<'a>(Vec<(&'a Line, usize)>);
 
@@ -55,7 +55,7 @@ impl<'a> Options<'a> {
         let mut index = start;
         while index < line.words.len() {
             let name = line.word(index);
-            // It also overrides the option that it negates, as no-ssl does ssl.
+            // An option also overrides the one that it negates, as no-ssl does ssl.
             let plain =
                 |name: &'a str| if name == "enabled" { "disabled" } else { name.trim_start_matches("no-") };
             self.0.extract_if(.., |(line, index)| plain(line.word(*index)) == plain(name)).for_each(carry);

@@ -1,4 +1,4 @@
-//! What a backend's `tcp-check` rules ask, and of whom.
+//! Works out what a backend's `tcp-check` rules ask, and whether they ask Redis or Sentinel.
 
 use anyhow::{Context, Result, ensure};
 
@@ -22,9 +22,9 @@ pub struct Dialogue<'a> {
     /// The master's name, if it is Sentinel that is asked.
     pub group: Option<String>,
     pub login: Option<Login>,
-    /// The rules that our probes make good.
+    /// The rules that our probes replace.
     understood: Vec<&'a Line>,
-    /// Those of them that expect more than a role.
+    /// The replaced rules that expect more than a role.
     stricter: Vec<&'a Line>,
 }
 
@@ -38,7 +38,7 @@ pub struct Login {
 pub enum Credential {
     Literal(Vec<u8>),
     Variable(String),
-    /// A template's placeholder, or put together at run time.
+    /// The value is a template's placeholder, or is put together at run time.
     Unknown,
 }
 
@@ -103,7 +103,8 @@ fn dialogue<'a>(file: &File, rules: &[&'a Line]) -> Result<Dialogue<'a>> {
 }
 
 impl Dialogue<'_> {
-    /// Marks the rules that our probes make good. The options of such a rule stay, to be named.
+    /// Marks the rules that our probes replace as carried over. Their options stay unmarked, so that they are
+    /// named.
     pub fn carry(&self, report: &mut Report) {
         for rule in &self.understood {
             match place_of_match(rule).filter(|_| rule.word(1) == "expect") {
@@ -119,7 +120,7 @@ impl Dialogue<'_> {
         }
     }
 
-    /// Says whether it is a command that we know.
+    /// Records a command of the check, and returns whether we know it.
     fn learn(&mut self, command: &Command, has_variable: bool) -> bool {
         let lower = |word: &[u8]| String::from_utf8_lossy(word).to_ascii_lowercase();
         let credential = |word: &Vec<u8>| credential(word, has_variable);
@@ -191,7 +192,7 @@ fn credential(word: &[u8], has_variable: bool) -> Credential {
     let name = inner.and_then(|inner| inner.split('-').next());
     match name.filter(|name| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')) {
         Some(name) if has_variable => Credential::Variable(name.into()),
-        // Outside double quotes HAProxy leaves it alone, so a template tool is meant to fill it in.
+        // Outside double quotes HAProxy leaves a variable alone, so a template tool is meant to fill it in.
         Some(_) => Credential::Unknown,
         None if has_variable && (text.contains("${") || text.contains("%[")) => Credential::Unknown,
         // The redis-ha chart's init container replaces these.

@@ -1,10 +1,10 @@
-//! The commands in what a check sends, split as Redis would.
+//! Splits what a check sends into commands, as Redis would.
 
 use super::words::hex_byte;
 
 pub type Command = Vec<Vec<u8>>;
 
-/// `None` if Redis would refuse it.
+/// Returns `None` if Redis would refuse the bytes.
 pub fn parse(mut sent: &[u8]) -> Option<Vec<Command>> {
     let mut commands = Vec::new();
     while !sent.is_empty() {

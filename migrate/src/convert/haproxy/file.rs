@@ -1,6 +1,7 @@
-//! A haproxy.cfg as sections of lines.
+//! Parses a haproxy.cfg into sections of lines.
 //!
-//! Each word remembers whether it has been dealt with. The report names all the others, so nothing is lost silently.
+//! Each word remembers whether it has been dealt with. The report names all the others, so nothing is lost
+//! silently.
 
 use std::collections::BTreeMap;
 
@@ -39,7 +40,7 @@ pub struct File {
 pub struct Section {
     pub header: Line,
     pub lines: Vec<Line>,
-    /// The place of the defaults that it inherits, which is an earlier one.
+    /// The index of the earlier section whose defaults this one inherits.
     defaults: Option<usize>,
 }
 
@@ -75,12 +76,12 @@ impl File {
         Ok(file)
     }
 
-    /// It and the defaults that it inherits, the nearest first.
+    /// Returns the section and the defaults that it inherits, the nearest first.
     pub fn lineage<'a>(&'a self, section: &'a Section) -> impl Iterator<Item = &'a Section> {
         std::iter::successors(Some(section), |section| self.sections.get(section.defaults?))
     }
 
-    /// The line in force that begins with these words. Those that it overrides, which have one value, count as carried.
+    /// Returns the line in force that begins with these words. The lines that it overrides count as carried over.
     pub fn setting<'a>(&'a self, section: &'a Section, start: &[&str]) -> Option<&'a Line> {
         let all = self.lineage(section).flat_map(|section| section.lines.iter().rev());
         in_force(all, start)
@@ -91,7 +92,7 @@ impl File {
         in_force(globals.flat_map(|section| &section.lines).rev(), &[keyword])
     }
 
-    /// A word with its variables replaced.
+    /// Returns a word with its variables replaced.
     pub fn value(&self, line: &Line, index: usize) -> Result<String> {
         match line.words.get(index) {
             Some(word) if word.has_variable => self.expand(word.text()).with_context(|| line.place()),
@@ -181,7 +182,7 @@ impl Section {
 }
 
 impl Line {
-    /// Empty beyond the end.
+    /// Returns an empty word beyond the end of the line.
     pub fn word(&self, index: usize) -> &str {
         self.words.get(index).map_or("", Word::text)
     }

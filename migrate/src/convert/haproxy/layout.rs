@@ -1,4 +1,4 @@
-//! Which sections make up one Redis: its backends, its Sentinels and the frontends before them.
+//! Finds the sections that make up one Redis: its backends, its Sentinels and the frontends before them.
 
 use anyhow::{Result, bail, ensure};
 
@@ -11,7 +11,7 @@ pub struct Backend<'a> {
 }
 
 pub struct Layout<'a> {
-    /// The master's come first. Those that only ask Sentinel are among them.
+    /// The master's backends come first, and those that only ask Sentinel are among them.
     pub backends: Vec<Backend<'a>>,
     pub fronts: Vec<&'a Section>,
     pub read_fronts: Vec<&'a Section>,

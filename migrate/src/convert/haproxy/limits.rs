@@ -1,4 +1,4 @@
-//! Timeouts and counts.
+//! Converts timeouts and counts.
 //!
 //! Only those that mean the same here are carried over. The others have a lookalike that does not: `timeout check`
 //! is no `suspect-after`, `timeout queue` is no `hold-timeout`, and `hard-stop-after` is no `drain-timeout`.
@@ -36,7 +36,7 @@ pub fn write(file: &File, layout: &Layout, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Ours is one limit for both ports.
+/// Our one limit covers both ports.
 fn max_clients(file: &File, layout: &Layout) -> Result<Option<u32>> {
     let fronts = layout.fronts.first().into_iter().chain(layout.read_fronts.first());
     let each =
@@ -54,7 +54,7 @@ fn set_time(key: &str, line: &Line, time: Duration, report: &mut Report) {
     report.set(key, shown);
 }
 
-/// Zero is no limit.
+/// Zero means no limit.
 fn limit(file: &File, line: Option<&Line>) -> Result<Option<u32>> {
     Ok(line.map(|line| count(file, line)).transpose()?.filter(|count| *count > 0))
 }
@@ -64,7 +64,7 @@ fn count(file: &File, line: &Line) -> Result<u32> {
     count.with_context(|| format!("{}: write {} and a whole number", line.place(), line.word(0)))
 }
 
-/// Milliseconds, unless it has a unit.
+/// Parses a time, which is in milliseconds unless it has a unit.
 fn time(file: &File, line: &Line, index: usize) -> Result<Duration> {
     let text = file.value(line.carry(index + 1), index)?;
     let unit = text.trim_start_matches(|it: char| it.is_ascii_digit());

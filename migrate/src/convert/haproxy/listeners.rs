@@ -1,4 +1,4 @@
-//! The addresses to listen on: for the master, for reads, and for metrics and health.
+//! Finds the addresses to listen on: for the master, for reads, and for metrics and health.
 
 use anyhow::{Context, Result, anyhow};
 use rolecall_redis::endpoint::Endpoint;
@@ -17,7 +17,7 @@ pub struct Listener<'a> {
     pub tls: Option<ListenerTls>,
 }
 
-/// The first TCP address of these frontends. The others are named.
+/// Returns the first TCP address of these frontends, and names the others in a note.
 pub fn first<'a>(file: &File, fronts: &[&'a Section], report: &mut Report) -> Result<Option<Listener<'a>>> {
     let mut chosen = None;
     for line in fronts.iter().flat_map(|front| front.all("bind")) {
@@ -42,7 +42,7 @@ pub fn first<'a>(file: &File, fronts: &[&'a Section], report: &mut Report) -> Re
 
 /// Sets `admin-listen` from the frontend for metrics, or else from that for health, and returns it.
 pub fn admin<'a>(file: &'a File, taken: &[&Section], report: &mut Report) -> Result<Option<&'a Section>> {
-    // One that also relays is some other service's.
+    // A frontend that also relays belongs to some other service.
     let is_free = |section: &&Section| {
         let has = |keyword| section.all(keyword).next().is_some();
         has("bind")

@@ -1,4 +1,7 @@
-//! A haproxy.cfg with a Redis role check, as a file for `rolecall proxy --config`.
+//! Converts a haproxy.cfg with a Redis role check into a file for `rolecall proxy --config`.
+//!
+//! `file` parses it, and `layout` finds the sections of one Redis. `servers`, `listeners`, `tls` and `limits` each
+//! convert one part, and `report` collects the output and names whatever is left.
 
 mod address;
 mod check;

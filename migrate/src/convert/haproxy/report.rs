@@ -8,7 +8,7 @@ use super::address::option_length;
 use super::file::{File, Line, Section};
 use crate::convert::{Conversion, is_keyword, not_carried};
 
-/// What the proxy does in any case.
+/// These lines ask for what the proxy does in any case.
 const BUILT_IN: [&[&str]; 5] = [
     &["mode", "tcp"],
     &["option", "tcp-check"],
@@ -16,12 +16,12 @@ const BUILT_IN: [&[&str]; 5] = [
     &["option", "dontlognull"],
     &["enabled"],
 ];
-/// Their second word is part of the setting's name.
+/// In these families, the second word is part of the setting's name.
 const FAMILIES: &str = "timeout option no stats tcp-check tcp-request tcp-response http-request http-check";
 /// Any other word that is alone on its line could be a stray password.
 const WITHOUT_VALUE: &str = "daemon master-worker quiet zero-warning external-check insecure-fork-wanted";
 
-/// Names, and why none of them is carried over.
+/// Each entry has the names of some settings, and why they are not carried over.
 const REASONS: [(&str, &str); 15] = [
     ("timeout connect,retries", "the proxy tries again for as long as hold-timeout"),
     ("timeout check", "the proxy holds new commands for a slow master instead of dropping it"),
@@ -73,7 +73,7 @@ impl Report {
         self.toml += &format!("# {}\n", text.replace(char::is_control, " "));
     }
 
-    /// Something left to do. It is said in the file too, which outlasts the terminal.
+    /// Adds something that is left to do. It also goes into the file, which outlasts the terminal.
     pub fn advise(&mut self, text: &str) {
         self.comment(&format!("Note: {text}."));
         self.advice.push(text.into());

@@ -1,4 +1,4 @@
-//! The Redis servers and the Sentinels, and how they are reached.
+//! Finds the Redis servers and the Sentinels, and how they are reached.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rolecall_redis::endpoint::Endpoint;
@@ -12,7 +12,7 @@ use super::tls::ServerTls;
 
 const MAX_SERVERS: usize = 256;
 const MAX_OPTIONS: usize = 128;
-/// What the proxy does in any case.
+/// These options ask for what the proxy does in any case.
 const BUILT_IN: [&str; 7] =
     ["check", "enabled", "no-ssl", "no-backup", "resolvers", "init-addr", "resolve-opts"];
 
@@ -139,7 +139,7 @@ impl Pool {
     }
 }
 
-/// Each with the place of its address, and with the `default-server` options in force at that line.
+/// Returns each server's line with the index of its address, and the `default-server` options in force there.
 fn server_lines<'a>(file: &'a File, backend: &'a Section) -> Result<Vec<(&'a Line, usize, Options<'a>)>> {
     let lineage: Vec<_> = file.lineage(backend).collect();
     let (mut defaults, mut found) = (Options::default(), Vec::new());
@@ -171,7 +171,7 @@ fn server_lines<'a>(file: &'a File, backend: &'a Section) -> Result<Vec<(&'a Lin
     Ok(found)
 }
 
-/// The rest of `_redis._tcp.NAME`.
+/// Returns the `NAME` in `_redis._tcp.NAME`.
 fn without_service_labels(host: &str) -> Option<&str> {
     host.strip_prefix('_')?.split_once("._tcp.").map(|(_, name)| name)
 }

@@ -1,7 +1,7 @@
-//! TLS, from clients and to the servers.
+//! Converts the TLS settings, for clients and for the servers.
 //!
-//! Where HAProxy needed no file and we do, the output names one: a proxy that does not start is
-//! better than one that speaks plainly.
+//! Where HAProxy needed no file and we do, the output names one: a proxy that does not start is better than one
+//! that speaks plain TCP.
 
 use anyhow::{Context, Result};
 
@@ -23,7 +23,7 @@ pub struct ServerTls {
     authorities: Option<String>,
     name: Option<String>,
     certificate: Option<String>,
-    /// HAProxy's checks spoke TLS, and it passed on that of the clients.
+    /// Whether HAProxy's checks spoke TLS while it passed the clients' TLS through.
     is_passed_through: bool,
 }
 
@@ -90,7 +90,7 @@ pub fn write(listener: Option<&ListenerTls>, servers: &Servers, report: &mut Rep
         report.set("tls-cert-file", "tls.crt");
         report.set("tls-key-file", "tls.key");
         if tls.certificate.is_some() {
-            // Or else the proxy's certificate would let in the clients that Redis turned away.
+            // Otherwise the proxy's certificate would let in the clients that Redis turned away.
             report.advise("clients need a certificate; if Redis asks for none, remove tls-client-ca-file");
             report.set("tls-client-ca-file", tls.authorities.as_deref().unwrap_or("ca.crt"));
         }

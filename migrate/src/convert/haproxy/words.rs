@@ -13,7 +13,7 @@ pub type Variables = BTreeMap<String, Vec<u8>>;
 
 #[derive(Default)]
 pub struct Word {
-    /// A variable that the file does not set stays in it, as `${NAME}` or `${NAME-default}`.
+    /// A variable that the file does not set stays in the word, as `${NAME}` or `${NAME-default}`.
     pub bytes: Vec<u8>,
     pub has_variable: bool,
     /// Whether it has been carried over, or named as left out.
@@ -81,7 +81,7 @@ pub fn hex_byte(digits: Option<&[u8]>) -> Option<u8> {
     hex::decode(digits?).ok()?.pop()
 }
 
-/// After a backslash. One that escapes nothing stands for itself.
+/// Parses what follows a backslash. A backslash that escapes nothing stands for itself.
 fn escaped(rest: &mut &[u8], quote: Option<u8>) -> Result<u8> {
     let (byte, length) = match rest.first() {
         Some(b'r') => (b'\r', 1),
@@ -96,7 +96,7 @@ fn escaped(rest: &mut &[u8], quote: Option<u8>) -> Result<u8> {
     Ok(byte)
 }
 
-/// After a dollar sign: the name, and any default.
+/// Parses what follows a dollar sign into the variable's name and any default.
 fn variable<'a>(rest: &mut &'a [u8]) -> Result<(&'a str, Option<&'a str>)> {
     let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
     let (inner, length) = match rest.strip_prefix(b"{") {

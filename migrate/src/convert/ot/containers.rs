@@ -1,4 +1,4 @@
-//! The sidecars and the init container.
+//! Converts the sidecars and the init container.
 
 use anyhow::Result;
 use rolecall_api::json::set_default;
@@ -18,7 +18,7 @@ pub fn convert(fields: &mut Fields, pods: &mut Value, key: &Key, notes: &mut Vec
     for mut sidecar in fields.list("sidecars")? {
         let mut mounts = Vec::new();
         for mut mount in items(&take(&mut sidecar, &["mountPath"])).cloned() {
-            // There, the data volume has the resource's name.
+            // With that operator, the data volume has the resource's name.
             if has_claim && mount["name"] == key.name {
                 mount["name"] = DATA_VOLUME.into();
             } else if !items(&pods["extraVolumes"]).any(|volume| volume["name"] == mount["name"]) {

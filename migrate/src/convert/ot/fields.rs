@@ -39,7 +39,7 @@ const IDLE: [(&str, &str); 25] = [
 const ONLY_FOR_CONTAINERS: [&str; 4] =
     ["allowPrivilegeEscalation", "capabilities", "privileged", "readOnlyRootFilesystem"];
 
-/// By a part of the field's path.
+/// Each entry has a part of a field's path, and why such a field is not carried over.
 const REASONS: [(&str, &str); 13] = [
     (".acl", "list the users in spec.auth.users"),
     (".env", "the image's entry point, which read it, is not run"),
@@ -58,7 +58,7 @@ const REASONS: [(&str, &str); 13] = [
 
 pub struct Fields {
     rest: Value,
-    /// Where it is in the input.
+    /// The path of these fields in the input.
     path: String,
 }
 
@@ -143,7 +143,7 @@ impl Fields {
         Ok(value.as_bool())
     }
 
-    /// Of pods.
+    /// Takes a number of pods.
     pub fn count(&mut self, field: &str) -> Result<Value> {
         let count = self.take(field);
         ensure!(

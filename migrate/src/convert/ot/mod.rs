@@ -1,4 +1,4 @@
-//! A RedisReplication of the OT-CONTAINER-KIT operator, with its RedisSentinel and ConfigMaps.
+//! Converts a RedisReplication of the OT-CONTAINER-KIT operator, with its RedisSentinel and ConfigMaps.
 
 mod containers;
 mod fields;
@@ -134,7 +134,7 @@ fn tls(fields: &mut Fields, key: &Key, notes: &mut Vec<String>) -> Result<Value>
     Ok(json!({"secretName": secret}))
 }
 
-/// Theirs is the type of the Service NAME-additional, whose port number only that Service knows.
+/// Their setting is the type of the Service NAME-additional, whose port number only that Service knows.
 fn service(fields: &mut Fields, source: &Value, objects: &[Value], notes: &mut Vec<String>) -> Value {
     let mut take = |field: &str| fields.take(&format!("kubernetesConfig.service.{field}"));
     let (kind, annotations, is_enabled) =

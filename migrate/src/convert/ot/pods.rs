@@ -1,4 +1,4 @@
-//! The fields that Redis and Sentinel pods have in common.
+//! Converts the fields that Redis and Sentinel pods have in common.
 
 use anyhow::Result;
 use rolecall_api::layout;
@@ -9,7 +9,7 @@ use super::fields::Fields;
 use crate::convert::resource::{set, take};
 use crate::convert::{items, not_carried};
 
-/// Theirs, and ours.
+/// Each entry has their name for a field, and then ours.
 const RENAMED: [(&str, &str); 12] = [
     ("kubernetesConfig.image", "image"),
     ("kubernetesConfig.imagePullPolicy", "imagePullPolicy"),
@@ -25,7 +25,7 @@ const RENAMED: [(&str, &str); 12] = [
     ("securityContext", "containerSecurityContext"),
 ];
 const SELECTOR_LABELS: [&str; 3] = ["app", "redis_setup_type", "role"];
-/// A probe that mentions one needs what only that operator gives a pod.
+/// A probe that mentions one of these needs what only that operator gives a pod.
 const PROBE_NEEDS: [&str; 3] = ["healthcheck", "SENTINEL_PORT", "REDIS_TLS_"];
 
 pub fn convert(
@@ -38,7 +38,7 @@ pub fn convert(
     for (theirs, ours) in RENAMED {
         let mut value = fields.take(theirs);
         if value.is_null() && component == Component::Sentinel {
-            // An embedded Sentinel has them at its top.
+            // An embedded Sentinel has these fields at its top.
             value = fields.take(theirs.trim_start_matches("kubernetesConfig."));
         }
         if matches!(ours, "affinity" | "topologySpreadConstraints") && !retarget(&mut value, key) {
@@ -79,7 +79,7 @@ fn exporter(fields: &mut Fields, component: Component, notes: &mut Vec<String>) 
     Ok(exporter)
 }
 
-/// Theirs may give timings alone, and then our own check runs with those.
+/// Their probe may give only timings, and then our own check runs with those.
 fn probe(fields: &mut Fields, field: &str, verb: &str, notes: &mut Vec<String>) -> Value {
     let mut probe = fields.take(field);
     let command = probe["exec"].to_string();
@@ -94,7 +94,7 @@ fn probe(fields: &mut Fields, field: &str, verb: &str, notes: &mut Vec<String>) 
     probe
 }
 
-/// Points the selectors of that operator's pods at ours. Says whether it could for all.
+/// Points the selectors of that operator's pods at ours, and returns whether it could for all.
 fn retarget(rules: &mut Value, key: &Key) -> bool {
     let failures = match rules {
         Value::Array(all) => all.iter_mut().map(|rule| retarget(rule, key)).filter(|done| !done).count(),
@@ -127,7 +127,7 @@ fn retarget_selector(selector: &mut Value, key: &Key) -> bool {
     let component = match wanted("app").and_then(|app| app.strip_prefix(&key.name)) {
         Some("") => Component::Redis,
         Some("-s" | "-sentinel" | "-sentinel-sentinel") => Component::Sentinel,
-        // It may be about another application's pods.
+        // The selector may be about another application's pods.
         _ => {
             let text = selector.to_string();
             return !["redis", "sentinel", "replication", &key.name].iter().any(|word| text.contains(word))

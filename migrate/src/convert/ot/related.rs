@@ -1,4 +1,4 @@
-//! The objects that belong to a RedisReplication, and the error that asks for those that are missing.
+//! Finds the objects that belong to a RedisReplication, and asks for those that are missing.
 
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
@@ -24,7 +24,7 @@ pub fn check_references(objects: &[Value]) -> Result<()> {
     objects.iter().filter(|object| is_replication(object)).try_for_each(|it| check_config_maps(it, objects))
 }
 
-/// One in the same namespace, or else one that a manifest leaves to `kubectl -n`.
+/// Finds an object in the same namespace, or else one whose namespace the manifest leaves to `kubectl -n`.
 pub fn find<'a>(objects: &'a [Value], beside: &Value, kind: &str, wanted: &str) -> Option<&'a Value> {
     let named = || objects.iter().filter(|object| object["kind"] == kind && name(object) == wanted);
     let same = named().find(|object| namespace(object) == namespace(beside));

@@ -1,4 +1,4 @@
-//! The Sentinels: those of a RedisSentinel, those embedded in the RedisReplication, or new ones.
+//! Converts the Sentinels: those of a RedisSentinel, those embedded in the RedisReplication, or new ones.
 
 use anyhow::{Context, Result, ensure};
 use rolecall_api::names::{Component, Key};
@@ -17,7 +17,7 @@ const TIMINGS: [(&str, &str); 4] = [
     ("failoverTimeout", FAILOVER_TIMEOUT),
     ("downAfterMilliseconds", DOWN_AFTER),
 ];
-/// What new Sentinels take from Redis, so that they may run wherever it does.
+/// New Sentinels take these fields from Redis, so that they may run wherever it does.
 const INHERITED: [&str; 9] = [
     "image",
     "imagePullPolicy",
@@ -124,7 +124,7 @@ fn from_resource(
     Ok(sentinel)
 }
 
-/// Their default is 2, which with up to three Sentinels is also ours.
+/// Their default quorum is 2, which with up to three Sentinels is also ours.
 fn keep_default_quorum(sentinel: &mut Value) {
     if !has_setting(sentinel, QUORUM) && sentinel["replicas"].as_u64().is_some_and(|count| count > 3) {
         add_setting(sentinel, "quorum 2");

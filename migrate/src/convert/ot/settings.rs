@@ -1,4 +1,4 @@
-//! Redis's settings, in their order of effect: the entry point's, the ConfigMap's, the live ones.
+//! Converts Redis's settings, in their order of effect: the entry point's, the ConfigMap's and the live ones.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -11,7 +11,7 @@ use crate::convert::{is_keyword, items, not_carried, title};
 
 const REDIS_OWN_SNAPSHOTS: &str = "3600 1 300 100 60 10000";
 const SNAPSHOTS_WITH_STORAGE: &str = "900 1 300 10 60 10000";
-/// Each line adds to the earlier ones.
+/// For these keys, each line adds to the earlier ones.
 const REPEATABLE: [&str; 3] = ["client-output-buffer-limit", "loadmodule", "user"];
 /// We refuse these keys, but do just what these lines ask.
 const IN_FORCE: [&str; 4] = ["port 6379", "dir /data", "daemonize no", "cluster-enabled no"];
@@ -59,7 +59,7 @@ pub fn convert(
     Ok(())
 }
 
-/// Of the one file in that field's ConfigMap that the image reads, without comments.
+/// Returns the lines, without comments, of the one file in that field's ConfigMap that the image reads.
 pub fn file_lines(
     fields: &mut Fields,
     field: &str,
@@ -103,7 +103,7 @@ pub fn last_of_each(lines: Vec<String>) -> Vec<String> {
     kept
 }
 
-/// Such a line must be seen by what keeps the instance closed, however it is written.
+/// The code that keeps the instance closed must see such a line, however it is written.
 fn is_login(line: &str) -> bool {
     ["aclfile", "requirepass", "user"].contains(&&*key_of(line))
 }
