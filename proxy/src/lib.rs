@@ -4,6 +4,8 @@
 //! A [`switchover`] changes the master on purpose, and holds the relay meanwhile.
 
 pub mod failover;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 pub mod relay;
 pub mod resp;
 pub mod routing;
