@@ -3,7 +3,7 @@
 use redis_protocol::resp2::decode::decode;
 
 use super::Chunker;
-use crate::resp::command::{Command, Name};
+use crate::resp::command::{CommandKind, CommandName};
 use crate::resp::reply::FrameKind;
 use crate::resp::request::RequestFramer;
 use crate::resp::{LARGE_PAYLOAD, MAX_SHARED_PIPELINE, ReplyFramer, ShareableBatch};
@@ -37,13 +37,14 @@ macro_rules! frames {
 
 /// Checks where each command ends, and which command it is taken for.
 pub fn requests(stream: &[u8]) {
-    let describe =
-        |framer: &RequestFramer, command| (command != Command::Empty).then(|| framer.name.text().to_vec());
+    let describe = |framer: &RequestFramer, command| {
+        (command != CommandKind::Empty).then(|| framer.name.text().to_vec())
+    };
     let with_command = |framer: &RequestFramer, command| (command, describe(framer, command));
     let [whole, cut] = chunkers(stream).map(|chunker| frames!(RequestFramer, stream, chunker, with_command));
     assert_eq!(whole, cut);
     assert_agrees(stream, frames!(RequestFramer, stream, None, describe), |bytes| {
-        Ok(parse_command(bytes)?.map(|name| Name::of(name).text().to_vec()))
+        Ok(parse_command(bytes)?.map(|name| CommandName::of(name).text().to_vec()))
     });
 }
 
@@ -122,7 +123,9 @@ fn parse_value(bytes: &mut &[u8]) -> Result<(), Stop> {
     let (kind, header) = parse_line(bytes)?.split_first().ok_or(Stop::Irregular)?;
     let members = match kind {
         b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(' => 0,
-        b'$' | b'=' | b'!' => return parse_length(header)?.map_or(Ok(()), |it| parse_body(bytes, it).map(drop)),
+        b'$' | b'=' | b'!' => {
+            return parse_length(header)?.map_or(Ok(()), |it| parse_body(bytes, it).map(drop));
+        }
         b'*' | b'~' | b'>' => parse_length(header)?.unwrap_or(0),
         b'%' => 2 * parse_length(header)?.unwrap_or(0),
         b'|' => 2 * parse_length(header)?.ok_or(Stop::Irregular)? + 1,

@@ -26,6 +26,10 @@ impl Chunker {
     fn next(&mut self, left: usize, body_left: u64) -> (usize, bool) {
         let longest = [1, 8, 60][self.0.usize(..3)];
         let count = self.0.usize(1..=left.min(longest));
-        if body_left > 0 && self.0.bool() { (body_left.min(count as u64) as usize, true) } else { (count, false) }
+        if body_left > 0 && self.0.bool() {
+            (body_left.min(count as u64) as usize, true)
+        } else {
+            (count, false)
+        }
     }
 }

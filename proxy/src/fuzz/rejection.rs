@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::migration::request;
-use crate::routing::Port;
+use crate::routing::ProxyPort;
 use crate::session::{ProtocolState, Rejected};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -52,7 +52,7 @@ struct Model {
 /// The input's first byte chooses the port, and each later byte is one action.
 pub fn rejections(input: &[u8]) {
     let [port, actions @ ..] = input else { return };
-    let (port, mut model) = (if port % 2 == 0 { Port::Master } else { Port::Read }, Model::default());
+    let (port, mut model) = (if port % 2 == 0 { ProxyPort::Master } else { ProxyPort::Read }, Model::default());
     model.protocol.hide_rejections(port);
     for action in actions {
         let number = usize::from(action / 4);
@@ -76,10 +76,10 @@ pub fn rejections(input: &[u8]) {
 }
 
 impl Model {
-    fn write(&mut self, choice: usize, port: Port) {
+    fn write(&mut self, choice: usize, port: ProxyPort) {
         let (command, effect) = COMMANDS[choice % COMMANDS.len()];
         // A replica runs no script or module command that writes.
-        let effect = if port == Port::Read && effect == Effect::Script { Effect::Read } else { effect };
+        let effect = if port == ProxyPort::Read && effect == Effect::Script { Effect::Read } else { effect };
         self.unsent.extend(request(command.as_bytes()));
         self.commands.push((request(command.as_bytes()), effect));
     }

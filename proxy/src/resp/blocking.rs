@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::words::is;
 
 /// Redis 6.2 rounds a timeout of one millisecond down to zero, which means for ever.
-const SHORTEST: Duration = Duration::from_millis(10);
+const MIN_TIMEOUT: Duration = Duration::from_millis(10);
 
 /// This says where a blocking command has its timeout, and so how it is asked again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +44,7 @@ impl Blocking {
     }
 
     /// Whether it means "whatever is added from now on", and so would miss what is added during a move.
-    pub(crate) fn depends_on_the_moment(self, words: &[Vec<u8>]) -> bool {
+    pub(crate) fn reads_from_now(self, words: &[Vec<u8>]) -> bool {
         matches!(self, Self::BlockOption { .. } | Self::NoKnownTimeout)
             && words.iter().any(|word| word == b"$" || word == b"+")
     }
@@ -60,7 +60,7 @@ impl Blocking {
     pub(crate) fn after_waiting(self, words: &[Vec<u8>], waited: Duration) -> Vec<Vec<u8>> {
         let mut again = words.to_vec();
         if let Some((index, left)) = self.timeout_index(words).zip(self.time_left(words, waited)) {
-            let left = left.max(SHORTEST).as_millis();
+            let left = left.max(MIN_TIMEOUT).as_millis();
             again[index] = match self {
                 Self::BlockOption { .. } => left.to_string().into(),
                 _ => format!("{}.{:03}", left / 1000, left % 1000).into(),

@@ -3,10 +3,10 @@
 use super::shareable::{self, Kind};
 
 /// The longest name that Redis has is GEORADIUSBYMEMBER_RO. A longer one is taken for an ordinary command.
-pub(crate) const LONGEST_NAME: usize = 20;
+pub(crate) const MAX_NAME_BYTES: usize = 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Command {
+pub(crate) enum CommandKind {
     /// An empty line or array, which Redis does not answer.
     Empty,
     #[default]
@@ -26,16 +26,16 @@ pub(crate) enum Command {
     /// READONLY or READWRITE.
     ReadMode,
     Client,
-    Subscribe(Topics),
-    Unsubscribe(Topics),
+    Subscribe(SubscriptionKind),
+    Unsubscribe(SubscriptionKind),
     MayBlock,
-    Scan(Scanned),
+    Scan(ScanKind),
     Eval,
     Script,
     /// HIMPORT. Its fieldsets belong to the connection.
     HashImport,
     /// This release does not know the name, so the server's description of it counts.
-    Unfamiliar,
+    Unknown,
     /// Replies no longer match requests one to one.
     BreaksPairing,
     /// What comes back is no longer RESP.
@@ -43,14 +43,14 @@ pub(crate) enum Command {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Topics {
+pub(crate) enum SubscriptionKind {
     Channels,
     Patterns,
     Shards,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Scanned {
+pub(crate) enum ScanKind {
     Keys,
     Hash,
     Set,
@@ -59,17 +59,17 @@ pub(crate) enum Scanned {
 
 /// A command's first word, in lower case.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Name {
-    bytes: [u8; LONGEST_NAME],
+pub(crate) struct CommandName {
+    bytes: [u8; MAX_NAME_BYTES],
     /// Goes on counting past the buffer, so that a longer word matches nothing.
     length: u8,
 }
 
-impl Name {
+impl CommandName {
     #[inline]
     pub(crate) fn of(word: &[u8]) -> Self {
         let mut name = Self::default();
-        name.append(&word[..word.len().min(LONGEST_NAME + 1)]);
+        name.append(&word[..word.len().min(MAX_NAME_BYTES + 1)]);
         name
     }
 
@@ -77,10 +77,10 @@ impl Name {
     /// Making a new value and moving it here instead was measured to cost 10 ns a command.
     #[inline(always)]
     pub(crate) fn set(&mut self, bytes: &[u8], length: usize) {
-        match bytes.first_chunk::<LONGEST_NAME>() {
+        match bytes.first_chunk::<MAX_NAME_BYTES>() {
             Some(chunk) => {
                 self.bytes = chunk.map(|byte| byte.to_ascii_lowercase());
-                self.length = length.min(LONGEST_NAME + 1) as u8;
+                self.length = length.min(MAX_NAME_BYTES + 1) as u8;
             }
             None => *self = Self::of(&bytes[..length]),
         }
@@ -101,39 +101,39 @@ impl Name {
     }
 
     #[inline(always)]
-    pub(crate) fn command(&self) -> Command {
+    pub(crate) fn command(&self) -> CommandKind {
         match self.text() {
-            b"multi" => Command::Multi,
-            b"exec" => Command::Exec,
-            b"discard" => Command::Discard,
-            b"watch" => Command::Watch,
-            b"unwatch" => Command::Unwatch,
-            b"reset" => Command::Reset,
-            b"quit" => Command::Quit,
-            b"wait" => Command::Wait,
-            b"waitaof" => Command::WaitAof,
-            b"auth" => Command::Auth,
-            b"hello" => Command::Hello,
-            b"select" => Command::Select,
-            b"readonly" | b"readwrite" => Command::ReadMode,
-            b"client" => Command::Client,
-            b"subscribe" => Command::Subscribe(Topics::Channels),
-            b"psubscribe" => Command::Subscribe(Topics::Patterns),
-            b"ssubscribe" => Command::Subscribe(Topics::Shards),
-            b"unsubscribe" => Command::Unsubscribe(Topics::Channels),
-            b"punsubscribe" => Command::Unsubscribe(Topics::Patterns),
-            b"sunsubscribe" => Command::Unsubscribe(Topics::Shards),
+            b"multi" => CommandKind::Multi,
+            b"exec" => CommandKind::Exec,
+            b"discard" => CommandKind::Discard,
+            b"watch" => CommandKind::Watch,
+            b"unwatch" => CommandKind::Unwatch,
+            b"reset" => CommandKind::Reset,
+            b"quit" => CommandKind::Quit,
+            b"wait" => CommandKind::Wait,
+            b"waitaof" => CommandKind::WaitAof,
+            b"auth" => CommandKind::Auth,
+            b"hello" => CommandKind::Hello,
+            b"select" => CommandKind::Select,
+            b"readonly" | b"readwrite" => CommandKind::ReadMode,
+            b"client" => CommandKind::Client,
+            b"subscribe" => CommandKind::Subscribe(SubscriptionKind::Channels),
+            b"psubscribe" => CommandKind::Subscribe(SubscriptionKind::Patterns),
+            b"ssubscribe" => CommandKind::Subscribe(SubscriptionKind::Shards),
+            b"unsubscribe" => CommandKind::Unsubscribe(SubscriptionKind::Channels),
+            b"punsubscribe" => CommandKind::Unsubscribe(SubscriptionKind::Patterns),
+            b"sunsubscribe" => CommandKind::Unsubscribe(SubscriptionKind::Shards),
             b"blpop" | b"brpop" | b"brpoplpush" | b"blmove" | b"blmpop" | b"bzpopmin" | b"bzpopmax"
-            | b"bzmpop" | b"blmovem" | b"bzmove" | b"xread" | b"xreadgroup" => Command::MayBlock,
-            b"scan" => Command::Scan(Scanned::Keys),
-            b"hscan" => Command::Scan(Scanned::Hash),
-            b"sscan" => Command::Scan(Scanned::Set),
-            b"zscan" => Command::Scan(Scanned::SortedSet),
-            b"eval" | b"eval_ro" => Command::Eval,
-            b"script" => Command::Script,
-            b"monitor" | b"replconf" => Command::BreaksPairing,
-            b"sync" | b"psync" => Command::StartsReplication,
-            b"himport" => Command::HashImport,
+            | b"bzmpop" | b"blmovem" | b"bzmove" | b"xread" | b"xreadgroup" => CommandKind::MayBlock,
+            b"scan" => CommandKind::Scan(ScanKind::Keys),
+            b"hscan" => CommandKind::Scan(ScanKind::Hash),
+            b"sscan" => CommandKind::Scan(ScanKind::Set),
+            b"zscan" => CommandKind::Scan(ScanKind::SortedSet),
+            b"eval" | b"eval_ro" => CommandKind::Eval,
+            b"script" => CommandKind::Script,
+            b"monitor" | b"replconf" => CommandKind::BreaksPairing,
+            b"sync" | b"psync" => CommandKind::StartsReplication,
+            b"himport" => CommandKind::HashImport,
             // These are ordinary, although they may not share a connection. The last is our own.
             b""
             | b"save"
@@ -149,20 +149,20 @@ impl Name {
             | b"slaveof"
             | b"failover"
             | b"commandlog"
-            | b"rolecall-watch-lost" => Command::Ordinary,
-            name if shareable::kind(name) == Kind::Unknown => Command::Unfamiliar,
-            _ => Command::Ordinary,
+            | b"rolecall-watch-lost" => CommandKind::Ordinary,
+            name if shareable::kind(name) == Kind::Unknown => CommandKind::Unknown,
+            _ => CommandKind::Ordinary,
         }
     }
 }
 
-impl Command {
+impl CommandKind {
     /// How many of its words to keep, the name included.
     #[inline]
     pub(crate) fn words_wanted(self) -> usize {
         match self {
             Self::Eval => 2,
-            Self::Scan(scanned) => scanned.cursor_index() + 1,
+            Self::Scan(scan) => scan.cursor_index() + 1,
             Self::Auth
             | Self::Hello
             | Self::Select
@@ -172,7 +172,7 @@ impl Command {
             | Self::Unsubscribe(_)
             | Self::MayBlock
             | Self::HashImport
-            | Self::Unfamiliar
+            | Self::Unknown
             | Self::Script => usize::MAX,
             _ => 0,
         }
@@ -185,7 +185,7 @@ impl Command {
     }
 }
 
-impl Topics {
+impl SubscriptionKind {
     pub(crate) const ALL: [Self; 3] = [Self::Channels, Self::Patterns, Self::Shards];
 
     pub(crate) fn subscribe_command(self) -> &'static [u8] {
@@ -197,7 +197,7 @@ impl Topics {
     }
 }
 
-impl Scanned {
+impl ScanKind {
     pub(crate) fn cursor_index(self) -> usize {
         if self == Self::Keys { 1 } else { 2 }
     }

@@ -3,7 +3,7 @@
 use rolecall_redis::client::{Reply, field, items, text};
 
 use super::blocking::Blocking;
-use super::command::{Command, Name};
+use super::command::{CommandKind, CommandName};
 use super::words::is;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,19 +36,21 @@ impl CommandInfo {
             (class != Class::Ordinary && word != "help").then(|| (word.to_owned(), class))
         };
         // For a renamed command this is the original name, which we may know.
-        let original = Name::of(name.as_bytes());
+        let original = CommandName::of(name.as_bytes());
         let class = match original.command() {
-            Command::Wait | Command::WaitAof => Class::Stateful,
-            Command::MayBlock => {
+            CommandKind::Wait | CommandKind::WaitAof => Class::Stateful,
+            CommandKind::MayBlock => {
                 Class::Blocking(documented(docs).unwrap_or(Blocking::of_builtin(original.text())))
             }
             _ if !subcommands.is_empty() => Class::Ordinary,
-            Command::Ordinary | Command::Scan(_) | Command::Eval | Command::Script => Class::Ordinary,
-            Command::Unfamiliar => classify(info, docs),
+            CommandKind::Ordinary | CommandKind::Scan(_) | CommandKind::Eval | CommandKind::Script => {
+                Class::Ordinary
+            }
+            CommandKind::Unknown => classify(info, docs),
             _ => Class::Stateful,
         };
         let subcommands = match original.command() {
-            Command::Ordinary | Command::Script => Vec::new(),
+            CommandKind::Ordinary | CommandKind::Script => Vec::new(),
             _ => subcommands.iter().filter_map(classify_subcommand).collect(),
         };
         Some(Self { class, subcommands })

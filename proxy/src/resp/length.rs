@@ -6,7 +6,7 @@ const LIMIT: u64 = 1 << 48;
 /// It is packed because every idle connection carries two.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(Rust, packed(2))]
-pub(crate) struct Length {
+pub(crate) struct LengthParser {
     value: u64,
     stage: Stage,
     negative: bool,
@@ -20,7 +20,7 @@ enum Stage {
     LineFeed,
 }
 
-pub(crate) enum Parsed {
+pub(crate) enum ParsedLength {
     Partial,
     Length(u64),
     /// A negative length: a null reply, or an empty command.
@@ -28,29 +28,29 @@ pub(crate) enum Parsed {
     Malformed,
 }
 
-impl Length {
+impl LengthParser {
     /// Takes the header's bytes from the front of `bytes`.
     #[inline]
-    pub(crate) fn read(&mut self, bytes: &mut &[u8]) -> Parsed {
+    pub(crate) fn read(&mut self, bytes: &mut &[u8]) -> ParsedLength {
         while let Some(&byte) = bytes.split_off_first() {
             match (self.stage, byte) {
                 (Stage::Start, b'-') if !self.negative => self.negative = true,
                 // Redis refuses "-0" and leading zeros.
-                (Stage::Start, b'0') if self.negative => return Parsed::Malformed,
+                (Stage::Start, b'0') if self.negative => return ParsedLength::Malformed,
                 (Stage::Digits, b'0'..=b'9') if self.value == 0 || self.value > LIMIT => {
-                    return Parsed::Malformed;
+                    return ParsedLength::Malformed;
                 }
                 (Stage::Start | Stage::Digits, b'0'..=b'9') => {
                     self.value = self.value * 10 + u64::from(byte - b'0');
                     self.stage = Stage::Digits;
                 }
                 (Stage::Digits, b'\r') => self.stage = Stage::LineFeed,
-                (Stage::LineFeed, b'\n') if self.negative => return Parsed::Null,
-                (Stage::LineFeed, b'\n') => return Parsed::Length(self.value),
-                _ => return Parsed::Malformed,
+                (Stage::LineFeed, b'\n') if self.negative => return ParsedLength::Null,
+                (Stage::LineFeed, b'\n') => return ParsedLength::Length(self.value),
+                _ => return ParsedLength::Malformed,
             }
         }
-        Parsed::Partial
+        ParsedLength::Partial
     }
 }
 

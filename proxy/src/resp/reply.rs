@@ -2,7 +2,7 @@
 //!
 //! One count of outstanding values replaces a stack, so nesting costs no memory.
 
-use super::length::{Length, Parsed, take_body, take_whole_string};
+use super::length::{LengthParser, ParsedLength, take_body, take_whole_string};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FrameKind {
@@ -24,7 +24,7 @@ enum State {
     #[default]
     Type,
     Line,
-    Header(Counts, Length),
+    Header(Counts, LengthParser),
     /// Bytes left, including the closing CRLF.
     Body(u64),
     Lost,
@@ -138,31 +138,31 @@ impl ReplyFramer {
         }
         self.state = match kind {
             b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(' => State::Line,
-            b'$' | b'=' | b'!' => State::Header(Counts::Bytes, Length::default()),
-            b'*' | b'~' | b'>' => State::Header(Counts::Values, Length::default()),
-            b'%' => State::Header(Counts::Pairs, Length::default()),
-            b'|' => State::Header(Counts::Attributes, Length::default()),
+            b'$' | b'=' | b'!' => State::Header(Counts::Bytes, LengthParser::default()),
+            b'*' | b'~' | b'>' => State::Header(Counts::Values, LengthParser::default()),
+            b'%' => State::Header(Counts::Pairs, LengthParser::default()),
+            b'|' => State::Header(Counts::Attributes, LengthParser::default()),
             _ => State::Lost,
         };
     }
 
     /// Whether the header ends a value. An aggregate ends here, and its members are owed instead.
     #[inline]
-    fn apply_header(&mut self, counts: Counts, parsed: Parsed) -> bool {
+    fn apply_header(&mut self, counts: Counts, parsed: ParsedLength) -> bool {
         let members = match (parsed, counts) {
-            (Parsed::Partial, _) => return false,
-            (Parsed::Malformed, _) => {
+            (ParsedLength::Partial, _) => return false,
+            (ParsedLength::Malformed, _) => {
                 self.give_up();
                 return false;
             }
-            (Parsed::Length(length), Counts::Bytes) => {
+            (ParsedLength::Length(length), Counts::Bytes) => {
                 self.state = State::Body(length + 2);
                 return false;
             }
-            (Parsed::Null, _) => 0,
-            (Parsed::Length(count), Counts::Values) => count,
-            (Parsed::Length(count), Counts::Pairs) => count * 2,
-            (Parsed::Length(count), Counts::Attributes) => count * 2 + 1,
+            (ParsedLength::Null, _) => 0,
+            (ParsedLength::Length(count), Counts::Values) => count,
+            (ParsedLength::Length(count), Counts::Pairs) => count * 2,
+            (ParsedLength::Length(count), Counts::Attributes) => count * 2 + 1,
         };
         self.values_left = self.values_left.saturating_add(members);
         true

@@ -3,11 +3,11 @@
 
 use std::sync::Arc;
 
-use super::command::{Command, LONGEST_NAME, Name};
+use super::command::{CommandKind, CommandName, MAX_NAME_BYTES};
 use super::command_info::{Class, CommandInfo};
 use super::command_table::LearnedCommands;
-use super::length::{Length, Parsed, take_body, take_whole_string, whole_header};
-use super::words::{Words, is};
+use super::length::{LengthParser, ParsedLength, take_body, take_whole_string, whole_header};
+use super::words::{CommandWords, is};
 
 #[derive(Debug, Default)]
 pub(crate) struct RequestFramer {
@@ -15,11 +15,11 @@ pub(crate) struct RequestFramer {
     arguments_left: u64,
     /// Which argument, or inline word, is passing. Saturates.
     index: u8,
-    command: Command,
+    command: CommandKind,
     /// These three are of the command that is passing, or has just ended.
-    pub(crate) name: Name,
+    pub(crate) name: CommandName,
     pub(crate) is_inline: bool,
-    words: Option<Box<Words>>,
+    words: Option<Box<CommandWords>>,
     /// Keep every word of the commands that begin from now on.
     pub(crate) keeps_all: bool,
     /// Without a table, every unfamiliar command is ordinary.
@@ -30,9 +30,9 @@ pub(crate) struct RequestFramer {
 enum State {
     #[default]
     Between,
-    Count(Length),
+    Count(LengthParser),
     Dollar,
-    Length(Length),
+    Length(LengthParser),
     /// `left` includes the closing CRLF.
     Body {
         left: u64,
@@ -48,7 +48,7 @@ enum State {
 impl RequestFramer {
     /// Takes bytes from the front of `bytes`, up to the end of one command.
     #[inline(always)]
-    pub(crate) fn next(&mut self, bytes: &mut &[u8]) -> Option<Command> {
+    pub(crate) fn next(&mut self, bytes: &mut &[u8]) -> Option<CommandKind> {
         if bytes.is_empty() {
             return None;
         }
@@ -57,43 +57,44 @@ impl RequestFramer {
             && let Some(rest) = self.after_ordinary_command(bytes)
         {
             (*bytes, self.is_inline) = (rest, false);
-            return Some(Command::Ordinary);
+            return Some(CommandKind::Ordinary);
         }
         self.next_by_steps(bytes)
     }
 
     #[inline(never)]
-    fn next_by_steps(&mut self, bytes: &mut &[u8]) -> Option<Command> {
+    fn next_by_steps(&mut self, bytes: &mut &[u8]) -> Option<CommandKind> {
         while let [first, rest @ ..] = *bytes {
             match &mut self.state {
                 State::Between => {
-                    (self.name, self.is_inline) = (Name::default(), *first != b'*');
+                    (self.name, self.is_inline) = (CommandName::default(), *first != b'*');
                     if self.keeps_all || self.words.is_some() {
-                        self.words = self.keeps_all.then(|| Words::wanting(usize::MAX).into());
+                        self.words = self.keeps_all.then(|| CommandWords::wanting(usize::MAX).into());
                     }
                     if *first == b'*' {
                         *bytes = rest;
-                        self.state = State::Count(Length::default());
+                        self.state = State::Count(LengthParser::default());
                     } else {
                         self.state = State::Inline { in_word: false, keep: false };
                     }
                 }
                 State::Count(length) => match length.read(bytes) {
-                    Parsed::Partial => {}
-                    Parsed::Null | Parsed::Length(0) => return self.finish(Command::Empty),
-                    Parsed::Length(count) => (self.arguments_left, self.state) = (count, State::Dollar),
-                    Parsed::Malformed => self.state = State::Lost,
+                    ParsedLength::Partial => {}
+                    ParsedLength::Null | ParsedLength::Length(0) => return self.finish(CommandKind::Empty),
+                    ParsedLength::Length(count) => (self.arguments_left, self.state) = (count, State::Dollar),
+                    ParsedLength::Malformed => self.state = State::Lost,
                 },
                 State::Dollar => {
                     *bytes = rest;
-                    self.state = if *first == b'$' { State::Length(Length::default()) } else { State::Lost };
+                    self.state =
+                        if *first == b'$' { State::Length(LengthParser::default()) } else { State::Lost };
                 }
                 State::Length(length) => match length.read(bytes) {
-                    Parsed::Partial => {}
-                    Parsed::Length(length) => {
+                    ParsedLength::Partial => {}
+                    ParsedLength::Length(length) => {
                         self.state = State::Body { left: length + 2, keep: self.begin_word(length) };
                     }
-                    Parsed::Null | Parsed::Malformed => self.state = State::Lost,
+                    ParsedLength::Null | ParsedLength::Malformed => self.state = State::Lost,
                 },
                 State::Body { left, keep } => {
                     let text_left = left.saturating_sub(2) as usize;
@@ -120,7 +121,7 @@ impl RequestFramer {
     }
 
     /// Reads the description of an unfamiliar command. Gives `None` while the server has yet to be asked.
-    pub(crate) fn describe<T>(&self, name: &Name, read: impl FnOnce(&CommandInfo) -> T) -> Option<T> {
+    pub(crate) fn describe<T>(&self, name: &CommandName, read: impl FnOnce(&CommandInfo) -> T) -> Option<T> {
         match &self.table {
             Some(table) => table.read(name.text(), read),
             None => Some(read(&CommandInfo::ORDINARY)),
@@ -129,10 +130,10 @@ impl RequestFramer {
 
     /// Says whether the first argument, or the server's description, makes the passing command an ordinary one.
     #[inline(never)]
-    pub(crate) fn is_ordinary_after_all(&self, command: Command, first_argument: &[u8]) -> bool {
+    pub(crate) fn is_ordinary_after_all(&self, command: CommandKind, first_argument: &[u8]) -> bool {
         match command {
-            Command::HashImport => is(first_argument, "set"),
-            Command::Unfamiliar => {
+            CommandKind::HashImport => is(first_argument, "set"),
+            CommandKind::Unknown => {
                 self.describe(&self.name, |it| it.class(first_argument)) == Some(Class::Ordinary)
             }
             _ => false,
@@ -144,7 +145,7 @@ impl RequestFramer {
     }
 
     /// Of the command that has just ended.
-    pub(crate) fn take_words(&mut self) -> Words {
+    pub(crate) fn take_words(&mut self) -> CommandWords {
         self.words.take().map(|words| words.hand_over()).unwrap_or_default()
     }
 
@@ -157,7 +158,7 @@ impl RequestFramer {
     }
 
     /// Accounts for `count` bytes, at most [`Self::body_left`], that passed unseen.
-    pub(crate) fn skip(&mut self, count: u64) -> Option<Command> {
+    pub(crate) fn skip(&mut self, count: u64) -> Option<CommandKind> {
         let State::Body { left, .. } = &mut self.state else { return None };
         *left -= count;
         if *left == 0 { self.end_argument() } else { None }
@@ -176,7 +177,7 @@ impl RequestFramer {
     fn begin_word(&mut self, length: u64) -> bool {
         match &mut self.words {
             Some(words) => words.begin(length),
-            None => self.index == 0 && length <= LONGEST_NAME as u64,
+            None => self.index == 0 && length <= MAX_NAME_BYTES as u64,
         }
     }
 
@@ -194,12 +195,12 @@ impl RequestFramer {
     fn end_word(&mut self) {
         if self.index == 0 {
             self.command = self.name.command();
-            if self.command == Command::Unfamiliar
+            if self.command == CommandKind::Unknown
                 && self.describe(&self.name, CommandInfo::is_always_ordinary) == Some(true)
             {
-                self.command = Command::Ordinary;
+                self.command = CommandKind::Ordinary;
             }
-            if self.command != Command::Ordinary && self.words.is_none() {
+            if self.command != CommandKind::Ordinary && self.words.is_none() {
                 self.begin_keeping();
             }
         }
@@ -208,7 +209,7 @@ impl RequestFramer {
 
     #[cold]
     fn begin_keeping(&mut self) {
-        let mut words = Words::wanting(self.command.words_wanted());
+        let mut words = CommandWords::wanting(self.command.words_wanted());
         if words.begin(0) {
             words.append(self.name.text());
             self.words = Some(words.into());
@@ -216,7 +217,7 @@ impl RequestFramer {
     }
 
     #[inline]
-    fn end_argument(&mut self) -> Option<Command> {
+    fn end_argument(&mut self) -> Option<CommandKind> {
         self.end_word();
         self.arguments_left -= 1;
         if self.arguments_left == 0 {
@@ -226,7 +227,7 @@ impl RequestFramer {
         None
     }
 
-    fn inline(&mut self, byte: u8, in_word: bool, keep: bool) -> Option<Command> {
+    fn inline(&mut self, byte: u8, in_word: bool, keep: bool) -> Option<CommandKind> {
         match byte {
             b' ' | b'\t' | b'\r' | b'\n' => {
                 if in_word {
@@ -234,20 +235,20 @@ impl RequestFramer {
                 }
                 self.state = State::Inline { in_word: false, keep: false };
                 if byte == b'\n' {
-                    return self.finish(if self.index == 0 { Command::Empty } else { self.command });
+                    return self.finish(if self.index == 0 { CommandKind::Empty } else { self.command });
                 }
             }
             // Redis looks no further than a NUL, and the other two are spaces only between words.
             b'\0' | b'\x0b' | b'\x0c' => self.state = State::Lost,
             // Quotes can spell any word, so assume the worst instead of unquoting.
-            b'"' | b'\'' if self.index == 0 || (self.index == 1 && self.command == Command::Client) => {
+            b'"' | b'\'' if self.index == 0 || (self.index == 1 && self.command == CommandKind::Client) => {
                 self.state = State::Lost;
             }
             _ => {
                 let keep = if in_word { keep } else { self.begin_word(0) };
                 self.state = State::Inline { in_word: true, keep };
                 match &mut self.words {
-                    Some(words) if keep && matches!(byte, b'"' | b'\'') => words.spoil(),
+                    Some(words) if keep && matches!(byte, b'"' | b'\'') => words.mark_incomplete(),
                     _ if keep => self.keep(&[byte]),
                     _ => {}
                 }
@@ -257,10 +258,10 @@ impl RequestFramer {
     }
 
     #[inline]
-    fn finish(&mut self, command: Command) -> Option<Command> {
+    fn finish(&mut self, command: CommandKind) -> Option<CommandKind> {
         let is_refused = command.takes_no_arguments() && self.index > 1;
         (self.state, self.index) = (State::Between, 0);
-        Some(if is_refused { Command::Ordinary } else { command })
+        Some(if is_refused { CommandKind::Ordinary } else { command })
     }
 
     /// A shortcut for the usual case, in which all of it has arrived and none of it matters.
@@ -271,7 +272,7 @@ impl RequestFramer {
         rest = word.get(length + 2..)?;
         self.name.set(word, length);
         let command = self.name.command();
-        if command != Command::Ordinary {
+        if command != CommandKind::Ordinary {
             let first_argument = if count > 1 { take_whole_string(&mut { rest })? } else { b"" };
             self.is_ordinary_after_all(command, first_argument).then_some(())?;
         }

@@ -1,6 +1,6 @@
 //! Which commands may travel on a connection that other clients use too.
 
-use super::command::Name;
+use super::command::CommandName;
 use super::length::whole_header;
 
 /// From here on a command or a reply gains nothing from sharing, and is better spliced.
@@ -8,7 +8,7 @@ pub(crate) const LARGE_PAYLOAD: usize = 16 << 10;
 /// A client with more commands in flight makes batches of its own.
 pub(crate) const MAX_SHARED_PIPELINE: usize = 256;
 /// Of a header such as `$16383\r\n`.
-const LONGEST_HEADER: usize = 8;
+const MAX_HEADER_BYTES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -34,9 +34,9 @@ pub(crate) struct ShareableBatch {
     pub is_last: bool,
 }
 
-enum Flaw {
-    Unfinished,
-    Unfit,
+enum BatchEnd {
+    Incomplete,
+    NotShareable,
 }
 
 impl ShareableBatch {
@@ -49,7 +49,7 @@ impl ShareableBatch {
                 Ok(length) if batch.commands < most_commands => {
                     (batch.bytes, batch.commands) = (batch.bytes + length, batch.commands + 1);
                 }
-                Err(Flaw::Unfinished) if window.len() < LARGE_PAYLOAD => break,
+                Err(BatchEnd::Incomplete) if window.len() < LARGE_PAYLOAD => break,
                 _ => return Self { is_last: true, ..batch },
             }
         }
@@ -65,46 +65,46 @@ pub(crate) fn first_words(mut bytes: &[u8]) -> Vec<&[u8]> {
 }
 
 #[inline]
-fn command_length(bytes: &[u8]) -> Result<usize, Flaw> {
+fn command_length(bytes: &[u8]) -> Result<usize, BatchEnd> {
     let mut rest = bytes;
-    let arguments = take_header(b'*', &mut rest)?.checked_sub(1).ok_or(Flaw::Unfit)?;
+    let arguments = take_header(b'*', &mut rest)?.checked_sub(1).ok_or(BatchEnd::NotShareable)?;
     let word = take_word(&mut rest)?;
-    let name = Name::of(word);
+    let name = CommandName::of(word);
     if !matches!(kind(name.text()), Kind::Read | Kind::Write) {
-        return Err(Flaw::Unfit);
+        return Err(BatchEnd::NotShareable);
     }
     (0..arguments).try_for_each(|_| take_word(&mut rest).map(drop))?;
     Ok(bytes.len() - rest.len())
 }
 
 #[inline]
-fn take_word<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8], Flaw> {
+fn take_word<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8], BatchEnd> {
     let length = take_header(b'$', bytes)?;
     match bytes.split_at_checked(length) {
         Some((word, [b'\r', b'\n', rest @ ..])) => {
             *bytes = rest;
             Ok(word)
         }
-        None | Some((_, [] | [b'\r'])) => Err(Flaw::Unfinished),
-        Some(_) => Err(Flaw::Unfit),
+        None | Some((_, [] | [b'\r'])) => Err(BatchEnd::Incomplete),
+        Some(_) => Err(BatchEnd::NotShareable),
     }
 }
 
 #[inline]
-fn take_header(kind: u8, bytes: &mut &[u8]) -> Result<usize, Flaw> {
-    let Some((number, rest)) = whole_header(kind, bytes) else { return Err(flaw_of_header(kind, bytes)) };
+fn take_header(kind: u8, bytes: &mut &[u8]) -> Result<usize, BatchEnd> {
+    let Some((number, rest)) = whole_header(kind, bytes) else { return Err(end_at_header(kind, bytes)) };
     *bytes = rest;
-    if number < LARGE_PAYLOAD { Ok(number) } else { Err(Flaw::Unfit) }
+    if number < LARGE_PAYLOAD { Ok(number) } else { Err(BatchEnd::NotShareable) }
 }
 
-/// Unfinished only where Redis too would wait for more.
+/// Incomplete only where Redis too would wait for more.
 #[cold]
-fn flaw_of_header(kind: u8, bytes: &[u8]) -> Flaw {
+fn end_at_header(kind: u8, bytes: &[u8]) -> BatchEnd {
     let may_go_on = match bytes.strip_suffix(b"\r").unwrap_or(bytes) {
         [] => bytes.is_empty(),
         [first, digits @ ..] => *first == kind && digits.iter().all(u8::is_ascii_digit),
     };
-    if may_go_on && bytes.len() < LONGEST_HEADER { Flaw::Unfinished } else { Flaw::Unfit }
+    if may_go_on && bytes.len() < MAX_HEADER_BYTES { BatchEnd::Incomplete } else { BatchEnd::NotShareable }
 }
 
 /// Of a name in lower case.

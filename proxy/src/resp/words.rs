@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::allowance::Allowance;
-use super::command::Name;
+use super::command::CommandName;
 
 /// Of one command. Room for the largest real scripts.
 const MAX_BYTES: usize = 256 << 10;
@@ -11,28 +11,28 @@ const MAX_BYTES: usize = 256 << 10;
 pub(crate) const WORD_COST: usize = 48;
 
 #[derive(Default)]
-pub(crate) struct Words {
+pub(crate) struct CommandWords {
     list: Vec<Vec<u8>>,
     wanted: usize,
     cost: usize,
     allowance: Allowance,
     /// A wanted word is missing.
-    spoilt: bool,
+    is_incomplete: bool,
 }
 
-impl Words {
+impl CommandWords {
     pub(crate) fn wanting(wanted: usize) -> Self {
         Self { wanted, ..Self::default() }
     }
 
     /// Says whether the word's bytes are wanted.
     pub(crate) fn begin(&mut self, length: u64) -> bool {
-        if self.spoilt || self.list.len() >= self.wanted {
+        if self.is_incomplete || self.list.len() >= self.wanted {
             return false;
         }
         let cost = length + (self.cost + WORD_COST) as u64;
         if cost > MAX_BYTES as u64 || !self.allowance.grow_to(cost as usize) {
-            self.spoil();
+            self.mark_incomplete();
             return false;
         }
         self.cost += WORD_COST;
@@ -43,15 +43,17 @@ impl Words {
     pub(crate) fn append(&mut self, bytes: &[u8]) {
         self.cost += bytes.len();
         match self.list.last_mut() {
-            Some(word) if !self.spoilt && self.cost <= MAX_BYTES && self.allowance.grow_to(self.cost) => {
+            Some(word)
+                if !self.is_incomplete && self.cost <= MAX_BYTES && self.allowance.grow_to(self.cost) =>
+            {
                 word.extend_from_slice(bytes)
             }
-            _ => self.spoilt = true,
+            _ => self.is_incomplete = true,
         }
     }
 
-    pub(crate) fn spoil(&mut self) {
-        self.spoilt = true;
+    pub(crate) fn mark_incomplete(&mut self) {
+        self.is_incomplete = true;
     }
 
     /// Whoever keeps them from here on accounts for them.
@@ -62,7 +64,7 @@ impl Words {
 
     /// `None` unless every wanted word was kept.
     pub(crate) fn whole(&self) -> Option<&[Vec<u8>]> {
-        (!self.spoilt).then_some(&self.list)
+        (!self.is_incomplete).then_some(&self.list)
     }
 
     /// Even of a command that was not kept whole.
@@ -75,8 +77,8 @@ impl Words {
         self.list.get(index).map_or(&[], Vec::as_slice)
     }
 
-    pub(crate) fn name(&self) -> Name {
-        Name::of(self.get(0))
+    pub(crate) fn name(&self) -> CommandName {
+        CommandName::of(self.get(0))
     }
 
     pub(crate) fn cost(&self) -> usize {
@@ -84,12 +86,12 @@ impl Words {
     }
 
     pub(crate) fn into_word(self, index: usize) -> Option<Vec<u8>> {
-        self.list.into_iter().nth(index).filter(|_| !self.spoilt)
+        self.list.into_iter().nth(index).filter(|_| !self.is_incomplete)
     }
 }
 
 /// They may hold a password.
-impl fmt::Debug for Words {
+impl fmt::Debug for CommandWords {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} words", self.list.len())
     }

@@ -201,7 +201,7 @@ impl Run {
             Step::Send(bytes) => self.send(bytes),
             Step::Receive(bytes) => self.receive(bytes),
             Step::Pause => self.protocol.expect_unblocking(true),
-            Step::Move(cause) if self.protocol.can_migrate(*cause) => self.relocate(*cause),
+            Step::Move(cause) if self.protocol.can_migrate(*cause) => self.migrate(*cause),
             Step::Move(_) => {}
         }
     }
@@ -232,7 +232,7 @@ impl Run {
         }
     }
 
-    fn relocate(&mut self, cause: MigrationCause) {
+    fn migrate(&mut self, cause: MigrationCause) {
         let (next, replay) = self.protocol.migrate(cause);
         let earlier = std::mem::replace(&mut self.protocol, next);
         self.to_server.extend(replay);

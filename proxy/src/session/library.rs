@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use super::state::ProtocolState;
-use crate::resp::words::Words;
+use crate::resp::words::CommandWords;
 
 /// Each is the start of the name that a library gives with `CLIENT SETINFO LIB-NAME`, and how that library retries.
-const LIBRARIES: [(&str, Retrying); 6] = [
-    ("Glide", Retrying::OnSameConnection(Duration::from_millis(250))),
-    ("redis-rs", Retrying::OnSameConnection(Duration::from_millis(500))),
-    ("SE.Redis", Retrying::OnSameConnection(Duration::from_secs(5))),
-    ("ioredis", Retrying::OnlyAfterClose),
-    ("Lettuce", Retrying::OnlyAfterClose),
-    ("redis-client", Retrying::OnlyAfterClose),
+const LIBRARIES: [(&str, RetryPolicy); 6] = [
+    ("Glide", RetryPolicy::OnSameConnection(Duration::from_millis(250))),
+    ("redis-rs", RetryPolicy::OnSameConnection(Duration::from_millis(500))),
+    ("SE.Redis", RetryPolicy::OnSameConnection(Duration::from_secs(5))),
+    ("ioredis", RetryPolicy::OnlyAfterClose),
+    ("Lettuce", RetryPolicy::OnlyAfterClose),
+    ("redis-client", RetryPolicy::OnlyAfterClose),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Retrying {
+enum RetryPolicy {
     /// It keeps its connection when a command times out, which by default takes this long.
     OnSameConnection(Duration),
     /// It sends a command again if the connection closes, but hands `-LOADING` to the application.
@@ -29,7 +29,7 @@ pub(crate) struct ClientLibrary(u8);
 
 impl ClientLibrary {
     /// The words are those of a `CLIENT` command. Redis before 7.2 refuses it, so its reply does not matter.
-    pub(super) fn named_by(words: &Words) -> Option<Self> {
+    pub(super) fn named_by(words: &CommandWords) -> Option<Self> {
         let name = words.whole()?.get(3).filter(|_| words.has(1, "setinfo") && words.has(2, "lib-name"))?;
         LIBRARIES.iter().position(|(prefix, _)| name.starts_with(prefix.as_bytes())).map(|it| Self(it as u8))
     }
@@ -43,17 +43,17 @@ impl ClientLibrary {
 
     /// Gives its default timeout, if it keeps its connection when that passes.
     pub(crate) fn retries_in_place_after(self) -> Option<Duration> {
-        match self.retrying() {
-            Retrying::OnSameConnection(timeout) => Some(timeout),
-            Retrying::OnlyAfterClose => None,
+        match self.retry_policy() {
+            RetryPolicy::OnSameConnection(timeout) => Some(timeout),
+            RetryPolicy::OnlyAfterClose => None,
         }
     }
 
     pub(crate) fn retries_only_after_close(self) -> bool {
-        self.retrying() == Retrying::OnlyAfterClose
+        self.retry_policy() == RetryPolicy::OnlyAfterClose
     }
 
-    fn retrying(self) -> Retrying {
+    fn retry_policy(self) -> RetryPolicy {
         LIBRARIES[usize::from(self.0)].1
     }
 }

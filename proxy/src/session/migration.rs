@@ -2,28 +2,28 @@
 
 use std::time::Duration;
 
-use super::pending::{PendingCommand, Treatment};
+use super::pending::{PendingCommand, ReplyAction};
 use super::settings::ConnectionSettings;
 use super::sharing::SharingEligibility;
 use super::state::ProtocolState;
 use crate::resp::blocking::Blocking;
-use crate::resp::command::Command;
+use crate::resp::command::CommandKind;
 use crate::resp::command_info::CommandInfo;
-use crate::resp::words::{Words, encode};
+use crate::resp::words::{CommandWords, encode};
 
 /// No such command exists, so Redis refuses the transaction that it is in.
-const SPOIL_TRANSACTION: &[u8] = b"*1\r\n$19\r\nrolecall-watch-lost\r\n";
+const ABORT_TRANSACTION: &[u8] = b"*1\r\n$19\r\nrolecall-watch-lost\r\n";
 const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
 /// What Redis tells a tracking client when every key may have changed.
-const EMPTY_YOUR_CACHE: &[u8] = b">2\r\n$10\r\ninvalidate\r\n_\r\n";
-const CANNOT_VOUCH: &[u8] =
+const INVALIDATE_ALL: &[u8] = b">2\r\n$10\r\ninvalidate\r\n_\r\n";
+const MASTER_CHANGED: &[u8] =
     b"-UNBLOCKED the master has changed, so this connection's earlier writes cannot be vouched for\r\n";
-const LACKS_RIGHT: &[u8] =
+const BARRIER_NOT_PERMITTED: &[u8] =
     b"-UNBLOCKED this connection's writes on a shared connection cannot be vouched for; check that its user may run SPUBLISH and SWAPDB\r\n";
 const STALE_CURSOR: &[u8] = b"-ERR invalid cursor: it belongs to another server; scan again from 0\r\n";
 
 /// Longer than it takes from a hold to the demotion of the master.
-const SOON: Duration = Duration::from_millis(300);
+const WAKE_MARGIN: Duration = Duration::from_millis(300);
 
 /// Why a connection moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,59 +42,61 @@ pub(super) struct Obligations {
     /// It has left a shared connection, and its writes there could not be made to count here.
     has_uncovered_writes: bool,
     stale_scans: u8,
-    next: Next,
+    next: NextToSend,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Next {
+enum NextToSend {
     #[default]
     Client,
-    SpoilTransaction,
+    AbortTransaction,
     Nothing,
 }
 
 impl Obligations {
     #[inline]
     pub(super) fn interrupts(&self) -> bool {
-        self.next != Next::Client
+        self.next != NextToSend::Client
     }
 
-    pub(super) fn treat(
+    pub(super) fn action_for(
         &mut self,
-        command: Command,
-        words: &Words,
+        command: CommandKind,
+        words: &CommandWords,
         in_transaction: bool,
         is_resp3: bool,
-    ) -> Treatment {
+    ) -> ReplyAction {
         match command {
-            Command::Multi if self.lost_watch && !in_transaction => self.next = Next::SpoilTransaction,
-            Command::Exec if self.lost_watch && in_transaction => {
+            CommandKind::Multi if self.lost_watch && !in_transaction => {
+                self.next = NextToSend::AbortTransaction
+            }
+            CommandKind::Exec if self.lost_watch && in_transaction => {
                 self.lost_watch = false;
-                return Treatment::Replace(if is_resp3 { b"_\r\n" } else { b"*-1\r\n" });
+                return ReplyAction::Replace(if is_resp3 { b"_\r\n" } else { b"*-1\r\n" });
             }
-            Command::Discard => self.lost_watch &= !in_transaction,
-            Command::Unwatch => self.lost_watch &= in_transaction,
-            Command::Reset => self.lost_watch = false,
-            Command::Wait if self.refuses_wait => return self.refuse_wait(CANNOT_VOUCH),
-            Command::WaitAof if self.refuses_wait_aof => return self.refuse_wait(CANNOT_VOUCH),
-            Command::Wait | Command::WaitAof if self.has_uncovered_writes => {
-                return self.refuse_wait(LACKS_RIGHT);
+            CommandKind::Discard => self.lost_watch &= !in_transaction,
+            CommandKind::Unwatch => self.lost_watch &= in_transaction,
+            CommandKind::Reset => self.lost_watch = false,
+            CommandKind::Wait if self.refuses_wait => return self.refuse_wait(MASTER_CHANGED),
+            CommandKind::WaitAof if self.refuses_wait_aof => return self.refuse_wait(MASTER_CHANGED),
+            CommandKind::Wait | CommandKind::WaitAof if self.has_uncovered_writes => {
+                return self.refuse_wait(BARRIER_NOT_PERMITTED);
             }
-            Command::Scan(scanned) if self.stale_scans & scanned.bit() != 0 && !in_transaction => {
-                self.stale_scans &= !scanned.bit();
-                if !words.has(scanned.cursor_index(), "0") {
-                    return Treatment::Replace(STALE_CURSOR);
+            CommandKind::Scan(scan) if self.stale_scans & scan.bit() != 0 && !in_transaction => {
+                self.stale_scans &= !scan.bit();
+                if !words.has(scan.cursor_index(), "0") {
+                    return ReplyAction::Replace(STALE_CURSOR);
                 }
             }
             _ => {}
         }
-        Treatment::Pass
+        ReplyAction::Pass
     }
 
     /// A second WAIT would be no truer, so the connection ends here.
-    fn refuse_wait(&mut self, reply: &'static [u8]) -> Treatment {
-        self.next = Next::Nothing;
-        Treatment::Replace(reply)
+    fn refuse_wait(&mut self, reply: &'static [u8]) -> ReplyAction {
+        self.next = NextToSend::Nothing;
+        ReplyAction::Replace(reply)
     }
 }
 
@@ -118,8 +120,9 @@ impl ProtocolState {
     /// Says whether we can make all that the server keeps for this connection again.
     pub(crate) fn is_state_known(&self) -> bool {
         let is_stateless = |name| self.requests.describe(&name, CommandInfo::may_leave_state) == Some(false);
-        self.settings()
-            .is_none_or(|settings| settings.can_be_replayed() && settings.unfamiliar().all(is_stateless))
+        self.settings().is_none_or(|settings| {
+            settings.can_be_replayed() && settings.unknown_commands().all(is_stateless)
+        })
     }
 
     /// The server speaks to it unasked, so it cannot be without one.
@@ -146,11 +149,13 @@ impl ProtocolState {
 
     /// It waits in a blocking command, and we have every word of that and of all behind it.
     pub(crate) fn is_blocked(&self) -> bool {
-        let Some(pending) = self.inspection.as_ref().map(|look| &look.pending) else { return false };
+        let Some(pending) = self.inspection.as_ref().map(|inspection| &inspection.pending) else {
+            return false;
+        };
         // A WAIT that is sent again would vouch for writes that the new server never saw it make.
         let is_kept = |entry: &PendingCommand| {
-            let is_wait = matches!(entry.command, Command::Wait | Command::WaitAof);
-            entry.treatment == Treatment::Pass && entry.words.whole().is_some() && !is_wait
+            let is_wait = matches!(entry.command, CommandKind::Wait | CommandKind::WaitAof);
+            entry.action == ReplyAction::Pass && entry.words.whole().is_some() && !is_wait
         };
         pending.next(self.answered).is_some_and(|entry| self.wait_of(entry).is_some())
             && pending.entries.len() as u64 == self.sent - self.answered
@@ -177,33 +182,33 @@ impl ProtocolState {
     pub(crate) fn is_about_to_wake(&self) -> bool {
         let Some((words, Some((blocking, waited)))) = self.unanswered().next() else { return false };
         let ends_soon = match blocking.has_known_timeout() {
-            true => blocking.time_left(words, waited).is_some_and(|left| left < SOON),
+            true => blocking.time_left(words, waited).is_some_and(|left| left < WAKE_MARGIN),
             // A module may block its client only while one of its threads does the work.
-            false => waited < SOON,
+            false => waited < WAKE_MARGIN,
         };
         ends_soon && (self.sent - self.answered > 1 || blocking == Blocking::Unrepeatable)
     }
 
     /// While this is on, a demoted server's word that it has unblocked the client seals the conversation.
     pub(crate) fn expect_unblocking(&mut self, expects: bool) {
-        if let Some(look) = &mut self.inspection {
-            look.expects_unblocking = expects;
-            look.pending.expects_client_unblock &= expects;
+        if let Some(inspection) = &mut self.inspection {
+            inspection.expects_unblocking = expects;
+            inspection.pending.expects_client_unblock &= expects;
         }
     }
 
     /// For as long as it [expects unblocking](Self::expect_unblocking), the error of CLIENT UNBLOCK seals it too.
     pub(crate) fn expect_client_unblock(&mut self) {
-        self.look().pending.expects_client_unblock = true;
+        self.inspect().pending.expects_client_unblock = true;
     }
 
     pub(crate) fn was_unblocked(&self) -> bool {
-        self.inspection.as_ref().is_some_and(|look| look.was_unblocked)
+        self.inspection.as_ref().is_some_and(|inspection| inspection.was_unblocked)
     }
 
     /// The client gets nothing more from this server.
     pub(crate) fn is_sealed(&self) -> bool {
-        self.inspection.as_ref().is_some_and(|look| look.is_sealed)
+        self.inspection.as_ref().is_some_and(|inspection| inspection.is_sealed)
     }
 
     /// Whether it could miss something, if writers reached the new server before it did.
@@ -211,14 +216,14 @@ impl ProtocolState {
         self.is_subscribed()
             || self
                 .unanswered()
-                .any(|(words, wait)| wait.is_some_and(|(blocking, _)| blocking.depends_on_the_moment(words)))
+                .any(|(words, wait)| wait.is_some_and(|(blocking, _)| blocking.reads_from_now(words)))
     }
 
     /// A conversation for a new server, and the commands that bring that server up to date.
     pub fn migrate(&self, cause: MigrationCause) -> (Self, Vec<u8>) {
         let mut next = Self::default();
         let replay = self.replay();
-        next.send_own(&replay, Treatment::Replayed);
+        next.send_own(&replay, ReplyAction::Replayed);
         self.carry_over(&mut next, cause);
         (next, replay)
     }
@@ -239,11 +244,11 @@ impl ProtocolState {
             refuses_wait_aof: self.may_have_changed_data,
             has_uncovered_writes: false,
             stale_scans: self.obligations.stale_scans
-                | self.inspection.as_ref().map_or(0, |look| look.pending.open_scans),
-            next: Next::Client,
+                | self.inspection.as_ref().map_or(0, |inspection| inspection.pending.open_scans),
+            next: NextToSend::Client,
         };
         next.sharing = self.sharing;
-        next.sharing.iter_mut().for_each(SharingEligibility::start_over);
+        next.sharing.iter_mut().for_each(SharingEligibility::reset_streak);
     }
 
     /// For one that goes on with the same server, on a connection of its own.
@@ -271,13 +276,13 @@ impl ProtocolState {
 
     /// A command whose reply marks the end of what this server has for the client.
     pub(crate) fn final_ping(&mut self) -> &'static [u8] {
-        self.send_own(PING, Treatment::Last);
+        self.send_own(PING, ReplyAction::Last);
         PING
     }
 
     /// A command whose reply the client does not get.
     pub(crate) fn ping(&mut self) -> &'static [u8] {
-        self.send_own(PING, Treatment::Replace(b""));
+        self.send_own(PING, ReplyAction::Replace(b""));
         PING
     }
 
@@ -285,7 +290,7 @@ impl ProtocolState {
     pub(crate) fn can_be_mirrored(&self) -> bool {
         self.can_migrate(MigrationCause::Switchover)
             && !self.awaits_replies()
-            && self.settings().is_some_and(ConnectionSettings::hears_only_replicated_messages)
+            && self.settings().is_some_and(ConnectionSettings::receives_only_replicated_messages)
     }
 
     pub(crate) fn commands_sent(&self) -> u64 {
@@ -294,20 +299,21 @@ impl ProtocolState {
 
     /// What the client must be told on arrival.
     pub(crate) fn migration_notice(&self) -> &'static [u8] {
-        if self.settings().is_some_and(ConnectionSettings::is_tracking) { EMPTY_YOUR_CACHE } else { b"" }
+        if self.settings().is_some_and(ConnectionSettings::is_tracking) { INVALIDATE_ALL } else { b"" }
     }
 
     /// Whether a command of ours is unanswered.
     pub fn awaits_own_replies(&self) -> bool {
-        self.inspection.as_ref().is_some_and(|look| look.pending.has_edits())
+        self.inspection.as_ref().is_some_and(|inspection| inspection.pending.has_edits())
     }
 
     pub fn replay_failed(&self) -> bool {
-        self.is_opaque() || self.inspection.as_ref().is_some_and(|look| look.pending.replay_failed)
+        self.is_opaque()
+            || self.inspection.as_ref().is_some_and(|inspection| inspection.pending.replay_failed)
     }
 
     pub(crate) fn replay_may_work_later(&self) -> bool {
-        self.inspection.as_ref().is_some_and(|look| look.pending.replay_met_busy_server)
+        self.inspection.as_ref().is_some_and(|inspection| inspection.pending.replay_met_busy_server)
     }
 
     /// Whether [`Self::admit`] takes nothing for now.
@@ -318,33 +324,33 @@ impl ProtocolState {
 
     /// Nothing more may be sent at all.
     pub(crate) fn must_close(&self) -> bool {
-        self.obligations.next == Next::Nothing
+        self.obligations.next == NextToSend::Nothing
     }
 
     /// What to send before the client's next bytes.
     pub(crate) fn injected_command(&mut self) -> Option<&'static [u8]> {
-        (self.obligations.next == Next::SpoilTransaction).then(|| {
-            self.obligations.next = Next::Client;
-            self.send_own(SPOIL_TRANSACTION, Treatment::Replace(b""));
-            SPOIL_TRANSACTION
+        (self.obligations.next == NextToSend::AbortTransaction).then(|| {
+            self.obligations.next = NextToSend::Client;
+            self.send_own(ABORT_TRANSACTION, ReplyAction::Replace(b""));
+            ABORT_TRANSACTION
         })
     }
 
-    fn send_own(&mut self, commands: &[u8], treatment: Treatment) {
+    fn send_own(&mut self, commands: &[u8], action: ReplyAction) {
         if commands.is_empty() {
             return;
         }
         let may_have_changed_data = self.may_have_changed_data;
-        self.look().own = Some(treatment);
+        self.inspect().own = Some(action);
         self.read_pending();
         self.send(commands);
-        self.look().own = None;
+        self.inspect().own = None;
         self.read_pending();
         self.may_have_changed_data = may_have_changed_data;
     }
 
     pub(super) fn settings(&self) -> Option<&ConnectionSettings> {
-        self.inspection.as_ref().map(|look| &look.pending.settings)
+        self.inspection.as_ref().map(|inspection| &inspection.pending.settings)
     }
 
     /// Says how that command blocks, and how long it has been blocked.
@@ -354,7 +360,7 @@ impl ProtocolState {
     }
 
     fn unanswered(&self) -> impl Iterator<Item = (&[Vec<u8>], Option<(Blocking, Duration)>)> {
-        let entries = self.inspection.iter().flat_map(|look| &look.pending.entries);
+        let entries = self.inspection.iter().flat_map(|inspection| &inspection.pending.entries);
         entries.filter_map(|entry| Some((entry.words.whole()?, self.wait_of(entry))))
     }
 }

@@ -14,7 +14,7 @@ use crate::resp::{CommandInfo, LearnedCommands};
 const SEEDS: u64 = 200;
 const UNBLOCKED: &str = "-UNBLOCKED force unblock from blocking operation, instance state changed\r\n";
 
-struct Talk {
+struct TestConnection {
     protocol: ProtocolState,
     rng: Rng,
 }
@@ -28,11 +28,13 @@ fn array(kind: char, items: &str) -> String {
     format!("{kind}{}", &body[1..])
 }
 
-fn for_each_seed(test: impl Fn(Talk)) {
-    (0..SEEDS).for_each(|seed| test(Talk { protocol: ProtocolState::default(), rng: Rng::with_seed(seed) }));
+fn for_each_seed(test: impl Fn(TestConnection)) {
+    (0..SEEDS).for_each(|seed| {
+        test(TestConnection { protocol: ProtocolState::default(), rng: Rng::with_seed(seed) })
+    });
 }
 
-impl Talk {
+impl TestConnection {
     /// Gives what reaches the server.
     fn send(&mut self, text: &str) -> Vec<u8> {
         let (stream, mut sent) = (commands(text), Vec::new());
@@ -72,7 +74,7 @@ impl Talk {
     }
 
     /// Gives the replay and the conversation before.
-    fn relocate(&mut self, cause: MigrationCause) -> (Vec<u8>, ProtocolState) {
+    fn migrate(&mut self, cause: MigrationCause) -> (Vec<u8>, ProtocolState) {
         assert!(self.protocol.can_migrate(cause));
         let (next, replay) = self.protocol.migrate(cause);
         (replay, std::mem::replace(&mut self.protocol, next))
@@ -81,59 +83,60 @@ impl Talk {
 
 #[test]
 fn the_replay_has_the_accepted_state_and_the_client_sees_none_of_its_replies() {
-    for_each_seed(|mut talk| {
-        talk.exchange(
+    for_each_seed(|mut connection| {
+        connection.exchange(
             "AUTH a first; GET k; hello 3 auth b second; SELECT 1; SELECT 99",
             "+OK\r\n$1\r\nv\r\n%0\r\n+OK\r\n-ERR\r\n",
         );
         for _ in 0..2 {
             assert_eq!(
-                talk.relocate(MigrationCause::Failover).0.to_ascii_lowercase(),
+                connection.migrate(MigrationCause::Failover).0.to_ascii_lowercase(),
                 commands("auth b second; hello 3; select 1")
             );
-            assert_eq!(talk.receive("+OK\r\n%1\r\n+proto\r\n:3\r\n+OK\r\n"), "");
-            assert!(talk.protocol.is_quiet() && !talk.protocol.replay_failed());
+            assert_eq!(connection.receive("+OK\r\n%1\r\n+proto\r\n:3\r\n+OK\r\n"), "");
+            assert!(connection.protocol.is_quiet() && !connection.protocol.replay_failed());
         }
-        assert!(!format!("{:?}", talk.protocol).contains("115, 101, 99"), "it shows the password");
+        assert!(!format!("{:?}", connection.protocol).contains("115, 101, 99"), "it shows the password");
     });
 }
 
 #[test]
 fn messages_are_told_from_replies_in_both_protocols() {
     for (kind, hello) in [('*', "HELLO 2"), ('>', "HELLO 3")] {
-        for_each_seed(|mut talk| {
+        for_each_seed(|mut connection| {
             let frames = |all: &[&str]| all.iter().map(|items| array(kind, items)).collect::<String>();
             let message = format!("message a {}", "*3\r\n".repeat(30));
-            talk.exchange(
+            connection.exchange(
                 &format!("{hello}; LRANGE list 0 -1"),
                 &format!("*0\r\n{}", array('*', "message a b")),
             );
-            talk.exchange(
+            connection.exchange(
                 "SUBSCRIBE a b; PSUBSCRIBE denied",
                 &frames(&["subscribe a 1", "subscribe b 2", &message]),
             );
-            assert!(!talk.protocol.is_idle_or_blocked());
-            talk.exchange(
+            assert!(!connection.protocol.is_idle_or_blocked());
+            connection.exchange(
                 "UNSUBSCRIBE; SUBSCRIBE a",
                 &format!("-NOPERM\r\n{}", frames(&["unsubscribe a 1", "unsubscribe b 0", "subscribe a 1"])),
             );
             assert!(
-                talk.protocol.is_idle_or_blocked() && !talk.protocol.can_migrate(MigrationCause::Failover)
+                connection.protocol.is_idle_or_blocked()
+                    && !connection.protocol.can_migrate(MigrationCause::Failover)
             );
 
-            let (replay, old) = talk.relocate(MigrationCause::Switchover);
+            let (replay, old) = connection.migrate(MigrationCause::Switchover);
             assert_eq!(replay, commands(&format!("{}; SUBSCRIBE a", hello.to_lowercase())));
             assert_eq!(
-                talk.receive(&format!("*0\r\n{}", frames(&["subscribe a 1", &message]))),
+                connection.receive(&format!("*0\r\n{}", frames(&["subscribe a 1", &message]))),
                 frames(&[&message])
             );
 
-            talk.protocol = old;
-            talk.protocol.final_ping();
+            connection.protocol = old;
+            connection.protocol.final_ping();
             let last =
                 format!("{}{}{}", frames(&[&message]), array('*', "pong "), frames(&["message a late"]));
-            assert_eq!(talk.receive(&last), frames(&[&message]));
-            assert!(talk.protocol.is_sealed());
+            assert_eq!(connection.receive(&last), frames(&[&message]));
+            assert!(connection.protocol.is_sealed());
         });
     }
 }
@@ -151,16 +154,19 @@ fn a_blocked_command_is_asked_again_only_if_redis_says_that_nothing_ran() {
         ("WAIT 1 0", UNBLOCKED, true, false),
         ("BLPOP q 0; WAIT 1 0", UNBLOCKED, true, false),
     ] {
-        for_each_seed(|mut talk| {
-            talk.send(sent);
-            talk.protocol.expect_unblocking(expected);
-            assert_eq!(talk.receive(reply), if is_asked_again { "" } else { reply }, "{sent}");
-            assert_eq!(talk.protocol.was_unblocked(), is_asked_again, "{sent}");
+        for_each_seed(|mut connection| {
+            connection.send(sent);
+            connection.protocol.expect_unblocking(expected);
+            assert_eq!(connection.receive(reply), if is_asked_again { "" } else { reply }, "{sent}");
+            assert_eq!(connection.protocol.was_unblocked(), is_asked_again, "{sent}");
             if is_asked_again {
-                let (_, old) = talk.relocate(MigrationCause::Switchover);
-                let again = talk.protocol.reissue_blocked(&old).to_ascii_lowercase();
+                let (_, old) = connection.migrate(MigrationCause::Switchover);
+                let again = connection.protocol.reissue_blocked(&old).to_ascii_lowercase();
                 assert_eq!(again, commands(&format!("PING; {sent}")).to_ascii_lowercase());
-                assert_eq!((talk.receive("+PONG\r\n"), talk.protocol.is_blocked()), (String::new(), true));
+                assert_eq!(
+                    (connection.receive("+PONG\r\n"), connection.protocol.is_blocked()),
+                    (String::new(), true)
+                );
             }
         });
     }
@@ -168,20 +174,20 @@ fn a_blocked_command_is_asked_again_only_if_redis_says_that_nothing_ran() {
 
 #[test]
 fn a_transaction_behind_a_blocked_command_cannot_shed_its_watch() {
-    for_each_seed(|mut talk| {
-        talk.exchange("WATCH k; BLPOP q 0; MULTI; SET k 1; EXEC", "+OK\r\n");
-        assert!(!talk.protocol.can_migrate(MigrationCause::Switchover));
+    for_each_seed(|mut connection| {
+        connection.exchange("WATCH k; BLPOP q 0; MULTI; SET k 1; EXEC", "+OK\r\n");
+        assert!(!connection.protocol.can_migrate(MigrationCause::Switchover));
     });
 }
 
 #[test]
 fn a_lost_watch_spoils_one_transaction_however_often_the_connection_moves() {
-    for_each_seed(|mut talk| {
-        talk.exchange("WATCH k; EXEC; UNWATCH extra", "+OK\r\n-ERR\r\n-ERR\r\n");
-        (0..2).for_each(|_| _ = talk.relocate(MigrationCause::Switchover));
-        let sent = talk.send("MULTI; UNWATCH; EXEC; MULTI; EXEC");
+    for_each_seed(|mut connection| {
+        connection.exchange("WATCH k; EXEC; UNWATCH extra", "+OK\r\n-ERR\r\n-ERR\r\n");
+        (0..2).for_each(|_| _ = connection.migrate(MigrationCause::Switchover));
+        let sent = connection.send("MULTI; UNWATCH; EXEC; MULTI; EXEC");
         assert_eq!(sent, commands("MULTI; rolecall-watch-lost; UNWATCH; EXEC; MULTI; EXEC"));
-        let replies = talk.receive("+OK\r\n-ERR unknown\r\n+QUEUED\r\n-EXECABORT\r\n+OK\r\n*0\r\n");
+        let replies = connection.receive("+OK\r\n-ERR unknown\r\n+QUEUED\r\n-EXECABORT\r\n+OK\r\n*0\r\n");
         assert_eq!(replies, "+OK\r\n+QUEUED\r\n*-1\r\n+OK\r\n*0\r\n");
     });
 }
@@ -219,12 +225,12 @@ fn a_transaction_of_more_scripts_than_are_kept_leaves_the_session_known() {
 
 #[test]
 fn only_scripts_that_redis_took_are_remembered() {
-    for_each_seed(|mut talk| {
+    for_each_seed(|mut connection| {
         let replies = "-NOAUTH\r\n:1\r\n-ERR Error compiling script\r\n$1\r\nd\r\n+OK\r\n";
-        talk.send("BLPOP q 1");
+        connection.send("BLPOP q 1");
         let replies = &format!("*-1\r\n{replies}");
-        talk.exchange("EVAL a 0; EVAL b 1 key; EVAL c 0; SCRIPT load d; SCRIPT FLUSH", replies);
-        let news: Vec<_> = std::iter::from_fn(|| talk.protocol.next_script_event()).collect();
+        connection.exchange("EVAL a 0; EVAL b 1 key; EVAL c 0; SCRIPT load d; SCRIPT FLUSH", replies);
+        let news: Vec<_> = std::iter::from_fn(|| connection.protocol.next_script_event()).collect();
         assert_eq!(
             news,
             [ScriptEvent::Evaluated("b".into()), ScriptEvent::Loaded("d".into()), ScriptEvent::Flushed]
@@ -234,26 +240,29 @@ fn only_scripts_that_redis_took_are_remembered() {
 
 #[test]
 fn the_fieldsets_that_are_in_force_are_prepared_again() {
-    for_each_seed(|mut talk| {
-        talk.exchange("HIMPORT PREPARE gone x; HIMPORT DISCARDALL", "+OK\r\n:1\r\n");
-        talk.exchange("himport PREPARE a x; himport PREPARE b a; HIMPORT prepare c z", &"+OK\r\n".repeat(3));
-        talk.exchange("HIMPORT SET k a 1; HIMPORT DISCARD c", "+OK\r\n:1\r\n");
-        talk.exchange("himport PREPARE a x y; himport PREPARE b z z", "+OK\r\n-ERR duplicate\r\n");
+    for_each_seed(|mut connection| {
+        connection.exchange("HIMPORT PREPARE gone x; HIMPORT DISCARDALL", "+OK\r\n:1\r\n");
+        connection
+            .exchange("himport PREPARE a x; himport PREPARE b a; HIMPORT prepare c z", &"+OK\r\n".repeat(3));
+        connection.exchange("HIMPORT SET k a 1; HIMPORT DISCARD c", "+OK\r\n:1\r\n");
+        connection.exchange("himport PREPARE a x y; himport PREPARE b z z", "+OK\r\n-ERR duplicate\r\n");
         assert_eq!(
-            talk.relocate(MigrationCause::Failover).0,
+            connection.migrate(MigrationCause::Failover).0,
             commands("himport PREPARE b a; himport PREPARE a x y")
         );
-        assert_eq!(talk.receive("+OK\r\n+OK\r\n"), "");
-        talk.exchange("RESET", "+RESET\r\n");
-        assert_eq!(talk.relocate(MigrationCause::Failover).0, b"");
+        assert_eq!(connection.receive("+OK\r\n+OK\r\n"), "");
+        connection.exchange("RESET", "+RESET\r\n");
+        assert_eq!(connection.migrate(MigrationCause::Failover).0, b"");
     });
 }
 
 #[test]
 fn blmovem_is_known_to_block() {
-    for_each_seed(|mut talk| {
-        talk.send("BLMOVEM a b LEFT RIGHT 0 COUNT 2 BULK; INCR n");
-        assert!(talk.protocol.is_blocked() && talk.protocol.can_migrate(MigrationCause::Switchover));
+    for_each_seed(|mut connection| {
+        connection.send("BLMOVEM a b LEFT RIGHT 0 COUNT 2 BULK; INCR n");
+        assert!(
+            connection.protocol.is_blocked() && connection.protocol.can_migrate(MigrationCause::Switchover)
+        );
     });
 }
 
@@ -266,14 +275,14 @@ fn a_description_that_comes_after_the_command_still_counts() {
         ("fast", 0, "+OK\r\n", true, false),
         ("write blocking", 1, "", true, true),
     ] {
-        for_each_seed(|mut talk| {
+        for_each_seed(|mut connection| {
             let table = Arc::new(LearnedCommands::default());
-            talk.protocol.use_learned_commands(table.clone());
-            talk.exchange("New.Command k 0", reply);
-            assert!(!talk.protocol.can_migrate(MigrationCause::Switchover));
+            connection.protocol.use_learned_commands(table.clone());
+            connection.exchange("New.Command k 0", reply);
+            assert!(!connection.protocol.can_migrate(MigrationCause::Switchover));
             let described = CommandInfo::parse(&info("new.command", flags, key, vec![]), &timeout);
             table.learn(vec![(b"new.command".into(), described)]);
-            let protocol = &talk.protocol;
+            let protocol = &connection.protocol;
             assert_eq!(
                 (protocol.is_idle_or_blocked(), protocol.can_migrate(MigrationCause::Switchover)),
                 (is_idle_or_blocked, can_migrate)
@@ -290,12 +299,12 @@ fn a_blocked_command_that_may_have_partly_run_is_never_sent_again() {
         b"work".into(),
         CommandInfo::parse(&info("work", "write blocking", 1, vec![]), &docs(&[])),
     )]);
-    for_each_seed(|mut talk| {
-        talk.protocol.use_learned_commands(table.clone());
-        talk.send("WORK k");
-        assert!(talk.protocol.is_idle_or_blocked());
-        talk.protocol.expect_unblocking(true);
-        assert_eq!(talk.receive(UNBLOCKED), "");
-        assert!(!talk.protocol.can_migrate(MigrationCause::Switchover));
+    for_each_seed(|mut connection| {
+        connection.protocol.use_learned_commands(table.clone());
+        connection.send("WORK k");
+        assert!(connection.protocol.is_idle_or_blocked());
+        connection.protocol.expect_unblocking(true);
+        assert_eq!(connection.receive(UNBLOCKED), "");
+        assert!(!connection.protocol.can_migrate(MigrationCause::Switchover));
     });
 }

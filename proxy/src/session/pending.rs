@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use super::settings::ConnectionSettings;
 use crate::resp::allowance::Allowance;
-use crate::resp::command::Command;
+use crate::resp::command::CommandKind;
 use crate::resp::head::FrameHead;
-use crate::resp::words::{WORD_COST, Words};
+use crate::resp::words::{CommandWords, WORD_COST};
 
 const MAX_BYTES: usize = 1 << 20;
 /// The last two come before Redis looks at the login.
@@ -18,16 +18,16 @@ const NEVER_COMPILED: [&str; 5] =
 pub(super) struct PendingCommand {
     /// How many commands came before it on this connection.
     pub(super) index: u64,
-    pub(super) command: Command,
-    pub(super) words: Words,
-    pub(super) treatment: Treatment,
+    pub(super) command: CommandKind,
+    pub(super) words: CommandWords,
+    pub(super) action: ReplyAction,
     /// Since when it has waited, if it may block and could be asked again elsewhere.
     pub(super) blocked_since: Option<Instant>,
 }
 
 /// What the client gets of a reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Treatment {
+pub(super) enum ReplyAction {
     Pass,
     Replace(&'static [u8]),
     /// Nothing: the command is ours, and Redis must accept it.
@@ -74,31 +74,31 @@ impl PendingCommand {
     }
 
     fn changes_session(&self) -> bool {
-        use Command::{Auth, Client, HashImport, Hello, ReadMode, Reset, Select};
+        use CommandKind::{Auth, Client, HashImport, Hello, ReadMode, Reset, Select};
         matches!(self.command, Auth | Client | HashImport | Hello | ReadMode | Reset | Select)
     }
 
     fn is_subscription(&self) -> bool {
-        matches!(self.command, Command::Subscribe(_) | Command::Unsubscribe(_))
+        matches!(self.command, CommandKind::Subscribe(_) | CommandKind::Unsubscribe(_))
     }
 }
 
 impl PendingCommands {
     pub(super) fn push(&mut self, entry: PendingCommand) {
         let cost = self.cost + entry.cost();
-        if entry.treatment == Treatment::Pass && (cost > MAX_BYTES || !self.allowance.grow_to(cost)) {
-            let ends_queueing = matches!(entry.command, Command::Exec | Command::Discard);
+        if entry.action == ReplyAction::Pass && (cost > MAX_BYTES || !self.allowance.grow_to(cost)) {
+            let ends_queueing = matches!(entry.command, CommandKind::Exec | CommandKind::Discard);
             self.settings.is_unknown |= entry.changes_session() || (ends_queueing && self.may_have_queued());
             self.lost_count |= entry.is_subscription();
-            if entry.command == Command::Unfamiliar {
-                self.settings.note_unfamiliar(&entry.words.name());
+            if entry.command == CommandKind::Unknown {
+                self.settings.note_unknown_command(&entry.words.name());
             }
             return;
         }
         self.cost = cost;
         self.blocking += usize::from(entry.blocked_since.is_some());
         self.changing += usize::from(entry.changes_session());
-        self.edited += usize::from(entry.treatment != Treatment::Pass);
+        self.edited += usize::from(entry.action != ReplyAction::Pass);
         self.entries.push_back(entry);
     }
 
@@ -140,8 +140,8 @@ impl PendingCommands {
             return self.next(index).is_some_and(PendingCommand::is_subscription)
                 && head.first_item().ends_with(b"subscribe");
         }
-        let hears_arrays = self.settings.is_subscribed() && !self.settings.is_resp3;
-        !(hears_arrays && matches!(head.first_item(), b"message" | b"pmessage" | b"smessage"))
+        let receives_arrays = self.settings.is_subscribed() && !self.settings.is_resp3;
+        !(receives_arrays && matches!(head.first_item(), b"message" | b"pmessage" | b"smessage"))
     }
 
     /// Whether this answer says that a blocked command ended unserved, with nothing behind it run.
@@ -164,7 +164,7 @@ impl PendingCommands {
         self.confirmations = 0;
         self.cost -= entry.cost();
         self.changing -= usize::from(entry.changes_session());
-        self.edited -= usize::from(entry.treatment != Treatment::Pass);
+        self.edited -= usize::from(entry.action != ReplyAction::Pass);
         if entry.blocked_since.is_some() {
             self.blocking -= 1;
             // The next one starts to wait only now.
@@ -175,7 +175,7 @@ impl PendingCommands {
         if self.entries.is_empty() {
             self.entries.shrink_to(4);
         }
-        if entry.treatment == Treatment::Replayed && head.is_error() {
+        if entry.action == ReplyAction::Replayed && head.is_error() {
             self.replay_met_busy_server |= !self.replay_failed && (head.is("-BUSY ") || head.is("-LOADING "));
             self.replay_failed = true;
         }
@@ -187,8 +187,8 @@ impl PendingCommands {
     fn frames_of(&self, entry: &PendingCommand) -> usize {
         let names = entry.words.whole().map_or(0, |words| words.len().saturating_sub(1));
         match entry.command {
-            Command::Unsubscribe(topics) if names == 0 => self.settings.subscription_count(topics),
-            Command::Subscribe(_) | Command::Unsubscribe(_) => names,
+            CommandKind::Unsubscribe(topics) if names == 0 => self.settings.subscription_count(topics),
+            CommandKind::Subscribe(_) | CommandKind::Unsubscribe(_) => names,
             _ => 1,
         }
     }
@@ -196,31 +196,33 @@ impl PendingCommands {
     fn conclude(&mut self, entry: PendingCommand, head: &FrameHead) {
         let names = entry.words.whole().and_then(|words| words.get(1..)).unwrap_or_default();
         match entry.command {
-            Command::Exec => self.end_transaction(head.is("*") && !head.is("*-")),
+            CommandKind::Exec => self.end_transaction(head.is("*") && !head.is("*-")),
             // A script that fails while it runs is in Redis's cache all the same.
-            Command::Eval if !NEVER_COMPILED.iter().any(|it| head.is(it)) => {
+            CommandKind::Eval if !NEVER_COMPILED.iter().any(|it| head.is(it)) => {
                 self.scripts.extend(entry.words.into_word(1).map(ScriptEvent::Evaluated));
             }
             // Before 7.2, HELLO logs in first and may fail afterwards.
-            Command::Hello if head.is("-ERR") => self.settings.is_unknown |= names.len() > 4,
+            CommandKind::Hello if head.is("-ERR") => self.settings.is_unknown |= names.len() > 4,
             _ if head.is_error() => {}
-            Command::Discard => self.end_transaction(false),
-            Command::Unfamiliar => self.settings.note_unfamiliar(&entry.words.name()),
-            Command::Script if entry.words.has(1, "load") => {
+            CommandKind::Discard => self.end_transaction(false),
+            CommandKind::Unknown => self.settings.note_unknown_command(&entry.words.name()),
+            CommandKind::Script if entry.words.has(1, "load") => {
                 self.scripts.extend(entry.words.into_word(2).map(ScriptEvent::Loaded));
             }
-            Command::Script if entry.words.has(1, "flush") => self.scripts.push_back(ScriptEvent::Flushed),
-            Command::Subscribe(topics) => self.lost_count |= !self.settings.subscribe(topics, names),
-            Command::Unsubscribe(topics) => self.settings.unsubscribe(topics, names),
-            Command::Scan(scanned) if head.first_item() == b"0" => self.open_scans &= !scanned.bit(),
-            Command::Scan(scanned) if head.is("*") => self.open_scans |= scanned.bit(),
+            CommandKind::Script if entry.words.has(1, "flush") => {
+                self.scripts.push_back(ScriptEvent::Flushed)
+            }
+            CommandKind::Subscribe(topics) => self.lost_count |= !self.settings.subscribe(topics, names),
+            CommandKind::Unsubscribe(topics) => self.settings.unsubscribe(topics, names),
+            CommandKind::Scan(scan) if head.first_item() == b"0" => self.open_scans &= !scan.bit(),
+            CommandKind::Scan(scan) if head.is("*") => self.open_scans |= scan.bit(),
             _ if !entry.changes_session() => {}
             _ if head.is("+QUEUED") => {
                 self.cost += entry.cost();
                 self.queued.push(entry);
             }
             command => {
-                if command == Command::Reset {
+                if command == CommandKind::Reset {
                     self.end_transaction(false);
                 }
                 self.settings.apply(command, &entry.words);

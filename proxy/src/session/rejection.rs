@@ -13,7 +13,7 @@ use std::fmt;
 
 use super::state::ProtocolState;
 use crate::resp::allowance::Allowance;
-use crate::resp::command::Command;
+use crate::resp::command::CommandKind;
 use crate::resp::request::RequestFramer;
 use crate::resp::shareable;
 use crate::resp::shareable::{Kind, LARGE_PAYLOAD};
@@ -31,30 +31,30 @@ const MAX_POOLED_BYTES: usize = 1 << 10;
 thread_local! {
     /// Without this, each request would cost two allocations.
     #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
-    static POOL: RefCell<Vec<Box<InFlight>>> = const { RefCell::new(Vec::new()) };
+    static POOL: RefCell<Vec<Box<UnansweredCopy>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// This exists only while a command is unanswered.
 #[derive(Default)]
-pub(super) struct InFlight {
+pub(super) struct UnansweredCopy {
     /// These begin with the command whose index is `first`, which may have been answered since.
     commands: Vec<u8>,
     first: u64,
     /// The copy can be cut here, once the commands before it are answered.
-    next_cut: Option<Boundary>,
+    next_cut: Option<CommandBoundary>,
     allowance: Allowance,
-    withheld: Option<Box<Withheld>>,
+    withheld: Option<Box<WithheldReplies>>,
 }
 
 /// The command with that index begins at that offset.
 #[derive(Clone, Copy)]
-pub(super) struct Boundary {
+pub(super) struct CommandBoundary {
     pub(super) offset: usize,
     pub(super) index: u64,
 }
 
 #[derive(Default)]
-struct Withheld {
+struct WithheldReplies {
     bytes: Vec<u8>,
     /// That many whole rejections take up the first `checked` bytes.
     rejections: u64,
@@ -103,7 +103,7 @@ impl ProtocolState {
     /// Forgets the commands of [`Rejected::All`] and their replies, as if they had never been sent.
     pub(crate) fn rewind(&mut self) {
         (self.in_flight, self.sent) = (None, self.answered);
-        self.inspection.iter_mut().for_each(|look| look.pending.forget_unanswered());
+        self.inspection.iter_mut().for_each(|inspection| inspection.pending.forget_unanswered());
         self.read_pending();
     }
 
@@ -119,7 +119,7 @@ impl ProtocolState {
 
     /// `first` is the index of the command that the `bytes` begin with, unless they begin in the middle of one.
     #[inline]
-    pub(super) fn copy_sent(&mut self, bytes: &[u8], first: Option<u64>, last_end: Option<Boundary>) {
+    pub(super) fn copy_sent(&mut self, bytes: &[u8], first: Option<u64>, last_end: Option<CommandBoundary>) {
         let max_bytes = match self.hides_rejections {
             Some(ProxyPort::Master) => MAX_WRITER_BYTES,
             Some(ProxyPort::Read) => MAX_READER_BYTES,
@@ -128,7 +128,7 @@ impl ProtocolState {
         let in_flight = match (&mut self.in_flight, first) {
             (Some(in_flight), _) => in_flight,
             (none, Some(first)) if (1..=max_bytes).contains(&bytes.len()) => {
-                none.insert(InFlight::beginning_at(first))
+                none.insert(UnansweredCopy::beginning_at(first))
             }
             _ => return,
         };
@@ -179,7 +179,7 @@ impl ProtocolState {
     #[cold]
     pub(super) fn withhold(&mut self, bytes: &[u8]) {
         let codes = self.codes();
-        let Some(InFlight { commands, allowance, withheld, .. }) = self.in_flight.as_deref_mut() else {
+        let Some(UnansweredCopy { commands, allowance, withheld, .. }) = self.in_flight.as_deref_mut() else {
             return;
         };
         let withheld = withheld.get_or_insert_default();
@@ -196,7 +196,7 @@ impl ProtocolState {
 
     #[cold]
     fn begins_rejection(&self, bytes: &[u8]) -> bool {
-        let is_copied = |in_flight: &InFlight| (in_flight.first..self.sent).contains(&self.answered);
+        let is_copied = |in_flight: &UnansweredCopy| (in_flight.first..self.sent).contains(&self.answered);
         self.replies.is_between()
             && self.in_flight.as_deref().is_some_and(is_copied)
             && may_begin_with(bytes, self.codes())
@@ -213,7 +213,7 @@ impl ProtocolState {
     }
 
     fn expects_unblocking(&self) -> bool {
-        self.inspection.as_ref().is_some_and(|look| look.expects_unblocking)
+        self.inspection.as_ref().is_some_and(|inspection| inspection.expects_unblocking)
     }
 
     fn codes(&self) -> &'static [&'static [u8]] {
@@ -221,12 +221,12 @@ impl ProtocolState {
     }
 
     /// Gives the unanswered commands, unless the rejection of one of them does not prove that it did not run.
-    fn resendable<'a>(&self, in_flight: &'a InFlight) -> Option<&'a [u8]> {
+    fn resendable<'a>(&self, in_flight: &'a UnansweredCopy) -> Option<&'a [u8]> {
         let (mut requests, mut rest, mut index) =
             (RequestFramer::default(), &in_flight.commands[..], in_flight.first);
         let mut unanswered = rest;
         while let Some(command) = requests.next(&mut rest) {
-            if command == Command::Empty {
+            if command == CommandKind::Empty {
                 continue;
             } else if index < self.answered {
                 unanswered = rest;
@@ -239,7 +239,7 @@ impl ProtocolState {
     }
 }
 
-impl InFlight {
+impl UnansweredCopy {
     #[inline]
     fn beginning_at(first: u64) -> Box<Self> {
         let mut in_flight = POOL.with_borrow_mut(Vec::pop).unwrap_or_default();
@@ -262,7 +262,13 @@ impl InFlight {
 
     /// Says whether there was room.
     #[inline]
-    fn append(&mut self, bytes: &[u8], last_end: Option<Boundary>, answered: u64, max_bytes: usize) -> bool {
+    fn append(
+        &mut self,
+        bytes: &[u8],
+        last_end: Option<CommandBoundary>,
+        answered: u64,
+        max_bytes: usize,
+    ) -> bool {
         if let Some(cut) = self.next_cut.take_if(|cut| cut.index <= answered) {
             self.commands.drain(..cut.offset);
             self.first = cut.index;
@@ -272,25 +278,26 @@ impl InFlight {
             return false;
         }
         self.commands.extend_from_slice(bytes);
-        self.next_cut = self.next_cut.or(last_end.map(|end| Boundary { offset: before + end.offset, ..end }));
+        self.next_cut =
+            self.next_cut.or(last_end.map(|end| CommandBoundary { offset: before + end.offset, ..end }));
         true
     }
 }
 
 /// The commands may hold a password.
-impl fmt::Debug for InFlight {
+impl fmt::Debug for UnansweredCopy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} bytes in flight", self.commands.len())
     }
 }
 
 /// A script or a module can write, and then give any error that it likes.
-fn is_resendable(command: Command, name: &[u8], port: ProxyPort) -> bool {
+fn is_resendable(command: CommandKind, name: &[u8], port: ProxyPort) -> bool {
     match shareable::kind(name) {
         Kind::Read | Kind::Write => true,
         Kind::Script => name.ends_with(b"_ro"),
-        Kind::Alone | Kind::Setting => command == Command::MayBlock,
-        Kind::Unknown => command == Command::Ordinary && port == ProxyPort::Read,
+        Kind::Alone | Kind::Setting => command == CommandKind::MayBlock,
+        Kind::Unknown => command == CommandKind::Ordinary && port == ProxyPort::Read,
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use crate::resp::command::{Command, Name, Topics};
+use crate::resp::command::{CommandKind, CommandName, SubscriptionKind};
 use crate::resp::length::{take_whole_string, whole_header};
 use crate::resp::shareable::first_words;
-use crate::resp::words::{WORD_COST, Words, encode, is};
+use crate::resp::words::{CommandWords, WORD_COST, encode, is};
 
 /// Of subscriptions, and again of all else.
 const MAX_BYTES: usize = 1 << 20;
@@ -30,7 +30,7 @@ const STATELESS_CLIENT_COMMANDS: [&str; 12] = [
 
 /// In the order of replay.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Slot {
+enum SettingSlot {
     Login,
     Name,
     Protocol,
@@ -44,14 +44,14 @@ enum Slot {
     ReadMode,
     Fieldset,
     /// This holds the bare name of an unfamiliar command that has run. It is never replayed.
-    Unfamiliar,
+    Unknown,
     Tracking,
 }
 
 #[derive(Default)]
 pub(super) struct ConnectionSettings {
     /// Encoded, and sorted by slot.
-    commands: Vec<(Slot, Box<[u8]>)>,
+    commands: Vec<(SettingSlot, Box<[u8]>)>,
     subscriptions: Option<Box<Subscriptions>>,
     pub(super) is_resp3: bool,
     redirects_tracking: bool,
@@ -67,33 +67,36 @@ struct Subscriptions {
 
 impl ConnectionSettings {
     /// For a command that Redis has accepted.
-    pub(super) fn apply(&mut self, command: Command, words: &Words) {
+    pub(super) fn apply(&mut self, command: CommandKind, words: &CommandWords) {
         match (command, words.whole()) {
-            (Command::Reset, _) => self.reset(),
+            (CommandKind::Reset, _) => self.reset(),
             (_, None) => self.is_unknown = true,
-            (Command::Auth, Some([_, password])) => self.log_in(b"default", password),
-            (Command::Auth, Some([_, user, password])) => self.log_in(user, password),
-            (Command::Auth, Some(words)) => self.set(Slot::Login, words),
-            (Command::Select, Some(words)) => self.set(Slot::Database, words),
-            (Command::ReadMode, Some(words)) => self.set(Slot::ReadMode, words),
-            (Command::Hello, Some(words)) => self.hello(words),
-            (Command::Client, Some(words)) => self.client(words),
-            (Command::HashImport, Some(words)) => self.hash_import(words),
+            (CommandKind::Auth, Some([_, password])) => self.log_in(b"default", password),
+            (CommandKind::Auth, Some([_, user, password])) => self.log_in(user, password),
+            (CommandKind::Auth, Some(words)) => self.set(SettingSlot::Login, words),
+            (CommandKind::Select, Some(words)) => self.set(SettingSlot::Database, words),
+            (CommandKind::ReadMode, Some(words)) => self.set(SettingSlot::ReadMode, words),
+            (CommandKind::Hello, Some(words)) => self.hello(words),
+            (CommandKind::Client, Some(words)) => self.client(words),
+            (CommandKind::HashImport, Some(words)) => self.hash_import(words),
             _ => {}
         }
     }
 
     /// Whether that command has left state is decided at a move, since the server may not have described it yet.
-    pub(super) fn note_unfamiliar(&mut self, name: &Name) {
-        self.add_encoded(Slot::Unfamiliar, name.text().into());
+    pub(super) fn note_unknown_command(&mut self, name: &CommandName) {
+        self.add_encoded(SettingSlot::Unknown, name.text().into());
     }
 
-    pub(super) fn unfamiliar(&self) -> impl Iterator<Item = Name> {
-        self.commands.iter().filter(|(slot, _)| *slot == Slot::Unfamiliar).map(|(_, name)| Name::of(name))
+    pub(super) fn unknown_commands(&self) -> impl Iterator<Item = CommandName> {
+        self.commands
+            .iter()
+            .filter(|(slot, _)| *slot == SettingSlot::Unknown)
+            .map(|(_, name)| CommandName::of(name))
     }
 
     /// Returns false if there are too many to keep.
-    pub(super) fn subscribe(&mut self, topics: Topics, names: &[Vec<u8>]) -> bool {
+    pub(super) fn subscribe(&mut self, topics: SubscriptionKind, names: &[Vec<u8>]) -> bool {
         let all = self.subscriptions.get_or_insert_default();
         for name in names {
             if all.cost <= MAX_BYTES && all.names[topics as usize].insert(name.clone()) {
@@ -104,7 +107,7 @@ impl ConnectionSettings {
     }
 
     /// No names means all.
-    pub(super) fn unsubscribe(&mut self, topics: Topics, names: &[Vec<u8>]) {
+    pub(super) fn unsubscribe(&mut self, topics: SubscriptionKind, names: &[Vec<u8>]) {
         let Some(all) = &mut self.subscriptions else { return };
         let set = &mut all.names[topics as usize];
         let removed = match names {
@@ -115,7 +118,7 @@ impl ConnectionSettings {
         self.subscriptions.take_if(|all| all.cost == 0);
     }
 
-    pub(super) fn subscription_count(&self, topics: Topics) -> usize {
+    pub(super) fn subscription_count(&self, topics: SubscriptionKind) -> usize {
         self.subscriptions.as_ref().map_or(0, |all| all.names[topics as usize].len())
     }
 
@@ -125,7 +128,7 @@ impl ConnectionSettings {
 
     /// Each server makes its own messages on channels such as `__keyevent@0__:expired`, and has its own order for
     /// the patterns that match one message.
-    pub(super) fn hears_only_replicated_messages(&self) -> bool {
+    pub(super) fn receives_only_replicated_messages(&self) -> bool {
         let Some([channels, patterns, _]) = self.subscriptions.as_ref().map(|all| &all.names) else {
             return false;
         };
@@ -140,20 +143,22 @@ impl ConnectionSettings {
     }
 
     pub(super) fn is_tracking(&self) -> bool {
-        self.commands.last().is_some_and(|(slot, _)| *slot == Slot::Tracking)
+        self.commands.last().is_some_and(|(slot, _)| *slot == SettingSlot::Tracking)
     }
 
     /// Client ids mean nothing to another server, and only RESP3 can tell a client to empty its cache.
     pub(super) fn can_be_replayed(&self) -> bool {
-        let hears_for_another = self.subscriptions.iter().any(|all| all.names[0].contains(INVALIDATIONS));
+        let receives_for_another = self.subscriptions.iter().any(|all| all.names[0].contains(INVALIDATIONS));
         let can_be_told = self.is_resp3 && !self.redirects_tracking;
-        !self.is_unknown && !hears_for_another && (can_be_told || !self.is_tracking())
+        !self.is_unknown && !receives_for_another && (can_be_told || !self.is_tracking())
     }
 
     pub(super) fn replay(&self) -> Vec<u8> {
-        let commands = self.commands.iter().filter(|(slot, _)| *slot != Slot::Unfamiliar);
+        let commands = self.commands.iter().filter(|(slot, _)| *slot != SettingSlot::Unknown);
         let mut bytes: Vec<u8> = commands.flat_map(|(_, command)| command).copied().collect();
-        for (topics, names) in self.subscriptions.iter().flat_map(|all| Topics::ALL.iter().zip(&all.names)) {
+        for (topics, names) in
+            self.subscriptions.iter().flat_map(|all| SubscriptionKind::ALL.iter().zip(&all.names))
+        {
             bytes.extend(names.iter().flat_map(|name| encode(&[topics.subscribe_command(), name])));
         }
         bytes
@@ -162,15 +167,20 @@ impl ConnectionSettings {
     /// The part of the replay that changes what commands do.
     pub(super) fn identity(&self) -> Vec<Box<[u8]>> {
         let defaults = [encode(&["hello", "2"]), encode(&["select", "0"])];
-        let matters = |(slot, command): &&(Slot, Box<[u8]>)| {
-            !matches!(slot, Slot::Unfamiliar | Slot::Name | Slot::LibraryName | Slot::LibraryVersion)
-                && !defaults.iter().any(|default| default.eq_ignore_ascii_case(command))
+        let matters = |(slot, command): &&(SettingSlot, Box<[u8]>)| {
+            !matches!(
+                slot,
+                SettingSlot::Unknown
+                    | SettingSlot::Name
+                    | SettingSlot::LibraryName
+                    | SettingSlot::LibraryVersion
+            ) && !defaults.iter().any(|default| default.eq_ignore_ascii_case(command))
         };
         self.commands.iter().filter(matters).map(|(_, command)| command.clone()).collect()
     }
 
     pub(super) fn user(&self) -> Option<String> {
-        let (_, login) = self.commands.first().filter(|(slot, _)| *slot == Slot::Login)?;
+        let (_, login) = self.commands.first().filter(|(slot, _)| *slot == SettingSlot::Login)?;
         Some(match first_words(login)[..] {
             [_, user, _] => String::from_utf8_lossy(user).into(),
             _ => "default".into(),
@@ -179,16 +189,18 @@ impl ConnectionSettings {
 
     /// By a whole AUTH command, which Redis has yet to accept.
     pub(super) fn replace_login(&mut self, words: &[&[u8]]) {
-        self.set(Slot::Login, words);
+        self.set(SettingSlot::Login, words);
     }
 
     /// In one spelling, so that equal logins compare equal.
     fn log_in(&mut self, user: &[u8], password: &[u8]) {
-        self.set(Slot::Login, &[b"auth", user, password]);
+        self.set(SettingSlot::Login, &[b"auth", user, password]);
     }
 
     fn reset(&mut self) {
-        let outlasts = |slot| matches!(slot, Slot::LibraryName | Slot::LibraryVersion | Slot::Capability);
+        let outlasts = |slot| {
+            matches!(slot, SettingSlot::LibraryName | SettingSlot::LibraryVersion | SettingSlot::Capability)
+        };
         self.commands.retain(|(slot, _)| outlasts(*slot));
         *self = Self { commands: std::mem::take(&mut self.commands), ..Self::default() };
     }
@@ -196,7 +208,7 @@ impl ConnectionSettings {
     fn hello(&mut self, words: &[Vec<u8>]) {
         let [hello, version, options @ ..] = words else { return };
         self.is_resp3 = version == b"3";
-        self.set(Slot::Protocol, &[&b"hello"[..], version]);
+        self.set(SettingSlot::Protocol, &[&b"hello"[..], version]);
         let mut options = options;
         loop {
             options = match options {
@@ -207,7 +219,7 @@ impl ConnectionSettings {
                 }
                 // Unlike CLIENT SETNAME, this form needs no permission.
                 [option, name, rest @ ..] if is(option, "setname") => {
-                    self.set(Slot::Name, &[hello, version, option, name]);
+                    self.set(SettingSlot::Name, &[hello, version, option, name]);
                     rest
                 }
                 _ => return self.is_unknown = true,
@@ -218,18 +230,18 @@ impl ConnectionSettings {
     fn client(&mut self, words: &[Vec<u8>]) {
         let word = |index: usize| words.get(index).map(|word| word.to_ascii_lowercase()).unwrap_or_default();
         match (word(1).as_slice(), word(2).as_slice()) {
-            (b"setname", _) => self.set(Slot::Name, words),
-            (b"setinfo", b"lib-name") => self.set(Slot::LibraryName, words),
-            (b"setinfo", b"lib-ver") => self.set(Slot::LibraryVersion, words),
-            (b"capa", _) => self.add(Slot::Capability, words),
-            (b"import-source", _) => self.set(Slot::ImportSource, words),
-            (b"no-evict", _) => self.set(Slot::NoEvict, words),
-            (b"no-touch", _) => self.set(Slot::NoTouch, words),
-            (b"tracking", b"off") => self.commands.retain(|(slot, _)| *slot != Slot::Tracking),
+            (b"setname", _) => self.set(SettingSlot::Name, words),
+            (b"setinfo", b"lib-name") => self.set(SettingSlot::LibraryName, words),
+            (b"setinfo", b"lib-ver") => self.set(SettingSlot::LibraryVersion, words),
+            (b"capa", _) => self.add(SettingSlot::Capability, words),
+            (b"import-source", _) => self.set(SettingSlot::ImportSource, words),
+            (b"no-evict", _) => self.set(SettingSlot::NoEvict, words),
+            (b"no-touch", _) => self.set(SettingSlot::NoTouch, words),
+            (b"tracking", b"off") => self.commands.retain(|(slot, _)| *slot != SettingSlot::Tracking),
             // Prefixes add up over several commands.
             (b"tracking", _) => {
                 self.redirects_tracking = words.iter().any(|word| is(word, "redirect"));
-                self.add(Slot::Tracking, words);
+                self.add(SettingSlot::Tracking, words);
             }
             (other, _) => self.is_unknown |= !STATELESS_CLIENT_COMMANDS.iter().any(|it| is(other, it)),
         }
@@ -240,10 +252,10 @@ impl ConnectionSettings {
         match (subcommand.as_slice(), words) {
             (b"prepare", [_, _, name, ..]) => {
                 self.discard_fieldset(name);
-                self.add(Slot::Fieldset, words);
+                self.add(SettingSlot::Fieldset, words);
             }
             (b"discard", [_, _, name]) => self.discard_fieldset(name),
-            (b"discardall", _) => self.commands.retain(|(slot, _)| *slot != Slot::Fieldset),
+            (b"discardall", _) => self.commands.retain(|(slot, _)| *slot != SettingSlot::Fieldset),
             (other, _) => self.is_unknown |= other != b"help",
         }
     }
@@ -254,19 +266,19 @@ impl ConnectionSettings {
             std::iter::from_fn(|| take_whole_string(&mut rest)).nth(2).map(|it| it == name)
         };
         self.commands
-            .retain(|(slot, command)| *slot != Slot::Fieldset || has_that_name(command) != Some(true));
+            .retain(|(slot, command)| *slot != SettingSlot::Fieldset || has_that_name(command) != Some(true));
     }
 
-    fn set(&mut self, slot: Slot, words: &[impl AsRef<[u8]>]) {
+    fn set(&mut self, slot: SettingSlot, words: &[impl AsRef<[u8]>]) {
         self.commands.retain(|(taken, _)| *taken != slot);
         self.add(slot, words);
     }
 
-    fn add(&mut self, slot: Slot, words: &[impl AsRef<[u8]>]) {
+    fn add(&mut self, slot: SettingSlot, words: &[impl AsRef<[u8]>]) {
         self.add_encoded(slot, encode(words).into());
     }
 
-    fn add_encoded(&mut self, slot: Slot, command: Box<[u8]>) {
+    fn add_encoded(&mut self, slot: SettingSlot, command: Box<[u8]>) {
         let entry = (slot, command);
         self.commands.retain(|earlier| *earlier != entry);
         let bytes: usize = self.commands.iter().chain([&entry]).map(|(_, command)| command.len()).sum();

@@ -5,15 +5,15 @@
 use super::migration::MigrationCause;
 use super::settings::ConnectionSettings;
 use super::state::ProtocolState;
-use crate::resp::command::Command;
+use crate::resp::command::CommandKind;
 use crate::resp::shareable;
 use crate::resp::shareable::{Kind, LARGE_PAYLOAD, MAX_SHARED_PIPELINE};
-use crate::resp::words::{Words, is};
+use crate::resp::words::{CommandWords, is};
 
 /// A connection that is made for one request is not worth moving.
-const FIRST_STREAK: u16 = 2;
+const INITIAL_STREAK: u16 = 2;
 /// Each return to a connection of its own costs a dial, and so makes the next wait longer.
-const LONGEST_STREAK: u16 = 1024;
+const MAX_STREAK: u16 = 1024;
 /// These tell a client its id, or make it wait for its own command.
 const CLIENT_COMMANDS_THAT_PIN: [&str; 4] = ["id", "info", "list", "pause"];
 
@@ -23,7 +23,7 @@ pub(super) struct SharingEligibility {
     streak: u16,
     needed: u16,
     /// Redis has run one of them, so the client is logged in and in no transaction.
-    is_proven: bool,
+    is_authenticated: bool,
     is_pinned: bool,
     may_have_written: bool,
     has_run_script: bool,
@@ -39,19 +39,19 @@ impl SharingEligibility {
         if matches!(kind, Kind::Read | Kind::Write) && !is_inline && in_flight < MAX_SHARED_PIPELINE as u64 {
             self.streak = self.streak.saturating_add(1);
         } else {
-            self.start_over();
+            self.reset_streak();
         }
     }
 
     /// A trunk is joined without a replay, so the settings that choose it must be beyond doubt.
-    pub(super) fn see_notable(
+    pub(super) fn see_special(
         &mut self,
-        command: Command,
-        words: &Words,
+        command: CommandKind,
+        words: &CommandWords,
         in_transaction: bool,
         in_flight: u64,
     ) {
-        use Command::{Auth, Client, Hello, ReadMode, Select};
+        use CommandKind::{Auth, Client, Hello, ReadMode, Select};
         self.is_pinned |= match command {
             // EXEC's reply is not searched for the ones that failed.
             Auth | Hello | Select | ReadMode | Client if in_transaction => true,
@@ -67,11 +67,11 @@ impl SharingEligibility {
     #[inline]
     pub(super) fn see_reply(&mut self, bytes: &[u8], in_flight: u64) {
         let has_run = !matches!(bytes, [] | [b'-' | b'!' | b'>', ..] | [b'+'] | [b'+', b'Q', ..]);
-        self.is_proven |= has_run && (1..=u64::from(self.streak)).contains(&in_flight);
+        self.is_authenticated |= has_run && (1..=u64::from(self.streak)).contains(&in_flight);
     }
 
-    pub(super) fn start_over(&mut self) {
-        (self.streak, self.is_proven) = (0, false);
+    pub(super) fn reset_streak(&mut self) {
+        (self.streak, self.is_authenticated) = (0, false);
     }
 }
 
@@ -88,8 +88,8 @@ impl ProtocolState {
         let mut protocol = Self::default();
         protocol.sharing = Some(SharingEligibility {
             streak: 0,
-            needed: FIRST_STREAK,
-            is_proven: false,
+            needed: INITIAL_STREAK,
+            is_authenticated: false,
             is_pinned: false,
             may_have_written: false,
             has_run_script: false,
@@ -100,7 +100,7 @@ impl ProtocolState {
     #[inline]
     pub(crate) fn may_share(&self) -> bool {
         self.sharing.is_some_and(|sharing| {
-            sharing.is_proven && sharing.streak >= sharing.needed && !sharing.is_pinned
+            sharing.is_authenticated && sharing.streak >= sharing.needed && !sharing.is_pinned
         }) && self.can_migrate(MigrationCause::Failover)
             && !self.is_watching
     }
@@ -122,7 +122,7 @@ impl ProtocolState {
             [hello, b"2" | b"3", auth, _, _, ..] if is(hello, "hello") && is(auth, "auth") => &words[2..5],
             _ => return false,
         };
-        self.look().pending.settings.replace_login(login);
+        self.inspect().pending.settings.replace_login(login);
         true
     }
 
@@ -130,14 +130,14 @@ impl ProtocolState {
     #[inline]
     pub(crate) fn note_transfer(&mut self, bytes: usize) {
         if bytes >= LARGE_PAYLOAD {
-            self.sharing.iter_mut().for_each(SharingEligibility::start_over);
+            self.sharing.iter_mut().for_each(SharingEligibility::reset_streak);
         }
     }
 
     pub(crate) fn back_off_sharing(&mut self) {
         if let Some(sharing) = &mut self.sharing {
-            sharing.start_over();
-            sharing.needed = LONGEST_STREAK.min(sharing.needed * 4);
+            sharing.reset_streak();
+            sharing.needed = MAX_STREAK.min(sharing.needed * 4);
         }
     }
 }
@@ -149,7 +149,7 @@ mod tests {
 
     const GETS: [(&str, &str); 2] = [("GET k", "$-1"), ("GET k", "$-1")];
 
-    fn talk(protocol: &mut ProtocolState, exchanges: &[(&str, &str)]) {
+    fn exchange(protocol: &mut ProtocolState, exchanges: &[(&str, &str)]) {
         for (commands, replies) in exchanges {
             commands.split(';').for_each(|it| protocol.send(&encode(&Vec::from_iter(it.split(' ')))));
             protocol.receive(format!("{}\r\n", replies.replace(';', "\r\n")).as_bytes());
@@ -158,7 +158,7 @@ mod tests {
 
     fn after(exchanges: &[(&str, &str)]) -> ProtocolState {
         let mut protocol = ProtocolState::with_sharing();
-        talk(&mut protocol, exchanges);
+        exchange(&mut protocol, exchanges);
         protocol
     }
 
@@ -203,9 +203,9 @@ mod tests {
     fn a_client_that_keeps_leaving_waits_longer_each_time() {
         let mut protocol = after(&[]);
         for needed in [2, 8, 32, 128, 512, 1024, 1024] {
-            talk(&mut protocol, &vec![GETS[0]; needed - 1]);
+            exchange(&mut protocol, &vec![GETS[0]; needed - 1]);
             assert!(!protocol.may_share());
-            talk(&mut protocol, &GETS[..1]);
+            exchange(&mut protocol, &GETS[..1]);
             assert!(protocol.may_share());
             protocol.back_off_sharing();
         }

@@ -6,17 +6,17 @@ use std::time::Instant;
 
 use super::library::ClientLibrary;
 use super::migration::Obligations;
-use super::pending::{PendingCommand, PendingCommands, ScriptEvent, Treatment};
-use super::rejection::{Boundary, InFlight};
+use super::pending::{PendingCommand, PendingCommands, ReplyAction, ScriptEvent};
+use super::rejection::{CommandBoundary, UnansweredCopy};
 use super::sharing::SharingEligibility;
 use crate::resp::blocking::Blocking;
-use crate::resp::command::Command;
+use crate::resp::command::CommandKind;
 use crate::resp::command_info::Class;
 use crate::resp::command_table::LearnedCommands;
 use crate::resp::head::FrameHead;
 use crate::resp::reply::{FrameKind, ReplyFramer};
 use crate::resp::request::RequestFramer;
-use crate::resp::words::Words;
+use crate::resp::words::CommandWords;
 use crate::routing::ProxyPort;
 
 #[derive(Debug, Default)]
@@ -27,7 +27,7 @@ pub struct ProtocolState {
     pub(super) answered: u64,
     /// Absent on a connection that has sent only ordinary commands.
     pub(super) inspection: Option<Box<Inspection>>,
-    pub(super) in_flight: Option<Box<InFlight>>,
+    pub(super) in_flight: Option<Box<UnansweredCopy>>,
     /// This is the client's port, if commands that the server rejects are to be sent again.
     pub(super) hides_rejections: Option<ProxyPort>,
     pub(super) obligations: Obligations,
@@ -50,9 +50,9 @@ pub(super) struct Inspection {
     pub(super) pending: PendingCommands,
     /// Of the frame that is passing. `None` if it began before there was a reason to look.
     head: Option<FrameHead>,
-    passage: Passage,
+    passage: FramePassage,
     /// The treatment of commands that we send ourselves, while we do.
-    pub(super) own: Option<Treatment>,
+    pub(super) own: Option<ReplyAction>,
     /// The server may be demoted, and that must not reach a blocked client.
     pub(super) expects_unblocking: bool,
     pub(super) was_unblocked: bool,
@@ -61,7 +61,7 @@ pub(super) struct Inspection {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Passage {
+enum FramePassage {
     #[default]
     Passing,
     /// Until the head shows whether the client may see it.
@@ -109,7 +109,11 @@ impl ProtocolState {
             last_end = Some(bytes.len() - rest.len());
         }
         let taken = bytes.len() - rest.len();
-        self.copy_sent(&bytes[..taken], first, last_end.map(|offset| Boundary { offset, index: self.sent }));
+        self.copy_sent(
+            &bytes[..taken],
+            first,
+            last_end.map(|offset| CommandBoundary { offset, index: self.sent }),
+        );
         taken
     }
 
@@ -124,8 +128,8 @@ impl ProtocolState {
         if let Some(sharing) = self.sharing.as_mut().filter(|_| self.replies.is_between()) {
             sharing.see_reply(bytes, self.sent - self.answered);
         }
-        if self.inspection.as_ref().is_some_and(|look| look.is_needed()) {
-            return self.receive_closely(bytes);
+        if self.inspection.as_ref().is_some_and(|inspection| inspection.is_needed()) {
+            return self.receive_inspected(bytes);
         }
         let mut rest = bytes;
         while !rest.is_empty()
@@ -145,10 +149,10 @@ impl ProtocolState {
 
     /// How many of the server's next bytes may pass unseen.
     pub fn reply_body_left(&self) -> u64 {
-        let must_see = |look: &Inspection| {
-            look.is_sealed
-                || look.passage != Passage::Passing
-                || look.head.is_some_and(|head| !head.is_full())
+        let must_see = |inspection: &Inspection| {
+            inspection.is_sealed
+                || inspection.passage != FramePassage::Passing
+                || inspection.head.is_some_and(|head| !head.is_full())
         };
         if self.inspection.as_deref().is_some_and(must_see) { 0 } else { self.replies.body_left() }
     }
@@ -159,12 +163,12 @@ impl ProtocolState {
         if let Some(command) = self.requests.skip(count as u64) {
             self.count_command(command);
         }
-        self.sharing.iter_mut().for_each(SharingEligibility::start_over);
+        self.sharing.iter_mut().for_each(SharingEligibility::reset_streak);
     }
 
     /// `count` is at most [`Self::reply_body_left`].
     pub fn receive_unseen(&mut self, count: usize) {
-        self.sharing.iter_mut().for_each(SharingEligibility::start_over);
+        self.sharing.iter_mut().for_each(SharingEligibility::reset_streak);
         if let Some(frame) = self.replies.skip(count as u64) {
             self.end_frame(frame);
         }
@@ -197,7 +201,7 @@ impl ProtocolState {
 
     /// Of commands that wait for their reply, and of the one that is passing.
     pub(crate) fn kept_bytes(&self) -> usize {
-        self.inspection.as_ref().map_or(0, |look| look.pending.cost) + self.requests.kept_bytes()
+        self.inspection.as_ref().map_or(0, |inspection| inspection.pending.cost) + self.requests.kept_bytes()
     }
 
     pub(crate) fn awaits_replies(&self) -> bool {
@@ -205,10 +209,10 @@ impl ProtocolState {
     }
 
     /// Gives `None` if the command does not block, or if the server has yet to describe it.
-    pub(super) fn blocking_of(&self, command: Command, words: &Words) -> Option<Blocking> {
+    pub(super) fn blocking_of(&self, command: CommandKind, words: &CommandWords) -> Option<Blocking> {
         let blocking = match command {
-            Command::MayBlock => Blocking::of_builtin(words.name().text()),
-            Command::Unfamiliar => {
+            CommandKind::MayBlock => Blocking::of_builtin(words.name().text()),
+            CommandKind::Unknown => {
                 match self.requests.describe(&words.name(), |it| it.class(words.get(1)))? {
                     Class::Blocking(blocking) => blocking,
                     Class::Ordinary | Class::Stateful => return None,
@@ -219,13 +223,13 @@ impl ProtocolState {
         blocking.blocks(words.whole()?).then_some(blocking)
     }
 
-    pub(super) fn look(&mut self) -> &mut Inspection {
+    pub(super) fn inspect(&mut self) -> &mut Inspection {
         self.inspection.get_or_insert_default()
     }
 
     #[inline]
-    fn count_command(&mut self, command: Command) {
-        if let Some(sharing) = self.sharing.as_mut().filter(|_| command != Command::Empty) {
+    fn count_command(&mut self, command: CommandKind) {
+        if let Some(sharing) = self.sharing.as_mut().filter(|_| command != CommandKind::Empty) {
             sharing.see_command(
                 self.requests.name.text(),
                 self.requests.is_inline,
@@ -233,73 +237,74 @@ impl ProtocolState {
             );
         }
         self.stop_hiding_after_script();
-        if command == Command::Ordinary && !self.requests.keeps_all {
+        if command == CommandKind::Ordinary && !self.requests.keeps_all {
             (self.may_have_changed_data, self.has_prefix) = (true, false);
             self.sent += 1;
-        } else if command != Command::Empty {
-            self.count_notable(command);
+        } else if command != CommandKind::Empty {
+            self.count_special(command);
         }
     }
 
     #[inline(never)]
-    fn count_notable(&mut self, command: Command) {
+    fn count_special(&mut self, command: CommandKind) {
         let words = self.requests.take_words();
         let is_ordinary = self.requests.is_ordinary_after_all(command, words.get(1));
-        let command = if is_ordinary { Command::Ordinary } else { command };
-        let own = self.inspection.as_ref().and_then(|look| look.own);
-        let is_resp3 = self.inspection.as_ref().is_some_and(|look| look.pending.settings.is_resp3);
-        let treatment =
-            own.unwrap_or_else(|| self.obligations.treat(command, &words, self.in_transaction, is_resp3));
+        let command = if is_ordinary { CommandKind::Ordinary } else { command };
+        let own = self.inspection.as_ref().and_then(|inspection| inspection.own);
+        let is_resp3 =
+            self.inspection.as_ref().is_some_and(|inspection| inspection.pending.settings.is_resp3);
+        let action = own
+            .unwrap_or_else(|| self.obligations.action_for(command, &words, self.in_transaction, is_resp3));
         // Asked again elsewhere, it would have lost its WATCH.
         let blocks = !self.in_transaction
             && !self.is_watching
-            && (command == Command::Unfamiliar || self.blocking_of(command, &words).is_some());
+            && (command == CommandKind::Unknown || self.blocking_of(command, &words).is_some());
         let needs_reply = match command {
-            Command::Exec | Command::Discard => {
-                self.inspection.as_ref().is_some_and(|look| look.pending.may_have_queued())
+            CommandKind::Exec | CommandKind::Discard => {
+                self.inspection.as_ref().is_some_and(|inspection| inspection.pending.may_have_queued())
             }
-            Command::MayBlock => blocks,
-            command => command == Command::Reset || command.words_wanted() > 0,
+            CommandKind::MayBlock => blocks,
+            command => command == CommandKind::Reset || command.words_wanted() > 0,
         };
         if let Some(sharing) = &mut self.sharing {
-            sharing.see_notable(command, &words, self.in_transaction, self.sent - self.answered);
+            sharing.see_special(command, &words, self.in_transaction, self.sent - self.answered);
         }
         self.follow(command, &words);
-        if needs_reply || treatment != Treatment::Pass || self.requests.keeps_all {
+        if needs_reply || action != ReplyAction::Pass || self.requests.keeps_all {
             let blocked_since = blocks.then(Instant::now);
-            let entry = PendingCommand { index: self.sent, command, words, treatment, blocked_since };
-            self.look().pending.push(entry);
+            let entry = PendingCommand { index: self.sent, command, words, action, blocked_since };
+            self.inspect().pending.push(entry);
             self.read_pending();
         }
         self.sent += 1;
     }
 
     /// What must be known before the reply comes. In doubt, a connection is harder to move.
-    fn follow(&mut self, command: Command, words: &Words) {
-        self.has_prefix = command == Command::Client && words.has(1, "caching");
+    fn follow(&mut self, command: CommandKind, words: &CommandWords) {
+        self.has_prefix = command == CommandKind::Client && words.has(1, "caching");
         // The next command would lose its prefix if it were sent again.
         self.hides_rejections.take_if(|_| self.has_prefix);
         match command {
-            Command::Multi => self.in_transaction = true,
-            Command::Exec | Command::Discard if self.in_transaction => {
+            CommandKind::Multi => self.in_transaction = true,
+            CommandKind::Exec | CommandKind::Discard if self.in_transaction => {
                 (self.in_transaction, self.is_watching) = (false, false);
                 self.may_have_changed_data = true;
             }
-            Command::Reset => (self.in_transaction, self.is_watching) = (false, false),
-            Command::Watch => self.is_watching |= !self.in_transaction,
-            Command::Unwatch => self.is_watching &= self.in_transaction,
-            Command::Quit => self.has_quit = true,
-            Command::Subscribe(_) | Command::Unsubscribe(_) => {
+            CommandKind::Reset => (self.in_transaction, self.is_watching) = (false, false),
+            CommandKind::Watch => self.is_watching |= !self.in_transaction,
+            CommandKind::Unwatch => self.is_watching &= self.in_transaction,
+            CommandKind::Quit => self.has_quit = true,
+            CommandKind::Subscribe(_) | CommandKind::Unsubscribe(_) => {
                 self.unpaired |= self.in_transaction || words.whole().is_none();
             }
-            Command::Client => {
+            CommandKind::Client => {
                 self.unpaired |= words.has(1, "reply");
                 self.library = self.library.or(ClientLibrary::named_by(words));
             }
-            Command::Script => self.unpaired |= words.has(1, "debug"),
-            Command::BreaksPairing => self.unpaired = true,
-            Command::StartsReplication => self.replies.give_up(),
-            Command::Ordinary | Command::MayBlock | Command::Eval | Command::Unfamiliar => {
+            CommandKind::Script => self.unpaired |= words.has(1, "debug"),
+            CommandKind::BreaksPairing => self.unpaired = true,
+            CommandKind::StartsReplication => self.replies.give_up(),
+            CommandKind::Ordinary | CommandKind::MayBlock | CommandKind::Eval | CommandKind::Unknown => {
                 self.may_have_changed_data = true
             }
             _ => {}
@@ -308,9 +313,9 @@ impl ProtocolState {
 
     /// Whatever is sent behind a blocked command must be asked again with it.
     pub(super) fn read_pending(&mut self) {
-        let Some(look) = &self.inspection else { return };
-        self.requests.keeps_all = look.pending.has_blocking() || look.own.is_some();
-        self.unpaired |= look.pending.lost_count;
+        let Some(inspection) = &self.inspection else { return };
+        self.requests.keeps_all = inspection.pending.has_blocking() || inspection.own.is_some();
+        self.unpaired |= inspection.pending.lost_count;
     }
 
     #[inline]
@@ -323,26 +328,26 @@ impl ProtocolState {
     }
 
     #[inline(never)]
-    fn receive_closely<'b>(&mut self, bytes: &'b [u8]) -> Cow<'b, [u8]> {
-        let may_edit = self.look().may_edit();
+    fn receive_inspected<'b>(&mut self, bytes: &'b [u8]) -> Cow<'b, [u8]> {
+        let may_edit = self.inspect().may_edit();
         let (mut rest, mut shown) = (bytes, Vec::new());
-        while !rest.is_empty() && !self.look().is_sealed && !self.withhold_rejection(rest) {
+        while !rest.is_empty() && !self.inspect().is_sealed && !self.withhold_rejection(rest) {
             if self.replies.is_between() {
-                let look = self.look();
-                look.head = Some(FrameHead::default());
-                look.passage = if may_edit { Passage::Withheld } else { Passage::Passing };
+                let inspection = self.inspect();
+                inspection.head = Some(FrameHead::default());
+                inspection.passage = if may_edit { FramePassage::Withheld } else { FramePassage::Passing };
             }
             let before = rest;
             let frame = self.replies.next(&mut rest);
             let piece = &before[..before.len() - rest.len()];
-            let (index, can_retry) = (self.answered, self.look().expects_unblocking && self.is_blocked());
+            let (index, can_retry) = (self.answered, self.inspect().expects_unblocking && self.is_blocked());
             let has_ended = frame.is_some() || self.replies.is_lost();
-            let look = self.look();
-            look.see(piece, has_ended, index, can_retry, &mut shown);
-            if may_edit && look.passage == Passage::Passing {
+            let inspection = self.inspect();
+            inspection.see(piece, has_ended, index, can_retry, &mut shown);
+            if may_edit && inspection.passage == FramePassage::Passing {
                 shown.extend_from_slice(piece);
             }
-            if let Some(frame) = frame.filter(|_| !look.was_unblocked) {
+            if let Some(frame) = frame.filter(|_| !inspection.was_unblocked) {
                 self.end_frame(frame);
             }
         }
@@ -351,14 +356,16 @@ impl ProtocolState {
     }
 
     fn end_frame(&mut self, frame: FrameKind) {
-        let Some((look, head)) = self.inspection.as_mut().and_then(|look| {
-            let head = look.head.take()?;
-            Some((look, head))
+        let Some((inspection, head)) = self.inspection.as_mut().and_then(|inspection| {
+            let head = inspection.head.take()?;
+            Some((inspection, head))
         }) else {
             return self.count_frame(frame);
         };
-        look.passage = Passage::Passing;
-        if look.pending.answers(self.answered, &head) && look.pending.take_answer(self.answered, &head) {
+        inspection.passage = FramePassage::Passing;
+        if inspection.pending.answers(self.answered, &head)
+            && inspection.pending.take_answer(self.answered, &head)
+        {
             self.count_frame(FrameKind::Reply);
             self.read_pending();
         }
@@ -374,7 +381,7 @@ impl Inspection {
     fn may_edit(&self) -> bool {
         self.pending.has_edits()
             || (self.expects_unblocking && self.pending.has_blocking())
-            || self.passage != Passage::Passing
+            || self.passage != FramePassage::Passing
             || self.is_sealed
     }
 
@@ -383,20 +390,20 @@ impl Inspection {
         let Some(head) = &mut self.head else { return };
         let withheld = *head;
         head.extend(piece);
-        if self.passage != Passage::Withheld || !(has_ended || head.is_full()) {
+        if self.passage != FramePassage::Withheld || !(has_ended || head.is_full()) {
             return;
         }
         let entry = self.pending.next(index).filter(|_| self.pending.answers(index, head));
-        self.passage = Passage::Dropping;
-        match entry.map(|entry| entry.treatment) {
-            Some(Treatment::Replace(reply)) => shown.extend_from_slice(reply),
-            Some(Treatment::Replayed) => {}
-            Some(Treatment::Last) => self.is_sealed = true,
+        self.passage = FramePassage::Dropping;
+        match entry.map(|entry| entry.action) {
+            Some(ReplyAction::Replace(reply)) => shown.extend_from_slice(reply),
+            Some(ReplyAction::Replayed) => {}
+            Some(ReplyAction::Last) => self.is_sealed = true,
             Some(_) if can_retry && self.pending.was_unblocked(head) => {
                 (self.was_unblocked, self.is_sealed) = (true, true);
             }
             _ => {
-                self.passage = Passage::Passing;
+                self.passage = FramePassage::Passing;
                 shown.extend_from_slice(withheld.bytes());
             }
         }
