@@ -1,6 +1,7 @@
 //! The one way to talk to Redis and Sentinel. It knows nothing of the relay or of Kubernetes.
 
 pub mod client;
+pub mod commands;
 pub mod endpoint;
 pub mod error;
 pub mod info;

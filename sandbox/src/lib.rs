@@ -5,6 +5,7 @@
 #[cfg(feature = "authority")]
 mod authority;
 mod client;
+pub mod command_replies;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod group;

@@ -1,9 +1,9 @@
 //! Compares the streaming framers with themselves under different chunking, and with a plain recursive parser.
 
 use redis_protocol::resp2::decode::decode;
+use rolecall_redis::commands::{CommandKind, CommandName};
 
 use super::Chunker;
-use crate::resp::command::{CommandKind, CommandName};
 use crate::resp::reply::FrameKind;
 use crate::resp::request::RequestFramer;
 use crate::resp::{LARGE_PAYLOAD, MAX_SHARED_PIPELINE, ReplyFramer, ShareableBatch};

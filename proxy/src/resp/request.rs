@@ -3,11 +3,12 @@
 
 use std::sync::Arc;
 
-use super::command::{CommandKind, CommandName, MAX_NAME_BYTES};
-use super::command_info::{Class, CommandInfo};
-use super::command_table::LearnedCommands;
+use rolecall_redis::commands::{
+    CommandInfo, CommandKind, CommandName, CommandSpec, LearnedCommands, MAX_NAME_BYTES,
+};
+
 use super::length::{LengthParser, ParsedLength, take_body, take_whole_string, whole_header};
-use super::words::{CommandWords, is};
+use super::words::CommandWords;
 
 #[derive(Debug, Default)]
 pub(crate) struct RequestFramer {
@@ -15,8 +16,8 @@ pub(crate) struct RequestFramer {
     arguments_left: u64,
     /// Which argument, or inline word, is passing. Saturates.
     index: u8,
-    command: CommandKind,
-    /// These three are of the command that is passing, or has just ended.
+    /// These four describe the command that is passing, or has just ended.
+    pub(crate) spec: CommandSpec,
     pub(crate) name: CommandName,
     pub(crate) is_inline: bool,
     words: Option<Box<CommandWords>>,
@@ -67,7 +68,8 @@ impl RequestFramer {
         while let [first, rest @ ..] = *bytes {
             match &mut self.state {
                 State::Between => {
-                    (self.name, self.is_inline) = (CommandName::default(), *first != b'*');
+                    (self.name, self.spec) = Default::default();
+                    self.is_inline = *first != b'*';
                     if self.keeps_all || self.words.is_some() {
                         self.words = self.keeps_all.then(|| CommandWords::wanting(usize::MAX).into());
                     }
@@ -124,20 +126,19 @@ impl RequestFramer {
     pub(crate) fn describe<T>(&self, name: &CommandName, read: impl FnOnce(&CommandInfo) -> T) -> Option<T> {
         match &self.table {
             Some(table) => table.read(name.text(), read),
-            None => Some(read(&CommandInfo::ORDINARY)),
+            None => Some(read(&CommandInfo::UNDESCRIBED)),
         }
     }
 
     /// Says whether the first argument, or the server's description, makes the passing command an ordinary one.
     #[inline(never)]
     pub(crate) fn is_ordinary_after_all(&self, command: CommandKind, first_argument: &[u8]) -> bool {
-        match command {
-            CommandKind::HashImport => is(first_argument, "set"),
-            CommandKind::Unknown => {
-                self.describe(&self.name, |it| it.class(first_argument)) == Some(Class::Ordinary)
-            }
-            _ => false,
-        }
+        let spec = match command {
+            CommandKind::HashImport => Some(CommandSpec::of_subcommand(&self.name, first_argument)),
+            CommandKind::Unknown => self.describe(&self.name, |it| it.spec(first_argument)),
+            _ => None,
+        };
+        spec.is_some_and(|spec| spec.kind == CommandKind::Ordinary)
     }
 
     pub(crate) fn kept_bytes(&self) -> usize {
@@ -194,13 +195,13 @@ impl RequestFramer {
     #[inline]
     fn end_word(&mut self) {
         if self.index == 0 {
-            self.command = self.name.command();
-            if self.command == CommandKind::Unknown
+            self.spec = CommandSpec::of(&self.name);
+            if self.spec.kind == CommandKind::Unknown
                 && self.describe(&self.name, CommandInfo::is_always_ordinary) == Some(true)
             {
-                self.command = CommandKind::Ordinary;
+                self.spec.kind = CommandKind::Ordinary;
             }
-            if self.command != CommandKind::Ordinary && self.words.is_none() {
+            if self.spec.kind != CommandKind::Ordinary && self.words.is_none() {
                 self.begin_keeping();
             }
         }
@@ -209,7 +210,7 @@ impl RequestFramer {
 
     #[cold]
     fn begin_keeping(&mut self) {
-        let mut words = CommandWords::wanting(self.command.words_wanted());
+        let mut words = CommandWords::wanting(self.spec.kind.words_wanted());
         if words.begin(0) {
             words.append(self.name.text());
             self.words = Some(words.into());
@@ -221,7 +222,7 @@ impl RequestFramer {
         self.end_word();
         self.arguments_left -= 1;
         if self.arguments_left == 0 {
-            return self.finish(self.command);
+            return self.finish(self.spec.kind);
         }
         self.state = State::Dollar;
         None
@@ -235,13 +236,13 @@ impl RequestFramer {
                 }
                 self.state = State::Inline { in_word: false, keep: false };
                 if byte == b'\n' {
-                    return self.finish(if self.index == 0 { CommandKind::Empty } else { self.command });
+                    return self.finish(if self.index == 0 { CommandKind::Empty } else { self.spec.kind });
                 }
             }
             // Redis looks no further than a NUL, and the other two are spaces only between words.
             b'\0' | b'\x0b' | b'\x0c' => self.state = State::Lost,
             // Quotes can spell any word, so assume the worst instead of unquoting.
-            b'"' | b'\'' if self.index == 0 || (self.index == 1 && self.command == CommandKind::Client) => {
+            b'"' | b'\'' if self.index == 0 || (self.index == 1 && self.spec.kind == CommandKind::Client) => {
                 self.state = State::Lost;
             }
             _ => {
@@ -271,7 +272,8 @@ impl RequestFramer {
         let (length, word) = whole_header(b'$', rest)?;
         rest = word.get(length + 2..)?;
         self.name.set(word, length);
-        let command = self.name.command();
+        self.spec = CommandSpec::of(&self.name);
+        let command = self.spec.kind;
         if command != CommandKind::Ordinary {
             let first_argument = if count > 1 { take_whole_string(&mut { rest })? } else { b"" };
             self.is_ordinary_after_all(command, first_argument).then_some(())?;

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
+use rolecall_redis::commands::{CommandName, CommandSpec, is_keyword};
+
 use super::allowance::Allowance;
-use super::command::CommandName;
 
 /// Of one command. Room for the largest real scripts.
 const MAX_BYTES: usize = 256 << 10;
@@ -69,7 +70,7 @@ impl CommandWords {
 
     /// Even of a command that was not kept whole.
     pub(crate) fn has(&self, index: usize, lower_case: &str) -> bool {
-        self.list.get(index).is_some_and(|word| is(word, lower_case))
+        self.list.get(index).is_some_and(|word| is_keyword(word, lower_case))
     }
 
     /// Gives what was kept of that word, which may be nothing.
@@ -79,6 +80,11 @@ impl CommandWords {
 
     pub(crate) fn name(&self) -> CommandName {
         CommandName::of(self.get(0))
+    }
+
+    /// Looks the command up with its first argument.
+    pub(crate) fn spec(&self) -> CommandSpec {
+        CommandSpec::of_subcommand(&self.name(), self.get(1))
     }
 
     pub(crate) fn cost(&self) -> usize {
@@ -95,10 +101,6 @@ impl fmt::Debug for CommandWords {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} words", self.list.len())
     }
-}
-
-pub(crate) fn is(word: &[u8], lower_case: &str) -> bool {
-    word.eq_ignore_ascii_case(lower_case.as_bytes())
 }
 
 pub(crate) fn encode(words: &[impl AsRef<[u8]>]) -> Vec<u8> {

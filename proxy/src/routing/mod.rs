@@ -15,14 +15,13 @@ pub use activity::RelayActivity;
 use arc_swap::ArcSwap;
 use probe_requests::ProbeRequests;
 pub(crate) use probe_requests::ProbeTimes;
+use rolecall_redis::commands::LearnedCommands;
 use rolecall_redis::transport::Transport;
 pub use routes::{MasterHealth, ProxyPort, Routes, ServerRef};
 pub(crate) use state::{
     ActiveSwitchover, Assignment, ConnectionAction, Generation, PauseStage, RoutingState,
 };
 use tokio::sync::Notify;
-
-use crate::resp::LearnedCommands;
 
 #[derive(Debug, Default)]
 pub struct Routing {

@@ -1,20 +1,25 @@
-//! Which commands may go to a master that runs a script while all the others are held.
+//! Picks out the commands that may go to a stalled master while all the others are held.
 
-use super::sharing::ends_a_stall;
-use crate::resp::shareable::first_words;
-use crate::resp::words::{encode, is};
+use rolecall_redis::commands::{CommandName, CommandSpec, WhileBusy};
+
+use crate::resp::batch::first_words;
+use crate::resp::encode;
 
 /// Gives the length of the first command, if it has all arrived and either stops a script or is one that a
 /// client must send before it can do so. None of them writes.
 pub(crate) fn allowed_while_busy(unsent: &[u8]) -> Option<usize> {
     let (words, length) = first_command(unsent)?;
-    let is_allowed = match words[..] {
-        [name, ..] if ["auth", "hello", "command", "quit"].iter().any(|it| is(name, it)) => true,
-        [name, verb, ..] if is(name, "client") && is(verb, "setinfo") => true,
-        [name, verb] if is(name, "function") && is(verb, "stats") => true,
-        _ => ends_a_stall(&encode(&words)),
-    };
-    is_allowed.then_some(length)
+    (while_busy(&words) != WhileBusy::Held).then_some(length)
+}
+
+/// Says whether the `unsent` bytes begin with a command that must get through while Redis takes no writes.
+pub(crate) fn ends_a_stall(unsent: &[u8]) -> bool {
+    while_busy(&first_words(unsent)) == WhileBusy::EndsStall
+}
+
+fn while_busy(words: &[&[u8]]) -> WhileBusy {
+    let word = |index| words.get(index).copied().unwrap_or_default();
+    CommandSpec::of_subcommand(&CommandName::of(word(0)), word(1)).while_busy
 }
 
 fn first_command(bytes: &[u8]) -> Option<(Vec<&[u8]>, usize)> {

@@ -4,9 +4,9 @@ use fastrand::Rng;
 use redis_protocol::resp2::decode::decode;
 use rolecall_sandbox::fuzz::{self, mutate, pick};
 
+use super::ends_a_stall;
 use super::migration::MigrationCause;
 use super::pending::ScriptEvent;
-use super::sharing::ends_a_stall;
 use super::state::ProtocolState;
 use crate::resp::words::encode;
 use crate::resp::{LARGE_PAYLOAD, MAX_SHARED_PIPELINE, ShareableBatch};

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
+use rolecall_redis::commands::{Blocking, CommandInfo, CommandKind};
+
 use super::pending::{PendingCommand, ReplyAction};
 use super::settings::ConnectionSettings;
 use super::sharing::SharingEligibility;
 use super::state::ProtocolState;
-use crate::resp::blocking::Blocking;
-use crate::resp::command::CommandKind;
-use crate::resp::command_info::CommandInfo;
 use crate::resp::words::{CommandWords, encode};
 
 /// No such command exists, so Redis refuses the transaction that it is in.

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
+use rolecall_redis::commands::{CommandInfo, LearnedCommands};
+use rolecall_sandbox::command_replies::{docs, info};
 
 use super::migration::MigrationCause;
 use super::pending::ScriptEvent;
 use super::state::ProtocolState;
-use crate::resp::command_info::tests::{docs, info};
 use crate::resp::words::encode;
-use crate::resp::{CommandInfo, LearnedCommands};
 
 const SEEDS: u64 = 200;
 const UNBLOCKED: &str = "-UNBLOCKED force unblock from blocking operation, instance state changed\r\n";

@@ -16,11 +16,10 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use busy::allowed_while_busy;
+pub(crate) use busy::{allowed_while_busy, ends_a_stall};
 pub(crate) use library::ClientLibrary;
 pub use migration::MigrationCause;
 pub(crate) use pending::ScriptEvent;
 pub(crate) use rejection::Rejected;
 pub(crate) use retries::RetryDetector;
-pub(crate) use sharing::ends_a_stall;
 pub use state::ProtocolState;

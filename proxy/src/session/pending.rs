@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use rolecall_redis::commands::CommandKind;
+
 use super::settings::ConnectionSettings;
 use crate::resp::allowance::Allowance;
-use crate::resp::command::CommandKind;
 use crate::resp::head::FrameHead;
 use crate::resp::words::{CommandWords, WORD_COST};
 

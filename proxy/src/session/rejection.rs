@@ -11,12 +11,12 @@
 use std::cell::RefCell;
 use std::fmt;
 
+use rolecall_redis::commands::{CommandKind, CommandSpec, Sharing};
+
 use super::state::ProtocolState;
 use crate::resp::allowance::Allowance;
-use crate::resp::command::CommandKind;
+use crate::resp::batch::LARGE_PAYLOAD;
 use crate::resp::request::RequestFramer;
-use crate::resp::shareable;
-use crate::resp::shareable::{Kind, LARGE_PAYLOAD};
 use crate::routing::ProxyPort;
 
 /// The last is an answer in its own right on the read port.
@@ -140,10 +140,7 @@ impl ProtocolState {
     /// A script's error can have several lines, and a later one could pass for the rejection of a write that did run.
     #[inline]
     pub(super) fn stop_hiding_after_script(&mut self) {
-        let name = self.requests.name.text();
-        if (name.starts_with(b"eval") || name.starts_with(b"fcall"))
-            && self.hides_rejections == Some(ProxyPort::Master)
-        {
+        if self.requests.spec.runs_script && self.hides_rejections == Some(ProxyPort::Master) {
             self.hides_rejections = None;
         }
     }
@@ -230,7 +227,7 @@ impl ProtocolState {
                 continue;
             } else if index < self.answered {
                 unanswered = rest;
-            } else if !is_resendable(command, requests.name.text(), self.hides_rejections?) {
+            } else if !is_resendable(command, requests.spec, self.hides_rejections?) {
                 return None;
             }
             index += 1;
@@ -292,12 +289,12 @@ impl fmt::Debug for UnansweredCopy {
 }
 
 /// A script or a module can write, and then give any error that it likes.
-fn is_resendable(command: CommandKind, name: &[u8], port: ProxyPort) -> bool {
-    match shareable::kind(name) {
-        Kind::Read | Kind::Write => true,
-        Kind::Script => name.ends_with(b"_ro"),
-        Kind::Alone | Kind::Setting => command == CommandKind::MayBlock,
-        Kind::Unknown => command == CommandKind::Ordinary && port == ProxyPort::Read,
+fn is_resendable(command: CommandKind, spec: CommandSpec, port: ProxyPort) -> bool {
+    match spec.sharing {
+        Sharing::Shared => true,
+        Sharing::Dedicated if spec.runs_script => !spec.writes,
+        Sharing::Dedicated => matches!(command, CommandKind::MayBlock(_)),
+        Sharing::Pinned => command == CommandKind::Ordinary && port == ProxyPort::Read,
     }
 }
 

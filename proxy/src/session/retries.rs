@@ -11,7 +11,8 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hasher};
 use std::time::{Duration, Instant};
 
-use crate::resp::command::CommandKind;
+use rolecall_redis::commands::CommandKind;
+
 use crate::resp::request::RequestFramer;
 
 /// The earliest commands of a hold are the first to time out, so only those are remembered.
@@ -55,7 +56,8 @@ impl RetryDetector {
     fn is_retry(&mut self, command: CommandKind, now: Instant) -> bool {
         let hash = std::mem::take(&mut self.hasher).finish();
         // Different transactions share MULTI and EXEC, and a heartbeat repeats its PING.
-        let may_write = matches!(command, CommandKind::Ordinary | CommandKind::Eval | CommandKind::MayBlock);
+        let may_write =
+            matches!(command, CommandKind::Ordinary | CommandKind::Eval | CommandKind::MayBlock(_));
         if !may_write || self.requests.name.text() == b"ping" {
             return false;
         }

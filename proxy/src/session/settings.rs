@@ -3,30 +3,17 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use crate::resp::command::{CommandKind, CommandName, SubscriptionKind};
+use rolecall_redis::commands::{CommandKind, CommandName, CommandSpec, SubscriptionKind, is_keyword};
+
+use crate::resp::batch::first_words;
 use crate::resp::length::{take_whole_string, whole_header};
-use crate::resp::shareable::first_words;
-use crate::resp::words::{CommandWords, WORD_COST, encode, is};
+use crate::resp::words::{CommandWords, WORD_COST, encode};
 
 /// Of subscriptions, and again of all else.
 const MAX_BYTES: usize = 1 << 20;
 const MAX_COMMANDS: usize = 128;
 /// RESP2 clients hear of stale keys there, from a connection that names this one by its id.
 const INVALIDATIONS: &[u8] = b"__redis__:invalidate";
-const STATELESS_CLIENT_COMMANDS: [&str; 12] = [
-    "caching",
-    "getname",
-    "getredir",
-    "help",
-    "id",
-    "info",
-    "kill",
-    "list",
-    "pause",
-    "trackinginfo",
-    "unblock",
-    "unpause",
-];
 
 /// In the order of replay.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -213,12 +200,12 @@ impl ConnectionSettings {
         loop {
             options = match options {
                 [] => return,
-                [option, user, password, rest @ ..] if is(option, "auth") => {
+                [option, user, password, rest @ ..] if is_keyword(option, "auth") => {
                     self.log_in(user, password);
                     rest
                 }
                 // Unlike CLIENT SETNAME, this form needs no permission.
-                [option, name, rest @ ..] if is(option, "setname") => {
+                [option, name, rest @ ..] if is_keyword(option, "setname") => {
                     self.set(SettingSlot::Name, &[hello, version, option, name]);
                     rest
                 }
@@ -240,10 +227,13 @@ impl ConnectionSettings {
             (b"tracking", b"off") => self.commands.retain(|(slot, _)| *slot != SettingSlot::Tracking),
             // Prefixes add up over several commands.
             (b"tracking", _) => {
-                self.redirects_tracking = words.iter().any(|word| is(word, "redirect"));
+                self.redirects_tracking = words.iter().any(|word| is_keyword(word, "redirect"));
                 self.add(SettingSlot::Tracking, words);
             }
-            (other, _) => self.is_unknown |= !STATELESS_CLIENT_COMMANDS.iter().any(|it| is(other, it)),
+            (other, _) => {
+                let spec = CommandSpec::of_subcommand(&CommandName::of(b"client"), other);
+                self.is_unknown |= spec.kind != CommandKind::Ordinary;
+            }
         }
     }
 

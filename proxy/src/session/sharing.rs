@@ -2,20 +2,18 @@
 //!
 //! Every client begins on its own, so Redis itself decides whether it is let in.
 
+use rolecall_redis::commands::{CommandKind, CommandSpec, Sharing, is_keyword};
+
 use super::migration::MigrationCause;
 use super::settings::ConnectionSettings;
 use super::state::ProtocolState;
-use crate::resp::command::CommandKind;
-use crate::resp::shareable;
-use crate::resp::shareable::{Kind, LARGE_PAYLOAD, MAX_SHARED_PIPELINE};
-use crate::resp::words::{CommandWords, is};
+use crate::resp::batch::{LARGE_PAYLOAD, MAX_SHARED_PIPELINE, first_words};
+use crate::resp::words::CommandWords;
 
 /// A connection that is made for one request is not worth moving.
 const INITIAL_STREAK: u16 = 2;
 /// Each return to a connection of its own costs a dial, and so makes the next wait longer.
 const MAX_STREAK: u16 = 1024;
-/// These tell a client its id, or make it wait for its own command.
-const CLIENT_COMMANDS_THAT_PIN: [&str; 4] = ["id", "info", "list", "pause"];
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SharingEligibility {
@@ -31,12 +29,11 @@ pub(super) struct SharingEligibility {
 
 impl SharingEligibility {
     #[inline]
-    pub(super) fn see_command(&mut self, name: &[u8], is_inline: bool, in_flight: u64) {
-        let kind = shareable::kind(name);
-        self.is_pinned |= kind == Kind::Unknown;
-        self.has_run_script |= kind == Kind::Script;
-        self.may_have_written |= !matches!(kind, Kind::Read | Kind::Setting);
-        if matches!(kind, Kind::Read | Kind::Write) && !is_inline && in_flight < MAX_SHARED_PIPELINE as u64 {
+    pub(super) fn see_command(&mut self, spec: CommandSpec, is_inline: bool, in_flight: u64) {
+        self.is_pinned |= spec.sharing == Sharing::Pinned;
+        self.has_run_script |= spec.runs_script;
+        self.may_have_written |= spec.writes;
+        if spec.sharing == Sharing::Shared && !is_inline && in_flight < MAX_SHARED_PIPELINE as u64 {
             self.streak = self.streak.saturating_add(1);
         } else {
             self.reset_streak();
@@ -58,7 +55,7 @@ impl SharingEligibility {
             Hello if !(2..6).any(|index| words.has(index, "auth")) => false,
             // Redis 8 leaves a failed one unanswered behind other replies, and a script can forge an answer.
             Auth | Hello => in_flight > 0 || self.has_run_script,
-            Client => CLIENT_COMMANDS_THAT_PIN.iter().any(|it| words.has(1, it)),
+            Client => words.spec().sharing == Sharing::Pinned,
             _ => false,
         };
     }
@@ -73,13 +70,6 @@ impl SharingEligibility {
     pub(super) fn reset_streak(&mut self) {
         (self.streak, self.is_authenticated) = (0, false);
     }
-}
-
-/// Whether the `unsent` bytes begin with a command that must get through while Redis takes no writes.
-pub(crate) fn ends_a_stall(unsent: &[u8]) -> bool {
-    let pairs = [("client", "unpause"), ("script", "kill"), ("function", "kill"), ("shutdown", "nosave")];
-    let [name, verb, ..] = shareable::first_words(unsent)[..] else { return false };
-    pairs.iter().any(|pair| is(name, pair.0) && is(verb, pair.1))
 }
 
 impl ProtocolState {
@@ -116,10 +106,14 @@ impl ProtocolState {
 
     /// If the `unsent` bytes begin with a login, the next replay uses it. Says whether they do.
     pub(crate) fn adopt_login(&mut self, unsent: &[u8]) -> bool {
-        let words = shareable::first_words(unsent);
+        let words = first_words(unsent);
         let login = match &words[..] {
-            [auth, _] | [auth, _, _] if is(auth, "auth") => &words[..],
-            [hello, b"2" | b"3", auth, _, _, ..] if is(hello, "hello") && is(auth, "auth") => &words[2..5],
+            [auth, _] | [auth, _, _] if is_keyword(auth, "auth") => &words[..],
+            [hello, b"2" | b"3", auth, _, _, ..]
+                if is_keyword(hello, "hello") && is_keyword(auth, "auth") =>
+            {
+                &words[2..5]
+            }
             _ => return false,
         };
         self.inspect().pending.settings.replace_login(login);

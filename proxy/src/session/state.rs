@@ -4,15 +4,13 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
+use rolecall_redis::commands::{Blocking, CommandKind, LearnedCommands};
+
 use super::library::ClientLibrary;
 use super::migration::Obligations;
 use super::pending::{PendingCommand, PendingCommands, ReplyAction, ScriptEvent};
 use super::rejection::{CommandBoundary, UnansweredCopy};
 use super::sharing::SharingEligibility;
-use crate::resp::blocking::Blocking;
-use crate::resp::command::CommandKind;
-use crate::resp::command_info::Class;
-use crate::resp::command_table::LearnedCommands;
 use crate::resp::head::FrameHead;
 use crate::resp::reply::{FrameKind, ReplyFramer};
 use crate::resp::request::RequestFramer;
@@ -210,16 +208,11 @@ impl ProtocolState {
 
     /// Gives `None` if the command does not block, or if the server has yet to describe it.
     pub(super) fn blocking_of(&self, command: CommandKind, words: &CommandWords) -> Option<Blocking> {
-        let blocking = match command {
-            CommandKind::MayBlock => Blocking::of_builtin(words.name().text()),
-            CommandKind::Unknown => {
-                match self.requests.describe(&words.name(), |it| it.class(words.get(1)))? {
-                    Class::Blocking(blocking) => blocking,
-                    Class::Ordinary | Class::Stateful => return None,
-                }
-            }
-            _ => return None,
+        let kind = match command {
+            CommandKind::Unknown => self.requests.describe(&words.name(), |it| it.spec(words.get(1)).kind)?,
+            kind => kind,
         };
+        let CommandKind::MayBlock(blocking) = kind else { return None };
         blocking.blocks(words.whole()?).then_some(blocking)
     }
 
@@ -230,11 +223,7 @@ impl ProtocolState {
     #[inline]
     fn count_command(&mut self, command: CommandKind) {
         if let Some(sharing) = self.sharing.as_mut().filter(|_| command != CommandKind::Empty) {
-            sharing.see_command(
-                self.requests.name.text(),
-                self.requests.is_inline,
-                self.sent - self.answered,
-            );
+            sharing.see_command(self.requests.spec, self.requests.is_inline, self.sent - self.answered);
         }
         self.stop_hiding_after_script();
         if command == CommandKind::Ordinary && !self.requests.keeps_all {
@@ -263,7 +252,7 @@ impl ProtocolState {
             CommandKind::Exec | CommandKind::Discard => {
                 self.inspection.as_ref().is_some_and(|inspection| inspection.pending.may_have_queued())
             }
-            CommandKind::MayBlock => blocks,
+            CommandKind::MayBlock(_) => blocks,
             command => command == CommandKind::Reset || command.words_wanted() > 0,
         };
         if let Some(sharing) = &mut self.sharing {
@@ -298,13 +287,13 @@ impl ProtocolState {
                 self.unpaired |= self.in_transaction || words.whole().is_none();
             }
             CommandKind::Client => {
-                self.unpaired |= words.has(1, "reply");
+                self.unpaired |= words.spec().kind == CommandKind::BreaksPairing;
                 self.library = self.library.or(ClientLibrary::named_by(words));
             }
-            CommandKind::Script => self.unpaired |= words.has(1, "debug"),
+            CommandKind::Script => self.unpaired |= words.spec().kind == CommandKind::BreaksPairing,
             CommandKind::BreaksPairing => self.unpaired = true,
             CommandKind::StartsReplication => self.replies.give_up(),
-            CommandKind::Ordinary | CommandKind::MayBlock | CommandKind::Eval | CommandKind::Unknown => {
+            CommandKind::Ordinary | CommandKind::MayBlock(_) | CommandKind::Eval | CommandKind::Unknown => {
                 self.may_have_changed_data = true
             }
             _ => {}

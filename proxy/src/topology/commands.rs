@@ -1,10 +1,11 @@
 //! Asks the master about the commands that clients send and this release does not know, and fills the
-//! [`LearnedCommands`](crate::resp::LearnedCommands). It connects only while it has something to ask.
+//! [`LearnedCommands`](rolecall_redis::commands::LearnedCommands). It connects only while it has something to ask.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use rolecall_redis::client::{AdminConnection, ControlError, Reply, items};
+use rolecall_redis::commands::CommandInfo;
 use rolecall_redis::error::ServerKind;
 use rolecall_redis::run_id::RunId;
 use tokio::sync::watch;
@@ -12,7 +13,6 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{debug, info, warn};
 
 use super::TopologyConfig;
-use crate::resp::CommandInfo;
 use crate::routing::{Routing, RoutingState, ServerRef};
 
 const RIGHTS: &str = "+command|info +command|docs";

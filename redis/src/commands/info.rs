@@ -1,99 +1,102 @@
-//! Reads from the replies to COMMAND INFO and COMMAND DOCS what a command means for a connection that moves.
+//! Turns the replies to COMMAND INFO and COMMAND DOCS into rows like those of the built-in table.
 
-use rolecall_redis::client::{Reply, field, items, text};
+use super::{Blocking, CommandKind, CommandName, CommandSpec, is_keyword};
+use crate::client::{Reply, field, items, text};
 
-use super::blocking::Blocking;
-use super::command::{CommandKind, CommandName};
-use super::words::is;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Class {
-    Ordinary,
-    Blocking(Blocking),
-    /// It may leave state on its connection, and we do not know how to make that again.
-    Stateful,
-}
-
+/// A server's description of one command. Its kind is `Ordinary`, `MayBlock` or `LeavesUnknownState`, and it is never
+/// shared.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct CommandInfo {
-    class: Class,
+pub struct CommandInfo {
+    spec: CommandSpec,
     /// This lists the subcommands that are not ordinary, by their names in lower case.
-    subcommands: Vec<(String, Class)>,
+    subcommands: Vec<(String, CommandSpec)>,
 }
 
 impl CommandInfo {
-    pub(crate) const ORDINARY: Self = Self { class: Class::Ordinary, subcommands: Vec::new() };
+    pub const UNDESCRIBED: Self = Self { spec: CommandSpec::UNDESCRIBED, subcommands: Vec::new() };
 
     /// Takes one item of COMMAND INFO, and that command's map from COMMAND DOCS or else a null.
     /// Gives `None` if the server has no such command.
-    pub(crate) fn parse(info: &Reply, docs: &Reply) -> Option<Self> {
+    pub fn parse(info: &Reply, docs: &Reply) -> Option<Self> {
         let name = text(items(info).first()?)?;
         let subcommands = items(info).get(9).map_or(&[][..], items);
-        let classify_subcommand = |info: &Reply| {
+        let describe_subcommand = |info: &Reply| {
             let name = text(items(info).first()?)?.to_ascii_lowercase();
             let (_, word) = name.split_once('|')?;
-            let class = classify(info, &Reply::Null);
-            (class != Class::Ordinary && word != "help").then(|| (word.to_owned(), class))
+            let kind = classify(info, &Reply::Null);
+            let spec = CommandSpec { kind, writes: !only_reads(info), ..CommandSpec::UNDESCRIBED };
+            (kind != CommandKind::Ordinary && word != "help").then(|| (word.to_owned(), spec))
         };
-        // For a renamed command this is the original name, which we may know.
-        let original = CommandName::of(name.as_bytes());
-        let class = match original.command() {
-            CommandKind::Wait | CommandKind::WaitAof => Class::Stateful,
-            CommandKind::MayBlock => {
-                Class::Blocking(documented(docs).unwrap_or(Blocking::of_builtin(original.text())))
-            }
-            _ if !subcommands.is_empty() => Class::Ordinary,
+        // For a renamed command this is the original name, which the table may have.
+        let original = CommandSpec::of(&CommandName::of(name.as_bytes()));
+        let kind = match original.kind {
+            CommandKind::Wait | CommandKind::WaitAof => CommandKind::LeavesUnknownState,
+            CommandKind::MayBlock(blocking) => CommandKind::MayBlock(documented(docs).unwrap_or(blocking)),
+            _ if !subcommands.is_empty() => CommandKind::Ordinary,
             CommandKind::Ordinary | CommandKind::Scan(_) | CommandKind::Eval | CommandKind::Script => {
-                Class::Ordinary
+                CommandKind::Ordinary
             }
             CommandKind::Unknown => classify(info, docs),
-            _ => Class::Stateful,
+            _ => CommandKind::LeavesUnknownState,
         };
-        let subcommands = match original.command() {
+        let subcommands = match original.kind {
             CommandKind::Ordinary | CommandKind::Script => Vec::new(),
-            _ => subcommands.iter().filter_map(classify_subcommand).collect(),
+            _ => subcommands.iter().filter_map(describe_subcommand).collect(),
         };
-        Some(Self { class, subcommands })
+        let writes = original.writes && !(original.kind == CommandKind::Unknown && only_reads(info));
+        let spec =
+            CommandSpec { kind, writes, runs_script: original.runs_script, ..CommandSpec::UNDESCRIBED };
+        Some(Self { spec, subcommands })
     }
 
     /// Says whether COMMAND DOCS could add anything to this item of COMMAND INFO.
-    pub(crate) fn needs_docs(info: &Reply) -> bool {
+    pub fn needs_docs(info: &Reply) -> bool {
         has_flag(info, "blocking")
     }
 
-    pub(crate) fn class(&self, first_argument: &[u8]) -> Class {
-        let subcommand = self.subcommands.iter().find(|(name, _)| is(first_argument, name));
-        subcommand.map_or(self.class, |(_, class)| *class)
+    pub fn spec(&self, first_argument: &[u8]) -> CommandSpec {
+        let subcommand = self.subcommands.iter().find(|(name, _)| is_keyword(first_argument, name));
+        subcommand.map_or(self.spec, |(_, spec)| *spec)
     }
 
-    pub(crate) fn is_always_ordinary(&self) -> bool {
-        self.class == Class::Ordinary && self.subcommands.is_empty()
+    pub fn is_always_ordinary(&self) -> bool {
+        self.spec.kind == CommandKind::Ordinary && self.subcommands.is_empty()
     }
 
-    pub(crate) fn may_leave_state(&self) -> bool {
-        self.class == Class::Stateful || self.subcommands.iter().any(|(_, class)| *class == Class::Stateful)
+    pub fn may_leave_state(&self) -> bool {
+        let subcommands = self.subcommands.iter().map(|(_, spec)| spec);
+        subcommands.chain([&self.spec]).any(|spec| spec.kind == CommandKind::LeavesUnknownState)
     }
+}
+
+/// The flag `readonly` is not enough. A module can replicate from any command. PFCOUNT has the flag too, and since
+/// Redis 7 hides `may_replicate`, only its key specification shows that it writes.
+pub(super) fn only_reads(info: &Reply) -> bool {
+    let mut keys = items(info).get(8).into_iter().flat_map(items);
+    has_flag(info, "readonly")
+        && !["write", "may_replicate", "module"].iter().any(|flag| has_flag(info, flag))
+        && keys.all(|key| list(key, "flags").iter().filter_map(text).any(|flag| flag == "RO"))
 }
 
 /// No flag says that a command leaves state. But one that has nothing to do with the data or with
 /// the server's administration can hardly be about anything but its connection.
-fn classify(info: &Reply, docs: &Reply) -> Class {
+fn classify(info: &Reply, docs: &Reply) -> CommandKind {
     let has_any = |flags: &[&str]| flags.iter().any(|flag| has_flag(info, flag));
     let has_keys = matches!(items(info).get(3), Some(Reply::Integer(1..))) || has_flag(info, "movablekeys");
     if has_flag(info, "blocking") {
         // A module may block its client while a thread writes for it, so that the command has partly run.
         let fallback =
             if has_flag(info, "readonly") { Blocking::NoKnownTimeout } else { Blocking::Unrepeatable };
-        Class::Blocking(documented(docs).unwrap_or(fallback))
+        CommandKind::MayBlock(documented(docs).unwrap_or(fallback))
     } else if has_any(&["no_auth", "connection"]) || !(has_keys || has_any(&["write", "readonly", "admin"])) {
-        Class::Stateful
+        CommandKind::LeavesUnknownState
     } else {
-        Class::Ordinary
+        CommandKind::Ordinary
     }
 }
 
 /// Looks among the flags and the ACL categories, since Redis 6.2 has `blocking` only as a category.
-fn has_flag(info: &Reply, flag: &str) -> bool {
+pub(super) fn has_flag(info: &Reply, flag: &str) -> bool {
     let mut all =
         [2, 6].into_iter().filter_map(|index| items(info).get(index)).flat_map(items).filter_map(text);
     all.any(|it| it.trim_start_matches('@') == flag)
@@ -109,12 +112,14 @@ fn documented(docs: &Reply) -> Option<Blocking> {
     let is_timeout = |it: &Reply| has(it, "name", "timeout") && field(it, "token").is_none();
     let index = arguments.iter().position(|it| is_timeout(it) || has(it, "token", "block"))?;
     let (before, argument, after) = (&arguments[..index], &arguments[index], &arguments[index + 1..]);
+    let position = |words_between: usize| u8::try_from(1 + words_between).ok();
     let exact = if !is_timeout(argument) {
-        let from = 1 + before.iter().map_while(width).sum::<usize>();
-        has(argument, "name", "milliseconds").then_some(Blocking::BlockOption { from })
+        let from =
+            position(before.iter().map_while(width).sum()).filter(|_| has(argument, "name", "milliseconds"));
+        from.map(|from| Blocking::BlockOption { from })
     } else if has(argument, "type", "double") && width(argument) == Some(1) {
-        let from_start = total_width(before).map(|count| Blocking::SecondsAt(1 + count));
-        from_start.or(total_width(after).map(|count| Blocking::SecondsFromEnd(1 + count)))
+        let from_start = total_width(before).and_then(position).map(Blocking::SecondsAt);
+        from_start.or(total_width(after).and_then(position).map(Blocking::SecondsFromEnd))
     } else {
         None
     };
@@ -148,42 +153,11 @@ fn list<'a>(map: &'a Reply, name: &str) -> &'a [Reply] {
 }
 
 #[cfg(test)]
-pub(crate) mod tests {
+mod tests {
+    use rolecall_sandbox::command_replies::{docs, info};
     use rolecall_sandbox::{Server, ServerOptions};
 
     use super::*;
-
-    fn strings(text: &str) -> Reply {
-        Reply::Array(text.split_whitespace().map(|word| Reply::BulkString(word.into())).collect())
-    }
-
-    /// Makes an item of COMMAND INFO.
-    pub(crate) fn info(name: &str, flags: &str, first_key: i64, subcommands: Vec<Reply>) -> Reply {
-        let mut all = vec![
-            Reply::BulkString(name.into()),
-            Reply::Integer(-1),
-            strings(flags),
-            Reply::Integer(first_key),
-        ];
-        all.resize(9, Reply::Null);
-        all.push(Reply::Array(subcommands));
-        Reply::Array(all)
-    }
-
-    /// Makes a map of COMMAND DOCS. An argument that ends in `?` is optional.
-    pub(crate) fn docs(arguments: &[&str]) -> Reply {
-        let argument = |text: &&str| {
-            let mut map = items(&strings(text.trim_end_matches('?'))).to_vec();
-            if text.ends_with('?') {
-                map.extend([Reply::BulkString("flags".into()), strings("optional")]);
-            }
-            Reply::Array(map)
-        };
-        Reply::Array(vec![
-            Reply::BulkString("arguments".into()),
-            Reply::Array(arguments.iter().map(argument).collect()),
-        ])
-    }
 
     #[test]
     fn a_real_server_describes_its_commands_as_we_know_them() {
@@ -202,13 +176,16 @@ pub(crate) mod tests {
         ] {
             // Redis 6.2 has no COMMAND DOCS.
             let (found, has_docs) = class(name);
-            assert!(matches!(found, Class::Blocking(it) if it == blocking || !has_docs), "{name}: {found:?}");
+            assert!(
+                matches!(found, CommandKind::MayBlock(it) if it == blocking || !has_docs),
+                "{name}: {found:?}"
+            );
         }
         for name in ["get", "mset", "zunion", "eval", "dbsize", "flushall", "bgsave"] {
-            assert_eq!(class(name).0, Class::Ordinary, "{name}");
+            assert_eq!(class(name).0, CommandKind::Ordinary, "{name}");
         }
         for name in ["select", "auth", "hello", "readonly", "multi", "subscribe"] {
-            assert_eq!(class(name).0, Class::Stateful, "{name}");
+            assert_eq!(class(name).0, CommandKind::LeavesUnknownState, "{name}");
         }
     }
 
@@ -228,7 +205,23 @@ pub(crate) mod tests {
         ] {
             let parsed =
                 CommandInfo::parse(&info("new", &format!("blocking {flags}"), 1, vec![]), &docs(arguments));
-            assert_eq!(parsed.unwrap().class(b""), Class::Blocking(wanted), "{arguments:?}");
+            assert_eq!(parsed.unwrap().spec(b"").kind, CommandKind::MayBlock(wanted), "{arguments:?}");
+        }
+    }
+
+    #[test]
+    fn a_learned_command_writes_unless_the_server_itself_says_that_it_only_reads() {
+        for (name, flags, writes) in [
+            ("new", "readonly", false),
+            ("new", "write", true),
+            ("new", "fast", true),
+            ("new", "readonly may_replicate", true),
+            ("new", "readonly module", true),
+            ("pfcount", "readonly", true),
+            ("get", "readonly", false),
+        ] {
+            let spec = CommandInfo::parse(&info(name, flags, 1, vec![]), &Reply::Null).unwrap().spec(b"");
+            assert_eq!(spec.writes, writes, "{name} {flags}");
         }
     }
 
@@ -237,8 +230,8 @@ pub(crate) mod tests {
         let subcommands = [("new|prepare", "denyoom", 0), ("new|set", "write", 2), ("new|help", "", 0)];
         let subcommands = subcommands.map(|(name, flags, key)| info(name, flags, key, vec![]));
         let parsed = CommandInfo::parse(&info("new", "", 0, subcommands.into()), &Reply::Null).unwrap();
-        let classes = ["PREPARE", "set", "help"].map(|word| parsed.class(word.as_bytes()));
-        assert_eq!(classes, [Class::Stateful, Class::Ordinary, Class::Ordinary]);
+        let classes = ["PREPARE", "set", "help"].map(|word| parsed.spec(word.as_bytes()).kind);
+        assert_eq!(classes, [CommandKind::LeavesUnknownState, CommandKind::Ordinary, CommandKind::Ordinary]);
         assert_eq!(CommandInfo::parse(&Reply::Null, &Reply::Null), None);
     }
 }

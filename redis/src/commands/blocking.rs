@@ -1,63 +1,52 @@
-//! The commands that wait for data, and how to ask again with only the time that is left.
+//! Finds a blocking command's timeout, so that the command can be sent again with only the time that is left.
 
 use std::time::Duration;
 
-use super::words::is;
+use super::is_keyword;
 
 /// Redis 6.2 rounds a timeout of one millisecond down to zero, which means for ever.
 const MIN_TIMEOUT: Duration = Duration::from_millis(10);
 
-/// This says where a blocking command has its timeout, and so how it is asked again.
+/// Says where a blocking command has its timeout, and so how it is sent again. The name is word 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Blocking {
-    SecondsAt(usize),
+pub enum Blocking {
+    SecondsAt(u8),
     /// The last word is 1 from the end.
-    SecondsFromEnd(usize),
+    SecondsFromEnd(u8),
     /// It blocks only with the option BLOCK, in milliseconds. Its options begin at the word `from`.
     BlockOption {
-        from: usize,
+        from: u8,
     },
-    /// It is asked again as it stands, so its wait starts over.
+    /// It is sent again as it stands, so its wait starts over.
     NoKnownTimeout,
     /// It may have partly run while it was blocked, so it is never sent again.
     Unrepeatable,
 }
 
 impl Blocking {
-    /// Takes the name, in lower case, of a command that this release knows to block.
-    pub(crate) fn of_builtin(name: &[u8]) -> Self {
-        match name {
-            b"blmpop" | b"bzmpop" => Self::SecondsAt(1),
-            b"bzmove" => Self::SecondsAt(4),
-            b"blmovem" => Self::SecondsAt(5),
-            b"xread" | b"xreadgroup" => Self::BlockOption { from: 1 },
-            _ => Self::SecondsFromEnd(1),
-        }
-    }
-
-    pub(crate) fn blocks(self, words: &[Vec<u8>]) -> bool {
+    pub fn blocks(self, words: &[Vec<u8>]) -> bool {
         !self.has_known_timeout() || self.timeout_index(words).is_some()
     }
 
-    pub(crate) fn has_known_timeout(self) -> bool {
+    pub fn has_known_timeout(self) -> bool {
         !matches!(self, Self::NoKnownTimeout | Self::Unrepeatable)
     }
 
-    /// Whether it means "whatever is added from now on", and so would miss what is added during a move.
-    pub(crate) fn reads_from_now(self, words: &[Vec<u8>]) -> bool {
+    /// Says whether it asks for whatever is added from now on, and so would miss what is added during a migration.
+    pub fn reads_from_now(self, words: &[Vec<u8>]) -> bool {
         matches!(self, Self::BlockOption { .. } | Self::NoKnownTimeout)
             && words.iter().any(|word| word == b"$" || word == b"+")
     }
 
-    /// `None` if it waits for ever, or for a time that we cannot tell.
-    pub(crate) fn time_left(self, words: &[Vec<u8>], waited: Duration) -> Option<Duration> {
+    /// Gives `None` if it waits for ever, or for a time that we cannot tell.
+    pub fn time_left(self, words: &[Vec<u8>], waited: Duration) -> Option<Duration> {
         let seconds_each = if matches!(self, Self::BlockOption { .. }) { 0.001 } else { 1.0 };
         let number: f64 = str::from_utf8(&words[self.timeout_index(words)?]).ok()?.parse().ok()?;
         let wanted = Duration::try_from_secs_f64(number * seconds_each).ok()?;
         (!wanted.is_zero()).then(|| wanted.saturating_sub(waited))
     }
 
-    pub(crate) fn after_waiting(self, words: &[Vec<u8>], waited: Duration) -> Vec<Vec<u8>> {
+    pub fn after_waiting(self, words: &[Vec<u8>], waited: Duration) -> Vec<Vec<u8>> {
         let mut again = words.to_vec();
         if let Some((index, left)) = self.timeout_index(words).zip(self.time_left(words, waited)) {
             let left = left.max(MIN_TIMEOUT).as_millis();
@@ -71,9 +60,9 @@ impl Blocking {
 
     fn timeout_index(self, words: &[Vec<u8>]) -> Option<usize> {
         let index = match self {
-            Self::SecondsAt(index) => index,
-            Self::SecondsFromEnd(distance) => words.len().checked_sub(distance)?,
-            Self::BlockOption { from } => block_option(words, from)?,
+            Self::SecondsAt(index) => index.into(),
+            Self::SecondsFromEnd(distance) => words.len().checked_sub(distance.into())?,
+            Self::BlockOption { from } => block_option(words, from.into())?,
             Self::NoKnownTimeout | Self::Unrepeatable => return None,
         };
         (1..words.len()).contains(&index).then_some(index)
@@ -84,12 +73,12 @@ impl Blocking {
 fn block_option(words: &[Vec<u8>], from: usize) -> Option<usize> {
     let (mut index, mut found) = (from, None);
     while let [option, _, ..] = words.get(index..)?
-        && !is(option, "streams")
+        && !is_keyword(option, "streams")
     {
-        if is(option, "block") {
+        if is_keyword(option, "block") {
             found = Some(index + 1);
         }
-        index += if is(option, "group") { 3 } else { 1 };
+        index += if is_keyword(option, "group") { 3 } else { 1 };
     }
     found
 }
@@ -97,13 +86,16 @@ fn block_option(words: &[Vec<u8>], from: usize) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::commands::{CommandKind, CommandName, CommandSpec};
 
     fn words(text: &str) -> Vec<Vec<u8>> {
         text.split(' ').map(Into::into).collect()
     }
 
     fn builtin(command: &str) -> Blocking {
-        Blocking::of_builtin(&words(&command.to_lowercase())[0])
+        let kind = CommandSpec::of(&CommandName::of(&words(command)[0])).kind;
+        let CommandKind::MayBlock(blocking) = kind else { panic!("{command}") };
+        blocking
     }
 
     #[test]

@@ -1,7 +1,7 @@
-//! What the server has said about commands that this release does not know: new ones, a module's, and renamed ones.
+//! Keeps what the server has said about commands that the table lacks: new ones, a module's, and renamed ones.
 //!
-//! Connections read the table and never wait for it. A name that is missing is noted as wanted, and
-//! `topology::commands` asks the server about it. The table is filled by name, and not from the whole output of
+//! Connections read the descriptions and never wait for one. A name that is missing is noted as wanted, and a task of
+//! the proxy asks the server about it. It asks by name, and does not read the whole output of
 //! COMMAND, because that lists a renamed command only under its original name.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,14 +10,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
-use super::command_info::CommandInfo;
+use super::CommandInfo;
 
 /// Any client can invent names, so these two bound what it can make us keep.
 const MAX_WANTED: usize = 64;
 const MAX_PRESUMED: usize = 1024;
 
 #[derive(Debug, Default)]
-pub(crate) struct LearnedCommands {
+pub struct LearnedCommands {
     /// The keys are names in lower case. `None` means that the server did not describe the command, and it is then
     /// presumed to be ordinary.
     commands: ArcSwap<BTreeMap<Vec<u8>, Option<CommandInfo>>>,
@@ -27,9 +27,12 @@ pub(crate) struct LearnedCommands {
 
 impl LearnedCommands {
     /// Gives `None`, and has the name looked up, if the server has not been asked about it yet.
-    pub(crate) fn read<T>(&self, name: &[u8], read: impl FnOnce(&CommandInfo) -> T) -> Option<T> {
-        let found =
-            self.commands.load().get(name).map(|info| read(info.as_ref().unwrap_or(&CommandInfo::ORDINARY)));
+    pub fn read<T>(&self, name: &[u8], read: impl FnOnce(&CommandInfo) -> T) -> Option<T> {
+        let found = self
+            .commands
+            .load()
+            .get(name)
+            .map(|info| read(info.as_ref().unwrap_or(&CommandInfo::UNDESCRIBED)));
         if found.is_none() {
             let mut wanted = self.wanted();
             if wanted.len() < MAX_WANTED && !wanted.contains(name) {
@@ -41,7 +44,7 @@ impl LearnedCommands {
     }
 
     /// Waits until some names are wanted. They stay wanted until they are [learned](Self::learn).
-    pub(crate) async fn next_wanted(&self) -> Vec<Vec<u8>> {
+    pub async fn next_wanted(&self) -> Vec<Vec<u8>> {
         loop {
             let names: Vec<_> = self.wanted().iter().cloned().collect();
             if !names.is_empty() {
@@ -51,16 +54,16 @@ impl LearnedCommands {
         }
     }
 
-    pub(crate) fn described(&self) -> Vec<Vec<u8>> {
+    pub fn described(&self) -> Vec<Vec<u8>> {
         self.commands.load().iter().filter(|(_, info)| info.is_some()).map(|(name, _)| name.clone()).collect()
     }
 
-    pub(crate) fn presumed(&self) -> Vec<Vec<u8>> {
+    pub fn presumed(&self) -> Vec<Vec<u8>> {
         self.commands.load().iter().filter(|(_, info)| info.is_none()).map(|(name, _)| name.clone()).collect()
     }
 
     /// Only one task may call this. A description outlives a server that gives none, as in a rolling upgrade.
-    pub(crate) fn learn(&self, answers: Vec<(Vec<u8>, Option<CommandInfo>)>) {
+    pub fn learn(&self, answers: Vec<(Vec<u8>, Option<CommandInfo>)>) {
         let mut commands = BTreeMap::clone(&self.commands.load());
         if commands.values().filter(|info| info.is_none()).count() > MAX_PRESUMED {
             commands.retain(|_, info| info.is_some());
@@ -88,7 +91,7 @@ mod tests {
     #[test]
     fn a_flood_of_invented_names_is_bounded_and_spares_the_real_ones() {
         let table = LearnedCommands::default();
-        table.learn(vec![(b"real".into(), Some(CommandInfo::ORDINARY))]);
+        table.learn(vec![(b"real".into(), Some(CommandInfo::UNDESCRIBED))]);
         for round in 0..40 {
             (0..100).for_each(|n| assert_eq!(table.read(format!("{round}-{n}").as_bytes(), |_| ()), None));
             let wanted = table.next_wanted().now_or_never().unwrap();
