@@ -3,6 +3,7 @@
 //! [`topology`] watches Redis and Sentinel and publishes [`routes`]; [`relay`] follows them.
 //! A [`switchover`] changes the master on purpose, and holds the relay meanwhile.
 
+mod budget;
 pub mod failover;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;

@@ -52,7 +52,8 @@ struct Model {
 /// The input's first byte chooses the port, and each later byte is one action.
 pub fn rejections(input: &[u8]) {
     let [port, actions @ ..] = input else { return };
-    let (port, mut model) = (if port % 2 == 0 { ProxyPort::Master } else { ProxyPort::Read }, Model::default());
+    let (port, mut model) =
+        (if port % 2 == 0 { ProxyPort::Master } else { ProxyPort::Read }, Model::default());
     model.protocol.hide_rejections(port);
     for action in actions {
         let number = usize::from(action / 4);

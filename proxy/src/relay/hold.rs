@@ -15,13 +15,11 @@ use std::time::{Duration, Instant};
 use rolecall_redis::stream::{CHUNK, Stream, with_scratch};
 use tokio::time::{Sleep, sleep};
 
-use super::budget::{Budget, Grant};
 use super::stats::GaugeGuard;
 use super::{CloseReason, RelayContext};
+use crate::budget::{MemoryBudget, Reservation};
 use crate::session::RetryDetector;
 
-/// Outside the shared budget, so that large senders cannot push out ordinary commands.
-const FREE_BYTES: usize = 4 << 10;
 const CLIENT_BYTES: usize = 16 << 20;
 pub(super) const SHARED_BYTES: usize = 64 << 20;
 /// For all the clients that have yet to log in, apart from the others'.
@@ -40,8 +38,8 @@ pub(super) fn default_timeout(down_after: Option<Duration>) -> Duration {
 pub(super) struct Hold {
     bytes: Vec<u8>,
     sent: usize,
-    budget: Budget,
-    grant: Grant,
+    budget: MemoryBudget,
+    reservation: Reservation,
     is_full: bool,
     /// `None` while the bytes are being delivered.
     waiting: Option<HoldWait>,
@@ -101,16 +99,14 @@ impl Hold {
             bytes: bytes.into(),
             sent: 0,
             budget,
-            grant: Grant::default(),
+            reservation: Reservation::default(),
             is_full: false,
             waiting: None,
         })
     }
 
-    pub(super) fn draw_on(&mut self, budget: &Budget) {
-        if self.grant.is_empty() {
-            self.budget = budget.clone();
-        }
+    pub(super) fn draw_on(&mut self, budget: &MemoryBudget) {
+        self.budget = budget.clone();
     }
 
     /// Keeps what the client sends, until it has waited too long or must be taken to have given up.
@@ -172,7 +168,7 @@ impl Hold {
     /// Puts commands that the server did not run in front of the unsent bytes. Says whether there was room.
     pub(super) fn put_back(&mut self, commands: &[u8]) -> bool {
         let length = commands.len() + self.bytes.len() - self.sent;
-        let has_room = self.grant.grow_to(length.saturating_sub(FREE_BYTES), &self.budget);
+        let has_room = self.reservation.grow_to(length, &self.budget);
         if has_room {
             self.bytes.splice(..std::mem::take(&mut self.sent), commands.iter().copied());
         }
@@ -246,7 +242,6 @@ impl Hold {
     fn keep(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
         let length = self.bytes.len();
-        self.is_full =
-            length > CLIENT_BYTES || !self.grant.grow_to(length.saturating_sub(FREE_BYTES), &self.budget);
+        self.is_full = length > CLIENT_BYTES || !self.reservation.grow_to(length, &self.budget);
     }
 }

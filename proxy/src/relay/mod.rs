@@ -5,7 +5,6 @@
 //! The backend is a connection of its own, or a seat on one that is [shared](share).
 
 mod accept;
-mod budget;
 mod capacity;
 mod client;
 mod close_reason;

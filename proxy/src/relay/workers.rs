@@ -13,9 +13,9 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::budget::Budget;
 use super::stats::{Gauge, GaugeGuard};
 use super::{Capacity, capacity, hold, multiplex, pipe};
+use crate::budget::MemoryBudget;
 
 /// The runtime looks for new events when it runs out of tasks, or after this many. Its default is 61.
 const TASKS_PER_TURN: u32 = 2048;
@@ -32,11 +32,11 @@ pub struct Workers {
     /// The files that are set aside for that, for when none can be borrowed.
     pub(super) move_files: Semaphore,
     pub(super) relays: Gauge,
-    pub(super) hold_budget: Budget,
-    pub(super) unauthenticated_budget: Budget,
+    pub(super) hold_budget: MemoryBudget,
+    pub(super) unauthenticated_budget: MemoryBudget,
     /// For handshakes whose only purpose is to say that there is no room.
     pub(super) refusals: Arc<Semaphore>,
-    pub(super) reply_budget: Budget,
+    pub(super) reply_budget: MemoryBudget,
     _stop_threads: DropGuard,
 }
 
@@ -69,10 +69,10 @@ impl Workers {
             extra_files: Gauge::default(),
             move_files: Semaphore::new(capacity.moves),
             relays: Gauge::default(),
-            hold_budget: Budget::new(hold::SHARED_BYTES),
-            unauthenticated_budget: Budget::new(hold::UNAUTHENTICATED_BYTES),
+            hold_budget: MemoryBudget::new(hold::SHARED_BYTES),
+            unauthenticated_budget: MemoryBudget::new(hold::UNAUTHENTICATED_BYTES),
             refusals: Semaphore::new(MAX_REFUSALS).into(),
-            reply_budget: Budget::new(multiplex::SHARED_BYTES),
+            reply_budget: MemoryBudget::new(multiplex::SHARED_BYTES),
             _stop_threads: stop_threads,
         })
     }

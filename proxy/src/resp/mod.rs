@@ -3,7 +3,6 @@
 //! The framers accept only what is plainly well formed. On anything else they stop counting and
 //! let the bytes through, so that Redis gives its own answer.
 
-pub(crate) mod allowance;
 pub(crate) mod batch;
 pub(crate) mod head;
 pub(crate) mod length;

@@ -1,22 +1,27 @@
 //! The words of one command, kept as it passes.
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use rolecall_redis::commands::{CommandName, CommandSpec, is_keyword};
 
-use super::allowance::Allowance;
+use crate::budget::{MemoryBudget, Reservation};
 
 /// Of one command. Room for the largest real scripts.
 const MAX_BYTES: usize = 256 << 10;
 /// What a word costs besides its bytes.
 pub(crate) const WORD_COST: usize = 48;
 
+/// All the connections of the process draw on this for the commands that they keep. A command that finds no room is
+/// still relayed. It is only not kept, like one that is too large.
+pub(crate) static KEPT_COMMANDS: LazyLock<MemoryBudget> = LazyLock::new(|| MemoryBudget::new(64 << 20));
+
 #[derive(Default)]
 pub(crate) struct CommandWords {
     list: Vec<Vec<u8>>,
     wanted: usize,
     cost: usize,
-    allowance: Allowance,
+    reservation: Reservation,
     /// A wanted word is missing.
     is_incomplete: bool,
 }
@@ -32,7 +37,7 @@ impl CommandWords {
             return false;
         }
         let cost = length + (self.cost + WORD_COST) as u64;
-        if cost > MAX_BYTES as u64 || !self.allowance.grow_to(cost as usize) {
+        if cost > MAX_BYTES as u64 || !self.reservation.grow_to(cost as usize, &KEPT_COMMANDS) {
             self.mark_incomplete();
             return false;
         }
@@ -45,7 +50,9 @@ impl CommandWords {
         self.cost += bytes.len();
         match self.list.last_mut() {
             Some(word)
-                if !self.is_incomplete && self.cost <= MAX_BYTES && self.allowance.grow_to(self.cost) =>
+                if !self.is_incomplete
+                    && self.cost <= MAX_BYTES
+                    && self.reservation.grow_to(self.cost, &KEPT_COMMANDS) =>
             {
                 word.extend_from_slice(bytes)
             }
@@ -59,7 +66,7 @@ impl CommandWords {
 
     /// Whoever keeps them from here on accounts for them.
     pub(crate) fn hand_over(mut self) -> Self {
-        self.allowance.shrink_to(0);
+        self.reservation.shrink_to(0);
         self
     }
 

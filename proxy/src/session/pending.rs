@@ -6,9 +6,9 @@ use std::time::Instant;
 use rolecall_redis::commands::CommandKind;
 
 use super::settings::ConnectionSettings;
-use crate::resp::allowance::Allowance;
+use crate::budget::Reservation;
 use crate::resp::head::FrameHead;
-use crate::resp::words::{CommandWords, WORD_COST};
+use crate::resp::words::{CommandWords, KEPT_COMMANDS, WORD_COST};
 
 const MAX_BYTES: usize = 1 << 20;
 /// The last two come before Redis looks at the login.
@@ -50,7 +50,7 @@ pub(super) struct PendingCommands {
     /// Accepted into a transaction, and in force once it runs.
     queued: Vec<PendingCommand>,
     pub(super) cost: usize,
-    allowance: Allowance,
+    reservation: Reservation,
     /// How many entries block, change the session, and have a treatment other than `Pass`.
     blocking: usize,
     changing: usize,
@@ -87,7 +87,9 @@ impl PendingCommand {
 impl PendingCommands {
     pub(super) fn push(&mut self, entry: PendingCommand) {
         let cost = self.cost + entry.cost();
-        if entry.action == ReplyAction::Pass && (cost > MAX_BYTES || !self.allowance.grow_to(cost)) {
+        if entry.action == ReplyAction::Pass
+            && (cost > MAX_BYTES || !self.reservation.grow_to(cost, &KEPT_COMMANDS))
+        {
             let ends_queueing = matches!(entry.command, CommandKind::Exec | CommandKind::Discard);
             self.settings.is_unknown |= entry.changes_session() || (ends_queueing && self.may_have_queued());
             self.lost_count |= entry.is_subscription();
@@ -108,7 +110,7 @@ impl PendingCommands {
         self.cost -= self.entries.drain(..).map(|entry| entry.cost()).sum::<usize>();
         (self.blocking, self.changing, self.edited) = (0, 0, 0);
         self.entries.shrink_to(4);
-        self.allowance.shrink_to(self.cost);
+        self.reservation.shrink_to(self.cost);
     }
 
     /// Whether replies must be looked into, and not only counted.
@@ -181,7 +183,7 @@ impl PendingCommands {
             self.replay_failed = true;
         }
         self.conclude(entry, head);
-        self.allowance.shrink_to(self.cost);
+        self.reservation.shrink_to(self.cost);
         true
     }
 

@@ -14,9 +14,10 @@ use std::fmt;
 use rolecall_redis::commands::{CommandKind, CommandSpec, Sharing};
 
 use super::state::ProtocolState;
-use crate::resp::allowance::Allowance;
+use crate::budget::Reservation;
 use crate::resp::batch::LARGE_PAYLOAD;
 use crate::resp::request::RequestFramer;
+use crate::resp::words::KEPT_COMMANDS;
 use crate::routing::ProxyPort;
 
 /// The last is an answer in its own right on the read port.
@@ -42,7 +43,7 @@ pub(super) struct UnansweredCopy {
     first: u64,
     /// The copy can be cut here, once the commands before it are answered.
     next_cut: Option<CommandBoundary>,
-    allowance: Allowance,
+    reservation: Reservation,
     withheld: Option<Box<WithheldReplies>>,
 }
 
@@ -176,12 +177,13 @@ impl ProtocolState {
     #[cold]
     pub(super) fn withhold(&mut self, bytes: &[u8]) {
         let codes = self.codes();
-        let Some(UnansweredCopy { commands, allowance, withheld, .. }) = self.in_flight.as_deref_mut() else {
+        let Some(UnansweredCopy { commands, reservation, withheld, .. }) = self.in_flight.as_deref_mut()
+        else {
             return;
         };
         let withheld = withheld.get_or_insert_default();
         withheld.bytes.extend_from_slice(bytes);
-        withheld.must_release |= !allowance.grow_to(commands.len() + withheld.bytes.len());
+        withheld.must_release |= !reservation.grow_to(commands.len() + withheld.bytes.len(), &KEPT_COMMANDS);
         for line in withheld.bytes[withheld.checked..].split_inclusive(|byte| *byte == b'\n') {
             withheld.must_release |= line.len() > MAX_ERROR_BYTES || !may_begin_with(line, codes);
             if line.ends_with(b"\n") {
@@ -245,7 +247,7 @@ impl UnansweredCopy {
         in_flight
     }
 
-    /// Nothing may be withheld. A copy that is small enough to keep has no allowance.
+    /// Nothing may be withheld. A copy that is small enough to keep has no reservation.
     #[inline]
     fn recycle(self: Box<Self>) {
         if self.commands.capacity() <= MAX_POOLED_BYTES {
@@ -271,7 +273,7 @@ impl UnansweredCopy {
             self.first = cut.index;
         }
         let (before, after) = (self.commands.len(), self.commands.len() + bytes.len());
-        if after > max_bytes || !self.allowance.grow_to(after) {
+        if after > max_bytes || !self.reservation.grow_to(after, &KEPT_COMMANDS) {
             return false;
         }
         self.commands.extend_from_slice(bytes);

@@ -8,7 +8,7 @@ use std::time::Instant;
 use slab::Slab;
 
 use super::inbox::Inbox;
-use crate::relay::budget::Budget;
+use crate::budget::MemoryBudget;
 use crate::resp::{MAX_SHARED_PIPELINE, ReplyFramer, ShareableBatch};
 
 /// Under the least `client-query-buffer-limit`, at which Redis would close the connection.
@@ -39,7 +39,7 @@ pub(super) struct SharedConnection {
     in_flight: VecDeque<InFlightBatch>,
     unanswered_bytes: usize,
     replies: ReplyFramer,
-    budget: Budget,
+    budget: MemoryBudget,
     is_stalled: bool,
 }
 
@@ -77,7 +77,7 @@ pub(super) enum DeliveryError {
 }
 
 impl SharedConnection {
-    pub(super) fn new(budget: Budget) -> Self {
+    pub(super) fn new(budget: MemoryBudget) -> Self {
         Self {
             stage: SharedStage::Opening,
             outgoing: Vec::new(),
@@ -239,7 +239,7 @@ mod tests {
     use crate::resp::encode;
 
     fn open(budget: usize) -> SharedConnection {
-        SharedConnection { stage: SharedStage::Open, ..SharedConnection::new(Budget::new(budget)) }
+        SharedConnection { stage: SharedStage::Open, ..SharedConnection::new(MemoryBudget::new(budget)) }
     }
 
     fn call(connection: &mut SharedConnection, slot: usize, commands: usize) {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rolecall_redis::stream::CHUNK;
 
-use crate::relay::budget::{Budget, Grant};
+use crate::budget::{MemoryBudget, Reservation};
 
 pub(super) const CLIENT_BYTES: usize = 32 << 20;
 pub(in crate::relay) const SHARED_BYTES: usize = 64 << 20;
@@ -15,20 +15,20 @@ pub(super) struct Inbox {
     first: Vec<u8>,
     rest: VecDeque<Vec<u8>>,
     bytes: usize,
-    grant: Grant,
+    reservation: Reservation,
 }
 
 /// Bytes that go on counting against the budget.
 pub(in crate::relay) struct Undelivered {
     pub bytes: Vec<u8>,
-    _grant: Grant,
+    _reservation: Reservation,
 }
 
 impl Inbox {
     /// One chunk is outside the budget, so a client that reads is never short of room.
     #[inline]
-    pub(super) fn has_room(&mut self, budget: &Budget) -> bool {
-        self.bytes <= CHUNK || (self.bytes < CLIENT_BYTES && self.grant.grow_to(self.bytes, budget))
+    pub(super) fn has_room(&mut self, budget: &MemoryBudget) -> bool {
+        self.bytes <= CHUNK || (self.bytes < CLIENT_BYTES && self.reservation.grow_to(self.bytes, budget))
     }
 
     #[inline]
@@ -57,12 +57,12 @@ impl Inbox {
         mut bytes: Vec<u8>,
         mut add: impl FnMut(&[u8], &mut Vec<u8>),
     ) -> Undelivered {
-        let grant = std::mem::take(&mut self.grant);
+        let reservation = std::mem::take(&mut self.reservation);
         bytes.reserve_exact(self.bytes);
         while let Some(chunk) = self.pop() {
             add(&chunk, &mut bytes);
         }
-        Undelivered { bytes, _grant: grant }
+        Undelivered { bytes, _reservation: reservation }
     }
 }
 
