@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rolecall_api::text::without_byte_order_marks;
 
 const MAX_MANIFEST_MEBIBYTES: u64 = 16;
 
@@ -32,7 +33,9 @@ pub fn read_text(
         .map_err(|error| anyhow!("cannot read {name}: {error}; {advice}"))?;
     ensure!(bytes.len() as u64 <= largest, "{name} is over {most_mebibytes} MiB; {advice}");
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    text.with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))
+    text.as_deref()
+        .map(without_byte_order_marks)
+        .with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))
 }
 
 /// Returns the part of a path that exists, after a space. The rest may be a secret that was given by mistake.

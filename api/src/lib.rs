@@ -15,4 +15,5 @@ pub mod quantity;
 pub mod redact;
 pub mod resource;
 pub mod stored;
+pub mod text;
 pub mod yaml;

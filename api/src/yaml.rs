@@ -13,13 +13,11 @@ pub fn to_yaml(value: &Value) -> Result<String> {
 
 /// Reads YAML as kubectl does, or JSON, and unwraps any lists.
 pub fn read(text: &str) -> Result<Vec<Value>> {
-    // Files that were joined have a byte-order mark each.
-    let text = text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n");
     // jq and several runs of kubectl print one JSON value after another, which is not YAML.
-    let values: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(&text).into_iter().collect();
+    let values: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
     let documents = match values {
         Ok(values) if values.len() > 1 => values,
-        _ => read_yaml(&text)?,
+        _ => read_yaml(text)?,
     };
     Ok(documents.into_iter().flat_map(unwrap_lists).collect())
 }

@@ -28,7 +28,6 @@ pub fn fill(flags: &mut ProxyFlags, path: &Path) -> Result<()> {
 }
 
 pub(super) fn apply(flags: &mut ProxyFlags, text: &str, folder: &Path) -> Result<(), (usize, String)> {
-    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
     let line = |offset: usize| text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1;
     let table = DeTable::parse(text).map_err(|error| {
         let message =

@@ -1,6 +1,7 @@
 //! Finds HAProxy configurations in ConfigMaps and Secrets.
 
 use k8s_openapi::ByteString;
+use rolecall_api::text::without_byte_order_marks;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -20,7 +21,8 @@ pub fn haproxy_configs(objects: &[Value]) -> Vec<(String, String)> {
         let decoded = entries(encoded).filter_map(|(key, value)| {
             Some((key, String::from_utf8(ByteString::deserialize(value).ok()?.0).ok()?))
         });
-        let configs = texts.chain(decoded).filter(|(_, text)| haproxy::is_config(text));
+        let configs = texts.chain(decoded).map(|(key, text)| (key, without_byte_order_marks(&text)));
+        let configs = configs.filter(|(_, text)| haproxy::is_config(text));
         found.extend(configs.map(|(key, text)| (format!("{key} in {}", title(object)), text)));
     }
     let has_check = |(_, text): &(String, String)| text.contains("tcp-check");

@@ -237,7 +237,6 @@ fn in_force<'a>(latest_first: impl Iterator<Item = &'a Line>, start: &[&str]) ->
     found
 }
 
-/// Files that were joined may have a byte-order mark on any line.
 fn lines(text: &str) -> impl Iterator<Item = &str> {
-    text.split(if text.contains('\n') { '\n' } else { '\r' }).map(|line| line.trim_start_matches('\u{feff}'))
+    text.split(if text.contains('\n') { '\n' } else { '\r' })
 }

@@ -1,6 +1,7 @@
 //! Converts Redis's settings, in their order of effect: the entry point's, the ConfigMap's and the live ones.
 
 use anyhow::{Context, Result, ensure};
+use rolecall_api::text::without_byte_order_marks;
 use serde_json::{Value, json};
 
 use super::fields::Fields;
@@ -87,7 +88,8 @@ pub fn file_lines(
         );
         text = content.as_str().unwrap_or_default().into();
     }
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let text = without_byte_order_marks(&text);
+    let lines = text.lines().map(str::trim);
     Ok(lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(str::to_owned).collect())
 }
 
