@@ -4,6 +4,11 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use http::Request;
+use http::header::HOST;
+use http_body_util::{BodyExt, Limited};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, Portforwarder};
 use rolecall_redis::client::{AdminConnection, Reply};
@@ -21,7 +26,7 @@ use crate::k8s::requests::call_within;
 /// A pod on a dead node never answers.
 const DEADLINE: Duration = Duration::from_secs(3);
 const ADMIN_PORT: u16 = 9180;
-const LONGEST_ANSWER: u64 = 64 << 20;
+const MAX_RESPONSE_BYTES: usize = 64 << 20;
 
 pub struct Tunnel {
     stream: DuplexStream,
@@ -43,22 +48,23 @@ impl Cluster {
         Ok(Tunnel { stream: forwarder.take_stream(port).context("the port was not forwarded")?, forwarder })
     }
 
-    /// From a proxy's admin endpoint.
+    /// Gets a JSON document from a proxy's admin endpoint.
     pub async fn fetch(&self, namespace: &str, pod: &str, path: &str) -> Result<Value> {
         let mut tunnel = self.tunnel(namespace, pod, ADMIN_PORT).await?;
         let fetch = async {
-            tunnel.stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
-            let (mut answer, mut head) =
-                (BufReader::new((&mut tunnel.stream).take(LONGEST_ANSWER)), String::new());
-            while answer.read_line(&mut head).await? > "\r\n".len() {}
-            ensure!(
-                head.split(' ').nth(1) == Some("200"),
-                "{pod} does not serve {path}; it may be older than this command"
-            );
-            let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-            let mut body = Vec::new();
-            answer.take(length.unwrap_or(LONGEST_ANSWER)).read_to_end(&mut body).await?;
-            Ok(serde_json::from_slice(&body)?)
+            let (mut sender, connection) = http1::handshake(TokioIo::new(&mut tunnel.stream)).await?;
+            let exchange = async move {
+                let request = Request::get(path).header(HOST, pod).body(String::new())?;
+                let response = sender.send_request(request).await?;
+                ensure!(
+                    response.status().is_success(),
+                    "{pod} does not serve {path}; it may be older than this command"
+                );
+                let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await;
+                Ok(serde_json::from_slice(&body.map_err(anyhow::Error::from_boxed)?.to_bytes())?)
+            };
+            // The connection ends when the exchange drops its sender.
+            tokio::join!(exchange, connection).0
         };
         timeout(DEADLINE, fetch).await.with_context(|| format!("{pod} does not answer"))?
     }
