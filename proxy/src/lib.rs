@@ -7,6 +7,7 @@ mod budget;
 pub mod failover;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+pub mod proxy;
 pub mod relay;
 pub mod resp;
 pub mod routing;

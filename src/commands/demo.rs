@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rolecall_proxy::failover::{AdminAccess, Participant};
+use rolecall_proxy::proxy::Proxy;
 use rolecall_proxy::relay::{self, Capacity, Relay, RelayConfig, Workers};
 use rolecall_proxy::routing::ProxyPort;
 use rolecall_proxy::topology::{Monitor, Status};
@@ -45,17 +46,15 @@ pub async fn run(flags: DemoFlags) -> Result<ExitCode> {
 
     let sentinel = group.sentinels.iter().map(|sentinel| sentinel.address.to_string()).collect();
     let topology = config::without_login(&BackendFlags { sentinel, ..BackendFlags::default() })?;
-    let config = RelayConfig { hold_timeout: Some(PATIENCE), suspect_after: topology.suspect_after };
     let (_, access) = watch::channel(Some(AdminAccess::from(&topology)));
-    let monitor = Monitor::new(topology);
     let capacity = Capacity::plan(1, relay::DEFAULT_MAX_CLIENTS, relay::raise_file_limit());
     let workers = Workers::start(capacity.context("the open-file limit is too low; raise it (ulimit -n)")?)?;
-    let relay = Relay::new(config, monitor.routing(), Arc::new(workers));
+    let proxy = Proxy::new(Default::default(), topology, access, Some(PATIENCE), Arc::new(workers));
     let listener = relay::listen(([127, 0, 0, 1], 0).into())?;
     let address = listener.local_addr()?;
-    relay.serve(listener, ProxyPort::Master)?;
+    proxy.relay.serve(listener, ProxyPort::Master)?;
 
-    let (status, participant) = (monitor.status(), Participant::new(&monitor, &relay, access));
+    let status = proxy.monitor.status();
     let show = async {
         fail_over(&mut group, address, status).await?;
         if !flags.once {
@@ -69,8 +68,7 @@ pub async fn run(flags: DemoFlags) -> Result<ExitCode> {
         anyhow::Ok(())
     };
     tokio::select! {
-        never = monitor.run() => match never {},
-        never = participant.run() => match never {},
+        never = proxy.run() => match never {},
         shown = show => shown?,
         _ = signals.next() => {}
         _ = hang_up.recv() => {}

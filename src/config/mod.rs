@@ -29,7 +29,7 @@ const MAX_THREADS: usize = 1024;
 pub struct ProxySettings {
     pub topology: TopologyConfig,
     pub credentials: Credentials,
-    pub relay: RelayConfig,
+    pub hold_timeout: Option<Duration>,
     /// This has no TLS yet. The credentials add it.
     pub handshake_policy: HandshakePolicy,
     pub listen: SocketAddr,
@@ -67,7 +67,7 @@ pub fn for_attach(flags: ProxyFlags) -> Result<ProxySettings> {
     let admin_listen =
         serving.admin_listen.map(|text| listen_address("--admin-listen", &text)).transpose()?;
     Ok(ProxySettings {
-        relay: RelayConfig { hold_timeout: serving.hold_timeout, suspect_after: topology.suspect_after },
+        hold_timeout: serving.hold_timeout,
         topology,
         credentials: Credentials { listener: ListenerTls::read(serving.tls)?, ..credentials },
         handshake_policy,

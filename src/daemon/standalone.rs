@@ -10,6 +10,7 @@ use futures::future::OptionFuture;
 use rolecall_controller::dataplane::attach::{AttachOptions, Attachment};
 use rolecall_controller::dataplane::fleet::ProxyReport;
 use rolecall_proxy::failover::{AdminAccess, Participant};
+use rolecall_proxy::proxy::Proxy;
 use rolecall_proxy::relay::{Relay, Workers};
 use rolecall_proxy::routing::ProxyPort;
 use rolecall_proxy::topology::{Monitor, Status};
@@ -55,19 +56,18 @@ pub async fn serve(settings: ProxySettings, attach: Option<AttachPlan>) -> Resul
     );
     warn_of_mistakes(&settings);
 
-    let monitor = Monitor::over(settings.credentials.transport.clone(), settings.topology.clone());
+    let workers = Workers::start(capacity).context("cannot start the relay threads; lower --threads")?;
+    let (_, access) = watch::channel(Some(AdminAccess::from(&settings.topology)));
+    let transport = settings.credentials.transport.clone();
+    let proxy = Proxy::new(transport, settings.topology, access, settings.hold_timeout, Arc::new(workers));
+    let (monitor, relay) = (&proxy.monitor, proxy.relay.clone());
     let attachment = OptionFuture::from(attach.map(|AttachPlan(options, peers)| {
         Attachment::start(options, monitor.config(), monitor.status(), peers)
     }))
     .await
     .transpose()?;
-    let workers = Workers::start(capacity).context("cannot start the relay threads; lower --threads")?;
-    let relay = Arc::new(Relay::new(settings.relay, monitor.routing(), Arc::new(workers)));
     relay.set_sharing(settings.share);
     let standing = settings.credentials.follow(relay.clone(), settings.handshake_policy, monitor.status())?;
-
-    let (_, access) = watch::channel(Some(AdminAccess::from(&settings.topology)));
-    let participant = Participant::new(&monitor, &relay, access);
 
     let stopping = Arc::new(AtomicBool::new(false));
     let status = monitor.status();
@@ -97,13 +97,12 @@ pub async fn serve(settings: ProxySettings, attach: Option<AttachPlan>) -> Resul
     };
     let probe = async {
         OptionFuture::from(attachment.as_ref().map(Attachment::has_servers)).await;
-        monitor.run().await
+        proxy.run().await
     };
 
     // These are not tasks of their own, so that a panic in one ends the process instead of freezing the routes.
     tokio::select! {
         never = probe => match never {},
-        never = participant.run() => match never {},
         outcome = serve_until_stopped => outcome,
     }
 }

@@ -12,6 +12,7 @@ use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::User;
 use rolecall_proxy::failover::{AdminAccess, Participant, SwitchoverActivity};
+use rolecall_proxy::proxy::Proxy;
 use rolecall_proxy::relay::{self, HandshakePolicy, Relay, RelayConfig, RelayStats, Workers};
 use rolecall_proxy::routing::ProxyPort;
 use rolecall_proxy::topology::{Monitor, Status, TopologyConfig};
@@ -234,11 +235,15 @@ impl Fleet {
     }
 
     fn open(&self, route: InstanceRoute) -> Result<ServedInstance> {
-        let topology = route.topology();
-        let config = RelayConfig { hold_timeout: self.hold_timeout, suspect_after: topology.suspect_after };
-        let transport = Transport::default();
-        let mut monitor = Monitor::over(transport.clone(), topology);
-        let relay = Arc::new(Relay::new(config, monitor.routing(), self.workers.clone()));
+        let (transport, access) = (Transport::default(), watch::Sender::new(route.access.clone()));
+        let mut proxy = Proxy::new(
+            transport.clone(),
+            route.topology(),
+            access.subscribe(),
+            self.hold_timeout,
+            self.workers.clone(),
+        );
+        let (monitor, relay) = (&mut proxy.monitor, proxy.relay.clone());
         monitor.rest_with(relay.activity());
         let expiries = self.set_up(&route, &relay, &transport)?;
         let first = route.membership.proxy_port;
@@ -249,18 +254,10 @@ impl Fleet {
         let span = error_span!(parent: None, "instance", name = %route.key);
         span.in_scope(|| info!(port = first, "serving"));
         let (config, status, changes) = (monitor.config(), monitor.status(), monitor.changes());
-        let access = watch::Sender::new(route.access.clone());
         let follows_external_master = monitor.follows_external_master();
         follows_external_master.send_replace(route.membership.follows_external_master);
-        let participant = Participant::new(&monitor, &relay, access.subscribe());
-        let (activity, prompt) = (participant.activity(), Box::new(monitor.prompter()));
-        let both = async {
-            tokio::select! {
-                never = monitor.run() => never,
-                never = participant.run() => never,
-            }
-        };
-        let monitor = AbortOnDropHandle::new(self.probes.spawn(both.instrument(span)));
+        let (activity, prompt) = (proxy.participant.activity(), Box::new(monitor.prompter()));
+        let monitor = AbortOnDropHandle::new(self.probes.spawn(proxy.run().instrument(span)));
         Ok(ServedInstance {
             route,
             relay,

@@ -59,10 +59,6 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub fn new(config: TopologyConfig) -> Self {
-        Self::over(Transport::default(), config)
-    }
-
     /// The relay and the switchovers that follow its routes use that transport too.
     pub fn over(transport: Transport, config: TopologyConfig) -> Self {
         let now = Instant::now();
