@@ -3,8 +3,10 @@
 //! Every proxy does this, because the lease holder may be on the node that died. A pod need not answer, or even
 //! run, to be labelled.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
+use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
@@ -59,15 +61,7 @@ pub async fn keep(
         }
         let mut outcome = Ok(());
         for (name, patch) in wanted.iter().filter(|desired| earlier.contains(*desired)) {
-            let patched = call_within(
-                URGENT_DEADLINE,
-                api.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)),
-            )
-            .await;
-            if let (Ok(_), Some(role)) = (&patched, patch["metadata"]["labels"][ROLE_LABEL].as_str()) {
-                info!(pod = name, role, "labelled");
-            }
-            outcome = outcome.and(patched.map(drop));
+            outcome = outcome.and(write(&api, name, patch).await);
         }
         drop(held);
         errors.about("label a pod", outcome).await;
@@ -78,18 +72,31 @@ pub async fn keep(
     }
 }
 
-/// Returns the label that the pod should have, or `None` to leave it as it is.
+/// Returns the label that the server at `address` should have, or `None` to leave it as it is. While the master is
+/// not known for certain, only a server that says it is a replica gets a label.
+pub fn role_at(address: Option<SocketAddr>, status: &Status, knows_master: bool) -> Option<&'static str> {
+    let seen_as =
+        status.nodes.iter().find(|server| Some(server.address) == address).map(|server| server.role);
+    match seen_as {
+        Some("master") if knows_master => Some("master"),
+        _ => (knows_master || seen_as == Some("replica")).then_some("slave"),
+    }
+}
+
+/// Patches a pod's labels and annotations, and logs any new role.
+pub async fn write(api: &Api<Pod>, name: &str, patch: &Value) -> Result<()> {
+    call_within(URGENT_DEADLINE, api.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)))
+        .await?;
+    if let Some(role) = patch["metadata"]["labels"][ROLE_LABEL].as_str() {
+        info!(pod = name, role, "labelled");
+    }
+    Ok(())
+}
+
 fn role(pod: &str, membership: &Membership, status: &Status) -> Option<&'static str> {
     let (Component::Redis, ordinal) = Component::of_pod(pod)? else { return None };
     let address = membership.addresses(Component::Redis).get(ordinal).copied();
-    let says_replica =
-        status.nodes.iter().any(|node| Some(node.address) == address && node.role == "replica");
-    match &status.master {
-        Some(master) if status.is_serving() && status.reaches_sentinel_majority() => {
-            Some(if Some(master.address) == address { "master" } else { "slave" })
-        }
-        _ => says_replica.then_some("slave"),
-    }
+    role_at(address, status, status.is_serving() && status.reaches_sentinel_majority())
 }
 
 fn patch(pod: &Pod, membership: &Membership, role: Option<&str>) -> Option<Value> {

@@ -16,6 +16,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::{ServerPorts, has_quorum};
+use crate::dataplane::role_labels::{role_at, write};
 use crate::k8s::requests::{URGENT_DEADLINE, call_within};
 use crate::k8s::supervise::ErrorLog;
 
@@ -54,18 +55,15 @@ pub async fn keep(api: Api<Pod>, pods: &Store<Pod>, ports: &ServerPorts, status:
             let mut says_master = pod.labels().get(ROLE_LABEL).is_some_and(|it| it == "master");
             if history.see(is_right, now) && !(role == "master" && has_false_master) {
                 let patch = json!({"metadata": {"resourceVersion": pod.resource_version(), "labels": {ROLE_LABEL: role}}});
-                let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
-                let patched = call_within(URGENT_DEADLINE, api.patch_metadata(&name, &params, &patch)).await;
-                match (&patched, history.reversals) {
-                    (Ok(_), 0) => info!(pod = name, role, "labelled"),
-                    (Ok(_), _) => warn!(
+                let patched = write(&api, &name, &patch).await;
+                if patched.is_ok() && history.reversals > 0 {
+                    warn!(
                         pod = name,
                         role, "labelled again; something else changes it, so we wait longer each time"
-                    ),
-                    (Err(_), _) => {}
+                    );
                 }
                 says_master &= patched.is_err();
-                outcome = outcome.and(patched.map(drop));
+                outcome = outcome.and(patched);
             }
             has_false_master |= says_master;
             histories.insert(pod.uid(), history);
@@ -76,17 +74,12 @@ pub async fn keep(api: Api<Pod>, pods: &Store<Pod>, ports: &ServerPorts, status:
 
 /// Returns the label that each pod should have. The master comes last, so that two pods never have its label.
 fn roles(pods: Vec<Arc<Pod>>, ports: &ServerPorts, status: &Status) -> Vec<(Arc<Pod>, &'static str)> {
-    let says = |pod: &Pod, role: &str| {
-        status.nodes.iter().any(|node| Some(node.address) == ports.redis_address(pod) && node.role == role)
-    };
-    let knows_master =
-        status.is_serving() && has_quorum(status) && pods.iter().any(|pod| says(pod, "master"));
+    let is_master = |pod: &Arc<Pod>| role_at(ports.redis_address(pod), status, true) == Some("master");
+    let knows_master = status.is_serving() && has_quorum(status) && pods.iter().any(is_master);
     // A pod that has lost its address may still have the label.
     let counts = |pod: &Arc<Pod>| ports.redis_address(pod).is_some() || pod.labels().contains_key(ROLE_LABEL);
-    let role = |pod: Arc<Pod>| match knows_master {
-        true if says(&pod, "master") => Some((pod, "master")),
-        _ => (knows_master || says(&pod, "replica")).then_some((pod, "slave")),
-    };
+    let role =
+        |pod: Arc<Pod>| role_at(ports.redis_address(&pod), status, knows_master).map(|role| (pod, role));
     let mut roles: Vec<_> = pods.into_iter().filter(counts).filter_map(role).collect();
     roles.sort_by_key(|(_, role)| *role == "master");
     roles
