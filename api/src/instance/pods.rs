@@ -8,6 +8,7 @@ use super::{Faults, Instance, is_dns_label, settings};
 use crate::layout;
 use crate::names::Component;
 use crate::quantity::parse_quantity;
+use crate::resource::strict::FaultKind;
 
 /// A master needs this long to hand over and save.
 const LEAST_GRACE_SECONDS: i64 = 10;
@@ -89,7 +90,11 @@ fn check_command(instance: &Instance, component: Component, path: &str, faults: 
                 option => settings::why_reserved(option, instance),
             };
             if let Some(reason) = reason {
-                faults.add(format!("{path}[{index}]"), format!("--{option} is refused: {reason}"));
+                faults.add_of_kind(
+                    FaultKind::RefusedOption(option.to_string()),
+                    format!("{path}[{index}]"),
+                    format!("--{option} is refused: {reason}"),
+                );
             }
         }
     }

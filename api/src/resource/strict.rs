@@ -9,6 +9,17 @@ use serde_json::Value;
 pub struct Fault {
     pub path: String,
     pub text: String,
+    pub kind: FaultKind,
+}
+
+/// The kinds of fault that `rolecall convert` repairs in different ways.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum FaultKind {
+    UnknownField,
+    UnknownChoice,
+    /// A server's command line has this option, which the spec may not set.
+    RefusedOption(String),
+    Other,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,7 +27,11 @@ pub struct Faults(pub Vec<Fault>);
 
 impl Faults {
     pub fn add(&mut self, path: impl Into<String>, text: impl Into<String>) {
-        self.0.push(Fault { path: path.into(), text: text.into() });
+        self.add_of_kind(FaultKind::Other, path, text);
+    }
+
+    pub fn add_of_kind(&mut self, kind: FaultKind, path: impl Into<String>, text: impl Into<String>) {
+        self.0.push(Fault { path: path.into(), text: text.into(), kind });
     }
 
     pub fn or_ok<T>(self, value: T) -> Result<T, Self> {
@@ -36,7 +51,8 @@ impl fmt::Display for Fault {
 
 pub fn check(value: &Value, schema: &Value, path: &str, faults: &mut Faults) {
     if let Some(wanted) = wanted_instead(value, schema) {
-        return faults.add(path, format!("write {wanted}"));
+        let kind = if schema["enum"].is_array() { FaultKind::UnknownChoice } else { FaultKind::Other };
+        return faults.add_of_kind(kind, path, format!("write {wanted}"));
     }
     match value {
         Value::Array(items) => {
@@ -54,7 +70,11 @@ pub fn check(value: &Value, schema: &Value, path: &str, faults: &mut Faults) {
                     None => check(field, &schema["additionalProperties"], &path, faults),
                     Some(known) => match known.get(name) {
                         Some(schema) => check(field, schema, &path, faults),
-                        None => faults.add(path, unknown_field(name, known.keys())),
+                        None => faults.add_of_kind(
+                            FaultKind::UnknownField,
+                            path,
+                            unknown_field(name, known.keys()),
+                        ),
                     },
                 }
             }

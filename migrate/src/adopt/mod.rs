@@ -131,11 +131,10 @@ impl<'a> Adoption<'a> {
             "the Secret {secret} is left from an earlier instance of rolecall; delete it"
         );
         let mut notes = Vec::new();
-        let converted = crate::convert::from_spotahome(&json!(old), &mut notes)?;
+        let converted = crate::convert::from_spotahome(&json!(old), true, &mut notes)?;
         let live = self.snapshot(&converted["spec"]).await?;
         let new = plan::resource(&self.key, converted, &live, &mut notes)?;
-        // The notes about images are guesses, and we have seen the real images.
-        notes.iter().filter(|note| !note.contains(".image is taken to be")).for_each(|note| (self.say)(note));
+        notes.iter().for_each(|note| (self.say)(note));
         Ok((old, new))
     }
 

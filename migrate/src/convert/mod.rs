@@ -90,7 +90,7 @@ fn resources(objects: &[Value]) -> Result<Conversion> {
     for object in objects {
         let (title, mut notes) = (title(object), Vec::new());
         let converted = if spotahome::is_failover(object) {
-            from_spotahome(object, &mut notes).inspect(|_| notes.push(spotahome::warning(object)))
+            from_spotahome(object, false, &mut notes).inspect(|_| notes.push(spotahome::warning(object)))
         } else if ot::is_replication(object) {
             ot::convert(object, objects, &mut notes)
         } else {

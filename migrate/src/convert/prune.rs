@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use rolecall_api::instance::{Defaults, Instance};
 use rolecall_api::names::{Component, Key};
 use rolecall_api::resource::strict;
-use rolecall_api::resource::strict::{Fault, Faults};
+use rolecall_api::resource::strict::{Fault, FaultKind, Faults};
 use rolecall_api::{layout, resource};
 use serde_json::{Value, json};
 
@@ -15,8 +15,6 @@ use super::{command, is_keyword, name, namespace, not_carried};
 /// Without one of these fields, the instance would be a different one, open, out of reach or without its volumes.
 const ESSENTIAL: [&str; 6] =
     ["metadata", "spec.service", "spec.auth", "spec.tls", "spec.redis.storage", "spec.engine"];
-const UNKNOWN_FIELD: &str = "no such field";
-const UNKNOWN_CHOICE: &str = "write one of";
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Step {
@@ -31,7 +29,7 @@ pub fn prune(resource: &mut Value, notes: &mut Vec<String>) -> Result<()> {
     strict::check(&resource["spec"], &resource::schema()["properties"]["spec"], "spec", &mut of_form);
     // A value of the wrong type is a slip, and dropping it would hide what was meant.
     let is_foreign =
-        |fault: &&Fault| [UNKNOWN_FIELD, UNKNOWN_CHOICE].iter().any(|it| fault.text.starts_with(it));
+        |fault: &&Fault| matches!(fault.kind, FaultKind::UnknownField | FaultKind::UnknownChoice);
     if let Some(slip) = of_form.0.iter().find(|fault| !is_foreign(fault)) {
         bail!("{slip}");
     }
@@ -60,7 +58,7 @@ pub fn instance_key(resource: &Value) -> Key {
 }
 
 fn is_essential(fault: &Fault) -> bool {
-    let is_harmless = fault.text.starts_with(UNKNOWN_FIELD) && !fault.path.starts_with("spec.auth");
+    let is_harmless = fault.kind == FaultKind::UnknownField && !fault.path.starts_with("spec.auth");
     !is_harmless && ESSENTIAL.iter().any(|path| fault.path.starts_with(path))
 }
 
@@ -71,11 +69,10 @@ fn repair(resource: &mut Value, fault: &Fault, notes: &mut Vec<String>) -> bool 
     };
     let Some((component, field)) = Component::BOTH.into_iter().find_map(within) else { return false };
     let pods = &mut resource["spec"][component.name()];
-    let refused = fault.text.strip_prefix("--").and_then(|text| text.split_once(" is refused: "));
-    match (field.strip_suffix(".exec.command"), refused) {
-        _ if fault.text.starts_with(UNKNOWN_FIELD) => return false,
+    match (field.strip_suffix(".exec.command"), &fault.kind) {
+        (_, FaultKind::UnknownField) => return false,
         _ if field == "command" => return command::use_our_file(pods, component, notes),
-        (_, Some((option, _))) if field.starts_with("command[") => {
+        (_, FaultKind::RefusedOption(option)) if field.starts_with("command[") => {
             let (is_it, why) = (|name: &str, _: &[String]| name.eq_ignore_ascii_case(option), reason(fault));
             if !command::remove_options(pods, component, &is_it, &why, notes) {
                 command::remove_whole(pods, component, &why, notes);
@@ -101,7 +98,7 @@ fn extent(resource: &Value, fault: &Fault) -> Vec<Step> {
         Step::Field(name) => name.ends_with("Probe"),
         Step::Item(_) => true,
     };
-    if let Some(last) = steps.iter().position(ends_it).filter(|_| !fault.text.starts_with(UNKNOWN_FIELD)) {
+    if let Some(last) = steps.iter().position(ends_it).filter(|_| fault.kind != FaultKind::UnknownField) {
         steps.truncate(last + 1);
     }
     steps

@@ -25,7 +25,8 @@ pub fn is_failover(object: &Value) -> bool {
 }
 
 /// Returns our whole resource, and adds a note for each thing that is not carried over or had to be assumed.
-pub fn from_spotahome(resource: &Value, notes: &mut Vec<String>) -> Result<Value> {
+/// A caller that `knows_images` will replace the images that are guessed here, and so gets no note of them.
+pub fn from_spotahome(resource: &Value, knows_images: bool, notes: &mut Vec<String>) -> Result<Value> {
     let mut spec = without_nulls(resource["spec"].clone());
     ensure!(spec.is_object() || spec.is_null(), "spec: write a mapping of names to values");
     let bootstrap_node = bootstrap_node(take(&mut spec, &["bootstrapNode"]), notes)?;
@@ -35,7 +36,9 @@ pub fn from_spotahome(resource: &Value, notes: &mut Vec<String>) -> Result<Value
         let why = "volumes outlive the resource, unless you set it to false again";
         notes.push(not_carried("spec.redis.storage.keepAfterDeletion", why));
     }
-    pin_images(resource, &mut spec, notes);
+    let mut guesses = Vec::new();
+    pin_images(resource, &mut spec, &mut guesses);
+    notes.extend(guesses.into_iter().filter(|_| !knows_images));
     pin_timings(&mut spec["sentinel"], notes);
     let mut ours = finish(resource, spec, notes)?;
     set(&mut ours, &["spec", "bootstrapNode"], bootstrap_node);
