@@ -83,13 +83,12 @@ spec:
             {{- with .Values.proxy.holdTimeout }}
             - --hold-timeout={{ . }}
             {{- end }}
-            {{- /* Left out at their defaults, which an image from before them would refuse. */}}
-            {{- with .Values.proxy.handshakeTimeout }}{{ if ne . "5s" }}
+            {{- with .Values.proxy.handshakeTimeout }}
             - --handshake-timeout={{ . }}
-            {{- end }}{{ end }}
-            {{- with .Values.proxy.loginTimeout }}{{ if ne . "60s" }}
+            {{- end }}
+            {{- with .Values.proxy.loginTimeout }}
             - --login-timeout={{ . }}
-            {{- end }}{{ end }}
+            {{- end }}
             {{- with .Values.proxy.maxClients }}
             - --max-clients={{ int . }}
             {{- end }}
