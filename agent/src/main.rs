@@ -28,7 +28,7 @@ fn main() -> ExitCode {
 async fn run(arguments: &[OsString]) -> Result<ExitCode> {
     let words: Vec<_> = arguments.iter().map(|word| word.to_str().unwrap_or_default()).collect();
     match words[..] {
-        ["pod", "launch", "--", _, ..] => return Ok(crate::supervise(&arguments[3..]).await?.into()),
+        ["pod", "launch", "--", _, ..] => return Ok(rolecall_agent::launch(&arguments[3..]).await?.into()),
         ["pod", "alive"] => rolecall_agent::alive().await?,
         ["pod", "ready"] => rolecall_agent::ready().await?,
         ["pod", "stop"] => rolecall_agent::stop().await?,
