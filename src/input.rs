@@ -24,14 +24,14 @@ pub fn read_file_or_stdin(path: &Path, advice: &str) -> Result<(String, String)>
 pub fn read_text(
     source: io::Result<impl Read>,
     name: &str,
-    most_mebibytes: u64,
+    max_mebibytes: u64,
     advice: &str,
 ) -> Result<String> {
-    let (largest, mut bytes) = (most_mebibytes << 20, Vec::new());
+    let (largest, mut bytes) = (max_mebibytes << 20, Vec::new());
     source
         .and_then(|source| source.take(largest + 1).read_to_end(&mut bytes))
         .map_err(|error| anyhow!("cannot read {name}: {error}; {advice}"))?;
-    ensure!(bytes.len() as u64 <= largest, "{name} is over {most_mebibytes} MiB; {advice}");
+    ensure!(bytes.len() as u64 <= largest, "{name} is over {max_mebibytes} MiB; {advice}");
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     text.as_deref()
         .map(without_byte_order_marks)

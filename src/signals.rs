@@ -12,7 +12,7 @@ pub struct Signals {
 }
 
 #[derive(PartialEq, Eq)]
-pub enum Stop {
+pub enum StopReason {
     Terminate,
     Interrupt,
     /// A new process has taken over the listening sockets.
@@ -24,23 +24,23 @@ impl Signals {
         Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
     }
 
-    pub async fn next(&mut self) -> Stop {
+    pub async fn next(&mut self) -> StopReason {
         tokio::select! {
-            _ = self.terminate.recv() => Stop::Terminate,
-            _ = self.interrupt.recv() => Stop::Interrupt,
+            _ = self.terminate.recv() => StopReason::Terminate,
+            _ = self.interrupt.recv() => StopReason::Interrupt,
         }
     }
 
     /// Runs the drain, after `delay` if the signal was SIGTERM. A second signal ends it at once.
     pub async fn drain(
         &mut self,
-        signal: Stop,
+        signal: StopReason,
         delay: Duration,
         limit: Duration,
         drain: impl Future<Output = ()>,
     ) {
         let drain = async {
-            if signal == Stop::Terminate {
+            if signal == StopReason::Terminate {
                 sleep(delay).await;
             }
             timeout(limit, drain).await

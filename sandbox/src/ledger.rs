@@ -77,11 +77,11 @@ impl Writer {
         })
     }
 
-    fn spawn(key: &str, work: impl FnOnce(&Pen) + Send + 'static) -> Self {
+    fn spawn(key: &str, work: impl FnOnce(&LedgerSender) + Send + 'static) -> Self {
         let ledger =
             Arc::new(Mutex::new(Ledger { key: key.into(), writes: Vec::new(), first_failure: None }));
         let stop = Arc::new(AtomicBool::new(false));
-        let pen = Pen { key: key.into(), ledger: ledger.clone(), stop: stop.clone() };
+        let pen = LedgerSender { key: key.into(), ledger: ledger.clone(), stop: stop.clone() };
         Self { ledger, stop, thread: Some(thread::spawn(move || work(&pen))) }
     }
 
@@ -97,13 +97,13 @@ impl Writer {
 }
 
 /// The writing thread's side of a [`Writer`].
-struct Pen {
+struct LedgerSender {
     key: String,
     ledger: Arc<Mutex<Ledger>>,
     stop: Arc<AtomicBool>,
 }
 
-impl Pen {
+impl LedgerSender {
     fn numbers(&self) -> impl Iterator<Item = u64> {
         (0..MAX_WRITES).take_while(|_| !self.stop.load(Ordering::Relaxed))
     }

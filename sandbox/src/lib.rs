@@ -24,7 +24,7 @@ pub use authority::Authority;
 pub use client::{Client, Reply, encode, text};
 pub use group::{Group, GroupOptions, MASTER_NAME, ask_sentinel};
 pub use ledger::{Audit, Ledger, Write, Writer};
-pub use load::{Door, Load};
+pub use load::{Connector, Load};
 pub use port::{Port, loopback};
 pub use process::Process;
 pub use server::{Server, ServerOptions, default_program};

@@ -22,7 +22,7 @@ const COUNT_SCRIPT: &str = "return redis.call('INCR', KEYS[1])";
 
 /// The two addresses of one proxy.
 #[derive(Clone, Copy)]
-pub struct Door {
+pub struct Connector {
     pub master: SocketAddr,
     pub reads: SocketAddr,
 }
@@ -46,11 +46,11 @@ impl Load {
     pub const USER: [&str; 6] = ["load", "on", ">load-password", "~*", "&*", "+@all"];
 
     /// What is sent through one door is received through the next. `password` is the default user's.
-    pub fn start(doors: &[Door], password: Option<&str>) -> Result<Self> {
+    pub fn start(doors: &[Connector], password: Option<&str>) -> Result<Self> {
         Self::start_over(None, doors, password)
     }
 
-    pub fn start_over(tls: Option<ClientTls>, doors: &[Door], password: Option<&str>) -> Result<Self> {
+    pub fn start_over(tls: Option<ClientTls>, doors: &[Connector], password: Option<&str>) -> Result<Self> {
         let mut load =
             Self { shared: Arc::default(), steps: Vec::new(), password: password.map(Into::into), tls };
         for (index, (door, next)) in doors.iter().zip(doors.iter().cycle().skip(1)).enumerate() {
@@ -86,7 +86,7 @@ impl Load {
         self.steps.iter().map(|(_, steps)| steps.load(Relaxed)).sum()
     }
 
-    fn add_counters(&mut self, index: usize, door: Door) -> Result<()> {
+    fn add_counters(&mut self, index: usize, door: Connector) -> Result<()> {
         let client = |load: &Self, kind: usize| load.connect(door.master, index + kind, kind);
         self.add(format!("incr-{index}"), client(self, 0)?, PAUSE, |client, key, n| {
             expect(client.run(&["INCR", key])?, n)
@@ -138,7 +138,7 @@ impl Load {
     }
 
     /// The receivers come first, so that they miss nothing.
-    fn add_messengers(&mut self, index: usize, from: Door, to: Door) -> Result<()> {
+    fn add_messengers(&mut self, index: usize, from: Connector, to: Connector) -> Result<()> {
         let [queue, stream, channel] = ["queue", "stream", "channel"].map(|kind| format!("{kind}-{index}"));
         self.add(queue.clone(), self.connect(to.master, index, 7)?, Duration::ZERO, |client, key, n| {
             expect(client.run(&["BLPOP", key, "0"])?, format!("{key} {n}"))

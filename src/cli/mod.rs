@@ -118,7 +118,7 @@ pub enum Command {
     Run(Box<RunFlags>),
     /// Mark a release's instances as not served, as the chart does before an uninstall
     #[command(hide = true)]
-    MarkNotServed(crate::commands::mark_not_served::Flags),
+    MarkNotServed(crate::commands::mark_not_served::MarkNotServedFlags),
     /// Check RedisFailover manifests offline, and print the objects that they would make
     #[command(after_help = RENDER_EXAMPLES)]
     Render(RenderFlags),
@@ -132,7 +132,7 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
     /// What runs inside the Redis and Sentinel pods
     #[command(subcommand, hide = true)]
-    Pod(crate::commands::pod::Command),
+    Pod(crate::commands::pod::PodCommand),
     /// Watch a failover of real Redis servers on this machine
     #[command(after_help = "Examples:\n  rolecall demo\n  rolecall demo --once")]
     Demo(DemoFlags),

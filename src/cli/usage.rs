@@ -13,7 +13,7 @@ use rolecall_api::redact::MASK;
 use crate::cli::Cli;
 use crate::flags::is_url_with_password;
 
-const WHERE_THEY_GO: &str =
+const PASSWORD_ADVICE: &str =
     "give a server as --backend HOST:PORT, and its password in --password-file FILE or ROLECALL_PASSWORD";
 
 /// Prints a usage error, the help or the version itself, and then exits.
@@ -54,7 +54,7 @@ fn without_values(mut error: clap::Error, takes_servers: bool) -> clap::Error {
     // These tips quote the argument.
     error.remove(ContextKind::Suggested);
     if typed == ContextKind::InvalidArg && takes_servers && error.get(ContextKind::SuggestedArg).is_none() {
-        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![WHERE_THEY_GO.into()]));
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![PASSWORD_ADVICE.into()]));
     }
     error
 }
@@ -82,7 +82,7 @@ fn refuse_passwords(command: &Command, matches: &ArgMatches) -> Result<()> {
                     (form.into(), format!("{form} is: {}", argument.get_help().cloned().unwrap_or_default()))
                 }
             };
-            let advice = if takes_servers(command) { WHERE_THEY_GO } else { &advice };
+            let advice = if takes_servers(command) { PASSWORD_ADVICE } else { &advice };
             return Err(anyhow!("bad {name}: it is a URL with a password; {advice}"));
         }
     }

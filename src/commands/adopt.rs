@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use rolecall_migrate::adopt::{Adoption, Options};
+use rolecall_migrate::adopt::{AdoptOptions, Adoption};
 
 use crate::flags::cluster::KubeFlags;
 use crate::flags::duration;
@@ -31,8 +31,8 @@ pub struct AdoptFlags {
 pub async fn run(AdoptFlags { instance, dry_run, settle, timeout, kube }: AdoptFlags) -> Result<ExitCode> {
     // A closed terminal must not stop the adoption halfway.
     let say = |text: &str| _ = writeln!(io::stderr(), "{text}");
-    let adoption = Adoption::new(kube.connect().await?, &instance, Options { settle, timeout }, &say)?;
-    output::print(&if dry_run { adoption.rehearse().await? } else { adoption.run().await? })?;
+    let adoption = Adoption::new(kube.connect().await?, &instance, AdoptOptions { settle, timeout }, &say)?;
+    output::print(&if dry_run { adoption.dry_run().await? } else { adoption.run().await? })?;
     say(&match dry_run {
         true => "Nothing was changed.".into(),
         false => format!(

@@ -7,7 +7,7 @@ use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rolecall_migrate::convert::{Options, convert};
+use rolecall_migrate::convert::{ConvertOptions, convert};
 
 use crate::config::password::without_line_end;
 use crate::input::{read_file_or_stdin, shown_path};
@@ -42,7 +42,7 @@ pub fn run(flags: ConvertFlags) -> Result<ExitCode> {
     let is_text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
         name.into_string().ok().zip(value.into_string().ok())
     };
-    let options = Options {
+    let options = ConvertOptions {
         section: flags.section,
         password_file: flags.password_file.as_deref().map(absolute).transpose()?,
         sentinel_password_file: flags.sentinel_password_file.as_deref().map(absolute).transpose()?,

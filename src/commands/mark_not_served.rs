@@ -9,7 +9,7 @@ use crate::logging;
 use crate::plugin::not_served::mark_not_served;
 
 #[derive(clap::Args)]
-pub struct Flags {
+pub struct MarkNotServedFlags {
     /// The release, as NAMESPACE/DEPLOYMENT
     #[arg(long, value_name = "NAME")]
     release: String,
@@ -19,7 +19,9 @@ pub struct Flags {
 }
 
 /// A failure is only logged, since it must not keep the release from being uninstalled.
-pub async fn run(Flags { release, namespace: namespaces }: Flags) -> Result<ExitCode> {
+pub async fn run(
+    MarkNotServedFlags { release, namespace: namespaces }: MarkNotServedFlags,
+) -> Result<ExitCode> {
     let everywhere = namespaces.is_empty().then_some(None);
     for namespace in namespaces.iter().map(|it| Some(it.as_str())).chain(everywhere) {
         let mark =

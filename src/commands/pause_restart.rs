@@ -6,10 +6,10 @@ use anyhow::Result;
 
 use crate::flags::cluster::InstanceFlags;
 use crate::output;
-use crate::plugin::requests::Remote;
+use crate::plugin::requests::RemoteInstance;
 
 pub async fn restart(InstanceFlags { instance, kube }: InstanceFlags) -> Result<ExitCode> {
-    Remote::new(kube.connect().await?, &instance)?.restart().await?;
+    RemoteInstance::new(kube.connect().await?, &instance)?.restart().await?;
     output::print(&format!(
         "A rollout of {instance} has been asked for. Follow it with rolecall status --watch.\n"
     ))?;
@@ -17,7 +17,7 @@ pub async fn restart(InstanceFlags { instance, kube }: InstanceFlags) -> Result<
 }
 
 pub async fn set_paused(InstanceFlags { instance, kube }: InstanceFlags, paused: bool) -> Result<ExitCode> {
-    Remote::new(kube.connect().await?, &instance)?.set_paused(paused).await?;
+    RemoteInstance::new(kube.connect().await?, &instance)?.set_paused(paused).await?;
     let state = if paused {
         "paused: nothing is applied, restarted or healed. Routing and Sentinel go on"
     } else {

@@ -15,7 +15,7 @@ use crate::config::tls::BackendTls;
 use crate::flags::BackendTlsFlags;
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum PodCommand {
     /// Copy the agent to the pod's volume
     Install,
     /// Wait until an address takes writes, with the password in ROLECALL_PASSWORD
@@ -26,10 +26,10 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command) -> Result<ExitCode> {
+pub async fn run(command: PodCommand) -> Result<ExitCode> {
     match command {
-        Command::Install => install_agent()?,
-        Command::Writable { address, tls } => {
+        PodCommand::Install => install_agent()?,
+        PodCommand::Writable { address, tls } => {
             let transport = Transport::default();
             BackendTls::read(tls)?.map(|tls| tls.secure(&transport)).transpose()?;
             wait_until_writable(&transport, &address, password::REDIS.login(None, None)?.0).await?;

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::flags::cluster::KubeFlags;
 use crate::output;
-use crate::plugin::requests::Remote;
+use crate::plugin::requests::RemoteInstance;
 use crate::signals::Signals;
 
 #[derive(clap::Args)]
@@ -18,7 +18,7 @@ pub struct ReplaceFlags {
 }
 
 pub async fn run(flags: ReplaceFlags) -> Result<ExitCode> {
-    let remote = Remote::of_pod(flags.kube.connect().await?, &flags.pod)?;
+    let remote = RemoteInstance::of_pod(flags.kube.connect().await?, &flags.pod)?;
     let mut signals = Signals::catch()?;
     let done = remote.replace(&flags.pod, async { _ = signals.next().await }).await?;
     output::print(&format!("{done}.\n")).map(|()| ExitCode::SUCCESS)

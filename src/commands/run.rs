@@ -18,9 +18,9 @@ use rolecall_redis::socket;
 use tracing::info;
 
 use super::render::ImageFlags;
-use crate::config::credentials::Standing;
+use crate::config::credentials::CredentialState;
 use crate::daemon::admin;
-use crate::daemon::admin::Subject;
+use crate::daemon::admin::StatusSource;
 use crate::daemon::startup::{bind, capacity};
 use crate::flags::{LogFormat, LogLevel, count, duration};
 use crate::signals::Signals;
@@ -176,7 +176,7 @@ pub async fn run(flags: RunFlags) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-impl Subject for Release {
+impl StatusSource for Release {
     /// No instance's health counts here, because each instance has endpoints of its own.
     fn readiness(&self) -> Result<(), String> {
         if self.controller.is_ready() {
@@ -190,9 +190,9 @@ impl Subject for Release {
         self.fleet.reports()
     }
 
-    fn credentials(&self) -> Vec<(String, Standing)> {
+    fn credentials(&self) -> Vec<(String, CredentialState)> {
         let all = self.fleet.expiries().into_iter();
-        all.map(|(name, expiries)| (name, Standing { expiries, files: Vec::new() })).collect()
+        all.map(|(name, expiries)| (name, CredentialState { expiries, files: Vec::new() })).collect()
     }
 
     fn relay(&self, name: &str) -> Option<Arc<Relay>> {

@@ -16,7 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::status;
 use crate::flags::{BackendFlags, ClusterFlags, Output};
-use crate::plugin::requests::Remote;
+use crate::plugin::requests::RemoteInstance;
 use crate::signals::Signals;
 use crate::{config, output};
 
@@ -50,7 +50,7 @@ pub async fn run(flags: SwitchoverFlags) -> Result<ExitCode> {
     };
     let result = match &cluster.instance {
         Some(name) => {
-            let remote = Remote::new(cluster.kube.connect().await?, name)?;
+            let remote = RemoteInstance::new(cluster.kube.connect().await?, name)?;
             let mut signals = Signals::catch()?;
             let result = remote.switch_over(to.as_deref(), async { _ = signals.next().await }).await?;
             result.steps.iter().for_each(show);

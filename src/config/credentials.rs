@@ -15,22 +15,22 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::watched_file::Followed;
+use super::watched_file::WatchedFile;
 use crate::config::tls::{BackendTls, ListenerTls};
 
-const LOOK_EVERY: Duration = Duration::from_millis(500);
-const TRIAL: Duration = Duration::from_secs(2);
+const RELOAD_INTERVAL: Duration = Duration::from_millis(500);
+const CERTIFICATE_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Credentials {
     pub transport: Transport,
-    pub logins: Vec<(ServerKind, Followed<Login>)>,
+    pub logins: Vec<(ServerKind, WatchedFile<Login>)>,
     pub backends: Option<BackendTls>,
     pub listener: Option<ListenerTls>,
 }
 
 /// The state of the credentials, for the metrics.
 #[derive(Clone, Default)]
-pub struct Standing {
+pub struct CredentialState {
     /// The time at which each certificate expires, by the certificate's use.
     pub expiries: Vec<(&'static str, SystemTime)>,
     /// Whether each flag's file is broken.
@@ -44,22 +44,22 @@ impl Credentials {
         relay: Arc<Relay>,
         handshake_policy: HandshakePolicy,
         status: watch::Receiver<Status>,
-    ) -> Result<watch::Receiver<Standing>> {
-        self.put_in_force(&relay, &handshake_policy)?;
-        let (sender, standing) = watch::channel(self.standing());
+    ) -> Result<watch::Receiver<CredentialState>> {
+        self.apply(&relay, &handshake_policy)?;
+        let (sender, state) = watch::channel(self.state());
         let runtime = Handle::current();
         thread::Builder::new().name("credentials".into()).spawn(move || {
             loop {
-                thread::sleep(LOOK_EVERY);
+                thread::sleep(RELOAD_INTERVAL);
                 if self.refresh(&runtime, &status)
-                    && let Err(error) = self.put_in_force(&relay, &handshake_policy)
+                    && let Err(error) = self.apply(&relay, &handshake_policy)
                 {
                     warn!("cannot use the new certificates: {error:#}");
                 }
-                sender.send_replace(self.standing());
+                sender.send_replace(self.state());
             }
         })?;
-        Ok(standing)
+        Ok(state)
     }
 
     /// Reads the files again, and returns whether a certificate has changed.
@@ -69,27 +69,29 @@ impl Credentials {
                 self.transport.prefer(*server, login.value.clone());
             }
         }
-        let listener = self
-            .listener
-            .as_mut()
-            .is_some_and(|it| it.certificate.refresh() | it.clients.as_mut().is_some_and(Followed::refresh));
+        let listener = self.listener.as_mut().is_some_and(|it| {
+            it.certificate.refresh() | it.clients.as_mut().is_some_and(WatchedFile::refresh)
+        });
         let trial = |connector| {
             let master = status.borrow().master.as_ref()?.address;
             runtime
-                .block_on(async { timeout(TRIAL, self.transport.try_certificate(connector, master)).await })
+                .block_on(async {
+                    timeout(CERTIFICATE_CHECK_TIMEOUT, self.transport.try_certificate(connector, master))
+                        .await
+                })
                 .ok()?
         };
         let backends = self.backends.as_mut().is_some_and(|it| it.refresh(trial));
         listener || backends
     }
 
-    fn put_in_force(&self, relay: &Relay, handshake_policy: &HandshakePolicy) -> Result<()> {
+    fn apply(&self, relay: &Relay, handshake_policy: &HandshakePolicy) -> Result<()> {
         let tls = self.listener.as_ref().map(ListenerTls::acceptor).transpose()?;
         relay.set_handshake_policy(HandshakePolicy { tls, ..handshake_policy.clone() });
         self.backends.as_ref().map_or(Ok(()), |backends| backends.secure(&self.transport))
     }
 
-    fn standing(&self) -> Standing {
+    fn state(&self) -> CredentialState {
         let (listener, backends) = (self.listener.as_ref(), self.backends.as_ref());
         let certificates = [
             ("server", listener.map(|it| &it.certificate)),
@@ -99,21 +101,21 @@ impl Credentials {
             ("client_ca", listener.and_then(|it| it.clients.as_ref())),
             ("ca", backends.map(|it| &it.servers)),
         ];
-        let mut standing = Standing::default();
+        let mut state = CredentialState::default();
         for (name, certificate) in certificates.into_iter().filter_map(|(name, it)| Some((name, it?))) {
-            standing.add(certificate).expiries.push((name, certificate.value.expires()));
+            state.add(certificate).expiries.push((name, certificate.value.expires()));
         }
         for (name, authorities) in authorities.into_iter().filter_map(|(name, it)| Some((name, it?))) {
-            standing.add(authorities).expiries.push((name, authorities.value.expires()));
+            state.add(authorities).expiries.push((name, authorities.value.expires()));
         }
-        self.logins.iter().for_each(|(_, login)| _ = standing.add(login));
-        standing
+        self.logins.iter().for_each(|(_, login)| _ = state.add(login));
+        state
     }
 }
 
-impl Standing {
-    fn add<T>(&mut self, followed: &Followed<T>) -> &mut Self {
-        self.files.push((followed.flag, followed.is_failing()));
+impl CredentialState {
+    fn add<T>(&mut self, watched: &WatchedFile<T>) -> &mut Self {
+        self.files.push((watched.flag, watched.is_failing()));
         self
     }
 }

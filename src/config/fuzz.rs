@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use rolecall_migrate::convert::{Options, convert};
+use rolecall_migrate::convert::{ConvertOptions, convert};
 use rolecall_sandbox::fuzz::{self, mutate, pick};
 
 use super::{file, handshake_policy, need_servers, threads, without_login};
@@ -30,7 +30,8 @@ fn a_haproxy_cfg_gives_an_error_or_a_file_that_the_proxy_takes() {
         let text = String::from_utf8_lossy(&mutate(rng, input.as_bytes(), &TOKENS)).into_owned();
         fuzz::show("haproxy.cfg", text.as_bytes());
         let password_file = rng.bool().then(|| "/etc/redis.pw".into());
-        let options = Options { section: section.map(Into::into), password_file, ..Options::default() };
+        let options =
+            ConvertOptions { section: section.map(Into::into), password_file, ..ConvertOptions::default() };
         let toml = match convert(&text, &options) {
             Ok(conversion) => conversion.text,
             Err(error) => {

@@ -8,34 +8,34 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail, ensure};
 use rolecall_redis::login::{Login, Password};
 
-use super::watched_file::Followed;
+use super::watched_file::WatchedFile;
 use crate::input::shown_path;
 
 /// Redis refuses a longer argument from a client that has not logged in.
-const LONGEST: usize = 16 << 10;
+const MAX_PASSWORD_BYTES: usize = 16 << 10;
 
 /// The names under which one login is given.
-pub struct Source {
+pub struct LoginFlags {
     pub variable: &'static str,
     file_flag: &'static str,
     user_flag: &'static str,
 }
 
-pub static REDIS: Source =
-    Source { variable: "ROLECALL_PASSWORD", file_flag: "--password-file", user_flag: "--username" };
-pub static SENTINEL: Source = Source {
+pub static REDIS: LoginFlags =
+    LoginFlags { variable: "ROLECALL_PASSWORD", file_flag: "--password-file", user_flag: "--username" };
+pub static SENTINEL: LoginFlags = LoginFlags {
     variable: "ROLECALL_SENTINEL_PASSWORD",
     file_flag: "--sentinel-password-file",
     user_flag: "--sentinel-username",
 };
 
-impl Source {
+impl LoginFlags {
     /// Returns the login and, if it comes from a file, the watcher of that file.
     pub fn login(
         &'static self,
         username: Option<String>,
         file: Option<PathBuf>,
-    ) -> Result<(Option<Login>, Option<Followed<Login>>)> {
+    ) -> Result<(Option<Login>, Option<WatchedFile<Login>>)> {
         let Self { variable, file_flag, user_flag } = self;
         let username = username.filter(|name| !name.is_empty());
         let is_named = username.is_some();
@@ -43,13 +43,13 @@ impl Source {
             move |password: &[u8]| Login { username: username.clone(), password: Password::new(password) };
         match (file, from_environment(variable)) {
             (Some(path), _) => {
-                let followed = Followed::start(
+                let watched = WatchedFile::start(
                     file_flag,
                     vec![path],
                     |_, it| self.read(it),
                     move |it| Ok(login(&it[0])),
                 )?;
-                Ok((Some(followed.value.clone()), Some(followed)))
+                Ok((Some(watched.value.clone()), Some(watched)))
             }
             (None, None) if is_named => {
                 bail!("{user_flag} needs a password; give it in {file_flag} or {variable}")
@@ -61,21 +61,24 @@ impl Source {
     fn read(&self, path: &Path) -> Result<Vec<u8>> {
         let flag = self.file_flag;
         let mut bytes = Vec::new();
-        File::open(path).and_then(|file| file.take(LONGEST as u64 + 3).read_to_end(&mut bytes)).map_err(
-            |error| {
+        File::open(path)
+            .and_then(|file| file.take(MAX_PASSWORD_BYTES as u64 + 3).read_to_end(&mut bytes))
+            .map_err(|error| {
                 anyhow!(
                     "cannot read {flag}{}: {error}; give the path of a file that holds the password",
                     shown_path(path)
                 )
-            },
-        )?;
+            })?;
         let password = without_line_end(&bytes);
         let path = path.display();
         ensure!(
             !password.is_empty(),
             "{flag} {path} is empty; put the password in it, or leave the flag out"
         );
-        ensure!(password.len() <= LONGEST, "{flag} {path} is over 16 KiB; it must hold the password alone");
+        ensure!(
+            password.len() <= MAX_PASSWORD_BYTES,
+            "{flag} {path} is over 16 KiB; it must hold the password alone"
+        );
         Ok(password.into())
     }
 }

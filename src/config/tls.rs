@@ -10,21 +10,21 @@ use rolecall_redis::error::ServerKind;
 use rolecall_redis::tls::{Acceptor, Authorities, Certificate, Connector, Failure, Flaw};
 use rolecall_redis::transport::Transport;
 
-use super::watched_file::Followed;
+use super::watched_file::WatchedFile;
 use crate::flags::{BackendTlsFlags, ListenerTlsFlags};
 use crate::input::shown_path;
 
 /// A system's whole bundle of authorities is a quarter of this size.
-const LONGEST_FILE: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
 pub struct ListenerTls {
-    pub certificate: Followed<Certificate>,
-    pub clients: Option<Followed<Authorities>>,
+    pub certificate: WatchedFile<Certificate>,
+    pub clients: Option<WatchedFile<Authorities>>,
 }
 
 pub struct BackendTls {
-    pub servers: Followed<Authorities>,
-    pub certificate: Option<Followed<Certificate>>,
+    pub servers: WatchedFile<Authorities>,
+    pub certificate: Option<WatchedFile<Certificate>>,
     name: Option<String>,
     covers_sentinels: bool,
 }
@@ -90,7 +90,7 @@ fn pair(
     flags: [&'static str; 2],
     chain: Option<PathBuf>,
     key: Option<PathBuf>,
-) -> Result<Option<Followed<Certificate>>> {
+) -> Result<Option<WatchedFile<Certificate>>> {
     let paths = match (chain, key) {
         (None, None) => return Ok(None),
         (Some(chain), Some(key)) => vec![chain, key],
@@ -104,10 +104,10 @@ fn pair(
             anyhow!("bad {}: {flaw}", shown[usize::from(is_of_key)])
         })
     };
-    Followed::start(flags[0], paths, move |at, path| read(flags[at], path), parse).map(Some)
+    WatchedFile::start(flags[0], paths, move |at, path| read(flags[at], path), parse).map(Some)
 }
 
-fn authorities(flag: &'static str, path: Option<PathBuf>) -> Result<Option<Followed<Authorities>>> {
+fn authorities(flag: &'static str, path: Option<PathBuf>) -> Result<Option<WatchedFile<Authorities>>> {
     let Some(path) = path else { return Ok(None) };
     let shown = path.display().to_string();
     let parse = move |contents: &Vec<Vec<u8>>| {
@@ -115,14 +115,14 @@ fn authorities(flag: &'static str, path: Option<PathBuf>) -> Result<Option<Follo
             Authorities::parse(&contents[0]).and_then(|it| it.check_dates(SystemTime::now()).map(|()| it));
         all.map_err(|flaw| anyhow!("bad {flag} {shown}: {flaw}"))
     };
-    Followed::start(flag, vec![path], move |_, path| read(flag, path), parse).map(Some)
+    WatchedFile::start(flag, vec![path], move |_, path| read(flag, path), parse).map(Some)
 }
 
 fn read(flag: &str, path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(LONGEST_FILE + 1).read_to_end(&mut bytes)).map_err(
+    File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)).map_err(
         |error| anyhow!("cannot read {flag}{}: {error}; give the path of a PEM file", shown_path(path)),
     )?;
-    ensure!(bytes.len() as u64 <= LONGEST_FILE, "{flag} {} is over 1 MiB; give a PEM file", path.display());
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{flag} {} is over 1 MiB; give a PEM file", path.display());
     Ok(bytes)
 }

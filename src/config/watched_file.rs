@@ -10,18 +10,18 @@ type Contents = Vec<Vec<u8>>;
 type Read = Box<dyn Fn() -> Result<Contents> + Send>;
 type Parse<T> = Box<dyn Fn(&Contents) -> Result<T> + Send>;
 
-pub struct Followed<T> {
+pub struct WatchedFile<T> {
     pub value: T,
     pub flag: &'static str,
     /// This is `None` for a pipe, which can be read only once.
     read: Option<Read>,
     parse: Parse<T>,
-    in_force: Contents,
-    last_look: Result<Contents, String>,
+    current: Contents,
+    last_read: Result<Contents, String>,
     failure: Option<String>,
 }
 
-impl<T> Followed<T> {
+impl<T> WatchedFile<T> {
     pub fn start(
         flag: &'static str,
         paths: Vec<PathBuf>,
@@ -31,14 +31,14 @@ impl<T> Followed<T> {
         let are_files = paths.iter().all(|path| path.is_file());
         let read: Read =
             Box::new(move || paths.iter().enumerate().map(|(at, path)| read(at, path)).collect());
-        let in_force = read()?;
+        let current = read()?;
         Ok(Self {
-            value: parse(&in_force)?,
+            value: parse(&current)?,
             flag,
             read: are_files.then_some(read),
             parse: Box::new(parse),
-            last_look: Ok(in_force.clone()),
-            in_force,
+            last_read: Ok(current.clone()),
+            current,
             failure: None,
         })
     }
@@ -52,9 +52,9 @@ impl<T> Followed<T> {
     pub fn refresh_if(&mut self, check: impl FnOnce(&T) -> Result<()>) -> bool {
         let Some(read) = &self.read else { return false };
         let look = read().map_err(|error| format!("{error:#}"));
-        if std::mem::replace(&mut self.last_look, look.clone()) != look {
+        if std::mem::replace(&mut self.last_read, look.clone()) != look {
             return false;
-        } else if look.as_ref() == Ok(&self.in_force) {
+        } else if look.as_ref() == Ok(&self.current) {
             self.failure = None;
             return false;
         }
@@ -65,7 +65,7 @@ impl<T> Followed<T> {
         match look.and_then(parse) {
             Ok(new) => {
                 info!("{} has changed, and is in force", self.flag);
-                ((self.value, self.in_force), self.failure) = (new, None);
+                ((self.value, self.current), self.failure) = (new, None);
             }
             Err(failure) if self.failure.as_ref() == Some(&failure) => {}
             Err(failure) => {

@@ -23,7 +23,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::prometheus::Prometheus;
-use crate::config::credentials::Standing;
+use crate::config::credentials::CredentialState;
 
 const MAX_CONNECTIONS: usize = 16;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,11 +31,11 @@ const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 const TEXT: &str = "text/plain; charset=utf-8";
 
 /// What the endpoint reports on: one Redis, or the instances of a release.
-pub trait Subject: Send + Sync {
+pub trait StatusSource: Send + Sync {
     fn readiness(&self) -> Result<(), String>;
     fn reports(&self) -> Vec<ProxyReport>;
     /// Returns the state of each proxy's credentials, by the name in its report.
-    fn credentials(&self) -> Vec<(String, Standing)>;
+    fn credentials(&self) -> Vec<(String, CredentialState)>;
     fn relay(&self, name: &str) -> Option<Arc<Relay>>;
     fn statuses(&self) -> Vec<(String, RedisFailoverStatus)> {
         Vec::new()
@@ -45,29 +45,29 @@ pub trait Subject: Send + Sync {
 }
 
 struct Admin {
-    subject: Arc<dyn Subject>,
+    source: Arc<dyn StatusSource>,
     prometheus: Prometheus,
     stopping: Arc<AtomicBool>,
 }
 
 /// The endpoint serves on if this is dropped.
-pub struct Endpoint {
+pub struct AdminServer {
     stop: Arc<Notify>,
     task: JoinHandle<()>,
 }
 
 pub fn start(
     listener: std::net::TcpListener,
-    subject: Arc<dyn Subject>,
+    source: Arc<dyn StatusSource>,
     stopping: Arc<AtomicBool>,
-) -> anyhow::Result<Endpoint> {
-    let admin = Admin { subject, prometheus: Prometheus::install()?, stopping };
+) -> anyhow::Result<AdminServer> {
+    let admin = Admin { source, prometheus: Prometheus::install()?, stopping };
     let stop = Arc::new(Notify::new());
     let task = tokio::spawn(admin.serve(TcpListener::from_std(listener)?, stop.clone()));
-    Ok(Endpoint { stop, task })
+    Ok(AdminServer { stop, task })
 }
 
-impl Endpoint {
+impl AdminServer {
     /// Leaves new connections to the other process that has the socket, and answers those that it has taken.
     pub async fn hand_over(self) {
         self.stop.notify_one();
@@ -95,14 +95,14 @@ impl Admin {
             if connections.len() == MAX_CONNECTIONS {
                 connections.pop_front().inspect(JoinHandle::abort);
             }
-            connections.push_back(tokio::spawn(admin.clone().converse(stream)));
+            connections.push_back(tokio::spawn(admin.clone().serve_connection(stream)));
             tokio::task::yield_now().await;
         }
         drop(listener);
         futures::future::join_all(connections).await;
     }
 
-    async fn converse(self: Arc<Self>, stream: TcpStream) {
+    async fn serve_connection(self: Arc<Self>, stream: TcpStream) {
         // A connection through a port forward, which Kubernetes has authorised, is local too.
         let is_local = stream.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
         let service = service_fn(|request| {
@@ -118,19 +118,19 @@ impl Admin {
     async fn answer(&self, method: &Method, path: &str, is_local: bool) -> Response<Full<Bytes>> {
         let stopping = self.stopping.load(Ordering::Relaxed);
         let relay =
-            path.strip_prefix("/clients").and_then(|name| self.subject.relay(name.trim_start_matches('/')));
+            path.strip_prefix("/clients").and_then(|name| self.source.relay(name.trim_start_matches('/')));
         let (code, kind, body) = match path {
             _ if !matches!(*method, Method::GET | Method::HEAD) => {
                 (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
             }
             "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
             "/readyz" if stopping => (StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n".into()),
-            "/readyz" => match self.subject.readiness() {
+            "/readyz" => match self.source.readiness() {
                 Ok(()) => (StatusCode::OK, TEXT, "ok\n".into()),
                 Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, reason + "\n"),
             },
             "/metrics" => {
-                let metrics = self.prometheus.render(&*self.subject);
+                let metrics = self.prometheus.render(&*self.source);
                 (StatusCode::OK, "text/plain; version=0.0.4", metrics)
             }
             "/status" => (StatusCode::OK, "application/json", format!("{:#}\n", self.status(stopping))),
@@ -156,10 +156,10 @@ impl Admin {
 
     fn status(&self, stopping: bool) -> Value {
         let mut instances = Map::new();
-        for ProxyReport { name, status, stats } in self.subject.reports() {
+        for ProxyReport { name, status, stats } in self.source.reports() {
             instances.entry(name).or_insert(json!(status))["clients"] = json!(stats);
         }
-        let mut status = match self.subject.is_leader() {
+        let mut status = match self.source.is_leader() {
             Some(leader) => json!({"leader": leader, "instances": instances}),
             None => instances.into_values().next().unwrap_or_default(),
         };

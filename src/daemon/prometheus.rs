@@ -12,8 +12,8 @@ use rolecall_api::resource::RedisFailoverStatus;
 use rolecall_proxy::relay::{RelayStats, SharingStats};
 use rolecall_proxy::topology::Status;
 
-use super::admin::Subject;
-use crate::config::credentials::Standing;
+use super::admin::StatusSource;
+use crate::config::credentials::CredentialState;
 
 const PROBE_BUCKETS: [f64; 9] = [0.0005, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0];
 /// Prometheus has its own meaning for `instance`.
@@ -39,8 +39,8 @@ impl Prometheus {
         Ok(Self { histograms })
     }
 
-    pub fn render(&self, subject: &dyn Subject) -> String {
-        let is_leader = subject.is_leader();
+    pub fn render(&self, source: &dyn StatusSource) -> String {
+        let is_leader = source.is_leader();
         let scrape = PrometheusBuilder::new().build_recorder();
         // The metrics crate has only whole counters.
         let name = "rolecall_without_master_seconds_total";
@@ -53,15 +53,15 @@ impl Prometheus {
                 describe_gauge!("rolecall_leader", "1 on the pod that holds the lease.");
                 gauge!("rolecall_leader").set(u8::from(is_leader));
             }
-            for (name, status) in subject.statuses().iter().filter(|_| is_leader == Some(true)) {
-                record_conditions(status, &Instance(Some(name)));
-                record_possible_loss(status.last_possible_loss(), &Instance(Some(name)));
+            for (name, status) in source.statuses().iter().filter(|_| is_leader == Some(true)) {
+                record_conditions(status, &InstanceLabel(Some(name)));
+                record_possible_loss(status.last_possible_loss(), &InstanceLabel(Some(name)));
             }
-            for (name, standing) in subject.credentials() {
-                record_credentials(&standing, &Instance(is_leader.map(|_| name.as_str())));
+            for (name, state) in source.credentials() {
+                record_credentials(&state, &InstanceLabel(is_leader.map(|_| name.as_str())));
             }
-            for report in subject.reports() {
-                let instance = Instance(is_leader.map(|_| report.name.as_str()));
+            for report in source.reports() {
+                let instance = InstanceLabel(is_leader.map(|_| report.name.as_str()));
                 record_topology(&report.status, &instance);
                 record_writes(&report.status, &instance);
                 if is_leader.is_none() {
@@ -79,16 +79,16 @@ impl Prometheus {
 }
 
 /// The instance's name, which a proxy has only in Kubernetes.
-struct Instance<'a>(Option<&'a str>);
+struct InstanceLabel<'a>(Option<&'a str>);
 
-impl Instance<'_> {
+impl InstanceLabel<'_> {
     fn with<const N: usize>(&self, labels: [(&'static str, &str); N]) -> Vec<Label> {
         let all = self.0.map(|name| (INSTANCE, name)).into_iter().chain(labels);
         all.map(|(key, value)| Label::new(key, value.to_owned())).collect()
     }
 }
 
-fn record_topology(status: &Status, instance: &Instance<'_>) {
+fn record_topology(status: &Status, instance: &InstanceLabel<'_>) {
     describe_gauge!("rolecall_master_up", "1 while a master serves new clients.");
     describe_counter!("rolecall_master_changes_total", "Times that another process became master.");
     describe_gauge!("rolecall_node_role", "1 for the role that this proxy gives the node.");
@@ -121,7 +121,7 @@ fn record_topology(status: &Status, instance: &Instance<'_>) {
     }
 }
 
-fn record_writes(status: &Status, instance: &Instance<'_>) {
+fn record_writes(status: &Status, instance: &InstanceLabel<'_>) {
     describe_gauge!("rolecall_master_writable", "1 while a master serves and does not refuse writes.");
     describe_gauge!("rolecall_memory_used_bytes", "The master's memory that counts against maxmemory.");
     describe_gauge!("rolecall_memory_max_bytes", "The master's maxmemory, or 0 if it has none.");
@@ -133,7 +133,7 @@ fn record_writes(status: &Status, instance: &Instance<'_>) {
     gauge!("rolecall_memory_evicts", instance.with([])).set(u8::from(memory.evicts));
 }
 
-fn record_possible_loss(at: Option<SystemTime>, instance: &Instance<'_>) {
+fn record_possible_loss(at: Option<SystemTime>, instance: &InstanceLabel<'_>) {
     describe_gauge!(
         "rolecall_writes_may_be_lost_timestamp_seconds",
         "When a change of master last may have lost writes, or 0 if none has."
@@ -142,7 +142,7 @@ fn record_possible_loss(at: Option<SystemTime>, instance: &Instance<'_>) {
         .set(at.and_then(|at| at.duration_since(UNIX_EPOCH).ok()).unwrap_or_default());
 }
 
-fn record_conditions(status: &RedisFailoverStatus, instance: &Instance<'_>) {
+fn record_conditions(status: &RedisFailoverStatus, instance: &InstanceLabel<'_>) {
     describe_gauge!("rolecall_condition", "1 if that condition of the resource is true, and else 0.");
     for it in &status.conditions {
         gauge!("rolecall_condition", instance.with([("condition", &it.type_), ("reason", &it.reason)]))
@@ -150,26 +150,26 @@ fn record_conditions(status: &RedisFailoverStatus, instance: &Instance<'_>) {
     }
 }
 
-fn record_credentials(standing: &Standing, instance: &Instance<'_>) {
+fn record_credentials(state: &CredentialState, instance: &InstanceLabel<'_>) {
     describe_gauge!("rolecall_certificate_expiry_timestamp_seconds", "When a certificate in force expires.");
     describe_gauge!(
         "rolecall_file_broken",
         "1 while a file is unusable, and what it held before is in force."
     );
-    for (certificate, expires) in &standing.expiries {
+    for (certificate, expires) in &state.expiries {
         gauge!(
             "rolecall_certificate_expiry_timestamp_seconds",
             instance.with([("certificate", certificate)])
         )
         .set(expires.duration_since(UNIX_EPOCH).unwrap_or_default());
     }
-    for (flag, is_broken) in &standing.files {
+    for (flag, is_broken) in &state.files {
         gauge!("rolecall_file_broken", instance.with([("flag", flag.trim_start_matches('-'))]))
             .set(u8::from(*is_broken));
     }
 }
 
-fn record_relay(stats: &RelayStats, instance: &Instance<'_>) {
+fn record_relay(stats: &RelayStats, instance: &InstanceLabel<'_>) {
     describe_gauge!("rolecall_connections", "Open client connections, held ones included.");
     describe_gauge!("rolecall_connections_held", "Clients that wait for a master.");
     describe_gauge!("rolecall_hold_timeout_seconds", "How long a client may wait for a master.");
@@ -202,7 +202,7 @@ fn record_relay(stats: &RelayStats, instance: &Instance<'_>) {
     }
 }
 
-fn record_sharing(sharing: &SharingStats, instance: &Instance<'_>) {
+fn record_sharing(sharing: &SharingStats, instance: &InstanceLabel<'_>) {
     describe_gauge!("rolecall_shared_clients", "Clients that are on a shared backend connection.");
     describe_gauge!("rolecall_shared_backend_connections", "Open shared backend connections.");
     describe_counter!(

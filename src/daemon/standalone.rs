@@ -18,14 +18,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::admin::{Endpoint, Subject};
+use super::admin::{AdminServer, StatusSource};
 use super::restart::Restart;
 use super::startup::capacity;
 use super::{admin, memory};
 use crate::config::ProxySettings;
-use crate::config::credentials::{Credentials, Standing};
+use crate::config::credentials::{CredentialState, Credentials};
 use crate::logging;
-use crate::signals::{Signals, Stop};
+use crate::signals::{Signals, StopReason};
 
 pub async fn serve(settings: ProxySettings, attach: Option<AttachPlan>) -> Result<ExitCode> {
     let mut restart = Restart::prepare()?;
@@ -67,15 +67,14 @@ pub async fn serve(settings: ProxySettings, attach: Option<AttachPlan>) -> Resul
     .await
     .transpose()?;
     relay.set_sharing(settings.share);
-    let standing = settings.credentials.follow(relay.clone(), settings.handshake_policy, monitor.status())?;
+    let state = settings.credentials.follow(relay.clone(), settings.handshake_policy, monitor.status())?;
 
     let stopping = Arc::new(AtomicBool::new(false));
     let status = monitor.status();
-    let subject =
-        Arc::new(Standalone { status, standing, relay: relay.clone(), attachment: attachment.clone() });
+    let source = Arc::new(Standalone { status, state, relay: relay.clone(), attachment: attachment.clone() });
     let serve_until_stopped = async {
-        restart.wait_until_fit(subject.status.clone()).await?;
-        let admin = admin.map(|listener| admin::start(listener, subject, stopping.clone())).transpose()?;
+        restart.wait_until_fit(source.status.clone()).await?;
+        let admin = admin.map(|listener| admin::start(listener, source, stopping.clone())).transpose()?;
         for (listener, port) in [(master, ProxyPort::Master), (reads, ProxyPort::Read)] {
             listener.map(|listener| relay.serve(listener, port)).transpose()?;
         }
@@ -83,11 +82,12 @@ pub async fn serve(settings: ProxySettings, attach: Option<AttachPlan>) -> Resul
 
         let signal = tokio::select! {
             signal = signals.next() => signal,
-            () = restart.until_replaced(), if attachment.is_none() => Stop::Replaced,
+            () = restart.until_replaced(), if attachment.is_none() => StopReason::Replaced,
         };
         // After a restart the address stays ready, and the new process answers for it.
-        stopping.store(signal != Stop::Replaced, Ordering::Relaxed);
-        let admin = OptionFuture::from(admin.filter(|_| signal == Stop::Replaced).map(Endpoint::hand_over));
+        stopping.store(signal != StopReason::Replaced, Ordering::Relaxed);
+        let admin =
+            OptionFuture::from(admin.filter(|_| signal == StopReason::Replaced).map(AdminServer::hand_over));
         let has_left_services = OptionFuture::from(attachment.as_ref().map(Attachment::leave_services)).await;
         info!(clients = relay.stats().open, has_left_services, "draining");
         let drain = async { _ = tokio::join!(relay.drain(settings.drain_timeout), admin) };
@@ -109,12 +109,12 @@ pub async fn serve(settings: ProxySettings, attach: Option<AttachPlan>) -> Resul
 
 struct Standalone {
     status: watch::Receiver<Status>,
-    standing: watch::Receiver<Standing>,
+    state: watch::Receiver<CredentialState>,
     relay: Arc<Relay>,
     attachment: Option<Attachment>,
 }
 
-impl Subject for Standalone {
+impl StatusSource for Standalone {
     /// A proxy stays ready through a failover: if every proxy left its load balancer, none could hold clients.
     fn readiness(&self) -> Result<(), String> {
         let status = self.status.borrow();
@@ -140,8 +140,8 @@ impl Subject for Standalone {
         }]
     }
 
-    fn credentials(&self) -> Vec<(String, Standing)> {
-        vec![(String::new(), self.standing.borrow().clone())]
+    fn credentials(&self) -> Vec<(String, CredentialState)> {
+        vec![(String::new(), self.state.borrow().clone())]
     }
 
     fn relay(&self, name: &str) -> Option<Arc<Relay>> {

@@ -28,12 +28,12 @@ pub async fn reachable_service(cluster: &Cluster, name: &str, replicas: bool) ->
     Err(anyhow!("no proxy serves {name}; check its name, -n and --context with rolecall status"))
 }
 
-/// A client that cannot be carried is closed, and `complain` is told why.
+/// A client that cannot be carried is closed, and `report_error` is told why.
 pub async fn forward(
     cluster: &Cluster,
     service: &str,
     listener: TcpListener,
-    complain: fn(&anyhow::Error),
+    report_error: fn(&anyhow::Error),
 ) -> Result<Infallible> {
     let mut clients = JoinSet::new();
     loop {
@@ -45,7 +45,7 @@ pub async fn forward(
         clients.spawn(async move {
             match enter(&cluster, &service).await {
                 Ok(tunnel) => tunnel.carry(client).await,
-                Err(error) => complain(&error),
+                Err(error) => report_error(&error),
             }
         });
     }

@@ -26,7 +26,7 @@ use serde_json::Value;
 use super::not_served::{correct_not_served, proxies_of};
 
 #[derive(Serialize)]
-pub struct Summary {
+pub struct InstanceSummary {
     pub namespace: String,
     pub name: String,
     /// This is the release that serves it, or `None` until one has claimed it.
@@ -37,15 +37,15 @@ pub struct Summary {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Overview {
-    pub resource: Summary,
+pub struct InstanceOverview {
+    pub resource: InstanceSummary,
     /// Whether a proxy has a master now or, if none could be asked, whether the resource says so.
     pub is_serving: bool,
     /// Whether a client can write through the master's Service now.
     pub is_writable: bool,
     /// This is the master's memory, if a proxy could be asked.
     pub memory: Option<MemoryUse>,
-    pub nodes: Vec<NodeRow>,
+    pub nodes: Vec<ServerRow>,
     pub sentinels: Vec<SentinelRow>,
     pub proxies: Vec<ProxyRow>,
     /// The work in progress, and whatever is wrong.
@@ -56,7 +56,7 @@ pub struct Overview {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct NodeRow {
+pub struct ServerRow {
     pub pod: String,
     pub host: Option<String>,
     pub role: String,
@@ -107,14 +107,14 @@ pub struct ClientRow {
     pub shared: bool,
 }
 
-struct Proxy {
+struct ProxyView {
     namespace: String,
     row: ProxyRow,
     /// The part of the proxy's `/status` that is about this instance.
     view: Result<Value>,
 }
 
-impl Summary {
+impl InstanceSummary {
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.status.condition(kind)
     }
@@ -159,7 +159,7 @@ impl Summary {
 }
 
 /// What the proxies say counts before the stored condition, unless none of them could be asked.
-fn is_writable(resource: &Summary, proxies: &[Proxy]) -> bool {
+fn is_writable(resource: &InstanceSummary, proxies: &[ProxyView]) -> bool {
     if proxies.iter().all(|proxy| proxy.row.leader.is_none()) {
         return resource.is_available();
     }
@@ -173,21 +173,21 @@ fn is_writable(resource: &Summary, proxies: &[Proxy]) -> bool {
         && proxies.iter().any(|proxy| proxy.row.listed && proxy.view.as_ref().is_ok_and(takes_writes))
 }
 
-pub async fn list(cluster: &Cluster, everywhere: bool) -> Result<Vec<Summary>> {
+pub async fn list(cluster: &Cluster, everywhere: bool) -> Result<Vec<InstanceSummary>> {
     let all = Api::all_with(cluster.client.clone(), &ApiResource::erase::<RedisFailover>(&()));
     let listed = call(if everywhere { all } else { cluster.resources() }.list(&ListParams::default())).await;
     let listed = listed.context(
         "cannot list redisfailovers.rolecall.dev; check that the chart is installed, and your rights",
     )?;
-    let mut summaries: Vec<_> = listed.iter().map(Summary::of).collect();
+    let mut summaries: Vec<_> = listed.iter().map(InstanceSummary::of).collect();
     correct_not_served(cluster, &mut summaries).await;
     Ok(summaries)
 }
 
 /// What cannot be learned of a proxy is left out, and is among the advice.
-pub async fn inspect(cluster: &Cluster, name: &str, with_clients: bool) -> Result<Overview> {
+pub async fn inspect(cluster: &Cluster, name: &str, with_clients: bool) -> Result<InstanceOverview> {
     let key = cluster.key(name)?;
-    let mut resource = Summary::of(&cluster.resource(name).await?);
+    let mut resource = InstanceSummary::of(&cluster.resource(name).await?);
     correct_not_served(cluster, std::slice::from_mut(&mut resource)).await;
     let membership = call(cluster.api::<ConfigMap>().get_opt(&key.membership())).await?;
     let membership = membership.as_ref().and_then(Membership::read).unwrap_or_default();
@@ -213,7 +213,7 @@ pub async fn inspect(cluster: &Cluster, name: &str, with_clients: bool) -> Resul
             key.pod(Component::Redis, ordinal),
             resource.status.nodes.get(ordinal).cloned().unwrap_or_default(),
         );
-        let row = NodeRow {
+        let row = ServerRow {
             host: host(&pod),
             pod,
             role: stored.role,
@@ -222,7 +222,7 @@ pub async fn inspect(cluster: &Cluster, name: &str, with_clients: bool) -> Resul
             version: None,
         };
         let Some(node) = seen("nodes", address) else { return row };
-        NodeRow {
+        ServerRow {
             role: text(&node["role"]).unwrap_or_default(),
             in_sync: node["serves_reads"] == true || (node["role"] == "master" && is_serving),
             lag_bytes: node["lag_bytes"].as_i64(),
@@ -258,7 +258,7 @@ pub async fn inspect(cluster: &Cluster, name: &str, with_clients: bool) -> Resul
             remedy: "See that pod and its node. Its clients are not shown.".into(),
         }
     }));
-    Ok(Overview {
+    Ok(InstanceOverview {
         is_serving: view.map_or(resource.is_available(), |_| is_serving),
         is_writable: is_writable(&resource, &proxies),
         memory: view.and_then(|view| serde_json::from_value(view["writes"]["memory"].clone()).ok()),
@@ -276,7 +276,7 @@ async fn proxies(
     key: &Key,
     release: Option<&str>,
     pod_at: &impl Fn(&str) -> String,
-) -> Result<Vec<Proxy>> {
+) -> Result<Vec<ProxyView>> {
     let listed = call(cluster.api::<EndpointSlice>().get_opt(&key.master_service())).await?;
     let listed = listed.map(|slice| slice.endpoints).unwrap_or_default();
     let others = match release {
@@ -298,7 +298,7 @@ async fn proxies(
         let [clients, held] = ["/clients/open", "/clients/held"].map(|it| field(it)?.as_u64());
         let master = field("/master/address").and_then(Value::as_str).map(pod_at);
         let row = ProxyRow { pod, host, listed, leader, master, clients, held };
-        Proxy { namespace, row, view }
+        ProxyView { namespace, row, view }
     };
     Ok(join_all(all.flatten().collect::<BTreeMap<_, _>>().into_iter().map(ask)).await)
 }
@@ -306,12 +306,12 @@ async fn proxies(
 async fn clients(
     cluster: &Cluster,
     key: &Key,
-    proxies: &[Proxy],
+    proxies: &[ProxyView],
     pod_at: &impl Fn(&str) -> String,
     errors: &mut Vec<anyhow::Error>,
 ) -> Vec<ClientRow> {
     let (names, mut rows) = (pods_by_address(cluster).await, Vec::new());
-    for Proxy { namespace, row, .. } in proxies.iter().filter(|proxy| proxy.view.is_ok()) {
+    for ProxyView { namespace, row, .. } in proxies.iter().filter(|proxy| proxy.view.is_ok()) {
         let fetched = cluster.fetch(namespace, &row.pod, &format!("/clients/{key}")).await;
         let all: Vec<ClientConnection> = fetched
             .and_then(|it| Ok(serde_json::from_value(it)?))

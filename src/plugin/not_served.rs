@@ -11,7 +11,7 @@ use rolecall_controller::k8s::cluster::Cluster;
 use rolecall_controller::k8s::requests::call;
 use rolecall_controller::reconcile::not_served;
 
-use super::inspect::Summary;
+use super::inspect::InstanceSummary;
 
 /// Writes into the status of each of that release's instances that it is no longer served.
 pub async fn mark_not_served(cluster: &Cluster, release: &str, namespace: Option<&str>) -> Result<()> {
@@ -20,7 +20,7 @@ pub async fn mark_not_served(cluster: &Cluster, release: &str, namespace: Option
 }
 
 /// Corrects the summaries of instances whose release has no proxy, however it was removed.
-pub(super) async fn correct_not_served(cluster: &Cluster, summaries: &mut [Summary]) {
+pub(super) async fn correct_not_served(cluster: &Cluster, summaries: &mut [InstanceSummary]) {
     let mut is_gone = BTreeMap::new();
     for summary in summaries {
         let Some(release) = &summary.release else { continue };

@@ -20,17 +20,17 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 /// This is long enough for another pod to take the lease.
-const PATIENCE: Duration = Duration::from_secs(45);
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(45);
 const POLL: Duration = Duration::from_millis(200);
-const TOO_SLOW: &str =
+const TIMEOUT_ADVICE: &str =
     "the controller did not finish in time; see kubectl logs -l app.kubernetes.io/component=proxy";
 
-pub struct Remote {
+pub struct RemoteInstance {
     cluster: Cluster,
     name: String,
 }
 
-impl Remote {
+impl RemoteInstance {
     pub fn new(cluster: Cluster, name: &str) -> Result<Self> {
         Ok(Self { name: cluster.key(name)?.name, cluster })
     }
@@ -61,7 +61,7 @@ impl Remote {
                 RedisFailoverStatus::of(resource).conditions.into_iter().map(|it| it.reason).collect();
             (reasons.contains(&"Paused".into()) == paused).then_some(())
         };
-        self.wait_for(obeyed).await.with_context(|| format!("the request stands, but {TOO_SLOW}"))
+        self.wait_for(obeyed).await.with_context(|| format!("the request stands, but {TIMEOUT_ADVICE}"))
     }
 
     /// Returns what was done. A request that nobody takes, or that `cancel` ends first, is withdrawn.
@@ -83,7 +83,7 @@ impl Remote {
             ended = self.wait_for(ended) => match ended {
                 Some(ended) if ended.phase == Phase::Succeeded => return Ok(ended.message),
                 Some(ended) => bail!(ended.message),
-                None => TOO_SLOW,
+                None => TIMEOUT_ADVICE,
             },
             () = cancel => "interrupted",
         };
@@ -121,7 +121,7 @@ impl Remote {
         let why = tokio::select! {
             status = self.wait_for(ended) => match status {
                 Some(status) => return Ok(status),
-                None => TOO_SLOW,
+                None => TIMEOUT_ADVICE,
             },
             () = cancel => "interrupted",
         };
@@ -137,7 +137,7 @@ impl Remote {
     }
 
     async fn wait_for<T>(&self, find: impl Fn(&DynamicObject) -> Option<T>) -> Option<T> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + CONTROLLER_TIMEOUT;
         while Instant::now() < deadline {
             sleep(POLL).await;
             if let Some(found) = self.get().await.ok().as_ref().and_then(&find) {

@@ -37,7 +37,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rolecall_lab::{Instance, Namespace, Page, eventually};
-use rolecall_sandbox::{Client, Door, Load, PATIENCE, Writer, soak};
+use rolecall_sandbox::{Client, Connector, Load, PATIENCE, Writer, soak};
 use serde_json::{Value, json};
 
 /// Down-after and 5 s.
@@ -118,10 +118,10 @@ fn connector(
 }
 
 /// The instance's ports on one proxy pod.
-fn door(instance: &Instance<'_>, proxy: &Value) -> Door {
+fn door(instance: &Instance<'_>, proxy: &Value) -> Connector {
     let port = instance.status().unwrap()["proxyPort"].as_u64().unwrap() as u16;
     let ip = proxy["status"]["podIP"].as_str().unwrap().parse().unwrap();
-    Door { master: SocketAddr::new(ip, port), reads: SocketAddr::new(ip, port + 1) }
+    Connector { master: SocketAddr::new(ip, port), reads: SocketAddr::new(ip, port + 1) }
 }
 
 /// Through every proxy.

@@ -9,7 +9,7 @@ use rolecall_proxy::failover::{
 };
 use rolecall_proxy::topology::TopologyConfig;
 use rolecall_redis::login::{Login, Password};
-use rolecall_sandbox::{Client, Door, Group, GroupOptions, Load, Server, ask_sentinel, wait_for};
+use rolecall_sandbox::{Client, Connector, Group, GroupOptions, Load, Server, ask_sentinel, wait_for};
 use serde_json::Value;
 
 use super::tls::Files;
@@ -83,7 +83,7 @@ impl Stage {
     }
 
     pub fn load(&self) -> Load {
-        let door = |proxy: &Proxy| Door { master: proxy.address, reads: proxy.read_address };
+        let door = |proxy: &Proxy| Connector { master: proxy.address, reads: proxy.read_address };
         Load::start_over(
             self.group.nodes[0].tls.clone(),
             &self.proxies.iter().map(door).collect::<Vec<_>>(),

@@ -6,7 +6,7 @@ use crate::resource::UserSpec;
 use crate::stored::accounts::{DEFAULT_USER, words};
 
 const MAX_USERS: usize = 64;
-const LONGEST_RULES: usize = 8 << 10;
+const MAX_RULES_BYTES: usize = 8 << 10;
 
 pub fn check(instance: &Instance, faults: &mut Faults) {
     let auth = &instance.spec.auth;
@@ -88,7 +88,7 @@ fn check_user(UserSpec { name, rules, .. }: &UserSpec, path: &str, faults: &mut 
             "the password comes from the Secret; remove on, off, reset, nopass and any password"
         }
         all if all.concat().contains(char::is_control) => "a rule holds a control character; remove it",
-        _ if rules.len() > LONGEST_RULES => "write at most 8 KiB of rules",
+        _ if rules.len() > MAX_RULES_BYTES => "write at most 8 KiB of rules",
         _ => return,
     };
     faults.add(format!("{path}.rules"), fault);

@@ -28,7 +28,9 @@ use crate::json::{set_default, without_nulls};
 use crate::names::{Component, Key, Labels};
 use crate::resource;
 use crate::resource::strict::Faults;
-use crate::resource::{Engine, LONGEST_NAME, PodsSpec, RedisFailoverSpec, ServiceSpec, ServiceType, strict};
+use crate::resource::{
+    Engine, MAX_NAME_LENGTH, PodsSpec, RedisFailoverSpec, ServiceSpec, ServiceType, strict,
+};
 use crate::stored::external_master::ExternalMaster;
 use crate::stored::membership::Membership;
 
@@ -52,8 +54,8 @@ impl Instance {
     /// Validates a resource. `defaults` are the ones that the instance was created with.
     pub fn check(key: Key, resource: &Value, defaults: Defaults) -> Result<Self, Faults> {
         let mut faults = Faults::default();
-        if key.name.len() > LONGEST_NAME || !is_dns_label(&key.name) {
-            let text = format!("use 1 to {LONGEST_NAME} lower-case letters, digits and inner hyphens");
+        if key.name.len() > MAX_NAME_LENGTH || !is_dns_label(&key.name) {
+            let text = format!("use 1 to {MAX_NAME_LENGTH} lower-case letters, digits and inner hyphens");
             faults.add("metadata.name", text);
         }
         let mut spec = without_nulls(
@@ -151,7 +153,7 @@ impl Instance {
         self.claim().is_some() && !settings::decides_append_only(&self.spec.redis.pods)
     }
 
-    pub fn has_default_log(&self) -> bool {
+    pub fn has_default_aof(&self) -> bool {
         self.defaults.append_only == Some(true) && self.leaves_append_only_to_us()
     }
 

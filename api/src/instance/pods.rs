@@ -11,7 +11,7 @@ use crate::quantity::parse_quantity;
 use crate::resource::strict::FaultKind;
 
 /// A master needs this long to hand over and save.
-const LEAST_GRACE_SECONDS: i64 = 10;
+const MIN_GRACE_SECONDS: i64 = 10;
 
 pub fn check(instance: &Instance, faults: &mut Faults) {
     for component in Component::BOTH {
@@ -50,10 +50,9 @@ pub fn check(instance: &Instance, faults: &mut Faults) {
             faults.add(format!("{path}.startupConfigMap"), text);
         }
     }
-    if (1..LEAST_GRACE_SECONDS).contains(&instance.spec.redis.termination_grace_period) {
-        let text = format!(
-            "a master could be killed before it has handed over; write at least {LEAST_GRACE_SECONDS}"
-        );
+    if (1..MIN_GRACE_SECONDS).contains(&instance.spec.redis.termination_grace_period) {
+        let text =
+            format!("a master could be killed before it has handed over; write at least {MIN_GRACE_SECONDS}");
         faults.add("spec.redis.terminationGracePeriod", text);
     }
     if let Some(claim) = instance.claim() {

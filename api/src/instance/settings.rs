@@ -49,7 +49,7 @@ pub fn check(instance: &Instance, faults: &mut Faults) -> Membership {
         external_master: instance.external_master(),
         ..Membership::default()
     };
-    if instance.has_default_log() {
+    if instance.has_default_aof() {
         membership.redis_settings.push(Setting::new("appendonly", &["yes"]));
     }
     for (index, line) in instance.spec.redis.pods.custom_config.iter().enumerate() {

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use super::RedisFailover;
 
 /// A pod's revision label has `rfr-`, the name and 11 more characters, and a label may have 63.
-pub const LONGEST_NAME: usize = 48;
+pub const MAX_NAME_LENGTH: usize = 48;
 
 static CRD: LazyLock<Value> = LazyLock::new(generate);
 
@@ -59,8 +59,8 @@ fn generate() -> Value {
     // This default makes Helm and Argo CD treat a resource that no controller has seen as in progress.
     schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
     schema["x-kubernetes-validations"] = json!([{
-        "rule": format!("size(self.metadata.name) <= {LONGEST_NAME} && !self.metadata.name.contains('.')"),
-        "message": format!("metadata.name: use at most {LONGEST_NAME} characters, and no dots"),
+        "rule": format!("size(self.metadata.name) <= {MAX_NAME_LENGTH} && !self.metadata.name.contains('.')"),
+        "message": format!("metadata.name: use at most {MAX_NAME_LENGTH} characters, and no dots"),
     }]);
     crd
 }

@@ -7,7 +7,7 @@ mod spec;
 mod status;
 pub mod strict;
 
-pub use crd::{LONGEST_NAME, crd_yaml, schema};
+pub use crd::{MAX_NAME_LENGTH, crd_yaml, schema};
 pub use reasons::advice;
 pub use reference::reference;
 pub use spec::*;

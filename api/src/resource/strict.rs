@@ -6,7 +6,7 @@ use serde_json::Value;
 
 /// One thing wrong with a resource. Its text never quotes a value, which may be a password.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fault {
+pub struct SpecFault {
     pub path: String,
     pub text: String,
     pub kind: FaultKind,
@@ -23,7 +23,7 @@ pub enum FaultKind {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Faults(pub Vec<Fault>);
+pub struct Faults(pub Vec<SpecFault>);
 
 impl Faults {
     pub fn add(&mut self, path: impl Into<String>, text: impl Into<String>) {
@@ -31,7 +31,7 @@ impl Faults {
     }
 
     pub fn add_of_kind(&mut self, kind: FaultKind, path: impl Into<String>, text: impl Into<String>) {
-        self.0.push(Fault { path: path.into(), text: text.into(), kind });
+        self.0.push(SpecFault { path: path.into(), text: text.into(), kind });
     }
 
     pub fn or_ok<T>(self, value: T) -> Result<T, Self> {
@@ -39,11 +39,11 @@ impl Faults {
     }
 
     pub fn lines(&self) -> Vec<String> {
-        self.0.iter().map(Fault::to_string).collect()
+        self.0.iter().map(SpecFault::to_string).collect()
     }
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for SpecFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.path, self.text)
     }

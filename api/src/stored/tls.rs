@@ -15,7 +15,7 @@ pub const KEY: &str = "tls.json";
 /// This ACL user is switched off. Its key pattern records which certificates the running server has loaded.
 pub const NOTE_USER: &str = "rolecall-trust";
 /// Three entries of this size must fit in a Secret, beside an earlier bundle.
-const LONGEST_ENTRY: usize = 256 << 10;
+const MAX_ENTRY_BYTES: usize = 256 << 10;
 
 /// An instance's certificates, in PEM that we have written, so that rustls and OpenSSL read the same.
 #[derive(Clone, Default, Deserialize, PartialEq, Eq, Serialize)]
@@ -38,7 +38,7 @@ impl Tls {
         now: SystemTime,
     ) -> Result<Self> {
         let entry = |key: &str| match entry(key).filter(|bytes| !bytes.is_empty()) {
-            Some(bytes) if bytes.len() <= LONGEST_ENTRY => Ok(bytes),
+            Some(bytes) if bytes.len() <= MAX_ENTRY_BYTES => Ok(bytes),
             Some(_) => Err(anyhow!("{key} is over 256 KiB; leave out what is not needed")),
             None => Err(anyhow!("{key} is missing; give tls.crt, tls.key and ca.crt, as cert-manager does")),
         };

@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
 use crowd::{Crowd, Kind};
-use rolecall_sandbox::{Door, Group, GroupOptions, Load};
+use rolecall_sandbox::{Connector, Group, GroupOptions, Load};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
 
@@ -62,7 +62,7 @@ fn run_series(flags: &Flags, sentinels: usize, kind: Option<Kind>) -> Result<(Ve
     let proxies = [(); 2].map(|()| Peer::Rolecall.start(&group.nodes, &group.sentinels));
     let proxies = proxies.into_iter().collect::<Result<Vec<_>>>()?;
     let doors: Vec<_> =
-        proxies.iter().map(|it| Door { master: it.address, reads: it.read_address }).collect();
+        proxies.iter().map(|it| Connector { master: it.address, reads: it.read_address }).collect();
     let addresses: Vec<_> = proxies.iter().map(|proxy| proxy.address).collect();
     let mut crowd = kind.map(|kind| Crowd::start(kind, size, &addresses)).transpose()?;
     let load = Load::start(&doors, None)?;

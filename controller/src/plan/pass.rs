@@ -14,7 +14,7 @@ pub struct Applied {
     /// `None` if they are not known to be as the spec says. Then no pod is restarted.
     pub workloads: Option<Workloads>,
     /// Whether the append-only file is on by our default, and not because the spec asks for it.
-    pub has_default_log: bool,
+    pub has_default_aof: bool,
     /// A reason and a message.
     pub problem: Option<(&'static str, String)>,
 }

@@ -24,7 +24,7 @@ use tokio::time::sleep;
 
 const POLL: Duration = Duration::from_millis(200);
 
-pub struct Options {
+pub struct AdoptOptions {
     /// The old operator must leave the objects alone for this long.
     pub settle: Duration,
     /// Each step may take this long.
@@ -34,18 +34,18 @@ pub struct Options {
 pub struct Adoption<'a> {
     cluster: Cluster,
     key: Key,
-    options: Options,
+    options: AdoptOptions,
     say: &'a dyn Fn(&str),
 }
 
 impl<'a> Adoption<'a> {
     /// The adoption tells `say` of each step, and of each setting that is not carried over.
-    pub fn new(cluster: Cluster, name: &str, options: Options, say: &'a dyn Fn(&str)) -> Result<Self> {
+    pub fn new(cluster: Cluster, name: &str, options: AdoptOptions, say: &'a dyn Fn(&str)) -> Result<Self> {
         Ok(Self { key: cluster.key(name)?, cluster, options, say })
     }
 
     /// Changes nothing, and returns the resource that would be created, as YAML.
-    pub async fn rehearse(&self) -> Result<String> {
+    pub async fn dry_run(&self) -> Result<String> {
         ensure!(self.begun().await?.is_none(), "its adoption has begun or ended; run this without --dry-run");
         let (old, new) = self.plan().await?;
         let dry_run = PostParams { dry_run: true, ..PostParams::default() };

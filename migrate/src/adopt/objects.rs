@@ -21,21 +21,21 @@ use super::{Adoption, POLL};
 
 /// A kind of object, as its group, its name and its plural. Each is of version v1.
 #[derive(Clone, Copy)]
-struct Kind(&'static str, &'static str, &'static str);
+struct ObjectKind(&'static str, &'static str, &'static str);
 
-const OLD_RESOURCE: Kind = Kind("databases.spotahome.com", "RedisFailover", "redisfailovers");
-const CLAIM: Kind = Kind("", "PersistentVolumeClaim", "persistentvolumeclaims");
-const SERVICE: Kind = Kind("", "Service", "services");
-const SECRET: Kind = Kind("", "Secret", "secrets");
-const CONFIG_MAP: Kind = Kind("", "ConfigMap", "configmaps");
-const ENDPOINTS: Kind = Kind("", "Endpoints", "endpoints");
-const POD: Kind = Kind("", "Pod", "pods");
-const STATEFUL_SET: Kind = Kind("apps", "StatefulSet", "statefulsets");
-const DEPLOYMENT: Kind = Kind("apps", "Deployment", "deployments");
-const BUDGET: Kind = Kind("policy", "PodDisruptionBudget", "poddisruptionbudgets");
-const SLICE: Kind = Kind("discovery.k8s.io", "EndpointSlice", "endpointslices");
+const OLD_RESOURCE: ObjectKind = ObjectKind("databases.spotahome.com", "RedisFailover", "redisfailovers");
+const CLAIM: ObjectKind = ObjectKind("", "PersistentVolumeClaim", "persistentvolumeclaims");
+const SERVICE: ObjectKind = ObjectKind("", "Service", "services");
+const SECRET: ObjectKind = ObjectKind("", "Secret", "secrets");
+const CONFIG_MAP: ObjectKind = ObjectKind("", "ConfigMap", "configmaps");
+const ENDPOINTS: ObjectKind = ObjectKind("", "Endpoints", "endpoints");
+const POD: ObjectKind = ObjectKind("", "Pod", "pods");
+const STATEFUL_SET: ObjectKind = ObjectKind("apps", "StatefulSet", "statefulsets");
+const DEPLOYMENT: ObjectKind = ObjectKind("apps", "Deployment", "deployments");
+const BUDGET: ObjectKind = ObjectKind("policy", "PodDisruptionBudget", "poddisruptionbudgets");
+const SLICE: ObjectKind = ObjectKind("discovery.k8s.io", "EndpointSlice", "endpointslices");
 /// The kinds that hold data or an address come first.
-const OWNED: [Kind; 7] = [CLAIM, SERVICE, STATEFUL_SET, SECRET, DEPLOYMENT, CONFIG_MAP, BUDGET];
+const OWNED: [ObjectKind; 7] = [CLAIM, SERVICE, STATEFUL_SET, SECRET, DEPLOYMENT, CONFIG_MAP, BUDGET];
 /// The freshworks fork stops reconciling a resource that has this annotation.
 const SKIP_ANNOTATION: &str = "redis-failover.freshworks.com/skip-reconcile";
 
@@ -213,14 +213,14 @@ impl Adoption<'_> {
     }
 
     /// Returns the objects that live on as ours.
-    fn kept(&self) -> Vec<(Kind, String)> {
+    fn kept(&self) -> Vec<(ObjectKind, String)> {
         let services = [self.key.master_service(), self.key.replica_service()]
             .into_iter()
             .chain(Component::BOTH.map(|it| self.key.workload(it)));
         services.map(|name| (SERVICE, name)).chain([(CONFIG_MAP, self.key.membership())]).collect()
     }
 
-    async fn dependents(&self, old: &DynamicObject) -> Result<Vec<(Kind, String)>> {
+    async fn dependents(&self, old: &DynamicObject) -> Result<Vec<(ObjectKind, String)>> {
         let (uid, mut found) = (old.uid(), Vec::new());
         for kind in OWNED {
             let listed = call(self.api(kind).list_metadata(&ListParams::default())).await?;
@@ -233,21 +233,21 @@ impl Adoption<'_> {
     }
 
     /// Returns `None` if the object is gone, or ours.
-    async fn foreign(&self, kind: Kind, name: &str) -> Result<Option<DynamicObject>> {
+    async fn foreign(&self, kind: ObjectKind, name: &str) -> Result<Option<DynamicObject>> {
         Ok(call(self.api(kind).get_opt(name)).await?.filter(|it| !it.labels().contains_key(INSTANCE_LABEL)))
     }
 
-    async fn remove(&self, kind: Kind, name: &str) -> Result<()> {
+    async fn remove(&self, kind: ObjectKind, name: &str) -> Result<()> {
         let removed = call(self.api(kind).delete_opt(name, &DeleteParams::background())).await;
         removed.map(drop).with_context(|| format!("cannot delete the {} {name}", kind.1))
     }
 
-    async fn patch(&self, kind: Kind, name: &str, patch: Value) -> Result<()> {
+    async fn patch(&self, kind: ObjectKind, name: &str, patch: Value) -> Result<()> {
         let patched = call(self.api(kind).patch(name, &PatchParams::default(), &Patch::Merge(patch))).await;
         patched.map(drop).with_context(|| format!("cannot change the {} {name}", kind.1))
     }
 
-    fn api(&self, Kind(group, kind, plural): Kind) -> Api<DynamicObject> {
+    fn api(&self, ObjectKind(group, kind, plural): ObjectKind) -> Api<DynamicObject> {
         let kind = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1", kind), plural);
         Api::namespaced_with(self.cluster.client.clone(), &self.key.namespace, &kind)
     }

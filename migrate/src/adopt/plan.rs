@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::ADOPTING_ANNOTATION;
 use crate::convert::make_room_for_maxmemory;
 
-pub struct Live {
+pub struct LiveInstance {
     pub master_address: String,
     pub redis_image: String,
     pub sentinel_image: String,
@@ -20,7 +20,12 @@ pub struct Live {
     pub replicas: i64,
 }
 
-pub fn resource(key: &Key, mut resource: Value, live: &Live, notes: &mut Vec<String>) -> Result<Value> {
+pub fn resource(
+    key: &Key,
+    mut resource: Value,
+    live: &LiveInstance,
+    notes: &mut Vec<String>,
+) -> Result<Value> {
     ensure!(
         resource["spec"]["bootstrapNode"].is_null(),
         "it copies an outside master; convert its manifest under a new name instead"
@@ -81,7 +86,7 @@ mod tests {
         let (master_address, redis_image, sentinel_image) =
             ("10.0.0.1".into(), "redis:7".into(), "redis:6".into());
         let mut live =
-            Live { master_address, redis_image, sentinel_image, settings, claim: None, replicas: 1 };
+            LiveInstance { master_address, redis_image, sentinel_image, settings, claim: None, replicas: 1 };
         let redis = json!({"image": "redis:8", "storage": {"emptyDir": {}}, "customConfig": ["MaxMemory 5", "hz 20"], "resources": {"limits": {"memory": "1k"}}});
         let (old, mut notes) = (json!({"metadata": {"name": "cache"}, "spec": {"redis": redis}}), Vec::new());
         let new = resource(&Key::example(), old.clone(), &live, &mut notes).unwrap();

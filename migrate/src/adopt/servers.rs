@@ -16,13 +16,13 @@ use rolecall_servers::write_probes::{FENCE, SET_PROBE};
 use serde_json::Value;
 
 use super::Adoption;
-use super::plan::Live;
+use super::plan::LiveInstance;
 
 /// Our defaults for these settings differ, and people change them by hand.
 const KEPT_SETTINGS: [&str; 2] = ["maxmemory", "maxmemory-policy"];
 
 impl Adoption<'_> {
-    pub(super) async fn snapshot(&self, spec: &Value) -> Result<Live> {
+    pub(super) async fn snapshot(&self, spec: &Value) -> Result<LiveInstance> {
         let (master, replicas) = self.old_pods(spec).await?;
         let (mut line, mut settings) = (self.line(&master, spec).await?, Vec::new());
         for key in KEPT_SETTINGS {
@@ -49,7 +49,7 @@ impl Adoption<'_> {
                 format!("it has no container named {}, so it is not that operator's", component.name())
             })
         };
-        Ok(Live {
+        Ok(LiveInstance {
             master_address: address(&master)?,
             redis_image: image(&master, Component::Redis)?,
             sentinel_image: image(&sentinel, Component::Sentinel)?,

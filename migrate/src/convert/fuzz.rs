@@ -9,7 +9,7 @@ use rolecall_controller::plan::render::Platform;
 use rolecall_sandbox::fuzz::{self, mutate, pick};
 use serde_json::{Value, json};
 
-use super::{Options, convert, ot};
+use super::{ConvertOptions, convert, ot};
 
 const INPUTS: [&str; 3] = [
     include_str!("../../../tests/loopback/inputs/spotahome.yaml"),
@@ -73,7 +73,7 @@ fn alias_bombs_and_deep_nesting_are_refused() {
             text + &format!("a{n}: &a{n} {}*a{}{}\n", "[".repeat(50), n - 1, "]".repeat(50))
         }),
     ] {
-        let message = convert(&text, &Options::default()).err().unwrap().to_string();
+        let message = convert(&text, &ConvertOptions::default()).err().unwrap().to_string();
         assert!(message.contains("neither YAML nor JSON") && message.len() < 1000, "{message:.1000}");
     }
 }
@@ -88,7 +88,7 @@ fn a_resource_with_very_many_unknown_fields_does_not_hang() {
             "metadata": {"name": "cache"},
             "spec": {"proxy": fields},
         });
-        assert!(convert(&resource.to_string(), &Options::default()).unwrap().notes.len() > 40_000);
+        assert!(convert(&resource.to_string(), &ConvertOptions::default()).unwrap().notes.len() > 40_000);
     });
 }
 
@@ -117,7 +117,7 @@ fn check(text: &str) {
         assert!(objects.iter().all(|object| object["kind"].is_string() && object["metadata"].is_object()));
         anyhow::Ok(())
     };
-    match convert(text, &Options::default()) {
+    match convert(text, &ConvertOptions::default()) {
         Ok(conversion) => {
             fuzz::show("output", conversion.text.as_bytes());
             render(&conversion.text).unwrap();

@@ -28,7 +28,7 @@ pub(crate) use spotahome::from_spotahome;
 
 /// These options apply only to a haproxy.cfg.
 #[derive(Default)]
-pub struct Options {
+pub struct ConvertOptions {
     /// The section that picks one Redis out of several.
     pub section: Option<String>,
     /// This path and the next are absolute. The caller will save [`Conversion::passwords`] there.
@@ -47,7 +47,7 @@ pub struct Conversion {
     pub passwords: Vec<(String, Vec<u8>)>,
 }
 
-pub fn convert(text: &str, options: &Options) -> Result<Conversion> {
+pub fn convert(text: &str, options: &ConvertOptions) -> Result<Conversion> {
     if haproxy::is_config(text) {
         return haproxy::convert(text, options);
     }

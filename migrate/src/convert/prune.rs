@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use rolecall_api::instance::{Defaults, Instance};
 use rolecall_api::names::{Component, Key};
 use rolecall_api::resource::strict;
-use rolecall_api::resource::strict::{Fault, FaultKind, Faults};
+use rolecall_api::resource::strict::{FaultKind, Faults, SpecFault};
 use rolecall_api::{layout, resource};
 use serde_json::{Value, json};
 
@@ -17,7 +17,7 @@ const ESSENTIAL: [&str; 6] =
     ["metadata", "spec.service", "spec.auth", "spec.tls", "spec.redis.storage", "spec.engine"];
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Step {
+enum PathSegment {
     Field(String),
     Item(usize),
 }
@@ -29,7 +29,7 @@ pub fn prune(resource: &mut Value, notes: &mut Vec<String>) -> Result<()> {
     strict::check(&resource["spec"], &resource::schema()["properties"]["spec"], "spec", &mut of_form);
     // A value of the wrong type is a slip, and dropping it would hide what was meant.
     let is_foreign =
-        |fault: &&Fault| matches!(fault.kind, FaultKind::UnknownField | FaultKind::UnknownChoice);
+        |fault: &&SpecFault| matches!(fault.kind, FaultKind::UnknownField | FaultKind::UnknownChoice);
     if let Some(slip) = of_form.0.iter().find(|fault| !is_foreign(fault)) {
         bail!("{slip}");
     }
@@ -37,18 +37,19 @@ pub fn prune(resource: &mut Value, notes: &mut Vec<String>) -> Result<()> {
         if faults.iter().any(|fault| repair(resource, fault, notes)) {
             continue;
         }
-        let mut doomed = BTreeMap::new();
+        let mut to_remove = BTreeMap::new();
         for fault in &faults {
-            let steps = extent(resource, fault);
-            if steps.len() < 2 || is_essential(fault) {
+            let segments = extent(resource, fault);
+            if segments.len() < 2 || is_essential(fault) {
                 bail!("{fault}");
             }
-            doomed.entry(steps).or_insert(fault);
+            to_remove.entry(segments).or_insert(fault);
         }
-        notes
-            .extend(doomed.iter().map(|(steps, fault)| not_carried(&shown(resource, steps), &reason(fault))));
+        notes.extend(
+            to_remove.iter().map(|(segments, fault)| not_carried(&shown(resource, segments), &reason(fault))),
+        );
         // Remove from the end, so that no list's items shift before their turn.
-        doomed.keys().rev().for_each(|steps| _ = remove(resource, steps));
+        to_remove.keys().rev().for_each(|segments| _ = remove(resource, segments));
     }
     Ok(())
 }
@@ -57,13 +58,13 @@ pub fn instance_key(resource: &Value) -> Key {
     Key { namespace: namespace(resource).unwrap_or("default").into(), name: name(resource).into() }
 }
 
-fn is_essential(fault: &Fault) -> bool {
+fn is_essential(fault: &SpecFault) -> bool {
     let is_harmless = fault.kind == FaultKind::UnknownField && !fault.path.starts_with("spec.auth");
     !is_harmless && ESSENTIAL.iter().any(|path| fault.path.starts_with(path))
 }
 
 /// Changes only the refused part of a command or a probe, and returns whether it did.
-fn repair(resource: &mut Value, fault: &Fault, notes: &mut Vec<String>) -> bool {
+fn repair(resource: &mut Value, fault: &SpecFault, notes: &mut Vec<String>) -> bool {
     let within = |component: Component| {
         Some((component, fault.path.strip_prefix(&format!("spec.{}.", component.name()))?))
     };
@@ -92,63 +93,63 @@ fn repair(resource: &mut Value, fault: &Fault, notes: &mut Vec<String>) -> bool 
 }
 
 /// Returns the least that makes sense to drop: half a probe or half a list's item does not.
-fn extent(resource: &Value, fault: &Fault) -> Vec<Step> {
-    let mut steps = resolve(resource, &fault.path);
-    let ends_it = |step: &Step| match step {
-        Step::Field(name) => name.ends_with("Probe"),
-        Step::Item(_) => true,
+fn extent(resource: &Value, fault: &SpecFault) -> Vec<PathSegment> {
+    let mut segments = resolve(resource, &fault.path);
+    let ends_it = |step: &PathSegment| match step {
+        PathSegment::Field(name) => name.ends_with("Probe"),
+        PathSegment::Item(_) => true,
     };
-    if let Some(last) = steps.iter().position(ends_it).filter(|_| fault.kind != FaultKind::UnknownField) {
-        steps.truncate(last + 1);
+    if let Some(last) = segments.iter().position(ends_it).filter(|_| fault.kind != FaultKind::UnknownField) {
+        segments.truncate(last + 1);
     }
-    steps
+    segments
 }
 
 /// Follows a path as far as it exists. A key may hold dots, so the value tells where each key ends.
-fn resolve(mut value: &Value, path: &str) -> Vec<Step> {
-    let (path, mut steps) = (format!(".{path}"), Vec::new());
+fn resolve(mut value: &Value, path: &str) -> Vec<PathSegment> {
+    let (path, mut segments) = (format!(".{path}"), Vec::new());
     let mut rest = path.as_str();
     loop {
         let field = rest.strip_prefix('.').and_then(|rest| {
             let mut ends = [rest.len()].into_iter().chain(rest.rmatch_indices(['.', '[']).map(|(at, _)| at));
             ends.find_map(|end| {
                 let (key, after) = rest.split_at(end);
-                value.get(key).map(|field| (Step::Field(key.into()), field, after))
+                value.get(key).map(|field| (PathSegment::Field(key.into()), field, after))
             })
         });
         let item = || {
             let (index, after) = rest.strip_prefix('[')?.split_once(']')?;
             let index = index.parse().ok()?;
-            Some((Step::Item(index), value.get(index)?, after))
+            Some((PathSegment::Item(index), value.get(index)?, after))
         };
-        let Some((step, inner, after)) = field.or_else(item) else { return steps };
-        steps.push(step);
+        let Some((step, inner, after)) = field.or_else(item) else { return segments };
+        segments.push(step);
         (value, rest) = (inner, after);
     }
 }
 
-fn remove(value: &mut Value, steps: &[Step]) -> Option<Value> {
-    match steps {
-        [Step::Field(name)] => value.as_object_mut()?.remove(name),
-        [Step::Item(index)] => {
+fn remove(value: &mut Value, segments: &[PathSegment]) -> Option<Value> {
+    match segments {
+        [PathSegment::Field(name)] => value.as_object_mut()?.remove(name),
+        [PathSegment::Item(index)] => {
             value.as_array_mut().filter(|it| *index < it.len()).map(|it| it.remove(*index))
         }
-        [Step::Field(name), rest @ ..] => remove(value.get_mut(name)?, rest),
-        [Step::Item(index), rest @ ..] => remove(value.get_mut(index)?, rest),
+        [PathSegment::Field(name), rest @ ..] => remove(value.get_mut(name)?, rest),
+        [PathSegment::Item(index), rest @ ..] => remove(value.get_mut(index)?, rest),
         [] => None,
     }
 }
 
 /// An item goes by its name, since its place may not be the one that it had in the input.
-fn shown(mut value: &Value, steps: &[Step]) -> String {
+fn shown(mut value: &Value, segments: &[PathSegment]) -> String {
     let mut path = String::new();
-    for step in steps {
+    for step in segments {
         match step {
-            Step::Field(name) => {
+            PathSegment::Field(name) => {
                 value = &value[name];
                 path += &format!(".{name}");
             }
-            Step::Item(index) => {
+            PathSegment::Item(index) => {
                 value = &value[index];
                 let setting = value.as_str().and_then(|line| Some(line.trim().split_once([' ', '\t'])?.0));
                 let name = setting.or(value["name"].as_str()).or(value["from"].as_str());
@@ -161,7 +162,7 @@ fn shown(mut value: &Value, steps: &[Step]) -> String {
 }
 
 /// Returns the fault's text without the advice to remove the field, which has been followed.
-fn reason(fault: &Fault) -> String {
+fn reason(fault: &SpecFault) -> String {
     let text = fault.text.split_once(" is refused: ").map_or(&*fault.text, |(_, why)| why);
     text.split_once("; remove ").map_or(text, |(why, _)| why).into()
 }

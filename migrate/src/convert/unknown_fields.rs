@@ -5,7 +5,7 @@ use rolecall_api::yaml;
 use rolecall_sandbox::fuzz::{self, pick};
 use serde_json::{Value, json};
 
-use super::{Options, convert};
+use super::{ConvertOptions, convert};
 
 const UNKNOWN: &str = "zz-unknown";
 /// Mappings in which any key is valid.
@@ -57,7 +57,7 @@ fn an_unknown_field_anywhere_in_an_ot_resource_is_named() {
 fn an_unknown_line_or_option_anywhere_in_a_haproxy_cfg_is_named() {
     fuzz::run(1000, |rng| {
         let (input, section) = *pick(rng, &HAPROXY_INPUTS);
-        let options = Options { section: section.map(Into::into), ..Options::default() };
+        let options = ConvertOptions { section: section.map(Into::into), ..ConvertOptions::default() };
         let code = |line: &str| line.split("  # ").next().unwrap().trim_end().to_owned();
         let mut lines: Vec<_> = input.lines().filter(|line| !line.starts_with('#')).map(code).collect();
         lines.retain(|line| !line.is_empty());
@@ -109,7 +109,7 @@ fn expect_named_in_resources(documents: Vec<Value>, rng: &mut Rng) {
     let values = [json!(false), json!(0), json!(""), json!({}), json!([]), json!("text"), json!({"a": true})];
     input.pointer_mut(pointer).unwrap()[UNKNOWN] = pick(rng, &values).clone();
     fuzz::show("input", input.to_string().as_bytes());
-    let said = match convert(&input.to_string(), &Options::default()) {
+    let said = match convert(&input.to_string(), &ConvertOptions::default()) {
         Ok(conversion) => conversion.notes.join("\n"),
         Err(error) => format!("{error:#}"),
     };

@@ -1,9 +1,9 @@
 //! Formats the status of a cluster's instances as tables.
 
 use super::table::{cell, table};
-use crate::plugin::inspect::{Advice, Overview, Summary};
+use crate::plugin::inspect::{Advice, InstanceOverview, InstanceSummary};
 
-pub fn list(instances: &[Summary]) -> String {
+pub fn list(instances: &[InstanceSummary]) -> String {
     let rows = instances.iter().map(|it| {
         let ready = it.condition("Ready");
         let filled = |text: &String| cell(Some(text).filter(|text| !text.is_empty()));
@@ -22,7 +22,17 @@ pub fn list(instances: &[Summary]) -> String {
 }
 
 pub fn describe(
-    Overview { resource, is_serving, is_writable, memory, nodes, sentinels, proxies, advice, clients }: &Overview,
+    InstanceOverview {
+        resource,
+        is_serving,
+        is_writable,
+        memory,
+        nodes,
+        sentinels,
+        proxies,
+        advice,
+        clients,
+    }: &InstanceOverview,
 ) -> String {
     let master = nodes.iter().find(|node| node.role == "master" && *is_serving);
     let mut parts = vec![format!(

@@ -14,15 +14,15 @@ use table::{cell, table};
 
 use crate::flags::{BackendFlags, ClusterFlags, Output};
 use crate::plugin::inspect;
-use crate::plugin::inspect::Summary;
+use crate::plugin::inspect::InstanceSummary;
 use crate::{config, output};
 
 /// A master is checked for refused writes right after its first probe.
 const WRITE_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
-const WATCH_EVERY: Duration = Duration::from_secs(2);
+const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The text to print, and whether all is well.
-type Picture = (String, bool);
+type Rendered = (String, bool);
 
 #[derive(clap::Args)]
 pub struct StatusFlags {
@@ -62,7 +62,7 @@ pub async fn run(flags: StatusFlags) -> Result<ExitCode> {
             let status = look(config.clone(), transport.clone()).await?;
             Ok((show(&status, output, describe)?, status.is_writable()))
         };
-        return print(draw, watch.then_some(WATCH_EVERY)).await;
+        return print(draw, watch.then_some(WATCH_INTERVAL)).await;
     }
     let cluster = match (kube.connect().await, &instance) {
         (failed @ Err(_), None) => failed.context(
@@ -77,11 +77,14 @@ pub async fn run(flags: StatusFlags) -> Result<ExitCode> {
         }
         None => {
             let instances = inspect::list(&cluster, all_namespaces).await?;
-            Ok((show(&instances[..], output, cluster::list)?, instances.iter().all(Summary::is_available)))
+            Ok((
+                show(&instances[..], output, cluster::list)?,
+                instances.iter().all(InstanceSummary::is_available),
+            ))
         }
     };
     // Naming the clients means listing every pod.
-    print(draw, watch.then_some(WATCH_EVERY * if clients { 5 } else { 1 })).await
+    print(draw, watch.then_some(WATCH_INTERVAL * if clients { 5 } else { 1 })).await
 }
 
 fn show<T: serde::Serialize + ?Sized>(
@@ -96,7 +99,7 @@ fn show<T: serde::Serialize + ?Sized>(
 }
 
 /// A watch prints only what differs from before, and outlasts an API server that is away.
-async fn print(draw: impl AsyncFn() -> Result<Picture>, watch: Option<Duration>) -> Result<ExitCode> {
+async fn print(draw: impl AsyncFn() -> Result<Rendered>, watch: Option<Duration>) -> Result<ExitCode> {
     let (mut text, is_well) = draw().await?;
     let Some(interval) = watch else {
         return output::print(&text).map(|()| if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE });

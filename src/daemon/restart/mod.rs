@@ -38,7 +38,7 @@ pub struct Restart {
 }
 
 /// Kills a new process that is given up before it is ready.
-struct Starting(Option<Child>);
+struct StartingProcess(Option<Child>);
 
 impl Restart {
     /// Call this before any thread starts, since it changes the environment.
@@ -95,7 +95,7 @@ impl Restart {
         let program = arguments.next().context("its command line is empty")?;
         let (child, channel) = NewProcess::spawn(Command::new(&program).args(arguments), &self.listeners)
             .with_context(|| format!("cannot run {}", program.display()))?;
-        let (pid, mut starting) = (child.id(), Starting(Some(child)));
+        let (pid, mut starting) = (child.id(), StartingProcess(Some(child)));
         match timeout(START_TIMEOUT, channel.ready()).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(()) => {
                 starting.0 = None;
@@ -109,7 +109,7 @@ impl Restart {
     }
 }
 
-impl Drop for Starting {
+impl Drop for StartingProcess {
     fn drop(&mut self) {
         if let Some(mut child) = self.0.take() {
             // This fails only if it has exited already.

@@ -4,7 +4,7 @@
 
 use rolecall_controller::manifest;
 use rolecall_controller::plan::render::Platform;
-use rolecall_migrate::convert::{Options, convert};
+use rolecall_migrate::convert::{ConvertOptions, convert};
 
 use super::{MARKER, Printed, assert_has, run};
 use crate::support::rolecall;
@@ -34,7 +34,7 @@ fn render(ours: &str) -> anyhow::Result<String> {
 /// The output is checked by `render`, and then put on one line.
 #[track_caller]
 fn converted(input: &str) -> Printed {
-    let conversion = convert(input, &Options::default()).unwrap();
+    let conversion = convert(input, &ConvertOptions::default()).unwrap();
     render(&conversion.text).unwrap();
     let printed = Printed { output: on_one_line(&conversion.text), notes: conversion.notes.join("\n") };
     assert!(!format!("{printed:?}").contains(MARKER), "{printed:?}");
@@ -43,7 +43,7 @@ fn converted(input: &str) -> Printed {
 
 /// Returns the objects that the converted resource makes, on one line.
 fn rendered(input: &str) -> String {
-    on_one_line(&render(&convert(input, &Options::default()).unwrap().text).unwrap())
+    on_one_line(&render(&convert(input, &ConvertOptions::default()).unwrap().text).unwrap())
 }
 
 #[test]
@@ -198,7 +198,7 @@ fn no_password_in_a_file_is_printed() {
     ));
     let as_ours = |input: &str| input.replace("databases.spotahome.com/v1", "rolecall.dev/v1alpha1");
     for input in inputs {
-        let conversion = convert(&input, &Options::default()).map(|it| it.text + &it.notes.concat());
+        let conversion = convert(&input, &ConvertOptions::default()).map(|it| it.text + &it.notes.concat());
         for outcome in [conversion, render(&as_ours(&input))] {
             let said = outcome.unwrap_or_else(|error| format!("{error:#}"));
             assert!(!said.contains(MARKER), "{said}");

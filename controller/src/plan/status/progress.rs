@@ -119,7 +119,7 @@ impl Findings<'_> {
         }
         let data = snapshot.answering().find(|(_, node)| node.claims_master()).map(|(_, it)| it.usage.memory);
         if let Some((volume, data)) = smallest_volume(self.objects).zip(data)
-            && self.applied.has_default_log
+            && self.applied.has_default_aof
             && !has_room_for_append_only_file(volume, data)
         {
             let text = "The data has outgrown a sixth of its volumes, so a rewrite of the append-only file may fill them";

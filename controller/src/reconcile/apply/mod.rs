@@ -144,7 +144,7 @@ impl Applier<'_> {
             return Some(Applied {
                 generation,
                 workloads: None,
-                has_default_log: false,
+                has_default_aof: false,
                 problem: Some(problem),
             });
         }
@@ -154,7 +154,7 @@ impl Applier<'_> {
             }
             checked => checked,
         };
-        let has_default_log = checked.as_ref().is_ok_and(Instance::has_default_log);
+        let has_default_aof = checked.as_ref().is_ok_and(Instance::has_default_log);
         let problem = match checked {
             _ if objects.is_paused() => {
                 let resume = self.key.annotate_command(&format!("{PAUSED_ANNOTATION}-"));
@@ -183,7 +183,7 @@ impl Applier<'_> {
             },
         };
         self.races = 0;
-        Some(Applied { generation, workloads: self.workloads.clone(), has_default_log, problem })
+        Some(Applied { generation, workloads: self.workloads.clone(), has_default_aof, problem })
     }
 
     /// Checks the resource with the defaults that it was made with, and finishes its migration if that is due.

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, bail};
 
-use super::file::{File, Line};
-use super::report::Report;
+use super::file::{ConfigFile, ConfigLine};
+use super::report::ConversionReport;
 
 /// The options that take no value, besides those that begin with `no-` or `force-`.
 const SWITCHES: &str = "accept-proxy agent-check allow-0rtt backup check check-send-proxy check-ssl \
@@ -47,11 +47,11 @@ pub fn parse_port(text: &str) -> Result<u16> {
 
 /// The options of a line. Later ones override earlier ones, and those that are never taken are named in a note.
 #[derive(Clone, Default)]
-pub struct Options<'a>(Vec<(&'a Line, usize)>);
+pub struct LineOptions<'a>(Vec<(&'a ConfigLine, usize)>);
 
-impl<'a> Options<'a> {
+impl<'a> LineOptions<'a> {
     /// Adds the words of `line` from `start` on.
-    pub fn with(mut self, line: &'a Line, start: usize) -> Self {
+    pub fn with(mut self, line: &'a ConfigLine, start: usize) -> Self {
         let mut index = start;
         while index < line.words.len() {
             let name = line.word(index);
@@ -73,19 +73,24 @@ impl<'a> Options<'a> {
         self.take(name).is_some()
     }
 
-    pub fn value(&mut self, file: &File, name: &str) -> Result<Option<String>> {
+    pub fn value(&mut self, file: &ConfigFile, name: &str) -> Result<Option<String>> {
         self.take(name).map(|(line, index)| file.value(line, index + 1)).transpose()
     }
 
-    pub fn port(&mut self, file: &File) -> Result<Option<u16>> {
-        let parse = |(line, index): (&Line, usize)| {
+    pub fn port(&mut self, file: &ConfigFile) -> Result<Option<u16>> {
+        let parse = |(line, index): (&ConfigLine, usize)| {
             parse_port(&file.value(line, index + 1)?).with_context(|| line.place())
         };
         self.take("port").map(parse).transpose()
     }
 
     /// Takes the option only if its value is one that `accepts` can carry over.
-    pub fn value_if(&mut self, file: &File, name: &str, accepts: fn(&str) -> bool) -> Result<Option<String>> {
+    pub fn value_if(
+        &mut self,
+        file: &ConfigFile,
+        name: &str,
+        accepts: fn(&str) -> bool,
+    ) -> Result<Option<String>> {
         if self.find(name).is_some_and(accepts) { self.value(file, name) } else { Ok(None) }
     }
 
@@ -94,7 +99,7 @@ impl<'a> Options<'a> {
         self.find(name) == Some(value) && self.switch(name)
     }
 
-    pub fn name_rest(self, report: &mut Report) {
+    pub fn name_rest(self, report: &mut ConversionReport) {
         self.0.into_iter().for_each(|(line, index)| report.option(line, index));
     }
 
@@ -105,14 +110,14 @@ impl<'a> Options<'a> {
             .map(|(line, index)| line.word(index + 1))
     }
 
-    fn take(&mut self, name: &str) -> Option<(&'a Line, usize)> {
+    fn take(&mut self, name: &str) -> Option<(&'a ConfigLine, usize)> {
         let found = self.0.iter().position(|(line, index)| line.word(*index) == name)?;
         Some(self.0.remove(found)).inspect(|option| carry(*option))
     }
 }
 
 /// Returns how many words the option at `index` has. An unknown option never takes a known one for its value.
-pub fn option_length(line: &Line, index: usize) -> usize {
+pub fn option_length(line: &ConfigLine, index: usize) -> usize {
     let is_among = |names: &str, word: &str| names.split(' ').any(|name| name == word);
     let is_switch =
         |word: &str| word.starts_with("no-") || word.starts_with("force-") || is_among(SWITCHES, word);
@@ -121,6 +126,6 @@ pub fn option_length(line: &Line, index: usize) -> usize {
     if is_switch(name) || (is_next_an_option && !is_among(WITH_VALUE, name)) { 1 } else { 2 }
 }
 
-fn carry((line, index): (&Line, usize)) {
+fn carry((line, index): (&ConfigLine, usize)) {
     line.carry_at(index, option_length(line, index));
 }

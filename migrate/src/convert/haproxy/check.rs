@@ -2,34 +2,34 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::commands::{self, Command};
-use super::file::{File, Line, Section};
-use super::report::Report;
+use super::commands::{self, CheckCommand};
+use super::file::{ConfigFile, ConfigLine, Section};
+use super::report::ConversionReport;
 
 const MAX_RULES: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Role {
+pub enum CheckedRole {
     Master,
     Replica,
 }
 
 /// The rules from one `connect` to the next.
 #[derive(Default)]
-pub struct Dialogue<'a> {
-    pub connect: Option<&'a Line>,
-    pub role: Option<Role>,
+pub struct CheckExchange<'a> {
+    pub connect: Option<&'a ConfigLine>,
+    pub role: Option<CheckedRole>,
     /// The master's name, if it is Sentinel that is asked.
     pub group: Option<String>,
-    pub login: Option<Login>,
+    pub login: Option<CheckLogin>,
     /// The rules that our probes replace.
-    understood: Vec<&'a Line>,
+    understood: Vec<&'a ConfigLine>,
     /// The replaced rules that expect more than a role.
-    stricter: Vec<&'a Line>,
+    stricter: Vec<&'a ConfigLine>,
 }
 
 #[derive(Clone, PartialEq)]
-pub struct Login {
+pub struct CheckLogin {
     pub username: Option<Credential>,
     pub password: Credential,
 }
@@ -42,7 +42,7 @@ pub enum Credential {
     Unknown,
 }
 
-pub fn dialogues<'a>(file: &'a File, backend: &'a Section) -> Result<Vec<Dialogue<'a>>> {
+pub fn exchanges<'a>(file: &'a ConfigFile, backend: &'a Section) -> Result<Vec<CheckExchange<'a>>> {
     // A section's own rules replace those of its defaults.
     let with_rules = file.lineage(backend).find(|section| section.all("tcp-check").next().is_some());
     let rules: Vec<_> = with_rules.into_iter().flat_map(|section| section.all("tcp-check")).collect();
@@ -51,16 +51,16 @@ pub fn dialogues<'a>(file: &'a File, backend: &'a Section) -> Result<Vec<Dialogu
         "{}: write at most {MAX_RULES} tcp-check rules",
         backend.header.place()
     );
-    rules.chunk_by(|_, next| next.word(1) != "connect").map(|rules| dialogue(file, rules)).collect()
+    rules.chunk_by(|_, next| next.word(1) != "connect").map(|rules| exchange(file, rules)).collect()
 }
 
-fn dialogue<'a>(file: &File, rules: &[&'a Line]) -> Result<Dialogue<'a>> {
-    let mut dialogue = Dialogue::default();
+fn exchange<'a>(file: &ConfigFile, rules: &[&'a ConfigLine]) -> Result<CheckExchange<'a>> {
+    let mut exchange = CheckExchange::default();
     let (mut sent, mut senders, mut has_variable, mut asks_role) = (Vec::new(), Vec::new(), false, false);
     for &rule in rules {
         match rule.word(1) {
-            "connect" => dialogue.connect = Some(rule),
-            "comment" => dialogue.understood.push(rule),
+            "connect" => exchange.connect = Some(rule),
+            "comment" => exchange.understood.push(rule),
             "send" | "send-lf" | "send-binary" => {
                 sent.extend(payload(rule).with_context(|| rule.place())?);
                 has_variable |= rule.word(1) == "send-lf" || rule.words.iter().any(|word| word.has_variable);
@@ -71,41 +71,41 @@ fn dialogue<'a>(file: &File, rules: &[&'a Line]) -> Result<Dialogue<'a>> {
                     continue;
                 };
                 asks_role |= commands.iter().any(|command| command[0].eq_ignore_ascii_case(b"role"));
-                let known = commands.iter().filter(|it| dialogue.learn(it, has_variable)).count();
-                dialogue.understood.extend(senders.drain(..).filter(|_| known == commands.len()));
+                let known = commands.iter().filter(|it| exchange.learn(it, has_variable)).count();
+                exchange.understood.extend(senders.drain(..).filter(|_| known == commands.len()));
                 (sent, has_variable) = (Vec::new(), false);
             }
             "expect" => {
                 let (is_negated, pattern) = expectation(rule);
                 let role = role_in(&pattern, asks_role);
-                dialogue.role = match (role, is_negated) {
-                    (Some(Role::Master), true) => Some(Role::Replica),
-                    (Some(Role::Replica), true) => Some(Role::Master),
-                    _ => role.or(dialogue.role),
+                exchange.role = match (role, is_negated) {
+                    (Some(CheckedRole::Master), true) => Some(CheckedRole::Replica),
+                    (Some(CheckedRole::Replica), true) => Some(CheckedRole::Master),
+                    _ => role.or(exchange.role),
                 };
                 let is_routine =
                     ["OK", "PONG"].contains(&pattern.trim_matches(|it: char| !it.is_alphabetic()));
-                if role.is_some() || (!is_negated && (is_routine || dialogue.group.is_some())) {
-                    dialogue.understood.push(rule);
+                if role.is_some() || (!is_negated && (is_routine || exchange.group.is_some())) {
+                    exchange.understood.push(rule);
                 }
                 if role.is_some() && asks_more_than_role(&pattern) {
-                    dialogue.stricter.push(rule);
+                    exchange.stricter.push(rule);
                 }
             }
             _ => {}
         }
     }
-    if let Some(group) = dialogue.group.as_mut().filter(|group| group.contains("${")) {
+    if let Some(group) = exchange.group.as_mut().filter(|group| group.contains("${")) {
         *group = file.expand(group).context("the master's name in the Sentinel check")?;
     }
-    dialogue.role.take_if(|_| dialogue.group.is_some());
-    Ok(dialogue)
+    exchange.role.take_if(|_| exchange.group.is_some());
+    Ok(exchange)
 }
 
-impl Dialogue<'_> {
+impl CheckExchange<'_> {
     /// Marks the rules that our probes replace as carried over. Their options stay unmarked, so that they are
     /// named.
-    pub fn carry(&self, report: &mut Report) {
+    pub fn carry(&self, report: &mut ConversionReport) {
         for rule in &self.understood {
             match place_of_match(rule).filter(|_| rule.word(1) == "expect") {
                 Some(at) => rule.carry(2).carry_at(at, 2).carry_at(at - 1, (rule.word(at - 1) == "!").into()),
@@ -121,7 +121,7 @@ impl Dialogue<'_> {
     }
 
     /// Records a command of the check, and returns whether we know it.
-    fn learn(&mut self, command: &Command, has_variable: bool) -> bool {
+    fn learn(&mut self, command: &CheckCommand, has_variable: bool) -> bool {
         let lower = |word: &[u8]| String::from_utf8_lossy(word).to_ascii_lowercase();
         let credential = |word: &Vec<u8>| credential(word, has_variable);
         let (username, password) = match (&*lower(&command[0]), &command[1..]) {
@@ -137,12 +137,12 @@ impl Dialogue<'_> {
             (name, _) => return ["ping", "info", "role", "quit", "hello"].contains(&name),
         };
         let username = username.filter(|name| *name != b"default").map(credential);
-        self.login = Some(Login { username, password: credential(password) });
+        self.login = Some(CheckLogin { username, password: credential(password) });
         true
     }
 }
 
-fn payload(rule: &Line) -> Result<Vec<u8>> {
+fn payload(rule: &ConfigLine) -> Result<Vec<u8>> {
     let data = &rule.words.get(2).context("tcp-check send has nothing to send; add it")?.bytes;
     ensure!(
         ["", "comment"].contains(&rule.word(3)),
@@ -154,11 +154,11 @@ fn payload(rule: &Line) -> Result<Vec<u8>> {
     Ok(data.clone())
 }
 
-fn place_of_match(rule: &Line) -> Option<usize> {
+fn place_of_match(rule: &ConfigLine) -> Option<usize> {
     (2..rule.words.len()).find(|at| ["string", "rstring", "string-lf", "binary"].contains(&rule.word(*at)))
 }
 
-fn expectation(rule: &Line) -> (bool, String) {
+fn expectation(rule: &ConfigLine) -> (bool, String) {
     let Some(at) = place_of_match(rule) else { return (false, String::new()) };
     let pattern = rule.word(at + 1);
     let decoded = hex::decode(pattern).ok().filter(|_| rule.word(at) == "binary");
@@ -168,13 +168,13 @@ fn expectation(rule: &Line) -> (bool, String) {
     )
 }
 
-fn role_in(pattern: &str, asks_role: bool) -> Option<Role> {
+fn role_in(pattern: &str, asks_role: bool) -> Option<CheckedRole> {
     let named = pattern.split_once("role:").map(|(_, after)| after).or(asks_role.then_some(pattern))?;
     match (named.contains("master"), named.contains("slave")) {
-        _ if named.starts_with("master") && !named.contains('|') => Some(Role::Master),
-        _ if named.starts_with("slave") && !named.contains('|') => Some(Role::Replica),
-        (true, false) => Some(Role::Master),
-        (false, true) => Some(Role::Replica),
+        _ if named.starts_with("master") && !named.contains('|') => Some(CheckedRole::Master),
+        _ if named.starts_with("slave") && !named.contains('|') => Some(CheckedRole::Replica),
+        (true, false) => Some(CheckedRole::Master),
+        (false, true) => Some(CheckedRole::Replica),
         _ => None,
     }
 }

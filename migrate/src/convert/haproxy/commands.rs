@@ -2,10 +2,10 @@
 
 use super::words::hex_byte;
 
-pub type Command = Vec<Vec<u8>>;
+pub type CheckCommand = Vec<Vec<u8>>;
 
 /// Returns `None` if Redis would refuse the bytes.
-pub fn parse(mut sent: &[u8]) -> Option<Vec<Command>> {
+pub fn parse(mut sent: &[u8]) -> Option<Vec<CheckCommand>> {
     let mut commands = Vec::new();
     while !sent.is_empty() {
         let line = next_line(&mut sent);
@@ -40,7 +40,7 @@ fn bulk(sent: &mut &[u8]) -> Option<Vec<u8>> {
     Some(word.into())
 }
 
-fn inline(mut rest: &[u8]) -> Option<Command> {
+fn inline(mut rest: &[u8]) -> Option<CheckCommand> {
     let (mut words, mut word, mut quote) = (Vec::new(), None::<Vec<u8>>, None);
     while let Some((&byte, after)) = rest.split_first() {
         rest = after;

@@ -32,19 +32,19 @@ const KINDS: [&str; 18] = [
     "acme",
 ];
 
-pub struct File {
+pub struct ConfigFile {
     pub sections: Vec<Section>,
     variables: Variables,
 }
 
 pub struct Section {
-    pub header: Line,
-    pub lines: Vec<Line>,
+    pub header: ConfigLine,
+    pub lines: Vec<ConfigLine>,
     /// The index of the earlier section whose defaults this one inherits.
     defaults: Option<usize>,
 }
 
-pub struct Line {
+pub struct ConfigLine {
     pub number: usize,
     pub words: Vec<Word>,
 }
@@ -54,7 +54,7 @@ pub fn is_config(text: &str) -> bool {
     firsts.next().is_some_and(|first| KINDS.contains(&first) || first == ".if")
 }
 
-impl File {
+impl ConfigFile {
     pub fn parse(text: &str, environment: &BTreeMap<String, String>) -> Result<Self> {
         // The environment stays out of the words, so that no password is taken from it.
         let (mut file, mut size) = (Self { sections: Vec::new(), variables: Variables::new() }, 0);
@@ -66,7 +66,7 @@ impl File {
                 "it has over 4 MiB or {MAX_SECTIONS} sections; keep only those about Redis"
             );
             if !words.is_empty() {
-                let line = Line { number, words };
+                let line = ConfigLine { number, words };
                 file.add(line, environment).with_context(|| format!("line {number}"))?;
             }
         }
@@ -82,18 +82,18 @@ impl File {
     }
 
     /// Returns the line in force that begins with these words. The lines that it overrides count as carried over.
-    pub fn setting<'a>(&'a self, section: &'a Section, start: &[&str]) -> Option<&'a Line> {
+    pub fn setting<'a>(&'a self, section: &'a Section, start: &[&str]) -> Option<&'a ConfigLine> {
         let all = self.lineage(section).flat_map(|section| section.lines.iter().rev());
         in_force(all, start)
     }
 
-    pub fn global(&self, keyword: &str) -> Option<&Line> {
+    pub fn global(&self, keyword: &str) -> Option<&ConfigLine> {
         let globals = self.sections.iter().filter(|section| section.kind() == "global");
         in_force(globals.flat_map(|section| &section.lines).rev(), &[keyword])
     }
 
     /// Returns a word with its variables replaced.
-    pub fn value(&self, line: &Line, index: usize) -> Result<String> {
+    pub fn value(&self, line: &ConfigLine, index: usize) -> Result<String> {
         match line.words.get(index) {
             Some(word) if word.has_variable => self.expand(word.text()).with_context(|| line.place()),
             Some(word) => Ok(word.text().into()),
@@ -105,7 +105,7 @@ impl File {
         words::expand(text, &self.variables)
     }
 
-    fn add(&mut self, mut line: Line, environment: &BTreeMap<String, String>) -> Result<()> {
+    fn add(&mut self, mut line: ConfigLine, environment: &BTreeMap<String, String>) -> Result<()> {
         // Such a line would pass for a setting that we do not know, and a server could go missing.
         ensure!(
             line.word(0).bytes().all(|byte| byte.is_ascii_graphic())
@@ -140,7 +140,7 @@ impl File {
         Ok(())
     }
 
-    fn defaults_for(&self, header: &Line) -> Result<Option<usize>> {
+    fn defaults_for(&self, header: &ConfigLine) -> Result<Option<usize>> {
         let is_defaults = |section: &Section| section.kind() == "defaults";
         match (header.word(0), header.place_of_from()) {
             (_, Some(from)) => {
@@ -168,7 +168,7 @@ impl Section {
         self.header.word(1)
     }
 
-    pub fn all<'a>(&'a self, keyword: &'a str) -> impl Iterator<Item = &'a Line> {
+    pub fn all<'a>(&'a self, keyword: &'a str) -> impl Iterator<Item = &'a ConfigLine> {
         self.lines.iter().filter(move |line| line.word(0) == keyword)
     }
 
@@ -181,7 +181,7 @@ impl Section {
     }
 }
 
-impl Line {
+impl ConfigLine {
     /// Returns an empty word beyond the end of the line.
     pub fn word(&self, index: usize) -> &str {
         self.words.get(index).map_or("", Word::text)
@@ -230,7 +230,10 @@ impl Line {
     }
 }
 
-fn in_force<'a>(latest_first: impl Iterator<Item = &'a Line>, start: &[&str]) -> Option<&'a Line> {
+fn in_force<'a>(
+    latest_first: impl Iterator<Item = &'a ConfigLine>,
+    start: &[&str],
+) -> Option<&'a ConfigLine> {
     let mut matching = latest_first.filter(|line| line.starts_with(start));
     let found = matching.next();
     matching.for_each(|line| _ = line.carry(start.len() + 1));

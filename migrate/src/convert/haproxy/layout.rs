@@ -2,62 +2,64 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::check::{self, Dialogue, Role};
-use super::file::{File, Line, Section};
+use super::check::{self, CheckExchange, CheckedRole};
+use super::file::{ConfigFile, ConfigLine, Section};
 
 pub struct Backend<'a> {
     pub section: &'a Section,
-    pub dialogues: Vec<Dialogue<'a>>,
+    pub exchanges: Vec<CheckExchange<'a>>,
 }
 
 pub struct Layout<'a> {
     /// The master's backends come first, and those that only ask Sentinel are among them.
     pub backends: Vec<Backend<'a>>,
-    pub fronts: Vec<&'a Section>,
-    pub read_fronts: Vec<&'a Section>,
+    pub frontends: Vec<&'a Section>,
+    pub read_frontends: Vec<&'a Section>,
 }
 
 impl<'a> Layout<'a> {
-    pub fn find(file: &'a File, wanted: Option<&str>) -> Result<Self> {
+    pub fn find(file: &'a ConfigFile, wanted: Option<&str>) -> Result<Self> {
         let mut rest = Vec::new();
         for section in enabled(file).filter(|section| ["listen", "backend"].contains(&section.kind())) {
-            rest.push(Backend { section, dialogues: check::dialogues(file, section)? });
+            rest.push(Backend { section, exchanges: check::exchanges(file, section)? });
         }
         let groups = master_groups(file, &rest);
         let is_only = groups.len() == 1;
         let masters = choose(file, groups, wanted)?;
         let mut backends: Vec<_> = rest.extract_if(.., |it| it.section.is_among(&masters)).collect();
-        let mut fronts = fronts_of(file, &masters);
+        let mut frontends = frontends_of(file, &masters);
 
         let addresses: Vec<_> = masters.iter().flat_map(|section| addresses_in(section)).collect();
         let shares_server =
             |it: &Backend| addresses_in(it.section).any(|address| addresses.contains(&address));
-        let replicas: Vec<_> =
-            rest.extract_if(.., |it| it.wants(Role::Replica) && (is_only || shares_server(it))).collect();
-        let mut read_fronts = fronts_of(file, &replicas.iter().map(|it| it.section).collect::<Vec<_>>());
+        let replicas: Vec<_> = rest
+            .extract_if(.., |it| it.wants(CheckedRole::Replica) && (is_only || shares_server(it)))
+            .collect();
+        let mut read_frontends =
+            frontends_of(file, &replicas.iter().map(|it| it.section).collect::<Vec<_>>());
         // A frontend that leads to both is for readers, unless writers have no other.
-        if fronts.iter().any(|front| !front.is_among(&read_fronts)) {
-            fronts.retain(|front| !front.is_among(&read_fronts));
+        if frontends.iter().any(|frontend| !frontend.is_among(&read_frontends)) {
+            frontends.retain(|frontend| !frontend.is_among(&read_frontends));
         }
-        read_fronts.retain(|front| !front.is_among(&fronts));
+        read_frontends.retain(|frontend| !frontend.is_among(&frontends));
 
         let is_consulted = |it: &Backend| {
             let count = format!("nbsrv({})", it.section.name());
-            masters.iter().chain(&fronts).any(|section| section.mentions(&count))
+            masters.iter().chain(&frontends).any(|section| section.mentions(&count))
         };
         backends.extend(replicas);
         backends
             .extend(rest.into_iter().filter(|it| it.asks_only_sentinel() && (is_only || is_consulted(it))));
-        Ok(Self { backends, fronts, read_fronts })
+        Ok(Self { backends, frontends, read_frontends })
     }
 
     pub fn sections(&self) -> Vec<&'a Section> {
         let backends = self.backends.iter().map(|backend| backend.section);
-        backends.chain(self.fronts.iter().chain(&self.read_fronts).copied()).collect()
+        backends.chain(self.frontends.iter().chain(&self.read_frontends).copied()).collect()
     }
 
     /// Marks the rules that choose a server as we do: by its role, and by a majority of the Sentinels.
-    pub fn carry_routes(&self, file: &File, sentinels: usize) {
+    pub fn carry_routes(&self, file: &ConfigFile, sentinels: usize) {
         let is_ours = |name: &str| self.backends.iter().any(|backend| backend.section.name() == name);
         for section in self.sections() {
             if let Some(line) = file.setting(section, &["default_backend"]).filter(|it| is_ours(it.word(1))) {
@@ -75,30 +77,30 @@ impl<'a> Layout<'a> {
 }
 
 impl Backend<'_> {
-    pub fn wants(&self, role: Role) -> bool {
-        self.dialogues.iter().any(|dialogue| dialogue.role == Some(role))
+    pub fn wants(&self, role: CheckedRole) -> bool {
+        self.exchanges.iter().any(|exchange| exchange.role == Some(role))
     }
 
     fn asks_only_sentinel(&self) -> bool {
-        self.dialogues.iter().any(|it| it.group.is_some())
-            && self.dialogues.iter().all(|it| it.role.is_none())
+        self.exchanges.iter().any(|it| it.group.is_some())
+            && self.exchanges.iter().all(|it| it.role.is_none())
     }
 }
 
-pub fn enabled(file: &File) -> impl Iterator<Item = &Section> {
+pub fn enabled(file: &ConfigFile) -> impl Iterator<Item = &Section> {
     file.sections.iter().filter(|section| section.all("disabled").next().is_none())
 }
 
 /// Several backends are one Redis if a frontend chooses among them by their health alone.
-fn master_groups<'a>(file: &'a File, backends: &[Backend<'a>]) -> Vec<Vec<&'a Section>> {
-    let masters = backends.iter().filter(|backend| backend.wants(Role::Master));
+fn master_groups<'a>(file: &'a ConfigFile, backends: &[Backend<'a>]) -> Vec<Vec<&'a Section>> {
+    let masters = backends.iter().filter(|backend| backend.wants(CheckedRole::Master));
     let mut groups: Vec<_> = masters.map(|backend| vec![backend.section]).collect();
-    let by_health = |front: &&Section| {
-        ["nbsrv(", "srv_is_up("].iter().any(|it| front.mentions(it))
-            && !["dst", "sni", "src"].iter().any(|it| front.mentions(it))
+    let by_health = |frontend: &&Section| {
+        ["nbsrv(", "srv_is_up("].iter().any(|it| frontend.mentions(it))
+            && !["dst", "sni", "src"].iter().any(|it| frontend.mentions(it))
     };
-    for front in enabled(file).filter(by_health) {
-        let targets = targets(file, front);
+    for frontend in enabled(file).filter(by_health) {
+        let targets = targets(file, frontend);
         let leads_to = |group: &mut Vec<&Section>| group.iter().any(|it| targets.contains(&it.name()));
         let joined: Vec<_> = groups.extract_if(.., leads_to).flatten().collect();
         groups.extend(Some(joined).filter(|joined| !joined.is_empty()));
@@ -107,7 +109,7 @@ fn master_groups<'a>(file: &'a File, backends: &[Backend<'a>]) -> Vec<Vec<&'a Se
 }
 
 fn choose<'a>(
-    file: &'a File,
+    file: &'a ConfigFile,
     mut groups: Vec<Vec<&'a Section>>,
     wanted: Option<&str>,
 ) -> Result<Vec<&'a Section>> {
@@ -118,7 +120,7 @@ fn choose<'a>(
     );
     let names = groups.iter().map(|group| group[0].name()).collect::<Vec<_>>().join(", ");
     if let Some(wanted) = wanted {
-        groups.retain(|group| group.iter().chain(&fronts_of(file, group)).any(|it| it.name() == wanted));
+        groups.retain(|group| group.iter().chain(&frontends_of(file, group)).any(|it| it.name() == wanted));
         ensure!(!groups.is_empty(), "--section names none with a check for the master; use one of {names}");
     }
     match <[_; 1]>::try_from(groups) {
@@ -129,16 +131,16 @@ fn choose<'a>(
     }
 }
 
-fn fronts_of<'a>(file: &'a File, backends: &[&Section]) -> Vec<&'a Section> {
-    let leads_there = |front: &&Section| {
-        front.is_among(backends)
-            || targets(file, front).iter().any(|name| backends.iter().any(|it| it.name() == *name))
+fn frontends_of<'a>(file: &'a ConfigFile, backends: &[&Section]) -> Vec<&'a Section> {
+    let leads_there = |frontend: &&Section| {
+        frontend.is_among(backends)
+            || targets(file, frontend).iter().any(|name| backends.iter().any(|it| it.name() == *name))
     };
     enabled(file).filter(|section| section.all("bind").next().is_some()).filter(leads_there).collect()
 }
 
-fn targets<'a>(file: &'a File, front: &'a Section) -> Vec<&'a str> {
-    let lines = front.all("use_backend").chain(file.setting(front, &["default_backend"]));
+fn targets<'a>(file: &'a ConfigFile, frontend: &'a Section) -> Vec<&'a str> {
+    let lines = frontend.all("use_backend").chain(file.setting(frontend, &["default_backend"]));
     lines.map(|line| line.word(1)).collect()
 }
 
@@ -147,7 +149,7 @@ fn addresses_in(section: &Section) -> impl Iterator<Item = &str> {
     section.all("server").map(|line| line.word(2)).chain(templates)
 }
 
-fn goes_by_health(route: &Line, majority: usize) -> bool {
+fn goes_by_health(route: &ConfigLine, majority: usize) -> bool {
     let words: Vec<_> = (2..route.words.len()).map(|index| route.word(index)).collect();
     let mut rest = &words[..];
     loop {

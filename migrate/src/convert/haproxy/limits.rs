@@ -7,16 +7,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::file::{File, Line};
+use super::file::{ConfigFile, ConfigLine};
 use super::layout::Layout;
-use super::report::Report;
+use super::report::ConversionReport;
 
 /// The longest time that the proxy accepts.
 const MAX_TIME: Duration = Duration::from_secs(24 * 60 * 60);
 const MAX_THREADS: u32 = 1024;
 
-pub fn write(file: &File, layout: &Layout, report: &mut Report) -> Result<()> {
-    if let Some(line) = layout.fronts.first().and_then(|front| file.setting(front, &["timeout", "client-hs"]))
+pub fn write(file: &ConfigFile, layout: &Layout, report: &mut ConversionReport) -> Result<()> {
+    if let Some(line) =
+        layout.frontends.first().and_then(|frontend| file.setting(frontend, &["timeout", "client-hs"]))
     {
         match time(file, line, 2)? {
             Duration::ZERO => report.skip(line, "timeout client-hs", "a handshake always has a time limit"),
@@ -37,15 +38,16 @@ pub fn write(file: &File, layout: &Layout, report: &mut Report) -> Result<()> {
 }
 
 /// Our one limit covers both ports.
-fn max_clients(file: &File, layout: &Layout) -> Result<Option<u32>> {
-    let fronts = layout.fronts.first().into_iter().chain(layout.read_fronts.first());
-    let each =
-        fronts.map(|front| limit(file, file.setting(front, &["maxconn"]))).collect::<Result<Vec<_>>>()?;
+fn max_clients(file: &ConfigFile, layout: &Layout) -> Result<Option<u32>> {
+    let frontends = layout.frontends.first().into_iter().chain(layout.read_frontends.first());
+    let each = frontends
+        .map(|frontend| limit(file, file.setting(frontend, &["maxconn"])))
+        .collect::<Result<Vec<_>>>()?;
     let sum = each.into_iter().try_fold(0_u32, |sum, most| Some(sum.saturating_add(most?)));
     Ok(sum.filter(|sum| *sum > 0).into_iter().chain(limit(file, file.global("maxconn"))?).min())
 }
 
-fn set_time(key: &str, line: &Line, time: Duration, report: &mut Report) {
+fn set_time(key: &str, line: &ConfigLine, time: Duration, report: &mut ConversionReport) {
     let within = time.min(MAX_TIME);
     let shown = humantime::format_duration(within).to_string();
     if within != time {
@@ -55,17 +57,17 @@ fn set_time(key: &str, line: &Line, time: Duration, report: &mut Report) {
 }
 
 /// Zero means no limit.
-fn limit(file: &File, line: Option<&Line>) -> Result<Option<u32>> {
+fn limit(file: &ConfigFile, line: Option<&ConfigLine>) -> Result<Option<u32>> {
     Ok(line.map(|line| count(file, line)).transpose()?.filter(|count| *count > 0))
 }
 
-fn count(file: &File, line: &Line) -> Result<u32> {
+fn count(file: &ConfigFile, line: &ConfigLine) -> Result<u32> {
     let count = file.value(line.carry(2), 1)?.parse().ok();
     count.with_context(|| format!("{}: write {} and a whole number", line.place(), line.word(0)))
 }
 
 /// Parses a time, which is in milliseconds unless it has a unit.
-fn time(file: &File, line: &Line, index: usize) -> Result<Duration> {
+fn time(file: &ConfigFile, line: &ConfigLine, index: usize) -> Result<Duration> {
     let text = file.value(line.carry(index + 1), index)?;
     let unit = text.trim_start_matches(|it: char| it.is_ascii_digit());
     let time = match unit {

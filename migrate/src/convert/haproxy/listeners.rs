@@ -3,24 +3,28 @@
 use anyhow::{Context, Result, anyhow};
 use rolecall_redis::endpoint::Endpoint;
 
-use super::address::{Address, Options};
-use super::file::{File, Line, Section};
+use super::address::{Address, LineOptions};
+use super::file::{ConfigFile, ConfigLine, Section};
 use super::layout;
-use super::report::Report;
-use super::tls::ListenerTls;
+use super::report::ConversionReport;
+use super::tls::FrontendTls;
 
 const EXPORTER: &str = "prometheus-exporter";
 
 pub struct Listener<'a> {
-    pub line: &'a Line,
+    pub line: &'a ConfigLine,
     pub endpoint: Endpoint,
-    pub tls: Option<ListenerTls>,
+    pub tls: Option<FrontendTls>,
 }
 
 /// Returns the first TCP address of these frontends, and names the others in a note.
-pub fn first<'a>(file: &File, fronts: &[&'a Section], report: &mut Report) -> Result<Option<Listener<'a>>> {
+pub fn first<'a>(
+    file: &ConfigFile,
+    frontends: &[&'a Section],
+    report: &mut ConversionReport,
+) -> Result<Option<Listener<'a>>> {
     let mut chosen = None;
-    for line in fronts.iter().flat_map(|front| front.all("bind")) {
+    for line in frontends.iter().flat_map(|frontend| frontend.all("bind")) {
         for text in file.expand(line.carry(2).word(1)).with_context(|| line.place())?.split(',') {
             if chosen.is_some() {
                 report.skip(line.carry_all(), "a further bind address", "the proxy has one for each purpose");
@@ -30,8 +34,8 @@ pub fn first<'a>(file: &File, fronts: &[&'a Section], report: &mut Report) -> Re
                 report.skip(line.carry_all(), "a bind address that is not TCP", "");
                 continue;
             };
-            let mut options = Options::default().with(line, 2);
-            let tls = ListenerTls::read(file, line, &mut options)?;
+            let mut options = LineOptions::default().with(line, 2);
+            let tls = FrontendTls::read(file, line, &mut options)?;
             options.switch("v4v6");
             options.name_rest(report);
             chosen = Some(Listener { line, endpoint, tls });
@@ -41,7 +45,11 @@ pub fn first<'a>(file: &File, fronts: &[&'a Section], report: &mut Report) -> Re
 }
 
 /// Sets `admin-listen` from the frontend for metrics, or else from that for health, and returns it.
-pub fn admin<'a>(file: &'a File, taken: &[&Section], report: &mut Report) -> Result<Option<&'a Section>> {
+pub fn admin<'a>(
+    file: &'a ConfigFile,
+    taken: &[&Section],
+    report: &mut ConversionReport,
+) -> Result<Option<&'a Section>> {
     // A frontend that also relays belongs to some other service.
     let is_free = |section: &&Section| {
         let has = |keyword| section.all(keyword).next().is_some();

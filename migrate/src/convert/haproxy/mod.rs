@@ -16,22 +16,22 @@ mod tls;
 mod words;
 
 use anyhow::Result;
-use check::{Credential, Login};
-use file::File;
+use check::{CheckLogin, Credential};
+use file::ConfigFile;
 pub use file::is_config;
 use layout::Layout;
-use report::Report;
-use servers::Servers;
+use report::ConversionReport;
+use servers::ServerPools;
 
-use super::{Conversion, Options};
+use super::{Conversion, ConvertOptions};
 
-pub fn convert(text: &str, options: &Options) -> Result<Conversion> {
-    let file = File::parse(text, &options.environment)?;
+pub fn convert(text: &str, options: &ConvertOptions) -> Result<Conversion> {
+    let file = ConfigFile::parse(text, &options.environment)?;
     let layout = Layout::find(&file, options.section.as_deref())?;
-    let (mut report, mut used) = (Report::default(), layout.sections());
+    let (mut report, mut used) = (ConversionReport::default(), layout.sections());
     report.comment("Converted from a haproxy.cfg. Run it with: rolecall proxy --config FILE");
 
-    let listener = listeners::first(&file, &layout.fronts, &mut report)?;
+    let listener = listeners::first(&file, &layout.frontends, &mut report)?;
     let (port, listener_tls) =
         (listener.as_ref().map(|it| it.endpoint.port()), listener.as_ref().and_then(|it| it.tls.as_ref()));
     match &listener {
@@ -39,7 +39,7 @@ pub fn convert(text: &str, options: &Options) -> Result<Conversion> {
         None => report
             .advise("no TCP bind leads to the master, so the proxy listens on 127.0.0.1:6379; see listen"),
     }
-    match listeners::first(&file, &layout.read_fronts, &mut report)? {
+    match listeners::first(&file, &layout.read_frontends, &mut report)? {
         Some(reads) if reads.tls.as_ref() != listener_tls => {
             report.skip(
                 reads.line,
@@ -53,7 +53,7 @@ pub fn convert(text: &str, options: &Options) -> Result<Conversion> {
     let admin = listeners::admin(&file, &used, &mut report)?;
     used.extend(admin);
 
-    let servers = Servers::read(&file, &layout, port, &mut report)?;
+    let servers = ServerPools::read(&file, &layout, port, &mut report)?;
     for (key, pool) in [("backend", &servers.redis), ("sentinel", &servers.sentinels)] {
         if !pool.endpoints.is_empty() {
             report.set(key, pool.endpoints.iter().map(ToString::to_string).collect::<Vec<_>>());
@@ -76,7 +76,7 @@ pub fn convert(text: &str, options: &Options) -> Result<Conversion> {
 }
 
 /// `prefix` is that of the keys, and of the flag.
-fn write_login(prefix: &str, login: Option<&Login>, path: Option<&str>, report: &mut Report) {
+fn write_login(prefix: &str, login: Option<&CheckLogin>, path: Option<&str>, report: &mut ConversionReport) {
     let variable = |name: &str| format!("ROLECALL_{prefix}{name}").to_ascii_uppercase().replace('-', "_");
     let source = |credential: &Credential, what: &str| match credential {
         Credential::Variable(name) => format!("the value of {name}"),

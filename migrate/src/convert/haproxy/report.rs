@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::address::option_length;
-use super::file::{File, Line, Section};
+use super::file::{ConfigFile, ConfigLine, Section};
 use crate::convert::{Conversion, is_keyword, not_carried};
 
 /// These lines ask for what the proxy does in any case.
@@ -50,7 +50,7 @@ const REASONS: [(&str, &str); 15] = [
 ];
 
 #[derive(Default)]
-pub struct Report {
+pub struct ConversionReport {
     toml: String,
     /// The lines of each note, so that an option of many servers is named once.
     skipped: BTreeMap<String, Vec<usize>>,
@@ -58,7 +58,7 @@ pub struct Report {
     passwords: Vec<(String, Vec<u8>)>,
 }
 
-impl Report {
+impl ConversionReport {
     pub fn set(&mut self, key: &str, value: impl Into<Value>) {
         // JSON's strings, numbers and lists are TOML's too, but for one control character.
         let shown = |value: &Value| value.to_string().replace('\x7f', "\\u007f");
@@ -84,7 +84,7 @@ impl Report {
     }
 
     /// Names something on that line. It marks no word, so the line's other words can still be named.
-    pub fn skip(&mut self, line: &Line, what: &str, why: &str) {
+    pub fn skip(&mut self, line: &ConfigLine, what: &str, why: &str) {
         let lines = self.skipped.entry(not_carried(what, why)).or_default();
         if let Err(place) = lines.binary_search(&line.number) {
             lines.insert(place, line.number);
@@ -92,14 +92,14 @@ impl Report {
     }
 
     /// Names the option that begins at that word.
-    pub fn option(&mut self, line: &Line, index: usize) {
+    pub fn option(&mut self, line: &ConfigLine, index: usize) {
         line.carry_at(index, option_length(line, index));
         let name = Some(line.word(index)).filter(|name| is_keyword(name));
         self.skip(line, name.unwrap_or("an option"), reason(name.unwrap_or_default()));
     }
 
     /// Names each line and option of the `used` sections that has not been carried over, and each other section whole.
-    pub fn skip_rest(&mut self, file: &File, used: &[&Section]) {
+    pub fn skip_rest(&mut self, file: &ConfigFile, used: &[&Section]) {
         let used: Vec<_> = used.iter().flat_map(|section| file.lineage(section)).collect();
         for section in &file.sections {
             if section.kind() == "global" || section.is_among(&used) {
@@ -126,7 +126,7 @@ impl Report {
         Conversion { text: self.toml, notes: located.chain(self.advice).collect(), passwords: self.passwords }
     }
 
-    fn skip_words(&mut self, line: &Line) {
+    fn skip_words(&mut self, line: &ConfigLine) {
         if let Some(words) = BUILT_IN.iter().find(|words| line.starts_with(words)) {
             line.carry(words.len());
         }
@@ -136,7 +136,7 @@ impl Report {
         (1..line.words.len()).filter(|at| !line.is_carried(*at)).for_each(|at| self.option(line, at));
     }
 
-    fn skip_line(&mut self, line: &Line) {
+    fn skip_line(&mut self, line: &ConfigLine) {
         let is_among = |names: &str| names.split(' ').any(|name| name == line.word(0));
         let length =
             if line.starts_with(&["no", "option"]) { 3 } else { 1 + usize::from(is_among(FAMILIES)) };

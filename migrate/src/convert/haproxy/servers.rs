@@ -3,11 +3,11 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use rolecall_redis::endpoint::Endpoint;
 
-use super::address::{Address, Options};
-use super::check::{Credential, Dialogue, Login};
-use super::file::{File, Line, Section};
+use super::address::{Address, LineOptions};
+use super::check::{CheckExchange, CheckLogin, Credential};
+use super::file::{ConfigFile, ConfigLine, Section};
 use super::layout::Layout;
-use super::report::Report;
+use super::report::ConversionReport;
 use super::tls::ServerTls;
 
 const MAX_SERVERS: usize = 256;
@@ -20,36 +20,41 @@ const BUILT_IN: [&str; 7] =
 #[derive(Default)]
 pub struct Pool {
     pub endpoints: Vec<Endpoint>,
-    pub login: Option<Login>,
+    pub login: Option<CheckLogin>,
     pub tls: Option<ServerTls>,
 }
 
 #[derive(Default)]
-pub struct Servers {
+pub struct ServerPools {
     pub redis: Pool,
     pub sentinels: Pool,
     pub group: Option<String>,
 }
 
-impl Servers {
+impl ServerPools {
     /// A server without a port gets the one that the client called, which is `listen_port`.
-    pub fn read(file: &File, layout: &Layout, listen_port: Option<u16>, report: &mut Report) -> Result<Self> {
+    pub fn read(
+        file: &ConfigFile,
+        layout: &Layout,
+        listen_port: Option<u16>,
+        report: &mut ConversionReport,
+    ) -> Result<Self> {
         let mut servers = Self::default();
         for backend in &layout.backends {
             let lines = server_lines(file, backend.section)?;
-            for dialogue in backend.dialogues.iter().filter(|it| it.role.is_some() || it.group.is_some()) {
-                dialogue.carry(report);
-                if let Some(group) = &dialogue.group {
+            for exchange in backend.exchanges.iter().filter(|it| it.role.is_some() || it.group.is_some()) {
+                exchange.carry(report);
+                if let Some(group) = &exchange.group {
                     ensure!(
                         servers.group.get_or_insert_with(|| group.clone()) == group,
                         "{}: the checks ask Sentinel about several masters; keep those about one",
                         backend.section.header.place()
                     );
                 }
-                let pool = if dialogue.group.is_some() { &mut servers.sentinels } else { &mut servers.redis };
-                pool.add_login(dialogue, backend.section, report);
+                let pool = if exchange.group.is_some() { &mut servers.sentinels } else { &mut servers.redis };
+                pool.add_login(exchange, backend.section, report);
                 for (line, address, options) in &lines {
-                    pool.add(file, (line, *address), options.clone(), dialogue, listen_port, report)?;
+                    pool.add(file, (line, *address), options.clone(), exchange, listen_port, report)?;
                 }
             }
         }
@@ -62,8 +67,8 @@ impl Servers {
 }
 
 impl Pool {
-    fn add_login(&mut self, dialogue: &Dialogue, backend: &Section, report: &mut Report) {
-        let Some(login) = &dialogue.login else { return };
+    fn add_login(&mut self, exchange: &CheckExchange, backend: &Section, report: &mut ConversionReport) {
+        let Some(login) = &exchange.login else { return };
         let is_placeholder = login.password == Credential::Unknown;
         if self.login.get_or_insert_with(|| login.clone()) != login && !is_placeholder {
             report.skip(
@@ -76,23 +81,23 @@ impl Pool {
 
     fn add<'a>(
         &mut self,
-        file: &File,
-        (line, at): (&Line, usize),
-        mut options: Options<'a>,
-        dialogue: &Dialogue<'a>,
+        file: &ConfigFile,
+        (line, at): (&ConfigLine, usize),
+        mut options: LineOptions<'a>,
+        exchange: &CheckExchange<'a>,
         listen_port: Option<u16>,
-        report: &mut Report,
+        report: &mut ConversionReport,
     ) -> Result<()> {
         if options.switch("disabled") {
             report.skip(line.carry_all(), "a disabled server", "");
             return Ok(());
         }
         let mut connect =
-            dialogue.connect.map(|it| Options::default().with(it.carry(2), 2)).unwrap_or_default();
+            exchange.connect.map(|it| LineOptions::default().with(it.carry(2), 2)).unwrap_or_default();
         let parse =
             |text: &str| Address::parse(&file.expand(text)?)?.context("the proxy needs TCP; write HOST:PORT");
         let mut address = parse(line.word(at)).with_context(|| line.place())?;
-        if dialogue.group.is_some() {
+        if exchange.group.is_some() {
             // Only the check goes to a Sentinel, so the check's address is the Sentinel's.
             if let Some(text) = connect.value(file, "addr")?.or(options.value(file, "addr")?) {
                 let other = parse(&text).with_context(|| line.place())?;
@@ -101,7 +106,7 @@ impl Pool {
             address.port = connect.port(file)?.or(options.port(file)?).or(address.port);
         }
         if let Some(name) = without_service_labels(&address.host) {
-            let port = *address.port.get_or_insert(if dialogue.group.is_some() { 26379 } else { 6379 });
+            let port = *address.port.get_or_insert(if exchange.group.is_some() { 26379 } else { 6379 });
             report.skip(
                 line,
                 "the SRV lookup",
@@ -140,9 +145,12 @@ impl Pool {
 }
 
 /// Returns each server's line with the index of its address, and the `default-server` options in force there.
-fn server_lines<'a>(file: &'a File, backend: &'a Section) -> Result<Vec<(&'a Line, usize, Options<'a>)>> {
+fn server_lines<'a>(
+    file: &'a ConfigFile,
+    backend: &'a Section,
+) -> Result<Vec<(&'a ConfigLine, usize, LineOptions<'a>)>> {
     let lineage: Vec<_> = file.lineage(backend).collect();
-    let (mut defaults, mut found) = (Options::default(), Vec::new());
+    let (mut defaults, mut found) = (LineOptions::default(), Vec::new());
     for line in lineage.into_iter().rev().flat_map(|section| &section.lines) {
         let at = match line.word(0) {
             "default-server" => {

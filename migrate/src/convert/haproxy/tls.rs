@@ -5,15 +5,15 @@
 
 use anyhow::{Context, Result};
 
-use super::address::Options;
-use super::file::{File, Line};
-use super::report::Report;
-use super::servers::Servers;
+use super::address::LineOptions;
+use super::file::{ConfigFile, ConfigLine};
+use super::report::ConversionReport;
+use super::servers::ServerPools;
 
 const SYSTEM_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 #[derive(PartialEq)]
-pub struct ListenerTls {
+pub struct FrontendTls {
     certificate: String,
     clients: Option<String>,
 }
@@ -27,8 +27,8 @@ pub struct ServerTls {
     is_passed_through: bool,
 }
 
-impl ListenerTls {
-    pub fn read(file: &File, bind: &Line, options: &mut Options) -> Result<Option<Self>> {
+impl FrontendTls {
+    pub fn read(file: &ConfigFile, bind: &ConfigLine, options: &mut LineOptions) -> Result<Option<Self>> {
         if !options.switch("ssl") {
             return Ok(None);
         }
@@ -44,7 +44,11 @@ impl ListenerTls {
 }
 
 impl ServerTls {
-    pub fn read(file: &File, options: &mut Options, connects_with_tls: bool) -> Result<Option<Self>> {
+    pub fn read(
+        file: &ConfigFile,
+        options: &mut LineOptions,
+        connects_with_tls: bool,
+    ) -> Result<Option<Self>> {
         let (relays, checks) = (options.switch("ssl"), options.switch("check-ssl"));
         if !relays && !checks && !connects_with_tls {
             return Ok(None);
@@ -62,15 +66,15 @@ impl ServerTls {
         }))
     }
 
-    /// Servers with different names are each verified by their own.
+    /// ServerPools with different names are each verified by their own.
     pub fn shared_with(mut self, other: Option<&Self>) -> Self {
         self.name.take_if(|name| other.is_some_and(|other| other.name.as_ref() != Some(name)));
         self
     }
 }
 
-pub fn write(listener: Option<&ListenerTls>, servers: &Servers, report: &mut Report) {
-    if let Some(ListenerTls { certificate, clients }) = listener {
+pub fn write(listener: Option<&FrontendTls>, servers: &ServerPools, report: &mut ConversionReport) {
+    if let Some(FrontendTls { certificate, clients }) = listener {
         set_pair("tls", certificate, report);
         clients.iter().for_each(|path| set_path("tls-client-ca-file", path, report));
     }
@@ -111,20 +115,20 @@ pub fn write(listener: Option<&ListenerTls>, servers: &Servers, report: &mut Rep
     }
 }
 
-fn set_pair(prefix: &str, path: &str, report: &mut Report) {
+fn set_pair(prefix: &str, path: &str, report: &mut ConversionReport) {
     report.advise(&format!("if {path} does not hold its key too, correct {prefix}-key-file"));
     set_path(&format!("{prefix}-cert-file"), path, report);
     report.set(&format!("{prefix}-key-file"), path);
 }
 
-fn set_path(key: &str, path: &str, report: &mut Report) {
+fn set_path(key: &str, path: &str, report: &mut ConversionReport) {
     if !path.starts_with('/') {
         report.advise(&format!("{path} is now looked for beside the TOML file"));
     }
     report.set(key, path);
 }
 
-fn path(file: &File, options: &mut Options, option: &str) -> Result<Option<String>> {
+fn path(file: &ConfigFile, options: &mut LineOptions, option: &str) -> Result<Option<String>> {
     let Some(path) = options.value(file, option)? else { return Ok(None) };
     Ok(Some(match file.global(if option == "crt" { "crt-base" } else { "ca-base" }).map(|it| it.carry(2)) {
         _ if path == "@system-ca" => SYSTEM_BUNDLE.into(),

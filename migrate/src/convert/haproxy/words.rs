@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 
 /// Variables that refer to each other could otherwise grow without end.
-const LONGEST_WORD: usize = 16 << 10;
+const MAX_WORD_BYTES: usize = 16 << 10;
 const MAX_WORDS: usize = 256;
 
 pub type Variables = BTreeMap<String, Vec<u8>>;
@@ -50,7 +50,7 @@ pub fn split(line: &str, known: &Variables) -> Result<Vec<Word>> {
             _ => word.get_or_insert_default().bytes.push(byte),
         }
         let is_short =
-            words.len() < MAX_WORDS && word.as_ref().is_none_or(|it| it.bytes.len() <= LONGEST_WORD);
+            words.len() < MAX_WORDS && word.as_ref().is_none_or(|it| it.bytes.len() <= MAX_WORD_BYTES);
         ensure!(is_short, "it is too long; write at most {MAX_WORDS} words of 16 KiB");
     }
     ensure!(quote.is_none(), "a quote is not closed; close it");
@@ -72,7 +72,7 @@ pub fn expand(text: &str, known: &Variables) -> Result<String> {
         expanded.extend(
             value.with_context(|| format!("it needs the variable {name}; set it as HAProxy has it"))?,
         );
-        ensure!(expanded.len() <= LONGEST_WORD, "its variables are too long; keep them under 16 KiB");
+        ensure!(expanded.len() <= MAX_WORD_BYTES, "its variables are too long; keep them under 16 KiB");
     }
     Ok(String::from_utf8_lossy(&expanded).into())
 }
