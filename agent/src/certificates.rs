@@ -12,10 +12,10 @@ use rolecall_api::layout;
 use rolecall_api::names::Component;
 use rolecall_api::stored::tls::{NOTE_USER, Tls};
 use rolecall_proxy::relay;
+use rolecall_redis::error::RedisResult;
 use rolecall_redis::socket;
 use rolecall_servers::settings::Server;
 use rolecall_servers::snapshot;
-use rolecall_servers::snapshot::Seen;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
@@ -105,8 +105,8 @@ impl<'a> CertificateReloader<'a> {
     async fn may_restart_sentinel(&mut self) -> bool {
         let LocalPod { local, membership, users, .. } = self.pod;
         let watch =
-            snapshot::ask_sentinel(*local, &membership.master_name, users).await.ok().and_then(|it| it.watch);
-        watch.is_none_or(|it| !it.failing_over && it.down_for.is_none())
+            snapshot::ask_sentinel(*local, &membership.master_name, users).await.ok().and_then(|it| it.view);
+        watch.is_none_or(|it| !it.doubts_master())
             || self.due_since.get_or_insert_with(Instant::now).elapsed() > MAX_RESTART_DELAY
     }
 }
@@ -122,7 +122,7 @@ pub fn write_files(folder: &Path, tls: &Tls) -> io::Result<()> {
 }
 
 /// Setting any one of the files makes Redis read all three.
-async fn reload(server: Server<'_>, folder: &Path, tls: &Tls) -> Seen<()> {
+async fn reload(server: Server<'_>, folder: &Path, tls: &Tls) -> RedisResult<()> {
     server.tell(&["CONFIG", "SET", "tls-cert-file", &folder.join("tls.crt").to_string_lossy()]).await?;
     server
         .tell(&["CONFIG", "SET", "tls-auth-clients", if tls.checks_clients { "yes" } else { "no" }])

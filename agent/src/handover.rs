@@ -10,9 +10,10 @@ use futures::future::join_all;
 use rolecall_api::layout;
 use rolecall_api::names::Component;
 use rolecall_proxy::failover::{AdminAccess, SwitchoverProgress, SwitchoverRequest};
-use rolecall_redis::client::text;
+use rolecall_redis::error::{RedisError, RedisResult};
+use rolecall_redis::reply::text;
 use rolecall_servers::settings::Server;
-use rolecall_servers::snapshot::{Absence, Seen, TopologySnapshot, Watch};
+use rolecall_servers::snapshot::{ManagedView, TopologySnapshot};
 use rolecall_servers::{snapshot, switchover};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
@@ -58,20 +59,20 @@ pub(super) async fn hand_over(pod: &LocalPod) -> Result<()> {
     loop {
         sleep(SETTLE).await;
         let asked_at = Instant::now();
-        let node = until_answered(deadline, || snapshot::ask_node(pod.local, &pod.users)).await?;
+        let node = until_answered(deadline, || snapshot::ask_server(pod.local, &pod.users)).await?;
         // The time in which this server is silent is not taken from the attempts.
         started += asked_at.elapsed();
         if !node.claims_master() {
             return Ok(());
         }
         // The membership in this pod may not have the newest replica yet.
-        let mut members = switchover::members(&pod.membership);
-        members.nodes.retain(|address| Some(*address) != pod.address() && !node.replicas.contains(address));
-        members.nodes.extend(&node.replicas);
+        let (mut members, replicas) = (switchover::members(&pod.membership), node.replica_addresses());
+        members.nodes.retain(|address| Some(*address) != pod.address() && !replicas.contains(address));
+        members.nodes.extend(&replicas);
         if outcome.is_err() {
             demote_strays(pod).await;
         }
-        let is_any_promotable = bar_stale_replicas(pod, &members.nodes, &node.replicas).await;
+        let is_any_promotable = bar_stale_replicas(pod, &members.nodes, &replicas).await;
         // One attempt can use up that time by waiting for a slow reply, so a second one is always made.
         let is_late = (started.elapsed() > KEEP_TRYING && attempts > 1) || Instant::now() > deadline;
         if outcome.is_err() && (is_late || !is_any_promotable) {
@@ -105,18 +106,21 @@ pub(super) async fn hand_over(pod: &LocalPod) -> Result<()> {
 }
 
 /// Asks again for as long as the server is silent or busy. A closed port or an error is final.
-async fn until_answered<T, F: Future<Output = Seen<T>>>(deadline: Instant, ask: impl Fn() -> F) -> Seen<T> {
+async fn until_answered<T, F: Future<Output = RedisResult<T>>>(
+    deadline: Instant,
+    ask: impl Fn() -> F,
+) -> RedisResult<T> {
     loop {
         match ask().await {
-            Err(Absence::Silent) if Instant::now() < deadline => sleep(SETTLE / 5).await,
+            Err(RedisError::Silent) if Instant::now() < deadline => sleep(SETTLE / 5).await,
             answer => return answer,
         }
     }
 }
 
 /// Redis refuses to stop until its first log is written, which may outlast the grace period. A snapshot will do.
-pub(super) async fn abandon_first_aof(server: Server<'_>, data: &DataFiles) -> Seen<()> {
-    if snapshot::ask_node(server.address, server.users).await?.usage.rewrites_log && !data.has_aof() {
+pub(super) async fn abandon_first_aof(server: Server<'_>, data: &DataFiles) -> RedisResult<()> {
+    if snapshot::ask_server(server.address, server.users).await?.usage.is_rewriting_aof && !data.has_aof() {
         server.set("appendonly", "no").await?;
         server.set("save", "900 1").await?;
     }
@@ -144,25 +148,22 @@ async fn demote_strays(pod: &LocalPod) {
 /// The others that say they are master, as the target of an aborted switchover does. Sentinel would demote
 /// them in about 10 s, but if we stop first it promotes one, whatever its priority and its data.
 pub fn strays(snapshot: &TopologySnapshot, ordinal: usize, address: SocketAddr) -> Vec<usize> {
-    let is_sure = |watch: &Watch| watch.master == address && watch.down_for.is_none() && !watch.failing_over;
-    let is_undisputed = snapshot.named().is_some() && snapshot.watches().all(|(_, watch)| is_sure(watch));
-    let own = snapshot.node(ordinal).filter(|own| own.claims_master() && is_undisputed);
+    let is_sure = |watch: &ManagedView| watch.master == address && !watch.doubts_master();
+    let is_undisputed = snapshot.named().is_some() && snapshot.views().all(|(_, watch)| is_sure(watch));
+    let own = snapshot.server(ordinal).filter(|own| own.claims_master() && is_undisputed);
     let Some(own) = own else { return Vec::new() };
     let claimants = snapshot.answering().filter(|(other, node)| *other != ordinal && node.claims_master());
     // One that was promoted from us may be our successor.
-    claimants
-        .filter(|(_, node)| !node.info.descends_from(&own.info.history))
-        .map(|(other, _)| other)
-        .collect()
+    claimants.filter(|(_, node)| !node.descends_from(&own.history)).map(|(other, _)| other).collect()
 }
 
 /// Sentinel would promote one for a while yet, and it would overwrite what we are about to save.
 /// Returns whether any replica could still be promoted.
 async fn bar_stale_replicas(pod: &LocalPod, others: &[SocketAddr], linked: &[SocketAddr]) -> bool {
     let check_settings = async |address| {
-        let node = match snapshot::ask_node(address, &pod.users).await {
+        let node = match snapshot::ask_server(address, &pod.users).await {
             // It may only be slow, if this master still has it as a replica.
-            Err(Absence::Silent) => return linked.contains(&address).then_some(()),
+            Err(RedisError::Silent) => return linked.contains(&address).then_some(()),
             seen => seen.ok().filter(|node| node.priority > 0)?,
         };
         if !node.is_in_sync() {
@@ -175,32 +176,25 @@ async fn bar_stale_replicas(pod: &LocalPod, others: &[SocketAddr], linked: &[Soc
 
 #[cfg(test)]
 mod tests {
-    use rolecall_servers::snapshot::{Node, Sentinel};
+    use rolecall_redis::info::ServerInfo;
+    use rolecall_servers::snapshot::SentinelState;
 
     use super::*;
 
-    fn master(history: &str, parent: &str) -> Seen<Node> {
+    fn master(history: &str, parent: &str) -> RedisResult<ServerInfo> {
         let server = format!("redis_version:8.8.0\nrun_id:{history}\nloading:0\nrole:master");
         let ids = format!("master_replid:{history}\nmaster_replid2:{parent}");
-        Ok(Node::parse(&format!("{server}\n{ids}\nmaster_repl_offset:9\nsecond_repl_offset:5")).unwrap())
+        Ok(ServerInfo::parse(&format!("{server}\n{ids}\nmaster_repl_offset:9\nsecond_repl_offset:5"))
+            .unwrap())
     }
 
     #[test]
     fn a_stopping_master_demotes_the_target_of_an_aborted_switchover_but_never_a_successor() {
         let address = ([10, 0, 0, 0], 6379).into();
         let demoted = |other, failing_over| {
-            let watch = Watch {
-                master: address,
-                run_id: None,
-                epoch: 1,
-                down_for: None,
-                failing_over,
-                numbers: Default::default(),
-                replicas: Vec::new(),
-                peers: Vec::new(),
-            };
-            let sentinels = vec![Ok(Sentinel { watch: Some(watch), other_names: Vec::new() }); 3];
-            strays(&TopologySnapshot { nodes: vec![master("ours", "old"), other], sentinels }, 0, address)
+            let watch = ManagedView { failing_over, ..ManagedView::of(address, 1) };
+            let sentinels = vec![Ok(SentinelState { view: Some(watch), other_names: Vec::new() }); 3];
+            strays(&TopologySnapshot { servers: vec![master("ours", "old"), other], sentinels }, 0, address)
         };
         assert_eq!(demoted(master("theirs", "old"), false), [1]);
         assert!(demoted(master("theirs", "old"), true).is_empty());

@@ -27,9 +27,9 @@ pub async fn ready() -> Result<()> {
     let pod = LocalPod::read()?;
     match pod.component {
         Component::Redis => {
-            let node = snapshot::ask_node(pod.local, &pod.users).await?;
+            let node = snapshot::ask_server(pod.local, &pod.users).await?;
             let progress = node.usage.loaded_percent.map(|it| format!(": {it}%")).unwrap_or_default();
-            ensure!(!node.info.loading, "it is loading its data{progress}");
+            ensure!(!node.loading, "it is loading its data{progress}");
             ensure!(
                 !node.may_lack_keys(),
                 "it has failed to run commands from its master, and may lack keys; its log names them"
@@ -41,10 +41,7 @@ pub async fn ready() -> Result<()> {
         Component::Sentinel => {
             let sentinel = snapshot::ask_sentinel(pod.local, &pod.membership.master_name, &pod.users).await?;
             // The membership in this pod may be a minute behind a change of the master's name.
-            ensure!(
-                sentinel.watch.is_some() || !sentinel.other_names.is_empty(),
-                "it monitors no master yet"
-            );
+            ensure!(sentinel.view.is_some() || !sentinel.other_names.is_empty(), "it monitors no master yet");
         }
     }
     Ok(())

@@ -13,9 +13,8 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use rolecall_api::stored::membership::Setting;
-use rolecall_redis::info::Link;
+use rolecall_redis::info::{Link, ServerInfo};
 use rolecall_servers::settings::{ResyncBackoff, Server};
-use rolecall_servers::snapshot::Node;
 use tracing::{info, warn};
 
 use crate::volume::atomic_write;
@@ -50,8 +49,8 @@ impl ReplicaRepair {
     }
 
     /// Takes the next step, if any. Returns whether the server's data is whole, so that it may be made promotable.
-    pub async fn step(&mut self, server: Server<'_>, node: &Node) -> bool {
-        if node.info.has_replication_errors && self.state != RepairState::Incomplete {
+    pub async fn step(&mut self, server: Server<'_>, node: &ServerInfo) -> bool {
+        if node.has_replication_errors && self.state != RepairState::Incomplete {
             warn!(
                 "this replica has failed to run a command from its master, so it may lack keys and cannot be promoted \
                  until it has synced afresh; give it the master's modules and command names"
@@ -68,7 +67,7 @@ impl ReplicaRepair {
             RepairState::Complete => {}
             // A master's data is what every other copy is measured by.
             _ if node.claims_master() => self.finish(server).await,
-            RepairState::Resyncing if node.info.link() == Some(Link::Up) => self.finish(server).await,
+            RepairState::Resyncing if node.link() == Some(Link::Up) => self.finish(server).await,
             RepairState::Resyncing => {}
             // The next step shows whether it worked.
             RepairState::Incomplete if node.priority > 0 => _ = server.set("replica-priority", "0").await,

@@ -66,6 +66,15 @@ pub fn is_safe_to_show(text: &str) -> bool {
         && port.bytes().all(|byte| byte.is_ascii_digit())
 }
 
+impl TryFrom<Endpoint> for SocketAddr {
+    type Error = EndpointError;
+
+    fn try_from(endpoint: Endpoint) -> Result<Self, EndpointError> {
+        let Endpoint::Address(address) = endpoint else { return Err(EndpointError::BadHost) };
+        Ok(address)
+    }
+}
+
 impl FromStr for Endpoint {
     type Err = EndpointError;
 

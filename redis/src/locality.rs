@@ -9,8 +9,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use tokio::net::TcpStream;
 
-use crate::client::ControlError;
-use crate::error::Problem;
+use crate::error::{Problem, RedisError};
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub enum Locality {
@@ -40,7 +39,7 @@ impl Locality {
             Self::Remote(_) if is_loopback => {
                 let interfaces = if_addrs::get_if_addrs()?;
                 let found = interfaces.iter().map(|it| it.ip()).filter(is_routable).find(has_its_family);
-                found.map(Some).ok_or_else(|| io::Error::other(ControlError::from(Problem::ProtectedMode)))
+                found.map(Some).ok_or_else(|| io::Error::other(RedisError::from(Problem::ProtectedMode)))
             }
             _ => Ok(None),
         }
@@ -50,7 +49,7 @@ impl Locality {
 /// Whether a dial failed because Redis refuses remote clients, or because this one could only have looked local.
 pub fn is_denial(error: &io::Error) -> bool {
     let cause = error.get_ref().and_then(|it| it.downcast_ref());
-    matches!(cause, Some(ControlError::Problem(Problem::ProtectedMode)))
+    matches!(cause, Some(RedisError::Unusable(Problem::ProtectedMode)))
 }
 
 /// A link-local IPv6 address is tied to its interface, and so cannot reach loopback.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 /// One run of one server process. An address is no identity: it outlives the process behind it.
-#[derive(Clone, Debug, Hash, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, Default, Hash, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct RunId(Arc<str>);
 
 impl From<&str> for RunId {

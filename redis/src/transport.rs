@@ -1,4 +1,7 @@
-//! How the servers are reached. Every copy of a transport follows its changes, from the next connection on.
+//! Opens connections to the servers, with the TLS settings and passwords that are current.
+//!
+//! Certificates and passwords are rotated while rolecall runs. Every clone of a [`Transport`] follows such a change,
+//! from its next connection on.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,32 +11,33 @@ use std::sync::Arc;
 use arc_swap::{ArcSwap, ArcSwapOption};
 use tracing::warn;
 
-use crate::client::{AdminConnection, ControlError, Reply};
-use crate::error::{Problem, ServerKind};
+use crate::connection::AdminConnection;
+use crate::error::{Problem, RedisError, RedisResult, ServerKind};
 use crate::locality::Locality;
 use crate::login::Login;
+use crate::reply::{ErrorCode, Reply};
 use crate::socket::{self, Peer};
 use crate::stream::Stream;
 use crate::tls::{Connector, Failure};
 
 const MAX_NEWER_LOGINS: usize = 3;
 
-/// Plain TCP by default.
+/// The default transport is plain TCP.
 #[derive(Clone, Default)]
 pub struct Transport(Arc<Settings>);
 
 #[derive(Default)]
 struct Settings {
-    /// By [`ServerKind`].
+    /// This and the next are indexed by [`ServerKind`].
     connectors: [ArcSwapOption<Connector>; 2],
-    /// The latest first.
+    /// The latest login comes first.
     newer_logins: [ArcSwap<Vec<Login>>; 2],
-    /// The DNS name that led to each address.
+    /// This holds the DNS name that led to each address, which its certificate must have.
     names: ArcSwap<BTreeMap<SocketAddr, String>>,
 }
 
 impl Transport {
-    /// The same for Redis and Sentinel.
+    /// Uses the same TLS settings for Redis and Sentinel.
     pub fn new(connector: Option<Connector>) -> Self {
         let transport = Self::default();
         transport.secure_all(connector);
@@ -57,30 +61,26 @@ impl Transport {
         });
     }
 
-    /// A connection of our own, logged in. The caller sets the deadline.
+    /// Opens a connection of rolecall's own, and logs it in. The caller sets the deadline.
     pub async fn open(
         &self,
         address: SocketAddr,
         server: ServerKind,
         login: Option<&Login>,
-    ) -> Result<AdminConnection, ControlError> {
+    ) -> RedisResult<AdminConnection> {
         let mut connection = AdminConnection::connect(address, server).await?;
-        connection.shake_hands(self, address).await?;
-        self.log_in(&mut connection, server, login).await?;
+        self.shake_hands(&mut connection, address).await?;
+        self.log_in(&mut connection, login).await?;
         Ok(connection)
     }
 
-    pub async fn log_in(
-        &self,
-        connection: &mut AdminConnection,
-        server: ServerKind,
-        login: Option<&Login>,
-    ) -> Result<(), ControlError> {
+    pub async fn log_in(&self, connection: &mut AdminConnection, login: Option<&Login>) -> RedisResult<()> {
+        let server = connection.kind;
         let newer = self.0.newer_logins[server as usize].load_full();
         let mut outcome = connection.log_in(newer.first().or(login)).await;
         let earlier: Vec<_> = newer.iter().chain(login).skip(1).collect();
         for login in earlier {
-            if matches!(outcome, Err(ControlError::Problem(Problem::WrongPassword(_)))) {
+            if matches!(outcome, Err(RedisError::Unusable(Problem::WrongPassword(_)))) {
                 outcome = connection.log_in(Some(login)).await;
                 if outcome.is_ok() {
                     warn!(
@@ -93,12 +93,12 @@ impl Transport {
         outcome
     }
 
-    /// A connection for clients. The caller sets the deadline.
+    /// Opens a connection for a client, which will log in by itself. The caller sets the deadline.
     pub async fn dial(&self, address: SocketAddr, locality: Locality) -> io::Result<Stream> {
         let tcp = socket::connect_from(locality.source_for(address)?, address, Peer::Backend).await?;
         let mut connection = AdminConnection::over(tcp.into(), ServerKind::Redis);
-        connection.shake_hands(self, address).await.map_err(io::Error::other)?;
-        self.shed_login(&mut connection, ServerKind::Redis).await.map_err(io::Error::other)?;
+        self.shake_hands(&mut connection, address).await.map_err(io::Error::other)?;
+        self.reset_login(&mut connection).await.map_err(io::Error::other)?;
         Ok(connection.into_stream())
     }
 
@@ -125,39 +125,31 @@ impl Transport {
             .filter(|it| *it == Failure::RefusesCertificate)
     }
 
-    /// With `tls-auth-clients-user`, our certificate has logged the connection in, and would so log in any client.
-    pub async fn shed_login(
-        &self,
-        connection: &mut AdminConnection,
-        server: ServerKind,
-    ) -> Result<(), ControlError> {
+    /// Undoes the login that our certificate gives with `tls-auth-clients-user`, which any client would inherit.
+    pub async fn reset_login(&self, connection: &mut AdminConnection) -> RedisResult<()> {
+        let server = connection.kind;
         if server == ServerKind::Sentinel || self.connector(server).is_none_or(|it| !it.may_log_in) {
             return Ok(());
         }
         match connection.call([&["RESET"]]).await? {
             // Only early releases of 6.2 answer so, and they have no such logins.
-            [Reply::Error(error)] if error.starts_with("NOAUTH") || error.starts_with("NOPERM") => Ok(()),
+            [reply] if matches!(ErrorCode::of(&reply), Some(ErrorCode::NoAuth | ErrorCode::NoPerm)) => Ok(()),
             [reply] => connection.accept(reply, "RESET").map(drop),
         }
     }
 
-    /// Does nothing without TLS.
-    pub async fn shake_hands(
-        &self,
-        stream: &mut Stream,
-        to: SocketAddr,
-        server: ServerKind,
-    ) -> io::Result<()> {
-        let Some(connector) = self.connector(server) else { return Ok(()) };
+    /// Runs the TLS handshake, if that kind of server needs one.
+    pub async fn shake_hands(&self, connection: &mut AdminConnection, to: SocketAddr) -> RedisResult<()> {
+        let Some(connector) = self.connector(connection.kind) else { return Ok(()) };
         let tls = connector.begin(self.0.names.load().get(&to).map(String::as_str), to.ip());
-        stream.shake_hands(tls).await
+        connection.stream.shake_hands(tls).await.map_err(RedisError::from_stream)
     }
 
     pub fn connector(&self, server: ServerKind) -> Option<Arc<Connector>> {
         self.0.connectors[server as usize].load_full()
     }
 
-    /// An address that no name lists any more keeps its last one while it `is_watched`.
+    /// Records which DNS name led to each address. An address that DNS has dropped keeps its name while it is watched.
     pub fn learn_names<'a>(
         &self,
         names: impl Iterator<Item = (SocketAddr, &'a str)>,

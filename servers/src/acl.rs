@@ -3,10 +3,10 @@
 use rolecall_api::stored::accounts::{Accounts, DEFAULT_USER, words};
 use rolecall_api::stored::users::User;
 use rolecall_proxy::failover::SWITCHOVER_ACL_RULES;
-use rolecall_redis::client::{Reply, items, text};
+use rolecall_redis::error::{RedisError, RedisResult};
+use rolecall_redis::reply::{ErrorCode, Reply, items, text};
 
 use crate::settings::Server;
-use crate::snapshot::{Absence, Seen};
 
 /// A user who is switched off. Its key pattern lists the users that we made, so that we remove no others.
 pub const LIST_USER: &str = "rolecall-users";
@@ -37,7 +37,7 @@ pub fn list_rule<'a>(names: impl Iterator<Item = &'a String>) -> String {
 
 impl Server<'_> {
     /// Safe to repeat, and to interrupt. Gives a user that the server refuses, and its error.
-    pub async fn admit(self, accounts: &Accounts) -> Seen<Option<(String, String)>> {
+    pub async fn admit(self, accounts: &Accounts) -> RedisResult<Option<(String, String)>> {
         // A pod whose agent is older than this controller starts without these.
         self.set_user(User::Admin.name(), &["+acl|getuser".into(), "+acl|deluser".into()]).await?;
         let earlier = listed(&self.tell(&["ACL", "GETUSER", LIST_USER]).await?).unwrap_or_default();
@@ -59,18 +59,18 @@ impl Server<'_> {
 
     /// Brings the internal users' rights up to date. A server refuses a right to a command that it does not
     /// know, and then does not need it.
-    pub async fn grant_rights(self) -> Seen<()> {
+    pub async fn grant_rights(self) -> RedisResult<()> {
         for (user, rights) in LIVE_RIGHTS {
             match self.set_user(user.name(), &words(rights)).await {
-                Ok(_) | Err(Absence::Unusable(_)) => {}
-                Err(absence) => return Err(absence),
+                Err(error) if error.is_transient() => return Err(error),
+                _ => {}
             }
         }
         Ok(())
     }
 
     /// Gives Redis's error for rules that it would refuse.
-    pub async fn try_rules(self, rules: &[String]) -> Seen<Option<String>> {
+    pub async fn try_rules(self, rules: &[String]) -> RedisResult<Option<String>> {
         let error =
             self.set_user(TRIAL_USER, &[&["reset".into(), "resetchannels".into()], rules].concat()).await?;
         // It is switched off, so one that stays does no harm.
@@ -79,11 +79,13 @@ impl Server<'_> {
     }
 
     /// Redis takes all the rules or none.
-    async fn set_user(self, name: &str, rules: &[String]) -> Seen<Option<String>> {
+    async fn set_user(self, name: &str, rules: &[String]) -> RedisResult<Option<String>> {
         let words: Vec<_> =
             ["ACL", "SETUSER", name].into_iter().chain(rules.iter().map(String::as_str)).collect();
         match self.tell(&words).await {
-            Err(Absence::Unusable(error)) if error.starts_with("ERR ") => Ok(Some(error)),
+            Err(error @ (RedisError::Rejected(ErrorCode::Generic(_), _) | RedisError::Unknown(_))) => {
+                Ok(Some(error.to_string()))
+            }
             other => other.map(|_| None),
         }
     }

@@ -5,21 +5,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rolecall_redis::client::{Reply, items, text};
+use rolecall_redis::reply::{Reply, items, text};
 use serde::{Deserialize, Serialize};
 
 const PREFIX: &str = "notes-1:";
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(default)]
-pub struct Notes {
+pub struct SavedDefaults {
     /// For each setting that we have changed, what it would be otherwise, if that is known.
     pub defaults: BTreeMap<String, Option<String>>,
     /// Settings with which the server would not start.
     pub skipped: BTreeSet<String>,
 }
 
-impl Notes {
+impl SavedDefaults {
     pub const USER: &str = "rolecall-notes";
 
     /// An ACL rule. Hexadecimal, since a pattern may hold no space.

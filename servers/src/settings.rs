@@ -7,12 +7,12 @@ use rolecall_api::names::Component;
 use rolecall_api::stored::boot_only::is_boot_only;
 use rolecall_api::stored::membership::Setting;
 use rolecall_api::stored::users::Users;
-use rolecall_redis::client::{Reply, field};
-use rolecall_redis::info::Role;
+use rolecall_redis::error::{RedisError, RedisResult};
+use rolecall_redis::info::{Role, ServerInfo};
+use rolecall_redis::reply::{Reply, field};
 
-use crate::saved_defaults::Notes;
+use crate::saved_defaults::SavedDefaults;
 use crate::snapshot;
-use crate::snapshot::{Absence, Node, Seen};
 
 /// Each line of it changes only the classes of client that it names.
 const CUMULATIVE: &str = "client-output-buffer-limit";
@@ -58,10 +58,10 @@ pub struct Server<'a> {
 
 impl Server<'_> {
     /// Safe to repeat, and to interrupt.
-    pub async fn configure(self, settings: &[Setting]) -> Seen<Vec<Refusal>> {
+    pub async fn configure(self, settings: &[Setting]) -> RedisResult<Vec<Refusal>> {
         let settings: Vec<_> = settings.iter().filter(|setting| !is_boot_only(&setting.key)).collect();
         let is_wanted = |key: &str| settings.iter().any(|setting| setting.key == key);
-        let found = Notes::find(&self.tell(&["ACL", "GETUSER", Notes::USER]).await?);
+        let found = SavedDefaults::find(&self.tell(&["ACL", "GETUSER", SavedDefaults::USER]).await?);
         let mut notes = found.clone().unwrap_or_default();
         let skipped = notes.skipped.iter().filter(|key| is_boot_only(key));
         let mut refusals: Vec<_> = skipped.cloned().map(Refusal::Skipped).collect();
@@ -82,7 +82,7 @@ impl Server<'_> {
             }
         }
         if found.as_ref() != Some(&notes) {
-            self.tell(&["ACL", "SETUSER", Notes::USER, "resetkeys", &notes.rule()]).await?;
+            self.tell(&["ACL", "SETUSER", SavedDefaults::USER, "resetkeys", &notes.rule()]).await?;
         }
         for (key, value) in final_values(&settings, &notes) {
             refusals.extend(
@@ -97,9 +97,9 @@ impl Server<'_> {
     /// Being promoted gives it a new replication id, from which no master can continue. In a transaction, nobody
     /// sees it as a master. No sync resets its count of replication errors, so that is reset here, while
     /// its link is down: from then on the count covers only the new copy.
-    pub async fn resync(self, node: &Node) -> Seen<Reply> {
-        let Role::Replica { of: Some(master), .. } = &node.info.role else {
-            return Err(Absence::Unusable("it follows no master".into()));
+    pub async fn resync(self, node: &ServerInfo) -> RedisResult<Reply> {
+        let Role::Replica { of: Some(master), .. } = &node.role else {
+            return Err(RedisError::Other("it follows no master".into()));
         };
         // Without this right, the commands after MULTI would run one by one.
         self.tell(&["MULTI"]).await?;
@@ -116,26 +116,28 @@ impl Server<'_> {
     }
 
     /// Gives Redis's error, unless the setting has that value anyway.
-    pub async fn set(self, key: &str, value: &str) -> Seen<Option<String>> {
+    pub async fn set(self, key: &str, value: &str) -> RedisResult<Option<String>> {
         match self.tell(&["CONFIG", "SET", key, value]).await {
-            Err(Absence::Unusable(error)) => {
-                Ok(self.get(key).await?.is_none_or(|live| !live.eq_ignore_ascii_case(value)).then_some(error))
-            }
+            Err(error) if !error.is_transient() => Ok(self
+                .get(key)
+                .await?
+                .is_none_or(|live| !live.eq_ignore_ascii_case(value))
+                .then(|| error.to_string())),
             other => other.map(|_| None),
         }
     }
 
-    pub async fn get(self, key: &str) -> Seen<Option<String>> {
+    pub async fn get(self, key: &str) -> RedisResult<Option<String>> {
         Ok(field(&self.tell(&["CONFIG", "GET", key]).await?, key).map(Into::into))
     }
 
-    pub async fn tell(self, words: &[&str]) -> Seen<Reply> {
+    pub async fn tell(self, words: &[&str]) -> RedisResult<Reply> {
         snapshot::command(self.address, Component::Redis, self.users, &[words]).await
     }
 }
 
 /// One value for each key, so that one that a later line overrides never takes effect.
-fn final_values<'a>(settings: &[&'a Setting], notes: &Notes) -> Vec<(&'a str, String)> {
+fn final_values<'a>(settings: &[&'a Setting], notes: &SavedDefaults) -> Vec<(&'a str, String)> {
     let mut values = Vec::<(&str, String)>::new();
     for setting in settings {
         let earlier = values.extract_if(.., |(key, _)| *key == setting.key).next().map(|(_, value)| value);

@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use rolecall_redis::client::Reply;
 use rolecall_redis::error::ServerKind;
 use rolecall_redis::login::Login;
+use rolecall_redis::reply::Reply;
 use rolecall_redis::transport::Transport;
 use tokio::time::{sleep, timeout};
 

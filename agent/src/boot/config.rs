@@ -8,7 +8,7 @@ use rolecall_api::stored::membership::Setting;
 use rolecall_api::stored::tls::{NOTE_USER, Tls};
 use rolecall_api::stored::users::User;
 use rolecall_proxy::failover::SWITCHOVER_ACL_RULES;
-use rolecall_servers::saved_defaults::Notes;
+use rolecall_servers::saved_defaults::SavedDefaults;
 use rolecall_servers::{acl, switchover};
 
 use crate::pod::LocalPod;
@@ -62,7 +62,7 @@ pub fn settings(settings: &[Setting]) -> Vec<String> {
 }
 
 /// An unpromotable replica, whatever the settings say.
-pub fn redis(pod: &LocalPod, address: SocketAddr, master: SocketAddr, notes: &Notes) -> String {
+pub fn redis(pod: &LocalPod, address: SocketAddr, master: SocketAddr, notes: &SavedDefaults) -> String {
     let mut lines = settings(&pod.membership.redis_settings);
     let accounts = &pod.users.accounts;
     lines.extend(match &pod.users.tls {
@@ -78,7 +78,7 @@ pub fn redis(pod: &LocalPod, address: SocketAddr, master: SocketAddr, notes: &No
         format!("masteruser {}", User::Replica.name()),
         format!("masterauth {}", quoted(pod.users.password(User::Replica))),
         format!("user default {} ~* &* +@all", accounts.default_words().join(" ")),
-        format!("user {} off {}", Notes::USER, notes.rule()),
+        format!("user {} off {}", SavedDefaults::USER, notes.rule()),
     ]);
     if !accounts.named.is_empty() {
         lines.push(format!("user {} off {}", acl::LIST_USER, quoted(&acl::list_rule(accounts.named.keys()))));
@@ -189,7 +189,7 @@ mod tests {
             Setting::new("syslog-ident", &["a\"\nport 1"]),
         ];
         let pod = pod(Membership { redis_settings, ..Membership::example(2) });
-        let file = redis(&pod, pod.address().unwrap(), NOBODY, &Notes::default());
+        let file = redis(&pod, pod.address().unwrap(), NOBODY, &SavedDefaults::default());
         let expected = "save \"\"\nsave \"60\" \"1\"\nsave \"5\" \"9\"\nappendonly \"yes\"\n\
             syslog-ident \"a\\x22\\x0aport 1\"\nport 1\ndir /data\nreplicaof 127.0.0.1 1\n\
             replica-priority 0\nreplica-announce-ip 10.0.0.1\n";

@@ -14,9 +14,10 @@ use rolecall_api::digest::random_password;
 use rolecall_api::stored::accounts::Account;
 use rolecall_api::stored::boot_only::is_boot_only;
 use rolecall_api::stored::membership::Setting;
-use rolecall_redis::client::{AdminConnection, Reply, field};
+use rolecall_redis::connection::AdminConnection;
 use rolecall_redis::error::ServerKind;
-use rolecall_servers::saved_defaults::Notes;
+use rolecall_redis::reply::{Reply, field};
+use rolecall_servers::saved_defaults::SavedDefaults;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
@@ -38,14 +39,14 @@ struct DryRunProcess(Child);
 
 impl DryRun<'_> {
     /// Gives the settings that the server starts with. If no dry run can be run, that is all of them.
-    pub async fn check_settings(&self, settings: Vec<Setting>) -> (Vec<Setting>, Notes) {
+    pub async fn check_settings(&self, settings: Vec<Setting>) -> (Vec<Setting>, SavedDefaults) {
         let checked = self.try_check_settings(&settings).await;
         let _ = fs::remove_dir_all(self.folder);
         checked.unwrap_or_else(|error| {
             warn!("the settings go untried: {error:#}");
             let keys = settings.iter().map(|setting| &setting.key).filter(|key| !is_boot_only(key));
             let defaults = keys.map(|key| (key.clone(), None)).collect();
-            (settings, Notes { defaults, ..Notes::default() })
+            (settings, SavedDefaults { defaults, ..SavedDefaults::default() })
         })
     }
 
@@ -118,8 +119,8 @@ impl DryRun<'_> {
         matches!(timeout(START_TIMEOUT, ask).await, Ok(Ok(said)) if said.contains("Redis server v=6."))
     }
 
-    async fn try_check_settings(&self, settings: &[Setting]) -> Result<(Vec<Setting>, Notes)> {
-        let (mut taken, mut notes) = (settings.to_vec(), Notes::default());
+    async fn try_check_settings(&self, settings: &[Setting]) -> Result<(Vec<Setting>, SavedDefaults)> {
+        let (mut taken, mut notes) = (settings.to_vec(), SavedDefaults::default());
         if self.start(settings, &[]).await?.is_err() {
             self.start(&[], &[]).await?.map_err(anyhow::Error::msg)?;
             taken.clear();

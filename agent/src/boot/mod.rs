@@ -16,8 +16,10 @@ use rolecall_api::names::Component;
 use rolecall_api::stored::membership::{Membership, Setting};
 use rolecall_api::stored::tls::Tls;
 use rolecall_api::{layout, memory};
-use rolecall_servers::saved_defaults::Notes;
-use rolecall_servers::snapshot::{Absence, TopologySnapshot};
+use rolecall_redis::error::RedisError;
+use rolecall_redis::quorum::is_majority;
+use rolecall_servers::saved_defaults::SavedDefaults;
+use rolecall_servers::snapshot::TopologySnapshot;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -91,8 +93,8 @@ pub(super) async fn choose_settings(
     dry_run: &DryRun<'_>,
     data: &Path,
     module_folders: &[&str],
-) -> Result<Notes> {
-    let (membership, mut notes) = (&mut pod.membership, Notes::default());
+) -> Result<SavedDefaults> {
+    let (membership, mut notes) = (&mut pod.membership, SavedDefaults::default());
     let has_users_own = !membership.redis_settings.is_empty();
     membership.redis_settings = memory::settings(membership, grant, dry_run.command);
     // Modules come first, since a setting may be one of theirs.
@@ -162,17 +164,17 @@ async fn wait_for_successor(pod: &LocalPod, address: SocketAddr) -> Option<Socke
 }
 
 pub fn awaits_successor(snapshot: &TopologySnapshot, ordinal: usize, address: SocketAddr) -> bool {
-    let others = snapshot.nodes.iter().enumerate().filter(|(other, _)| *other != ordinal);
+    let others = snapshot.servers.iter().enumerate().filter(|(other, _)| *other != ordinal);
     let has_successor = others.into_iter().any(|(_, node)| match node {
         Ok(node) => node.priority > 0 || node.claims_master(),
         // It has yet to start, and will be unpromotable when it does.
-        Err(Absence::Refused) => false,
+        Err(RedisError::Refused) => false,
         Err(_) => true,
     });
     // A new pod's network may not work at once, so silence may hide Sentinels that name us.
     let may_name_us = snapshot.sentinels.iter().filter(|sentinel| match sentinel {
-        Ok(sentinel) => sentinel.watch.as_ref().is_some_and(|watch| watch.master == address),
-        Err(absence) => *absence == Absence::Silent,
+        Ok(sentinel) => sentinel.view.as_ref().is_some_and(|watch| watch.master == address),
+        Err(absence) => *absence == RedisError::Silent,
     });
-    has_successor && 2 * may_name_us.count() > snapshot.sentinels.len()
+    has_successor && is_majority(may_name_us.count(), snapshot.sentinels.len())
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rolecall_api::digest::sha256;
 use rolecall_api::stored::accounts::{Account, Accounts, words};
 use rolecall_api::stored::users::{User, Users};
-use rolecall_redis::client::{Reply, items};
+use rolecall_redis::reply::{Reply, items};
 use rolecall_sandbox::{Client, Server, ServerOptions, text, wait_for};
 use rolecall_servers::snapshot;
 
@@ -133,8 +133,8 @@ async fn another_instance_at_a_members_address_is_neither_copied_nor_believed_no
     let ((ours, our_pod), (theirs, their_pod)) =
         (rigs[0].boot(&[], None).await, rigs[1].boot(&[], None).await);
     ours.run(&["SET", "k", "ours"]).unwrap();
-    assert!(snapshot::ask_node(ours.address, &our_pod.users).await.is_ok());
-    assert!(snapshot::ask_node(theirs.address, &our_pod.users).await.is_err());
+    assert!(snapshot::ask_server(ours.address, &our_pod.users).await.is_ok());
+    assert!(snapshot::ask_server(theirs.address, &our_pod.users).await.is_err());
     assert!(snapshot::follow(theirs.address, ours.address, &our_pod.users).await.is_err());
 
     // Their clients need no password, but our replicas log in as a user of their own.

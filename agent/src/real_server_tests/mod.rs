@@ -17,7 +17,7 @@ use rolecall_api::stored::membership::{Membership, Setting};
 use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::Users;
 use rolecall_sandbox::{Server, ServerOptions, default_program, wait_for};
-use rolecall_servers::saved_defaults::Notes;
+use rolecall_servers::saved_defaults::SavedDefaults;
 use rolecall_servers::settings::Refusal;
 use tempfile::TempDir;
 
@@ -145,7 +145,7 @@ async fn a_removed_line_returns_to_its_default_whether_it_came_at_boot_or_later(
 async fn a_server_without_notes_says_that_a_removed_line_lingers() {
     let fixture = TestPod::new();
     let (server, pod) = fixture.boot(&["hz 20"], None).await;
-    server.run(&["ACL", "DELUSER", Notes::USER]).unwrap();
+    server.run(&["ACL", "DELUSER", SavedDefaults::USER]).unwrap();
     pod.server().configure(&settings(&["hz 20", "no-such-line 1"])).await.unwrap();
     pod.server().configure(&settings(&["hz 20", "repl-timeout 7"])).await.unwrap();
     assert_eq!(pod.server().configure(&[]).await.unwrap(), [Refusal::Lingers("hz".into())]);
@@ -204,7 +204,7 @@ async fn every_setting_that_a_running_server_refuses_is_rolled_out_or_reserved()
     let fixture = TestPod::new();
     let (server, _) = fixture.boot(&[], None).await;
     let all = server.client().unwrap().call(&["CONFIG", "GET", "*"]).unwrap();
-    let all: Vec<_> = rolecall_redis::client::items(&all).iter().map(rolecall_sandbox::text).collect();
+    let all: Vec<_> = rolecall_redis::reply::items(&all).iter().map(rolecall_sandbox::text).collect();
     let is_reserved = |key: &str| {
         let resource = serde_json::json!({"spec": {"redis": {"customConfig": [format!("{key} 1")]}}});
         Instance::check(Key::example(), &resource, rolecall_api::instance::Defaults::NONE).is_err()

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::process::Command;
 
 use rolecall_api::stored::accounts::{Account, words};
+use rolecall_redis::info::ServerInfo;
 use rolecall_sandbox::{PATIENCE, Server, default_program, wait_for};
 use rolecall_servers::snapshot;
-use rolecall_servers::snapshot::Node;
 use tokio::time::{sleep, timeout};
 
 use super::TestPod;
@@ -71,8 +71,8 @@ fn attach(replica: &Server, master: &Server) {
     replica.run(&["CONFIG", "SET", "replica-priority", "100"]).unwrap();
 }
 
-async fn look(pod: &LocalPod) -> Node {
-    snapshot::ask_node(pod.local, &pod.users).await.unwrap()
+async fn look(pod: &LocalPod) -> ServerInfo {
+    snapshot::ask_server(pod.local, &pod.users).await.unwrap()
 }
 
 #[tokio::test]
@@ -125,7 +125,7 @@ async fn a_module_command_that_also_failed_on_the_master_bars_no_replica_even_af
     drop(master);
     let (master, pod) = masters.boot(&["appendonly yes"], None).await;
     wait_for("the load", || (master.info("loading").ok()? == "0").then_some(())).unwrap();
-    assert!(!look(&pod).await.info.has_replication_errors);
+    assert!(!look(&pod).await.has_replication_errors);
 }
 
 #[tokio::test]
@@ -158,7 +158,7 @@ async fn a_replica_that_skipped_a_command_is_barred_until_a_full_sync_even_acros
         }
         let repaired = async {
             loop {
-                let seen = snapshot::ask_node(pod.local, &pod.users).await.ok().filter(|it| !it.info.loading);
+                let seen = snapshot::ask_server(pod.local, &pod.users).await.ok().filter(|it| !it.loading);
                 if let Some(node) = seen
                     && repair.step(pod.server(), &node).await
                 {

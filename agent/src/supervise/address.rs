@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::anyhow;
 use rolecall_api::names::Component;
 use rolecall_api::stored::users::User;
-use rolecall_redis::client::Reply;
+use rolecall_redis::error::RedisResult;
+use rolecall_redis::reply::Reply;
 use rolecall_servers::snapshot;
-use rolecall_servers::snapshot::Seen;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -38,10 +38,10 @@ pub async fn follow_address(pod: &LocalPod) -> anyhow::Error {
 }
 
 /// With no restart, since the data may be only in memory. Returns false if it must be done again.
-async fn announce(pod: &LocalPod, address: SocketAddr) -> Seen<bool> {
+async fn announce(pod: &LocalPod, address: SocketAddr) -> RedisResult<bool> {
     let server = pod.server();
     server.tell(&["CONFIG", "SET", "replica-announce-ip", &address.ip().to_string()]).await?;
-    if snapshot::ask_node(pod.local, &pod.users).await?.claims_master() {
+    if snapshot::ask_server(pod.local, &pod.users).await?.claims_master() {
         return Ok(true);
     }
     // Connections outlive the old address. Sentinel would know this server twice, and could demote it as it promotes it.

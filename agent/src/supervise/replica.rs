@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use rolecall_api::layout;
-use rolecall_redis::error::{Problem, ServerKind};
-use rolecall_servers::snapshot::{Absence, Node, Seen, TopologySnapshot};
+use rolecall_redis::error::{Problem, RedisError, RedisResult, ServerKind};
+use rolecall_redis::info::ServerInfo;
+use rolecall_servers::snapshot::TopologySnapshot;
 use rolecall_servers::{snapshot, switchover};
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -29,19 +30,17 @@ pub async fn supervise(pod: &LocalPod, is_starting: &Cell<bool>) -> anyhow::Erro
     let (mut has_logged_in, mut saved_at) = (false, None);
     let (mut repair, mut is_complete) = (ReplicaRepair::new(Path::new(layout::DATA_FOLDER)), false);
     loop {
-        let seen = snapshot::ask_node(pod.local, &pod.users).await;
+        let seen = snapshot::ask_server(pod.local, &pod.users).await;
         has_logged_in |= seen.is_ok();
-        if let Some(node) = seen.as_ref().ok().filter(|node| !node.info.loading) {
+        if let Some(node) = seen.as_ref().ok().filter(|node| !node.loading) {
             is_starting.set(false);
             is_complete = repair.step(pod.server(), node).await;
-            if !node.usage.writes_log && node.is_in_sync() {
+            if !node.usage.has_aof && node.is_in_sync() {
                 retire_aof(pod, &mut saved_at).await;
             }
         }
         let pause = match seen {
-            Err(Absence::Unusable(cause))
-                if !has_logged_in && ignores_our_file.iter().any(|it| it.cause() == cause) =>
-            {
+            Err(RedisError::Unusable(problem)) if !has_logged_in && ignores_our_file.contains(&problem) => {
                 return anyhow!(
                     "the server did not read {}; make the command pass it on",
                     layout::config_file(pod.component)
@@ -60,9 +59,9 @@ pub async fn supervise(pod: &LocalPod, is_starting: &Cell<bool>) -> anyhow::Erro
                 IDLE_POLL_INTERVAL
             }
             // The repair may have to wait for a long time.
-            Ok(node) if node.info.has_replication_errors => IDLE_POLL_INTERVAL,
+            Ok(node) if node.has_replication_errors => IDLE_POLL_INTERVAL,
             // As master, it would come back from a crash with the log that it had before the sync.
-            Ok(node) if is_complete && node.is_in_sync() && !node.usage.rewrites_log => {
+            Ok(node) if is_complete && node.is_in_sync() && !node.usage.is_rewriting_aof => {
                 let raise =
                     ["CONFIG", "SET", "replica-priority", &pod.membership.replica_priority.to_string()];
                 if pod.server().tell(&raise).await.is_ok() {
@@ -101,7 +100,7 @@ async fn retire_aof(pod: &LocalPod, saved_at: &mut Option<Instant>) {
 }
 
 /// An error may quote the command's name, which may be a secret.
-pub async fn save_snapshot(pod: &LocalPod) -> Seen<()> {
+pub async fn save_snapshot(pod: &LocalPod) -> RedisResult<()> {
     pod.server()
         .tell(&[&switchover::name_of("bgsave", &pod.membership, &pod.users), "SCHEDULE"])
         .await
@@ -112,8 +111,8 @@ pub async fn save_snapshot(pod: &LocalPod) -> Seen<()> {
 pub async fn find_master(pod: &LocalPod) -> Option<SocketAddr> {
     let snapshot = TopologySnapshot::take(&pod.membership, &pod.users).await;
     let is_master = |address: &SocketAddr| {
-        let node = pod.membership.ordinal_of(*address).and_then(|ordinal| snapshot.node(ordinal));
-        node.is_some_and(Node::claims_master) && pod.address() != Some(*address)
+        let node = pod.membership.ordinal_of(*address).and_then(|ordinal| snapshot.server(ordinal));
+        node.is_some_and(ServerInfo::claims_master) && pod.address() != Some(*address)
     };
     snapshot.named().filter(is_master)
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use rolecall_redis::quorum::majority;
+
 use super::{Faults, Instance};
 use crate::memory::{DEFAULT_RESERVED_PERCENT, is_on_command_line};
 use crate::names::Component;
@@ -170,8 +172,12 @@ fn check_maxmemory(value: &str, membership: &Membership, instance: &Instance) ->
 
 fn sentinel_settings(instance: &Instance, faults: &mut Faults) -> BTreeMap<String, u64> {
     let count = instance.replicas(Component::Sentinel) as u64;
-    let defaults =
-        [(DOWN_AFTER, 5000), (FAILOVER_TIMEOUT, 10_000), (QUORUM, count / 2 + 1), ("parallel-syncs", 1)];
+    let defaults = [
+        (DOWN_AFTER, 5000),
+        (FAILOVER_TIMEOUT, 10_000),
+        (QUORUM, majority(count as usize) as u64),
+        ("parallel-syncs", 1),
+    ];
     let mut settings: BTreeMap<_, _> = defaults.map(|(key, value)| (key.to_owned(), value)).into();
     for (index, line) in instance.spec.sentinel.pods.custom_config.iter().enumerate() {
         let added = parse(line).and_then(|setting| {

@@ -9,6 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ConfigMap;
+use rolecall_redis::quorum::majority;
 use serde::{Deserialize, Serialize};
 
 use super::external_master::ExternalMaster;
@@ -73,7 +74,7 @@ impl Membership {
     }
 
     pub fn majority(&self) -> usize {
-        self.sentinels.len() / 2 + 1
+        majority(self.sentinels.len())
     }
 
     /// Returns how many Sentinels a failover needs. A quorum gives the master up, and a majority elects the

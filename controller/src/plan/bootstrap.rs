@@ -1,8 +1,9 @@
 //! An instance that begins as a copy of an outside master, and when it may take over. Pure.
 
 use rolecall_api::stored::external_master::ExternalMaster;
-use rolecall_redis::info::History;
-use rolecall_servers::snapshot::{Node, TopologySnapshot};
+use rolecall_redis::info::{History, ServerInfo};
+use rolecall_redis::reply::ErrorCode;
+use rolecall_servers::snapshot::TopologySnapshot;
 
 /// What the outside master says of itself.
 pub struct Sighting {
@@ -54,8 +55,9 @@ impl Goal {
             Err(why) => {
                 let chosen = chosen.ok_or(Wait::Unproved(why))?;
                 // The external master may only refuse us INFO. While it feeds any pod, the chosen one can get a whole copy.
-                let is_alive = snapshot.answering().any(|(_, node)| external_master.is_linked_to(&node.info));
-                let is_whole = snapshot.node(chosen).is_some_and(|node| is_copied_by(external_master, node));
+                let is_alive = snapshot.answering().any(|(_, node)| external_master.is_linked_to(node));
+                let is_whole =
+                    snapshot.server(chosen).is_some_and(|node| is_copied_by(external_master, node));
                 return if is_alive && !is_whole { Err(Wait::CatchingUp) } else { Ok(chosen) };
             }
         };
@@ -66,13 +68,13 @@ impl Goal {
         match refusal {
             _ if chosen.is_some() => {}
             None => return Err(Wait::TakesWrites),
-            Some(refusal) if refusal.starts_with("NOREPLICAS") => {}
+            Some(refusal) if ErrorCode::parse(&refusal) == ErrorCode::NoReplicas => {}
             // Not even READONLY is proof: that is a replica, whose master may take writes.
             Some(refusal) => return Err(Wait::Unproved(format!("it answers a write with {refusal}"))),
         }
         let goal = self.0.insert(earlier.filter(|it| it.id == history.id).unwrap_or(history));
-        let has_all = |(ordinal, node): &(usize, &Node)| {
-            let own = &node.info.history;
+        let has_all = |(ordinal, node): &(usize, &ServerInfo)| {
+            let own = &node.history;
             let is_fit = is_copied_by(external_master, node) && chosen.is_none_or(|it| it == *ordinal);
             is_fit && own.id == goal.id && own.offset >= goal.offset
         };
@@ -81,8 +83,8 @@ impl Goal {
 }
 
 /// Whether that pod has a whole copy, and keeps it up to date.
-fn is_copied_by(external_master: &ExternalMaster, node: &Node) -> bool {
-    external_master.is_linked_to(&node.info) && node.is_in_sync() && node.priority > 0
+fn is_copied_by(external_master: &ExternalMaster, node: &ServerInfo) -> bool {
+    external_master.is_linked_to(node) && node.is_in_sync() && node.priority > 0
 }
 
 #[cfg(test)]
@@ -95,9 +97,9 @@ mod tests {
                 "redis_version:8.0.0\nrun_id:{offset}\nloading:0\nrole:slave\nmaster_host:old\nmaster_port:1\n\
                  master_link_status:up\nslave_priority:100\nmaster_replid:h\nmaster_repl_offset:{offset}\n"
             );
-            Ok(Node::parse(&info.replace('\n', "\r\n")).unwrap())
+            Ok(ServerInfo::parse(&info.replace('\n', "\r\n")).unwrap())
         };
-        TopologySnapshot { nodes: offsets.iter().map(node).collect(), sentinels: Vec::new() }
+        TopologySnapshot { servers: offsets.iter().map(node).collect(), sentinels: Vec::new() }
     }
 
     #[test]
@@ -106,7 +108,7 @@ mod tests {
             ExternalMaster { host: "old".into(), port: "1".into(), ..ExternalMaster::default() };
         let heir = |offsets: &[u64], refusal: Option<&str>, chosen| {
             let mut snapshot = snapshot(offsets);
-            snapshot.nodes[0].as_mut().unwrap().info.has_replication_errors = true;
+            snapshot.servers[0].as_mut().unwrap().has_replication_errors = true;
             let sighting =
                 Sighting { history: History { id: "h".into(), offset: 9 }, refusal: refusal.map(Into::into) };
             Goal::default().heir(&external_master, &snapshot, Ok(sighting), chosen)
@@ -123,7 +125,7 @@ mod tests {
         let external_master =
             ExternalMaster { host: "old".into(), port: "1".into(), ..ExternalMaster::default() };
         let mut snapshot = snapshot(&[0, 9]);
-        snapshot.nodes[0].as_mut().unwrap().priority = 0;
+        snapshot.servers[0].as_mut().unwrap().priority = 0;
         let heir =
             |chosen| Goal::default().heir(&external_master, &snapshot, Err("NOPERM".into()), Some(chosen));
         assert_eq!([heir(0), heir(1)], [Err(Wait::CatchingUp), Ok(1)]);

@@ -5,20 +5,20 @@ use rolecall_api::memory;
 use rolecall_api::memory::{Grant, MAXMEMORY};
 use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::membership::{Membership, REBOOT_PERIOD, Setting};
+use rolecall_redis::info::ServerUsage;
 use rolecall_servers::settings::Refusal;
-use rolecall_servers::snapshot::Usage;
 
 /// `replica` is `None` for the master itself.
 pub fn settings(
     membership: &Membership,
     container: &Container,
     grant: Option<Grant>,
-    master: &Usage,
-    replica: Option<&Usage>,
+    master: &ServerUsage,
+    replica: Option<&ServerUsage>,
 ) -> (Vec<Setting>, Option<Refusal>) {
     let mut settings = memory::settings(membership, grant, container.args.as_deref().unwrap_or_default());
     // Logs cannot be ranked against snapshots, so after a crash the master's must not be the lesser kind.
-    if replica.is_some_and(|replica| !replica.writes_log) && (!master.writes_log || master.rewrites_log) {
+    if replica.is_some_and(|replica| !replica.has_aof) && (!master.has_aof || master.is_rewriting_aof) {
         settings.retain(|setting| setting.key != "appendonly");
     }
     // Only a value that a person wrote may evict keys or refuse writes that were taken until now.
@@ -103,7 +103,7 @@ mod tests {
         for (memory, maxmemory, wanted) in
             [(2000, 3500, 2700), (2710, 2700, 2700), (3000, 3500, 3500), (3000, 0, 3600), (3700, 0, 0)]
         {
-            let master = Usage { memory, maxmemory, ..Usage::default() };
+            let master = ServerUsage { memory, maxmemory, ..ServerUsage::default() };
             let (settings, refusal) =
                 settings(&Membership::example(2), &container(), Grant::of(&container()), &master, None);
             assert_eq!((memory::maxmemory(&settings), refusal.is_some()), (wanted, wanted != 2700));
@@ -115,7 +115,7 @@ mod tests {
         let membership =
             Membership { redis_settings: vec![Setting::new(MAXMEMORY, &["3500"])], ..Membership::example(2) };
         let (master, small) =
-            (Usage { memory: 3000, maxmemory: 3500, ..Usage::default() }, Grant { bytes: 100 });
+            (ServerUsage { memory: 3000, maxmemory: 3500, ..ServerUsage::default() }, Grant { bytes: 100 });
         assert_eq!(
             memory::maxmemory(&settings(&membership, &container(), Some(small), &master, None).0),
             3500
@@ -128,8 +128,12 @@ mod tests {
             redis_settings: vec![Setting::new("appendonly", &["yes"])],
             ..Membership::example(2)
         };
-        let [off, begun, whole] = [(false, false), (true, true), (true, false)]
-            .map(|(writes_log, rewrites_log)| Usage { writes_log, rewrites_log, ..Usage::default() });
+        let [off, begun, whole] =
+            [(false, false), (true, true), (true, false)].map(|(has_aof, is_rewriting_aof)| ServerUsage {
+                has_aof,
+                is_rewriting_aof,
+                ..ServerUsage::default()
+            });
         let logs = |master, replica| {
             settings(&membership, &container(), Grant::of(&container()), master, replica)
                 .0

@@ -6,12 +6,12 @@ use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::ResourceExt;
 use kube::api::ListParams;
 use rolecall_api::names::{Component, INSTANCE_LABEL};
-use rolecall_controller::k8s::cluster::RedisLine;
 use rolecall_controller::k8s::requests::call;
 use rolecall_controller::plan::pod_state;
-use rolecall_redis::client::{field, text};
-use rolecall_redis::info::{Identity, Role, ServerInfo};
+use rolecall_redis::client::AdminClient;
+use rolecall_redis::info::Role;
 use rolecall_redis::login::{Login, Password};
+use rolecall_redis::reply::field;
 use rolecall_servers::write_probes::{FENCE, SET_PROBE};
 use serde_json::Value;
 
@@ -29,7 +29,7 @@ impl Adoption<'_> {
             let value = field(&line.ask(&["CONFIG", "GET", key]).await?, key).map(Into::into);
             settings.push((key, value.with_context(|| format!("the master does not know {key}"))?));
         }
-        let version = info(&mut line).await?.version;
+        let version = line.server_info(&["default"]).await?.version;
         let number: Vec<u32> = version.split([' ', '.']).filter_map(|part| part.parse().ok()).collect();
         ensure!(number[..] >= [6, 2][..], "it runs {version}; upgrade it to 6.2 or later first");
 
@@ -69,7 +69,7 @@ impl Adoption<'_> {
             .into_iter()
             .filter(|pod| !pod_state::is_terminating(pod))
         {
-            let info = info(&mut self.line(&pod, spec).await?).await?;
+            let info = self.line(&pod, spec).await?.server_info(&["default"]).await?;
             if info.role == Role::Master && !info.loading { &mut masters } else { &mut replicas }.push(pod);
         }
         match (masters.pop(), masters.pop()) {
@@ -104,7 +104,8 @@ impl Adoption<'_> {
 
     /// The old Sentinels may have promoted this pod, while a person promoted one of ours.
     pub(super) async fn expect_no_writes(&self, pod: &Pod, spec: &Value) -> Result<()> {
-        let takes_writes = async { self.line(pod, spec).await?.ask(&SET_PROBE).await }.await.is_ok();
+        let takes_writes =
+            async { anyhow::Ok(self.line(pod, spec).await?.ask(&SET_PROBE).await?) }.await.is_ok();
         ensure!(
             !takes_writes,
             "{0} is a master that takes writes, and may have some that ours lacks. Save what you need, delete {0}, and run this again",
@@ -118,7 +119,7 @@ impl Adoption<'_> {
         Ok(call(self.cluster.api().list(&ListParams::default().labels(&selector))).await?.items)
     }
 
-    pub(super) async fn line(&self, pod: &Pod, spec: &Value) -> Result<RedisLine> {
+    pub(super) async fn line(&self, pod: &Pod, spec: &Value) -> Result<AdminClient> {
         let mut login = None;
         if let Some(name) = spec["auth"]["secretPath"].as_str().filter(|name| !name.is_empty()) {
             let data = call(self.cluster.api::<Secret>().get(name)).await?.data;
@@ -134,7 +135,7 @@ impl Adoption<'_> {
 }
 
 /// Makes the master acknowledge no more writes, and closes its clients so that they come back to the proxies.
-pub async fn fence(master: &mut RedisLine) -> Result<()> {
+pub async fn fence(master: &mut AdminClient) -> Result<()> {
     // The fence does not hold without this.
     master.ask(&["CONFIG", "SET", "min-replicas-max-lag", "10"]).await?;
     master.ask(&FENCE).await?;
@@ -151,9 +152,4 @@ pub fn address(pod: &Pod) -> Result<String> {
 pub fn port(spec: &Value) -> u16 {
     let given = spec["redis"]["port"].as_u64().and_then(|port| port.try_into().ok());
     given.filter(|port| *port != 0).unwrap_or(Component::Redis.member_port())
-}
-
-async fn info(line: &mut RedisLine) -> Result<ServerInfo> {
-    let info = text(&line.ask(&["INFO"]).await?).unwrap_or_default().into_owned();
-    Identity::parse(&info)?.describe(&info).context("it is no Redis")
 }

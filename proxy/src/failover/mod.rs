@@ -23,7 +23,6 @@ use crate::topology::{Status, TopologyConfig};
 /// For the controller's simulation. It may change with any release.
 #[doc(hidden)]
 pub mod decisions {
-    pub use super::servers::{Fault, Member, Node, Watch};
     pub use super::switchover::outcome::{
         Outcome, Resolution, ServerState, resolve_by_both, resolve_by_old_master,
     };

@@ -1,16 +1,13 @@
 //! Tells the Sentinels of a new master, as a peer would.
-//!
-//! No command does this without resetting their epochs, and Sentinel's own failover closes the
-//! clients of every replica.
 
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use rolecall_redis::client::sentinel_hello;
+use rolecall_redis::client::AdminClient;
 use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::quorum::is_majority;
+use rolecall_redis::sentinel::{MasterAnnouncement, SentinelView};
 use tokio::time::{sleep, timeout};
-
-use super::servers::{Line, Member, Watch};
 
 const KEEP_TRYING: Duration = Duration::from_secs(2);
 const GLANCE: Duration = Duration::from_millis(50);
@@ -33,20 +30,22 @@ pub enum Announced {
 
 impl News<'_> {
     /// `count` is of all the Sentinels, reachable or not.
-    pub async fn spread(&self, sentinels: &mut [Line], count: usize) -> Announced {
+    pub async fn spread(&self, sentinels: &mut [AdminClient], count: usize) -> Announced {
         let deadline = Instant::now() + KEEP_TRYING;
         while Instant::now() < deadline {
             // Sentinels pass the news on, so one failover under way must keep it from all. One that
             // is slow to answer is not waited for here.
-            let glance = async |line: &mut Line| timeout(GLANCE, line.watch(self.name)).await.ok()?.ok();
+            let glance = async |line: &mut AdminClient| {
+                timeout(GLANCE, line.sentinel_view(self.name)).await.ok()?.ok()
+            };
             let watches = join_all(sentinels.iter_mut().map(glance)).await;
             if watches.iter().flatten().any(|watch| watch.has_failed_over_past(self.master, self.epoch)) {
                 return Announced::Overtaken;
             }
-            if !watches.iter().flatten().any(|watch| watch.epoch < self.epoch && watch.is_troubled) {
+            if !watches.iter().flatten().any(|watch| watch.epoch < self.epoch && watch.doubts_master()) {
                 let told = sentinels.iter_mut().zip(watches).map(|(line, watch)| self.tell(line, watch));
                 let agreeing = join_all(told).await.into_iter().flatten().count();
-                if 2 * agreeing > count {
+                if is_majority(agreeing, count) {
                     return Announced::Agreed(agreeing);
                 }
             }
@@ -56,23 +55,21 @@ impl News<'_> {
     }
 
     /// Gives `Some` if it then names the master.
-    async fn tell(&self, line: &mut Line, watch: Option<Watch>) -> Option<()> {
+    async fn tell(&self, line: &mut AdminClient, watch: Option<SentinelView>) -> Option<()> {
         let Self { name, master, epoch, is_for_lone } = *self;
         let watch = match watch {
             Some(watch) => watch,
-            None => line.watch(name).await.ok()?,
+            None => line.sentinel_view(name).await.ok()?,
         };
         // One that has only forgotten its peers hears it from them.
-        if watch.epoch < epoch && !watch.is_troubled && (is_for_lone || watch.peer.is_some()) {
-            let itself =
-                Member { endpoint: Endpoint::Address(line.address), run_id: watch.id.as_str().into() };
-            let Member { endpoint: peer, run_id } = watch.peer.as_ref().unwrap_or(&itself);
-            let hello = sentinel_hello(peer, &run_id.to_string(), name, master, epoch);
-            let commands: [&[&str]; 2] =
-                [&["PUBLISH", "__sentinel__:hello", &hello], &["SENTINEL", "RESET", name]];
-            // A lone Sentinel has just taken itself for a peer, and must forget that.
-            line.ask_all(&commands[..1 + usize::from(watch.peer.is_none())]).await.ok()?;
+        let peer = watch.known_peer();
+        if watch.epoch < epoch && !watch.doubts_master() && (is_for_lone || peer.is_some()) {
+            let itself = Endpoint::Address(line.address);
+            let (sender, sender_id) = peer.unwrap_or((&itself, &watch.id));
+            let commands =
+                MasterAnnouncement { name, master, epoch }.commands(line.address, sender, sender_id);
+            line.ask_all(&commands.iter().map(Vec::as_slice).collect::<Vec<_>>()).await.ok()?;
         }
-        (line.watch(name).await.ok()?.master.endpoint == *master).then_some(())
+        (line.sentinel_view(name).await.ok()?.recorded.address == *master).then_some(())
     }
 }

@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use rolecall_redis::run_id::RunId;
-use rolecall_redis::sentinel::{Opinion, SentinelInfo};
+use rolecall_redis::sentinel::{MasterAssessment, SentinelView};
 
 use super::observations::Answer;
 use super::view::{Node, View};
@@ -55,18 +55,19 @@ impl Absence {
     pub fn endangers<'a>(&self, view: &View<'a>, node: Node<'a>, until: Instant) -> bool {
         let was_long = is_long(until - self.since, view);
         // A slow answer may date from before the partition.
-        let hears = |voter: &&Answer<SentinelInfo>| {
-            voter.info.opinion == Opinion::Hears && !is_long(voter.latency, view)
+        let hears = |voter: &&Answer<SentinelView>| {
+            voter.info.assess_master() == MasterAssessment::Responsive && !is_long(voter.latency, view)
         };
         let is_near_down_after = view.now - self.since > view.down_after - view.down_after / 5;
         // A Sentinel stalls on its disk as it begins a failover, so the last word of a silent one counts too.
         let answers = view.observations.sentinels.values().filter_map(|sentinel| sentinel.last.as_ref());
-        let may_replace =
-            answers.filter(|answer| answer.at >= self.since).any(|answer| match answer.info.opinion {
-                Opinion::Hears => false,
-                Opinion::Misses => is_near_down_after,
-                Opinion::Replaces => true,
-            });
+        let may_replace = answers.filter(|answer| answer.at >= self.since).any(|answer| {
+            match answer.info.assess_master() {
+                MasterAssessment::Responsive => false,
+                MasterAssessment::PingOverdue => is_near_down_after,
+                MasterAssessment::MayFailOver => true,
+            }
+        });
         let is_at_risk = may_replace || view.votes_for(node).filter(hears).count() < view.majority();
         node.is(&self.of) && was_long && is_at_risk
     }

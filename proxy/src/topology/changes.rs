@@ -44,7 +44,7 @@ impl Change {
     pub fn has_lost_data(&self) -> bool {
         let (old, new) = (&self.from.info, &self.to.info);
         let has_inherited = new.continues(&old.history) || new.descends_from(&old.history);
-        !has_inherited && new.details.keys < old.details.keys.div_ceil(2)
+        !has_inherited && new.keys < old.keys.div_ceil(2)
     }
 }
 

@@ -4,9 +4,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rolecall_redis::client::{AdminConnection, ControlError, Reply, items};
 use rolecall_redis::commands::CommandInfo;
-use rolecall_redis::error::ServerKind;
+use rolecall_redis::connection::AdminConnection;
+use rolecall_redis::error::{RedisResult, ServerKind};
+use rolecall_redis::reply::{ErrorCode, GenericError, Reply, items};
 use rolecall_redis::run_id::RunId;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -62,7 +63,7 @@ pub async fn learn(routing: Arc<Routing>, config: watch::Receiver<TopologyConfig
             (recheck_at, interval) = (Instant::now() + FIRST_RECHECK, FIRST_RECHECK);
         }
         let answers = timeout(LOOKUP_TIMEOUT, lookup.ask(&server, names)).await;
-        match answers.unwrap_or_else(|elapsed| Err(ControlError::Io(elapsed.into()))) {
+        match answers.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(answers) => {
                 let known = table.described();
                 table.learn(answers);
@@ -81,7 +82,7 @@ pub async fn learn(routing: Arc<Routing>, config: watch::Receiver<TopologyConfig
 }
 
 impl Lookup {
-    async fn ask(&mut self, server: &ServerRef, names: Vec<Vec<u8>>) -> Result<Answers, ControlError> {
+    async fn ask(&mut self, server: &ServerRef, names: Vec<Vec<u8>>) -> RedisResult<Answers> {
         let login = self.config.borrow().login.clone();
         let mut connection =
             self.routing.transport.open(server.address, ServerKind::Redis, login.as_ref()).await?;
@@ -109,10 +110,11 @@ impl Lookup {
         connection: &mut AdminConnection,
         what: &str,
         names: &[Vec<u8>],
-    ) -> Result<Reply, ControlError> {
+    ) -> RedisResult<Reply> {
         let words = [&[b"COMMAND".to_vec(), what.into()], names].concat();
-        match connection.call([&words]).await? {
-            [Reply::Error(error)] if error.starts_with("NOPERM") => {
+        let [reply] = connection.call([&words]).await?;
+        match ErrorCode::of(&reply) {
+            Some(ErrorCode::NoPerm) => {
                 if !std::mem::replace(&mut self.has_warned, true) {
                     warn!(
                         "clients send commands that rolecall does not know, and its user may not ask Redis about them, \
@@ -121,10 +123,8 @@ impl Lookup {
                 }
                 Ok(Reply::Null)
             }
-            [Reply::Error(error)] if error.starts_with("ERR") && !error.contains("max number of clients") => {
-                Ok(Reply::Null)
-            }
-            [reply] => connection.accept(reply, "COMMAND"),
+            Some(ErrorCode::Generic(kind)) if kind != GenericError::MaxClients => Ok(Reply::Null),
+            _ => connection.accept(reply, "COMMAND"),
         }
     }
 }

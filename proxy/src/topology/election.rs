@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::error::RedisError;
 use rolecall_redis::info::{Role, ServerInfo};
 
 use super::absence::Absence;
 use super::lineage::{self, Objection};
-use super::observations::Contact;
 use super::view::{Node, View};
 use crate::routing::MasterHealth;
 
@@ -77,12 +77,12 @@ pub enum Vacancy {
 
 pub fn health(view: &View<'_>, master: Node<'_>, basis: Basis) -> MasterHealth {
     match master.contact {
-        Contact::Busy if view.has_sentinels() => MasterHealth::Busy,
+        Err(RedisError::Busy) if view.has_sentinels() => MasterHealth::Busy,
         _ if matches!(basis, Basis::Awaiting(_) | Basis::Missed) => MasterHealth::Unconfirmed,
         _ if master.info.loading => MasterHealth::Suspect,
-        Contact::Answering | Contact::Busy => MasterHealth::Serving,
-        Contact::Silent => MasterHealth::Suspect,
-        Contact::Connecting | Contact::Unusable(_) | Contact::Refused => MasterHealth::Unverified,
+        Ok(()) | Err(RedisError::Busy) => MasterHealth::Serving,
+        Err(RedisError::Silent) => MasterHealth::Suspect,
+        Err(_) => MasterHealth::Unverified,
     }
 }
 
@@ -150,7 +150,7 @@ impl Election {
         let is_late = |other: Node<'_>| {
             term.sitting && other.is_unheard() && view.now.duration_since(other.answered_at) < trust
         };
-        if !view.all_follow(node, |other| other.contact.is_alive() || is_late(other)) {
+        if !view.all_follow(node, |other| other.is_alive() || is_late(other)) {
             return Err(no_majority);
         }
         let late = view.others(node).find(|other| is_late(*other));
@@ -165,13 +165,11 @@ impl Election {
             (Some(node), _) if credible.len() == 1 => Ok((node, sole_basis(view, node))),
             // A silent master keeps its connections until one of its replicas is promoted.
             (Some(node), _) => Ok((node, Basis::Sitting)),
-            (_, [node]) if node.contact.is_alive() => Ok((*node, sole_basis(view, *node))),
+            (_, [node]) if node.is_alive() => Ok((*node, sole_basis(view, *node))),
             (_, [first, second, ..]) => Err(Vacancy::Rivals(first.address, second.address)),
             _ => {
-                view.claimants()
-                    .filter(|node| node.contact.is_alive())
-                    .try_for_each(|node| self.vet(view, node))?;
-                let any_alive = view.nodes.iter().any(|node| node.contact.is_alive());
+                view.claimants().filter(|node| node.is_alive()).try_for_each(|node| self.vet(view, node))?;
+                let any_alive = view.nodes.iter().any(|node| node.is_alive());
                 Err(if any_alive { Vacancy::NoClaimant } else { Vacancy::NothingAnswers })
             }
         }
@@ -207,7 +205,7 @@ impl Election {
     fn after_an_absence<'a>(&mut self, view: &View<'a>, verdict: Verdict<'a>) -> Verdict<'a> {
         let must_wait = match verdict {
             // A master that a script keeps busy is still absent, since Sentinel takes BUSY for silence.
-            Ok((node, Basis::Majority { .. })) if *node.contact == Contact::Answering => {
+            Ok((node, Basis::Majority { .. })) if node.contact.is_ok() => {
                 self.absence.take_if(|absence| !absence.lingers(view, node));
                 self.absence.is_some()
             }
@@ -221,7 +219,7 @@ impl Election {
                 match verdict {
                     Ok((_, Basis::ReplicasFollow)) => absence.outlasts_the_replicas_word(view.now),
                     // This is all that shows of a script once the probe has had to connect again.
-                    Ok((node, Basis::Majority { .. })) if *node.contact == Contact::Connecting => {
+                    Ok((node, Basis::Majority { .. })) if *node.contact == Err(RedisError::Closed) => {
                         absence.endangers(view, node, view.now)
                     }
                     _ => false,
@@ -254,7 +252,7 @@ impl Election {
 
     /// Taking office needs an answer. Staying in it only needs not to be known dead.
     fn is_available(&self, node: Node<'_>) -> bool {
-        node.contact.is_alive() || (self.is_sitting(node) && *node.contact != Contact::Refused)
+        node.is_alive() || (self.is_sitting(node) && *node.contact != Err(RedisError::Refused))
     }
 
     fn is_sitting(&self, node: Node<'_>) -> bool {

@@ -1,11 +1,11 @@
 //! Damaged answers against the parsers of INFO and of Sentinel's replies.
 
 use fastrand::Rng;
-use rolecall_redis::client::Reply;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::info;
-use rolecall_redis::info::{Identity, Role};
-use rolecall_redis::sentinel::SentinelInfo;
+use rolecall_redis::info::{Role, ServerIdentity};
+use rolecall_redis::reply::Reply;
+use rolecall_redis::sentinel::SentinelView;
 use rolecall_sandbox::fuzz::{self, mutate, pick};
 
 const SERVERS: [&str; 2] = [
@@ -22,7 +22,7 @@ const HISTORY: &str = "master_failover_state:no-failover\nmaster_replid:b7e2\nma
     master_repl_offset:9\nsecond_repl_offset:6\n\n# Persistence\nloading:0\nasync_loading:0\n";
 /// A line for each of the five replies. `;` parts the records of a list.
 const SENTINEL: &str = "0123abcd\n127.0.0.1 6379\n\
-    name mymaster ip 127.0.0.1 port 6379 runid 5f1c0a flags master down-after-milliseconds 5000\n\
+    name mymaster ip 127.0.0.1 port 6379 runid 5f1c0a flags master config-epoch 1 down-after-milliseconds 5000\n\
     ip ::1 port 6380 runid 77aa flags slave,promoted;ip redis-2.internal port 6381 runid  flags s_down,slave\n\
     ip 127.0.0.2 port 26379 runid 99bb flags sentinel;ip 127.0.0.3 port 26379 runid 88cc flags sentinel";
 #[rustfmt::skip]
@@ -38,7 +38,8 @@ fn info_gives_only_what_it_says_and_what_is_safe_to_print() {
         let text = String::from_utf8_lossy(&mutate(rng, whole.as_bytes(), &TOKENS)).into_owned();
         fuzz::show("INFO", text.as_bytes());
         assert!(info::records(&text, "slave").count() <= text.matches("slave").count());
-        let Some(node) = Identity::parse(&text).ok().and_then(|identity| identity.describe(&text)) else {
+        let Some(node) = ServerIdentity::parse(&text).ok().and_then(|identity| identity.describe(&text))
+        else {
             return;
         };
         let says = |line: &str| text.lines().any(|said| said == line);
@@ -58,7 +59,7 @@ fn info_gives_only_what_it_says_and_what_is_safe_to_print() {
 
 #[test]
 fn a_sentinels_replies_give_only_well_formed_addresses() {
-    assert_eq!(SentinelInfo::parse(&replies(SENTINEL.as_bytes())).unwrap().members.len(), 3);
+    assert_eq!(<SentinelView>::parse(&replies(SENTINEL.as_bytes())).unwrap().servers().count(), 3);
     fuzz::run(5000, |rng| {
         let text = mutate(rng, SENTINEL.as_bytes(), &TOKENS);
         fuzz::show("replies", &text);
@@ -67,10 +68,10 @@ fn a_sentinels_replies_give_only_well_formed_addresses() {
             let index = rng.usize(..replies.len());
             change_a_type(rng, &mut replies[index]);
         }
-        let Some(sentinel) = SentinelInfo::parse(&replies) else { return };
+        let Some(sentinel) = <SentinelView>::parse(&replies) else { return };
         assert!(sentinel.id.to_string().len() <= 64);
-        let members = sentinel.members.iter().map(|member| &member.endpoint);
-        members.chain(&sentinel.peers).chain([&sentinel.names]).for_each(assert_reads_back);
+        let members = sentinel.servers().chain(&sentinel.peers).map(|member| &member.address);
+        members.chain([&sentinel.master]).for_each(assert_reads_back);
     });
 }
 

@@ -65,8 +65,8 @@ impl Journal {
         if let Some(Change { from, to, .. }) = change.filter(Change::has_lost_data) {
             error!(
                 master = %to.address,
-                keys = to.info.details.keys,
-                keys_before = from.info.details.keys,
+                keys = to.info.keys,
+                keys_before = from.info.keys,
                 "data was lost: the master started without most of its keys, and its replicas copy it; restore a backup"
             );
         }

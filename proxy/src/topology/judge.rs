@@ -9,7 +9,7 @@ use super::view::View;
 use super::{Status, TopologyConfig};
 use crate::routing::Routes;
 
-pub struct Judge {
+pub struct RouteSelector {
     pub observations: Observations,
     election: Election,
     pub(super) readers: Readers,
@@ -21,7 +21,7 @@ pub struct Ruling<'a> {
     verdict: Verdict<'a>,
 }
 
-impl Judge {
+impl RouteSelector {
     pub fn new(config: &TopologyConfig) -> Self {
         Self {
             observations: Observations::new(&config.backends, &config.sentinels),

@@ -4,9 +4,9 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use rolecall_redis::error::RedisError;
 use rolecall_redis::info::{Link, ServerInfo};
 
-use super::observations::Contact;
 use super::view::{Node, View};
 
 /// How long a new claimant waits for a silent replica that may hold more. Without a bound, one
@@ -38,9 +38,7 @@ pub fn objection<'a>(
         return Some(Objection::Superseded { by: descendant.address });
     }
     let may_take_it_back = |other: &Node<'_>| {
-        other.info.is_handing_over
-            && other.contact.is_alive()
-            && claimant.info.descends_from(&other.info.history)
+        other.info.is_handing_over && other.is_alive() && claimant.info.descends_from(&other.info.history)
     };
     if let Some(giver) = view.others(claimant).find(may_take_it_back) {
         return Some(Objection::Unconfirmed { by: giver.address });
@@ -80,8 +78,7 @@ fn traces_of_successor<'a>(
     if let Some((by, _)) = last_master.filter(|(_, last)| last.descends_from(history)) {
         return Some(Objection::Superseded { by });
     }
-    let mut replicas =
-        view.others(claimant).filter(|other| other.contact.is_alive() && other.info.link().is_some());
+    let mut replicas = view.others(claimant).filter(|other| other.is_alive() && other.info.link().is_some());
     replicas
         .find(|replica| replica.info.forked_from(history))
         .map(|replica| Objection::Abandoned { by: replica.address })
@@ -98,7 +95,7 @@ fn lost_writes<'a>(
         let Some(link) = replica.info.link() else { return false };
         let history = &replica.info.history;
         let is_there =
-            replica.contact.is_alive() || (waits_for_silent && *replica.contact != Contact::Refused);
+            replica.is_alive() || (waits_for_silent && *replica.contact != Err(RedisError::Refused));
         // One that is loading has thrown its data away, or has yet to say what it has.
         let holds_data = !replica.info.loading && (history.offset > 0 || link != Link::NeverUp);
         // Promoting a replica that was a little behind is an ordinary failover.
@@ -115,7 +112,7 @@ fn lost_writes<'a>(
     }
     let mut unheard = view.observations.nodes.iter().filter(|(_, node)| {
         node.last.is_none()
-            && matches!(node.contact, Contact::Silent | Contact::Unusable(_))
+            && matches!(node.contact, Err(RedisError::Silent | RedisError::Unusable(_)))
             && rebooted
             && waits_for_silent
     });
@@ -123,7 +120,7 @@ fn lost_writes<'a>(
 }
 
 fn has_follower<'a>(view: &View<'a>, master: Node<'a>) -> bool {
-    view.others(master).any(|other| other.contact.is_alive() && other.info.follows(master.info))
+    view.others(master).any(|other| other.is_alive() && other.info.follows(master.info))
 }
 
 impl fmt::Display for Objection {

@@ -33,13 +33,13 @@ use std::time::Duration;
 pub use monitor::Monitor;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::login::Login;
-pub use status::{MasterStatus, NodeStatus, ProblemStatus, SentinelStatus, Status};
+pub use status::{MasterStatus, ProblemStatus, SentinelStatus, ServerStatus, Status};
 
 /// For the controller's simulation. It may change with any release.
 #[doc(hidden)]
 pub mod decisions {
-    pub use super::judge::Judge;
-    pub use super::observations::{Contact, Sighting};
+    pub use super::judge::RouteSelector;
+    pub use super::observations::ProbeResult;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::info::ServerInfo;
-use rolecall_redis::sentinel::SentinelInfo;
+use rolecall_redis::sentinel::SentinelView;
 use rolecall_redis::transport::Transport;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
@@ -15,8 +15,8 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::journal::Journal;
-use super::judge::Judge;
-use super::observations::{Observations, Sighting};
+use super::judge::RouteSelector;
+use super::observations::{Observations, ProbeResult};
 use super::pace::{Pace, Pacer};
 use super::probe::{AskNode, AskSentinel, Probe};
 use super::{Status, TopologyConfig, commands, resolve};
@@ -28,8 +28,8 @@ const FIRST_LOOK: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(100);
 
 pub enum Event {
-    Node(SocketAddr, Sighting<ServerInfo>),
-    Sentinel(SocketAddr, Sighting<SentinelInfo>),
+    Node(SocketAddr, ProbeResult<ServerInfo>),
+    Sentinel(SocketAddr, ProbeResult<SentinelView>),
     /// This follows the sighting from a probe that was sent at that time, and answered.
     Answered(SocketAddr, Instant),
     Lookup(Endpoint, Result<Vec<SocketAddr>, String>),
@@ -41,7 +41,7 @@ pub struct Monitor {
     config: Arc<TopologyConfig>,
     wanted_config: watch::Sender<TopologyConfig>,
     follows_external_master: watch::Sender<bool>,
-    judge: Judge,
+    judge: RouteSelector,
     journal: Journal,
     pacer: Pacer,
     usage: Option<Box<dyn Fn() -> RelayActivity + Send + Sync>>,
@@ -63,7 +63,7 @@ impl Monitor {
     pub fn over(transport: Transport, config: TopologyConfig) -> Self {
         let now = Instant::now();
         Self {
-            judge: Judge::new(&config),
+            judge: RouteSelector::new(&config),
             journal: Journal::new(now),
             pacer: Pacer::new(now),
             usage: None,

@@ -5,38 +5,23 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
-use rolecall_redis::error::Problem;
+use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::info::ServerInfo;
 use rolecall_redis::run_id::RunId;
-use rolecall_redis::sentinel::SentinelInfo;
+use rolecall_redis::sentinel::SentinelView;
 
 /// Of each kind. Far more than any real deployment, so that a wrong DNS answer cannot swamp us.
 const MAX_SERVERS: usize = 64;
 /// With this many Sentinels listed, the list is taken as complete.
 const COMPLETE_SENTINEL_LIST: usize = 3;
 
-/// How the latest probe went, from most to least reassuring.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Contact {
-    Answering,
-    /// The process we know is alive, but runs a script and will not say more.
-    Busy,
-    Connecting,
-    Silent,
-    Unusable(Problem),
-    /// Nothing listens there.
-    Refused,
-}
-
-#[derive(Clone, Debug)]
-pub enum Sighting<T> {
-    Answer(T, Duration),
-    Trouble(Contact),
-}
+/// A probe gives an answer and its latency, or the reason why it has none.
+pub type ProbeResult<T> = RedisResult<(T, Duration)>;
 
 #[derive(Clone, Debug)]
 pub struct Observed<T> {
-    pub contact: Contact,
+    /// This is how the latest probe went. It is `Closed` until the first one has ended.
+    pub contact: RedisResult<()>,
     /// Outlives the contact: what a silent server last said is still evidence.
     pub last: Option<Answer<T>>,
 }
@@ -62,7 +47,7 @@ pub struct Observations {
     pub listed_backends: BTreeSet<Endpoint>,
     pub listed_sentinels: BTreeSet<Endpoint>,
     pub nodes: BTreeMap<SocketAddr, Observed<ServerInfo>>,
-    pub sentinels: BTreeMap<SocketAddr, Observed<SentinelInfo>>,
+    pub sentinels: BTreeMap<SocketAddr, Observed<SentinelView>>,
     pub lookups: BTreeMap<Endpoint, Lookup>,
     /// The process that a Sentinel last saw at each address. It forgets them all for a while when the master changes.
     pub announced: BTreeMap<Endpoint, RunId>,
@@ -70,16 +55,15 @@ pub struct Observations {
     learned_sentinels: BTreeSet<Endpoint>,
 }
 
-impl Contact {
-    pub fn is_alive(&self) -> bool {
-        matches!(self, Self::Answering | Self::Busy)
+impl<T> Default for Observed<T> {
+    fn default() -> Self {
+        Self { contact: Err(RedisError::Closed), last: None }
     }
 }
 
-impl<T> Default for Observed<T> {
-    fn default() -> Self {
-        Self { contact: Contact::Connecting, last: None }
-    }
+/// Whether the probe shows that the process we know is running, even if a script keeps it from saying more.
+pub fn is_alive(contact: &RedisResult<()>) -> bool {
+    matches!(contact, Ok(()) | Err(RedisError::Busy))
 }
 
 impl<T> Observed<T> {
@@ -89,7 +73,7 @@ impl<T> Observed<T> {
 
     /// The answer, if it is the latest word.
     pub fn current(&self) -> Option<&Answer<T>> {
-        self.last.as_ref().filter(|_| self.contact == Contact::Answering)
+        self.last.as_ref().filter(|_| self.contact.is_ok())
     }
 }
 
@@ -106,26 +90,24 @@ impl Observations {
     }
 
     /// Returns whether the node changed in a way that the others may have a view on.
-    pub fn see_node(&mut self, address: SocketAddr, sighting: Sighting<ServerInfo>, now: Instant) -> bool {
+    pub fn see_node(&mut self, address: SocketAddr, sighting: ProbeResult<ServerInfo>, now: Instant) -> bool {
         let Some(node) = self.nodes.get_mut(&address) else { return false };
         match sighting {
-            Sighting::Trouble(contact) => {
-                node.contact = contact;
+            Err(error) => {
+                node.contact = Err(error);
                 false
             }
-            Sighting::Answer(mut info, latency) => {
+            Ok((mut info, latency)) => {
                 let earlier = node.last.take().filter(|earlier| earlier.info.run_id == info.run_id);
                 let changed = earlier.as_ref().is_none_or(|earlier| earlier.info.role != info.role);
                 info.was_replica |= earlier.as_ref().is_some_and(|earlier| earlier.info.was_replica);
-                if info.link().is_none() && info.details.writes.is_none() {
+                if info.link().is_none() && info.usage.writes.is_none() {
                     // A new connection has yet to check.
-                    info.details.writes = earlier.as_ref().and_then(|earlier| earlier.info.details.writes);
+                    info.usage.writes = earlier.as_ref().and_then(|earlier| earlier.info.usage.writes);
                 }
                 let known_since = earlier.map_or(now, |earlier| earlier.known_since);
-                *node = Observed {
-                    contact: Contact::Answering,
-                    last: Some(Answer { info, at: now, latency, known_since }),
-                };
+                *node =
+                    Observed { contact: Ok(()), last: Some(Answer { info, at: now, latency, known_since }) };
                 changed
             }
         }
@@ -135,19 +117,19 @@ impl Observations {
     pub fn see_sentinel(
         &mut self,
         address: SocketAddr,
-        sighting: Sighting<SentinelInfo>,
+        sighting: ProbeResult<SentinelView>,
         now: Instant,
     ) -> bool {
         let Some(sentinel) = self.sentinels.get_mut(&address) else { return false };
         match sighting {
-            Sighting::Trouble(contact) => {
-                sentinel.contact = contact;
+            Err(error) => {
+                sentinel.contact = Err(error);
                 false
             }
-            Sighting::Answer(info, latency) => {
-                let changed = sentinel.info().is_none_or(|earlier| *earlier != info);
+            Ok((info, latency)) => {
+                let changed = sentinel.info().is_none_or(|earlier| !is_same_news(earlier, &info));
                 let answer = Answer { info, at: now, latency, known_since: now };
-                *sentinel = Observed { contact: Contact::Answering, last: Some(answer) };
+                *sentinel = Observed { contact: Ok(()), last: Some(answer) };
                 changed
             }
         }
@@ -174,8 +156,8 @@ impl Observations {
         keep_exactly(&mut self.lookups, names.cloned());
         // Sentinels never forget a dead replica, so those that matter go before the cap can apply.
         let chosen = self.sentinels.values().filter_map(Observed::current).flat_map(|answer| {
-            let promoted = answer.info.members.iter().filter(|member| member.promoted);
-            promoted.map(|member| &member.endpoint).chain([&answer.info.names])
+            let promoted = answer.info.servers().filter(|member| member.promoted);
+            promoted.map(|member| &member.address).chain([&answer.info.master])
         });
         let addresses = chosen.chain(backends).flat_map(|name| self.addresses(name));
         let nodes: Vec<_> = master.into_iter().chain(addresses.copied()).collect();
@@ -219,7 +201,7 @@ impl Observations {
         let nodes = self.nodes.values().map(|node| &node.contact);
         let mut contacts = nodes.chain(self.sentinels.values().map(|sentinel| &sentinel.contact));
         self.lookups.values().all(|lookup| *lookup != Lookup::default())
-            && contacts.all(|contact| !matches!(contact, Contact::Connecting | Contact::Silent))
+            && contacts.all(|contact| !matches!(contact, Err(RedisError::Closed | RedisError::Silent)))
     }
 
     /// Sentinels never forget a dead peer, so their own count can put a majority out of reach.
@@ -242,11 +224,11 @@ impl Observations {
         }
         self.learned_backends = reports
             .iter()
-            .flat_map(|(_, info)| info.members.iter().map(|member| &member.endpoint).chain([&info.names]))
+            .flat_map(|(_, info)| info.servers().map(|member| &member.address).chain([&info.master]))
             .cloned()
             .collect();
-        let members = reports.iter().flat_map(|(_, info)| &info.members);
-        self.announced.extend(members.filter_map(|it| Some((it.endpoint.clone(), it.run_id.clone()?))));
+        let members = reports.iter().flat_map(|(_, info)| info.servers());
+        self.announced.extend(members.filter_map(|it| Some((it.address.clone(), it.run_id.clone()?))));
         self.announced.retain(|endpoint, _| self.learned_backends.contains(endpoint));
         let complete = self.has_complete_list();
         // A Sentinel does not list itself, and the last one alive must not be forgotten for that.
@@ -256,7 +238,7 @@ impl Observations {
             .filter(|endpoint| reports.iter().any(|(address, _)| self.addresses(endpoint).contains(address)));
         self.learned_sentinels = reports
             .iter()
-            .flat_map(|(_, info)| &info.peers)
+            .flat_map(|(_, info)| info.peers.iter().map(|peer| &peer.address))
             .chain(alive)
             .filter(|_| !complete)
             .cloned()
@@ -273,4 +255,14 @@ fn keep_exactly<K: Ord, V: Default>(map: &mut BTreeMap<K, V>, keys: impl IntoIte
             map.insert(key, value);
         }
     }
+}
+
+/// Whether two views differ only in what routing ignores, such as the timers that change with every answer.
+fn is_same_news(one: &SentinelView, other: &SentinelView) -> bool {
+    fn members(view: &SentinelView) -> impl Iterator<Item = (&Endpoint, Option<&RunId>, bool)> {
+        view.servers().chain(&view.peers).map(|it| (&it.address, it.run_id.as_ref(), it.promoted))
+    }
+    (&one.id, &one.master, one.down_after) == (&other.id, &other.master, other.down_after)
+        && one.assess_master() == other.assess_master()
+        && members(one).eq(members(other))
 }

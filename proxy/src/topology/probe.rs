@@ -1,16 +1,15 @@
 //! Asks one server the same question again and again, on a connection that stays open.
 
-use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use rolecall_redis::client::{AdminConnection, ControlError, Reply, text};
-use rolecall_redis::error::{Problem, ServerKind};
-use rolecall_redis::info::{Identity, ServerInfo, needs_command_stats};
+use rolecall_redis::connection::AdminConnection;
+use rolecall_redis::error::{Problem, RedisError, RedisResult, ServerKind};
+use rolecall_redis::info::ServerInfo;
 use rolecall_redis::login::Login;
-use rolecall_redis::sentinel::SentinelInfo;
+use rolecall_redis::sentinel::{SentinelView, queries};
 use rolecall_redis::tls::Failure;
 use rolecall_redis::transport::Transport;
 use tokio::sync::{mpsc, watch};
@@ -18,7 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use super::TopologyConfig;
 use super::monitor::Event;
-use super::observations::{Contact, Sighting};
+use super::observations::ProbeResult;
 use super::pace::Pace;
 use super::write_check::WriteCheck;
 
@@ -34,29 +33,29 @@ const PAUSE_AFTER_PROBLEM: Duration = Duration::from_secs(1);
 pub trait Question: Default + Send {
     type Info: Send;
     const SERVER: ServerKind;
+    const COMMAND: &'static str;
     const INTERVAL: Duration;
 
     fn login(config: &TopologyConfig) -> Option<&Login>;
-    fn event(address: SocketAddr, sighting: Sighting<Self::Info>) -> Event;
+    fn event(address: SocketAddr, sighting: ProbeResult<Self::Info>) -> Event;
     fn ask(
         &mut self,
         connection: &mut AdminConnection,
         config: &TopologyConfig,
-    ) -> impl Future<Output = Result<Self::Info, ControlError>> + Send;
+    ) -> impl Future<Output = RedisResult<Self::Info>> + Send;
 
     /// Runs after an answer has been reported, and again for as long as it returns true.
     fn follow_up(
         &mut self,
         _: &mut AdminConnection,
         _: &TopologyConfig,
-    ) -> impl Future<Output = Result<bool, ControlError>> + Send {
+    ) -> impl Future<Output = RedisResult<bool>> + Send {
         async { Ok(false) }
     }
 }
 
 #[derive(Default)]
 pub struct AskNode {
-    identity: Option<Identity>,
     writes: WriteCheck,
 }
 
@@ -89,28 +88,25 @@ impl Probe {
             let (started, mut progress) = (Instant::now(), Progress::None);
             let error = self.converse::<Q>(&mut progress).await;
             ever_answered |= progress == Progress::Answered;
-            let hung_up = matches!(error, ControlError::Closed) && progress < Progress::Answered;
+            let hung_up = matches!(error, RedisError::Closed) && progress < Progress::Answered;
             hang_ups = if hung_up { hang_ups.saturating_add(1) } else { 0 };
-            let contact = match error {
-                ControlError::Problem(problem) => Contact::Unusable(problem),
+            let error = match error.diagnose(Q::COMMAND, Q::SERVER) {
                 // Once or twice is a server that is dying, or that Sentinel is reconfiguring.
-                ControlError::Closed if hang_ups > 5 && !ever_answered => Contact::Unusable(Problem::HangsUp),
-                ControlError::Closed | ControlError::Busy => Contact::Connecting,
-                ControlError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                    Contact::Refused
+                RedisError::Closed if hang_ups > 5 && !ever_answered => Problem::HangsUp.into(),
+                // A new connection cannot tell whether the busy process is the one we know.
+                RedisError::Busy => RedisError::Closed,
+                RedisError::Silent if progress == Progress::Connected && !ever_answered => {
+                    Problem::Tls(Failure::NotTls).into()
                 }
-                ControlError::Io(_) if progress == Progress::Connected && !ever_answered => {
-                    Contact::Unusable(Problem::Tls(Failure::NotTls))
+                RedisError::Silent if progress == Progress::Greeted && !ever_answered => {
+                    Problem::NeverAnswers.into()
                 }
-                ControlError::Io(_) if progress == Progress::Greeted && !ever_answered => {
-                    Contact::Unusable(Problem::NeverAnswers)
-                }
-                ControlError::Io(_) => Contact::Silent,
+                other => other,
             };
-            self.report::<Q>(Sighting::Trouble(contact.clone())).await;
-            match contact {
-                Contact::Unusable(Problem::UnknownMasterName(_)) => sleep(Q::INTERVAL).await,
-                Contact::Unusable(_) => sleep(PAUSE_AFTER_PROBLEM).await,
+            self.report::<Q>(Err(error.clone())).await;
+            match error {
+                RedisError::Unusable(Problem::UnknownMasterName(_)) => sleep(Q::INTERVAL).await,
+                RedisError::Unusable(_) => sleep(PAUSE_AFTER_PROBLEM).await,
                 // Sentinel kills every client of a node that it promotes: that is our cue to look.
                 _ if progress == Progress::Answered && started.elapsed() > INTERVAL_IN_DOUBT => {}
                 _ => self.pause::<Q>().await,
@@ -119,7 +115,7 @@ impl Probe {
     }
 
     /// Runs one connection to its end.
-    async fn converse<Q: Question>(&mut self, progress: &mut Progress) -> ControlError {
+    async fn converse<Q: Question>(&mut self, progress: &mut Progress) -> RedisError {
         let config = self.config.clone();
         let connect = async { Ok(AdminConnection::connect(self.address, Q::SERVER).await?) };
         let mut connection =
@@ -147,11 +143,9 @@ impl Probe {
                     Ok(info) => {
                         *progress = Progress::Answered;
                         latencies.record(asked_at.elapsed());
-                        Sighting::Answer(info, asked_at.elapsed())
+                        Ok((info, asked_at.elapsed()))
                     }
-                    Err(ControlError::Busy) if *progress == Progress::Answered => {
-                        Sighting::Trouble(Contact::Busy)
-                    }
+                    Err(RedisError::Busy) if *progress == Progress::Answered => Err(RedisError::Busy),
                     Err(error) => return error,
                 };
             self.report::<Q>(sighting).await;
@@ -169,7 +163,7 @@ impl Probe {
                 }
             }
             tokio::select! {
-                () = connection.lost() => return ControlError::Closed,
+                () = connection.lost() => return RedisError::Closed,
                 () = self.pause::<Q>() => {}
             }
         }
@@ -179,25 +173,25 @@ impl Probe {
         &self,
         connection: &mut AdminConnection,
         progress: &mut Progress,
-    ) -> Result<(), ControlError> {
-        connection.shake_hands(&self.transport, self.address).await?;
+    ) -> RedisResult<()> {
+        self.transport.shake_hands(connection, self.address).await?;
         *progress = Progress::Greeted;
-        self.transport.shed_login(connection, Q::SERVER).await?;
-        self.transport.log_in(connection, Q::SERVER, Q::login(&self.config)).await
+        self.transport.reset_login(connection).await?;
+        self.transport.log_in(connection, Q::login(&self.config)).await
     }
 
     /// Reports silence early, but keeps waiting: a slow server's answer is still the quickest news.
     async fn await_reply<Q: Question, T>(
         &self,
         limit: Duration,
-        reply: impl Future<Output = Result<T, ControlError>>,
-    ) -> Result<T, ControlError> {
+        reply: impl Future<Output = RedisResult<T>>,
+    ) -> RedisResult<T> {
         let mut reply = pin!(reply);
         if let Ok(reply) = timeout(self.config.suspect_after, &mut reply).await {
             return reply;
         }
-        self.report::<Q>(Sighting::Trouble(Contact::Silent)).await;
-        timeout(limit, reply).await.map_err(io::Error::from)?
+        self.report::<Q>(Err(RedisError::Silent)).await;
+        timeout(limit, reply).await?
     }
 
     async fn pause<Q: Question>(&mut self) {
@@ -212,7 +206,7 @@ impl Probe {
         }
     }
 
-    async fn report<Q: Question>(&self, sighting: Sighting<Q::Info>) {
+    async fn report<Q: Question>(&self, sighting: ProbeResult<Q::Info>) {
         // The monitor aborts its probes when it ends, so a closed channel needs no handling.
         let _ = self.events.send(Q::event(self.address, sighting)).await;
     }
@@ -221,35 +215,22 @@ impl Probe {
 impl Question for AskNode {
     type Info = ServerInfo;
     const SERVER: ServerKind = ServerKind::Redis;
+    const COMMAND: &'static str = "INFO";
     const INTERVAL: Duration = Duration::from_millis(100);
 
     fn login(config: &TopologyConfig) -> Option<&Login> {
         config.login.as_ref()
     }
 
-    fn event(address: SocketAddr, sighting: Sighting<ServerInfo>) -> Event {
+    fn event(address: SocketAddr, sighting: ProbeResult<ServerInfo>) -> Event {
         Event::Node(address, sighting)
     }
 
-    async fn ask(
-        &mut self,
-        connection: &mut AdminConnection,
-        _: &TopologyConfig,
-    ) -> Result<ServerInfo, ControlError> {
-        let identity = match &self.identity {
-            Some(identity) => identity,
-            None => {
-                let sections = info(connection, ["server", "stats"]).await?;
-                self.identity.insert(Identity::parse_at(&sections, SystemTime::now())?)
-            }
-        };
-        let mut sections = info(connection, ["replication", "persistence", "stats", "keyspace"]).await?;
-        if needs_command_stats(&sections) {
-            sections += &info(connection, ["commandstats"]).await?;
-        }
-        let mut node = identity.describe(&sections).ok_or(Problem::NotRedis)?;
+    async fn ask(&mut self, connection: &mut AdminConnection, _: &TopologyConfig) -> RedisResult<ServerInfo> {
+        let (mut node, sections) =
+            connection.server_info(&["replication", "persistence", "stats", "keyspace"]).await?;
         self.writes.note_probe(sections, node.link().is_none() && !node.loading);
-        node.details.writes = self.writes.state;
+        node.usage.writes = self.writes.state;
         Ok(node)
     }
 
@@ -257,27 +238,15 @@ impl Question for AskNode {
         &mut self,
         connection: &mut AdminConnection,
         config: &TopologyConfig,
-    ) -> Result<bool, ControlError> {
+    ) -> RedisResult<bool> {
         self.writes.step(connection, config.managed).await
     }
 }
 
-/// Redis before 7 takes one section a command.
-async fn info<const N: usize>(
-    connection: &mut AdminConnection,
-    names: [&str; N],
-) -> Result<String, ControlError> {
-    let commands = names.map(|name| ["INFO", name]);
-    let mut sections = String::new();
-    for reply in connection.call(commands.each_ref().map(|it| &it[..])).await? {
-        sections += &text(&connection.accept(reply, "INFO")?).ok_or(Problem::NotRedis)?;
-    }
-    Ok(sections)
-}
-
 impl Question for AskSentinel {
-    type Info = SentinelInfo;
+    type Info = SentinelView;
     const SERVER: ServerKind = ServerKind::Sentinel;
+    const COMMAND: &'static str = "SENTINEL";
     /// A failover shows on the nodes first, and that makes us ask at once.
     const INTERVAL: Duration = Duration::from_millis(250);
 
@@ -285,7 +254,7 @@ impl Question for AskSentinel {
         config.sentinel_login.as_ref()
     }
 
-    fn event(address: SocketAddr, sighting: Sighting<SentinelInfo>) -> Event {
+    fn event(address: SocketAddr, sighting: ProbeResult<SentinelView>) -> Event {
         Event::Sentinel(address, sighting)
     }
 
@@ -293,26 +262,9 @@ impl Question for AskSentinel {
         &mut self,
         connection: &mut AdminConnection,
         config: &TopologyConfig,
-    ) -> Result<SentinelInfo, ControlError> {
+    ) -> RedisResult<SentinelView> {
         let name = config.master_name.as_str();
-        let replies = connection
-            .call([
-                &["SENTINEL", "MYID"],
-                &["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name],
-                &["SENTINEL", "MASTER", name],
-                &["SENTINEL", "REPLICAS", name],
-                &["SENTINEL", "SENTINELS", name],
-            ])
-            .await?;
-        for (index, reply) in replies.iter().enumerate() {
-            match reply {
-                Reply::Null if index == 1 => return Err(Problem::UnknownMasterName(name.into()).into()),
-                Reply::Error(error) => {
-                    return Err(Problem::from_reply(error, "SENTINEL", Self::SERVER).into());
-                }
-                _ => {}
-            }
-        }
-        Ok(SentinelInfo::parse(&replies).ok_or(Problem::NotSentinel)?)
+        let replies = connection.pipeline(&queries(name).each_ref().map(Vec::as_slice)).await?;
+        SentinelView::from_replies(name, &replies)
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
+use rolecall_redis::error::RedisError;
 use rolecall_redis::info::{Link, Role};
 use rolecall_redis::run_id::RunId;
 
-use super::observations::Contact;
 use super::view::{Node, View};
 use crate::routing::ServerRef;
 
@@ -45,11 +45,11 @@ impl Readers {
             self.note_offset(master);
         }
         // With nowhere fresher to send them, closing readers would only stop their reads too.
-        let nowhere_better = master.is_none_or(|master| !master.contact.is_alive());
+        let nowhere_better = master.is_none_or(|master| !master.is_alive());
         let (mut fit, mut lapsed) = (Vec::new(), Vec::new());
         let earlier = std::mem::take(&mut self.kept_until);
         for node in &view.nodes {
-            if node.info.role == Role::Master || *node.contact == Contact::Refused {
+            if node.info.role == Role::Master || *node.contact == Err(RedisError::Refused) {
                 continue;
             }
             let run_id = node.info.run_id.clone();
@@ -60,7 +60,7 @@ impl Readers {
                 view.now + GRACE
             } else if let Some(until) = earlier.get(&run_id).filter(|until| view.now < **until) {
                 lapsed.push(run_id.clone());
-                if nowhere_better && node.contact.is_alive() { view.now + GRACE } else { *until }
+                if nowhere_better && node.is_alive() { view.now + GRACE } else { *until }
             } else {
                 continue;
             };
@@ -71,7 +71,7 @@ impl Readers {
 
     /// The replicas whose connections have time, and somewhere, to go before it stops or loses them.
     pub fn retiring(&self, view: &View<'_>, master: Option<Node<'_>>) -> Vec<RunId> {
-        let has_master = master.is_some_and(|master| master.contact.is_alive());
+        let has_master = master.is_some_and(|master| master.is_alive());
         let has_notice = |node: &Node<'_>| {
             self.kept_until.get(&node.info.run_id).is_some_and(|until| *until < view.now + NOTICE)
         };
@@ -85,11 +85,11 @@ impl Readers {
     }
 
     fn is_stopping(&self, replica: Node<'_>) -> bool {
-        self.is_managed && replica.info.is_unpromotable
+        self.is_managed && replica.info.is_unpromotable()
     }
 
     fn copies_external_master(&self, replica: Node<'_>) -> bool {
-        let is_linked = *replica.contact == Contact::Answering && replica.info.link() == Some(Link::Up);
+        let is_linked = replica.contact.is_ok() && replica.info.link() == Some(Link::Up);
         self.follow_external_master
             && is_linked
             && !replica.info.loading
@@ -100,7 +100,7 @@ impl Readers {
     fn is_fit(&self, replica: Node<'_>, master: Node<'_>) -> bool {
         let is_due = |at: Instant| at + self.max_lag <= replica.answered_at;
         let due = self.offsets.iter().rfind(|(at, _)| is_due(*at)).or(self.offsets.front());
-        *replica.contact == Contact::Answering
+        replica.contact.is_ok()
             && !replica.info.loading
             && !self.is_stopping(replica)
             && !replica.info.has_replication_errors

@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use rolecall_redis::error::Problem;
+use rolecall_redis::error::{Problem, RedisError, RedisResult};
 use rolecall_redis::info::{Link, Role, ServerInfo};
+use rolecall_redis::quorum::is_majority;
 use rolecall_redis::run_id::RunId;
-use rolecall_redis::sentinel::SentinelInfo;
+use rolecall_redis::sentinel::SentinelView;
 use rolecall_redis::write_state::{WriteRefusal, WriteState};
 use serde::Serialize;
 
 use super::changes::ChangeLog;
 use super::election::{Vacancy, Verdict};
-use super::observations::{Contact, Observed};
+use super::observations::{Observed, is_alive};
 use super::view::View;
 use crate::routing::{MasterHealth, Routes};
 
@@ -23,7 +24,7 @@ pub struct Status {
     pub master: Option<MasterStatus>,
     /// Why that node is master, or why none is.
     pub reason: String,
-    pub nodes: Vec<NodeStatus>,
+    pub nodes: Vec<ServerStatus>,
     pub sentinels: Vec<SentinelStatus>,
     pub problems: Vec<ProblemStatus>,
     /// The first master found is not a change.
@@ -47,7 +48,7 @@ pub struct MasterStatus {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct NodeStatus {
+pub struct ServerStatus {
     pub address: SocketAddr,
     pub contact: &'static str,
     /// `master`, `replica`, `claimant` (says master but is not), `loading` or `unknown`.
@@ -122,12 +123,12 @@ impl Status {
 
     /// Whether this proxy is on the side of any partition that can fail over.
     pub fn reaches_sentinel_majority(&self) -> bool {
-        2 * self.sentinels.iter().filter(|sentinel| sentinel.names.is_some()).count() > self.sentinels.len()
+        is_majority(self.sentinels.iter().filter(|it| it.names.is_some()).count(), self.sentinels.len())
     }
 
     /// Whether they differ at most in offsets, times and the reason.
     pub(super) fn is_much_like(&self, other: &Self) -> bool {
-        let node = |it: &NodeStatus| {
+        let node = |it: &ServerStatus| {
             (it.address, it.contact, it.role, it.serves_reads, it.run_id.clone(), it.link_up)
         };
         let sentinel = |it: &SentinelStatus| (it.address, it.contact, it.names.clone());
@@ -160,7 +161,7 @@ impl Status {
                 .map(|(address, seen)| sentinel(*address, seen))
                 .collect(),
             problems: problems(view, managed),
-            writes: master.and_then(|master| master.details.writes),
+            writes: master.and_then(|master| master.usage.writes),
             ..Self::default()
         }
     }
@@ -171,9 +172,9 @@ fn node(
     seen: &Observed<ServerInfo>,
     master: Option<&ServerInfo>,
     routes: &Routes,
-) -> NodeStatus {
+) -> ServerStatus {
     let is_master = seen.info().zip(master).is_some_and(|(info, master)| info.run_id == master.run_id);
-    let info = seen.info().filter(|_| seen.contact.is_alive() || is_master);
+    let info = seen.info().filter(|_| is_alive(&seen.contact) || is_master);
     let role = match info {
         None => "unknown",
         Some(_) if is_master => "master",
@@ -181,7 +182,7 @@ fn node(
         Some(ServerInfo { role: Role::Master, .. }) => "claimant",
         Some(_) => "replica",
     };
-    NodeStatus {
+    ServerStatus {
         address,
         contact: contact(&seen.contact),
         role,
@@ -201,23 +202,23 @@ fn node(
     }
 }
 
-fn sentinel(address: SocketAddr, seen: &Observed<SentinelInfo>) -> SentinelStatus {
+fn sentinel(address: SocketAddr, seen: &Observed<SentinelView>) -> SentinelStatus {
     SentinelStatus {
         address,
         contact: contact(&seen.contact),
-        names: seen.current().map(|answer| answer.info.names.to_string()),
+        names: seen.current().map(|answer| answer.info.master.to_string()),
         probe_seconds: seen.current().map(|answer| answer.latency.as_secs_f64()),
     }
 }
 
-fn contact(contact: &Contact) -> &'static str {
+fn contact(contact: &RedisResult<()>) -> &'static str {
     match contact {
-        Contact::Answering => "up",
-        Contact::Busy => "busy",
-        Contact::Connecting => "connecting",
-        Contact::Silent => "silent",
-        Contact::Unusable(_) => "unusable",
-        Contact::Refused => "refused",
+        Ok(()) => "up",
+        Err(RedisError::Busy) => "busy",
+        Err(RedisError::Closed) => "connecting",
+        Err(RedisError::Silent) => "silent",
+        Err(RedisError::Refused) => "refused",
+        Err(_) => "unusable",
     }
 }
 
@@ -231,9 +232,9 @@ fn problems(view: &View<'_>, managed: bool) -> Vec<ProblemStatus> {
     {
         let message = match contact {
             // A managed Sentinel starts that way, and the controller is about to mend it.
-            Contact::Unusable(Problem::UnknownMasterName(_)) if managed => continue,
-            Contact::Unusable(problem) if managed => problem.cause(),
-            Contact::Unusable(problem) => problem.to_string(),
+            Err(RedisError::Unusable(Problem::UnknownMasterName(_))) if managed => continue,
+            Err(RedisError::Unusable(problem)) if managed => problem.cause(),
+            Err(RedisError::Unusable(problem)) => problem.to_string(),
             _ => continue,
         };
         servers.entry(message).or_default().push(address.to_string());

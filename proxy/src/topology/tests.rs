@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::error::RedisError;
 use rolecall_redis::info::{History, Link, Role, ServerInfo};
-use rolecall_redis::sentinel::{Member, Opinion, SentinelInfo};
+use rolecall_redis::sentinel::{MasterAssessment, SentinelEntry, SentinelView};
 
 use super::election::{self, Basis, Election, Vacancy};
 use super::lineage::Objection;
-use super::observations::{Contact, Observations, Sighting};
+use super::observations::Observations;
 use super::readers::Readers;
 use super::view::View;
 use crate::routing::MasterHealth;
@@ -30,16 +31,9 @@ fn endpoint(port: u16) -> Endpoint {
 fn master(run: &str, history: &str, offset: u64) -> ServerInfo {
     ServerInfo {
         run_id: run.into(),
-        version: String::new(),
-        role: Role::Master,
-        loading: false,
         history: History { id: history.into(), offset },
-        fork: None,
-        was_replica: false,
-        is_handing_over: false,
-        is_unpromotable: false,
-        has_replication_errors: false,
-        details: Default::default(),
+        priority: 100,
+        ..ServerInfo::default()
     }
 }
 
@@ -81,43 +75,56 @@ impl World {
     }
 
     fn says(&mut self, node: u16, info: ServerInfo) -> &mut Self {
-        self.observations.see_node(at(node), Sighting::Answer(info, Duration::ZERO), self.now);
+        self.observations.see_node(at(node), Ok((info, Duration::ZERO)), self.now);
         self
     }
 
     fn names(&mut self, sentinel: u16, master: u16, promoted: Option<u16>) -> &mut Self {
-        self.reports(sentinel, master, promoted, Opinion::Hears)
+        self.reports(sentinel, master, promoted, MasterAssessment::Responsive)
     }
 
     /// What each Sentinel thinks of A.
-    fn thinks(&mut self, opinions: [Opinion; 3]) -> &mut Self {
+    fn thinks(&mut self, opinions: [MasterAssessment; 3]) -> &mut Self {
         SENTINELS.into_iter().zip(opinions).for_each(|(it, opinion)| _ = self.reports(it, A, None, opinion));
         self
     }
 
-    fn reports(&mut self, sentinel: u16, master: u16, promoted: Option<u16>, opinion: Opinion) -> &mut Self {
-        let member = |(port, run): (u16, &str)| Member {
-            endpoint: endpoint(port),
+    fn reports(
+        &mut self,
+        sentinel: u16,
+        master: u16,
+        promoted: Option<u16>,
+        opinion: MasterAssessment,
+    ) -> &mut Self {
+        let entry = |(port, run): (u16, &str)| SentinelEntry {
             run_id: Some(run.into()),
             promoted: promoted == Some(port),
+            ..SentinelEntry::at(endpoint(port))
         };
-        let info = SentinelInfo {
+        let mut replicas = Vec::from([(A, "a"), (B, "b"), (C, "c")].map(entry));
+        let recorded =
+            replicas.remove(replicas.iter().position(|it| it.address == endpoint(master)).unwrap_or(0));
+        let peers = SENTINELS.into_iter().filter(|peer| *peer != sentinel);
+        let info = SentinelView {
             id: sentinel.to_string().as_str().into(),
-            names: endpoint(master),
-            members: [(A, "a"), (B, "b"), (C, "c")].map(member).into(),
-            peers: SENTINELS.into_iter().filter(|peer| *peer != sentinel).map(endpoint).collect(),
+            recorded,
+            replicas,
+            peers: peers.map(endpoint).map(SentinelEntry::at).collect(),
             down_after: Duration::from_secs(5),
-            opinion,
+            is_ping_overdue: opinion == MasterAssessment::PingOverdue,
+            failing_over: opinion == MasterAssessment::MayFailOver,
+            ..SentinelView::of(endpoint(master), 0)
         };
-        self.observations.see_sentinel(at(sentinel), Sighting::Answer(info, Duration::ZERO), self.now);
+        assert_eq!(info.assess_master(), opinion);
+        self.observations.see_sentinel(at(sentinel), Ok((info, Duration::ZERO)), self.now);
         self.observations.update_watch_list(None);
         self
     }
 
-    fn goes(&mut self, servers: &[u16], contact: Contact) -> &mut Self {
+    fn goes(&mut self, servers: &[u16], contact: RedisError) -> &mut Self {
         for server in servers {
-            self.observations.see_node(at(*server), Sighting::Trouble(contact.clone()), self.now);
-            self.observations.see_sentinel(at(*server), Sighting::Trouble(contact.clone()), self.now);
+            self.observations.see_node(at(*server), Err(contact.clone()), self.now);
+            self.observations.see_sentinel(at(*server), Err(contact.clone()), self.now);
         }
         self.observations.update_watch_list(None);
         self
@@ -170,7 +177,7 @@ fn a_promotion_that_no_majority_confirms_lapses() {
     let mut world = World::new(&SENTINELS);
     assert_eq!(world.says(B, promoted("b", 100)).names(11, A, Some(B)).master(), Ok(B));
     assert_eq!(
-        world.goes(&[11], Contact::Silent).after(5).master(),
+        world.goes(&[11], RedisError::Silent).after(5).master(),
         barred(A, Objection::Superseded { by: at(B) })
     );
     assert_eq!(world.says(B, replica("b", "one", 100, Link::Up)).master(), Ok(A));
@@ -179,14 +186,14 @@ fn a_promotion_that_no_majority_confirms_lapses() {
 #[test]
 fn a_promoted_node_with_another_history_gets_no_shortcut_and_stops_the_old_master() {
     let mut world = World::new(&SENTINELS);
-    world.goes(&[C], Contact::Refused).says(B, master("b", "other", 0)).names(11, A, Some(B));
+    world.goes(&[C], RedisError::Refused).says(B, master("b", "other", 0)).names(11, A, Some(B));
     assert_eq!(world.master(), Err(Vacancy::Promoting(at(B))));
 }
 
 #[test]
 fn a_majority_for_a_node_we_cannot_reach_deposes_the_one_we_can() {
     let mut world = World::new(&SENTINELS);
-    world.goes(&[B], Contact::Silent).names(11, B, None);
+    world.goes(&[B], RedisError::Silent).names(11, B, None);
     assert_eq!(world.master(), Ok(A));
     assert_eq!(world.names(12, B, None).master(), Err(Vacancy::NamedIsAway(endpoint(B))));
 }
@@ -194,8 +201,11 @@ fn a_majority_for_a_node_we_cannot_reach_deposes_the_one_we_can() {
 #[test]
 fn losing_only_the_sentinels_or_only_the_replicas_stops_nothing() {
     let mut world = World::new(&SENTINELS);
-    assert_eq!(world.goes(&SENTINELS, Contact::Silent).after(60).verdict(), Ok((A, Basis::ReplicasFollow)));
-    assert_eq!(World::new(&SENTINELS).goes(&[B, C], Contact::Silent).after(60).master(), Ok(A));
+    assert_eq!(
+        world.goes(&SENTINELS, RedisError::Silent).after(60).verdict(),
+        Ok((A, Basis::ReplicasFollow))
+    );
+    assert_eq!(World::new(&SENTINELS).goes(&[B, C], RedisError::Silent).after(60).master(), Ok(A));
 }
 
 #[test]
@@ -203,7 +213,7 @@ fn a_proxy_cut_off_with_the_master_stops_before_down_after_is_up() {
     // Also when it was given one Sentinel only, and that one is on its side.
     for listed in [&SENTINELS[..], &[11]] {
         let mut world = World::new(listed);
-        world.goes(&[12, 13, C], Contact::Silent);
+        world.goes(&[12, 13, C], RedisError::Silent);
         assert_eq!(world.after(4).names(11, A, None).master(), Ok(A));
         world.now += Duration::from_millis(850);
         assert_eq!(world.master(), Err(Vacancy::NoMajority { answering: 1, of: 3 }));
@@ -214,7 +224,7 @@ fn a_proxy_cut_off_with_the_master_stops_before_down_after_is_up() {
 fn after_a_partition_the_old_master_waits_a_moment_for_word_from_the_replicas() {
     let healing = || {
         let mut world = World::new(&SENTINELS);
-        assert!(world.goes(&[12, 13, B], Contact::Silent).after(6).master().is_err());
+        assert!(world.goes(&[12, 13, B], RedisError::Silent).after(6).master().is_err());
         assert!(world.names(11, A, None).names(12, A, None).master().is_err());
         world
     };
@@ -225,18 +235,18 @@ fn after_a_partition_the_old_master_waits_a_moment_for_word_from_the_replicas() 
     // Losing the majority again starts the wait anew only after as long as a failover takes.
     for (seconds, has_waited) in [(1, true), (6, false)] {
         let mut world = healing();
-        assert!(world.goes(&[12], Contact::Silent).after(seconds).master().is_err());
+        assert!(world.goes(&[12], RedisError::Silent).after(seconds).master().is_err());
         assert_eq!(world.names(11, A, None).names(12, A, None).master().is_ok(), has_waited);
     }
 }
 
 #[test]
 fn a_master_that_was_long_away_waits_a_while_for_the_sentinels_to_hear_it() {
-    use Opinion::{Hears, Misses, Replaces};
+    use MasterAssessment::{MayFailOver, PingOverdue, Responsive};
     let back_after = |seconds, away: &[u16]| {
         let mut world = World::new(&SENTINELS);
-        assert_eq!(world.goes(away, Contact::Silent).master(), Ok(A));
-        world.after(seconds).says(A, master("a", "one", 100)).thinks([Hears, Misses, Misses]);
+        assert_eq!(world.goes(away, RedisError::Silent).master(), Ok(A));
+        world.after(seconds).says(A, master("a", "one", 100)).thinks([Responsive, PingOverdue, PingOverdue]);
         world
     };
     let confirmed = Ok((A, Basis::Majority { votes: 3, of: 3 }));
@@ -245,12 +255,12 @@ fn a_master_that_was_long_away_waits_a_while_for_the_sentinels_to_hear_it() {
         assert_eq!(back_after(1, away).verdict(), confirmed);
         let mut world = back_after(3, away);
         assert_eq!(world.verdict(), Ok((A, Basis::Missed)));
-        assert_eq!(world.thinks([Hears, Hears, Replaces]).verdict(), Ok((A, Basis::Missed)));
-        assert_eq!(world.thinks([Hears, Hears, Misses]).verdict(), confirmed);
+        assert_eq!(world.thinks([Responsive, Responsive, MayFailOver]).verdict(), Ok((A, Basis::Missed)));
+        assert_eq!(world.thinks([Responsive, Responsive, PingOverdue]).verdict(), confirmed);
 
         let mut world = back_after(3, away);
         assert_eq!(world.verdict(), Ok((A, Basis::Missed)));
-        assert_eq!(world.after(5).thinks([Misses; 3]).verdict(), confirmed);
+        assert_eq!(world.after(5).thinks([PingOverdue; 3]).verdict(), confirmed);
     }
 }
 
@@ -261,30 +271,33 @@ fn a_script_counts_as_absence_until_the_sentinels_hear_the_master_again() {
         world.election.decide(&view).map(|(node, basis)| election::health(&view, node, basis)).unwrap()
     };
     for (contact, during) in
-        [(Contact::Busy, MasterHealth::Busy), (Contact::Connecting, MasterHealth::Unconfirmed)]
+        [(RedisError::Busy, MasterHealth::Busy), (RedisError::Closed, MasterHealth::Unconfirmed)]
     {
         let mut world = World::new(&SENTINELS);
-        assert_eq!(health(world.goes(&[A], Contact::Silent)), MasterHealth::Suspect);
-        assert_eq!(health(world.after(6).goes(&[A], contact).thinks([Opinion::Misses; 3])), during);
+        assert_eq!(health(world.goes(&[A], RedisError::Silent)), MasterHealth::Suspect);
+        assert_eq!(
+            health(world.after(6).goes(&[A], contact).thinks([MasterAssessment::PingOverdue; 3])),
+            during
+        );
         assert_eq!(health(world.after(6)), during);
         assert_eq!(health(world.says(A, master("a", "one", 100))), MasterHealth::Unconfirmed);
-        assert_eq!(health(world.thinks([Opinion::Hears; 3])), MasterHealth::Serving);
+        assert_eq!(health(world.thinks([MasterAssessment::Responsive; 3])), MasterHealth::Serving);
     }
-    assert_eq!(health(World::new(&[]).goes(&[A], Contact::Busy)), MasterHealth::Serving);
+    assert_eq!(health(World::new(&[]).goes(&[A], RedisError::Busy)), MasterHealth::Serving);
 }
 
 #[test]
 fn a_sentinel_that_falls_silent_when_it_could_replace_the_master_still_counts() {
-    use Opinion::{Hears, Misses, Replaces};
-    for (seconds, last_word) in [(2, Replaces), (5, Misses)] {
+    use MasterAssessment::{MayFailOver, PingOverdue, Responsive};
+    for (seconds, last_word) in [(2, MayFailOver), (5, PingOverdue)] {
         let mut world = World::new(&SENTINELS);
-        assert_eq!(world.goes(&[A], Contact::Busy).master(), Ok(A));
-        world.after(seconds).thinks([Hears, Hears, last_word]).goes(&[13], Contact::Silent);
+        assert_eq!(world.goes(&[A], RedisError::Busy).master(), Ok(A));
+        world.after(seconds).thinks([Responsive, Responsive, last_word]).goes(&[13], RedisError::Silent);
         assert_eq!(world.says(A, master("a", "one", 100)).verdict(), Ok((A, Basis::Missed)));
         assert!(matches!(world.after(5).verdict(), Ok((A, Basis::Majority { .. }))));
 
         // What it said before an absence began does not prolong that one.
-        assert_eq!(world.after(1).goes(&[A], Contact::Busy).master(), Ok(A));
+        assert_eq!(world.after(1).goes(&[A], RedisError::Busy).master(), Ok(A));
         world.after(6).says(A, master("a", "one", 100));
         assert!(matches!(world.verdict(), Ok((A, Basis::Majority { .. }))));
     }
@@ -294,7 +307,7 @@ fn a_sentinel_that_falls_silent_when_it_could_replace_the_master_still_counts() 
 fn replicas_that_are_back_before_the_sentinels_do_not_vouch_at_once() {
     let healed_after = |seconds| {
         let mut world = World::new(&SENTINELS);
-        assert_eq!(world.goes(&[B, C, 12, 13], Contact::Silent).master(), Ok(A));
+        assert_eq!(world.goes(&[B, C, 12, 13], RedisError::Silent).master(), Ok(A));
         _ = world.after(seconds).verdict();
         world.says(B, replica("b", "one", 100, Link::Up)).says(C, replica("c", "one", 100, Link::Up));
         world
@@ -308,16 +321,19 @@ fn replicas_that_are_back_before_the_sentinels_do_not_vouch_at_once() {
 
     let mut world = healed_after(6);
     assert!(world.master().is_err());
-    assert!(matches!(world.thinks([Opinion::Hears; 3]).verdict(), Ok((A, Basis::Majority { .. }))));
+    assert!(matches!(
+        world.thinks([MasterAssessment::Responsive; 3]).verdict(),
+        Ok((A, Basis::Majority { .. }))
+    ));
 }
 
 #[test]
 fn an_answer_that_waited_out_the_partition_is_no_word_for_the_master() {
     let mut world = World::new(&SENTINELS);
     let stale = world.observations.sentinels[&at(12)].info().unwrap().clone();
-    assert_eq!(world.goes(&[12, 13], Contact::Silent).master(), Ok(A));
+    assert_eq!(world.goes(&[12, 13], RedisError::Silent).master(), Ok(A));
     let now = world.after(3).now;
-    world.observations.see_sentinel(at(12), Sighting::Answer(stale, Duration::from_secs(3)), now);
+    world.observations.see_sentinel(at(12), Ok((stale, Duration::from_secs(3))), now);
     assert_eq!(world.verdict(), Ok((A, Basis::Missed)));
     assert!(matches!(world.names(12, A, None).verdict(), Ok((A, Basis::Majority { .. }))));
 }
@@ -325,7 +341,7 @@ fn an_answer_that_waited_out_the_partition_is_no_word_for_the_master() {
 #[test]
 fn discovered_sentinels_outlive_the_one_that_was_listed() {
     let mut world = World::new(&[11]);
-    world.goes(&[11], Contact::Refused).after(60).names(12, A, None).names(13, A, None);
+    world.goes(&[11], RedisError::Refused).after(60).names(12, A, None).names(13, A, None);
     assert_eq!(world.restart_proxy().verdict(), Ok((A, Basis::Majority { votes: 2, of: 3 })));
 }
 
@@ -333,7 +349,7 @@ fn discovered_sentinels_outlive_the_one_that_was_listed() {
 fn a_stranger_is_not_master_even_when_it_is_the_only_claimant() {
     let mut world = World::new(&SENTINELS);
     assert_eq!(world.says(C, master("stranger", "other", 9)).master(), Ok(A));
-    assert_eq!(world.goes(&[A], Contact::Refused).master(), Err(Vacancy::NamedIsAway(endpoint(A))));
+    assert_eq!(world.goes(&[A], RedisError::Refused).master(), Err(Vacancy::NamedIsAway(endpoint(A))));
 }
 
 #[test]
@@ -344,7 +360,7 @@ fn a_master_that_restarts_with_less_than_a_replica_is_barred() {
             world
                 .says(A, restarted)
                 .says(B, replica("b", "one", 100, Link::Lost))
-                .goes(&[C], Contact::Refused);
+                .goes(&[C], RedisError::Refused);
             let expected = barred(A, Objection::LacksWrites { held_by: at(B) });
             assert_eq!(world.master(), expected);
             assert_eq!(world.restart_proxy().after(600).master(), expected);
@@ -362,7 +378,7 @@ fn a_master_that_restarts_with_everything_is_master_again() {
 #[test]
 fn a_restarted_master_waits_for_a_silent_replica_but_not_for_ever() {
     let mut world = World::new(&SENTINELS);
-    world.goes(&[B, C], Contact::Silent).says(A, master("a2", "new", 0));
+    world.goes(&[B, C], RedisError::Silent).says(A, master("a2", "new", 0));
     assert_eq!(world.after(29).master(), barred(A, Objection::LacksWrites { held_by: at(B) }));
     world.observations.nodes.values_mut().skip(1).for_each(|node| node.last = None);
     assert_eq!(world.restart_proxy().master(), barred(A, Objection::MayLackWrites { silent: at(B) }));
@@ -373,7 +389,7 @@ fn a_restarted_master_waits_for_a_silent_replica_but_not_for_ever() {
 fn promoting_a_replica_that_was_behind_is_an_ordinary_failover() {
     let mut world = World::new(&[]);
     world
-        .goes(&[A], Contact::Refused)
+        .goes(&[A], RedisError::Refused)
         .says(B, promoted("b", 90))
         .says(C, replica("c", "one", 100, Link::Lost));
     assert_eq!(world.master(), Ok(B));
@@ -394,16 +410,16 @@ fn of_two_claimants_the_descendant_wins_else_the_current_one_else_nobody() {
     assert_eq!(world.restart_proxy().master(), Ok(B));
 
     let mut world = World::new(&[]);
-    world.goes(&[C], Contact::Refused).says(B, master("other", "other", 0));
+    world.goes(&[C], RedisError::Refused).says(B, master("other", "other", 0));
     assert_eq!(world.verdict(), Ok((A, Basis::Sitting)));
-    assert_eq!(world.goes(&[A], Contact::Silent).master(), Ok(A));
+    assert_eq!(world.goes(&[A], RedisError::Silent).master(), Ok(A));
     assert_eq!(world.restart_proxy().master(), Err(Vacancy::Rivals(at(B), at(A))));
 }
 
 #[test]
 fn an_ancestor_does_not_return_because_its_descendant_died() {
     let mut world = World::new(&[]);
-    world.says(B, promoted("b", 100)).goes(&[B, C], Contact::Refused).after(600);
+    world.says(B, promoted("b", 100)).goes(&[B, C], RedisError::Refused).after(600);
     assert_eq!(world.master(), barred(A, Objection::Superseded { by: at(B) }));
     assert_eq!(world.says(C, replica("c", "one", 100, Link::Up)).master(), Ok(A));
 }
@@ -411,7 +427,7 @@ fn an_ancestor_does_not_return_because_its_descendant_died() {
 #[test]
 fn silence_or_a_reload_keeps_the_master_but_a_restart_or_demotion_drops_it() {
     for sentinels in [&SENTINELS[..], &[]] {
-        assert_eq!(World::new(sentinels).goes(&[A], Contact::Silent).after(600).master(), Ok(A));
+        assert_eq!(World::new(sentinels).goes(&[A], RedisError::Silent).after(600).master(), Ok(A));
         let loading = ServerInfo { loading: true, ..master("a", "one", 100) };
         assert_eq!(World::new(sentinels).says(A, loading.clone()).master(), Ok(A));
         let restarted = ServerInfo { run_id: "a2".into(), ..loading };
@@ -450,7 +466,7 @@ fn a_replica_that_falls_behind_loses_new_readers_then_old_ones() {
 fn readers_stay_on_their_replica_while_there_is_no_master() {
     let mut world = World::new(&[]);
     world.readers();
-    world.goes(&[A], Contact::Refused).says(B, replica("b", "one", 100, Link::Lost));
+    world.goes(&[A], RedisError::Refused).says(B, replica("b", "one", 100, Link::Lost));
     for _ in 0..10 {
         assert_eq!(world.after(1).readers(), (vec![], 2));
     }
@@ -459,7 +475,7 @@ fn readers_stay_on_their_replica_while_there_is_no_master() {
 #[test]
 fn an_ancestor_does_not_return_because_its_descendant_restarted() {
     let mut world = World::new(&[]);
-    assert_eq!(world.goes(&[C], Contact::Refused).says(B, promoted("b", 100)).master(), Ok(B));
+    assert_eq!(world.goes(&[C], RedisError::Refused).says(B, promoted("b", 100)).master(), Ok(B));
     let loading = ServerInfo { loading: true, ..master("b2", "new", 0) };
     assert_eq!(world.says(B, loading).master(), barred(A, Objection::Superseded { by: at(B) }));
 }
@@ -469,22 +485,22 @@ fn a_new_proxy_learns_of_a_silent_successor_from_its_replica() {
     let mut world = World::new(&[]);
     world.observations.nodes.insert(at(B), Default::default());
     let moved_on = ServerInfo { fork: promoted("b", 100).fork, ..replica("c", "b", 150, Link::Up) };
-    world.goes(&[B], Contact::Silent).says(C, moved_on);
+    world.goes(&[B], RedisError::Silent).says(C, moved_on);
     assert_eq!(world.restart_proxy().master(), barred(A, Objection::Abandoned { by: at(C) }));
 }
 
 #[test]
 fn silence_never_hands_writes_to_an_unrelated_claimant() {
     let mut world = World::new(&[]);
-    world.goes(&[A, C], Contact::Silent).after(600).says(B, master("other", "other", 0));
+    world.goes(&[A, C], RedisError::Silent).after(600).says(B, master("other", "other", 0));
     assert_eq!(world.master(), Ok(A));
 }
 
 #[test]
 fn with_the_sentinels_away_a_slow_replica_stops_writes_only_while_it_is_slow() {
     let mut world = World::new(&SENTINELS);
-    assert_eq!(world.goes(&SENTINELS, Contact::Silent).after(60).master(), Ok(A));
-    assert!(world.after(6).goes(&[B], Contact::Silent).master().is_err());
+    assert_eq!(world.goes(&SENTINELS, RedisError::Silent).after(60).master(), Ok(A));
+    assert!(world.after(6).goes(&[B], RedisError::Silent).master().is_err());
     assert_eq!(world.says(B, replica("b", "one", 100, Link::Up)).verdict(), Ok((A, Basis::ReplicasFollow)));
 }
 
@@ -492,12 +508,12 @@ fn with_the_sentinels_away_a_slow_replica_stops_writes_only_while_it_is_slow() {
 fn with_the_sentinels_away_a_replica_must_be_silent_for_down_after_to_depose_the_master() {
     let stalled = || {
         let mut world = World::new(&SENTINELS);
-        world.goes(&SENTINELS, Contact::Silent).after(60).says(B, replica("b", "one", 100, Link::Up));
-        assert_eq!(world.goes(&[B], Contact::Silent).after(4).verdict(), Ok((A, Basis::Awaiting(at(B)))));
+        world.goes(&SENTINELS, RedisError::Silent).after(60).says(B, replica("b", "one", 100, Link::Up));
+        assert_eq!(world.goes(&[B], RedisError::Silent).after(4).verdict(), Ok((A, Basis::Awaiting(at(B)))));
         world
     };
     assert!(stalled().after(1).master().is_err());
-    assert!(stalled().goes(&[B], Contact::Refused).master().is_err());
+    assert!(stalled().goes(&[B], RedisError::Refused).master().is_err());
     assert!(stalled().says(B, promoted("b", 100)).master().is_err());
     let mut world = stalled();
     assert_eq!(world.names(11, A, None).names(12, A, None).verdict(), Ok((A, Basis::Awaiting(at(B)))));
@@ -510,8 +526,8 @@ fn a_master_that_was_demoted_and_promoted_between_two_probes_has_lost_its_trust(
     let again = ServerInfo { fork: Some(History { id: "b".into(), offset: 100 }), ..promoted("a", 100) };
     assert!(
         world
-            .goes(&SENTINELS, Contact::Silent)
-            .goes(&[B, C], Contact::Silent)
+            .goes(&SENTINELS, RedisError::Silent)
+            .goes(&[B, C], RedisError::Silent)
             .says(A, again)
             .master()
             .is_err()
@@ -524,13 +540,10 @@ fn a_master_that_was_demoted_and_promoted_between_two_probes_has_lost_its_trust(
 fn dead_replicas_never_crowd_out_the_node_that_sentinel_names() {
     let mut world = World::new(&SENTINELS);
     let mut info = world.observations.sentinels[&at(11)].info().unwrap().clone();
-    info.members.extend((100..200).map(|port| Member {
-        endpoint: endpoint(port),
-        run_id: None,
-        promoted: port == 198,
-    }));
-    info.names = endpoint(199);
-    world.observations.see_sentinel(at(11), Sighting::Answer(info, Duration::ZERO), world.now);
+    let dead = |port| SentinelEntry { promoted: port == 198, ..SentinelEntry::at(endpoint(port)) };
+    info.replicas.extend((100..200).map(dead));
+    info.master = endpoint(199);
+    world.observations.see_sentinel(at(11), Ok((info, Duration::ZERO)), world.now);
     world.observations.update_watch_list(None);
     assert!([198, 199].iter().all(|port| world.observations.nodes.contains_key(&at(*port))));
 }

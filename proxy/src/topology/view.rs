@@ -7,11 +7,13 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::info::{Role, ServerInfo};
+use rolecall_redis::quorum;
 use rolecall_redis::run_id::RunId;
-use rolecall_redis::sentinel::{Member, SentinelInfo};
+use rolecall_redis::sentinel::{SentinelEntry, SentinelView};
 
-use super::observations::{Answer, Contact, Observations, Observed};
+use super::observations::{Answer, Observations, Observed, is_alive};
 use crate::routing::ServerRef;
 
 /// Stands in for down-after where no Sentinel gives one.
@@ -23,7 +25,7 @@ pub struct View<'a> {
     /// Every process that has ever answered, with its best contact.
     pub nodes: Vec<Node<'a>>,
     /// The Sentinels that answer now.
-    pub voters: Vec<&'a Answer<SentinelInfo>>,
+    pub voters: Vec<&'a Answer<SentinelView>>,
     pub sentinel_count: usize,
     pub down_after: Duration,
 }
@@ -31,7 +33,7 @@ pub struct View<'a> {
 #[derive(Clone, Copy)]
 pub struct Node<'a> {
     pub address: SocketAddr,
-    pub contact: &'a Contact,
+    pub contact: &'a RedisResult<()>,
     pub info: &'a ServerInfo,
     pub answered_at: Instant,
     pub known_since: Instant,
@@ -44,11 +46,15 @@ impl Node<'_> {
 
     /// Its last word was `role:master`, and it is not known to be dead.
     pub fn claims(&self) -> bool {
-        self.info.role == Role::Master && *self.contact != Contact::Refused
+        self.info.role == Role::Master && *self.contact != Err(RedisError::Refused)
+    }
+
+    pub fn is_alive(&self) -> bool {
+        is_alive(self.contact)
     }
 
     pub fn is_unheard(&self) -> bool {
-        matches!(self.contact, Contact::Silent | Contact::Connecting)
+        matches!(self.contact, Err(RedisError::Silent | RedisError::Closed))
     }
 
     pub fn target(&self) -> ServerRef {
@@ -83,7 +89,7 @@ impl<'a> View<'a> {
     }
 
     pub fn majority(&self) -> usize {
-        self.sentinel_count / 2 + 1
+        quorum::majority(self.sentinel_count)
     }
 
     pub fn claimants(&self) -> impl Iterator<Item = Node<'a>> {
@@ -96,33 +102,33 @@ impl<'a> View<'a> {
 
     /// Whether it is alive, or was within down-after.
     pub fn is_recent(&self, node: Node<'_>) -> bool {
-        node.contact.is_alive() || self.now.duration_since(node.answered_at) < self.down_after
+        node.is_alive() || self.now.duration_since(node.answered_at) < self.down_after
     }
 
-    pub fn votes_for(&self, node: Node<'a>) -> impl Iterator<Item = &'a Answer<SentinelInfo>> {
-        self.voters.iter().copied().filter(move |voter| match voter.info.named_member() {
+    pub fn votes_for(&self, node: Node<'a>) -> impl Iterator<Item = &'a Answer<SentinelView>> {
+        self.voters.iter().copied().filter(move |voter| match voter.info.named_server() {
             Some(member) => self.is_member(member, node),
-            None => self.is_at(&voter.info.names, node),
+            None => self.is_at(&voter.info.master, node),
         })
     }
 
     /// The address that a majority names, whatever we know of it, and how many name it.
     pub fn majority_choice(&self) -> Option<(&'a Endpoint, usize)> {
         let votes =
-            |endpoint: &Endpoint| self.voters.iter().filter(|voter| voter.info.names == *endpoint).count();
-        let mut choices = self.voters.iter().map(|voter| (&voter.info.names, votes(&voter.info.names)));
+            |endpoint: &Endpoint| self.voters.iter().filter(|voter| voter.info.master == *endpoint).count();
+        let mut choices = self.voters.iter().map(|voter| (&voter.info.master, votes(&voter.info.master)));
         choices.find(|(_, votes)| *votes >= self.majority())
     }
 
     pub fn is_flagged_promoted(&self, node: Node<'_>) -> bool {
-        let mut members = self.voters.iter().flat_map(|voter| &voter.info.members);
+        let mut members = self.voters.iter().flat_map(|voter| voter.info.servers());
         members.any(|member| member.promoted && self.is_member(member, node))
     }
 
     /// Whether a Sentinel names this node's address, but knew another process there.
     pub fn is_new_to_sentinel(&self, node: Node<'a>) -> bool {
         self.votes_for(node)
-            .filter_map(|voter| voter.info.named_member()?.run_id.as_ref())
+            .filter_map(|voter| voter.info.named_server()?.run_id.as_ref())
             .any(|known| !node.is(known))
     }
 
@@ -130,20 +136,20 @@ impl<'a> View<'a> {
     pub fn all_follow(&self, master: Node<'a>, counts: impl Fn(Node<'a>) -> bool) -> bool {
         let follows = |node: &Node<'a>| counts(*node) && node.info.follows(master.info);
         let reports = self.observations.sentinels.values().filter_map(Observed::info);
-        let accounted_for = |member: &Member| {
+        let accounted_for = |member: &SentinelEntry| {
             self.is_member(member, master)
                 || self.nodes.iter().any(|node| follows(node) && self.is_member(member, *node))
         };
         self.others(master).filter(|node| node.info.was_replica).all(|node| follows(&node))
-            && reports.flat_map(|info| &info.members).all(accounted_for)
+            && reports.flat_map(SentinelView::servers).all(accounted_for)
     }
 
     /// The run id finds a server whose announced address is not the one we reach it at.
-    fn is_member(&self, member: &Member, node: Node<'_>) -> bool {
-        let is_out_of_reach = || self.nodes.iter().all(|node| !self.is_at(&member.endpoint, *node));
-        let remembered = || self.observations.announced.get(&member.endpoint).filter(|_| is_out_of_reach());
+    fn is_member(&self, member: &SentinelEntry, node: Node<'_>) -> bool {
+        let is_out_of_reach = || self.nodes.iter().all(|node| !self.is_at(&member.address, *node));
+        let remembered = || self.observations.announced.get(&member.address).filter(|_| is_out_of_reach());
         member.run_id.as_ref().or_else(remembered).is_some_and(|run_id| node.is(run_id))
-            || self.is_at(&member.endpoint, node)
+            || self.is_at(&member.address, node)
     }
 
     fn is_at(&self, endpoint: &Endpoint, node: Node<'_>) -> bool {

@@ -4,7 +4,9 @@
 
 use std::time::{Duration, Instant};
 
-use rolecall_redis::client::{AdminConnection, ControlError, Reply, field, text};
+use rolecall_redis::connection::AdminConnection;
+use rolecall_redis::error::RedisResult;
+use rolecall_redis::reply::{ErrorCode, field, text};
 use rolecall_redis::write_state::WriteState;
 
 use super::writes;
@@ -38,11 +40,7 @@ impl WriteCheck {
     }
 
     /// Returns whether there is another step to take. The login of a managed proxy may not run CONFIG or PING.
-    pub async fn step(
-        &mut self,
-        connection: &mut AdminConnection,
-        is_managed: bool,
-    ) -> Result<bool, ControlError> {
+    pub async fn step(&mut self, connection: &mut AdminConnection, is_managed: bool) -> RedisResult<bool> {
         let Some(probed) = &mut self.probed else { return Ok(false) };
         let may_ask_config = !is_managed && !self.is_config_refused && self.settings.min_replicas.is_none();
         if may_ask_config && writes::needs_min_replicas(probed) {
@@ -54,9 +52,10 @@ impl WriteCheck {
         let may_ping = !is_managed && !self.is_ping_refused && self.settings.refuses_ping.is_none();
         if may_ping && writes::has_snapshot_failed(probed) {
             // Redis refuses PING exactly when a failed save makes it refuse writes.
-            self.settings.refuses_ping = match connection.call([&["PING"]]).await? {
-                [Reply::Error(error)] => error.starts_with("MISCONF").then_some(true),
-                _ => Some(false),
+            let [reply] = connection.call([&["PING"]]).await?;
+            self.settings.refuses_ping = match ErrorCode::of(&reply) {
+                Some(code) => (code == ErrorCode::Misconf).then_some(true),
+                None => Some(false),
             };
             self.is_ping_refused = self.settings.refuses_ping.is_none();
             return Ok(true);

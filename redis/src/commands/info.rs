@@ -1,7 +1,7 @@
 //! Turns the replies to COMMAND INFO and COMMAND DOCS into rows like those of the built-in table.
 
 use super::{Blocking, CommandKind, CommandName, CommandSpec, is_keyword};
-use crate::client::{Reply, field, items, text};
+use crate::reply::{Reply, field, items, text};
 
 /// A server's description of one command. Its kind is `Ordinary`, `MayBlock` or `LeavesUnknownState`, and it is never
 /// shared.

@@ -196,7 +196,7 @@ mod tests {
 
     use super::super::info::{has_flag, only_reads};
     use super::*;
-    use crate::client::{items, text};
+    use crate::reply::{items, text};
 
     fn spec(full_name: &str) -> CommandSpec {
         let (name, subcommand) = full_name.split_once('|').unwrap_or((full_name, ""));

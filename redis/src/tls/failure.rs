@@ -1,11 +1,6 @@
 //! Why a handshake fails. Each message names the cause and the fix, and stays the same while the cause does.
 
-use std::io;
-
 use rustls::{AlertDescription, CertificateError, Error};
-
-use crate::client::ControlError;
-use crate::error::Problem;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub enum Failure {
@@ -29,15 +24,6 @@ pub enum Failure {
     RefusesCertificate,
     #[error("TLS fails ({0}); check its certificate, and that it speaks TLS 1.2 or 1.3")]
     Other(String),
-}
-
-impl Failure {
-    pub fn within(error: &io::Error) -> Option<Self> {
-        match error.get_ref()?.downcast_ref() {
-            Some(ControlError::Problem(Problem::Tls(failure))) => Some(failure.clone()),
-            _ => error.get_ref()?.downcast_ref::<Error>().map(Self::from),
-        }
-    }
 }
 
 impl From<&Error> for Failure {

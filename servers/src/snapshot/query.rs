@@ -1,148 +1,123 @@
-//! Asks and commands an instance's servers, each time on a new connection and with a deadline.
+//! Asks and commands an instance's servers as its admin user.
+//!
+//! Each function opens a connection of its own, so no state, such as an open transaction, carries over to the next.
 
-use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use futures::future::join_all;
 use rolecall_api::names::Component;
 use rolecall_api::stored::membership::Membership;
+use rolecall_api::stored::tls::NOTE_USER;
 use rolecall_api::stored::users::{User, Users};
-use rolecall_redis::client::{AdminConnection, ControlError, Reply, field, items, text};
-use rolecall_redis::error::{Problem, ServerKind};
-use rolecall_redis::info::needs_command_stats;
-use tokio::time::timeout;
+use rolecall_redis::client::AdminClient;
+use rolecall_redis::error::{Problem, RedisError, RedisResult, ServerKind};
+use rolecall_redis::info::ServerInfo;
+use rolecall_redis::reply::{Reply, field, items, text};
+use rolecall_redis::sentinel::{self, SentinelView};
+use rolecall_redis::transport::Transport;
 
-use super::{Absence, Node, Seen, Sentinel, TopologySnapshot, Watch};
+use super::{SentinelState, TopologySnapshot};
 
-const DEADLINE: Duration = Duration::from_secs(1);
+const INFO_SECTIONS: [&str; 1] = ["default"];
 
 impl TopologySnapshot {
     pub async fn take(membership: &Membership, users: &Users) -> Self {
-        let nodes =
-            membership.addresses(Component::Redis).into_iter().map(|address| survey_node(address, users));
+        let servers = membership.addresses(Component::Redis).into_iter();
+        let servers = servers.map(|address| ask_with_min_replicas(address, users));
         let sentinels = membership.addresses(Component::Sentinel).into_iter();
         let sentinels = sentinels.map(|address| ask_sentinel(address, &membership.master_name, users));
-        let (nodes, sentinels) = tokio::join!(join_all(nodes), join_all(sentinels));
-        Self { nodes, sentinels }
+        let (servers, sentinels) = tokio::join!(join_all(servers), join_all(sentinels));
+        Self { servers, sentinels }
     }
 }
 
-/// Logs in as the user that may change things. The caller sets the deadline.
-async fn connect(
-    address: SocketAddr,
-    component: Component,
-    users: &Users,
-) -> Result<AdminConnection, ControlError> {
-    let (server, user) = match component {
-        Component::Redis => (ServerKind::Redis, User::Admin),
-        Component::Sentinel => (ServerKind::Sentinel, User::SentinelAdmin),
-    };
-    let login = users.login(user);
-    let Some(socket) = users.local_socket.as_ref().filter(|_| address.ip().is_loopback()) else {
-        return users.transport().map_err(io::Error::other)?.open(address, server, Some(&login)).await;
-    };
-    let mut connection = AdminConnection::connect_local(socket, server).await?;
-    connection.log_in(Some(&login)).await?;
-    Ok(connection)
+pub async fn ask_server(address: SocketAddr, users: &Users) -> RedisResult<ServerInfo> {
+    client(address, Component::Redis, users)?.server_info(&INFO_SECTIONS).await.map_err(coarsen)
 }
 
-/// The certificate that it shows, and its [note](rolecall_api::stored::tls::Tls::note). `None` if TLS with it fails.
+/// INFO counts a master's good replicas, but does not say how many it needs.
+async fn ask_with_min_replicas(address: SocketAddr, users: &Users) -> RedisResult<ServerInfo> {
+    const SETTING: &str = "min-replicas-to-write";
+    let mut client = client(address, Component::Redis, users)?;
+    let mut server = client.server_info(&INFO_SECTIONS).await.map_err(coarsen)?;
+    if server.claims_master() && server.usage.good_replicas.is_some() {
+        let reply = client.ask(&["CONFIG", "GET", SETTING]).await;
+        server.usage.min_replicas = reply.ok().and_then(|reply| field(&reply, SETTING)?.parse().ok());
+    }
+    Ok(server)
+}
+
+pub async fn ask_sentinel(address: SocketAddr, name: &str, users: &Users) -> RedisResult<SentinelState> {
+    let queries = sentinel::queries(name);
+    let commands: Vec<_> = queries.iter().map(Vec::as_slice).chain([&["SENTINEL", "MASTERS"][..]]).collect();
+    let mut replies = client(address, Component::Sentinel, users)?.call(&commands).await.map_err(coarsen)?;
+    let masters = RedisError::check(replies.pop().unwrap_or(Reply::Null), b"SENTINEL")
+        .map_err(|error| error.diagnose("SENTINEL", ServerKind::Sentinel))?;
+    let mut state = SentinelState::default();
+    for master in items(&masters) {
+        match field(master, "name").unwrap_or_default() {
+            other if other != name => state.other_names.push(other.into()),
+            _ => state.view = Some(SentinelView::from_replies(name, &replies)?),
+        }
+    }
+    Ok(state)
+}
+
+/// Returns the certificate that the server presents, and its [note](rolecall_api::stored::tls::Tls::note). It
+/// returns `None` if TLS with that server fails.
 pub async fn ask_tls(
     address: SocketAddr,
     component: Component,
     users: &Users,
-) -> Seen<Option<(Vec<u8>, String)>> {
+) -> RedisResult<Option<(Vec<u8>, String)>> {
     fn all_text(reply: &Reply) -> String {
         text(reply).map_or_else(|| items(reply).iter().map(all_text).collect(), Into::into)
     }
-    within_deadline(async {
-        let mut connection = match connect(address, component, users).await {
-            Err(ControlError::Problem(Problem::Tls(_))) => return Ok(None),
-            connected => connected?,
-        };
-        let [user] = connection.call([&["ACL", "GETUSER", rolecall_api::stored::tls::NOTE_USER]]).await?;
-        let note = all_text(&connection.accept(user, "ACL")?);
-        Ok(Some((connection.peer_certificate().unwrap_or_default().into(), note)))
-    })
-    .await
+    let mut client = client(address, component, users)?;
+    let user = match client.ask(&["ACL", "GETUSER", NOTE_USER]).await {
+        Err(RedisError::Unusable(Problem::Tls(_))) => return Ok(None),
+        reply => reply.map_err(coarsen)?,
+    };
+    let certificate = client.connection().and_then(|it| it.peer_certificate()).unwrap_or_default();
+    Ok(Some((certificate.into(), all_text(&user))))
 }
 
-/// Sends the commands in one write on a new connection, and gives the last reply if none fails.
-pub async fn command<const N: usize>(
+/// Sends the commands in one write, and returns the last reply if none fails.
+pub async fn command(
     address: SocketAddr,
     component: Component,
     users: &Users,
-    commands: &[&[&str]; N],
-) -> Seen<Reply> {
-    within_deadline(async {
-        let replies = connect(address, component, users).await?.call(*commands).await?;
-        replies.into_iter().try_fold(Reply::Null, |_, reply| match reply {
-            Reply::Error(error) if error.starts_with("BUSY ") => Err(ControlError::Busy),
-            Reply::Error(error) => Err(io::Error::other(error).into()),
-            reply => Ok(reply),
-        })
-    })
-    .await
+    commands: &[&[&str]],
+) -> RedisResult<Reply> {
+    let mut replies = client(address, component, users)?.ask_all(commands).await.map_err(coarsen)?;
+    Ok(replies.pop().unwrap_or(Reply::Null))
 }
 
-pub async fn follow(node: SocketAddr, master: SocketAddr, users: &Users) -> Seen<Reply> {
+pub async fn follow(replica: SocketAddr, master: SocketAddr, users: &Users) -> RedisResult<Reply> {
     let (ip, port) = (master.ip().to_string(), master.port().to_string());
-    command(node, Component::Redis, users, &[&["REPLICAOF", &ip, &port]]).await
+    command(replica, Component::Redis, users, &[&["REPLICAOF", &ip, &port]]).await
 }
 
-pub async fn ask_node(address: SocketAddr, users: &Users) -> Seen<Node> {
-    let mut reply = command(address, Component::Redis, users, &[&["INFO"]]).await?;
-    if text(&reply).is_some_and(|info| needs_command_stats(&info)) {
-        reply = command(address, Component::Redis, users, &[&["INFO", "all"]]).await?;
+fn client(address: SocketAddr, component: Component, users: &Users) -> RedisResult<AdminClient> {
+    let (kind, user) = match component {
+        Component::Redis => (ServerKind::Redis, User::Admin),
+        Component::Sentinel => (ServerKind::Sentinel, User::SentinelAdmin),
+    };
+    let local_socket = users.local_socket.clone().filter(|_| address.ip().is_loopback());
+    let transport = match local_socket {
+        Some(_) => Transport::default(),
+        None => users.transport().map_err(|error| RedisError::Other(error.to_string()))?.clone(),
+    };
+    let mut client = AdminClient::new(&transport, address, kind, Some(users.login(user)));
+    client.local_socket = local_socket;
+    Ok(client)
+}
+
+/// Reports a busy server and a closed connection as [`RedisError::Silent`]. All three may hide a live server, so
+/// the planners must treat them alike, and the status should not flap between them.
+fn coarsen(error: RedisError) -> RedisError {
+    match error {
+        RedisError::Busy | RedisError::Closed => RedisError::Silent,
+        other => other,
     }
-    Node::parse(&text(&reply).unwrap_or_default()).map_err(|problem| Absence::Unusable(problem.cause()))
-}
-
-/// INFO counts a master's good replicas, but does not say how many it needs.
-async fn survey_node(address: SocketAddr, users: &Users) -> Seen<Node> {
-    const SETTING: &str = "min-replicas-to-write";
-    let mut node = ask_node(address, users).await?;
-    if node.claims_master() && node.usage.good_replicas.is_some() {
-        let reply = command(address, Component::Redis, users, &[&["CONFIG", "GET", SETTING]]).await;
-        node.usage.min_replicas = reply.ok().and_then(|reply| field(&reply, SETTING)?.parse().ok());
-    }
-    Ok(node)
-}
-
-pub async fn ask_sentinel(address: SocketAddr, name: &str, users: &Users) -> Seen<Sentinel> {
-    within_deadline(async {
-        let mut connection = connect(address, Component::Sentinel, users).await?;
-        let [masters, named, replicas, peers] = connection
-            .call([
-                &["SENTINEL", "MASTERS"],
-                &["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name],
-                &["SENTINEL", "REPLICAS", name],
-                &["SENTINEL", "SENTINELS", name],
-            ])
-            .await?;
-        let mut sentinel = Sentinel::default();
-        for master in items(&connection.accept(masters, "SENTINEL")?) {
-            match field(master, "name").unwrap_or_default() {
-                other if other != name => sentinel.other_names.push(other.into()),
-                _ => {
-                    sentinel.watch =
-                        Some(Watch::parse(master, &named, &replicas, &peers).ok_or(Problem::NotSentinel)?)
-                }
-            }
-        }
-        Ok(sentinel)
-    })
-    .await
-}
-
-async fn within_deadline<T>(work: impl Future<Output = Result<T, ControlError>>) -> Seen<T> {
-    timeout(DEADLINE, work).await.map_err(|_| Absence::Silent)?.map_err(|error| match error {
-        ControlError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => Absence::Refused,
-        ControlError::Io(error) if error.kind() == io::ErrorKind::Other => {
-            Absence::Unusable(error.to_string())
-        }
-        ControlError::Problem(problem) => Absence::Unusable(problem.cause()),
-        ControlError::Io(_) | ControlError::Closed | ControlError::Busy => Absence::Silent,
-    })
 }

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rolecall_proxy::topology::{Monitor, NodeStatus, Status, TopologyConfig};
+use rolecall_proxy::topology::{Monitor, ServerStatus, Status, TopologyConfig};
 use rolecall_redis::transport::Transport;
 use table::{cell, table};
 
@@ -152,7 +152,7 @@ fn describe(status: &Status) -> String {
     parts.join("\n")
 }
 
-fn node_row(node: &NodeStatus) -> [String; 9] {
+fn node_row(node: &ServerStatus) -> [String; 9] {
     [
         node.address.to_string(),
         node.contact.into(),

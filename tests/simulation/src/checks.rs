@@ -120,7 +120,7 @@ impl World {
 
     /// By the Sentinels with the highest epoch, if they agree.
     pub fn term_named_in(&self, snapshot: &TopologySnapshot) -> Option<u32> {
-        let words = || snapshot.watches().map(|(_, watch)| (watch.epoch, ordinal_at(watch.master)));
+        let words = || snapshot.views().map(|(_, watch)| (watch.epoch, ordinal_at(watch.master)));
         let latest = words().max().filter(|latest| words().all(|it| it.0 < latest.0 || it == *latest))?;
         self.ledger.named.get(&latest).copied()
     }
@@ -213,7 +213,7 @@ impl World {
         // A master that was made with too little memory cannot have that much data.
         let has_data = !self.ledger.terms.is_empty()
             && master.and_then(pod).is_none_or(|it| it.status.limit >= Some(DATA_BYTES));
-        self.ledger.seen_at_resize[ordinal] = snapshot.node(ordinal).map(|it| it.info.run_id.clone());
+        self.ledger.seen_at_resize[ordinal] = snapshot.server(ordinal).map(|it| it.run_id.clone());
         self.expect(limit >= DATA_BYTES || !has_data, Breach::LimitBelowTheData);
     }
 

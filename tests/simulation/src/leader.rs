@@ -136,7 +136,7 @@ impl World {
         membership: &Membership,
         snapshot: &TopologySnapshot,
     ) -> Option<usize> {
-        let down_for = snapshot.watches().filter_map(|(_, watch)| watch.down_for).min();
+        let down_for = snapshot.views().filter_map(|(_, watch)| watch.down_for).min();
         let died_at = down_for.map(|time| self.now.saturating_sub(time.as_millis() as Time + DOWN_AFTER));
         leader.master_seen_at = leader.master_seen_at.min(died_at.unwrap_or(self.now));
         let person_comes =
@@ -146,7 +146,7 @@ impl World {
             membership,
             snapshot,
             record: &leader.cache.api.record.0,
-            may_hold_data: &vec![true; snapshot.nodes.len()],
+            may_hold_data: &vec![true; snapshot.servers.len()],
             masterless_for: Duration::from_millis(self.now - leader.master_seen_at),
             chosen: (person_comes && !matches!(leader.obstacle, Some(Obstacle::TwoMasters(..))))
                 .then(|| self.choose_as_a_person(snapshot)),
@@ -196,7 +196,7 @@ impl World {
             topology: &self.topology(leader.machine),
             master,
             has_had_master: api.record.0.ordinal.is_some(),
-            refusals: &vec![Some(Vec::new()); snapshot.nodes.len()],
+            refusals: &vec![Some(Vec::new()); snapshot.servers.len()],
             now: self.timestamp(),
         };
         let progress = leader.roller.decide(&sight, &mut leader.turns, self.instant());
@@ -380,13 +380,13 @@ impl Leader {
 
     fn configure(&mut self, membership: &Membership, snapshot: &TopologySnapshot, master: Option<usize>) {
         let (Cache { api, objects }, key) = (&self.cache, Key::example());
-        let Some(usage) = master.and_then(|it| snapshot.node(it)).map(|it| &it.usage) else { return };
+        let Some(usage) = master.and_then(|it| snapshot.server(it)).map(|it| &it.usage) else { return };
         for (ordinal, node) in snapshot.answering().filter(|_| api.wanted[0].template.limit.is_some()) {
             let pod = objects
                 .pod(&key, Component::Redis, ordinal)
                 .filter(|it| it.metadata.deletion_timestamp.is_none());
             let Some((pod, own)) = pod.zip(pod.and_then(pod_memory::of_pod)) else { continue };
-            let replica = (master != Some(ordinal)).then_some(&node.usage);
+            let replica = (master != Some(ordinal)).then_some(&*node.usage);
             let grant = if replica.is_some() { own } else { pod_memory::within_replicas(own, &objects.pods) };
             let server = &pod.spec.as_ref().unwrap().containers[0];
             let bytes =

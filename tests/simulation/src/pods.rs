@@ -4,7 +4,7 @@ use rolecall_agent::{awaits_successor, strays};
 use rolecall_api::memory;
 use rolecall_api::names::Component;
 use rolecall_api::stored::membership::Membership;
-use rolecall_servers::snapshot::Node;
+use rolecall_redis::info::ServerInfo;
 
 use crate::api::{self, Pod, PodStatus};
 use crate::faults::Storage;
@@ -195,8 +195,9 @@ impl World {
             server if server.is_linked() => server.priority = PRIORITY,
             server if server.follows().is_none() => {
                 let snapshot = self.snapshot(ordinal, self.api.listed);
-                let is_master =
-                    |it: &usize| *it != ordinal && snapshot.node(*it).is_some_and(Node::claims_master);
+                let is_master = |it: &usize| {
+                    *it != ordinal && snapshot.server(*it).is_some_and(ServerInfo::claims_master)
+                };
                 if let Some(master) = snapshot.named().map(ordinal_at).filter(is_master) {
                     self.tell_to_follow(ordinal, ordinal, Some(master));
                 }

@@ -4,16 +4,15 @@ use std::time::Duration;
 
 use rolecall_api::names::Component;
 use rolecall_proxy::routing::ServerRef;
-use rolecall_proxy::topology::decisions::{Contact, Judge, Sighting};
+use rolecall_proxy::topology::decisions::{ProbeResult, RouteSelector};
 use rolecall_proxy::topology::{Status, TopologyConfig};
 use rolecall_redis::endpoint::Endpoint;
-use rolecall_redis::error::Problem;
-use rolecall_servers::snapshot::{Absence, Seen};
+use rolecall_redis::error::{Problem, RedisError, RedisResult};
 
 use crate::world::{MACHINES, Time, World, address, ordinal_at};
 
 pub struct Proxy {
-    judge: Judge,
+    judge: RouteSelector,
     listed: usize,
     pub master: Option<ServerRef>,
     pub probed_at: Time,
@@ -25,7 +24,7 @@ impl World {
             return;
         }
         let mut proxy = self.proxies[me].take().unwrap_or_else(|| Proxy {
-            judge: Judge::new(&TopologyConfig { managed: true, ..TopologyConfig::default() }),
+            judge: RouteSelector::new(&TopologyConfig { managed: true, ..TopologyConfig::default() }),
             listed: 0,
             master: None,
             probed_at: 0,
@@ -78,24 +77,23 @@ impl World {
         for at in observations.nodes.keys().copied().collect::<Vec<_>>() {
             observations.see_node(
                 at,
-                sighting(self.dial_redis(me, ordinal_at(at)).map(|it| Some(it.info()))),
+                sighting(self.dial_redis(me, ordinal_at(at)).map(|_| Some(self.server_info(ordinal_at(at))))),
                 now,
             );
         }
         for ordinal in 0..MACHINES {
             let seen = self
                 .dial_sentinel(me, ordinal)
-                .map(|it| it.watch.as_ref().map(|it| it.for_proxy(ordinal, self.now)));
+                .map(|it| it.watch.as_ref().map(|it| it.view(ordinal, self.now, Endpoint::Address)));
             observations.see_sentinel(address(Component::Sentinel, ordinal), sighting(seen), now);
         }
     }
 }
 
-fn sighting<T>(seen: Seen<Option<T>>) -> Sighting<T> {
+fn sighting<T>(seen: RedisResult<Option<T>>) -> ProbeResult<T> {
     match seen {
-        Ok(Some(info)) => Sighting::Answer(info, Duration::ZERO),
-        Ok(None) => Sighting::Trouble(Contact::Unusable(Problem::UnknownMasterName(String::new()))),
-        Err(Absence::Refused) => Sighting::Trouble(Contact::Refused),
-        Err(_) => Sighting::Trouble(Contact::Silent),
+        Ok(Some(info)) => Ok((info, Duration::ZERO)),
+        Ok(None) => Err(RedisError::Unusable(Problem::UnknownMasterName(String::new()))),
+        Err(error) => Err(error),
     }
 }

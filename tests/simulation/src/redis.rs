@@ -6,9 +6,8 @@ use rolecall_agent::NOBODY;
 use rolecall_api::names::Component;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::info;
-use rolecall_redis::info::{History, Role, ServerInfo};
+use rolecall_redis::info::{ConnectedReplica, History, Role, ServerInfo, ServerUsage};
 use rolecall_redis::run_id::RunId;
-use rolecall_servers::snapshot::{Node, Usage};
 
 use crate::api::DATA_BYTES;
 use crate::faults::Storage;
@@ -83,7 +82,7 @@ impl Server {
         self.data.offset += u64::from(self.has_backlog);
     }
 
-    pub fn info(&self) -> ServerInfo {
+    fn own_info(&self) -> ServerInfo {
         let history = |(id, offset): (u32, u64)| History { id: id.to_string(), offset };
         let role = self.link.as_ref().map_or(Role::Master, |link| Role::Replica {
             of: Some(Endpoint::Address(link.to.map_or(NOBODY, |to| address(Component::Redis, to)))),
@@ -95,16 +94,15 @@ impl Server {
         });
         ServerInfo {
             run_id: self.run_id.clone(),
-            version: String::new(),
             role,
-            loading: false,
             history: history((self.data.history, self.data.offset)),
             fork: self.fork.map(history),
             was_replica: self.has_replicated || !self.is_master(),
             is_handing_over: self.handover.is_some(),
-            is_unpromotable: !self.is_master() && self.priority == 0,
-            has_replication_errors: false,
-            details: Default::default(),
+            priority: if self.is_master() { 0 } else { self.priority },
+            has_true_offset: self.has_true_offset,
+            keys: self.data.writes.len() as u64,
+            ..ServerInfo::default()
         }
     }
 }
@@ -120,23 +118,23 @@ impl World {
         (0..MAX_PODS).filter(move |it| run_id.is_some() && peer(it) == run_id)
     }
 
-    pub fn surveyed_node(&self, ordinal: usize) -> Node {
+    pub fn server_info(&self, ordinal: usize) -> ServerInfo {
         let server = self.servers[ordinal].as_ref().unwrap();
         let quiet_since = server.link.as_ref().and_then(|link| link.quiet_since);
-        Node {
-            info: server.info(),
-            keys: server.data.writes.len() as u64,
-            priority: if server.is_master() { 0 } else { server.priority },
+        let connected = |it| ConnectedReplica {
+            endpoint: Endpoint::Address(address(Component::Redis, it)),
+            is_online: true,
+        };
+        ServerInfo {
             quiet_for: quiet_since.map(|since| Duration::from_millis(self.now - since)),
-            has_true_offset: server.has_true_offset,
-            is_marked_incomplete: false,
-            replicas: self.replicas_of(ordinal).map(|it| address(Component::Redis, it)).collect(),
-            usage: Usage {
+            replicas: self.replicas_of(ordinal).map(connected).collect(),
+            usage: Box::new(ServerUsage {
                 memory: DATA_BYTES,
                 maxmemory: server.maxmemory,
-                writes_log: self.scenario.storage == Storage::Log,
-                ..Usage::default()
-            },
+                has_aof: self.scenario.storage == Storage::Log,
+                ..ServerUsage::default()
+            }),
+            ..server.own_info()
         }
     }
 

@@ -1,14 +1,12 @@
 //! A Sentinel: what it knows, its votes, its failover, and how it repoints strays.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use rolecall_api::names::Component::{Redis, Sentinel as Peer};
-use rolecall_proxy::failover::decisions as for_switchover;
-use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::run_id::RunId;
-use rolecall_redis::sentinel as for_proxy;
-use rolecall_servers::snapshot;
+use rolecall_redis::sentinel::{SentinelEntry, SentinelView};
 
 use crate::tally::Event;
 use crate::world::{MACHINES, Time, World, address};
@@ -99,47 +97,35 @@ impl Watch {
         self.nodes.iter().map(|(it, known)| (*it, known)).filter(|(it, _)| *it != self.master)
     }
 
-    pub fn for_proxy(&self, id: usize, now: Time) -> for_proxy::SentinelInfo {
-        let member = |(it, known): (usize, &Known)| for_proxy::Member {
-            endpoint: Endpoint::Address(address(Redis, it)),
+    /// Returns what the Sentinel with that ordinal would report. `wrap` gives each address the type that is wanted.
+    pub fn view<A>(&self, ordinal: usize, now: Time, wrap: fn(SocketAddr) -> A) -> SentinelView<A> {
+        let id = |it: usize| RunId::from(["a", "b", "c"][it]);
+        let is_down = |heard_at: Time| now - heard_at > DOWN_AFTER;
+        let server = |(it, known): (usize, &Known)| SentinelEntry {
+            address: wrap(address(Redis, it)),
             run_id: known.run_id.clone(),
+            down: is_down(known.heard_at),
+            promotable: known.is_promotable && !is_down(known.heard_at),
             promoted: self.failover.is_some_and(|failover| failover.promoted == it),
         };
-        for_proxy::SentinelInfo {
-            id: ["a", "b", "c"][id].into(),
-            names: Endpoint::Address(address(Redis, self.named())),
-            members: [(self.master, &self.nodes[&self.master])]
-                .into_iter()
-                .chain(self.replicas())
-                .map(member)
-                .collect(),
-            peers: self.peers.keys().map(|it| Endpoint::Address(address(Peer, *it))).collect(),
-            down_after: Duration::from_millis(DOWN_AFTER),
-            opinion: match self.failover {
-                _ if self.named() != self.master => for_proxy::Opinion::Hears,
-                Some(_) => for_proxy::Opinion::Replaces,
-                None if now > self.nodes[&self.master].heard_at + DOWN_AFTER / 4 => {
-                    for_proxy::Opinion::Misses
-                }
-                None => for_proxy::Opinion::Hears,
-            },
-        }
-    }
-
-    pub fn for_switchover(&self, now: Time) -> for_switchover::Watch {
-        let member = |address, run_id: Option<RunId>| for_switchover::Member {
-            endpoint: Endpoint::Address(address),
-            run_id: run_id.unwrap_or_else(|| "".into()),
+        let peer = |(it, heard_at): (&usize, &Time)| SentinelEntry {
+            run_id: Some(id(*it)),
+            down: is_down(*heard_at),
+            ..SentinelEntry::at(wrap(address(Peer, *it)))
         };
-        let node = |it| member(address(Redis, it), self.nodes[&it].run_id.clone());
-        for_switchover::Watch {
-            id: String::new(),
-            master: node(self.master),
+        let recorded = &self.nodes[&self.master];
+        SentinelView {
+            id: id(ordinal),
+            master: wrap(address(Redis, self.named())),
+            recorded: server((self.master, recorded)),
             epoch: self.epoch,
             down_after: Duration::from_millis(DOWN_AFTER),
-            is_troubled: self.failover.is_some() || self.down_for(now).is_some(),
-            replicas: self.replicas().map(|(it, _)| node(it)).collect(),
-            peer: self.peers.keys().next().map(|it| member(address(Peer, *it), None)),
+            is_ping_overdue: now > recorded.heard_at + DOWN_AFTER / 4,
+            down_for: self.down_for(now).map(Duration::from_millis),
+            failing_over: self.failover.is_some(),
+            numbers: BTreeMap::new(),
+            replicas: self.replicas().map(server).collect(),
+            peers: self.peers.iter().map(peer).collect(),
         }
     }
 }
@@ -160,31 +146,6 @@ impl Sentinel {
             true => watch.epoch = epoch,
             false => {}
         }
-    }
-
-    pub fn surveyed(&self, now: Time) -> snapshot::Sentinel {
-        let member = |address, heard_at: Time, is_promotable| {
-            let down = now - heard_at > DOWN_AFTER;
-            snapshot::Member { address, down, promotable: is_promotable && !down }
-        };
-        let watch = self.watch.as_ref().map(|watch| snapshot::Watch {
-            master: address(Redis, watch.named()),
-            run_id: watch.nodes[&watch.master].run_id.clone(),
-            epoch: watch.epoch,
-            down_for: watch.down_for(now).map(Duration::from_millis),
-            failing_over: watch.failover.is_some(),
-            numbers: BTreeMap::new(),
-            replicas: watch
-                .replicas()
-                .map(|(at, it)| member(address(Redis, at), it.heard_at, it.is_promotable))
-                .collect(),
-            peers: watch
-                .peers
-                .iter()
-                .map(|(at, heard_at)| member(address(Peer, *at), *heard_at, false))
-                .collect(),
-        });
-        snapshot::Sentinel { watch, other_names: Vec::new() }
     }
 }
 

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use rolecall_api::names::Component;
 use rolecall_proxy::failover::decisions::{
-    Fault, Node, Outcome, PlanInputs, Resolution, ServerState, SwitchoverPlan, Watch, make, resolve_by_both,
+    Outcome, PlanInputs, Resolution, ServerState, SwitchoverPlan, make, resolve_by_both,
     resolve_by_old_master,
 };
+use rolecall_redis::client::InspectedServer;
 use rolecall_redis::endpoint::Endpoint;
-use rolecall_servers::snapshot::Absence;
+use rolecall_redis::error::{RedisError, RedisResult};
+use rolecall_redis::quorum::is_majority;
+use rolecall_redis::sentinel::SentinelView;
 
 use crate::redis::Handover;
 use crate::tally::Event;
@@ -208,9 +211,10 @@ impl World {
         if watches.iter().any(|(_, watch)| watch.has_failed_over_past(master, epoch)) {
             return Stage::Over;
         }
-        if !watches.iter().any(|(_, watch)| watch.epoch < epoch && watch.is_troubled) {
-            let is_told =
-                |watch: &Watch| watch.epoch < epoch && (watch.peer.is_some() || it.plan.has_lone_sentinel);
+        if !watches.iter().any(|(_, watch)| watch.epoch < epoch && watch.doubts_master()) {
+            let is_told = |watch: &SentinelView| {
+                watch.epoch < epoch && (watch.known_peer().is_some() || it.plan.has_lone_sentinel)
+            };
             for (at, _) in watches.iter().filter(|(_, watch)| is_told(watch)) {
                 self.say(format_args!("sentinel {at} is told of {} in epoch {epoch}", it.to));
                 self.note_named(it.to, epoch);
@@ -218,32 +222,25 @@ impl World {
             }
         }
         let agrees =
-            |at: &usize| self.ask_sentinel(me, *at).is_ok_and(|watch| watch.master.endpoint == *master);
-        if 2 * (0..MACHINES).filter(agrees).count() > MACHINES { Stage::Over } else { Stage::Announce }
+            |at: &usize| self.ask_sentinel(me, *at).is_ok_and(|watch| watch.recorded.address == *master);
+        if is_majority((0..MACHINES).filter(agrees).count(), MACHINES) {
+            Stage::Over
+        } else {
+            Stage::Announce
+        }
     }
 
-    fn look_at(&self, me: usize, ordinal: usize) -> Result<Node, Fault> {
-        let server = self.dial_redis(me, ordinal).map_err(fault)?;
-        Ok(Node {
+    fn look_at(&self, me: usize, ordinal: usize) -> RedisResult<InspectedServer> {
+        self.dial_redis(me, ordinal)?;
+        Ok(InspectedServer {
             address: address(Component::Redis, ordinal),
-            info: server.info(),
-            priority: server.priority,
             has_tls_1_3: false,
-            connections: 0,
-            max_clients: u64::MAX,
-            replicas: self
-                .replicas_of(ordinal)
-                .map(|it| Endpoint::Address(address(Component::Redis, it)))
-                .collect(),
+            info: self.server_info(ordinal),
         })
     }
 
-    fn ask_sentinel(&self, me: usize, ordinal: usize) -> Result<Watch, Fault> {
-        let watch = self.dial_sentinel(me, ordinal).map_err(fault)?.watch.as_ref();
-        watch.map(|it| it.for_switchover(self.now)).ok_or(Fault::Closed)
+    fn ask_sentinel(&self, me: usize, ordinal: usize) -> RedisResult<SentinelView> {
+        let watch = self.dial_sentinel(me, ordinal)?.watch.as_ref();
+        watch.map(|it| it.view(ordinal, self.now, Endpoint::Address)).ok_or(RedisError::Closed)
     }
-}
-
-fn fault(absence: Absence) -> Fault {
-    if absence == Absence::Refused { Fault::Refused } else { Fault::Silent }
 }

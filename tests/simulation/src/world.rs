@@ -4,7 +4,8 @@ use std::fmt::Arguments;
 use std::time::{Duration, Instant};
 
 use rolecall_api::names::Component;
-use rolecall_servers::snapshot::{Absence, Seen, TopologySnapshot};
+use rolecall_redis::error::{RedisError, RedisResult};
+use rolecall_servers::snapshot::{SentinelState, TopologySnapshot};
 
 use crate::api::Api;
 use crate::checks::{Breach, Ledger};
@@ -182,24 +183,33 @@ impl World {
         self.is_on(machine) && self.faults.no_api_until[machine].max(self.faults.frozen_until) <= self.now
     }
 
-    pub fn dial_redis(&self, from: usize, ordinal: usize) -> Seen<&Server> {
+    pub fn dial_redis(&self, from: usize, ordinal: usize) -> RedisResult<&Server> {
         match self.reaches(from, ordinal) {
-            true => self.servers[ordinal].as_ref().ok_or(Absence::Refused),
-            false => Err(Absence::Silent),
+            true => self.servers[ordinal].as_ref().ok_or(RedisError::Refused),
+            false => Err(RedisError::Silent),
         }
     }
 
-    pub fn dial_sentinel(&self, from: usize, ordinal: usize) -> Seen<&Sentinel> {
+    pub fn dial_sentinel(&self, from: usize, ordinal: usize) -> RedisResult<&Sentinel> {
         match self.reaches(from, ordinal) {
-            true => Some(&self.sentinels[ordinal]).filter(|it| it.is_running).ok_or(Absence::Refused),
-            false => Err(Absence::Silent),
+            true => Some(&self.sentinels[ordinal]).filter(|it| it.is_running).ok_or(RedisError::Refused),
+            false => Err(RedisError::Silent),
         }
     }
 
     pub fn snapshot(&self, from: usize, nodes: usize) -> TopologySnapshot {
         TopologySnapshot {
-            nodes: (0..nodes).map(|it| self.dial_redis(from, it).map(|_| self.surveyed_node(it))).collect(),
-            sentinels: (0..MACHINES).map(|it| Ok(self.dial_sentinel(from, it)?.surveyed(self.now))).collect(),
+            servers: (0..nodes).map(|it| self.dial_redis(from, it).map(|_| self.server_info(it))).collect(),
+            sentinels: (0..MACHINES)
+                .map(|it| {
+                    let view = self
+                        .dial_sentinel(from, it)?
+                        .watch
+                        .as_ref()
+                        .map(|watch| watch.view(it, self.now, |at| at));
+                    Ok(SentinelState { view, other_names: Vec::new() })
+                })
+                .collect(),
         }
     }
 }

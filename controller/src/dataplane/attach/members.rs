@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{ContainerPort, Pod};
 use rolecall_api::names::Component;
 use rolecall_proxy::topology::TopologyConfig;
 use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::quorum::is_majority;
 use serde::{Deserialize, Serialize};
 
 use crate::plan::pod_state;
@@ -109,7 +110,7 @@ fn voting_sentinels(mut all: Vec<(PodReadiness, SocketAddr)>) -> Vec<SocketAddr>
     let voters_wanted = match (count(PodReadiness::Ready), count(PodReadiness::Unready).max(3)) {
         // The unready Sentinels may not be set up yet, and would outvote the ready ones with a master that does not
         // exist. With fewer than three listed, the majority is that of the peers that the listed ones know.
-        (ready @ 1..=2, voters_wanted) if 2 * ready <= voters_wanted => ready,
+        (ready @ 1..=2, voters_wanted) if !is_majority(ready, voters_wanted) => ready,
         (_, voters_wanted) => voters_wanted,
     };
     let mut chosen: Vec<_> = all.into_iter().take(voters_wanted).map(|(_, address)| address).collect();

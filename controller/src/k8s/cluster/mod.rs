@@ -11,7 +11,6 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config, Resource};
 use rolecall_api::names::Key;
 use rolecall_api::resource::RedisFailover;
-pub use tunnel::RedisLine;
 
 use crate::k8s::requests::call;
 

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use http::Request;
 use http::header::HOST;
 use http_body_util::{BodyExt, Limited};
@@ -11,14 +11,14 @@ use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, Portforwarder};
-use rolecall_redis::client::{AdminConnection, Reply};
+use rolecall_redis::client::AdminClient;
 use rolecall_redis::error::ServerKind;
 use rolecall_redis::login::Login;
+use rolecall_redis::transport::Transport;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::Cluster;
 use crate::k8s::requests::call_within;
@@ -31,11 +31,6 @@ const MAX_RESPONSE_BYTES: usize = 64 << 20;
 pub struct Tunnel {
     stream: DuplexStream,
     forwarder: Portforwarder,
-}
-
-pub struct RedisLine {
-    connection: AdminConnection,
-    _carrier: AbortOnDropHandle<()>,
 }
 
 impl Cluster {
@@ -69,14 +64,26 @@ impl Cluster {
         timeout(DEADLINE, fetch).await.with_context(|| format!("{pod} does not answer"))?
     }
 
-    pub async fn redis(&self, pod: &str, port: u16, login: Option<&Login>) -> Result<RedisLine> {
+    pub async fn redis(&self, pod: &str, port: u16, login: Option<&Login>) -> Result<AdminClient> {
         let tunnel = self.tunnel(&self.namespace, pod, port).await?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-        let mut connection = AdminConnection::connect(listener.local_addr()?, ServerKind::Redis).await?;
-        let _carrier = AbortOnDropHandle::new(tokio::spawn(tunnel.carry(listener.accept().await?.0)));
-        let logged_in = timeout(DEADLINE, connection.log_in(login)).await.context("it does not answer");
-        logged_in.and_then(|it| Ok(it?)).with_context(|| format!("cannot log in to {pod}"))?;
-        Ok(RedisLine { connection, _carrier })
+        let mut client = AdminClient::new(
+            &Transport::default(),
+            listener.local_addr()?,
+            ServerKind::Redis,
+            login.cloned(),
+        );
+        client.timeout = DEADLINE;
+        // The tunnel carries one connection, and ends with it.
+        tokio::spawn(async move {
+            if let Ok((local, _)) = listener.accept().await {
+                drop(listener);
+                tunnel.carry(local).await;
+            }
+        });
+        client.connect().await.with_context(|| format!("cannot log in to {pod}"))?;
+        client.is_pinned = true;
+        Ok(client)
     }
 }
 
@@ -91,14 +98,5 @@ impl Tunnel {
 impl Drop for Tunnel {
     fn drop(&mut self) {
         self.forwarder.abort();
-    }
-}
-
-impl RedisLine {
-    pub async fn ask(&mut self, words: &[&str]) -> Result<Reply> {
-        match timeout(DEADLINE, self.connection.call([words])).await.context("Redis does not answer")?? {
-            [Reply::Error(error)] => bail!("Redis refuses {}: {error}", words.first().unwrap_or(&"")),
-            [reply] => Ok(reply),
-        }
     }
 }

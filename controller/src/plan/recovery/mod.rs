@@ -17,7 +17,8 @@ use std::time::Duration;
 use rolecall_api::stored::external_master::ExternalMaster;
 use rolecall_api::stored::master_record::Record;
 use rolecall_api::stored::membership::Membership;
-use rolecall_servers::snapshot::{Node, TopologySnapshot, Watch};
+use rolecall_redis::info::ServerInfo;
+use rolecall_servers::snapshot::{ManagedView, TopologySnapshot};
 
 use super::bootstrap::Wait;
 
@@ -86,25 +87,25 @@ fn decide(situation: &Situation<'_>) -> Result<Plan, Obstacle> {
     if snapshot.sentinels.iter().flatten().count() < membership.majority() {
         return Err(Obstacle::NoSentinelMajority);
     }
-    if snapshot.watches().any(|(_, watch)| watch.failing_over) {
+    if snapshot.views().any(|(_, watch)| watch.failing_over) {
         return Err(Obstacle::FailingOver);
     }
     let named = snapshot.named().and_then(|address| membership.ordinal_of(address));
     if let Some((master, node)) = situation.claimants().find(|(ordinal, _)| Some(*ordinal) == named) {
         return repair::plan(situation, master, node);
     }
-    let latest = snapshot.watches().map(|(_, watch)| watch).max_by_key(|watch| watch.epoch);
+    let latest = snapshot.views().map(|(_, watch)| watch).max_by_key(|watch| watch.epoch);
     let latest = latest.and_then(|watch| Some((situation.named_by(watch)?, watch.epoch)));
     let record = latest
         .map_or_else(|| situation.record.clone(), |(named, epoch)| situation.record.corrected(named, epoch));
     let by_evidence = choose::master(situation, &record);
-    let chosen = situation.chosen.and_then(|ordinal| Some((ordinal, snapshot.node(ordinal)?)));
+    let chosen = situation.chosen.and_then(|ordinal| Some((ordinal, snapshot.server(ordinal)?)));
     let chosen = chosen.filter(|(_, node)| {
         is_cut_over(situation, &record, node)
             || by_evidence.as_ref().is_err_and(|it| situation.needs_a_person(it))
     });
     let (ordinal, node) = match chosen {
-        Some((ordinal, node)) if node.info.loading => Err(Obstacle::Loading(ordinal)),
+        Some((ordinal, node)) if node.loading => Err(Obstacle::Loading(ordinal)),
         Some(chosen) => Ok(chosen),
         None => by_evidence,
     }?;
@@ -113,33 +114,32 @@ fn decide(situation: &Situation<'_>) -> Result<Plan, Obstacle> {
 
 /// Whether that node is to take over from an outside master. The pods still hear that one, so no evidence of
 /// ours would ever choose it.
-fn is_cut_over(situation: &Situation<'_>, record: &Record, node: &Node) -> bool {
+fn is_cut_over(situation: &Situation<'_>, record: &Record, node: &ServerInfo) -> bool {
     let is_first = |external_master| {
         record.ordinal.is_none()
-            || (record.is_of(&node.info) && ExternalMaster::is_followed_by(external_master, &node.info))
+            || (record.is_of(node) && ExternalMaster::is_followed_by(external_master, node))
     };
     situation.claimants().next().is_none() && record.external_master.as_deref().is_some_and(is_first)
 }
 
 /// Sentinel is taken out of play first, so that it cannot promote another node at the same moment.
-fn install(situation: &Situation<'_>, record: Record, ordinal: usize, node: &Node) -> Plan {
+fn install(situation: &Situation<'_>, record: Record, ordinal: usize, node: &ServerInfo) -> Plan {
     let is_in_the_way =
         |master| !node.claims_master() || situation.membership.ordinal_of(master) != Some(ordinal);
-    let watches = situation.snapshot.watches().filter(|(_, watch)| is_in_the_way(watch.master));
+    let watches = situation.snapshot.views().filter(|(_, watch)| is_in_the_way(watch.master));
     let name = &situation.membership.master_name;
     let forget: Vec<_> = watches.map(|(sentinel, _)| Step::Forget { sentinel, name: name.clone() }).collect();
     let mut plan = Plan { master: Err(Obstacle::Promoting(ordinal)), steps: Vec::new(), upkeep: Vec::new() };
     // Above every Sentinel's, so that none that is away now can win the others back.
-    let epoch = situation.snapshot.watches().map(|(_, watch)| watch.epoch).fold(record.epoch, u64::max) + 1;
+    let epoch = situation.snapshot.views().map(|(_, watch)| watch.epoch).fold(record.epoch, u64::max) + 1;
     if !forget.is_empty() {
         // Whom they named is evidence, and must outlast their forgetting it.
-        let record =
-            if node.claims_master() { record.with_master(ordinal, &node.info, epoch) } else { record };
+        let record = if node.claims_master() { record.with_master(ordinal, node, epoch) } else { record };
         plan.steps.push(Step::Record(record));
         plan.steps.extend(forget);
         return plan;
     }
-    plan.steps.push(Step::Record(record.with_master(ordinal, &node.info, epoch)));
+    plan.steps.push(Step::Record(record.with_master(ordinal, node, epoch)));
     let rivals = situation.claimants().filter(|(other, _)| *other != ordinal);
     plan.steps.extend(rivals.map(|(node, _)| Step::Follow { node, master: ordinal }));
     if node.claims_master() {
@@ -158,13 +158,14 @@ impl<'a> Situation<'a> {
             && self.masterless_for >= self.membership.down_after()
     }
 
-    fn claimants(&self) -> impl Iterator<Item = (usize, &'a Node)> + use<'a> {
+    fn claimants(&self) -> impl Iterator<Item = (usize, &'a ServerInfo)> + use<'a> {
         self.snapshot.answering().filter(|(_, node)| node.claims_master())
     }
 
     /// By its address or, if its Service has a new one, by its process.
-    fn named_by(&self, watch: &Watch) -> Option<usize> {
-        let is_heard = |(_, node): &(usize, &Node)| watch.run_id.as_ref() == Some(&node.info.run_id);
+    fn named_by(&self, watch: &ManagedView) -> Option<usize> {
+        let is_heard =
+            |(_, node): &(usize, &ServerInfo)| watch.recorded.run_id.as_ref() == Some(&node.run_id);
         self.membership.ordinal_of(watch.master).or_else(|| Some(self.claimants().find(is_heard)?.0))
     }
 }

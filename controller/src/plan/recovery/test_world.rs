@@ -6,54 +6,42 @@ use rolecall_api::names::Component;
 use rolecall_api::stored::master_record::Record;
 use rolecall_api::stored::membership::Membership;
 use rolecall_redis::endpoint::Endpoint;
-use rolecall_redis::info::{History, Link, Role, ServerInfo};
-use rolecall_servers::snapshot::{Absence, Member, Node, Sentinel, TopologySnapshot, Usage, Watch};
+use rolecall_redis::error::RedisError;
+use rolecall_redis::info::{History, Link, Role, ServerInfo, ServerUsage};
+use rolecall_redis::sentinel::SentinelEntry;
+use rolecall_servers::snapshot::{ManagedView, SentinelState, TopologySnapshot};
 
 use super::{Obstacle, Plan, Situation, Step, plan};
 
 /// Just started from a snapshot at that point, or with offset 0, empty.
-pub fn booted(history: &str, offset: u64) -> Node {
-    let info = ServerInfo {
+pub fn booted(history: &str, offset: u64) -> ServerInfo {
+    ServerInfo {
         run_id: format!("run-{history}-{offset}").as_str().into(),
-        version: String::new(),
         role: Role::Replica { of: None, link: Link::NeverUp },
-        loading: false,
         history: History { id: history.into(), offset },
-        fork: None,
         was_replica: true,
-        is_handing_over: false,
-        is_unpromotable: false,
-        has_replication_errors: false,
-        details: Default::default(),
-    };
-    Node {
-        info,
         keys: offset,
-        priority: 0,
-        quiet_for: None,
         has_true_offset: true,
-        is_marked_incomplete: false,
-        replicas: Vec::new(),
-        usage: Usage::default(),
+        ..ServerInfo::default()
     }
 }
 
-pub fn from_log(history: &str) -> Node {
-    let usage = Usage { writes_log: true, ..Usage::default() };
-    Node { keys: 9, has_true_offset: false, usage, ..booted(history, 0) }
+pub fn from_log(history: &str) -> ServerInfo {
+    let usage = Box::new(ServerUsage { has_aof: true, ..ServerUsage::default() });
+    ServerInfo { keys: 9, has_true_offset: false, usage, ..booted(history, 0) }
 }
 
-pub fn master(history: &str, offset: u64, fork: Option<&str>) -> Node {
+pub fn master(history: &str, offset: u64, fork: Option<&str>) -> ServerInfo {
     let mut node = booted(history, offset);
-    node.info.role = Role::Master;
-    node.info.fork = fork.map(|id| History { id: id.into(), offset });
+    node.role = Role::Master;
+    node.fork = fork.map(|id| History { id: id.into(), offset });
     node
 }
 
-pub fn replica(history: &str, offset: u64, link: Link, quiet_seconds: u64) -> Node {
+pub fn replica(history: &str, offset: u64, link: Link, quiet_seconds: u64) -> ServerInfo {
     let mut node = booted(history, offset);
-    node.info.role = Role::Replica { of: Some(Endpoint::Address(redis(0))), link };
-    Node { priority: 100, quiet_for: Some(Duration::from_secs(quiet_seconds)), ..node }
+    node.role = Role::Replica { of: Some(Endpoint::Address(redis(0))), link };
+    ServerInfo { priority: 100, quiet_for: Some(Duration::from_secs(quiet_seconds)), ..node }
 }
 
 pub fn redis(ordinal: usize) -> std::net::SocketAddr {
@@ -70,12 +58,12 @@ pub struct World {
 
 impl World {
     /// The Sentinels monitor nothing. Pod 0 was last master, with the history "now", and before it there was "old".
-    pub fn new<const N: usize>(nodes: [Option<Node>; N]) -> Self {
-        let nodes = nodes.into_iter().map(|node| node.ok_or(Absence::Silent)).collect();
-        let snapshot = TopologySnapshot { nodes, sentinels: vec![Ok(Sentinel::default()); 3] };
-        let record = Record::default().with_master(1, &master("old", 1, None).info, 0).with_master(
+    pub fn new<const N: usize>(nodes: [Option<ServerInfo>; N]) -> Self {
+        let nodes = nodes.into_iter().map(|node| node.ok_or(RedisError::Silent)).collect();
+        let snapshot = TopologySnapshot { servers: nodes, sentinels: vec![Ok(SentinelState::default()); 3] };
+        let record = Record::default().with_master(1, &master("old", 1, None), 0).with_master(
             0,
-            &master("now", 100, None).info,
+            &master("now", 100, None),
             1,
         );
         let record = Record { followers: (1..N).collect(), size: N, ..record };
@@ -91,30 +79,30 @@ impl World {
     pub fn naming(mut self, master: usize, down_seconds: Option<u64>) -> Self {
         let members = |addresses: Vec<_>, own| {
             let others = addresses.into_iter().enumerate().filter(|(ordinal, _)| *ordinal != own);
-            others.map(|(_, address)| Member { address, down: false, promotable: true }).collect()
+            others
+                .map(|(_, address)| SentinelEntry { promotable: true, ..SentinelEntry::at(address) })
+                .collect()
         };
         for ordinal in 0..3 {
-            let watch = Watch {
-                master: redis(master),
-                run_id: None,
-                epoch: if master == 0 { 1 } else { 2 },
+            let watch = ManagedView {
                 down_for: down_seconds.map(Duration::from_secs),
-                failing_over: false,
                 numbers: self.membership().sentinel_settings,
                 replicas: members(self.membership().addresses(Component::Redis), master),
                 peers: members(self.membership().addresses(Component::Sentinel), ordinal),
+                ..ManagedView::of(redis(master), if master == 0 { 1 } else { 2 })
             };
-            self.snapshot.sentinels[ordinal] = Ok(Sentinel { watch: Some(watch), other_names: Vec::new() });
+            self.snapshot.sentinels[ordinal] =
+                Ok(SentinelState { view: Some(watch), other_names: Vec::new() });
         }
         self
     }
 
     pub fn membership(&self) -> Membership {
-        Membership::example(self.snapshot.nodes.len() as u8)
+        Membership::example(self.snapshot.servers.len() as u8)
     }
 
-    pub fn watch(&mut self, sentinel: usize) -> &mut Watch {
-        self.snapshot.sentinels[sentinel].as_mut().unwrap().watch.as_mut().unwrap()
+    pub fn watch(&mut self, sentinel: usize) -> &mut ManagedView {
+        self.snapshot.sentinels[sentinel].as_mut().unwrap().view.as_mut().unwrap()
     }
 
     pub fn plan(&self) -> Plan {
@@ -134,18 +122,18 @@ impl World {
         match step {
             Step::Record(record) => self.record = record,
             Step::Promote { node } => {
-                assert_eq!(self.snapshot.watches().count(), 0, "a Sentinel could promote another");
+                assert_eq!(self.snapshot.views().count(), 0, "a Sentinel could promote another");
                 assert_eq!(self.record.ordinal, Some(node), "it is not on record");
-                let info = &mut self.snapshot.nodes[node].as_mut().unwrap().info;
+                let info = self.snapshot.servers[node].as_mut().unwrap();
                 info.role = Role::Master;
                 info.fork = Some(info.history.clone());
                 info.history.id += "+";
             }
             Step::Follow { node, master } => {
                 let role = Role::Replica { of: Some(Endpoint::Address(redis(master))), link: Link::NeverUp };
-                self.snapshot.nodes[node].as_mut().unwrap().info.role = role;
+                self.snapshot.servers[node].as_mut().unwrap().role = role;
             }
-            Step::Forget { sentinel, .. } => self.snapshot.sentinels[sentinel] = Ok(Sentinel::default()),
+            Step::Forget { sentinel, .. } => self.snapshot.sentinels[sentinel] = Ok(SentinelState::default()),
             Step::Monitor { sentinel, master, epoch } => {
                 let copy = Self { snapshot: self.snapshot.clone(), ..Self::new([]) };
                 self.snapshot.sentinels[sentinel] =

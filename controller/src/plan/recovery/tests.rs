@@ -5,8 +5,10 @@ use std::time::Duration;
 use rolecall_api::stored::external_master::ExternalMaster;
 use rolecall_api::stored::master_record::Record;
 use rolecall_redis::endpoint::Endpoint;
-use rolecall_redis::info::{Link, Role};
-use rolecall_servers::snapshot::{Absence, Member, Node, Sentinel};
+use rolecall_redis::error::RedisError;
+use rolecall_redis::info::{Link, Role, ServerInfo};
+use rolecall_redis::sentinel::SentinelEntry;
+use rolecall_servers::snapshot::SentinelState;
 
 use super::test_world::{World, booted, from_log, master, redis, replica};
 use super::{Obstacle, Plan, Step};
@@ -34,16 +36,16 @@ fn after_a_cold_start_the_newest_data_wins() {
         // The log was being turned on, which the master does first.
         ([from_log("x"), booted("now", 90), booted("now", 95)], 0),
         // A queue that was drained stays so, but a node that a failed sync has emptied is no evidence of that.
-        ([Node { keys: 0, ..booted("now", 99) }, booted("now", 50), booted("x", 0)], 0),
+        ([ServerInfo { keys: 0, ..booted("now", 99) }, booted("now", 50), booted("x", 0)], 0),
         (
             [
-                Node { keys: 0, has_true_offset: false, ..booted("now", 99) },
+                ServerInfo { keys: 0, has_true_offset: false, ..booted("now", 99) },
                 booted("now", 50),
                 booted("x", 0),
             ],
             1,
         ),
-        ([booted("x", 0), Node { keys: 0, ..booted("now", 1) }, from_log("y")], 2),
+        ([booted("x", 0), ServerInfo { keys: 0, ..booted("now", 1) }, from_log("y")], 2),
     ] {
         assert_eq!(World::new(nodes.clone().map(Some)).outcome(), Ok(winner), "{nodes:?}");
         assert_eq!(World::new(nodes.map(Some)).naming(0, None).outcome(), Ok(winner));
@@ -73,8 +75,8 @@ fn ambiguous_data_stops_it_until_a_person_chooses() {
 #[test]
 fn a_snapshot_of_an_unrecorded_history_may_be_newer_at_the_same_offset() {
     // Until its first replica comes, a master's offset stands still. Then it begins a new history.
-    let first_sync = |offset| Node { keys: 24, ..booted("unheard-of", offset) };
-    let never_had_a_replica = Node { keys: 18, has_true_offset: false, ..booted("x", 0) };
+    let first_sync = |offset| ServerInfo { keys: 24, ..booted("unheard-of", offset) };
+    let never_had_a_replica = ServerInfo { keys: 18, has_true_offset: false, ..booted("x", 0) };
     for nodes in [[never_had_a_replica, first_sync(0)], [booted("old", 9), first_sync(9)]] {
         assert_eq!(World::new(nodes.map(Some)).outcome(), Err(Obstacle::Ambiguous(vec![0, 1])));
     }
@@ -84,10 +86,10 @@ fn a_snapshot_of_an_unrecorded_history_may_be_newer_at_the_same_offset() {
 fn nothing_is_promoted_while_a_better_node_may_be_missing_or_loading() {
     assert_eq!(World::new([Some(booted("now", 90)), None]).outcome(), Err(Obstacle::Missing(vec![1])));
     let mut loading = booted("x", 0);
-    loading.info.loading = true;
+    loading.loading = true;
     assert_eq!(World::new([Some(booted("now", 90)), Some(loading)]).outcome(), Err(Obstacle::Loading(1)));
     let mut alone = World::new([Some(booted("now", 90))]);
-    alone.snapshot.sentinels[1..].fill(Err(Absence::Silent));
+    alone.snapshot.sentinels[1..].fill(Err(RedisError::Silent));
     assert_eq!(alone.outcome(), Err(Obstacle::NoSentinelMajority));
 }
 
@@ -135,7 +137,7 @@ fn a_failover_is_never_undone() {
     assert_eq!(World { chosen: Some(1), ..steady() }.outcome(), Ok(0));
 
     let mut promoted = steady();
-    promoted.snapshot.nodes[1] = Ok(master("next", 100, Some("now")));
+    promoted.snapshot.servers[1] = Ok(master("next", 100, Some("now")));
     assert_eq!(promoted.outcome(), Err(Obstacle::TwoMasters(0, 1)));
     let mut begun = steady();
     begun.watch(2).failing_over = true;
@@ -152,7 +154,7 @@ fn a_sentinel_that_was_away_neither_outranks_the_record_nor_the_next_promotion()
     let returned = |nodes| {
         let mut world = World::new::<2>(nodes).naming(1, None);
         world.watch(0).epoch = 0;
-        world.snapshot.sentinels[1..].fill(Ok(Sentinel::default()));
+        world.snapshot.sentinels[1..].fill(Ok(SentinelState::default()));
         world
     };
     assert_eq!(returned([from_log("x"), from_log("y")].map(Some)).outcome(), Ok(0));
@@ -180,7 +182,7 @@ fn a_restarted_master_does_not_wait_for_a_pod_that_never_followed_it() {
 
 #[test]
 fn a_replica_that_the_master_barred_as_it_stopped_waits_for_its_return() {
-    let barred = || Some(Node { priority: 0, ..replica("now", 50, Link::Lost, 20) });
+    let barred = || Some(ServerInfo { priority: 0, ..replica("now", 50, Link::Lost, 20) });
     assert_eq!(World::new([None, barred()]).naming(0, Some(1)).outcome(), Err(Obstacle::Missing(vec![0])));
     for (returned, winner) in [(booted("now", 100), 0), (from_log("x"), 0), (booted("x", 0), 1)] {
         assert_eq!(World::new([Some(returned), barred()]).naming(0, None).outcome(), Ok(winner));
@@ -196,7 +198,7 @@ fn scaling_the_only_copy_away_promotes_no_empty_node() {
 
 #[test]
 fn a_volume_that_was_scaled_away_never_wins_before_it_has_synced() {
-    let grown = |nodes: [Node; 3]| {
+    let grown = |nodes: [ServerInfo; 3]| {
         let mut world = World::new(nodes.map(Some));
         world.record.size = 2;
         world
@@ -210,7 +212,7 @@ fn a_volume_that_was_scaled_away_never_wins_before_it_has_synced() {
 
     let synced = || replica("now", 100, Link::Up, 0);
     for (third, is_newcomer) in
-        [(booted("old", 50), true), (Node { priority: 0, ..synced() }, true), (synced(), false)]
+        [(booted("old", 50), true), (ServerInfo { priority: 0, ..synced() }, true), (synced(), false)]
     {
         let world =
             grown([master("now", 100, None), replica("now", 100, Link::Up, 0), third]).naming(0, None);
@@ -224,7 +226,7 @@ fn an_old_master_that_returns_with_its_old_disk_follows() {
     let mut world =
         World::new([Some(booted("now", 100)), Some(master("next", 150, Some("now")))]).naming(1, None);
     assert!(world.plan().upkeep.contains(&Step::Follow { node: 0, master: 1 }));
-    world.snapshot.sentinels.fill(Ok(Sentinel::default()));
+    world.snapshot.sentinels.fill(Ok(SentinelState::default()));
     assert_eq!(world.outcome(), Ok(1));
 }
 
@@ -240,7 +242,7 @@ fn a_record_of_the_first_release_reads_and_takes_only_a_later_pod_for_a_newcomer
 fn removed_members_are_cleared_from_one_sentinel_at_a_time() {
     let mut world = World::new([Some(master("now", 100, None))]).naming(0, None);
     for sentinel in 0..3 {
-        world.watch(sentinel).replicas.push(Member { address: redis(5), down: true, promotable: false });
+        world.watch(sentinel).replicas.push(SentinelEntry { down: true, ..SentinelEntry::at(redis(5)) });
     }
     let epoch = world.watch(0).epoch;
     assert_eq!(world.plan().upkeep, [Step::Reset { sentinel: 0, master: 0, epoch }]);
@@ -264,7 +266,7 @@ fn whatever_the_disks_hold_no_empty_or_lesser_node_is_promoted() {
         let winner = nodes[winner].as_ref().unwrap();
         for other in &nodes {
             let other = other.as_ref().unwrap_or_else(|| panic!("seed {seed}: a node was missing"));
-            let (ours, theirs) = (&winner.info.history, &other.info.history);
+            let (ours, theirs) = (&winner.history, &other.history);
             assert!(winner.keys > 0 || other.keys == 0, "seed {seed}");
             assert!(ours.id != theirs.id || ours.offset >= theirs.offset, "seed {seed}");
             assert!(ours.id != "old" || theirs.id != "now", "seed {seed}");
@@ -288,11 +290,11 @@ fn a_master_whose_address_has_changed_stays_unless_sentinel_may_have_other_plans
 
 #[test]
 fn a_master_that_only_sentinel_knew_of_is_told_by_its_process_once_its_address_has_changed() {
-    let plan = |first: Node, heard: &str| {
+    let plan = |first: ServerInfo, heard: &str| {
         let mut world = World::new([Some(first), Some(master("next", 120, Some("now")))]).naming(1, None);
         for sentinel in 0..3 {
             let watch = world.watch(sentinel);
-            (watch.master, watch.run_id) = (redis(8), Some(heard.into()));
+            (watch.master, watch.recorded.run_id) = (redis(8), Some(heard.into()));
         }
         world.plan().master
     };
@@ -306,7 +308,7 @@ fn a_master_that_only_sentinel_knew_of_is_told_by_its_process_once_its_address_h
 fn a_replica_that_skipped_commands_is_promoted_only_by_a_person() {
     let whole = |offset| Some(replica("now", offset, Link::Lost, 30));
     let mut skipped = whole(100);
-    skipped.as_mut().unwrap().info.has_replication_errors = true;
+    skipped.as_mut().unwrap().has_replication_errors = true;
     assert_eq!(World::new([None, skipped.clone(), whole(99)]).outcome(), Ok(2));
     assert_eq!(World::new([None, skipped.clone()]).outcome(), Err(Obstacle::Missing(vec![0])));
     assert_eq!(World::new([Some(booted("now", 100)), skipped.clone()]).outcome(), Ok(0));
@@ -317,7 +319,7 @@ fn a_replica_that_skipped_commands_is_promoted_only_by_a_person() {
 
 #[test]
 fn a_cold_start_does_not_trust_the_offset_of_data_that_is_marked_incomplete() {
-    let marked = || Some(Node { is_marked_incomplete: true, ..booted("now", 100) });
+    let marked = || Some(ServerInfo { is_marked_incomplete: true, ..booted("now", 100) });
     assert_eq!(World::new([Some(booted("x", 0)), marked(), Some(booted("now", 100))]).outcome(), Ok(2));
     let behind = || World::new([Some(booted("now", 50)), marked()]);
     assert_eq!(behind().outcome(), Err(Obstacle::Ambiguous(vec![0, 1])));
@@ -349,7 +351,7 @@ fn the_pod_that_a_cut_over_chooses_is_promoted_while_it_still_hears_the_outside_
     let external_master =
         ExternalMaster { host: redis(8).ip().to_string(), port: "6379".into(), ..ExternalMaster::default() };
     let mut copy = replica("outside", 100, Link::Up, 0);
-    copy.info.role = Role::Replica { of: Some(Endpoint::Address(redis(8))), link: Link::Up };
+    copy.role = Role::Replica { of: Some(Endpoint::Address(redis(8))), link: Link::Up };
     let record = Record { external_master: Some(external_master.into()), ..Record::default() };
     let world = World::new([Some(copy.clone()), Some(copy)]);
     assert_eq!(World { record, chosen: Some(1), masterless_for: Duration::ZERO, ..world }.outcome(), Ok(1));

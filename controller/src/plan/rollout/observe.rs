@@ -68,14 +68,14 @@ impl Sight<'_> {
         let membership = &self.workloads.membership;
         let voters = membership.addresses(Component::Sentinel);
         Some(Situation {
-            redis: self.group(Component::Redis, self.snapshot.nodes.len())?,
+            redis: self.group(Component::Redis, self.snapshot.servers.len())?,
             sentinels: self.group(Component::Sentinel, self.snapshot.sentinels.len())?,
             master: self.master,
             has_had_master: self.has_had_master,
             holds_master: self.workloads.holds_master,
             least_replicas: membership.least_replicas(),
             data_fits: self.data_fits(),
-            has_stale_voters: (self.snapshot.watches())
+            has_stale_voters: (self.snapshot.views())
                 .any(|(_, watch)| watch.peers.iter().any(|peer| !voters.contains(&peer.address))),
         })
     }
@@ -127,18 +127,18 @@ impl Sight<'_> {
     }
 
     fn redis_state(&self, ordinal: usize, is_outdated: bool) -> Option<State> {
-        let node = self.snapshot.node(ordinal)?;
+        let node = self.snapshot.server(ordinal)?;
         if self.master == Some(ordinal) {
             return Some(if self.topology.is_serving() { State::Settled } else { State::Joining });
         }
         let address = *self.workloads.membership.addresses(Component::Redis).get(ordinal)?;
-        let master = self.master.and_then(|master| self.snapshot.node(master));
-        let is_caught_up = master.is_some_and(|master| node.info.follows(&master.info))
+        let master = self.master.and_then(|master| self.snapshot.server(master));
+        let is_caught_up = master.is_some_and(|master| node.follows(master))
             && self.topology.nodes.iter().any(|it| it.address == address && it.serves_reads);
         let is_as_asked = self.refusals.get(ordinal).and_then(Option::as_ref).is_some_and(|refusals| {
             is_outdated || !refusals.iter().any(|refusal| matches!(refusal, Refusal::Skipped(_)))
         });
-        Some(match is_as_asked && self.snapshot.watches().all(|(_, watch)| watch.could_promote(address)) {
+        Some(match is_as_asked && self.snapshot.views().all(|(_, watch)| watch.could_promote(address)) {
             _ if !is_caught_up => State::Behind,
             true => State::Settled,
             false => State::Joining,
@@ -147,7 +147,7 @@ impl Sight<'_> {
 
     fn sentinel_state(&self, ordinal: usize) -> Option<State> {
         let membership = &self.workloads.membership;
-        let watch = self.snapshot.sentinels.get(ordinal)?.as_ref().ok()?.watch.as_ref();
+        let watch = self.snapshot.sentinels.get(ordinal)?.as_ref().ok()?.view.as_ref();
         let Some(watch) = watch.filter(|it| {
             it.down_for.is_none() && self.master.is_some() && membership.ordinal_of(it.master) == self.master
         }) else {
@@ -156,7 +156,7 @@ impl Sight<'_> {
         let addresses = membership.addresses(Component::Sentinel);
         let sees_the_rest = self
             .snapshot
-            .watches()
+            .views()
             .all(|(peer, _)| peer == ordinal || addresses.get(peer).is_some_and(|it| watch.sees(*it)));
         Some(if sees_the_rest { State::Settled } else { State::Joining })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 use rolecall_api::amounts::Sizes;
 use rolecall_api::names::Component;
-use rolecall_servers::snapshot::Usage;
+use rolecall_redis::info::ServerUsage;
 
 use super::Sight;
 use crate::plan::resize::{Fit, Goal, Step};
@@ -39,7 +39,7 @@ impl Sight<'_> {
         let mut sizes = Sizes::of(&set.spec.as_ref()?.template.spec.as_ref()?.containers);
         let asked = Sizes::asked_by(pod);
         sizes.0.retain(|container, _| ours.0.contains_key(container) && asked.0.contains_key(container));
-        let (most, node) = (self.workloads.maxmemory, self.snapshot.node(ordinal));
+        let (most, node) = (self.workloads.maxmemory, self.snapshot.server(ordinal));
         let fit = match component {
             Component::Redis if !self.data_fits() => Fit::DataTooLarge,
             // Without a master the size of the data is not known.
@@ -58,7 +58,7 @@ impl Sight<'_> {
     }
 
     pub(super) fn data_fits(&self) -> bool {
-        let Some((master, node)) = self.master.and_then(|it| Some((it, self.snapshot.node(it)?))) else {
+        let Some((master, node)) = self.master.and_then(|it| Some((it, self.snapshot.server(it)?))) else {
             return true;
         };
         let in_force = self.objects.pod(self.key, Component::Redis, master).and_then(|pod| {
@@ -75,7 +75,7 @@ impl Sight<'_> {
 }
 
 /// Within the `maxmemory` of a new pod, and within what a lower limit leaves, since a `maxmemory` may evict nothing.
-fn fits(usage: &Usage, maxmemory: u64, usable: Option<u64>) -> bool {
+fn fits(usage: &ServerUsage, maxmemory: u64, usable: Option<u64>) -> bool {
     // A cache that is full stays a little above its maxmemory.
     usage.fits(maxmemory) && usable.is_none_or(|usable| usage.memory <= usable.saturating_add(usable / 50))
 }
@@ -86,7 +86,7 @@ mod tests {
 
     #[test]
     fn a_lower_maxmemory_does_not_make_data_fit_that_was_not_evicted() {
-        let usage = |memory| Usage { memory, maxmemory: 400, ..Usage::default() };
+        let usage = |memory| ServerUsage { memory, maxmemory: 400, ..ServerUsage::default() };
         assert!(fits(&usage(405), 400, Some(400)) && fits(&usage(1200), 400, None));
         assert!(!fits(&usage(1200), 400, Some(460)) && !fits(&usage(1200), 0, Some(460)));
     }

@@ -1,5 +1,7 @@
 //! How many pods each StatefulSet may have for now.
 
+use rolecall_redis::quorum::{is_majority, majority};
+
 use super::{Group, Member, Situation, State};
 
 /// One more than the spec's while a rollout would otherwise leave no master, or one that takes no writes.
@@ -34,7 +36,7 @@ pub fn sentinels(situation: &Situation) -> usize {
     let Group { size, wanted, ref members } = situation.sentinels;
     let answering = |count| members.iter().take(count).filter(|it| it.state < State::Silent).count();
     let (has_majority, step) =
-        (2 * answering(size) > size, wanted.max((size / 2 + 1).min(size.saturating_sub(1))));
+        (is_majority(answering(size), size), wanted.max(majority(size).min(size.saturating_sub(1))));
     let next = [step, wanted].into_iter().find(|count| answering(*count) == *count);
     match next {
         _ if wanted >= size => wanted,

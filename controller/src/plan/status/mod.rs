@@ -17,8 +17,10 @@ use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION, ROLE_LABEL};
 use rolecall_api::resource::{NodeStatus, OldPasswordStatus, RedisFailoverStatus};
 use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
+use rolecall_redis::error::RedisError;
+use rolecall_redis::info::ServerInfo;
 use rolecall_redis::write_state::WriteRefusal;
-use rolecall_servers::snapshot::{Absence, Node, Watch};
+use rolecall_servers::snapshot::ManagedView;
 use rolecall_servers::write_probes::FENCE;
 
 use super::objects::is_ready;
@@ -226,8 +228,7 @@ impl Findings<'_> {
     fn write_refusal(&self) -> Option<WriteRefusal> {
         self.topology.write_refusal().or_else(|| {
             let master = &self.topology.master.as_ref()?.run_id;
-            let (_, node) =
-                self.assessment?.snapshot.answering().find(|(_, node)| node.info.run_id == *master)?;
+            let (_, node) = self.assessment?.snapshot.answering().find(|(_, node)| node.run_id == *master)?;
             node.usage.lacks_replicas().then_some(WriteRefusal::NotEnoughReplicas)
         })
     }
@@ -240,7 +241,7 @@ impl Findings<'_> {
             let why = self.absence(
                 Component::Redis,
                 ordinal,
-                snapshot.nodes[ordinal].as_ref().err(),
+                snapshot.servers[ordinal].as_ref().err(),
                 "it is not in sync",
             );
             return Err(("ReplicaNotInSync", why));
@@ -273,8 +274,8 @@ impl Findings<'_> {
         self.objects.pods.iter().find_map(trouble).map_or(Ok(()), |trouble| Err(("PodNotReady", trouble)))
     }
 
-    fn watch_of_master(&self, sentinel: usize) -> Option<&Watch> {
-        let watch = self.assessment?.snapshot.sentinels.get(sentinel)?.as_ref().ok()?.watch.as_ref()?;
+    fn watch_of_master(&self, sentinel: usize) -> Option<&ManagedView> {
+        let watch = self.assessment?.snapshot.sentinels.get(sentinel)?.as_ref().ok()?.view.as_ref()?;
         (self.topology.master.as_ref()?.address == watch.master).then_some(watch)
     }
 
@@ -333,7 +334,7 @@ impl Findings<'_> {
             Obstacle::Missing(nodes) => {
                 let reasons: Vec<_> = nodes
                     .iter()
-                    .map(|it| self.absence(Component::Redis, *it, snapshot.nodes[*it].as_ref().err(), ""))
+                    .map(|it| self.absence(Component::Redis, *it, snapshot.servers[*it].as_ref().err(), ""))
                     .collect();
                 let advice = format!("To go on without what they hold, choose the master: {choose}");
                 (
@@ -352,8 +353,8 @@ impl Findings<'_> {
                 ),
             ),
             Obstacle::Ambiguous(nodes) => {
-                let flaw = |node: &Node| if node.may_lack_keys() { " but has skipped commands" } else { "" };
-                let has = |it| snapshot.node(it).map(|node| format!("{} has {} keys{}", pod(&it), node.keys, flaw(node)));
+                let flaw = |node: &ServerInfo| if node.may_lack_keys() { " but has skipped commands" } else { "" };
+                let has = |it| snapshot.server(it).map(|node| format!("{} has {} keys{}", pod(&it), node.keys, flaw(node)));
                 let sizes: Vec<_> = nodes.iter().copied().filter_map(has).collect();
                 let advice = format!("Choose the master, whose data will replace the others': {choose}");
                 (
@@ -377,7 +378,7 @@ impl Findings<'_> {
         &self,
         component: Component,
         ordinal: usize,
-        absence: Option<&Absence>,
+        absence: Option<&RedisError>,
         otherwise: &str,
     ) -> String {
         let name = self.key.pod(component, ordinal);
@@ -390,7 +391,7 @@ impl Findings<'_> {
                 "it does not exist; see the events of the StatefulSet {}",
                 self.key.workload(component)
             ),
-            (Some(absence @ Absence::Unusable(_)), _) => absence.to_string(),
+            (Some(absence), _) if !absence.is_transient() => absence.to_string(),
             (Some(absence), Some(pod)) => pod_state::trouble(pod).unwrap_or_else(|| absence.to_string()),
         };
         format!("{name}: {why}")

@@ -94,7 +94,7 @@ impl Findings<'_> {
             .next()
             .map_or(Ok(()), |cause| Err(("PodRefused", cause.clone())))?;
         let Some(Assessment { membership, snapshot, churn, .. }) = self.assessment else { return Ok(()) };
-        let redis = (0..snapshot.nodes.len()).map(|ordinal| (Component::Redis, ordinal));
+        let redis = (0..snapshot.servers.len()).map(|ordinal| (Component::Redis, ordinal));
         let sentinels = (0..snapshot.sentinels.len()).map(|ordinal| (Component::Sentinel, ordinal));
         let mut lost = Vec::new();
         for (component, ordinal) in
@@ -136,15 +136,15 @@ impl Findings<'_> {
             return self.refused_pods[component as usize].clone();
         };
         let snapshot = &assessment.snapshot;
-        let Some(node) = snapshot.node(ordinal).filter(|_| component == Component::Redis) else {
+        let Some(node) = snapshot.server(ordinal).filter(|_| component == Component::Redis) else {
             let fault = pod_state::fault(pod, component).filter(|_| !pod_state::is_terminating(pod));
             return fault.or_else(|| why_lost(self.key, component, ordinal, self.objects));
         };
-        let master = &snapshot.node(*assessment.master.as_ref().ok()?)?.info.version;
-        if !node.is_in_sync() && may_not_read(&node.info.version, master) {
+        let master = &snapshot.server(*assessment.master.as_ref().ok()?)?.version;
+        if !node.is_in_sync() && may_not_read(&node.version, master) {
             return Some(format!(
                 "it runs {}, and has not loaded the data of the master's {master}",
-                node.info.version
+                node.version
             ));
         }
         let refusal =

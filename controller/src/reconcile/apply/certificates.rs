@@ -10,8 +10,8 @@ use rolecall_api::names::Component;
 use rolecall_api::resource::TlsSpec;
 use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::Users;
+use rolecall_redis::error::RedisError;
 use rolecall_servers::snapshot;
-use rolecall_servers::snapshot::Absence;
 
 use super::secrets::Source;
 use crate::k8s::requests::call;
@@ -122,7 +122,7 @@ async fn behind(source: &Source<'_>, users: &Users, tls: &Tls, counts_silent: bo
                         shown == own && (!tls.checks_clients || note.contains(&tls.chain_note())),
                     ),
                     Ok(None) => (false, false),
-                    Err(Absence::Refused) => (true, true),
+                    Err(RedisError::Refused) => (true, true),
                     Err(_) => (!counts_silent, !counts_silent),
                 };
                 (!trusts || !shows).then(|| Behind {

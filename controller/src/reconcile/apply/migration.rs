@@ -7,7 +7,8 @@ use kube::ResourceExt;
 use kube::api::ObjectMeta;
 use rolecall_api::instance::{Defaults, Instance, has_room_for_append_only_file};
 use rolecall_api::names::Key;
-use rolecall_servers::snapshot::{TopologySnapshot, Usage};
+use rolecall_redis::info::ServerUsage;
+use rolecall_servers::snapshot::TopologySnapshot;
 
 use crate::plan::event::Notice;
 use crate::plan::objects::{Objects, smallest_volume};
@@ -35,7 +36,7 @@ pub fn recorded_defaults(key: &Key, objects: &Objects) -> Defaults {
 pub async fn measure_room(context: &Context, instance: &Instance, objects: &Objects) -> Option<bool> {
     let key = &instance.key;
     let snapshot = TopologySnapshot::take(&objects.membership(key)?, &objects.users(key)?).await;
-    let (_, master) = snapshot.answering().find(|(_, node)| node.claims_master() && !node.info.loading)?;
+    let (_, master) = snapshot.answering().find(|(_, node)| node.claims_master() && !node.loading)?;
     let has_room = smallest_volume(objects).is_some_and(|bytes| has_room(bytes, &master.usage));
     let uid = objects.resource().and_then(|resource| resource.uid());
     events::publish(context, key, uid, notice(instance.leaves_append_only_to_us(), has_room)).await;
@@ -43,7 +44,7 @@ pub async fn measure_room(context: &Context, instance: &Instance, objects: &Obje
 }
 
 /// A server with a `maxmemory` is expected to grow into it.
-fn has_room(volume_bytes: u64, master: &Usage) -> bool {
+fn has_room(volume_bytes: u64, master: &ServerUsage) -> bool {
     has_room_for_append_only_file(volume_bytes, master.memory.max(master.maxmemory))
 }
 
@@ -100,10 +101,10 @@ mod tests {
 
     #[test]
     fn the_room_is_for_the_data_or_for_maxmemory_and_a_default_volume_has_it() {
-        let usage = |memory: u64, maxmemory: u64| Usage {
+        let usage = |memory: u64, maxmemory: u64| ServerUsage {
             memory: memory << 20,
             maxmemory: maxmemory << 20,
-            ..Usage::default()
+            ..ServerUsage::default()
         };
         assert!(has_room(1 << 30, &usage(100, 0)));
         assert!(!has_room(1 << 30, &usage(300, 0)) && !has_room(1 << 30, &usage(1, 691)));

@@ -11,7 +11,7 @@ use rolecall_api::resource::Engine;
 use rolecall_api::resource::strict::Faults;
 use rolecall_api::stored::boot_only::BootOnly;
 use rolecall_api::stored::membership::Membership;
-use rolecall_redis::client::text;
+use rolecall_redis::reply::text;
 use rolecall_servers::snapshot;
 
 use crate::plan::objects::Objects;

@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 use rolecall_api::names::Component;
 use rolecall_api::stored::membership::{Membership, REBOOT_PERIOD, Setting};
 use rolecall_api::stored::users::Users;
+use rolecall_redis::error::RedisResult;
+use rolecall_redis::info::ServerInfo;
 use rolecall_servers::settings::{Refusal, ResyncBackoff, Server};
-use rolecall_servers::snapshot::{Absence, Node, Seen, TopologySnapshot};
+use rolecall_servers::snapshot::TopologySnapshot;
 use rolecall_servers::{snapshot, switchover};
 use tracing::warn;
 
@@ -70,18 +72,18 @@ impl Configured {
             .admitted
             .update(key, &membership.addresses(Component::Redis), users, snapshot, Instant::now())
             .await;
-        let (mut earlier, mut redis) = (std::mem::take(&mut self.redis), vec![None; snapshot.nodes.len()]);
-        for (ordinal, node) in snapshot.answering().filter(|(_, node)| !node.info.loading) {
-            let (run_id, pod) = (node.info.run_id.to_string(), objects.pod(key, Component::Redis, ordinal));
+        let (mut earlier, mut redis) = (std::mem::take(&mut self.redis), vec![None; snapshot.servers.len()]);
+        for (ordinal, node) in snapshot.answering().filter(|(_, node)| !node.loading) {
+            let (run_id, pod) = (node.run_id.to_string(), objects.pod(key, Component::Redis, ordinal));
             let container = pod
                 .filter(|pod| !pod_state::is_terminating(pod))
                 .and_then(|pod| pod_state::server(pod, Component::Redis));
             let mut done = earlier.remove(&run_id);
             if let Some((container, master_node)) =
-                container.zip(master.and_then(|master| snapshot.node(master)))
+                container.zip(master.and_then(|master| snapshot.server(master)))
             {
                 let server = Server { address: membership.addresses(Component::Redis)[ordinal], users };
-                let replica = (master != Some(ordinal)).then_some(&node.usage);
+                let replica = (master != Some(ordinal)).then_some(&*node.usage);
                 let grant = pod.and_then(pod_memory::of_pod).map(|own| {
                     if replica.is_some() { own } else { pod_memory::within_replicas(own, &objects.pods) }
                 });
@@ -131,11 +133,11 @@ impl Configured {
         users: &Users,
         snapshot: &TopologySnapshot,
     ) {
-        if !snapshot.answering().any(|(_, node)| node.info.version == "valkey 9.0.0") {
+        if !snapshot.answering().any(|(_, node)| node.version == "valkey 9.0.0") {
             return;
         }
         let name = switchover::command(membership, users);
-        for (ordinal, _) in snapshot.watches() {
+        for (ordinal, _) in snapshot.views() {
             let address = membership.addresses(Component::Sentinel)[ordinal];
             if self.failover_names.get(&ordinal) != Some(&name)
                 && set_failover_name(address, membership, users).await.is_ok()
@@ -154,7 +156,7 @@ impl Configured {
     ) -> Option<String> {
         let (mut earlier, wanted) =
             (std::mem::take(&mut self.sentinels), membership.sentinel_settings.get(REBOOT_PERIOD));
-        for (ordinal, watch) in snapshot.watches() {
+        for (ordinal, watch) in snapshot.views() {
             let given = (watch.master, wanted.copied().unwrap_or_default());
             let error = match earlier.remove(&ordinal) {
                 Some((before, error)) if before == given => error,
@@ -164,7 +166,7 @@ impl Configured {
                     let address = membership.addresses(Component::Sentinel)[ordinal];
                     match snapshot::command(address, Component::Sentinel, users, &[&set]).await {
                         Ok(_) => None,
-                        Err(Absence::Unusable(error)) => Some(error),
+                        Err(error) if !error.is_transient() => Some(error.to_string()),
                         Err(_) => continue,
                     }
                 }
@@ -175,21 +177,21 @@ impl Configured {
     }
 }
 
-fn is_unrepaired(node: &Node) -> bool {
-    node.info.has_replication_errors && node.priority > 0 && node.hears_a_master()
+fn is_unrepaired(node: &ServerInfo) -> bool {
+    node.has_replication_errors && node.priority > 0 && node.hears_a_master()
 }
 
-async fn resync(server: Server<'_>) -> Seen<()> {
+async fn resync(server: Server<'_>) -> RedisResult<()> {
     server.grant_rights().await?;
     // The snapshot can be seconds old, and the replica may have been repaired or promoted since.
-    let node = snapshot::ask_node(server.address, server.users).await?;
+    let node = snapshot::ask_server(server.address, server.users).await?;
     if is_unrepaired(&node) {
         server.resync(&node).await?;
     }
     Ok(())
 }
 
-async fn set_failover_name(sentinel: SocketAddr, membership: &Membership, users: &Users) -> Seen<()> {
+async fn set_failover_name(sentinel: SocketAddr, membership: &Membership, users: &Users) -> RedisResult<()> {
     let name = switchover::command(membership, users);
     // Sentinel tells its subscribers each value that is set.
     let hide: &[&str] = if name == "FAILOVER" { &["PING"] } else { &["CLIENT", "KILL", "TYPE", "pubsub"] };
@@ -198,11 +200,11 @@ async fn set_failover_name(sentinel: SocketAddr, membership: &Membership, users:
 }
 
 /// Only the pod itself takes its priority from 0, or to it.
-fn wrong_priority(membership: &Membership, node: &Node) -> Option<u32> {
+fn wrong_priority(membership: &Membership, node: &ServerInfo) -> Option<u32> {
     Some(membership.replica_priority).filter(|wanted| ![0, u64::from(*wanted)].contains(&node.priority))
 }
 
-async fn configure(server: Server<'_>, given: &Given) -> Seen<Vec<Refusal>> {
+async fn configure(server: Server<'_>, given: &Given) -> RedisResult<Vec<Refusal>> {
     if let Some(priority) = given.priority {
         server.set("replica-priority", &priority.to_string()).await?;
     }
@@ -234,7 +236,7 @@ mod real_server_tests {
         resync(super::Server { address: replica.address, users: &users }).await.unwrap();
         wait_until("master_link_status", "up");
         assert_eq!(replica.run(&["SCARD", "k"]).unwrap(), "1");
-        let node = snapshot::ask_node(replica.address, &users).await.unwrap();
+        let node = snapshot::ask_server(replica.address, &users).await.unwrap();
         assert!(node.is_in_sync() && node.priority == 0, "only the pod raises the priority again");
     }
 

@@ -9,14 +9,14 @@ use rolecall_api::names::Component;
 use rolecall_api::stored::external_master::ExternalMaster;
 use rolecall_api::stored::master_record::Record;
 use rolecall_api::stored::users::User;
-use rolecall_redis::client::{Reply, text};
-use rolecall_redis::error::ServerKind;
-use rolecall_redis::info::Identity;
+use rolecall_redis::error::{RedisResult, ServerKind};
+use rolecall_redis::info::ServerInfo;
 use rolecall_redis::login::{Login, Password};
+use rolecall_redis::reply::{ErrorCode, GenericError, Reply, text};
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::transport::Transport;
 use rolecall_servers::snapshot;
-use rolecall_servers::snapshot::{Seen, TopologySnapshot};
+use rolecall_servers::snapshot::TopologySnapshot;
 use rolecall_servers::write_probes::{PROBE, SET_PROBE};
 use tokio::time::timeout;
 use tracing::info;
@@ -58,8 +58,8 @@ impl Bootstrapper {
             // The last leader stopped between the record and the promotion.
             let is_owed = |heir: &usize| {
                 snapshot
-                    .node(*heir)
-                    .is_some_and(|it| record.is_of(&it.info) && external_master.is_followed_by(&it.info))
+                    .server(*heir)
+                    .is_some_and(|it| record.is_of(it) && external_master.is_followed_by(it))
             };
             return Ok(chosen.or(record.ordinal.filter(is_owed)));
         }
@@ -89,8 +89,8 @@ impl Bootstrapper {
         let login = (User::Replica.name(), site.users.password(User::Replica));
         for (ordinal, node) in snapshot.answering() {
             let port = Component::Redis.member_port();
-            if earlier.contains(&node.info.run_id) || site.set_login(ordinal, login, port).await.is_ok() {
-                self.weaned.insert(node.info.run_id.clone());
+            if earlier.contains(&node.run_id) || site.set_login(ordinal, login, port).await.is_ok() {
+                self.weaned.insert(node.run_id.clone());
             }
         }
     }
@@ -100,13 +100,12 @@ impl Site<'_> {
     /// The password is given again while a link is down, since it may have changed.
     async fn copy(&self, external_master: &ExternalMaster, snapshot: &TopologySnapshot) -> Wait {
         let follow = async {
-            for (ordinal, node) in snapshot
-                .answering()
-                .filter(|(_, it)| !it.info.loading && !external_master.is_linked_to(&it.info))
+            for (ordinal, node) in
+                snapshot.answering().filter(|(_, it)| !it.loading && !external_master.is_linked_to(it))
             {
                 let password = self.password(external_master).await?.unwrap_or_default();
                 self.set_login(ordinal, (&external_master.username, &password), UNREACHABLE_PORT).await?;
-                if !external_master.is_followed_by(&node.info) {
+                if !external_master.is_followed_by(node) {
                     self.tell_redis(ordinal, &[&["REPLICAOF", &external_master.host, &external_master.port]])
                         .await?;
                     info!(pod = self.key.pod(Component::Redis, ordinal), "told to copy the outside master");
@@ -125,7 +124,7 @@ impl Site<'_> {
         tries_write: bool,
     ) -> Result<Sighting, String> {
         // We connect only where a pod has, so that a spec cannot aim this pod at just any address.
-        let sighting = match snapshot.answering().any(|(_, node)| external_master.is_linked_to(&node.info)) {
+        let sighting = match snapshot.answering().any(|(_, node)| external_master.is_linked_to(node)) {
             true => timeout(DEADLINE, self.look_at(external_master, tries_write))
                 .await
                 .context("it does not answer")
@@ -134,7 +133,7 @@ impl Site<'_> {
         };
         // One that has restarted since may hold little or nothing.
         let synced = snapshot.answering().filter(|(_, node)| node.priority > 0 && !node.may_lack_keys());
-        let best = match synced.min_by_key(|(_, node)| std::cmp::Reverse(node.info.history.offset)) {
+        let best = match synced.min_by_key(|(_, node)| std::cmp::Reverse(node.history.offset)) {
             Some((ordinal, _)) => format!("{} has the most", self.key.pod(Component::Redis, ordinal)),
             None => "no pod has synced since it started".into(),
         };
@@ -160,13 +159,13 @@ impl Site<'_> {
         let mut connection =
             Transport::new(connector).open(address, ServerKind::Redis, login.as_ref()).await?;
         let [mut write] = if tries_write { connection.call([&PROBE]).await? } else { [Reply::Null] };
-        if matches!(&write, Reply::Error(error) if error.starts_with("ERR unknown command")) {
+        if ErrorCode::of(&write) == Some(ErrorCode::Generic(GenericError::UnknownCommand)) {
             [write] = connection.call([&SET_PROBE]).await?;
         }
         let [info] = connection.call([&["INFO"]]).await?;
         let info = text(&connection.accept(info, "INFO")?).unwrap_or_default().into_owned();
         Ok(Sighting {
-            history: Identity::parse(&info)?.describe(&info).context("it is no Redis")?.history,
+            history: ServerInfo::parse(&info)?.history,
             refusal: if let Reply::Error(error) = write { Some(error) } else { None },
         })
     }
@@ -180,7 +179,12 @@ impl Site<'_> {
             .with_context(|| format!("there is no Secret {name} with UTF-8 text under {key}; create it"))
     }
 
-    async fn set_login(&self, ordinal: usize, (user, password): (&str, &str), announced: u16) -> Seen<Reply> {
+    async fn set_login(
+        &self,
+        ordinal: usize,
+        (user, password): (&str, &str),
+        announced: u16,
+    ) -> RedisResult<Reply> {
         let port = announced.to_string();
         let [user, password, port] =
             [("masteruser", user), ("masterauth", password), ("replica-announce-port", &port)]
@@ -188,7 +192,11 @@ impl Site<'_> {
         self.tell_redis(ordinal, &[&user, &password, &port]).await
     }
 
-    async fn tell_redis<const N: usize>(&self, ordinal: usize, commands: &[&[&str]; N]) -> Seen<Reply> {
+    async fn tell_redis<const N: usize>(
+        &self,
+        ordinal: usize,
+        commands: &[&[&str]; N],
+    ) -> RedisResult<Reply> {
         let address = self.membership.addresses(Component::Redis)[ordinal];
         snapshot::command(address, Component::Redis, self.users, commands).await
     }

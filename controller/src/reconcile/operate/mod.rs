@@ -22,7 +22,8 @@ use recover::Actor;
 use replace::Replacer;
 use resize::Resizer;
 use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION, SWITCHOVER_ANNOTATION};
-use rolecall_servers::snapshot::{Node, TopologySnapshot};
+use rolecall_redis::info::ServerInfo;
+use rolecall_servers::snapshot::TopologySnapshot;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -162,7 +163,7 @@ impl Tender<'_> {
         let is_copying = plan.master == Err(Obstacle::Bootstrap(Wait::Copying)) && plan.steps.is_empty();
         let is_steady = (master.is_some() || is_copying)
             && plan.upkeep.is_empty()
-            && snapshot.nodes.iter().all(|node| node.as_ref().is_ok_and(Node::is_in_sync))
+            && snapshot.servers.iter().all(|node| node.as_ref().is_ok_and(ServerInfo::is_in_sync))
             && progress.as_ref().is_none_or(|it| it.resizes.iter().all(|it| it.step.is_slow()))
             && progress.as_ref().map_or(workloads.is_none(), |progress| {
                 progress.is_queued || matches!(progress.plan.next, Next::Done | Next::HoldMaster)
@@ -197,11 +198,11 @@ impl Tender<'_> {
 
     async fn heal(&mut self, actor: &mut Actor<'_>, objects: &Objects, snapshot: &TopologySnapshot) -> Plan {
         // The master may have died long before this pod took the lease.
-        let down_for = snapshot.watches().filter_map(|(_, watch)| watch.down_for).min();
+        let down_for = snapshot.views().filter_map(|(_, watch)| watch.down_for).min();
         let died_at =
             down_for.and_then(|time| Instant::now().checked_sub(time + actor.membership.down_after()));
         self.master_seen_at = died_at.map_or(self.master_seen_at, |died_at| died_at.min(self.master_seen_at));
-        let (choice, ordinals) = (objects.annotation(PROMOTE_ANNOTATION), 0..snapshot.nodes.len());
+        let (choice, ordinals) = (objects.annotation(PROMOTE_ANNOTATION), 0..snapshot.servers.len());
         let may_hold_data: Vec<_> = ordinals.clone().map(|it| may_hold_data(self.key, it, objects)).collect();
         let chosen =
             ordinals.clone().find(|ordinal| choice == Some(&self.key.pod(Component::Redis, *ordinal)));

@@ -11,10 +11,11 @@ use rolecall_api::names::{Component, Key, RECORD_ANNOTATION, sentinel_id};
 use rolecall_api::stored::master_record::Record;
 use rolecall_api::stored::membership::{Membership, QUORUM, REBOOT_PERIOD};
 use rolecall_api::stored::users::{User, Users};
-use rolecall_redis::client::{Reply, sentinel_hello};
 use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::error::{RedisError, RedisResult};
+use rolecall_redis::reply::Reply;
+use rolecall_redis::sentinel::MasterAnnouncement;
 use rolecall_servers::snapshot;
-use rolecall_servers::snapshot::{Absence, Seen};
 use serde_json::json;
 use tracing::info;
 
@@ -126,19 +127,25 @@ impl<'a> Actor<'a> {
 
     /// After `SENTINEL RESET` it would know no replica until its next INFO, up to 10 s later, and abort any
     /// failover that it was elected for. A master that is new to it is asked at once.
-    async fn reset(&self, sentinel: usize, master: usize, epoch: u64) -> Seen<Reply> {
+    async fn reset(&self, sentinel: usize, master: usize, epoch: u64) -> RedisResult<Reply> {
         let name = self.membership.master_name.as_str();
         // It forgets its vote and any news too, and the snapshot can be a second old.
         let seen =
             snapshot::ask_sentinel(self.address(Component::Sentinel, sentinel), name, &self.users).await?;
-        if !seen.watch.is_some_and(|it| it.rests_on(self.address(Component::Redis, master), epoch)) {
-            return Err(Absence::Unusable("its master has just changed or gone down".into()));
+        if !seen.view.is_some_and(|it| it.is_settled_on(self.address(Component::Redis, master), epoch)) {
+            return Err(RedisError::Other("its master has just changed or gone down".into()));
         }
         self.monitor(sentinel, &["SENTINEL", "REMOVE", name], master, epoch).await
     }
 
     /// All in one write, so that no crash of ours leaves a Sentinel half set up.
-    async fn monitor(&self, sentinel: usize, first: &[&str], master: usize, epoch: u64) -> Seen<Reply> {
+    async fn monitor(
+        &self,
+        sentinel: usize,
+        first: &[&str],
+        master: usize,
+        epoch: u64,
+    ) -> RedisResult<Reply> {
         let (name, master) = (self.membership.master_name.as_str(), self.address(Component::Redis, master));
         let (ip, port) = (master.ip().to_string(), master.port().to_string());
         let quorum = self
@@ -150,20 +157,20 @@ impl<'a> Actor<'a> {
         let peer = (sentinel + 1) % self.membership.sentinels.len();
         let (at, id) =
             (self.address(Component::Sentinel, peer), sentinel_id(&self.key.pod(Component::Sentinel, peer)));
-        let hello = sentinel_hello(&Endpoint::Address(at), &id, name, &Endpoint::Address(master), epoch);
+        let announcement = MasterAnnouncement { name, master: &Endpoint::Address(master), epoch };
+        let recipient = self.address(Component::Sentinel, sentinel);
+        let hello = announcement.commands(recipient, &Endpoint::Address(at), &id.as_str().into());
         let password = self.users.password(User::Sentinel);
         let tuning = self.tuning();
-        let commands: [&[&str]; _] = [
+        let monitor: [&[&str]; _] = [
             first,
             &["SENTINEL", "MONITOR", name, &ip, &port, &quorum],
             // Redis 6.2 tells its subscribers each value that is set.
             &["CLIENT", "KILL", "TYPE", "pubsub"],
             &["SENTINEL", "SET", name, "auth-user", User::Sentinel.name(), "auth-pass", password],
-            &["PUBLISH", "__sentinel__:hello", &hello],
-            // A lone Sentinel has just taken itself for a peer. Its first INFO is still to come.
-            if peer == sentinel { &["SENTINEL", "RESET", name] } else { &["PING"] },
-            &words(&tuning),
         ];
+        let rest: Vec<_> = hello.iter().chain([&tuning]).map(|command| words(command)).collect();
+        let commands: Vec<_> = monitor.into_iter().chain(rest.iter().map(Vec::as_slice)).collect();
         self.tell_sentinel(sentinel, &commands).await
     }
 
@@ -177,7 +184,7 @@ impl<'a> Actor<'a> {
             .collect()
     }
 
-    async fn tell_sentinel<const N: usize>(&self, sentinel: usize, commands: &[&[&str]; N]) -> Seen<Reply> {
+    async fn tell_sentinel(&self, sentinel: usize, commands: &[&[&str]]) -> RedisResult<Reply> {
         snapshot::command(
             self.address(Component::Sentinel, sentinel),
             Component::Sentinel,
@@ -187,7 +194,7 @@ impl<'a> Actor<'a> {
         .await
     }
 
-    async fn tell_redis(&self, node: usize, words: &[&str]) -> Seen<Reply> {
+    async fn tell_redis(&self, node: usize, words: &[&str]) -> RedisResult<Reply> {
         snapshot::command(self.address(Component::Redis, node), Component::Redis, &self.users, &[words]).await
     }
 

@@ -40,13 +40,13 @@ impl Admitted {
         let waiting_since = self.waiting_since.take();
         let mut nodes: Vec<_> = snapshot.answering().collect();
         nodes.sort_by_key(|(_, node)| node.claims_master());
-        let mut lagging = (0..snapshot.nodes.len()).find(|ordinal| {
-            snapshot.node(*ordinal).is_none()
+        let mut lagging = (0..snapshot.servers.len()).find(|ordinal| {
+            snapshot.server(*ordinal).is_none()
                 && self.last_given.get(ordinal) != Some(accounts)
-                && snapshot.watches().any(|(_, watch)| watch.could_promote(addresses[*ordinal]))
+                && snapshot.views().any(|(_, watch)| watch.could_promote(addresses[*ordinal]))
         });
         for (ordinal, node) in nodes {
-            let (run_id, pod) = (node.info.run_id.to_string(), key.pod(Component::Redis, ordinal));
+            let (run_id, pod) = (node.run_id.to_string(), key.pod(Component::Redis, ordinal));
             let before = earlier.remove(&run_id);
             if before.as_ref().is_none_or(|(given, _)| given != accounts) {
                 let waits_for = lagging.filter(|_| node.claims_master());
@@ -82,9 +82,11 @@ mod real_server_tests {
     use rolecall_api::digest::sha256;
     use rolecall_api::stored::accounts::Account;
     use rolecall_api::stored::users::User;
+    use rolecall_redis::error::RedisError;
+    use rolecall_redis::sentinel::SentinelEntry;
     use rolecall_sandbox::{Client, ServerOptions};
     use rolecall_servers::snapshot;
-    use rolecall_servers::snapshot::{Absence, Member, Sentinel, Watch};
+    use rolecall_servers::snapshot::{ManagedView, SentinelState};
 
     use super::*;
 
@@ -98,25 +100,19 @@ mod real_server_tests {
         let replica = start(config + &master.replicaof());
         let addresses = [master.address, replica.address];
         let nodes = vec![
-            snapshot::ask_node(addresses[0], &users).await,
-            snapshot::ask_node(addresses[1], &users).await,
+            snapshot::ask_server(addresses[0], &users).await,
+            snapshot::ask_server(addresses[1], &users).await,
         ];
-        let watch = Watch {
-            master: master.address,
-            run_id: None,
-            epoch: 1,
-            down_for: None,
-            failing_over: false,
-            numbers: Default::default(),
-            replicas: vec![Member { address: replica.address, down: false, promotable: true }],
-            peers: Vec::new(),
+        let watch = ManagedView {
+            replicas: vec![SentinelEntry { promotable: true, ..SentinelEntry::at(replica.address) }],
+            ..ManagedView::of(master.address, 1)
         };
         let whole = TopologySnapshot {
-            nodes,
-            sentinels: vec![Ok(Sentinel { watch: Some(watch), other_names: Vec::new() })],
+            servers: nodes,
+            sentinels: vec![Ok(SentinelState { view: Some(watch), other_names: Vec::new() })],
         };
         let mut missed = whole.clone();
-        missed.nodes[1] = Err(Absence::Silent);
+        missed.servers[1] = Err(RedisError::Silent);
 
         let (mut admitted, started) = (Admitted::default(), Instant::now());
         let mut who_takes = async |password: &str, snapshot: &TopologySnapshot, seconds| {

@@ -1,6 +1,7 @@
 //! Finds the sections that make up one Redis: its backends, its Sentinels and the frontends before them.
 
 use anyhow::{Result, bail, ensure};
+use rolecall_redis::quorum::majority;
 
 use super::check::{self, CheckExchange, CheckedRole};
 use super::file::{ConfigFile, ConfigLine, Section};
@@ -68,7 +69,7 @@ impl<'a> Layout<'a> {
             for line in &section.lines {
                 let is_route =
                     line.word(0) == "use-server" || (line.word(0) == "use_backend" && is_ours(line.word(1)));
-                if is_route && goes_by_health(line, sentinels / 2 + 1) {
+                if is_route && goes_by_health(line, majority(sentinels)) {
                     line.carry_all();
                 }
             }

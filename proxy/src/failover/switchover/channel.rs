@@ -8,10 +8,11 @@ use std::fmt;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use rolecall_redis::client::text;
+use rolecall_redis::client::AdminClient;
+use rolecall_redis::error::{RedisError, RedisResult};
+use rolecall_redis::reply::text;
 
 use super::plan::SwitchoverPlan;
-use crate::failover::servers::{Fault, Line};
 use crate::relay::DryRunReport;
 
 /// A later release may add fields at the end of a call or an answer.
@@ -83,18 +84,18 @@ pub struct ChannelEntry {
     pub notice: ChannelMessage,
 }
 
-pub async fn post(line: &mut Line, notice: &ChannelMessage) -> Result<(), Fault> {
+pub async fn post(line: &mut AdminClient, notice: &ChannelMessage) -> RedisResult<()> {
     let name = notice.to_string();
     // HELLO needs no permission, so even a proxy that may only run INFO is known to be there.
     match line.ask(&["HELLO", "2", "SETNAME", &name]).await {
-        Err(Fault::Unknown(_)) => line.ask(&["CLIENT", "SETNAME", &name]).await,
+        Err(RedisError::Unknown(_)) => line.ask(&["CLIENT", "SETNAME", &name]).await,
         other => other,
     }
     .map(drop)
 }
 
 /// This costs the server time for each of its clients.
-pub async fn list_clients(line: &mut Line) -> Result<String, Fault> {
+pub async fn list_clients(line: &mut AdminClient) -> RedisResult<String> {
     Ok(text(&line.ask(&["CLIENT", "LIST", "TYPE", "normal"]).await?).unwrap_or_default().into_owned())
 }
 
@@ -103,11 +104,11 @@ pub fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
     line.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
 }
 
-pub async fn read_all(line: &mut Line) -> Result<Vec<ChannelEntry>, Fault> {
+pub async fn read_all(line: &mut AdminClient) -> RedisResult<Vec<ChannelEntry>> {
     Ok(parse(&list_clients(line).await?))
 }
 
-pub async fn read(line: &mut Line, client_ids: &[&str]) -> Result<Vec<ChannelEntry>, Fault> {
+pub async fn read(line: &mut AdminClient, client_ids: &[&str]) -> RedisResult<Vec<ChannelEntry>> {
     if client_ids.is_empty() {
         return Ok(Vec::new());
     }
@@ -115,7 +116,7 @@ pub async fn read(line: &mut Line, client_ids: &[&str]) -> Result<Vec<ChannelEnt
 }
 
 /// It may be gone already.
-pub async fn close(line: &mut Line, client_id: &str) -> Result<(), Fault> {
+pub async fn close(line: &mut AdminClient, client_id: &str) -> RedisResult<()> {
     line.ask(&["CLIENT", "KILL", "ID", client_id]).await.map(drop)
 }
 

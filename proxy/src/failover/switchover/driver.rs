@@ -192,7 +192,7 @@ impl<'a> Driver<'a> {
             let is_last = attempt == ATTEMPTS;
             // Seconds may have passed since the check. A target that is slow to answer is found out later.
             let to = self.finisher.to;
-            let target = timeout(CATCH_UP, self.finisher.servers.node(to).node()).await;
+            let target = timeout(CATCH_UP, self.finisher.servers.node(to).inspect()).await;
             if matches!(target, Ok(Ok(node)) if node.info.has_replication_errors) {
                 return Err(format!("{to}: {SKIPPED_COMMANDS}"));
             }

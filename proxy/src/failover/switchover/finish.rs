@@ -4,7 +4,9 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
+use rolecall_redis::client::{AdminClient, InspectedServer};
 use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::info::{History, Link, Role};
 use tokio::time::{sleep, timeout};
 
@@ -12,7 +14,7 @@ use super::outcome;
 use super::outcome::{Outcome, Resolution, ServerState};
 use super::plan::SwitchoverPlan;
 use crate::failover::news::{Announced, News};
-use crate::failover::servers::{Fault, Line, Node, Servers};
+use crate::failover::servers::Servers;
 
 /// Every wait during which clients are held polls this often.
 pub const POLL: Duration = Duration::from_millis(1);
@@ -51,7 +53,7 @@ impl Finisher {
         self.first_look.get_or_insert(started);
         loop {
             let looked_at = Instant::now();
-            let old = ServerState::of(self.servers.node(self.from).node().await, &self.plan.from);
+            let old = ServerState::of(self.servers.node(self.from).inspect().await, &self.plan.from);
             // A master that steps down closes its blocked clients before it calls the target, which takes a second
             // for ten thousand. That time says nothing about the target.
             if looked_at.elapsed() > SLOW_POLL {
@@ -109,16 +111,16 @@ impl Finisher {
             _ => return Vec::new(),
         };
         let (has_role, deadline) = (self.servers.node(winner.0), Instant::now() + limit);
-        let Ok(Ok(Node { info: master, .. })) = timeout(limit, has_role.node()).await else {
+        let Ok(Ok(InspectedServer { info: master, .. })) = timeout(limit, has_role.inspect()).await else {
             return Vec::new();
         };
         let is_ours = |fork: &&History| fork.id == self.plan.history || self.has_promoted_old;
         let Some(fork) = master.fork.as_ref().filter(is_ours).filter(|_| master.role == Role::Master) else {
             return Vec::new();
         };
-        let follow = async |line: &mut Line| loop {
+        let follow = async |line: &mut AdminClient| loop {
             let looked_at = Instant::now();
-            let info = line.node().await.ok()?.info;
+            let info = line.inspect().await.ok()?.info;
             let Role::Replica { of: Some(of), link } = &info.role else { return None };
             // WAIT would count it as soon as it is attached, before it has the last writes.
             let is_catching_up = *link == Link::Up && info.history.offset < fork.offset;
@@ -168,18 +170,18 @@ impl Finisher {
     }
 
     /// Clients that ask Sentinel count on being closed when the master changes.
-    pub async fn evict(&mut self) -> Result<(), Fault> {
+    pub async fn evict(&mut self) -> RedisResult<()> {
         let old = self.servers.node(self.from);
-        if old.node().await?.info.role != Role::Master {
+        if old.inspect().await?.info.role != Role::Master {
             old.ask(&["CLIENT", "KILL", "TYPE", "normal"]).await?;
         }
         Ok(())
     }
 
     /// Makes the new roles outlast a restart. Returns the servers that could not.
-    pub async fn persist(&mut self) -> Vec<(SocketAddr, Fault)> {
-        let rewrite = async |line: &mut Line| {
-            line.node().await.ok()?;
+    pub async fn persist(&mut self) -> Vec<(SocketAddr, RedisError)> {
+        let rewrite = async |line: &mut AdminClient| {
+            line.inspect().await.ok()?;
             line.ask(&["CONFIG", "REWRITE"]).await.err().map(|fault| (line.address, fault))
         };
         let nodes = self.servers.nodes.iter_mut().filter(|_| self.servers.access.rewrites_config);
@@ -189,7 +191,7 @@ impl Finisher {
     async fn may_promote(&mut self) -> bool {
         let others =
             self.servers.nodes.iter_mut().filter(|line| line.address != self.from && line.address != self.to);
-        let seen = join_all(others.map(Line::node)).await;
+        let seen = join_all(others.map(AdminClient::inspect)).await;
         self.first_look.is_some_and(|at| at.elapsed() < PROMOTE_WITHIN)
             && seen.iter().flatten().all(|node| node.info.role != Role::Master)
     }
@@ -206,7 +208,7 @@ impl Finisher {
             None => outcome::resolve_by_both(
                 &self.plan,
                 old,
-                &ServerState::of(target.node().await, &self.plan.to),
+                &ServerState::of(target.inspect().await, &self.plan.to),
                 is_overdue,
             ),
         }

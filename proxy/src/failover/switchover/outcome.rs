@@ -3,11 +3,12 @@
 //! Several may judge at once, and some late. So each step is safe to repeat, and a role changes only
 //! for a node whose history is this switchover's own. An abort is safe at any time.
 
+use rolecall_redis::client::InspectedServer;
+use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::info::{Link, Role, ServerInfo};
 use rolecall_redis::run_id::RunId;
 
 use super::plan::SwitchoverPlan;
-use crate::failover::servers::{Fault, Node};
 
 #[derive(Clone, Debug)]
 pub enum ServerState {
@@ -43,11 +44,11 @@ pub enum Resolution {
 }
 
 impl ServerState {
-    pub fn of(seen: Result<Node, Fault>, expected: &RunId) -> Self {
+    pub fn of(seen: RedisResult<InspectedServer>, expected: &RunId) -> Self {
         match seen {
             Ok(node) if node.info.run_id == *expected => Self::Alive(node.info),
             Ok(_) => Self::Restarted,
-            Err(Fault::Refused) => Self::Dead,
+            Err(RedisError::Refused) => Self::Dead,
             Err(_) => Self::Silent,
         }
     }

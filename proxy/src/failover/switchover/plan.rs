@@ -4,11 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use rolecall_redis::client::InspectedServer;
 use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::info::{Link, Role};
+use rolecall_redis::quorum::is_majority;
 use rolecall_redis::run_id::RunId;
-
-use crate::failover::servers::{Fault, Node, Watch};
+use rolecall_redis::sentinel::SentinelView;
 
 pub const SKIPPED_COMMANDS: &str = "it has failed to run commands from the master and may lack keys; \
     its log names them, and it needs a full sync and CONFIG RESETSTAT";
@@ -60,10 +62,10 @@ impl ConnectionCapacity {
 }
 
 pub struct PlanInputs<'a> {
-    pub master: &'a Node,
+    pub master: &'a InspectedServer,
     /// Seen after the master, and given time to reach its offset.
-    pub others: &'a [(SocketAddr, Result<Node, Fault>)],
-    pub sentinels: &'a [Result<Watch, Fault>],
+    pub others: &'a [(SocketAddr, RedisResult<InspectedServer>)],
+    pub sentinels: &'a [RedisResult<SentinelView>],
     /// Of the names that replicas announce.
     pub addresses: &'a BTreeMap<Endpoint, Vec<SocketAddr>>,
 }
@@ -85,14 +87,18 @@ pub fn make(
     for (address, seen) in
         evidence.others.iter().filter(|(address, _)| wanted.is_none_or(|it| it == *address))
     {
-        match seen.as_ref().map_err(Fault::to_string).and_then(|node| evidence.vet(node).map(|at| (node, at)))
+        match seen
+            .as_ref()
+            .map_err(RedisError::to_string)
+            .and_then(|node| evidence.vet(node).map(|at| (node, at)))
         {
             Ok(candidate) => fit.push(candidate),
             Err(why) => unfit.push(format!("{address}: {why}")),
         }
     }
-    let rank =
-        |node: &Node| (!evidence.room_on(node).is_enough(), node.priority, Reverse(node.info.history.offset));
+    let rank = |node: &InspectedServer| {
+        (!evidence.room_on(node).is_enough(), node.info.priority, Reverse(node.info.history.offset))
+    };
     let best = fit.into_iter().min_by_key(|(node, _)| rank(node));
     let (target, (from_endpoint, to_endpoint)) = best.ok_or_else(|| match unfit.is_empty() {
         true => "the master has no replica that is known here; add one".to_owned(),
@@ -104,10 +110,10 @@ pub fn make(
         from: master.info.run_id.clone(),
         to: target.info.run_id.clone(),
         history: master.info.history.id.clone(),
-        to_for_sentinels: known.find(|it| it.is(target)).map_or(to_endpoint, |it| &it.endpoint).clone(),
+        to_for_sentinels: known.find(|it| target.is(it)).map_or(to_endpoint, |it| &it.address).clone(),
         epoch: evidence.next_epoch(from_endpoint)?,
         has_lone_sentinel: !evidence.sentinels.is_empty()
-            && evidence.watches().all(|watch| watch.peer.is_none()),
+            && evidence.watches().all(|watch| watch.known_peer().is_none()),
         has_room: evidence.room_on(target).is_enough(),
         from_endpoint: from_endpoint.clone(),
         to_endpoint: to_endpoint.clone(),
@@ -116,19 +122,20 @@ pub fn make(
 }
 
 impl<'a> PlanInputs<'a> {
-    pub fn room_on(&self, target: &Node) -> ConnectionCapacity {
+    pub fn room_on(&self, target: &InspectedServer) -> ConnectionCapacity {
         // Each Sentinel has two connections to the master that do not move, and so has the driver.
         let staying = 2 * (self.watches().count() as u64 + 1);
-        let needed = target.connections + self.master.connections.saturating_sub(staying);
-        ConnectionCapacity { needed, max_clients: target.max_clients }
+        let needed =
+            target.info.usage.connections + self.master.info.usage.connections.saturating_sub(staying);
+        ConnectionCapacity { needed, max_clients: target.info.usage.max_clients.unwrap_or(u64::MAX) }
     }
 
-    fn watches(&self) -> impl Iterator<Item = &'a Watch> + use<'a> {
+    fn watches(&self) -> impl Iterator<Item = &'a SentinelView> + use<'a> {
         self.sentinels.iter().flatten()
     }
 
     /// Gives where it reaches the master, and where the master would reach it.
-    fn vet(&self, node: &'a Node) -> Result<(&'a Endpoint, &'a Endpoint), String> {
+    fn vet(&self, node: &'a InspectedServer) -> Result<(&'a Endpoint, &'a Endpoint), String> {
         let (info, master) = (&node.info, &self.master.info);
         let behind = master.history.offset.saturating_sub(info.history.offset);
         Err(match &info.role {
@@ -137,7 +144,7 @@ impl<'a> PlanInputs<'a> {
             Role::Replica { link: Link::Lost | Link::NeverUp, .. } => "its link to the master is down".into(),
             _ if !info.follows(master) => "it follows another master".into(),
             _ if info.has_replication_errors => SKIPPED_COMMANDS.into(),
-            _ if node.priority == 0 => "its replica-priority is 0".into(),
+            _ if node.info.priority == 0 => "its replica-priority is 0".into(),
             _ if behind > 0 => format!("it stays {behind} bytes or more behind"),
             // That master drops its replicas as it steps down, so the two call each other at once.
             // Each takes the other's session ticket for a reply, and blocks on the rest for 5 s.
@@ -153,13 +160,13 @@ impl<'a> PlanInputs<'a> {
         })
     }
 
-    fn as_announced(&self, node: &Node) -> Option<&'a Endpoint> {
-        let listed = || self.master.replicas.iter();
+    fn as_announced(&self, node: &InspectedServer) -> Option<&'a Endpoint> {
+        let listed = || self.master.info.online_replicas();
         let is_there = |endpoint: &&Endpoint| {
             let mut known = self.watches().flat_map(|watch| &watch.replicas);
             **endpoint == Endpoint::Address(node.address)
                 || self.addresses.get(endpoint).is_some_and(|all| all.contains(&node.address))
-                || known.any(|member| member.endpoint == **endpoint && member.is(node))
+                || known.any(|member| member.address == **endpoint && node.is(member))
         };
         // Behind NAT or on two networks only the port is the same, and it must tell them all apart.
         let port = node.address.port();
@@ -172,13 +179,14 @@ impl<'a> PlanInputs<'a> {
     fn next_epoch(&self, master_endpoint: &Endpoint) -> Result<Option<u64>, String> {
         let (answering, all) = (self.watches().count(), self.sentinels.len());
         if let Some(fault) = self.sentinels.iter().find_map(|seen| seen.as_ref().err())
-            && 2 * answering <= all
+            && !is_majority(answering, all)
         {
             return Err(format!("only {answering} of the {all} Sentinels can be used (of one: {fault})"));
         }
-        let agrees =
-            |watch: &Watch| watch.master.is(self.master) || watch.master.endpoint == *master_endpoint;
-        if self.watches().any(|watch| watch.is_troubled || !agrees(watch)) {
+        let agrees = |watch: &SentinelView| {
+            self.master.is(&watch.recorded) || watch.recorded.address == *master_endpoint
+        };
+        if self.watches().any(|watch| watch.doubts_master() || !agrees(watch)) {
             return Err("a Sentinel is failing over, or doubts the master; try again when they agree".into());
         }
         Ok(self.watches().map(|watch| watch.epoch + 1).max())
@@ -187,59 +195,48 @@ impl<'a> PlanInputs<'a> {
 
 #[cfg(test)]
 pub(super) mod tests {
-    use std::time::Duration;
 
-    use rolecall_redis::info::{History, ServerInfo};
+    use rolecall_redis::info::{ConnectedReplica, History, ServerInfo, ServerUsage};
 
     use super::*;
-    use crate::failover::servers::Member;
 
     pub fn at(host: u8) -> SocketAddr {
         ([10, 0, 0, host], 6379).into()
     }
 
     /// Node 0 is the master of history "h", and the others follow it.
-    pub fn node(host: u8) -> Node {
+    pub fn node(host: u8) -> InspectedServer {
         let replica = Role::Replica { of: Some(Endpoint::Address(at(0))), link: Link::Up };
         let info = ServerInfo {
             run_id: host.to_string().as_str().into(),
-            version: String::new(),
             role: if host == 0 { Role::Master } else { replica },
-            loading: false,
             history: History { id: "h".into(), offset: 50 },
-            fork: None,
             was_replica: host != 0,
-            is_handing_over: false,
-            is_unpromotable: false,
-            has_replication_errors: false,
-            details: Default::default(),
-        };
-        Node {
-            address: at(host),
-            info,
             priority: 100,
-            has_tls_1_3: false,
-            connections: 10,
-            max_clients: 100,
-            replicas: [1, 2].map(|it| Endpoint::Address(at(it))).into(),
-        }
+            replicas: [1, 2]
+                .map(|it| ConnectedReplica { endpoint: Endpoint::Address(at(it)), is_online: true })
+                .into(),
+            usage: Box::new(ServerUsage {
+                connections: 10,
+                max_clients: Some(100),
+                ..ServerUsage::default()
+            }),
+            ..ServerInfo::default()
+        };
+        InspectedServer { address: at(host), has_tls_1_3: false, info }
     }
 
-    fn watch(names: u8, epoch: u64) -> Result<Watch, Fault> {
-        Ok(Watch {
-            id: String::new(),
-            master: Member { endpoint: Endpoint::Address(at(names)), run_id: "".into() },
-            epoch,
-            down_after: Duration::ZERO,
-            is_troubled: false,
-            replicas: Vec::new(),
-            peer: None,
-        })
+    fn with_priority(host: u8, priority: u64) -> InspectedServer {
+        InspectedServer { info: ServerInfo { priority, ..node(host).info }, ..node(host) }
+    }
+
+    fn watch(names: u8, epoch: u64) -> RedisResult<SentinelView> {
+        Ok(SentinelView::of(Endpoint::Address(at(names)), epoch))
     }
 
     pub fn planned(
-        replicas: [Node; 2],
-        sentinels: &[Result<Watch, Fault>],
+        replicas: [InspectedServer; 2],
+        sentinels: &[RedisResult<SentinelView>],
     ) -> Result<SwitchoverPlan, String> {
         let others = &replicas.map(|node| (node.address, Ok(node)));
         let evidence = PlanInputs { master: &node(0), others, sentinels, addresses: &BTreeMap::new() };
@@ -248,11 +245,11 @@ pub(super) mod tests {
 
     #[test]
     fn priority_decides_among_the_fit_and_each_unfit_one_has_its_reason() {
-        assert_eq!(planned([node(1), Node { priority: 5, ..node(2) }], &[]).unwrap().to, "2".into());
-        type Spoil = fn(&mut Node);
+        assert_eq!(planned([node(1), with_priority(2, 5)], &[]).unwrap().to, "2".into());
+        type Spoil = fn(&mut InspectedServer);
         let spoilers: [(Spoil, &str); 7] = [
             (|node| node.info.has_replication_errors = true, "may lack keys"),
-            (|node| node.priority = 0, "priority is 0"),
+            (|node| node.info.priority = 0, "priority is 0"),
             (|node| node.info.loading = true, "loading"),
             (|node| node.info.history.offset = 40, "10 bytes or more behind"),
             (|node| node.info.history.id = "other".into(), "another master"),
@@ -260,10 +257,10 @@ pub(super) mod tests {
             (|node| node.address = at(9), "does not list it"),
         ];
         for (spoil, reason) in spoilers {
-            let mut best = Node { priority: 5, ..node(2) };
+            let mut best = with_priority(2, 5);
             spoil(&mut best);
             assert_eq!(planned([node(1), best.clone()], &[]).unwrap().to, "1".into(), "{reason}");
-            let refusal = planned([Node { priority: 0, ..node(1) }, best], &[]).unwrap_err();
+            let refusal = planned([with_priority(1, 0), best], &[]).unwrap_err();
             assert!(refusal.contains(reason), "{refusal}");
         }
     }
@@ -272,13 +269,13 @@ pub(super) mod tests {
     fn a_majority_of_sentinels_must_answer_and_none_may_disagree() {
         let epoch = |sentinels: &[_]| planned([node(1), node(2)], sentinels).map(|plan| plan.epoch);
         assert_eq!(epoch(&[]), Ok(None));
-        assert_eq!(epoch(&[watch(0, 3), watch(0, 4), Err(Fault::Silent)]), Ok(Some(5)));
+        assert_eq!(epoch(&[watch(0, 3), watch(0, 4), Err(RedisError::Silent)]), Ok(Some(5)));
         assert!(
-            epoch(&[watch(0, 3), Err(Fault::Silent), Err(Fault::Refused)])
+            epoch(&[watch(0, 3), Err(RedisError::Silent), Err(RedisError::Refused)])
                 .unwrap_err()
                 .contains("1 of the 3")
         );
         assert!(epoch(&[watch(0, 3), watch(0, 3), watch(2, 4)]).is_err());
-        assert!(epoch(&[watch(0, 3).map(|watch| Watch { is_troubled: true, ..watch })]).is_err());
+        assert!(epoch(&[watch(0, 3).map(|watch| SentinelView { failing_over: true, ..watch })]).is_err());
     }
 }

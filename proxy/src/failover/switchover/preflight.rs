@@ -5,14 +5,17 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
+use rolecall_redis::client::{AdminClient, CALL_TIMEOUT, InspectedServer};
 use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::error::{RedisError, RedisResult};
+use rolecall_redis::sentinel::HELLO_CHANNEL;
 use tokio::time::{sleep, timeout};
 
 use super::finish::{Finisher, POLL};
 use super::plan::{self, ConnectionCapacity, PlanInputs};
 use super::proxies::{ProxyGroup, explain};
 use crate::failover::SwitchoverRequest;
-use crate::failover::servers::{DEADLINE, Fault, Line, Node, Servers};
+use crate::failover::servers::Servers;
 
 /// How far behind a replica may be, and still be fit.
 pub const LAG: Duration = Duration::from_secs(1);
@@ -31,13 +34,14 @@ pub async fn check(mut servers: Servers, request: &SwitchoverRequest) -> Result<
     if is_watched && servers.sentinels.is_empty() {
         return Err("Sentinel watches this master, and would undo the change; give --sentinel too".into());
     }
-    let master = servers.node(from).node().await.map_err(|fault| explain(from, &fault))?;
+    let master = servers.node(from).inspect().await.map_err(|fault| explain(from, &fault))?;
+    let replicas: Vec<_> = master.info.online_replicas().cloned().collect();
     let name = &servers.access.master_name;
     let others = servers.nodes.iter_mut().filter(|line| line.address != from);
     let (mut others, sentinels, addresses) = tokio::join!(
         join_all(others.map(async |line| (line.address, caught_up(line, &master).await))),
-        join_all(servers.sentinels.iter_mut().map(|line| line.watch(name))),
-        resolve(&master.replicas),
+        join_all(servers.sentinels.iter_mut().map(|line| line.sentinel_view(name))),
+        resolve(&replicas),
     );
     others.retain(|(_, seen)| !seen.as_ref().is_ok_and(|node| node.info.run_id == master.info.run_id));
     let evidence =
@@ -58,10 +62,10 @@ pub async fn check(mut servers: Servers, request: &SwitchoverRequest) -> Result<
 }
 
 /// Gives a replica time to reach the offset that the master had.
-pub async fn caught_up(line: &mut Line, master: &Node) -> Result<Node, Fault> {
+pub async fn caught_up(line: &mut AdminClient, master: &InspectedServer) -> RedisResult<InspectedServer> {
     let deadline = Instant::now() + LAG;
     loop {
-        let node = line.node().await?;
+        let node = line.inspect().await?;
         let is_behind = node.info.follows(&master.info) && !node.has_all_of(master);
         if !is_behind || Instant::now() > deadline {
             return Ok(node);
@@ -73,7 +77,8 @@ pub async fn caught_up(line: &mut Line, master: &Node) -> Result<Node, Fault> {
 async fn resolve(endpoints: &[Endpoint]) -> BTreeMap<Endpoint, Vec<SocketAddr>> {
     let look_up = async |endpoint: &Endpoint| {
         let Endpoint::Name(host, port) = endpoint else { return None };
-        let found = timeout(DEADLINE, tokio::net::lookup_host((host.as_str(), *port))).await.ok()?.ok()?;
+        let found =
+            timeout(CALL_TIMEOUT, tokio::net::lookup_host((host.as_str(), *port))).await.ok()?.ok()?;
         Some((endpoint.clone(), found.collect()))
     };
     join_all(endpoints.iter().map(look_up)).await.into_iter().flatten().collect()
@@ -82,8 +87,8 @@ async fn resolve(endpoints: &[Endpoint]) -> BTreeMap<Endpoint, Vec<SocketAddr>> 
 /// Tries, in forms that do nothing, the commands that would fail only once clients are held.
 async fn check_rights(Finisher { plan, servers, from, to: target, .. }: &mut Finisher) -> Result<(), String> {
     let (from, target, name) = (*from, *target, servers.access.failover_command.clone());
-    let is_barred = |result: Result<_, Fault>| {
-        result.err().filter(|it| matches!(it, Fault::Denied(_) | Fault::Unknown(_)))
+    let is_barred = |result: RedisResult<_>| {
+        result.err().filter(|it| matches!(it, RedisError::Denied(_) | RedisError::Unknown(_)))
     };
     for command in
         [&["REPLCONF"][..], &["REPLICAOF", "-", "-"], &["CLIENT", "KILL", "ID", "9223372036854775807"]]
@@ -95,7 +100,7 @@ async fn check_rights(Finisher { plan, servers, from, to: target, .. }: &mut Fin
     if let Some(fault) = is_barred(servers.node(from).failover(&name, &["-"]).await) {
         return Err(explain(from, &fault));
     }
-    let commands: [&[&str]; 2] = [&["PUBLISH", "__sentinel__:hello", ""], &["SENTINEL", "RESET", ""]];
+    let commands: [&[&str]; 2] = [&["PUBLISH", HELLO_CHANNEL, ""], &["SENTINEL", "RESET", ""]];
     for line in &mut servers.sentinels {
         if let Err(fault) = line.ask_all(&commands[..1 + usize::from(plan.has_lone_sentinel)]).await {
             let grants = "+publish &__sentinel__:hello +sentinel|reset";

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use rolecall_redis::client::AdminClient;
+use rolecall_redis::error::{RedisError, RedisResult};
 use tokio::time::sleep;
 
 use super::channel;
@@ -11,7 +13,6 @@ use super::channel::{ChannelEntry, ChannelMessage, ClientStats, HoldPhase, Phase
 use super::finish::{ARRIVE, POLL};
 use super::plan::SwitchoverPlan;
 use crate::failover::SWITCHOVER_ACL_RULES;
-use crate::failover::servers::{Fault, Line};
 
 const GATHER: Duration = Duration::from_secs(2);
 const GATHER_POLL: Duration = Duration::from_millis(10);
@@ -20,7 +21,7 @@ const RENEW_CALL_EVERY: Duration = Duration::from_millis(100);
 pub struct ProxyGroup {
     /// The driver's own connection. A proxy that gives up on the driver closes it, so a late
     /// FAILOVER must go through it too.
-    pub line: Line,
+    pub line: AdminClient,
     id: u64,
     user: String,
     number: u32,
@@ -39,7 +40,7 @@ pub struct ReplySummary {
 
 impl ProxyGroup {
     /// Takes the board for one switchover. Also says whether a Sentinel is connected to the master.
-    pub async fn open(id: u64, mut line: Line) -> Result<(Self, bool), String> {
+    pub async fn open(id: u64, mut line: AdminClient) -> Result<(Self, bool), String> {
         let master = line.address;
         let unusable = |fault| explain(master, &fault);
         channel::post(&mut line, &ChannelMessage::Driver { id, call: None }).await.map_err(unusable)?;
@@ -70,14 +71,14 @@ impl ProxyGroup {
         self.client_ids.retain(|id| silent.iter().all(|entry| entry.client_id != *id));
     }
 
-    pub async fn call(&mut self, phase: HoldPhase, plan: &SwitchoverPlan) -> Result<(), Fault> {
+    pub async fn call(&mut self, phase: HoldPhase, plan: &SwitchoverPlan) -> RedisResult<()> {
         self.number += 1;
         let call = PhaseRequest { number: self.number, phase, plan: plan.clone() };
         channel::post(&mut self.line, &ChannelMessage::Driver { id: self.id, call: Some(call.into()) }).await
     }
 
     /// Wakes every proxy and waits until each is ready. Returns what keeps any from taking part.
-    pub async fn gather(&mut self, plan: &SwitchoverPlan) -> Result<Vec<String>, Fault> {
+    pub async fn gather(&mut self, plan: &SwitchoverPlan) -> RedisResult<Vec<String>> {
         self.call(HoldPhase::Prepare, plan).await?;
         let (deadline, mut woken) = (Instant::now() + GATHER, BTreeMap::<u64, String>::new());
         loop {
@@ -126,7 +127,7 @@ impl ProxyGroup {
     }
 
     /// Waits until every proxy has done all of the last call, or for `limit`. One that has died has no clients to wait for.
-    pub async fn wait(&mut self, limit: Duration) -> Result<ReplySummary, Fault> {
+    pub async fn wait(&mut self, limit: Duration) -> RedisResult<ReplySummary> {
         let deadline = Instant::now() + limit;
         loop {
             let mut tally = ReplySummary::default();
@@ -155,7 +156,7 @@ impl ProxyGroup {
         phase: HoldPhase,
         plan: &SwitchoverPlan,
         limit: Duration,
-    ) -> Result<ReplySummary, Fault> {
+    ) -> RedisResult<ReplySummary> {
         let (started, mut left) = (Instant::now(), 0);
         self.call(phase, plan).await?;
         let mut called_at = Instant::now();
@@ -186,10 +187,10 @@ impl ReplySummary {
     }
 }
 
-pub fn explain(node: SocketAddr, fault: &Fault) -> String {
+pub fn explain(node: SocketAddr, fault: &RedisError) -> String {
     match fault {
-        Fault::Denied(_) => format!("on {node}, {fault}; grant it {SWITCHOVER_ACL_RULES}"),
-        Fault::Unknown(_) => format!("cannot use {node}: {fault}; do not rename or disable it"),
+        RedisError::Denied(_) => format!("on {node}, {fault}; grant it {SWITCHOVER_ACL_RULES}"),
+        RedisError::Unknown(_) => format!("cannot use {node}: {fault}; do not rename or disable it"),
         _ => format!("cannot use {node}: {fault}"),
     }
 }

@@ -8,9 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use futures::{StreamExt, stream};
-use rolecall_redis::client::{AdminConnection, Reply};
+use rolecall_redis::connection::AdminConnection;
 use rolecall_redis::error::ServerKind;
 use rolecall_redis::locality::Locality;
+use rolecall_redis::reply::{ErrorCode, Reply};
 use tokio::time::timeout;
 
 use crate::relay::RelayContext;
@@ -131,7 +132,7 @@ async fn accepts(
         );
         if !logs_in
             && let [Reply::Error(error)] = connection.call([&["PING"]]).await.map_err(io::Error::other)?
-            && (error.starts_with("NOAUTH") || error.starts_with("DENIED"))
+            && matches!(ErrorCode::parse(&error), ErrorCode::NoAuth | ErrorCode::Denied)
         {
             return Ok(Some(false));
         }

@@ -5,6 +5,7 @@
 
 use std::io;
 
+use rolecall_redis::reply::ErrorCode;
 use rolecall_redis::stream::Stream;
 
 use super::call::call;
@@ -22,7 +23,7 @@ pub(in crate::relay) struct NotLoggedIn;
 /// Says whether both now cover all that the server has run. Nothing that it sends changes any data.
 pub(in crate::relay) async fn catch_up(server: &mut Stream) -> io::Result<bool> {
     let [hello] = call(server, [&encode(&["HELLO"])]).await?;
-    if hello.starts_with(b"-NOAUTH") {
+    if ErrorCode::of_encoded(&hello) == Some(ErrorCode::NoAuth) {
         return Err(io::Error::other(NotLoggedIn));
     } else if is_before_7_2(&hello) {
         return Ok(true);
@@ -34,7 +35,7 @@ pub(in crate::relay) async fn catch_up(server: &mut Stream) -> io::Result<bool> 
         return Ok(true);
     }
     let [swapped] = call(server, [&encode(&["SWAPDB", "0", "0"])]).await?;
-    match swapped.starts_with(b"-BUSY") || swapped.starts_with(b"-LOADING") {
+    match matches!(ErrorCode::of_encoded(&swapped), Some(ErrorCode::Busy | ErrorCode::Loading)) {
         true => Err(io::Error::other("Redis is busy")),
         false => Ok(swapped.starts_with(b"+OK")),
     }
@@ -42,7 +43,9 @@ pub(in crate::relay) async fn catch_up(server: &mut Stream) -> io::Result<bool> 
 
 /// A master that never had a replica replicates no message. WAITAOF then finds nothing to wait for.
 fn is_enough(published: &[u8], wait: &[u8], wait_aof: &[u8]) -> bool {
-    let is_unavailable = |reply: &[u8]| reply.starts_with(b"-NOPERM") || reply.starts_with(b"-ERR");
+    let is_unavailable = |reply: &[u8]| {
+        matches!(ErrorCode::of_encoded(reply), Some(ErrorCode::NoPerm | ErrorCode::Generic(_)))
+    };
     let has_published = published.starts_with(b":");
     (is_unavailable(wait) || has_published)
         && (is_unavailable(wait_aof) || (has_published && wait_aof.starts_with(b"*2\r\n:0\r\n")))

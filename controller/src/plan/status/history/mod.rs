@@ -147,7 +147,7 @@ fn unrecorded<'a>(seen: &'a [Change], record: &MasterProcess, master: &ServingMa
 }
 
 fn process(master: &ServingMaster, pod: String) -> MasterProcess {
-    let details = &master.info.details;
+    let details = &master.info.usage;
     let saved_at = details.saved_at.and_then(|at| Timestamp::from_second(at.try_into().ok()?).ok());
     MasterProcess {
         pod,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rolecall_proxy::routing::MasterHealth;
 use rolecall_proxy::topology::changes::ChangeLog;
 use rolecall_proxy::topology::{self, MasterStatus};
-use rolecall_redis::info::{Identity, ServerInfo};
+use rolecall_redis::info::{ServerIdentity, ServerInfo};
 use serde_json::{Value, json};
 
 use super::*;
@@ -32,7 +32,7 @@ fn master(run_id: &str, started: i64, more: &str) -> ServerInfo {
         at(40).as_second()
     )
     .replace(' ', "\n");
-    Identity::parse_at(&info, at(started).into()).unwrap().describe(&info).unwrap()
+    ServerIdentity::parse_at(&info, at(started).into()).unwrap().describe(&info).unwrap()
 }
 
 impl Story {
@@ -87,7 +87,7 @@ impl Story {
             let address = self.membership.addresses(Component::Redis)[ordinal];
             topology.master =
                 Some(MasterStatus { address, run_id: info.run_id.clone(), health: MasterHealth::Serving });
-            topology.nodes.push(topology::NodeStatus {
+            topology.nodes.push(topology::ServerStatus {
                 address,
                 contact: "up",
                 role: "master",

@@ -78,7 +78,7 @@ impl Evidence<'_> {
     }
 
     fn have_all_restarted(&self, change: &Succession<'_>) -> bool {
-        let mut starts = self.topology.nodes.iter().filter_map(|node| node.info.as_ref()?.details.started_at);
+        let mut starts = self.topology.nodes.iter().filter_map(|node| node.info.as_ref()?.usage.started_at);
         self.membership.redis.len() > 1
             && change.has_restarted()
             && starts.all(|at| timestamp(at) + RESTART_SPREAD > change.last_seen)
@@ -172,8 +172,7 @@ impl Succession<'_> {
 
     /// Whether the new master's process began after the old master's end, so that its data comes from a disk.
     fn has_restarted(&self) -> bool {
-        self.is_same_pod()
-            || self.new.info.details.started_at.is_some_and(|at| timestamp(at) > self.last_seen)
+        self.is_same_pod() || self.new.info.usage.started_at.is_some_and(|at| timestamp(at) > self.last_seen)
     }
 
     fn has_last_offset(&self) -> bool {

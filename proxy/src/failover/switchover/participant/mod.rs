@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use registration::Registration;
+use rolecall_redis::error::{RedisError, RedisResult};
 use session::{ParticipantSession, Proxy};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -20,7 +21,6 @@ use super::channel;
 use super::channel::{ChannelEntry, ChannelMessage, HoldPhase, ProxyReply, RENEW_EVERY};
 use super::plan::SwitchoverPlan;
 use crate::failover::AdminAccess;
-use crate::failover::servers::Fault;
 use crate::relay::Relay;
 use crate::routing::ServerRef;
 use crate::topology::Monitor;
@@ -100,7 +100,8 @@ impl Participant {
                 Ok(None) => seat,
                 Err(fault) => {
                     debug!(%fault, "cannot tell the master of this proxy");
-                    let is_passing = matches!(fault, Fault::Closed | Fault::Refused | Fault::Silent);
+                    let is_passing =
+                        matches!(fault, RedisError::Closed | RedisError::Refused | RedisError::Silent);
                     sleep(if is_passing { RETRY } else { RENEW_EVERY }).await;
                     seat.reopen();
                     seat
@@ -110,7 +111,7 @@ impl Participant {
     }
 
     /// Gives nothing when it is time to renew the seat, or to take another.
-    async fn wait_for_driver(&self, seat: &mut Registration) -> Result<Option<DriverRequest>, Fault> {
+    async fn wait_for_driver(&self, seat: &mut Registration) -> RedisResult<Option<DriverRequest>> {
         let (clients, node) = (&self.proxy.clients, seat.node.clone());
         let idle = async {
             seat.answer(ProxyReply::Idle).await?;
@@ -118,14 +119,14 @@ impl Participant {
             if !seat.has_had_scripts() {
                 let _ = seat.load_scripts(clients).await;
             }
-            timeout(RENEW_EVERY, seat.line.lost()).await.map_or(Ok(()), |()| Err(Fault::Closed))
+            timeout(RENEW_EVERY, seat.line.lost()).await.map_or(Ok(()), |()| Err(RedisError::Closed))
         };
         let is_replaced = |master: &ServerRef| *master != node;
         let replaced = clients
             .routing()
             .wait_for(|state| state.routes.serving_master().is_some_and(is_replaced).then_some(()));
         tokio::select! {
-            result = idle => if result != Err(Fault::Closed) {
+            result = idle => if result != Err(RedisError::Closed) {
                 return result.map(|()| None);
             },
             () = replaced => return Ok(None),
@@ -134,7 +135,7 @@ impl Participant {
         seat.answer(ProxyReply::Idle).await?;
         match channel::read_all(&mut seat.line).await {
             Ok(entries) => Ok(self.driver_among(entries, &node)),
-            Err(Fault::Denied(_)) => decline(seat, ProxyReply::Denied).await.map(|()| None),
+            Err(RedisError::Denied(_)) => decline(seat, ProxyReply::Denied).await.map(|()| None),
             Err(fault) => Err(fault),
         }
     }
@@ -164,7 +165,7 @@ impl Participant {
         let new = match self.prepare(&plan, &access).await {
             Ok(new) => new,
             Err(fault) => {
-                let answer = if matches!(fault, Fault::Denied(_)) {
+                let answer = if matches!(fault, RedisError::Denied(_)) {
                     ProxyReply::Denied
                 } else {
                     ProxyReply::TargetUnknown
@@ -183,12 +184,12 @@ impl Participant {
     }
 
     /// Takes a seat on the target already, so that a switchover that follows at once finds us there.
-    async fn prepare(&self, plan: &SwitchoverPlan, access: &AdminAccess) -> Result<Registration, Fault> {
+    async fn prepare(&self, plan: &SwitchoverPlan, access: &AdminAccess) -> RedisResult<Registration> {
         let address = {
             let status = self.proxy.status.borrow();
             status.nodes.iter().find(|node| node.run_id.as_ref() == Some(&plan.to)).map(|node| node.address)
         };
-        let target = ServerRef { address: address.ok_or(Fault::Silent)?, run_id: plan.to.clone() };
+        let target = ServerRef { address: address.ok_or(RedisError::Silent)?, run_id: plan.to.clone() };
         let mut seat = Registration::new(self.proxy.transport(), self.id, target, access.login.clone());
         seat.answer(ProxyReply::Idle).await?;
         seat.load_scripts(&self.proxy.clients).await?;
@@ -196,7 +197,7 @@ impl Participant {
     }
 }
 
-async fn decline(seat: &mut Registration, answer: ProxyReply) -> Result<(), Fault> {
+async fn decline(seat: &mut Registration, answer: ProxyReply) -> RedisResult<()> {
     seat.answer(answer).await?;
     let _ = timeout(DECLINE_FOR, seat.line.lost()).await;
     Ok(())

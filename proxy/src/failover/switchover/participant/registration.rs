@@ -1,10 +1,10 @@
 //! A proxy's named connection to one node.
 
-use rolecall_redis::error::ServerKind;
+use rolecall_redis::client::AdminClient;
+use rolecall_redis::error::{RedisError, RedisResult, ServerKind};
 use rolecall_redis::login::Login;
 use rolecall_redis::transport::Transport;
 
-use crate::failover::servers::{Fault, Line};
 use crate::failover::switchover::channel;
 use crate::failover::switchover::channel::{ChannelMessage, ProxyReply};
 use crate::relay::RelayControl;
@@ -16,7 +16,7 @@ const SCRIPTS_AT_ONCE: usize = 50;
 pub struct Registration {
     pub node: ServerRef,
     pub login: Option<Login>,
-    pub line: Line,
+    pub line: AdminClient,
     proxy: u64,
     /// Of the scripts that the node has been given.
     script_mark: Option<u64>,
@@ -25,7 +25,7 @@ pub struct Registration {
 impl Registration {
     pub fn new(transport: &Transport, proxy: u64, node: ServerRef, login: Option<Login>) -> Self {
         Self {
-            line: Line::new(transport, node.address, ServerKind::Redis, login.clone()),
+            line: AdminClient::new(transport, node.address, ServerKind::Redis, login.clone()),
             node,
             login,
             proxy,
@@ -38,7 +38,7 @@ impl Registration {
         self.line.is_pinned = false;
     }
 
-    pub async fn answer(&mut self, answer: ProxyReply) -> Result<(), Fault> {
+    pub async fn answer(&mut self, answer: ProxyReply) -> RedisResult<()> {
         channel::post(&mut self.line, &ChannelMessage::Proxy { id: self.proxy, answer }).await?;
         self.line.is_pinned = true;
         Ok(())
@@ -52,14 +52,20 @@ impl Registration {
         self.script_mark = Some(0);
     }
 
-    pub async fn load_scripts(&mut self, clients: &RelayControl) -> Result<(), Fault> {
+    pub async fn load_scripts(&mut self, clients: &RelayControl) -> RedisResult<()> {
         let (scripts, mark) = clients.scripts().since(*self.script_mark.get_or_insert(0));
         for batch in scripts.chunks(SCRIPTS_AT_ONCE) {
             let commands: Vec<[&[u8]; 3]> =
                 batch.iter().map(|body| [b"SCRIPT", &b"LOAD"[..], body]).collect();
             match self.line.ask_all(&commands.iter().map(|it| &it[..]).collect::<Vec<_>>()).await {
                 // A script that does not compile was never in the old master's cache either.
-                Ok(_) | Err(Fault::Other(_) | Fault::Unknown(_)) => {}
+                Ok(_)
+                | Err(
+                    RedisError::Rejected(..)
+                    | RedisError::Busy
+                    | RedisError::Unknown(_)
+                    | RedisError::Unusable(_),
+                ) => {}
                 Err(fault) => return Err(fault),
             }
         }

@@ -3,7 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use rolecall_redis::error::ServerKind;
+use rolecall_redis::client::AdminClient;
+use rolecall_redis::error::{RedisError, ServerKind};
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::transport::Transport;
 use tokio::sync::watch;
@@ -14,7 +15,7 @@ use tracing::{info, warn};
 use super::registration::Registration;
 use super::unblock;
 use crate::failover::news::Announced;
-use crate::failover::servers::{Fault, Line, Servers};
+use crate::failover::servers::Servers;
 use crate::failover::switchover::channel;
 use crate::failover::switchover::channel::{
     ChannelEntry, ChannelMessage, ClientStats, HoldPhase, PhaseRequest, ProxyReply,
@@ -73,8 +74,8 @@ impl Proxy {
     }
 
     /// Another connection to the seat's node.
-    fn line_to(&self, seat: &Registration) -> Line {
-        Line::new(self.transport(), seat.node.address, ServerKind::Redis, seat.login.clone())
+    fn line_to(&self, seat: &Registration) -> AdminClient {
+        AdminClient::new(self.transport(), seat.node.address, ServerKind::Redis, seat.login.clone())
     }
 }
 
@@ -108,7 +109,7 @@ impl<'a> ParticipantSession<'a> {
     ) -> (Registration, Option<impl Future<Output = ()> + use<>>) {
         let ended = self.follow(driver).await;
         // The driver's last step closes the old master's clients, and us with them.
-        let is_done = self.has_released && ended == Fault::Closed;
+        let is_done = self.has_released && ended == RedisError::Closed;
         let unfinished = if is_done { None } else { self.take_over(driver, access).await };
         self.set_stage(None);
         self.proxy.clients.end_withdrawal();
@@ -116,7 +117,7 @@ impl<'a> ParticipantSession<'a> {
     }
 
     /// Does as the driver calls, until it is gone or silent.
-    async fn follow(&mut self, driver: &str) -> Fault {
+    async fn follow(&mut self, driver: &str) -> RedisError {
         let (mut heard, mut said) = ((0, Instant::now()), ProxyReply::Idle);
         let mut last_asked_at = None;
         loop {
@@ -127,14 +128,14 @@ impl<'a> ParticipantSession<'a> {
                         notice: ChannelMessage::Driver { call: Some(call), .. },
                         ..
                     })) => *call,
-                    Ok(_) => return Fault::Silent,
+                    Ok(_) => return RedisError::Silent,
                     Err(fault) => return fault,
                 };
             let (is_new, earlier) = (number != heard.0, last_asked_at.replace(asked_at));
             if is_new {
                 heard = (number, Instant::now());
             } else if heard.1.elapsed() > SILENCE {
-                return Fault::Silent;
+                return RedisError::Silent;
             }
             // A call to move that we had not seen yet was made after our last look.
             let before_the_call = match phase {
@@ -254,7 +255,7 @@ impl<'a> ParticipantSession<'a> {
         let conclude = async {
             // A driver that was only frozen must not send its FAILOVER after we have let clients go.
             let old = finisher.servers.node(from);
-            if old.node().await.is_ok_and(|node| node.info.run_id == self.plan.from) {
+            if old.inspect().await.is_ok_and(|node| node.info.run_id == self.plan.from) {
                 let _ = channel::close(old, driver).await;
             }
             finisher.conclude(HANDSHAKE).await
@@ -340,11 +341,11 @@ impl Drop for Proxy {
 }
 
 /// Tells the subscribers that want to know how far the target has got.
-async fn follow_replication(clients: RelayControl, mut master: Line, mut target: Line) {
+async fn follow_replication(clients: RelayControl, mut master: AdminClient, mut target: AdminClient) {
     loop {
         let asked_at = Instant::now();
         if clients.waits_for_replication()
-            && let Ok(master) = master.node().await
+            && let Ok(master) = master.inspect().await
             && caught_up(&mut target, &master).await.is_ok_and(|target| target.has_all_of(&master))
         {
             clients.note_replicated(asked_at);

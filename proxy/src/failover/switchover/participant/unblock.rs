@@ -3,15 +3,16 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use rolecall_redis::client::Reply;
+use rolecall_redis::client::AdminClient;
+use rolecall_redis::error::{RedisError, RedisResult};
+use rolecall_redis::reply::Reply;
 use tokio::sync::mpsc;
 
-use crate::failover::servers::{Fault, Line};
 use crate::failover::switchover::channel;
 use crate::relay::{MAX_UNBLOCKS, UnblockRequest};
 
 /// Gives the master's id for the connection from each address.
-pub async fn client_ids(master: &mut Line) -> Result<HashMap<SocketAddr, u64>, Fault> {
+pub async fn client_ids(master: &mut AdminClient) -> RedisResult<HashMap<SocketAddr, u64>> {
     // No client has this id, so it only shows whether we may.
     master.ask(&["CLIENT", "UNBLOCK", "0"]).await?;
     let list = channel::list_clients(master).await?;
@@ -20,10 +21,10 @@ pub async fn client_ids(master: &mut Line) -> Result<HashMap<SocketAddr, u64>, F
     let ids: HashMap<_, _> = list.lines().filter_map(entry).collect();
     // Behind NAT, one of our addresses could be listed for another client.
     let is_listed = master.local_address().is_some_and(|address| ids.contains_key(&address));
-    is_listed.then_some(ids).ok_or(Fault::Other("it sees this proxy at another address".into()))
+    is_listed.then_some(ids).ok_or(RedisError::Other("it sees this proxy at another address".into()))
 }
 
-pub async fn serve(mut master: Line, mut unblocks: mpsc::Receiver<UnblockRequest>) {
+pub async fn serve(mut master: AdminClient, mut unblocks: mpsc::Receiver<UnblockRequest>) {
     let mut batch = Vec::new();
     while unblocks.recv_many(&mut batch, MAX_UNBLOCKS).await > 0 {
         let ids: Vec<_> = batch.iter().map(|unblock| unblock.id.to_string()).collect();
