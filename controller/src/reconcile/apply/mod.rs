@@ -154,7 +154,7 @@ impl Applier<'_> {
             }
             checked => checked,
         };
-        let has_default_aof = checked.as_ref().is_ok_and(Instance::has_default_log);
+        let has_default_aof = checked.as_ref().is_ok_and(Instance::has_default_aof);
         let problem = match checked {
             _ if objects.is_paused() => {
                 let resume = self.key.annotate_command(&format!("{PAUSED_ANNOTATION}-"));
