@@ -1,4 +1,4 @@
-//! `HOST:PORT`, as users and Sentinels write it.
+//! Parses and prints `HOST:PORT`, as users and Sentinels write it.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -41,7 +41,7 @@ impl Endpoint {
         Ok(Self::Name(host.to_ascii_lowercase(), port))
     }
 
-    /// Without brackets, as Redis takes it.
+    /// Returns the host without brackets, as Redis takes it.
     pub fn host(&self) -> String {
         match self {
             Self::Address(address) => address.ip().to_string(),

@@ -1,15 +1,15 @@
-//! The credentials that probes use. Clients log in with their own.
+//! Holds the credentials of rolecall's own connections. Clients log in with theirs.
 
 use std::fmt;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Login {
-    /// An ACL user; `None` is the default user.
+    /// This names an ACL user. `None` means the default user.
     pub username: Option<String>,
     pub password: Password,
 }
 
-/// Any bytes. It cannot be displayed or serialised, so it cannot reach a log by accident.
+/// A password may be any bytes. It cannot be displayed or serialised, so it cannot reach a log by accident.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Password(Vec<u8>);
 

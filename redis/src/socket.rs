@@ -1,4 +1,4 @@
-//! Every TCP option we set, in one place.
+//! Opens and accepts sockets. Every TCP option that rolecall sets is set here.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -21,8 +21,8 @@ pub enum Peer {
 }
 
 impl Peer {
-    /// How long the peer's host may stay silent. Linux also applies it to a window that stays
-    /// full, so a client gets long enough to write a huge pipeline before it reads.
+    /// Returns how long the peer's host may stay silent. Linux also applies this to a window that stays full, so a
+    /// client gets long enough to write a huge pipeline before it reads.
     fn patience(self) -> Duration {
         Duration::from_secs(match self {
             Self::Client => 180,
@@ -94,7 +94,7 @@ pub async fn connect_local(path: &Path) -> io::Result<TcpStream> {
     TcpStream::from_std(OwnedFd::from(stream.into_std()?).into())
 }
 
-/// The kernel then drops what it has not delivered yet.
+/// Makes closing the socket send a reset, so that the kernel drops what it has not delivered yet.
 pub fn reset_on_close(stream: &TcpStream) {
     // This fails only on a socket that is already dead.
     let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
@@ -127,7 +127,6 @@ fn unpace_loopback(socket: &Socket, address: SocketAddr) {
 }
 
 /// Returns the address that listens on every interface, in the family of `like`.
-/// Every address of that one's family.
 pub fn any_address(like: IpAddr) -> IpAddr {
     if like.is_ipv4() {
         std::net::Ipv4Addr::UNSPECIFIED.into()

@@ -1,4 +1,4 @@
-//! A socket, with or without TLS.
+//! Reads and writes a socket, with or without TLS.
 //!
 //! It drives rustls itself, since the relay must know when written bytes have left, and must be able
 //! to read without the runtime.
@@ -16,13 +16,13 @@ use rustls::Connection;
 use tokio::io::{AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-/// Takes a 16 KiB value in one read. It is also the most that a stalled direction keeps.
+/// This is enough to take a 16 KiB value in one read. It is also the most that a stalled direction keeps.
 pub const CHUNK: usize = 32 << 10;
-/// What a peer may send before it has proved anything. Real chains have a few KiB.
+/// A peer may send this much before it has proved anything. Real certificate chains have a few KiB.
 const LONGEST_HANDSHAKE: usize = 32 << 10;
 
 thread_local! {
-    /// Shared by a thread's connections, so an idle one owns no buffer.
+    /// A thread's connections share this buffer, so an idle connection owns none.
     static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK].into());
     /// rustls itself would read 4 KiB at a time.
     static CIPHERTEXT: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK].into());
@@ -35,7 +35,7 @@ pub struct Stream {
 
 struct Session {
     tls: Connection,
-    /// Received, and not yet decrypted.
+    /// These bytes have been received, but not yet decrypted.
     unread: Bytes,
 }
 
@@ -81,7 +81,7 @@ impl Stream {
         .await
     }
 
-    /// The socket, if its bytes are the peer's own.
+    /// Returns the socket if there is no TLS, so that its bytes can be used as they are.
     #[inline]
     pub fn plain(&self) -> Option<&TcpStream> {
         self.session.is_none().then_some(&self.tcp)
@@ -96,7 +96,8 @@ impl Stream {
         Some(self.session.as_ref()?.tls.peer_certificates()?.first()?)
     }
 
-    /// Gives 0 at the end. Many clients close without a word of TLS, and no server runs half a command.
+    /// Returns 0 at the end of the stream, even without TLS's close_notify. Many clients omit that, and no server
+    /// runs half a command.
     #[inline]
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>, into: &mut [u8]) -> Poll<io::Result<usize>> {
         match &mut self.session {
@@ -157,7 +158,7 @@ impl Stream {
         let _ = shutdown(&self.tcp, Shutdown::Write);
     }
 
-    /// Safe to cancel.
+    /// This is safe to cancel.
     pub async fn read_more(&mut self, into: &mut impl BufMut) -> io::Result<usize> {
         poll_fn(|cx| {
             with_scratch(|scratch| {
@@ -190,7 +191,7 @@ impl Session {
         Poll::Ready(Ok(filled))
     }
 
-    /// Ready once there is something to read, or the peer has closed.
+    /// This is ready once there is something to read, or the peer has closed.
     fn poll_fill(
         &mut self,
         mut receive: impl FnMut(&mut [u8]) -> Poll<io::Result<usize>>,
@@ -200,7 +201,7 @@ impl Session {
         Poll::Ready(Ok(()))
     }
 
-    /// Only while nothing is unread.
+    /// This may be called only while no received bytes are unread.
     fn poll_receive(
         &mut self,
         receive: impl FnOnce(&mut [u8]) -> Poll<io::Result<usize>>,

@@ -8,7 +8,7 @@ use rolecall_redis::reply::{ErrorCode, Reply, items, text};
 
 use crate::settings::Server;
 
-/// A user who is switched off. Its key pattern lists the users that we made, so that we remove no others.
+/// This user is switched off. Its key pattern lists the users that we made, so that we remove no others.
 pub const LIST_USER: &str = "rolecall-users";
 const PREFIX: &str = "users-1:";
 const TRIAL_USER: &str = "rolecall-trial";
@@ -30,13 +30,14 @@ const LIVE_RIGHTS: [(User, &str); 7] = [
 /// What [`Server::resync`] needs beyond the rights of a switchover.
 pub const RESYNC_RIGHTS: &str = "+multi +exec +config|resetstat";
 
-/// The ACL rule of [`LIST_USER`]. No name has a comma.
+/// Returns the ACL rule of [`LIST_USER`]. No user's name has a comma.
 pub fn list_rule<'a>(names: impl Iterator<Item = &'a String>) -> String {
     format!("~{PREFIX}{}", names.cloned().collect::<Vec<_>>().join(","))
 }
 
 impl Server<'_> {
-    /// Safe to repeat, and to interrupt. Gives a user that the server refuses, and its error.
+    /// Creates, updates and removes users to match `accounts`. It is safe to repeat, and to interrupt. Returns the
+    /// first user that the server refuses, with its error.
     pub async fn admit(self, accounts: &Accounts) -> RedisResult<Option<(String, String)>> {
         // A pod whose agent is older than this controller starts without these.
         self.set_user(User::Admin.name(), &["+acl|getuser".into(), "+acl|deluser".into()]).await?;
@@ -73,7 +74,7 @@ impl Server<'_> {
     pub async fn try_rules(self, rules: &[String]) -> RedisResult<Option<String>> {
         let error =
             self.set_user(TRIAL_USER, &[&["reset".into(), "resetchannels".into()], rules].concat()).await?;
-        // It is switched off, so one that stays does no harm.
+        // The trial user is switched off, so it does no harm if it stays.
         let _ = self.tell(&["ACL", "DELUSER", TRIAL_USER]).await;
         Ok(error)
     }
@@ -91,7 +92,7 @@ impl Server<'_> {
     }
 }
 
-/// From the reply to ACL GETUSER, whose shape differs between versions.
+/// Finds the list of users in the reply to ACL GETUSER, whose shape differs between versions.
 fn listed(reply: &Reply) -> Option<Vec<String>> {
     match text(reply) {
         Some(text) => Some(text.split_once(PREFIX)?.1.split_terminator(',').map(Into::into).collect()),

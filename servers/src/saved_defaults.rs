@@ -1,7 +1,7 @@
-//! What the agent and the controller know of one run of a server, kept in that server.
+//! Keeps a server's default settings inside that server, for the agent and the controller to share.
 //!
-//! Redis can neither reset a setting nor say what its default was. The notes are the key pattern of a
-//! user who is switched off: that lasts as long as the process, and is neither data nor replicated.
+//! Redis can neither reset a setting nor say what its default was. So the defaults are saved as the key pattern of a
+//! user who is switched off. That lasts as long as the process, and is neither data nor replicated.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,21 +13,21 @@ const PREFIX: &str = "notes-1:";
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(default)]
 pub struct SavedDefaults {
-    /// For each setting that we have changed, what it would be otherwise, if that is known.
+    /// This maps each setting that we have changed to what it would be otherwise, if that is known.
     pub defaults: BTreeMap<String, Option<String>>,
-    /// Settings with which the server would not start.
+    /// The agent left these settings out, because the server would not start with them.
     pub skipped: BTreeSet<String>,
 }
 
 impl SavedDefaults {
     pub const USER: &str = "rolecall-notes";
 
-    /// An ACL rule. Hexadecimal, since a pattern may hold no space.
+    /// Returns the ACL rule that stores this. It is in hexadecimal, since a pattern may hold no space.
     pub fn rule(&self) -> String {
         format!("~{PREFIX}{}", hex::encode(serde_json::json!(self).to_string()))
     }
 
-    /// From the reply to ACL GETUSER, whose shape differs between versions.
+    /// Finds the saved defaults in the reply to ACL GETUSER, whose shape differs between versions.
     pub fn find(reply: &Reply) -> Option<Self> {
         match text(reply) {
             Some(text) => serde_json::from_slice(&hex::decode(text.split_once(PREFIX)?.1).ok()?).ok(),

@@ -14,7 +14,7 @@ use rolecall_redis::reply::{Reply, field};
 use crate::saved_defaults::SavedDefaults;
 use crate::snapshot;
 
-/// Each line of it changes only the classes of client that it names.
+/// Each line of this setting changes only the classes of client that it names.
 const CUMULATIVE: &str = "client-output-buffer-limit";
 const MIN_RESYNC_PAUSE: Duration = Duration::from_secs(60);
 const MAX_RESYNC_PAUSE: Duration = Duration::from_secs(3600);
@@ -57,7 +57,8 @@ pub struct Server<'a> {
 }
 
 impl Server<'_> {
-    /// Safe to repeat, and to interrupt.
+    /// Applies the settings, and restores the default of each that was removed. It is safe to repeat, and to
+    /// interrupt. Returns the settings that are not in force.
     pub async fn configure(self, settings: &[Setting]) -> RedisResult<Vec<Refusal>> {
         let settings: Vec<_> = settings.iter().filter(|setting| !is_boot_only(&setting.key)).collect();
         let is_wanted = |key: &str| settings.iter().any(|setting| setting.key == key);
@@ -66,7 +67,7 @@ impl Server<'_> {
         let skipped = notes.skipped.iter().filter(|key| is_boot_only(key));
         let mut refusals: Vec<_> = skipped.cloned().map(Refusal::Skipped).collect();
 
-        // First, since a setting may have come back under its other name.
+        // Defaults are restored first, since a removed setting may have come back under its other name.
         for (key, default) in notes.defaults.clone().into_iter().filter(|(key, _)| !is_wanted(key)) {
             match default {
                 Some(default) if self.set(&key, &default).await?.is_none() => _ = notes.defaults.remove(&key),
@@ -77,7 +78,7 @@ impl Server<'_> {
             if !notes.defaults.contains_key(key)
                 && let Some(value) = self.get(key).await?
             {
-                // An agent that leaves no notes may have set it.
+                // If the agent saved no defaults, it may have set this value itself.
                 notes.defaults.insert(key.clone(), found.is_some().then_some(value));
             }
         }
@@ -115,7 +116,7 @@ impl Server<'_> {
         snapshot::command(self.address, Component::Redis, self.users, &commands).await
     }
 
-    /// Gives Redis's error, unless the setting has that value anyway.
+    /// Runs CONFIG SET. Returns Redis's error, unless the setting has that value anyway.
     pub async fn set(self, key: &str, value: &str) -> RedisResult<Option<String>> {
         match self.tell(&["CONFIG", "SET", key, value]).await {
             Err(error) if !error.is_transient() => Ok(self
@@ -136,7 +137,7 @@ impl Server<'_> {
     }
 }
 
-/// One value for each key, so that one that a later line overrides never takes effect.
+/// Returns one value for each key, so that a value which a later line overrides never takes effect.
 fn final_values<'a>(settings: &[&'a Setting], notes: &SavedDefaults) -> Vec<(&'a str, String)> {
     let mut values = Vec::<(&str, String)>::new();
     for setting in settings {

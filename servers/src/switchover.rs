@@ -1,4 +1,4 @@
-//! An instance's servers and logins, as a switchover needs them.
+//! Gives a switchover the addresses, logins and command names of a managed instance.
 
 use rolecall_api::digest::sha256;
 use rolecall_api::names::Component;

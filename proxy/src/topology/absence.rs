@@ -1,7 +1,7 @@
-//! A master that comes back may yet be given up. Pure.
+//! Decides how long clients must wait after the master, or the Sentinels' word for it, has come back. It is pure.
 //!
-//! After a partition the Sentinels' pings wait in TCP's backoff, while the proxy has dialled anew.
-//! They go on counting towards down-after, and what the master accepts meanwhile may be lost.
+//! After a partition the Sentinels' pings wait in TCP's backoff, while the proxy has already reconnected. So they go
+//! on counting towards down-after, and any write that the master accepts meanwhile may be lost in their failover.
 
 use std::time::{Duration, Instant};
 
@@ -11,17 +11,17 @@ use rolecall_redis::sentinel::{MasterAssessment, SentinelView};
 use super::observations::Answer;
 use super::view::{Node, View};
 
-/// Sentinels that cannot hear a master may also be unable to replace it.
+/// The wait is bounded, because Sentinels that cannot hear a master may also be unable to replace it.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
-/// A spell in which the proxy lacked the master's answer, or the majority's word for it.
+/// A period in which the master did not answer the proxy, or no majority of the Sentinels confirmed it.
 pub struct Absence {
     pub of: RunId,
     since: Instant,
     back_at: Option<Instant>,
-    /// A replica went with the Sentinels, as in a partition.
+    /// A replica fell silent along with the Sentinels, as it would in a partition.
     lost_a_replica: bool,
-    /// When the replicas first spoke in the Sentinels' place.
+    /// This is when the replicas first confirmed the master in place of the Sentinels.
     vouched_at: Option<Instant>,
 }
 
@@ -73,7 +73,7 @@ impl Absence {
     }
 }
 
-/// Backoff about doubles a silence, so a short one ends well before down-after.
+/// TCP's backoff about doubles a silence, so a short one still ends well before down-after.
 fn is_long(silence: Duration, view: &View<'_>) -> bool {
     silence > view.down_after / 5
 }

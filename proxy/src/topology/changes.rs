@@ -1,4 +1,4 @@
-//! The latest changes of master that this proxy saw, with the evidence of whether writes were lost. Pure.
+//! Keeps the latest changes of master that this proxy saw, with the evidence of whether writes were lost. It is pure.
 
 use std::net::SocketAddr;
 use std::sync::Arc;

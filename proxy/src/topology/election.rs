@@ -1,4 +1,19 @@
-//! Decides which node is master, or why none is. Pure: the view carries the time.
+//! Decides which server is master, or why none is. It is pure, since the view carries the time.
+//!
+//! With Sentinels, the first of these that applies gives the master.
+//!
+//! | Reason | The server |
+//! |---|---|
+//! | `Promoted` | is flagged as promoted by a Sentinel, and continues the old master's history |
+//! | `Majority` | is named by a majority of the Sentinels |
+//! | `RecentlyConfirmed` | is the current master, and a majority named it less than down-after ago |
+//! | `ReplicasFollow` | was the last master, and every replica follows it, so nobody else has been promoted |
+//!
+//! Without Sentinels, the current master stays until one of its replicas is promoted. Otherwise exactly one credible
+//! server must claim the role.
+//!
+//! Either way, `lineage` can disqualify that server. Two last checks then keep it from getting new commands while a
+//! failover may have gone unseen: `after_a_partition` and `after_an_outage`.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -15,13 +30,13 @@ use crate::routing::MasterHealth;
 
 /// Trust in an unconfirmed master ends this much before down-after, since acting on that takes time too.
 const MARGIN: Duration = Duration::from_millis(200);
-/// After a partition, links come back one by one.
+/// After a partition, links come back one by one. The last is given this long.
 const LAST_LINK: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Election {
     last: Option<Term>,
-    /// Since the last term, no majority could be heard, so a failover may have gone unseen.
+    /// This is set once no majority of the Sentinels can be heard, since a failover may then go unseen.
     cut_off: Option<CutOff>,
     absence: Option<Absence>,
 }
@@ -36,7 +51,7 @@ struct Term {
     info: ServerInfo,
     sitting: bool,
     confirmed_at: Instant,
-    /// Followed on one Sentinel's word, before a majority has caught up.
+    /// The proxy follows it on one Sentinel's word, before a majority has caught up.
     provisional: bool,
 }
 
@@ -51,9 +66,9 @@ pub enum Basis {
     Promoted,
     RecentlyConfirmed,
     ReplicasFollow,
-    /// It keeps its connections, but gets no new commands until that replica answers.
+    /// The master keeps its connections, but gets no new commands until that replica answers.
     Awaiting(SocketAddr),
-    /// The same, until the Sentinels hear it again.
+    /// The master keeps its connections, but gets no new commands until the Sentinels hear it again.
     Missed,
     OnlyClaimant,
     Descendant,
@@ -250,7 +265,7 @@ impl Election {
         }
     }
 
-    /// Taking office needs an answer. Staying in it only needs not to be known dead.
+    /// A server must answer in order to become master. The current master stays until it is known to be dead.
     fn is_available(&self, node: Node<'_>) -> bool {
         node.is_alive() || (self.is_sitting(node) && *node.contact != Err(RedisError::Refused))
     }

@@ -1,4 +1,4 @@
-//! Logs each change of status once, and keeps the totals.
+//! Logs each change of the status once, and keeps the totals that depend on the past, such as time without a master.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -14,10 +14,10 @@ use crate::routing::MasterHealth;
 
 pub struct Journal {
     master: Option<MasterStatus>,
-    /// The latest master, even if it has been deposed since.
+    /// This is the latest master, even if it has been deposed since.
     last_master: Option<(RunId, SocketAddr)>,
     vacancy: String,
-    /// What was last said about each server, kept until it answers properly.
+    /// This holds the problem that was last logged for each server, until that server answers properly.
     problems: BTreeMap<String, String>,
     contacts: BTreeMap<SocketAddr, bool>,
     changes: u64,

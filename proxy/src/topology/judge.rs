@@ -1,4 +1,4 @@
-//! From observations to routes. Pure.
+//! Turns observations into routes, by combining the choice of the master with the choice of the readers. It is pure.
 
 use std::time::Instant;
 
@@ -34,7 +34,7 @@ impl RouteSelector {
         self.observations.update_watch_list(self.election.sitting_address());
     }
 
-    /// Nobody is master during the first look.
+    /// No server is master while `is_starting`, since the first to answer may be a deposed one.
     pub fn rule(&mut self, now: Instant, is_first_look: bool) -> Ruling<'_> {
         let view = View::new(&self.observations, now);
         let verdict = if is_first_look { Err(Vacancy::Starting) } else { self.election.decide(&view) };

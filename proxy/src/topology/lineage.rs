@@ -1,4 +1,7 @@
-//! Reasons not to believe a node that says `role:master`, whoever names it.
+//! Finds reasons not to believe a server that says `role:master`, whoever names it. It is pure.
+//!
+//! The evidence is replication history. A promotion forks the history, so a server is disqualified if another was
+//! promoted out of its history, or if a replica holds writes that it lacks, as after a restart with no data.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -9,8 +12,8 @@ use rolecall_redis::info::{Link, ServerInfo};
 
 use super::view::{Node, View};
 
-/// How long a new claimant waits for a silent replica that may hold more. Without a bound, one
-/// dead replica would keep a restarted master out for good.
+/// A new claimant waits this long for a silent replica that may hold more. Without a bound, one dead replica would
+/// keep a restarted master out for good.
 const WAIT_FOR_SILENT_REPLICA: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,7 +99,7 @@ fn lost_writes<'a>(
         let history = &replica.info.history;
         let is_there =
             replica.is_alive() || (waits_for_silent && *replica.contact != Err(RedisError::Refused));
-        // One that is loading has thrown its data away, or has yet to say what it has.
+        // A replica that is loading has thrown its data away, or has yet to say what it has.
         let holds_data = !replica.info.loading && (history.offset > 0 || link != Link::NeverUp);
         // Promoting a replica that was a little behind is an ordinary failover.
         let carried_on = claimant.info.continues(history) || claimant.info.descends_from(history);

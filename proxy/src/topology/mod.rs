@@ -1,9 +1,20 @@
-//! Who is master.
+//! Works out which server is master and which replicas may serve reads, and publishes that as routes.
 //!
-//! `probe` and `resolve` do the I/O and `monitor` gathers what they see into `observations`.
-//! From there on everything is pure: for the `judge`, `election` picks the master and `readers` the
-//! fit replicas, and `status` describes both. `writes` and `changes` only report, and never affect a route.
-//! `commands` asks the master about the commands that the relay does not know.
+//! Data flows one way, and only the first two stages do I/O.
+//!
+//! | Stage | Modules |
+//! |---|---|
+//! | Ask | `probe` polls each server and Sentinel, as often as `interval` says. `resolve` polls DNS |
+//! | Gather | `monitor` runs those tasks, and feeds what they report into `observations` |
+//! | Merge | `view` groups the observations by process, since one server can have several addresses |
+//! | Select | `selector` builds the routes: `master` picks the master, and `readers` picks the replicas |
+//! | Report | `status` describes the result, `status_log` logs it, and [`changes`] keeps the latest failovers |
+//!
+//! `master` gets help from `lineage`, which disqualifies a server by its replication history, and from `outage`,
+//! which holds clients while Sentinel may still replace a master that has come back.
+//!
+//! Two more jobs never affect a route. `write_check` and `writes` find out whether the master takes writes, and
+//! `commands` asks it about commands that the relay does not know.
 
 mod absence;
 pub mod changes;
@@ -35,7 +46,7 @@ use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::login::Login;
 pub use status::{MasterStatus, ProblemStatus, SentinelStatus, ServerStatus, Status};
 
-/// For the controller's simulation. It may change with any release.
+/// The simulation drives these pure parts without the probes.
 #[doc(hidden)]
 pub mod decisions {
     pub use super::judge::RouteSelector;
@@ -49,11 +60,11 @@ pub struct TopologyConfig {
     pub master_name: String,
     pub login: Option<Login>,
     pub sentinel_login: Option<Login>,
-    /// How long a probe may go unanswered before its server counts as silent.
+    /// A server counts as silent once a probe has gone unanswered for this long.
     pub suspect_after: Duration,
-    /// How far behind the master a replica may be and still get readers.
+    /// A replica that is further behind the master than this gets no new readers.
     pub max_replica_lag: Duration,
-    /// Where this proxy listens for clients.
+    /// This proxy listens for clients on these addresses, and must never take one for a server.
     pub own_addresses: Vec<SocketAddr>,
     /// Whether a controller set all this. Then advice about flags would mislead, and a priority of 0 means "stopping".
     pub managed: bool,

@@ -1,4 +1,7 @@
-//! Runs the probes, and publishes routes and status after everything that they report.
+//! The task that owns the topology of one instance.
+//!
+//! Each turn of its loop adopts any new configuration, starts and stops probes and DNS lookups to match the
+//! observations, selects and publishes the routes and the status, and then waits for the next report or tick.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -22,15 +25,15 @@ use super::probe::{AskNode, AskSentinel, Probe};
 use super::{Status, TopologyConfig, commands, resolve};
 use crate::routing::{ProbeTimes, RelayActivity, Routes, Routing};
 
-/// At start, how long silent servers are waited for. The first to answer may be a deposed master.
+/// At start, silent servers are waited for this long, since the first to answer may be a deposed master.
 const FIRST_LOOK: Duration = Duration::from_secs(1);
-/// Some verdicts change by time alone.
+/// The routes are selected at least this often, since they can change by time alone.
 const TICK: Duration = Duration::from_millis(100);
 
 pub enum Event {
     Node(SocketAddr, ProbeResult<ServerInfo>),
     Sentinel(SocketAddr, ProbeResult<SentinelView>),
-    /// This follows the sighting from a probe that was sent at that time, and answered.
+    /// This follows the result of a probe that was sent at that time, and answered.
     Answered(SocketAddr, Instant),
     Lookup(Endpoint, Result<Vec<SocketAddr>, String>),
 }
@@ -45,7 +48,7 @@ pub struct Monitor {
     journal: Journal,
     pacer: Pacer,
     usage: Option<Box<dyn Fn() -> RelayActivity + Send + Sync>>,
-    /// `None` once the first look is over.
+    /// This is `None` once the first probes are in, or have timed out.
     first_look_ends: Option<Instant>,
     routing: Arc<Routing>,
     status: watch::Sender<Status>,
@@ -91,7 +94,7 @@ impl Monitor {
         self.status.subscribe()
     }
 
-    /// Sent when the status changes in more than its offsets and times.
+    /// Returns a channel that is signalled when the status changes in more than its offsets and times.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
     }
@@ -101,12 +104,12 @@ impl Monitor {
         self.usage = Some(Box::new(activity));
     }
 
-    /// Changes the servers, the master's name or the logins while it runs. The routes stay in force.
+    /// Returns the channel that changes the servers, the master's name or the logins. The routes stay in force.
     pub fn config(&self) -> watch::Sender<TopologyConfig> {
         self.wanted_config.clone()
     }
 
-    /// While it holds true, the nodes copy a master that is not ours, and any whose link is up gets readers.
+    /// While this channel holds true, the servers copy an external master, and any whose link is up gets readers.
     pub fn follows_external_master(&self) -> watch::Sender<bool> {
         self.follows_external_master.clone()
     }

@@ -1,4 +1,7 @@
-//! Everything the probes and DNS have reported, and from that, what to watch.
+//! Stores everything that the probes and DNS have reported, and works out from that which addresses to probe.
+//!
+//! The configuration lists some servers and Sentinels, and the Sentinels name more. An address is probed for as long
+//! as either source has it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -10,7 +13,7 @@ use rolecall_redis::info::ServerInfo;
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::sentinel::SentinelView;
 
-/// Of each kind. Far more than any real deployment, so that a wrong DNS answer cannot swamp us.
+/// This limits each kind of server, so that a wrong DNS answer cannot swamp us. No real deployment comes near it.
 const MAX_SERVERS: usize = 64;
 /// With this many Sentinels listed, the list is taken as complete.
 const COMPLETE_SENTINEL_LIST: usize = 3;
@@ -22,7 +25,7 @@ pub type ProbeResult<T> = RedisResult<(T, Duration)>;
 pub struct Observed<T> {
     /// This is how the latest probe went. It is `Closed` until the first one has ended.
     pub contact: RedisResult<()>,
-    /// Outlives the contact: what a silent server last said is still evidence.
+    /// A failed probe leaves this in place, since what a silent server last said is still evidence.
     pub last: Option<Answer<T>>,
 }
 
@@ -31,13 +34,13 @@ pub struct Answer<T> {
     pub info: T,
     pub at: Instant,
     pub latency: Duration,
-    /// When this run of the server first answered.
+    /// This is when this run of the server first answered.
     pub known_since: Instant,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Lookup {
-    /// The last good answer. A failure never takes addresses away.
+    /// This is the last good answer. A failure never takes addresses away.
     pub addresses: Vec<SocketAddr>,
     pub error: Option<String>,
 }
@@ -49,7 +52,8 @@ pub struct Observations {
     pub nodes: BTreeMap<SocketAddr, Observed<ServerInfo>>,
     pub sentinels: BTreeMap<SocketAddr, Observed<SentinelView>>,
     pub lookups: BTreeMap<Endpoint, Lookup>,
-    /// The process that a Sentinel last saw at each address. It forgets them all for a while when the master changes.
+    /// This holds the process that a Sentinel last saw at each address. Sentinel itself forgets them all for a while
+    /// when the master changes.
     pub announced: BTreeMap<Endpoint, RunId>,
     learned_backends: BTreeSet<Endpoint>,
     learned_sentinels: BTreeSet<Endpoint>,
@@ -71,7 +75,7 @@ impl<T> Observed<T> {
         self.last.as_ref().map(|answer| &answer.info)
     }
 
-    /// The answer, if it is the latest word.
+    /// Returns the last answer, unless a probe has failed since.
     pub fn current(&self) -> Option<&Answer<T>> {
         self.last.as_ref().filter(|_| self.contact.is_ok())
     }
@@ -173,7 +177,7 @@ impl Observations {
         }
     }
 
-    /// The DNS names that lead to each address, those that the user wrote first.
+    /// Returns the DNS names that lead to each address. Those that the user wrote come first.
     pub fn names(&self) -> impl Iterator<Item = (SocketAddr, &str)> {
         let listed = self.listed_backends.iter().chain(&self.listed_sentinels);
         let names = listed.chain(self.lookups.keys()).filter_map(|endpoint| match endpoint {
@@ -187,7 +191,7 @@ impl Observations {
         self.nodes.contains_key(address) || self.sentinels.contains_key(address)
     }
 
-    /// How many Sentinels a majority is counted over, reachable or not.
+    /// Returns how many Sentinels a majority is counted over, reachable or not.
     pub fn sentinel_count(&self) -> usize {
         let reports = || self.sentinels.values().filter_map(Observed::info);
         let seen = reports().map(|info| &info.id).collect::<BTreeSet<_>>().len();
@@ -205,7 +209,7 @@ impl Observations {
     }
 
     /// Sentinels never forget a dead peer, so their own count can put a majority out of reach.
-    /// A full list from the user is the better electorate.
+    /// A full list from the user is the better one to count over.
     fn has_complete_list(&self) -> bool {
         let addresses = self.listed_sentinels.iter().flat_map(|endpoint| self.addresses(endpoint));
         let seen: BTreeSet<_> =
@@ -246,7 +250,7 @@ impl Observations {
     }
 }
 
-/// Earlier keys win when there are too many.
+/// Adds and removes entries so that the map has these keys. Earlier keys win when there are too many.
 fn keep_exactly<K: Ord, V: Default>(map: &mut BTreeMap<K, V>, keys: impl IntoIterator<Item = K>) {
     let mut old = std::mem::take(map);
     for key in keys {

@@ -1,15 +1,19 @@
-//! How often the probes ask. Pure.
+//! Decides how often the probes ask. It is pure.
+//!
+//! They ask faster while the master is in doubt. In a process that serves many instances, they back off for an
+//! instance that is idle.
 
 use std::time::{Duration, Instant};
 
 use crate::routing::RelayActivity;
 
-/// With no traffic and no change.
+/// The probes back off after this long with no traffic and no change.
 const REST_AFTER: Duration = Duration::from_secs(5);
-/// So a few instances are probed as often as ever, and many cost no more than a few.
+/// The idle interval grows with the number of relays. So a few instances are probed as often as ever, and many cost
+/// no more than a few.
 const REST_PER_RELAY: Duration = Duration::from_millis(10);
 const LONGEST_REST: Duration = Duration::from_secs(1);
-/// So that a failure is still noticed long before Sentinel acts on it.
+/// An idle server still gets this many probes within down-after, so a failure is noticed before Sentinel acts.
 const PROBES_IN_DOWN_AFTER: u32 = 5;
 
 /// Sending any value makes every probe ask again at once.
@@ -17,7 +21,7 @@ const PROBES_IN_DOWN_AFTER: u32 = 5;
 pub enum Pace {
     Steady,
     InDoubt,
-    /// With this long between two probes of a node, if that is longer than usual. Sentinels slow down alike.
+    /// Two probes of a server are this far apart, if that is longer than usual. Those of Sentinels slow down alike.
     Resting(Duration),
 }
 
@@ -35,7 +39,7 @@ impl Pacer {
         self.stirred_at = now;
     }
 
-    /// Probes never rest unless the `usage` is known.
+    /// The probes never back off unless the `usage` is known.
     pub fn pace(
         &mut self,
         now: Instant,

@@ -1,4 +1,8 @@
-//! Asks one server the same question again and again, on a connection that stays open.
+//! Polls one Redis server or Sentinel on a connection that stays open, and reports each result to the monitor.
+//!
+//! A probe uses a bare connection where other callers use the client, because it has two deadlines. After the first
+//! it reports silence but goes on waiting, and only after the second does it reconnect. It also notes how far each
+//! connection got, which tells a wrong port from a server that is down.
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -23,13 +27,13 @@ use super::write_check::WriteCheck;
 
 const INTERVAL_IN_DOUBT: Duration = Duration::from_millis(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-/// Longer than the five seconds after which a script makes Redis answer BUSY. Only this
-/// connection can tell us that the busy process is the one we know.
+/// This is longer than the five seconds after which a script makes Redis answer BUSY. Only the same connection can
+/// tell us that the busy process is the one we know.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 /// A misconfiguration will not mend in milliseconds, and each bad login fills the ACL log.
 const PAUSE_AFTER_PROBLEM: Duration = Duration::from_secs(1);
 
-/// A kind of server, and how to question it. One value lasts for one connection.
+/// What to ask one kind of server. One value lasts for one connection.
 pub trait Question: Default + Send {
     type Info: Send;
     const SERVER: ServerKind;
@@ -75,7 +79,7 @@ pub struct Probe {
 enum Progress {
     None,
     Connected,
-    /// Past any handshake.
+    /// Any TLS handshake is over.
     Greeted,
     Answered,
 }
@@ -91,7 +95,7 @@ impl Probe {
             let hung_up = matches!(error, RedisError::Closed) && progress < Progress::Answered;
             hang_ups = if hung_up { hang_ups.saturating_add(1) } else { 0 };
             let error = match error.diagnose(Q::COMMAND, Q::SERVER) {
-                // Once or twice is a server that is dying, or that Sentinel is reconfiguring.
+                // A server that is dying, or that Sentinel is reconfiguring, also hangs up once or twice.
                 RedisError::Closed if hang_ups > 5 && !ever_answered => Problem::HangsUp.into(),
                 // A new connection cannot tell whether the busy process is the one we know.
                 RedisError::Busy => RedisError::Closed,

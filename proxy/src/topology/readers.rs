@@ -1,4 +1,7 @@
-//! Decides which replicas get readers: those that are linked to the master and caught up.
+//! Decides which replicas get readers: those that are linked to the master and caught up. It is pure.
+//!
+//! A replica that stops qualifying gets no new readers at once, but keeps those it has for a grace period. Near the
+//! end of that period it is listed as retiring, so that they can leave between two commands.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -10,10 +13,10 @@ use rolecall_redis::run_id::RunId;
 use super::view::{Node, View};
 use crate::routing::ServerRef;
 
-/// How long a replica that falls behind or goes silent keeps its connections, so that one slow
-/// command does not close them all.
+/// A replica that falls behind or goes silent keeps its connections for this long, so that one slow command does not
+/// close them all.
 const GRACE: Duration = Duration::from_secs(5);
-/// The end of that, in which they leave between commands.
+/// In this last part of the grace period, its connections leave between commands.
 const NOTICE: Duration = Duration::from_secs(1);
 
 pub struct Readers {
@@ -22,7 +25,7 @@ pub struct Readers {
     is_managed: bool,
     pub follow_external_master: bool,
     master: Option<RunId>,
-    /// The master's offset over the last `max_lag`. Lag in bytes would mean nothing without a rate.
+    /// These are the master's offsets over the last `max_lag`. Lag in bytes would mean nothing without a rate.
     offsets: VecDeque<(Instant, u64)>,
     kept_until: BTreeMap<RunId, Instant>,
 }
@@ -39,7 +42,7 @@ impl Readers {
         }
     }
 
-    /// The replicas fit for new connections, and those that only keep the ones they have.
+    /// Returns the replicas that are fit for new connections, and those that only keep the ones they have.
     pub fn decide(&mut self, view: &View<'_>, master: Option<Node<'_>>) -> (Vec<ServerRef>, Vec<RunId>) {
         if let Some(master) = master {
             self.note_offset(master);
@@ -69,13 +72,13 @@ impl Readers {
         (fit, lapsed)
     }
 
-    /// The replicas whose connections have time, and somewhere, to go before it stops or loses them.
+    /// Returns the replicas whose connections should leave now, while they have time and somewhere to go.
     pub fn retiring(&self, view: &View<'_>, master: Option<Node<'_>>) -> Vec<RunId> {
         let has_master = master.is_some_and(|master| master.is_alive());
         let has_notice = |node: &Node<'_>| {
             self.kept_until.get(&node.info.run_id).is_some_and(|until| *until < view.now + NOTICE)
         };
-        // One that loads refuses every read, so its readers are better off held than left there.
+        // A replica that is loading refuses every read, so its readers are better off held than left there.
         let is_loading =
             |node: &Node<'_>| node.info.loading && self.kept_until.contains_key(&node.info.run_id);
         let retiring = view.nodes.iter().filter(|node| {

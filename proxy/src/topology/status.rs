@@ -1,4 +1,5 @@
-//! The topology as people and scripts see it: `/status`, `rolecall status` and the metrics.
+//! Describes the topology for people and scripts. `/status`, `rolecall status` and the metrics all read it, so the
+//! serialised names are a public interface.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -19,17 +20,17 @@ use crate::routing::{MasterHealth, Routes};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Status {
-    /// False until the first probes are in.
+    /// This is false until the first probes are in.
     pub settled: bool,
     pub master: Option<MasterStatus>,
-    /// Why that node is master, or why none is.
+    /// This says why that server is master, or why none is.
     pub reason: String,
     pub nodes: Vec<ServerStatus>,
     pub sentinels: Vec<SentinelStatus>,
     pub problems: Vec<ProblemStatus>,
     /// The first master found is not a change.
     pub master_changes: u64,
-    /// How long new clients have had nowhere to go; zero while the master serves.
+    /// This is how long new clients have had nowhere to go. It is zero while the master serves.
     pub seconds_without_master: f64,
     pub total_seconds_without_master: f64,
     /// Whether a master has served since start.
@@ -51,7 +52,7 @@ pub struct MasterStatus {
 pub struct ServerStatus {
     pub address: SocketAddr,
     pub contact: &'static str,
-    /// `master`, `replica`, `claimant` (says master but is not), `loading` or `unknown`.
+    /// This is `master`, `replica`, `claimant` (it says master but is not), `loading` or `unknown`.
     pub role: &'static str,
     pub serves_reads: bool,
     pub run_id: Option<RunId>,
@@ -103,7 +104,7 @@ impl Status {
             .is_some_and(|master| infos.any(|info| info.run_id == master.run_id && info.loading))
     }
 
-    /// Why clients wait. `reason` alone would say why a silent node is master.
+    /// Says why clients wait. `reason` alone would say why a silent server is master.
     pub fn why_not_serving(&self) -> String {
         match &self.master {
             Some(MasterStatus { address, .. }) if self.is_master_loading() => {
@@ -138,7 +139,7 @@ impl Status {
             && self.sentinels.iter().map(sentinel).eq(other.sentinels.iter().map(sentinel))
     }
 
-    /// Leaves the fields that depend on the past to the journal.
+    /// Fills in what the present shows. The status log adds the fields that depend on the past.
     pub(super) fn describe(view: &View<'_>, verdict: &Verdict<'_>, routes: &Routes, managed: bool) -> Self {
         let master = verdict.as_ref().ok().map(|(node, _)| node.info);
         let observations = view.observations;
@@ -222,7 +223,7 @@ fn contact(contact: &RedisResult<()>) -> &'static str {
     }
 }
 
-/// One entry for each cause, however many servers share it.
+/// Returns one entry for each cause, however many servers share it.
 fn problems(view: &View<'_>, managed: bool) -> Vec<ProblemStatus> {
     let observations = view.observations;
     let mut servers = BTreeMap::<String, Vec<String>>::new();

@@ -1,4 +1,4 @@
-//! The observations at one moment, by process instead of by address.
+//! Groups the observations of one moment by process instead of by address, and counts the Sentinels' votes.
 //!
 //! One server can have several addresses: IPv4 and IPv6, or the one we were given and the one it
 //! announces. It must count once, as a claimant and as a voter.
@@ -16,15 +16,15 @@ use rolecall_redis::sentinel::{SentinelEntry, SentinelView};
 use super::observations::{Answer, Observations, Observed, is_alive};
 use crate::routing::ServerRef;
 
-/// Stands in for down-after where no Sentinel gives one.
+/// This stands in for down-after where no Sentinel gives one.
 const DEFAULT_DOWN_AFTER: Duration = Duration::from_secs(5);
 
 pub struct View<'a> {
     pub observations: &'a Observations,
     pub now: Instant,
-    /// Every process that has ever answered, with its best contact.
+    /// This has every process that has ever answered, at the address where its latest probe went best.
     pub nodes: Vec<Node<'a>>,
-    /// The Sentinels that answer now.
+    /// These are the Sentinels that answer now.
     pub voters: Vec<&'a Answer<SentinelView>>,
     pub sentinel_count: usize,
     pub down_after: Duration,
@@ -44,7 +44,7 @@ impl Node<'_> {
         self.info.run_id == *run_id
     }
 
-    /// Its last word was `role:master`, and it is not known to be dead.
+    /// Whether it last said `role:master`, and is not known to be dead.
     pub fn claims(&self) -> bool {
         self.info.role == Role::Master && *self.contact != Err(RedisError::Refused)
     }
@@ -112,7 +112,7 @@ impl<'a> View<'a> {
         })
     }
 
-    /// The address that a majority names, whatever we know of it, and how many name it.
+    /// Returns the address that a majority names, whatever we know of it, and how many name it.
     pub fn majority_choice(&self) -> Option<(&'a Endpoint, usize)> {
         let votes =
             |endpoint: &Endpoint| self.voters.iter().filter(|voter| voter.info.master == *endpoint).count();

@@ -1,4 +1,4 @@
-//! Whether a master that answers would take a write, and how full its memory is. Pure.
+//! Works out whether a master that answers would take a write, and how full its memory is. It is pure.
 //!
 //! Routing never reads this, since such a master still serves reads and deletes. INFO does not show every setting
 //! that makes Redis refuse a write, so its error counters fill the gaps.

@@ -48,7 +48,7 @@ pub enum Flaw {
     Refused(Failure),
 }
 
-/// With its intermediates and its key.
+/// A certificate with its intermediates and its private key.
 #[derive(Clone)]
 pub struct Certificate {
     pub(super) signer: Arc<CertifiedKey>,
@@ -56,7 +56,7 @@ pub struct Certificate {
     key_pem: String,
 }
 
-/// Those whose word we take.
+/// A bundle of trusted CAs.
 #[derive(Clone, Default)]
 pub struct Authorities(Vec<Parsed>);
 
@@ -78,7 +78,7 @@ impl Flaw {
 }
 
 impl Certificate {
-    /// The two may be the same text.
+    /// The chain and the key may be in the same text.
     pub fn parse(chain: &[u8], key: &[u8]) -> Result<Self, Flaw> {
         let chain = parse_all(chain)?;
         chain[0].is_version_3.then_some(()).ok_or(Flaw::OldVersion)?;
@@ -104,18 +104,18 @@ impl Certificate {
         self.chain[0].check_dates(now)
     }
 
-    /// With the first of its chain to expire. One that had expired when it was issued is of no account.
+    /// Returns the earliest expiry in its chain, ignoring any member that had expired before this was issued.
     pub fn expires(&self) -> SystemTime {
         let own = &self.chain[0];
         self.chain.iter().map(|it| it.expires).filter(|time| *time > own.begins).fold(own.expires, Ord::min)
     }
 
-    /// In DER, without its intermediates.
+    /// Returns the certificate in DER, without its intermediates.
     pub fn own(&self) -> &[u8] {
         &self.chain[0].der
     }
 
-    /// The chain and the key, with nothing else that their files held.
+    /// Returns the chain and the key, with nothing else that their files held.
     pub fn to_pem(&self) -> (String, &str) {
         (self.chain.iter().map(Parsed::to_pem).collect(), &self.key_pem)
     }
@@ -131,18 +131,18 @@ impl Authorities {
         if authorities.roots().is_empty() { Err(Flaw::Damaged) } else { Ok(authorities) }
     }
 
-    /// A bundle may have old ones among the rest.
+    /// Succeeds if any CA is valid now, since a bundle may still hold old ones.
     pub fn check_dates(&self, now: SystemTime) -> Result<(), Flaw> {
         let checks = self.0.iter().map(|it| it.check_dates(now));
         checks.reduce(Result::or).unwrap_or(Err(Flaw::NoCertificate))
     }
 
-    /// With the last of them to expire.
+    /// Returns when the last of the CAs expires.
     pub fn expires(&self) -> SystemTime {
         self.0.iter().map(|it| it.expires).fold(SystemTime::UNIX_EPOCH, Ord::max)
     }
 
-    /// Those that OpenSSL too would end a chain at. Unlike rustls, it looks at their dates and constraints.
+    /// Returns the CAs at which OpenSSL too would end a chain. Unlike rustls, it checks their dates and constraints.
     pub fn roots_for(&self, certificate: &Certificate, now: SystemTime) -> Result<Self, Flaw> {
         let is_root = |it: &&Parsed| {
             it.is_self_issued && it.check_dates(now).is_ok() && (it.may_sign || *it.der == *certificate.own())
@@ -151,7 +151,7 @@ impl Authorities {
         if roots.is_empty() { Err(Flaw::NoRoot) } else { Ok(Self(roots)) }
     }
 
-    /// The same text for the same certificates, in whatever order they came.
+    /// Returns the same text for the same certificates, in whatever order they came.
     pub fn to_pem(&self) -> String {
         let mut all: Vec<_> = self.0.iter().map(Parsed::to_pem).collect();
         all.sort();
@@ -198,7 +198,7 @@ impl Parsed {
     }
 }
 
-/// At least one.
+/// Fails unless there is at least one certificate.
 fn parse_all(text: &[u8]) -> Result<Vec<Parsed>, Flaw> {
     let text = without_marks(text);
     let all = CertificateDer::pem_slice_iter(&text).map(|der| Parsed::new(der.ok()?));

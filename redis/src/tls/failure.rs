@@ -1,4 +1,5 @@
-//! Why a handshake fails. Each message names the cause and the fix, and stays the same while the cause does.
+//! Explains why a TLS handshake fails. Each message names the cause and the fix, and stays the same while the cause
+//! does.
 
 use rustls::{AlertDescription, CertificateError, Error};
 

@@ -1,4 +1,5 @@
-//! TLS settings, made of certificates that have been checked. A peer that we call is always verified.
+//! Builds TLS settings from checked certificates. A server that rolecall connects to is always verified.
+//! `certificates` reads and checks the PEM files, and `failure` explains a failed handshake.
 
 mod certificates;
 mod failure;
@@ -25,11 +26,11 @@ use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerCon
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| rustls::crypto::ring::default_provider().into());
 
-/// For the connections that we take.
+/// The TLS settings for connections that rolecall accepts.
 #[derive(Clone)]
 pub struct Acceptor(Arc<ServerConfig>);
 
-/// For the connections that we make.
+/// The TLS settings for connections that rolecall opens.
 #[derive(Clone)]
 pub struct Connector {
     config: Arc<ClientConfig>,
@@ -39,7 +40,7 @@ pub struct Connector {
 }
 
 impl Acceptor {
-    /// With `clients`, each must show a certificate from one of those.
+    /// If `clients` is given, each client must present a certificate from one of those CAs.
     pub fn new(certificate: &Certificate, clients: Option<&Authorities>) -> Result<Self, Flaw> {
         let verifier = clients.map_or_else(|| Ok(WebPkiClientVerifier::no_client_auth()), client_verifier)?;
         let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
@@ -78,7 +79,7 @@ impl Connector {
         })
     }
 
-    /// For servers that are known to take no certificate for a user. It saves each connection a round trip.
+    /// Declares that the servers never log a certificate in as a user, which saves each connection a round trip.
     pub fn never_logging_in(self) -> Self {
         Self { may_log_in: false, ..self }
     }
