@@ -220,11 +220,12 @@ fn a_release_serves_listed_or_all_namespaces() {
     }
 }
 
+fn template(values: &Value) -> anyhow::Result<String> {
+    run(Command::new("helm").args(["template", "cache", CHART, "-f", "-"]), &values.to_string())
+}
+
 #[test]
-fn it_renders_the_same_bytes_checks_its_values_and_passes_on_what_platforms_need() {
-    let template = |values: &Value| {
-        run(Command::new("helm").args(["template", "cache", CHART, "-f", "-"]), &values.to_string())
-    };
+fn it_renders_the_same_bytes_and_passes_on_what_platforms_need() {
     let values = json!({
         "imageRegistry": "mirror.example/all",
         "imagePullSecrets": [{"name": "pull"}],
@@ -251,6 +252,11 @@ fn it_renders_the_same_bytes_checks_its_values_and_passes_on_what_platforms_need
     }
     assert!(!text.contains("override"));
     assert!(!text.contains("--evict-neighbours") && !text.contains("pods/eviction"));
+    run(Command::new(env!("CARGO_BIN_EXE_rolecall")).args(["render", "-"]), &text).unwrap();
+}
+
+#[test]
+fn its_instance_has_a_password_unless_the_values_say_otherwise() {
     for (auth, has_password) in [
         (json!({"overlap": "1h"}), true),
         (json!({"secretKey": "other"}), true),
@@ -267,7 +273,10 @@ fn it_renders_the_same_bytes_checks_its_values_and_passes_on_what_platforms_need
         template(&keyed).unwrap().contains(r#"{name: "mine", key: "my-key"}"#),
         "helm test needs the key"
     );
+}
+
+#[test]
+fn it_passes_helm_lint_and_refuses_an_unknown_value() {
     assert!(template(&json!({"replica": 2})).unwrap_err().to_string().contains("'replica' not allowed"));
     run(Command::new("helm").args(["lint", "--strict", CHART]), "").unwrap();
-    run(Command::new(env!("CARGO_BIN_EXE_rolecall")).args(["render", "-"]), &text).unwrap();
 }

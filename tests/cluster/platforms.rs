@@ -58,7 +58,7 @@ fn start_http_proxy() -> (String, std::sync::mpsc::Receiver<String>) {
 }
 
 #[test]
-fn services_budgets_and_the_plugin_suit_load_balancers_autoscalers_and_corporate_proxies() {
+fn target_ports_suit_load_balancers_and_a_failed_connect_counts_as_a_refusal() {
     let namespace = Namespace::new("platform").unwrap();
     let instance = namespace.ready_instance(small()).unwrap();
     for service in ["rfrm-cache", "rfrs-cache", "rfs-cache"] {
@@ -66,15 +66,6 @@ fn services_budgets_and_the_plugin_suit_load_balancers_autoscalers_and_corporate
             namespace.get(&format!("service/{service}")).unwrap()["spec"]["ports"][0]["targetPort"].take();
         assert_eq!(target, namespace.get(&format!("endpointslice/{service}")).unwrap()["ports"][0]["port"]);
     }
-
-    let (proxy, targets) = start_http_proxy();
-    let status = |no_proxy: &str| {
-        let mut status = Command::new(env!("CARGO_BIN_EXE_rolecall"));
-        status.args(["status", "cache", "-n", &namespace.name]);
-        run(status.env("HTTPS_PROXY", &proxy).env("NO_PROXY", no_proxy).env_remove("no_proxy"), "").unwrap()
-    };
-    assert!(status("*").contains("rfr-cache-0") && targets.try_recv().is_err());
-    assert!(status("").contains("rfr-cache-0") && targets.try_recv().unwrap().ends_with(":6443"));
 
     // Cilium fails the connect itself where a Service has no endpoint, as this route does.
     let (pod, replica) = (namespace.proxies("cache").unwrap().remove(0), instance.address("rfr1").unwrap());
@@ -85,6 +76,20 @@ fn services_budgets_and_the_plugin_suit_load_balancers_autoscalers_and_corporate
             .replace([' ', '\n'], "")
             .contains(&format!("\"address\":\"{replica}\",\"contact\":\"refused\"")))
     });
+}
+
+#[test]
+fn the_plugin_goes_through_a_corporate_http_proxy() {
+    let namespace = Namespace::new("http-proxy").unwrap();
+    namespace.ready_instance(json!({"redis": {"replicas": 1}, "sentinel": {"replicas": 1}})).unwrap();
+    let (proxy, targets) = start_http_proxy();
+    let status = |no_proxy: &str| {
+        let mut status = Command::new(env!("CARGO_BIN_EXE_rolecall"));
+        status.args(["status", "cache", "-n", &namespace.name]);
+        run(status.env("HTTPS_PROXY", &proxy).env("NO_PROXY", no_proxy).env_remove("no_proxy"), "").unwrap()
+    };
+    assert!(status("*").contains("rfr-cache-0") && targets.try_recv().is_err());
+    assert!(status("").contains("rfr-cache-0") && targets.try_recv().unwrap().ends_with(":6443"));
 }
 
 #[test]

@@ -102,18 +102,27 @@ fn a_mistyped_release_takes_nothing_down_and_an_uninstall_is_not_green() {
     }
 }
 
-#[test]
-fn a_refused_pod_and_a_mistyped_annotation_are_named() {
-    let namespace = Namespace::new("mistakes").unwrap();
+fn smallest_instance(namespace: &Namespace) -> Instance<'_> {
     let spec = json!({"redis": {"replicas": 1}, "sentinel": {"replicas": 1}});
     namespace.install("cache", &json!({"replicas": 1, "instance": {"spec": spec}})).unwrap();
     let instance = namespace.instance("cache");
     instance.wait_until_ready().unwrap();
+    instance
+}
+
+#[test]
+fn a_mistyped_annotation_is_named() {
+    let namespace = Namespace::new("mistakes").unwrap();
+    let instance = smallest_instance(&namespace);
     namespace.kubectl("annotate rf/cache rolecall.dev/pasued=true rolecall.dev/promote=cache-0").unwrap();
     assert!(instance.wait_for_reason("Degraded", "BadAnnotation").unwrap().contains("rolecall.dev/paused"));
     expect_event(&namespace, "PromoteRefused");
-    namespace.kubectl("annotate rf/cache rolecall.dev/pasued-").unwrap();
+}
 
+#[test]
+fn a_pod_that_a_quota_refuses_is_named() {
+    let namespace = Namespace::new("quota").unwrap();
+    let instance = smallest_instance(&namespace);
     // The lab may run no quota controller, so the test fills in the quota's status.
     namespace.kubectl("create quota few --hard pods=1").unwrap();
     let status = r#"{"status":{"hard":{"pods":"1"},"used":{"pods":"3"}}}"#;

@@ -1,5 +1,6 @@
 //! A server rejects commands before the probes have noticed why. Its clients must not see that.
 
+use crate::support::during;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -37,28 +38,6 @@ fn has_rejected(server: &Server, code: &str) -> bool {
     server.run(&["INFO", "errorstats"]).unwrap().contains(&format!("errorstat_{code}:"))
 }
 
-/// Runs each piece of work again and again, each in a thread, until `event` is over.
-fn throughout<F: FnMut() + Send>(work: impl IntoIterator<Item = F>, event: impl FnOnce()) {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Relaxed);
-        }
-    }
-    let is_over = &AtomicBool::new(false);
-    std::thread::scope(|scope| {
-        for mut step in work {
-            scope.spawn(move || {
-                while !is_over.load(Relaxed) {
-                    step();
-                }
-            });
-        }
-        let _stop = Stop(is_over);
-        event();
-    });
-}
-
 #[test]
 fn readers_see_nothing_of_their_replicas_full_sync() {
     for mode in MODES {
@@ -75,7 +54,7 @@ fn readers_see_nothing_of_their_replicas_full_sync() {
                 (1..=depth).for_each(|n| assert_eq!(client.next_text().unwrap().len(), n));
             }
         });
-        throughout(readers, || {
+        during(readers.into(), || {
             let history = master.info("master_replid").unwrap();
             after(master.client().unwrap(), &["DEBUG CHANGE-REPL-ID", "CLIENT KILL TYPE replica"]);
             until("the full sync", || {
@@ -121,7 +100,7 @@ fn a_master_that_reloads_its_data_keeps_every_client() {
                 assert_eq!(client.run(&["INCR", key]).unwrap(), count.to_string());
             }
         });
-        throughout(writers, || _ = master.run(&["DEBUG", "RELOAD"]).unwrap());
+        during(writers.into(), || _ = master.run(&["DEBUG", "RELOAD"]).unwrap());
         assert!(has_rejected(&master, "LOADING"));
         after(proxy.client(), &["PUBLISH news hello", "RPUSH queue job"]);
         assert_eq!(subscriber.next_text().unwrap(), "message news hello");

@@ -1,5 +1,6 @@
 //! SIGUSR2 hands the listening sockets to a new process, and systemd can keep them between processes.
 
+use crate::support::during;
 use std::fs;
 use std::io::ErrorKind;
 use std::net::{TcpListener, TcpStream};
@@ -15,9 +16,6 @@ use rolecall_sandbox::{Client, PATIENCE, Port, Process, text};
 use crate::support::restart::Restarts;
 use crate::support::{Proxy, after, read_to_close, redis, rolecall, until, without_settings};
 
-/// Repeats each step on a thread of its own while `action` runs, and returns how often each ran.
-fn during<const N: usize>(steps: [&mut (dyn FnMut() + Send); N], action: impl FnOnce()) -> [usize; N] {
-    struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {
             self.0.store(true, Relaxed);
@@ -55,8 +53,8 @@ fn no_connection_on_any_port_is_refused_and_no_pooled_command_fails() {
                 "PONG"
             );
         };
-        let [increments, ..] = during(
-            [
+        let counts = during::<&mut (dyn FnMut() + Send)>(
+            vec![
                 &mut || {
                     if is_closed(&pooled.stream) {
                         pooled = proxy.client();
@@ -73,7 +71,7 @@ fn no_connection_on_any_port_is_refused_and_no_pooled_command_fails() {
                 }
             },
         );
-        assert_eq!(server.run(&["GET", "count"]).unwrap(), increments.to_string());
+        assert_eq!(server.run(&["GET", "count"]).unwrap(), counts[0].to_string());
     }
 }
 

@@ -8,6 +8,8 @@ pub mod tls;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::process::{Command, ExitStatus};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rolecall_sandbox::{Client, Group, PATIENCE, Port, Process, Server, ServerOptions, Writer, wait_for};
@@ -249,4 +251,26 @@ pub fn successor(proxy: &Proxy, group: &Group, old: usize) -> usize {
         group.position(master).filter(|position| *position != old)
     };
     wait_for("a new master", found).unwrap()
+}
+
+/// Repeats each step on a thread of its own while `action` runs, and returns how often each ran.
+pub fn during<F: FnMut() + Send>(steps: Vec<F>, action: impl FnOnce()) -> Vec<usize> {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Relaxed);
+        }
+    }
+    let stopped = &AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let repeat = |mut step: F| {
+            scope
+                .spawn(move || (0..10_000_000).take_while(|_| !stopped.load(Relaxed)).map(|_| step()).count())
+        };
+        let threads: Vec<_> = steps.into_iter().map(repeat).collect();
+        let stop = Stop(stopped);
+        action();
+        drop(stop);
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
 }
