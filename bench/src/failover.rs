@@ -24,7 +24,7 @@ pub struct Flags {
     picture: PathBuf,
 }
 
-/// By client: on new connections, and on a long-lived one.
+/// Each kind of client has two outcomes: on new connections, and on a long-lived one.
 type Round = Vec<Outcome>;
 
 pub fn run(flags: &Flags) -> Result<Vec<Target>> {
@@ -101,7 +101,7 @@ fn run_round(down_after_seconds: u32) -> Result<Round> {
     outage.end()
 }
 
-/// The usual workaround, in front of the same servers: two HAProxy pods behind an ordinary Service.
+/// Starts the usual workaround in front of the same servers: two HAProxy pods behind an ordinary Service.
 fn start_haproxy(instance: &Instance<'_>) -> Result<()> {
     let (namespace, name) = (instance.namespace, format!("haproxy-{}", instance.name));
     let backends = [instance.address("rfr0")?, instance.address("rfr1")?];

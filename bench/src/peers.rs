@@ -10,7 +10,7 @@ use rolecall_sandbox::{Client, Port, Process, Server, wait_for};
 use tempfile::TempDir;
 
 const MAX_CLIENTS: usize = 5_500;
-/// Of every listener. A thousand clients connect at once, and one that is dropped waits a second.
+/// Every listener gets this backlog. A thousand clients connect at once, and one that is dropped waits a second.
 pub const BACKLOG: usize = 4_096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -100,7 +100,7 @@ impl Peer {
         let leads_to_master = || {
             Client::connect(address).and_then(|it| it.secure(nodes[0].tls.as_ref())).is_ok_and(
                 |mut client| match self {
-                    // It has no INFO, and only one server.
+                    // Twemproxy has no INFO, and only one server.
                     Self::Twemproxy => client.run(&["EXISTS", "k"]).is_ok(),
                     _ => client.info("run_id").is_ok_and(|id| id == master),
                 },

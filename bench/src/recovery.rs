@@ -11,7 +11,7 @@ use rolecall_sandbox::{Client, Group, GroupOptions, Ledger, MASTER_NAME, Writer,
 use crate::figures::{Spread, Target, print_table};
 use crate::peers::Peer;
 
-/// Short, so that no writer is slow to recover merely because it waited for a frozen master.
+/// This is short, so that no writer is slow to recover merely because it waited for a frozen master.
 const CLIENT_TIMEOUT: Duration = Duration::from_millis(100);
 const PAUSE: Duration = Duration::from_millis(2);
 const WRITERS: [&str; 3] = ["rolecall", "HAProxy", "Sentinel-aware client"];
@@ -32,7 +32,7 @@ enum Fault {
 }
 
 struct Outcome {
-    /// From the fault to the first write that reached the new master.
+    /// The time from the fault to the first write that reached the new master.
     resumed_s: f64,
     lost_ms: f64,
     lost: f64,

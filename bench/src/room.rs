@@ -35,7 +35,7 @@ pub fn run() -> Vec<Target> {
     }]
 }
 
-/// Short of CPU, of memory or of both, by 5 to 95% of all that could be freed.
+/// Times a node that is short of CPU, of memory or of both, by 5 to 95% of all that could be freed.
 fn time(seed: u64, loads: Loads) -> Duration {
     let mut rng = fastrand::Rng::with_seed(seed);
     let candidates: Vec<_> =

@@ -19,12 +19,12 @@ pub struct Authority {
 }
 
 impl Authority {
-    /// All have the same name, as a CA has when only its key is replaced.
+    /// Every authority has the same name, as a CA has when only its key is replaced.
     pub fn new() -> Result<Self> {
         Self::with_keys(&PKCS_ECDSA_P256_SHA256)
     }
 
-    /// Its keys make a handshake take milliseconds, so that a few clients are a crowd.
+    /// Returns an authority whose keys make a handshake take milliseconds, so that a few clients load a proxy.
     pub fn costly() -> Result<Self> {
         Self::with_keys(&PKCS_ECDSA_P384_SHA384)
     }
@@ -41,7 +41,7 @@ impl Authority {
         Ok(Self { root_pem: self.root_pem.clone(), pem, issuer: Issuer::new(params, key) })
     }
 
-    /// Its first name is also its common name.
+    /// Issues a certificate, whose first name is also its common name.
     pub fn issue(&self, names: &[&str]) -> Result<Issued> {
         self.issue_until(names, SystemTime::now() + DAY)
     }

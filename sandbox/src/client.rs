@@ -13,7 +13,7 @@ use rustls::ClientConnection;
 use crate::ClientTls;
 
 pub struct Client {
-    /// Below any TLS.
+    /// The socket below any TLS.
     pub stream: TcpStream,
     tls: Option<Box<ClientConnection>>,
     received: Vec<u8>,
@@ -41,7 +41,7 @@ impl Client {
         Ok(self)
     }
 
-    /// In DER.
+    /// Returns the server's certificate, in DER.
     pub fn peer_certificate(&self) -> Option<Vec<u8>> {
         Some(self.tls.as_ref()?.peer_certificates()?.first()?.to_vec())
     }
@@ -70,7 +70,7 @@ impl Client {
         Ok(self)
     }
 
-    /// Replies then come in their RESP2 form, and a push as an array.
+    /// Switches to RESP3. Replies are still returned in their RESP2 form, and a push as an array.
     pub fn speak_resp3(mut self) -> io::Result<Self> {
         self.is_resp3 = true;
         self.run(&["HELLO", "3"])?;
@@ -111,13 +111,13 @@ impl Client {
         self.receive()
     }
 
-    /// The reply as text. An error reply is an error.
+    /// Runs a command and returns its reply as text. An error reply is an error.
     pub fn run(&mut self, words: &[impl AsRef<[u8]>]) -> io::Result<String> {
         self.send(words)?;
         self.next_text()
     }
 
-    /// Like [`Self::run`], for a command that has been sent.
+    /// Returns the reply to a command that has already been sent, as [`Self::run`] would.
     pub fn next_text(&mut self) -> io::Result<String> {
         match self.receive()? {
             Reply::Error(error) => Err(io::Error::other(error)),
@@ -125,7 +125,7 @@ impl Client {
         }
     }
 
-    /// One field of INFO.
+    /// Returns one field of INFO.
     pub fn info(&mut self, name: &str) -> io::Result<String> {
         let info = self.run(&["INFO"])?;
         let value = info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));

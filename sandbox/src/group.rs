@@ -17,7 +17,8 @@ pub struct GroupOptions {
     pub nodes: usize,
     pub sentinels: usize,
     pub down_after: Duration,
-    /// Taken in turn by the nodes, then by the Sentinels. Empty means the default.
+    /// The Redis servers, and then the Sentinels, take these programs in turn. An empty list means the default
+    /// program.
     pub programs: Vec<PathBuf>,
     pub ip: Option<IpAddr>,
     pub password: Option<String>,
@@ -43,7 +44,7 @@ impl Default for GroupOptions {
 }
 
 pub struct Group {
-    /// The first starts as master.
+    /// The first server starts as master.
     pub nodes: Vec<Server>,
     pub sentinels: Vec<Server>,
 }
@@ -105,7 +106,7 @@ impl Group {
         })
     }
 
-    /// Tells it the members up front, which saves seconds of discovery.
+    /// The configuration lists the other members up front, which saves seconds of discovery.
     fn sentinel_config(&self, options: &GroupOptions, port: u16, all_ports: &[u16]) -> Result<String> {
         let master = self.nodes[0].address;
         let (ip, quorum) = (master.ip(), all_ports.len() / 2 + 1);
@@ -130,7 +131,7 @@ impl Group {
     }
 }
 
-/// What a Sentinel-aware client does to find the master.
+/// Finds the master as a Sentinel-aware client does.
 pub fn ask_sentinel(sentinel: &mut Client) -> io::Result<SocketAddr> {
     let answer = sentinel.run(&["SENTINEL", "GET-MASTER-ADDR-BY-NAME", MASTER_NAME])?;
     let address = answer

@@ -25,16 +25,16 @@ pub struct Write {
 pub struct Ledger {
     pub key: String,
     pub writes: Vec<Write>,
-    /// Why the first write that failed did.
+    /// The error of the first write that failed.
     pub first_failure: Option<String>,
 }
 
 #[derive(Debug, Default)]
 pub struct Audit {
-    /// Acknowledged, but not in the list.
+    /// The writes that were acknowledged, but are not in the list.
     pub lost: Vec<Write>,
     pub doubled: usize,
-    /// Failed as far as the writer knew, but in the list.
+    /// The number of writes that failed as far as the writer knew, but are in the list.
     pub unacknowledged_but_applied: usize,
 }
 
@@ -108,7 +108,7 @@ impl LedgerSender {
         (0..MAX_WRITES).take_while(|_| !self.stop.load(Ordering::Relaxed))
     }
 
-    /// Gives the connection back if the write was acknowledged.
+    /// Returns the connection if the write was acknowledged.
     fn write(&self, number: u64, connect: impl FnOnce() -> io::Result<Client>) -> Option<Client> {
         let started = Instant::now();
         let client = connect()
@@ -146,12 +146,12 @@ impl Ledger {
         self.writes.len() - self.acknowledged().count()
     }
 
-    /// When the first write that started after `fault` was acknowledged.
+    /// Returns when the first write that started after `fault` was acknowledged.
     pub fn resumed_after(&self, fault: Instant) -> Option<Instant> {
         self.acknowledged().filter(|write| write.started > fault).map(|write| write.ended).min()
     }
 
-    /// The longest time between two acknowledged writes.
+    /// Returns the longest time between two acknowledged writes.
     pub fn longest_gap(&self) -> Duration {
         let mut times: Vec<_> = self.acknowledged().map(|write| write.ended).collect();
         times.sort();
@@ -177,7 +177,7 @@ impl Ledger {
 }
 
 impl Audit {
-    /// From the start of the first lost write to the end of the last.
+    /// Returns the time from the start of the first lost write to the end of the last.
     pub fn loss_window(&self) -> Duration {
         self.lost
             .first()

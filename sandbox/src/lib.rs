@@ -30,10 +30,10 @@ pub use process::Process;
 pub use server::{Server, ServerOptions, default_program};
 pub use tls::{ClientTls, Issued};
 
-/// Generous, since a busy machine must make things slow, not fail.
+/// The timeout of a test's wait. It is generous, since a busy machine must make tests slow, not make them fail.
 pub const PATIENCE: Duration = Duration::from_secs(45);
 
-/// The second with SOAK=1, which makes the long tests as long as the docs' figures say.
+/// Returns `long` with SOAK=1, which makes the long tests as long as the docs' figures say, and `usual` otherwise.
 pub fn soak(usual: u64, long: u64) -> u64 {
     if std::env::var_os("SOAK").is_some() { long } else { usual }
 }

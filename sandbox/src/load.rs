@@ -45,7 +45,8 @@ impl Load {
     /// Every server must have this user.
     pub const USER: [&str; 6] = ["load", "on", ">load-password", "~*", "&*", "+@all"];
 
-    /// What is sent through one door is received through the next. `password` is the default user's.
+    /// Starts the clients. What is sent through one proxy is received through the next. `password` is the default
+    /// user's.
     pub fn start(doors: &[Connector], password: Option<&str>) -> Result<Self> {
         Self::start_over(None, doors, password)
     }
@@ -73,7 +74,7 @@ impl Load {
         Ok(())
     }
 
-    /// The slowest step since this was last called, of the clients that wait only for Redis.
+    /// Returns the slowest step since this was last called, among the clients that wait only for Redis.
     pub fn take_longest_stall(&self) -> Duration {
         Duration::from_micros(self.shared.longest_stall_us.swap(0, Relaxed))
     }

@@ -3,14 +3,14 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-/// Below the ephemeral range, so that no outgoing connection takes one. With room for the
-/// cluster bus, 10,000 higher.
+/// The ports are below the ephemeral range, so that no outgoing connection takes one, and leave room for the
+/// cluster bus, which is 10,000 higher.
 const FIRST: u32 = 12_000;
 const COUNT: u32 = 10_000;
 
 static NEXT: AtomicU32 = AtomicU32::new(0);
 
-/// 127.0.0.1, or ::1 with `LAB_FAMILY=6`.
+/// Returns 127.0.0.1, or ::1 with `LAB_FAMILY=6`.
 pub fn loopback() -> IpAddr {
     match std::env::var_os("LAB_FAMILY").is_some_and(|family| family == "6") {
         true => Ipv6Addr::LOCALHOST.into(),

@@ -41,7 +41,7 @@ impl Process {
         self.child.try_wait().ok().flatten()
     }
 
-    /// Returns once it has stopped.
+    /// Sends SIGSTOP, and returns once the process has stopped.
     pub fn freeze(&self) -> Result<()> {
         self.signal(Signal::STOP)?;
         waitid(WaitId::Pid(Pid::from_child(&self.child)), WaitIdOptions::STOPPED | WaitIdOptions::NOWAIT)?;
@@ -83,7 +83,7 @@ impl Drop for Process {
     }
 }
 
-/// Covers an owner that is killed, and so runs no destructor.
+/// This covers an owner that is killed, and so runs no destructor.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code, reason = "only the child can ask for this, between fork and exec")]
 fn die_with_parent(command: &mut Command) {

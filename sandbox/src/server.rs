@@ -13,13 +13,13 @@ use crate::{Client, ClientTls, Issued, Port, Process, loopback, wait_for};
 
 #[derive(Clone, Default)]
 pub struct ServerOptions {
-    /// Otherwise [`default_program`].
+    /// This defaults to [`default_program`].
     pub program: Option<PathBuf>,
-    /// Otherwise [`loopback`].
+    /// This defaults to [`loopback`].
     pub ip: Option<IpAddr>,
     pub password: Option<Vec<u8>>,
     pub sentinel: bool,
-    /// For the name localhost. The server then speaks only TLS, and asks for client certificates.
+    /// With a certificate for the name localhost, the server speaks only TLS, and asks for client certificates.
     pub tls: Option<Issued>,
     /// More lines for its configuration file.
     pub config: String,
@@ -34,7 +34,7 @@ pub struct Server {
     _port: Option<Port>,
 }
 
-/// `redis-server` on the PATH, or else `valkey-server`.
+/// Returns `redis-server` on the PATH, or else `valkey-server`.
 pub fn default_program() -> Result<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     (["redis-server", "valkey-server"].iter())
@@ -55,7 +55,7 @@ impl Server {
         Ok(Self { _port: Some(port), ..server })
     }
 
-    /// On a port that the caller has reserved.
+    /// Starts the server on a port that the caller has reserved.
     pub fn start_on(port: u16, options: ServerOptions) -> Result<Self> {
         let address = SocketAddr::new(options.ip.unwrap_or_else(loopback), port);
         let folder = tempfile::Builder::new().prefix("rolecall-").tempdir()?;
@@ -79,7 +79,7 @@ impl Server {
         }
     }
 
-    /// Its configuration file, as the server may have rewritten it.
+    /// Returns the server's configuration file, which the server may have rewritten.
     pub fn config(&self) -> String {
         fs::read_to_string(self.folder.path().join("server.conf")).unwrap_or_default()
     }
@@ -100,7 +100,7 @@ impl Server {
         self.run(&["REPLICAOF", &master.address.ip().to_string(), &master.address.port().to_string()])
     }
 
-    /// The configuration line that makes another server its replica.
+    /// Returns the configuration line that makes another server its replica.
     pub fn replicaof(&self) -> String {
         format!("replicaof {} {}\n", self.address.ip(), self.address.port())
     }

@@ -10,7 +10,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
-/// In PEM.
+/// A certificate, its key and its CA, in PEM.
 #[derive(Clone)]
 pub struct Issued {
     pub chain: String,
@@ -22,18 +22,19 @@ pub struct Issued {
 pub struct ClientTls(Arc<ClientConfig>, ServerName<'static>);
 
 impl Issued {
-    /// As tls.crt, tls.key and ca.crt.
+    /// Writes the files tls.crt, tls.key and ca.crt.
     pub fn write(&self, folder: &Path) -> io::Result<()> {
         let files = [("tls.crt", &self.chain), ("tls.key", &self.key), ("ca.crt", &self.roots)];
         files.into_iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))
     }
 
-    /// The first certificate, in DER.
+    /// Returns the first certificate of the chain, in DER.
     pub fn own(&self) -> Result<Vec<u8>> {
         Ok(CertificateDer::from_pem_slice(self.chain.as_bytes())?.to_vec())
     }
 
-    /// For a client that trusts these roots, expects that name and shows this certificate if asked.
+    /// Returns the settings of a client that trusts these roots, expects that name and shows this certificate if
+    /// asked.
     pub fn client(&self, name: &str) -> Result<ClientTls> {
         ClientTls::new(&self.roots, name, Some(self))
     }

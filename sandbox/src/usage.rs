@@ -1,4 +1,4 @@
-//! What a process uses. Linux only.
+//! Measures a process's memory and CPU time, on Linux.
 
 use std::fs;
 use std::time::Duration;
@@ -11,7 +11,7 @@ pub fn resident_bytes(process: u32) -> Result<u64> {
     Ok(kibibytes.context("no Rss in smaps_rollup")?.parse::<u64>()? << 10)
 }
 
-/// User and system time of all its threads.
+/// Returns the user and system time of all its threads.
 pub fn cpu_time(process: u32) -> Result<Duration> {
     let mut total = Duration::ZERO;
     for task in fs::read_dir(format!("/proc/{process}/task"))? {

@@ -1,6 +1,5 @@
 //! SIGUSR2 hands the listening sockets to a new process, and systemd can keep them between processes.
 
-use crate::support::during;
 use std::fs;
 use std::io::ErrorKind;
 use std::net::{TcpListener, TcpStream};
@@ -14,24 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rolecall_sandbox::{Client, PATIENCE, Port, Process, text};
 
 use crate::support::restart::Restarts;
-use crate::support::{Proxy, after, read_to_close, redis, rolecall, until, without_settings};
-
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Relaxed);
-        }
-    }
-    let stopped = &AtomicBool::new(false);
-    std::thread::scope(|scope| {
-        let threads = steps.map(|step| {
-            scope.spawn(move || (0..1_000_000).take_while(|_| !stopped.load(Relaxed)).map(|_| step()).count())
-        });
-        let stop = Stop(stopped);
-        action();
-        drop(stop);
-        threads.map(|thread| thread.join().unwrap())
-    })
-}
+use crate::support::{Proxy, after, during, read_to_close, redis, rolecall, until, without_settings};
 
 /// A pool makes this check before it reuses a connection.
 fn is_closed(stream: &TcpStream) -> bool {

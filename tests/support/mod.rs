@@ -39,7 +39,7 @@ pub fn redis(config: &str) -> Server {
     Server::start(ServerOptions { config: config.into(), ..Default::default() }).unwrap()
 }
 
-/// The test server's major version. Valkey's INFO says 7 here.
+/// Returns the test server's major version. Valkey's INFO says 7 here.
 pub fn major_version() -> u32 {
     redis("").info("redis_version").unwrap().split('.').next().unwrap().parse().unwrap()
 }
@@ -53,7 +53,7 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(())).unwrap();
 }
 
-/// Everything up to the close.
+/// Reads everything until the connection closes.
 pub fn read_to_close(stream: &mut TcpStream) -> String {
     let mut bytes = Vec::new();
     match stream.read_to_end(&mut bytes) {
@@ -64,7 +64,7 @@ pub fn read_to_close(stream: &mut TcpStream) -> String {
     }
 }
 
-/// A client that has run these commands, which are split at spaces.
+/// Runs these commands, which are split at spaces, and returns the client.
 pub fn after(mut client: Client, commands: &[&str]) -> Client {
     for command in commands {
         if *command == "HELLO 3" {
@@ -76,7 +76,7 @@ pub fn after(mut client: Client, commands: &[&str]) -> Client {
     client
 }
 
-/// An error's text too.
+/// Returns the reply's text, also if it is an error.
 pub fn say(client: &mut Client, command: &str) -> String {
     rolecall_sandbox::text(&client.call(&command.split(' ').collect::<Vec<_>>()).unwrap())
 }
@@ -126,7 +126,7 @@ impl Proxy {
         proxy
     }
 
-    /// Given only the Sentinels. Returns once it serves the first node.
+    /// Starts a proxy that is given only the Sentinels, and returns once it serves the first server.
     pub fn before_group(group: &Group, more: &str) -> Self {
         let proxy = Self::start(&format!("{} {more}", flags("--sentinel", &group.sentinels)));
         proxy.wait_for_master(&group.nodes[0]);
@@ -137,14 +137,14 @@ impl Proxy {
         Client::connect(self.address).unwrap()
     }
 
-    /// A client that is known to have reached the backend.
+    /// Returns a client that is known to have reached the backend.
     pub fn linked_client(&self) -> Client {
         let mut client = self.client();
         assert_eq!(client.run(&["PING"]).unwrap(), "PONG");
         client
     }
 
-    /// A client that has run these commands, and is now on a shared connection.
+    /// Returns a client that has run these commands, and is now on a shared connection.
     #[track_caller]
     pub fn rider(&self, commands: &[&str]) -> Client {
         self.share(|| after(self.client(), commands))
@@ -243,7 +243,7 @@ pub fn wait_for_writes(writer: &Writer) {
     until("writes", || writer.so_far().acknowledged().filter(|write| write.started > now).count() >= 20);
 }
 
-/// The node that the proxy serves, once that is not `old`.
+/// Returns the server that the proxy serves, once that is not `old`.
 #[track_caller]
 pub fn successor(proxy: &Proxy, group: &Group, old: usize) -> usize {
     let found = || {

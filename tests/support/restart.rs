@@ -12,7 +12,7 @@ impl<'a> Restarts<'a> {
         Self(proxy)
     }
 
-    /// The process that serves now.
+    /// Returns the process that serves now.
     pub fn pid(&self) -> Pid {
         let log = self.0.process.log();
         let newest = log.lines().rev().find_map(|line| line.split_once("the new process serves pid="));

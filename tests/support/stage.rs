@@ -19,7 +19,7 @@ pub struct Stage {
     pub proxies: Vec<Proxy>,
     pub group: Group,
     password: Option<String>,
-    /// With these, every link has TLS.
+    /// With these files, every link has TLS.
     files: Option<Files>,
 }
 
@@ -34,7 +34,7 @@ impl Stage {
         Self::start_with(options, proxies, "")
     }
 
-    /// With more flags for the proxies.
+    /// Starts a group with more flags for the proxies.
     pub fn start_with(options: &GroupOptions, proxies: usize, more: &str) -> Self {
         let group = Group::start(options).unwrap();
         let mut stage = Self {
@@ -47,7 +47,7 @@ impl Stage {
         stage
     }
 
-    /// Returns once it has taken its seat on the master.
+    /// Returns once the proxy has registered on the master.
     pub fn add_proxy(&mut self, flags: &str) {
         let listener = self.files.as_ref().map(Files::listener_flags).unwrap_or_default();
         let proxy = Proxy::start_with(self.command(), &format!("{flags} {listener}"));
@@ -97,7 +97,7 @@ impl Stage {
         self.command().arg("switchover").args(flags.split_whitespace()).output().unwrap()
     }
 
-    /// Gives the command's report, having checked that it closed no client.
+    /// Returns the command's report, having checked that it closed no client.
     #[track_caller]
     pub fn switch(&self, more: &str) -> Value {
         self.switch_closing(0, more)
@@ -118,7 +118,7 @@ impl Stage {
         self.switch(&format!("--to {}", self.group.nodes[node].address))
     }
 
-    /// Gives the reason, having checked that no node changed its role.
+    /// Returns the reason, having checked that no server changed its role.
     #[track_caller]
     pub fn refusal(&self, flags: &str) -> String {
         self.refusal_on(0, flags)
@@ -134,7 +134,7 @@ impl Stage {
         reason
     }
 
-    /// Drives one from node 0 to node 1 in this thread, and stands still for `at_step` after each step.
+    /// Drives a switchover from server 0 to server 1 in this thread, and calls `at_step` after each step.
     pub fn drive(
         &mut self,
         mut at_step: impl FnMut(&mut Self, &str) + Send,

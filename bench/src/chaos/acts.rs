@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::script::{Act, Part, Step};
 
-/// A step and its pod. They are found before any fault, since the API server may then be frozen.
+/// A step and its pod. The pods are found before any fault, since the API server may then be frozen.
 pub struct Aimed {
     pub step: Step,
     pod: Value,

@@ -19,9 +19,9 @@ use serde_json::json;
 use crate::figures::Target;
 
 const PAUSE: Duration = Duration::from_millis(20);
-/// Longer than the kubelet's longest pause before it restarts a container.
+/// This is longer than the kubelet's longest pause before it restarts a container.
 const TO_SETTLE: Duration = Duration::from_secs(420);
-/// Longer than the status takes to show trouble.
+/// This is longer than the status takes to show trouble.
 const STEADY_FOR: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
@@ -93,7 +93,7 @@ fn play(instance: &Instance<'_>, seed: u64, number: u64) -> Result<Round> {
     Ok(round)
 }
 
-/// They say why a failover was late, and go with the lab.
+/// The Sentinels' logs say why a failover was late, and are lost when the lab goes down.
 fn sentinel_logs(instance: &Instance<'_>, of_last: Duration) -> String {
     let logs = "logs -l app.kubernetes.io/component=sentinel -c sentinel --prefix --tail 200 --ignore-errors";
     let logs = instance.namespace.kubectl(&format!("{logs} --since {}s", of_last.as_secs() + 5));
@@ -113,7 +113,7 @@ fn forget_connections(instance: &Instance<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Two through the Service, and one on the far side of a partition.
+/// Starts two writers through the Service, and one on the far side of a partition.
 fn start_writers(
     instance: &Instance<'_>,
     aimed: &[Aimed],
@@ -133,7 +133,7 @@ fn start_writers(
     Ok((service, connect.map(|connect| Writer::start(&key("minority"), PAUSE, connect))))
 }
 
-/// Gives the time since when all has been well, with no help.
+/// Waits until the instance has recovered unaided, and returns the time since when all has been well.
 fn settle(instance: &Instance<'_>) -> Result<Instant> {
     let (mut since, mut last) = (None, String::new());
     let is_steady = || {

@@ -1,4 +1,4 @@
-//! What the writers saw, by kind of round.
+//! Sums up what the writers saw, by kind of round.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -17,7 +17,7 @@ pub struct Round {
     pub acts: Vec<Act>,
     pub ledgers: Vec<Ledger>,
     pub audits: Vec<Audit>,
-    /// From the end of its last fault.
+    /// The time from the end of the round's last fault.
     pub settled_after: Duration,
 }
 
@@ -34,7 +34,7 @@ impl Round {
         self.ledgers[..THROUGH_SERVICE].iter().map(Ledger::failed).sum()
     }
 
-    /// For new connections.
+    /// Returns the outage that new connections saw.
     fn outage(&self) -> Duration {
         self.ledgers[0].longest_gap()
     }

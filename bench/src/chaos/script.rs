@@ -1,4 +1,4 @@
-//! What a seed asks for. Pure: pods and nodes are named by their part, and found when a round begins.
+//! Turns a seed into rounds of steps. Pods and nodes are named by their role, and found when a round begins.
 
 use std::mem::discriminant;
 use std::time::Duration;
@@ -16,7 +16,7 @@ pub enum Part {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Act {
-    /// Of the node with that pod.
+    /// The node with that pod loses power.
     PowerCut(Part),
     Partition(Part),
     Kill(Part),
@@ -32,16 +32,16 @@ pub enum Act {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Step {
     pub act: Act,
-    /// From the start of the round.
+    /// The time from the start of the round.
     pub after: Duration,
-    /// For a fault that must be undone.
+    /// How long a fault lasts, if it must be undone.
     pub lasts: Duration,
-    /// Picks among equals.
+    /// This picks among pods of the same role.
     pub choice: usize,
 }
 
 impl Act {
-    /// No acknowledged write may be lost to these.
+    /// No acknowledged write may be lost to planned work.
     pub fn is_planned(self) -> bool {
         !matches!(self, Self::PowerCut(_) | Self::Partition(_) | Self::Kill(_))
     }
@@ -65,7 +65,7 @@ impl Act {
     }
 }
 
-/// One step, or two of different kinds that overlap.
+/// Returns one step, or two of different kinds that overlap.
 pub fn round(seed: u64, number: u64) -> Vec<Step> {
     let mut rng = Rng::with_seed(seed << 32 | number);
     let first = Step { after: Duration::ZERO, ..step(&mut rng) };
@@ -88,7 +88,7 @@ fn step(rng: &mut Rng) -> Step {
         14 => Act::Resize,
         _ => Act::Scale,
     };
-    // Most end around down-after, where races are. A few last until Kubernetes gives up on the node.
+    // Most faults end around down-after, where the races are. A few last until Kubernetes gives up on the node.
     let lasts = Duration::from_millis(if rng.u8(..10) == 0 { 70_000 } else { rng.u64(2_000..20_000) });
     Step { act, after: Duration::from_millis(rng.u64(..7_000)), lasts, choice: rng.usize(..60) }
 }

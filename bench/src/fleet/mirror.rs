@@ -36,7 +36,8 @@ pub struct Mirror {
 pub struct Image {
     addresses: Vec<IpAddr>,
     pub hangs: AtomicBool,
-    /// By member and request. Probes and snapshots repeat themselves, and there are thousands of them.
+    /// The replies are cached by member and request, because probes repeat themselves and there are thousands of
+    /// them.
     replies: Mutex<[HashMap<Vec<u8>, Vec<u8>>; MEMBERS.len()]>,
 }
 
@@ -95,7 +96,7 @@ impl Mirror {
         Ok(())
     }
 
-    /// `None` if the request is incomplete.
+    /// Returns `None` if the request is incomplete.
     fn replies(&self, image: &Image, member: usize, request: &[u8]) -> Result<Option<Vec<u8>>> {
         if let Some(replies) = lock(&image.replies)[member].get(request) {
             return Ok(Some(replies.clone()));
@@ -138,7 +139,7 @@ impl Mirror {
         }
     }
 
-    /// Gives the image's own addresses, and one offset for all, since the model's were read at different times.
+    /// Puts in the image's own addresses, and one offset for all, since the model's were read at different times.
     fn rewrite(&self, line: &str, image: &Image) -> String {
         match line.split_once(':') {
             Some((name @ ("master_repl_offset" | "slave_repl_offset"), _)) => format!("{name}:1000000"),
@@ -158,7 +159,7 @@ impl Mirror {
     }
 }
 
-/// `None` if the last one is incomplete.
+/// Returns `None` if the last command is incomplete.
 fn whole_commands(mut bytes: &[u8]) -> Result<Option<Vec<Vec<String>>>> {
     let mut commands = Vec::new();
     while !bytes.is_empty() {

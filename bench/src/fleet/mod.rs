@@ -18,7 +18,7 @@ use crate::figures::{Spread, Target, print_table};
 const REAL: usize = 2;
 const MAX_CLIENTS: usize = 500;
 const MAX_ROLLOUTS: usize = 5;
-/// For what a change has stirred up.
+/// The work that a change causes is over after this long.
 const SETTLE: Duration = Duration::from_secs(20);
 const IDLE: Duration = Duration::from_secs(30);
 
@@ -32,7 +32,7 @@ pub struct Flags {
     rounds: NonZeroUsize,
 }
 
-/// Of the proxy pod that uses the most.
+/// The figures of the proxy pod that uses the most.
 struct Figures {
     size: usize,
     mebibytes: f64,
@@ -40,7 +40,7 @@ struct Figures {
     api_writes: usize,
     api_reads: usize,
     failover: Spread,
-    /// The rest is Sentinel's.
+    /// The rest of a failover's time is Sentinel's.
     after_promotion: Spread,
 }
 
@@ -164,7 +164,7 @@ fn measure(healthy: &Instance<'_>, size: usize, flags: &Flags) -> Result<Figures
     Ok(figures)
 }
 
-/// Kills the master. Gives the time to the next write, from then and from the promotion.
+/// Kills the master. Returns the time to the next write, from the kill and from the promotion.
 fn fail_over(instance: &Instance<'_>) -> Result<(Duration, Duration)> {
     let master = instance.master()?;
     let (kill, others) = (instance.killer(master)?, (0..3).filter(|ordinal| *ordinal != master));
@@ -198,7 +198,7 @@ fn replace_a_proxy(namespace: &Namespace, stand_ins: &StandIns<'_>) -> Result<Ta
     let mut names = proxies.iter().filter_map(|pod| pod["metadata"]["name"].as_str());
     let pod = names.find(|name| *name != leader).context("no second proxy")?;
     let listings = || {
-        // No proxy vouches for a hung instance, so its Services keep the last one that did.
+        // No proxy has quorum for a hung instance, so its Services keep the last proxy that had.
         let others: String = stand_ins.hung().map(|name| format!(",rolecall.dev/name!={name}")).collect();
         let slices = format!("endpointslices -l endpointslice.kubernetes.io/managed-by=rolecall.dev{others}");
         anyhow::Ok(

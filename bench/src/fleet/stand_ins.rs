@@ -72,7 +72,8 @@ impl<'a> StandIns<'a> {
             .map(|(name, _)| name.as_str())
     }
 
-    /// Changes every one's Sentinel pods, and gives the most instances that were ever part of the way through.
+    /// Changes every instance's Sentinel pods, and returns the most instances that were ever part of the way
+    /// through.
     pub fn roll(&self) -> Result<usize> {
         let writes = || lab(&format!("writes {}", self.namespace.name));
         let (before, mut new_pods) = (writes()?.len(), BTreeSet::new());
@@ -147,7 +148,8 @@ impl<'a> StandIns<'a> {
     }
 }
 
-/// From the API server's log of writes. An instance counts from the first deletion of a Sentinel's pod to the last.
+/// Reads the API server's log of writes. An instance counts from the first deletion of a Sentinel's pod to the
+/// last.
 fn most_under_way(writes: &str) -> usize {
     let mut deleted = BTreeMap::<&str, BTreeSet<&str>>::new();
     let deletions = writes.lines().filter(|line| line.starts_with("delete "));

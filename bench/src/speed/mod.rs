@@ -42,7 +42,7 @@ pub struct Flags {
 enum Contender {
     Direct,
     Through(Peer),
-    /// While its metrics are fetched again and again.
+    /// The proxy runs while its metrics are fetched again and again.
     Scraped(Peer),
 }
 
@@ -50,7 +50,7 @@ enum Contender {
 struct Case {
     name: String,
     workload: &'static Workload,
-    /// With one sample from each round.
+    /// Each contender has one sample from each round.
     contenders: Vec<(Contender, Vec<Sample>)>,
 }
 
@@ -92,7 +92,7 @@ pub fn run(flags: &Flags) -> Result<Vec<Target>> {
     Ok(targets::all(&cases, &idle))
 }
 
-/// The client's and the proxy's. It also lifts the open-file limit.
+/// Returns the client's core and the proxy's. It also lifts the open-file limit.
 fn cores() -> Result<[usize; 2]> {
     let files = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })?;
@@ -120,7 +120,7 @@ fn take_turns(
     let all = [Contender::Direct].into_iter().chain(Peer::ALL.map(Contender::Through));
     let mut contenders: Vec<_> =
         all.chain(scraped.map(Contender::Scraped)).map(|it| (it, Vec::new())).collect();
-    // Shuffled, since a turn leaves sockets and caches to the next.
+    // The order is shuffled, since a turn leaves sockets and caches to the next.
     let (mut random, mut order) = (fastrand::Rng::with_seed(0), Vec::from_iter(0..contenders.len()));
     // A lone client's cost is mostly that of waking an idle core, which is far noisier.
     for _ in 0..rounds * if workload.clients == 1 { 3 } else { 1 } {
@@ -137,7 +137,7 @@ fn take_turns(
     Ok(contenders)
 }
 
-/// The growth of a fresh process, for each connection that has made enough requests to share.
+/// Returns how much a fresh process grows for each connection that has made enough requests to share.
 fn idle_kibibytes(proxy: &Proxy, tls: Option<&ClientTls>, count: usize) -> Result<f64> {
     let before = proxy.process.resident_bytes()?;
     let mut clients = Vec::new();
@@ -162,7 +162,7 @@ impl Case {
         self.figures(figure, of).zip(self.figures(figure, to)).map(|(of, to)| of / to).collect()
     }
 
-    /// rolecall's CPU against that of the HAProxy setting that costs less here.
+    /// Returns rolecall's CPU against that of the HAProxy setting that costs less here.
     fn against_better_haproxy(&self) -> Spread {
         let [default, splicing] = [Peer::Haproxy, Peer::HaproxySplicing]
             .map(|it| self.ratios(Sample::PROXY_CPU, Peer::Rolecall, it));

@@ -14,7 +14,7 @@ use super::Figure;
 use crate::peers::Proxy;
 
 pub const MEBIBYTE: usize = 1 << 20;
-/// Hundreds of times as often as Prometheus would.
+/// This is hundreds of times as often as Prometheus would scrape.
 const SCRAPE_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
@@ -61,7 +61,7 @@ pub struct Sample {
     per_second: f64,
     p50_ms: f64,
     p99_ms: f64,
-    /// In microseconds for each request.
+    /// The CPU times are in microseconds for each request.
     proxy_cpu: f64,
     redis_cpu: f64,
 }

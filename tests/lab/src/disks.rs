@@ -18,7 +18,7 @@ pub struct Disks<'a> {
 }
 
 impl<'a> Disks<'a> {
-    /// Reserves one for the claim of each of that instance's three pods, which must not exist yet.
+    /// Reserves a disk for the claim of each of that instance's three pods, which must not exist yet.
     pub fn for_claims(namespace: &'a Namespace, instance: &str) -> Result<Self> {
         let disks = Self { namespace, folder: tempfile::tempdir_in("/var/tmp")? };
         for (ordinal, node) in NODES.into_iter().enumerate() {

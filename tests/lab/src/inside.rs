@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use crate::{expect_lab, run};
 
-/// The process of that pod whose command line has these words.
+/// Finds the process of that pod whose command line has these words.
 fn process(pod_uid: &str, words: &str) -> Result<Pid> {
     expect_lab()?;
     let has = |id: &i32, file: &str, text: &str| {
@@ -29,12 +29,12 @@ fn process(pod_uid: &str, words: &str) -> Result<Pid> {
     id.and_then(Pid::from_raw).context("the pod has no such process")
 }
 
-/// The process of a proxy pod.
+/// Finds the process of a proxy pod.
 pub fn proxy_process(pod: &Value) -> Result<Pid> {
     process(pod["metadata"]["uid"].as_str().context("no uid")?, "rolecall run")
 }
 
-/// Gives a function that kills, within microseconds, the process of that pod whose command line has these words.
+/// Returns a function that kills, within microseconds, the process of that pod whose command line has these words.
 pub fn aim_at(pod_uid: &str, words: &str) -> Result<impl FnOnce() + use<>> {
     let process = pidfd_open(process(pod_uid, words)?, PidfdFlags::empty())?;
     // It may have ended by itself.
@@ -62,7 +62,7 @@ impl PodNetwork {
         Ok(Self(File::open(format!("/proc/{}/ns/net", process.as_raw_nonzero()))?.into()))
     }
 
-    /// As a client in that pod would. The calling thread stays there.
+    /// Connects as a client in that pod would. The calling thread stays in the pod's network.
     pub fn connect(&self, address: SocketAddr, timeout: Duration) -> io::Result<Client> {
         move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network))?;
         Client::connect_within(address, timeout)
@@ -91,7 +91,7 @@ impl PodNetwork {
         self.set("output", "filter", "tcp dport 443 reject with tcp reset;")
     }
 
-    /// Holds up the watches that have lately brought news, and no other request. Gives their number.
+    /// Holds up the watches that have lately brought news, and no other request. Returns their number.
     pub fn stall_watches(&self) -> Result<usize> {
         let sockets = run(self.command().args("ss -HOnti state established dport = :443".split(' ')), "")?;
         let watch_port = |line: &str| {
@@ -110,7 +110,7 @@ impl PodNetwork {
         self.set_input("filter", "udp dport 53 drop; udp sport 53 drop;")
     }
 
-    /// As a mesh's sidecar does: new connections seem to come from the address that this gives.
+    /// Makes new connections seem to come from the address that it returns, as a mesh's sidecar does.
     pub fn hide_sources(&self) -> Result<IpAddr> {
         let (family, sidecar) = if loopback().is_ipv6() { ("ip6", "::6") } else { ("ip", "127.0.0.6") };
         self.set_input("nat", &format!("iifname != lo snat {family} to {sidecar};"))?;

@@ -44,7 +44,7 @@ impl Instance<'_> {
         })
     }
 
-    /// The master's ordinal, as the status has it.
+    /// Returns the master's ordinal, as the status has it.
     pub fn master(&self) -> Result<usize> {
         let status = self.status()?;
         Ok(status["master"].as_str().and_then(|pod| pod.rsplit('-').next()).context("no master")?.parse()?)
@@ -58,7 +58,7 @@ impl Instance<'_> {
         self.namespace.field(&format!("pod/{pod}"), "/spec/nodeName")
     }
 
-    /// The pods labelled as master.
+    /// Returns the pods that are labelled as master.
     pub fn labelled_masters(&self) -> Result<String> {
         let selector = format!("redisfailovers-role=master,app.kubernetes.io/name={}", self.name);
         let pods = self.namespace.list(&format!("pods -l {selector}"))?;
@@ -76,14 +76,14 @@ impl Instance<'_> {
         name.filter(|name| !name.is_empty()).map(|name| self.namespace.secret(name, key)).transpose()
     }
 
-    /// An instance of the released version has none.
+    /// Whether the instance got a password by default, which one of the released version did not.
     fn has_default_password(&self) -> Result<bool> {
         let secret = self.namespace.get(&format!("secret/rfi-{}", self.name))?;
         let defaults = secret["metadata"]["annotations"]["rolecall.dev/defaults"].as_str();
         Ok(defaults.is_some_and(|it| it.contains("\"password\":true")))
     }
 
-    /// With the instance's own certificate, as its Secret has it now.
+    /// Returns client settings with the instance's own certificate, as its Secret has it now.
     pub fn tls(&self) -> Result<Option<ClientTls>> {
         let resource = self.namespace.get(&format!("rf/{}", self.name))?;
         let Some(secret) = resource["spec"]["tls"]["secretName"].as_str() else { return Ok(None) };
@@ -92,7 +92,7 @@ impl Instance<'_> {
         issued.client(&format!("rfrm-{}.{}.svc", self.name, self.namespace.name)).map(Some)
     }
 
-    /// Of the Service with that prefix, such as `rfrm` or `rfs1`.
+    /// Returns the address of the Service with that prefix, such as `rfrm` or `rfs1`.
     pub fn address(&self, prefix: &str) -> Result<SocketAddr> {
         self.namespace.address(&format!("{prefix}-{}", self.name))
     }
@@ -107,7 +107,7 @@ impl Instance<'_> {
         Ok(move || dial()?.log_in(password.as_deref().map(str::as_bytes)))
     }
 
-    /// The same, without the login.
+    /// Connects like [`Self::connector`], but does not log in.
     pub fn dialler(
         &self,
         prefix: &str,
@@ -117,7 +117,7 @@ impl Instance<'_> {
         Ok(move || Client::connect_within(address, timeout)?.secure(tls.as_ref()))
     }
 
-    /// Like [`Self::connector`], for a client that is on that proxy's side of any partition. It has no TLS.
+    /// Connects like [`Self::connector`], from that proxy's side of any partition and without TLS.
     pub fn connector_beside(
         &self,
         proxy: &Value,
@@ -132,7 +132,7 @@ impl Instance<'_> {
         Ok(self.connector("rfrm", PATIENCE)?()?)
     }
 
-    /// Straight to one pod.
+    /// Connects straight to one pod.
     pub fn member(&self, ordinal: usize) -> Result<Client> {
         Ok(self.connector(&format!("rfr{ordinal}"), Duration::from_secs(3))?()?)
     }
@@ -147,7 +147,7 @@ impl Instance<'_> {
         PodNetwork::of_redis(&self.namespace.get(&format!("pod/{}", self.pod(ordinal)))?)
     }
 
-    /// Of two Redis pods and three Sentinels. The proxies still reach it.
+    /// Cuts one of two Redis pods off from the other and from the three Sentinels. The proxies still reach it.
     pub fn cut_off_from_members(&self, ordinal: usize) -> Result<PodNetwork> {
         let pods = self.namespace.list(&format!("pods -l rolecall.dev/name={}", self.name))?;
         let others = pods.iter().filter(|pod| pod["metadata"]["name"] != self.pod(ordinal));
@@ -165,7 +165,7 @@ impl Instance<'_> {
         self.namespace.evict(&self.pod(ordinal))
     }
 
-    /// Gives a function that kills that pod's Redis container, with no need of the API server.
+    /// Returns a function that kills that pod's Redis container, with no need of the API server.
     pub fn killer(&self, ordinal: usize) -> Result<impl Fn() -> Result<String> + use<>> {
         let kill = format!(
             "kill {} {} redis",

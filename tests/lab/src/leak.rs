@@ -10,7 +10,7 @@ use crate::{Namespace, eventually, expect_ready, reader};
 /// A place, and what it holds if it can be read.
 type Reading = (String, Option<String>);
 
-/// Where one can be read, if it can.
+/// Returns a place where one of the passwords can be read, if there is any.
 pub(crate) fn find(namespace: &Namespace) -> Option<String> {
     let Ok(secrets) = eventually("the Secrets", || namespace.list("secrets")) else {
         return Some("anywhere, for the Secrets cannot be listed".into());

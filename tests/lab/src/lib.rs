@@ -37,7 +37,7 @@ fn expect_lab() -> Result<()> {
     Ok(())
 }
 
-/// Standard output, or an error with standard error.
+/// Runs a command, and returns its standard output, or an error with its standard error.
 pub fn run(command: &mut Command, input: &str) -> Result<String> {
     expect_lab()?;
     let name = format!("{command:?}");
@@ -57,7 +57,7 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Result<T>) -> Result
     rolecall_sandbox::poll(what, Duration::from_secs(150), Duration::from_millis(300), attempt).context(last)
 }
 
-/// From two fields of Kubernetes objects.
+/// Builds an address from two fields of Kubernetes objects.
 pub fn socket_address(ip: &Value, port: &Value) -> Result<SocketAddr> {
     Ok(SocketAddr::new(
         ip.as_str().context("no address")?.parse()?,
@@ -65,7 +65,7 @@ pub fn socket_address(ip: &Value, port: &Value) -> Result<SocketAddr> {
     ))
 }
 
-/// Of a pod, or of a RedisFailover with its current spec.
+/// Fails unless a pod is ready, or a RedisFailover is ready with its current spec.
 pub fn expect_ready(object: &Value) -> Result<()> {
     let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
     let (metadata, ready) =

@@ -23,27 +23,28 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    /// Other tests may run beside it.
+    /// Creates a namespace for a test that others may run beside.
     pub fn new(purpose: &str) -> Result<Self> {
         Self::create(purpose, Some(Turn::take(Kind::Short)))
     }
 
-    /// The same, for a test that takes minutes.
+    /// Creates a namespace like [`Self::new`], for a test that takes minutes.
     pub fn long(purpose: &str) -> Result<Self> {
         Self::create(purpose, Some(Turn::take(Kind::Long)))
     }
 
-    /// For a test that mostly waits, and that busy neighbours would starve. Others of its kind may run beside it.
+    /// Creates a namespace for a test that mostly waits, and that busy neighbours would starve. Others of its kind
+    /// may run beside it.
     pub fn calm(purpose: &str) -> Result<Self> {
         Self::create(purpose, Some(Turn::take(Kind::Calm)))
     }
 
-    /// For a test that harms nodes, the API server or the CRD, or that takes times.
+    /// Creates a namespace for a test that harms nodes, the API server or the CRD, or that measures time.
     pub fn alone(purpose: &str) -> Result<Self> {
         Self::create(purpose, Some(Turn::take(Kind::Alone)))
     }
 
-    /// Another one for the same test.
+    /// Creates another namespace for the same test.
     pub fn neighbour(&self, purpose: &str) -> Result<Self> {
         Self::create(purpose, None)
     }
@@ -59,13 +60,13 @@ impl Namespace {
         Ok(Self { name: run(Command::new("kubectl").args(create), &object.to_string())?, _turn: turn })
     }
 
-    /// For other people's pods.
+    /// Lifts the Pod Security level, for other operators' pods.
     pub fn unrestricted(self) -> Result<Self> {
         self.kubectl(&format!("label namespace {} pod-security.kubernetes.io/enforce-", self.name))
             .map(|_| self)
     }
 
-    /// Of a Service's first port.
+    /// Returns the address of a Service's first port.
     pub fn address(&self, service: &str) -> Result<SocketAddr> {
         let spec = self.get(&format!("service/{service}"))?["spec"].take();
         socket_address(&spec["clusterIP"], &spec["ports"][0]["port"])
@@ -92,14 +93,14 @@ impl Namespace {
         })
     }
 
-    /// As a drain does, once the disruption budget allows it.
+    /// Evicts a pod as a drain does, once the disruption budget allows it.
     pub fn evict(&self, pod: &str) -> Result<String> {
         let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
         let create = format!("create --raw /api/v1/namespaces/{}/pods/{pod}/eviction -f -", self.name);
         eventually("the budget", || run(&mut self.command("kubectl", &create), &eviction.to_string()))
     }
 
-    /// The endpoints of a Service without a selector that get new connections.
+    /// Returns the endpoints that get new connections, of a Service without a selector.
     pub fn ready_endpoints(&self, service: &str) -> Result<Vec<Value>> {
         let slice = self.get(&format!("endpointslice/{service}"))?;
         let endpoints = slice["endpoints"].as_array().into_iter().flatten();
@@ -145,7 +146,7 @@ impl Namespace {
         Ok(self.get(what)?["items"].as_array().context("no list")?.clone())
     }
 
-    /// A string, by JSON pointer.
+    /// Returns a string field of an object, by its JSON pointer.
     pub fn field(&self, object: &str, pointer: &str) -> Result<String> {
         let value = self.get(object)?.pointer(pointer).and_then(Value::as_str).map(str::to_owned);
         value.with_context(|| format!("{object} has no {pointer}"))
@@ -156,7 +157,7 @@ impl Namespace {
         Ok(String::from_utf8(BASE64_STANDARD.decode(encoded)?)?)
     }
 
-    /// A pod's whole answer to an HTTP request.
+    /// Returns a pod's whole answer to an HTTP request.
     pub fn fetch(&self, pod: &str, port: u16, path: &str) -> Result<String> {
         reader::fetch(self.pod_address(pod, port)?, path)
     }
@@ -170,7 +171,7 @@ impl Namespace {
         self.helm_with(&format!("upgrade --install {release} {chart} -f -"), &values.to_string())
     }
 
-    /// Takes a right from the controller of the release `cache`, and gives a function that restores it.
+    /// Takes a right from the controller of the release `cache`, and returns a function that restores it.
     pub fn revoke(&self, verb: &str, resource: &str) -> Result<impl FnOnce() -> Result<String>> {
         let role = format!("role/cache-rolecall:{}:instances", self.name);
         let rules = self.get(&role)?["rules"].take();
@@ -183,7 +184,7 @@ impl Namespace {
         Ok(move || self.patch(&role, &json!({"rules": rules})))
     }
 
-    /// A release called `cache` whose instance has this spec and is ready.
+    /// Installs a release called `cache`, and waits until its instance is ready with this spec.
     pub fn ready_instance(&self, spec: Value) -> Result<Instance<'_>> {
         self.install("cache", &json!({"instance": {"spec": spec}}))?;
         let instance = self.instance("cache");
@@ -191,7 +192,7 @@ impl Namespace {
         Ok(instance)
     }
 
-    /// One more for the release that is there.
+    /// Adds an instance to the release that is already there.
     pub fn add_instance(&self, name: &str, spec: Value) -> Result<Instance<'_>> {
         self.apply(json!({"apiVersion": "rolecall.dev/v1alpha1", "kind": "RedisFailover", "metadata": {"name": name}, "spec": spec}))?;
         Ok(self.instance(name))
@@ -201,7 +202,7 @@ impl Namespace {
         Instance { namespace: self, name: name.into() }
     }
 
-    /// The pods of a release's proxies that are not on their way out.
+    /// Returns the pods of a release's proxies that are not terminating.
     pub fn proxies(&self, release: &str) -> Result<Vec<Value>> {
         let mut pods = self.list(&format!(
             "pods -l app.kubernetes.io/component=proxy,app.kubernetes.io/instance={release}"
@@ -210,7 +211,8 @@ impl Namespace {
         Ok(pods)
     }
 
-    /// Of the lease of the release `cache`, which shows that its controller has been at work for a while.
+    /// Waits until the release `cache` renews its lease, which shows that its controller has been at work for a
+    /// while.
     pub fn wait_for_renewal(&self) -> Result<()> {
         let renewed_at = || self.field("lease/cache-rolecall", "/spec/renewTime");
         let before = renewed_at()?;
@@ -224,7 +226,7 @@ impl Namespace {
         self.kubectl("logs -l app.kubernetes.io/component=proxy --prefix --tail -1 --ignore-errors")
     }
 
-    /// The state and the logs, to explain a failure.
+    /// Returns the state and the logs, to explain a failure.
     pub fn account(&self) -> String {
         let state = ["get pods,endpointslices -o wide", "get redisfailovers.rolecall.dev -o yaml"]
             .map(|what| self.kubectl(what));
@@ -235,7 +237,7 @@ impl Namespace {
     }
 }
 
-/// To repeat one after the logs, which would bury it.
+/// Remembers each panic's message, to repeat it after the logs that would bury it.
 fn remember_failures() {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {

@@ -42,7 +42,7 @@ impl Page {
             .map(|_| page)
     }
 
-    /// The next block under that heading.
+    /// Takes the next block under that heading.
     pub fn take(&mut self, heading: &str) -> Result<String> {
         let index = self.blocks.iter().position(|(it, _)| it == heading);
         Ok(self.blocks.remove(index.with_context(|| format!("no more commands under {heading}"))?).1)
@@ -53,7 +53,7 @@ impl Page {
         self.run(&block)
     }
 
-    /// Gives standard output and standard error together.
+    /// Runs a script, and returns its standard output and standard error together.
     pub fn run(&self, script: &str) -> Result<String> {
         run(&mut self.command(&format!("exec 2>&1\n{script}")), "")
     }
@@ -75,7 +75,7 @@ impl Page {
         self.folder.path().join(name)
     }
 
-    /// The headings that have commands left.
+    /// Returns the headings that have commands left.
     pub fn untaken(&self) -> BTreeSet<&str> {
         self.blocks.iter().map(|(heading, _)| heading.as_str()).collect()
     }

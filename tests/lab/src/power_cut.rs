@@ -29,7 +29,7 @@ pub struct PowerCut<'a> {
 pub struct Outage<'a> {
     cut: PowerCut<'a>,
     pub at: Instant,
-    /// From the promotion until only the new master has the role label.
+    /// The time from the promotion until only the new master has the role label.
     pub labels_after: Duration,
     power: Fault,
 }
@@ -75,7 +75,7 @@ impl<'a> PowerCut<'a> {
         Ok(Self { instance, master, node, writers: Vec::new() })
     }
 
-    /// One writer on new connections and one on a long-lived connection, in that order.
+    /// Adds one writer on new connections and one on a long-lived connection, in that order.
     pub fn add_clients(
         &mut self,
         name: &str,
@@ -143,7 +143,7 @@ impl Outage<'_> {
         .map(drop)
     }
 
-    /// Stops the writers, powers the node on, and gives their outcomes in the order that they were added.
+    /// Stops the writers, powers the node on, and returns their outcomes in the order that they were added.
     pub fn end(self) -> Result<Vec<Outcome>> {
         let Self { cut, at, power, .. } = self;
         let now = Instant::now();
@@ -174,13 +174,14 @@ impl Outcome {
         self.resumed_at - self.cut_at
     }
 
-    /// Writes that began after the first success, and failed.
+    /// Returns the writes that began after the first success, and failed.
     pub fn late_failures(&self) -> impl Iterator<Item = &Write> {
         self.ledger.writes.iter().filter(|write| !write.acknowledged && write.started > self.resumed_at)
     }
 }
 
-/// Such a client at its best: it asks the Sentinels in turn, and passes over one that has been silent.
+/// Connects as a Sentinel-aware client at its best would: it asks the Sentinels in turn, and skips one that has
+/// been silent.
 pub fn sentinel_aware(
     sentinels: Vec<SocketAddr>,
     password: Option<String>,

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 const PROXY: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 8001);
 
-/// The API's path for these arguments of `kubectl get`, if they are of the usual kind.
+/// Returns the API's path for these arguments of `kubectl get`, if they are of the usual kind.
 pub(crate) fn path(namespace: &str, what: &str) -> Option<String> {
     let selected_by = |selector: &str| format!("?labelSelector={}", selector.replace('=', "%3D"));
     let (kind, rest) = match what.split_whitespace().collect::<Vec<_>>()[..] {
@@ -45,7 +45,7 @@ pub(crate) fn read_text(path: &str) -> Result<String> {
     Ok(body.into())
 }
 
-/// The whole answer to an HTTP request.
+/// Returns the whole answer to an HTTP request.
 pub(crate) fn fetch(address: SocketAddr, path: &str) -> Result<String> {
     let mut client = Client::connect(address)?;
     client.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes())?;

@@ -13,7 +13,8 @@ struct Room {
     waiting: Vec<Kind>,
 }
 
-/// In the order in which they go. Long tests go first, so that none is left to finish with the lab to itself.
+/// The kinds of test, in the order in which they run. Long tests go first, so that none is left to finish with the
+/// lab to itself.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
     Long,
@@ -57,7 +58,7 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        // Past the test harness, which would show it only after a failure.
+        // This bypasses the test harness, which would show the line only after a failure.
         let _ = writeln!(
             io::stderr(),
             "{}: {:.0?}",
