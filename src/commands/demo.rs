@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rolecall_proxy::failover::{AdminAccess, Participant};
+use rolecall_proxy::failover::AdminAccess;
 use rolecall_proxy::proxy::Proxy;
-use rolecall_proxy::relay::{self, Capacity, Relay, RelayConfig, Workers};
+use rolecall_proxy::relay::{self, Capacity, Workers};
 use rolecall_proxy::routing::ProxyPort;
-use rolecall_proxy::topology::{Monitor, Status};
+use rolecall_proxy::topology::Status;
 use rolecall_sandbox::{Client, Group, GroupOptions, Ledger, PATIENCE, Writer};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;

@@ -15,7 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use credentials::Credentials;
 use rolecall_api::redact::MASK;
-use rolecall_proxy::relay::{HandshakePolicy, RelayConfig};
+use rolecall_proxy::relay::HandshakePolicy;
 use rolecall_proxy::topology::TopologyConfig;
 use rolecall_redis::endpoint::{Endpoint, EndpointError, is_safe_to_show};
 use rolecall_redis::error::ServerKind;

@@ -1,8 +1,5 @@
 //! A server rejects commands before the probes have noticed why. Its clients must not see that.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-
 use rolecall_sandbox::{Client, Group, GroupOptions, Server, encode};
 
 use crate::support::{Proxy, after, during, flags, major_version, redis, say, until};

@@ -6,18 +6,17 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use kube::api::{Api, Patch, PatchParams};
+use kube::api::Api;
 use kube::runtime::reflector::Store;
 use rolecall_api::names::ROLE_LABEL;
 use rolecall_proxy::topology::Status;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::{ServerPorts, has_quorum};
 use crate::dataplane::role_labels::{role_at, write};
-use crate::k8s::requests::{URGENT_DEADLINE, call_within};
 use crate::k8s::supervise::ErrorLog;
 
 const TICK: Duration = Duration::from_millis(150);

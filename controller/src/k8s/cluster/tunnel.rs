@@ -16,7 +16,7 @@ use rolecall_redis::error::ServerKind;
 use rolecall_redis::login::Login;
 use rolecall_redis::transport::Transport;
 use serde_json::Value;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, copy_bidirectional};
+use tokio::io::{DuplexStream, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
