@@ -16,22 +16,22 @@
 //! Two more jobs never affect a route. `write_check` and `writes` find out whether the master takes writes, and
 //! `commands` asks it about commands that the relay does not know.
 
-mod absence;
 pub mod changes;
 mod commands;
-mod election;
 #[cfg(test)]
 mod fuzz;
-mod journal;
-mod judge;
+mod interval;
 mod lineage;
+mod master;
 mod monitor;
 mod observations;
-mod pace;
+mod outage;
 mod probe;
 mod readers;
 mod resolve;
+mod selector;
 mod status;
+mod status_log;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -49,8 +49,8 @@ pub use status::{MasterStatus, ProblemStatus, SentinelStatus, ServerStatus, Stat
 /// The simulation drives these pure parts without the probes.
 #[doc(hidden)]
 pub mod decisions {
-    pub use super::judge::RouteSelector;
     pub use super::observations::ProbeResult;
+    pub use super::selector::RouteSelector;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -17,11 +17,11 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::journal::Journal;
-use super::judge::RouteSelector;
+use super::interval::{Pace, Pacer};
 use super::observations::{Observations, ProbeResult};
-use super::pace::{Pace, Pacer};
 use super::probe::{AskNode, AskSentinel, Probe};
+use super::selector::RouteSelector;
+use super::status_log::Journal;
 use super::{Status, TopologyConfig, commands, resolve};
 use crate::routing::{ProbeTimes, RelayActivity, Routes, Routing};
 

@@ -20,9 +20,9 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
 use super::TopologyConfig;
+use super::interval::Pace;
 use super::monitor::Event;
 use super::observations::ProbeResult;
-use super::pace::Pace;
 use super::write_check::WriteCheck;
 
 const INTERVAL_IN_DOUBT: Duration = Duration::from_millis(20);

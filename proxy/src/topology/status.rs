@@ -13,7 +13,7 @@ use rolecall_redis::write_state::{WriteRefusal, WriteState};
 use serde::Serialize;
 
 use super::changes::ChangeLog;
-use super::election::{Vacancy, Verdict};
+use super::master::{Vacancy, Verdict};
 use super::observations::{Observed, is_alive};
 use super::view::View;
 use crate::routing::{MasterHealth, Routes};

@@ -8,8 +8,9 @@ use rolecall_redis::error::RedisError;
 use rolecall_redis::info::{History, Link, Role, ServerInfo};
 use rolecall_redis::sentinel::{MasterAssessment, SentinelEntry, SentinelView};
 
-use super::election::{self, Basis, Election, Vacancy};
 use super::lineage::Objection;
+use super::master;
+use super::master::{Basis, Election, Vacancy};
 use super::observations::Observations;
 use super::readers::Readers;
 use super::view::View;
@@ -268,7 +269,7 @@ fn a_master_that_was_long_away_waits_a_while_for_the_sentinels_to_hear_it() {
 fn a_script_counts_as_absence_until_the_sentinels_hear_the_master_again() {
     let health = |world: &mut World| {
         let view = View::new(&world.observations, world.now);
-        world.election.decide(&view).map(|(node, basis)| election::health(&view, node, basis)).unwrap()
+        world.election.decide(&view).map(|(node, basis)| master::health(&view, node, basis)).unwrap()
     };
     for (contact, during) in
         [(RedisError::Busy, MasterHealth::Busy), (RedisError::Closed, MasterHealth::Unconfirmed)]

@@ -23,8 +23,8 @@ use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::RedisError;
 use rolecall_redis::info::{Role, ServerInfo};
 
-use super::absence::Absence;
 use super::lineage::{self, Objection};
+use super::outage::Absence;
 use super::view::{Node, View};
 use crate::routing::MasterHealth;
 

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use super::election::{self, Basis, Election, Vacancy, Verdict};
+use super::master::{Basis, Election, Vacancy, Verdict};
 use super::observations::Observations;
 use super::readers::Readers;
 use super::view::View;
-use super::{Status, TopologyConfig};
+use super::{Status, TopologyConfig, master};
 use crate::routing::Routes;
 
 pub struct RouteSelector {
@@ -44,7 +44,7 @@ impl RouteSelector {
             master: verdict
                 .as_ref()
                 .ok()
-                .map(|(node, basis)| (node.target(), election::health(&view, *node, *basis))),
+                .map(|(node, basis)| (node.target(), master::health(&view, *node, *basis))),
             readers,
             lapsed_readers,
             retiring_readers: self.readers.retiring(&view, master),
