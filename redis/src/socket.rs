@@ -23,7 +23,7 @@ pub enum Peer {
 impl Peer {
     /// Returns how long the peer's host may stay silent. Linux also applies this to a window that stays full, so a
     /// client gets long enough to write a huge pipeline before it reads.
-    fn patience(self) -> Duration {
+    fn silence_timeout(self) -> Duration {
         Duration::from_secs(match self {
             Self::Client => 180,
             Self::Backend => 30,
@@ -108,11 +108,11 @@ pub fn cork(stream: &TcpStream, is_corked: bool) {
 }
 
 fn tune(socket: &Socket, peer: Peer) -> io::Result<()> {
-    let third = peer.patience() / 3;
+    let third = peer.silence_timeout() / 3;
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(third).with_interval(third))?;
     #[cfg(target_os = "linux")]
-    socket.set_tcp_user_timeout(Some(peer.patience()))?;
+    socket.set_tcp_user_timeout(Some(peer.silence_timeout()))?;
     Ok(())
 }
 

@@ -19,7 +19,7 @@ use tokio::net::TcpStream;
 /// This is enough to take a 16 KiB value in one read. It is also the most that a stalled direction keeps.
 pub const CHUNK: usize = 32 << 10;
 /// A peer may send this much before it has proved anything. Real certificate chains have a few KiB.
-const LONGEST_HANDSHAKE: usize = 32 << 10;
+const MAX_HANDSHAKE_BYTES: usize = 32 << 10;
 
 thread_local! {
     /// A thread's connections share this buffer, so an idle connection owns none.
@@ -30,10 +30,10 @@ thread_local! {
 
 pub struct Stream {
     pub tcp: TcpStream,
-    session: Option<Box<Session>>,
+    session: Option<Box<TlsSession>>,
 }
 
-struct Session {
+struct TlsSession {
     tls: Connection,
     /// These bytes have been received, but not yet decrypted.
     unread: Bytes,
@@ -57,14 +57,14 @@ impl Stream {
     pub async fn shake_hands(&mut self, tls: Result<Connection, rustls::Error>) -> io::Result<()> {
         let tls = tls.map_err(io::Error::other)?;
         let (session, tcp) =
-            (self.session.insert(Session { tls, unread: Bytes::new() }.into()), &mut self.tcp);
+            (self.session.insert(TlsSession { tls, unread: Bytes::new() }.into()), &mut self.tcp);
         let mut received = 0;
         poll_fn(|cx| {
             loop {
                 ready!(session.poll_flush(cx, tcp))?;
                 if !session.tls.is_handshaking() {
                     return Poll::Ready(Ok(()));
-                } else if received > LONGEST_HANDSHAKE {
+                } else if received > MAX_HANDSHAKE_BYTES {
                     return Poll::Ready(Err(io::Error::other("the handshake is too long")));
                 }
                 match ready!(session.poll_receive(|into| poll_recv(cx, tcp, into))) {
@@ -175,7 +175,7 @@ impl Stream {
     }
 }
 
-impl Session {
+impl TlsSession {
     #[inline(never)]
     fn poll_read(
         &mut self,

@@ -63,29 +63,29 @@ impl Server<'_> {
         let settings: Vec<_> = settings.iter().filter(|setting| !is_boot_only(&setting.key)).collect();
         let is_wanted = |key: &str| settings.iter().any(|setting| setting.key == key);
         let found = SavedDefaults::find(&self.tell(&["ACL", "GETUSER", SavedDefaults::USER]).await?);
-        let mut notes = found.clone().unwrap_or_default();
-        let skipped = notes.skipped.iter().filter(|key| is_boot_only(key));
+        let mut saved = found.clone().unwrap_or_default();
+        let skipped = saved.skipped.iter().filter(|key| is_boot_only(key));
         let mut refusals: Vec<_> = skipped.cloned().map(Refusal::Skipped).collect();
 
         // Defaults are restored first, since a removed setting may have come back under its other name.
-        for (key, default) in notes.defaults.clone().into_iter().filter(|(key, _)| !is_wanted(key)) {
+        for (key, default) in saved.defaults.clone().into_iter().filter(|(key, _)| !is_wanted(key)) {
             match default {
-                Some(default) if self.set(&key, &default).await?.is_none() => _ = notes.defaults.remove(&key),
+                Some(default) if self.set(&key, &default).await?.is_none() => _ = saved.defaults.remove(&key),
                 _ => refusals.push(Refusal::Lingers(key)),
             }
         }
         for key in settings.iter().map(|setting| &setting.key) {
-            if !notes.defaults.contains_key(key)
+            if !saved.defaults.contains_key(key)
                 && let Some(value) = self.get(key).await?
             {
                 // If the agent saved no defaults, it may have set this value itself.
-                notes.defaults.insert(key.clone(), found.is_some().then_some(value));
+                saved.defaults.insert(key.clone(), found.is_some().then_some(value));
             }
         }
-        if found.as_ref() != Some(&notes) {
-            self.tell(&["ACL", "SETUSER", SavedDefaults::USER, "resetkeys", &notes.rule()]).await?;
+        if found.as_ref() != Some(&saved) {
+            self.tell(&["ACL", "SETUSER", SavedDefaults::USER, "resetkeys", &saved.rule()]).await?;
         }
-        for (key, value) in final_values(&settings, &notes) {
+        for (key, value) in final_values(&settings, &saved) {
             refusals.extend(
                 self.set(key, &value).await?.map(|error| Refusal::Rejected { key: key.into(), error }),
             );
@@ -138,11 +138,11 @@ impl Server<'_> {
 }
 
 /// Returns one value for each key, so that a value which a later line overrides never takes effect.
-fn final_values<'a>(settings: &[&'a Setting], notes: &SavedDefaults) -> Vec<(&'a str, String)> {
+fn final_values<'a>(settings: &[&'a Setting], saved: &SavedDefaults) -> Vec<(&'a str, String)> {
     let mut values = Vec::<(&str, String)>::new();
     for setting in settings {
         let earlier = values.extract_if(.., |(key, _)| *key == setting.key).next().map(|(_, value)| value);
-        let base = earlier.or_else(|| notes.defaults.get(&setting.key).cloned().flatten());
+        let base = earlier.or_else(|| saved.defaults.get(&setting.key).cloned().flatten());
         let base = base.filter(|_| setting.key == CUMULATIVE);
         values
             .push((&setting.key, base.map_or_else(|| setting.value(), |base| base + " " + &setting.value())));

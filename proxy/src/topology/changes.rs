@@ -84,8 +84,9 @@ impl Status {
 
     /// Whether the old master's process has become a replica that had no write which the new master lacks.
     pub fn shows_handover(&self, run_id: &str, replication_id: &str, new: &ServerInfo) -> bool {
-        let mut nodes = self.nodes.iter().filter_map(|node| node.info.as_ref());
-        let Some(demoted) = nodes.find(|node| node.run_id.to_string() == run_id && node.link().is_some())
+        let mut nodes = self.nodes.iter().filter_map(|server| server.info.as_ref());
+        let Some(demoted) =
+            nodes.find(|server| server.run_id.to_string() == run_id && server.link().is_some())
         else {
             return false;
         };

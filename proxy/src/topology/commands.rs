@@ -29,7 +29,7 @@ const MAX_RECHECK: Duration = Duration::from_secs(600);
 
 type Answers = Vec<(Vec<u8>, Option<CommandInfo>)>;
 
-struct Lookup {
+struct CommandLookup {
     routing: Arc<Routing>,
     config: watch::Receiver<TopologyConfig>,
     has_warned: bool,
@@ -37,7 +37,7 @@ struct Lookup {
 
 pub async fn learn(routing: Arc<Routing>, config: watch::Receiver<TopologyConfig>) {
     let (table, mut lookup) =
-        (&routing.commands, Lookup { routing: routing.clone(), config, has_warned: false });
+        (&routing.commands, CommandLookup { routing: routing.clone(), config, has_warned: false });
     let (mut asked, mut recheck_at, mut interval) = (None::<RunId>, Instant::now(), FIRST_RECHECK);
     loop {
         let presumed = table.presumed();
@@ -81,7 +81,7 @@ pub async fn learn(routing: Arc<Routing>, config: watch::Receiver<TopologyConfig
     }
 }
 
-impl Lookup {
+impl CommandLookup {
     async fn ask(&mut self, server: &ServerRef, names: Vec<Vec<u8>>) -> RedisResult<Answers> {
         let login = self.config.borrow().login.clone();
         let mut connection =

@@ -38,22 +38,23 @@ fn info_gives_only_what_it_says_and_what_is_safe_to_print() {
         let text = String::from_utf8_lossy(&mutate(rng, whole.as_bytes(), &TOKENS)).into_owned();
         fuzz::show("INFO", text.as_bytes());
         assert!(info::records(&text, "slave").count() <= text.matches("slave").count());
-        let Some(node) = ServerIdentity::parse(&text).ok().and_then(|identity| identity.describe(&text))
+        let Some(server) = ServerIdentity::parse(&text).ok().and_then(|identity| identity.describe(&text))
         else {
             return;
         };
         let says = |line: &str| text.lines().any(|said| said == line);
         assert!(
-            says(&format!("run_id:{}", node.run_id)) && says(&format!("master_replid:{}", node.history.id))
+            says(&format!("run_id:{}", server.run_id))
+                && says(&format!("master_replid:{}", server.history.id))
         );
-        assert!(node.loading || says("loading:0"));
-        match &node.role {
+        assert!(server.loading || says("loading:0"));
+        match &server.role {
             Role::Master => assert!(says("role:master")),
             Role::Replica { of, .. } => of.iter().for_each(assert_reads_back),
         }
-        let version = node.version.split_once(' ').unwrap().1;
-        [&node.run_id.to_string(), version, &node.history.id].into_iter().for_each(assert_printable);
-        node.fork.iter().for_each(|fork| assert_printable(&fork.id));
+        let version = server.version.split_once(' ').unwrap().1;
+        [&server.run_id.to_string(), version, &server.history.id].into_iter().for_each(assert_printable);
+        server.fork.iter().for_each(|fork| assert_printable(&fork.id));
     });
 }
 

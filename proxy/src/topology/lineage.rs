@@ -10,14 +10,14 @@ use std::time::Duration;
 use rolecall_redis::error::RedisError;
 use rolecall_redis::info::{Link, ServerInfo};
 
-use super::view::{Node, View};
+use super::view::{KnownServer, TopologyView};
 
 /// A new claimant waits this long for a silent replica that may hold more. Without a bound, one dead replica would
 /// keep a restarted master out for good.
 const WAIT_FOR_SILENT_REPLICA: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Objection {
+pub enum Disqualification {
     Loading,
     Superseded { by: SocketAddr },
     Abandoned { by: SocketAddr },
@@ -26,25 +26,25 @@ pub enum Objection {
     MayLackWrites { silent: SocketAddr },
 }
 
-/// `last_master` is the node that this proxy last routed to, as it last was.
-pub fn objection<'a>(
-    view: &View<'a>,
-    claimant: Node<'a>,
+/// `last_master` is the server that this proxy last routed to, as it last was.
+pub fn disqualification<'a>(
+    view: &TopologyView<'a>,
+    claimant: KnownServer<'a>,
     last_master: Option<(SocketAddr, &ServerInfo)>,
-) -> Option<Objection> {
+) -> Option<Disqualification> {
     let is_last_master = last_master.is_some_and(|(_, last)| claimant.is(&last.run_id));
     // The process that was our master loads only when it is told to, as by DEBUG RELOAD, and keeps its clients.
     if claimant.info.loading && !is_last_master {
-        return Some(Objection::Loading);
+        return Some(Disqualification::Loading);
     }
     if let Some(descendant) = descendant(view, claimant) {
-        return Some(Objection::Superseded { by: descendant.address });
+        return Some(Disqualification::Superseded { by: descendant.address });
     }
-    let may_take_it_back = |other: &Node<'_>| {
+    let may_take_it_back = |other: &KnownServer<'_>| {
         other.info.is_handing_over && other.is_alive() && claimant.info.descends_from(&other.info.history)
     };
     if let Some(giver) = view.others(claimant).find(may_take_it_back) {
-        return Some(Objection::Unconfirmed { by: giver.address });
+        return Some(Disqualification::Unconfirmed { by: giver.address });
     }
     if is_last_master {
         return None;
@@ -53,7 +53,7 @@ pub fn objection<'a>(
         .or_else(|| lost_writes(view, claimant, last_master.map(|(_, last)| last)))
 }
 
-pub fn descendant<'a>(view: &View<'a>, claimant: Node<'a>) -> Option<Node<'a>> {
+pub fn descendant<'a>(view: &TopologyView<'a>, claimant: KnownServer<'a>) -> Option<KnownServer<'a>> {
     let reinstated = is_reinstated(view, claimant);
     view.others(claimant).find(|other| {
         other.info.link().is_none()
@@ -64,34 +64,34 @@ pub fn descendant<'a>(view: &View<'a>, claimant: Node<'a>) -> Option<Node<'a>> {
 
 /// A descendant may have taken writes before it died, so its claim stands until Sentinel,
 /// or whoever attaches a replica, settles on the ancestor again.
-fn is_reinstated<'a>(view: &View<'a>, ancestor: Node<'a>) -> bool {
+fn is_reinstated<'a>(view: &TopologyView<'a>, ancestor: KnownServer<'a>) -> bool {
     view.has_sentinels() || has_follower(view, ancestor)
 }
 
 /// A descendant that has restarted, or has never answered us, cannot speak for itself.
 fn traces_of_successor<'a>(
-    view: &View<'a>,
-    claimant: Node<'a>,
+    view: &TopologyView<'a>,
+    claimant: KnownServer<'a>,
     last_master: Option<(SocketAddr, &ServerInfo)>,
-) -> Option<Objection> {
+) -> Option<Disqualification> {
     let history = &claimant.info.history;
     if is_reinstated(view, claimant) {
         return None;
     }
     if let Some((by, _)) = last_master.filter(|(_, last)| last.descends_from(history)) {
-        return Some(Objection::Superseded { by });
+        return Some(Disqualification::Superseded { by });
     }
     let mut replicas = view.others(claimant).filter(|other| other.is_alive() && other.info.link().is_some());
     replicas
         .find(|replica| replica.info.forked_from(history))
-        .map(|replica| Objection::Abandoned { by: replica.address })
+        .map(|replica| Disqualification::Abandoned { by: replica.address })
 }
 
 fn lost_writes<'a>(
-    view: &View<'a>,
-    claimant: Node<'a>,
+    view: &TopologyView<'a>,
+    claimant: KnownServer<'a>,
     last_master: Option<&ServerInfo>,
-) -> Option<Objection> {
+) -> Option<Disqualification> {
     let waits_for_silent = view.now.duration_since(claimant.known_since) < WAIT_FOR_SILENT_REPLICA;
     let rebooted = !claimant.info.was_replica && view.is_new_to_sentinel(claimant);
     let holder = view.others(claimant).find(|replica| {
@@ -111,22 +111,22 @@ fn lost_writes<'a>(
         is_there && holds_data && !carried_on && is_current
     });
     if let Some(holder) = holder {
-        return Some(Objection::LacksWrites { held_by: holder.address });
+        return Some(Disqualification::LacksWrites { held_by: holder.address });
     }
-    let mut unheard = view.observations.nodes.iter().filter(|(_, node)| {
-        node.last.is_none()
-            && matches!(node.contact, Err(RedisError::Silent | RedisError::Unusable(_)))
+    let mut unheard = view.observations.servers.iter().filter(|(_, server)| {
+        server.last.is_none()
+            && matches!(server.contact, Err(RedisError::Silent | RedisError::Unusable(_)))
             && rebooted
             && waits_for_silent
     });
-    unheard.next().map(|(address, _)| Objection::MayLackWrites { silent: *address })
+    unheard.next().map(|(address, _)| Disqualification::MayLackWrites { silent: *address })
 }
 
-fn has_follower<'a>(view: &View<'a>, master: Node<'a>) -> bool {
+fn has_follower<'a>(view: &TopologyView<'a>, master: KnownServer<'a>) -> bool {
     view.others(master).any(|other| other.is_alive() && other.info.follows(master.info))
 }
 
-impl fmt::Display for Objection {
+impl fmt::Display for Disqualification {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Loading => write!(f, "is loading its data"),

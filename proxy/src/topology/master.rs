@@ -23,42 +23,42 @@ use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::RedisError;
 use rolecall_redis::info::{Role, ServerInfo};
 
-use super::lineage::{self, Objection};
-use super::outage::Absence;
-use super::view::{Node, View};
+use super::lineage::{self, Disqualification};
+use super::outage::MasterOutage;
+use super::view::{KnownServer, TopologyView};
 use crate::routing::MasterHealth;
 
 /// Trust in an unconfirmed master ends this much before down-after, since acting on that takes time too.
-const MARGIN: Duration = Duration::from_millis(200);
+const TRUST_MARGIN: Duration = Duration::from_millis(200);
 /// After a partition, links come back one by one. The last is given this long.
-const LAST_LINK: Duration = Duration::from_secs(1);
+const LAST_LINK_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Election {
-    last: Option<Term>,
+pub struct MasterSelector {
+    last: Option<LastMaster>,
     /// This is set once no majority of the Sentinels can be heard, since a failover may then go unseen.
-    cut_off: Option<CutOff>,
-    absence: Option<Absence>,
+    partition: Option<Partition>,
+    outage: Option<MasterOutage>,
 }
 
 #[derive(Default)]
-struct CutOff {
+struct Partition {
     heard_again_at: Option<Instant>,
 }
 
-struct Term {
+struct LastMaster {
     address: SocketAddr,
     info: ServerInfo,
-    sitting: bool,
+    current: bool,
     confirmed_at: Instant,
     /// The proxy follows it on one Sentinel's word, before a majority has caught up.
     provisional: bool,
 }
 
-pub type Verdict<'a> = Result<(Node<'a>, Basis), Vacancy>;
+pub type MasterSelection<'a> = Result<(KnownServer<'a>, MasterReason), NoMasterReason>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Basis {
+pub enum MasterReason {
     Majority {
         votes: usize,
         of: usize,
@@ -72,28 +72,28 @@ pub enum Basis {
     Missed,
     OnlyClaimant,
     Descendant,
-    Sitting,
+    Current,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Vacancy {
+pub enum NoMasterReason {
     Starting,
     NothingAnswers,
     NoClaimant,
-    Rivals(SocketAddr, SocketAddr),
-    Barred(SocketAddr, Objection),
+    ConflictingMasters(SocketAddr, SocketAddr),
+    Disqualified(SocketAddr, Disqualification),
     NoMajority { answering: usize, of: usize },
-    NamedIsAway(Endpoint),
+    NamedIsUnreachable(Endpoint),
     NamedIsReplica(SocketAddr),
     Promoting(SocketAddr),
     Unheard(SocketAddr),
     Missed(SocketAddr),
 }
 
-pub fn health(view: &View<'_>, master: Node<'_>, basis: Basis) -> MasterHealth {
+pub fn health(view: &TopologyView<'_>, master: KnownServer<'_>, reason: MasterReason) -> MasterHealth {
     match master.contact {
         Err(RedisError::Busy) if view.has_sentinels() => MasterHealth::Busy,
-        _ if matches!(basis, Basis::Awaiting(_) | Basis::Missed) => MasterHealth::Unconfirmed,
+        _ if matches!(reason, MasterReason::Awaiting(_) | MasterReason::Missed) => MasterHealth::Unconfirmed,
         _ if master.info.loading => MasterHealth::Suspect,
         Ok(()) | Err(RedisError::Busy) => MasterHealth::Serving,
         Err(RedisError::Silent) => MasterHealth::Suspect,
@@ -101,220 +101,258 @@ pub fn health(view: &View<'_>, master: Node<'_>, basis: Basis) -> MasterHealth {
     }
 }
 
-impl Election {
-    pub fn decide<'a>(&mut self, view: &View<'a>) -> Verdict<'a> {
-        let verdict = if view.has_sentinels() { self.by_sentinels(view) } else { self.by_claims(view) };
-        let verdict = self.after_a_partition(view, verdict);
-        let verdict = self.after_an_absence(view, verdict);
-        self.remember(view, &verdict);
-        verdict
+impl MasterSelector {
+    pub fn decide<'a>(&mut self, view: &TopologyView<'a>) -> MasterSelection<'a> {
+        let choice = if view.has_sentinels() { self.by_sentinels(view) } else { self.by_claims(view) };
+        let choice = self.after_a_partition(view, choice);
+        let choice = self.after_an_outage(view, choice);
+        self.remember(view, &choice);
+        choice
     }
 
-    pub fn sitting_address(&self) -> Option<SocketAddr> {
-        self.sitting().map(|term| term.address)
+    pub fn current_address(&self) -> Option<SocketAddr> {
+        self.current().map(|last_master| last_master.address)
     }
 
-    fn by_sentinels<'a>(&self, view: &View<'a>) -> Verdict<'a> {
-        let votes = |node| view.votes_for(node).count();
-        let named = view.nodes.iter().copied().find(|node| votes(*node) >= view.majority());
-        let promoted = view.claimants().find(|node| {
-            view.is_flagged_promoted(*node)
-                && votes(*node) < view.majority()
-                && lineage::descendant(view, *node).is_none()
+    fn by_sentinels<'a>(&self, view: &TopologyView<'a>) -> MasterSelection<'a> {
+        let votes = |server| view.votes_for(server).count();
+        let named = view.servers.iter().copied().find(|server| votes(*server) >= view.majority());
+        let promoted = view.claimants().find(|server| {
+            view.is_flagged_promoted(*server)
+                && votes(*server) < view.majority()
+                && lineage::descendant(view, *server).is_none()
         });
-        if let Some(node) = promoted.filter(|node| self.is_available(*node)) {
-            self.vet(view, node)?;
-            let inherits = self.is_sitting(node)
-                || (self.last.iter().map(|term| &term.info))
-                    .chain(view.others(node).map(|other| other.info))
-                    .any(|other| node.info.descends_from(&other.history));
+        if let Some(server) = promoted.filter(|server| self.is_available(*server)) {
+            self.check_lineage(view, server)?;
+            let inherits = self.is_current(server)
+                || (self.last.iter().map(|last_master| &last_master.info))
+                    .chain(view.others(server).map(|other| other.info))
+                    .any(|other| server.info.descends_from(&other.history));
             // Even without the shortcut, whoever the majority still names is on the way out.
             return if inherits {
-                Ok((node, Basis::Promoted))
+                Ok((server, MasterReason::Promoted))
             } else {
-                Err(Vacancy::Promoting(node.address))
+                Err(NoMasterReason::Promoting(server.address))
             };
         }
         let refusal = match (named, view.majority_choice()) {
-            (Some(node), _) => match self.vet_named(view, node) {
-                Ok(()) => return Ok((node, Basis::Majority { votes: votes(node), of: view.sentinel_count })),
-                Err(vacancy) => Some(vacancy),
+            (Some(server), _) => match self.check_named(view, server) {
+                Ok(()) => {
+                    return Ok((
+                        server,
+                        MasterReason::Majority { votes: votes(server), of: view.sentinel_count },
+                    ));
+                }
+                Err(no_master) => Some(no_master),
             },
-            (None, Some((endpoint, _))) => Some(Vacancy::NamedIsAway(endpoint.clone())),
+            (None, Some((endpoint, _))) => Some(NoMasterReason::NamedIsUnreachable(endpoint.clone())),
             (None, None) => None,
         };
-        let no_majority = Vacancy::NoMajority { answering: view.voters.len(), of: view.sentinel_count };
-        let last = self.last.as_ref().and_then(|term| {
-            let node =
-                view.claimants().find(|node| node.is(&term.info.run_id) && self.is_available(*node))?;
-            Some((term, node))
+        let no_majority =
+            NoMasterReason::NoMajority { answering: view.voters.len(), of: view.sentinel_count };
+        let last = self.last.as_ref().and_then(|last_master| {
+            let server = view
+                .claimants()
+                .find(|server| server.is(&last_master.info.run_id) && self.is_available(*server))?;
+            Some((last_master, server))
         });
-        let Some((term, node)) = last else {
+        let Some((last_master, server)) = last else {
             return Err(refusal.unwrap_or(no_majority));
         };
-        let trust = view.down_after - MARGIN.min(view.down_after / 5);
-        let recently_confirmed = term.goes_on_in(node) && view.now.duration_since(term.confirmed_at) < trust;
-        if let Some(refusal) = refusal.filter(|_| !(term.provisional && recently_confirmed)) {
+        let trust = view.down_after - TRUST_MARGIN.min(view.down_after / 5);
+        let recently_confirmed =
+            last_master.continues_in(server) && view.now.duration_since(last_master.confirmed_at) < trust;
+        if let Some(refusal) = refusal.filter(|_| !(last_master.provisional && recently_confirmed)) {
             return Err(refusal);
         }
-        self.vet(view, node)?;
+        self.check_lineage(view, server)?;
         if recently_confirmed {
-            return Ok((node, Basis::RecentlyConfirmed));
+            return Ok((server, MasterReason::RecentlyConfirmed));
         }
         // A replica that stalls for a moment, as in a fork, must not cost the clients their connections.
-        let is_late = |other: Node<'_>| {
-            term.sitting && other.is_unheard() && view.now.duration_since(other.answered_at) < trust
+        let is_late = |other: KnownServer<'_>| {
+            last_master.current && other.is_unheard() && view.now.duration_since(other.answered_at) < trust
         };
-        if !view.all_follow(node, |other| other.is_alive() || is_late(other)) {
+        if !view.all_follow(server, |other| other.is_alive() || is_late(other)) {
             return Err(no_majority);
         }
-        let late = view.others(node).find(|other| is_late(*other));
-        Ok((node, late.map_or(Basis::ReplicasFollow, |other| Basis::Awaiting(other.address))))
+        let late = view.others(server).find(|other| is_late(*other));
+        Ok((server, late.map_or(MasterReason::ReplicasFollow, |other| MasterReason::Awaiting(other.address))))
     }
 
-    fn by_claims<'a>(&self, view: &View<'a>) -> Verdict<'a> {
-        let credible: Vec<_> = view.claimants().filter(|node| self.vet(view, *node).is_ok()).collect();
-        let recent: Vec<_> = credible.iter().copied().filter(|node| view.is_recent(*node)).collect();
-        let sitting = credible.iter().copied().find(|node| self.is_sitting(*node));
-        match (sitting, recent.as_slice()) {
-            (Some(node), _) if credible.len() == 1 => Ok((node, sole_basis(view, node))),
+    fn by_claims<'a>(&self, view: &TopologyView<'a>) -> MasterSelection<'a> {
+        let credible: Vec<_> =
+            view.claimants().filter(|server| self.check_lineage(view, *server).is_ok()).collect();
+        let recent: Vec<_> = credible.iter().copied().filter(|server| view.is_recent(*server)).collect();
+        let current = credible.iter().copied().find(|server| self.is_current(*server));
+        match (current, recent.as_slice()) {
+            (Some(server), _) if credible.len() == 1 => Ok((server, sole_claimant_reason(view, server))),
             // A silent master keeps its connections until one of its replicas is promoted.
-            (Some(node), _) => Ok((node, Basis::Sitting)),
-            (_, [node]) if node.is_alive() => Ok((*node, sole_basis(view, *node))),
-            (_, [first, second, ..]) => Err(Vacancy::Rivals(first.address, second.address)),
+            (Some(server), _) => Ok((server, MasterReason::Current)),
+            (_, [server]) if server.is_alive() => Ok((*server, sole_claimant_reason(view, *server))),
+            (_, [first, second, ..]) => {
+                Err(NoMasterReason::ConflictingMasters(first.address, second.address))
+            }
             _ => {
-                view.claimants().filter(|node| node.is_alive()).try_for_each(|node| self.vet(view, node))?;
-                let any_alive = view.nodes.iter().any(|node| node.is_alive());
-                Err(if any_alive { Vacancy::NoClaimant } else { Vacancy::NothingAnswers })
+                view.claimants()
+                    .filter(|server| server.is_alive())
+                    .try_for_each(|server| self.check_lineage(view, server))?;
+                let any_alive = view.servers.iter().any(|server| server.is_alive());
+                Err(if any_alive { NoMasterReason::NoClaimant } else { NoMasterReason::NothingAnswers })
             }
         }
     }
 
     /// A majority names the old master until a failover is nearly over. Only the promoted replica would say so.
-    fn after_a_partition<'a>(&mut self, view: &View<'a>, verdict: Verdict<'a>) -> Verdict<'a> {
-        let node = match verdict {
-            Ok((_, Basis::Awaiting(_))) | Err(Vacancy::NoMajority { .. }) => {
+    fn after_a_partition<'a>(
+        &mut self,
+        view: &TopologyView<'a>,
+        choice: MasterSelection<'a>,
+    ) -> MasterSelection<'a> {
+        let server = match choice {
+            Ok((_, MasterReason::Awaiting(_))) | Err(NoMasterReason::NoMajority { .. }) => {
                 // A majority that comes and goes must not make the wait endless.
-                self.cut_off
+                self.partition
                     .get_or_insert_default()
                     .heard_again_at
                     .take_if(|at| view.now > *at + view.down_after);
-                return verdict;
+                return choice;
             }
-            Ok((node, _)) => node,
-            Err(_) => return verdict,
+            Ok((server, _)) => server,
+            Err(_) => return choice,
         };
-        let Some(cut_off) = &mut self.cut_off else { return verdict };
-        let is_early = view.now < *cut_off.heard_again_at.get_or_insert(view.now) + LAST_LINK;
-        let returns = self.last.as_ref().is_some_and(|term| node.is(&term.info.run_id));
-        match view.others(node).find(Node::is_unheard).filter(|_| returns && is_early) {
-            Some(other) if self.is_sitting(node) => Ok((node, Basis::Awaiting(other.address))),
-            Some(other) => Err(Vacancy::Unheard(other.address)),
+        let Some(partition) = &mut self.partition else { return choice };
+        let is_early = view.now < *partition.heard_again_at.get_or_insert(view.now) + LAST_LINK_WAIT;
+        let returns = self.last.as_ref().is_some_and(|last_master| server.is(&last_master.info.run_id));
+        match view.others(server).find(KnownServer::is_unheard).filter(|_| returns && is_early) {
+            Some(other) if self.is_current(server) => Ok((server, MasterReason::Awaiting(other.address))),
+            Some(other) => Err(NoMasterReason::Unheard(other.address)),
             None => {
-                self.cut_off = None;
-                verdict
+                self.partition = None;
+                choice
             }
         }
     }
 
-    fn after_an_absence<'a>(&mut self, view: &View<'a>, verdict: Verdict<'a>) -> Verdict<'a> {
-        let must_wait = match verdict {
+    fn after_an_outage<'a>(
+        &mut self,
+        view: &TopologyView<'a>,
+        choice: MasterSelection<'a>,
+    ) -> MasterSelection<'a> {
+        let must_wait = match choice {
             // A master that a script keeps busy is still absent, since Sentinel takes BUSY for silence.
-            Ok((node, Basis::Majority { .. })) if node.contact.is_ok() => {
-                self.absence.take_if(|absence| !absence.lingers(view, node));
-                self.absence.is_some()
+            Ok((server, MasterReason::Majority { .. })) if server.contact.is_ok() => {
+                self.outage.take_if(|outage| !outage.holds_despite_majority(view, server));
+                self.outage.is_some()
             }
             _ => {
-                let master =
-                    self.last.as_ref().filter(|term| !term.provisional).map(|term| &term.info.run_id);
-                self.absence.take_if(|absence| Some(&absence.of) != master);
-                let Some(master) = master else { return verdict };
-                let absence = self.absence.get_or_insert_with(|| Absence::begin(master.clone(), view.now));
-                absence.go_on(view);
-                match verdict {
-                    Ok((_, Basis::ReplicasFollow)) => absence.outlasts_the_replicas_word(view.now),
+                let master = self
+                    .last
+                    .as_ref()
+                    .filter(|last_master| !last_master.provisional)
+                    .map(|last_master| &last_master.info.run_id);
+                self.outage.take_if(|outage| Some(&outage.of) != master);
+                let Some(master) = master else { return choice };
+                let outage = self.outage.get_or_insert_with(|| MasterOutage::begin(master.clone(), view.now));
+                outage.update(view);
+                match choice {
+                    Ok((_, MasterReason::ReplicasFollow)) => outage.holds_despite_replicas(view.now),
                     // This is all that shows of a script once the probe has had to connect again.
-                    Ok((node, Basis::Majority { .. })) if *node.contact == Err(RedisError::Closed) => {
-                        absence.endangers(view, node, view.now)
+                    Ok((server, MasterReason::Majority { .. }))
+                        if *server.contact == Err(RedisError::Closed) =>
+                    {
+                        outage.may_end_in_failover(view, server, view.now)
                     }
                     _ => false,
                 }
             }
         };
-        match verdict {
-            Ok((node, _)) if must_wait && self.is_sitting(node) => Ok((node, Basis::Missed)),
-            Ok((node, _)) if must_wait => Err(Vacancy::Missed(node.address)),
-            _ => verdict,
+        match choice {
+            Ok((server, _)) if must_wait && self.is_current(server) => Ok((server, MasterReason::Missed)),
+            Ok((server, _)) if must_wait => Err(NoMasterReason::Missed(server.address)),
+            _ => choice,
         }
     }
 
-    fn vet_named<'a>(&self, view: &View<'a>, node: Node<'a>) -> Result<(), Vacancy> {
-        if !self.is_available(node) {
-            return Err(Vacancy::NamedIsAway(Endpoint::Address(node.address)));
+    fn check_named<'a>(
+        &self,
+        view: &TopologyView<'a>,
+        server: KnownServer<'a>,
+    ) -> Result<(), NoMasterReason> {
+        if !self.is_available(server) {
+            return Err(NoMasterReason::NamedIsUnreachable(Endpoint::Address(server.address)));
         }
-        if node.info.role != Role::Master {
-            return Err(Vacancy::NamedIsReplica(node.address));
+        if server.info.role != Role::Master {
+            return Err(NoMasterReason::NamedIsReplica(server.address));
         }
-        self.vet(view, node)
+        self.check_lineage(view, server)
     }
 
-    fn vet<'a>(&self, view: &View<'a>, node: Node<'a>) -> Result<(), Vacancy> {
-        match lineage::objection(view, node, self.last.as_ref().map(|term| (term.address, &term.info))) {
-            Some(objection) => Err(Vacancy::Barred(node.address, objection)),
+    fn check_lineage<'a>(
+        &self,
+        view: &TopologyView<'a>,
+        server: KnownServer<'a>,
+    ) -> Result<(), NoMasterReason> {
+        match lineage::disqualification(
+            view,
+            server,
+            self.last.as_ref().map(|last_master| (last_master.address, &last_master.info)),
+        ) {
+            Some(disqualification) => Err(NoMasterReason::Disqualified(server.address, disqualification)),
             None => Ok(()),
         }
     }
 
     /// A server must answer in order to become master. The current master stays until it is known to be dead.
-    fn is_available(&self, node: Node<'_>) -> bool {
-        node.is_alive() || (self.is_sitting(node) && *node.contact != Err(RedisError::Refused))
+    fn is_available(&self, server: KnownServer<'_>) -> bool {
+        server.is_alive() || (self.is_current(server) && *server.contact != Err(RedisError::Refused))
     }
 
-    fn is_sitting(&self, node: Node<'_>) -> bool {
-        self.sitting().is_some_and(|term| node.is(&term.info.run_id))
+    fn is_current(&self, server: KnownServer<'_>) -> bool {
+        self.current().is_some_and(|last_master| server.is(&last_master.info.run_id))
     }
 
-    fn sitting(&self) -> Option<&Term> {
-        self.last.as_ref().filter(|term| term.sitting)
+    fn current(&self) -> Option<&LastMaster> {
+        self.last.as_ref().filter(|last_master| last_master.current)
     }
 
-    fn remember<'a>(&mut self, view: &View<'a>, verdict: &Verdict<'a>) {
-        let Ok((node, basis)) = verdict else {
-            self.last.iter_mut().for_each(|term| term.sitting = false);
+    fn remember<'a>(&mut self, view: &TopologyView<'a>, choice: &MasterSelection<'a>) {
+        let Ok((server, reason)) = choice else {
+            self.last.iter_mut().for_each(|last_master| last_master.current = false);
             return;
         };
-        let earlier = self.last.as_ref().filter(|term| node.is(&term.info.run_id));
-        let (confirmed_at, provisional) = match (basis, earlier) {
-            (Basis::Majority { .. }, _) => {
-                (view.votes_for(*node).map(|voter| voter.at).min().unwrap_or(view.now), false)
+        let earlier = self.last.as_ref().filter(|last_master| server.is(&last_master.info.run_id));
+        let (confirmed_at, provisional) = match (reason, earlier) {
+            (MasterReason::Majority { .. }, _) => {
+                (view.votes_for(*server).map(|voter| voter.at).min().unwrap_or(view.now), false)
             }
-            (Basis::Promoted, _) => (view.now, true),
-            (_, Some(term)) => (term.confirmed_at, term.provisional),
+            (MasterReason::Promoted, _) => (view.now, true),
+            (_, Some(last_master)) => (last_master.confirmed_at, last_master.provisional),
             (_, None) => (view.now, false),
         };
-        self.last = Some(Term {
-            address: node.address,
-            info: node.info.clone(),
-            sitting: true,
+        self.last = Some(LastMaster {
+            address: server.address,
+            info: server.info.clone(),
+            current: true,
             confirmed_at,
             provisional,
         });
     }
 }
 
-impl Term {
-    /// Between two probes a node can step down and be promoted again, which forks its history.
-    fn goes_on_in(&self, node: Node<'_>) -> bool {
-        self.sitting && (node.info.history.id == self.info.history.id || node.info.fork.is_none())
+impl LastMaster {
+    /// Between two probes a server can step down and be promoted again, which forks its history.
+    fn continues_in(&self, server: KnownServer<'_>) -> bool {
+        self.current && (server.info.history.id == self.info.history.id || server.info.fork.is_none())
     }
 }
 
-fn sole_basis<'a>(view: &View<'a>, node: Node<'a>) -> Basis {
-    let has_ancestor = view.claimants().any(|other| node.info.descends_from(&other.info.history));
-    if has_ancestor { Basis::Descendant } else { Basis::OnlyClaimant }
+fn sole_claimant_reason<'a>(view: &TopologyView<'a>, server: KnownServer<'a>) -> MasterReason {
+    let has_ancestor = view.claimants().any(|other| server.info.descends_from(&other.info.history));
+    if has_ancestor { MasterReason::Descendant } else { MasterReason::OnlyClaimant }
 }
 
-impl fmt::Display for Basis {
+impl fmt::Display for MasterReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Majority { votes, of } => return write!(f, "{votes} of {of} Sentinels name it"),
@@ -327,26 +365,28 @@ impl fmt::Display for Basis {
             Self::Missed => "it answers, but the Sentinels may yet replace it; waiting until they hear it",
             Self::OnlyClaimant => "it is the only credible node that says role:master",
             Self::Descendant => "it was promoted from the history of the other node that says role:master",
-            Self::Sitting => "it was master first, and no other claimant was promoted from its history",
+            Self::Current => "it was master first, and no other claimant was promoted from its history",
         })
     }
 }
 
-impl fmt::Display for Vacancy {
+impl fmt::Display for NoMasterReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Starting => write!(f, "the first probes are under way"),
             Self::NothingAnswers => write!(f, "no backend gives a usable answer"),
             Self::NoClaimant => write!(f, "no backend that answers says role:master"),
-            Self::Rivals(first, second) => write!(
+            Self::ConflictingMasters(first, second) => write!(
                 f,
                 "{first} and {second} both say role:master and neither was promoted from the other; demote one with REPLICAOF"
             ),
-            Self::Barred(address, objection) => write!(f, "{address} says role:master but {objection}"),
+            Self::Disqualified(address, disqualification) => {
+                write!(f, "{address} says role:master but {disqualification}")
+            }
             Self::NoMajority { answering, of } => {
                 write!(f, "no majority of the {of} Sentinels names one master; {answering} of them answer")
             }
-            Self::NamedIsAway(endpoint) => {
+            Self::NamedIsUnreachable(endpoint) => {
                 write!(f, "the Sentinels name {endpoint}, which gives no usable answer")
             }
             Self::NamedIsReplica(address) => {

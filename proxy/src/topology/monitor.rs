@@ -17,25 +17,25 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::interval::{Pace, Pacer};
+use super::interval::{IdleBackoff, ProbeRate};
 use super::observations::{Observations, ProbeResult};
-use super::probe::{AskNode, AskSentinel, Probe};
+use super::probe::{Probe, RedisProbe, SentinelProbe};
 use super::selector::RouteSelector;
-use super::status_log::Journal;
+use super::status_log::StatusLog;
 use super::{Status, TopologyConfig, commands, resolve};
 use crate::routing::{ProbeTimes, RelayActivity, Routes, Routing};
 
 /// At start, silent servers are waited for this long, since the first to answer may be a deposed master.
-const FIRST_LOOK: Duration = Duration::from_secs(1);
+const STARTUP_WAIT: Duration = Duration::from_secs(1);
 /// The routes are selected at least this often, since they can change by time alone.
 const TICK: Duration = Duration::from_millis(100);
 
-pub enum Event {
-    Node(SocketAddr, ProbeResult<ServerInfo>),
+pub enum ProbeEvent {
+    Server(SocketAddr, ProbeResult<ServerInfo>),
     Sentinel(SocketAddr, ProbeResult<SentinelView>),
     /// This follows the result of a probe that was sent at that time, and answered.
     Answered(SocketAddr, Instant),
-    Lookup(Endpoint, Result<Vec<SocketAddr>, String>),
+    DnsLookup(Endpoint, Result<Vec<SocketAddr>, String>),
 }
 
 type Tasks<K> = BTreeMap<K, AbortOnDropHandle<()>>;
@@ -44,19 +44,19 @@ pub struct Monitor {
     config: Arc<TopologyConfig>,
     wanted_config: watch::Sender<TopologyConfig>,
     follows_external_master: watch::Sender<bool>,
-    judge: RouteSelector,
-    journal: Journal,
-    pacer: Pacer,
+    selector: RouteSelector,
+    status_log: StatusLog,
+    backoff: IdleBackoff,
     usage: Option<Box<dyn Fn() -> RelayActivity + Send + Sync>>,
     /// This is `None` once the first probes are in, or have timed out.
-    first_look_ends: Option<Instant>,
+    startup_ends: Option<Instant>,
     routing: Arc<Routing>,
     status: watch::Sender<Status>,
     changes: watch::Sender<()>,
-    pace: watch::Sender<Pace>,
-    events: (mpsc::Sender<Event>, mpsc::Receiver<Event>),
+    rate: watch::Sender<ProbeRate>,
+    events: (mpsc::Sender<ProbeEvent>, mpsc::Receiver<ProbeEvent>),
     probe_times: ProbeTimes,
-    node_probes: Tasks<SocketAddr>,
+    server_probes: Tasks<SocketAddr>,
     sentinel_probes: Tasks<SocketAddr>,
     resolvers: Tasks<Endpoint>,
 }
@@ -66,18 +66,18 @@ impl Monitor {
     pub fn over(transport: Transport, config: TopologyConfig) -> Self {
         let now = Instant::now();
         Self {
-            judge: RouteSelector::new(&config),
-            journal: Journal::new(now),
-            pacer: Pacer::new(now),
+            selector: RouteSelector::new(&config),
+            status_log: StatusLog::new(now),
+            backoff: IdleBackoff::new(now),
             usage: None,
-            first_look_ends: None,
+            startup_ends: None,
             routing: Routing::over(transport).into(),
             status: watch::Sender::new(Status::default()),
             changes: watch::Sender::new(()),
-            pace: watch::Sender::new(Pace::InDoubt),
+            rate: watch::Sender::new(ProbeRate::Fast),
             events: mpsc::channel(256),
             probe_times: ProbeTimes::new(),
-            node_probes: Tasks::new(),
+            server_probes: Tasks::new(),
             sentinel_probes: Tasks::new(),
             resolvers: Tasks::new(),
             wanted_config: watch::Sender::new(config.clone()),
@@ -116,24 +116,24 @@ impl Monitor {
 
     /// Gives a function that makes every probe ask again at once.
     pub fn prompter(&self) -> impl Fn() + Send + Sync + use<> {
-        let pace = self.pace.clone();
-        move || pace.send_modify(|_| ())
+        let rate = self.rate.clone();
+        move || rate.send_modify(|_| ())
     }
 
     pub async fn run(mut self) -> std::convert::Infallible {
-        self.first_look_ends = Some(Instant::now() + FIRST_LOOK.max(5 * self.config.suspect_after));
+        self.startup_ends = Some(Instant::now() + STARTUP_WAIT.max(5 * self.config.suspect_after));
         let _serves_the_relay = self.serve_the_relay();
-        let mut news = false;
+        let mut has_news = false;
         loop {
             self.adopt_config();
-            self.watch_what_is_wanted();
-            self.decide(Instant::now(), news);
-            news = false;
+            self.sync_tasks();
+            self.decide(Instant::now(), has_news);
+            has_news = false;
             let tick =
-                if let Pace::Resting(interval) = *self.pace.borrow() { interval.max(TICK) } else { TICK };
+                if let ProbeRate::Idle(interval) = *self.rate.borrow() { interval.max(TICK) } else { TICK };
             let mut next = timeout(tick, self.events.1.recv()).await.ok().flatten();
             while let Some(event) = next {
-                news |= self.observe(event);
+                has_news |= self.observe(event);
                 next = self.events.1.try_recv().ok();
             }
         }
@@ -152,63 +152,65 @@ impl Monitor {
         let wanted = self.wanted_config.borrow();
         if *wanted != *self.config {
             self.config = Arc::new(wanted.clone());
-            self.judge.observations.list(&wanted.backends, &wanted.sentinels);
-            self.node_probes.clear();
+            self.selector.observations.list(&wanted.backends, &wanted.sentinels);
+            self.server_probes.clear();
             self.sentinel_probes.clear();
         }
     }
 
-    fn observe(&mut self, event: Event) -> bool {
-        let (observations, now) = (&mut self.judge.observations, Instant::now());
+    fn observe(&mut self, event: ProbeEvent) -> bool {
+        let (observations, now) = (&mut self.selector.observations, Instant::now());
         match event {
-            Event::Node(address, sighting) => observations.see_node(address, sighting, now),
-            Event::Sentinel(address, sighting) => observations.see_sentinel(address, sighting, now),
-            Event::Answered(address, sent_at) => {
+            ProbeEvent::Server(address, result) => observations.record_server(address, result, now),
+            ProbeEvent::Sentinel(address, result) => observations.record_sentinel(address, result, now),
+            ProbeEvent::Answered(address, sent_at) => {
                 self.probe_times.retain(|address, _| observations.watches(address));
                 self.probe_times.insert(address, sent_at);
                 false
             }
-            Event::Lookup(name, result) => {
-                observations.see_lookup(&name, result);
+            ProbeEvent::DnsLookup(name, result) => {
+                observations.record_lookup(&name, result);
                 false
             }
         }
     }
 
-    fn decide(&mut self, now: Instant, news: bool) {
-        self.first_look_ends.take_if(|ends| now >= *ends || self.judge.observations.is_complete());
-        self.judge.readers.follow_external_master = *self.follows_external_master.borrow();
-        let ruling = self.judge.rule(now, self.first_look_ends.is_some());
-        let mut status = ruling.describe(self.config.managed);
-        let has_changed = !status.is_much_like(&self.status.borrow());
+    fn decide(&mut self, now: Instant, has_news: bool) {
+        self.startup_ends.take_if(|ends| now >= *ends || self.selector.observations.is_complete());
+        self.selector.readers.follow_external_master = *self.follows_external_master.borrow();
+        let selection = self.selector.select(now, self.startup_ends.is_some());
+        let mut status = selection.describe(self.config.managed);
+        let has_changed = !status.is_equivalent_to(&self.status.borrow());
         if has_changed {
-            self.pacer.stir(now);
+            self.backoff.reset(now);
         }
         let usage = self.usage.as_ref().map(|usage| usage());
-        let pace = self.pacer.pace(now, usage, ruling.is_in_doubt(), ruling.view.down_after);
-        self.pace.send_if_modified(|current| std::mem::replace(current, pace) != pace || news);
+        let rate = self.backoff.rate(now, usage, selection.is_in_doubt(), selection.view.down_after);
+        self.rate.send_if_modified(|current| std::mem::replace(current, rate) != rate || has_news);
 
-        self.routing.publish(ruling.routes);
+        self.routing.publish(selection.routes);
         self.routing.probes.publish(&self.probe_times);
-        self.journal.record(&mut status, now, self.routing.snapshot().state.is_paused());
+        self.status_log.record(&mut status, now, self.routing.snapshot().state.is_paused());
         self.status.send_replace(status);
         self.changes.send_if_modified(|()| has_changed);
     }
 
-    fn watch_what_is_wanted(&mut self) {
-        self.judge.update_watch_list();
-        let (transport, observations) = (&self.routing.transport, &self.judge.observations);
+    fn sync_tasks(&mut self) {
+        self.selector.update_watch_list();
+        let (transport, observations) = (&self.routing.transport, &self.selector.observations);
         transport.learn_names(observations.names(), |address| observations.watches(address));
         let probe = |address: &SocketAddr| Probe {
             transport: transport.clone(),
             address: *address,
             config: self.config.clone(),
             events: self.events.0.clone(),
-            pace: self.pace.subscribe(),
+            rate: self.rate.subscribe(),
         };
-        let Observations { nodes, sentinels, lookups, .. } = observations;
-        run_one_for_each(&mut self.node_probes, nodes, |address| probe(address).run::<AskNode>());
-        run_one_for_each(&mut self.sentinel_probes, sentinels, |address| probe(address).run::<AskSentinel>());
+        let Observations { servers, sentinels, lookups, .. } = observations;
+        run_one_for_each(&mut self.server_probes, servers, |address| probe(address).run::<RedisProbe>());
+        run_one_for_each(&mut self.sentinel_probes, sentinels, |address| {
+            probe(address).run::<SentinelProbe>()
+        });
         run_one_for_each(&mut self.resolvers, lookups, |name| {
             resolve::watch(name.clone(), self.events.0.clone())
         });

@@ -26,11 +26,11 @@ pub struct Observed<T> {
     /// This is how the latest probe went. It is `Closed` until the first one has ended.
     pub contact: RedisResult<()>,
     /// A failed probe leaves this in place, since what a silent server last said is still evidence.
-    pub last: Option<Answer<T>>,
+    pub last: Option<ProbeAnswer<T>>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Answer<T> {
+pub struct ProbeAnswer<T> {
     pub info: T,
     pub at: Instant,
     pub latency: Duration,
@@ -39,7 +39,7 @@ pub struct Answer<T> {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Lookup {
+pub struct DnsLookup {
     /// This is the last good answer. A failure never takes addresses away.
     pub addresses: Vec<SocketAddr>,
     pub error: Option<String>,
@@ -49,9 +49,9 @@ pub struct Lookup {
 pub struct Observations {
     pub listed_backends: BTreeSet<Endpoint>,
     pub listed_sentinels: BTreeSet<Endpoint>,
-    pub nodes: BTreeMap<SocketAddr, Observed<ServerInfo>>,
+    pub servers: BTreeMap<SocketAddr, Observed<ServerInfo>>,
     pub sentinels: BTreeMap<SocketAddr, Observed<SentinelView>>,
-    pub lookups: BTreeMap<Endpoint, Lookup>,
+    pub lookups: BTreeMap<Endpoint, DnsLookup>,
     /// This holds the process that a Sentinel last saw at each address. Sentinel itself forgets them all for a while
     /// when the master changes.
     pub announced: BTreeMap<Endpoint, RunId>,
@@ -76,7 +76,7 @@ impl<T> Observed<T> {
     }
 
     /// Returns the last answer, unless a probe has failed since.
-    pub fn current(&self) -> Option<&Answer<T>> {
+    pub fn current(&self) -> Option<&ProbeAnswer<T>> {
         self.last.as_ref().filter(|_| self.contact.is_ok())
     }
 }
@@ -93,16 +93,21 @@ impl Observations {
         self.listed_sentinels = sentinels.iter().cloned().collect();
     }
 
-    /// Returns whether the node changed in a way that the others may have a view on.
-    pub fn see_node(&mut self, address: SocketAddr, sighting: ProbeResult<ServerInfo>, now: Instant) -> bool {
-        let Some(node) = self.nodes.get_mut(&address) else { return false };
-        match sighting {
+    /// Returns whether the server changed in a way that the others may have a view on.
+    pub fn record_server(
+        &mut self,
+        address: SocketAddr,
+        result: ProbeResult<ServerInfo>,
+        now: Instant,
+    ) -> bool {
+        let Some(server) = self.servers.get_mut(&address) else { return false };
+        match result {
             Err(error) => {
-                node.contact = Err(error);
+                server.contact = Err(error);
                 false
             }
             Ok((mut info, latency)) => {
-                let earlier = node.last.take().filter(|earlier| earlier.info.run_id == info.run_id);
+                let earlier = server.last.take().filter(|earlier| earlier.info.run_id == info.run_id);
                 let changed = earlier.as_ref().is_none_or(|earlier| earlier.info.role != info.role);
                 info.was_replica |= earlier.as_ref().is_some_and(|earlier| earlier.info.was_replica);
                 if info.link().is_none() && info.usage.writes.is_none() {
@@ -110,39 +115,41 @@ impl Observations {
                     info.usage.writes = earlier.as_ref().and_then(|earlier| earlier.info.usage.writes);
                 }
                 let known_since = earlier.map_or(now, |earlier| earlier.known_since);
-                *node =
-                    Observed { contact: Ok(()), last: Some(Answer { info, at: now, latency, known_since }) };
+                *server = Observed {
+                    contact: Ok(()),
+                    last: Some(ProbeAnswer { info, at: now, latency, known_since }),
+                };
                 changed
             }
         }
     }
 
     /// Returns whether the Sentinel changed its mind about the master.
-    pub fn see_sentinel(
+    pub fn record_sentinel(
         &mut self,
         address: SocketAddr,
-        sighting: ProbeResult<SentinelView>,
+        result: ProbeResult<SentinelView>,
         now: Instant,
     ) -> bool {
         let Some(sentinel) = self.sentinels.get_mut(&address) else { return false };
-        match sighting {
+        match result {
             Err(error) => {
                 sentinel.contact = Err(error);
                 false
             }
             Ok((info, latency)) => {
-                let changed = sentinel.info().is_none_or(|earlier| !is_same_news(earlier, &info));
-                let answer = Answer { info, at: now, latency, known_since: now };
+                let changed = sentinel.info().is_none_or(|earlier| !routes_alike(earlier, &info));
+                let answer = ProbeAnswer { info, at: now, latency, known_since: now };
                 *sentinel = Observed { contact: Ok(()), last: Some(answer) };
                 changed
             }
         }
     }
 
-    pub fn see_lookup(&mut self, name: &Endpoint, result: Result<Vec<SocketAddr>, String>) {
+    pub fn record_lookup(&mut self, name: &Endpoint, result: Result<Vec<SocketAddr>, String>) {
         match (self.lookups.get_mut(name), result) {
             (None, _) => {}
-            (Some(lookup), Ok(addresses)) => *lookup = Lookup { addresses, error: None },
+            (Some(lookup), Ok(addresses)) => *lookup = DnsLookup { addresses, error: None },
             (Some(lookup), Err(error)) => lookup.error = Some(error),
         }
     }
@@ -164,9 +171,9 @@ impl Observations {
             promoted.map(|member| &member.address).chain([&answer.info.master])
         });
         let addresses = chosen.chain(backends).flat_map(|name| self.addresses(name));
-        let nodes: Vec<_> = master.into_iter().chain(addresses.copied()).collect();
+        let servers: Vec<_> = master.into_iter().chain(addresses.copied()).collect();
         let sentinels: Vec<_> = sentinels.flat_map(|name| self.addresses(name)).copied().collect();
-        keep_exactly(&mut self.nodes, nodes);
+        keep_exactly(&mut self.servers, servers);
         keep_exactly(&mut self.sentinels, sentinels);
     }
 
@@ -188,7 +195,7 @@ impl Observations {
     }
 
     pub fn watches(&self, address: &SocketAddr) -> bool {
-        self.nodes.contains_key(address) || self.sentinels.contains_key(address)
+        self.servers.contains_key(address) || self.sentinels.contains_key(address)
     }
 
     /// Returns how many Sentinels a majority is counted over, reachable or not.
@@ -202,9 +209,9 @@ impl Observations {
 
     /// Whether every name and server has given an answer of some kind.
     pub fn is_complete(&self) -> bool {
-        let nodes = self.nodes.values().map(|node| &node.contact);
-        let mut contacts = nodes.chain(self.sentinels.values().map(|sentinel| &sentinel.contact));
-        self.lookups.values().all(|lookup| *lookup != Lookup::default())
+        let servers = self.servers.values().map(|server| &server.contact);
+        let mut contacts = servers.chain(self.sentinels.values().map(|sentinel| &sentinel.contact));
+        self.lookups.values().all(|lookup| *lookup != DnsLookup::default())
             && contacts.all(|contact| !matches!(contact, Err(RedisError::Closed | RedisError::Silent)))
     }
 
@@ -262,7 +269,7 @@ fn keep_exactly<K: Ord, V: Default>(map: &mut BTreeMap<K, V>, keys: impl IntoIte
 }
 
 /// Whether two views differ only in what routing ignores, such as the timers that change with every answer.
-fn is_same_news(one: &SentinelView, other: &SentinelView) -> bool {
+fn routes_alike(one: &SentinelView, other: &SentinelView) -> bool {
     fn members(view: &SentinelView) -> impl Iterator<Item = (&Endpoint, Option<&RunId>, bool)> {
         view.servers().chain(&view.peers).map(|it| (&it.address, it.run_id.as_ref(), it.promoted))
     }

@@ -8,54 +8,59 @@ use std::time::{Duration, Instant};
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::sentinel::{MasterAssessment, SentinelView};
 
-use super::observations::Answer;
-use super::view::{Node, View};
+use super::observations::ProbeAnswer;
+use super::view::{KnownServer, TopologyView};
 
 /// The wait is bounded, because Sentinels that cannot hear a master may also be unable to replace it.
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
+const MAX_WAIT: Duration = Duration::from_secs(5);
 
 /// A period in which the master did not answer the proxy, or no majority of the Sentinels confirmed it.
-pub struct Absence {
+pub struct MasterOutage {
     pub of: RunId,
     since: Instant,
     back_at: Option<Instant>,
     /// A replica fell silent along with the Sentinels, as it would in a partition.
     lost_a_replica: bool,
     /// This is when the replicas first confirmed the master in place of the Sentinels.
-    vouched_at: Option<Instant>,
+    replicas_confirmed_at: Option<Instant>,
 }
 
-impl Absence {
+impl MasterOutage {
     pub fn begin(of: RunId, now: Instant) -> Self {
-        Self { of, since: now, back_at: None, lost_a_replica: false, vouched_at: None }
+        Self { of, since: now, back_at: None, lost_a_replica: false, replicas_confirmed_at: None }
     }
 
-    pub fn go_on(&mut self, view: &View<'_>) {
+    pub fn update(&mut self, view: &TopologyView<'_>) {
         // A master that comes and goes must not make the wait endless.
-        self.back_at.take_if(|at| view.now > *at + LONGEST_WAIT);
-        let is_lost = |node: &Node<'_>| {
-            node.info.was_replica && node.is_unheard() && is_long(view.now - node.answered_at, view)
+        self.back_at.take_if(|at| view.now > *at + MAX_WAIT);
+        let is_lost = |server: &KnownServer<'_>| {
+            server.info.was_replica && server.is_unheard() && is_long(view.now - server.answered_at, view)
         };
-        self.lost_a_replica |= self.vouched_at.is_none() && view.nodes.iter().any(is_lost);
+        self.lost_a_replica |= self.replicas_confirmed_at.is_none() && view.servers.iter().any(is_lost);
     }
 
     /// Whether clients must go on waiting, though every replica follows the master. Links come back
     /// one by one, and a replica knows of no failover until it is promoted.
-    pub fn outlasts_the_replicas_word(&mut self, now: Instant) -> bool {
-        now < *self.vouched_at.get_or_insert(now) + LONGEST_WAIT && self.lost_a_replica
+    pub fn holds_despite_replicas(&mut self, now: Instant) -> bool {
+        now < *self.replicas_confirmed_at.get_or_insert(now) + MAX_WAIT && self.lost_a_replica
     }
 
-    /// Whether clients must go on waiting, though `node` answers and a majority names it.
-    pub fn lingers<'a>(&mut self, view: &View<'a>, node: Node<'a>) -> bool {
+    /// Whether clients must go on waiting, though `server` answers and a majority names it.
+    pub fn holds_despite_majority<'a>(&mut self, view: &TopologyView<'a>, server: KnownServer<'a>) -> bool {
         let back_at = *self.back_at.get_or_insert(view.now);
-        self.endangers(view, node, back_at) && view.now < back_at + LONGEST_WAIT
+        self.may_end_in_failover(view, server, back_at) && view.now < back_at + MAX_WAIT
     }
 
-    /// Whether the Sentinels may yet replace `node`, which was absent until that time.
-    pub fn endangers<'a>(&self, view: &View<'a>, node: Node<'a>, until: Instant) -> bool {
+    /// Whether the Sentinels may yet replace `server`, which was absent until that time.
+    pub fn may_end_in_failover<'a>(
+        &self,
+        view: &TopologyView<'a>,
+        server: KnownServer<'a>,
+        until: Instant,
+    ) -> bool {
         let was_long = is_long(until - self.since, view);
         // A slow answer may date from before the partition.
-        let hears = |voter: &&Answer<SentinelView>| {
+        let hears = |voter: &&ProbeAnswer<SentinelView>| {
             voter.info.assess_master() == MasterAssessment::Responsive && !is_long(voter.latency, view)
         };
         let is_near_down_after = view.now - self.since > view.down_after - view.down_after / 5;
@@ -68,12 +73,12 @@ impl Absence {
                 MasterAssessment::MayFailOver => true,
             }
         });
-        let is_at_risk = may_replace || view.votes_for(node).filter(hears).count() < view.majority();
-        node.is(&self.of) && was_long && is_at_risk
+        let is_at_risk = may_replace || view.votes_for(server).filter(hears).count() < view.majority();
+        server.is(&self.of) && was_long && is_at_risk
     }
 }
 
 /// TCP's backoff about doubles a silence, so a short one still ends well before down-after.
-fn is_long(silence: Duration, view: &View<'_>) -> bool {
+fn is_long(silence: Duration, view: &TopologyView<'_>) -> bool {
     silence > view.down_after / 5
 }

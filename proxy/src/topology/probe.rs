@@ -20,8 +20,8 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
 use super::TopologyConfig;
-use super::interval::Pace;
-use super::monitor::Event;
+use super::interval::ProbeRate;
+use super::monitor::ProbeEvent;
 use super::observations::ProbeResult;
 use super::write_check::WriteCheck;
 
@@ -34,14 +34,14 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE_AFTER_PROBLEM: Duration = Duration::from_secs(1);
 
 /// What to ask one kind of server. One value lasts for one connection.
-pub trait Question: Default + Send {
+pub trait ProbeKind: Default + Send {
     type Info: Send;
     const SERVER: ServerKind;
     const COMMAND: &'static str;
     const INTERVAL: Duration;
 
     fn login(config: &TopologyConfig) -> Option<&Login>;
-    fn event(address: SocketAddr, sighting: ProbeResult<Self::Info>) -> Event;
+    fn event(address: SocketAddr, result: ProbeResult<Self::Info>) -> ProbeEvent;
     fn ask(
         &mut self,
         connection: &mut AdminConnection,
@@ -59,50 +59,50 @@ pub trait Question: Default + Send {
 }
 
 #[derive(Default)]
-pub struct AskNode {
+pub struct RedisProbe {
     writes: WriteCheck,
 }
 
 #[derive(Default)]
-pub struct AskSentinel;
+pub struct SentinelProbe;
 
 pub struct Probe {
     pub address: SocketAddr,
     pub config: Arc<TopologyConfig>,
     pub transport: Transport,
-    pub events: mpsc::Sender<Event>,
-    pub pace: watch::Receiver<Pace>,
+    pub events: mpsc::Sender<ProbeEvent>,
+    pub rate: watch::Receiver<ProbeRate>,
 }
 
 /// How far one connection got.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Progress {
+enum ConnectionStage {
     None,
     Connected,
     /// Any TLS handshake is over.
-    Greeted,
+    Secured,
     Answered,
 }
 
 impl Probe {
-    pub async fn run<Q: Question>(mut self) {
+    pub async fn run<Q: ProbeKind>(mut self) {
         let mut ever_answered = false;
         let mut hang_ups = 0_u8;
         loop {
-            let (started, mut progress) = (Instant::now(), Progress::None);
-            let error = self.converse::<Q>(&mut progress).await;
-            ever_answered |= progress == Progress::Answered;
-            let hung_up = matches!(error, RedisError::Closed) && progress < Progress::Answered;
+            let (started, mut progress) = (Instant::now(), ConnectionStage::None);
+            let error = self.run_connection::<Q>(&mut progress).await;
+            ever_answered |= progress == ConnectionStage::Answered;
+            let hung_up = matches!(error, RedisError::Closed) && progress < ConnectionStage::Answered;
             hang_ups = if hung_up { hang_ups.saturating_add(1) } else { 0 };
             let error = match error.diagnose(Q::COMMAND, Q::SERVER) {
                 // A server that is dying, or that Sentinel is reconfiguring, also hangs up once or twice.
                 RedisError::Closed if hang_ups > 5 && !ever_answered => Problem::HangsUp.into(),
                 // A new connection cannot tell whether the busy process is the one we know.
                 RedisError::Busy => RedisError::Closed,
-                RedisError::Silent if progress == Progress::Connected && !ever_answered => {
+                RedisError::Silent if progress == ConnectionStage::Connected && !ever_answered => {
                     Problem::Tls(Failure::NotTls).into()
                 }
-                RedisError::Silent if progress == Progress::Greeted && !ever_answered => {
+                RedisError::Silent if progress == ConnectionStage::Secured && !ever_answered => {
                     Problem::NeverAnswers.into()
                 }
                 other => other,
@@ -111,15 +111,15 @@ impl Probe {
             match error {
                 RedisError::Unusable(Problem::UnknownMasterName(_)) => sleep(Q::INTERVAL).await,
                 RedisError::Unusable(_) => sleep(PAUSE_AFTER_PROBLEM).await,
-                // Sentinel kills every client of a node that it promotes: that is our cue to look.
-                _ if progress == Progress::Answered && started.elapsed() > INTERVAL_IN_DOUBT => {}
+                // Sentinel kills every client of a server that it promotes: that is our cue to look.
+                _ if progress == ConnectionStage::Answered && started.elapsed() > INTERVAL_IN_DOUBT => {}
                 _ => self.pause::<Q>().await,
             }
         }
     }
 
     /// Runs one connection to its end.
-    async fn converse<Q: Question>(&mut self, progress: &mut Progress) -> RedisError {
+    async fn run_connection<Q: ProbeKind>(&mut self, progress: &mut ConnectionStage) -> RedisError {
         let config = self.config.clone();
         let connect = async { Ok(AdminConnection::connect(self.address, Q::SERVER).await?) };
         let mut connection =
@@ -127,34 +127,35 @@ impl Probe {
                 Ok(connection) => connection,
                 Err(error) => return error,
             };
-        *progress = Progress::Connected;
+        *progress = ConnectionStage::Connected;
         // We would relay the probe, take ourselves for the master, and send each client round in a loop.
         if config.own_addresses.iter().any(|address| connection.reaches(*address)) {
             return Problem::IsThisProxy.into();
         }
-        if let Err(error) =
-            self.await_reply::<Q, _>(REPLY_TIMEOUT, self.greet::<Q>(&mut connection, progress)).await
+        if let Err(error) = self
+            .await_reply::<Q, _>(REPLY_TIMEOUT, self.handshake_and_log_in::<Q>(&mut connection, progress))
+            .await
         {
             return error;
         }
         let mut question = Q::default();
         let latencies = metrics::histogram!("rolecall_probe_duration_seconds", "server" => Q::SERVER.name());
         loop {
-            self.pace.mark_unchanged();
+            self.rate.mark_unchanged();
             let asked_at = Instant::now();
-            let sighting =
+            let result =
                 match self.await_reply::<Q, _>(REPLY_TIMEOUT, question.ask(&mut connection, &config)).await {
                     Ok(info) => {
-                        *progress = Progress::Answered;
+                        *progress = ConnectionStage::Answered;
                         latencies.record(asked_at.elapsed());
                         Ok((info, asked_at.elapsed()))
                     }
-                    Err(RedisError::Busy) if *progress == Progress::Answered => Err(RedisError::Busy),
+                    Err(RedisError::Busy) if *progress == ConnectionStage::Answered => Err(RedisError::Busy),
                     Err(error) => return error,
                 };
-            self.report::<Q>(sighting).await;
+            self.report::<Q>(result).await;
             if Q::SERVER == ServerKind::Redis {
-                let _ = self.events.send(Event::Answered(self.address, asked_at)).await;
+                let _ = self.events.send(ProbeEvent::Answered(self.address, asked_at)).await;
             }
             loop {
                 match self
@@ -173,19 +174,19 @@ impl Probe {
         }
     }
 
-    async fn greet<Q: Question>(
+    async fn handshake_and_log_in<Q: ProbeKind>(
         &self,
         connection: &mut AdminConnection,
-        progress: &mut Progress,
+        progress: &mut ConnectionStage,
     ) -> RedisResult<()> {
         self.transport.shake_hands(connection, self.address).await?;
-        *progress = Progress::Greeted;
+        *progress = ConnectionStage::Secured;
         self.transport.reset_login(connection).await?;
         self.transport.log_in(connection, Q::login(&self.config)).await
     }
 
     /// Reports silence early, but keeps waiting: a slow server's answer is still the quickest news.
-    async fn await_reply<Q: Question, T>(
+    async fn await_reply<Q: ProbeKind, T>(
         &self,
         limit: Duration,
         reply: impl Future<Output = RedisResult<T>>,
@@ -198,25 +199,27 @@ impl Probe {
         timeout(limit, reply).await?
     }
 
-    async fn pause<Q: Question>(&mut self) {
-        let interval = match *self.pace.borrow() {
-            Pace::InDoubt => INTERVAL_IN_DOUBT,
-            Pace::Steady => Q::INTERVAL,
-            Pace::Resting(rest) => Q::INTERVAL.mul_f64(rest.div_duration_f64(AskNode::INTERVAL).max(1.0)),
+    async fn pause<Q: ProbeKind>(&mut self) {
+        let interval = match *self.rate.borrow() {
+            ProbeRate::Fast => INTERVAL_IN_DOUBT,
+            ProbeRate::Normal => Q::INTERVAL,
+            ProbeRate::Idle(rest) => {
+                Q::INTERVAL.mul_f64(rest.div_duration_f64(RedisProbe::INTERVAL).max(1.0))
+            }
         };
         tokio::select! {
             () = sleep(interval) => {}
-            Ok(()) = self.pace.changed() => {}
+            Ok(()) = self.rate.changed() => {}
         }
     }
 
-    async fn report<Q: Question>(&self, sighting: ProbeResult<Q::Info>) {
+    async fn report<Q: ProbeKind>(&self, result: ProbeResult<Q::Info>) {
         // The monitor aborts its probes when it ends, so a closed channel needs no handling.
-        let _ = self.events.send(Q::event(self.address, sighting)).await;
+        let _ = self.events.send(Q::event(self.address, result)).await;
     }
 }
 
-impl Question for AskNode {
+impl ProbeKind for RedisProbe {
     type Info = ServerInfo;
     const SERVER: ServerKind = ServerKind::Redis;
     const COMMAND: &'static str = "INFO";
@@ -226,16 +229,16 @@ impl Question for AskNode {
         config.login.as_ref()
     }
 
-    fn event(address: SocketAddr, sighting: ProbeResult<ServerInfo>) -> Event {
-        Event::Node(address, sighting)
+    fn event(address: SocketAddr, result: ProbeResult<ServerInfo>) -> ProbeEvent {
+        ProbeEvent::Server(address, result)
     }
 
     async fn ask(&mut self, connection: &mut AdminConnection, _: &TopologyConfig) -> RedisResult<ServerInfo> {
-        let (mut node, sections) =
+        let (mut server, sections) =
             connection.server_info(&["replication", "persistence", "stats", "keyspace"]).await?;
-        self.writes.note_probe(sections, node.link().is_none() && !node.loading);
-        node.usage.writes = self.writes.state;
-        Ok(node)
+        self.writes.note_probe(sections, server.link().is_none() && !server.loading);
+        server.usage.writes = self.writes.state;
+        Ok(server)
     }
 
     async fn follow_up(
@@ -247,19 +250,19 @@ impl Question for AskNode {
     }
 }
 
-impl Question for AskSentinel {
+impl ProbeKind for SentinelProbe {
     type Info = SentinelView;
     const SERVER: ServerKind = ServerKind::Sentinel;
     const COMMAND: &'static str = "SENTINEL";
-    /// A failover shows on the nodes first, and that makes us ask at once.
+    /// A failover shows on the servers first, and that makes us ask at once.
     const INTERVAL: Duration = Duration::from_millis(250);
 
     fn login(config: &TopologyConfig) -> Option<&Login> {
         config.sentinel_login.as_ref()
     }
 
-    fn event(address: SocketAddr, sighting: ProbeResult<SentinelView>) -> Event {
-        Event::Sentinel(address, sighting)
+    fn event(address: SocketAddr, result: ProbeResult<SentinelView>) -> ProbeEvent {
+        ProbeEvent::Sentinel(address, result)
     }
 
     async fn ask(

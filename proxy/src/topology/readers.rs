@@ -10,16 +10,16 @@ use rolecall_redis::error::RedisError;
 use rolecall_redis::info::{Link, Role};
 use rolecall_redis::run_id::RunId;
 
-use super::view::{Node, View};
+use super::view::{KnownServer, TopologyView};
 use crate::routing::ServerRef;
 
 /// A replica that falls behind or goes silent keeps its connections for this long, so that one slow command does not
 /// close them all.
-const GRACE: Duration = Duration::from_secs(5);
+const GRACE_PERIOD: Duration = Duration::from_secs(5);
 /// In this last part of the grace period, its connections leave between commands.
-const NOTICE: Duration = Duration::from_secs(1);
+const RETIRE_PERIOD: Duration = Duration::from_secs(1);
 
-pub struct Readers {
+pub struct ReaderSelector {
     max_lag: Duration,
     /// Under a controller, a replica's priority is 0 only until it has a whole copy and once it is stopping.
     is_managed: bool,
@@ -30,7 +30,7 @@ pub struct Readers {
     kept_until: BTreeMap<RunId, Instant>,
 }
 
-impl Readers {
+impl ReaderSelector {
     pub fn new(max_lag: Duration, is_managed: bool) -> Self {
         Self {
             max_lag,
@@ -43,7 +43,11 @@ impl Readers {
     }
 
     /// Returns the replicas that are fit for new connections, and those that only keep the ones they have.
-    pub fn decide(&mut self, view: &View<'_>, master: Option<Node<'_>>) -> (Vec<ServerRef>, Vec<RunId>) {
+    pub fn decide(
+        &mut self,
+        view: &TopologyView<'_>,
+        master: Option<KnownServer<'_>>,
+    ) -> (Vec<ServerRef>, Vec<RunId>) {
         if let Some(master) = master {
             self.note_offset(master);
         }
@@ -51,19 +55,19 @@ impl Readers {
         let nowhere_better = master.is_none_or(|master| !master.is_alive());
         let (mut fit, mut lapsed) = (Vec::new(), Vec::new());
         let earlier = std::mem::take(&mut self.kept_until);
-        for node in &view.nodes {
-            if node.info.role == Role::Master || *node.contact == Err(RedisError::Refused) {
+        for server in &view.servers {
+            if server.info.role == Role::Master || *server.contact == Err(RedisError::Refused) {
                 continue;
             }
-            let run_id = node.info.run_id.clone();
+            let run_id = server.info.run_id.clone();
             let until = if master
-                .map_or_else(|| self.copies_external_master(*node), |master| self.is_fit(*node, master))
+                .map_or_else(|| self.copies_external_master(*server), |master| self.is_fit(*server, master))
             {
-                fit.push(node.target());
-                view.now + GRACE
+                fit.push(server.target());
+                view.now + GRACE_PERIOD
             } else if let Some(until) = earlier.get(&run_id).filter(|until| view.now < **until) {
                 lapsed.push(run_id.clone());
-                if nowhere_better && node.is_alive() { view.now + GRACE } else { *until }
+                if nowhere_better && server.is_alive() { view.now + GRACE_PERIOD } else { *until }
             } else {
                 continue;
             };
@@ -73,25 +77,26 @@ impl Readers {
     }
 
     /// Returns the replicas whose connections should leave now, while they have time and somewhere to go.
-    pub fn retiring(&self, view: &View<'_>, master: Option<Node<'_>>) -> Vec<RunId> {
+    pub fn retiring(&self, view: &TopologyView<'_>, master: Option<KnownServer<'_>>) -> Vec<RunId> {
         let has_master = master.is_some_and(|master| master.is_alive());
-        let has_notice = |node: &Node<'_>| {
-            self.kept_until.get(&node.info.run_id).is_some_and(|until| *until < view.now + NOTICE)
+        let is_near_the_end = |server: &KnownServer<'_>| {
+            self.kept_until.get(&server.info.run_id).is_some_and(|until| *until < view.now + RETIRE_PERIOD)
         };
         // A replica that is loading refuses every read, so its readers are better off held than left there.
-        let is_loading =
-            |node: &Node<'_>| node.info.loading && self.kept_until.contains_key(&node.info.run_id);
-        let retiring = view.nodes.iter().filter(|node| {
-            is_loading(node) || (has_master && (self.is_stopping(**node) || has_notice(node)))
+        let is_loading = |server: &KnownServer<'_>| {
+            server.info.loading && self.kept_until.contains_key(&server.info.run_id)
+        };
+        let retiring = view.servers.iter().filter(|server| {
+            is_loading(server) || (has_master && (self.is_stopping(**server) || is_near_the_end(server)))
         });
-        retiring.map(|node| node.info.run_id.clone()).collect()
+        retiring.map(|server| server.info.run_id.clone()).collect()
     }
 
-    fn is_stopping(&self, replica: Node<'_>) -> bool {
+    fn is_stopping(&self, replica: KnownServer<'_>) -> bool {
         self.is_managed && replica.info.is_unpromotable()
     }
 
-    fn copies_external_master(&self, replica: Node<'_>) -> bool {
+    fn copies_external_master(&self, replica: KnownServer<'_>) -> bool {
         let is_linked = replica.contact.is_ok() && replica.info.link() == Some(Link::Up);
         self.follow_external_master
             && is_linked
@@ -100,7 +105,7 @@ impl Readers {
             && !replica.info.has_replication_errors
     }
 
-    fn is_fit(&self, replica: Node<'_>, master: Node<'_>) -> bool {
+    fn is_fit(&self, replica: KnownServer<'_>, master: KnownServer<'_>) -> bool {
         let is_due = |at: Instant| at + self.max_lag <= replica.answered_at;
         let due = self.offsets.iter().rfind(|(at, _)| is_due(*at)).or(self.offsets.front());
         replica.contact.is_ok()
@@ -111,7 +116,7 @@ impl Readers {
             && due.is_some_and(|(_, offset)| replica.info.history.offset >= *offset)
     }
 
-    fn note_offset(&mut self, master: Node<'_>) {
+    fn note_offset(&mut self, master: KnownServer<'_>) {
         if self.master.as_ref().is_none_or(|run_id| !master.is(run_id)) {
             self.master = Some(master.info.run_id.clone());
             self.offsets.clear();

@@ -6,13 +6,13 @@ use std::time::Duration;
 use rolecall_redis::endpoint::Endpoint;
 use tokio::sync::mpsc;
 
-use super::monitor::Event;
+use super::monitor::ProbeEvent;
 
 /// The system resolver does not tell us the TTL.
 const INTERVAL: Duration = Duration::from_secs(1);
 
 /// The resolver's own timeout bounds a lookup. Abandoning one sooner would only pile up threads.
-pub async fn watch(name: Endpoint, events: mpsc::Sender<Event>) {
+pub async fn watch(name: Endpoint, events: mpsc::Sender<ProbeEvent>) {
     let Endpoint::Name(host, port) = &name else { return };
     loop {
         let result = match tokio::net::lookup_host((host.as_str(), *port)).await {
@@ -21,7 +21,7 @@ pub async fn watch(name: Endpoint, events: mpsc::Sender<Event>) {
             }
             Err(error) => Err(error.to_string()),
         };
-        if events.send(Event::Lookup(name.clone(), result)).await.is_err() {
+        if events.send(ProbeEvent::DnsLookup(name.clone(), result)).await.is_err() {
             return;
         }
         tokio::time::sleep(INTERVAL).await;

@@ -2,49 +2,50 @@
 
 use std::time::Instant;
 
-use super::master::{Basis, Election, Vacancy, Verdict};
+use super::master::{MasterReason, MasterSelection, MasterSelector, NoMasterReason};
 use super::observations::Observations;
-use super::readers::Readers;
-use super::view::View;
+use super::readers::ReaderSelector;
+use super::view::TopologyView;
 use super::{Status, TopologyConfig, master};
 use crate::routing::Routes;
 
 pub struct RouteSelector {
     pub observations: Observations,
-    election: Election,
-    pub(super) readers: Readers,
+    master_selector: MasterSelector,
+    pub(super) readers: ReaderSelector,
 }
 
-pub struct Ruling<'a> {
+pub struct RouteSelection<'a> {
     pub routes: Routes,
-    pub(super) view: View<'a>,
-    verdict: Verdict<'a>,
+    pub(super) view: TopologyView<'a>,
+    choice: MasterSelection<'a>,
 }
 
 impl RouteSelector {
     pub fn new(config: &TopologyConfig) -> Self {
         Self {
             observations: Observations::new(&config.backends, &config.sentinels),
-            election: Election::default(),
-            readers: Readers::new(config.max_replica_lag, config.managed),
+            master_selector: MasterSelector::default(),
+            readers: ReaderSelector::new(config.max_replica_lag, config.managed),
         }
     }
 
     pub fn update_watch_list(&mut self) {
-        self.observations.update_watch_list(self.election.sitting_address());
+        self.observations.update_watch_list(self.master_selector.current_address());
     }
 
     /// No server is master while `is_starting`, since the first to answer may be a deposed one.
-    pub fn rule(&mut self, now: Instant, is_first_look: bool) -> Ruling<'_> {
-        let view = View::new(&self.observations, now);
-        let verdict = if is_first_look { Err(Vacancy::Starting) } else { self.election.decide(&view) };
-        let master = verdict.as_ref().ok().map(|(node, _)| *node);
+    pub fn select(&mut self, now: Instant, is_starting: bool) -> RouteSelection<'_> {
+        let view = TopologyView::new(&self.observations, now);
+        let choice =
+            if is_starting { Err(NoMasterReason::Starting) } else { self.master_selector.decide(&view) };
+        let master = choice.as_ref().ok().map(|(server, _)| *server);
         let (readers, lapsed_readers) = self.readers.decide(&view, master);
         let routes = Routes {
-            master: verdict
+            master: choice
                 .as_ref()
                 .ok()
-                .map(|(node, basis)| (node.target(), master::health(&view, *node, *basis))),
+                .map(|(server, reason)| (server.target(), master::health(&view, *server, *reason))),
             readers,
             lapsed_readers,
             retiring_readers: self.readers.retiring(&view, master),
@@ -55,16 +56,16 @@ impl RouteSelector {
                 .filter_map(|it| Some(it.info()?.down_after))
                 .max(),
         };
-        Ruling { routes, view, verdict }
+        RouteSelection { routes, view, choice }
     }
 }
 
-impl Ruling<'_> {
+impl RouteSelection<'_> {
     pub fn describe(&self, is_managed: bool) -> Status {
-        Status::describe(&self.view, &self.verdict, &self.routes, is_managed)
+        Status::describe(&self.view, &self.choice, &self.routes, is_managed)
     }
 
     pub(super) fn is_in_doubt(&self) -> bool {
-        self.routes.serving_master().is_none() || matches!(self.verdict, Ok((_, Basis::Promoted)))
+        self.routes.serving_master().is_none() || matches!(self.choice, Ok((_, MasterReason::Promoted)))
     }
 }

@@ -13,9 +13,9 @@ use rolecall_redis::write_state::{WriteRefusal, WriteState};
 use serde::Serialize;
 
 use super::changes::ChangeLog;
-use super::master::{Vacancy, Verdict};
+use super::master::{MasterSelection, NoMasterReason};
 use super::observations::{Observed, is_alive};
-use super::view::View;
+use super::view::TopologyView;
 use crate::routing::{MasterHealth, Routes};
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -94,11 +94,11 @@ impl Status {
     }
 
     pub fn master_info(&self) -> Option<&ServerInfo> {
-        self.nodes.iter().find(|node| node.role == "master")?.info.as_ref()
+        self.nodes.iter().find(|server| server.role == "master")?.info.as_ref()
     }
 
     pub(super) fn is_master_loading(&self) -> bool {
-        let mut infos = self.nodes.iter().filter_map(|node| node.info.as_ref());
+        let mut infos = self.nodes.iter().filter_map(|server| server.info.as_ref());
         self.master
             .as_ref()
             .is_some_and(|master| infos.any(|info| info.run_id == master.run_id && info.loading))
@@ -128,33 +128,38 @@ impl Status {
     }
 
     /// Whether they differ at most in offsets, times and the reason.
-    pub(super) fn is_much_like(&self, other: &Self) -> bool {
-        let node = |it: &ServerStatus| {
+    pub(super) fn is_equivalent_to(&self, other: &Self) -> bool {
+        let server = |it: &ServerStatus| {
             (it.address, it.contact, it.role, it.serves_reads, it.run_id.clone(), it.link_up)
         };
         let sentinel = |it: &SentinelStatus| (it.address, it.contact, it.names.clone());
         (self.settled, &self.master, &self.problems) == (other.settled, &other.master, &other.problems)
             && self.write_refusal() == other.write_refusal()
-            && self.nodes.iter().map(node).eq(other.nodes.iter().map(node))
+            && self.nodes.iter().map(server).eq(other.nodes.iter().map(server))
             && self.sentinels.iter().map(sentinel).eq(other.sentinels.iter().map(sentinel))
     }
 
     /// Fills in what the present shows. The status log adds the fields that depend on the past.
-    pub(super) fn describe(view: &View<'_>, verdict: &Verdict<'_>, routes: &Routes, managed: bool) -> Self {
-        let master = verdict.as_ref().ok().map(|(node, _)| node.info);
+    pub(super) fn describe(
+        view: &TopologyView<'_>,
+        choice: &MasterSelection<'_>,
+        routes: &Routes,
+        managed: bool,
+    ) -> Self {
+        let master = choice.as_ref().ok().map(|(server, _)| server.info);
         let observations = view.observations;
         Self {
-            settled: !matches!(verdict, Err(Vacancy::Starting)),
+            settled: !matches!(choice, Err(NoMasterReason::Starting)),
             master: (routes.master.clone()).map(|(target, health)| MasterStatus {
                 address: target.address,
                 run_id: target.run_id,
                 health,
             }),
-            reason: verdict.as_ref().map_or_else(ToString::to_string, |(_, basis)| basis.to_string()),
+            reason: choice.as_ref().map_or_else(ToString::to_string, |(_, reason)| reason.to_string()),
             nodes: observations
-                .nodes
+                .servers
                 .iter()
-                .map(|(address, seen)| node(*address, seen, master, routes))
+                .map(|(address, seen)| server(*address, seen, master, routes))
                 .collect(),
             sentinels: observations
                 .sentinels
@@ -168,7 +173,7 @@ impl Status {
     }
 }
 
-fn node(
+fn server(
     address: SocketAddr,
     seen: &Observed<ServerInfo>,
     master: Option<&ServerInfo>,
@@ -224,10 +229,10 @@ fn contact(contact: &RedisResult<()>) -> &'static str {
 }
 
 /// Returns one entry for each cause, however many servers share it.
-fn problems(view: &View<'_>, managed: bool) -> Vec<ProblemStatus> {
+fn problems(view: &TopologyView<'_>, managed: bool) -> Vec<ProblemStatus> {
     let observations = view.observations;
     let mut servers = BTreeMap::<String, Vec<String>>::new();
-    let nodes = observations.nodes.iter().map(|(address, node)| (address, &node.contact));
+    let nodes = observations.servers.iter().map(|(address, server)| (address, &server.contact));
     for (address, contact) in
         nodes.chain(observations.sentinels.iter().map(|(address, seen)| (address, &seen.contact)))
     {

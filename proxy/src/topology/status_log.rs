@@ -12,11 +12,11 @@ use super::changes::{Change, ChangeLog};
 use super::{MasterStatus, Status};
 use crate::routing::MasterHealth;
 
-pub struct Journal {
+pub struct StatusLog {
     master: Option<MasterStatus>,
     /// This is the latest master, even if it has been deposed since.
     last_master: Option<(RunId, SocketAddr)>,
-    vacancy: String,
+    no_master: String,
     /// This holds the problem that was last logged for each server, until that server answers properly.
     problems: BTreeMap<String, String>,
     contacts: BTreeMap<SocketAddr, bool>,
@@ -28,12 +28,12 @@ pub struct Journal {
     change_log: ChangeLog,
 }
 
-impl Journal {
+impl StatusLog {
     pub fn new(now: Instant) -> Self {
         Self {
             master: None,
             last_master: None,
-            vacancy: String::new(),
+            no_master: String::new(),
             problems: BTreeMap::new(),
             contacts: BTreeMap::new(),
             changes: 0,
@@ -87,9 +87,9 @@ impl Journal {
         let outage_ms = self.outage(now).as_millis() as u64;
         let before = std::mem::replace(&mut self.master, status.master.clone());
         let Some(master) = &status.master else {
-            if before.is_some() || self.vacancy != reason {
+            if before.is_some() || self.no_master != reason {
                 warn!(reason, "no master; clients are held");
-                self.vacancy = reason.into();
+                self.no_master = reason.into();
             }
             return;
         };
@@ -172,6 +172,6 @@ impl Journal {
 }
 
 fn contacts(status: &Status) -> Vec<(SocketAddr, &'static str)> {
-    let nodes = status.nodes.iter().map(|node| (node.address, node.contact));
+    let nodes = status.nodes.iter().map(|server| (server.address, server.contact));
     nodes.chain(status.sentinels.iter().map(|sentinel| (sentinel.address, sentinel.contact))).collect()
 }

@@ -8,12 +8,12 @@ use rolecall_redis::error::RedisError;
 use rolecall_redis::info::{History, Link, Role, ServerInfo};
 use rolecall_redis::sentinel::{MasterAssessment, SentinelEntry, SentinelView};
 
-use super::lineage::Objection;
+use super::lineage::Disqualification;
 use super::master;
-use super::master::{Basis, Election, Vacancy};
+use super::master::{MasterReason, MasterSelector, NoMasterReason};
 use super::observations::Observations;
-use super::readers::Readers;
-use super::view::View;
+use super::readers::ReaderSelector;
+use super::view::TopologyView;
 use crate::routing::MasterHealth;
 
 const A: u16 = 1;
@@ -53,8 +53,8 @@ fn promoted(run: &str, offset: u64) -> ServerInfo {
 
 struct World {
     observations: Observations,
-    election: Election,
-    readers: Readers,
+    master_selector: MasterSelector,
+    readers: ReaderSelector,
     now: Instant,
 }
 
@@ -63,8 +63,9 @@ impl World {
     fn new(sentinels: &[u16]) -> Self {
         let listed: Vec<_> = sentinels.iter().copied().map(endpoint).collect();
         let observations = Observations::new(&[A, B, C].map(endpoint), &listed);
-        let readers = Readers::new(Duration::from_secs(1), false);
-        let mut world = Self { observations, election: Election::default(), readers, now: Instant::now() };
+        let readers = ReaderSelector::new(Duration::from_secs(1), false);
+        let mut world =
+            Self { observations, master_selector: MasterSelector::default(), readers, now: Instant::now() };
         world.observations.update_watch_list(None);
         world.says(A, master("a", "one", 100));
         world.says(B, replica("b", "one", 100, Link::Up)).says(C, replica("c", "one", 100, Link::Up));
@@ -75,8 +76,8 @@ impl World {
         world
     }
 
-    fn says(&mut self, node: u16, info: ServerInfo) -> &mut Self {
-        self.observations.see_node(at(node), Ok((info, Duration::ZERO)), self.now);
+    fn says(&mut self, server: u16, info: ServerInfo) -> &mut Self {
+        self.observations.record_server(at(server), Ok((info, Duration::ZERO)), self.now);
         self
     }
 
@@ -85,8 +86,8 @@ impl World {
     }
 
     /// What each Sentinel thinks of A.
-    fn thinks(&mut self, opinions: [MasterAssessment; 3]) -> &mut Self {
-        SENTINELS.into_iter().zip(opinions).for_each(|(it, opinion)| _ = self.reports(it, A, None, opinion));
+    fn thinks(&mut self, healths: [MasterAssessment; 3]) -> &mut Self {
+        SENTINELS.into_iter().zip(healths).for_each(|(it, health)| _ = self.reports(it, A, None, health));
         self
     }
 
@@ -95,7 +96,7 @@ impl World {
         sentinel: u16,
         master: u16,
         promoted: Option<u16>,
-        opinion: MasterAssessment,
+        health: MasterAssessment,
     ) -> &mut Self {
         let entry = |(port, run): (u16, &str)| SentinelEntry {
             run_id: Some(run.into()),
@@ -112,20 +113,20 @@ impl World {
             replicas,
             peers: peers.map(endpoint).map(SentinelEntry::at).collect(),
             down_after: Duration::from_secs(5),
-            is_ping_overdue: opinion == MasterAssessment::PingOverdue,
-            failing_over: opinion == MasterAssessment::MayFailOver,
+            is_ping_overdue: health == MasterAssessment::PingOverdue,
+            failing_over: health == MasterAssessment::MayFailOver,
             ..SentinelView::of(endpoint(master), 0)
         };
-        assert_eq!(info.assess_master(), opinion);
-        self.observations.see_sentinel(at(sentinel), Ok((info, Duration::ZERO)), self.now);
+        assert_eq!(info.assess_master(), health);
+        self.observations.record_sentinel(at(sentinel), Ok((info, Duration::ZERO)), self.now);
         self.observations.update_watch_list(None);
         self
     }
 
     fn goes(&mut self, servers: &[u16], contact: RedisError) -> &mut Self {
         for server in servers {
-            self.observations.see_node(at(*server), Err(contact.clone()), self.now);
-            self.observations.see_sentinel(at(*server), Err(contact.clone()), self.now);
+            self.observations.record_server(at(*server), Err(contact.clone()), self.now);
+            self.observations.record_sentinel(at(*server), Err(contact.clone()), self.now);
         }
         self.observations.update_watch_list(None);
         self
@@ -137,40 +138,43 @@ impl World {
     }
 
     fn restart_proxy(&mut self) -> &mut Self {
-        self.election = Election::default();
+        self.master_selector = MasterSelector::default();
         self
     }
 
-    fn verdict(&mut self) -> Result<(u16, Basis), Vacancy> {
-        let view = View::new(&self.observations, self.now);
-        self.election.decide(&view).map(|(node, basis)| (node.address.port(), basis))
+    fn choice(&mut self) -> Result<(u16, MasterReason), NoMasterReason> {
+        let view = TopologyView::new(&self.observations, self.now);
+        self.master_selector.decide(&view).map(|(server, reason)| (server.address.port(), reason))
     }
 
-    fn master(&mut self) -> Result<u16, Vacancy> {
-        self.verdict().map(|(port, _)| port)
+    fn master(&mut self) -> Result<u16, NoMasterReason> {
+        self.choice().map(|(port, _)| port)
     }
 
     /// The ports of the fit replicas, and how many more keep their connections.
     fn readers(&mut self) -> (Vec<u16>, usize) {
-        let view = View::new(&self.observations, self.now);
-        let master = self.election.decide(&view).ok().map(|(node, _)| node);
+        let view = TopologyView::new(&self.observations, self.now);
+        let master = self.master_selector.decide(&view).ok().map(|(server, _)| server);
         let (fit, lapsed) = self.readers.decide(&view, master);
         (fit.iter().map(|target| target.address.port()).collect(), lapsed.len())
     }
 }
 
-fn barred(node: u16, objection: Objection) -> Result<u16, Vacancy> {
-    Err(Vacancy::Barred(at(node), objection))
+fn disqualified(server: u16, disqualification: Disqualification) -> Result<u16, NoMasterReason> {
+    Err(NoMasterReason::Disqualified(at(server), disqualification))
 }
 
 #[test]
 fn the_promoted_replica_is_followed_before_a_majority_names_it() {
     let mut world = World::new(&SENTINELS);
-    assert_eq!(world.says(B, promoted("b", 100)).master(), barred(A, Objection::Superseded { by: at(B) }));
-    assert_eq!(world.names(11, A, Some(B)).verdict(), Ok((B, Basis::Promoted)));
+    assert_eq!(
+        world.says(B, promoted("b", 100)).master(),
+        disqualified(A, Disqualification::Superseded { by: at(B) })
+    );
+    assert_eq!(world.names(11, A, Some(B)).choice(), Ok((B, MasterReason::Promoted)));
     // The leader finishes before we have heard from the others.
-    assert_eq!(world.names(11, B, None).verdict(), Ok((B, Basis::RecentlyConfirmed)));
-    assert_eq!(world.names(12, B, None).verdict(), Ok((B, Basis::Majority { votes: 2, of: 3 })));
+    assert_eq!(world.names(11, B, None).choice(), Ok((B, MasterReason::RecentlyConfirmed)));
+    assert_eq!(world.names(12, B, None).choice(), Ok((B, MasterReason::Majority { votes: 2, of: 3 })));
 }
 
 #[test]
@@ -179,32 +183,32 @@ fn a_promotion_that_no_majority_confirms_lapses() {
     assert_eq!(world.says(B, promoted("b", 100)).names(11, A, Some(B)).master(), Ok(B));
     assert_eq!(
         world.goes(&[11], RedisError::Silent).after(5).master(),
-        barred(A, Objection::Superseded { by: at(B) })
+        disqualified(A, Disqualification::Superseded { by: at(B) })
     );
     assert_eq!(world.says(B, replica("b", "one", 100, Link::Up)).master(), Ok(A));
 }
 
 #[test]
-fn a_promoted_node_with_another_history_gets_no_shortcut_and_stops_the_old_master() {
+fn a_promoted_server_with_another_history_gets_no_shortcut_and_stops_the_old_master() {
     let mut world = World::new(&SENTINELS);
     world.goes(&[C], RedisError::Refused).says(B, master("b", "other", 0)).names(11, A, Some(B));
-    assert_eq!(world.master(), Err(Vacancy::Promoting(at(B))));
+    assert_eq!(world.master(), Err(NoMasterReason::Promoting(at(B))));
 }
 
 #[test]
-fn a_majority_for_a_node_we_cannot_reach_deposes_the_one_we_can() {
+fn a_majority_for_a_server_we_cannot_reach_deposes_the_one_we_can() {
     let mut world = World::new(&SENTINELS);
     world.goes(&[B], RedisError::Silent).names(11, B, None);
     assert_eq!(world.master(), Ok(A));
-    assert_eq!(world.names(12, B, None).master(), Err(Vacancy::NamedIsAway(endpoint(B))));
+    assert_eq!(world.names(12, B, None).master(), Err(NoMasterReason::NamedIsUnreachable(endpoint(B))));
 }
 
 #[test]
 fn losing_only_the_sentinels_or_only_the_replicas_stops_nothing() {
     let mut world = World::new(&SENTINELS);
     assert_eq!(
-        world.goes(&SENTINELS, RedisError::Silent).after(60).verdict(),
-        Ok((A, Basis::ReplicasFollow))
+        world.goes(&SENTINELS, RedisError::Silent).after(60).choice(),
+        Ok((A, MasterReason::ReplicasFollow))
     );
     assert_eq!(World::new(&SENTINELS).goes(&[B, C], RedisError::Silent).after(60).master(), Ok(A));
 }
@@ -217,7 +221,7 @@ fn a_proxy_cut_off_with_the_master_stops_before_down_after_is_up() {
         world.goes(&[12, 13, C], RedisError::Silent);
         assert_eq!(world.after(4).names(11, A, None).master(), Ok(A));
         world.now += Duration::from_millis(850);
-        assert_eq!(world.master(), Err(Vacancy::NoMajority { answering: 1, of: 3 }));
+        assert_eq!(world.master(), Err(NoMasterReason::NoMajority { answering: 1, of: 3 }));
     }
 }
 
@@ -250,26 +254,33 @@ fn a_master_that_was_long_away_waits_a_while_for_the_sentinels_to_hear_it() {
         world.after(seconds).says(A, master("a", "one", 100)).thinks([Responsive, PingOverdue, PingOverdue]);
         world
     };
-    let confirmed = Ok((A, Basis::Majority { votes: 3, of: 3 }));
+    let confirmed = Ok((A, MasterReason::Majority { votes: 3, of: 3 }));
     // Seen from either side of the partition.
     for away in [&[A][..], &[12, 13]] {
-        assert_eq!(back_after(1, away).verdict(), confirmed);
+        assert_eq!(back_after(1, away).choice(), confirmed);
         let mut world = back_after(3, away);
-        assert_eq!(world.verdict(), Ok((A, Basis::Missed)));
-        assert_eq!(world.thinks([Responsive, Responsive, MayFailOver]).verdict(), Ok((A, Basis::Missed)));
-        assert_eq!(world.thinks([Responsive, Responsive, PingOverdue]).verdict(), confirmed);
+        assert_eq!(world.choice(), Ok((A, MasterReason::Missed)));
+        assert_eq!(
+            world.thinks([Responsive, Responsive, MayFailOver]).choice(),
+            Ok((A, MasterReason::Missed))
+        );
+        assert_eq!(world.thinks([Responsive, Responsive, PingOverdue]).choice(), confirmed);
 
         let mut world = back_after(3, away);
-        assert_eq!(world.verdict(), Ok((A, Basis::Missed)));
-        assert_eq!(world.after(5).thinks([PingOverdue; 3]).verdict(), confirmed);
+        assert_eq!(world.choice(), Ok((A, MasterReason::Missed)));
+        assert_eq!(world.after(5).thinks([PingOverdue; 3]).choice(), confirmed);
     }
 }
 
 #[test]
-fn a_script_counts_as_absence_until_the_sentinels_hear_the_master_again() {
+fn a_script_counts_as_an_outage_until_the_sentinels_hear_the_master_again() {
     let health = |world: &mut World| {
-        let view = View::new(&world.observations, world.now);
-        world.election.decide(&view).map(|(node, basis)| master::health(&view, node, basis)).unwrap()
+        let view = TopologyView::new(&world.observations, world.now);
+        world
+            .master_selector
+            .decide(&view)
+            .map(|(server, reason)| master::health(&view, server, reason))
+            .unwrap()
     };
     for (contact, during) in
         [(RedisError::Busy, MasterHealth::Busy), (RedisError::Closed, MasterHealth::Unconfirmed)]
@@ -294,37 +305,37 @@ fn a_sentinel_that_falls_silent_when_it_could_replace_the_master_still_counts() 
         let mut world = World::new(&SENTINELS);
         assert_eq!(world.goes(&[A], RedisError::Busy).master(), Ok(A));
         world.after(seconds).thinks([Responsive, Responsive, last_word]).goes(&[13], RedisError::Silent);
-        assert_eq!(world.says(A, master("a", "one", 100)).verdict(), Ok((A, Basis::Missed)));
-        assert!(matches!(world.after(5).verdict(), Ok((A, Basis::Majority { .. }))));
+        assert_eq!(world.says(A, master("a", "one", 100)).choice(), Ok((A, MasterReason::Missed)));
+        assert!(matches!(world.after(5).choice(), Ok((A, MasterReason::Majority { .. }))));
 
         // What it said before an absence began does not prolong that one.
         assert_eq!(world.after(1).goes(&[A], RedisError::Busy).master(), Ok(A));
         world.after(6).says(A, master("a", "one", 100));
-        assert!(matches!(world.verdict(), Ok((A, Basis::Majority { .. }))));
+        assert!(matches!(world.choice(), Ok((A, MasterReason::Majority { .. }))));
     }
 }
 
 #[test]
-fn replicas_that_are_back_before_the_sentinels_do_not_vouch_at_once() {
+fn replicas_that_are_back_before_the_sentinels_do_not_confirm_the_master_at_once() {
     let healed_after = |seconds| {
         let mut world = World::new(&SENTINELS);
         assert_eq!(world.goes(&[B, C, 12, 13], RedisError::Silent).master(), Ok(A));
-        _ = world.after(seconds).verdict();
+        _ = world.after(seconds).choice();
         world.says(B, replica("b", "one", 100, Link::Up)).says(C, replica("c", "one", 100, Link::Up));
         world
     };
-    assert_eq!(healed_after(1).after(4).verdict(), Ok((A, Basis::ReplicasFollow)));
-    assert_eq!(healed_after(3).after(2).verdict(), Ok((A, Basis::Missed)));
+    assert_eq!(healed_after(1).after(4).choice(), Ok((A, MasterReason::ReplicasFollow)));
+    assert_eq!(healed_after(3).after(2).choice(), Ok((A, MasterReason::Missed)));
 
     let mut world = healed_after(6);
-    assert_eq!(world.verdict(), Err(Vacancy::Missed(at(A))));
-    assert_eq!(world.after(5).verdict(), Ok((A, Basis::ReplicasFollow)));
+    assert_eq!(world.choice(), Err(NoMasterReason::Missed(at(A))));
+    assert_eq!(world.after(5).choice(), Ok((A, MasterReason::ReplicasFollow)));
 
     let mut world = healed_after(6);
     assert!(world.master().is_err());
     assert!(matches!(
-        world.thinks([MasterAssessment::Responsive; 3]).verdict(),
-        Ok((A, Basis::Majority { .. }))
+        world.thinks([MasterAssessment::Responsive; 3]).choice(),
+        Ok((A, MasterReason::Majority { .. }))
     ));
 }
 
@@ -334,27 +345,30 @@ fn an_answer_that_waited_out_the_partition_is_no_word_for_the_master() {
     let stale = world.observations.sentinels[&at(12)].info().unwrap().clone();
     assert_eq!(world.goes(&[12, 13], RedisError::Silent).master(), Ok(A));
     let now = world.after(3).now;
-    world.observations.see_sentinel(at(12), Ok((stale, Duration::from_secs(3))), now);
-    assert_eq!(world.verdict(), Ok((A, Basis::Missed)));
-    assert!(matches!(world.names(12, A, None).verdict(), Ok((A, Basis::Majority { .. }))));
+    world.observations.record_sentinel(at(12), Ok((stale, Duration::from_secs(3))), now);
+    assert_eq!(world.choice(), Ok((A, MasterReason::Missed)));
+    assert!(matches!(world.names(12, A, None).choice(), Ok((A, MasterReason::Majority { .. }))));
 }
 
 #[test]
 fn discovered_sentinels_outlive_the_one_that_was_listed() {
     let mut world = World::new(&[11]);
     world.goes(&[11], RedisError::Refused).after(60).names(12, A, None).names(13, A, None);
-    assert_eq!(world.restart_proxy().verdict(), Ok((A, Basis::Majority { votes: 2, of: 3 })));
+    assert_eq!(world.restart_proxy().choice(), Ok((A, MasterReason::Majority { votes: 2, of: 3 })));
 }
 
 #[test]
-fn a_stranger_is_not_master_even_when_it_is_the_only_claimant() {
+fn an_unknown_server_is_not_master_even_when_it_is_the_only_claimant() {
     let mut world = World::new(&SENTINELS);
     assert_eq!(world.says(C, master("stranger", "other", 9)).master(), Ok(A));
-    assert_eq!(world.goes(&[A], RedisError::Refused).master(), Err(Vacancy::NamedIsAway(endpoint(A))));
+    assert_eq!(
+        world.goes(&[A], RedisError::Refused).master(),
+        Err(NoMasterReason::NamedIsUnreachable(endpoint(A)))
+    );
 }
 
 #[test]
-fn a_master_that_restarts_with_less_than_a_replica_is_barred() {
+fn a_master_that_restarts_with_less_than_a_replica_is_disqualified() {
     for sentinels in [&SENTINELS[..], &[]] {
         for restarted in [master("a2", "new", 0), restored("a2", 99)] {
             let mut world = World::new(sentinels);
@@ -362,7 +376,7 @@ fn a_master_that_restarts_with_less_than_a_replica_is_barred() {
                 .says(A, restarted)
                 .says(B, replica("b", "one", 100, Link::Lost))
                 .goes(&[C], RedisError::Refused);
-            let expected = barred(A, Objection::LacksWrites { held_by: at(B) });
+            let expected = disqualified(A, Disqualification::LacksWrites { held_by: at(B) });
             assert_eq!(world.master(), expected);
             assert_eq!(world.restart_proxy().after(600).master(), expected);
         }
@@ -380,9 +394,12 @@ fn a_master_that_restarts_with_everything_is_master_again() {
 fn a_restarted_master_waits_for_a_silent_replica_but_not_for_ever() {
     let mut world = World::new(&SENTINELS);
     world.goes(&[B, C], RedisError::Silent).says(A, master("a2", "new", 0));
-    assert_eq!(world.after(29).master(), barred(A, Objection::LacksWrites { held_by: at(B) }));
-    world.observations.nodes.values_mut().skip(1).for_each(|node| node.last = None);
-    assert_eq!(world.restart_proxy().master(), barred(A, Objection::MayLackWrites { silent: at(B) }));
+    assert_eq!(world.after(29).master(), disqualified(A, Disqualification::LacksWrites { held_by: at(B) }));
+    world.observations.servers.values_mut().skip(1).for_each(|server| server.last = None);
+    assert_eq!(
+        world.restart_proxy().master(),
+        disqualified(A, Disqualification::MayLackWrites { silent: at(B) })
+    );
     assert_eq!(world.after(1).master(), Ok(A));
 }
 
@@ -407,21 +424,21 @@ fn a_replica_that_boots_as_master_from_its_snapshot_is_no_descendant() {
 #[test]
 fn of_two_claimants_the_descendant_wins_else_the_current_one_else_nobody() {
     let mut world = World::new(&[]);
-    assert_eq!(world.says(B, promoted("b", 100)).verdict(), Ok((B, Basis::Descendant)));
+    assert_eq!(world.says(B, promoted("b", 100)).choice(), Ok((B, MasterReason::Descendant)));
     assert_eq!(world.restart_proxy().master(), Ok(B));
 
     let mut world = World::new(&[]);
     world.goes(&[C], RedisError::Refused).says(B, master("other", "other", 0));
-    assert_eq!(world.verdict(), Ok((A, Basis::Sitting)));
+    assert_eq!(world.choice(), Ok((A, MasterReason::Current)));
     assert_eq!(world.goes(&[A], RedisError::Silent).master(), Ok(A));
-    assert_eq!(world.restart_proxy().master(), Err(Vacancy::Rivals(at(B), at(A))));
+    assert_eq!(world.restart_proxy().master(), Err(NoMasterReason::ConflictingMasters(at(B), at(A))));
 }
 
 #[test]
 fn an_ancestor_does_not_return_because_its_descendant_died() {
     let mut world = World::new(&[]);
     world.says(B, promoted("b", 100)).goes(&[B, C], RedisError::Refused).after(600);
-    assert_eq!(world.master(), barred(A, Objection::Superseded { by: at(B) }));
+    assert_eq!(world.master(), disqualified(A, Disqualification::Superseded { by: at(B) }));
     assert_eq!(world.says(C, replica("c", "one", 100, Link::Up)).master(), Ok(A));
 }
 
@@ -432,7 +449,10 @@ fn silence_or_a_reload_keeps_the_master_but_a_restart_or_demotion_drops_it() {
         let loading = ServerInfo { loading: true, ..master("a", "one", 100) };
         assert_eq!(World::new(sentinels).says(A, loading.clone()).master(), Ok(A));
         let restarted = ServerInfo { run_id: "a2".into(), ..loading };
-        assert_eq!(World::new(sentinels).says(A, restarted).master(), barred(A, Objection::Loading));
+        assert_eq!(
+            World::new(sentinels).says(A, restarted).master(),
+            disqualified(A, Disqualification::Loading)
+        );
         assert!(World::new(sentinels).says(A, replica("a", "one", 100, Link::NeverUp)).master().is_err());
     }
 }
@@ -441,15 +461,15 @@ fn silence_or_a_reload_keeps_the_master_but_a_restart_or_demotion_drops_it() {
 fn one_server_at_two_addresses_is_one_claimant() {
     let mut world = World::new(&[]);
     assert_eq!(
-        world.says(C, master("a", "one", 100)).restart_proxy().verdict(),
-        Ok((A, Basis::OnlyClaimant))
+        world.says(C, master("a", "one", 100)).restart_proxy().choice(),
+        Ok((A, MasterReason::OnlyClaimant))
     );
 }
 
 #[test]
 fn a_master_announced_at_an_address_we_cannot_reach_is_found_by_its_run_id() {
     let mut world = World::new(&SENTINELS);
-    world.observations.nodes.insert(at(A), Default::default());
+    world.observations.servers.insert(at(A), Default::default());
     assert_eq!(world.says(C, master("a", "one", 100)).restart_proxy().master(), Ok(C));
 }
 
@@ -478,16 +498,16 @@ fn an_ancestor_does_not_return_because_its_descendant_restarted() {
     let mut world = World::new(&[]);
     assert_eq!(world.goes(&[C], RedisError::Refused).says(B, promoted("b", 100)).master(), Ok(B));
     let loading = ServerInfo { loading: true, ..master("b2", "new", 0) };
-    assert_eq!(world.says(B, loading).master(), barred(A, Objection::Superseded { by: at(B) }));
+    assert_eq!(world.says(B, loading).master(), disqualified(A, Disqualification::Superseded { by: at(B) }));
 }
 
 #[test]
 fn a_new_proxy_learns_of_a_silent_successor_from_its_replica() {
     let mut world = World::new(&[]);
-    world.observations.nodes.insert(at(B), Default::default());
+    world.observations.servers.insert(at(B), Default::default());
     let moved_on = ServerInfo { fork: promoted("b", 100).fork, ..replica("c", "b", 150, Link::Up) };
     world.goes(&[B], RedisError::Silent).says(C, moved_on);
-    assert_eq!(world.restart_proxy().master(), barred(A, Objection::Abandoned { by: at(C) }));
+    assert_eq!(world.restart_proxy().master(), disqualified(A, Disqualification::Abandoned { by: at(C) }));
 }
 
 #[test]
@@ -502,7 +522,10 @@ fn with_the_sentinels_away_a_slow_replica_stops_writes_only_while_it_is_slow() {
     let mut world = World::new(&SENTINELS);
     assert_eq!(world.goes(&SENTINELS, RedisError::Silent).after(60).master(), Ok(A));
     assert!(world.after(6).goes(&[B], RedisError::Silent).master().is_err());
-    assert_eq!(world.says(B, replica("b", "one", 100, Link::Up)).verdict(), Ok((A, Basis::ReplicasFollow)));
+    assert_eq!(
+        world.says(B, replica("b", "one", 100, Link::Up)).choice(),
+        Ok((A, MasterReason::ReplicasFollow))
+    );
 }
 
 #[test]
@@ -510,15 +533,18 @@ fn with_the_sentinels_away_a_replica_must_be_silent_for_down_after_to_depose_the
     let stalled = || {
         let mut world = World::new(&SENTINELS);
         world.goes(&SENTINELS, RedisError::Silent).after(60).says(B, replica("b", "one", 100, Link::Up));
-        assert_eq!(world.goes(&[B], RedisError::Silent).after(4).verdict(), Ok((A, Basis::Awaiting(at(B)))));
+        assert_eq!(
+            world.goes(&[B], RedisError::Silent).after(4).choice(),
+            Ok((A, MasterReason::Awaiting(at(B))))
+        );
         world
     };
     assert!(stalled().after(1).master().is_err());
     assert!(stalled().goes(&[B], RedisError::Refused).master().is_err());
     assert!(stalled().says(B, promoted("b", 100)).master().is_err());
     let mut world = stalled();
-    assert_eq!(world.names(11, A, None).names(12, A, None).verdict(), Ok((A, Basis::Awaiting(at(B)))));
-    assert!(matches!(world.after(1).verdict(), Ok((A, Basis::Majority { .. }))));
+    assert_eq!(world.names(11, A, None).names(12, A, None).choice(), Ok((A, MasterReason::Awaiting(at(B)))));
+    assert!(matches!(world.after(1).choice(), Ok((A, MasterReason::Majority { .. }))));
 }
 
 #[test]
@@ -534,17 +560,17 @@ fn a_master_that_was_demoted_and_promoted_between_two_probes_has_lost_its_trust(
             .is_err()
     );
     world.says(B, replica("b", "a", 100, Link::Up)).says(C, replica("c", "a", 100, Link::Up));
-    assert_eq!(world.verdict(), Ok((A, Basis::ReplicasFollow)));
+    assert_eq!(world.choice(), Ok((A, MasterReason::ReplicasFollow)));
 }
 
 #[test]
-fn dead_replicas_never_crowd_out_the_node_that_sentinel_names() {
+fn dead_replicas_never_crowd_out_the_server_that_sentinel_names() {
     let mut world = World::new(&SENTINELS);
     let mut info = world.observations.sentinels[&at(11)].info().unwrap().clone();
     let dead = |port| SentinelEntry { promoted: port == 198, ..SentinelEntry::at(endpoint(port)) };
     info.replicas.extend((100..200).map(dead));
     info.master = endpoint(199);
-    world.observations.see_sentinel(at(11), Ok((info, Duration::ZERO)), world.now);
+    world.observations.record_sentinel(at(11), Ok((info, Duration::ZERO)), world.now);
     world.observations.update_watch_list(None);
-    assert!([198, 199].iter().all(|port| world.observations.nodes.contains_key(&at(*port))));
+    assert!([198, 199].iter().all(|port| world.observations.servers.contains_key(&at(*port))));
 }

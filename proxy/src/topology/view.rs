@@ -13,25 +13,25 @@ use rolecall_redis::quorum;
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::sentinel::{SentinelEntry, SentinelView};
 
-use super::observations::{Answer, Observations, Observed, is_alive};
+use super::observations::{Observations, Observed, ProbeAnswer, is_alive};
 use crate::routing::ServerRef;
 
 /// This stands in for down-after where no Sentinel gives one.
 const DEFAULT_DOWN_AFTER: Duration = Duration::from_secs(5);
 
-pub struct View<'a> {
+pub struct TopologyView<'a> {
     pub observations: &'a Observations,
     pub now: Instant,
     /// This has every process that has ever answered, at the address where its latest probe went best.
-    pub nodes: Vec<Node<'a>>,
+    pub servers: Vec<KnownServer<'a>>,
     /// These are the Sentinels that answer now.
-    pub voters: Vec<&'a Answer<SentinelView>>,
+    pub voters: Vec<&'a ProbeAnswer<SentinelView>>,
     pub sentinel_count: usize,
     pub down_after: Duration,
 }
 
 #[derive(Clone, Copy)]
-pub struct Node<'a> {
+pub struct KnownServer<'a> {
     pub address: SocketAddr,
     pub contact: &'a RedisResult<()>,
     pub info: &'a ServerInfo,
@@ -39,7 +39,7 @@ pub struct Node<'a> {
     pub known_since: Instant,
 }
 
-impl Node<'_> {
+impl KnownServer<'_> {
     pub fn is(&self, run_id: &RunId) -> bool {
         self.info.run_id == *run_id
     }
@@ -62,18 +62,24 @@ impl Node<'_> {
     }
 }
 
-impl<'a> View<'a> {
+impl<'a> TopologyView<'a> {
     pub fn new(observations: &'a Observations, now: Instant) -> Self {
-        let mut nodes: Vec<_> = (observations.nodes.iter())
+        let mut servers: Vec<_> = (observations.servers.iter())
             .filter_map(|(address, Observed { contact, last })| {
-                let Answer { info, at, known_since, .. } = last.as_ref()?;
-                Some(Node { address: *address, contact, info, answered_at: *at, known_since: *known_since })
+                let ProbeAnswer { info, at, known_since, .. } = last.as_ref()?;
+                Some(KnownServer {
+                    address: *address,
+                    contact,
+                    info,
+                    answered_at: *at,
+                    known_since: *known_since,
+                })
             })
             .collect();
         // The address breaks ties, so that the route does not swing between two that both work.
-        nodes.sort_by_key(|node| (&node.info.run_id, node.contact, node.address));
-        nodes.dedup_by_key(|node| &node.info.run_id);
-        nodes.sort_by_key(|node| (node.contact, node.address));
+        servers.sort_by_key(|server| (&server.info.run_id, server.contact, server.address));
+        servers.dedup_by_key(|server| &server.info.run_id);
+        servers.sort_by_key(|server| (server.contact, server.address));
 
         let mut voters: Vec<_> = observations.sentinels.values().filter_map(Observed::current).collect();
         voters.sort_by_key(|voter| &voter.info.id);
@@ -81,7 +87,7 @@ impl<'a> View<'a> {
 
         let reports = observations.sentinels.values().filter_map(Observed::info);
         let down_after = reports.map(|info| info.down_after).min().unwrap_or(DEFAULT_DOWN_AFTER);
-        Self { observations, now, nodes, voters, sentinel_count: observations.sentinel_count(), down_after }
+        Self { observations, now, servers, voters, sentinel_count: observations.sentinel_count(), down_after }
     }
 
     pub fn has_sentinels(&self) -> bool {
@@ -92,23 +98,23 @@ impl<'a> View<'a> {
         quorum::majority(self.sentinel_count)
     }
 
-    pub fn claimants(&self) -> impl Iterator<Item = Node<'a>> {
-        self.nodes.iter().copied().filter(Node::claims)
+    pub fn claimants(&self) -> impl Iterator<Item = KnownServer<'a>> {
+        self.servers.iter().copied().filter(KnownServer::claims)
     }
 
-    pub fn others(&self, node: Node<'a>) -> impl Iterator<Item = Node<'a>> {
-        self.nodes.iter().copied().filter(move |other| !other.is(&node.info.run_id))
+    pub fn others(&self, server: KnownServer<'a>) -> impl Iterator<Item = KnownServer<'a>> {
+        self.servers.iter().copied().filter(move |other| !other.is(&server.info.run_id))
     }
 
     /// Whether it is alive, or was within down-after.
-    pub fn is_recent(&self, node: Node<'_>) -> bool {
-        node.is_alive() || self.now.duration_since(node.answered_at) < self.down_after
+    pub fn is_recent(&self, server: KnownServer<'_>) -> bool {
+        server.is_alive() || self.now.duration_since(server.answered_at) < self.down_after
     }
 
-    pub fn votes_for(&self, node: Node<'a>) -> impl Iterator<Item = &'a Answer<SentinelView>> {
+    pub fn votes_for(&self, server: KnownServer<'a>) -> impl Iterator<Item = &'a ProbeAnswer<SentinelView>> {
         self.voters.iter().copied().filter(move |voter| match voter.info.named_server() {
-            Some(member) => self.is_member(member, node),
-            None => self.is_at(&voter.info.master, node),
+            Some(member) => self.is_member(member, server),
+            None => self.is_at(&voter.info.master, server),
         })
     }
 
@@ -120,42 +126,42 @@ impl<'a> View<'a> {
         choices.find(|(_, votes)| *votes >= self.majority())
     }
 
-    pub fn is_flagged_promoted(&self, node: Node<'_>) -> bool {
+    pub fn is_flagged_promoted(&self, server: KnownServer<'_>) -> bool {
         let mut members = self.voters.iter().flat_map(|voter| voter.info.servers());
-        members.any(|member| member.promoted && self.is_member(member, node))
+        members.any(|member| member.promoted && self.is_member(member, server))
     }
 
-    /// Whether a Sentinel names this node's address, but knew another process there.
-    pub fn is_new_to_sentinel(&self, node: Node<'a>) -> bool {
-        self.votes_for(node)
+    /// Whether a Sentinel names this server's address, but knew another process there.
+    pub fn is_new_to_sentinel(&self, server: KnownServer<'a>) -> bool {
+        self.votes_for(server)
             .filter_map(|voter| voter.info.named_server()?.run_id.as_ref())
-            .any(|known| !node.is(known))
+            .any(|known| !server.is(known))
     }
 
     /// Whether every other server that could be promoted last said that it follows `master`, and its word counts.
-    pub fn all_follow(&self, master: Node<'a>, counts: impl Fn(Node<'a>) -> bool) -> bool {
-        let follows = |node: &Node<'a>| counts(*node) && node.info.follows(master.info);
+    pub fn all_follow(&self, master: KnownServer<'a>, counts: impl Fn(KnownServer<'a>) -> bool) -> bool {
+        let follows = |server: &KnownServer<'a>| counts(*server) && server.info.follows(master.info);
         let reports = self.observations.sentinels.values().filter_map(Observed::info);
         let accounted_for = |member: &SentinelEntry| {
             self.is_member(member, master)
-                || self.nodes.iter().any(|node| follows(node) && self.is_member(member, *node))
+                || self.servers.iter().any(|server| follows(server) && self.is_member(member, *server))
         };
-        self.others(master).filter(|node| node.info.was_replica).all(|node| follows(&node))
+        self.others(master).filter(|server| server.info.was_replica).all(|server| follows(&server))
             && reports.flat_map(SentinelView::servers).all(accounted_for)
     }
 
     /// The run id finds a server whose announced address is not the one we reach it at.
-    fn is_member(&self, member: &SentinelEntry, node: Node<'_>) -> bool {
-        let is_out_of_reach = || self.nodes.iter().all(|node| !self.is_at(&member.address, *node));
+    fn is_member(&self, member: &SentinelEntry, server: KnownServer<'_>) -> bool {
+        let is_out_of_reach = || self.servers.iter().all(|server| !self.is_at(&member.address, *server));
         let remembered = || self.observations.announced.get(&member.address).filter(|_| is_out_of_reach());
-        member.run_id.as_ref().or_else(remembered).is_some_and(|run_id| node.is(run_id))
-            || self.is_at(&member.address, node)
+        member.run_id.as_ref().or_else(remembered).is_some_and(|run_id| server.is(run_id))
+            || self.is_at(&member.address, server)
     }
 
-    fn is_at(&self, endpoint: &Endpoint, node: Node<'_>) -> bool {
+    fn is_at(&self, endpoint: &Endpoint, server: KnownServer<'_>) -> bool {
         let addresses = self.observations.addresses(endpoint).iter();
         addresses
-            .filter_map(|address| self.observations.nodes.get(address)?.info())
-            .any(|info| node.is(&info.run_id))
+            .filter_map(|address| self.observations.servers.get(address)?.info())
+            .any(|info| server.is(&info.run_id))
     }
 }

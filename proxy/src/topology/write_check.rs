@@ -10,7 +10,7 @@ use rolecall_redis::reply::{ErrorCode, field, text};
 use rolecall_redis::write_state::WriteState;
 
 use super::writes;
-use super::writes::{Settings, WriteTracker};
+use super::writes::{WriteSettings, WriteTracker};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const MIN_REPLICAS: &str = "min-replicas-to-write";
@@ -23,7 +23,7 @@ pub struct WriteCheck {
     checked_at: Option<Instant>,
     /// These belong to the check that is under way.
     probed: Option<String>,
-    settings: Settings,
+    settings: WriteSettings,
     /// A command that was refused once is not sent again, since each refusal enters the ACL log.
     is_config_refused: bool,
     is_ping_refused: bool,

@@ -17,7 +17,7 @@ const MAX_PLANNED_PAUSE: Duration = Duration::from_secs(5);
 
 /// What a master said when it was asked more than INFO. A field is `None` if it was not asked, or refused to say.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Settings {
+pub struct WriteSettings {
     pub min_replicas: Option<u64>,
     pub refuses_ping: Option<bool>,
 }
@@ -25,7 +25,7 @@ pub struct Settings {
 /// Follows one master from one INFO to the next.
 #[derive(Default)]
 pub struct WriteTracker {
-    previous: Option<Sample>,
+    previous: Option<WriteSample>,
     /// These hold the latest sample that showed each kind of refusal, until it is shown to be over.
     saves: Option<Incident>,
     replicas: Option<Incident>,
@@ -34,7 +34,7 @@ pub struct WriteTracker {
 }
 
 #[derive(Clone, Copy)]
-struct Sample {
+struct WriteSample {
     memory: MemoryUse,
     can_evict_any_key: bool,
     can_evict_some_key: bool,
@@ -51,35 +51,36 @@ struct Sample {
 }
 
 struct Incident {
-    sample: Sample,
+    sample: WriteSample,
     at: Instant,
     has_written_since: bool,
 }
 
 impl WriteTracker {
     /// `info` holds the sections replication, persistence, memory, clients, errorstats and keyspace.
-    pub fn observe(&mut self, info: &str, settings: Settings, now: Instant) -> WriteState {
-        let sample = Sample::parse(info);
+    pub fn observe(&mut self, info: &str, settings: WriteSettings, now: Instant) -> WriteState {
+        let sample = WriteSample::parse(info);
         let previous = self.previous.replace(sample);
-        let rose = |count: fn(&Sample) -> u64| previous.is_some_and(|it| count(&sample) > count(&it));
-        let follow = |incident: &mut Option<Incident>, is_refusing, is_over: &dyn Fn(&Sample) -> bool| {
-            if is_refusing {
-                *incident = Some(Incident { sample, at: now, has_written_since: false });
-                return true;
-            }
-            incident.take_if(|it| {
-                it.has_written_since |= rose(|it| it.changes);
-                is_over(&it.sample) || (it.has_written_since && now - it.at >= QUIET_PERIOD)
-            });
-            incident.is_some()
-        };
+        let rose = |count: fn(&WriteSample) -> u64| previous.is_some_and(|it| count(&sample) > count(&it));
+        let follow =
+            |incident: &mut Option<Incident>, is_refusing, is_over: &dyn Fn(&WriteSample) -> bool| {
+                if is_refusing {
+                    *incident = Some(Incident { sample, at: now, has_written_since: false });
+                    return true;
+                }
+                incident.take_if(|it| {
+                    it.has_written_since |= rose(|it| it.changes);
+                    is_over(&it.sample) || (it.has_written_since && now - it.at >= QUIET_PERIOD)
+                });
+                incident.is_some()
+            };
 
         let has_misconf = sample.has_snapshot_failed
             && (rose(|it| it.misconf_errors) || (previous.is_none() && sample.misconf_errors > 0));
         let has_misconf = follow(&mut self.saves, has_misconf, &|_| !sample.has_snapshot_failed);
         let saves_fail = sample.has_aof_write_failed || settings.refuses_ping.unwrap_or(has_misconf);
 
-        let has_same_replicas = |then: &Sample| then.good_replicas == sample.good_replicas;
+        let has_same_replicas = |then: &WriteSample| then.good_replicas == sample.good_replicas;
         // Errors from before a replica came back say nothing about the present.
         let has_noreplicas =
             rose(|it| it.noreplicas_errors) && previous.as_ref().is_some_and(has_same_replicas);
@@ -125,7 +126,7 @@ pub fn has_snapshot_failed(info: &str) -> bool {
     field(info, "rdb_last_bgsave_status") == Some("err")
 }
 
-impl Sample {
+impl WriteSample {
     fn parse(info: &str) -> Self {
         let count = |name| number(info, name).unwrap_or_default();
         let errors = |name| {
@@ -183,7 +184,7 @@ mod tests {
         samples.map(|sample| {
             now += Duration::from_secs(6);
             tracker
-                .observe(&format!("{sample} {common}").replace(' ', "\n"), Settings::default(), now)
+                .observe(&format!("{sample} {common}").replace(' ', "\n"), WriteSettings::default(), now)
                 .refusal
         })
     }

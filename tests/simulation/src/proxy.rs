@@ -32,7 +32,7 @@ impl World {
         if self.is_time_to_look() {
             proxy.probed_at = self.now;
             self.probe(me, &mut proxy);
-            let master = proxy.judge.rule(self.instant(), false).routes.serving_master().cloned();
+            let master = proxy.judge.select(self.instant(), false).routes.serving_master().cloned();
             if master != proxy.master {
                 self.say(format_args!(
                     "proxy {me} leads to {:?}",
@@ -55,7 +55,10 @@ impl World {
 
     pub fn topology(&mut self, machine: usize) -> Status {
         let now = self.instant();
-        self.proxies[machine].as_mut().map(|it| it.judge.rule(now, false).describe(true)).unwrap_or_default()
+        self.proxies[machine]
+            .as_mut()
+            .map(|it| it.judge.select(now, false).describe(true))
+            .unwrap_or_default()
     }
 
     fn probe(&mut self, me: usize, proxy: &mut Proxy) {
@@ -74,8 +77,8 @@ impl World {
             proxy.judge.update_watch_list();
         }
         let (now, observations) = (self.instant(), &mut proxy.judge.observations);
-        for at in observations.nodes.keys().copied().collect::<Vec<_>>() {
-            observations.see_node(
+        for at in observations.servers.keys().copied().collect::<Vec<_>>() {
+            observations.record_server(
                 at,
                 sighting(self.dial_redis(me, ordinal_at(at)).map(|_| Some(self.server_info(ordinal_at(at))))),
                 now,
@@ -85,7 +88,7 @@ impl World {
             let seen = self
                 .dial_sentinel(me, ordinal)
                 .map(|it| it.watch.as_ref().map(|it| it.view(ordinal, self.now, Endpoint::Address)));
-            observations.see_sentinel(address(Component::Sentinel, ordinal), sighting(seen), now);
+            observations.record_sentinel(address(Component::Sentinel, ordinal), sighting(seen), now);
         }
     }
 }
