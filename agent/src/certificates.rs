@@ -14,7 +14,7 @@ use rolecall_api::stored::tls::{NOTE_USER, Tls};
 use rolecall_proxy::relay;
 use rolecall_redis::error::RedisResult;
 use rolecall_redis::socket;
-use rolecall_servers::settings::Server;
+use rolecall_servers::settings::ServerAdmin;
 use rolecall_servers::snapshot;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
@@ -122,7 +122,7 @@ pub fn write_files(folder: &Path, tls: &Tls) -> io::Result<()> {
 }
 
 /// Setting any one of the files makes Redis read all three.
-async fn reload(server: Server<'_>, folder: &Path, tls: &Tls) -> RedisResult<()> {
+async fn reload(server: ServerAdmin<'_>, folder: &Path, tls: &Tls) -> RedisResult<()> {
     server.tell(&["CONFIG", "SET", "tls-cert-file", &folder.join("tls.crt").to_string_lossy()]).await?;
     server
         .tell(&["CONFIG", "SET", "tls-auth-clients", if tls.checks_clients { "yes" } else { "no" }])

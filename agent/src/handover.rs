@@ -12,7 +12,7 @@ use rolecall_api::names::Component;
 use rolecall_proxy::failover::{AdminAccess, SwitchoverProgress, SwitchoverRequest};
 use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::reply::text;
-use rolecall_servers::settings::Server;
+use rolecall_servers::settings::ServerAdmin;
 use rolecall_servers::snapshot::{ManagedView, TopologySnapshot};
 use rolecall_servers::{snapshot, switchover};
 use tokio::time::{sleep, timeout};
@@ -119,7 +119,7 @@ async fn until_answered<T, F: Future<Output = RedisResult<T>>>(
 }
 
 /// Redis refuses to stop until its first log is written, which may outlast the grace period. A snapshot will do.
-pub(super) async fn abandon_first_aof(server: Server<'_>, data: &DataFiles) -> RedisResult<()> {
+pub(super) async fn abandon_first_aof(server: ServerAdmin<'_>, data: &DataFiles) -> RedisResult<()> {
     if snapshot::ask_server(server.address, server.users).await?.usage.is_rewriting_aof && !data.has_aof() {
         server.set("appendonly", "no").await?;
         server.set("save", "900 1").await?;

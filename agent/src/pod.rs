@@ -56,8 +56,8 @@ impl LocalPod {
         })
     }
 
-    pub fn server(&self) -> settings::Server<'_> {
-        settings::Server { address: self.local, users: &self.users }
+    pub fn server(&self) -> settings::ServerAdmin<'_> {
+        settings::ServerAdmin { address: self.local, users: &self.users }
     }
 
     pub fn data(&self) -> DataFiles {

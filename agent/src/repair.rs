@@ -14,7 +14,7 @@ use std::time::Instant;
 
 use rolecall_api::stored::membership::Setting;
 use rolecall_redis::info::{Link, ServerInfo};
-use rolecall_servers::settings::{ResyncBackoff, Server};
+use rolecall_servers::settings::{ResyncBackoff, ServerAdmin};
 use tracing::{info, warn};
 
 use crate::volume::atomic_write;
@@ -49,7 +49,7 @@ impl ReplicaRepair {
     }
 
     /// Takes the next step, if any. Returns whether the server's data is whole, so that it may be made promotable.
-    pub async fn step(&mut self, server: Server<'_>, node: &ServerInfo) -> bool {
+    pub async fn step(&mut self, server: ServerAdmin<'_>, node: &ServerInfo) -> bool {
         if node.has_replication_errors && self.state != RepairState::Incomplete {
             warn!(
                 "this replica has failed to run a command from its master, so it may lack keys and cannot be promoted \
@@ -83,7 +83,7 @@ impl ReplicaRepair {
         self.state == RepairState::Complete
     }
 
-    async fn finish(&mut self, server: Server<'_>) {
+    async fn finish(&mut self, server: ServerAdmin<'_>) {
         if server.set(ANNOUNCED, "yes").await.is_err() {
             return;
         }

@@ -6,7 +6,7 @@ use rolecall_proxy::failover::SWITCHOVER_ACL_RULES;
 use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::reply::{ErrorCode, Reply, items, text};
 
-use crate::settings::Server;
+use crate::settings::ServerAdmin;
 
 /// This user is switched off. Its key pattern lists the users that we made, so that we remove no others.
 pub const LIST_USER: &str = "rolecall-users";
@@ -27,7 +27,7 @@ const LIVE_RIGHTS: [(User, &str); 7] = [
     // No pod starts with this right, since a server that does not know the command would refuse to start.
     (User::Exporter, "+commandlog|len"),
 ];
-/// What [`Server::resync`] needs beyond the rights of a switchover.
+/// What [`ServerAdmin::resync`] needs beyond the rights of a switchover.
 pub const RESYNC_RIGHTS: &str = "+multi +exec +config|resetstat";
 
 /// Returns the ACL rule of [`LIST_USER`]. No user's name has a comma.
@@ -35,7 +35,7 @@ pub fn list_rule<'a>(names: impl Iterator<Item = &'a String>) -> String {
     format!("~{PREFIX}{}", names.cloned().collect::<Vec<_>>().join(","))
 }
 
-impl Server<'_> {
+impl ServerAdmin<'_> {
     /// Creates, updates and removes users to match `accounts`. It is safe to repeat, and to interrupt. Returns the
     /// first user that the server refuses, with its error.
     pub async fn admit(self, accounts: &Accounts) -> RedisResult<Option<(String, String)>> {

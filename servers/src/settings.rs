@@ -37,7 +37,7 @@ impl ResyncBackoff {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum SettingRefusal {
     Rejected {
         key: String,
         error: String,
@@ -51,27 +51,27 @@ pub enum Refusal {
 }
 
 #[derive(Clone, Copy)]
-pub struct Server<'a> {
+pub struct ServerAdmin<'a> {
     pub address: SocketAddr,
     pub users: &'a Users,
 }
 
-impl Server<'_> {
+impl ServerAdmin<'_> {
     /// Applies the settings, and restores the default of each that was removed. It is safe to repeat, and to
     /// interrupt. Returns the settings that are not in force.
-    pub async fn configure(self, settings: &[Setting]) -> RedisResult<Vec<Refusal>> {
+    pub async fn configure(self, settings: &[Setting]) -> RedisResult<Vec<SettingRefusal>> {
         let settings: Vec<_> = settings.iter().filter(|setting| !is_boot_only(&setting.key)).collect();
         let is_wanted = |key: &str| settings.iter().any(|setting| setting.key == key);
         let found = SavedDefaults::find(&self.tell(&["ACL", "GETUSER", SavedDefaults::USER]).await?);
         let mut saved = found.clone().unwrap_or_default();
         let skipped = saved.skipped.iter().filter(|key| is_boot_only(key));
-        let mut refusals: Vec<_> = skipped.cloned().map(Refusal::Skipped).collect();
+        let mut refusals: Vec<_> = skipped.cloned().map(SettingRefusal::Skipped).collect();
 
         // Defaults are restored first, since a removed setting may have come back under its other name.
         for (key, default) in saved.defaults.clone().into_iter().filter(|(key, _)| !is_wanted(key)) {
             match default {
                 Some(default) if self.set(&key, &default).await?.is_none() => _ = saved.defaults.remove(&key),
-                _ => refusals.push(Refusal::Lingers(key)),
+                _ => refusals.push(SettingRefusal::Lingers(key)),
             }
         }
         for key in settings.iter().map(|setting| &setting.key) {
@@ -87,7 +87,7 @@ impl Server<'_> {
         }
         for (key, value) in final_values(&settings, &saved) {
             refusals.extend(
-                self.set(key, &value).await?.map(|error| Refusal::Rejected { key: key.into(), error }),
+                self.set(key, &value).await?.map(|error| SettingRefusal::Rejected { key: key.into(), error }),
             );
         }
         Ok(refusals)

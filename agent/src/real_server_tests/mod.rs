@@ -18,7 +18,7 @@ use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::Users;
 use rolecall_sandbox::{Server, ServerOptions, default_program, wait_for};
 use rolecall_servers::saved_defaults::SavedDefaults;
-use rolecall_servers::settings::Refusal;
+use rolecall_servers::settings::SettingRefusal;
 use tempfile::TempDir;
 
 use super::handover::abandon_first_aof;
@@ -148,7 +148,7 @@ async fn a_server_without_notes_says_that_a_removed_line_lingers() {
     server.run(&["ACL", "DELUSER", SavedDefaults::USER]).unwrap();
     pod.server().configure(&settings(&["hz 20", "no-such-line 1"])).await.unwrap();
     pod.server().configure(&settings(&["hz 20", "repl-timeout 7"])).await.unwrap();
-    assert_eq!(pod.server().configure(&[]).await.unwrap(), [Refusal::Lingers("hz".into())]);
+    assert_eq!(pod.server().configure(&[]).await.unwrap(), [SettingRefusal::Lingers("hz".into())]);
     assert_eq!(get(&server, "repl-timeout"), "60");
 }
 
@@ -166,8 +166,8 @@ async fn lines_that_redis_rejects_are_reported_and_the_rest_take_effect() {
     let (server, pod) = fixture.boot(&lines, None).await;
     assert_eq!(["hz", "databases", "tcp-backlog"].map(|key| get(&server, key)), ["20", "16", "77"]);
     let refusals = pod.server().configure(&settings(&lines)).await.unwrap();
-    let describe = |refusal: &Refusal| match refusal {
-        Refusal::Rejected { key, .. } => format!("rejected {key}"),
+    let describe = |refusal: &SettingRefusal| match refusal {
+        SettingRefusal::Rejected { key, .. } => format!("rejected {key}"),
         other => format!("{other:?}"),
     };
     assert_eq!(

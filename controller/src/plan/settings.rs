@@ -6,7 +6,7 @@ use rolecall_api::memory::{Grant, MAXMEMORY};
 use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::membership::{Membership, REBOOT_PERIOD, Setting};
 use rolecall_redis::info::ServerUsage;
-use rolecall_servers::settings::Refusal;
+use rolecall_servers::settings::SettingRefusal;
 
 /// `replica` is `None` for the master itself.
 pub fn settings(
@@ -15,7 +15,7 @@ pub fn settings(
     grant: Option<Grant>,
     master: &ServerUsage,
     replica: Option<&ServerUsage>,
-) -> (Vec<Setting>, Option<Refusal>) {
+) -> (Vec<Setting>, Option<SettingRefusal>) {
     let mut settings = memory::settings(membership, grant, container.args.as_deref().unwrap_or_default());
     // Logs cannot be ranked against snapshots, so after a crash the master's must not be the lesser kind.
     if replica.is_some_and(|replica| !replica.has_aof) && (!master.has_aof || master.is_rewriting_aof) {
@@ -31,14 +31,14 @@ pub fn settings(
         let kept = [master.maxmemory, most].into_iter().filter(|bytes| *bytes > 0).min();
         settings.push(Setting::new(MAXMEMORY, &[&kept.unwrap_or_default().to_string()]));
     }
-    (settings, too_small.map(Refusal::DataTooLarge))
+    (settings, too_small.map(SettingRefusal::DataTooLarge))
 }
 
 /// What the servers would not take.
 #[derive(Clone, Debug, Default)]
 pub struct Refusals {
     /// By ordinal; `None` for one that has yet to be given its settings.
-    pub redis: Vec<Option<Vec<Refusal>>>,
+    pub redis: Vec<Option<Vec<SettingRefusal>>>,
     pub sentinel: Option<String>,
     pub user: Option<String>,
 }
@@ -46,22 +46,22 @@ pub struct Refusals {
 impl Refusals {
     /// The same one for as long as it lasts.
     pub fn first(&self, key: &Key) -> Option<String> {
-        let describe = |(ordinal, refusals): (usize, &Option<Vec<Refusal>>)| {
+        let describe = |(ordinal, refusals): (usize, &Option<Vec<SettingRefusal>>)| {
             let pod = key.pod(Component::Redis, ordinal);
             Some(match refusals.as_ref()?.first()? {
-                Refusal::Rejected { key: setting, error } if error.contains("can't set") => {
+                SettingRefusal::Rejected { key: setting, error } if error.contains("can't set") => {
                     format!("{pod} takes {setting} only at a start; run: {}", key.restart_command())
                 }
-                Refusal::Rejected { key, error } => {
+                SettingRefusal::Rejected { key, error } => {
                     format!("{pod} refuses {key} ({error}); correct it, or remove it")
                 }
-                Refusal::Skipped(key) => {
+                SettingRefusal::Skipped(key) => {
                     format!("{pod} refuses {key}, and started without it; its log says why")
                 }
-                Refusal::DataTooLarge(default) => format!(
+                SettingRefusal::DataTooLarge(default) => format!(
                     "the data is more than the {default} bytes of maxmemory that {pod} should have, so it keeps a higher one; set maxmemory, or raise the memory"
                 ),
-                Refusal::Lingers(setting) => {
+                SettingRefusal::Lingers(setting) => {
                     format!(
                         "{pod} keeps the removed {setting} until it restarts; run: {}",
                         key.restart_command()

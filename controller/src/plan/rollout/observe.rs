@@ -11,7 +11,7 @@ use rolecall_api::memory::Grant;
 use rolecall_api::names::{Component, Key, REVISION_HASH_LABEL};
 use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
-use rolecall_servers::settings::Refusal;
+use rolecall_servers::settings::SettingRefusal;
 use rolecall_servers::snapshot::TopologySnapshot;
 
 use super::{Group, Member, Situation, State};
@@ -58,7 +58,7 @@ pub struct Sight<'a> {
     pub master: Option<usize>,
     pub has_had_master: bool,
     /// By ordinal; `None` until it has been given its settings.
-    pub refusals: &'a [Option<Vec<Refusal>>],
+    pub refusals: &'a [Option<Vec<SettingRefusal>>],
     pub now: Timestamp,
 }
 
@@ -136,7 +136,7 @@ impl Sight<'_> {
         let is_caught_up = master.is_some_and(|master| node.follows(master))
             && self.topology.nodes.iter().any(|it| it.address == address && it.serves_reads);
         let is_as_asked = self.refusals.get(ordinal).and_then(Option::as_ref).is_some_and(|refusals| {
-            is_outdated || !refusals.iter().any(|refusal| matches!(refusal, Refusal::Skipped(_)))
+            is_outdated || !refusals.iter().any(|refusal| matches!(refusal, SettingRefusal::Skipped(_)))
         });
         Some(match is_as_asked && self.snapshot.views().all(|(_, watch)| watch.could_promote(address)) {
             _ if !is_caught_up => State::Behind,

@@ -149,7 +149,7 @@ impl Findings<'_> {
         }
         let refusal =
             assessment.refusals.redis.get(ordinal)?.iter().flatten().find_map(|refusal| match refusal {
-                rolecall_servers::settings::Refusal::Skipped(key) => Some(format!("it refuses {key}")),
+                rolecall_servers::settings::SettingRefusal::Skipped(key) => Some(format!("it refuses {key}")),
                 _ => None,
             });
         refusal.or_else(|| pod_state::fault(pod, component))

@@ -8,7 +8,7 @@ use rolecall_api::names::{Component, Labels};
 use rolecall_api::resource::{UserSpec, password_key};
 use rolecall_api::stored::accounts::{Account, Accounts, words};
 use rolecall_api::stored::users::Users;
-use rolecall_servers::settings::Server;
+use rolecall_servers::settings::ServerAdmin;
 use serde_json::json;
 
 use super::secrets::{Source, create};
@@ -78,7 +78,7 @@ impl Source<'_> {
             self.objects.membership(&self.instance.key).filter(|_| before.is_none_or(|it| it.rules != rules));
         for address in membership.map(|membership| membership.addresses(Component::Redis)).unwrap_or_default()
         {
-            if let Ok(Some(error)) = (Server { address, users }).try_rules(&rules).await {
+            if let Ok(Some(error)) = (ServerAdmin { address, users }).try_rules(&rules).await {
                 bail!("Redis refuses its rules ({error}); correct them");
             }
         }

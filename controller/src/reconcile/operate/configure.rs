@@ -9,7 +9,7 @@ use rolecall_api::stored::membership::{Membership, REBOOT_PERIOD, Setting};
 use rolecall_api::stored::users::Users;
 use rolecall_redis::error::RedisResult;
 use rolecall_redis::info::ServerInfo;
-use rolecall_servers::settings::{Refusal, ResyncBackoff, Server};
+use rolecall_servers::settings::{ResyncBackoff, ServerAdmin, SettingRefusal};
 use rolecall_servers::snapshot::TopologySnapshot;
 use rolecall_servers::{snapshot, switchover};
 use tracing::warn;
@@ -33,7 +33,7 @@ pub struct Configured {
     /// By ordinal, this holds the name of FAILOVER that each Sentinel was given.
     failover_names: BTreeMap<usize, String>,
     /// By run id.
-    redis: BTreeMap<String, (Given, Vec<Refusal>)>,
+    redis: BTreeMap<String, (Given, Vec<SettingRefusal>)>,
     /// By ordinal: the master's address and the period that it was given, and its error.
     sentinels: BTreeMap<usize, ((SocketAddr, u64), Option<String>)>,
 }
@@ -41,7 +41,7 @@ pub struct Configured {
 #[derive(PartialEq)]
 struct Given {
     settings: Vec<Setting>,
-    withheld: Option<Refusal>,
+    withheld: Option<SettingRefusal>,
     announced: String,
     priority: Option<u32>,
 }
@@ -82,7 +82,7 @@ impl Configured {
             if let Some((container, master_node)) =
                 container.zip(master.and_then(|master| snapshot.server(master)))
             {
-                let server = Server { address: membership.addresses(Component::Redis)[ordinal], users };
+                let server = ServerAdmin { address: membership.addresses(Component::Redis)[ordinal], users };
                 let replica = (master != Some(ordinal)).then_some(&*node.usage);
                 let grant = pod.and_then(pod_memory::of_pod).map(|own| {
                     if replica.is_some() { own } else { pod_memory::within_replicas(own, &objects.pods) }
@@ -115,7 +115,7 @@ impl Configured {
             if now >= since + OWN_REPAIR_TIME && self.resyncs.entry(ordinal).or_default().try_begin(now) {
                 let address = site.membership.addresses(Component::Redis)[ordinal];
                 let failure =
-                    resync(Server { address, users: site.users }).await.err().map(|it| it.to_string());
+                    resync(ServerAdmin { address, users: site.users }).await.err().map(|it| it.to_string());
                 let pod = site.key.pod(Component::Redis, ordinal);
                 warn!(
                     pod,
@@ -181,7 +181,7 @@ fn is_unrepaired(node: &ServerInfo) -> bool {
     node.has_replication_errors && node.priority > 0 && node.hears_a_master()
 }
 
-async fn resync(server: Server<'_>) -> RedisResult<()> {
+async fn resync(server: ServerAdmin<'_>) -> RedisResult<()> {
     server.grant_rights().await?;
     // The snapshot can be seconds old, and the replica may have been repaired or promoted since.
     let node = snapshot::ask_server(server.address, server.users).await?;
@@ -204,7 +204,7 @@ fn wrong_priority(membership: &Membership, node: &ServerInfo) -> Option<u32> {
     Some(membership.replica_priority).filter(|wanted| ![0, u64::from(*wanted)].contains(&node.priority))
 }
 
-async fn configure(server: Server<'_>, given: &Given) -> RedisResult<Vec<Refusal>> {
+async fn configure(server: ServerAdmin<'_>, given: &Given) -> RedisResult<Vec<SettingRefusal>> {
     if let Some(priority) = given.priority {
         server.set("replica-priority", &priority.to_string()).await?;
     }
@@ -233,7 +233,7 @@ mod real_server_tests {
         master.run(&["SADD", "k", "x"]).unwrap();
         wait_until("unexpected_error_replies", "1");
 
-        resync(super::Server { address: replica.address, users: &users }).await.unwrap();
+        resync(super::ServerAdmin { address: replica.address, users: &users }).await.unwrap();
         wait_until("master_link_status", "up");
         assert_eq!(replica.run(&["SCARD", "k"]).unwrap(), "1");
         let node = snapshot::ask_server(replica.address, &users).await.unwrap();

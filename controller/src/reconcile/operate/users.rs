@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::accounts::Accounts;
 use rolecall_api::stored::users::Users;
-use rolecall_servers::settings::Server;
+use rolecall_servers::settings::ServerAdmin;
 use rolecall_servers::snapshot::TopologySnapshot;
 use tracing::warn;
 
@@ -53,7 +53,8 @@ impl Admitted {
                 let is_held = waits_for.is_some()
                     && now < *self.waiting_since.insert(waiting_since.unwrap_or(now)) + REPLICA_TIMEOUT;
                 if !is_held {
-                    let Ok(refusal) = Server { address: addresses[ordinal], users }.admit(accounts).await
+                    let Ok(refusal) =
+                        ServerAdmin { address: addresses[ordinal], users }.admit(accounts).await
                     else {
                         // It may have taken a part of them, so what it had before is forgotten.
                         self.last_given.remove(&ordinal);
