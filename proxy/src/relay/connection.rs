@@ -11,14 +11,14 @@ use tokio::net::TcpStream;
 use tracing::debug;
 
 use super::client::RelayClient;
-use super::link::{Gate, Link};
+use super::link::{Gate, Link, can_leave_replica};
 use super::migrate::dry_run::DryRun;
 use super::migrate::predial::Predial;
 use super::migrate::{MigrationReason, migrate, mirror, withdraw};
 use super::workers::ClientSlot;
 use super::{CloseReason, RelayContext, dial, drain};
 use crate::routing::{Assignment, ConnectionAction, ProxyPort, RoutingState};
-use crate::session::ProtocolState;
+use crate::session::{MigrationCause, ProtocolState};
 
 /// How long a client that we close may go on sending before it gets a reset.
 const LINGER: Duration = Duration::from_secs(1);
@@ -75,13 +75,7 @@ async fn serve(client: &mut RelayClient<'_>) -> Result<std::convert::Infallible,
             let gate = match action {
                 ConnectionAction::Leave => break MigrationReason::Deposed,
                 ConnectionAction::HandOver => break MigrationReason::HandedOver,
-                ConnectionAction::Pause { leaves } => Gate::Paused { leaves },
-                ConnectionAction::Stop => Gate::Shut,
-                ConnectionAction::Busy => Gate::Busy,
-                _ if drain::is_closing(&snapshot.state, &link) => Gate::Closing,
-                ConnectionAction::Retire if link.may_ever_retire() => Gate::Paused { leaves: false },
-                ConnectionAction::Hold => Gate::Holding,
-                ConnectionAction::Forward | ConnectionAction::Retire => Gate::Open,
+                _ => Gate::for_action(action, &snapshot.state, &link.client.protocol),
             };
             link.set_gate(gate);
             let poll = |link: &mut Link<'_, '_>, cx: &mut Context<'_>| match snapshot.state.winding_down {
@@ -152,14 +146,16 @@ fn should_retire(
     action: ConnectionAction,
     assignment: &Assignment,
 ) -> bool {
-    let port = link.client.port;
+    let (port, protocol) = (link.client.port, &link.client.protocol);
     let is_turned_away = || {
         link.holds_rejected_commands()
             && port == ProxyPort::Read
             && !state.accepts_connections(port, assignment)
     };
     (action == ConnectionAction::Retire || (action == ConnectionAction::Forward && is_turned_away()))
-        && link.may_retire_now()
+        && can_leave_replica(protocol)
+        && protocol.can_migrate(MigrationCause::Switchover)
+        && !protocol.is_blocked()
 }
 
 async fn handshake(client: &mut RelayClient<'_>) -> Result<(), CloseReason> {

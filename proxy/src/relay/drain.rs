@@ -42,11 +42,6 @@ pub(super) async fn run(shared: &RelayContext, limit: Duration) {
     shared.connections.wait().await;
 }
 
-/// Whether the client may begin no further command.
-pub(super) fn is_closing(state: &RoutingState, link: &Link<'_, '_>) -> bool {
-    state.draining || (state.winding_down && !link.client.protocol.is_quiet())
-}
-
 /// Polls a link from the stage of winding down onwards. `gate` is the one that it was given.
 #[cold]
 pub(super) fn poll(

@@ -17,8 +17,6 @@ mod hold;
 mod link;
 mod migrate;
 mod multiplex;
-#[cfg_attr(not(target_os = "linux"), path = "no_pipe.rs")]
-mod pipe;
 pub mod rate_limited_log;
 mod stats;
 mod workers;

@@ -13,8 +13,9 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::link::pipe;
 use super::stats::{Gauge, GaugeGuard};
-use super::{Capacity, capacity, hold, multiplex, pipe};
+use super::{Capacity, capacity, hold, multiplex};
 use crate::budget::MemoryBudget;
 
 /// The runtime looks for new events when it runs out of tasks, or after this many. Its default is 61.

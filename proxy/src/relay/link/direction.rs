@@ -10,7 +10,7 @@ use rolecall_redis::stream::{Stream, with_scratch};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 
-use crate::relay::pipe::Pipe;
+use super::pipe::Pipe;
 use crate::relay::stats::DirectionCounters;
 
 /// Below this, the rest of a body is cheaper to copy along with whatever follows it.

@@ -141,7 +141,7 @@ async fn align(
 ) -> Result<bool, CloseReason> {
     let (mut replay, mut replicated) = (Some(replay), link.client.shared.replicated_until.subscribe());
     for _ in 0..ATTEMPTS {
-        if !relay_until(link, ready(true)).await? {
+        if !relay_during(link, ready(true)).await? {
             break;
         }
         link.client.mirror = Some(Mirror { switchover, delivered: Digest::default(), ready: None }.into());
@@ -153,11 +153,11 @@ async fn align(
                 && new_backend.exchange(&commands).await.is_ok()
                 && !new_backend.protocol.replay_failed()
         };
-        if !relay_until(link, subscribe).await? {
+        if !relay_during(link, subscribe).await? {
             break;
         }
         poll_fn(|cx| Poll::Ready(link.send_own(cx, ProtocolState::ping))).await?;
-        if !relay_until(link, ready(true)).await? {
+        if !relay_during(link, ready(true)).await? {
             break;
         }
         let is_silent = link.client.mirror.as_ref().is_some_and(|mirror| mirror.delivered.length == 0);
@@ -174,29 +174,20 @@ async fn align(
 /// It gives up at once if the client sends a command. A SUBSCRIBE that waited while other connections flow could miss
 /// the answer to what its application sends next. It also gives up on a client that is behind with reading, since the
 /// reply to our PING would be stuck behind its messages.
-async fn relay_until(link: &mut Link<'_, '_>, step: impl Future<Output = bool>) -> Result<bool, CloseReason> {
+async fn relay_during(
+    link: &mut Link<'_, '_>,
+    step: impl Future<Output = bool>,
+) -> Result<bool, CloseReason> {
     let mut step = pin!(maybe_done(step));
-    poll_fn(|cx| {
-        if let Poll::Ready(reason) = link.poll(cx) {
-            return Poll::Ready(Err(reason));
-        } else if link.client.poll_has_input(cx).is_ready() || !link.client.replies.is_flushed() {
-            return Poll::Ready(Ok(false));
+    link.relay_until(|client, cx| {
+        if client.poll_has_input(cx).is_ready() || !client.replies.is_flushed() {
+            return Poll::Ready(false);
         }
         std::task::ready!(step.as_mut().poll(cx));
-        match link.client.protocol.is_quiet() {
-            true => Poll::Ready(Ok(step.as_mut().take_output() == Some(true))),
+        match client.protocol.is_quiet() {
+            true => Poll::Ready(step.as_mut().take_output() == Some(true)),
             false => Poll::Pending,
         }
-    })
-    .await
-}
-
-/// Relays until the client is between two messages, and no command is unanswered.
-async fn until_quiet(link: &mut Link<'_, '_>) -> Result<(), CloseReason> {
-    poll_fn(|cx| match link.poll(cx) {
-        Poll::Ready(reason) => Poll::Ready(Err(reason)),
-        Poll::Pending if link.client.protocol.is_quiet() => Poll::Ready(Ok(())),
-        Poll::Pending => Poll::Pending,
     })
     .await
 }
@@ -206,8 +197,10 @@ pub async fn take_over<'c, 'a>(
     mut link: Link<'c, 'a>,
 ) -> Result<(&'c mut RelayClient<'a>, NewBackend), CloseReason> {
     let shared = link.client.shared;
-    let state = shared.routing.snapshot();
-    timeout(shared.hold_timeout(), until_quiet(&mut link)).await.map_err(|_| CloseReason::Deposed)??;
+    let snapshot = shared.routing.snapshot();
+    let quiet = link
+        .relay_until(|client, _| if client.protocol.is_quiet() { Poll::Ready(()) } else { Poll::Pending });
+    timeout(shared.hold_timeout(), quiet).await.map_err(|_| CloseReason::Deposed)??;
     let ((client, old_backend), _moving) = (link.into_parts(), shared.impact.moving.enter());
     let Some(Mirror { switchover, delivered, ready: Some(Ready { mut new_backend, file, .. }) }) =
         client.mirror.take().map(|mirror| *mirror)
@@ -216,10 +209,10 @@ pub async fn take_over<'c, 'a>(
     };
     close_old(old_backend, file, shared);
     let skipped = timeout(DIAL_TIMEOUT, skip(&mut new_backend.backend, delivered.length)).await;
-    if skipped != Ok(Some(delivered)) || state.state.last_handover_id() != Some(switchover) {
+    if skipped != Ok(Some(delivered)) || snapshot.state.last_handover_id() != Some(switchover) {
         return Err(CloseReason::Deposed);
     }
-    new_backend.assignment.since = state.state.generation();
+    new_backend.assignment.since = snapshot.state.generation();
     Ok((client, new_backend))
 }
 

@@ -129,14 +129,13 @@ async fn finish_on_old_master(link: &mut Link<'_, '_>) -> Result<bool, CloseReas
     }
     link.set_gate(Gate::Paused { leaves: true });
     let (limit, _stuck) = (link.client.shared.hold_timeout(), link.client.shared.impact.stuck.enter());
-    let rest = poll_fn(|cx| match link.poll(cx) {
-        Poll::Ready(CloseReason::BackendClosed) => Poll::Ready(Ok(false)),
-        Poll::Ready(reason) => Poll::Ready(Err(reason)),
-        Poll::Pending if link.client.protocol.is_blocked() => Poll::Pending,
-        Poll::Pending if link.client.protocol.is_idle_or_blocked() => Poll::Ready(Ok(true)),
-        Poll::Pending => Poll::Pending,
+    let idle = link.relay_until(|RelayClient { protocol, .. }, _| {
+        if protocol.is_idle_or_blocked() && !protocol.is_blocked() { Poll::Ready(()) } else { Poll::Pending }
     });
-    timeout(limit, rest).await.map_err(|_| CloseReason::Deposed)?
+    match timeout(limit, idle).await.map_err(|_| CloseReason::Deposed)? {
+        Err(CloseReason::BackendClosed) => Ok(false),
+        idle => idle.map(|()| true),
+    }
 }
 
 /// A server that dies closes its clients a moment before the probes notice. One that answers a new probe meant

@@ -34,24 +34,20 @@ struct PipeEnds {
     write: OwnedFd,
 }
 
-pub(super) struct Pipe {
+pub struct Pipe {
     /// `None` only while it is dropped.
     ends: Option<PipeEnds>,
     len: usize,
 }
 
 /// Sets how many pipes this thread may open.
-pub(super) fn allow(pipes: usize) {
+pub fn allow(pipes: usize) {
     POOL.with_borrow_mut(|pool| pool.allowed = pipes);
 }
 
 impl Pipe {
     /// Takes up to `limit` bytes from `from`. `None` means that the caller must read instead.
-    pub(super) fn poll_fill(
-        cx: &mut Context<'_>,
-        from: &TcpStream,
-        limit: u64,
-    ) -> Poll<io::Result<Option<Self>>> {
+    pub fn poll_fill(cx: &mut Context<'_>, from: &TcpStream, limit: u64) -> Poll<io::Result<Option<Self>>> {
         let limit = limit.min(i32::MAX as u64) as usize;
         loop {
             ready!(from.poll_read_ready(cx))?;
@@ -76,7 +72,7 @@ impl Pipe {
         }
     }
 
-    pub(super) fn poll_empty(&mut self, cx: &mut Context<'_>, to: &TcpStream) -> Poll<io::Result<()>> {
+    pub fn poll_empty(&mut self, cx: &mut Context<'_>, to: &TcpStream) -> Poll<io::Result<()>> {
         while let Some(ends) = self.ends.as_ref().filter(|_| self.len > 0) {
             ready!(to.poll_write_ready(cx))?;
             let written = to.try_io(Interest::WRITABLE, || {
@@ -92,7 +88,7 @@ impl Pipe {
         Poll::Ready(Ok(()))
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.len
     }
 }
