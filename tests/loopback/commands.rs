@@ -35,13 +35,13 @@ fn bash_completes_commands_and_flags() {
 fn each_client_is_listed_with_the_connection_that_redis_sees() {
     let server = redis("");
     let proxy = Proxy::before(&server, "--share");
-    let (rider, mut blocked) = (proxy.rider(&[]), proxy.client());
+    let (sharing_client, mut blocked) = (proxy.sharing_client(&[]), proxy.client());
     let own = say(&mut blocked, "CLIENT INFO");
     blocked.send(&["BLPOP", "nothing", "0"]).unwrap();
     let (list, seen): (Vec<Value>, _) =
         (serde_json::from_str(&proxy.get("/clients").1).unwrap(), server.run(&["CLIENT", "LIST"]).unwrap());
     let shared = seen.lines().find(|line| line.contains("name=rolecall-shared")).unwrap();
-    for (client, line, is_shared) in [(&rider, shared, true), (&blocked, &own, false)] {
+    for (client, line, is_shared) in [(&sharing_client, shared, true), (&blocked, &own, false)] {
         let row =
             list.iter().find(|row| row["client"] == client.stream.local_addr().unwrap().to_string()).unwrap();
         assert!(

@@ -148,7 +148,7 @@ fn replies_are_the_same_directly_and_through_both_modes() {
         Proxy::start_with(command, &format!("--backend {} {flags}", server.address))
     });
     // With these open, a client shares from its third command.
-    let _anchors = LOGINS.map(|login| proxies[1].rider(login));
+    let _anchors = LOGINS.map(|login| proxies[1].sharing_client(login));
     let [direct, one_to_one, shared] =
         [server.address, proxies[0].address, proxies[1].address].map(|address| {
             server.client().unwrap().log_in(Some(b"pw")).unwrap().run(&["FLUSHALL"]).unwrap();

@@ -231,7 +231,7 @@ fn a_busy_master_that_sentinels_watch_gets_a_script_kill_but_not_the_writes_arou
     let proxy = &stage.proxies[0];
     for is_sharing in [false, true] {
         let (mut runner, mut writer) = (stage.client(), stage.client());
-        let sharer = is_sharing.then(|| proxy.rider(&["AUTH secret"]));
+        let sharer = is_sharing.then(|| proxy.sharing_client(&["AUTH secret"]));
         runner.send(&["EVAL", "while true do end", "0"]).unwrap();
         proxy.wait_for_status("a busy master", |status| status["nodes"][0]["contact"] == "busy");
         writer.send(&["SET", "k", "v"]).unwrap();

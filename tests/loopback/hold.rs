@@ -68,7 +68,7 @@ fn a_held_client_is_served_when_a_master_appears() {
 }
 
 #[test]
-fn after_the_hold_timeout_a_client_gets_masterdown_and_a_close() {
+fn after_the_hold_timeout_a_client_gets_an_error_and_a_close() {
     let (_server, proxy) = stopped("--hold-timeout 300ms");
     let mut client = proxy.client();
     client.send(&["SET", "k", "v"]).unwrap();
@@ -197,7 +197,7 @@ fn clients_that_time_out_and_retry_through_a_failover_cause_no_late_write() {
 fn a_client_that_sends_and_closes_at_once_outlasts_a_stall_of_the_master() {
     let server = redis("");
     let proxy = Proxy::before(&server, "--hold-timeout 10m --share");
-    let connect = || [proxy.rider(&[]), proxy.linked_client()];
+    let connect = || [proxy.sharing_client(&[]), proxy.linked_client()];
     let (mut half_closed, mut closed) = (Vec::from(connect()), Vec::from(connect()));
     freeze(&server, &proxy);
     half_closed.push(proxy.client());

@@ -74,11 +74,11 @@ fn no_client_gets_the_proxys_login_by_moving_resetting_or_beside_one_that_shares
     let options = GroupOptions { password: Some("secret".into()), ..with_sentinels(0) };
     let stage = Stage::start_with(&options, 1, "--share");
     let proxy = &stage.proxies[0];
-    let _rider = proxy.rider(&["AUTH secret"]);
+    let _sharing_client = proxy.sharing_client(&["AUTH secret"]);
     let mut strangers = [
         proxy.client(),
         after(proxy.client(), &["AUTH wrong"]),
-        after(proxy.rider(&["AUTH secret"]), &["RESET"]),
+        after(proxy.sharing_client(&["AUTH secret"]), &["RESET"]),
     ];
     // Redis counts the arguments before it looks at the login.
     strangers[0].call(&["EVAL", "return 42"]).unwrap();

@@ -69,12 +69,12 @@ fn a_connection_keeps_what_redis_accepted_and_nothing_that_it_refused() {
 #[test]
 fn a_client_never_gains_a_login_by_moving() {
     let stage = Stage::start(&GroupOptions { password: Some("secret".into()), ..with_sentinels(0) }, 1);
-    let mut stranger = stage.proxies[0].client();
-    assert!(say(&mut stranger, "AUTH wrong").starts_with("WRONGPASS"));
+    let mut unauthenticated = stage.proxies[0].client();
+    assert!(say(&mut unauthenticated, "AUTH wrong").starts_with("WRONGPASS"));
     let mut revoked = after(&stage, &["AUTH load load-password"]);
     stage.group.nodes[1].run(&["ACL", "SETUSER", "load", "off"]).unwrap();
     stage.switch(&format!("--force --to {}", stage.group.nodes[1].address));
-    assert!(say(&mut stranger, "GET k").starts_with("NOAUTH"));
+    assert!(say(&mut unauthenticated, "GET k").starts_with("NOAUTH"));
     revoked.send(&["SET", "k", "v"]).unwrap();
     assert!(read_to_close(&mut revoked.stream).starts_with("-LOADING the new master refused"));
     assert_eq!(say(&mut stage.client(), "EXISTS k"), "0");
@@ -100,7 +100,7 @@ fn an_open_watch_gets_the_answer_that_a_changed_key_would_give() {
 }
 
 #[test]
-fn wait_vouches_after_a_switchover_but_not_for_writes_from_before_a_crash() {
+fn wait_covers_writes_from_before_a_switchover_but_not_from_before_a_crash() {
     let mut stage = stage();
     let [mut writer, mut durable] = [(); 2].map(|()| after(&stage, &["SET k 1"]));
     switch(&mut stage);

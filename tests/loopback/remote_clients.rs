@@ -127,7 +127,7 @@ fn a_client_stays_remote_on_a_shared_connection_and_through_a_switchover() {
         list.lines().filter(|line| line.contains(" addr=127.0.0.2:") && line.contains(mark)).count()
     };
 
-    let (_local, mut sharing) = (proxy.rider(&[]), proxy.share(remote));
+    let (_local, mut sharing) = (proxy.sharing_client(&[]), proxy.share(remote));
     assert_eq!(remote_connections(0, "name=rolecall-shared"), 1);
     assert!(say(&mut sharing, "CLIENT INFO").contains(" addr=127.0.0.2:"));
 

@@ -27,7 +27,7 @@ fn clients_with_the_same_user_database_and_protocol_share_one_connection() {
         (&["AUTH pw", "HELLO 3"], "plain"),
         (&["HELLO 2 AUTH ann her"], "NOPERM"),
     ];
-    let mut clients: Vec<_> = (0..20).map(|index| proxy.rider(kinds[index % 4].0)).collect();
+    let mut clients: Vec<_> = (0..20).map(|index| proxy.sharing_client(kinds[index % 4].0)).collect();
     clients.iter_mut().for_each(|client| client.send(&["GET", "k"]).unwrap());
     for (index, client) in clients.iter_mut().enumerate() {
         assert!(rolecall_sandbox::text(&client.receive().unwrap()).starts_with(kinds[index % 4].1));
@@ -43,7 +43,7 @@ fn clients_with_the_same_user_database_and_protocol_share_one_connection() {
 }
 
 #[test]
-fn it_is_off_unless_asked_for() {
+fn sharing_is_off_by_default() {
     let server = redis("");
     for more in ["", "--share=false"] {
         let proxy = Proxy::before(&server, more);
@@ -68,9 +68,9 @@ fn any_other_command_runs_in_order_on_a_connection_with_the_clients_state() {
         (&large, "OK"),
     ];
     let state = ["AUTH ann her", "SELECT 3", "CLIENT SETNAME mine"];
-    let mut other = proxy.rider(&state);
+    let mut other = proxy.sharing_client(&state);
     for (index, (command, reply)) in cases.into_iter().enumerate() {
-        let mut client = proxy.rider(&state);
+        let mut client = proxy.sharing_client(&state);
         let pipeline = ["INCR n", command, "CLIENT INFO"].map(|it| encode(&Vec::from_iter(it.split(' '))));
         client.stream.write_all(&pipeline.concat()).unwrap();
         let [count, answer, info] = [(); 3].map(|()| rolecall_sandbox::text(&client.receive().unwrap()));
@@ -98,10 +98,11 @@ fn wait_covers_the_writes_that_were_shared_whatever_the_user_may_do() {
     let group = Group::start(&options).unwrap();
     let proxy = Proxy::before(&group.nodes[0], "--share");
     let mut listener = after(group.nodes[0].client().unwrap(), &["PSUBSCRIBE *"]);
-    let mut clients: Vec<_> = (0..3).map(|index| proxy.rider(&[&format!("AUTH u{index} pw")])).collect();
+    let mut clients: Vec<_> =
+        (0..3).map(|index| proxy.sharing_client(&[&format!("AUTH u{index} pw")])).collect();
     clients.push(match has_wait_aof(&group.nodes[0]) {
         true => after(proxy.client(), &["AUTH u3 pw", "PING", "PING"]),
-        false => proxy.rider(&["AUTH u3 pw"]),
+        false => proxy.sharing_client(&["AUTH u3 pw"]),
     });
     if has_wait_aof(&group.nodes[0]) {
         proxy.wait_for_log(
@@ -120,9 +121,9 @@ fn wait_covers_the_writes_that_were_shared_whatever_the_user_may_do() {
 }
 
 #[test]
-fn waitaof_covers_them_on_a_master_without_replicas_or_else_refuses() {
+fn waitaof_covers_shared_writes_on_a_master_without_replicas_or_else_refuses() {
     let (server, proxy) = sharing("appendonly yes\nappendfsync no\nuser ann on >her ~* &* +@all\n");
-    let mut clients = [(); 2].map(|()| proxy.rider(&["AUTH ann her"]));
+    let mut clients = [(); 2].map(|()| proxy.sharing_client(&["AUTH ann her"]));
     let ask = |client: &mut Client| say(client, "SET k v") + &say(client, "WAITAOF 1 0 30");
     let direct = ask(&mut server.client().unwrap());
     assert_eq!(ask(&mut clients[0]), direct);
@@ -136,12 +137,12 @@ fn waitaof_covers_them_on_a_master_without_replicas_or_else_refuses() {
 fn redis_checks_every_login_although_a_shared_connection_is_logged_in() {
     let (server, proxy) = sharing("user ann on >her ~* &* +@all\n");
     let mut admin = server.client().unwrap();
-    let (mut old, mut ann) = (proxy.rider(&[]), proxy.rider(&["AUTH ann her"]));
+    let (mut old, mut ann) = (proxy.sharing_client(&[]), proxy.sharing_client(&["AUTH ann her"]));
     admin.run(&["CONFIG", "SET", "requirepass", "new"]).unwrap();
     admin.run(&["ACL", "SETUSER", "ann", "resetpass", ">changed"]).unwrap();
     for login in ["PING", "AUTH ann her", "AUTH ann wrong", "RESET"] {
-        let mut stranger = after(proxy.client(), &[login]);
-        (0..20).for_each(|_| assert!(say(&mut stranger, "GET k").starts_with("NOAUTH"), "{login}"));
+        let mut unauthenticated = after(proxy.client(), &[login]);
+        (0..20).for_each(|_| assert!(say(&mut unauthenticated, "GET k").starts_with("NOAUTH"), "{login}"));
     }
     // As on connections of their own, until they need one.
     assert_eq!([say(&mut old, "PING"), say(&mut ann, "PING")], ["PONG"; 2]);
@@ -153,7 +154,7 @@ fn redis_checks_every_login_although_a_shared_connection_is_logged_in() {
 #[test]
 fn a_login_that_only_seems_accepted_opens_no_shared_connection() {
     let (server, proxy) = sharing("user ann on >old ~* &* +@all\nuser guest on >pw ~* +@all -@write\n");
-    let _ann = proxy.rider(&["AUTH ann old"]);
+    let _ann = proxy.sharing_client(&["AUTH ann old"]);
     server.run(&["ACL", "SETUSER", "ann", "resetpass", ">new"]).unwrap();
     let mut guest = after(proxy.client(), &["AUTH guest pw", "MULTI", "AUTH ann old"]);
     // Redis 8 leaves the refusal out of EXEC's reply, which so takes in the next one.
@@ -169,7 +170,7 @@ fn a_client_can_log_in_again_after_its_password_has_changed() {
     let (server, proxy) = sharing("user ann on >old ~* &* +@all\n");
     let cases =
         [("AUTH ann old", "AUTH ann new"), ("AUTH ann old", "HELLO 2 AUTH ann new"), ("PING", "AUTH new")];
-    let mut clients = cases.map(|(login, _)| proxy.rider(&[login, "SELECT 1", "SET k v"]));
+    let mut clients = cases.map(|(login, _)| proxy.sharing_client(&[login, "SELECT 1", "SET k v"]));
     let changes = ["ACL SETUSER ann resetpass >new", "CONFIG SET requirepass new"];
     after(server.client().unwrap(), &changes);
     for (client, (_, login)) in clients.iter_mut().zip(cases) {
@@ -181,7 +182,8 @@ fn a_client_can_log_in_again_after_its_password_has_changed() {
 #[test]
 fn a_revoked_user_loses_access_and_nobody_else_does() {
     let (server, proxy) = sharing("user ann on >her ~* &* +@all\n");
-    let (mut other, mut anns) = (proxy.rider(&[]), [(); 2].map(|()| proxy.rider(&["AUTH ann her"])));
+    let (mut other, mut anns) =
+        (proxy.sharing_client(&[]), [(); 2].map(|()| proxy.sharing_client(&["AUTH ann her"])));
     server.run(&["ACL", "SETUSER", "ann", "-get"]).unwrap();
     assert!(say(&mut anns[0], "GET k").starts_with("NOPERM"));
     server.run(&["ACL", "DELUSER", "ann"]).unwrap();

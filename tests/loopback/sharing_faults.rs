@@ -12,10 +12,10 @@ use crate::support::{Proxy, after, has_seen, read_to_close, redis, say, successo
 /// More than the proxy keeps for one client, and than the kernel does.
 const HUGE: usize = 60 << 20;
 
-fn two_riders() -> (Server, Proxy, Client, Client) {
+fn two_sharing_clients() -> (Server, Proxy, Client, Client) {
     let server = redis("");
     let proxy = Proxy::before(&server, "--share --threads 1");
-    let (first, second) = (proxy.rider(&[]), proxy.rider(&[]));
+    let (first, second) = (proxy.sharing_client(&[]), proxy.sharing_client(&[]));
     (server, proxy, first, second)
 }
 
@@ -39,7 +39,7 @@ fn skip(client: &mut Client, bytes: usize) {
 
 #[test]
 fn a_malformed_frame_gets_redis_own_answer_and_harms_nobody_else() {
-    let (server, proxy, _, mut other) = two_riders();
+    let (server, proxy, _, mut other) = two_sharing_clients();
     let frames: [&[u8]; 5] = [
         b"*x\r\n",
         b"*1\r\n:1\r\n",
@@ -48,7 +48,7 @@ fn a_malformed_frame_gets_redis_own_answer_and_harms_nobody_else() {
         b"GET \"k\r\n",
     ];
     for frame in frames {
-        let answers = [proxy.rider(&[]), server.client().unwrap()].map(|mut client| {
+        let answers = [proxy.sharing_client(&[]), server.client().unwrap()].map(|mut client| {
             client.stream.write_all(&[&encode(&["ECHO", "first"]), frame].concat()).unwrap();
             read_to_close(&mut client.stream)
         });
@@ -59,7 +59,7 @@ fn a_malformed_frame_gets_redis_own_answer_and_harms_nobody_else() {
 
 #[test]
 fn a_script_error_that_redis_sends_as_two_replies_reaches_only_its_client() {
-    let (server, proxy, mut scripter, mut other) = two_riders();
+    let (server, proxy, mut scripter, mut other) = two_sharing_clients();
     server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
     scripter.send(&["EVAL", "error(redis.error_reply(ARGV[1]))", "0", "a\r\n+b"]).unwrap();
     until("the script to arrive", || server.info("blocked_clients").unwrap() == "1");
@@ -70,7 +70,7 @@ fn a_script_error_that_redis_sends_as_two_replies_reaches_only_its_client() {
 
 #[test]
 fn an_idle_client_outlives_a_shared_connection_that_redis_closes_over_anothers_reply() {
-    let (server, _proxy, mut greedy, mut idle) = two_riders();
+    let (server, _proxy, mut greedy, mut idle) = two_sharing_clients();
     store_huge(&server);
     server.run(&["CONFIG", "SET", "client-output-buffer-limit", "normal 1mb 0 0"]).unwrap();
     // Valkey 9 sends the reply to a GET without copying it, and may finish before it checks the limit.
@@ -85,10 +85,10 @@ fn close_shared_connections(server: &Server, proxy: &Proxy) {
 }
 
 #[test]
-fn while_the_proxy_wonders_why_it_closed_a_client_may_give_up_or_log_in_anew() {
+fn while_the_proxy_diagnoses_a_closed_connection_a_client_may_give_up_or_log_in_again() {
     let server = redis("user ann on >her ~* &* +@all\n");
     let proxy = Proxy::before(&server, "--share --suspect-after 2s");
-    let [mut gives_up, mut stays] = [(); 2].map(|()| proxy.rider(&["AUTH ann her"]));
+    let [mut gives_up, mut stays] = [(); 2].map(|()| proxy.sharing_client(&["AUTH ann her"]));
     server.run(&["ACL", "SETUSER", "ann", ">new"]).unwrap();
     // The proxy wonders only until a probe is answered, so the server answers none meanwhile.
     after(server.client().unwrap(), &["MULTI", "CLIENT KILL USER ann", "CLIENT PAUSE 1500 ALL", "EXEC"]);
@@ -107,7 +107,7 @@ fn wait_is_refused_to_a_client_that_slept_through_a_failover_and_the_masters_ret
     let node_config = "user ann on >her ~* &* +@all\n".into();
     let stage = Stage::start_with(&GroupOptions { nodes: 2, node_config, ..with_sentinels(0) }, 1, "--share");
     let (nodes, proxy) = (&stage.group.nodes, &stage.proxies[0]);
-    let mut sleeper = proxy.rider(&["AUTH ann her", "SET k v"]);
+    let mut sleeper = proxy.sharing_client(&["AUTH ann her", "SET k v"]);
     close_shared_connections(&nodes[0], proxy);
     proxy.wait_for_probes(12);
     nodes[1].run(&["REPLICAOF", "NO", "ONE"]).unwrap();
@@ -122,8 +122,8 @@ fn wait_is_refused_to_a_client_that_slept_through_a_failover_and_the_masters_ret
 
 #[test]
 fn a_client_that_has_written_can_end_a_pause_and_outlasts_a_busy_script() {
-    let (server, proxy, mut pauser, _) = two_riders();
-    let mut patient = proxy.rider(&["SELECT 1", "SET k v"]);
+    let (server, proxy, mut pauser, _) = two_sharing_clients();
+    let mut patient = proxy.sharing_client(&["SELECT 1", "SET k v"]);
     say(&mut pauser, "SET k v");
     server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
     assert_eq!(say(&mut pauser, "CLIENT UNPAUSE"), "OK");
@@ -139,7 +139,7 @@ fn a_client_that_has_written_can_end_a_pause_and_outlasts_a_busy_script() {
 
 #[test]
 fn a_value_too_large_to_hold_outlasts_a_stall() {
-    let (server, proxy, mut client, _) = two_riders();
+    let (server, proxy, mut client, _) = two_sharing_clients();
     server.process.freeze().unwrap();
     proxy.wait_for_status("suspicion", |status| status["master"]["health"] == "suspect");
     let writer = std::thread::spawn(move || client.run(&["SET", "k", &"x".repeat(HUGE / 2)]).unwrap());
@@ -152,7 +152,7 @@ fn a_value_too_large_to_hold_outlasts_a_stall() {
 
 #[test]
 fn half_a_command_waits_in_the_proxy_and_is_dropped_with_its_client() {
-    let (server, proxy, mut slow, mut other) = two_riders();
+    let (server, proxy, mut slow, mut other) = two_sharing_clients();
     for byte in encode(&["SET", "k", "v"]) {
         assert_eq!(say(&mut other, "GET k"), "");
         slow.stream.write_all(&[byte]).unwrap();
@@ -170,7 +170,7 @@ fn half_a_command_waits_in_the_proxy_and_is_dropped_with_its_client() {
 
 #[test]
 fn the_replies_of_a_client_that_has_gone_reach_nobody_and_its_commands_run() {
-    let (server, proxy, mut gone, mut other) = two_riders();
+    let (server, proxy, mut gone, mut other) = two_sharing_clients();
     server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
     gone.stream.write_all(&encode(&["INCR", "n"]).repeat(3)).unwrap();
     until("the command to arrive", || server.info("blocked_clients").unwrap() == "1");
@@ -186,7 +186,7 @@ fn the_replies_of_a_client_that_has_gone_reach_nobody_and_its_commands_run() {
 
 #[test]
 fn a_client_may_write_everything_before_it_reads_anything() {
-    let (_server, _proxy, mut bulk, mut other) = two_riders();
+    let (_server, _proxy, mut bulk, mut other) = two_sharing_clients();
     let (value, count) = ("x".repeat(8_000), 3_000);
     let echo = encode(&["ECHO", &value]);
     for index in 0..count {
@@ -200,8 +200,8 @@ fn a_client_may_write_everything_before_it_reads_anything() {
 }
 
 #[test]
-fn it_may_do_so_behind_more_replies_than_the_proxy_keeps() {
-    let (server, _proxy, mut bulk, _) = two_riders();
+fn a_client_may_write_everything_first_behind_more_replies_than_the_proxy_keeps() {
+    let (server, _proxy, mut bulk, _) = two_sharing_clients();
     store_huge(&server);
     let (set, count) = (encode(&["SET", "k", &"x".repeat(1_000)]), 14_000);
     bulk.stream.write_all(&[encode(&["GET", "huge"]), set.repeat(count)].concat()).unwrap();
@@ -211,11 +211,14 @@ fn it_may_do_so_behind_more_replies_than_the_proxy_keeps() {
 
 #[test]
 fn while_unread_replies_fill_the_budget_clients_use_connections_of_their_own() {
-    let (server, proxy, mut deaf, _) = two_riders();
-    let (mut also_deaf, mut other) = (proxy.rider(&["SELECT 1"]), proxy.rider(&["SELECT 2"]));
+    let (server, proxy, mut non_reader, _) = two_sharing_clients();
+    let (mut other_non_reader, mut other) =
+        (proxy.sharing_client(&["SELECT 1"]), proxy.sharing_client(&["SELECT 2"]));
     store_huge(&server);
     server.run(&["COPY", "huge", "huge", "DB", "1"]).unwrap();
-    [&mut deaf, &mut also_deaf].into_iter().for_each(|client| client.send(&["GET", "huge"]).unwrap());
+    [&mut non_reader, &mut other_non_reader]
+        .into_iter()
+        .for_each(|client| client.send(&["GET", "huge"]).unwrap());
     until("both to stall", || proxy.process.log().matches("does not read its replies").count() == 2);
     assert_eq!(say(&mut other, "PING"), "PONG");
     assert_eq!(proxy.metric("rolecall_shared_left_total"), 1.0);
@@ -223,7 +226,7 @@ fn while_unread_replies_fill_the_budget_clients_use_connections_of_their_own() {
 
 #[test]
 fn a_huge_reply_waits_for_its_client_while_the_others_go_another_way() {
-    let (server, proxy, mut slow, mut other) = two_riders();
+    let (server, proxy, mut slow, mut other) = two_sharing_clients();
     store_huge(&server);
     let memory = proxy.process.resident_bytes().unwrap();
     let grown = || proxy.process.resident_bytes().unwrap().saturating_sub(memory);
@@ -237,23 +240,23 @@ fn a_huge_reply_waits_for_its_client_while_the_others_go_another_way() {
 
 #[test]
 fn a_client_that_leaves_a_huge_reply_unread_in_front_of_anothers_is_closed() {
-    let (server, proxy, mut deaf, mut other) = two_riders();
+    let (server, proxy, mut non_reader, mut other) = two_sharing_clients();
     store_huge(&server);
     server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
-    deaf.stream.write_all(&[encode(&["INCR", "n"]), encode(&["GET", "huge"])].concat()).unwrap();
+    non_reader.stream.write_all(&[encode(&["INCR", "n"]), encode(&["GET", "huge"])].concat()).unwrap();
     until("the command to arrive", || server.info("blocked_clients").unwrap() == "1");
     send_through(&proxy, &mut other, &["ECHO", "mine"]);
     server.run(&["CLIENT", "UNPAUSE"]).unwrap();
     assert_eq!(other.next_text().unwrap(), "mine");
     until("the close", || proxy.metric("rolecall_connections_closed_total{reason=\"too_slow\"}") == 1.0);
-    assert!(read_to_close(&mut deaf.stream).len() < HUGE);
+    assert!(read_to_close(&mut non_reader.stream).len() < HUGE);
 }
 
 #[test]
 fn when_the_master_is_replaced_only_clients_with_a_command_in_flight_are_closed() {
     let group = Group::start(&GroupOptions::default()).unwrap();
     let proxy = Proxy::before_group(&group, "--share --threads 1");
-    let [mut busy, mut idle, mut held, mut gives_up] = [(); 4].map(|()| proxy.rider(&["SELECT 2"]));
+    let [mut busy, mut idle, mut held, mut gives_up] = [(); 4].map(|()| proxy.sharing_client(&["SELECT 2"]));
     let writer = proxy.writer(None);
     group.nodes[0].run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
     busy.send(&["INCR", "n"]).unwrap();
@@ -279,8 +282,8 @@ fn when_the_master_is_replaced_only_clients_with_a_command_in_flight_are_closed(
 fn a_stopping_proxy_finishes_the_commands_that_it_has_begun_to_read() {
     let server = redis("");
     let mut proxy = Proxy::before(&server, "--share --threads 1 --drain-delay 0s --drain-timeout 40s");
-    let (mut busy, mut idle) = (proxy.rider(&[]), proxy.rider(&[]));
-    let (mut half, echo) = (proxy.rider(&[]), encode(&["ECHO", "whole"]));
+    let (mut busy, mut idle) = (proxy.sharing_client(&[]), proxy.sharing_client(&[]));
+    let (mut half, echo) = (proxy.sharing_client(&[]), encode(&["ECHO", "whole"]));
     half.stream.write_all(&[&encode(&["PING"]), &echo[..9]].concat()).unwrap();
     assert_eq!(half.next_text().unwrap(), "PONG");
     server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();

@@ -87,7 +87,7 @@ fn one_with_too_low_a_maxclients_is_passed_over_or_refused() {
 fn clients_that_share_count_towards_maxclients() {
     let options = GroupOptions { node_config: "maxclients 40".into(), ..with_sentinels(0) };
     let stage = Stage::start_with(&options, 1, "--share");
-    let _clients: Vec<_> = (0..50).map(|_| stage.proxies[0].rider(&[])).collect();
+    let _clients: Vec<_> = (0..50).map(|_| stage.proxies[0].sharing_client(&[])).collect();
     let reason = stage.refusal(&stage.flags());
     assert!(reason.contains("maxclients is 40") && reason.contains("50 clients"), "{reason}");
 }

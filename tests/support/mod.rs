@@ -146,7 +146,7 @@ impl Proxy {
 
     /// Returns a client that has run these commands, and is now on a shared connection.
     #[track_caller]
-    pub fn rider(&self, commands: &[&str]) -> Client {
+    pub fn sharing_client(&self, commands: &[&str]) -> Client {
         self.share(|| after(self.client(), commands))
     }
 

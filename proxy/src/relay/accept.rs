@@ -20,7 +20,7 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 pub(super) struct AcceptLoop {
     listener: TcpListener,
     port: ProxyPort,
-    shared: Arc<RelayContext>,
+    relay: Arc<RelayContext>,
     warning: RateLimitedLog,
 }
 
@@ -28,12 +28,12 @@ impl AcceptLoop {
     pub(super) fn new(
         listener: std::net::TcpListener,
         port: ProxyPort,
-        shared: Arc<RelayContext>,
+        relay: Arc<RelayContext>,
     ) -> io::Result<Self> {
         Ok(Self {
             listener: TcpListener::from_std(listener)?,
             port,
-            shared,
+            relay,
             warning: RateLimitedLog::default(),
         })
     }
@@ -54,21 +54,19 @@ impl AcceptLoop {
     }
 
     fn admit(&self, client: TcpStream) {
-        let shared = &self.shared;
-        shared.counters.accepted.add(1);
-        let Some(slot) = shared.workers.slot(&shared.counters.admitted) else { return self.refuse(client) };
+        let relay = &self.relay;
+        relay.counters.accepted.add(1);
+        let Some(slot) = relay.workers.slot(&relay.counters.admitted) else { return self.refuse(client) };
         if slot.worker == WORKER {
-            shared.connections.spawn(connection::run(client, self.port, slot, shared.clone()));
+            relay.connections.spawn(connection::run(client, self.port, slot, relay.clone()));
             return;
         }
         // A socket belongs to the runtime that polls it, so it leaves this one and joins the other.
-        let (runtime, port, client) = (shared.workers.runtime(slot.worker), self.port, client.into_std());
-        let (connections, shared) = (&shared.connections, shared.clone());
+        let (runtime, port, client) = (relay.workers.runtime(slot.worker), self.port, client.into_std());
+        let (connections, relay) = (&relay.connections, relay.clone());
         let adopt = async move {
             match client.and_then(TcpStream::from_std) {
-                Ok(client) => {
-                    _ = shared.connections.spawn(connection::run(client, port, slot, shared.clone()))
-                }
+                Ok(client) => _ = relay.connections.spawn(connection::run(client, port, slot, relay.clone())),
                 Err(error) => debug!(%error, "cannot hand a client to its thread"),
             }
         };
@@ -76,18 +74,18 @@ impl AcceptLoop {
     }
 
     fn refuse(&self, client: TcpStream) {
-        let (shared, full) = (&self.shared, CloseReason::MaxClients.final_error_reply());
-        shared.counters.count_close(CloseReason::MaxClients);
+        let (relay, full) = (&self.relay, CloseReason::MaxClients.final_error_reply());
+        relay.counters.count_close(CloseReason::MaxClients);
         if self.warning.is_due() {
-            warn!(max_clients = shared.workers.max_clients(), "refusing clients; raise --max-clients");
+            warn!(max_clients = relay.workers.max_clients(), "refusing clients; raise --max-clients");
         }
-        let handshake_policy = shared.handshake_policy.load_full();
+        let handshake_policy = relay.handshake_policy.load_full();
         if handshake_policy.tls.is_none() {
             // Best effort. Closing over unread bytes would send a reset, which can overtake the error.
             let mut socket = &*SockRef::from(&client);
             let _ = socket.write(full);
             let _ = socket.read(&mut [0; 4096]);
-        } else if let Ok(turn) = shared.workers.refusals.clone().try_acquire_owned() {
+        } else if let Ok(turn) = relay.workers.refusals.clone().try_acquire_owned() {
             tokio::spawn(async move {
                 let mut client = client.into();
                 if handshake_policy.accept(&mut client).await.is_ok() {

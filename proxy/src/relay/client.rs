@@ -37,7 +37,7 @@ pub(super) struct RelayClient<'a> {
     library: Option<ClientLibrary>,
     /// The last switchover in whose rehearsal it has enrolled.
     pub registered_for: u64,
-    pub shared: &'a Arc<RelayContext>,
+    pub relay: &'a Arc<RelayContext>,
     pub worker: usize,
 }
 
@@ -46,12 +46,12 @@ impl<'a> RelayClient<'a> {
         socket: &'a mut Stream,
         port: ProxyPort,
         worker: usize,
-        shared: &'a Arc<RelayContext>,
+        relay: &'a Arc<RelayContext>,
     ) -> Self {
         let mut protocol =
-            if shared.shares() { ProtocolState::with_sharing() } else { ProtocolState::default() };
-        protocol.use_learned_commands(shared.routing.commands.clone());
-        let replies = Direction::new(&shared.counters.bytes[worker].replies);
+            if relay.shares() { ProtocolState::with_sharing() } else { ProtocolState::default() };
+        protocol.use_learned_commands(relay.routing.commands.clone());
+        let replies = Direction::new(&relay.counters.bytes[worker].replies);
         Self {
             socket,
             port,
@@ -66,7 +66,7 @@ impl<'a> RelayClient<'a> {
             mirror: None,
             library: None,
             registered_for: 0,
-            shared,
+            relay,
             worker,
         }
     }
@@ -116,7 +116,7 @@ impl<'a> RelayClient<'a> {
         let must_move_now = (leaves && self.needs_backend()) || protocol.was_unblocked();
         let could_miss = protocol.receives_pushes() || protocol.must_migrate_first();
         if must_move_now && could_miss && !self.is_mirrored() {
-            self.arrives_first.get_or_insert_with(|| self.shared.counters.arriving.enter());
+            self.arrives_first.get_or_insert_with(|| self.relay.counters.arriving.enter());
         } else {
             self.arrives_first = None;
         }
@@ -179,7 +179,7 @@ impl<'a> RelayClient<'a> {
     /// Adds to [`Self::unsent`] what has arrived of a small command, and waits for nothing.
     pub(super) async fn read_next_command(&mut self) {
         if self.unsent().len() < LARGE_PAYLOAD {
-            let hold = self.hold.get_or_insert_with(|| Hold::new(self.shared, &[]));
+            let hold = self.hold.get_or_insert_with(|| Hold::new(self.relay, &[]));
             // A later read finds the close, if this one fails.
             let _ = poll_fn(|cx| Poll::Ready(hold.poll_more(cx, self.socket))).await;
         }
@@ -194,15 +194,15 @@ impl<'a> RelayClient<'a> {
     /// Keeps what it sends, until it has waited too long or must be taken to have given up.
     pub(super) fn poll_held(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
         self.remember_library();
-        let hold = self.hold.get_or_insert_with(|| Hold::new(self.shared, &[]));
+        let hold = self.hold.get_or_insert_with(|| Hold::new(self.relay, &[]));
         if let Some(pending_login) = &mut self.pending_login {
             pending_login.stop_clock();
-            hold.draw_on(&self.shared.workers.unauthenticated_budget);
+            hold.draw_on(&self.relay.workers.unauthenticated_budget);
         }
-        let waited = hold.poll_wait(cx, self.socket, self.shared);
+        let waited = hold.poll_wait(cx, self.socket, self.relay);
         // A switchover must show no error, so it takes no guess.
         if let Some(timeout) = self.library.and_then(ClientLibrary::retries_in_place_after)
-            && !self.shared.routing.snapshot().state.is_paused()
+            && !self.relay.routing.snapshot().state.is_paused()
             && hold.has_retry(timeout)
         {
             return Poll::Ready(CloseReason::Retried);

@@ -30,10 +30,10 @@ enum RelayEvent {
     Blocked,
 }
 
-pub(super) async fn run(socket: TcpStream, port: ProxyPort, slot: ClientSlot, shared: Arc<RelayContext>) {
-    let (open, mut socket) = (shared.counters.open.enter(), Stream::from(socket));
+pub(super) async fn run(socket: TcpStream, port: ProxyPort, slot: ClientSlot, relay: Arc<RelayContext>) {
+    let (open, mut socket) = (relay.counters.open.enter(), Stream::from(socket));
     let (reason, final_error_reply) = {
-        let mut client = RelayClient::new(&mut socket, port, slot.worker, &shared);
+        let mut client = RelayClient::new(&mut socket, port, slot.worker, &relay);
         let Err(reason) = serve(&mut client).await;
         let is_owed_error = match reason {
             CloseReason::NotTls | CloseReason::LoginTimeout => client.has_had_every_reply(),
@@ -42,7 +42,7 @@ pub(super) async fn run(socket: TcpStream, port: ProxyPort, slot: ClientSlot, sh
         };
         (reason, if is_owed_error { reason.final_error_reply() } else { b"" })
     };
-    shared.counters.count_close(reason);
+    relay.counters.count_close(reason);
     debug!(
         client = socket.tcp.peer_addr().ok().map(tracing::field::display),
         reason = reason.name(),
@@ -55,17 +55,17 @@ pub(super) async fn run(socket: TcpStream, port: ProxyPort, slot: ClientSlot, sh
 }
 
 async fn serve(client: &mut RelayClient<'_>) -> Result<std::convert::Infallible, CloseReason> {
-    let (port, shared) = (client.port, client.shared);
+    let (port, relay) = (client.port, client.relay);
     // Boxed, like the move and the close, so that an open connection does not carry their timers.
     Box::pin(handshake(client)).await?;
     let (mut backend, mut assignment) = Box::pin(dial::for_new_client(client)).await?;
     loop {
         let (mut link, mut last_blocked) = (Link::new(client, backend), 0);
         let migration = loop {
-            let snapshot = shared.routing.snapshot();
+            let snapshot = relay.routing.snapshot();
             let action = snapshot.state.action(port, &assignment);
             if snapshot.state.lists_connections {
-                link.describe(&assignment).into_iter().for_each(|it| shared.connection_list.add(it));
+                link.describe(&assignment).into_iter().for_each(|it| relay.connection_list.add(it));
             }
             if action != ConnectionAction::HandOver {
                 let is_sharing = link.is_shared();
@@ -123,7 +123,7 @@ fn has_blocked_anew(protocol: &ProtocolState, last: &mut u64) -> bool {
 }
 
 fn count_if_closed_by_switchover(client: &RelayClient<'_>, assignment: &Assignment, reason: CloseReason) {
-    let state = &client.shared.routing.snapshot().state;
+    let state = &client.relay.routing.snapshot().state;
     let was_leaving = state.switchover_from(&assignment.server).is_some()
         && matches!(
             state.action(client.port, assignment),
@@ -134,7 +134,7 @@ fn count_if_closed_by_switchover(client: &RelayClient<'_>, assignment: &Assignme
         CloseReason::ClientClosed | CloseReason::GaveUp | CloseReason::Shutdown | CloseReason::LoginTimeout
     );
     if was_leaving && !is_unrelated && !client.protocol.has_quit() {
-        client.shared.impact.count_close();
+        client.relay.impact.count_close();
     }
 }
 
@@ -159,7 +159,7 @@ fn should_retire(
 }
 
 async fn handshake(client: &mut RelayClient<'_>) -> Result<(), CloseReason> {
-    let handshake_policy = client.shared.handshake_policy.load_full();
+    let handshake_policy = client.relay.handshake_policy.load_full();
     client.pending_login = handshake_policy.pending_login();
     client.locality = handshake_policy.locality(client.socket)?;
     handshake_policy.accept(client.socket).await

@@ -36,12 +36,12 @@ pub(super) struct ConnectionList {
 struct ListingGuard<'a>(&'a RelayContext);
 
 impl ConnectionList {
-    pub(super) async fn take(shared: &RelayContext) -> Vec<ClientConnection> {
-        let (_turn, _guard) = (shared.connection_list.turn.lock().await, ListingGuard(shared));
-        shared.connection_list.list().clear();
-        shared.routing.change(|state| state.lists_connections = true);
+    pub(super) async fn take(relay: &RelayContext) -> Vec<ClientConnection> {
+        let (_turn, _guard) = (relay.connection_list.turn.lock().await, ListingGuard(relay));
+        relay.connection_list.list().clear();
+        relay.routing.change(|state| state.lists_connections = true);
         sleep(COLLECT_TIME).await;
-        std::mem::take(&mut *shared.connection_list.list()).into_values().collect()
+        std::mem::take(&mut *relay.connection_list.list()).into_values().collect()
     }
 
     pub(super) fn add(&self, connection: ClientConnection) {

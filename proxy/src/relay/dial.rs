@@ -74,7 +74,7 @@ struct Dialler<'a> {
     /// False where that would keep back the very command that lets Redis take writes again.
     may_send_barrier: bool,
     predial: Mutex<Option<Box<Predial>>>,
-    shared: &'a RelayContext,
+    relay: &'a RelayContext,
 }
 
 pub(super) async fn for_new_client(
@@ -92,10 +92,10 @@ pub(super) async fn for_moving_client(
 }
 
 async fn dial(client: &mut RelayClient<'_>, origin: Option<Origin<'_>>) -> Result<NewBackend, CloseReason> {
-    let shared = client.shared;
+    let relay = client.relay;
     // Taken out, so that the caller can be held while it is read.
     let earlier = std::mem::take(&mut client.protocol);
-    let failovers = shared.routing.snapshot().state.generation().failovers;
+    let failovers = relay.routing.snapshot().state.generation().failovers;
     let may_send_barrier = !ends_a_stall(client.unsent());
     let predial = client.predial.take().into();
     let new_backend = Dialler {
@@ -105,7 +105,7 @@ async fn dial(client: &mut RelayClient<'_>, origin: Option<Origin<'_>>) -> Resul
         earlier: &earlier,
         may_send_barrier,
         predial,
-        shared,
+        relay,
     }
     .dial(client)
     .await;
@@ -119,7 +119,7 @@ async fn dial(client: &mut RelayClient<'_>, origin: Option<Origin<'_>>) -> Resul
     };
     if new_backend.is_err() && origin.is_none_or(|origin| origin.mode != DialMode::First) {
         // It is owed a refusal, even if nothing of its has been read yet.
-        client.hold.get_or_insert_with(|| Hold::new(shared, &[]));
+        client.hold.get_or_insert_with(|| Hold::new(relay, &[]));
     }
     new_backend
 }
@@ -157,9 +157,9 @@ impl NewBackend {
 
 impl Dialler<'_> {
     async fn dial(&self, client: &mut RelayClient<'_>) -> Result<NewBackend, CloseReason> {
-        let routing = &self.shared.routing;
+        let routing = &self.relay.routing;
         let (first, suspect_after) =
-            (self.choose(&routing.snapshot().state), self.shared.config.suspect_after);
+            (self.choose(&routing.snapshot().state), self.relay.config.suspect_after);
         // A dial that waits its turn in a crowd must not start over when its client begins to count as held.
         let hold_after = first.as_ref().filter(|_| self.is_moving()).map(|_| sleep(suspect_after));
         if let Some(assignment) = first.filter(|_| !self.is_moving())
@@ -179,7 +179,7 @@ impl Dialler<'_> {
     async fn connect_when_routed(&self) -> Result<NewBackend, CloseReason> {
         let mut pause = FIRST_BACKOFF;
         loop {
-            let snapshot = self.shared.routing.snapshot();
+            let snapshot = self.relay.routing.snapshot();
             if snapshot.state.draining
                 && !snapshot.state.is_paused()
                 && !self.earlier.is_watching()
@@ -203,10 +203,10 @@ impl Dialler<'_> {
                     return Ok(None);
                 }
                 let is_allowed =
-                    self.shared.routing.wait_for(|state| self.is_allowed_at(state, &assignment)).await;
+                    self.relay.routing.wait_for(|state| self.is_allowed_at(state, &assignment)).await;
                 Ok(new_backend.filter(|_| is_allowed))
             };
-            let outdated = self.shared.routing.wait_for(|state| (!is_still_good(state)).then_some(()));
+            let outdated = self.relay.routing.wait_for(|state| (!is_still_good(state)).then_some(()));
             tokio::select! {
                 new_backend = pin!(attempt) => if let Some(new_backend) = new_backend? {
                     return Ok(new_backend);
@@ -242,7 +242,7 @@ impl Dialler<'_> {
         let server = match self.destinations(state)[..] {
             [] => return None,
             [only] => only,
-            ref several => several[self.shared.next_reader.fetch_add(1, Relaxed) % several.len()],
+            ref several => several[self.relay.next_reader.fetch_add(1, Relaxed) % several.len()],
         };
         Some(Assignment { server: server.clone(), since: state.generation() })
     }
@@ -268,16 +268,16 @@ impl Dialler<'_> {
         limit: Duration,
         in_crowds: bool,
     ) -> Result<Option<NewBackend>, CloseReason> {
-        let (address, transport) = (assignment.server.address, &self.shared.routing.transport);
+        let (address, transport) = (assignment.server.address, &self.relay.routing.transport);
         let mut predial = self.predial.lock().unwrap_or_else(PoisonError::into_inner).take();
         let predial = poll_fn(|cx| {
             Poll::Ready(predial.take().and_then(|it| it.take(&assignment.server, self.earlier, cx)))
         })
         .await;
         let is_first = self.origin.is_some_and(|origin| origin.mode == DialMode::First);
-        let takes_turn = predial.is_none() && (in_crowds || self.shared.has_backend_tls());
+        let takes_turn = predial.is_none() && (in_crowds || self.relay.has_backend_tls());
         let turn = takes_turn
-            .then(|| self.shared.dial_turn(if is_first { PRIORITY_QUEUE } else { self.port as usize }));
+            .then(|| self.relay.dial_turn(if is_first { PRIORITY_QUEUE } else { self.port as usize }));
         let Ok(turn) = timeout(limit, OptionFuture::from(turn)).await else { return Ok(None) };
         let set_up = async {
             let (backend, replayed) = match predial {
@@ -293,7 +293,7 @@ impl Dialler<'_> {
                 self.is_allowed_at(state, &assignment)
                     .map(|is_allowed| (is_allowed, self.own_server(state).is_some()))
             };
-            let (true, stays) = self.shared.routing.wait_for(check).await else { return Ok(None) };
+            let (true, stays) = self.relay.routing.wait_for(check).await else { return Ok(None) };
             let (protocol, replay) = match (self.origin.map(|origin| origin.cause_at(&assignment)), replayed)
             {
                 (Some(cause), Some(mut replayed)) => {
@@ -322,7 +322,7 @@ impl Dialler<'_> {
             Err(error) if locality::is_denial(&error) => Err(CloseReason::Denied),
             Ok(new_backend) => Ok(new_backend),
             Err(error) => {
-                self.shared.note_dial_failure(address, &error);
+                self.relay.note_dial_failure(address, &error);
                 Ok(None)
             }
         }

@@ -25,21 +25,21 @@ const IDLE_TIME: Duration = Duration::from_millis(500);
 const WITHDRAW_TIME: Duration = Duration::from_secs(1);
 
 /// Returns when the last client has gone. Nothing may accept clients any more. The caller gives up after `limit`.
-pub(super) async fn run(shared: &RelayContext, limit: Duration) {
-    shared.connections.close();
+pub(super) async fn run(relay: &RelayContext, limit: Duration) {
+    relay.connections.close();
     // Whether a stage ends early or by its timeout, the next one follows.
     let stages = async {
-        let _ = timeout(SETTLE_TIME, shared.connections.wait()).await;
-        shared.routing.change(|state| state.winding_down = true);
-        let _ = timeout(IDLE_TIME, shared.connections.wait()).await;
-        shared.routing.change(|state| state.draining = true);
-        shared.connections.wait().await;
+        let _ = timeout(SETTLE_TIME, relay.connections.wait()).await;
+        relay.routing.change(|state| state.winding_down = true);
+        let _ = timeout(IDLE_TIME, relay.connections.wait()).await;
+        relay.routing.change(|state| state.draining = true);
+        relay.connections.wait().await;
     };
     let _ = timeout(limit - WITHDRAW_TIME.min(limit / 4), stages).await;
-    shared
+    relay
         .routing
         .change(|state| (state.winding_down, state.draining, state.about_to_exit) = (true, true, true));
-    shared.connections.wait().await;
+    relay.connections.wait().await;
 }
 
 /// Polls a link from the stage of winding down onwards. `gate` is the one that it was given.

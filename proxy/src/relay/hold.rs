@@ -21,7 +21,7 @@ use crate::budget::{MemoryBudget, Reservation};
 use crate::session::RetryDetector;
 
 const CLIENT_BYTES: usize = 16 << 20;
-pub(super) const SHARED_BYTES: usize = 64 << 20;
+pub(super) const TOTAL_BYTES: usize = 64 << 20;
 /// For all the clients that have yet to log in, apart from the others'.
 pub(super) const UNAUTHENTICATED_BYTES: usize = 16 << 20;
 /// A client that closes within this time of its last byte did not wait for a reply, and so has not timed out.
@@ -59,23 +59,23 @@ struct HoldWait {
 }
 
 impl HoldWait {
-    fn new(shared: &RelayContext) -> Self {
+    fn new(relay: &RelayContext) -> Self {
         Self {
             since: Instant::now(),
-            deadline: Box::pin(sleep(shared.hold_timeout())),
-            failovers: shared.routing.snapshot().state.generation().failovers,
+            deadline: Box::pin(sleep(relay.hold_timeout())),
+            failovers: relay.routing.snapshot().state.generation().failovers,
             idle_since: None,
             has_finished: false,
             retries: None,
-            _held: shared.counters.held.enter(),
+            _held: relay.counters.held.enter(),
         }
     }
 
     /// The timeout may have grown meanwhile, as when a proxy that has just started hears from the Sentinels.
-    fn poll_timeout(&mut self, cx: &mut Context<'_>, shared: &RelayContext) -> Poll<()> {
+    fn poll_timeout(&mut self, cx: &mut Context<'_>, relay: &RelayContext) -> Poll<()> {
         loop {
             ready!(self.deadline.as_mut().poll(cx));
-            let left = shared.hold_timeout().saturating_sub(self.since.elapsed());
+            let left = relay.hold_timeout().saturating_sub(self.since.elapsed());
             if left.is_zero() {
                 return Poll::Ready(());
             }
@@ -84,8 +84,8 @@ impl HoldWait {
     }
 
     /// Whether the master is gone, or has been replaced by anything but a switchover since the wait began.
-    fn is_in_failover(&self, shared: &RelayContext) -> bool {
-        let state = &shared.routing.snapshot().state;
+    fn is_in_failover(&self, relay: &RelayContext) -> bool {
+        let state = &relay.routing.snapshot().state;
         state.generation().failovers != self.failovers
             || (state.routes.master.is_none() && state.switchover().is_none())
     }
@@ -93,8 +93,8 @@ impl HoldWait {
 
 impl Hold {
     /// `bytes` are the rest of one chunk.
-    pub(super) fn new(shared: &RelayContext, bytes: &[u8]) -> Box<Self> {
-        let budget = shared.workers.hold_budget.clone();
+    pub(super) fn new(relay: &RelayContext, bytes: &[u8]) -> Box<Self> {
+        let budget = relay.workers.hold_budget.clone();
         Box::new(Self {
             bytes: bytes.into(),
             sent: 0,
@@ -115,22 +115,22 @@ impl Hold {
         &mut self,
         cx: &mut Context<'_>,
         client: &mut Stream,
-        shared: &RelayContext,
+        relay: &RelayContext,
     ) -> Poll<CloseReason> {
-        if self.waiting.get_or_insert_with(|| HoldWait::new(shared)).poll_timeout(cx, shared).is_ready() {
+        if self.waiting.get_or_insert_with(|| HoldWait::new(relay)).poll_timeout(cx, relay).is_ready() {
             return Poll::Ready(CloseReason::HoldTimeout);
         }
         let read = self.read_available(|scratch| client.poll_chunk(cx, scratch));
-        read.and_then(|()| self.check_failover(self.is_full, shared)).err().map_or(Poll::Pending, Poll::Ready)
+        read.and_then(|()| self.check_failover(self.is_full, relay)).err().map_or(Poll::Pending, Poll::Ready)
     }
 
     /// Ends the wait, unless the client has gone. It asks the kernel, since the runtime may not
     /// have heard of the close yet.
-    pub(super) fn release(&mut self, client: &mut Stream, shared: &RelayContext) -> Result<(), CloseReason> {
+    pub(super) fn release(&mut self, client: &mut Stream, relay: &RelayContext) -> Result<(), CloseReason> {
         if self.waiting.is_some() {
             let was_unread = self.is_full;
             self.read_available(|scratch| client.chunk_now(scratch))?;
-            self.check_failover(was_unread, shared)?;
+            self.check_failover(was_unread, relay)?;
             self.waiting = None;
         }
         Ok(())
@@ -228,12 +228,12 @@ impl Hold {
     }
 
     /// Refuses, in a failover, a client that may have given up without our knowing.
-    fn check_failover(&self, is_unread: bool, shared: &RelayContext) -> Result<(), CloseReason> {
+    fn check_failover(&self, is_unread: bool, relay: &RelayContext) -> Result<(), CloseReason> {
         match &self.waiting {
-            Some(waiting) if waiting.has_finished && waiting.is_in_failover(shared) => {
+            Some(waiting) if waiting.has_finished && waiting.is_in_failover(relay) => {
                 Err(CloseReason::GaveUp)
             }
-            Some(waiting) if is_unread && waiting.is_in_failover(shared) => Err(CloseReason::HoldOverflow),
+            Some(waiting) if is_unread && waiting.is_in_failover(relay) => Err(CloseReason::HoldOverflow),
             _ => Ok(()),
         }
     }

@@ -60,7 +60,7 @@ pub struct RelayConfig {
 
 /// The clients of one replicated Redis.
 pub struct Relay {
-    shared: Arc<RelayContext>,
+    context: Arc<RelayContext>,
     accept_loops: TaskTracker,
     stop_accepting: CancellationToken,
     _counted: stats::GaugeGuard,
@@ -104,7 +104,7 @@ pub fn adopt_listener(listener: TcpListener) -> io::Result<TcpListener> {
 
 impl Relay {
     pub fn new(config: RelayConfig, routing: Arc<Routing>, workers: Arc<Workers>) -> Self {
-        let shared = RelayContext {
+        let context = RelayContext {
             config,
             routing,
             counters: stats::Counters::new(workers.count()),
@@ -125,8 +125,8 @@ impl Relay {
             scripts: scripts::ScriptCache::default(),
         };
         Self {
-            _counted: shared.workers.relays.enter(),
-            shared: Arc::new(shared),
+            _counted: context.workers.relays.enter(),
+            context: Arc::new(context),
             accept_loops: TaskTracker::new(),
             stop_accepting: CancellationToken::new(),
         }
@@ -134,9 +134,9 @@ impl Relay {
 
     /// Accepts clients from `listener`, which came from [`listen`], until drained or dropped.
     pub fn serve(&self, listener: TcpListener, port: ProxyPort) -> io::Result<()> {
-        let runtime = self.shared.workers.runtime(accept::WORKER);
+        let runtime = self.context.workers.runtime(accept::WORKER);
         let _on_its_runtime = runtime.enter();
-        let accept_loop = accept::AcceptLoop::new(listener, port, self.shared.clone())?;
+        let accept_loop = accept::AcceptLoop::new(listener, port, self.context.clone())?;
         self.accept_loops.spawn(self.stop_accepting.clone().run_until_cancelled_owned(accept_loop.run()));
         Ok(())
     }
@@ -144,11 +144,11 @@ impl Relay {
     /// Lets the clients that connect from now on share backend connections. When it is turned off,
     /// each gets its own with its next command.
     pub fn set_sharing(&self, shares: bool) {
-        self.shared.shares.store(shares, Relaxed);
+        self.context.shares.store(shares, Relaxed);
     }
 
     pub fn set_handshake_policy(&self, handshake_policy: HandshakePolicy) {
-        self.shared.handshake_policy.store(handshake_policy.into());
+        self.context.handshake_policy.store(handshake_policy.into());
     }
 
     /// Stops accepting, closes each client once it is between commands, and waits for the last.
@@ -157,26 +157,26 @@ impl Relay {
         self.stop_accepting.cancel();
         self.accept_loops.close();
         self.accept_loops.wait().await;
-        drain::run(&self.shared, limit).await;
+        drain::run(&self.context, limit).await;
     }
 
     pub fn stats(&self) -> RelayStats {
-        self.shared.counters.snapshot(self.shared.workers.max_clients(), self.shared.hold_timeout())
+        self.context.counters.snapshot(self.context.workers.max_clients(), self.context.hold_timeout())
     }
 
     /// The clients that have a backend now. It takes a moment.
     pub async fn list_connections(&self) -> Vec<ClientConnection> {
-        connection_list::ConnectionList::take(&self.shared).await
+        connection_list::ConnectionList::take(&self.context).await
     }
 
     /// Gives a function that tells how much the relay is used at the moment.
     pub fn activity(&self) -> impl Fn() -> RelayActivity + Send + Sync + use<> {
-        let shared = self.shared.clone();
-        move || shared.counters.activity(shared.workers.relays.get() as u32)
+        let context = self.context.clone();
+        move || context.counters.activity(context.workers.relays.get() as u32)
     }
 
     pub(crate) fn clients(&self) -> RelayControl {
-        RelayControl(self.shared.clone())
+        RelayControl(self.context.clone())
     }
 }
 
@@ -212,7 +212,7 @@ impl RelayContext {
     /// Not while unread replies leave so little room that a client which does read could be cut off.
     #[inline]
     fn accepts_sharing(&self) -> bool {
-        self.shares() && self.workers.reply_budget.left() > multiplex::SHARED_BYTES / 4
+        self.shares() && self.workers.reply_budget.left() > multiplex::TOTAL_BYTES / 4
     }
 }
 

@@ -70,10 +70,10 @@ impl Workers {
             extra_files: Gauge::default(),
             move_files: Semaphore::new(capacity.moves),
             relays: Gauge::default(),
-            hold_budget: MemoryBudget::new(hold::SHARED_BYTES),
+            hold_budget: MemoryBudget::new(hold::TOTAL_BYTES),
             unauthenticated_budget: MemoryBudget::new(hold::UNAUTHENTICATED_BYTES),
             refusals: Semaphore::new(MAX_REFUSALS).into(),
-            reply_budget: MemoryBudget::new(multiplex::SHARED_BYTES),
+            reply_budget: MemoryBudget::new(multiplex::TOTAL_BYTES),
             _stop_threads: stop_threads,
         })
     }

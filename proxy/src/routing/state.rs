@@ -214,7 +214,7 @@ mod tests {
         ServerRef { address: ([127, 0, 0, 1], 1).into(), run_id: name.into() }
     }
 
-    fn led_by(master: &str, readers: &[&str]) -> Routes {
+    fn with_master(master: &str, readers: &[&str]) -> Routes {
         let readers = readers.iter().copied().map(server).collect();
         Routes { master: Some((server(master), MasterHealth::Serving)), readers, ..Routes::default() }
     }
@@ -232,7 +232,7 @@ mod tests {
 
     fn paused_at_a() -> (RoutingState, Assignment) {
         let mut state = RoutingState::default();
-        state.set_routes(led_by("a", &["b"]));
+        state.set_routes(with_master("a", &["b"]));
         let assignment = Assignment { server: server("a"), since: state.generation() };
         state.set_switchover(a_to_b(PauseStage::Paused));
         (state, assignment)
@@ -242,7 +242,7 @@ mod tests {
     fn a_connection_that_sleeps_through_a_switchover_still_hands_over() {
         for routes_come_first in [false, true] {
             let (mut state, assignment) = paused_at_a();
-            state.set_routes(if routes_come_first { led_by("b", &[]) } else { Routes::default() });
+            state.set_routes(if routes_come_first { with_master("b", &[]) } else { Routes::default() });
             assert_eq!(
                 state.action(ProxyPort::Master, &assignment),
                 ConnectionAction::Pause { leaves: true }
@@ -254,7 +254,7 @@ mod tests {
 
             state.set_switchover(a_to_b(PauseStage::Moving { first_until: Instant::now() }));
             assert_eq!(state.early_destination(&assignment.server), Some(&server("b")));
-            state.set_routes(led_by("b", &["a"]));
+            state.set_routes(with_master("b", &["a"]));
             state.set_switchover(a_to_b(PauseStage::Flowing));
             assert_eq!(state.destinations(ProxyPort::Read), [&server("b")]);
             state.set_switchover(None);
@@ -267,7 +267,7 @@ mod tests {
     #[test]
     fn a_master_that_changes_during_a_pause_without_handing_over_has_failed_over() {
         let (mut state, assignment) = paused_at_a();
-        state.set_routes(led_by("b", &[]));
+        state.set_routes(with_master("b", &[]));
         state.set_switchover(None);
         assert_eq!(state.action(ProxyPort::Master, &assignment), ConnectionAction::Leave);
         assert_ne!(state.generation().failovers, assignment.since.failovers);

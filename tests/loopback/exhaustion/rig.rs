@@ -67,7 +67,7 @@ impl Rig {
             format!("--backend {} --threads {THREADS} --share={shares} --suspect-after 1m", server.address);
         let proxy = Proxy::start_with(command, &format!("{own} {flags}"));
         proxy.wait_for_master(&server);
-        let bystander = if shares { proxy.rider(&[]) } else { proxy.linked_client() };
+        let bystander = if shares { proxy.sharing_client(&[]) } else { proxy.linked_client() };
         Self { server, proxy, shares, bystander }
     }
 

@@ -7,7 +7,7 @@
 //! | [`state`] | Has the link's states, their transitions and every decision. Read it first |
 //! | [`requests`], [`replies`] | Carry out those decisions, one for each direction |
 //! | [`resend`] | Waits until commands that the server rejected can be sent again |
-//! | [`shared`] | Joins and leaves a shared connection |
+//! | [`relay`] | Joins and leaves a shared connection |
 //! | [`direction`], [`pipe`] | Move bytes from one socket to another, by copy or by splice |
 
 pub mod direction;
@@ -51,7 +51,7 @@ pub(super) struct Link<'c, 'a> {
 }
 
 pub(super) enum BackendConnection {
-    Own(Stream),
+    Dedicated(Stream),
     /// The client is never blocked, subscribed or in a transaction, so the proxy never sends a command of its own.
     Shared(shared::SharedBackend),
 }
@@ -62,7 +62,7 @@ type Step = Poll<Result<(), CloseReason>>;
 impl BackendConnection {
     /// A shared connection is left alone, since other clients use it.
     pub(super) fn reset_on_close(&self) {
-        if let Self::Own(backend) = self {
+        if let Self::Dedicated(backend) = self {
             socket::reset_on_close(&backend.tcp);
         }
     }
@@ -70,8 +70,8 @@ impl BackendConnection {
 
 impl<'c, 'a> Link<'c, 'a> {
     pub(super) fn new(client: &'c mut RelayClient<'a>, backend: Stream) -> Self {
-        let requests = Direction::new(&client.shared.counters.bytes[client.worker].requests);
-        let backend = BackendConnection::Own(backend);
+        let requests = Direction::new(&client.relay.counters.bytes[client.worker].requests);
+        let backend = BackendConnection::Dedicated(backend);
         client.protocol.hide_rejections(client.port);
         Self {
             client,
@@ -118,7 +118,7 @@ impl<'c, 'a> Link<'c, 'a> {
 
     /// Tells the backend that the client sends no more. Its replies still pass.
     pub(super) fn finish_sending(&mut self, cx: &mut Context<'_>) {
-        if let BackendConnection::Own(backend) = &mut self.backend
+        if let BackendConnection::Dedicated(backend) = &mut self.backend
             && self.state.sending() == Sending::Open
         {
             backend.finish(cx);
@@ -137,7 +137,7 @@ impl<'c, 'a> Link<'c, 'a> {
         cx: &mut Context<'_>,
         command: fn(&mut ProtocolState) -> &'static [u8],
     ) -> Result<(), CloseReason> {
-        let BackendConnection::Own(backend) = &mut self.backend else {
+        let BackendConnection::Dedicated(backend) = &mut self.backend else {
             return Err(CloseReason::BackendClosed);
         };
         self.requests
@@ -152,7 +152,7 @@ impl<'c, 'a> Link<'c, 'a> {
     /// Gives the proxy's end of the connection to the backend.
     pub(super) fn backend_address(&self) -> Option<SocketAddr> {
         match &self.backend {
-            BackendConnection::Own(backend) => backend.tcp.local_addr().ok(),
+            BackendConnection::Dedicated(backend) => backend.tcp.local_addr().ok(),
             BackendConnection::Shared(backend) => backend.handle.local_address(),
         }
     }
@@ -225,7 +225,7 @@ impl<'c, 'a> Link<'c, 'a> {
 
     fn count_busy(&mut self, is_busy: bool) {
         if is_busy != self.busy.is_some() {
-            self.busy = is_busy.then(|| self.client.shared.counters.busy.enter());
+            self.busy = is_busy.then(|| self.client.relay.counters.busy.enter());
         }
     }
 }

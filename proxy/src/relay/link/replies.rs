@@ -30,7 +30,7 @@ impl Link<'_, '_> {
             }
         }
         let backend = match &mut self.backend {
-            BackendConnection::Own(backend) => backend,
+            BackendConnection::Dedicated(backend) => backend,
             BackendConnection::Shared(backend) => {
                 return backend.step_replies(cx, self.client, self.state.sending());
             }
@@ -39,7 +39,7 @@ impl Link<'_, '_> {
         if matches!(self.state.gate(), Gate::Paused { .. }) {
             self.client.protocol.expect_unblocking(true);
         }
-        let RelayClient { socket, protocol, replies, pending_login, mirror, shared, .. } = self.client;
+        let RelayClient { socket, protocol, replies, pending_login, mirror, relay, .. } = self.client;
         let body_left = if mirror.is_some() { 0 } else { protocol.reply_body_left() };
         let moved = replies.poll_move(cx, backend, socket, body_left, |bytes| {
             pending_login.take_if(|pending_login| pending_login.is_completed_by(bytes));
@@ -57,7 +57,7 @@ impl Link<'_, '_> {
             Err(BrokenSide::Sink) => return Poll::Ready(Err(CloseReason::ClientClosed)),
         }
         while let Some(event) = protocol.next_script_event() {
-            shared.scripts.note(event);
+            relay.scripts.note(event);
         }
         Poll::Ready(Ok(()))
     }

@@ -19,7 +19,7 @@ impl Link<'_, '_> {
     pub(super) fn step_requests(&mut self, cx: &mut Context<'_>) -> Step {
         let action = self.state.request_action(&self.client.protocol, self.client.has_begun_command);
         if action != RequestAction::Nothing
-            && let BackendConnection::Own(backend) = &mut self.backend
+            && let BackendConnection::Dedicated(backend) = &mut self.backend
         {
             if let Err(broken) = ready!(self.requests.poll_flush(cx, backend)) {
                 return self.after_request(cx, Err(broken));
@@ -69,12 +69,12 @@ impl Link<'_, '_> {
     fn step_sending(&mut self, cx: &mut Context<'_>, stops: bool, max_held_bytes: usize) -> Step {
         ready!(self.client.poll_room())?;
         let backend = match &mut self.backend {
-            BackendConnection::Own(backend) => backend,
+            BackendConnection::Dedicated(backend) => backend,
             BackendConnection::Shared(backend) => {
                 return backend.step_requests(cx, self.client, &mut self.state, stops);
             }
         };
-        let RelayClient { socket, protocol, hold, has_begun_command, shared, .. } = self.client;
+        let RelayClient { socket, protocol, hold, has_begun_command, relay, .. } = self.client;
         let body_left = protocol.request_body_left();
         let mut admit = |protocol: &mut ProtocolState, bytes: &[u8]| {
             let taken = match (stops, std::mem::take(has_begun_command)) {
@@ -90,12 +90,12 @@ impl Link<'_, '_> {
             None => ready!(self.requests.poll_move(cx, socket, backend, body_left, |bytes| {
                 let (admitted, rest) = bytes.split_at(admit(protocol, bytes));
                 if !rest.is_empty() {
-                    *hold = Some(Hold::new(shared, rest));
+                    *hold = Some(Hold::new(relay, rest));
                 }
                 Cow::Borrowed(admitted)
             })),
             Some(held) => {
-                held.release(socket, shared)?;
+                held.release(socket, relay)?;
                 let offered = &held.next_chunk()[..held.next_chunk().len().min(max_held_bytes)];
                 let chunk = &offered[..admit(protocol, offered)];
                 let sent = self.requests.send(cx, backend, chunk);
@@ -135,7 +135,7 @@ impl SharedBackend {
         state: &mut LinkState,
         stops: bool,
     ) -> Step {
-        let RelayClient { socket, protocol, hold, has_begun_command, replies, shared, worker, .. } = client;
+        let RelayClient { socket, protocol, hold, has_begun_command, replies, relay, worker, .. } = client;
         if state.is_leaving_shared() {
             // The client may read only after it has written everything, and it cannot leave before it has read.
             if let Some(held) = hold.as_mut().filter(|_| !replies.is_flushed()) {
@@ -144,14 +144,14 @@ impl SharedBackend {
             return Poll::Pending;
         }
         // Only Redis can buffer an unlimited amount for a client that does not read.
-        let may_share = replies.is_flushed() && !self.has_had_large_reply && shared.accepts_sharing();
+        let may_share = replies.is_flushed() && !self.has_had_large_reply && relay.accepts_sharing();
         let mut offer = |bytes: &[u8]| {
             let batch = may_share.then(|| self.handle.offer(bytes));
             if batch.as_ref().is_none_or(|batch| batch.is_last) {
                 state.apply(LinkEvent::CommandNotShareable);
             }
             let taken = batch.map_or(0, |batch| batch.bytes);
-            shared.counters.bytes[*worker].requests.copied.add(taken);
+            relay.counters.bytes[*worker].requests.copied.add(taken);
             protocol.send(&bytes[..taken]);
             *has_begun_command = taken < bytes.len() && (taken == 0 || !stops);
             taken
@@ -160,12 +160,12 @@ impl SharedBackend {
             None => ready!(with_scratch(|scratch| {
                 socket.poll_chunk(cx, scratch).map_ok(|count| {
                     let taken = if count > 0 { offer(&scratch[..count]) } else { 0 };
-                    *hold = (taken < count).then(|| Hold::new(shared, &scratch[taken..count]));
+                    *hold = (taken < count).then(|| Hold::new(relay, &scratch[taken..count]));
                     count
                 })
             })),
             Some(held) => {
-                held.release(socket, shared)?;
+                held.release(socket, relay)?;
                 let taken = if held.next_chunk().is_empty() { 0 } else { offer(held.next_chunk()) };
                 held.advance(taken);
                 if taken > 0 || state.is_leaving_shared() || held.next_chunk().is_empty() {

@@ -37,7 +37,7 @@ impl Link<'_, '_> {
                 return Poll::Pending;
             }
             (Some(ResendStage::Held), Rejected::All(commands))
-                if client.hold.get_or_insert_with(|| Hold::new(client.shared, &[])).put_back(commands) =>
+                if client.hold.get_or_insert_with(|| Hold::new(client.relay, &[])).put_back(commands) =>
             {
                 client.protocol.rewind();
             }
@@ -60,7 +60,7 @@ impl Link<'_, '_> {
         }
         let server_ready = self.resend_wait.get_or_insert_with(|| {
             let (routing, port, assignment) =
-                (self.client.shared.routing.clone(), self.client.port, assignment.clone());
+                (self.client.relay.routing.clone(), self.client.port, assignment.clone());
             Box::pin(async move {
                 routing.probes.probe_now(assignment.server.address).await;
                 routing.wait_for(|state| state.accepts_connections(port, &assignment).then_some(())).await;

@@ -40,20 +40,20 @@ impl<'c, 'a> Link<'c, 'a> {
 
     #[cold]
     fn try_join_shared(&mut self, cx: &mut Context<'_>, assignment: &Assignment) -> bool {
-        let RelayClient { protocol, hold, replies, shared, port, locality, worker, .. } = self.client;
+        let RelayClient { protocol, hold, replies, relay, port, locality, worker, .. } = self.client;
         let is_idle = hold.is_none() && replies.is_flushed();
-        if !self.state.may_join_shared() || !is_idle || !shared.accepts_sharing() {
+        if !self.state.may_join_shared() || !is_idle || !relay.accepts_sharing() {
             return false;
         }
         // The client may have changed its login or database while the shared connection was opening.
         let (earlier, identity) = (self.reservation.take(), protocol.identity());
-        let handle = multiplex::reserve(shared, *worker, (*port, assignment), *locality, identity);
+        let handle = multiplex::reserve(relay, *worker, (*port, assignment), *locality, identity);
         drop(earlier);
         match handle.map(|handle| (handle.poll_open(cx), handle)) {
             Some((Poll::Pending, handle)) => self.reservation = Some(handle),
             Some((Poll::Ready(true), handle)) => {
-                shared.counters.shared_joins.add(1);
-                let _counted = shared.counters.sharing_clients.enter();
+                relay.counters.shared_joins.add(1);
+                let _counted = relay.counters.sharing_clients.enter();
                 let backend = SharedBackend { handle, has_had_large_reply: false, _counted };
                 self.backend.reset_on_close();
                 self.backend = BackendConnection::Shared(backend);

@@ -75,8 +75,8 @@ impl DryRun {
         let protocol = &client.protocol;
         let (identity, is_subscribed) = (protocol.identity(), protocol.is_subscribed());
         let kind = ClientKind { identity, is_subscribed, locality: client.locality };
-        client.shared.impact.blocked.fetch_add(protocol.is_blocked().into(), Relaxed);
-        let mut registrations = client.shared.dry_run.registrations_for(id);
+        client.relay.impact.blocked.fetch_add(protocol.is_blocked().into(), Relaxed);
+        let mut registrations = client.relay.dry_run.registrations_for(id);
         registrations.unconnected += u64::from(is_sharing || assignment.is_none());
         if registrations.samples.len() < MAX_SAMPLES && protocol.is_state_known() && !state.is_paused() {
             registrations.samples.entry(kind).or_insert_with(|| ClientSample {
@@ -89,16 +89,16 @@ impl DryRun {
 
     /// Call it once every client has seen the switchover.
     pub async fn run(
-        shared: &RelayContext,
+        relay: &RelayContext,
         switchover: u64,
         master: &ServerRef,
         target: &ServerRef,
     ) -> DryRunReport {
         let Registrations { samples, unconnected, .. } =
-            std::mem::take(&mut *shared.dry_run.registrations_for(switchover));
+            std::mem::take(&mut *relay.dry_run.registrations_for(switchover));
         // A client whose password has been retired everywhere would otherwise stop every switchover.
         let refused_user = |(ClientKind { locality, .. }, ClientSample { user, for_target, for_master })| async move {
-            let accepts = |server, replay| accepts(shared, server, locality, user.is_some(), replay);
+            let accepts = |server, replay| accepts(relay, server, locality, user.is_some(), replay);
             let is_refused = accepts(target, for_target).await == Some(false)
                 && accepts(master, for_master).await == Some(true);
             is_refused.then(|| user.unwrap_or_else(|| "default".into()))
@@ -119,7 +119,7 @@ impl DryRun {
 
 /// `None` if the server gives no answer that tells.
 async fn accepts(
-    shared: &RelayContext,
+    relay: &RelayContext,
     server: &ServerRef,
     locality: Locality,
     logs_in: bool,
@@ -127,7 +127,7 @@ async fn accepts(
 ) -> Option<bool> {
     let attempt = async {
         let mut connection = AdminConnection::over(
-            shared.routing.transport.dial(server.address, locality).await?,
+            relay.routing.transport.dial(server.address, locality).await?,
             ServerKind::Redis,
         );
         if !logs_in

@@ -25,19 +25,18 @@ type Arrived<'c, 'a> = Result<(&'c mut RelayClient<'a>, NewBackend), CloseReason
 /// Sends the new master the command from which the old one has unblocked the client.
 pub async fn block_again<'c, 'a>(link: Link<'c, 'a>, origin: Origin<'_>) -> Arrived<'c, 'a> {
     let (client, old_backend) = link.into_parts();
-    close_old(old_backend, take_file(client), client.shared);
+    close_old(old_backend, take_file(client), client.relay);
     client.claim_first_arrival(true);
-    let (shared, since, _moving) =
-        (client.shared, client.waiting_since(), client.shared.impact.moving.enter());
+    let (relay, since, _moving) = (client.relay, client.waiting_since(), client.relay.impact.moving.enter());
     let _turn = match client.arrives_first {
         Some(_) => None,
         None => {
-            let is_over = shared
+            let is_over = relay
                 .routing
                 .wait_for(|state| (!withdraw::is_wanted(state, origin.assignment)).then_some(()));
             let is_over = timeout(withdraw::max_wait(client), is_over);
             let _ = hold_until(client, is_over).await?;
-            hold_until(client, shared.reblocks.acquire()).await?.ok()
+            hold_until(client, relay.reblocks.acquire()).await?.ok()
         }
     };
     let mut new_backend = dial::for_moving_client(client, origin).await?;
@@ -58,32 +57,32 @@ pub async fn block_again<'c, 'a>(link: Link<'c, 'a>, origin: Origin<'_>) -> Arri
 pub async fn resubscribe<'c, 'a>(mut link: Link<'c, 'a>, origin: Origin<'_>) -> Arrived<'c, 'a> {
     link.client.mirror = None;
     link.client.claim_first_arrival(true);
-    let (shared, since) = (link.client.shared, link.client.waiting_since());
-    let moving = shared.impact.moving.enter();
+    let (relay, since) = (link.client.relay, link.client.waiting_since());
+    let moving = relay.impact.moving.enter();
     // Until the old connection is closed, the client has three files.
-    let file = take_file(link.client).or_else(|| shared.workers.extra_file());
+    let file = take_file(link.client).or_else(|| relay.workers.extra_file());
     let _set_aside = match file {
         Some(_) => None,
-        None => hold_until(link.client, shared.workers.move_files.acquire()).await?.ok(),
+        None => hold_until(link.client, relay.workers.move_files.acquire()).await?.ok(),
     };
     let new_backend = dial::for_moving_client(link.client, origin).await?;
     arrive(link.client, since)?;
     // When the switchover ends, the old master closes every client but its subscribers.
-    let _stuck = (!link.client.protocol.is_subscribed()).then(|| shared.impact.stuck.enter());
+    let _stuck = (!link.client.protocol.is_subscribed()).then(|| relay.impact.stuck.enter());
     drop(moving);
     leave_old_master(&mut link).await?;
     let (client, old_backend) = link.into_parts();
-    close_old(old_backend, file, shared);
+    close_old(old_backend, file, relay);
     Ok((client, new_backend))
 }
 
 /// Fails if the client may have missed something, because other clients may have been released already.
 fn arrive(client: &RelayClient<'_>, since: Instant) -> Result<(), CloseReason> {
-    let is_first = client.shared.routing.snapshot().state.is_before_release(Instant::now());
+    let is_first = client.relay.routing.snapshot().state.is_before_release(Instant::now());
     if client.protocol.must_migrate_first() && !is_first {
         return Err(CloseReason::Deposed);
     }
-    client.shared.impact.note_wait(since);
+    client.relay.impact.note_wait(since);
     Ok(())
 }
 
@@ -92,7 +91,7 @@ fn arrive(client: &RelayClient<'_>, since: Instant) -> Result<(), CloseReason> {
 async fn leave_old_master(link: &mut Link<'_, '_>) -> Result<(), CloseReason> {
     poll_fn(|cx| Poll::Ready(link.send_own(cx, ProtocolState::final_ping))).await?;
     link.set_gate(Gate::Paused { leaves: true });
-    let limit = link.client.shared.hold_timeout();
+    let limit = link.client.relay.hold_timeout();
     let ended = poll_fn(|cx| {
         let polled = link.poll(cx);
         // The reply is stuck behind messages that the client has not read, and the others must not wait for that.

@@ -93,7 +93,7 @@ pub fn is_due(client: &mut RelayClient<'_>, cx: &mut Context<'_>, gate: Gate) ->
 
 /// Makes the caller's spare connection a mirror, or else dials another spare.
 pub async fn set_up(link: &mut Link<'_, '_>, assignment: &Assignment) -> Result<(), CloseReason> {
-    let (routing, port) = (&link.client.shared.routing, link.client.port);
+    let (routing, port) = (&link.client.relay.routing, link.client.port);
     let Some(Predial {
         switchover,
         dialled: Some(Predialled { mut new_backend, turn: _turn, .. }),
@@ -139,7 +139,7 @@ async fn align(
     new_backend: &mut NewBackend,
     replay: Vec<u8>,
 ) -> Result<bool, CloseReason> {
-    let (mut replay, mut replicated) = (Some(replay), link.client.shared.replicated_until.subscribe());
+    let (mut replay, mut replicated) = (Some(replay), link.client.relay.replicated_until.subscribe());
     for _ in 0..ATTEMPTS {
         if !relay_during(link, ready(true)).await? {
             break;
@@ -196,18 +196,18 @@ async fn relay_during(
 pub async fn take_over<'c, 'a>(
     mut link: Link<'c, 'a>,
 ) -> Result<(&'c mut RelayClient<'a>, NewBackend), CloseReason> {
-    let shared = link.client.shared;
-    let snapshot = shared.routing.snapshot();
+    let relay = link.client.relay;
+    let snapshot = relay.routing.snapshot();
     let quiet = link
         .relay_until(|client, _| if client.protocol.is_quiet() { Poll::Ready(()) } else { Poll::Pending });
-    timeout(shared.hold_timeout(), quiet).await.map_err(|_| CloseReason::Deposed)??;
-    let ((client, old_backend), _moving) = (link.into_parts(), shared.impact.moving.enter());
+    timeout(relay.hold_timeout(), quiet).await.map_err(|_| CloseReason::Deposed)??;
+    let ((client, old_backend), _moving) = (link.into_parts(), relay.impact.moving.enter());
     let Some(Mirror { switchover, delivered, ready: Some(Ready { mut new_backend, file, .. }) }) =
         client.mirror.take().map(|mirror| *mirror)
     else {
         return Err(CloseReason::Deposed);
     };
-    close_old(old_backend, file, shared);
+    close_old(old_backend, file, relay);
     let skipped = timeout(DIAL_TIMEOUT, skip(&mut new_backend.backend, delivered.length)).await;
     if skipped != Ok(Some(delivered)) || snapshot.state.last_handover_id() != Some(switchover) {
         return Err(CloseReason::Deposed);

@@ -76,7 +76,7 @@ pub async fn migrate(
     }
     let was_shared = link.is_shared();
     let (client, backend) = link.into_parts();
-    close_old(backend, take_file(client).filter(|_| is_open && !was_shared), client.shared);
+    close_old(backend, take_file(client).filter(|_| is_open && !was_shared), client.relay);
     client.arrives_first = None;
     if is_open {
         return move_when_needed(client, assignment, MigrationCause::Switchover).await;
@@ -128,7 +128,7 @@ async fn finish_on_old_master(link: &mut Link<'_, '_>) -> Result<bool, CloseReas
         return Err(CloseReason::Deposed);
     }
     link.set_gate(Gate::Paused { leaves: true });
-    let (limit, _stuck) = (link.client.shared.hold_timeout(), link.client.shared.impact.stuck.enter());
+    let (limit, _stuck) = (link.client.relay.hold_timeout(), link.client.relay.impact.stuck.enter());
     let idle = link.relay_until(|RelayClient { protocol, .. }, _| {
         if protocol.is_idle_or_blocked() && !protocol.is_blocked() { Poll::Ready(()) } else { Poll::Pending }
     });
@@ -147,7 +147,7 @@ async fn diagnose_close(
     if !client.protocol.can_migrate(MigrationCause::Failover) {
         return Err(CloseReason::BackendClosed);
     }
-    let (port, routing) = (client.port, &client.shared.routing);
+    let (port, routing) = (client.port, &client.relay.routing);
     let cause = |state: &RoutingState| match state.action(port, assignment) {
         ConnectionAction::HandOver => Some(MigrationCause::Switchover),
         ConnectionAction::Pause { .. } => None,
@@ -184,7 +184,7 @@ async fn move_when_needed(
     }
     client.arrives_first = None;
     until_needed(client).await?;
-    let (origin, impact) = (Origin { assignment, cause, mode: DialMode::Usual }, &client.shared.impact);
+    let (origin, impact) = (Origin { assignment, cause, mode: DialMode::Usual }, &client.relay.impact);
     let (since, moving) = (client.waiting_since(), impact.moving.enter());
     let new_backend = dial_with_either_login(client, origin).await?;
     impact.note_wait(since);
@@ -193,9 +193,9 @@ async fn move_when_needed(
 }
 
 async fn until_needed(client: &mut RelayClient<'_>) -> Result<(), CloseReason> {
-    let mut predial_expiry = client.predial.as_ref().map(|_| Box::pin(predial::expiry(client.shared)));
+    let mut predial_expiry = client.predial.as_ref().map(|_| Box::pin(predial::expiry(client.relay)));
     loop {
-        let snapshot = client.shared.routing.snapshot();
+        let snapshot = client.relay.routing.snapshot();
         DryRun::register(client, &snapshot.state, None, false);
         let input = |cx: &mut Context<'_>| {
             if predial_expiry.take_if(|expiry| expiry.as_mut().poll(cx).is_ready()).is_some() {
@@ -226,12 +226,12 @@ async fn finish_migration(
     let NewBackend { backend, assignment, protocol, early, stay } = new_backend;
     if let Some(stay) = stay {
         client.protocol.resume_dedicated(stay.covers_writes);
-        client.shared.counters.shared_leaves.add(1);
+        client.relay.counters.shared_leaves.add(1);
         return Ok((backend, origin.assignment.clone()));
     }
     let notice = [protocol.migration_notice(), &early].concat();
     if !notice.is_empty() {
-        let limit = client.shared.hold_timeout();
+        let limit = client.relay.hold_timeout();
         let told = poll_fn(|cx| {
             let flushed = std::task::ready!(client.poll_flush(cx));
             Poll::Ready(flushed.and_then(|()| {
@@ -241,6 +241,6 @@ async fn finish_migration(
         timeout(limit, told).await.map_err(|_| CloseReason::Deposed)??;
     }
     (client.protocol, client.mirror) = (protocol, None);
-    client.shared.counters.count_move(origin.cause_at(&assignment));
+    client.relay.counters.count_move(origin.cause_at(&assignment));
     Ok((backend, assignment))
 }

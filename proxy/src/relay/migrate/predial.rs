@@ -59,15 +59,15 @@ impl Predial {
         assignment: &Assignment,
         is_for_mirror: bool,
     ) {
-        let (shared, locality) = (client.shared, client.locality);
+        let (relay, locality) = (client.relay, client.locality);
         let Some(switchover) =
             state.switchover_from(&assignment.server).filter(|it| it.has_room && !state.is_paused())
         else {
             return;
         };
         // Where handshakes or files are scarce, they go to the clients that cannot wait for their next command.
-        let is_cheap = !shared.has_backend_tls() && shared.workers.has_extra_file_for_everyone();
-        let Some(file) = shared.workers.extra_file().filter(|_| is_cheap || client.needs_backend()) else {
+        let is_cheap = !relay.has_backend_tls() && relay.workers.has_extra_file_for_everyone();
+        let Some(file) = relay.workers.extra_file().filter(|_| is_cheap || client.needs_backend()) else {
             return;
         };
         let (protocol, replayed) = match client.protocol.receives_pushes() {
@@ -75,10 +75,10 @@ impl Predial {
             false => client.protocol.migrate(MigrationCause::Switchover),
         };
         let assignment = Assignment { server: switchover.to.clone(), since: assignment.since };
-        let (shared, counted) = (shared.clone(), shared.counters.preparing.enter());
+        let (relay, counted) = (relay.clone(), relay.counters.preparing.enter());
         let dialling = AbortOnDropHandle::new(tokio::spawn(async move {
             let (turn, transport) =
-                ((counted, shared.dial_turn(PRIORITY_QUEUE).await), &shared.routing.transport);
+                ((counted, relay.dial_turn(PRIORITY_QUEUE).await), &relay.routing.transport);
             // Boxed, since thousands of these tasks wait for their turn.
             let dial = Box::pin(async {
                 let backend = match replayed.is_empty() {
@@ -137,16 +137,16 @@ pub fn take_file(client: &mut RelayClient<'_>) -> Option<GaugeGuard> {
 }
 
 /// Ends when it is time to close a spare that its client has not used.
-pub fn expiry(shared: &RelayContext) -> Sleep {
-    sleep(KEEP_UNUSED + turn_to_close(shared))
+pub fn expiry(relay: &RelayContext) -> Sleep {
+    sleep(KEEP_UNUSED + turn_to_close(relay))
 }
 
 /// Closes a connection to the old master: in its turn if a `file` accounts for it, or else now.
-pub fn close_old(backend: BackendConnection, file: Option<GaugeGuard>, shared: &RelayContext) {
+pub fn close_old(backend: BackendConnection, file: Option<GaugeGuard>, relay: &RelayContext) {
     // It is at rest, and a reset costs both ends less.
     backend.reset_on_close();
     if let Some(file) = file {
-        let (turn, closing) = (turn_to_close(shared), shared.impact.closing.enter());
+        let (turn, closing) = (turn_to_close(relay), relay.impact.closing.enter());
         tokio::spawn(async move {
             sleep(turn).await;
             drop((backend, file, closing));
@@ -154,7 +154,7 @@ pub fn close_old(backend: BackendConnection, file: Option<GaugeGuard>, shared: &
     }
 }
 
-fn turn_to_close(shared: &RelayContext) -> Duration {
-    let spread = MAX_CLOSING_TIME.min(TIME_PER_CLOSE * shared.counters.open.get() as u32);
+fn turn_to_close(relay: &RelayContext) -> Duration {
+    let spread = MAX_CLOSING_TIME.min(TIME_PER_CLOSE * relay.counters.open.get() as u32);
     spread.mul_f32(0.25 + 0.75 * fastrand::f32())
 }

@@ -46,12 +46,12 @@ pub fn is_wanted(state: &RoutingState, assignment: &Assignment) -> bool {
 ///
 /// The switchover waits only for a client's first attempt, since busy workers would keep it waiting for good.
 pub async fn run(link: &mut Link<'_, '_>, is_first_attempt: bool) -> Result<bool, CloseReason> {
-    let shared = link.client.shared;
-    let Some(withdrawal) = shared.withdrawal.load_full() else { return Ok(false) };
+    let relay = link.client.relay;
+    let Some(withdrawal) = relay.withdrawal.load_full() else { return Ok(false) };
     let Some(&id) = link.backend_address().and_then(|address| withdrawal.ids.get(&address)) else {
         return Ok(false);
     };
-    let _preparing = is_first_attempt.then(|| shared.counters.preparing.enter());
+    let _preparing = is_first_attempt.then(|| relay.counters.preparing.enter());
     // The client's next command must wait, or a late CLIENT UNBLOCK could end that one instead.
     link.set_gate(Gate::Paused { leaves: true });
     link.client.protocol.expect_client_unblock();
@@ -67,7 +67,7 @@ pub async fn run(link: &mut Link<'_, '_>, is_first_attempt: bool) -> Result<bool
         reason = poll_fn(|cx| link.poll(cx)) => reason,
         was_blocked = unblock => {
             // Without an answer the master has stalled, and may yet run the command.
-            let limit = if was_blocked == Some(false) { Duration::ZERO } else { shared.hold_timeout() / 2 };
+            let limit = if was_blocked == Some(false) { Duration::ZERO } else { relay.hold_timeout() / 2 };
             let Ok(reason) = timeout(limit, poll_fn(|cx| link.poll(cx))).await else { return Ok(false) };
             reason
         }
@@ -79,5 +79,5 @@ pub async fn run(link: &mut Link<'_, '_>, is_first_attempt: bool) -> Result<bool
 /// before its hold runs out or its library gives up on the reply.
 pub fn max_wait(client: &RelayClient<'_>) -> Duration {
     let until_overdue = client.protocol.time_left_blocked().map(|left| left.saturating_add(MAX_OVERRUN));
-    until_overdue.unwrap_or(Duration::MAX).min(client.shared.hold_timeout() / 2)
+    until_overdue.unwrap_or(Duration::MAX).min(client.relay.hold_timeout() / 2)
 }

@@ -7,7 +7,7 @@ use rolecall_redis::stream::CHUNK;
 use crate::budget::{MemoryBudget, Reservation};
 
 pub(super) const CLIENT_BYTES: usize = 32 << 20;
-pub(in crate::relay) const SHARED_BYTES: usize = 64 << 20;
+pub(in crate::relay) const TOTAL_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
 pub(super) struct Inbox {

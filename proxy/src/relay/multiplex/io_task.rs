@@ -52,14 +52,14 @@ pub(super) async fn run(
     key: PoolKey,
     assignment: Assignment,
     worker: usize,
-    shared: Arc<RelayContext>,
+    relay: Arc<RelayContext>,
 ) {
     let guard = CloseGuard(connection);
     let back_off =
         |time| lock(&guard.0).set_stage(SharedStage::Backoff { until: (Instant::now() + time).into_std() });
     let backend = assignment.server.address;
-    match timeout(DIAL_TIMEOUT, open(&key, &assignment, &shared)).await.unwrap_or_else(|it| Err(it.into())) {
-        Ok(Some(server)) => serve(server, &guard.0, &key, &assignment, &shared).await,
+    match timeout(DIAL_TIMEOUT, open(&key, &assignment, &relay)).await.unwrap_or_else(|it| Err(it.into())) {
+        Ok(Some(server)) => serve(server, &guard.0, &key, &assignment, &relay).await,
         Ok(None) => {
             warn!(%backend, "a user's clients do not share, since WAIT could not cover their writes; grant it {}", barrier::GRANT);
             back_off(BACKOFF_WITHOUT_PERMISSION);
@@ -70,17 +70,17 @@ pub(super) async fn run(
         }
     }
     drop(guard);
-    prune(&mut lock(&shared.pools[worker].0), Instant::now().into_std());
+    prune(&mut lock(&relay.pools[worker].0), Instant::now().into_std());
 }
 
 /// `None` if its riders could not take their writes along when they leave.
-async fn open(key: &PoolKey, assignment: &Assignment, shared: &RelayContext) -> io::Result<Option<Stream>> {
-    let check = || match shared.routing.snapshot().state.accepts_connections(key.port, assignment) {
+async fn open(key: &PoolKey, assignment: &Assignment, relay: &RelayContext) -> io::Result<Option<Stream>> {
+    let check = || match relay.routing.snapshot().state.accepts_connections(key.port, assignment) {
         true => Ok(()),
         false => Err(io::Error::other("the routes have changed")),
     };
     check()?;
-    let mut server = shared.routing.transport.dial(assignment.server.address, key.locality).await?;
+    let mut server = relay.routing.transport.dial(assignment.server.address, key.locality).await?;
     check()?;
     for command in &key.identity {
         let [reply] = call(&mut server, [command]).await?;
@@ -99,14 +99,14 @@ async fn serve(
     connection: &SharedRef,
     key: &PoolKey,
     assignment: &Assignment,
-    shared: &RelayContext,
+    relay: &RelayContext,
 ) {
     lock(connection).local_address = server.tcp.local_addr().ok();
-    let _open = shared.counters.shared_connections.enter();
+    let _open = relay.counters.shared_connections.enter();
     let mut io_task = IoTask { server, coalescer: WriteCoalescer::default(), stall: None };
     lock(connection).set_stage(SharedStage::Open);
     loop {
-        let snapshot = shared.routing.snapshot();
+        let snapshot = relay.routing.snapshot();
         match snapshot.state.action(key.port, assignment) {
             ConnectionAction::Leave => return socket::reset_on_close(&io_task.server.tcp),
             ConnectionAction::HandOver => lock(connection).retire(),

@@ -17,7 +17,7 @@ use std::time::Instant;
 
 use connection::{SharedConnection, SharedStage};
 pub(super) use handle::SharedHandle;
-pub(super) use inbox::{SHARED_BYTES, Undelivered};
+pub(super) use inbox::{TOTAL_BYTES, Undelivered};
 use rolecall_redis::locality::Locality;
 use rolecall_redis::run_id::RunId;
 
@@ -46,14 +46,14 @@ struct PoolKey {
 
 /// A seat on a trunk, which may still be opening. `None` if there is none to be had for now.
 pub(super) fn reserve(
-    shared: &Arc<RelayContext>,
+    relay: &Arc<RelayContext>,
     worker: usize,
     (port, assignment): (ProxyPort, &Assignment),
     locality: Locality,
     identity: Vec<Box<[u8]>>,
 ) -> Option<SharedHandle> {
     let key = PoolKey { port, locality, server: assignment.server.run_id.clone(), identity };
-    let mut pool = lock(&shared.pools[worker].0);
+    let mut pool = lock(&relay.pools[worker].0);
     let now = Instant::now();
     for handle in pool.get(&key).into_iter().flatten() {
         let connection = lock(handle);
@@ -69,9 +69,9 @@ pub(super) fn reserve(
     if prune(&mut pool, now) >= MAX_SHARED_CONNECTIONS {
         return None;
     }
-    let handle = Arc::new(Mutex::new(SharedConnection::new(shared.workers.reply_budget.clone())));
+    let handle = Arc::new(Mutex::new(SharedConnection::new(relay.workers.reply_budget.clone())));
     pool.entry(key.clone()).or_default().push(handle.clone());
-    shared.connections.spawn(io_task::run(handle.clone(), key, assignment.clone(), worker, shared.clone()));
+    relay.connections.spawn(io_task::run(handle.clone(), key, assignment.clone(), worker, relay.clone()));
     Some(SharedHandle::new(handle))
 }
 
