@@ -1,4 +1,4 @@
-//! What becomes of each kind of connection state, in a switchover and in a crash.
+//! These tests check what becomes of each kind of connection state, in a switchover and in a crash.
 
 use std::io::Write;
 use std::time::Duration;
@@ -12,7 +12,7 @@ fn stage() -> Stage {
     Stage::start(&with_sentinels(0), 1)
 }
 
-/// Kills node 0 once node 1 has everything, and promotes that.
+/// Kills server 0 once server 1 has everything, and promotes server 1.
 fn crash(stage: &mut Stage) {
     let offset = |node: usize| stage.group.nodes[node].info("master_repl_offset").unwrap();
     until("the replica", || offset(0) == offset(1));

@@ -201,7 +201,7 @@ fn quiet_connections_outlast_every_timeout() {
         ["PING", "SUBSCRIBE news", "PING", "PING"].map(|command| after(proxy.client(), &[command]));
     popper.send(&["BLPOP", "jobs", "0"]).unwrap();
     reader.send(&["XREAD", "BLOCK", "0", "STREAMS", "log", "0"]).unwrap();
-    // Here the time is what is tested.
+    // This test is about the passing of time, so it sleeps.
     std::thread::sleep(Duration::from_secs(rolecall_sandbox::soak(2, 660)));
 
     for command in

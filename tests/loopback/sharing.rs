@@ -1,4 +1,4 @@
-//! `--share`: who shares, and what a client takes along when it stops.
+//! These tests check which clients share a connection with `--share`, and what state a client keeps when it leaves one.
 
 use std::io::Write;
 
@@ -144,7 +144,7 @@ fn redis_checks_every_login_although_a_shared_connection_is_logged_in() {
         let mut unauthenticated = after(proxy.client(), &[login]);
         (0..20).for_each(|_| assert!(say(&mut unauthenticated, "GET k").starts_with("NOAUTH"), "{login}"));
     }
-    // As on connections of their own, until they need one.
+    // The clients stay logged in, as they would on dedicated connections, until they need one.
     assert_eq!([say(&mut old, "PING"), say(&mut ann, "PING")], ["PONG"; 2]);
     ann.send(&["MULTI"]).unwrap();
     assert!(read_to_close(&mut ann.stream).starts_with("-LOADING Redis now refuses this connection's login"));

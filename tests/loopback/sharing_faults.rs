@@ -1,4 +1,4 @@
-//! `--share` with clients that misbehave, and masters that fail.
+//! These tests run `--share` with clients that misbehave, and with masters that fail.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -9,7 +9,7 @@ use rolecall_sandbox::{Client, Group, GroupOptions, Server, encode};
 use crate::support::stage::{Stage, with_sentinels};
 use crate::support::{Proxy, after, has_seen, read_to_close, redis, say, successor, until, wait_for_writes};
 
-/// More than the proxy keeps for one client, and than the kernel does.
+/// This is more than the proxy and the kernel keep for one client.
 const HUGE: usize = 60 << 20;
 
 fn two_sharing_clients() -> (Server, Proxy, Client, Client) {
@@ -23,7 +23,7 @@ fn store_huge(server: &Server) {
     server.run(&["SETRANGE", "huge", &(HUGE - 1).to_string(), "x"]).unwrap();
 }
 
-/// Returns once the proxy has passed it on.
+/// Returns once the proxy has passed the command on.
 fn send_through(proxy: &Proxy, client: &mut Client, words: &[&str]) {
     let sent = || proxy.metric("rolecall_bytes_total{direction=\"request\",method=\"copied\"}");
     let before = sent();
@@ -31,7 +31,7 @@ fn send_through(proxy: &Proxy, client: &mut Client, words: &[&str]) {
     until("the proxy to pass it on", || sent() > before);
 }
 
-/// Without the copies that a [`Client`] makes.
+/// Discards that many bytes, without the copies that a [`Client`] makes.
 fn skip(client: &mut Client, bytes: usize) {
     let skipped = std::io::copy(&mut (&client.stream).take(bytes as u64), &mut std::io::sink()).unwrap();
     assert_eq!(skipped, bytes as u64);
@@ -90,7 +90,7 @@ fn while_the_proxy_diagnoses_a_closed_connection_a_client_may_give_up_or_log_in_
     let proxy = Proxy::before(&server, "--share --suspect-after 2s");
     let [mut gives_up, mut stays] = [(); 2].map(|()| proxy.sharing_client(&["AUTH ann her"]));
     server.run(&["ACL", "SETUSER", "ann", ">new"]).unwrap();
-    // The proxy wonders only until a probe is answered, so the server answers none meanwhile.
+    // The diagnosis lasts only until a probe is answered, so the server answers none meanwhile.
     after(server.client().unwrap(), &["MULTI", "CLIENT KILL USER ann", "CLIENT PAUSE 1500 ALL", "EXEC"]);
     until("the proxy to notice", || proxy.metric("rolecall_shared_clients") == 0.0);
     gives_up.send(&["INCR", "n"]).unwrap();
@@ -174,7 +174,7 @@ fn the_replies_of_a_client_that_has_gone_reach_nobody_and_its_commands_run() {
     server.run(&["CLIENT", "PAUSE", "600000", "WRITE"]).unwrap();
     gone.stream.write_all(&encode(&["INCR", "n"]).repeat(3)).unwrap();
     until("the command to arrive", || server.info("blocked_clients").unwrap() == "1");
-    // A reset, since an ordinary close looks like a half-close.
+    // The client resets, since an ordinary close looks like a half-close.
     rustix::net::sockopt::set_socket_linger(&gone.stream, Some(Duration::ZERO)).unwrap();
     drop(gone);
     until("it to go", || proxy.metric("rolecall_shared_clients") == 1.0);

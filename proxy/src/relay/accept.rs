@@ -1,4 +1,4 @@
-//! Takes new clients and hands each to a worker, or refuses it at once.
+//! The accept loop hands each new client to a worker, or refuses it at once.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use super::rate_limited_log::RateLimitedLog;
 use super::{CloseReason, RelayContext, connection};
 use crate::routing::ProxyPort;
 
-/// The worker that accepts, besides serving its share of clients.
+/// This worker accepts, besides serving its share of the clients.
 pub(super) const WORKER: usize = 0;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
@@ -81,7 +81,7 @@ impl AcceptLoop {
         }
         let handshake_policy = relay.handshake_policy.load_full();
         if handshake_policy.tls.is_none() {
-            // Best effort. Closing over unread bytes would send a reset, which can overtake the error.
+            // Failures are ignored. Closing over unread bytes would send a reset, which can overtake the error.
             let mut socket = &*SockRef::from(&client);
             let _ = socket.write(full);
             let _ = socket.read(&mut [0; 4096]);

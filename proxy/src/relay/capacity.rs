@@ -1,4 +1,4 @@
-//! Shares the open-file limit between clients, pipes and moves.
+//! This module divides the open-file limit between clients, pipes and migrations.
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -6,16 +6,16 @@ pub const DEFAULT_MAX_CLIENTS: usize = 10_000;
 
 /// A pipe is in use only while its reader is behind, so few are needed.
 const PIPES_PER_THREAD: usize = 16;
-/// For probes, listeners, the admin endpoint, DNS, logs and the fewest moves.
+/// These files are for probes, listeners, the admin endpoint, DNS, logs and the minimum of migrations.
 const RESERVED_FILES: usize = 96;
 /// A subscriber that moves has two backends for a moment. This many can do so at once, even at the client limit.
 const MIN_MOVES: usize = 4;
 const MORE_MOVES: usize = 64;
-/// A runtime's poller and wakers.
+/// These files are a runtime's poller and wakers.
 const FILES_PER_THREAD: usize = 4;
-/// For the listeners, probes and snapshots of each relay after the first.
+/// These files are for the listeners, probes and snapshots of each relay after the first.
 const FILES_PER_RELAY: usize = 24;
-/// Beside other relays, one gets at most this many seats for each that stays free.
+/// Beside other relays, one gets at most this many client slots for each slot that stays free.
 const TAKEN_PER_FREE: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,12 +23,12 @@ pub struct Capacity {
     pub threads: usize,
     pub max_clients: usize,
     pub pipes_per_thread: usize,
-    /// The files that are set aside for moves.
+    /// This many files are set aside for migrations.
     pub moves: usize,
 }
 
 impl Capacity {
-    /// As much of `wanted_clients` as `file_limit` allows, or `None` if not even one.
+    /// Plans for as many of `wanted_clients` as `file_limit` allows, or gives `None` if it allows none.
     pub fn plan(threads: usize, wanted_clients: usize, file_limit: usize) -> Option<Self> {
         let available = file_limit.checked_sub(RESERVED_FILES + FILES_PER_THREAD * threads)?;
         // Clients come first: pipes, at two files each, get at most an eighth.
@@ -43,7 +43,7 @@ impl Capacity {
         })
     }
 
-    /// A file limit under which [`Self::plan`] grants everything.
+    /// Gives a file limit under which [`Self::plan`] grants everything.
     pub fn files_needed(threads: usize, clients: usize) -> usize {
         clients
             .saturating_mul(2)
@@ -51,13 +51,13 @@ impl Capacity {
     }
 }
 
-/// Whether a relay that has `taken` seats may have another. However many are flooded, some stay free.
+/// Says whether a relay that has `taken` client slots may have another. However many are flooded, some slots stay free.
 pub(super) fn leaves_room(taken: usize, free: usize, relays: usize, spare_files: usize) -> bool {
     let lacking_files = (relays.saturating_sub(1) * FILES_PER_RELAY).saturating_sub(spare_files);
     relays <= 1 || taken < free.saturating_sub(lacking_files / 2).saturating_mul(TAKEN_PER_FREE)
 }
 
-/// How many files a switchover may borrow. A quarter of the free ones stays for clients that connect meanwhile.
+/// Gives the number of files that a switchover may borrow. A quarter of the free ones stays for new clients.
 pub(super) fn extra_files(free_slots: usize, relays: usize, spare_files: usize) -> usize {
     let free = spare_files.saturating_add(2 * free_slots);
     free.saturating_sub(relays.saturating_sub(1) * FILES_PER_RELAY) / 4 * 3

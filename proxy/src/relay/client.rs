@@ -1,4 +1,5 @@
-//! All of a connection that outlives its backends.
+//! A [`RelayClient`] is the part of a connection that outlives its backends: the socket, the protocol state, the unsent
+//! commands and the unwritten replies.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -26,16 +27,16 @@ pub(super) struct RelayClient<'a> {
     pub protocol: ProtocolState,
     pub pending_login: Option<Box<PendingLogin>>,
     pub replies: Direction<'a>,
-    /// What it has sent and no backend has got.
+    /// This has the bytes that the client has sent and that no backend has got.
     pub hold: Option<Box<Hold>>,
-    /// The first of that would be on its way, had it been on a connection of its own. A drain waits for it.
+    /// On a dedicated connection, the first held command would already be on its way. A drain waits for it.
     pub has_begun_command: bool,
-    /// Keeps a switchover from releasing anyone until this one is on the new master.
+    /// This keeps a switchover from releasing anyone until this client is on the new master.
     pub arrives_first: Option<GaugeGuard>,
     pub predial: Option<Box<Predial>>,
     pub mirror: Option<Box<Mirror>>,
     library: Option<ClientLibrary>,
-    /// The last switchover in whose rehearsal it has enrolled.
+    /// This is the last switchover for whose dry run the client has registered.
     pub registered_for: u64,
     pub relay: &'a Arc<RelayContext>,
     pub worker: usize,
@@ -71,17 +72,17 @@ impl<'a> RelayClient<'a> {
         }
     }
 
-    /// Whether the next reply that it expects is to a command that was never sent.
+    /// Says whether the next reply that the client expects is to a command that was never sent.
     pub(super) fn is_holding_next_command(&self) -> bool {
         self.hold.is_some() && self.has_had_every_reply()
     }
 
-    /// When its command began to wait, or now if none is waiting.
+    /// Gives the time when the client's command began to wait, or now if none is waiting.
     pub(super) fn waiting_since(&self) -> Instant {
         self.hold.as_ref().and_then(|hold| hold.waiting_since()).unwrap_or_else(Instant::now)
     }
 
-    /// The beginning of what is held.
+    /// Gives the first chunk of the held bytes.
     pub(super) fn unsent(&self) -> &[u8] {
         self.hold.as_ref().map_or(&[], |hold| hold.next_chunk())
     }
@@ -90,12 +91,12 @@ impl<'a> RelayClient<'a> {
         self.protocol.is_quiet() && self.replies.is_flushed()
     }
 
-    /// A move begins a new conversation, which does not know what the client called itself.
+    /// A migration begins a new protocol state, which does not know the name of the client's library.
     pub(super) fn remember_library(&mut self) {
         self.library = self.library.or(self.protocol.library);
     }
 
-    /// Whether its library would retry a held command after a plain close, but not after an error.
+    /// Says whether the client's library would retry a held command after a plain close, but not after an error.
     pub(super) fn retries_only_after_close(&self) -> bool {
         let library =
             self.library.or(self.protocol.library).or_else(|| ClientLibrary::named_in(self.unsent()));
@@ -110,7 +111,7 @@ impl<'a> RelayClient<'a> {
         self.mirror.as_ref().is_some_and(|mirror| mirror.matches(&self.protocol))
     }
 
-    /// Makes a switchover wait for it, if it `leaves` and could miss what others write before it is back.
+    /// Makes a switchover wait for the client, if it `leaves` and could miss what others write before it is back.
     pub(super) fn claim_first_arrival(&mut self, leaves: bool) {
         let protocol = &self.protocol;
         let must_move_now = (leaves && self.needs_backend()) || protocol.was_unblocked();
@@ -126,7 +127,7 @@ impl<'a> RelayClient<'a> {
         self.replies.poll_flush(cx, self.socket).map_err(|_| CloseReason::ClientClosed)
     }
 
-    /// Ready if it has had its time to log in.
+    /// Becomes ready when the client's time to log in is over.
     #[inline]
     pub(super) fn poll_login_timeout(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
         match &mut self.pending_login {
@@ -137,7 +138,7 @@ impl<'a> RelayClient<'a> {
         }
     }
 
-    /// Ready with `Ok` if more may be read. A reply may yet show that a stranger has logged in.
+    /// Gives `Ok` if more may be read. It waits while a reply may yet show that the client has logged in.
     #[inline]
     pub(super) fn poll_room(&self) -> Poll<Result<(), CloseReason>> {
         match self.pending_login.as_ref().map_or(0, |_| self.protocol.kept_bytes()) {
@@ -147,7 +148,7 @@ impl<'a> RelayClient<'a> {
         }
     }
 
-    /// Ready once it has something to send. An idle client is not held, and has no deadline.
+    /// Becomes ready once the client has something to send. An idle client is not held, and has no deadline.
     pub(super) fn poll_has_input(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), CloseReason>> {
         if self.hold.is_some() {
             return Poll::Ready(Ok(()));
@@ -158,7 +159,7 @@ impl<'a> RelayClient<'a> {
         }
     }
 
-    /// After a wait in which it went unread, and may have given up.
+    /// Call this after a wait in which the client went unread, and so may have given up.
     pub(super) fn hold_pending_input(&mut self, cx: &mut Context<'_>) -> Result<(), CloseReason> {
         let had_finished = self.has_finished();
         if self.poll_has_input(cx)?.is_ready()
@@ -185,13 +186,14 @@ impl<'a> RelayClient<'a> {
         }
     }
 
-    /// Says whether its next command gives a login, as after a change of password. The next dial then uses that.
+    /// Says whether the client's next command gives a login, as after a change of password. The next dial then uses
+    /// that.
     pub(super) async fn adopt_next_login(&mut self) -> bool {
         self.read_next_command().await;
         self.hold.as_ref().is_some_and(|hold| self.protocol.adopt_login(hold.next_chunk()))
     }
 
-    /// Keeps what it sends, until it has waited too long or must be taken to have given up.
+    /// Holds what the client sends, until it has waited too long or must be taken to have given up.
     pub(super) fn poll_held(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
         self.remember_library();
         let hold = self.hold.get_or_insert_with(|| Hold::new(self.relay, &[]));
@@ -200,7 +202,7 @@ impl<'a> RelayClient<'a> {
             hold.draw_on(&self.relay.workers.unauthenticated_budget);
         }
         let waited = hold.poll_wait(cx, self.socket, self.relay);
-        // A switchover must show no error, so it takes no guess.
+        // A retry is only a guess, and a switchover must show no error, so none is looked for during a pause.
         if let Some(timeout) = self.library.and_then(ClientLibrary::retries_in_place_after)
             && !self.relay.routing.snapshot().state.is_paused()
             && hold.has_retry(timeout)

@@ -1,34 +1,34 @@
-//! Why a client's connection ends, and what it is told.
+//! This module lists the reasons for which a client's connection closes, with their metric labels and error replies.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CloseReason {
     ClientClosed,
     BackendClosed,
-    /// Its node stopped being the master, or a fit replica.
+    /// The client's server stopped being the master, or a usable replica.
     Deposed,
     GaveUp,
-    /// It timed out on a held command and sent it again, so that both copies would have run.
+    /// The client timed out on a held command and sent it again, so that both copies would have run.
     Retried,
     HoldTimeout,
     HoldOverflow,
     MaxClients,
     Shutdown,
-    /// The new master refused its login or settings.
+    /// The new master refused the client's login or settings.
     MoveRefused,
-    /// It sent WAIT about writes that it had made on another server.
+    /// The client sent WAIT about writes that it had made on another server.
     WaitUnconfirmed,
-    /// It left so much unread that other clients' replies had to wait.
+    /// The client left so much unread that other clients' replies had to wait.
     TooSlow,
-    /// It needed a connection of its own again, and there Redis refused its login or settings.
+    /// The client needed a dedicated connection again, and there Redis refused its login or settings.
     LoginRefused,
-    /// It spoke plain Redis to a port with TLS.
+    /// The client spoke plain Redis to a port with TLS.
     NotTls,
     HandshakeFailed,
     HandshakeTimeout,
     LoginTimeout,
-    /// It began a large command without having logged in.
+    /// The client began a large command without having logged in.
     LoginOverflow,
-    /// It is remote, and Redis on this machine refuses such clients or could not have told that it is one.
+    /// The client is remote, and Redis on this machine refuses such clients or could not have told that it is one.
     Denied,
 }
 
@@ -79,10 +79,10 @@ impl CloseReason {
         }
     }
 
-    /// The reply to a command that was never sent.
+    /// Gives the reply to a command that was never sent.
     ///
-    /// The code is `LOADING` because redis-py takes that for a connection error. It takes `MASTERDOWN` for a
-    /// mistake in the command, on which RQ's and Celery's workers exit.
+    /// The code is `LOADING` because redis-py takes that for a connection error. It takes `MASTERDOWN` for a mistake in
+    /// the command, on which RQ's and Celery's workers exit.
     pub fn final_error_reply(self) -> &'static [u8] {
         match self {
             Self::HoldTimeout => b"-LOADING no master within the hold timeout; the command was not sent\r\n",
@@ -96,7 +96,7 @@ impl CloseReason {
             Self::LoginRefused => {
                 b"-LOADING Redis now refuses this connection's login or settings; the command was not sent\r\n"
             }
-            // Redis's own words, which client libraries recognise.
+            // This is Redis's own message, which client libraries recognise.
             Self::MaxClients => b"-ERR max number of clients reached\r\n",
             Self::NotTls => b"-ERR this port takes only TLS; turn it on in the client, as with rediss:// or --tls\r\n",
             Self::LoginTimeout => b"-NOAUTH this connection did not log in within the login timeout\r\n",

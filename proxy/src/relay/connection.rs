@@ -1,4 +1,7 @@
-//! One client, from accept to close.
+//! This module runs one client's task from accept to close.
+//!
+//! Its inner loop sets the link's gate from the routing state, and relays until that state changes or a [`RelayEvent`]
+//! occurs. Its outer loop migrates the client, and starts a new link.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -20,10 +23,10 @@ use super::{CloseReason, RelayContext, dial, drain};
 use crate::routing::{Assignment, ConnectionAction, ProxyPort, RoutingState};
 use crate::session::{MigrationCause, ProtocolState};
 
-/// How long a client that we close may go on sending before it gets a reset.
+/// A client that the proxy closes may go on sending for this long before it gets a reset.
 const LINGER: Duration = Duration::from_secs(1);
 
-/// What ends a spell of plain relaying, besides a change of course.
+/// These events interrupt plain relaying, as a change of the routing state does.
 enum RelayEvent {
     Migrate(MigrationReason),
     MirrorIsDue,
@@ -56,7 +59,7 @@ pub(super) async fn run(socket: TcpStream, port: ProxyPort, slot: ClientSlot, re
 
 async fn serve(client: &mut RelayClient<'_>) -> Result<std::convert::Infallible, CloseReason> {
     let (port, relay) = (client.port, client.relay);
-    // Boxed, like the move and the close, so that an open connection does not carry their timers.
+    // This is boxed, like the migration and the close, so that an open connection does not carry their timers.
     Box::pin(handshake(client)).await?;
     let (mut backend, mut assignment) = Box::pin(dial::for_new_client(client)).await?;
     loop {
@@ -116,7 +119,7 @@ async fn serve(client: &mut RelayClient<'_>) -> Result<std::convert::Infallible,
     }
 }
 
-/// Says so once for each blocking command that could be withdrawn. `last` is the number of the last such command.
+/// Returns true once for each blocking command that could be withdrawn. `last` is the number of the last such command.
 fn has_blocked_anew(protocol: &ProtocolState, last: &mut u64) -> bool {
     let command = protocol.commands_sent();
     protocol.can_block_elsewhere() && std::mem::replace(last, command) != command
@@ -165,7 +168,7 @@ async fn handshake(client: &mut RelayClient<'_>) -> Result<(), CloseReason> {
     handshake_policy.accept(client.socket).await
 }
 
-/// Closing over unread bytes sends a reset, which would destroy replies still on their way.
+/// Sends the reply, and closes. Closing over unread bytes would send a reset, which destroys replies on their way.
 pub async fn close_gracefully(mut socket: Stream, final_error_reply: &[u8]) {
     let close = async {
         socket.write_all(final_error_reply).await?;

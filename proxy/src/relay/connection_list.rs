@@ -1,6 +1,6 @@
-//! Which client is behind each connection that Redis sees.
+//! The connection list tells which client is behind each connection that Redis sees.
 //!
-//! Nothing is recorded until someone asks. Then every connection is woken, and signs a list.
+//! Nothing is recorded until someone asks. Then every connection is woken, and adds itself to the list.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use super::RelayContext;
 
-/// For ten thousand connections to wake on a busy thread.
+/// This is enough for ten thousand connections to wake on a busy thread.
 const COLLECT_TIME: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
@@ -20,7 +20,7 @@ pub struct ClientConnection {
     pub client: SocketAddr,
     #[serde(rename = "node")]
     pub server: SocketAddr,
-    /// Our end of the connection to that node, which CLIENT LIST shows as `addr`.
+    /// This is the proxy's end of the connection to that server, which CLIENT LIST shows as `addr`.
     pub seen_as: SocketAddr,
     pub shared: bool,
 }
@@ -28,11 +28,11 @@ pub struct ClientConnection {
 #[derive(Default)]
 pub(super) struct ConnectionList {
     turn: tokio::sync::Mutex<()>,
-    /// By client.
+    /// The key is the client's address.
     list: Mutex<BTreeMap<SocketAddr, ClientConnection>>,
 }
 
-/// Ends the count even if whoever asked has gone.
+/// This ends the listing even if whoever asked has gone.
 struct ListingGuard<'a>(&'a RelayContext);
 
 impl ConnectionList {

@@ -1,4 +1,5 @@
-//! Finds a backend for a client and gives it the client's state, holding the client while there is none.
+//! Dialling opens a backend connection for a client and replays the client's state on it. While there is no server to
+//! dial, the client is held.
 
 use std::future::{pending, poll_fn};
 use std::io;
@@ -23,19 +24,19 @@ use super::{CloseReason, RelayContext};
 use crate::routing::{Assignment, ProxyPort, RoutingState, ServerRef};
 use crate::session::{MigrationCause, ProtocolState, ends_a_stall};
 
-/// Long enough for one lost SYN to be sent again.
+/// This is long enough for one lost SYN to be sent again.
 pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const MAX_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_EARLY_BYTES: usize = 16 << 20;
-/// Each can cost Redis 10 ms. With more at once its probe goes unanswered, and everyone is held.
+/// A TLS handshake can cost Redis 10 ms. With more at once its probe goes unanswered, and everyone is held.
 pub(super) const MAX_HANDSHAKES: usize = 4;
 /// Redis's listen queue takes 511 by default, and a dial that overflows it waits a second. Proxies share that queue.
 pub(super) const MAX_DIALS: usize = 32;
-/// The queue for dials of those that must arrive first. The others are by [`ProxyPort`].
+/// This dial queue is for the clients that must arrive first. The other queues are indexed by [`ProxyPort`].
 pub(super) const PRIORITY_QUEUE: usize = 2;
 
-/// Of a client that has had a backend.
+/// This says where a migrating client comes from, and why.
 #[derive(Clone, Copy)]
 pub(super) struct Origin<'a> {
     pub assignment: &'a Assignment,
@@ -46,13 +47,13 @@ pub(super) struct Origin<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum DialMode {
     Usual,
-    /// It may go to the new master while a switchover still holds the others.
+    /// The client may go to the new master while a switchover still holds the others.
     First,
-    /// It leaves a shared connection, and keeps its node if it may.
+    /// The client leaves a shared connection, and keeps its server if it may.
     Stay,
 }
 
-/// It has kept its node, so its earlier conversation goes on.
+/// The client has kept its server, so its earlier protocol state goes on.
 pub(super) struct Stay {
     pub covers_writes: bool,
 }
@@ -61,7 +62,7 @@ pub(super) struct NewBackend {
     pub backend: Stream,
     pub assignment: Assignment,
     pub protocol: ProtocolState,
-    /// For the client: what the backend has said besides its answers to us.
+    /// The backend has sent these bytes for the client, besides its replies to the proxy's own commands.
     pub early: Vec<u8>,
     pub stay: Option<Stay>,
 }
@@ -71,7 +72,7 @@ struct Dialler<'a> {
     locality: Locality,
     origin: Option<Origin<'a>>,
     earlier: &'a ProtocolState,
-    /// False where that would keep back the very command that lets Redis take writes again.
+    /// This is false if the replication barrier would delay the very command that lets Redis take writes again.
     may_send_barrier: bool,
     predial: Mutex<Option<Box<Predial>>>,
     relay: &'a RelayContext,
@@ -83,7 +84,8 @@ pub(super) async fn for_new_client(
     dial(client, None).await.map(|new_backend| (new_backend.backend, new_backend.assignment))
 }
 
-/// It is boxed, since thousands of clients may wait in a move before they dial, and a dial takes several KiB.
+/// The future is boxed, since thousands of clients may wait in a migration before they dial, and a dial takes several
+/// KiB.
 pub(super) async fn for_moving_client(
     client: &mut RelayClient<'_>,
     origin: Origin<'_>,
@@ -93,7 +95,7 @@ pub(super) async fn for_moving_client(
 
 async fn dial(client: &mut RelayClient<'_>, origin: Option<Origin<'_>>) -> Result<NewBackend, CloseReason> {
     let relay = client.relay;
-    // Taken out, so that the caller can be held while it is read.
+    // The protocol state is taken out, so that the client can be held while the dialler reads that state.
     let earlier = std::mem::take(&mut client.protocol);
     let failovers = relay.routing.snapshot().state.generation().failovers;
     let may_send_barrier = !ends_a_stall(client.unsent());
@@ -118,7 +120,7 @@ async fn dial(client: &mut RelayClient<'_>, origin: Option<Origin<'_>>) -> Resul
         other => other,
     };
     if new_backend.is_err() && origin.is_none_or(|origin| origin.mode != DialMode::First) {
-        // It is owed a refusal, even if nothing of its has been read yet.
+        // The client is owed an error reply, even if none of its bytes has been read yet.
         client.hold.get_or_insert_with(|| Hold::new(relay, &[]));
     }
     new_backend
@@ -140,7 +142,7 @@ impl NewBackend {
         Self { backend, assignment, protocol, early: Vec::new(), stay: None }
     }
 
-    /// Sends commands that the conversation has accounted for, and reads until ours are answered.
+    /// Sends commands that the protocol state has accounted for, and reads until the proxy's own are answered.
     pub(super) async fn exchange(&mut self, commands: &[u8]) -> io::Result<()> {
         self.backend.write_all(commands).await?;
         let mut chunk = Vec::new();
@@ -227,7 +229,7 @@ impl Dialler<'_> {
         }
     }
 
-    /// The node that it is on, if it wants to stay there and may.
+    /// Gives the server that the client is on, if it wants to stay there and may.
     fn own_server(&self, state: &RoutingState) -> Option<&ServerRef> {
         let origin = self
             .origin
@@ -247,8 +249,8 @@ impl Dialler<'_> {
         Some(Assignment { server: server.clone(), since: state.generation() })
     }
 
-    /// Whether it may go there; `None` while that master is suspect. A busy master turns suspect
-    /// more often than it can finish a handshake, so a dial must outlast the doubt.
+    /// Says whether the client may go there, or gives `None` while that master is suspect. A busy master turns suspect
+    /// more often than it can finish a handshake, so the dial goes on meanwhile, but sends no login.
     fn is_allowed_at(&self, state: &RoutingState, assignment: &Assignment) -> Option<bool> {
         let is_allowed =
             state.generation() == assignment.since && self.destinations(state).contains(&&assignment.server);
@@ -261,7 +263,7 @@ impl Dialler<'_> {
         self.origin.is_some_and(|origin| origin.mode != DialMode::Stay)
     }
 
-    /// Clients that move or were held come `in_crowds`, and so take turns.
+    /// Clients that migrate or were held come `in_crowds`, and so take turns.
     async fn connect(
         &self,
         assignment: Assignment,

@@ -1,4 +1,4 @@
-//! Closes a stopping relay's clients at the moments when their libraries mind it least.
+//! A drain closes a stopping relay's clients at the moments when their libraries mind it least.
 //!
 //! A library that finds a connection closed before it sends a command opens another without a word. If the close
 //! crosses a command on its way, the application may get an error. So a drain goes in stages.

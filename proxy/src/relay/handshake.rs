@@ -1,4 +1,4 @@
-//! What a client must do before it is trusted with anything: its handshake, and its login.
+//! A client must finish its TLS handshake and log in, each within a timeout, before the proxy spends much on it.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -13,29 +13,29 @@ use tracing::debug;
 
 use super::CloseReason;
 
-/// The first byte of a TLS handshake, and of no command.
+/// This is the first byte of a TLS handshake, and of no command.
 const HANDSHAKE_RECORD: u8 = 22;
 
-/// It applies to the clients that connect from then on.
+/// A new policy applies to the clients that connect from then on.
 #[derive(Clone)]
 pub struct HandshakePolicy {
     pub tls: Option<Acceptor>,
     pub handshake_timeout: Duration,
-    /// Only where Redis wants a login: how long a client has to get a command accepted.
+    /// A client has this long to get a command accepted. Set it only if Redis requires a login.
     pub login_timeout: Option<Duration>,
-    /// Whether a Redis on this machine may take every client for local, as it does behind other proxies.
+    /// A Redis on this machine may take every client for local, as it does behind other proxies.
     pub treats_clients_as_local: bool,
 }
 
-/// A client that has yet to log in.
+/// This is the state of a client that has yet to log in.
 pub(super) struct PendingLogin {
     limit: Duration,
-    /// It runs while the client could log in, and not while it is held.
+    /// The timer runs while the client could log in, and not while it is held.
     deadline: Option<Pin<Box<Sleep>>>,
     scanner: LoginScanner,
 }
 
-/// Until a login, each reply is one line: an error, or that to RESET.
+/// This scans replies for a login. Until then, each reply is one line: an error, or the reply to RESET.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum LoginScanner {
     AtStart,
@@ -56,14 +56,14 @@ impl Default for HandshakePolicy {
 }
 
 impl HandshakePolicy {
-    /// Does nothing without TLS.
+    /// Runs the server's side of the TLS handshake. Without TLS it does nothing.
     pub async fn accept(&self, client: &mut Stream) -> Result<(), CloseReason> {
         let Some(acceptor) = &self.tls else { return Ok(()) };
         let handshake = async {
             match poll_fn(|cx| client.poll_peek(cx)).await {
                 Ok(Some(HANDSHAKE_RECORD)) => {}
                 Ok(Some(_)) => return Err(CloseReason::NotTls),
-                // As a load balancer's health check does.
+                // A load balancer's health check closes like this.
                 Ok(None) | Err(_) => return Err(CloseReason::ClientClosed),
             }
             client.shake_hands(acceptor.begin()).await.map_err(|error| {
@@ -90,10 +90,10 @@ impl HandshakePolicy {
 }
 
 impl PendingLogin {
-    /// Of its commands. The longest password that Redis takes fits.
+    /// The proxy keeps at most this much of the client's commands. The longest password that Redis takes fits.
     pub(super) const MAX_KEPT_BYTES: usize = 17 << 10;
 
-    /// Says whether these replies show that it has logged in.
+    /// Says whether these replies show that the client has logged in.
     pub(super) fn is_completed_by(&mut self, scanner: &[u8]) -> bool {
         self.scanner = self.scanner.after(scanner);
         self.scanner == LoginScanner::LoggedIn

@@ -1,4 +1,4 @@
-//! What a client sends while it has nowhere to go.
+//! A hold keeps what a client sends while there is no server to send it to.
 //!
 //! The bytes are read, not left in the socket, because a close queues behind them: only by
 //! reading can we learn that the client has given up and that they must never be delivered.
@@ -22,7 +22,7 @@ use crate::session::RetryDetector;
 
 const CLIENT_BYTES: usize = 16 << 20;
 pub(super) const TOTAL_BYTES: usize = 64 << 20;
-/// For all the clients that have yet to log in, apart from the others'.
+/// All the clients that have yet to log in share this budget, which is apart from the others'.
 pub(super) const UNAUTHENTICATED_BYTES: usize = 16 << 20;
 /// A client that closes within this time of its last byte did not wait for a reply, and so has not timed out.
 const IMMEDIATE_CLOSE: Duration = Duration::from_millis(50);
@@ -41,7 +41,7 @@ pub(super) struct Hold {
     budget: MemoryBudget,
     reservation: Reservation,
     is_full: bool,
-    /// `None` while the bytes are being delivered.
+    /// This is `None` while the bytes are being delivered.
     waiting: Option<HoldWait>,
 }
 
@@ -83,7 +83,7 @@ impl HoldWait {
         }
     }
 
-    /// Whether the master is gone, or has been replaced by anything but a switchover since the wait began.
+    /// Says whether the master is gone, or has been replaced by anything but a switchover since the wait began.
     fn is_in_failover(&self, relay: &RelayContext) -> bool {
         let state = &relay.routing.snapshot().state;
         state.generation().failovers != self.failovers
@@ -158,7 +158,7 @@ impl Hold {
         });
     }
 
-    /// Whether the client has timed out on a held command, and has sent it again.
+    /// Says whether the client has timed out on a held command, and has sent it again.
     pub(super) fn has_retry(&mut self, timeout: Duration) -> bool {
         let Some(waiting) = &mut self.waiting else { return false };
         let retries = waiting.retries.get_or_insert_with(|| RetryDetector::new(timeout).into());

@@ -1,8 +1,18 @@
-//! Moves bytes between clients and the node that the routes name.
+//! The relay moves bytes between clients and the server that the routes name.
 //!
-//! One task per client, on one of the [`Workers`]: `dial` finds it a backend, `link` runs the two
-//! directions, `connection` ties them to the routes, and `migrate` moves it when those change.
-//! The backend is a connection of its own, or a seat on one that is [shared](share).
+//! Each client has one task, on one of the [`Workers`]. [`connection`] runs that task through these steps.
+//!
+//! | Step | Module | What happens |
+//! |---|---|---|
+//! | 1. Accept | [`accept`] | The client gets a slot on a worker, or is refused |
+//! | 2. Handshake | [`handshake`] | TLS is set up, and the login timeout begins |
+//! | 3. Dial | [`dial`] | A backend connection is opened. While there is no server, [`hold`] keeps the client's bytes |
+//! | 4. Relay | [`link`] | Bytes flow both ways, on a dedicated connection or on a shared one from [`multiplex`] |
+//! | 5. Migrate | [`migrate`] | When the server changes, the client's state is replayed on a new one, and step 4 follows |
+//! | 6. Close | [`close_reason`] | The client may get a final error reply. A stopping relay picks the moment in [`drain`] |
+//!
+//! [`client`] has the state that lasts through all the steps. [`capacity`] shares out the open files, and [`stats`] and
+//! [`connection_list`] report on the clients.
 
 mod accept;
 mod capacity;
@@ -52,13 +62,13 @@ use crate::routing::{ProxyPort, RelayActivity, Routing};
 
 #[derive(Clone, Copy, Debug)]
 pub struct RelayConfig {
-    /// How long a client may wait for a master. Without it, the limit follows Sentinel's down-after.
+    /// A client may wait this long for a master. Without it, the limit follows Sentinel's down-after.
     pub hold_timeout: Option<Duration>,
-    /// How long a dial may take before its client counts as held.
+    /// If a dial takes longer than this, its client counts as held.
     pub suspect_after: Duration,
 }
 
-/// The clients of one replicated Redis.
+/// A relay serves the clients of one replicated Redis.
 pub struct Relay {
     context: Arc<RelayContext>,
     accept_loops: TaskTracker,
@@ -66,6 +76,7 @@ pub struct Relay {
     _counted: stats::GaugeGuard,
 }
 
+/// Every task of a relay shares this.
 struct RelayContext {
     config: RelayConfig,
     routing: Arc<Routing>,
@@ -77,9 +88,10 @@ struct RelayContext {
     scripts: scripts::ScriptCache,
     shares: AtomicBool,
     handshake_policy: ArcSwap<HandshakePolicy>,
-    /// Turns at dialling Redis, by [`ProxyPort`], and for those that move ahead of the others in a switchover.
+    /// These limit concurrent dials: one for each [`ProxyPort`], and one for the clients that move first in a
+    /// switchover.
     dials: [Arc<Semaphore>; 3],
-    /// Turns for blocked clients at asking the new master again.
+    /// This limits how many blocked clients send their command to the new master at once.
     reblocks: Semaphore,
     /// The target of a switchover has applied all that the master had done by this time.
     replicated_until: watch::Sender<Instant>,
@@ -87,7 +99,7 @@ struct RelayContext {
     withdrawal: ArcSwapOption<withdraw::Withdrawal>,
     impact: control::SwitchoverImpact,
     tls_warning: RateLimitedLog,
-    /// By worker.
+    /// Each worker has a pool of its own.
     pools: Vec<multiplex::SharedPool>,
 }
 
@@ -164,7 +176,7 @@ impl Relay {
         self.context.counters.snapshot(self.context.workers.max_clients(), self.context.hold_timeout())
     }
 
-    /// The clients that have a backend now. It takes a moment.
+    /// Lists the clients that have a backend now, which takes a moment.
     pub async fn list_connections(&self) -> Vec<ClientConnection> {
         connection_list::ConnectionList::take(&self.context).await
     }
@@ -209,7 +221,7 @@ impl RelayContext {
         self.shares.load(Relaxed)
     }
 
-    /// Not while unread replies leave so little room that a client which does read could be cut off.
+    /// Sharing stops while unread replies leave so little memory that a client which does read could be cut off.
     #[inline]
     fn accepts_sharing(&self) -> bool {
         self.shares() && self.workers.reply_budget.left() > multiplex::TOTAL_BYTES / 4

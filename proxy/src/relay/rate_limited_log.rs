@@ -1,4 +1,4 @@
-//! Keeps a warning that any client can cause from filling the log.
+//! A [`RateLimitedLog`] keeps a warning that any client can cause from filling the log.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};

@@ -1,4 +1,4 @@
-//! Counts clients and bytes.
+//! The relay counts its clients and bytes in [`Counters`], and reports them as [`RelayStats`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,9 +20,9 @@ pub struct RelayStats {
     pub max: usize,
     pub accepted: u64,
     pub dial_failures: u64,
-    /// By [`End::name`].
+    /// The keys are from [`CloseReason::name`].
     pub closed: BTreeMap<&'static str, u64>,
-    /// By cause: `switchover` or `failover`.
+    /// The keys are the causes: `switchover` and `failover`.
     pub moved: BTreeMap<&'static str, u64>,
     pub requests: TrafficStats,
     pub replies: TrafficStats,
@@ -33,7 +33,7 @@ pub struct RelayStats {
 pub struct SharingStats {
     pub clients: u64,
     pub backend_connections: u64,
-    /// Times that a client gave up a connection of its own, and that one needed it again.
+    /// These count how often a client gave up its dedicated connection, and how often one needed it again.
     pub joined: u64,
     pub left: u64,
 }
@@ -60,7 +60,7 @@ impl Counter {
 #[derive(Default)]
 pub(super) struct Gauge(Arc<AtomicU64>);
 
-/// Counts as one in its [`Gauge`] until dropped.
+/// A guard counts as one in its [`Gauge`] until it is dropped.
 pub(super) struct GaugeGuard(Arc<AtomicU64>);
 
 impl Gauge {
@@ -86,7 +86,7 @@ pub(super) struct DirectionCounters {
     pub(super) spliced: Counter,
 }
 
-/// Written for every chunk, so each worker has its own, on its own cache line.
+/// These are written for every chunk, so each worker has its own, on its own cache line.
 #[derive(Default)]
 #[repr(align(128))]
 pub(super) struct ByteCounters {
@@ -96,11 +96,12 @@ pub(super) struct ByteCounters {
 
 #[derive(Default)]
 pub(super) struct Counters {
-    /// From the moment that they are accepted.
+    /// This counts the clients from the moment that they are accepted.
     pub(super) admitted: Gauge,
     pub(super) open: Gauge,
     pub(super) held: Gauge,
-    /// Connections that a switchover waits for: before it holds, before it changes the master, and before it releases.
+    /// A switchover waits for these three to reach zero: before it holds, changes the master and releases, in that
+    /// order.
     pub(super) preparing: Gauge,
     pub(super) busy: Gauge,
     pub(super) arriving: Gauge,

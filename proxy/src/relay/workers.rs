@@ -1,7 +1,7 @@
-//! The data threads, and the limits that all their clients share.
+//! The workers are the threads that relay data. They also hold the limits that all their clients share.
 //!
-//! Each thread has a runtime of its own and a client never changes thread, so a request causes
-//! no cross-thread wake-up and buffers need no lock.
+//! Each thread has a runtime of its own and a client never changes thread, so a request causes no cross-thread wake-up
+//! and buffers need no lock.
 
 use std::io;
 use std::sync::Arc;
@@ -26,16 +26,16 @@ pub struct Workers {
     workers: Vec<Worker>,
     max_clients: usize,
     slots: Arc<Semaphore>,
-    /// What the open-file limit leaves when every seat is taken.
+    /// The open-file limit leaves this many files when every client slot is taken.
     spare_files: usize,
-    /// The files that clients have borrowed for a second backend.
+    /// This counts the files that clients have borrowed for a second backend.
     extra_files: Gauge,
-    /// The files that are set aside for that, for when none can be borrowed.
+    /// These files are set aside for a second backend, for when none can be borrowed.
     pub(super) move_files: Semaphore,
     pub(super) relays: Gauge,
     pub(super) hold_budget: MemoryBudget,
     pub(super) unauthenticated_budget: MemoryBudget,
-    /// For handshakes whose only purpose is to say that there is no room.
+    /// This limits the handshakes whose only purpose is to say that there is no room.
     pub(super) refusals: Arc<Semaphore>,
     pub(super) reply_budget: MemoryBudget,
     _stop_threads: DropGuard,
@@ -46,7 +46,7 @@ struct Worker {
     clients: Arc<AtomicUsize>,
 }
 
-/// One client's place under the client limit, on one worker.
+/// A slot counts one client against the client limit, and against its worker.
 pub(super) struct ClientSlot {
     pub(super) worker: usize,
     clients: Arc<AtomicUsize>,
@@ -104,13 +104,14 @@ impl Workers {
         capacity::extra_files(self.slots.available_permits(), self.relays.get() as usize, self.spare_files)
     }
 
-    /// Ends when each thread has run the tasks that were woken before this call.
+    /// Returns when each thread has run the tasks that were woken before this call.
     pub(super) async fn run_woken_tasks(&self) {
         // A task that another thread woke waits in the same queue as these.
         join_all(self.workers.iter().map(|worker| worker.runtime.spawn(async {}))).await;
     }
 
-    /// A seat on the worker with the fewest clients, or `None` at the client limit. `admitted` counts those of one relay.
+    /// Gives a slot on the worker with the fewest clients, or `None` at the client limit. `admitted` counts one relay's
+    /// slots.
     pub(super) fn slot(&self, admitted: &Gauge) -> Option<ClientSlot> {
         let (free, relays) = (self.slots.available_permits(), self.relays.get() as usize);
         if !capacity::leaves_room(admitted.get() as usize, free, relays, self.spare_files) {

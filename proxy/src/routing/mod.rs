@@ -1,4 +1,11 @@
-//! The current course, and the means to wake every connection when it changes.
+//! Routing tells the relay where clients may go, and wakes every connection when that changes.
+//!
+//! The topology monitor publishes [`Routes`], a switchover sets its stage, and a stopping relay sets its drain flags.
+//! Together they make a [`RoutingState`], from which each connection works out its [`ConnectionAction`]. [`Routing`]
+//! holds the current state as an immutable snapshot, so that reading it takes no lock.
+//!
+//! Two things flow the other way, from the relay to the monitor: requests for a probe, and [`RelayActivity`]. So
+//! neither of them imports the other.
 
 mod activity;
 mod probe_requests;

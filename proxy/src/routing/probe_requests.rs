@@ -1,4 +1,4 @@
-//! Lets a connection have its server probed at once, and wait until the routes reflect the answer.
+//! A connection can have its server probed at once, and can wait until the routes reflect the answer.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -20,7 +20,7 @@ pub(crate) struct ProbeRequests {
 }
 
 impl ProbeRequests {
-    /// Ends once that server has answered a probe that was sent after this call, which may be never.
+    /// Returns once that server has answered a probe that was sent after this call, which may never happen.
     pub(crate) async fn probe_now(&self, server: SocketAddr) {
         let (now, mut answered) = (Instant::now(), self.answered.subscribe());
         self.requests.notify_one();

@@ -1,4 +1,4 @@
-//! Where clients may go: all that the relay knows of the topology.
+//! The routes say which servers may have clients. They are all that the relay knows of the topology.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -6,6 +6,7 @@ use std::time::Duration;
 use rolecall_redis::run_id::RunId;
 use serde::Serialize;
 
+/// This names one Redis process. Another may later listen at the same address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServerRef {
     pub address: SocketAddr,
@@ -19,16 +20,16 @@ pub enum MasterHealth {
     /// The probe lost its connection, so another process may be listening there now.
     /// Open connections go on; new ones wait.
     Unverified,
-    /// It has gone silent, or is reloading its data. Nothing closes, but new commands wait unsent.
+    /// The master has gone silent, or is reloading its data. Nothing closes, but new commands wait unsent.
     Suspect,
-    /// It answers, but may have been replaced unseen. Nothing closes, and nothing more is sent.
+    /// The master answers, but may have been replaced unseen. Nothing closes, and nothing more is sent.
     Unconfirmed,
-    /// It runs a script, so the Sentinels count towards replacing it, and may go on after the script ends.
+    /// The master runs a script, so the Sentinels count towards replacing it, and may go on after the script ends.
     /// Nothing closes, and only a login or a command that stops the script is sent.
     Busy,
 }
 
-/// Which of the proxy's addresses a client called.
+/// This says which of the proxy's two addresses a client connected to.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub enum ProxyPort {
     Master,
@@ -38,11 +39,11 @@ pub enum ProxyPort {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Routes {
     pub master: Option<(ServerRef, MasterHealth)>,
-    /// Replicas that are linked and caught up.
+    /// These replicas are linked and caught up.
     pub readers: Vec<ServerRef>,
-    /// Replicas that keep their connections for now, but get no new ones.
+    /// These replicas keep their connections for now, but get no new ones.
     pub lapsed_readers: Vec<RunId>,
-    /// Replicas that are about to stop, or to lose their readers. Their connections leave between commands.
+    /// These replicas are about to stop, or to lose their readers. Their connections leave between commands.
     pub retiring_readers: Vec<RunId>,
     /// This is the longest down-after that a Sentinel has reported.
     pub down_after: Option<Duration>,
@@ -53,7 +54,7 @@ impl Routes {
         self.master.as_ref().filter(|(_, health)| *health == MasterHealth::Serving).map(|(target, _)| target)
     }
 
-    /// The master that new connections may go to. A busy one must be reachable for SCRIPT KILL.
+    /// Gives the master that new connections may go to. A busy one must be reachable for SCRIPT KILL.
     pub(crate) fn connectable_master(&self) -> Option<&ServerRef> {
         let (target, health) = self.master.as_ref()?;
         matches!(health, MasterHealth::Serving | MasterHealth::Busy).then_some(target)

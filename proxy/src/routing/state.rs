@@ -1,4 +1,15 @@
-//! What each connection must do, given the routes and any switchover. Pure.
+//! This module decides what each connection must do, given the routes and any switchover. It does no I/O.
+//!
+//! [`RoutingState::action`] takes the first row that fits the connection's server.
+//!
+//! | The server | Action |
+//! |---|---|
+//! | Has handed over in a switchover since the connection was made | `HandOver` |
+//! | Is any server, while a switchover holds the clients | `Pause` |
+//! | Is the master | `Hold`, `Stop` or `Busy` as its health requires, or else `Forward` |
+//! | Is not the master, and the connection needs the master or the server keeps no readers | `Leave` |
+//! | Is a replica that is retiring | `Retire` |
+//! | Is any other replica | `Forward` |
 
 use std::time::Instant;
 
@@ -14,13 +25,13 @@ pub(crate) struct RoutingState {
     pub draining: bool,
     /// The drain is about to end, so blocked clients must leave Redis.
     pub about_to_exit: bool,
-    /// Someone wants to know who the clients are.
+    /// Each connection must add itself to the connection list.
     pub lists_connections: bool,
     switchover: Option<ActiveSwitchover>,
     generation: Generation,
-    /// The latest switchover that got as far as moving connections.
+    /// This is the latest switchover that got as far as moving connections.
     last_handover: Option<ActiveSwitchover>,
-    /// The latest master that was named or handed over to.
+    /// This is the latest master that the routes named, or that a switchover promoted.
     last_master: Option<RunId>,
 }
 
@@ -29,9 +40,9 @@ pub(crate) struct ActiveSwitchover {
     pub id: u64,
     pub from: RunId,
     pub to: ServerRef,
-    /// Whether the target's `maxclients` leaves room for connections that are made ahead.
+    /// The target's `maxclients` leaves room for connections that are dialled in advance.
     pub has_room: bool,
-    /// Whether blocked clients leave the master before the hold.
+    /// Blocked clients leave the master before the hold.
     pub withdraws: bool,
     pub stage: PauseStage,
 }
@@ -41,21 +52,21 @@ pub(crate) enum PauseStage {
     /// Commands flow, but the old master gets no new readers, since it will close its clients.
     Flowing,
     Paused,
-    /// Still paused. The target is master, and connections that must arrive first go there.
-    /// Past `first_until`, other proxies may have let their clients go without waiting for this one.
+    /// Clients are still paused. The target is master, and the connections that must arrive first go there. After
+    /// `first_until`, other proxies may have released their clients without waiting for this one.
     Moving {
         first_until: Instant,
     },
 }
 
-/// Counts changes of master, so that a connection that slept through some still learns of them.
+/// A generation counts the changes of master, so that a connection that slept through some still learns of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Generation {
     pub handovers: u32,
     pub failovers: u32,
 }
 
-/// Where a connection is, and since when.
+/// An assignment says which server a connection is on, and since which generation.
 #[derive(Clone, Debug)]
 pub(crate) struct Assignment {
     pub server: ServerRef,
@@ -71,14 +82,15 @@ pub(crate) enum ConnectionAction {
     Stop,
     /// The same holds for a master that runs a script, but what stops the script must get through.
     Busy,
-    /// A switchover wants everything to come to rest. Those on the old master will then leave it.
+    /// A switchover wants every connection to become idle. Those on the old master will then leave it.
     Pause {
         leaves: bool,
     },
-    /// Its node has handed over, and lost nothing.
+    /// The connection's server has handed over the master's role, and has lost nothing.
     HandOver,
-    /// Its replica is about to stop.
+    /// The connection's replica is about to stop.
     Retire,
+    /// The connection's server has lost its role, and may have lost writes.
     Leave,
 }
 
@@ -122,7 +134,7 @@ impl RoutingState {
         self.switchover.as_ref().is_some_and(|switchover| switchover.stage != PauseStage::Flowing)
     }
 
-    /// Where a new connection may go.
+    /// Gives the servers that a new connection may go to.
     pub fn destinations(&self, port: ProxyPort) -> Vec<&ServerRef> {
         if self.is_paused() {
             return Vec::new();
@@ -132,19 +144,19 @@ impl RoutingState {
         if readers.is_empty() { self.routes.connectable_master().into_iter().collect() } else { readers }
     }
 
-    /// Where a connection that was at `server` may go before the pause ends.
+    /// Gives the server that a connection on `server` may go to before the pause ends.
     pub fn early_destination<'a>(&'a self, server: &'a ServerRef) -> Option<&'a ServerRef> {
         let switchover = self.switchover.as_ref().filter(|switchover| switchover.is_moving())?;
         Some(if switchover.from == server.run_id { &switchover.to } else { server })
     }
 
-    /// The switchover that takes the master's role from that node.
+    /// Gives the switchover that takes the master's role from that server.
     pub fn switchover_from(&self, server: &ServerRef) -> Option<&ActiveSwitchover> {
         self.switchover.as_ref().filter(|switchover| switchover.from == server.run_id)
     }
 
-    /// Whether connections need not be woken for the change. During a pause they heed neither routes nor deadlines,
-    /// and waking ten thousand takes longer than the rest of a switchover.
+    /// Says whether connections can sleep through the change. During a pause they ignore routes and deadlines, and
+    /// waking ten thousand takes longer than the rest of a switchover.
     pub fn is_same_pause_as(&self, earlier: &Self) -> bool {
         let is_same_stage = |(now, then): (&ActiveSwitchover, &ActiveSwitchover)| {
             (now.id, now.is_moving()) == (then.id, then.is_moving())
@@ -157,7 +169,7 @@ impl RoutingState {
             && relevant == *earlier
     }
 
-    /// Whether no client of any proxy can have reached the new master yet.
+    /// Says whether it is too early for a client of any proxy to have reached the new master.
     pub fn is_before_release(&self, now: Instant) -> bool {
         matches!(self.switchover, Some(ActiveSwitchover { stage: PauseStage::Moving { first_until }, .. }) if now < first_until)
     }
@@ -179,14 +191,14 @@ impl RoutingState {
         }
     }
 
-    /// Whether a connection that is there may be joined, or replaced, by another to the same process.
+    /// Says whether another connection may be opened to the process of that assignment.
     pub fn accepts_connections(&self, port: ProxyPort, assignment: &Assignment) -> bool {
         let mut verified = self.routes.connectable_master().into_iter().chain(&self.routes.readers);
         matches!(self.action(port, assignment), ConnectionAction::Forward | ConnectionAction::Busy)
             && verified.any(|server| *server == assignment.server)
     }
 
-    /// Whether the master there is only in doubt, and may well serve again.
+    /// Says whether the master of that assignment is only in doubt, and may well serve again.
     pub fn is_in_doubt(&self, port: ProxyPort, assignment: &Assignment) -> bool {
         self.generation == assignment.since
             && matches!(self.action(port, assignment), ConnectionAction::Hold | ConnectionAction::Stop)

@@ -1,4 +1,4 @@
-//! One direction of a connection: moves a chunk, by copy or by splice, and keeps what did not fit.
+//! One direction of a connection moves a chunk at a time, by copy or by splice, and keeps what did not fit.
 //!
 //! Nothing more is read until that is written, which is all the back-pressure there is.
 
@@ -33,7 +33,7 @@ pub enum Transfer {
     EndOfStream,
 }
 
-/// Which socket failed.
+/// This says which socket failed.
 pub enum BrokenSide {
     Source,
     Sink,
@@ -59,8 +59,8 @@ impl<'a> Direction<'a> {
         Poll::Ready(flushed.map_err(|_| BrokenSide::Sink))
     }
 
-    /// Moves one chunk through a flushed lane. The next `body_left` bytes may pass unseen; any
-    /// others go to `admit`, which says what to send.
+    /// Moves one chunk, once the last is flushed. The next `body_left` bytes may pass unseen. Any others go to `admit`,
+    /// which says what to send.
     #[inline]
     pub fn poll_move(
         &mut self,
@@ -100,7 +100,7 @@ impl<'a> Direction<'a> {
         }
     }
 
-    /// Writes through a flushed lane what fits now, and keeps the rest for the next flush.
+    /// Writes what fits now, and keeps the rest for the next flush. Earlier bytes must have been flushed.
     #[inline]
     pub fn send(
         &mut self,
@@ -109,7 +109,7 @@ impl<'a> Direction<'a> {
         mut bytes: &[u8],
     ) -> Result<(), BrokenSide> {
         self.counters.copied.add(bytes.len());
-        // Past the C library and the runtime, which cost a hundredth of a small request.
+        // This bypasses the C library and the runtime, which cost a hundredth of a small request.
         if let Some(to) = to.plain().filter(|_| !bytes.is_empty()) {
             match send(to, bytes, SendFlags::empty()) {
                 Ok(count) => bytes.advance(count),

@@ -1,4 +1,5 @@
-//! splice(2) through a per-thread pool of pipes. A connection has a pipe only while bytes are in it.
+//! Large values are moved by splice(2), through a pool of pipes on each thread. A connection has a pipe only while
+//! bytes are in it.
 
 use std::cell::RefCell;
 use std::io;
@@ -23,7 +24,7 @@ thread_local! {
 #[derive(Default)]
 struct PipePool {
     idle: Vec<PipeEnds>,
-    /// Idle or lent.
+    /// This counts both the idle pipes and those that are lent.
     open: usize,
     allowed: usize,
     failed_at: Option<Instant>,
@@ -35,7 +36,7 @@ struct PipeEnds {
 }
 
 pub struct Pipe {
-    /// `None` only while it is dropped.
+    /// This is `None` only while the pipe is being dropped.
     ends: Option<PipeEnds>,
     len: usize,
 }

@@ -1,4 +1,4 @@
-//! What a switchover needs of a relay, and what its clients have seen of one.
+//! A switchover steers a relay through its [`RelayControl`], and learns there what the clients have seen.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -19,16 +19,16 @@ use crate::routing::{Routing, ServerRef};
 #[derive(Clone)]
 pub(crate) struct RelayControl(pub(in crate::relay) Arc<RelayContext>);
 
-/// What the clients have seen of the switchover that is under way.
+/// This records what the clients have seen of the switchover that is under way.
 #[derive(Default)]
 pub(in crate::relay) struct SwitchoverImpact {
-    /// The clients that are waiting for a connection to the new master.
+    /// These clients are waiting for a connection to the new master.
     pub(in crate::relay) moving: Gauge,
-    /// The clients that the old master still owes a reply. It closes them when the switchover ends.
+    /// The old master still owes these clients a reply. It closes them when the switchover ends.
     pub(in crate::relay) stuck: Gauge,
-    /// The connections to the old master that are yet to be closed. It would close them all at once, and stall.
+    /// These connections to the old master are yet to be closed. It would close them all at once, and stall.
     pub(in crate::relay) closing: Gauge,
-    /// The clients that were blocked when it began.
+    /// These clients were blocked when the switchover began.
     pub(in crate::relay) blocked: AtomicU64,
     closed: AtomicU64,
     longest_wait_ms: AtomicU64,
@@ -53,23 +53,23 @@ impl RelayControl {
         &self.0.scripts
     }
 
-    /// Call it once the course has the switchover. When it ends, [`Self::preparing`] counts every client.
+    /// Call this once the routing state has the switchover. When it returns, [`Self::preparing`] counts every client.
     pub(crate) async fn dry_run(self, switchover: u64, master: ServerRef, target: ServerRef) -> DryRunReport {
         self.catch_up().await;
         DryRun::run(&self.0, switchover, &master, &target).await
     }
 
-    /// Ends when every client has seen the course as it is now.
+    /// Returns when every client has seen the current routing state.
     pub(crate) async fn catch_up(&self) {
         self.0.workers.run_woken_tasks().await;
     }
 
-    /// Before a pause: those whose next connection is still being made.
+    /// Before a pause, this counts the clients whose next connection is still being made.
     pub(crate) fn preparing(&self) -> u64 {
         self.0.counters.preparing.get()
     }
 
-    /// After the rehearsal: whether so many are blocked that they are worth withdrawing.
+    /// After the dry run, this says whether so many clients are blocked that they are worth withdrawing.
     pub(crate) fn has_blocked_crowd(&self) -> bool {
         self.0.impact.blocked.load(Relaxed) >= withdraw::MIN_CLIENTS
     }
@@ -85,7 +85,7 @@ impl RelayControl {
         self.0.withdrawal.store(None);
     }
 
-    /// Whether a subscriber is waiting for [`Self::note_replicated`].
+    /// Says whether a subscriber is waiting for [`Self::note_replicated`].
     pub(crate) fn waits_for_replication(&self) -> bool {
         self.0.replicated_until.receiver_count() > 0
     }
@@ -95,22 +95,22 @@ impl RelayControl {
         self.0.replicated_until.send_replace(until);
     }
 
-    /// During a pause: those in the middle of a command or a transaction.
+    /// During a pause, this counts the clients in the middle of a command or a transaction.
     pub(crate) fn busy(&self) -> u64 {
         self.0.counters.busy.get()
     }
 
-    /// During a pause: those that must be on the new master before it ends, and are not yet.
+    /// During a pause, this counts the clients that must reach the new master before it ends, and have not yet.
     pub(crate) fn arriving(&self) -> u64 {
         self.0.counters.arriving.get()
     }
 
-    /// After the release: those that have yet to leave the old master or to reach the new one.
+    /// After the release, this counts the clients that have yet to leave the old master or to reach the new one.
     pub(crate) fn unsettled(&self) -> u64 {
         self.0.impact.moving.get() + self.0.impact.stuck.get() + self.0.impact.closing.get()
     }
 
-    /// Those that the switchover has closed, or will close if it ends now.
+    /// Counts the clients that the switchover has closed, or will close if it ends now.
     pub(crate) fn closed(&self) -> u64 {
         self.0.impact.closed.load(Relaxed) + self.0.impact.stuck.get()
     }

@@ -1,6 +1,7 @@
-//! Finds out, before a switchover holds anyone, whether its target would refuse this proxy's clients.
+//! The dry run finds out, before a switchover holds anyone, whether its target would refuse this proxy's clients.
 //!
-//! Each client that would move enrols once. One client's login and settings then stand for all that have the same.
+//! Each client that would migrate registers once. One client's login and settings then stand for all that have the
+//! same.
 
 use std::collections::HashMap;
 use std::io;
@@ -33,7 +34,7 @@ struct Registrations {
     unconnected: u64,
 }
 
-/// What a server goes by when it accepts a client or refuses it.
+/// A server accepts or refuses a client by these properties.
 #[derive(Hash, PartialEq, Eq)]
 struct ClientKind {
     identity: Vec<Box<[u8]>>,
@@ -42,7 +43,7 @@ struct ClientKind {
 }
 
 struct ClientSample {
-    /// `None` if the client has not logged in.
+    /// This is `None` if the client has not logged in.
     user: Option<String>,
     for_target: Replay,
     for_master: Replay,
@@ -52,7 +53,7 @@ type Replay = (ProtocolState, Vec<u8>);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct DryRunReport {
-    /// The clients that will need a connection to the target, and that the master does not count.
+    /// This many clients will need a connection to the target, and the master does not count them.
     pub unconnected: u64,
     /// The target refuses a client of this user, and the master accepts it.
     pub refused_user: Option<String>,
@@ -87,7 +88,7 @@ impl DryRun {
         }
     }
 
-    /// Call it once every client has seen the switchover.
+    /// Call this once every client has seen the switchover.
     pub async fn run(
         relay: &RelayContext,
         switchover: u64,
@@ -117,7 +118,7 @@ impl DryRun {
     }
 }
 
-/// `None` if the server gives no answer that tells.
+/// Says whether the server accepts such a client, or gives `None` if its answer does not tell.
 async fn accepts(
     relay: &RelayContext,
     server: &ServerRef,

@@ -1,7 +1,7 @@
-//! Moves the clients that cannot wait for their next command: blocked ones, and those that hear pushes.
+//! Blocked clients, and those that receive pushes, cannot wait for their next command, so they migrate at once.
 //!
-//! A switchover holds everyone until those that could miss something are on the new master. There may be thousands,
-//! so that part is kept short: the dial comes before the hold, and the close after it.
+//! A switchover holds everyone until those that could miss something are on the new master. There may be thousands, so
+//! that part is kept short: the dial comes before the hold, and the close after it.
 
 use std::future::poll_fn;
 use std::task::Poll;
@@ -42,7 +42,7 @@ pub async fn block_again<'c, 'a>(link: Link<'c, 'a>, origin: Origin<'_>) -> Arri
     let mut new_backend = dial::for_moving_client(client, origin).await?;
     // Redis must not pop an element for a client that has left meanwhile.
     poll_fn(|cx| Poll::Ready(client.hold_pending_input(cx))).await?;
-    // Outside the dial, which retries: a pop that may have run is never sent again.
+    // This happens outside the dial, which retries, since a pop that may have run must never be sent again.
     let commands = new_backend.protocol.reissue_blocked(&client.protocol);
     timeout(DIAL_TIMEOUT, new_backend.exchange(&commands))
         .await

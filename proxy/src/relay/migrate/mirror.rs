@@ -1,4 +1,4 @@
-//! Moves a subscriber with no work while the clients are held.
+//! A mirror lets a subscriber migrate with no work while the clients are held.
 //!
 //! Messages are replicated, so a subscription on the target gets the same bytes as the one on the master. Before
 //! the hold we open such a *mirror*, at a moment when the client's channels are silent, and leave it unread. From
@@ -38,20 +38,20 @@ const MAX_UNREAD_BYTES: usize = 1 << 20;
 
 pub struct Mirror {
     switchover: u64,
-    /// What the client has been sent since the two streams started together.
+    /// This covers what the client has been sent since the two streams started together.
     pub delivered: Digest,
-    /// `None` while it is being set up.
+    /// This is `None` while the mirror is being set up.
     ready: Option<Ready>,
 }
 
 struct Ready {
     new_backend: NewBackend,
-    /// How many commands the client had sent by then.
+    /// The client had sent this many commands when the mirror became ready.
     commands: u64,
     file: Option<GaugeGuard>,
 }
 
-/// The length and the FNV-1a hash of some bytes, however they were cut.
+/// A digest is the length and the FNV-1a hash of some bytes, however they were cut.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Digest {
     length: usize,
@@ -68,7 +68,7 @@ impl Digest {
 }
 
 impl Mirror {
-    /// Whether it can still stand in for the client's connection.
+    /// Says whether the mirror can still replace the client's connection.
     pub fn matches(&self, protocol: &ProtocolState) -> bool {
         self.ready.as_ref().is_some_and(|ready| ready.commands == protocol.commands_sent())
     }
@@ -78,7 +78,7 @@ impl Mirror {
     }
 }
 
-/// Whether [`set_up`] has work to do. If the caller's spare is not made yet, the task is woken when it is.
+/// Says whether [`set_up`] has work to do. If the pre-dialled connection is not open yet, the task is woken when it is.
 #[inline]
 pub fn is_due(client: &mut RelayClient<'_>, cx: &mut Context<'_>, gate: Gate) -> bool {
     let is_flowing = matches!(gate, Gate::Open | Gate::Closing);
@@ -91,7 +91,7 @@ pub fn is_due(client: &mut RelayClient<'_>, cx: &mut Context<'_>, gate: Gate) ->
     }
 }
 
-/// Makes the caller's spare connection a mirror, or else dials another spare.
+/// Turns the client's pre-dialled connection into a mirror, or else dials another.
 pub async fn set_up(link: &mut Link<'_, '_>, assignment: &Assignment) -> Result<(), CloseReason> {
     let (routing, port) = (&link.client.relay.routing, link.client.port);
     let Some(Predial {
@@ -216,7 +216,7 @@ pub async fn take_over<'c, 'a>(
     Ok((client, new_backend))
 }
 
-/// Gives `None` if the connection ends first.
+/// Reads and discards that many bytes. It gives `None` if the connection ends first.
 async fn skip(backend: &mut Stream, length: usize) -> Option<Digest> {
     let mut skipped = Digest::default();
     poll_fn(|cx| {

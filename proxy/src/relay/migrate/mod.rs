@@ -1,7 +1,18 @@
-//! Takes a client from a backend that is no longer its place to one that is, or decides to close it.
+//! Migration takes a client from a backend that it must leave to a new one, or decides to close it.
 //!
-//! Most clients move when they next send something, so a change of master costs nothing for an idle
-//! one. Blocked clients and those that hear pushes move at once, and only in a switchover.
+//! Most clients migrate when they next send something, so a change of master costs nothing for an idle one. Blocked
+//! clients and those that receive pushes migrate at once, and only in a switchover. The other modules here keep a
+//! switchover's pause short, and free of errors.
+//!
+//! | When | Module | Job |
+//! |---|---|---|
+//! | Always | [`scripts`] | Remembers the scripts that a new master will need |
+//! | Throughout | [`control`] | Lets the switchover steer the relay, and see what its clients wait for |
+//! | Before the pause | [`dry_run`] | Checks that the target would accept the clients |
+//! | | [`predial`] | Opens connections to the target |
+//! | | [`mirror`] | Subscribes on the target |
+//! | | [`withdraw`] | Takes a crowd of blocked clients off the master |
+//! | After the promotion | [`immediate`] | Migrates the blocked clients, and the subscribers that have no mirror |
 
 pub mod control;
 pub mod dry_run;
@@ -34,7 +45,7 @@ pub enum MigrationReason {
     Deposed,
     /// The backend closed the connection, or unblocked the client.
     Closed,
-    /// Its next command cannot be shared.
+    /// The client's next command cannot run on a shared connection.
     LeftShared,
 }
 
@@ -82,7 +93,7 @@ pub async fn migrate(
         return move_when_needed(client, assignment, MigrationCause::Switchover).await;
     }
     let cause = match diagnose_close(client, assignment).await {
-        // Redis may have meant another of the trunk's clients. If it meant this one's user, the replay fails.
+        // Redis may have meant another client of the shared connection. If it meant this one's user, the replay fails.
         Err(_) if was_shared && client.protocol.is_quiet() => None,
         cause => Some(cause?),
     };
@@ -96,7 +107,7 @@ pub async fn migrate(
     }
 }
 
-/// Gives a client that has shared a connection its own. If its node is no longer its place, it moves.
+/// Gives a client that has shared a connection a dedicated one. If it may not stay on its server, it migrates.
 async fn stay(client: &mut RelayClient<'_>, assignment: &Assignment) -> Migrated {
     let origin = Origin { assignment, cause: MigrationCause::Switchover, mode: DialMode::Stay };
     client.read_next_command().await;
@@ -107,7 +118,7 @@ async fn stay(client: &mut RelayClient<'_>, assignment: &Assignment) -> Migrated
     finish_migration(client, origin, new_backend).await
 }
 
-/// Its password may have been retired, and its next command may give the new one.
+/// The client's password may have been retired, and its next command may give the new one.
 async fn dial_with_either_login(
     client: &mut RelayClient<'_>,
     origin: Origin<'_>,

@@ -1,6 +1,6 @@
-//! Connections to a switchover's target that are made before anyone is held.
+//! Connections to a switchover's target are dialled before anyone is held.
 //!
-//! A dial costs several times as much as the rest of a move, and a hundred times as much with TLS.
+//! A dial costs several times as much as the rest of a migration, and a hundred times as much with TLS.
 
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -18,7 +18,7 @@ use crate::relay::stats::GaugeGuard;
 use crate::routing::{Assignment, RoutingState, ServerRef};
 use crate::session::{MigrationCause, ProtocolState};
 
-/// A client that has not used its spare by then is idle, and dials when it next speaks.
+/// A client that has not used its pre-dialled connection by then is idle, and dials when it next sends something.
 const KEEP_UNUSED: Duration = Duration::from_secs(3);
 /// Thousands of closes at once would stall Redis and the clients that have just been released. So they are spread
 /// over this much for each client, up to a limit.
@@ -29,21 +29,21 @@ pub struct Predial {
     pub switchover: u64,
     dialling: Option<AbortOnDropHandle<Option<Predialled>>>,
     pub dialled: Option<Predialled>,
-    /// Accounts for the client's third file, until its old connection is closed.
+    /// This accounts for the client's third file, until its old connection is closed.
     pub file: Option<GaugeGuard>,
     is_for_mirror: bool,
 }
 
 pub struct Predialled {
     pub new_backend: NewBackend,
-    /// The commands that the target has accepted on it. There are none if the client hears pushes.
+    /// The target has accepted these commands on the connection. There are none if the client receives pushes.
     pub replayed: Vec<u8>,
     /// A connection that is to become a [mirror](super::mirror) keeps its turn, and the switchover waits for it.
     pub turn: Option<(GaugeGuard, Option<OwnedSemaphorePermit>)>,
 }
 
 impl Predial {
-    /// Gives the caller one while it may need it, and takes it away afterwards.
+    /// Gives the client a pre-dialled connection while it may need one, and takes it away afterwards.
     pub fn keep(client: &mut RelayClient<'_>, state: &RoutingState, assignment: &Assignment) {
         let switchover = state.switchover_from(&assignment.server).map(|switchover| switchover.id);
         client.predial.take_if(|predial| Some(predial.switchover) != switchover);
@@ -79,7 +79,7 @@ impl Predial {
         let dialling = AbortOnDropHandle::new(tokio::spawn(async move {
             let (turn, transport) =
                 ((counted, relay.dial_turn(PRIORITY_QUEUE).await), &relay.routing.transport);
-            // Boxed, since thousands of these tasks wait for their turn.
+            // The future is boxed, since thousands of these tasks wait for their turn.
             let dial = Box::pin(async {
                 let backend = match replayed.is_empty() {
                     true => transport.dial_until_accepted(assignment.server.address, locality).await,
@@ -96,8 +96,8 @@ impl Predial {
         client.predial = Some(Box::new(Self { switchover, dialling, dialled: None, file, is_for_mirror }));
     }
 
-    /// Whether it has just been made, and is to become a mirror. If not yet, the task is woken when it is.
-    /// One that `may_begin` no mirror at that moment gives up its turn, and stays a spare.
+    /// Says whether the connection has just opened, and is to become a mirror. If it is not open yet, the task is woken
+    /// when it is. Unless a mirror `may_begin` at that moment, it gives up its turn and stays a plain connection.
     pub fn is_due_as_mirror(&mut self, cx: &mut Context<'_>, may_begin: impl FnOnce() -> bool) -> bool {
         if !self.is_for_mirror {
             return false;
@@ -110,7 +110,7 @@ impl Predial {
         self.is_for_mirror
     }
 
-    /// `None` unless it is made, leads to that node, is still open and has no settings that the client has since changed.
+    /// Gives the connection if it is open, leads to that server and has no settings that the client has since changed.
     pub fn take(
         mut self,
         server: &ServerRef,
@@ -131,19 +131,19 @@ impl Predial {
     }
 }
 
-/// Takes over the account of the caller's third file, if it has one.
+/// Takes over the guard of the client's third file, if it has one.
 pub fn take_file(client: &mut RelayClient<'_>) -> Option<GaugeGuard> {
     client.predial.as_mut()?.file.take()
 }
 
-/// Ends when it is time to close a spare that its client has not used.
+/// Gives a timer that ends when a pre-dialled connection that is still unused should close.
 pub fn expiry(relay: &RelayContext) -> Sleep {
     sleep(KEEP_UNUSED + turn_to_close(relay))
 }
 
 /// Closes a connection to the old master: in its turn if a `file` accounts for it, or else now.
 pub fn close_old(backend: BackendConnection, file: Option<GaugeGuard>, relay: &RelayContext) {
-    // It is at rest, and a reset costs both ends less.
+    // Nothing is in flight, and a reset costs both ends less.
     backend.reset_on_close();
     if let Some(file) = file {
         let (turn, closing) = (turn_to_close(relay), relay.impact.closing.enter());

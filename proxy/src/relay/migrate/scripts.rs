@@ -1,4 +1,5 @@
-//! The scripts that clients have given Redis. Replicas do not get them, so a new master needs them from us.
+//! The relay remembers the scripts that clients have given Redis. Replicas do not get them, so a switchover loads them
+//! into the new master.
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -6,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::session::ScriptEvent;
 
-/// Of each kind. Generated EVAL scripts must not push out those that were loaded to be called by digest.
+/// Each kind of script has its own limits, so that generated EVAL scripts cannot push out those of SCRIPT LOAD.
 const MAX_BYTES: usize = 4 << 20;
 const MAX_SCRIPTS: usize = 1000;
 
@@ -25,9 +26,9 @@ struct Caches {
 
 #[derive(Default)]
 struct ScriptSet {
-    /// By hash.
+    /// This has the hash of each script.
     known: HashSet<u64>,
-    /// Oldest first.
+    /// The oldest comes first.
     scripts: VecDeque<CachedScript>,
     bytes: usize,
 }
@@ -40,7 +41,7 @@ struct CachedScript {
 
 impl ScriptCache {
     pub(in crate::relay) fn note(&self, news: ScriptEvent) {
-        // Outside the lock, which every EVAL of every thread takes.
+        // The hash is computed outside the lock, which every EVAL of every thread takes.
         let hash = self.hasher.hash_one(&news);
         let Caches { evaluated, loaded, count } = &mut *self.caches();
         match &news {
@@ -50,7 +51,7 @@ impl ScriptCache {
         }
     }
 
-    /// Those that are new since `mark`, which starts at 0, and the next mark.
+    /// Gives the scripts that are new since `mark`, which starts at 0, and the next mark.
     pub(crate) fn since(&self, mark: u64) -> (Vec<Arc<[u8]>>, u64) {
         let caches = self.caches();
         let all = caches.loaded.scripts.iter().chain(&caches.evaluated.scripts);

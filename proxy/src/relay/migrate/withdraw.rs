@@ -1,4 +1,4 @@
-//! Takes a crowd of blocked clients off the master before a switchover holds anyone.
+//! A withdrawal takes a crowd of blocked clients off the master before a switchover holds anyone.
 //!
 //! A master that steps down closes its blocked clients in one go, which stalls it for about a second for 9,000.
 //! `CLIENT UNBLOCK` ends a wait cleanly instead: the client gets either its element or an error that shows that it
@@ -17,25 +17,25 @@ use crate::relay::client::RelayClient;
 use crate::relay::link::{Gate, Link};
 use crate::routing::{Assignment, RoutingState};
 
-/// With fewer, the master closes them in a few milliseconds.
+/// With fewer blocked clients, the master closes them in a few milliseconds.
 pub const MIN_CLIENTS: u64 = 250;
 pub(crate) const MAX_UNBLOCKS: usize = 32;
 /// A blocking command may be answered this long after its own timeout.
 const MAX_OVERRUN: Duration = Duration::from_secs(1);
 
 pub struct Withdrawal {
-    /// The master's id for the connection from each address.
+    /// This has the master's id for the connection from each address.
     pub ids: HashMap<SocketAddr, u64>,
     pub unblocks: mpsc::Sender<UnblockRequest>,
 }
 
-/// Asks for `CLIENT UNBLOCK`. The answer says whether the client was still blocked.
+/// This asks for `CLIENT UNBLOCK`. The answer says whether the client was still blocked.
 pub(crate) struct UnblockRequest {
     pub id: u64,
     pub answer: oneshot::Sender<bool>,
 }
 
-/// Whether the switchover wants the blocked clients of that node to wait in the proxy.
+/// Says whether the switchover wants the blocked clients of that server to wait in the proxy.
 pub fn is_wanted(state: &RoutingState, assignment: &Assignment) -> bool {
     state
         .switchover_from(&assignment.server)
@@ -75,8 +75,8 @@ pub async fn run(link: &mut Link<'_, '_>, is_first_attempt: bool) -> Result<bool
     if reason == CloseReason::BackendClosed { Ok(true) } else { Err(reason) }
 }
 
-/// How long a withdrawn client may wait in the proxy. If the switchover drags on, it then goes back to the master,
-/// before its hold runs out or its library gives up on the reply.
+/// Gives the time that a withdrawn client may wait in the proxy. If the switchover drags on, the client then goes back
+/// to the master, before its hold runs out or its library gives up on the reply.
 pub fn max_wait(client: &RelayClient<'_>) -> Duration {
     let until_overdue = client.protocol.time_left_blocked().map(|left| left.saturating_add(MAX_OVERRUN));
     until_overdue.unwrap_or(Duration::MAX).min(client.relay.hold_timeout() / 2)

@@ -1,7 +1,8 @@
-//! Makes WAIT and WAITAOF on a new connection cover the writes that its client made on a trunk.
+//! The replication barrier makes WAIT and WAITAOF on a new connection cover the writes that its client made on a shared
+//! one.
 //!
-//! They wait for the replication offset that Redis last noted for their connection. Before 7.2 any
-//! command brings that up to date, and since then only one that is replicated.
+//! They wait for the replication offset that Redis last noted for their connection. Before 7.2 any command brings that
+//! up to date, and since then only one that is replicated.
 
 use std::io;
 
@@ -20,7 +21,7 @@ pub(super) const GRANT: &str =
 #[error("Redis wants a password")]
 pub(in crate::relay) struct NotLoggedIn;
 
-/// Says whether both now cover all that the server has run. Nothing that it sends changes any data.
+/// Says whether WAIT and WAITAOF now cover all that the server has run. None of the commands changes any data.
 pub(in crate::relay) async fn catch_up(server: &mut Stream) -> io::Result<bool> {
     let [hello] = call(server, [&encode(&["HELLO"])]).await?;
     if ErrorCode::of_encoded(&hello) == Some(ErrorCode::NoAuth) {

@@ -1,4 +1,4 @@
-//! Our own commands on a connection that is logged in as a client, in either protocol.
+//! The proxy runs its own commands here, on a connection that is logged in as a client and may speak RESP2 or RESP3.
 
 use std::io;
 

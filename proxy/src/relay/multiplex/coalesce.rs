@@ -1,7 +1,7 @@
-//! Decides when a trunk's commands go out. Pure.
+//! Write coalescing decides when a shared connection's commands go out. It does no I/O.
 //!
-//! Each write costs Redis a wake-up, a read and a write, however little it holds. So while
-//! commands pour in, the write waits for more. At any lower rate it waits for nothing.
+//! Each write costs Redis a wake-up, a read and a write, however little it holds. So while commands pour in, the write
+//! waits for more. At any lower rate it waits for nothing.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ const MAX_WAIT: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
 pub(super) struct WriteCoalescer {
-    /// How many offers the last write held.
+    /// The last write held this many offers.
     last: usize,
     waiting: Option<CoalesceWait>,
 }
@@ -24,7 +24,7 @@ struct CoalesceWait {
 }
 
 impl WriteCoalescer {
-    /// Asked in each turn in which `offers` are unsent, on a trunk with that many `sharing_clients`.
+    /// Says whether to write now. Call it in each turn of the runtime in which `offers` are unsent.
     pub(super) fn is_due(&mut self, offers: usize, sharing_clients: usize, now: Instant) -> bool {
         let is_calm = self.last.max(offers) < 2;
         let is_due = is_calm || offers >= sharing_clients || self.has_waited(offers, now);
@@ -47,7 +47,7 @@ impl WriteCoalescer {
 mod tests {
     use super::*;
 
-    /// How many microseconds a write waits, if it begins with `first` offers and gets one more every `gap`.
+    /// Gives the microseconds that a write waits, if it begins with `first` offers and gets one more every `gap`.
     fn wait(coalescer: &mut WriteCoalescer, first: usize, gap: usize, sharing_clients: usize) -> usize {
         let start = Instant::now();
         let at = |micros: usize| start + Duration::from_micros(micros as u64);
@@ -59,7 +59,7 @@ mod tests {
         let mut coalescer = WriteCoalescer::default();
         assert_eq!(wait(&mut coalescer, 1, 10, 100), 0, "nothing has shown a crowd");
         assert_eq!(wait(&mut coalescer, 2, 10, 100), 200);
-        assert_eq!(wait(&mut coalescer, 1, 10, 3), 20, "every rider has spoken");
+        assert_eq!(wait(&mut coalescer, 1, 10, 3), 20, "every client has sent a command");
         assert_eq!(wait(&mut coalescer, 1, 500, 100), 40);
         assert_eq!(wait(&mut coalescer, 1, 500, 100), 0, "the crowd has gone");
     }

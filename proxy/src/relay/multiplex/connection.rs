@@ -1,4 +1,11 @@
-//! Whose commands are on a shared connection, in order, and so whose each reply is. No I/O.
+//! A [`SharedConnection`] remembers whose commands are in flight, in order, and so whose each reply is. It does no I/O.
+//!
+//! | From | When | To |
+//! |---|---|---|
+//! | `Opening` | The login and the replication barrier succeed | `Open` |
+//! | `Opening` | Either fails | `Backoff` |
+//! | `Open` | A client stalls it, a write fails or its server hands over | `Retired` |
+//! | `Open`, `Retired` | It breaks, its last client leaves or its server loses its role | `Closed` |
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -11,17 +18,17 @@ use super::inbox::Inbox;
 use crate::budget::MemoryBudget;
 use crate::resp::{MAX_SHARED_PIPELINE, ReplyFramer, ShareableBatch};
 
-/// Under the least `client-query-buffer-limit`, at which Redis would close the connection.
+/// This is under the smallest `client-query-buffer-limit`, at which Redis would close the connection.
 const MAX_UNANSWERED_BYTES: usize = 960 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum SharedStage {
     Opening,
     Open,
-    /// It takes no more commands, and answers those that it has.
+    /// The connection takes no more commands, and answers those that it has.
     Retired,
     Closed,
-    /// It could not be opened, and no other is tried for a while.
+    /// The connection could not be opened, and no other is tried for a while.
     Backoff {
         until: Instant,
     },
@@ -29,9 +36,9 @@ pub(super) enum SharedStage {
 
 pub(super) struct SharedConnection {
     pub stage: SharedStage,
-    /// Commands that the pump has yet to take.
+    /// The I/O task has yet to write these commands.
     pub outgoing: Vec<u8>,
-    /// How many times a rider has added to them since the last write.
+    /// Clients have added to them this many times since the last write.
     pub offers: usize,
     pub io_waker: Option<Waker>,
     pub local_address: Option<SocketAddr>,
@@ -46,7 +53,7 @@ pub(super) struct SharedConnection {
 #[derive(Default)]
 pub(super) struct Slot {
     inbox: Inbox,
-    /// Replies that have not all reached the inbox.
+    /// This many replies have not wholly reached the inbox.
     owed: usize,
     pub waker: Option<Waker>,
     state: SlotState,
@@ -56,9 +63,9 @@ pub(super) struct Slot {
 enum SlotState {
     #[default]
     Present,
-    /// It kept others waiting, and gets nothing more.
+    /// The client kept others waiting, and gets nothing more.
     CutOff,
-    /// The seat stays taken until its replies have passed, so that they reach nobody else.
+    /// The client has left. Its slot stays taken until its replies have passed, so that they reach nobody else.
     Gone,
 }
 
@@ -175,14 +182,14 @@ impl SharedConnection {
         Some(chunk)
     }
 
-    /// Whether another client's reply is behind the one that is passing.
+    /// Says whether another client's reply is behind the one that is being delivered.
     pub(super) fn keeps_others_waiting(&self) -> bool {
         let mut slots = self.in_flight.iter().map(|batch| batch.slot);
         let first = slots.next();
         slots.any(|slot| Some(slot) != first && self.slots[slot].state == SlotState::Present)
     }
 
-    /// Of the client whose reply is passing.
+    /// Cuts off the client whose reply is being delivered.
     pub(super) fn cut_off_first(&mut self) {
         let slot = self.in_flight.front().map(|batch| &mut self.slots[batch.slot]);
         if let Some(slot) = slot.filter(|slot| slot.state == SlotState::Present) {
@@ -202,7 +209,7 @@ impl SharedConnection {
         self.slots.iter().for_each(|(_, slot)| slot.wake());
     }
 
-    /// Once is enough: it runs after every client that is ready in this turn.
+    /// One wake-up is enough, since the I/O task runs after every client that is ready in this turn.
     #[inline]
     fn wake_io_task(&mut self) {
         if let Some(io_waker) = self.io_waker.take() {

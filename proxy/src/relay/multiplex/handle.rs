@@ -1,4 +1,4 @@
-//! A client's end of a trunk.
+//! A [`SharedHandle`] is a client's end of a shared connection. It keeps the client's slot until it is dropped.
 
 use std::net::SocketAddr;
 use std::task::{Context, Poll};
@@ -19,7 +19,7 @@ impl SharedHandle {
         Self { connection, slot }
     }
 
-    /// Says whether the trunk takes commands, once that is known.
+    /// Says whether the connection takes commands, once that is known.
     pub fn poll_open(&self, cx: &mut Context<'_>) -> Poll<bool> {
         let mut connection = lock(&self.connection);
         match connection.stage {
@@ -52,12 +52,12 @@ impl SharedHandle {
         lock(&self.connection).slot(self.slot).is_cut_off()
     }
 
-    /// Every command that it has sent has run, so the next may go another way.
+    /// Says whether every command that the client has sent has run, so that the next may use another connection.
     pub fn is_owed_nothing(&self) -> bool {
         lock(&self.connection).slot(self.slot).is_owed_nothing()
     }
 
-    /// Appends to `first` the replies that it has not taken, by way of `add`.
+    /// Appends to `first` the replies that the client has not taken, by way of `add`.
     pub fn leave(self, first: Vec<u8>, add: impl FnMut(&[u8], &mut Vec<u8>)) -> Undelivered {
         let inbox = lock(&self.connection).slot(self.slot).take_inbox();
         inbox.drain(first, add)

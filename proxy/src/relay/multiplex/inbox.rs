@@ -1,4 +1,4 @@
-//! Replies that have left the trunk, and that their client has yet to take.
+//! An inbox keeps the replies that have been read from a shared connection, and that their client has yet to take.
 
 use std::collections::VecDeque;
 
@@ -11,14 +11,14 @@ pub(in crate::relay) const TOTAL_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
 pub(super) struct Inbox {
-    /// Apart from the rest, so that the usual reply costs one allocation.
+    /// The first chunk is kept apart from the rest, so that the usual reply costs one allocation.
     first: Vec<u8>,
     rest: VecDeque<Vec<u8>>,
     bytes: usize,
     reservation: Reservation,
 }
 
-/// Bytes that go on counting against the budget.
+/// These bytes have left the inbox, but go on counting against the budget.
 pub(in crate::relay) struct Undelivered {
     pub bytes: Vec<u8>,
     _reservation: Reservation,

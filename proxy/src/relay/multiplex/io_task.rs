@@ -1,4 +1,5 @@
-//! A trunk's task: opens it, writes what its riders have offered, and reads their replies.
+//! Each shared connection has an I/O task, which opens it, writes the commands that its clients have offered, and reads
+//! their replies. It also cuts off a client that keeps the others waiting.
 
 use std::io;
 use std::pin::{Pin, pin};
@@ -24,10 +25,10 @@ use crate::routing::{Assignment, ConnectionAction};
 const NAME: &str = "rolecall-shared";
 const BACKOFF_AFTER_FAILURE: Duration = Duration::from_secs(1);
 const BACKOFF_WITHOUT_PERMISSION: Duration = Duration::from_secs(60);
-/// How long others wait behind a client that has no more room: while it takes nothing, and in all.
+/// Others wait behind a client that has no more room for this long while it takes nothing, and for `MAX_STALL` in all.
 const IDLE_STALL_TIMEOUT: Duration = Duration::from_millis(250);
 const MAX_STALL: Duration = Duration::from_secs(2);
-/// How long one that keeps nobody waiting may take nothing, since it pins memory that is for all.
+/// A client that keeps nobody waiting may take nothing for this long, since it pins memory that all clients share.
 const LONE_STALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 struct IoTask {
@@ -36,7 +37,7 @@ struct IoTask {
     stall: Option<Stall>,
 }
 
-/// A trunk that has stalled is retired, so this lasts no longer than the replies that it owes.
+/// A connection that has stalled is retired, so a stall lasts no longer than the replies that it owes.
 struct Stall {
     undelivered: Vec<u8>,
     timer: Pin<Box<Sleep>>,
@@ -44,7 +45,7 @@ struct Stall {
     progressed: Instant,
 }
 
-/// Closes the trunk however its task ends, so that no rider waits for ever.
+/// This closes the connection however its task ends, so that no client waits for ever.
 struct CloseGuard(SharedRef);
 
 pub(super) async fn run(
@@ -73,7 +74,7 @@ pub(super) async fn run(
     prune(&mut lock(&relay.pools[worker].0), Instant::now().into_std());
 }
 
-/// `None` if its riders could not take their writes along when they leave.
+/// Gives `None` if the clients' user may not run the replication barrier, which they need when they leave.
 async fn open(key: &PoolKey, assignment: &Assignment, relay: &RelayContext) -> io::Result<Option<Stream>> {
     let check = || match relay.routing.snapshot().state.accepts_connections(key.port, assignment) {
         true => Ok(()),
@@ -124,7 +125,7 @@ async fn serve(
 }
 
 impl IoTask {
-    /// Ready when the connection is broken, or has no more use.
+    /// Becomes ready when the connection is broken, or has no more clients.
     fn poll(&mut self, cx: &mut Context<'_>, connection: &mut SharedConnection) -> Poll<()> {
         if self.poll_replies(cx, connection).is_ready() || connection.slots() == 0 {
             return Poll::Ready(());
@@ -169,7 +170,7 @@ impl IoTask {
                         self.stall.get_or_insert_with(Stall::new).begin(rest);
                     }
                 }
-                // The riders take this chunk before the next is read.
+                // The clients take this chunk before the next is read.
                 return until_next_turn(cx);
             }
         })

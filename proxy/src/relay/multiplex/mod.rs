@@ -1,7 +1,15 @@
-//! Backend connections that carry many clients.
+//! Multiplexing carries many clients on one backend connection, which saves Redis's CPU.
 //!
-//! Such a connection is a trunk, and a client on it a [`SharedHandle`]. Both live on one thread. The `connection`
-//! keeps the order of commands and replies, and its `io_task` does the I/O.
+//! Clients share a connection only if they have the same worker, server, login and settings. This file keeps each
+//! worker's pool of such connections.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`connection`] | Keeps the order of commands, and so knows whose each reply is. It does no I/O |
+//! | [`handle`] | Is a client's end: it offers commands, and takes replies from the client's [`inbox`] |
+//! | [`io_task`] | Opens the connection, reads from it, and writes when [`coalesce`] says so |
+//! | [`barrier`] | Makes WAIT cover a client's shared writes after the client has left |
+//! | [`call`] | Runs the proxy's own commands |
 
 pub(super) mod barrier;
 mod call;
@@ -24,18 +32,18 @@ use rolecall_redis::run_id::RunId;
 use super::RelayContext;
 use crate::routing::{Assignment, ProxyPort};
 
-/// The loss of a trunk, or a huge reply on it, reaches no more clients than this.
+/// The loss of a shared connection, or a huge reply on it, affects no more clients than this.
 const MAX_CLIENTS_PER_CONNECTION: usize = 256;
 const MAX_SHARED_CONNECTIONS: usize = 256;
 
-/// The trunks of one thread.
+/// A pool has the shared connections of one thread.
 #[derive(Default)]
 pub(super) struct SharedPool(Mutex<HashMap<PoolKey, Vec<SharedRef>>>);
 
-/// Locked only by its own thread, but tasks must be `Send`.
+/// Only its own thread locks the mutex, but tasks must be `Send`.
 type SharedRef = Arc<Mutex<SharedConnection>>;
 
-/// What a trunk's riders have in common. It holds their password.
+/// The clients of a shared connection have all this in common. It includes their password.
 #[derive(Clone, Hash, PartialEq, Eq)]
 struct PoolKey {
     port: ProxyPort,
@@ -44,7 +52,7 @@ struct PoolKey {
     identity: Vec<Box<[u8]>>,
 }
 
-/// A seat on a trunk, which may still be opening. `None` if there is none to be had for now.
+/// Gives a slot on a shared connection, which may still be opening, or `None` if there is none for now.
 pub(super) fn reserve(
     relay: &Arc<RelayContext>,
     worker: usize,
@@ -75,7 +83,7 @@ pub(super) fn reserve(
     Some(SharedHandle::new(handle))
 }
 
-/// Forgets those that are over, and counts the rest.
+/// Forgets the connections that are over, and counts the rest.
 fn prune(pool: &mut HashMap<PoolKey, Vec<SharedRef>>, now: Instant) -> usize {
     pool.retain(|_, shared_connections| {
         shared_connections.retain(|connection| match lock(connection).stage {
