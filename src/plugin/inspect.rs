@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
 use kube::api::{Api, ApiResource, DynamicObject, ListParams};
 use rolecall_api::names::{Component, INSTANCE_LABEL, Key};
-use rolecall_api::resource::{RedisFailover, RedisFailoverStatus, SwitchoverStatus, advice};
+use rolecall_api::resource::{ConditionType, Reason, RedisFailover, RedisFailoverStatus, SwitchoverStatus};
 use rolecall_api::stored::membership::Membership;
 use rolecall_controller::k8s::cluster::Cluster;
 use rolecall_controller::k8s::requests::call;
@@ -115,12 +115,12 @@ struct ProxyView {
 }
 
 impl InstanceSummary {
-    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+    pub fn condition(&self, kind: ConditionType) -> Option<&Condition> {
         self.status.condition(kind)
     }
 
     pub fn is_available(&self) -> bool {
-        self.status.is_true("Available")
+        self.status.is_true(ConditionType::Available)
     }
 
     fn of(resource: &DynamicObject) -> Self {
@@ -146,8 +146,10 @@ impl InstanceSummary {
                 "Install the chart with this namespace in its scope, or see its log.",
             ));
         }
-        for Condition { reason, message, .. } in &self.status.conditions {
-            let remedy = advice(reason).filter(|_| all.iter().all(|earlier| earlier.reason != *reason));
+        for condition @ Condition { reason, message, .. } in &self.status.conditions {
+            let remedy = Reason::of(condition)
+                .and_then(Reason::advice)
+                .filter(|_| all.iter().all(|earlier| earlier.reason != *reason));
             all.extend(remedy.map(|remedy| advise(reason, message, remedy)));
         }
         let switchover = self.status.switchover.as_ref().filter(|it| it.phase == SwitchoverStatus::RUNNING);
@@ -167,8 +169,8 @@ fn is_writable(resource: &InstanceSummary, proxies: &[ProxyView]) -> bool {
         |view: &Value| view["master"]["health"] == "serving" && view["writes"]["refusal"].is_null();
     // The proxies may not read min-replicas-to-write, so only the controller is sure to know of this refusal.
     let lacks_replicas = resource
-        .condition("Available")
-        .is_some_and(|it| it.reason == refusal_reason(WriteRefusal::NotEnoughReplicas));
+        .condition(ConditionType::Available)
+        .is_some_and(|it| Reason::of(it) == Some(Reason::NotEnoughReplicas));
     !lacks_replicas
         && proxies.iter().any(|proxy| proxy.row.listed && proxy.view.as_ref().is_ok_and(takes_writes))
 }
@@ -245,7 +247,8 @@ pub async fn inspect(cluster: &Cluster, name: &str, with_clients: bool) -> Resul
         view.and_then(|view| serde_json::from_value::<WriteRefusal>(view["writes"]["refusal"].clone()).ok());
     if let Some(refusal) = refusal.filter(|_| resource.is_available()) {
         let reason = refusal_reason(refusal);
-        let remedy = rolecall_api::resource::advice(reason).unwrap_or_default().into();
+        let remedy = reason.advice().unwrap_or_default().into();
+        let reason = reason.as_str();
         advice.push(Advice { reason: reason.into(), message: refusal.to_string(), remedy });
     }
     let mut errors = Vec::new();

@@ -11,7 +11,7 @@ use rolecall_api::names::{
     ANY_POD, Component, PAUSED_ANNOTATION, REPLACE_ANNOTATION, RESTART_ANNOTATION, SWITCHOVER_ANNOTATION,
     SWITCHOVER_ID_ANNOTATION, is_paused,
 };
-use rolecall_api::resource::{RedisFailoverStatus, SwitchoverStatus};
+use rolecall_api::resource::{Reason, RedisFailoverStatus, SwitchoverStatus};
 use rolecall_controller::k8s::cluster::Cluster;
 use rolecall_controller::k8s::requests::{Stale, call};
 use rolecall_controller::plan::replacement;
@@ -57,9 +57,7 @@ impl RemoteInstance {
         let differs = |resource: &DynamicObject| Ok(is_paused(resource.annotations()) != paused);
         self.annotate_if(differs, &json!({PAUSED_ANNOTATION: paused.then_some("true")})).await?;
         let obeyed = |resource: &DynamicObject| {
-            let reasons: Vec<_> =
-                RedisFailoverStatus::of(resource).conditions.into_iter().map(|it| it.reason).collect();
-            (reasons.contains(&"Paused".into()) == paused).then_some(())
+            (RedisFailoverStatus::of(resource).has_reason(Reason::Paused) == paused).then_some(())
         };
         self.wait_for(obeyed).await.with_context(|| format!("the request stands, but {TIMEOUT_ADVICE}"))
     }
@@ -102,7 +100,9 @@ impl RemoteInstance {
         let request = json!({SWITCHOVER_ANNOTATION: to.unwrap_or(ANY_POD), SWITCHOVER_ID_ANNOTATION: id});
         let is_free = |resource: &DynamicObject| {
             let conditions = RedisFailoverStatus::of(resource).conditions;
-            if let Some(outdated) = conditions.iter().find(|condition| condition.reason == "OutdatedCRD") {
+            if let Some(outdated) =
+                conditions.iter().find(|condition| Reason::of(condition) == Some(Reason::OutdatedCRD))
+            {
                 bail!("{}", outdated.message);
             }
             let is_asked = resource.annotations().contains_key(SWITCHOVER_ANNOTATION);

@@ -8,7 +8,7 @@ mod status;
 pub mod strict;
 
 pub use crd::{MAX_NAME_LENGTH, crd_yaml, schema};
-pub use reasons::advice;
+pub use reasons::{ConditionType, Reason};
 pub use reference::reference;
 pub use spec::*;
 pub use status::*;

@@ -1,4 +1,6 @@
-//! What the controller reports. Nothing in it changes while the instance is steady.
+//! The status that the controller writes. Nothing in it changes while the instance is steady.
+//!
+//! The comments on these types are the CRD's descriptions. `reasons` lists the conditions and their reasons.
 
 use std::time::SystemTime;
 
@@ -8,6 +10,8 @@ use kube::api::DynamicObject;
 use rolecall_proxy::failover::{SwitchoverError, SwitchoverProgress};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::{ConditionType, Reason};
 
 /// What the controller last saw.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -144,18 +148,19 @@ pub struct SwitchoverStep {
 }
 
 impl RedisFailoverStatus {
-    /// This is the reason of every condition that can no longer be vouched for, once a release is gone.
-    pub const NOT_SERVED: &str = "NotServed";
-
     pub fn of(resource: &DynamicObject) -> Self {
         serde_json::from_value(resource.data["status"].clone()).unwrap_or_default()
     }
 
-    pub fn condition(&self, kind: &str) -> Option<&Condition> {
-        self.conditions.iter().find(|condition| condition.type_ == kind)
+    pub fn condition(&self, kind: ConditionType) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == kind.as_str())
     }
 
-    pub fn is_true(&self, kind: &str) -> bool {
+    pub fn has_reason(&self, reason: Reason) -> bool {
+        self.conditions.iter().any(|condition| condition.reason == reason.as_str())
+    }
+
+    pub fn is_true(&self, kind: ConditionType) -> bool {
         self.condition(kind).is_some_and(|condition| condition.status == "True")
     }
 
@@ -175,14 +180,13 @@ impl RedisFailoverStatus {
     }
 
     fn set_not_served(&mut self, cause: &str, now: Timestamp) {
-        for condition in self.conditions.iter_mut().filter(|it| it.reason != Self::NOT_SERVED) {
-            condition.status = match condition.type_.as_str() {
-                "Ready" | "Available" => "False",
-                "Degraded" => "True",
-                _ => "Unknown",
+        for condition in self.conditions.iter_mut().filter(|it| Reason::of(it) != Some(Reason::NotServed)) {
+            condition.status = match ConditionType::of(condition) {
+                Some(ConditionType::Applied | ConditionType::UpToDate) | None => "Unknown",
+                Some(kind) => kind.status(false),
             }
             .into();
-            condition.reason = Self::NOT_SERVED.into();
+            condition.reason = Reason::NotServed.as_str().into();
             condition.message = format!("{cause}, so clients cannot reach Redis");
             condition.last_transition_time = Time(Timestamp::from_second(now.as_second()).unwrap_or(now));
         }

@@ -1,8 +1,46 @@
-//! A Kubernetes event on the resource, as plain data.
+//! The Kubernetes events that the controller records on a resource, as plain data.
+
+use std::fmt::{self, Display, Formatter};
+
+use rolecall_api::resource::Reason;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Notice {
     pub is_warning: bool,
-    pub reason: String,
+    pub reason: EventReason,
     pub message: String,
+}
+
+/// A variant's name is the text of the event's `reason` field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventReason {
+    /// The event repeats the reason of a condition.
+    Condition(Reason),
+    EvictedForRoom,
+    MadeRoom,
+    MasterChanged,
+    Migrated,
+    PasswordChanged,
+    Promoted,
+    PromoteRefused,
+    Replaced,
+    ReplaceRefused,
+    ResizeAbandoned,
+    Resized,
+    ResizeStarted,
+    Restarting,
+    Spreading,
+    SwitchoverInterrupted,
+    SwitchoverRefused,
+    SwitchoverSucceeded,
+    WritesMayBeLost,
+}
+
+impl Display for EventReason {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Condition(reason) => f.write_str(reason.as_str()),
+            other => write!(f, "{other:?}"),
+        }
+    }
 }

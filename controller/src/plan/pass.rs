@@ -1,5 +1,6 @@
 //! What the loops tell each other.
 
+use rolecall_api::resource::Reason;
 use rolecall_api::stored::membership::Membership;
 use rolecall_servers::snapshot::TopologySnapshot;
 
@@ -16,7 +17,7 @@ pub struct Applied {
     /// Whether the append-only file is on by our default, and not because the spec asks for it.
     pub has_default_aof: bool,
     /// A reason and a message.
-    pub problem: Option<(&'static str, String)>,
+    pub problem: Option<(Reason, String)>,
 }
 
 /// The outcome of a pass.

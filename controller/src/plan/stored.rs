@@ -7,6 +7,7 @@ use kube::api::ObjectMeta;
 use rolecall_api::amounts::Sizes;
 use rolecall_api::instance::Defaults;
 use rolecall_api::names::{Key, RECORD_ANNOTATION};
+use rolecall_api::resource::Reason;
 use rolecall_api::stored::accounts::Accounts;
 use rolecall_api::stored::boot_only::BootOnly;
 use rolecall_api::stored::format::BadVersion;
@@ -25,7 +26,7 @@ use crate::plan::resize::{ATTEMPT_ANNOTATION, Attempt, SIZES_ANNOTATION};
 const STOPPED: &str = "Nothing is applied, restarted or healed. Routing and Sentinel go on";
 
 /// A reason and a message. No message quotes a record, which may hold secrets.
-type Checked = Result<(), (&'static str, String)>;
+type Checked = Result<(), (Reason, String)>;
 
 struct Object<'a> {
     /// As kubectl takes it.
@@ -79,7 +80,7 @@ impl Object<'_> {
             Ok(_) => Ok(()),
             Err(BadVersion::Damaged) => self.damaged_annotation(format::ANNOTATION),
             Err(BadVersion::Newer(version)) => Err((
-                "NewerFormat",
+                Reason::NewerFormat,
                 format!(
                     "A later release of rolecall wrote {} in format {version}, and this one reads up to format {}. \
                      {STOPPED}. Upgrade rolecall again",
@@ -109,7 +110,7 @@ impl Object<'_> {
     fn damaged(&self, record: &str, verb: &str, removal: &str) -> Checked {
         let (object, namespace) = (self.name(), self.metadata.namespace.as_deref().unwrap_or_default());
         Err((
-            "DamagedRecord",
+            Reason::DamagedRecord,
             format!(
                 "The {record} of {object} cannot be read. {STOPPED}. \
                  Restore it from a backup, or remove it: kubectl {verb} -n {namespace} {object} {removal}"
@@ -158,7 +159,7 @@ mod tests {
         assert_eq!(annotated("rfi-cache", RECORD_ANNOTATION, RECORD), Ok(()));
         for text in ["", "{}", "[]", "null", &RECORD[..40], &RECORD.replace("ordinal", "ordnal")] {
             let (reason, message) = annotated("rfi-cache", RECORD_ANNOTATION, text).unwrap_err();
-            assert_eq!(reason, "DamagedRecord", "{text}");
+            assert_eq!(reason, Reason::DamagedRecord, "{text}");
             assert!(message.ends_with("kubectl annotate -n shop secret/rfi-cache rolecall.dev/last-master-"));
         }
     }
@@ -179,7 +180,7 @@ mod tests {
             check_with("rfi-cache", json!({"data": {tls::KEY: bytes}})),
         ] {
             let (reason, message) = checked.unwrap_err();
-            assert!(reason == "DamagedRecord" && !message.contains("marker"), "{message}");
+            assert!(reason == Reason::DamagedRecord && !message.contains("marker"), "{message}");
         }
     }
 
@@ -190,7 +191,7 @@ mod tests {
             assert_eq!(annotated(name, format::ANNOTATION, "1"), Ok(()));
             let annotations = json!({format::ANNOTATION: newer, RECORD_ANNOTATION: "?", PIN_ANNOTATION: "?"});
             let checked = check_with(name, json!({"metadata": {"annotations": annotations}}));
-            assert_eq!(checked.unwrap_err().0, "NewerFormat");
+            assert_eq!(checked.unwrap_err().0, Reason::NewerFormat);
         }
     }
 }

@@ -11,18 +11,19 @@ use tracing::{info, warn};
 
 use super::{Context, Site};
 use crate::k8s::requests::call;
-use crate::plan::event::Notice;
+use crate::plan::event::{EventReason, Notice};
 
 impl Site<'_> {
-    pub async fn tell(&self, reason: &str, is_warning: bool, message: String) {
+    pub async fn tell(&self, reason: EventReason, is_warning: bool, message: String) {
         let uid = self.objects.resource().and_then(|resource| resource.metadata.uid.clone());
-        publish(self.context, self.key, uid, Notice { is_warning, reason: reason.into(), message }).await;
+        publish(self.context, self.key, uid, Notice { is_warning, reason, message }).await;
     }
 }
 
 /// Best effort: the log has it too.
 pub async fn publish(context: &Context, key: &Key, uid: Option<String>, notice: Notice) {
     let Notice { is_warning, reason, message } = notice;
+    let reason = reason.to_string();
     match is_warning {
         true => warn!(reason, "{message}"),
         false => info!(reason, "{message}"),

@@ -11,14 +11,14 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use kube::api::{Api, DeleteParams, ListParams, Preconditions};
 use rolecall_api::names::{Component, INSTANCE_LABEL, Key};
-use rolecall_api::resource::RedisFailoverStatus;
+use rolecall_api::resource::{ConditionType, RedisFailoverStatus};
 use tokio::time::sleep;
 use tracing::info;
 
 use super::{Context, events};
 use crate::k8s::requests::call;
 use crate::k8s::supervise::ErrorLog;
-use crate::plan::event::Notice;
+use crate::plan::event::{EventReason, Notice};
 use crate::plan::objects::{Objects, is_ready};
 use crate::plan::spread;
 use crate::plan::spread::{Attempts, OpenNode, Placement};
@@ -122,7 +122,7 @@ impl Group {
         let is_ready = objects.resource().is_some_and(|resource| {
             let status = RedisFailoverStatus::of(resource);
             Some(status.observed_generation) == resource.metadata.generation
-                && status.conditions.iter().any(|it| it.type_ == "Ready" && it.status == "True")
+                && status.is_true(ConditionType::Ready)
         });
         let all_agree = context.fleet.view(key).is_some_and(|(_, status)| {
             let master = status.master.as_ref().map(|master| master.address.to_string());
@@ -168,7 +168,7 @@ impl Group {
         let message =
             format!("Moving {name} off the node {node}, which runs another of its kind while a node is free");
         let Some(key) = &self.instance else { return info!("{message}") };
-        let notice = Notice { is_warning: false, reason: "Spreading".into(), message };
+        let notice = Notice { is_warning: false, reason: EventReason::Spreading, message };
         events::publish(context, key, self.resource_uid.clone(), notice).await;
     }
 }

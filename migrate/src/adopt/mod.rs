@@ -15,7 +15,7 @@ use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::ResourceExt;
 use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams};
 use rolecall_api::names::{ADOPTING_ANNOTATION, Component, Key, RELEASE_ANNOTATION};
-use rolecall_api::resource::RedisFailoverStatus;
+use rolecall_api::resource::{ConditionType, Reason, RedisFailoverStatus};
 use rolecall_api::yaml::to_yaml;
 use rolecall_controller::k8s::cluster::Cluster;
 use rolecall_controller::k8s::requests::call;
@@ -154,7 +154,9 @@ impl<'a> Adoption<'a> {
     async fn replace_replicas(&self, spec: &Value) -> Result<()> {
         let has_copy = |it: &DynamicObject| RedisFailoverStatus::of(it).nodes.iter().any(|node| node.in_sync);
         let is_copying = |it: &DynamicObject| {
-            ["Bootstrapping", "ReadyToCutOver", "CutOverWaiting"].iter().any(|reason| has_reason(it, reason))
+            [Reason::Bootstrapping, Reason::ReadyToCutOver, Reason::CutOverWaiting]
+                .iter()
+                .any(|reason| RedisFailoverStatus::of(it).has_reason(*reason))
         };
         self.wait_until("the controller has made its objects, and our Sentinels run", is_copying).await?;
         loop {
@@ -186,7 +188,8 @@ impl<'a> Adoption<'a> {
         self.change(json!({"spec": {"bootstrapNode": null}})).await?;
         // This also shows that the instance reaches the old master, and that only the fence is missing.
         let is_waiting = |it: &DynamicObject| {
-            has_reason(it, "ReadyToCutOver") || RedisFailoverStatus::of(it).master.is_some()
+            RedisFailoverStatus::of(it).has_reason(Reason::ReadyToCutOver)
+                || RedisFailoverStatus::of(it).master.is_some()
         };
         self.wait_until("the controller is ready to cut over", is_waiting).await?;
         self.lead_to_proxies(&self.key.replica_service()).await?;
@@ -218,9 +221,7 @@ impl<'a> Adoption<'a> {
         let is_ready = |it: &DynamicObject| {
             let status = RedisFailoverStatus::of(it);
             let is_current = Some(status.observed_generation) == it.metadata.generation;
-            is_current
-                && status.master.is_some()
-                && status.conditions.iter().any(|it| it.type_ == "Ready" && it.status == "True")
+            is_current && status.master.is_some() && status.is_true(ConditionType::Ready)
         };
         self.wait_until("the instance is ready", is_ready).await?;
         if let Some(old) = self.old_resource().await? {
@@ -285,8 +286,4 @@ impl<'a> Adoption<'a> {
 
 fn is_under_way(resource: &DynamicObject) -> bool {
     resource.annotations().contains_key(ADOPTING_ANNOTATION)
-}
-
-fn has_reason(resource: &DynamicObject, reason: &str) -> bool {
-    RedisFailoverStatus::of(resource).conditions.iter().any(|condition| condition.reason == reason)
 }

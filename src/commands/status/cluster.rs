@@ -1,11 +1,13 @@
 //! Formats the status of a cluster's instances as tables.
 
+use rolecall_api::resource::ConditionType;
+
 use super::table::{cell, table};
 use crate::plugin::inspect::{Advice, InstanceOverview, InstanceSummary};
 
 pub fn list(instances: &[InstanceSummary]) -> String {
     let rows = instances.iter().map(|it| {
-        let ready = it.condition("Ready");
+        let ready = it.condition(ConditionType::Ready);
         let filled = |text: &String| cell(Some(text).filter(|text| !text.is_empty()));
         [
             it.namespace.clone(),
@@ -39,7 +41,7 @@ pub fn describe(
         "{}/{}: {}; {}{}\n",
         resource.namespace,
         resource.name,
-        resource.condition("Ready").map_or("no status", |it| &it.reason),
+        resource.condition(ConditionType::Ready).map_or("no status", |it| &it.reason),
         master.map_or("no master serves".into(), |node| format!("the master is {}", node.pod)),
         if *is_serving && !is_writable { ", but clients cannot write" } else { "" },
     )];

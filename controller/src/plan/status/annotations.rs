@@ -4,6 +4,7 @@ use rolecall_api::names::{
     ADOPTING_ANNOTATION, Component, Key, Labels, PAUSED_ANNOTATION, PROMOTE_ANNOTATION, RELEASE_ANNOTATION,
     REPLACE_ANNOTATION, RESTART_ANNOTATION, SWITCHOVER_ANNOTATION, SWITCHOVER_ID_ANNOTATION,
 };
+use rolecall_api::resource::Reason;
 use rolecall_api::stored::format;
 
 use super::Check;
@@ -34,11 +35,11 @@ pub fn check(key: &Key, annotations: &Labels, release: &str, replicas: Option<us
              {release} still serves it. If that name is a mistake, run: {undo}",
             quoted(named)
         );
-        return Err(("WaitingForRelease", message));
+        return Err((Reason::WaitingForRelease, message));
     }
     let mistake = annotations.keys().find_map(|name| mistyped_name(name));
     let mistake = mistake.or_else(|| mistyped_pod(key, annotations.get(PROMOTE_ANNOTATION)?, replicas?));
-    mistake.map_or(Ok(()), |message| Err(("BadAnnotation", message)))
+    mistake.map_or(Ok(()), |message| Err((Reason::BadAnnotation, message)))
 }
 
 /// Checks the value of the annotation for a promotion. A switchover and a replacement report their own refusals.

@@ -14,7 +14,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION, ROLE_LABEL};
-use rolecall_api::resource::{NodeStatus, OldPasswordStatus, RedisFailoverStatus};
+use rolecall_api::resource::{ConditionType, NodeStatus, OldPasswordStatus, Reason, RedisFailoverStatus};
 use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
 use rolecall_redis::error::RedisError;
@@ -31,8 +31,6 @@ use crate::plan::objects::Objects;
 use crate::plan::pod_state;
 use crate::plan::recovery::Obstacle;
 
-/// The one condition that is true when something is wrong.
-pub const DEGRADED: &str = "Degraded";
 const LONGEST_MESSAGE: usize = 2000;
 
 pub struct Findings<'a> {
@@ -54,7 +52,7 @@ pub struct Findings<'a> {
 }
 
 /// Why a condition is false: a reason and a message.
-pub type Check = Result<(), (&'static str, String)>;
+pub type Check = Result<(), (Reason, String)>;
 
 pub fn describe(
     findings: &Findings<'_>,
@@ -78,18 +76,16 @@ pub fn describe(
             (ready.and_then(|()| findings.is_whole(&nodes)), praise)
         }
     };
-    let condition = |kind: &'static str, check: Check, praise: &str| {
-        let status = if check.is_ok() == (kind == DEGRADED) { "False" } else { "True" };
-        let (reason, mut message) =
-            check.err().unwrap_or((if kind == DEGRADED { "Sound" } else { kind }, praise.into()));
+    let condition = |kind: ConditionType, check: Check, praise: &str| {
+        let status = kind.status(check.is_ok());
+        let (reason, mut message) = check.err().unwrap_or((kind.healthy_reason(), praise.into()));
         message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
-        let earlier =
-            before.conditions.iter().find(|earlier| earlier.type_ == kind && earlier.status == status);
+        let earlier = before.condition(kind).filter(|earlier| earlier.status == status);
         let whole_second = Time(Timestamp::from_second(now.as_second()).unwrap_or(now));
         Condition {
-            type_: kind.into(),
+            type_: kind.as_str().into(),
             status: status.into(),
-            reason: reason.into(),
+            reason: reason.as_str().into(),
             message,
             observed_generation: Some(generation),
             last_transition_time: earlier
@@ -98,11 +94,11 @@ pub fn describe(
     };
     let sentinels = findings.membership.map_or(0, |membership| membership.sentinels.len());
     let conditions = vec![
-        condition("Ready", ready, praise),
-        condition("Available", available, "The master takes writes through its Service"),
-        condition("Applied", applied, "The objects and the servers' settings match the spec"),
-        condition("UpToDate", findings.is_up_to_date(), "Every pod runs the newest template"),
-        condition(DEGRADED, sound, "Nothing needs a person"),
+        condition(ConditionType::Ready, ready, praise),
+        condition(ConditionType::Available, available, "The master takes writes through its Service"),
+        condition(ConditionType::Applied, applied, "The objects and the servers' settings match the spec"),
+        condition(ConditionType::UpToDate, findings.is_up_to_date(), "Every pod runs the newest template"),
+        condition(ConditionType::Degraded, sound, "Nothing needs a person"),
     ];
     let memory_use = findings.topology.writes.map(|writes| writes.memory);
     let (master_process, master_changes) = match findings.membership {
@@ -130,13 +126,13 @@ pub fn describe(
     }
 }
 
-pub fn refusal_reason(refusal: WriteRefusal) -> &'static str {
+pub fn refusal_reason(refusal: WriteRefusal) -> Reason {
     match refusal {
-        WriteRefusal::SavesFailing => "SavesFailing",
-        WriteRefusal::NotEnoughReplicas => "NotEnoughReplicas",
-        WriteRefusal::MemoryFull => "MemoryFull",
-        WriteRefusal::WritesPaused => "WritesPaused",
-        WriteRefusal::TooManyClients => "TooManyClients",
+        WriteRefusal::SavesFailing => Reason::SavesFailing,
+        WriteRefusal::NotEnoughReplicas => Reason::NotEnoughReplicas,
+        WriteRefusal::MemoryFull => Reason::MemoryFull,
+        WriteRefusal::WritesPaused => Reason::WritesPaused,
+        WriteRefusal::TooManyClients => Reason::TooManyClients,
     }
 }
 
@@ -189,37 +185,40 @@ impl Findings<'_> {
 
     fn is_applied(&self) -> Check {
         stored::check(self.key, self.objects)?;
-        let is_paused = matches!(self.applied.problem, Some(("Paused", _)));
+        let is_paused = matches!(self.applied.problem, Some((Reason::Paused, _)));
         self.crd_problem
             .clone()
             .filter(|_| !is_paused)
-            .map_or(Ok(()), |problem| Err(("OutdatedCRD", problem)))?;
+            .map_or(Ok(()), |problem| Err((Reason::OutdatedCRD, problem)))?;
         self.applied.problem.clone().map_or(Ok(()), Err)?;
         let user = self.assessment.and_then(|assessment| assessment.refusals.user.as_ref());
-        user.map_or(Ok(()), |refusal| Err(("UserRefused", format!("spec.auth.users: {refusal}"))))?;
+        user.map_or(Ok(()), |refusal| Err((Reason::UserRefused, format!("spec.auth.users: {refusal}"))))?;
         let refusal = self.assessment.and_then(|assessment| assessment.refusals.first(self.key));
-        refusal.map_or(Ok(()), |refusal| Err(("SettingRefused", refusal)))
+        refusal.map_or(Ok(()), |refusal| Err((Reason::SettingRefused, refusal)))
     }
 
     fn is_available(&self) -> Check {
         match self.assessment {
             _ if self.topology.is_serving() => {}
             _ if self.membership.is_none() => {
-                return Err(("Starting", "The pods have not been made yet".into()));
+                return Err((Reason::Starting, "The pods have not been made yet".into()));
             }
             Some(assessment @ Assessment { master: Err(obstacle), .. }) => {
                 return Err(self.explain(obstacle, assessment));
             }
             _ => {
                 let why = self.topology.why_not_serving();
-                return Err(("NoMaster", format!("The proxies have no master: {why}")));
+                return Err((Reason::NoMaster, format!("The proxies have no master: {why}")));
             }
         }
         let service = self.key.master_service();
         let has_proxy =
             self.objects.slices.get(&service).is_some_and(|slice| slice.endpoints.iter().any(is_ready));
         if !has_proxy {
-            return Err(("NoEndpoints", format!("No proxy is listed for {service}; see the proxies' logs")));
+            return Err((
+                Reason::NoEndpoints,
+                format!("No proxy is listed for {service}; see the proxies' logs"),
+            ));
         }
         self.write_refusal().map_or(Ok(()), |refusal| Err((refusal_reason(refusal), refusal.to_string())))
     }
@@ -234,7 +233,8 @@ impl Findings<'_> {
     }
 
     fn is_whole(&self, nodes: &[NodeStatus]) -> Check {
-        let assessment = self.assessment.ok_or(("Starting", "The pods have not been made yet".into()))?;
+        let assessment =
+            self.assessment.ok_or((Reason::Starting, "The pods have not been made yet".into()))?;
         let master = *assessment.master.as_ref().map_err(|obstacle| self.explain(obstacle, assessment))?;
         let Assessment { membership, snapshot, .. } = assessment;
         if let Some(ordinal) = nodes.iter().position(|node| !node.in_sync) {
@@ -244,7 +244,7 @@ impl Findings<'_> {
                 snapshot.servers[ordinal].as_ref().err(),
                 "it is not in sync",
             );
-            return Err(("ReplicaNotInSync", why));
+            return Err((Reason::ReplicaNotInSync, why));
         }
         for (ordinal, sentinel) in snapshot.sentinels.iter().enumerate() {
             let can_fail_over = self.watch_of_master(ordinal).is_some_and(|watch| {
@@ -261,17 +261,21 @@ impl Findings<'_> {
                     sentinel.as_ref().err(),
                     "it does not see every member yet",
                 );
-                return Err(("SentinelNotReady", why));
+                return Err((Reason::SentinelNotReady, why));
             }
         }
         let master_pod = self.objects.pods.get(&self.key.pod(Component::Redis, master));
         if master_pod.and_then(|pod| pod.labels().get(ROLE_LABEL)).is_none_or(|role| role != "master") {
-            return Err(("Starting", "The master's pod has yet to get its role label".into()));
+            return Err((Reason::Starting, "The master's pod has yet to get its role label".into()));
         }
         let trouble = |(name, pod): (&String, &Arc<Pod>)| {
             Component::of_pod(name).and(pod_state::trouble(pod)).map(|trouble| format!("{name}: {trouble}"))
         };
-        self.objects.pods.iter().find_map(trouble).map_or(Ok(()), |trouble| Err(("PodNotReady", trouble)))
+        self.objects
+            .pods
+            .iter()
+            .find_map(trouble)
+            .map_or(Ok(()), |trouble| Err((Reason::PodNotReady, trouble)))
     }
 
     fn watch_of_master(&self, sentinel: usize) -> Option<&ManagedView> {
@@ -279,11 +283,7 @@ impl Findings<'_> {
         (self.topology.master.as_ref()?.address == watch.master).then_some(watch)
     }
 
-    fn explain(
-        &self,
-        obstacle: &Obstacle,
-        Assessment { snapshot, .. }: &Assessment,
-    ) -> (&'static str, String) {
+    fn explain(&self, obstacle: &Obstacle, Assessment { snapshot, .. }: &Assessment) -> (Reason, String) {
         let pod = |ordinal: &usize| self.key.pod(Component::Redis, *ordinal);
         let choose = self.key.annotate_command(&format!("{PROMOTE_ANNOTATION}=POD"));
         match obstacle {
@@ -297,28 +297,28 @@ impl Findings<'_> {
                     .map(|(it, absence)| self.absence(Component::Sentinel, it, Some(absence), ""))
                     .collect();
                 (
-                    "WaitingForSentinels",
+                    Reason::WaitingForSentinels,
                     format!("No majority of the Sentinels answers. {}", reasons.join(". ")),
                 )
             }
-            Obstacle::FailingOver => ("FailingOver", "Sentinel is replacing the master".into()),
+            Obstacle::FailingOver => (Reason::FailingOver, "Sentinel is replacing the master".into()),
             Obstacle::MasterOutOfReach => (
-                "NoMaster",
+                Reason::NoMaster,
                 "The master does not answer, but Sentinel or a replica has yet to give it up".into(),
             ),
             Obstacle::UnknownMaster(address) => (
-                "NoMaster",
+                Reason::NoMaster,
                 format!("Sentinel hears a master at {address}, which is no pod's address. If that lasts, choose the master: {choose}"),
             ),
             Obstacle::Bootstrap(Wait::Copying) => (
-                "Bootstrapping",
+                Reason::Bootstrapping,
                 "The pods copy an outside master, and take no writes. They count towards its WAIT and min-replicas-to-write, unless \
                  spec.bootstrapNode names one of its replicas. Remove that field to cut over or to keep a clone. The log of a pod that does not get in sync says why".into(),
             ),
-            Obstacle::Bootstrap(Wait::Stuck(why)) => ("Bootstrapping", format!("spec.bootstrapNode: {why}")),
-            Obstacle::Bootstrap(Wait::CatchingUp) => ("CutOverWaiting", "No pod has every write of the outside master yet".into()),
+            Obstacle::Bootstrap(Wait::Stuck(why)) => (Reason::Bootstrapping, format!("spec.bootstrapNode: {why}")),
+            Obstacle::Bootstrap(Wait::CatchingUp) => (Reason::CutOverWaiting, "No pod has every write of the outside master yet".into()),
             Obstacle::Bootstrap(Wait::TakesWrites) => (
-                "ReadyToCutOver",
+                Reason::ReadyToCutOver,
                 format!(
                     "The outside master still takes writes. To keep a clone and leave that master as it is, run: {choose}. \
                      To move its clients here instead, make it refuse all writes by running there: {}",
@@ -326,11 +326,11 @@ impl Findings<'_> {
                 ),
             ),
             Obstacle::Bootstrap(Wait::Unproved(why)) => (
-                "CutOverWaiting",
+                Reason::CutOverWaiting,
                 format!("The outside master may have writes that the pods lack: {why}. To go on without them, as a clone does: {choose}"),
             ),
-            Obstacle::Loading(node) => ("Loading", format!("{} is loading its data", pod(node))),
-            Obstacle::Promoting(node) => ("Promoting", format!("{} is becoming the master", pod(node))),
+            Obstacle::Loading(node) => (Reason::Loading, format!("{} is loading its data", pod(node))),
+            Obstacle::Promoting(node) => (Reason::Promoting, format!("{} is becoming the master", pod(node))),
             Obstacle::Missing(nodes) => {
                 let reasons: Vec<_> = nodes
                     .iter()
@@ -338,7 +338,7 @@ impl Findings<'_> {
                     .collect();
                 let advice = format!("To go on without what they hold, choose the master: {choose}");
                 (
-                    "WaitingForPods",
+                    Reason::WaitingForPods,
                     format!(
                         "There is no master, and these pods may hold the newest data. {}. {advice}",
                         reasons.join(". ")
@@ -346,7 +346,7 @@ impl Findings<'_> {
                 )
             }
             Obstacle::ScaledAway(last) => (
-                "WaitingForPods",
+                Reason::WaitingForPods,
                 format!(
                     "{} was the master, and was scaled away before it could hand over. Scale up again, or choose the master: {choose}",
                     pod(last)
@@ -358,12 +358,12 @@ impl Findings<'_> {
                 let sizes: Vec<_> = nodes.iter().copied().filter_map(has).collect();
                 let advice = format!("Choose the master, whose data will replace the others': {choose}");
                 (
-                    "AmbiguousData",
+                    Reason::AmbiguousData,
                     format!("Nothing shows which data is newest: {}. {advice}", sizes.join(", ")),
                 )
             }
             Obstacle::TwoMasters(named, promoted) => (
-                "TwoMasters",
+                Reason::TwoMasters,
                 format!(
                     "Sentinel names {}, but {} was promoted from it. If this lasts, demote one with REPLICAOF",
                     pod(named),

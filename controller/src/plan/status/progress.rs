@@ -3,6 +3,7 @@
 use kube::ResourceExt;
 use rolecall_api::instance::has_room_for_append_only_file;
 use rolecall_api::names::Component;
+use rolecall_api::resource::Reason;
 
 use super::{Check, Findings, annotations};
 use crate::plan::objects::smallest_volume;
@@ -19,12 +20,12 @@ const DATA_TOO_LARGE: &str = "The data is more than the new resources leave room
 impl Findings<'_> {
     /// Fails while a rollout or a change of size is under way.
     pub(super) fn is_at_rest(&self) -> Check {
-        let starting = || ("Starting", "The new spec is being applied".to_owned());
+        let starting = || (Reason::Starting, "The new spec is being applied".to_owned());
         let assessment = self.assessment.ok_or_else(starting)?;
         let is_current = |it: &&Progress| Some(&it.workloads) == self.applied.workloads.as_ref();
         let progress = assessment.progress.as_ref().filter(is_current).ok_or_else(starting)?;
         if progress.is_queued {
-            return Err(("Queued", "Waiting for a turn, since other instances are rolling out".into()));
+            return Err((Reason::Queued, "Waiting for a turn, since other instances are rolling out".into()));
         }
         let doing = match progress.plan.next {
             Next::Done | Next::HoldMaster => return are_sizes_at_rest(assessment, &progress.resizes),
@@ -34,25 +35,28 @@ impl Findings<'_> {
                 let waiting = format!("Waiting for {}", self.key.pod(component, ordinal));
                 match self.fault(assessment, component, ordinal) {
                     Some(fault) => {
-                        return Err(("Halted", format!("{waiting}: {fault}. Mend that, or undo the change")));
+                        return Err((
+                            Reason::Halted,
+                            format!("{waiting}: {fault}. Mend that, or undo the change"),
+                        ));
                     }
                     None => waiting + " to be in sync and ready",
                 }
             }
             Next::WaitForMaster => "Waiting for a master".into(),
             Next::WaitForSize => "Changing the number of pods".into(),
-            Next::DataDoesNotFit => return Err(("Halted", DATA_TOO_LARGE.into())),
+            Next::DataDoesNotFit => return Err((Reason::Halted, DATA_TOO_LARGE.into())),
         };
         Err(match (&progress.hindrance, progress.outdated) {
-            (Some(hindrance), _) => ("Halted", format!("{doing}: {hindrance}")),
-            (None, 0) => ("Scaling", doing),
-            (None, count) => ("RollingOut", format!("{doing}. Pods to go: {count}")),
+            (Some(hindrance), _) => (Reason::Halted, format!("{doing}: {hindrance}")),
+            (None, 0) => (Reason::Scaling, doing),
+            (None, count) => (Reason::RollingOut, format!("{doing}. Pods to go: {count}")),
         })
     }
 
     pub(super) fn is_up_to_date(&self) -> Check {
         if let (None, Some((reason, _))) = (&self.applied.workloads, &self.applied.problem) {
-            return Err((reason, "See the condition Applied".into()));
+            return Err((*reason, "See the condition Applied".into()));
         }
         self.is_at_rest()?;
         let Some(progress) = self.assessment.and_then(|assessment| assessment.progress.as_ref()) else {
@@ -61,13 +65,13 @@ impl Findings<'_> {
         if progress.plan.next == Next::HoldMaster {
             let advice = "To finish, unset it or ask for a switchover";
             return Err((
-                "MasterHeld",
+                Reason::MasterHeld,
                 format!("disableMasterRollout keeps the master on its earlier template. {advice}"),
             ));
         }
         if progress.workloads.sets.iter().any(|set| set.is_behind) {
             let text = "This release would render another pod template, which waits for the next rollout. For one now";
-            return Err(("UpdateWaiting", format!("{text}: {}", self.key.restart_command())));
+            return Err((Reason::UpdateWaiting, format!("{text}: {}", self.key.restart_command())));
         }
         Ok(())
     }
@@ -92,7 +96,7 @@ impl Findings<'_> {
             .iter()
             .flatten()
             .next()
-            .map_or(Ok(()), |cause| Err(("PodRefused", cause.clone())))?;
+            .map_or(Ok(()), |cause| Err((Reason::PodRefused, cause.clone())))?;
         let Some(Assessment { membership, snapshot, churn, .. }) = self.assessment else { return Ok(()) };
         let redis = (0..snapshot.servers.len()).map(|ordinal| (Component::Redis, ordinal));
         let sentinels = (0..snapshot.sentinels.len()).map(|ordinal| (Component::Sentinel, ordinal));
@@ -108,12 +112,12 @@ impl Findings<'_> {
                 "If the node will not return, run for each: rolecall replace -n {} POD",
                 self.key.namespace
             );
-            return Err(("MemberLost", format!("{}. {advice}", lost.join(". "))));
+            return Err((Reason::MemberLost, format!("{}. {advice}", lost.join(". "))));
         }
         if let Some((ordinal, _)) = snapshot.answering().find(|(_, node)| node.usage.saves_fail) {
             let pod = self.key.pod(Component::Redis, ordinal);
             return Err((
-                "SavesFailing",
+                Reason::SavesFailing,
                 format!("{pod} cannot save its data; see its log, and whether its volume is full"),
             ));
         }
@@ -123,11 +127,12 @@ impl Findings<'_> {
             && !has_room_for_append_only_file(volume, data)
         {
             let text = "The data has outgrown a sixth of its volumes, so a rewrite of the append-only file may fill them";
-            return Err(("VolumeTooSmall", text.into()));
+            return Err((Reason::VolumeTooSmall, text.into()));
         }
-        churn.clone().map_or(Ok(()), |churn| Err(("PodChurn", churn)))?;
-        self.is_at_rest().or_else(|why| if why.0 == "Halted" { Err(why) } else { Ok(()) })?;
-        crowding(self.key, membership, self.objects).map_or(Ok(()), |crowding| Err(("Crowded", crowding)))
+        churn.clone().map_or(Ok(()), |churn| Err((Reason::PodChurn, churn)))?;
+        self.is_at_rest().or_else(|why| if why.0 == Reason::Halted { Err(why) } else { Ok(()) })?;
+        crowding(self.key, membership, self.objects)
+            .map_or(Ok(()), |crowding| Err((Reason::Crowded, crowding)))
     }
 
     /// What keeps a member from settling, if waiting will not help.
@@ -160,28 +165,28 @@ fn are_sizes_at_rest(assessment: &Assessment, resizes: &[Resize]) -> Check {
     // One that is left to a rollout shows as that.
     let under_way = || resizes.iter().filter(|resize| resize.step != Step::RollOut);
     if under_way().any(|resize| resize.step == Step::Refuse) {
-        return Err(("ResizeRefused", DATA_TOO_LARGE.into()));
+        return Err((Reason::ResizeRefused, DATA_TOO_LARGE.into()));
     }
     let Some(slowest) = under_way().min_by_key(|resize| !resize.step.is_slow()) else { return Ok(()) };
     let pod = slowest.pod.name_any();
     let (attempt, delay) = match (&assessment.resize_failure, &slowest.step) {
-        (Some(failure), _) => return Err(("CannotResize", failure.clone())),
+        (Some(failure), _) => return Err((Reason::CannotResize, failure.clone())),
         (None, Step::Wait(attempt, delay)) => (attempt, delay),
-        (None, _) => return Err(("Resizing", format!("Resizing {pod}"))),
+        (None, _) => return Err((Reason::Resizing, format!("Resizing {pod}"))),
     };
     let doing = format!("Resizing {pod} since {}", attempt.started_at);
     Err(match delay {
         Delay::Maxmemory => {
-            ("Resizing", format!("{doing}: the master's data must fit, and maxmemory is lowered first"))
+            (Reason::Resizing, format!("{doing}: the master's data must fit, and maxmemory is lowered first"))
         }
-        Delay::Kubelet(None) => ("Resizing", doing),
-        Delay::Kubelet(Some(words)) => ("Resizing", format!("{doing}: {words}")),
+        Delay::Kubelet(None) => (Reason::Resizing, doing),
+        Delay::Kubelet(Some(words)) => (Reason::Resizing, format!("{doing}: {words}")),
         Delay::Deferred(words) => {
             let room = assessment
                 .why_no_room
                 .as_ref()
                 .map(|why| format!(". No room can be made for the master: {why}"));
-            ("ResizeDeferred", format!("{doing}: {words}{}", room.unwrap_or_default()))
+            (Reason::ResizeDeferred, format!("{doing}: {words}{}", room.unwrap_or_default()))
         }
     })
 }

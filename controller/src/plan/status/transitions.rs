@@ -2,23 +2,22 @@
 
 use std::time::Duration;
 
-use rolecall_api::resource::{MasterChange, RedisFailoverStatus};
+use rolecall_api::resource::{ConditionType, MasterChange, Reason, RedisFailoverStatus};
 
-use super::DEGRADED;
-use crate::plan::event::Notice;
+use crate::plan::event::{EventReason, Notice};
 
 /// Longer than a fork or a slow command stalls a server.
 const HICCUP: Duration = Duration::from_secs(3);
 /// Reasons that warn of nothing.
-const PLANNED: [&str; 8] = [
-    "RollingOut",
-    "Queued",
-    "Resizing",
-    "Scaling",
-    "Paused",
-    "Bootstrapping",
-    "ReadyToCutOver",
-    "CutOverWaiting",
+const PLANNED: [Reason; 8] = [
+    Reason::RollingOut,
+    Reason::Queued,
+    Reason::Resizing,
+    Reason::Scaling,
+    Reason::Paused,
+    Reason::Bootstrapping,
+    Reason::ReadyToCutOver,
+    Reason::CutOverWaiting,
 ];
 const LAG_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -29,7 +28,7 @@ pub fn patience(before: &RedisFailoverStatus, after: &RedisFailoverStatus) -> Du
         let process = it.master_process.as_ref().map(|it| (it.replication_id.clone(), it.has_aof));
         (process, it.memory.as_ref().map(|memory| memory.maxmemory_bytes))
     };
-    let is_rolling = after.conditions.iter().any(|condition| PLANNED.contains(&condition.reason.as_str()));
+    let is_rolling = PLANNED.iter().any(|reason| after.has_reason(*reason));
     if has_new_master
         || (is_rolling && is_ready(before))
         || after.observed_generation != before.observed_generation
@@ -58,7 +57,7 @@ pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new
     if let Some(master) = after.master.as_ref().filter(|_| after.master != before.master) {
         notices.push(Notice {
             is_warning: false,
-            reason: "MasterChanged".into(),
+            reason: EventReason::MasterChanged,
             message: format!("The master is {master}"),
         });
     }
@@ -72,7 +71,7 @@ pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new
         let MasterChange { from, to, cause, outage_ms, .. } = change;
         notices.push(Notice {
             is_warning: true,
-            reason: "WritesMayBeLost".into(),
+            reason: EventReason::WritesMayBeLost,
             message: format!(
                 "Writes since {} may be lost. The master changed from {from} to {to} with the cause {cause}, after an \
                  outage of {outage_ms} ms. Check or replay what clients wrote since then",
@@ -80,7 +79,7 @@ pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new
             ),
         });
     }
-    let is_outage = before.is_true("Available") && !after.is_true("Available")
+    let is_outage = before.is_true(ConditionType::Available) && !after.is_true(ConditionType::Available)
         || after.master_process.as_ref().is_some_and(|it| it.last_seen_at.is_some());
     for old in after
         .old_passwords
@@ -90,7 +89,7 @@ pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new
     {
         notices.push(Notice {
             is_warning: false,
-            reason: "PasswordChanged".into(),
+            reason: EventReason::PasswordChanged,
             message: format!(
                 "The user {} has a new password. The old one works until {}",
                 old.user, old.valid_until
@@ -98,21 +97,21 @@ pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new
         });
     }
     for now in &after.conditions {
-        let earlier = before.conditions.iter().find(|earlier| earlier.type_ == now.type_);
-        let is_bad = (now.status == "False") != (now.type_ == DEGRADED);
-        let is_held = ["UpdateWaiting", "MasterHeld"].contains(&now.reason.as_str());
-        let is_news = match now.type_.as_str() {
-            _ if earlier.is_some_and(|earlier| earlier.reason == now.reason) => false,
-            "Applied" | DEGRADED => is_bad,
-            "UpToDate" => is_held || now.reason == "Halted",
-            _ if is_bad => now.reason != "Starting" && (!is_new || is_ready(before) || is_outage),
-            kind => kind == "Ready",
+        let Some((kind, reason)) = ConditionType::of(now).zip(Reason::of(now)) else { continue };
+        let is_bad = now.status == kind.status(false);
+        let is_held = matches!(reason, Reason::UpdateWaiting | Reason::MasterHeld);
+        let is_news = match kind {
+            _ if before.condition(kind).and_then(Reason::of) == Some(reason) => false,
+            ConditionType::Applied | ConditionType::Degraded => is_bad,
+            ConditionType::UpToDate => is_held || reason == Reason::Halted,
+            _ if is_bad => reason != Reason::Starting && (!is_new || is_ready(before) || is_outage),
+            kind => kind == ConditionType::Ready,
         };
         // Ready repeats the others' reasons.
-        if is_news && !notices.iter().any(|notice| notice.reason == now.reason) {
+        if is_news && !notices.iter().any(|notice| notice.reason == EventReason::Condition(reason)) {
             notices.push(Notice {
-                is_warning: is_bad && !is_held && !PLANNED.contains(&now.reason.as_str()),
-                reason: now.reason.clone(),
+                is_warning: is_bad && !is_held && !PLANNED.contains(&reason),
+                reason: EventReason::Condition(reason),
                 message: now.message.clone(),
             });
         }
@@ -122,14 +121,11 @@ pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new
 
 fn is_serving_in_full(status: &RedisFailoverStatus) -> bool {
     status.redis.split_once('/').is_some_and(|(in_sync, all)| in_sync == all)
-        && !status
-            .conditions
-            .iter()
-            .any(|condition| condition.type_ == "Available" && condition.status != "True")
+        && status.condition(ConditionType::Available).is_none_or(|it| it.status == "True")
 }
 
 fn is_ready(status: &RedisFailoverStatus) -> bool {
-    status.is_true("Ready")
+    status.is_true(ConditionType::Ready)
 }
 
 #[cfg(test)]
@@ -199,7 +195,7 @@ mod tests {
         };
         let (ready, lossy) = (status("a", "Ready", 0), with("Unreachable", true));
         let warning = &notices(&ready, &lossy, true)[0];
-        assert!(warning.is_warning && warning.reason == "WritesMayBeLost");
+        assert!(warning.is_warning && warning.reason == EventReason::WritesMayBeLost);
         assert_eq!(patience(&ready, &lossy), Duration::ZERO);
         assert_eq!(notices(&ready, &with("Requested", false), false), []);
         assert_eq!(notices(&lossy, &with("NodeLost", true), false), []);

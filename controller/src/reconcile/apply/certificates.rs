@@ -7,7 +7,7 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::Secret;
 use rolecall_api::instance::volumes::has_tls;
 use rolecall_api::names::Component;
-use rolecall_api::resource::TlsSpec;
+use rolecall_api::resource::{Reason, TlsSpec};
 use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::Users;
 use rolecall_redis::error::RedisError;
@@ -32,7 +32,7 @@ pub struct Renewal {
 pub struct Step {
     pub tls: Option<Tls>,
     pub is_under_way: bool,
-    pub problem: Option<(&'static str, String)>,
+    pub problem: Option<(Reason, String)>,
 }
 
 struct Behind {
@@ -70,7 +70,7 @@ impl Renewal {
             Ok(wanted) => current.step_towards(&wanted),
             Err(error) => {
                 let problem =
-                    Some(("CertificateRefused", format!("{error:#}. The earlier one stays in force")));
+                    Some((Reason::CertificateRefused, format!("{error:#}. The earlier one stays in force")));
                 return Ok(Step { problem, ..settled(Some(current.clone())) });
             }
         };
@@ -90,7 +90,10 @@ fn decide(current: &Tls, next: Tls, behind: &[Behind], waited: Duration) -> Step
     Step {
         is_under_way: waited < OVERDUE && (next != *current || !behind.is_empty()),
         tls: Some(if may_go_on { next } else { current.clone() }),
-        problem: behind.first().filter(|_| waited > OVERDUE).map(|it| ("CertificateNotLoaded", overdue(it))),
+        problem: behind
+            .first()
+            .filter(|_| waited > OVERDUE)
+            .map(|it| (Reason::CertificateNotLoaded, overdue(it))),
     }
 }
 
@@ -172,7 +175,9 @@ mod tests {
         let late = step(&[member(false, false)], 2 * OVERDUE);
         let (reason, message) = late.problem.unwrap();
         assert!(
-            !late.is_under_way && reason == "CertificateNotLoaded" && message.starts_with("rfr-cache-1 ")
+            !late.is_under_way
+                && reason == Reason::CertificateNotLoaded
+                && message.starts_with("rfr-cache-1 ")
         );
         assert!(step(&[], 2 * OVERDUE).problem.is_none());
     }

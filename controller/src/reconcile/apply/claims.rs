@@ -12,10 +12,11 @@ use rolecall_api::amounts::number;
 use rolecall_api::instance::volumes::claim_size;
 use rolecall_api::instance::{Defaults, Instance};
 use rolecall_api::names::Component;
+use rolecall_api::resource::Reason;
 use serde_json::{Value, json};
 
 use crate::k8s::requests::{Refused, call};
-use crate::plan::event::Notice;
+use crate::plan::event::{EventReason, Notice};
 use crate::plan::objects::Objects;
 use crate::plan::pod_state;
 use crate::plan::render::owner_reference;
@@ -104,7 +105,11 @@ impl Keeper {
                      the memory does. Allow the expansion, or lower maxmemory to a sixth of the volume",
                     size.0
                 );
-                let notice = Notice { is_warning: true, reason: "VolumeTooSmall".into(), message };
+                let notice = Notice {
+                    is_warning: true,
+                    reason: EventReason::Condition(Reason::VolumeTooSmall),
+                    message,
+                };
                 events::publish(context, &instance.key, objects.resource().and_then(|it| it.uid()), notice)
                     .await;
                 Ok(())

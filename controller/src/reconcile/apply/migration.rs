@@ -10,7 +10,7 @@ use rolecall_api::names::Key;
 use rolecall_redis::info::ServerUsage;
 use rolecall_servers::snapshot::TopologySnapshot;
 
-use crate::plan::event::Notice;
+use crate::plan::event::{EventReason, Notice};
 use crate::plan::objects::{Objects, smallest_volume};
 use crate::reconcile::{Context, events};
 
@@ -63,7 +63,7 @@ fn notice(is_ours_to_choose: bool, has_room: bool) -> Notice {
     };
     Notice {
         is_warning: is_ours_to_choose && !has_room,
-        reason: "Migrated".into(),
+        reason: EventReason::Migrated,
         message: format!("{kept}{outcome}"),
     }
 }

@@ -25,6 +25,7 @@ use rolecall_api::instance::Instance;
 use rolecall_api::memory;
 use rolecall_api::memory::Grant;
 use rolecall_api::names::{Component, Key, PAUSED_ANNOTATION, RESTART_ANNOTATION};
+use rolecall_api::resource::Reason;
 use rolecall_api::resource::strict::Faults;
 use rolecall_api::stored::membership::Membership;
 use secret_watch::Sources;
@@ -99,7 +100,7 @@ pub async fn keep(
         };
         let applied = context.applying.run(attempt).await;
         let problem = applied.as_ref().map(|applied| applied.problem.as_ref().map(|(reason, _)| *reason));
-        let pause = if matches!(problem, None | Some(Some("CannotApply"))) { RETRY } else { RECHECK };
+        let pause = if matches!(problem, None | Some(Some(Reason::CannotApply))) { RETRY } else { RECHECK };
         let pause = applier.keeper.due_in.take().map_or(pause, |due_in| due_in.min(pause));
         if let Some(applied) = applied {
             if applied.workloads.is_some() {
@@ -159,7 +160,7 @@ impl Applier<'_> {
             _ if objects.is_paused() => {
                 let resume = self.key.annotate_command(&format!("{PAUSED_ANNOTATION}-"));
                 Some((
-                    "Paused",
+                    Reason::Paused,
                     format!(
                         "Nothing is applied, restarted or healed, and no password or certificate changes. Routing and Sentinel go on. To resume: {resume}"
                     ),
@@ -168,7 +169,7 @@ impl Applier<'_> {
             Err(faults) => {
                 let mut lines = faults.lines();
                 lines.extend(self.keep_only_secrets(&resource.data["spec"], objects).await);
-                Some(("InvalidSpec", lines.join("\n")))
+                Some((Reason::InvalidSpec, lines.join("\n")))
             }
             Ok(instance) => match self.pass(&instance, objects, self.planned).await {
                 // The cache is behind. If it stays so, an object of that name is not ours.
@@ -177,7 +178,7 @@ impl Applier<'_> {
                     return None;
                 }
                 result => {
-                    let failure = result.err().map(|error| ("CannotApply", format!("{error:#}")));
+                    let failure = result.err().map(|error| (Reason::CannotApply, format!("{error:#}")));
                     self.contest().or(failure).or(self.keeper.problem.take())
                 }
             },
@@ -197,14 +198,14 @@ impl Applier<'_> {
         Instance::check(self.key.clone(), resource, defaults)
     }
 
-    fn contest(&mut self) -> Option<(&'static str, String)> {
+    fn contest(&mut self) -> Option<(Reason, String)> {
         let rival = self.writer.rival()?;
         self.workloads = None;
         let resume = self.key.annotate_command(&format!("--overwrite {PAUSED_ANNOTATION}=true"));
         let advice =
             format!("Stop it, then change the spec, or pause and resume: {resume}, and the same with false");
         Some((
-            "OtherWriter",
+            Reason::OtherWriter,
             format!("{rival}. That is no longer restored, and no pod is restarted. {advice}"),
         ))
     }

@@ -10,6 +10,7 @@ use kube::ResourceExt;
 use kube::api::{Patch, PatchParams, PostParams};
 use rolecall_api::instance::Instance;
 use rolecall_api::names::{Component, Labels};
+use rolecall_api::resource::Reason;
 use rolecall_api::stored::users::Users;
 use serde_json::{Value, json};
 
@@ -47,7 +48,7 @@ pub struct Keeper {
     known: Option<Users>,
     renewal: Renewal,
     /// Of the latest pass: trouble that does not keep the rest from being applied.
-    pub problem: Option<(&'static str, String)>,
+    pub problem: Option<(Reason, String)>,
     /// Of the latest pass: how soon the next has work.
     pub due_in: Option<Duration>,
     /// Of the Secret, if the latest pass changed it.
@@ -109,7 +110,7 @@ impl Keeper {
             users.accounts.old_passwords().map(|(_, old)| Duration::from_secs(old.until.abs_diff(now)));
         self.due_in =
             ends.chain(step.as_ref().is_ok_and(|it| it.is_under_way).then_some(DURING_RENEWAL)).min();
-        self.problem = step?.problem.or(named.err().map(|error| ("UserRefused", format!("{error:#}"))));
+        self.problem = step?.problem.or(named.err().map(|error| (Reason::UserRefused, format!("{error:#}"))));
         Ok(())
     }
 }

@@ -22,6 +22,7 @@ use recover::Actor;
 use replace::Replacer;
 use resize::Resizer;
 use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION, SWITCHOVER_ANNOTATION};
+use rolecall_api::resource::Reason;
 use rolecall_redis::info::ServerInfo;
 use rolecall_servers::snapshot::TopologySnapshot;
 use serde_json::json;
@@ -139,7 +140,7 @@ impl Tender<'_> {
             Some(it.generation) == generation && it.membership == *membership && !objects.is_paused()
         };
         let problem = applied.as_ref().and_then(|it| it.problem.as_ref()).filter(|_| workloads.is_none());
-        if matches!(problem, Some(("InvalidSpec" | "OtherWriter", _))) || objects.is_paused() {
+        if matches!(problem, Some((Reason::InvalidSpec | Reason::OtherWriter, _))) || objects.is_paused() {
             // It waits for a person, and the others should not.
             context.turns().release(key);
         }

@@ -12,7 +12,7 @@ use rolecall_api::resource::RedisFailoverStatus;
 use serde_json::{Value, json};
 
 use crate::k8s::requests::{Refused, Stale, call};
-use crate::plan::event::Notice;
+use crate::plan::event::{EventReason, Notice};
 use crate::plan::preemption::{Candidate, Load};
 use crate::plan::{pod_state, preemption};
 use crate::reconcile::{Site, events};
@@ -152,8 +152,8 @@ impl Site<'_> {
             neighbour.pod.name_any(),
             master.name_any()
         );
-        self.tell("MadeRoom", false, message.clone()).await;
-        let notice = Notice { is_warning: true, reason: "EvictedForRoom".into(), message };
+        self.tell(EventReason::MadeRoom, false, message.clone()).await;
+        let notice = Notice { is_warning: true, reason: EventReason::EvictedForRoom, message };
         events::publish(self.context, &neighbour.key, neighbour.resource_uid.clone(), notice).await;
     }
 }

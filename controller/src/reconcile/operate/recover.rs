@@ -20,7 +20,7 @@ use serde_json::json;
 use tracing::info;
 
 use crate::k8s::requests::call;
-use crate::plan::event::Notice;
+use crate::plan::event::{EventReason, Notice};
 use crate::plan::objects::Objects;
 use crate::plan::recovery::{Plan, Step};
 use crate::reconcile::{Context, events};
@@ -118,7 +118,7 @@ impl<'a> Actor<'a> {
         };
         let notice = Notice {
             is_warning: false,
-            reason: "Promoted".into(),
+            reason: EventReason::Promoted,
             message: format!("Promoted {pod}, since {why}"),
         };
         events::publish(self.context, self.key, self.resource_uid.clone(), notice).await;

@@ -12,6 +12,7 @@ use rolecall_servers::snapshot::TopologySnapshot;
 use serde_json::{Value, json};
 
 use crate::k8s::requests::{Stale, call};
+use crate::plan::event::EventReason;
 use crate::plan::replacement::{ANNOTATION, Phase, Replacement};
 use crate::reconcile::Site;
 
@@ -102,7 +103,7 @@ impl Replacer<'_> {
         call(api.patch_metadata(&self.site.key.name, &PatchParams::default(), &Patch::Merge(patch))).await?;
         if replacement.phase != Phase::Running {
             let is_warning = replacement.phase == Phase::Refused;
-            let reason = if is_warning { "ReplaceRefused" } else { "Replaced" };
+            let reason = if is_warning { EventReason::ReplaceRefused } else { EventReason::Replaced };
             self.site.tell(reason, is_warning, replacement.message).await;
         }
         Ok(())

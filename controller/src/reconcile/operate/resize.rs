@@ -12,6 +12,7 @@ use rolecall_api::names::{Component, REVISION_HASH_LABEL};
 use serde_json::{Value, json};
 
 use crate::k8s::requests::{Refused, Stale, call};
+use crate::plan::event::EventReason;
 use crate::plan::resize::{ATTEMPT_ANNOTATION, Attempt, Delay, SIZES_ANNOTATION, Step};
 use crate::plan::rollout::Resize;
 use crate::reconcile::Site;
@@ -73,7 +74,8 @@ impl Site<'_> {
                     json!({"annotations": annotations, "labels": {REVISION_HASH_LABEL: revision_hash}}),
                 )
                 .await?;
-                self.tell("Resized", false, format!("{} has its new resources", pod.name_any())).await;
+                self.tell(EventReason::Resized, false, format!("{} has its new resources", pod.name_any()))
+                    .await;
                 Ok(())
             }
             Step::Refuse | Step::Wait(..) | Step::RollOut => Ok(()),
@@ -108,9 +110,16 @@ impl Site<'_> {
         self.patch_pod(pod, json!({"annotations": {ATTEMPT_ANNOTATION: json!(attempt).to_string()}})).await?;
         match (&attempt.abandoned, attempt.accepted_at) {
             (Some(why), _) => {
-                self.tell("ResizeAbandoned", true, format!("{name} needs a restart instead: {why}")).await
+                self.tell(
+                    EventReason::ResizeAbandoned,
+                    true,
+                    format!("{name} needs a restart instead: {why}"),
+                )
+                .await
             }
-            (None, None) => self.tell("ResizeStarted", false, format!("Resizing {name} in place")).await,
+            (None, None) => {
+                self.tell(EventReason::ResizeStarted, false, format!("Resizing {name} in place")).await
+            }
             (None, Some(_)) => {}
         }
         Ok(())

@@ -10,6 +10,7 @@ use kube::api::{DeleteParams, ListParams, ObjectMeta, Preconditions};
 use rolecall_api::names::{Component, INSTANCE_LABEL};
 
 use crate::k8s::requests::{Stale, call};
+use crate::plan::event::EventReason;
 use crate::plan::field_conflict::latest_writer;
 use crate::plan::rollout::{Churn, Next, Roller};
 use crate::reconcile::Site;
@@ -62,8 +63,12 @@ impl Site<'_> {
             DeleteParams::default().preconditions(Preconditions { uid: uid.clone(), resource_version: None });
         call(api.delete(name, &params)).await.with_context(|| format!("cannot delete {name}"))?;
         roller.note_restart(name, uid);
-        self.tell("Restarting", false, format!("Restarting {name}, which runs an earlier pod template"))
-            .await;
+        self.tell(
+            EventReason::Restarting,
+            false,
+            format!("Restarting {name}, which runs an earlier pod template"),
+        )
+        .await;
         Ok(())
     }
 }

@@ -16,6 +16,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use crate::k8s::requests::call;
+use crate::plan::event::EventReason;
 use crate::reconcile::Site;
 
 const WRITE_ATTEMPTS: usize = 5;
@@ -166,11 +167,11 @@ impl Site<'_> {
         let [from, to] = [&status.from, &status.to].map(|pod| pod.as_deref().unwrap_or_default());
         let done = || format!("{from} handed over to {to}; clients {}", status.impact());
         let message = status.message.clone().unwrap_or_else(done);
-        self.tell(
-            &format!("Switchover{}", status.phase),
-            status.message.is_some() || status.has_closed_clients(),
-            message,
-        )
-        .await;
+        let reason = match status.phase.as_str() {
+            SwitchoverStatus::SUCCEEDED => EventReason::SwitchoverSucceeded,
+            SwitchoverStatus::REFUSED => EventReason::SwitchoverRefused,
+            _ => EventReason::SwitchoverInterrupted,
+        };
+        self.tell(reason, status.message.is_some() || status.has_closed_clients(), message).await;
     }
 }

@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use kube::api::{DynamicObject, Patch, PatchParams};
 use refused_pods::RefusedPods;
 use rolecall_api::names::{Key, PROMOTE_ANNOTATION};
-use rolecall_api::resource::RedisFailoverStatus;
+use rolecall_api::resource::{ConditionType, Reason, RedisFailoverStatus};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -20,7 +20,7 @@ use super::{Context, events};
 use crate::k8s::requests::call;
 use crate::k8s::supervise::ErrorLog;
 use crate::k8s::ticker::{Changes, Ticker};
-use crate::plan::event::Notice;
+use crate::plan::event::{EventReason, Notice};
 use crate::plan::objects::Objects;
 use crate::plan::pass::{Applied, Assessment};
 use crate::plan::status::history::PodLog;
@@ -71,7 +71,7 @@ async fn note_passing_states(
                 context,
                 key,
                 uid,
-                Notice { is_warning: true, reason: "PromoteRefused".into(), message },
+                Notice { is_warning: true, reason: EventReason::PromoteRefused, message },
             )
             .await;
         }
@@ -120,7 +120,7 @@ async fn keep_status(
             continue;
         }
         let before = with_dropped_fields(stored, written.as_ref());
-        has_been_ready |= before.is_true("Ready") || !before.master_changes.is_empty();
+        has_been_ready |= before.is_true(ConditionType::Ready) || !before.master_changes.is_empty();
         pod_log.send_modify(|log| log.observe(&now.pods, Timestamp::now()));
         let pods = pod_log.borrow().clone();
         let findings = Findings {
@@ -169,8 +169,8 @@ fn is_being_uninstalled(
     started_at: Timestamp,
     now: Timestamp,
 ) -> bool {
-    let mark = stored.condition("Available").filter(|it| {
-        it.reason == RedisFailoverStatus::NOT_SERVED && it.message.split(' ').any(|word| word == release)
+    let mark = stored.condition(ConditionType::Available).filter(|it| {
+        Reason::of(it) == Some(Reason::NotServed) && it.message.split(' ').any(|word| word == release)
     });
     mark.is_some_and(|it| {
         started_at < it.last_transition_time.0 && now < it.last_transition_time.0 + UNINSTALL_TIMEOUT

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use rolecall_api::resource::{MasterChange, MasterProcess, SwitchoverStatus};
+use rolecall_api::resource::{MasterChange, MasterProcess, Reason, SwitchoverStatus};
 use rolecall_proxy::topology::changes::ServingMaster;
 use rolecall_redis::info::ServerInfo;
 
@@ -52,7 +52,7 @@ impl Evidence<'_> {
 
     fn cause(&self, change: &Succession<'_>, ending: Option<Ending>) -> &'static str {
         let is_rolling =
-            || self.before.conditions.iter().any(|it| ["RollingOut", "Scaling"].contains(&&*it.reason));
+            || self.before.has_reason(Reason::RollingOut) || self.before.has_reason(Reason::Scaling);
         match ending {
             _ if change.is_handover && self.was_requested(change) => "Requested",
             Some(Ending::Stopping | Ending::Clean) if change.is_handover => "PodDeleted",
