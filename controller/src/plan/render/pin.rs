@@ -24,8 +24,6 @@ use crate::plan::resize::SIZES_ANNOTATION;
 /// On the StatefulSet. Its own template also holds defaults and other writers' fields.
 pub const PIN_ANNOTATION: &str = "rolecall.dev/pinned";
 const REVISION_ANNOTATION: &str = "rolecall.dev/revision";
-/// On a StatefulSet that the first release made.
-const FIRST_RELEASE_ANNOTATION: &str = "rolecall.dev/template";
 const CONTAINERS: &str = "/spec/containers";
 const AGENT_BINARY: &str = "/spec/initContainers/0";
 
@@ -123,11 +121,9 @@ impl Pin {
         Some(Self { cause: cause.clone(), template: with_sizes(without_nulls(template)), ..self.clone() })
     }
 
-    /// For pods whose making is not on record. It has no revision, and so outdates none of them.
-    pub fn adopt(cause: Cause, live: Option<&StatefulSet>, fresh: Value) -> Self {
-        let ours = live.filter(|set| set.annotations().contains_key(FIRST_RELEASE_ANNOTATION));
-        let template = ours.and_then(|set| set.spec.as_ref()).map_or(fresh, |spec| json!(spec.template));
-        Self { cause, first_sizes: Some(sizes(&template)), template: unmarked(&template) }
+    /// Covers a StatefulSet that has lost its pin. The result has no revision, and so outdates none of the pods.
+    pub fn adopt(cause: Cause, fresh: &Value) -> Self {
+        Self { cause, first_sizes: Some(sizes(fresh)), template: unmarked(fresh) }
     }
 
     pub fn read(set: &StatefulSet) -> Option<Self> {

@@ -194,12 +194,10 @@ fn a_stored_pin_reads_and_the_same_spec_still_has_the_same_cause() {
 }
 
 #[test]
-fn a_template_of_the_first_release_is_kept_and_outdates_no_pod() {
+fn a_stateful_set_that_lost_its_pin_outdates_no_pod() {
     let template = json!({"spec": {"containers": [{"name": "redis", "image": "redis:7"}]}});
-    let set = json!({"metadata": {"annotations": {"rolecall.dev/template": "0123"}}, "spec": {"selector": {}, "template": template}});
-    let (fresh, cause) = (json!({"spec": {}}), pin(&json!({}), &platform("new"), None).cause);
-    let adopted = Pin::adopt(cause, Some(&serde_json::from_value(set).unwrap()), fresh.clone());
-    assert_eq!((&adopted.template, adopted.revision(), adopted.is_behind(&fresh)), (&template, None, true));
+    let adopted = Pin::adopt(pin(&json!({}), &platform("new"), None).cause, &template);
+    assert_eq!((&adopted.template, adopted.revision(), adopted.is_behind(&template)), (&template, None, true));
 }
 
 #[test]

@@ -68,7 +68,7 @@ impl Set<'_> {
         let pin = match earlier {
             Some(pin) if pin.cause == cause => pin,
             Some(ref pin) if let Some(resized) = pin.resized(&cause, &fresh) => resized,
-            None if self.live().is_some() || has_pods => Pin::adopt(cause, self.live(), fresh),
+            None if self.live().is_some() || has_pods => Pin::adopt(cause, &fresh),
             earlier => {
                 let defaulted = writer.dry_run(desired).await?;
                 Pin::new(cause, fresh, &defaulted.data["spec"]["template"], earlier.as_ref())
