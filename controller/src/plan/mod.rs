@@ -7,6 +7,7 @@ pub mod bootstrap;
 pub mod event;
 pub mod field_conflict;
 pub mod objects;
+pub mod outcomes;
 pub mod ownership;
 pub mod pass;
 pub mod placement;

@@ -57,6 +57,18 @@ impl Objects {
         self.pods.get(&key.pod(component, ordinal)).map(AsRef::as_ref)
     }
 
+    /// A Redis pod that no node has taken, and whose claim is unbound, has no data to wait for.
+    pub fn may_hold_data(&self, key: &Key, ordinal: usize) -> bool {
+        let Some(pod) = self.pod(key, Component::Redis, ordinal) else { return true };
+        let is_blank = |name: &String| {
+            let spec = self.claims.get(name).and_then(|claim| claim.spec.as_ref());
+            spec.is_some_and(|spec| {
+                spec.volume_name.is_none() && spec.data_source.is_none() && spec.data_source_ref.is_none()
+            })
+        };
+        pod.spec.as_ref().is_none_or(|spec| spec.node_name.is_some()) || !pod_state::claims(pod).all(is_blank)
+    }
+
     pub fn membership(&self, key: &Key) -> Option<Membership> {
         Membership::read(self.config_maps.get(&key.membership())?)
     }

@@ -7,9 +7,36 @@ use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::membership::{Membership, REBOOT_PERIOD, Setting};
 use rolecall_redis::info::ServerUsage;
 use rolecall_servers::settings::SettingRefusal;
+use rolecall_servers::snapshot::TopologySnapshot;
+
+use super::objects::Objects;
+use super::{pod_memory, pod_state};
+
+/// Returns the settings of the server with that ordinal, and any that is withheld. It returns `None` without a master,
+/// and for a pod that is leaving.
+pub fn of_server(
+    key: &Key,
+    objects: &Objects,
+    membership: &Membership,
+    snapshot: &TopologySnapshot,
+    master: Option<usize>,
+    ordinal: usize,
+) -> Option<(Vec<Setting>, Option<SettingRefusal>)> {
+    let pod = objects.pod(key, Component::Redis, ordinal).filter(|pod| !pod_state::is_terminating(pod))?;
+    let replica = (master? != ordinal).then_some(&*snapshot.server(ordinal)?.usage);
+    let grant = pod_memory::of_pod(pod)
+        .map(|own| if replica.is_some() { own } else { pod_memory::within_replicas(own, &objects.pods) });
+    Some(settings(
+        membership,
+        pod_state::server(pod, Component::Redis)?,
+        grant,
+        &snapshot.server(master?)?.usage,
+        replica,
+    ))
+}
 
 /// `replica` is `None` for the master itself.
-pub fn settings(
+fn settings(
     membership: &Membership,
     container: &Container,
     grant: Option<Grant>,

@@ -22,6 +22,7 @@ use tokio::sync::watch;
 use crate::k8s::supervise::supervise;
 use crate::k8s::ticker::Changes;
 use crate::plan::objects::Objects;
+use crate::plan::pass::PassInput;
 
 /// An instance, as one pass of `tend` knows it.
 #[derive(Clone, Copy)]
@@ -31,6 +32,12 @@ struct Site<'a> {
     objects: &'a Objects,
     membership: &'a Membership,
     users: &'a Users,
+}
+
+impl<'a> Site<'a> {
+    fn new(context: &'a Context, input: &'a PassInput, users: &'a Users) -> Self {
+        Self { context, key: &input.key, objects: &input.objects, membership: &input.membership, users }
+    }
 }
 
 pub async fn when_leading(context: &Context, key: &Key, objects: watch::Receiver<Objects>, changes: Changes) {
@@ -47,7 +54,7 @@ pub async fn when_leading(context: &Context, key: &Key, objects: watch::Receiver
                     assessed.subscribe(),
                     &applied
                 )),
-                supervise("tend", || operate::keep(
+                supervise("operate", || operate::keep(
                     context,
                     key,
                     objects.clone(),

@@ -7,9 +7,12 @@ use k8s_openapi::api::core::v1::{self as core, PodCondition, ResourceRequirement
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
+use kube::api::{DynamicObject, ObjectMeta};
 use rolecall_api::amounts::Sizes;
 use rolecall_api::layout::MEMORY_VARIABLE;
-use rolecall_api::names::{Component, Key, REVISION_HASH_LABEL, labels};
+use rolecall_api::names::{
+    ANY_POD, Component, Key, PROMOTE_ANNOTATION, REVISION_HASH_LABEL, SWITCHOVER_ANNOTATION, labels,
+};
 use rolecall_api::stored::master_record::Record;
 use rolecall_controller::plan::objects::Objects;
 use rolecall_controller::plan::resize::{ATTEMPT_ANNOTATION, Attempt, SIZES_ANNOTATION};
@@ -33,6 +36,8 @@ pub struct Api {
     pub listed: usize,
     pub record: (Record, u64),
     pub asks_for_switchover: bool,
+    /// A person has named this pod in the annotation for a promotion.
+    pub chosen: Option<usize>,
     pub pods: [[Option<Pod>; MAX_PODS]; 2],
     has_volumes: bool,
 }
@@ -73,14 +78,14 @@ pub struct PodStatus {
 
 pub struct Cache {
     pub api: Api,
-    pub objects: Objects,
+    pub objects: Arc<Objects>,
 }
 
 static POD: LazyLock<core::Pod> = LazyLock::new(|| {
     let variable =
         json!({"name": MEMORY_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}});
     let status = json!({"name": "", "image": "", "imageID": "", "ready": true, "restartCount": 0, "state": {"running": {}}});
-    let spec = json!({"containers": [{"name": "", "env": [variable]}], "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": ""}}]});
+    let spec = json!({"nodeName": "", "containers": [{"name": "", "env": [variable]}], "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": ""}}]});
     from_value(json!({"spec": spec, "status": {"containerStatuses": [status]}})).unwrap()
 });
 
@@ -95,6 +100,7 @@ impl Api {
             listed: scenario.replicas,
             record: Default::default(),
             asks_for_switchover: false,
+            chosen: None,
             pods: Default::default(),
             has_volumes: scenario.storage != Storage::EmptyDir,
         }
@@ -140,7 +146,7 @@ impl Cache {
     pub fn new(api: &Api) -> Self {
         let mut cache = Self {
             api: Api { version: 0, pods: Default::default(), ..api.clone() },
-            objects: Objects::default(),
+            objects: Arc::default(),
         };
         cache.follow(api);
         cache
@@ -158,20 +164,24 @@ impl Cache {
         if self.api.version == api.version {
             return;
         }
-        let key = Key::example();
+        let (key, objects) = (Key::example(), Arc::make_mut(&mut self.objects));
+        let requests = |api: &Api| (api.asks_for_switchover, api.chosen);
+        if self.api.version == 0 || requests(api) != requests(&self.api) {
+            objects.resources.insert(key.name.clone(), resource(&key, api));
+        }
         for component in Component::BOTH {
             let set = api.sets[component as usize];
             if self.api.version == 0 || set != self.api.sets[component as usize] {
-                self.objects.stateful_sets.insert(key.workload(component), stateful_set(component, set));
+                objects.stateful_sets.insert(key.workload(component), stateful_set(component, set));
             }
             let version = |api: &Api, ordinal| api.pod(component, ordinal).map(|pod| pod.version);
             for ordinal in (0..MAX_PODS).filter(|it| version(api, *it) != version(&self.api, *it)) {
                 let name = key.pod(component, ordinal);
                 match api.pod(component, ordinal) {
                     Some(pod) => {
-                        self.objects.pods.insert(name.clone(), pod.object(name, component, api.has_volumes))
+                        objects.pods.insert(name.clone(), pod.object(name, component, api.has_volumes))
                     }
-                    None => self.objects.pods.remove(&name),
+                    None => objects.pods.remove(&name),
                 };
             }
         }
@@ -232,4 +242,12 @@ fn stateful_set(component: Component, Set { template, .. }: Set) -> Arc<Stateful
     pod.containers.push(container(component, template.limit));
     set.status.get_or_insert_default().update_revision = Some(template.hash());
     set.into()
+}
+
+fn resource(key: &Key, api: &Api) -> Arc<DynamicObject> {
+    let switchover = api.asks_for_switchover.then(|| (SWITCHOVER_ANNOTATION.into(), ANY_POD.into()));
+    let promotion = api.chosen.map(|it| (PROMOTE_ANNOTATION.into(), key.pod(Component::Redis, it)));
+    let annotations = Some(switchover.into_iter().chain(promotion).collect());
+    let metadata = ObjectMeta { generation: Some(0), annotations, ..ObjectMeta::default() };
+    DynamicObject { types: None, metadata, data: json!(null) }.into()
 }

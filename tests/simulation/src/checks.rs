@@ -11,7 +11,7 @@ use crate::faults::Storage;
 use crate::redis::{Data, Server};
 use crate::sentinel::DOWN_AFTER;
 use crate::tally::Event;
-use crate::world::{MACHINES, MAX_PODS, Time, World, ordinal_at};
+use crate::world::{FAST_FAILOVER, MACHINES, MAX_PODS, Time, World, ordinal_at};
 
 /// Until then, the target of an aborted switchover may not be a replica again.
 const AFTER_AN_ABORT: Time = 20_000;
@@ -29,6 +29,8 @@ pub enum Breach {
     LesserNodeWon,
     TwoPodsDown,
     RestartedTheMaster,
+    /// Recovery acted in full during a switchover, although no server had crashed or stopped.
+    MistookASwitchover,
     HandedToAStoppingPod,
     /// Although the new master, the Sentinels and the switchover's driver were all well.
     HeldTooLong,
@@ -46,6 +48,7 @@ pub struct Ledger {
     pub breach: Option<Breach>,
     /// Of each acknowledged write, by its number.
     terms: Vec<u32>,
+    last_write_at: Time,
     /// The writes that every pod has had at one time.
     everywhere: Vec<usize>,
     /// The terms of the masters that a Sentinel has named, by epoch and ordinal.
@@ -73,6 +76,12 @@ impl World {
         self.expect(!is_stray, Breach::WriteToAClaimant);
         self.expect(!(is_deposed && is_long_cut_off), Breach::DoomedWrite);
         self.expect(!(self.is_planned() && lacks_writes), Breach::PlannedWorkLostAWrite);
+        let last_write_at = std::mem::replace(&mut self.ledger.last_write_at, self.now);
+        if self.ledger.terms.last().is_some_and(|last| *last < term)
+            && self.now - last_write_at <= FAST_FAILOVER
+        {
+            self.tally.count(Event::FastMasterChange);
+        }
         self.ledger.terms.push(term);
         self.ledger.awaits_a_write = None;
         self.tally.count(Event::Write);
@@ -93,6 +102,15 @@ impl World {
             && (0..MACHINES).all(|it| self.is_ready(Component::Sentinel, it));
         self.ledger.awaits_a_write.take_if(|_| !is_well);
         self.expect(!(is_well && self.is_planned() && self.now - since > HOLD_TIMEOUT), Breach::HeldTooLong);
+    }
+
+    /// Without crashes, a pod that has just been stopped is the only way for the Sentinels' master to be gone.
+    pub fn check_recovery_during_switchover(&mut self) {
+        let is_whole =
+            |it: usize| self.servers[it].as_ref().is_some_and(|it| it.is_master() || it.follows().is_some());
+        let is_watched = self.sentinels.iter().any(|it| it.is_running && it.watch.is_some());
+        let is_mistake = self.is_planned() && is_watched && (0..self.api.listed).all(is_whole);
+        self.expect(!is_mistake, Breach::MistookASwitchover);
     }
 
     pub fn check_target(&mut self, ordinal: usize) {

@@ -139,8 +139,9 @@ impl World {
         // A change of master takes a tick or two, and a fault would seldom hit it by chance.
         let is_changing = !self.switchovers.is_empty()
             || self.sentinels.iter().flat_map(|it| &it.watch).any(Watch::is_failing_over);
+        let rate = if is_changing { 30 } else { self.scenario.rate };
         if self.now < self.scenario.begins_at
-            || !self.chance(if is_changing { 30 } else { self.scenario.rate })
+            || !self.chance(if self.is_clock_fine() { rate / 2 } else { rate })
         {
             return;
         }

@@ -1,27 +1,31 @@
-//! The holder of the lease. It decides from a cache, and acts one call at a time, between others' turns.
+//! The holder of the lease. The controller's own [`Pass`] decides what it does, from a cache and a snapshot.
+//!
+//! This file stands in only for the I/O. It turns each action into calls, and makes them one at a time between the
+//! others' turns, so that any call can fail, come late or be the leader's last. It also models the loop that applies
+//! the StatefulSets, and a person who steps in when the status has asked for one long enough.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 use rolecall_api::memory;
 use rolecall_api::memory::Grant;
 use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::membership::Membership;
-use rolecall_controller::plan::recovery::{Obstacle, Situation};
+use rolecall_controller::plan::outcomes::Applied;
+use rolecall_controller::plan::pass::{Action, PASS_INTERVAL, Pass, PassInput, PassMemory, STEADY_INTERVAL};
+use rolecall_controller::plan::recovery::{Obstacle, Step};
 use rolecall_controller::plan::resize::Attempt;
-use rolecall_controller::plan::rollout::{Next, Progress, Roller, Sight, Turns, Workload, Workloads};
-use rolecall_controller::plan::{pod_memory, recovery, resize, settings};
-use rolecall_servers::snapshot::TopologySnapshot;
+use rolecall_controller::plan::rollout::{Next, Roller, Turns, Workload, Workloads};
+use rolecall_controller::plan::{resize, settings};
 
 use crate::api::{Cache, Set, container};
-use crate::sentinel::{DOWN_AFTER, Watch};
+use crate::sentinel::Watch;
 use crate::switchover::Driver;
 use crate::tally::Event;
 use crate::world::{MACHINES, Time, World};
 
 const LEASE: Time = 10_000;
-const REST: Time = 2000;
 const RESIZE_TIMEOUT: Duration = Duration::from_secs(15);
 const PERSON_COMES_AFTER: Time = 20_000;
 
@@ -29,34 +33,35 @@ pub struct Leader {
     pub machine: usize,
     renewed_at: Time,
     cache: Cache,
-    actions: VecDeque<Action>,
-    rests_until: Time,
-    master_seen_at: Time,
-    asks_since: Option<Time>,
-    obstacle: Option<Obstacle>,
-    /// For the checks: the term of the master that the Sentinels named in its latest snapshot.
-    evidence: Option<u32>,
-    /// For the checks: the uid of the master's pod, when it last planned.
-    planned_around: Option<(usize, u32)>,
-    roller: Roller,
+    memory: PassMemory,
     turns: Turns,
-    /// For the trace.
-    step: Option<Next>,
-    /// The Redis pods' number, and the spec that it was planned for.
+    pass: Option<(PassInput, Pass)>,
+    calls: VecDeque<Call>,
+    next_pass_at: Time,
+    /// After a steady pass the leader rests until then, unless an object changes.
+    rests_until: Option<Time>,
+    /// A rollout's handover from this master is under way.
+    hands_over_from: Option<usize>,
+    /// The apply loop takes the number of Redis pods from here, if the spec is still the one that it was planned for.
     planned: Option<(usize, [Set; 2])>,
+    needs_a_person_since: Option<Time>,
+    /// The checks use the term of the master that the Sentinels named in the latest snapshot.
+    evidence: Option<u32>,
+    /// The checks use the master's ordinal and its pod's uid as of the latest rollout plan.
+    planned_around: Option<(usize, u32)>,
+    /// The trace shows these two only when they change.
+    obstacle: Option<Obstacle>,
+    rollout_step: Option<Next>,
 }
 
+/// One request to the API server or to a member.
 #[derive(Debug)]
-enum Action {
-    /// Says whether the rest of the plan needs it.
-    Heal(recovery::Step, bool),
+enum Call {
     Apply([Set; 2], usize),
     Maxmemory(usize, u64),
     Resize(usize, resize::Step),
-    Restart(Component, usize),
-    HandOver(usize, usize),
-    /// That a person has asked for, from that master if there is one.
-    Switchover(Option<usize>),
+    /// This is an action that takes one call. It comes with the master of its pass.
+    Whole(Action, Option<usize>),
 }
 
 impl World {
@@ -68,12 +73,16 @@ impl World {
             self.drop_driver(Driver::Leader(leader.machine));
             return self.say(format_args!("leader {} loses the lease", leader.machine));
         }
-        if leader.actions.is_empty() {
-            self.pass(&mut leader);
+        if leader.pass.is_none() && leader.calls.is_empty() {
+            self.begin_pass(&mut leader);
         }
-        while let Some(action) = leader.actions.pop_front() {
-            let is_done = self.attempt(&leader, &action);
-            leader.conclude(&action, is_done, self.instant());
+        loop {
+            while leader.calls.is_empty() && leader.pass.is_some() {
+                self.take_action(&mut leader);
+            }
+            let Some(call) = leader.calls.pop_front() else { break };
+            let is_done = self.attempt(&leader, &call);
+            self.conclude_call(&mut leader, &call, is_done);
             if self.is_leaders_last_action() {
                 return self.kill_proxy(leader.machine);
             }
@@ -90,204 +99,190 @@ impl World {
             machine,
             renewed_at: self.now,
             cache: Cache::new(&self.api),
-            actions: VecDeque::new(),
-            rests_until: 0,
-            master_seen_at: self.now,
-            asks_since: None,
-            obstacle: None,
+            memory: PassMemory { roller: Roller::default(), master_seen_at: self.instant() },
+            turns: Turns::new(1),
+            pass: None,
+            calls: VecDeque::new(),
+            next_pass_at: 0,
+            rests_until: None,
+            hands_over_from: None,
+            planned: None,
+            needs_a_person_since: None,
             evidence: None,
             planned_around: None,
-            roller: Roller::default(),
-            turns: Turns::new(1),
-            step: None,
-            planned: None,
+            obstacle: None,
+            rollout_step: None,
         })
     }
 
-    fn pass(&mut self, leader: &mut Leader) {
-        if self.reaches_api(leader.machine) && self.faults.stale_until <= self.now {
+    fn begin_pass(&mut self, leader: &mut Leader) {
+        let me = leader.machine;
+        if self.reaches_api(me) && self.faults.stale_until <= self.now {
             if leader.cache.api.version != self.api.version {
-                leader.rests_until = 0;
+                leader.rests_until = leader.rests_until.and(Some(0));
             }
             leader.cache.follow(&self.api);
         }
-        if leader.rests_until > self.now
-            || self.switchovers.iter().any(|it| it.occupies(leader.machine, self.now))
-            || !self.is_time_to_look()
-        {
+        if leader.next_pass_at.max(leader.rests_until.unwrap_or(0)) > self.now || !self.is_time_to_look() {
             return;
         }
-        let (membership, is_applied) = (Membership::example(leader.cache.api.listed as u8), leader.apply());
-        let snapshot = self.snapshot(leader.machine, membership.redis.len());
-        let master = self.heal(leader, &membership, &snapshot);
-        leader.configure(&membership, &snapshot, master);
-        let is_done = is_applied && self.roll(leader, membership, &snapshot, master);
-        if leader.cache.api.asks_for_switchover {
-            leader.actions.push_back(Action::Switchover(master));
+        if leader.rests_until.take().is_some() {
+            leader.memory.master_seen_at = self.instant();
         }
-        if is_done && master.is_some() && leader.actions.is_empty() {
-            leader.rests_until = self.now + REST;
+        let drives_switchover = self.switchovers.iter().any(|it| it.driver == Some(Driver::Leader(me)));
+        if let Some(from) = leader.hands_over_from.take_if(|_| !drives_switchover) {
+            let has_failed = self.servers[from].as_ref().is_some_and(|it| it.is_master());
+            leader.memory.roller.conclude_handover(has_failed.then(String::new), self.instant());
+        }
+        let membership = Membership::example(leader.cache.api.listed as u8);
+        let workloads = leader.apply().then(|| workloads(&leader.cache, membership.clone()));
+        let input = PassInput {
+            key: Key::example(),
+            objects: leader.cache.objects.clone(),
+            record: leader.cache.api.record.0.clone(),
+            snapshot: self.snapshot(me, membership.redis.len()),
+            membership,
+            topology: self.topology(me),
+            applied: Some(Applied { generation: 0, workloads, has_default_aof: false, problem: None }),
+            overlaps_switchover: self.switchovers.iter().any(|it| it.occupies(me, self.now)),
+            drives_switchover,
+            taken_at: self.timestamp(),
+        };
+        let pass = Pass::new(&input);
+        if input.overlaps_switchover && !pass.is_limited {
+            self.tally.count(Event::RecoveryDuringSwitchover);
+            self.check_recovery_during_switchover();
+        }
+        leader.evidence = self.term_named_in(&input.snapshot);
+        leader.pass = Some((input, pass));
+        // Recovery decides here, at the instant of the snapshot, which is when its choice can be checked.
+        self.take_action(leader);
+        self.review_recovery(leader);
+    }
+
+    /// Asks the pass for its next action, and queues the calls that it takes.
+    fn take_action(&mut self, leader: &mut Leader) {
+        let Some((input, pass)) = &mut leader.pass else { return };
+        let Some(action) = pass.next(input, &mut leader.memory, &mut leader.turns, self.instant()) else {
+            leader.next_pass_at = self.now + PASS_INTERVAL.as_millis() as Time;
+            leader.rests_until =
+                pass.is_steady.then(|| leader.next_pass_at + STEADY_INTERVAL.as_millis() as Time);
+            leader.pass = None;
+            return;
+        };
+        let (PassInput { key, objects, membership, snapshot, .. }, api) = (&*input, &leader.cache.api);
+        let master = pass.master_ordinal();
+        match action {
+            Action::Bootstrap => unreachable!("there is no external master"),
+            Action::Configure { master } => {
+                pass.refusals.redis = vec![Some(Vec::new()); snapshot.servers.len()];
+                for (ordinal, node) in snapshot.answering().filter(|_| self.scenario.resizes) {
+                    let settings = settings::of_server(key, objects, membership, snapshot, master, ordinal);
+                    let bytes =
+                        settings.map(|it| memory::maxmemory(&it.0)).filter(|it| *it != node.usage.maxmemory);
+                    leader.calls.extend(bytes.map(|bytes| Call::Maxmemory(ordinal, bytes)));
+                }
+            }
+            Action::Publish => {
+                let Some(plan) = pass.progress.as_ref().map(|it| &it.plan) else { return };
+                leader.planned = Some((plan.sizes[0], api.wanted));
+                leader.planned_around = master.and_then(|it| {
+                    Some((it, api.pod(Component::Redis, it).filter(|pod| !pod.is_terminating)?.uid))
+                });
+                if leader.rollout_step.replace(plan.next) != Some(plan.next) {
+                    self.say(format_args!("leader {}: {plan:?}", leader.machine));
+                }
+            }
+            Action::Resize(resizes) => {
+                for resize in resizes {
+                    let (_, ordinal) = key.member(resize.pod.metadata.name.as_ref().unwrap()).unwrap();
+                    match &resize.step {
+                        resize::Step::Refuse | resize::Step::Wait(..) | resize::Step::RollOut => continue,
+                        resize::Step::Request(attempt) => {
+                            self.check_resize_request(ordinal, limit_of(attempt), snapshot, master)
+                        }
+                        resize::Step::Record(_) | resize::Step::Finish => {}
+                    }
+                    leader.calls.push_back(Call::Resize(ordinal, resize.step));
+                }
+            }
+            Action::Replace { .. } => {}
+            Action::ServeSwitchover if !api.asks_for_switchover => {}
+            action => leader.calls.push_back(Call::Whole(action, master)),
         }
     }
 
-    fn heal(
-        &mut self,
-        leader: &mut Leader,
-        membership: &Membership,
-        snapshot: &TopologySnapshot,
-    ) -> Option<usize> {
-        let down_for = snapshot.views().filter_map(|(_, watch)| watch.down_for).min();
-        let died_at = down_for.map(|time| self.now.saturating_sub(time.as_millis() as Time + DOWN_AFTER));
-        leader.master_seen_at = leader.master_seen_at.min(died_at.unwrap_or(self.now));
-        let person_comes =
-            !self.has_faults() && leader.asks_since.is_some_and(|at| self.now - at > PERSON_COMES_AFTER);
-
-        let situation = Situation {
-            membership,
-            snapshot,
-            record: &leader.cache.api.record.0,
-            may_hold_data: &vec![true; snapshot.servers.len()],
-            masterless_for: Duration::from_millis(self.now - leader.master_seen_at),
-            chosen: (person_comes && !matches!(leader.obstacle, Some(Obstacle::TwoMasters(..))))
-                .then(|| self.choose_as_a_person(snapshot)),
-        };
-        let plan = recovery::plan(&situation);
-        leader.evidence = self.term_named_in(snapshot);
-        match plan.master {
-            Ok(_) => (leader.master_seen_at, leader.asks_since) = (self.now, None),
+    /// Checks the master that recovery has chosen, and lets a person step in where it cannot choose.
+    fn review_recovery(&mut self, leader: &mut Leader) {
+        let Some((input, pass)) = leader.pass.as_ref().filter(|(_, pass)| !pass.is_limited) else { return };
+        let person_comes = !self.has_faults()
+            && leader.needs_a_person_since.is_some_and(|at| self.now - at > PERSON_COMES_AFTER);
+        match pass.master {
+            Ok(_) => leader.needs_a_person_since = None,
             Err(Obstacle::TwoMasters(named, rival)) if person_comes => self.demote_as_a_person(rival, named),
+            Err(_) if person_comes => {
+                let chosen = Some(self.choose_as_a_person(&input.snapshot));
+                self.api.version += u64::from(std::mem::replace(&mut self.api.chosen, chosen) != chosen);
+            }
             Err(Obstacle::Ambiguous(_) | Obstacle::ScaledAway(_) | Obstacle::TwoMasters(..)) => {
-                _ = leader.asks_since.get_or_insert(self.now)
+                _ = leader.needs_a_person_since.get_or_insert(self.now)
             }
             // A choice from a stale record comes to nothing, since its first step is to write that record.
             Err(Obstacle::Promoting(ordinal))
-                if !person_comes && leader.cache.api.record.1 == self.api.record.1 =>
+                if leader.cache.api.record.1 == self.api.record.1 && leader.cache.api.chosen.is_none() =>
             {
                 self.check_choice(ordinal, leader.evidence)
             }
             Err(_) => {}
         }
-        if leader.obstacle.as_ref() != plan.master.as_ref().err() {
-            leader.obstacle = plan.master.clone().err();
-            self.say(format_args!("leader {}: {:?}", leader.machine, plan.master));
+        if leader.obstacle.as_ref() != pass.master.as_ref().err() {
+            leader.obstacle = pass.master.clone().err();
+            self.say(format_args!("leader {}: {:?}", leader.machine, pass.master));
         }
-        if person_comes && plan.steps.iter().any(|it| matches!(it, recovery::Step::Promote { .. })) {
-            self.tally.count(Event::PersonChose);
-        }
-        leader.actions.extend(plan.steps.into_iter().map(|step| Action::Heal(step, true)));
-        leader.actions.extend(plan.upkeep.into_iter().map(|step| Action::Heal(step, false)));
-        plan.master.ok()
-    }
-
-    /// Says whether there is nothing to do.
-    fn roll(
-        &mut self,
-        leader: &mut Leader,
-        membership: Membership,
-        snapshot: &TopologySnapshot,
-        master: Option<usize>,
-    ) -> bool {
-        let (Cache { api, objects }, key) = (&leader.cache, Key::example());
-        let sight = Sight {
-            key: &key,
-            workloads: &workloads(&leader.cache, membership),
-            objects,
-            snapshot,
-            topology: &self.topology(leader.machine),
-            master,
-            has_had_master: api.record.0.ordinal.is_some(),
-            refusals: &vec![Some(Vec::new()); snapshot.servers.len()],
-            now: self.timestamp(),
-        };
-        let progress = leader.roller.decide(&sight, &mut leader.turns, self.instant());
-        let Some(Progress { plan, resizes, .. }) = progress else { return false };
-        leader.planned = Some((plan.sizes[0], api.wanted));
-        leader.planned_around = master
-            .and_then(|it| Some((it, api.pod(Component::Redis, it).filter(|pod| !pod.is_terminating)?.uid)));
-        if leader.step.replace(plan.next) != Some(plan.next) {
-            self.say(format_args!("leader {}: {plan:?}", leader.machine));
-        }
-        let is_done = plan.next == Next::Done && resizes.is_empty();
-        for resize in resizes {
-            let (_, ordinal) = key.member(resize.pod.metadata.name.as_ref().unwrap()).unwrap();
-            match resize.step {
-                resize::Step::Refuse | resize::Step::Wait(..) | resize::Step::RollOut => {}
-                step => {
-                    if let resize::Step::Request(attempt) = &step {
-                        self.check_resize_request(ordinal, limit_of(attempt), snapshot, master);
-                    }
-                    leader.actions.push_back(Action::Resize(ordinal, step));
-                }
-            }
-        }
-        let action = match (leader.roller.due(self.instant()), master) {
-            _ if api.asks_for_switchover => return is_done,
-            (Some(Next::Restart(component, ordinal)), _) => Action::Restart(component, ordinal),
-            (Some(Next::HandOver { to }), Some(from)) => Action::HandOver(from, to),
-            _ => return is_done,
-        };
-        leader.actions.push_back(action);
-        false
     }
 
     /// A call that fails may have had its effect all the same.
-    fn attempt(&mut self, leader: &Leader, action: &Action) -> bool {
+    fn attempt(&mut self, leader: &Leader, call: &Call) -> bool {
         let fails = self.faults.failing_until > self.now && self.chance(40);
         if fails {
             self.tally.count(Event::FailedCall);
         }
-        let is_done = (!fails || self.chance(50)) && self.act(leader, action).is_some();
-        if is_done && matches!(action, Action::Heal(_, true) | Action::Heal(recovery::Step::Record(_), _)) {
+        let is_done = (!fails || self.chance(50)) && self.call(leader, call).is_some();
+        if is_done && matches!(call, Call::Whole(Action::Recover(_) | Action::Repair(Step::Record(_)), _)) {
             self.ledger.witnessed.extend(leader.evidence);
         }
         self.say(format_args!(
-            "leader {} {}: {action:?}",
+            "leader {} {}: {call:?}",
             leader.machine,
             if is_done { "does" } else { "fails" }
         ));
         is_done && !fails
     }
 
-    fn act(
-        &mut self,
-        Leader { machine: me, cache, planned_around, roller, .. }: &Leader,
-        action: &Action,
-    ) -> Option<()> {
-        let (me, now, api) = (*me, self.now, self.reaches_api(*me).then_some(()));
+    fn conclude_call(&self, leader: &mut Leader, call: &Call, is_done: bool) {
+        let (Call::Whole(action, master), Some((_, pass))) = (call, &mut leader.pass) else { return };
         match *action {
-            Action::Heal(recovery::Step::Record(ref record), _) => {
-                api.and_then(|()| self.compare(self.api.record.1 == cache.api.record.1))?;
-                self.api.version += 1;
-                self.api.record = (record.clone(), self.api.version);
-            }
-            Action::Heal(recovery::Step::Promote { node }, _) => {
-                let has_followed =
-                    self.dial_redis(me, node).ok()?.link.as_ref().is_some_and(|it| it.quiet_since.is_some());
-                self.tell_to_follow(me, node, None).then(|| self.accept_losses(node))?;
-                if cache.api.record.0.size > 0 {
-                    self.tally.count(if has_followed { Event::Rescue } else { Event::ColdStart });
+            Action::Restart(component, ordinal) => {
+                if is_done {
+                    let (name, uid) = leader.cache.identity(component, ordinal);
+                    leader.memory.roller.note_restart(&name, uid);
                 }
+                leader.memory.roller.conclude(None, self.instant());
             }
-            Action::Heal(recovery::Step::Follow { node, master }, _) => {
-                self.tell_to_follow(me, node, Some(master)).then_some(())?
-            }
-            Action::Heal(recovery::Step::Forget { sentinel, .. }, _) => {
-                self.dial_sentinel(me, sentinel).ok()?;
-                self.sentinels[sentinel].watch.take()?;
-            }
-            Action::Heal(
-                ref step @ (recovery::Step::Monitor { sentinel, master, epoch }
-                | recovery::Step::Reset { sentinel, master, epoch }),
-                _,
-            ) => {
-                let removes_first = matches!(step, recovery::Step::Reset { .. });
-                self.dial_sentinel(me, sentinel).ok().filter(|it| removes_first || it.watch.is_none())?;
-                self.sentinels[sentinel].watch = Some(Watch::new(master, 0, now));
-                self.sentinels[sentinel].hear_hello(Some((sentinel + 1) % MACHINES), master, epoch, now);
-                self.note_named(master, epoch);
-            }
-            Action::Heal(recovery::Step::Tune { .. }, _) => unreachable!("no setting changes"),
-            Action::Apply(sets, listed) => {
+            Action::HandOver { .. } => leader.hands_over_from = *master,
+            _ if !is_done => pass.note_failure(action),
+            _ => {}
+        }
+    }
+
+    fn call(
+        &mut self,
+        Leader { machine, cache, planned_around, memory, .. }: &Leader,
+        call: &Call,
+    ) -> Option<()> {
+        let (me, api) = (*machine, self.reaches_api(*machine).then_some(()));
+        match *call {
+            Call::Apply(sets, listed) => {
                 api?;
                 if sets[0].size < self.api.sets[0].size {
                     self.tally.count(Event::ScaleDown);
@@ -295,25 +290,71 @@ impl World {
                 }
                 (self.api.sets, self.api.listed, self.api.version) = (sets, listed, self.api.version + 1);
             }
-            Action::Maxmemory(ordinal, bytes) => {
+            Call::Maxmemory(ordinal, bytes) => {
                 self.dial_redis(me, ordinal).ok()?;
                 self.server(ordinal).maxmemory = bytes;
             }
-            Action::Resize(ordinal, ref step) => api.and_then(|()| self.resize(cache, ordinal, step))?,
-            Action::Restart(component, ordinal) => {
+            Call::Resize(ordinal, ref step) => api.and_then(|()| self.resize(cache, ordinal, step))?,
+            Call::Whole(Action::Recover(ref step) | Action::Repair(ref step), _) => {
+                self.recover(me, cache, step)?
+            }
+            Call::Whole(Action::ForgetChoice, _) => {
+                api?;
+                (self.api.chosen, self.api.version) = (None, self.api.version + 1);
+            }
+            Call::Whole(Action::Restart(component, ordinal), _) => {
                 let (name, uid) = cache.identity(component, ordinal);
-                roller.vet_restart(&name, &uid).ok()?;
+                memory.roller.vet_restart(&name, &uid).ok()?;
                 api.and_then(|()| self.compare(self.api.lives() == cache.api.lives()))?;
                 self.tally.count(Event::Restart);
                 self.check_restart(component, ordinal);
                 self.api.delete_pod(component, ordinal);
             }
-            Action::HandOver(from, to) => self.begin_switchover(Driver::Leader(me), from, Some(to)),
-            Action::Switchover(from) => {
+            Call::Whole(Action::HandOver { to }, from) => {
+                self.begin_switchover(Driver::Leader(me), from?, Some(to))
+            }
+            Call::Whole(Action::ServeSwitchover, from) => {
                 api.and_then(|()| self.compare(self.api.asks_for_switchover))?;
                 (self.api.asks_for_switchover, self.api.version) = (false, self.api.version + 1);
                 self.begin_switchover(Driver::Leader(me), from?, None);
             }
+            Call::Whole(ref action, _) => unreachable!("{action:?} is not one call"),
+        }
+        Some(())
+    }
+
+    fn recover(&mut self, me: usize, cache: &Cache, step: &Step) -> Option<()> {
+        let (now, api) = (self.now, self.reaches_api(me).then_some(()));
+        match *step {
+            Step::Record(ref record) => {
+                api.and_then(|()| self.compare(self.api.record.1 == cache.api.record.1))?;
+                self.api.version += 1;
+                self.api.record = (record.clone(), self.api.version);
+            }
+            Step::Promote { node } => {
+                let has_followed =
+                    self.dial_redis(me, node).ok()?.link.as_ref().is_some_and(|it| it.quiet_since.is_some());
+                self.tell_to_follow(me, node, None).then(|| self.accept_losses(node))?;
+                if cache.api.chosen.is_some() {
+                    self.tally.count(Event::PersonChose);
+                }
+                if cache.api.record.0.size > 0 {
+                    self.tally.count(if has_followed { Event::Rescue } else { Event::ColdStart });
+                }
+            }
+            Step::Follow { node, master } => self.tell_to_follow(me, node, Some(master)).then_some(())?,
+            Step::Forget { sentinel, .. } => {
+                self.dial_sentinel(me, sentinel).ok()?;
+                self.sentinels[sentinel].watch.take()?;
+            }
+            Step::Monitor { sentinel, master, epoch } | Step::Reset { sentinel, master, epoch } => {
+                let removes_first = matches!(step, Step::Reset { .. });
+                self.dial_sentinel(me, sentinel).ok().filter(|it| removes_first || it.watch.is_none())?;
+                self.sentinels[sentinel].watch = Some(Watch::new(master, 0, now));
+                self.sentinels[sentinel].hear_hello(Some((sentinel + 1) % MACHINES), master, epoch, now);
+                self.note_named(master, epoch);
+            }
+            Step::Tune { .. } => unreachable!("no setting changes"),
         }
         Some(())
     }
@@ -352,20 +393,7 @@ impl World {
 }
 
 impl Leader {
-    fn conclude(&mut self, action: &Action, is_done: bool, now: Instant) {
-        match *action {
-            Action::Heal(_, true) if !is_done => self.actions.retain(|it| !matches!(it, Action::Heal(..))),
-            Action::Restart(component, ordinal) if is_done => {
-                let (name, uid) = self.cache.identity(component, ordinal);
-                self.roller.note_restart(&name, uid);
-                self.roller.conclude(None, now);
-            }
-            Action::Restart(..) | Action::HandOver(..) => self.roller.conclude(None, now),
-            _ => {}
-        }
-    }
-
-    /// Says whether the StatefulSets and the membership are as they should be for now.
+    /// Models the apply loop, and says whether the StatefulSets and the membership are as they should be for now.
     fn apply(&mut self) -> bool {
         let api = &self.cache.api;
         let planned = self.planned.filter(|(_, spec)| *spec == api.wanted).map(|(size, _)| size);
@@ -374,25 +402,8 @@ impl Leader {
         let leaving = (sets[0].size..api.listed).rfind(|it| api.pod(Component::Redis, *it).is_some());
         let listed = leaving.map_or(sets[0].size, |last| last + 1);
         let is_applied = (sets, listed) == (api.sets, api.listed);
-        self.actions.extend((!is_applied).then_some(Action::Apply(sets, listed)));
+        self.calls.extend((!is_applied).then_some(Call::Apply(sets, listed)));
         is_applied
-    }
-
-    fn configure(&mut self, membership: &Membership, snapshot: &TopologySnapshot, master: Option<usize>) {
-        let (Cache { api, objects }, key) = (&self.cache, Key::example());
-        let Some(usage) = master.and_then(|it| snapshot.server(it)).map(|it| &it.usage) else { return };
-        for (ordinal, node) in snapshot.answering().filter(|_| api.wanted[0].template.limit.is_some()) {
-            let pod = objects
-                .pod(&key, Component::Redis, ordinal)
-                .filter(|it| it.metadata.deletion_timestamp.is_none());
-            let Some((pod, own)) = pod.zip(pod.and_then(pod_memory::of_pod)) else { continue };
-            let replica = (master != Some(ordinal)).then_some(&*node.usage);
-            let grant = if replica.is_some() { own } else { pod_memory::within_replicas(own, &objects.pods) };
-            let server = &pod.spec.as_ref().unwrap().containers[0];
-            let bytes =
-                memory::maxmemory(&settings::settings(membership, server, Some(grant), usage, replica).0);
-            self.actions.extend((bytes != node.usage.maxmemory).then_some(Action::Maxmemory(ordinal, bytes)));
-        }
     }
 }
 

@@ -13,6 +13,10 @@ pub enum Event {
     Rescue,
     PersonChose,
     Switchover,
+    /// A new master took a write within 200 ms of the old master's last one.
+    FastMasterChange,
+    /// The master died during a switchover, and recovery did not wait for that switchover to end.
+    RecoveryDuringSwitchover,
     AbortedSwitchover,
     /// The proxies went on with one whose driver was gone.
     OrphanedSwitchover,

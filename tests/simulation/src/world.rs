@@ -1,6 +1,7 @@
 //! Three machines, their network and the clock. Each runs a proxy, a Sentinel, and every third Redis pod.
 
 use std::fmt::Arguments;
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use rolecall_api::names::Component;
@@ -21,7 +22,11 @@ use crate::tally::Tally;
 /// In milliseconds.
 pub type Time = u64;
 
+/// The clock advances by this much while no role changes.
 pub const TICK: Time = 500;
+/// For this long after a server has changed its role or died, the clock advances by [`FINE_TICK`].
+pub const FAST_FAILOVER: Time = 200;
+const FINE_TICK: RangeInclusive<Time> = 1..=80;
 pub const MACHINES: usize = 3;
 pub const MAX_PODS: usize = 5;
 const TO_CONVERGE: Time = 240_000;
@@ -46,6 +51,9 @@ pub struct World {
     pub tally: Tally,
     /// When the trace got its last line, or would have.
     stirred_at: Time,
+    /// By ordinal, this says which servers took writes as of the last tick.
+    masters: [bool; MAX_PODS],
+    fine_until: Time,
     start: Instant,
     last_id: u32,
     trace: Option<Vec<String>>,
@@ -81,6 +89,8 @@ impl World {
             ledger: Ledger::default(),
             tally: Tally::default(),
             stirred_at: 0,
+            masters: Default::default(),
+            fine_until: 0,
             start: Instant::now(),
             last_id: 0,
             trace: None,
@@ -121,7 +131,14 @@ impl World {
 
     /// Everyone has one turn, in an order of the seed's choosing.
     fn tick(&mut self) -> Result<(), Breach> {
-        self.now += TICK;
+        let masters = self
+            .servers
+            .each_ref()
+            .map(|it| it.as_ref().is_some_and(|it| it.is_master() && it.handover.is_none()));
+        if std::mem::replace(&mut self.masters, masters) != masters {
+            self.fine_until = self.now + FAST_FAILOVER;
+        }
+        self.now += if self.is_clock_fine() { self.rng.u64(FINE_TICK) } else { TICK };
         self.note_who_is_in_touch();
         let mut actors = vec![Actor::Kubernetes, Actor::Leader, Actor::Switchovers];
         actors.extend((0..MAX_PODS).filter(|it| self.servers[*it].is_some()).map(Actor::Redis));
@@ -148,6 +165,10 @@ impl World {
         if let Some(trace) = &mut self.trace {
             trace.push(format!("{:6.1} {words}", self.now as f64 / 1000.0));
         }
+    }
+
+    pub fn is_clock_fine(&self) -> bool {
+        self.now < self.fine_until
     }
 
     pub fn instant(&self) -> Instant {

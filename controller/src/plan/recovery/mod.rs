@@ -5,9 +5,10 @@
 //! to repeat, and the next one is decided from a new snapshot.
 
 mod choose;
+pub mod during_switchover;
 mod repair;
 #[cfg(test)]
-mod test_world;
+pub(super) mod test_world;
 #[cfg(test)]
 mod tests;
 

@@ -197,7 +197,10 @@ fn a_stored_pin_reads_and_the_same_spec_still_has_the_same_cause() {
 fn a_stateful_set_that_lost_its_pin_outdates_no_pod() {
     let template = json!({"spec": {"containers": [{"name": "redis", "image": "redis:7"}]}});
     let adopted = Pin::adopt(pin(&json!({}), &platform("new"), None).cause, &template);
-    assert_eq!((&adopted.template, adopted.revision(), adopted.is_behind(&template)), (&template, None, true));
+    assert_eq!(
+        (&adopted.template, adopted.revision(), adopted.is_behind(&template)),
+        (&template, None, true)
+    );
 }
 
 #[test]

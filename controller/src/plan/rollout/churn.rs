@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use rolecall_api::names::Component;
+use rolecall_api::names::{Component, Key};
 
-use crate::plan::objects::Named;
+use crate::plan::field_conflict::latest_writer;
+use crate::plan::objects::{Named, Objects};
 use crate::plan::pod_state;
 
 const TOO_OFTEN: usize = 3;
@@ -42,6 +43,21 @@ impl Churn {
             lives.cause = disruption.and_then(|it| it.reason.clone()).or(lives.cause.take());
         }
         self.0.values_mut().for_each(|lives| lives.replaced_at.retain(|at| now.duration_since(*at) < WINDOW));
+    }
+
+    /// Returns a message for the status if something else keeps replacing a pod.
+    pub fn describe(&self, key: &Key, objects: &Objects) -> Option<String> {
+        let (pod, cause) = self.worst()?;
+        let set = objects.stateful_sets.get(&key.workload(Component::of_pod(pod)?.0));
+        let clue = match (cause, set.and_then(|set| latest_writer(&set.metadata))) {
+            (Some(cause), _) => format!("Kubernetes gives the cause {cause}"),
+            (None, Some(writer)) => format!("The field manager {writer:?} also writes its StatefulSet"),
+            (None, None) => "Only the API server's audit log shows who deletes it".into(),
+        };
+        let outlook = "Rollouts wait until the spec changes or that is ten minutes ago";
+        Some(format!(
+            "Something else has replaced {pod} three times with no change of spec. {clue}. {outlook}"
+        ))
     }
 
     pub fn expect_restart(&mut self, pod: &str) {

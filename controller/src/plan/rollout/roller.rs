@@ -48,6 +48,14 @@ struct Step {
     failure: Option<String>,
 }
 
+impl Progress {
+    /// Says whether nothing is likely to change before a pod or the spec does.
+    pub fn is_steady(&self) -> bool {
+        self.resizes.iter().all(|it| it.step.is_slow())
+            && (self.is_queued || matches!(self.plan.next, Next::Done | Next::HoldMaster))
+    }
+}
+
 impl Roller {
     pub fn decide(&mut self, sight: &Sight<'_>, turns: &mut Turns, now: Instant) -> Option<Progress> {
         let goal = (sight.workloads.generation, sight.workloads.sets.clone().map(|set| set.revision));
@@ -101,6 +109,13 @@ impl Roller {
             failure,
             ..step
         });
+    }
+
+    /// A handover ends between two passes. By then the rollout may be at another step, which its failure must not delay.
+    pub fn conclude_handover(&mut self, failure: Option<String>, now: Instant) {
+        if self.step.as_ref().is_some_and(|step| matches!(step.next, Next::HandOver { .. })) {
+            self.conclude(failure, now);
+        }
     }
 
     /// A pod is restarted once for one goal.

@@ -24,7 +24,7 @@ use rolecall_servers::snapshot::ManagedView;
 use rolecall_servers::write_probes::FENCE;
 
 use super::objects::is_ready;
-use super::pass::{Applied, Assessment};
+use super::outcomes::{Applied, Assessment};
 use super::stored;
 use crate::plan::bootstrap::Wait;
 use crate::plan::objects::Objects;

@@ -7,7 +7,7 @@ use rolecall_api::resource::Reason;
 
 use super::{Check, Findings, annotations};
 use crate::plan::objects::smallest_volume;
-use crate::plan::pass::Assessment;
+use crate::plan::outcomes::Assessment;
 use crate::plan::placement::crowding;
 use crate::plan::replacement::why_lost;
 use crate::plan::resize::{Delay, Step};

@@ -39,7 +39,7 @@ use writer::{Writer, identity};
 use super::Context;
 use crate::k8s::requests::{Stale, call};
 use crate::plan::objects::Objects;
-use crate::plan::pass::{Applied, Assessment};
+use crate::plan::outcomes::{Applied, Assessment};
 use crate::plan::rollout::{Workload, Workloads};
 use crate::plan::{render, stored};
 

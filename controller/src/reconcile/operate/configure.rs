@@ -15,9 +15,9 @@ use rolecall_servers::{snapshot, switchover};
 use tracing::warn;
 
 use super::users::Admitted;
-use crate::plan::recovery::{Plan, Step};
+use crate::plan::recovery::Step;
+use crate::plan::settings;
 use crate::plan::settings::Refusals;
-use crate::plan::{pod_memory, pod_state, settings};
 use crate::reconcile::Site;
 
 /// A pod that repairs its own replica has begun by then. If both did it, the master would fork twice.
@@ -48,14 +48,12 @@ struct Given {
 
 impl Configured {
     /// A Sentinel loses its settings in a reset, even in one that seemed to fail.
-    pub(super) fn note_resets(&mut self, plan: &Plan) {
-        for step in &plan.upkeep {
-            if let Step::Reset { sentinel, .. } = step {
-                self.sentinels.remove(sentinel);
-            }
-            if let Step::Reset { sentinel, .. } | Step::Monitor { sentinel, .. } = step {
-                self.failover_names.remove(sentinel);
-            }
+    pub(super) fn note_reset(&mut self, step: &Step) {
+        if let Step::Reset { sentinel, .. } = step {
+            self.sentinels.remove(sentinel);
+        }
+        if let Step::Reset { sentinel, .. } | Step::Monitor { sentinel, .. } = step {
+            self.failover_names.remove(sentinel);
         }
     }
 
@@ -74,21 +72,12 @@ impl Configured {
             .await;
         let (mut earlier, mut redis) = (std::mem::take(&mut self.redis), vec![None; snapshot.servers.len()]);
         for (ordinal, node) in snapshot.answering().filter(|(_, node)| !node.loading) {
-            let (run_id, pod) = (node.run_id.to_string(), objects.pod(key, Component::Redis, ordinal));
-            let container = pod
-                .filter(|pod| !pod_state::is_terminating(pod))
-                .and_then(|pod| pod_state::server(pod, Component::Redis));
+            let run_id = node.run_id.to_string();
             let mut done = earlier.remove(&run_id);
-            if let Some((container, master_node)) =
-                container.zip(master.and_then(|master| snapshot.server(master)))
+            if let Some((settings, withheld)) =
+                settings::of_server(key, objects, membership, snapshot, master, ordinal)
             {
                 let server = ServerAdmin { address: membership.addresses(Component::Redis)[ordinal], users };
-                let replica = (master != Some(ordinal)).then_some(&*node.usage);
-                let grant = pod.and_then(pod_memory::of_pod).map(|own| {
-                    if replica.is_some() { own } else { pod_memory::within_replicas(own, &objects.pods) }
-                });
-                let (settings, withheld) =
-                    settings::settings(membership, container, grant, &master_node.usage, replica);
                 let priority = wrong_priority(membership, node);
                 let given =
                     Given { settings, withheld, announced: server.address.ip().to_string(), priority };

@@ -192,7 +192,7 @@ impl Site<'_> {
         self.tell_redis(ordinal, &[&user, &password, &port]).await
     }
 
-    async fn tell_redis<const N: usize>(
+    pub(super) async fn tell_redis<const N: usize>(
         &self,
         ordinal: usize,
         commands: &[&[&str]; N],

@@ -1,4 +1,17 @@
-//! Surveys an instance again and again, and does what [`heal`] and the rollout decide.
+//! The loop that acts on an instance's servers.
+//!
+//! Each pass takes a snapshot of the servers, and carries out the actions that [`Pass`] returns for it. `plan::pass`
+//! gives the order of the stages and their conditions. Each stage's I/O is one file here:
+//!
+//! | Stage | File |
+//! |---|---|
+//! | Bootstrap | `external_master` |
+//! | Recover | `recover` |
+//! | Configure | `configure`, with `users` |
+//! | Resize | `resize`, with `preempt` |
+//! | Replace | `replace` |
+//! | RollOut | `roll_out` |
+//! | Switchover | `switchover`, whose driver runs beside the passes so that it never delays recovery |
 
 mod configure;
 mod external_master;
@@ -13,257 +26,186 @@ mod users;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use configure::Configured;
 use external_master::Bootstrapper;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PatchParams};
-use recover::Actor;
 use replace::Replacer;
 use resize::Resizer;
-use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION, SWITCHOVER_ANNOTATION};
-use rolecall_api::resource::Reason;
-use rolecall_redis::info::ServerInfo;
+use rolecall_api::names::Key;
+use rolecall_api::stored::users::Users;
 use rolecall_servers::snapshot::TopologySnapshot;
-use serde_json::json;
+use switchover::{DriverState, SwitchoverTask};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::{Context, Site};
-use crate::k8s::requests::call;
 use crate::k8s::supervise::ErrorLog;
 use crate::k8s::ticker::Changes;
-use crate::plan::bootstrap::Wait;
 use crate::plan::objects::Objects;
-use crate::plan::pass::{Applied, Assessment};
-use crate::plan::recovery::{Obstacle, Plan, Situation, Step};
-use crate::plan::rollout::{Next, Roller, Sight, Workloads};
-use crate::plan::settings::Refusals;
-use crate::plan::{pod_state, recovery, stored};
+use crate::plan::outcomes::{Applied, Assessment};
+use crate::plan::pass::{Action, PASS_INTERVAL, Pass, PassInput, PassMemory, STEADY_INTERVAL};
+use crate::plan::rollout::Roller;
+use crate::plan::stored;
 
-const SOON: Duration = Duration::from_millis(300);
-const WHILE_STEADY: Duration = Duration::from_secs(2);
-/// In a large fleet, steady instances are surveyed this far apart. The probes tell of what is urgent.
+/// In a large fleet, the passes of steady instances are this far apart. The proxy's probes tell of what is urgent.
 const BETWEEN_INSTANCES: Duration = Duration::from_millis(100);
 
-struct Tender<'a> {
+struct Operator<'a> {
     context: &'a Context,
     key: &'a Key,
     applied: watch::Receiver<Option<Applied>>,
-    outcome: &'a watch::Sender<Option<Arc<Assessment>>>,
-    configured: Configured,
+    assessed: &'a watch::Sender<Option<Arc<Assessment>>>,
+    switchovers: &'a SwitchoverTask,
+    memory: PassMemory,
     bootstrapper: Bootstrapper,
-    roller: Roller,
+    configured: Configured,
     resizer: Resizer,
-    master_seen_at: Instant,
-    errors: [ErrorLog; 3],
+    recovery_errors: ErrorLog,
+    replacement_errors: ErrorLog,
+    switchover_errors: ErrorLog,
 }
 
 pub async fn keep(
     context: &Context,
     key: &Key,
-    mut objects: watch::Receiver<Objects>,
-    mut changes: Changes,
+    objects: watch::Receiver<Objects>,
+    changes: Changes,
     applied: watch::Receiver<Option<Applied>>,
-    outcome: &watch::Sender<Option<Arc<Assessment>>>,
+    assessed: &watch::Sender<Option<Arc<Assessment>>>,
 ) {
-    let ((configured, bootstrapper, roller, resizer, errors), master_seen_at) =
-        (Default::default(), Instant::now());
-    let mut tender = Tender {
+    let switchovers = SwitchoverTask::default();
+    let mut operator = Operator {
         context,
         key,
         applied,
-        outcome,
-        configured,
-        bootstrapper,
-        roller,
-        resizer,
-        master_seen_at,
-        errors,
+        assessed,
+        switchovers: &switchovers,
+        memory: PassMemory { roller: Roller::default(), master_seen_at: Instant::now() },
+        bootstrapper: Bootstrapper::default(),
+        configured: Configured::default(),
+        resizer: Resizer::default(),
+        recovery_errors: ErrorLog::default(),
+        replacement_errors: ErrorLog::default(),
+        switchover_errors: ErrorLog::default(),
     };
     context.turns().expect(key, Instant::now());
-    loop {
-        // Read before the snapshot: a write of the record then proves that nobody else acted meanwhile.
-        let now = objects.borrow_and_update().clone();
-        changes.mark_unchanged();
-        let is_readable = stored::check(key, &now).is_ok();
-        if !is_readable {
-            // The last assessment would go stale, and other instances must not wait for this one's turn.
-            outcome.send_replace(None);
-            context.turns().release(key);
-        }
-        let Some(actor) = Actor::new(context, key, &now).filter(|_| is_readable) else {
-            let _ = objects.changed().await;
-            // Nobody looked for the master meanwhile, so that time does not count as time without one.
-            tender.master_seen_at = Instant::now();
-            continue;
-        };
-        let is_steady = tender.pass(actor, &now).await;
-        sleep(SOON).await;
-        if is_steady {
-            let pause = WHILE_STEADY.max(BETWEEN_INSTANCES * context.fleet.size() as u32);
-            tokio::select! {
-                _ = timeout(pause, changes.changed()) => {}
-                Ok(()) = tender.applied.changed() => {}
-            }
-            // The probes saw it until now. A long pause must not pass for a long time without a master.
-            tender.master_seen_at = Instant::now();
-        }
-    }
+    tokio::join!(operator.run(objects, changes), switchovers.run(context));
 }
 
-impl Tender<'_> {
-    /// Returns whether there is nothing to do.
-    async fn pass(&mut self, mut actor: Actor<'_>, objects: &Objects) -> bool {
-        let (context, key) = (self.context, self.key);
-        let calm = context.fleet.calm(key);
-        let snapshot = TopologySnapshot::take(&actor.membership, &actor.users).await;
-        // In the middle of a switchover, the servers look as if they needed healing.
-        if calm.is_none() || context.fleet.calm(key) != calm {
-            return false;
+impl Operator<'_> {
+    async fn run(&mut self, mut objects: watch::Receiver<Objects>, mut changes: Changes) {
+        loop {
+            let cached = objects.borrow_and_update().clone();
+            changes.mark_unchanged();
+            if let Some((input, users)) = self.observe(cached).await {
+                let is_steady = self.pass(&input, &users).await;
+                sleep(PASS_INTERVAL).await;
+                if !is_steady {
+                    continue;
+                }
+                let pause = STEADY_INTERVAL.max(BETWEEN_INSTANCES * self.context.fleet.size() as u32);
+                tokio::select! {
+                    _ = timeout(pause, changes.changed()) => {}
+                    Ok(()) = self.applied.changed() => {}
+                }
+            } else {
+                let _ = objects.changed().await;
+            }
+            // No pass looked for the master meanwhile, so that time does not count as time without one.
+            self.memory.master_seen_at = Instant::now();
         }
-        let plan = self.heal(&mut actor, objects, &snapshot).await;
-        self.configured.note_resets(&plan);
-        let (master, Actor { membership, users, record, .. }) = (plan.master.as_ref().ok().copied(), &actor);
-        let site = Site { context, key, objects, membership, users };
-        let topology = context.fleet.view(key).map(|(_, status)| status).unwrap_or_default();
-        // The proxies go on without the Sentinels, and so must a change of settings.
-        let serving = master.or_else(|| membership.ordinal_of(topology.master.as_ref()?.address));
-        let refusals = match objects.is_paused() {
-            true => Refusals::default(),
-            false => self.configured.update(&site, &snapshot, serving).await,
-        };
-        let applied = self.applied.borrow_and_update().clone();
-        let generation = objects.resource().and_then(|resource| resource.metadata.generation);
-        let workloads = applied.as_ref().and_then(|applied| applied.workloads.as_ref());
-        let is_current = |it: &&Workloads| {
-            Some(it.generation) == generation && it.membership == *membership && !objects.is_paused()
-        };
-        let problem = applied.as_ref().and_then(|it| it.problem.as_ref()).filter(|_| workloads.is_none());
-        if matches!(problem, Some((Reason::InvalidSpec | Reason::OtherWriter, _))) || objects.is_paused() {
-            // It waits for a person, and the others should not.
-            context.turns().release(key);
+    }
+
+    /// Returns whether there was nothing to do.
+    async fn pass(&mut self, input: &Arc<PassInput>, users: &Users) -> bool {
+        let site = Site::new(self.context, input, users);
+        let (mut pass, mut recovered, snapshot) = (Pass::new(input), Ok(()), &input.snapshot);
+        loop {
+            let action = pass.next(input, &mut self.memory, &mut self.context.turns(), Instant::now());
+            let (Some(action), master) = (action, pass.master_ordinal()) else { break };
+            match &action {
+                Action::Bootstrap => {
+                    let chosen = pass.choice.as_ref().ok().copied().flatten();
+                    pass.choice = self.bootstrapper.step(&site, &input.record, snapshot, chosen).await;
+                }
+                Action::Recover(step) | Action::Repair(step) => {
+                    self.configured.note_reset(step);
+                    let result = site.recover(step).await;
+                    recovered = recovered.and(result.inspect_err(|_| pass.note_failure(&action)));
+                }
+                Action::ForgetChoice => recovered = recovered.and(site.forget_choice().await),
+                Action::Configure { master } => {
+                    pass.refusals = self.configured.update(&site, snapshot, *master).await
+                }
+                Action::Publish => self.publish(input, &pass),
+                Action::Resize(resizes) => self.resizer.act(&site, resizes, master).await,
+                Action::Replace { is_applying } => {
+                    let replacer = Replacer { site, snapshot, master, is_applying: *is_applying };
+                    self.replacement_errors.about("replace a pod", replacer.serve().await).await;
+                }
+                Action::Restart(component, ordinal) => {
+                    site.restart(&mut self.memory.roller, *component, *ordinal).await
+                }
+                Action::HandOver { to } => self.switchovers.hand_over(input, users, master, *to),
+                Action::ServeSwitchover => {
+                    let served = self.switchovers.serve_request(self.context, input, users, master).await;
+                    self.switchover_errors.about("run the switchover", served).await;
+                }
+            }
         }
-        let churn = site.watch_churn(&mut self.roller.churn);
-        let progress = workloads.filter(is_current).and_then(|workloads| {
-            let (snapshot, refusals, has_had_master) = (&snapshot, &refusals.redis, record.ordinal.is_some());
-            let sight = Sight {
-                key,
-                workloads,
-                objects,
-                snapshot,
-                topology: &topology,
-                master,
-                has_had_master,
-                refusals,
-                now: Timestamp::now(),
-            };
-            self.roller.decide(&sight, &mut context.turns(), Instant::now())
-        });
-        let next = progress.as_ref().map(|progress| progress.plan.next);
-        let is_copying = plan.master == Err(Obstacle::Bootstrap(Wait::Copying)) && plan.steps.is_empty();
-        let is_steady = (master.is_some() || is_copying)
-            && plan.upkeep.is_empty()
-            && snapshot.servers.iter().all(|node| node.as_ref().is_ok_and(ServerInfo::is_in_sync))
-            && progress.as_ref().is_none_or(|it| it.resizes.iter().all(|it| it.step.is_slow()))
-            && progress.as_ref().map_or(workloads.is_none(), |progress| {
-                progress.is_queued || matches!(progress.plan.next, Next::Done | Next::HoldMaster)
-            });
-        let assessment = Arc::new(Assessment {
-            membership: membership.clone(),
+        self.recovery_errors.about("heal the instance", recovered).await;
+        pass.is_steady
+    }
+
+    /// Returns `None` while the instance's objects are missing or cannot be read.
+    async fn observe(&mut self, objects: Objects) -> Option<(Arc<PassInput>, Users)> {
+        let (fleet, key) = (&self.context.fleet, self.key);
+        if stored::check(key, &objects).is_err() {
+            // The last assessment would go stale, and other instances must not wait for this one's rollout.
+            self.assessed.send_replace(None);
+            self.context.turns().release(key);
+            return None;
+        }
+        objects.resource()?;
+        let (membership, users, record) =
+            (objects.membership(key)?, objects.users(key)?, objects.record(key)?);
+        let (driver, quiet_period) = (self.switchovers.take_state(), fleet.calm(key));
+        if let DriverState::HandedOver { failure } = &driver {
+            self.memory.roller.conclude_handover(failure.clone(), Instant::now());
+        }
+        let snapshot = TopologySnapshot::take(&membership, &users).await;
+        let is_switching = matches!(driver, DriverState::Switching(_));
+        let input = PassInput {
+            key: key.clone(),
+            objects: objects.into(),
+            membership,
+            record,
             snapshot,
-            master: plan.master,
-            refusals,
-            progress,
-            churn,
+            topology: fleet.view(key).map(|(_, status)| status).unwrap_or_default(),
+            applied: self.applied.borrow_and_update().clone(),
+            overlaps_switchover: is_switching || quiet_period.is_none() || fleet.calm(key) != quiet_period,
+            drives_switchover: is_switching || matches!(driver, DriverState::Reporting),
+            taken_at: Timestamp::now(),
+        };
+        Some((input.into(), users))
+    }
+
+    fn publish(&self, input: &PassInput, pass: &Pass) {
+        self.assessed.send_replace(Some(Arc::new(Assessment {
+            membership: input.membership.clone(),
+            snapshot: input.snapshot.clone(),
+            master: pass.master.clone(),
+            refusals: pass.refusals.clone(),
+            progress: pass.progress.clone(),
+            churn: self.memory.roller.churn.describe(self.key, &input.objects),
             resize_failure: self.resizer.failure(),
             why_no_room: self.resizer.why_no_room(),
-        });
-        self.outcome.send_replace(Some(assessment.clone()));
-
-        if let Some(progress) = &assessment.progress {
-            self.resizer.act(&site, &progress.resizes, master).await;
-        }
-        // Whatever a person asks for comes first, and outdates the snapshot.
-        if next.is_some() && objects.annotation(SWITCHOVER_ANNOTATION).is_none() {
-            site.roll(&mut self.roller, master).await;
-        }
-        self.errors[1].about("run the switchover", site.serve_switchover(master).await).await;
-        if applied.is_some() {
-            let (snapshot, is_applying) = (&assessment.snapshot, workloads.is_some());
-            let replacer = Replacer { site, snapshot, master, is_applying };
-            self.errors[2].about("replace a pod", replacer.serve().await).await;
-        }
-        is_steady
-    }
-
-    async fn heal(&mut self, actor: &mut Actor<'_>, objects: &Objects, snapshot: &TopologySnapshot) -> Plan {
-        // The master may have died long before this pod took the lease.
-        let down_for = snapshot.views().filter_map(|(_, watch)| watch.down_for).min();
-        let died_at =
-            down_for.and_then(|time| Instant::now().checked_sub(time + actor.membership.down_after()));
-        self.master_seen_at = died_at.map_or(self.master_seen_at, |died_at| died_at.min(self.master_seen_at));
-        let (choice, ordinals) = (objects.annotation(PROMOTE_ANNOTATION), 0..snapshot.servers.len());
-        let may_hold_data: Vec<_> = ordinals.clone().map(|it| may_hold_data(self.key, it, objects)).collect();
-        let chosen =
-            ordinals.clone().find(|ordinal| choice == Some(&self.key.pod(Component::Redis, *ordinal)));
-        let site = Site {
-            context: self.context,
-            key: self.key,
-            objects,
-            membership: &actor.membership,
-            users: &actor.users,
-        };
-        let mut plan = match self.bootstrapper.step(&site, &actor.record, snapshot, chosen).await {
-            Ok(chosen) => recovery::plan(&Situation {
-                membership: &actor.membership,
-                snapshot,
-                record: &actor.record,
-                may_hold_data: &may_hold_data,
-                masterless_for: self.master_seen_at.elapsed(),
-                chosen,
-            }),
-            Err(plan) => plan,
-        };
-        if objects.is_paused() {
-            // A later cold start still needs to know who was master.
-            plan.steps.clear();
-            plan.upkeep.retain(|step| matches!(step, Step::Record(_)));
-        }
-        let mut acted = actor.carry_out(&plan).await;
-        if plan.master.is_ok() {
-            self.master_seen_at = Instant::now();
-            if choice.is_some() {
-                acted = acted.and(forget_choice(self.context, self.key).await);
-            }
-        }
-        self.errors[0].about("heal the instance", acted).await;
-        plan
+        })));
     }
 }
 
-impl Drop for Tender<'_> {
+impl Drop for Operator<'_> {
     fn drop(&mut self) {
         self.context.turns().release(self.key);
     }
-}
-
-/// A pod that no node has taken, and whose claim is unbound, has nothing to wait for.
-fn may_hold_data(key: &Key, ordinal: usize, objects: &Objects) -> bool {
-    let Some(pod) = objects.pod(key, Component::Redis, ordinal) else { return true };
-    let is_blank = |name: &String| {
-        let spec = objects.claims.get(name).and_then(|claim| claim.spec.as_ref());
-        spec.is_some_and(|spec| {
-            spec.volume_name.is_none() && spec.data_source.is_none() && spec.data_source_ref.is_none()
-        })
-    };
-    pod.spec.as_ref().is_none_or(|spec| spec.node_name.is_some()) || !pod_state::claims(pod).all(is_blank)
-}
-
-/// Left in place, it would decide some later cold start.
-async fn forget_choice(context: &Context, key: &Key) -> Result<()> {
-    let patch = Patch::Merge(json!({"metadata": {"annotations": {PROMOTE_ANNOTATION: null}}}));
-    call(context.resources(Some(&key.namespace)).patch_metadata(&key.name, &PatchParams::default(), &patch))
-        .await
-        .map(drop)
 }

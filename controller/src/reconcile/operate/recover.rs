@@ -7,10 +7,10 @@ use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
-use rolecall_api::names::{Component, Key, RECORD_ANNOTATION, sentinel_id};
+use rolecall_api::names::{Component, PROMOTE_ANNOTATION, RECORD_ANNOTATION, sentinel_id};
 use rolecall_api::stored::master_record::Record;
-use rolecall_api::stored::membership::{Membership, QUORUM, REBOOT_PERIOD};
-use rolecall_api::stored::users::{User, Users};
+use rolecall_api::stored::membership::{QUORUM, REBOOT_PERIOD};
+use rolecall_api::stored::users::User;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::reply::Reply;
@@ -20,49 +20,14 @@ use serde_json::json;
 use tracing::info;
 
 use crate::k8s::requests::call;
-use crate::plan::event::{EventReason, Notice};
-use crate::plan::objects::Objects;
-use crate::plan::recovery::{Plan, Step};
-use crate::reconcile::{Context, events};
+use crate::plan::event::EventReason;
+use crate::plan::recovery::Step;
+use crate::reconcile::Site;
 
 const RECORDED_AT_ANNOTATION: &str = "rolecall.dev/last-master-recorded-at";
 
-pub struct Actor<'a> {
-    context: &'a Context,
-    key: &'a Key,
-    pub membership: Membership,
-    pub users: Users,
-    pub record: Record,
-    record_version: Option<String>,
-    resource_uid: Option<String>,
-}
-
-impl<'a> Actor<'a> {
-    pub fn new(context: &'a Context, key: &'a Key, objects: &Objects) -> Option<Self> {
-        let secret = objects.secrets.get(&key.internal_secret())?;
-        Some(Self {
-            context,
-            key,
-            membership: objects.membership(key)?,
-            users: objects.users(key)?,
-            record: objects.record(key)?,
-            record_version: secret.resource_version(),
-            resource_uid: objects.resource()?.uid(),
-        })
-    }
-
-    pub async fn carry_out(&mut self, plan: &Plan) -> Result<()> {
-        for step in &plan.steps {
-            self.take(step).await?;
-        }
-        let mut outcome = Ok(());
-        for step in &plan.upkeep {
-            outcome = outcome.and(self.take(step).await);
-        }
-        outcome
-    }
-
-    async fn take(&self, step: &Step) -> Result<()> {
+impl Site<'_> {
+    pub(super) async fn recover(&self, step: &Step) -> Result<()> {
         let (redis, sentinel) =
             (|node| self.key.pod(Component::Redis, node), |it| self.key.pod(Component::Sentinel, it));
         let (doing, result) = match *step {
@@ -72,7 +37,7 @@ impl<'a> Actor<'a> {
                 let followed = snapshot::follow(
                     self.address(Component::Redis, node),
                     self.address(Component::Redis, master),
-                    &self.users,
+                    self.users,
                 );
                 (format!("make {} follow {}", redis(node), redis(master)), followed.await)
             }
@@ -97,31 +62,33 @@ impl<'a> Actor<'a> {
         Ok(())
     }
 
+    pub(super) async fn forget_choice(&self) -> Result<()> {
+        let patch = Patch::Merge(json!({"metadata": {"annotations": {PROMOTE_ANNOTATION: null}}}));
+        let api = self.context.resources(Some(&self.key.namespace));
+        call(api.patch_metadata(&self.key.name, &PatchParams::default(), &patch)).await.map(drop)
+    }
+
     /// A lease is no fence, but this compare-and-swap is: the time makes each write a change.
     async fn write_record(&self, record: &Record) -> Result<()> {
+        let version =
+            self.objects.secrets.get(&self.key.internal_secret()).and_then(|it| it.resource_version());
         let annotations = json!({RECORD_ANNOTATION: json!(record).to_string(), RECORDED_AT_ANNOTATION: Timestamp::now().to_string()});
-        let patch = Patch::Merge(
-            json!({"metadata": {"resourceVersion": self.record_version, "annotations": annotations}}),
-        );
+        let patch =
+            Patch::Merge(json!({"metadata": {"resourceVersion": version, "annotations": annotations}}));
         let api = self.context.api::<Secret>(self.key);
         call(api.patch_metadata(&self.key.internal_secret(), &PatchParams::default(), &patch)).await.map(drop)
     }
 
     async fn promote(&self, node: usize) -> Result<()> {
         let pod = self.key.pod(Component::Redis, node);
-        let promoted = self.tell_redis(node, &["REPLICAOF", "NO", "ONE"]).await;
+        let promoted = self.tell_redis(node, &[&["REPLICAOF", "NO", "ONE"]]).await;
         promoted.with_context(|| format!("promote {pod}"))?;
-        let why = if self.record.ordinal.is_none() {
+        let why = if self.objects.record(self.key).is_none_or(|it| it.ordinal.is_none()) {
             "the instance has had no master"
         } else {
             "Sentinel could not replace the last master"
         };
-        let notice = Notice {
-            is_warning: false,
-            reason: EventReason::Promoted,
-            message: format!("Promoted {pod}, since {why}"),
-        };
-        events::publish(self.context, self.key, self.resource_uid.clone(), notice).await;
+        self.tell(EventReason::Promoted, false, format!("Promoted {pod}, since {why}")).await;
         Ok(())
     }
 
@@ -131,7 +98,7 @@ impl<'a> Actor<'a> {
         let name = self.membership.master_name.as_str();
         // It forgets its vote and any news too, and the snapshot can be a second old.
         let seen =
-            snapshot::ask_sentinel(self.address(Component::Sentinel, sentinel), name, &self.users).await?;
+            snapshot::ask_sentinel(self.address(Component::Sentinel, sentinel), name, self.users).await?;
         if !seen.view.is_some_and(|it| it.is_settled_on(self.address(Component::Redis, master), epoch)) {
             return Err(RedisError::Other("its master has just changed or gone down".into()));
         }
@@ -188,14 +155,10 @@ impl<'a> Actor<'a> {
         snapshot::command(
             self.address(Component::Sentinel, sentinel),
             Component::Sentinel,
-            &self.users,
+            self.users,
             commands,
         )
         .await
-    }
-
-    async fn tell_redis(&self, node: usize, words: &[&str]) -> RedisResult<Reply> {
-        snapshot::command(self.address(Component::Redis, node), Component::Redis, &self.users, &[words]).await
     }
 
     fn address(&self, component: Component, ordinal: usize) -> SocketAddr {

@@ -1,5 +1,16 @@
-//! Runs a rollout's switchover, or the one that the resource's annotation asks for: that at most once, and on record.
+//! Drives the switchovers of a rollout, and those that the resource's annotation asks for.
+//!
+//! A pass only starts one. [`SwitchoverTask::run`] drives it beside the passes, which go on with recovery meanwhile. A
+//! person's request is run at most once, and is on record in the status.
+//!
+//! | [`DriverState`] | Meaning | Next |
+//! |---|---|---|
+//! | `Idle` | A pass may start a switchover | `Switching` |
+//! | `Switching` | The servers are changing roles | `Reporting` |
+//! | `Reporting` | The outcome is being written to the API server | `Idle`, or `HandedOver` for a rollout |
+//! | `HandedOver` | The next pass tells the rollout of the outcome | `Idle` |
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -10,74 +21,154 @@ use rolecall_api::digest::random_password;
 use rolecall_api::names::{ANY_POD, Component, SWITCHOVER_ANNOTATION, SWITCHOVER_ID_ANNOTATION};
 use rolecall_api::resource::{RedisFailoverStatus, SwitchoverStatus};
 use rolecall_api::stored::boot_only::BootOnly;
+use rolecall_api::stored::users::Users;
 use rolecall_proxy::failover::{SwitchoverError, SwitchoverProgress, SwitchoverRequest};
 use rolecall_servers::switchover;
 use serde_json::json;
+use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::k8s::requests::call;
+use crate::k8s::supervise::ErrorLog;
 use crate::plan::event::EventReason;
-use crate::reconcile::Site;
+use crate::plan::pass::PassInput;
+use crate::reconcile::{Context, Site};
 
 const WRITE_ATTEMPTS: usize = 5;
 const LONGEST_ID: usize = 64;
 
-impl Site<'_> {
-    pub async fn serve_switchover(&self, master: Option<usize>) -> Result<()> {
-        let Some(resource) = self.objects.resource() else { return Ok(()) };
-        let Some(wanted) = resource.annotations().get(SWITCHOVER_ANNOTATION) else {
-            return self.close_abandoned(resource).await;
+#[derive(Default)]
+pub(super) struct SwitchoverTask(watch::Sender<DriverState>);
+
+#[derive(Clone, Default)]
+pub(super) enum DriverState {
+    #[default]
+    Idle,
+    Switching(Arc<SwitchoverJob>),
+    Reporting,
+    HandedOver {
+        failure: Option<String>,
+    },
+}
+
+pub(super) struct SwitchoverJob {
+    input: Arc<PassInput>,
+    users: Users,
+    master: Option<usize>,
+    /// This is the name of a pod, or [`ANY_POD`].
+    target: String,
+    /// A person's request has a record in the status. A rollout's handover has none.
+    record: Option<SwitchoverStatus>,
+}
+
+impl SwitchoverTask {
+    /// Drives each switchover that a pass starts.
+    pub async fn run(&self, context: &Context) {
+        let (mut states, mut errors) = (self.0.subscribe(), ErrorLog::default());
+        loop {
+            let state = states.borrow_and_update().clone();
+            let DriverState::Switching(job) = state else {
+                let _ = states.changed().await;
+                continue;
+            };
+            let (site, mut status) =
+                (Site::new(context, &job.input, &job.users), job.record.clone().unwrap_or_default());
+            status.from = job.master.map(|ordinal| site.key.pod(Component::Redis, ordinal));
+            let (result, failure) = match site.request(&job.target, job.master) {
+                Ok(request) => (site.run(&request, &mut status).await, None),
+                Err(why) => (Err(SwitchoverError::Refused(why.clone())), Some(why)),
+            };
+            self.0.send_replace(DriverState::Reporting);
+            status.phase = SwitchoverStatus::phase_after(&result).into();
+            status.message = result.err().map(|failure| site.in_our_terms(&failure.to_string()));
+            if job.record.is_some() {
+                errors.about("run the switchover", site.record_outcome(&status).await).await;
+                self.0.send_replace(DriverState::Idle);
+            } else {
+                // The rollout reports a failure itself.
+                if status.message.is_none() {
+                    site.announce(&status).await;
+                }
+                self.0.send_replace(DriverState::HandedOver { failure: failure.or(status.message) });
+            }
+        }
+    }
+
+    /// Returns the state. It returns the outcome of a handover only once.
+    pub fn take_state(&self) -> DriverState {
+        let state = self.0.borrow().clone();
+        if matches!(state, DriverState::HandedOver { .. }) {
+            self.0.send_replace(DriverState::Idle);
+        }
+        state
+    }
+
+    pub fn hand_over(&self, input: &Arc<PassInput>, users: &Users, master: Option<usize>, to: usize) {
+        let (target, users) = (input.key.pod(Component::Redis, to), users.clone());
+        self.start(SwitchoverJob { input: input.clone(), users, master, target, record: None });
+    }
+
+    pub async fn serve_request(
+        &self,
+        context: &Context,
+        input: &Arc<PassInput>,
+        users: &Users,
+        master: Option<usize>,
+    ) -> Result<()> {
+        let site = Site::new(context, input, users);
+        let Some(resource) = site.objects.resource() else { return Ok(()) };
+        let Some(target) = resource.annotations().get(SWITCHOVER_ANNOTATION).cloned() else {
+            return site.close_abandoned(resource).await;
         };
         let id = match resource.annotations().get(SWITCHOVER_ID_ANNOTATION) {
             Some(id) => id.chars().take(LONGEST_ID).collect(),
             None => random_password()?.chars().take(8).collect(),
         };
-        let mut status = SwitchoverStatus {
+        let status = SwitchoverStatus {
             id,
             phase: SwitchoverStatus::RUNNING.into(),
             started_at: Timestamp::now().strftime("%FT%TZ").to_string(),
-            from: master.map(|ordinal| self.key.pod(Component::Redis, ordinal)),
+            from: master.map(|ordinal| site.key.pod(Component::Redis, ordinal)),
             ..SwitchoverStatus::default()
         };
         // A manifest that is applied again brings its annotations back.
         let latest = RedisFailoverStatus::of(resource).switchover;
         if latest.is_some_and(|latest| latest.id == status.id && latest.phase != SwitchoverStatus::RUNNING) {
-            return self.remove_request(resource.resource_version()).await;
+            return site.remove_request(resource.resource_version()).await;
         }
         // Each write is a compare-and-swap, so of two leaders only one takes the request.
-        let recorded = self.record(&status, resource.resource_version()).await?;
-        self.remove_request(recorded.resource_version()).await?;
+        let recorded = site.record(&status, resource.resource_version()).await?;
+        site.remove_request(recorded.resource_version()).await?;
+        self.start(SwitchoverJob {
+            input: input.clone(),
+            users: users.clone(),
+            master,
+            target,
+            record: Some(status),
+        });
+        Ok(())
+    }
 
-        let result = match self.request(wanted, master) {
-            Ok(request) => self.run(&request, &mut status).await,
-            Err(why) => Err(SwitchoverError::Refused(why)),
-        };
-        status.phase = SwitchoverStatus::phase_after(&result).into();
-        status.message = result.err().map(|failure| self.in_our_terms(&failure.to_string()));
+    fn start(&self, job: SwitchoverJob) {
+        self.0.send_replace(DriverState::Switching(job.into()));
+    }
+}
+
+impl Site<'_> {
+    async fn record_outcome(&self, status: &SwitchoverStatus) -> Result<()> {
         let mut written = Err(anyhow!("not written"));
         for _ in 0..WRITE_ATTEMPTS {
-            written = self.record(&status, None).await;
+            written = self.record(status, None).await;
             if written.is_ok() {
                 break;
             }
             sleep(Duration::from_secs(1)).await;
         }
-        self.announce(&status).await;
+        self.announce(status).await;
         written.map(drop)
     }
 
-    /// For a rollout, which reports a failure itself.
-    pub async fn hand_over(&self, master: Option<usize>, to: usize) -> Result<(), String> {
-        let request = self.request(&self.key.pod(Component::Redis, to), master)?;
-        let from = master.map(|ordinal| self.key.pod(Component::Redis, ordinal));
-        let mut status =
-            SwitchoverStatus { phase: SwitchoverStatus::SUCCEEDED.into(), from, ..Default::default() };
-        self.run(&request, &mut status).await.map_err(|failure| self.in_our_terms(&failure.to_string()))?;
-        self.announce(&status).await;
-        Ok(())
-    }
-
-    /// Switchovers run in this loop, so one that is still running is no longer being driven.
+    /// A pass gets here only while the driver is idle, so nobody drives a switchover that is on record as running.
     async fn close_abandoned(&self, resource: &DynamicObject) -> Result<()> {
         let latest = RedisFailoverStatus::of(resource).switchover;
         let Some(mut status) = latest.filter(|status| status.phase == SwitchoverStatus::RUNNING) else {

@@ -22,7 +22,7 @@ use crate::k8s::supervise::ErrorLog;
 use crate::k8s::ticker::{Changes, Ticker};
 use crate::plan::event::{EventReason, Notice};
 use crate::plan::objects::Objects;
-use crate::plan::pass::{Applied, Assessment};
+use crate::plan::outcomes::{Applied, Assessment};
 use crate::plan::status::history::PodLog;
 use crate::plan::status::{Findings, annotations, transitions};
 use crate::plan::{status, stored};
