@@ -6,13 +6,13 @@
 mod authority;
 mod client;
 pub mod command_replies;
-#[cfg(feature = "fuzz")]
-pub mod fuzz;
 mod group;
 mod ledger;
 mod load;
 mod port;
 mod process;
+#[cfg(feature = "property")]
+pub mod property;
 mod server;
 mod tls;
 pub mod usage;

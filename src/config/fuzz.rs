@@ -1,14 +1,16 @@
-//! Damaged HAProxy configurations: whatever `convert` makes of one, the proxy must take.
+//! Checks that the proxy accepts whatever `convert` makes of a damaged HAProxy configuration.
 
 use std::path::Path;
 
+use proptest::prelude::*;
+use proptest::sample::select;
 use rolecall_migrate::convert::{ConvertOptions, convert};
-use rolecall_sandbox::fuzz::{self, mutate, pick};
+use rolecall_sandbox::property::{check, damage};
 
 use super::{file, handshake_policy, need_servers, threads, without_login};
 use crate::flags::ProxyFlags;
 
-/// Each with the section to ask for.
+/// Each input comes with the section to ask for.
 const INPUTS: [(&str, Option<&str>); 4] = [
     (include_str!("../../tests/loopback/inputs/haproxy.cfg"), None),
     (include_str!("../../tests/loopback/inputs/redis-ha.cfg"), None),
@@ -16,7 +18,7 @@ const INPUTS: [(&str, Option<&str>); 4] = [
     (include_str!("../../tests/loopback/inputs/several.cfg"), Some("queue")),
 ];
 #[rustfmt::skip]
-const TOKENS: [&str; 32] = [
+const TOKENS: &[&str] = &[
     " ", "\n", "\r", "\"", "'", "\\", "#", "$", "${", "}", "\\x00", "\\xff", "\\r\\n", "\x7f", "\x1b", "é", "\u{a0}", ":", "@",
     "[::]", " ssl ", " disabled ", " from plain ", "\"${A-b}\"", "defaults\n", "backend b\n", " setenv A \"$A$A\"\n",
     " tcp-check connect port 26379 ssl\n", " tcp-check send *2\\r\\n$4\\r\\nAUTH\\r\\n$1\\r\\nx\\r\\n\n",
@@ -25,11 +27,11 @@ const TOKENS: [&str; 32] = [
 
 #[test]
 fn a_haproxy_cfg_gives_an_error_or_a_file_that_the_proxy_takes() {
-    fuzz::run(1500, |rng| {
-        let (input, section) = *pick(rng, &INPUTS);
-        let text = String::from_utf8_lossy(&mutate(rng, input.as_bytes(), &TOKENS)).into_owned();
-        fuzz::show("haproxy.cfg", text.as_bytes());
-        let password_file = rng.bool().then(|| "/etc/redis.pw".into());
+    let damaged = (select(&INPUTS), damage(TOKENS)).prop_map(|((input, section), damage)| {
+        (String::from_utf8_lossy(&damage.apply(input.as_bytes())).into_owned(), section)
+    });
+    check(1500, (damaged, any::<bool>()), |((text, section), has_password_file)| {
+        let password_file = has_password_file.then(|| "/etc/redis.pw".into());
         let options =
             ConvertOptions { section: section.map(Into::into), password_file, ..ConvertOptions::default() };
         let toml = match convert(&text, &options) {
@@ -40,8 +42,7 @@ fn a_haproxy_cfg_gives_an_error_or_a_file_that_the_proxy_takes() {
                 return assert!(has_advice || message.contains("line "), "{message}");
             }
         };
-        fuzz::show("TOML", toml.as_bytes());
-        // All the checks that need neither files nor DNS.
+        // These are all the checks that need neither files nor DNS.
         let mut flags = ProxyFlags { serving: Default::default(), backends: Default::default() };
         file::apply(&mut flags, &toml, Path::new("")).unwrap();
         need_servers(&without_login(&flags.backends).unwrap()).unwrap();

@@ -1,12 +1,14 @@
-//! Damaged and hostile manifests against `convert` and `render`.
+//! Checks that `convert` and `render` give a result or a clear error for damaged and hostile manifests.
 
 use std::sync::LazyLock;
 
-use fastrand::Rng;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
 use rolecall_api::yaml;
 use rolecall_controller::manifest;
 use rolecall_controller::plan::render::Platform;
-use rolecall_sandbox::fuzz::{self, mutate, pick};
+use rolecall_sandbox::property::{self, Damage, assert_finishes, damage, damaged_text};
 use serde_json::{Value, json};
 
 use super::{ConvertOptions, convert, ot};
@@ -17,12 +19,12 @@ const INPUTS: [&str; 3] = [
     include_str!("../../../tests/cluster/every-field.yaml"),
 ];
 #[rustfmt::skip]
-const TOKENS: [&str; 32] = [
+const TOKENS: &[&str] = &[
     " ", "\n", "\r", "\t", "\"", "'", "\\", "#", ": ", "- ", "? ", "[", "]", "{", "}", "&a ", "*a", "<<: ", "!!binary ", "|\n",
     "---\n", "...\n", "~", "no", "0o17", ".inf", ".", "\u{feff}", "\u{85}", "\u{2028}", "\x1b", "é",
 ];
 
-/// Ours as the old operator's too, since the two specs are alike.
+/// Our resource also serves as one of the Spotahome operator's, since the two specs are alike.
 static DOCUMENTS: LazyLock<Vec<Vec<Value>>> = LazyLock::new(|| {
     let theirs = INPUTS[2].replace("rolecall.dev/v1alpha1", "databases.spotahome.com/v1");
     INPUTS.into_iter().chain([&*theirs]).map(|text| yaml::read(text).unwrap()).collect()
@@ -30,25 +32,23 @@ static DOCUMENTS: LazyLock<Vec<Vec<Value>>> = LazyLock::new(|| {
 
 #[test]
 fn damaged_yaml_gives_an_error_or_a_resource_that_renders() {
-    fuzz::run(150, |rng| {
-        let input = pick(rng, &INPUTS).as_bytes();
-        check(&String::from_utf8_lossy(&mutate(rng, input, &TOKENS)));
-    });
+    property::check(150, damaged_text(select(&INPUTS), TOKENS), |text| check(&text));
 }
 
 #[test]
 fn any_value_in_any_field_gives_an_error_or_a_resource_that_renders() {
-    fuzz::run(150, |rng| {
-        let mut documents = pick(rng, &DOCUMENTS).clone();
-        for _ in 0..rng.u8(1..4) {
-            let index = rng.usize(..documents.len());
-            let mut pointers = Vec::new();
-            list_pointers(&documents[index], "", &mut pointers);
-            let other = documents[index].pointer(pick::<String>(rng, &pointers)).unwrap().clone();
-            change(documents[index].pointer_mut(pick::<String>(rng, &pointers)).unwrap(), other, rng);
+    let changes = vec((any::<[Index; 3]>(), change()), 1..4);
+    let inputs = (any::<Index>(), changes).prop_map(|(input, changes)| {
+        let mut documents = input.get(&DOCUMENTS).clone();
+        for ([document, target, source], change) in changes {
+            let (document, mut pointers) = (document.get_mut(&mut documents), Vec::new());
+            list_pointers(document, "", &mut pointers);
+            let other = document.pointer(source.get::<String>(&pointers)).unwrap().clone();
+            change.apply(document.pointer_mut(target.get::<String>(&pointers)).unwrap(), other);
         }
-        check(&Value::from(documents).to_string());
+        Value::from(documents).to_string()
     });
+    property::check(150, inputs, |text| check(&text));
 }
 
 #[test]
@@ -80,7 +80,7 @@ fn alias_bombs_and_deep_nesting_are_refused() {
 
 #[test]
 fn a_resource_with_very_many_unknown_fields_does_not_hang() {
-    fuzz::ends(|_| {
+    assert_finishes(|| {
         let fields = Value::from_iter((0..40_000).map(|number| (number.to_string(), 1)));
         let resource = json!({
             "apiVersion": "databases.spotahome.com/v1",
@@ -94,7 +94,7 @@ fn a_resource_with_very_many_unknown_fields_does_not_hang() {
 
 #[test]
 fn a_whole_clusters_replications_and_sentinels_do_not_hang() {
-    fuzz::ends(|_| {
+    assert_finishes(|| {
         let object = |kind: &str, number: usize| {
             json!({
                 "apiVersion": "redis.redis.opstreelabs.in/v1beta2",
@@ -110,7 +110,6 @@ fn a_whole_clusters_replications_and_sentinels_do_not_hang() {
 }
 
 fn check(text: &str) {
-    fuzz::show("input", text.as_bytes());
     let platform = Platform::default();
     let render = |text: &str| {
         let objects = yaml::read(&manifest::render(text, "default", &platform)?).unwrap();
@@ -119,7 +118,6 @@ fn check(text: &str) {
     };
     match convert(text, &ConvertOptions::default()) {
         Ok(conversion) => {
-            fuzz::show("output", conversion.text.as_bytes());
             render(&conversion.text).unwrap();
         }
         Err(error) => {
@@ -132,7 +130,7 @@ fn check(text: &str) {
     }
 }
 
-/// It names a place in the input, or says what to give instead.
+/// A clear error names a place in the input, or says what to give instead.
 fn assert_clear(error: &anyhow::Error) {
     let message = format!("{error:#}");
     let marks = ["line ", "spec", "metadata", "apiVersion", "; ", "Give ", "write ", "it holds no"];
@@ -149,33 +147,44 @@ fn list_pointers(value: &Value, pointer: &str, all: &mut Vec<String>) {
     }
 }
 
-fn change(value: &mut Value, other: Value, rng: &mut Rng) {
-    let damaged = |text: &str, rng: &mut Rng| {
-        String::from_utf8_lossy(&mutate(rng, text.as_bytes(), &TOKENS)).into_owned()
-    };
-    match value {
-        _ if rng.u8(..4) == 0 => {
-            let odd = [
-                json!(null),
-                json!(true),
-                json!(-1),
-                json!(1.5),
-                json!(""),
-                json!([]),
-                json!({}),
-                json!([null]),
-            ];
-            *value = if rng.bool() { other } else { pick(rng, &odd).clone() };
+/// A change to one value. What it does depends on that value's type.
+#[derive(Debug)]
+struct Change {
+    ignores_type: bool,
+    variant: bool,
+    choice: Index,
+    damage: Damage,
+}
+
+fn change() -> impl Strategy<Value = Change> {
+    (proptest::bool::weighted(0.25), any::<(bool, Index)>(), damage(TOKENS)).prop_map(
+        |(ignores_type, (variant, choice), damage)| Change { ignores_type, variant, choice, damage },
+    )
+}
+
+impl Change {
+    /// `other` is a value from elsewhere in the same document.
+    fn apply(&self, value: &mut Value, other: Value) {
+        let damaged = |text: &str| String::from_utf8_lossy(&self.damage.apply(text.as_bytes())).into_owned();
+        match value {
+            _ if self.ignores_type => {
+                let odd = json!([null, true, -1, 1.5, "", [], {}, [null]]);
+                *value = if self.variant { other } else { self.choice.get(odd.as_array().unwrap()).clone() };
+            }
+            Value::String(text) => *text = damaged(text),
+            Value::Number(_) => {
+                *value = json!(self.choice.get(&[0, 1, -1, 65_536, i32::MAX.into(), i64::MAX]))
+            }
+            Value::Array(items) => {
+                items.push(items.first().filter(|_| self.variant).cloned().unwrap_or(other))
+            }
+            Value::Object(fields) => {
+                let key = fields.keys().nth(self.choice.index(fields.len() + 1)).cloned().unwrap_or_default();
+                let field = fields.remove(&key).unwrap_or(other);
+                fields.extend(self.variant.then(|| (damaged(&key), field)));
+            }
+            Value::Bool(switch) => *switch = !*switch,
+            Value::Null => *value = other,
         }
-        Value::String(text) => *text = damaged(text, rng),
-        Value::Number(_) => *value = json!(pick(rng, &[0, 1, -1, 65_536, i32::MAX.into(), i64::MAX])),
-        Value::Array(items) => items.push(items.first().filter(|_| rng.bool()).cloned().unwrap_or(other)),
-        Value::Object(fields) => {
-            let key = fields.keys().nth(rng.usize(..=fields.len())).cloned().unwrap_or_default();
-            let field = fields.remove(&key).unwrap_or(other);
-            fields.extend(rng.bool().then(|| (damaged(&key, rng), field)));
-        }
-        Value::Bool(switch) => *switch = !*switch,
-        Value::Null => *value = other,
     }
 }

@@ -7,6 +7,8 @@
 
 mod framing;
 mod migration;
+#[cfg(test)]
+mod properties;
 mod rejection;
 
 use fastrand::Rng;

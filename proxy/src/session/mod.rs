@@ -1,8 +1,6 @@
 //! Follows the protocol state of one client's connection.
 
 mod busy;
-#[cfg(test)]
-mod fuzz;
 mod library;
 mod migration;
 #[cfg(test)]

@@ -1,12 +1,15 @@
-//! Damaged answers against the parsers of INFO and of Sentinel's replies.
+//! Checks that the parsers of INFO and of Sentinel's replies give only sound results for damaged answers.
 
-use fastrand::Rng;
+use proptest::collection::vec;
+use proptest::option;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::info;
 use rolecall_redis::info::{Role, ServerIdentity};
 use rolecall_redis::reply::Reply;
 use rolecall_redis::sentinel::SentinelView;
-use rolecall_sandbox::fuzz::{self, mutate, pick};
+use rolecall_sandbox::property::{check, damaged, damaged_text};
 
 const SERVERS: [&str; 2] = [
     "# Server\nredis_version:6.2.6\nredis_mode:standalone\nrun_id:5f1c0a\n",
@@ -20,23 +23,22 @@ const ROLES: [&str; 3] = [
 ];
 const HISTORY: &str = "master_failover_state:no-failover\nmaster_replid:b7e2\nmaster_replid2:a41d\n\
     master_repl_offset:9\nsecond_repl_offset:6\n\n# Persistence\nloading:0\nasync_loading:0\n";
-/// A line for each of the five replies. `;` parts the records of a list.
+/// It has a line for each of the five replies. `;` separates the records of a list.
 const SENTINEL: &str = "0123abcd\n127.0.0.1 6379\n\
     name mymaster ip 127.0.0.1 port 6379 runid 5f1c0a flags master config-epoch 1 down-after-milliseconds 5000\n\
     ip ::1 port 6380 runid 77aa flags slave,promoted;ip redis-2.internal port 6381 runid  flags s_down,slave\n\
     ip 127.0.0.2 port 26379 runid 99bb flags sentinel;ip 127.0.0.3 port 26379 runid 88cc flags sentinel";
 #[rustfmt::skip]
-const TOKENS: [&str; 16] = [
+const TOKENS: &[&str] = &[
     "\r\n", "\n", " ", ":", ",", "=", ";", "\0", "\x1b[2J", "é", "[::1]", "promoted", "role:master\r\n", "loading:1\r\n",
     "redis_mode:cluster\r\n", "slave1:\r\n",
 ];
 
 #[test]
 fn info_gives_only_what_it_says_and_what_is_safe_to_print() {
-    fuzz::run(10_000, |rng| {
-        let whole = [*pick(rng, &SERVERS), *pick(rng, &ROLES), HISTORY].concat().replace('\n', "\r\n");
-        let text = String::from_utf8_lossy(&mutate(rng, whole.as_bytes(), &TOKENS)).into_owned();
-        fuzz::show("INFO", text.as_bytes());
+    let whole = (select(&SERVERS), select(&ROLES))
+        .prop_map(|(server, role)| [server, role, HISTORY].concat().replace('\n', "\r\n"));
+    check(10_000, damaged_text(whole, TOKENS), |text| {
         assert!(info::records(&text, "slave").count() <= text.matches("slave").count());
         let Some(server) = ServerIdentity::parse(&text).ok().and_then(|identity| identity.describe(&text))
         else {
@@ -61,13 +63,11 @@ fn info_gives_only_what_it_says_and_what_is_safe_to_print() {
 #[test]
 fn a_sentinels_replies_give_only_well_formed_addresses() {
     assert_eq!(<SentinelView>::parse(&replies(SENTINEL.as_bytes())).unwrap().servers().count(), 3);
-    fuzz::run(5000, |rng| {
-        let text = mutate(rng, SENTINEL.as_bytes(), &TOKENS);
-        fuzz::show("replies", &text);
+    let type_change = option::weighted(0.25, (0..5usize, vec(any::<Index>(), 0..3), any::<Index>()));
+    check(5000, (damaged(Just(SENTINEL), TOKENS), type_change), |(text, type_change)| {
         let mut replies = replies(&text);
-        if rng.u8(..4) == 0 {
-            let index = rng.usize(..replies.len());
-            change_a_type(rng, &mut replies[index]);
+        if let Some((index, path, choice)) = type_change {
+            change_a_type(&mut replies[index], &path, choice);
         }
         let Some(sentinel) = <SentinelView>::parse(&replies) else { return };
         assert!(sentinel.id.to_string().len() <= 64);
@@ -89,17 +89,17 @@ fn replies(text: &[u8]) -> [Reply; 5] {
     })
 }
 
-fn change_a_type(rng: &mut Rng, reply: &mut Reply) {
-    match reply {
-        Reply::Array(items) if !items.is_empty() && rng.u8(..4) > 0 => {
-            let index = rng.usize(..items.len());
-            change_a_type(rng, &mut items[index]);
+/// Replaces the value that `path` leads to.
+fn change_a_type(reply: &mut Reply, path: &[Index], choice: Index) {
+    match (reply, path) {
+        (Reply::Array(items), [index, rest @ ..]) if !items.is_empty() => {
+            change_a_type(index.get_mut(items), rest, choice)
         }
-        _ => {
+        (reply, _) => {
             let wrapped = Reply::Array(vec![reply.clone()]);
             let others =
                 [Reply::Null, Reply::Integer(-1), Reply::Error("ERR".into()), Reply::Array(vec![]), wrapped];
-            *reply = pick(rng, &others).clone();
+            *reply = choice.get(&others).clone();
         }
     }
 }
