@@ -8,6 +8,8 @@ pub(crate) mod head;
 pub(crate) mod length;
 pub(crate) mod reply;
 pub(crate) mod request;
+#[cfg(test)]
+pub(crate) mod tests;
 pub(crate) mod words;
 
 pub(crate) use batch::{LARGE_PAYLOAD, MAX_SHARED_PIPELINE, ShareableBatch};
