@@ -1,17 +1,17 @@
-//! Which commands may travel on a connection that other clients use too.
+//! Finds the commands at the front of a buffer that may travel on a connection that other clients use too.
 
 use rolecall_redis::commands::{CommandName, CommandSpec, Sharing};
 
 use super::length::whole_header;
 
-/// From here on a command or a reply gains nothing from sharing, and is better spliced.
+/// From this size on, a command or a reply gains nothing from sharing, and is better spliced.
 pub(crate) const LARGE_PAYLOAD: usize = 16 << 10;
 /// A client with more commands in flight makes batches of its own.
 pub(crate) const MAX_SHARED_PIPELINE: usize = 256;
-/// Of a header such as `$16383\r\n`.
+/// This is the length of a header such as `$16383\r\n`.
 const MAX_HEADER_BYTES: usize = 8;
 
-/// The whole, shareable commands at the front of some bytes.
+/// Measures the whole, shareable commands at the front of some bytes.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct ShareableBatch {
     pub bytes: usize,
@@ -26,7 +26,7 @@ enum BatchEnd {
 }
 
 impl ShareableBatch {
-    /// Stricter than any server, since a protocol error would close the connection for everyone.
+    /// It is stricter than any server, since a protocol error would close the connection for everyone.
     pub fn at_front_of(bytes: &[u8], most_commands: usize) -> Self {
         let mut batch = Self::default();
         while batch.bytes < bytes.len() {
@@ -43,7 +43,7 @@ impl ShareableBatch {
     }
 }
 
-/// None, unless that command is small and has all arrived.
+/// Gives the words of the first command, or none unless that command is small and has all arrived.
 pub(crate) fn first_words(mut bytes: &[u8]) -> Vec<&[u8]> {
     let words =
         take_header(b'*', &mut bytes).and_then(|count| (0..count).map(|_| take_word(&mut bytes)).collect());
@@ -81,7 +81,7 @@ fn take_header(kind: u8, bytes: &mut &[u8]) -> Result<usize, BatchEnd> {
     if number < LARGE_PAYLOAD { Ok(number) } else { Err(BatchEnd::NotShareable) }
 }
 
-/// Incomplete only where Redis too would wait for more.
+/// A header counts as incomplete only where Redis too would wait for more.
 #[cold]
 fn end_at_header(kind: u8, bytes: &[u8]) -> BatchEnd {
     let may_go_on = match bytes.strip_suffix(b"\r").unwrap_or(bytes) {

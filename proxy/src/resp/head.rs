@@ -1,4 +1,4 @@
-//! The first bytes of a frame from the server, which are enough to tell what it is.
+//! Keeps the first bytes of a frame from the server, which are enough to tell what kind of answer it is.
 
 const LENGTH: usize = 32;
 
@@ -32,7 +32,7 @@ impl FrameHead {
         self.is("-") || self.is("!")
     }
 
-    /// Of an array or a push that begins with a short string.
+    /// Gives the first item of an array or a push, if that is a short string.
     pub(crate) fn first_item(&self) -> &[u8] {
         let mut lines = self.bytes().split(|byte| *byte == b'\n');
         match (lines.next(), lines.next(), lines.next()) {

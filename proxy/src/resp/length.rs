@@ -1,6 +1,6 @@
-//! The number in a header such as `$5\r\n`, read across any number of chunks.
+//! Reads the number in a header such as `$5\r\n`, across any number of chunks.
 
-/// Far above any real length, and low enough that sums of lengths cannot overflow.
+/// This is far above any real length, and low enough that sums of lengths cannot overflow.
 const LIMIT: u64 = 1 << 48;
 
 /// It is packed because every idle connection carries two.
@@ -23,7 +23,7 @@ enum Stage {
 pub(crate) enum ParsedLength {
     Partial,
     Length(u64),
-    /// A negative length: a null reply, or an empty command.
+    /// The length is negative, which means a null reply or an empty command.
     Null,
     Malformed,
 }
@@ -63,7 +63,7 @@ pub(crate) fn take_body<'a>(bytes: &mut &'a [u8], left: &mut u64) -> &'a [u8] {
     body
 }
 
-/// The number in a short, plain header that has all arrived, and what follows it.
+/// Gives the number in a short, plain header that has all arrived, and the bytes that follow it.
 #[inline]
 pub(crate) fn whole_header(kind: u8, bytes: &[u8]) -> Option<(usize, &[u8])> {
     let (mut value, mut rest) = match bytes {

@@ -7,14 +7,14 @@ use super::length::{LengthParser, ParsedLength, take_body, take_whole_string};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FrameKind {
     Reply,
-    /// RESP3 data that no command asked for.
+    /// It is RESP3 data that no command asked for.
     Push,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct ReplyFramer {
     state: State,
-    /// Values that the current frame still needs, counting the one that is passing.
+    /// The current frame still needs this many values, counting the one that is passing.
     values_left: u64,
     is_push: bool,
 }
@@ -25,18 +25,18 @@ enum State {
     Type,
     Line,
     Header(Counts, LengthParser),
-    /// Bytes left, including the closing CRLF.
+    /// This many bytes are left, including the closing CRLF.
     Body(u64),
     Lost,
 }
 
-/// What the number in a header counts.
+/// Says what the number in a header counts.
 #[derive(Clone, Copy, Debug)]
 enum Counts {
     Bytes,
     Values,
     Pairs,
-    /// Pairs that describe the value after them, and are no value themselves.
+    /// These pairs describe the value after them, and are no value themselves.
     Attributes,
 }
 
@@ -44,7 +44,7 @@ impl ReplyFramer {
     /// Takes bytes from the front of `bytes`, up to the end of one frame.
     #[inline(always)]
     pub(crate) fn next(&mut self, bytes: &mut &[u8]) -> Option<FrameKind> {
-        // A shortcut for the two most usual replies.
+        // This is a shortcut for the two most usual replies.
         if self.is_between() {
             if let Some(rest) = bytes.strip_prefix(b"+OK\r\n") {
                 *bytes = rest;
@@ -90,7 +90,7 @@ impl ReplyFramer {
         None
     }
 
-    /// Takes bytes up to the end of `most` replies, and counts those that ended. `None` at anything else.
+    /// Takes bytes up to the end of `most` replies, and counts those that ended. Gives `None` at a push or a bad frame.
     #[inline]
     pub(crate) fn take_replies(&mut self, bytes: &mut &[u8], most: usize) -> Option<usize> {
         let mut count = 0;
@@ -103,7 +103,7 @@ impl ReplyFramer {
         (!self.is_lost()).then_some(count)
     }
 
-    /// How many of the next bytes need not be seen.
+    /// Gives how many of the next bytes need not be seen.
     pub(crate) fn body_left(&self) -> u64 {
         match self.state {
             State::Body(left) => left,
@@ -146,7 +146,7 @@ impl ReplyFramer {
         };
     }
 
-    /// Whether the header ends a value. An aggregate ends here, and its members are owed instead.
+    /// Says whether the header ends a value. An aggregate ends here, and its members are counted instead.
     #[inline]
     fn apply_header(&mut self, counts: Counts, parsed: ParsedLength) -> bool {
         let members = match (parsed, counts) {

@@ -14,16 +14,16 @@ use super::words::CommandWords;
 pub(crate) struct RequestFramer {
     state: State,
     arguments_left: u64,
-    /// Which argument, or inline word, is passing. Saturates.
+    /// This is the index of the argument or inline word that is passing. It saturates.
     index: u8,
     /// These four describe the command that is passing, or has just ended.
     pub(crate) spec: CommandSpec,
     pub(crate) name: CommandName,
     pub(crate) is_inline: bool,
     words: Option<Box<CommandWords>>,
-    /// Keep every word of the commands that begin from now on.
+    /// While this is set, every word of each new command is kept.
     pub(crate) keeps_all: bool,
-    /// Without a table, every unfamiliar command is ordinary.
+    /// Without the learned commands, every unknown command is taken to be ordinary.
     pub(crate) table: Option<Arc<LearnedCommands>>,
 }
 
@@ -122,7 +122,7 @@ impl RequestFramer {
         None
     }
 
-    /// Reads the description of an unfamiliar command. Gives `None` while the server has yet to be asked.
+    /// Reads the description of an unknown command. Gives `None` while the server has yet to be asked.
     pub(crate) fn describe<T>(&self, name: &CommandName, read: impl FnOnce(&CommandInfo) -> T) -> Option<T> {
         match &self.table {
             Some(table) => table.read(name.text(), read),
@@ -145,12 +145,12 @@ impl RequestFramer {
         self.words.as_ref().map_or(0, |words| words.cost())
     }
 
-    /// Of the command that has just ended.
+    /// Takes the words of the command that has just ended.
     pub(crate) fn take_words(&mut self) -> CommandWords {
         self.words.take().map(|words| words.hand_over()).unwrap_or_default()
     }
 
-    /// How many of the next bytes need not be seen.
+    /// Gives how many of the next bytes need not be seen.
     pub(crate) fn body_left(&self) -> u64 {
         match self.state {
             State::Body { left, keep: false } => left,
@@ -173,7 +173,7 @@ impl RequestFramer {
         matches!(self.state, State::Lost)
     }
 
-    /// Says whether its bytes must be seen.
+    /// Says whether the bytes of the word that begins must be seen.
     #[inline]
     fn begin_word(&mut self, length: u64) -> bool {
         match &mut self.words {
@@ -265,7 +265,7 @@ impl RequestFramer {
         Some(if is_refused { CommandKind::Ordinary } else { command })
     }
 
-    /// A shortcut for the usual case, in which all of it has arrived and none of it matters.
+    /// This is a shortcut for the usual case, in which the whole command has arrived and none of its words matter.
     #[inline(always)]
     fn after_ordinary_command<'a>(&mut self, bytes: &'a [u8]) -> Option<&'a [u8]> {
         let (count, mut rest) = whole_header(b'*', bytes).filter(|(count, _)| *count > 0)?;

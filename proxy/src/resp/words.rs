@@ -1,4 +1,4 @@
-//! The words of one command, kept as it passes.
+//! Keeps the words of one command as it passes, and encodes words as a command.
 
 use std::fmt;
 use std::sync::LazyLock;
@@ -7,9 +7,9 @@ use rolecall_redis::commands::{CommandName, CommandSpec, is_keyword};
 
 use crate::budget::{MemoryBudget, Reservation};
 
-/// Of one command. Room for the largest real scripts.
+/// This much is kept of one command, which is room for the largest real scripts.
 const MAX_BYTES: usize = 256 << 10;
-/// What a word costs besides its bytes.
+/// A word costs this much memory besides its bytes.
 pub(crate) const WORD_COST: usize = 48;
 
 /// All the connections of the process draw on this for the commands that they keep. A command that finds no room is
@@ -64,18 +64,18 @@ impl CommandWords {
         self.is_incomplete = true;
     }
 
-    /// Whoever keeps them from here on accounts for them.
+    /// Gives up the reservation, since whoever keeps the words from here on accounts for them.
     pub(crate) fn hand_over(mut self) -> Self {
         self.reservation.shrink_to(0);
         self
     }
 
-    /// `None` unless every wanted word was kept.
+    /// Gives `None` unless every wanted word was kept.
     pub(crate) fn whole(&self) -> Option<&[Vec<u8>]> {
         (!self.is_incomplete).then_some(&self.list)
     }
 
-    /// Even of a command that was not kept whole.
+    /// Says whether the word at `index` is that keyword, even if the command was not kept whole.
     pub(crate) fn has(&self, index: usize, lower_case: &str) -> bool {
         self.list.get(index).is_some_and(|word| is_keyword(word, lower_case))
     }
@@ -103,7 +103,7 @@ impl CommandWords {
     }
 }
 
-/// They may hold a password.
+/// The words are not shown, since they may hold a password.
 impl fmt::Debug for CommandWords {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} words", self.list.len())

@@ -1,4 +1,4 @@
-//! The client libraries whose way of retrying matters to a held connection.
+//! Recognises the client libraries whose way of retrying matters to a held connection.
 
 use std::time::Duration;
 
@@ -41,7 +41,7 @@ impl ClientLibrary {
         protocol.library
     }
 
-    /// Gives its default timeout, if it keeps its connection when that passes.
+    /// Gives the library's default timeout, if it keeps its connection when that passes.
     pub(crate) fn retries_in_place_after(self) -> Option<Duration> {
         match self.retry_policy() {
             RetryPolicy::OnSameConnection(timeout) => Some(timeout),

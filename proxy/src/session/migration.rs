@@ -1,4 +1,15 @@
-//! Carries a conversation on with another server: what can move, and what it then owes the client.
+//! Moves a connection's protocol state to another server.
+//!
+//! A connection can migrate when nothing that may have run is unanswered, and all its state is known. The new server
+//! then gets a replay of the settings, and any command that was blocked. Some state cannot be replayed, so the proxy
+//! answers for it later, as [`Obligations`] records:
+//!
+//! | The old server had | What the client sees on the new one |
+//! |---|---|
+//! | A WATCH | Its next EXEC answers with a null, as if the key had changed. |
+//! | Writes that the new one may lack | WAIT or WAITAOF gives an error, and the connection closes. |
+//! | An open scan | The next scan of that kind gives an error, unless it starts from 0. |
+//! | Client-side caching | A push invalidates every key. |
 
 use std::time::Duration;
 
@@ -13,7 +24,7 @@ use crate::resp::words::{CommandWords, encode};
 /// No such command exists, so Redis refuses the transaction that it is in.
 const ABORT_TRANSACTION: &[u8] = b"*1\r\n$19\r\nrolecall-watch-lost\r\n";
 const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
-/// What Redis tells a tracking client when every key may have changed.
+/// Redis sends this to a tracking client when every key may have changed.
 const INVALIDATE_ALL: &[u8] = b">2\r\n$10\r\ninvalidate\r\n_\r\n";
 const MASTER_CHANGED: &[u8] =
     b"-UNBLOCKED the master has changed, so this connection's earlier writes cannot be vouched for\r\n";
@@ -21,10 +32,10 @@ const BARRIER_NOT_PERMITTED: &[u8] =
     b"-UNBLOCKED this connection's writes on a shared connection cannot be vouched for; check that its user may run SPUBLISH and SWAPDB\r\n";
 const STALE_CURSOR: &[u8] = b"-ERR invalid cursor: it belongs to another server; scan again from 0\r\n";
 
-/// Longer than it takes from a hold to the demotion of the master.
+/// This is longer than it takes from a hold to the demotion of the master.
 const WAKE_MARGIN: Duration = Duration::from_millis(300);
 
-/// Why a connection moves.
+/// Says why a connection migrates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MigrationCause {
     Switchover,
@@ -32,13 +43,13 @@ pub enum MigrationCause {
     Failover,
 }
 
-/// What the new server does not know, and so would answer untruthfully.
+/// Records what the new server does not know, and so would answer untruthfully.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Obligations {
     lost_watch: bool,
     refuses_wait: bool,
     refuses_wait_aof: bool,
-    /// It has left a shared connection, and its writes there could not be made to count here.
+    /// The client has left a shared connection, and its writes there could not be made to count for WAIT here.
     has_uncovered_writes: bool,
     stale_scans: u8,
     next: NextToSend,
@@ -100,13 +111,13 @@ impl Obligations {
 }
 
 impl ProtocolState {
-    /// The server has nothing more to do for it, until the client sends more or it is unblocked.
+    /// Says whether the server has nothing more to do for the client, until it sends more or is unblocked.
     pub(crate) fn is_idle_or_blocked(&self) -> bool {
         let is_answered = if self.receives_pushes() { self.sent == self.answered } else { self.is_quiet() };
         self.may_stop_sending() && (is_answered || self.is_blocked())
     }
 
-    /// Whether it can be made again on another server, as it is now.
+    /// Says whether the connection, as it is now, can be made again on another server.
     pub fn can_migrate(&self, cause: MigrationCause) -> bool {
         let may_have_run = matches!(self.unanswered().next(), Some((_, Some((Blocking::Unrepeatable, _)))));
         let is_idle = match cause {
@@ -124,7 +135,7 @@ impl ProtocolState {
         })
     }
 
-    /// The server speaks to it unasked, so it cannot be without one.
+    /// Says whether the server sends the client messages unasked, so that the client cannot be without a server.
     pub(crate) fn receives_pushes(&self) -> bool {
         self.settings().is_some_and(|settings| settings.is_subscribed() || settings.is_tracking())
     }
@@ -137,7 +148,7 @@ impl ProtocolState {
         self.has_quit
     }
 
-    /// `None` if it has not logged in.
+    /// Gives `None` if the client has not logged in.
     pub(crate) fn user(&self) -> Option<String> {
         self.settings()?.user()
     }
@@ -146,12 +157,12 @@ impl ProtocolState {
         self.settings().is_some_and(ConnectionSettings::is_subscribed)
     }
 
-    /// It waits in a blocking command, and we have every word of that and of all behind it.
+    /// Says whether the client waits in a blocking command, and we have every word of that and of all behind it.
     pub(crate) fn is_blocked(&self) -> bool {
         let Some(pending) = self.inspection.as_ref().map(|inspection| &inspection.pending) else {
             return false;
         };
-        // A WAIT that is sent again would vouch for writes that the new server never saw it make.
+        // A WAIT that is sent again would confirm writes that the new server never saw the client make.
         let is_kept = |entry: &PendingCommand| {
             let is_wait = matches!(entry.command, CommandKind::Wait | CommandKind::WaitAof);
             entry.action == ReplyAction::Pass && entry.words.whole().is_some() && !is_wait
@@ -162,7 +173,7 @@ impl ProtocolState {
             && pending.entries.iter().all(is_kept)
     }
 
-    /// Whether it is blocked with nothing behind that, and misses nothing if it asks again only later.
+    /// Says whether the client is blocked with no command behind that, and misses nothing if it asks again only later.
     pub(crate) fn can_block_elsewhere(&self) -> bool {
         self.sent - self.answered == 1
             && self.is_blocked()
@@ -171,13 +182,13 @@ impl ProtocolState {
             && !self.must_migrate_first()
     }
 
-    /// `None` unless it is blocked, with a timeout that we know.
+    /// Gives `None` unless the client is blocked, with a timeout that we know.
     pub(crate) fn time_left_blocked(&self) -> Option<Duration> {
         let (words, Some((blocking, waited))) = self.unanswered().next()? else { return None };
         blocking.time_left(words, waited).filter(|_| blocking.has_known_timeout())
     }
 
-    /// Its blocking command is about to end, and either has commands behind it or could not be asked again.
+    /// Says whether a blocking command is about to end, and either has commands behind it or could not be sent again.
     pub(crate) fn is_about_to_wake(&self) -> bool {
         let Some((words, Some((blocking, waited)))) = self.unanswered().next() else { return false };
         let ends_soon = match blocking.has_known_timeout() {
@@ -188,7 +199,7 @@ impl ProtocolState {
         ends_soon && (self.sent - self.answered > 1 || blocking == Blocking::Unrepeatable)
     }
 
-    /// While this is on, a demoted server's word that it has unblocked the client seals the conversation.
+    /// While this is on, the error with which a demoted server unblocks the client is hidden, and seals the connection.
     pub(crate) fn expect_unblocking(&mut self, expects: bool) {
         if let Some(inspection) = &mut self.inspection {
             inspection.expects_unblocking = expects;
@@ -196,7 +207,7 @@ impl ProtocolState {
         }
     }
 
-    /// For as long as it [expects unblocking](Self::expect_unblocking), the error of CLIENT UNBLOCK seals it too.
+    /// While the connection [expects unblocking](Self::expect_unblocking), the error of CLIENT UNBLOCK seals it too.
     pub(crate) fn expect_client_unblock(&mut self) {
         self.inspect().pending.expects_client_unblock = true;
     }
@@ -205,12 +216,12 @@ impl ProtocolState {
         self.inspection.as_ref().is_some_and(|inspection| inspection.was_unblocked)
     }
 
-    /// The client gets nothing more from this server.
+    /// Says whether the client gets nothing more from this server.
     pub(crate) fn is_sealed(&self) -> bool {
         self.inspection.as_ref().is_some_and(|inspection| inspection.is_sealed)
     }
 
-    /// Whether it could miss something, if writers reached the new server before it did.
+    /// Says whether the client could miss something, if writers reached the new server before it did.
     pub(crate) fn must_migrate_first(&self) -> bool {
         self.is_subscribed()
             || self
@@ -218,7 +229,7 @@ impl ProtocolState {
                 .any(|(words, wait)| wait.is_some_and(|(blocking, _)| blocking.reads_from_now(words)))
     }
 
-    /// A conversation for a new server, and the commands that bring that server up to date.
+    /// Gives the state for a connection to a new server, and the commands that bring that server up to date.
     pub fn migrate(&self, cause: MigrationCause) -> (Self, Vec<u8>) {
         let mut next = Self::default();
         let replay = self.replay();
@@ -227,12 +238,12 @@ impl ProtocolState {
         (next, replay)
     }
 
-    /// The commands that give a new connection this one's login, settings and subscriptions.
+    /// Gives the commands that restore this connection's login, settings and subscriptions on a new one.
     pub(crate) fn replay(&self) -> Vec<u8> {
         self.settings().map(ConnectionSettings::replay).unwrap_or_default()
     }
 
-    /// Tells a successor all that its replay does not. That can be repeated, if the successor was made early.
+    /// Copies to the `next` state all that its replay does not restore. It can be repeated, if `next` was made early.
     pub(crate) fn carry_over(&self, next: &mut Self, cause: MigrationCause) {
         next.requests.table.clone_from(&self.requests.table);
         (next.is_watching, next.may_have_changed_data) = (self.is_watching, self.may_have_changed_data);
@@ -250,12 +261,12 @@ impl ProtocolState {
         next.sharing.iter_mut().for_each(SharingEligibility::reset_streak);
     }
 
-    /// For one that goes on with the same server, on a connection of its own.
+    /// Notes that the client has left a shared connection for one of its own to the same server.
     pub(crate) fn resume_dedicated(&mut self, are_writes_covered: bool) {
         self.obligations.has_uncovered_writes = !are_writes_covered;
     }
 
-    /// Sends what `earlier` was blocked in. A reply of our own shows when the server has read it.
+    /// Sends what `earlier` was blocked in. The reply to a PING of ours shows when the server has read it.
     pub(crate) fn reissue_blocked(&mut self, earlier: &Self) -> Vec<u8> {
         let mut bytes = Vec::new();
         for (position, (words, wait)) in earlier.unanswered().enumerate() {
@@ -265,7 +276,7 @@ impl ProtocolState {
             });
         }
         let ping = self.ping();
-        // These were first sent before the move, with no WATCH open.
+        // These commands were first sent before the migration, with no WATCH open.
         let obligations = std::mem::take(&mut self.obligations);
         self.is_watching = false;
         self.send(&bytes);
@@ -273,19 +284,19 @@ impl ProtocolState {
         [ping, &bytes].concat()
     }
 
-    /// A command whose reply marks the end of what this server has for the client.
+    /// Accounts for and gives a command whose reply marks the end of what this server has for the client.
     pub(crate) fn final_ping(&mut self) -> &'static [u8] {
         self.send_own(PING, ReplyAction::Last);
         PING
     }
 
-    /// A command whose reply the client does not get.
+    /// Accounts for and gives a command whose reply the client does not get.
     pub(crate) fn ping(&mut self) -> &'static [u8] {
         self.send_own(PING, ReplyAction::Replace(b""));
         PING
     }
 
-    /// Whether it is a subscriber that a replica would send the very same bytes as the master does.
+    /// Says whether the client is a subscriber to which a replica would send the very same bytes as the master does.
     pub(crate) fn can_be_mirrored(&self) -> bool {
         self.can_migrate(MigrationCause::Switchover)
             && !self.awaits_replies()
@@ -296,12 +307,12 @@ impl ProtocolState {
         self.sent
     }
 
-    /// What the client must be told on arrival.
+    /// Gives what the client must be told once it has migrated.
     pub(crate) fn migration_notice(&self) -> &'static [u8] {
         if self.settings().is_some_and(ConnectionSettings::is_tracking) { INVALIDATE_ALL } else { b"" }
     }
 
-    /// Whether a command of ours is unanswered.
+    /// Says whether a command of ours is unanswered.
     pub fn awaits_own_replies(&self) -> bool {
         self.inspection.as_ref().is_some_and(|inspection| inspection.pending.has_edits())
     }
@@ -315,18 +326,18 @@ impl ProtocolState {
         self.inspection.as_ref().is_some_and(|inspection| inspection.pending.replay_met_busy_server)
     }
 
-    /// Whether [`Self::admit`] takes nothing for now.
+    /// Says whether [`Self::admit`] takes nothing for now.
     #[inline]
     pub(crate) fn is_interrupted(&self) -> bool {
         self.obligations.interrupts()
     }
 
-    /// Nothing more may be sent at all.
+    /// Says whether nothing more may be sent at all.
     pub(crate) fn must_close(&self) -> bool {
         self.obligations.next == NextToSend::Nothing
     }
 
-    /// What to send before the client's next bytes.
+    /// Accounts for and gives a command that must be sent before the client's next bytes.
     pub(crate) fn injected_command(&mut self) -> Option<&'static [u8]> {
         (self.obligations.next == NextToSend::AbortTransaction).then(|| {
             self.obligations.next = NextToSend::Client;

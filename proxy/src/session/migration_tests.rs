@@ -1,4 +1,4 @@
-//! The conversation across a move, with every stream cut at random.
+//! Tests the protocol state across a migration, with every stream cut at random.
 
 use std::sync::Arc;
 
@@ -73,7 +73,7 @@ impl TestConnection {
         assert_eq!(self.receive(replies), replies);
     }
 
-    /// Gives the replay and the conversation before.
+    /// Gives the replay, and the state before the migration.
     fn migrate(&mut self, cause: MigrationCause) -> (Vec<u8>, ProtocolState) {
         assert!(self.protocol.can_migrate(cause));
         let (next, replay) = self.protocol.migrate(cause);

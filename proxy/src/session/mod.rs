@@ -1,4 +1,19 @@
-//! Follows the protocol state of one client's connection.
+//! Follows the protocol state of one client's connection. It does no I/O.
+//!
+//! The relay shows a [`ProtocolState`] all the bytes in both directions, and asks it what is safe: whether the
+//! connection may pause, migrate or share, and whether a command may be sent again. What each command does comes from
+//! the table in [`rolecall_redis::commands`].
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `state` | It pairs commands with replies, and follows transactions. |
+//! | `pending` | It keeps the few commands whose reply matters, until that reply comes. |
+//! | `settings` | It keeps what Redis has accepted of them, such as the login, the database and the subscriptions. |
+//! | `migration` | It decides whether the connection can move to another server, and makes the replay. |
+//! | `rejection` | It hides errors such as `-LOADING`, where the command can safely be sent again. |
+//! | `sharing` | It decides when the client may join a shared connection. |
+//! | `busy` | It picks the commands that may pass while the master is stalled. |
+//! | `library`, `retries` | They recognise a client that sends a held command again. |
 
 mod busy;
 mod library;

@@ -1,4 +1,4 @@
-//! Commands that wait for their reply, because it decides what they did or must not reach the client.
+//! Keeps the commands that wait for their reply, because the reply decides what they did or must not reach the client.
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -11,29 +11,29 @@ use crate::resp::head::FrameHead;
 use crate::resp::words::{CommandWords, KEPT_COMMANDS, WORD_COST};
 
 const MAX_BYTES: usize = 1 << 20;
-/// The last two come before Redis looks at the login.
+/// After these errors a script is not in the cache. The last two come before Redis looks at the login.
 const NEVER_COMPILED: [&str; 5] =
     ["-NOAUTH", "-NOPERM", "-ERR Error compiling", "-ERR wrong number", "-ERR unknown command"];
 
 #[derive(Debug)]
 pub(super) struct PendingCommand {
-    /// How many commands came before it on this connection.
+    /// This many commands came before it on the connection.
     pub(super) index: u64,
     pub(super) command: CommandKind,
     pub(super) words: CommandWords,
     pub(super) action: ReplyAction,
-    /// Since when it has waited, if it may block and could be asked again elsewhere.
+    /// It has waited since then, if it may block and could be sent again elsewhere.
     pub(super) blocked_since: Option<Instant>,
 }
 
-/// What the client gets of a reply.
+/// Says what the client gets of a reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ReplyAction {
     Pass,
     Replace(&'static [u8]),
-    /// Nothing: the command is ours, and Redis must accept it.
+    /// The client gets nothing, since the command is ours. Redis must accept it.
     Replayed,
-    /// Nothing, and nothing after it either.
+    /// The client gets neither this reply nor anything after it.
     Last,
 }
 
@@ -47,25 +47,25 @@ pub enum ScriptEvent {
 #[derive(Debug, Default)]
 pub(super) struct PendingCommands {
     pub(super) entries: VecDeque<PendingCommand>,
-    /// Accepted into a transaction, and in force once it runs.
+    /// These were accepted into a transaction, and take effect once it runs.
     queued: Vec<PendingCommand>,
     pub(super) cost: usize,
     reservation: Reservation,
-    /// How many entries block, change the session, and have a treatment other than `Pass`.
+    /// These count the entries that block, that change the settings, and whose action is not `Pass`.
     blocking: usize,
     changing: usize,
     edited: usize,
-    /// The first entry's confirmations so far. A subscription has one for each name.
+    /// The first entry has had this many confirmations. A subscription gets one for each name.
     confirmations: usize,
     pub(super) settings: ConnectionSettings,
-    /// The kinds of scan whose last reply had a cursor.
+    /// This is the set of the scan kinds whose last reply had a cursor.
     pub(super) open_scans: u8,
     pub(super) scripts: VecDeque<ScriptEvent>,
     pub(super) replay_failed: bool,
-    /// For a reason that passes.
+    /// The replay failed for a reason that will pass.
     pub(super) replay_met_busy_server: bool,
     pub(super) lost_count: bool,
-    /// We have asked for CLIENT UNBLOCK. Anyone else's is meant for the client.
+    /// We have sent CLIENT UNBLOCK. The error from anyone else's is meant for the client.
     pub(super) expects_client_unblock: bool,
 }
 
@@ -105,7 +105,7 @@ impl PendingCommands {
         self.entries.push_back(entry);
     }
 
-    /// Their commands did not run. No transaction is open.
+    /// Forgets the entries, whose commands did not run. No transaction may be open.
     pub(super) fn forget_unanswered(&mut self) {
         self.cost -= self.entries.drain(..).map(|entry| entry.cost()).sum::<usize>();
         (self.blocking, self.changing, self.edited) = (0, 0, 0);
@@ -113,7 +113,7 @@ impl PendingCommands {
         self.reservation.shrink_to(self.cost);
     }
 
-    /// Whether replies must be looked into, and not only counted.
+    /// Says whether replies must be looked into, and not only counted.
     #[inline]
     pub(super) fn needs_heads(&self) -> bool {
         !self.entries.is_empty() || self.settings.is_subscribed()
@@ -127,17 +127,17 @@ impl PendingCommands {
         self.edited > 0
     }
 
-    /// Whether the end of a transaction could change the session.
+    /// Says whether the end of a transaction could change the settings.
     pub(super) fn may_have_queued(&self) -> bool {
         self.changing > 0 || !self.queued.is_empty()
     }
 
-    /// The entry of the command at `index`, which is the next to be answered.
+    /// Gives the entry of the command at `index`, which is the next to be answered.
     pub(super) fn next(&self, index: u64) -> Option<&PendingCommand> {
         self.entries.front().filter(|entry| entry.index == index)
     }
 
-    /// Whether the frame is part of an answer, and no message that came by itself.
+    /// Says whether the frame is part of an answer, and not a message that came by itself.
     pub(super) fn answers(&self, index: u64, head: &FrameHead) -> bool {
         if head.is(">") {
             return self.next(index).is_some_and(PendingCommand::is_subscription)
@@ -147,9 +147,9 @@ impl PendingCommands {
         !(receives_arrays && matches!(head.first_item(), b"message" | b"pmessage" | b"smessage"))
     }
 
-    /// Whether this answer says that a blocked command ended unserved, with nothing behind it run.
+    /// Says whether this answer means that a blocked command ended unserved, and that nothing behind it ran.
     pub(super) fn was_unblocked(&self, head: &FrameHead) -> bool {
-        // After these the connection stays open, so what follows does run.
+        // After these errors the connection stays open, so the commands that follow do run.
         let is_refused = head.is("-READONLY ")
             || head.is("-REDIRECT ")
             || (self.expects_client_unblock && head.is("-UNBLOCKED client unblocked"));
@@ -170,7 +170,7 @@ impl PendingCommands {
         self.edited -= usize::from(entry.action != ReplyAction::Pass);
         if entry.blocked_since.is_some() {
             self.blocking -= 1;
-            // The next one starts to wait only now.
+            // The next blocking command starts to wait only now.
             if let Some(since) = self.entries.iter_mut().find_map(|next| next.blocked_since.as_mut()) {
                 *since = Instant::now();
             }
@@ -233,7 +233,7 @@ impl PendingCommands {
         }
     }
 
-    /// One that failed inside the transaction will fail in a replay too, and close the connection.
+    /// A setting that failed inside the transaction will fail in a replay too, and close the connection.
     fn end_transaction(&mut self, has_run: bool) {
         for entry in std::mem::take(&mut self.queued) {
             self.cost -= entry.cost();

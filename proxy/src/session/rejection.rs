@@ -1,7 +1,7 @@
 //! Keeps from the client the errors with which a server turns a command away before running it, so that the
 //! command can be sent again once the routes have caught up.
 //!
-//! A conversation keeps a copy of its unanswered commands. From the first such rejection on, it withholds what the
+//! The protocol state has a copy of the unanswered commands. From the first such rejection on, it withholds what the
 //! server sends, and accounts for none of it. The relay then does one of two things:
 //!
 //! - If every unanswered command was rejected, it [rewinds](ProtocolState::rewind) to before they were sent.
@@ -20,7 +20,7 @@ use crate::resp::request::RequestFramer;
 use crate::resp::words::KEPT_COMMANDS;
 use crate::routing::ProxyPort;
 
-/// The last is an answer in its own right on the read port.
+/// The last of these errors is an answer in its own right on the read port.
 const CODES: [&[u8]; 3] = [b"-LOADING ", b"-MASTERDOWN ", b"-READONLY "];
 /// Readers send long pipelines of small commands. A writer's large values are not worth a copy.
 const MAX_READER_BYTES: usize = 256 << 10;
@@ -30,12 +30,12 @@ const MAX_POOLED: usize = 128;
 const MAX_POOLED_BYTES: usize = 1 << 10;
 
 thread_local! {
-    /// Without this, each request would cost two allocations.
+    /// Without this pool, each request would cost two allocations.
     #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
     static POOL: RefCell<Vec<Box<UnansweredCopy>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// This exists only while a command is unanswered.
+/// A copy of the commands that were sent. It exists only while one of them is unanswered.
 #[derive(Default)]
 pub(super) struct UnansweredCopy {
     /// These begin with the command whose index is `first`, which may have been answered since.
@@ -73,7 +73,7 @@ pub(crate) enum Rejected<'a> {
 }
 
 impl ProtocolState {
-    /// From now on it withholds rejections, and whoever reads its replies must look at [`Self::rejected`].
+    /// From now on rejections are withheld, and whoever reads the replies must look at [`Self::rejected`].
     pub(crate) fn hide_rejections(&mut self, port: ProxyPort) {
         self.hides_rejections = Some(port);
     }
@@ -146,7 +146,7 @@ impl ProtocolState {
         }
     }
 
-    /// Called when some of what was sent is not in the copy.
+    /// Gives the copy up, because some of what was sent is not in it.
     pub(super) fn stop_copying(&mut self) {
         match self.in_flight.as_mut().and_then(|in_flight| in_flight.withheld.as_mut()) {
             Some(withheld) => withheld.must_release = true,
@@ -283,7 +283,7 @@ impl UnansweredCopy {
     }
 }
 
-/// The commands may hold a password.
+/// The commands are not shown, since they may hold a password.
 impl fmt::Debug for UnansweredCopy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} bytes in flight", self.commands.len())

@@ -1,4 +1,5 @@
-//! The state that Redis has accepted on one connection, and the commands that make it again.
+//! Keeps the settings and subscriptions that Redis has accepted on one connection, as the commands that make them
+//! again.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -9,13 +10,13 @@ use crate::resp::batch::first_words;
 use crate::resp::length::{take_whole_string, whole_header};
 use crate::resp::words::{CommandWords, WORD_COST, encode};
 
-/// Of subscriptions, and again of all else.
+/// This much is kept of the subscriptions, and as much again of all other settings.
 const MAX_BYTES: usize = 1 << 20;
 const MAX_COMMANDS: usize = 128;
-/// RESP2 clients hear of stale keys there, from a connection that names this one by its id.
+/// RESP2 clients learn of stale keys on this channel, for another connection that names this one by its id.
 const INVALIDATIONS: &[u8] = b"__redis__:invalidate";
 
-/// In the order of replay.
+/// Settings are replayed in the order of their slots.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum SettingSlot {
     Login,
@@ -30,14 +31,14 @@ enum SettingSlot {
     NoTouch,
     ReadMode,
     Fieldset,
-    /// This holds the bare name of an unfamiliar command that has run. It is never replayed.
+    /// This holds the bare name of an unknown command that has run. It is never replayed.
     Unknown,
     Tracking,
 }
 
 #[derive(Default)]
 pub(super) struct ConnectionSettings {
-    /// Encoded, and sorted by slot.
+    /// These commands are encoded, and sorted by slot.
     commands: Vec<(SettingSlot, Box<[u8]>)>,
     subscriptions: Option<Box<Subscriptions>>,
     pub(super) is_resp3: bool,
@@ -53,7 +54,7 @@ struct Subscriptions {
 }
 
 impl ConnectionSettings {
-    /// For a command that Redis has accepted.
+    /// Records the effect of a command that Redis has accepted.
     pub(super) fn apply(&mut self, command: CommandKind, words: &CommandWords) {
         match (command, words.whole()) {
             (CommandKind::Reset, _) => self.reset(),
@@ -70,7 +71,7 @@ impl ConnectionSettings {
         }
     }
 
-    /// Whether that command has left state is decided at a move, since the server may not have described it yet.
+    /// Whether that command has left state is decided at a migration, since the server may not have described it yet.
     pub(super) fn note_unknown_command(&mut self, name: &CommandName) {
         self.add_encoded(SettingSlot::Unknown, name.text().into());
     }
@@ -82,7 +83,7 @@ impl ConnectionSettings {
             .map(|(_, name)| CommandName::of(name))
     }
 
-    /// Returns false if there are too many to keep.
+    /// Returns false if there are too many subscriptions to keep.
     pub(super) fn subscribe(&mut self, topics: SubscriptionKind, names: &[Vec<u8>]) -> bool {
         let all = self.subscriptions.get_or_insert_default();
         for name in names {
@@ -93,7 +94,7 @@ impl ConnectionSettings {
         all.cost <= MAX_BYTES
     }
 
-    /// No names means all.
+    /// An empty list of names ends all the subscriptions of that kind.
     pub(super) fn unsubscribe(&mut self, topics: SubscriptionKind, names: &[Vec<u8>]) {
         let Some(all) = &mut self.subscriptions else { return };
         let set = &mut all.names[topics as usize];
@@ -151,7 +152,7 @@ impl ConnectionSettings {
         bytes
     }
 
-    /// The part of the replay that changes what commands do.
+    /// Gives the part of the replay that changes what commands do.
     pub(super) fn identity(&self) -> Vec<Box<[u8]>> {
         let defaults = [encode(&["hello", "2"]), encode(&["select", "0"])];
         let matters = |(slot, command): &&(SettingSlot, Box<[u8]>)| {
@@ -174,12 +175,12 @@ impl ConnectionSettings {
         })
     }
 
-    /// By a whole AUTH command, which Redis has yet to accept.
+    /// Replaces the login with a whole AUTH command, which Redis has yet to accept.
     pub(super) fn replace_login(&mut self, words: &[&[u8]]) {
         self.set(SettingSlot::Login, words);
     }
 
-    /// In one spelling, so that equal logins compare equal.
+    /// Stores every login in one spelling, so that equal logins compare equal.
     fn log_in(&mut self, user: &[u8], password: &[u8]) {
         self.set(SettingSlot::Login, &[b"auth", user, password]);
     }
@@ -279,7 +280,7 @@ impl ConnectionSettings {
     }
 }
 
-/// It holds the client's password.
+/// The commands are not shown, since they hold the client's password.
 impl fmt::Debug for ConnectionSettings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Session of {} commands", self.commands.len())

@@ -1,4 +1,4 @@
-//! Judges from a client's commands when it may give up its own connection for a shared one.
+//! Decides from a client's commands when it may give up its own connection for a shared one.
 //!
 //! Every client begins on its own, so Redis itself decides whether it is let in.
 
@@ -17,10 +17,10 @@ const MAX_STREAK: u16 = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SharingEligibility {
-    /// Shareable commands in a row.
+    /// The client has sent this many shareable commands in a row.
     streak: u16,
     needed: u16,
-    /// Redis has run one of them, so the client is logged in and in no transaction.
+    /// Redis has run a command of the streak, so the client is logged in and in no transaction.
     is_authenticated: bool,
     is_pinned: bool,
     may_have_written: bool,
@@ -40,7 +40,7 @@ impl SharingEligibility {
         }
     }
 
-    /// A trunk is joined without a replay, so the settings that choose it must be beyond doubt.
+    /// A shared connection is joined without a replay, so the settings that choose it must be beyond doubt.
     pub(super) fn see_special(
         &mut self,
         command: CommandKind,
@@ -50,10 +50,10 @@ impl SharingEligibility {
     ) {
         use CommandKind::{Auth, Client, Hello, ReadMode, Select};
         self.is_pinned |= match command {
-            // EXEC's reply is not searched for the ones that failed.
+            // EXEC's reply is not searched for the settings that failed.
             Auth | Hello | Select | ReadMode | Client if in_transaction => true,
             Hello if !(2..6).any(|index| words.has(index, "auth")) => false,
-            // Redis 8 leaves a failed one unanswered behind other replies, and a script can forge an answer.
+            // Redis 8 leaves a failed login unanswered behind other replies, and a script can forge an answer.
             Auth | Hello => in_flight > 0 || self.has_run_script,
             Client => words.spec().sharing == Sharing::Pinned,
             _ => false,
@@ -73,7 +73,7 @@ impl SharingEligibility {
 }
 
 impl ProtocolState {
-    /// One that may come to share. That needs every command seen, from the first.
+    /// Makes the state of a client that may come to share. It must see every command, from the first.
     pub(crate) fn with_sharing() -> Self {
         let mut protocol = Self::default();
         protocol.sharing = Some(SharingEligibility {
@@ -95,7 +95,7 @@ impl ProtocolState {
             && !self.is_watching
     }
 
-    /// The commands that make a connection on which this client's commands would mean the same.
+    /// Gives the commands that make a connection on which this client's commands would mean the same.
     pub(crate) fn identity(&self) -> Vec<Box<[u8]>> {
         self.settings().map(ConnectionSettings::identity).unwrap_or_default()
     }
@@ -120,7 +120,7 @@ impl ProtocolState {
         true
     }
 
-    /// Of bytes that came at once, in either direction.
+    /// Notes how many bytes came at once, in either direction.
     #[inline]
     pub(crate) fn note_transfer(&mut self, bytes: usize) {
         if bytes >= LARGE_PAYLOAD {

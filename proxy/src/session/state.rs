@@ -1,4 +1,7 @@
-//! Pairs the two directions of one connection, to know when nothing is in flight.
+//! Pairs the commands of one connection with their replies, and follows transactions.
+//!
+//! Ordinary commands and their replies are only counted. The first command that needs more starts an [`Inspection`],
+//! which looks at the head of each reply and may keep the reply from the client.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -23,16 +26,16 @@ pub struct ProtocolState {
     pub(super) replies: ReplyFramer,
     pub(super) sent: u64,
     pub(super) answered: u64,
-    /// Absent on a connection that has sent only ordinary commands.
+    /// This is absent on a connection that has sent only ordinary commands.
     pub(super) inspection: Option<Box<Inspection>>,
     pub(super) in_flight: Option<Box<UnansweredCopy>>,
     /// This is the client's port, if commands that the server rejects are to be sent again.
     pub(super) hides_rejections: Option<ProxyPort>,
     pub(super) obligations: Obligations,
-    /// Absent unless it may come to share a connection.
+    /// This is absent unless the client may come to share a connection.
     pub(super) sharing: Option<SharingEligibility>,
     pub(super) is_watching: bool,
-    /// Whether it has sent anything that may be a write.
+    /// The client has sent something other than a setting, so a WAIT after a migration may be about a lost write.
     pub(super) may_have_changed_data: bool,
     pub(super) has_quit: bool,
     /// This is set once the client names a library that we know.
@@ -46,10 +49,10 @@ pub struct ProtocolState {
 #[derive(Debug, Default)]
 pub(super) struct Inspection {
     pub(super) pending: PendingCommands,
-    /// Of the frame that is passing. `None` if it began before there was a reason to look.
+    /// This is the head of the frame that is passing, or `None` if that began before there was a reason to look.
     head: Option<FrameHead>,
     passage: FramePassage,
-    /// The treatment of commands that we send ourselves, while we do.
+    /// While we send commands of our own, this says what becomes of their replies.
     pub(super) own: Option<ReplyAction>,
     /// The server may be demoted, and that must not reach a blocked client.
     pub(super) expects_unblocking: bool,
@@ -62,7 +65,7 @@ pub(super) struct Inspection {
 enum FramePassage {
     #[default]
     Passing,
-    /// Until the head shows whether the client may see it.
+    /// The frame is withheld until its head shows whether the client may see it.
     Withheld,
     Dropping,
 }
@@ -83,14 +86,14 @@ impl ProtocolState {
         self.filter(bytes);
     }
 
-    /// Like [`Self::send`], but stops where a connection that has moved must
-    /// [interject](Self::interjection) or end. Returns the bytes taken.
+    /// Works like [`Self::send`], but stops where a connection that has migrated must
+    /// [inject a command](Self::injected_command) or close. Returns how many bytes it took.
     #[inline]
     pub(crate) fn admit(&mut self, bytes: &[u8]) -> usize {
         self.send_while(bytes, |_| true)
     }
 
-    /// Like [`Self::send`], but stops once [`Self::may_stop_sending`]. Returns the bytes taken.
+    /// Works like [`Self::send`], but stops once [`Self::may_stop_sending`]. Returns how many bytes it took.
     pub fn send_until_stop(&mut self, bytes: &[u8]) -> usize {
         self.send_while(bytes, |protocol| !protocol.may_stop_sending())
     }
@@ -115,7 +118,7 @@ impl ProtocolState {
         taken
     }
 
-    /// Like [`Self::receive`], and gives the bytes for the client. They differ only in a move, and
+    /// Works like [`Self::receive`], and gives the bytes for the client. They differ only in a migration, and
     /// where a [rejection](super::rejection) is withheld.
     #[inline]
     pub fn filter<'b>(&mut self, bytes: &'b [u8]) -> Cow<'b, [u8]> {
@@ -140,12 +143,12 @@ impl ProtocolState {
         Cow::Borrowed(&bytes[..bytes.len() - rest.len()])
     }
 
-    /// How many of the client's next bytes may pass unseen.
+    /// Gives how many of the client's next bytes may pass unseen.
     pub fn request_body_left(&self) -> u64 {
         self.requests.body_left()
     }
 
-    /// How many of the server's next bytes may pass unseen.
+    /// Gives how many of the server's next bytes may pass unseen.
     pub fn reply_body_left(&self) -> u64 {
         let must_see = |inspection: &Inspection| {
             inspection.is_sealed
@@ -155,7 +158,7 @@ impl ProtocolState {
         if self.inspection.as_deref().is_some_and(must_see) { 0 } else { self.replies.body_left() }
     }
 
-    /// `count` is at most [`Self::request_body_left`].
+    /// Accounts for spliced bytes, of which there are at most [`Self::request_body_left`].
     pub fn send_unseen(&mut self, count: usize) {
         self.stop_copying();
         if let Some(command) = self.requests.skip(count as u64) {
@@ -164,7 +167,7 @@ impl ProtocolState {
         self.sharing.iter_mut().for_each(SharingEligibility::reset_streak);
     }
 
-    /// `count` is at most [`Self::reply_body_left`].
+    /// Accounts for spliced bytes, of which there are at most [`Self::reply_body_left`].
     pub fn receive_unseen(&mut self, count: usize) {
         self.sharing.iter_mut().for_each(SharingEligibility::reset_streak);
         if let Some(frame) = self.replies.skip(count as u64) {
@@ -173,12 +176,12 @@ impl ProtocolState {
         self.drop_copy_if_answered();
     }
 
-    /// Replies cannot be matched to commands, now or later, so it is never known to be quiet.
+    /// Says whether replies cannot be matched to commands, now or later. Such a connection is never known to be quiet.
     pub fn is_opaque(&self) -> bool {
         self.unpaired || self.requests.is_lost() || self.replies.is_lost()
     }
 
-    /// Every command sent is whole and has its whole reply.
+    /// Says whether every command that was sent is whole and has its whole reply.
     pub fn is_quiet(&self) -> bool {
         self.sent == self.answered
             && self.requests.is_between()
@@ -186,18 +189,18 @@ impl ProtocolState {
             && !self.is_opaque()
     }
 
-    /// Sending no more would cut no command and no transaction in half.
+    /// Says whether sending no more would cut no command and no transaction in half.
     pub fn may_stop_sending(&self) -> bool {
         self.requests.is_between() && !self.in_transaction && !self.has_prefix && !self.is_opaque()
     }
 
-    /// What replies have shown of Redis's script cache since this was last called.
+    /// Takes the next change to Redis's script cache that the replies have shown.
     #[inline]
     pub fn next_script_event(&mut self) -> Option<ScriptEvent> {
         self.inspection.as_mut()?.pending.scripts.pop_front()
     }
 
-    /// Of commands that wait for their reply, and of the one that is passing.
+    /// Gives the memory that is kept for the pending commands and for the one that is passing.
     pub(crate) fn kept_bytes(&self) -> usize {
         self.inspection.as_ref().map_or(0, |inspection| inspection.pending.cost) + self.requests.kept_bytes()
     }
@@ -244,7 +247,7 @@ impl ProtocolState {
             self.inspection.as_ref().is_some_and(|inspection| inspection.pending.settings.is_resp3);
         let action = own
             .unwrap_or_else(|| self.obligations.action_for(command, &words, self.in_transaction, is_resp3));
-        // Asked again elsewhere, it would have lost its WATCH.
+        // If the command were sent again elsewhere, it would have lost its WATCH.
         let blocks = !self.in_transaction
             && !self.is_watching
             && (command == CommandKind::Unknown || self.blocking_of(command, &words).is_some());
@@ -268,7 +271,7 @@ impl ProtocolState {
         self.sent += 1;
     }
 
-    /// What must be known before the reply comes. In doubt, a connection is harder to move.
+    /// Notes what must be known before the reply comes. In doubt, it makes the connection harder to migrate.
     fn follow(&mut self, command: CommandKind, words: &CommandWords) {
         self.has_prefix = command == CommandKind::Client && words.has(1, "caching");
         // The next command would lose its prefix if it were sent again.
@@ -300,7 +303,7 @@ impl ProtocolState {
         }
     }
 
-    /// Whatever is sent behind a blocked command must be asked again with it.
+    /// Has every word kept while a command is blocked, since whatever is behind it must be sent again with it.
     pub(super) fn read_pending(&mut self) {
         let Some(inspection) = &self.inspection else { return };
         self.requests.keeps_all = inspection.pending.has_blocking() || inspection.own.is_some();
