@@ -12,7 +12,7 @@ use rolecall_redis::stream::Stream;
 use super::handshake::PendingLogin;
 use super::hold::Hold;
 use super::link::direction::Direction;
-use super::migrate::mirror::Mirror;
+use super::migrate::mirror::SubscriberMirror;
 use super::migrate::predial::Predial;
 use super::stats::GaugeGuard;
 use super::{CloseReason, RelayContext};
@@ -34,7 +34,7 @@ pub(super) struct RelayClient<'a> {
     /// This keeps a switchover from releasing anyone until this client is on the new master.
     pub arrives_first: Option<GaugeGuard>,
     pub predial: Option<Box<Predial>>,
-    pub mirror: Option<Box<Mirror>>,
+    pub mirror: Option<Box<SubscriberMirror>>,
     library: Option<ClientLibrary>,
     /// This is the last switchover for whose dry run the client has registered.
     pub registered_for: u64,

@@ -15,7 +15,7 @@ use tracing::debug;
 
 use super::client::RelayClient;
 use super::link::{Gate, Link, can_leave_replica};
-use super::migrate::dry_run::DryRun;
+use super::migrate::dry_run::MigrationDryRun;
 use super::migrate::predial::Predial;
 use super::migrate::{MigrationReason, migrate, mirror, withdraw};
 use super::workers::ClientSlot;
@@ -72,7 +72,7 @@ async fn serve(client: &mut RelayClient<'_>) -> Result<std::convert::Infallible,
             }
             if action != ConnectionAction::HandOver {
                 let is_sharing = link.is_shared();
-                DryRun::register(link.client, &snapshot.state, Some(&assignment), is_sharing);
+                MigrationDryRun::register(link.client, &snapshot.state, Some(&assignment), is_sharing);
                 Predial::keep(link.client, &snapshot.state, &assignment);
             }
             let gate = match action {

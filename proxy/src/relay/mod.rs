@@ -95,7 +95,7 @@ struct RelayContext {
     reblocks: Semaphore,
     /// The target of a switchover has applied all that the master had done by this time.
     replicated_until: watch::Sender<Instant>,
-    dry_run: dry_run::DryRun,
+    dry_run: dry_run::MigrationDryRun,
     withdrawal: ArcSwapOption<withdraw::Withdrawal>,
     impact: control::SwitchoverImpact,
     tls_warning: RateLimitedLog,
@@ -125,7 +125,7 @@ impl Relay {
             dials: [(); 3].map(|()| Semaphore::new(dial::MAX_DIALS).into()),
             replicated_until: watch::Sender::new(Instant::now()),
             reblocks: Semaphore::new(immediate::MAX_REBLOCKS),
-            dry_run: dry_run::DryRun::default(),
+            dry_run: dry_run::MigrationDryRun::default(),
             withdrawal: ArcSwapOption::empty(),
             impact: control::SwitchoverImpact::default(),
             tls_warning: RateLimitedLog::default(),

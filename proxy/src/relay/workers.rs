@@ -23,7 +23,7 @@ const TASKS_PER_TURN: u32 = 2048;
 const MAX_REFUSALS: usize = 16;
 
 pub struct Workers {
-    workers: Vec<Worker>,
+    workers: Vec<WorkerThread>,
     max_clients: usize,
     slots: Arc<Semaphore>,
     /// The open-file limit leaves this many files when every client slot is taken.
@@ -41,7 +41,7 @@ pub struct Workers {
     _stop_threads: DropGuard,
 }
 
-struct Worker {
+struct WorkerThread {
     runtime: Handle,
     clients: Arc<AtomicUsize>,
 }
@@ -59,7 +59,7 @@ impl Workers {
         let stop = CancellationToken::new();
         let stop_threads = stop.clone().drop_guard();
         let workers = (0..capacity.threads.max(1))
-            .map(|index| Worker::start(index, capacity.pipes_per_thread, stop.clone()))
+            .map(|index| WorkerThread::start(index, capacity.pipes_per_thread, stop.clone()))
             .collect::<io::Result<_>>()?;
         Ok(Self {
             workers,
@@ -130,7 +130,7 @@ impl Workers {
     }
 }
 
-impl Worker {
+impl WorkerThread {
     fn start(index: usize, pipes: usize, stop: CancellationToken) -> io::Result<Self> {
         let runtime = Builder::new_current_thread().event_interval(TASKS_PER_TURN).enable_all().build()?;
         let handle = runtime.handle().clone();

@@ -57,7 +57,7 @@ pub(super) enum BackendConnection {
 }
 
 /// `Ready(Ok(()))` means that the step made progress, and should be polled again.
-type Step = Poll<Result<(), CloseReason>>;
+type LinkStep = Poll<Result<(), CloseReason>>;
 
 impl BackendConnection {
     /// A shared connection is left alone, since other clients use it.

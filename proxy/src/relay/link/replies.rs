@@ -15,14 +15,14 @@ use std::task::{Context, Poll, ready};
 use super::direction::{BrokenSide, Transfer};
 use super::shared::SharedBackend;
 use super::state::{Gate, Sending};
-use super::{BackendConnection, Link, Step};
+use super::{BackendConnection, Link, LinkStep};
 use crate::relay::CloseReason;
 use crate::relay::client::RelayClient;
 use crate::resp::LARGE_PAYLOAD;
 
 impl Link<'_, '_> {
     #[inline]
-    pub(super) fn step_replies(&mut self, cx: &mut Context<'_>) -> Step {
+    pub(super) fn step_replies(&mut self, cx: &mut Context<'_>) -> LinkStep {
         if self.client.protocol.is_withholding() {
             ready!(self.client.poll_flush(cx))?;
             if let Poll::Ready(step) = self.step_withheld(cx) {
@@ -65,7 +65,12 @@ impl Link<'_, '_> {
 
 impl SharedBackend {
     #[inline]
-    fn step_replies(&mut self, cx: &mut Context<'_>, client: &mut RelayClient<'_>, sending: Sending) -> Step {
+    fn step_replies(
+        &mut self,
+        cx: &mut Context<'_>,
+        client: &mut RelayClient<'_>,
+        sending: Sending,
+    ) -> LinkStep {
         if !client.replies.is_flushed() {
             // A client that does not read may never finish the flush, so this check comes first.
             (!self.handle.is_cut_off()).then_some(()).ok_or(CloseReason::TooSlow)?;

@@ -8,7 +8,7 @@ use rolecall_redis::stream::{CHUNK, with_scratch};
 use super::direction::{BrokenSide, Transfer};
 use super::shared::SharedBackend;
 use super::state::{LinkEvent, LinkState, RequestAction};
-use super::{BackendConnection, Link, Step};
+use super::{BackendConnection, Link, LinkStep};
 use crate::relay::CloseReason;
 use crate::relay::client::RelayClient;
 use crate::relay::hold::Hold;
@@ -16,7 +16,7 @@ use crate::session::{ProtocolState, allowed_while_busy};
 
 impl Link<'_, '_> {
     #[inline]
-    pub(super) fn step_requests(&mut self, cx: &mut Context<'_>) -> Step {
+    pub(super) fn step_requests(&mut self, cx: &mut Context<'_>) -> LinkStep {
         let action = self.state.request_action(&self.client.protocol, self.client.has_begun_command);
         if action != RequestAction::Nothing
             && let BackendConnection::Dedicated(backend) = &mut self.backend
@@ -52,7 +52,7 @@ impl Link<'_, '_> {
         }
     }
 
-    fn step_holding(&mut self, cx: &mut Context<'_>) -> Step {
+    fn step_holding(&mut self, cx: &mut Context<'_>) -> LinkStep {
         ready!(self.client.poll_has_input(cx))?;
         if let Poll::Ready(reason) = self.client.poll_held(cx) {
             return Poll::Ready(Err(reason));
@@ -66,7 +66,7 @@ impl Link<'_, '_> {
 
     /// Sends a chunk. If it `stops`, the chunk ends with the current command or transaction. On a dedicated connection,
     /// at most `max_held_bytes` are taken from the hold.
-    fn step_sending(&mut self, cx: &mut Context<'_>, stops: bool, max_held_bytes: usize) -> Step {
+    fn step_sending(&mut self, cx: &mut Context<'_>, stops: bool, max_held_bytes: usize) -> LinkStep {
         ready!(self.client.poll_room())?;
         let backend = match &mut self.backend {
             BackendConnection::Dedicated(backend) => backend,
@@ -107,7 +107,7 @@ impl Link<'_, '_> {
         self.after_request(cx, moved)
     }
 
-    fn after_request(&mut self, cx: &mut Context<'_>, moved: Result<Transfer, BrokenSide>) -> Step {
+    fn after_request(&mut self, cx: &mut Context<'_>, moved: Result<Transfer, BrokenSide>) -> LinkStep {
         match moved {
             Ok(Transfer::Copied) => {}
             Ok(Transfer::Spliced(count)) => self.client.protocol.send_unseen(count),
@@ -134,7 +134,7 @@ impl SharedBackend {
         client: &mut RelayClient<'_>,
         state: &mut LinkState,
         stops: bool,
-    ) -> Step {
+    ) -> LinkStep {
         let RelayClient { socket, protocol, hold, has_begun_command, replies, relay, worker, .. } = client;
         if state.is_leaving_shared() {
             // The client may read only after it has written everything, and it cannot leave before it has read.

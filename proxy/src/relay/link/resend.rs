@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::replies::release_withheld;
 use super::state::{LinkEvent, ResendStage};
-use super::{Link, Step};
+use super::{Link, LinkStep};
 use crate::relay::hold::Hold;
 use crate::routing::Assignment;
 use crate::session::Rejected;
@@ -22,7 +22,7 @@ const COLLECT_TIMEOUT: Duration = Duration::from_secs(2);
 impl Link<'_, '_> {
     /// Waits, takes the commands back or releases their replies. The client's earlier replies must have been flushed.
     #[cold]
-    pub(super) fn step_withheld(&mut self, cx: &mut Context<'_>) -> Step {
+    pub(super) fn step_withheld(&mut self, cx: &mut Context<'_>) -> LinkStep {
         let Self { client, state, resend_wait, .. } = self;
         let (before, rejected) = (state.resend(), client.protocol.rejected());
         state.apply(LinkEvent::Withheld { index: client.protocol.replies_received(), rejected: &rejected });

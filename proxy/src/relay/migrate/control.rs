@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
-use super::dry_run::{DryRun, DryRunReport};
+use super::dry_run::{DryRunReport, MigrationDryRun};
 use super::scripts;
 use super::withdraw::{self, MAX_UNBLOCKS, UnblockRequest, Withdrawal};
 use crate::relay::RelayContext;
@@ -56,7 +56,7 @@ impl RelayControl {
     /// Call this once the routing state has the switchover. When it returns, [`Self::preparing`] counts every client.
     pub(crate) async fn dry_run(self, switchover: u64, master: ServerRef, target: ServerRef) -> DryRunReport {
         self.catch_up().await;
-        DryRun::run(&self.0, switchover, &master, &target).await
+        MigrationDryRun::run(&self.0, switchover, &master, &target).await
     }
 
     /// Returns when every client has seen the current routing state.

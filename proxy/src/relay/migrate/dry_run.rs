@@ -25,7 +25,7 @@ const MAX_SAMPLES: usize = 256;
 const SAMPLES_AT_ONCE: usize = 4;
 
 #[derive(Default)]
-pub struct DryRun(Mutex<Registrations>);
+pub struct MigrationDryRun(Mutex<Registrations>);
 
 #[derive(Default)]
 struct Registrations {
@@ -59,7 +59,7 @@ pub(crate) struct DryRunReport {
     pub refused_user: Option<String>,
 }
 
-impl DryRun {
+impl MigrationDryRun {
     /// `assignment` is `None` for a client that has had no backend since an earlier change of master.
     pub fn register(
         client: &mut RelayClient<'_>,

@@ -36,7 +36,7 @@ const SET_UP_TIMEOUT: Duration = Duration::from_secs(1);
 /// The target keeps what is unread, and by default closes a subscriber that stays 8 MiB behind.
 const MAX_UNREAD_BYTES: usize = 1 << 20;
 
-pub struct Mirror {
+pub struct SubscriberMirror {
     switchover: u64,
     /// This covers what the client has been sent since the two streams started together.
     pub delivered: Digest,
@@ -67,7 +67,7 @@ impl Digest {
     }
 }
 
-impl Mirror {
+impl SubscriberMirror {
     /// Says whether the mirror can still replace the client's connection.
     pub fn matches(&self, protocol: &ProtocolState) -> bool {
         self.ready.as_ref().is_some_and(|ready| ready.commands == protocol.commands_sent())
@@ -144,7 +144,8 @@ async fn align(
         if !relay_during(link, ready(true)).await? {
             break;
         }
-        link.client.mirror = Some(Mirror { switchover, delivered: Digest::default(), ready: None }.into());
+        link.client.mirror =
+            Some(SubscriberMirror { switchover, delivered: Digest::default(), ready: None }.into());
         let counting_since = Instant::now();
         // On a later attempt, the reply to a PING is where the mirror starts.
         let commands = replay.take().unwrap_or_else(|| new_backend.protocol.ping().into());
@@ -202,7 +203,7 @@ pub async fn take_over<'c, 'a>(
         .relay_until(|client, _| if client.protocol.is_quiet() { Poll::Ready(()) } else { Poll::Pending });
     timeout(relay.hold_timeout(), quiet).await.map_err(|_| CloseReason::Deposed)??;
     let ((client, old_backend), _moving) = (link.into_parts(), relay.impact.moving.enter());
-    let Some(Mirror { switchover, delivered, ready: Some(Ready { mut new_backend, file, .. }) }) =
+    let Some(SubscriberMirror { switchover, delivered, ready: Some(Ready { mut new_backend, file, .. }) }) =
         client.mirror.take().map(|mirror| *mirror)
     else {
         return Err(CloseReason::Deposed);

@@ -26,7 +26,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use dry_run::DryRun;
+use dry_run::MigrationDryRun;
 use immediate::{block_again, resubscribe};
 use predial::{close_old, take_file};
 use rolecall_redis::stream::Stream;
@@ -207,7 +207,7 @@ async fn until_needed(client: &mut RelayClient<'_>) -> Result<(), CloseReason> {
     let mut predial_expiry = client.predial.as_ref().map(|_| Box::pin(predial::expiry(client.relay)));
     loop {
         let snapshot = client.relay.routing.snapshot();
-        DryRun::register(client, &snapshot.state, None, false);
+        MigrationDryRun::register(client, &snapshot.state, None, false);
         let input = |cx: &mut Context<'_>| {
             if predial_expiry.take_if(|expiry| expiry.as_mut().poll(cx).is_ready()).is_some() {
                 client.predial = None;
