@@ -15,7 +15,7 @@ use rolecall_api::resource::{Reason, RedisFailoverStatus, SwitchoverStatus};
 use rolecall_controller::k8s::cluster::Cluster;
 use rolecall_controller::k8s::requests::{Stale, call};
 use rolecall_controller::plan::replacement;
-use rolecall_controller::plan::replacement::{Phase, Replacement};
+use rolecall_controller::plan::replacement::{Replacement, ReplacementPhase};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -69,17 +69,17 @@ impl RemoteInstance {
             Replacement::read(it.annotations().get(replacement::ANNOTATION).map(String::as_str))
         };
         let is_free = |resource: &DynamicObject| {
-            let other =
-                asked(resource).or(latest(resource).filter(|it| it.phase == Phase::Running).map(|it| it.pod));
+            let other = asked(resource)
+                .or(latest(resource).filter(|it| it.phase == ReplacementPhase::Running).map(|it| it.pod));
             other.map_or(Ok(true), |other| bail!("{other:?} is being replaced already; wait for that"))
         };
         self.annotate_if(is_free, &json!({REPLACE_ANNOTATION: pod, replacement::ANNOTATION: null})).await?;
         let ended = |resource: &DynamicObject| {
-            latest(resource).filter(|it| it.pod == pod && it.phase != Phase::Running)
+            latest(resource).filter(|it| it.pod == pod && it.phase != ReplacementPhase::Running)
         };
         let why = tokio::select! {
             ended = self.wait_for(ended) => match ended {
-                Some(ended) if ended.phase == Phase::Succeeded => return Ok(ended.message),
+                Some(ended) if ended.phase == ReplacementPhase::Succeeded => return Ok(ended.message),
                 Some(ended) => bail!(ended.message),
                 None => TIMEOUT_ADVICE,
             },

@@ -6,7 +6,7 @@ use rolecall_redis::reply::ErrorCode;
 use rolecall_servers::snapshot::TopologySnapshot;
 
 /// What the outside master says of itself.
-pub struct Sighting {
+pub struct ExternalMasterState {
     /// It is read after a write was tried, unless a person has chosen a pod.
     pub history: History,
     /// What it answered to that, if it was an error.
@@ -16,11 +16,11 @@ pub struct Sighting {
 /// How far the outside master was when its writes stopped. Keys that expire take it further, so a
 /// pod that had to match the latest sighting might never.
 #[derive(Default)]
-pub struct Goal(Option<History>);
+pub struct CutOver(Option<History>);
 
 /// Why the instance has no master of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Wait {
+pub enum BootstrapWait {
     Copying,
     /// It cannot, and why.
     Stuck(String),
@@ -32,59 +32,61 @@ pub enum Wait {
 
 /// Says what to do if a pod has skipped commands of the outside master.
 pub fn why_incomplete(snapshot: &TopologySnapshot) -> Option<String> {
-    snapshot.answering().any(|(_, node)| node.may_lack_keys()).then(|| {
+    snapshot.answering().any(|(_, server)| server.may_lack_keys()).then(|| {
         "the pods cannot run some commands of the outside master, so their copy lacks keys. Their logs name \
          the commands. Create the instance again with that master's modules and command names"
             .into()
     })
 }
 
-impl Goal {
+impl CutOver {
     /// The pod to promote. A person's choice does without the external master's later writes: its writers have
     /// stopped, it is gone, or the instance is to be a clone.
-    pub fn heir(
+    pub fn candidate(
         &mut self,
         external_master: &ExternalMaster,
         snapshot: &TopologySnapshot,
-        sighting: Result<Sighting, String>,
+        observed: Result<ExternalMasterState, String>,
         chosen: Option<usize>,
-    ) -> Result<usize, Wait> {
+    ) -> Result<usize, BootstrapWait> {
         let earlier = self.0.take();
-        let Sighting { history, refusal } = match sighting {
-            Ok(sighting) => sighting,
+        let ExternalMasterState { history, refusal } = match observed {
+            Ok(observed) => observed,
             Err(why) => {
-                let chosen = chosen.ok_or(Wait::Unproved(why))?;
+                let chosen = chosen.ok_or(BootstrapWait::Unproved(why))?;
                 // The external master may only refuse us INFO. While it feeds any pod, the chosen one can get a whole copy.
-                let is_alive = snapshot.answering().any(|(_, node)| external_master.is_linked_to(node));
+                let is_alive = snapshot.answering().any(|(_, server)| external_master.is_linked_to(server));
                 let is_whole =
-                    snapshot.server(chosen).is_some_and(|node| is_copied_by(external_master, node));
-                return if is_alive && !is_whole { Err(Wait::CatchingUp) } else { Ok(chosen) };
+                    snapshot.server(chosen).is_some_and(|server| is_copied_by(external_master, server));
+                return if is_alive && !is_whole { Err(BootstrapWait::CatchingUp) } else { Ok(chosen) };
             }
         };
         // Nobody is asked to fence a master that no pod could replace.
-        if snapshot.answering().all(|(_, node)| !is_copied_by(external_master, node)) {
-            return Err(why_incomplete(snapshot).map_or(Wait::CatchingUp, Wait::Stuck));
+        if snapshot.answering().all(|(_, server)| !is_copied_by(external_master, server)) {
+            return Err(why_incomplete(snapshot).map_or(BootstrapWait::CatchingUp, BootstrapWait::Stuck));
         }
         match refusal {
             _ if chosen.is_some() => {}
-            None => return Err(Wait::TakesWrites),
+            None => return Err(BootstrapWait::TakesWrites),
             Some(refusal) if ErrorCode::parse(&refusal) == ErrorCode::NoReplicas => {}
             // Not even READONLY is proof: that is a replica, whose master may take writes.
-            Some(refusal) => return Err(Wait::Unproved(format!("it answers a write with {refusal}"))),
+            Some(refusal) => {
+                return Err(BootstrapWait::Unproved(format!("it answers a write with {refusal}")));
+            }
         }
         let goal = self.0.insert(earlier.filter(|it| it.id == history.id).unwrap_or(history));
-        let has_all = |(ordinal, node): &(usize, &ServerInfo)| {
-            let own = &node.history;
-            let is_fit = is_copied_by(external_master, node) && chosen.is_none_or(|it| it == *ordinal);
+        let has_all = |(ordinal, server): &(usize, &ServerInfo)| {
+            let own = &server.history;
+            let is_fit = is_copied_by(external_master, server) && chosen.is_none_or(|it| it == *ordinal);
             is_fit && own.id == goal.id && own.offset >= goal.offset
         };
-        snapshot.answering().find(has_all).map(|(ordinal, _)| ordinal).ok_or(Wait::CatchingUp)
+        snapshot.answering().find(has_all).map(|(ordinal, _)| ordinal).ok_or(BootstrapWait::CatchingUp)
     }
 }
 
 /// Whether that pod has a whole copy, and keeps it up to date.
-fn is_copied_by(external_master: &ExternalMaster, node: &ServerInfo) -> bool {
-    external_master.is_linked_to(node) && node.is_in_sync() && node.priority > 0
+fn is_copied_by(external_master: &ExternalMaster, server: &ServerInfo) -> bool {
+    external_master.is_linked_to(server) && server.is_in_sync() && server.priority > 0
 }
 
 #[cfg(test)]
@@ -92,31 +94,35 @@ mod tests {
     use super::*;
 
     fn snapshot(offsets: &[u64]) -> TopologySnapshot {
-        let node = |offset| {
+        let server = |offset| {
             let info = format!(
                 "redis_version:8.0.0\nrun_id:{offset}\nloading:0\nrole:slave\nmaster_host:old\nmaster_port:1\n\
                  master_link_status:up\nslave_priority:100\nmaster_replid:h\nmaster_repl_offset:{offset}\n"
             );
             Ok(ServerInfo::parse(&info.replace('\n', "\r\n")).unwrap())
         };
-        TopologySnapshot { servers: offsets.iter().map(node).collect(), sentinels: Vec::new() }
+        TopologySnapshot { servers: offsets.iter().map(server).collect(), sentinels: Vec::new() }
     }
 
     #[test]
     fn a_copy_that_skipped_commands_is_not_promoted_and_asks_for_no_fence() {
         let external_master =
             ExternalMaster { host: "old".into(), port: "1".into(), ..ExternalMaster::default() };
-        let heir = |offsets: &[u64], refusal: Option<&str>, chosen| {
+        let candidate = |offsets: &[u64], refusal: Option<&str>, chosen| {
             let mut snapshot = snapshot(offsets);
             snapshot.servers[0].as_mut().unwrap().has_replication_errors = true;
-            let sighting =
-                Sighting { history: History { id: "h".into(), offset: 9 }, refusal: refusal.map(Into::into) };
-            Goal::default().heir(&external_master, &snapshot, Ok(sighting), chosen)
+            let observed = ExternalMasterState {
+                history: History { id: "h".into(), offset: 9 },
+                refusal: refusal.map(Into::into),
+            };
+            CutOver::default().candidate(&external_master, &snapshot, Ok(observed), chosen)
         };
-        assert_eq!(heir(&[9, 9], Some("NOREPLICAS"), None), Ok(1));
-        assert_eq!(heir(&[9, 9], None, Some(0)), Err(Wait::CatchingUp));
+        assert_eq!(candidate(&[9, 9], Some("NOREPLICAS"), None), Ok(1));
+        assert_eq!(candidate(&[9, 9], None, Some(0)), Err(BootstrapWait::CatchingUp));
         for refusal in [None, Some("NOREPLICAS")] {
-            assert!(matches!(heir(&[9], refusal, None), Err(Wait::Stuck(why)) if why.contains("lacks keys")));
+            assert!(
+                matches!(candidate(&[9], refusal, None), Err(BootstrapWait::Stuck(why)) if why.contains("lacks keys"))
+            );
         }
     }
 
@@ -126,32 +132,39 @@ mod tests {
             ExternalMaster { host: "old".into(), port: "1".into(), ..ExternalMaster::default() };
         let mut snapshot = snapshot(&[0, 9]);
         snapshot.servers[0].as_mut().unwrap().priority = 0;
-        let heir =
-            |chosen| Goal::default().heir(&external_master, &snapshot, Err("NOPERM".into()), Some(chosen));
-        assert_eq!([heir(0), heir(1)], [Err(Wait::CatchingUp), Ok(1)]);
+        let candidate = |chosen| {
+            CutOver::default().candidate(&external_master, &snapshot, Err("NOPERM".into()), Some(chosen))
+        };
+        assert_eq!([candidate(0), candidate(1)], [Err(BootstrapWait::CatchingUp), Ok(1)]);
     }
 
     #[test]
     fn a_pod_is_promoted_only_with_every_write_of_a_master_that_takes_no_more() {
         let (external_master, mut goal) = (
             ExternalMaster { host: "old".into(), port: "1".into(), ..ExternalMaster::default() },
-            Goal::default(),
+            CutOver::default(),
         );
-        let mut heir = |offsets: &[u64], offset, refusal: Option<&str>, chosen| {
-            let sighting =
-                Sighting { history: History { id: "h".into(), offset }, refusal: refusal.map(Into::into) };
-            goal.heir(&external_master, &snapshot(offsets), Ok(sighting), chosen)
+        let mut candidate = |offsets: &[u64], offset, refusal: Option<&str>, chosen| {
+            let observed = ExternalMasterState {
+                history: History { id: "h".into(), offset },
+                refusal: refusal.map(Into::into),
+            };
+            goal.candidate(&external_master, &snapshot(offsets), Ok(observed), chosen)
         };
-        assert_eq!(heir(&[9, 9], 9, None, None), Err(Wait::TakesWrites));
-        assert!(matches!(heir(&[9, 9], 9, Some("READONLY"), None), Err(Wait::Unproved(_))));
-        assert_eq!(heir(&[8, 9], 10, Some("NOREPLICAS"), None), Err(Wait::CatchingUp));
-        assert_eq!(heir(&[9, 10], 20, Some("NOREPLICAS"), None), Ok(1), "only expiry has moved it on");
-        assert_eq!(heir(&[9, 10], 30, None, None), Err(Wait::TakesWrites));
-        assert_eq!(heir(&[20, 29], 30, Some("NOREPLICAS"), None), Err(Wait::CatchingUp));
-        assert_eq!(heir(&[20, 30], 30, None, Some(0)), Err(Wait::CatchingUp));
-        assert_eq!(heir(&[30, 30], 30, None, Some(1)), Ok(1));
+        assert_eq!(candidate(&[9, 9], 9, None, None), Err(BootstrapWait::TakesWrites));
+        assert!(matches!(candidate(&[9, 9], 9, Some("READONLY"), None), Err(BootstrapWait::Unproved(_))));
+        assert_eq!(candidate(&[8, 9], 10, Some("NOREPLICAS"), None), Err(BootstrapWait::CatchingUp));
+        assert_eq!(candidate(&[9, 10], 20, Some("NOREPLICAS"), None), Ok(1), "only expiry has moved it on");
+        assert_eq!(candidate(&[9, 10], 30, None, None), Err(BootstrapWait::TakesWrites));
+        assert_eq!(candidate(&[20, 29], 30, Some("NOREPLICAS"), None), Err(BootstrapWait::CatchingUp));
+        assert_eq!(candidate(&[20, 30], 30, None, Some(0)), Err(BootstrapWait::CatchingUp));
+        assert_eq!(candidate(&[30, 30], 30, None, Some(1)), Ok(1));
 
-        let mut when_gone = |chosen| goal.heir(&external_master, &snapshot(&[1]), Err("gone".into()), chosen);
-        assert_eq!([when_gone(None), when_gone(Some(0))], [Err(Wait::Unproved("gone".into())), Ok(0)]);
+        let mut when_gone =
+            |chosen| goal.candidate(&external_master, &snapshot(&[1]), Err("gone".into()), chosen);
+        assert_eq!(
+            [when_gone(None), when_gone(Some(0))],
+            [Err(BootstrapWait::Unproved("gone".into())), Ok(0)]
+        );
     }
 }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use rolecall_api::resource::Reason;
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Notice {
+pub struct InstanceEvent {
     pub is_warning: bool,
     pub reason: EventReason,
     pub message: String,

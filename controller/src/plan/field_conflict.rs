@@ -6,50 +6,50 @@ use std::time::{Duration, Instant};
 use kube::api::ObjectMeta;
 use rolecall_api::names::FIELD_MANAGER;
 
-const TOO_OFTEN: usize = 3;
+const MAX_REWRITES: usize = 3;
 const WINDOW: Duration = Duration::from_secs(3600);
 /// It doubles each time, since the other writer may be quiet only because we are.
-const FIRST_TRUCE: Duration = Duration::from_secs(900);
+const FIRST_BACKOFF: Duration = Duration::from_secs(900);
 const MAX_NAMES: usize = 3;
 
 #[derive(Default)]
-pub struct Contest {
+pub struct FieldConflict {
     /// The latest first.
     rewritten_at: Vec<Instant>,
     writers: BTreeSet<String>,
-    has_yielded: bool,
-    truces: u32,
+    is_backing_off: bool,
+    backoffs: u32,
 }
 
-impl Contest {
+impl FieldConflict {
     pub fn note_rewrite(&mut self, live: &ObjectMeta, now: Instant) {
         // After a truce, one is enough.
-        self.rewritten_at.retain(|at| self.truces > 0 || now.duration_since(*at) < WINDOW);
+        self.rewritten_at.retain(|at| self.backoffs > 0 || now.duration_since(*at) < WINDOW);
         self.rewritten_at.insert(0, now);
-        self.rewritten_at.truncate(TOO_OFTEN);
-        if !self.has_yielded && self.writers.len() < MAX_NAMES {
+        self.rewritten_at.truncate(MAX_REWRITES);
+        if !self.is_backing_off && self.writers.len() < MAX_NAMES {
             self.writers.extend(latest_writer(live));
         }
-        self.has_yielded |= self.rewritten_at.len() == TOO_OFTEN;
+        self.is_backing_off |= self.rewritten_at.len() == MAX_REWRITES;
     }
 
     /// Ends a truce once the other writer has been quiet for long enough.
     pub fn review(&mut self, now: Instant) {
         let quiet_for = self.rewritten_at.first().map_or(Duration::ZERO, |at| now.duration_since(*at));
-        if self.has_yielded && quiet_for > FIRST_TRUCE * (1 << self.truces.min(8)) {
-            (self.has_yielded, self.truces) = (false, self.truces + 1);
+        if self.is_backing_off && quiet_for > FIRST_BACKOFF * (1 << self.backoffs.min(8)) {
+            (self.is_backing_off, self.backoffs) = (false, self.backoffs + 1);
         }
     }
 
     /// A person wants it written again. If the other writer is still there, its next rewrite shows that.
     pub fn resume(&mut self) {
-        (self.has_yielded, self.truces) = (false, 0);
+        (self.is_backing_off, self.backoffs) = (false, 0);
     }
 
     /// Who it is, while we yield.
-    pub fn rival(&self) -> Option<String> {
+    pub fn other_writer(&self) -> Option<String> {
         let names: Vec<_> = self.writers.iter().map(|name| format!("{name:?}")).collect();
-        self.has_yielded.then(|| match names.is_empty() {
+        self.is_backing_off.then(|| match names.is_empty() {
             true => {
                 format!("A writer that only removes fields, or that also calls itself {FIELD_MANAGER:?},")
             }
@@ -72,7 +72,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_third_rewrite_in_an_hour_ends_the_fight_and_each_truce_is_longer() {
+    fn the_third_rewrite_in_an_hour_starts_a_backoff_and_each_one_is_longer() {
         let entry = |manager, second, subresource: Option<&str>| json!({"manager": manager, "time": format!("2026-01-01T00:00:0{second}Z"), "subresource": subresource});
         let entries = [
             entry("helm", 1, None),
@@ -81,18 +81,18 @@ mod tests {
             entry("rolecall", 4, None),
         ];
         let live = serde_json::from_value(json!({"managedFields": entries})).unwrap();
-        let (mut contest, start) = (Contest::default(), Instant::now());
+        let (mut conflict, start) = (FieldConflict::default(), Instant::now());
         let minute = |count: u64| start + Duration::from_secs(60 * count);
         for at in [0, 40, 80, 120, 130] {
-            assert_eq!(contest.rival(), None, "{at}");
-            contest.note_rewrite(&live, minute(at));
+            assert_eq!(conflict.other_writer(), None, "{at}");
+            conflict.note_rewrite(&live, minute(at));
         }
         for (quiet_until, ends_at) in [(145, 146), (176, 177), (237, 238)] {
-            contest.review(minute(quiet_until));
-            assert_eq!(contest.rival().unwrap(), "The field manager \"rival\"");
-            contest.review(minute(ends_at));
-            assert_eq!(contest.rival(), None);
-            contest.note_rewrite(&live, minute(ends_at));
+            conflict.review(minute(quiet_until));
+            assert_eq!(conflict.other_writer().unwrap(), "The field manager \"rival\"");
+            conflict.review(minute(ends_at));
+            assert_eq!(conflict.other_writer(), None);
+            conflict.note_rewrite(&live, minute(ends_at));
         }
     }
 }

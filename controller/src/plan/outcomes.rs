@@ -4,9 +4,9 @@ use rolecall_api::resource::Reason;
 use rolecall_api::stored::membership::Membership;
 use rolecall_servers::snapshot::TopologySnapshot;
 
-use super::recovery::Obstacle;
-use super::rollout::{Progress, Workloads};
-use super::settings::Refusals;
+use super::recovery::RecoveryBlocker;
+use super::rollout::{RolloutProgress, Workloads};
+use super::settings::RefusedSettings;
 
 /// The outcome of a pass.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,11 +25,11 @@ pub struct Applied {
 pub struct Assessment {
     pub membership: Membership,
     pub snapshot: TopologySnapshot,
-    pub master: Result<usize, Obstacle>,
-    pub refusals: Refusals,
+    pub master: Result<usize, RecoveryBlocker>,
+    pub refusals: RefusedSettings,
     /// `None` while no pod may be restarted.
-    pub progress: Option<Progress>,
+    pub progress: Option<RolloutProgress>,
     pub churn: Option<String>,
     pub resize_failure: Option<String>,
-    pub why_no_room: Option<String>,
+    pub preemption_failure: Option<String>,
 }

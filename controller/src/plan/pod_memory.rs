@@ -9,13 +9,14 @@ use rolecall_api::names::Component;
 
 use super::objects::Named;
 use super::pod_state;
-use super::resize::Attempt;
+use super::resize::ResizeAttempt;
 
 /// During a resize it is the least of what the pod has, has asked for and is about to ask for.
 pub fn of_pod(pod: &Pod) -> Option<Grant> {
     let container = pod_state::server(pod, Component::Redis)?;
-    let all =
-        [Sizes::asked_by(pod), Sizes::given_to(pod)].into_iter().chain(Attempt::of(pod).map(|it| it.to));
+    let all = [Sizes::asked_by(pod), Sizes::given_to(pod)]
+        .into_iter()
+        .chain(ResizeAttempt::of(pod).map(|it| it.to));
     all.filter_map(|sizes| Grant::within(container, sizes.0.get(&container.name)?)).min_by_key(|it| it.bytes)
 }
 

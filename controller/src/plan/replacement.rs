@@ -21,7 +21,7 @@ pub const ANNOTATION: &str = "rolecall.dev/replacement";
 #[serde(default, rename_all = "camelCase")]
 pub struct Replacement {
     pub pod: String,
-    pub phase: Phase,
+    pub phase: ReplacementPhase,
     pub message: String,
     pub pod_uid: Option<String>,
     /// A Redis pod's, which it loses.
@@ -30,7 +30,7 @@ pub struct Replacement {
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
-pub enum Phase {
+pub enum ReplacementPhase {
     Running,
     Succeeded,
     #[default]
@@ -79,7 +79,7 @@ impl Replacement {
             .filter_map(|claim| Some((claim.clone(), objects.claims.get(claim)?.uid())));
         Ok(Self {
             pod: name.into(),
-            phase: Phase::Running,
+            phase: ReplacementPhase::Running,
             message: String::new(),
             pod_uid: pod.uid(),
             address: objects

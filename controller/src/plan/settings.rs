@@ -63,14 +63,14 @@ fn settings(
 
 /// What the servers would not take.
 #[derive(Clone, Debug, Default)]
-pub struct Refusals {
+pub struct RefusedSettings {
     /// By ordinal; `None` for one that has yet to be given its settings.
     pub redis: Vec<Option<Vec<SettingRefusal>>>,
     pub sentinel: Option<String>,
     pub user: Option<String>,
 }
 
-impl Refusals {
+impl RefusedSettings {
     /// The same one for as long as it lasts.
     pub fn first(&self, key: &Key) -> Option<String> {
         let describe = |(ordinal, refusals): (usize, &Option<Vec<SettingRefusal>>)| {
@@ -150,7 +150,7 @@ mod tests {
     }
 
     #[test]
-    fn a_replica_turns_its_log_on_only_once_the_masters_is_whole() {
+    fn a_replica_turns_its_aof_on_only_once_the_masters_is_whole() {
         let membership = Membership {
             redis_settings: vec![Setting::new("appendonly", &["yes"])],
             ..Membership::example(2)

@@ -21,7 +21,7 @@ use crate::plan::objects::Objects;
 use crate::plan::render::{PIN_ANNOTATION, Pin};
 use crate::plan::replacement;
 use crate::plan::replacement::Replacement;
-use crate::plan::resize::{ATTEMPT_ANNOTATION, Attempt, SIZES_ANNOTATION};
+use crate::plan::resize::{ATTEMPT_ANNOTATION, ResizeAttempt, SIZES_ANNOTATION};
 
 const STOPPED: &str = "Nothing is applied, restarted or healed. Routing and Sentinel go on";
 
@@ -62,7 +62,7 @@ pub fn check(key: &Key, objects: &Objects) -> Checked {
     for pod in objects.pods.values().map(|it| Object { kind: "pod", metadata: &it.metadata }) {
         pod.check_annotation::<BootOnly>(BootOnly::ANNOTATION)?;
         pod.check_annotation::<Sizes>(SIZES_ANNOTATION)?;
-        pod.check_annotation::<Attempt>(ATTEMPT_ANNOTATION)?;
+        pod.check_annotation::<ResizeAttempt>(ATTEMPT_ANNOTATION)?;
     }
     objects.resource().map_or(Ok(()), |resource| {
         Object { kind: "redisfailovers.rolecall.dev", metadata: &resource.metadata }

@@ -17,7 +17,7 @@ use crate::k8s::requests::resources;
 use crate::k8s::throttle::Throttle;
 use crate::options::ControllerOptions;
 use crate::plan::objects::Objects;
-use crate::plan::rollout::Turns;
+use crate::plan::rollout::RolloutSlots;
 
 /// What the tasks share.
 pub struct Context {
@@ -35,10 +35,10 @@ pub struct Context {
     /// What to tell users while the installed CRD lacks fields of ours.
     pub crd_problem: watch::Sender<Option<String>>,
     /// Held while evicting for a resize, or two could each take one of an instance's last two replicas.
-    pub making_room: tokio::sync::Mutex<()>,
+    pub preempting: tokio::sync::Mutex<()>,
     pub applying: Throttle,
     pub labelling: Throttle,
-    pub turns: Mutex<Turns>,
+    pub slots: Mutex<RolloutSlots>,
     /// Each instance's objects, for as long as it is served.
     pub served: Mutex<BTreeMap<Key, watch::Receiver<Objects>>>,
     pub synced_namespaces: AtomicUsize,
@@ -52,8 +52,8 @@ impl Context {
         Api::namespaced(self.client.clone(), &key.namespace)
     }
 
-    pub fn turns(&self) -> MutexGuard<'_, Turns> {
-        self.turns.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn slots(&self) -> MutexGuard<'_, RolloutSlots> {
+        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn resources(&self, namespace: Option<&str>) -> Api<DynamicObject> {

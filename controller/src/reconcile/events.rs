@@ -9,20 +9,20 @@ use rolecall_api::resource::RedisFailover;
 use serde_json::json;
 use tracing::{info, warn};
 
-use super::{Context, Site};
+use super::{Context, PassContext};
 use crate::k8s::requests::call;
-use crate::plan::event::{EventReason, Notice};
+use crate::plan::event::{EventReason, InstanceEvent};
 
-impl Site<'_> {
-    pub async fn tell(&self, reason: EventReason, is_warning: bool, message: String) {
+impl PassContext<'_> {
+    pub async fn record_event(&self, reason: EventReason, is_warning: bool, message: String) {
         let uid = self.objects.resource().and_then(|resource| resource.metadata.uid.clone());
-        publish(self.context, self.key, uid, Notice { is_warning, reason, message }).await;
+        publish(self.context, self.key, uid, InstanceEvent { is_warning, reason, message }).await;
     }
 }
 
 /// Best effort: the log has it too.
-pub async fn publish(context: &Context, key: &Key, uid: Option<String>, notice: Notice) {
-    let Notice { is_warning, reason, message } = notice;
+pub async fn publish(context: &Context, key: &Key, uid: Option<String>, event: InstanceEvent) {
+    let InstanceEvent { is_warning, reason, message } = event;
     let reason = reason.to_string();
     match is_warning {
         true => warn!(reason, "{message}"),

@@ -26,7 +26,7 @@ const INTERVAL: Duration = Duration::from_secs(2);
 /// A controller whose thread has not run for this long lets the lease expire.
 const STUCK_AFTER: Duration = Duration::from_secs(30);
 
-struct Candidate<'a> {
+struct LeaseCandidate<'a> {
     api: Api<Lease>,
     name: &'a str,
     me: &'a str,
@@ -36,14 +36,18 @@ struct Candidate<'a> {
 
 pub async fn hold(context: &Context, client: Client) {
     let api = Api::namespaced(client, &context.options.pod.namespace);
-    let candidate =
-        Candidate { api, name: &context.options.release, me: &context.options.pod.name, unchanged: None };
+    let candidate = LeaseCandidate {
+        api,
+        name: &context.options.release,
+        me: &context.options.pod.name,
+        unchanged: None,
+    };
     let stalled_for = || context.alive_at.borrow().elapsed();
     campaign(candidate, &context.leading, context.publisher.stopping.subscribe(), stalled_for).await;
 }
 
 async fn campaign(
-    mut candidate: Candidate<'_>,
+    mut candidate: LeaseCandidate<'_>,
     is_leading: &watch::Sender<bool>,
     mut stopping: watch::Receiver<bool>,
     stalled_for: impl Fn() -> Duration,
@@ -80,7 +84,7 @@ async fn campaign(
     errors.about("give up the lease", candidate.resign().await).await;
 }
 
-impl Candidate<'_> {
+impl LeaseCandidate<'_> {
     async fn try_to_lead(&mut self) -> Result<bool> {
         let Some(mut lease) = call(self.api.get_opt(self.name)).await? else {
             let metadata = ObjectMeta { name: Some(self.name.into()), ..ObjectMeta::default() };
@@ -174,7 +178,7 @@ mod tests {
             });
             let api = Api::default_namespaced(Client::new(server, "default"));
             let stalled_for = || if self.is_stuck.load(Relaxed) { 2 * STUCK_AFTER } else { Duration::ZERO };
-            let candidate = Candidate { api, name: "cache", me, unchanged: None };
+            let candidate = LeaseCandidate { api, name: "cache", me, unchanged: None };
             campaign(candidate, &self.leading, self.stopping.subscribe(), stalled_for).await;
         }
 

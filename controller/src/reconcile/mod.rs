@@ -26,7 +26,7 @@ use crate::plan::pass::PassInput;
 
 /// An instance, as one pass of `tend` knows it.
 #[derive(Clone, Copy)]
-struct Site<'a> {
+struct PassContext<'a> {
     context: &'a Context,
     key: &'a Key,
     objects: &'a Objects,
@@ -34,7 +34,7 @@ struct Site<'a> {
     users: &'a Users,
 }
 
-impl<'a> Site<'a> {
+impl<'a> PassContext<'a> {
     fn new(context: &'a Context, input: &'a PassInput, users: &'a Users) -> Self {
         Self { context, key: &input.key, objects: &input.objects, membership: &input.membership, users }
     }
@@ -47,14 +47,14 @@ pub async fn when_leading(context: &Context, key: &Key, objects: watch::Receiver
         let (applied, assessed) = (watch::Sender::new(None), watch::Sender::new(None));
         let lead = async {
             tokio::join!(
-                supervise("apply", || apply::keep(
+                supervise("apply", || apply::run(
                     context,
                     key,
                     objects.clone(),
                     assessed.subscribe(),
                     &applied
                 )),
-                supervise("operate", || operate::keep(
+                supervise("operate", || operate::run(
                     context,
                     key,
                     objects.clone(),
@@ -62,7 +62,7 @@ pub async fn when_leading(context: &Context, key: &Key, objects: watch::Receiver
                     applied.subscribe(),
                     &assessed
                 )),
-                supervise("report", || report::keep(
+                supervise("report", || report::run(
                     context,
                     key,
                     objects.clone(),

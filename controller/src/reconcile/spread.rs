@@ -18,7 +18,7 @@ use tracing::info;
 use super::{Context, events};
 use crate::k8s::requests::call;
 use crate::k8s::supervise::ErrorLog;
-use crate::plan::event::{EventReason, Notice};
+use crate::plan::event::{EventReason, InstanceEvent};
 use crate::plan::objects::{Objects, is_ready};
 use crate::plan::spread;
 use crate::plan::spread::{Attempts, OpenNode, Placement};
@@ -29,7 +29,7 @@ const NODES_IN_A_PAGE: u32 = 100;
 const MAX_PAGES: usize = 50;
 
 /// The Sentinels of one instance, or with no instance, the proxies of this release.
-struct Group {
+struct SpreadGroup {
     instance: Option<Key>,
     resource_uid: Option<String>,
     /// The node of each pod.
@@ -82,14 +82,14 @@ async fn round(context: &Context, attempts: &mut BTreeMap<Option<Key>, Attempts>
     Ok(())
 }
 
-fn groups(context: &Context) -> Vec<Group> {
+fn groups(context: &Context) -> Vec<SpreadGroup> {
     let served = context.served.lock().unwrap_or_else(PoisonError::into_inner).clone();
     let mut groups: Vec<_> =
-        served.iter().map(|(key, it)| Group::sentinels(context, key, &it.borrow())).collect();
+        served.iter().map(|(key, it)| SpreadGroup::sentinels(context, key, &it.borrow())).collect();
     let proxies = context.publisher.all_proxies();
     let is_switching_over = served.keys().any(|key| context.fleet.calm(key).is_none());
     // Kubernetes lists a proxy on a dead node as ready for most of a minute, so each must also be heard.
-    groups.push(Group {
+    groups.push(SpreadGroup {
         instance: None,
         resource_uid: None,
         nodes: proxies.iter().filter_map(|proxy| proxy.node_name.clone()).collect(),
@@ -114,7 +114,7 @@ async fn open_nodes(context: &Context) -> Result<Vec<OpenNode>> {
     Ok(nodes)
 }
 
-impl Group {
+impl SpreadGroup {
     fn sentinels(context: &Context, key: &Key, objects: &Objects) -> Self {
         let count = objects.membership(key).map_or(0, |membership| membership.sentinels.len());
         let pods = (0..count).filter_map(|ordinal| objects.pod(key, Component::Sentinel, ordinal));
@@ -168,7 +168,7 @@ impl Group {
         let message =
             format!("Moving {name} off the node {node}, which runs another of its kind while a node is free");
         let Some(key) = &self.instance else { return info!("{message}") };
-        let notice = Notice { is_warning: false, reason: EventReason::Spreading, message };
-        events::publish(context, key, self.resource_uid.clone(), notice).await;
+        let event = InstanceEvent { is_warning: false, reason: EventReason::Spreading, message };
+        events::publish(context, key, self.resource_uid.clone(), event).await;
     }
 }

@@ -28,7 +28,7 @@ use crate::k8s::supervise::{ErrorLog, supervise};
 use crate::k8s::throttle::Throttle;
 use crate::options::ControllerOptions;
 use crate::plan::objects::Objects;
-use crate::plan::rollout::Turns;
+use crate::plan::rollout::RolloutSlots;
 use crate::reconcile::{Context, crd_check, lease, not_served, spread};
 
 /// An unoptimised build copies an instance's large futures on the stack, and overflows the default 2 MiB.
@@ -59,10 +59,10 @@ impl Controller {
             started_at: Timestamp::now(),
             earlier_renewal: OnceLock::new(),
             crd_problem: watch::Sender::new(None),
-            making_room: tokio::sync::Mutex::default(),
+            preempting: tokio::sync::Mutex::default(),
             applying: Throttle::default(),
             labelling: Throttle::default(),
-            turns: Mutex::new(Turns::new(max_rollouts.get())),
+            slots: Mutex::new(RolloutSlots::new(max_rollouts.get())),
             served: Mutex::default(),
             synced_namespaces: AtomicUsize::new(0),
         });

@@ -15,7 +15,7 @@ use rolecall_api::names::{
 };
 use rolecall_api::stored::master_record::Record;
 use rolecall_controller::plan::objects::Objects;
-use rolecall_controller::plan::resize::{ATTEMPT_ANNOTATION, Attempt, SIZES_ANNOTATION};
+use rolecall_controller::plan::resize::{ATTEMPT_ANNOTATION, ResizeAttempt, SIZES_ANNOTATION};
 use serde_json::{from_value, json};
 
 use crate::faults::{Scenario, Storage};
@@ -62,7 +62,7 @@ pub struct Pod {
     /// As its label and annotations have it.
     pub template: Template,
     pub limit: Option<u64>,
-    pub attempt: Option<Attempt>,
+    pub attempt: Option<ResizeAttempt>,
     pub is_terminating: bool,
     pub status: PodStatus,
 }

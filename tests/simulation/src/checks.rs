@@ -236,11 +236,11 @@ impl World {
     }
 
     /// As the runbook says, for a replica that was promoted by hand and that Sentinel does not know.
-    pub fn demote_as_a_person(&mut self, rival: usize, master: usize) {
-        let is_stray = self.servers[rival].as_ref().is_some_and(|it| it.is_stray);
+    pub fn demote_as_a_person(&mut self, other_master: usize, master: usize) {
+        let is_stray = self.servers[other_master].as_ref().is_some_and(|it| it.is_stray);
         self.expect(is_stray, Breach::NeededAPerson);
         self.tally.count(Event::PersonChose);
-        self.tell_to_follow(rival, rival, Some(master));
+        self.tell_to_follow(other_master, other_master, Some(master));
     }
 
     pub fn choose_as_a_person(&mut self, snapshot: &TopologySnapshot) -> usize {

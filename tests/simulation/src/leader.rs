@@ -13,10 +13,12 @@ use rolecall_api::memory::Grant;
 use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::membership::Membership;
 use rolecall_controller::plan::outcomes::Applied;
-use rolecall_controller::plan::pass::{Action, PASS_INTERVAL, Pass, PassInput, PassMemory, STEADY_INTERVAL};
-use rolecall_controller::plan::recovery::{Obstacle, Step};
-use rolecall_controller::plan::resize::Attempt;
-use rolecall_controller::plan::rollout::{Next, Roller, Turns, Workload, Workloads};
+use rolecall_controller::plan::pass::{
+    PASS_INTERVAL, Pass, PassAction, PassInput, PassMemory, STEADY_INTERVAL,
+};
+use rolecall_controller::plan::recovery::{RecoveryBlocker, RecoveryStep};
+use rolecall_controller::plan::resize::ResizeAttempt;
+use rolecall_controller::plan::rollout::{RolloutPacer, RolloutSlots, RolloutStep, Workload, Workloads};
 use rolecall_controller::plan::{resize, settings};
 
 use crate::api::{Cache, Set, container};
@@ -34,7 +36,7 @@ pub struct Leader {
     renewed_at: Time,
     cache: Cache,
     memory: PassMemory,
-    turns: Turns,
+    slots: RolloutSlots,
     pass: Option<(PassInput, Pass)>,
     calls: VecDeque<Call>,
     next_pass_at: Time,
@@ -50,8 +52,8 @@ pub struct Leader {
     /// The checks use the master's ordinal and its pod's uid as of the latest rollout plan.
     planned_around: Option<(usize, u32)>,
     /// The trace shows these two only when they change.
-    obstacle: Option<Obstacle>,
-    rollout_step: Option<Next>,
+    blocker: Option<RecoveryBlocker>,
+    rollout_step: Option<RolloutStep>,
 }
 
 /// One request to the API server or to a member.
@@ -59,9 +61,9 @@ pub struct Leader {
 enum Call {
     Apply([Set; 2], usize),
     Maxmemory(usize, u64),
-    Resize(usize, resize::Step),
+    Resize(usize, resize::ResizeStep),
     /// This is an action that takes one call. It comes with the master of its pass.
-    Whole(Action, Option<usize>),
+    Whole(PassAction, Option<usize>),
 }
 
 impl World {
@@ -99,8 +101,8 @@ impl World {
             machine,
             renewed_at: self.now,
             cache: Cache::new(&self.api),
-            memory: PassMemory { roller: Roller::default(), master_seen_at: self.instant() },
-            turns: Turns::new(1),
+            memory: PassMemory { pacer: RolloutPacer::default(), master_seen_at: self.instant() },
+            slots: RolloutSlots::new(1),
             pass: None,
             calls: VecDeque::new(),
             next_pass_at: 0,
@@ -110,7 +112,7 @@ impl World {
             needs_a_person_since: None,
             evidence: None,
             planned_around: None,
-            obstacle: None,
+            blocker: None,
             rollout_step: None,
         })
     }
@@ -132,7 +134,7 @@ impl World {
         let drives_switchover = self.switchovers.iter().any(|it| it.driver == Some(Driver::Leader(me)));
         if let Some(from) = leader.hands_over_from.take_if(|_| !drives_switchover) {
             let has_failed = self.servers[from].as_ref().is_some_and(|it| it.is_master());
-            leader.memory.roller.conclude_handover(has_failed.then(String::new), self.instant());
+            leader.memory.pacer.conclude_handover(has_failed.then(String::new), self.instant());
         }
         let membership = Membership::example(leader.cache.api.listed as u8);
         let workloads = leader.apply().then(|| workloads(&leader.cache, membership.clone()));
@@ -163,7 +165,7 @@ impl World {
     /// Asks the pass for its next action, and queues the calls that it takes.
     fn take_action(&mut self, leader: &mut Leader) {
         let Some((input, pass)) = &mut leader.pass else { return };
-        let Some(action) = pass.next(input, &mut leader.memory, &mut leader.turns, self.instant()) else {
+        let Some(action) = pass.next(input, &mut leader.memory, &mut leader.slots, self.instant()) else {
             leader.next_pass_at = self.now + PASS_INTERVAL.as_millis() as Time;
             leader.rests_until =
                 pass.is_steady.then(|| leader.next_pass_at + STEADY_INTERVAL.as_millis() as Time);
@@ -173,17 +175,18 @@ impl World {
         let (PassInput { key, objects, membership, snapshot, .. }, api) = (&*input, &leader.cache.api);
         let master = pass.master_ordinal();
         match action {
-            Action::Bootstrap => unreachable!("there is no external master"),
-            Action::Configure { master } => {
+            PassAction::Bootstrap => unreachable!("there is no external master"),
+            PassAction::Configure { master } => {
                 pass.refusals.redis = vec![Some(Vec::new()); snapshot.servers.len()];
-                for (ordinal, node) in snapshot.answering().filter(|_| self.scenario.resizes) {
+                for (ordinal, server) in snapshot.answering().filter(|_| self.scenario.resizes) {
                     let settings = settings::of_server(key, objects, membership, snapshot, master, ordinal);
-                    let bytes =
-                        settings.map(|it| memory::maxmemory(&it.0)).filter(|it| *it != node.usage.maxmemory);
+                    let bytes = settings
+                        .map(|it| memory::maxmemory(&it.0))
+                        .filter(|it| *it != server.usage.maxmemory);
                     leader.calls.extend(bytes.map(|bytes| Call::Maxmemory(ordinal, bytes)));
                 }
             }
-            Action::Publish => {
+            PassAction::Publish => {
                 let Some(plan) = pass.progress.as_ref().map(|it| &it.plan) else { return };
                 leader.planned = Some((plan.sizes[0], api.wanted));
                 leader.planned_around = master.and_then(|it| {
@@ -193,21 +196,23 @@ impl World {
                     self.say(format_args!("leader {}: {plan:?}", leader.machine));
                 }
             }
-            Action::Resize(resizes) => {
+            PassAction::Resize(resizes) => {
                 for resize in resizes {
                     let (_, ordinal) = key.member(resize.pod.metadata.name.as_ref().unwrap()).unwrap();
                     match &resize.step {
-                        resize::Step::Refuse | resize::Step::Wait(..) | resize::Step::RollOut => continue,
-                        resize::Step::Request(attempt) => {
+                        resize::ResizeStep::Refuse
+                        | resize::ResizeStep::Wait(..)
+                        | resize::ResizeStep::RollOut => continue,
+                        resize::ResizeStep::Request(attempt) => {
                             self.check_resize_request(ordinal, limit_of(attempt), snapshot, master)
                         }
-                        resize::Step::Record(_) | resize::Step::Finish => {}
+                        resize::ResizeStep::Record(_) | resize::ResizeStep::Finish => {}
                     }
                     leader.calls.push_back(Call::Resize(ordinal, resize.step));
                 }
             }
-            Action::Replace { .. } => {}
-            Action::ServeSwitchover if !api.asks_for_switchover => {}
+            PassAction::Replace { .. } => {}
+            PassAction::ServeSwitchover if !api.asks_for_switchover => {}
             action => leader.calls.push_back(Call::Whole(action, master)),
         }
     }
@@ -219,24 +224,28 @@ impl World {
             && leader.needs_a_person_since.is_some_and(|at| self.now - at > PERSON_COMES_AFTER);
         match pass.master {
             Ok(_) => leader.needs_a_person_since = None,
-            Err(Obstacle::TwoMasters(named, rival)) if person_comes => self.demote_as_a_person(rival, named),
+            Err(RecoveryBlocker::TwoMasters(named, other_master)) if person_comes => {
+                self.demote_as_a_person(other_master, named)
+            }
             Err(_) if person_comes => {
                 let chosen = Some(self.choose_as_a_person(&input.snapshot));
                 self.api.version += u64::from(std::mem::replace(&mut self.api.chosen, chosen) != chosen);
             }
-            Err(Obstacle::Ambiguous(_) | Obstacle::ScaledAway(_) | Obstacle::TwoMasters(..)) => {
-                _ = leader.needs_a_person_since.get_or_insert(self.now)
-            }
+            Err(
+                RecoveryBlocker::Ambiguous(_)
+                | RecoveryBlocker::ScaledAway(_)
+                | RecoveryBlocker::TwoMasters(..),
+            ) => _ = leader.needs_a_person_since.get_or_insert(self.now),
             // A choice from a stale record comes to nothing, since its first step is to write that record.
-            Err(Obstacle::Promoting(ordinal))
+            Err(RecoveryBlocker::Promoting(ordinal))
                 if leader.cache.api.record.1 == self.api.record.1 && leader.cache.api.chosen.is_none() =>
             {
                 self.check_choice(ordinal, leader.evidence)
             }
             Err(_) => {}
         }
-        if leader.obstacle.as_ref() != pass.master.as_ref().err() {
-            leader.obstacle = pass.master.clone().err();
+        if leader.blocker.as_ref() != pass.master.as_ref().err() {
+            leader.blocker = pass.master.clone().err();
             self.say(format_args!("leader {}: {:?}", leader.machine, pass.master));
         }
     }
@@ -248,7 +257,12 @@ impl World {
             self.tally.count(Event::FailedCall);
         }
         let is_done = (!fails || self.chance(50)) && self.call(leader, call).is_some();
-        if is_done && matches!(call, Call::Whole(Action::Recover(_) | Action::Repair(Step::Record(_)), _)) {
+        if is_done
+            && matches!(
+                call,
+                Call::Whole(PassAction::Recover(_) | PassAction::Repair(RecoveryStep::Record(_)), _)
+            )
+        {
             self.ledger.witnessed.extend(leader.evidence);
         }
         self.say(format_args!(
@@ -262,14 +276,14 @@ impl World {
     fn conclude_call(&self, leader: &mut Leader, call: &Call, is_done: bool) {
         let (Call::Whole(action, master), Some((_, pass))) = (call, &mut leader.pass) else { return };
         match *action {
-            Action::Restart(component, ordinal) => {
+            PassAction::Restart(component, ordinal) => {
                 if is_done {
                     let (name, uid) = leader.cache.identity(component, ordinal);
-                    leader.memory.roller.note_restart(&name, uid);
+                    leader.memory.pacer.note_restart(&name, uid);
                 }
-                leader.memory.roller.conclude(None, self.instant());
+                leader.memory.pacer.conclude(None, self.instant());
             }
-            Action::HandOver { .. } => leader.hands_over_from = *master,
+            PassAction::HandOver { .. } => leader.hands_over_from = *master,
             _ if !is_done => pass.note_failure(action),
             _ => {}
         }
@@ -295,25 +309,25 @@ impl World {
                 self.server(ordinal).maxmemory = bytes;
             }
             Call::Resize(ordinal, ref step) => api.and_then(|()| self.resize(cache, ordinal, step))?,
-            Call::Whole(Action::Recover(ref step) | Action::Repair(ref step), _) => {
+            Call::Whole(PassAction::Recover(ref step) | PassAction::Repair(ref step), _) => {
                 self.recover(me, cache, step)?
             }
-            Call::Whole(Action::ForgetChoice, _) => {
+            Call::Whole(PassAction::ForgetChoice, _) => {
                 api?;
                 (self.api.chosen, self.api.version) = (None, self.api.version + 1);
             }
-            Call::Whole(Action::Restart(component, ordinal), _) => {
+            Call::Whole(PassAction::Restart(component, ordinal), _) => {
                 let (name, uid) = cache.identity(component, ordinal);
-                memory.roller.vet_restart(&name, &uid).ok()?;
+                memory.pacer.check_restart(&name, &uid).ok()?;
                 api.and_then(|()| self.compare(self.api.lives() == cache.api.lives()))?;
                 self.tally.count(Event::Restart);
                 self.check_restart(component, ordinal);
                 self.api.delete_pod(component, ordinal);
             }
-            Call::Whole(Action::HandOver { to }, from) => {
+            Call::Whole(PassAction::HandOver { to }, from) => {
                 self.begin_switchover(Driver::Leader(me), from?, Some(to))
             }
-            Call::Whole(Action::ServeSwitchover, from) => {
+            Call::Whole(PassAction::ServeSwitchover, from) => {
                 api.and_then(|()| self.compare(self.api.asks_for_switchover))?;
                 (self.api.asks_for_switchover, self.api.version) = (false, self.api.version + 1);
                 self.begin_switchover(Driver::Leader(me), from?, None);
@@ -323,18 +337,22 @@ impl World {
         Some(())
     }
 
-    fn recover(&mut self, me: usize, cache: &Cache, step: &Step) -> Option<()> {
+    fn recover(&mut self, me: usize, cache: &Cache, step: &RecoveryStep) -> Option<()> {
         let (now, api) = (self.now, self.reaches_api(me).then_some(()));
         match *step {
-            Step::Record(ref record) => {
+            RecoveryStep::Record(ref record) => {
                 api.and_then(|()| self.compare(self.api.record.1 == cache.api.record.1))?;
                 self.api.version += 1;
                 self.api.record = (record.clone(), self.api.version);
             }
-            Step::Promote { node } => {
-                let has_followed =
-                    self.dial_redis(me, node).ok()?.link.as_ref().is_some_and(|it| it.quiet_since.is_some());
-                self.tell_to_follow(me, node, None).then(|| self.accept_losses(node))?;
+            RecoveryStep::Promote { server } => {
+                let has_followed = self
+                    .dial_redis(me, server)
+                    .ok()?
+                    .link
+                    .as_ref()
+                    .is_some_and(|it| it.quiet_since.is_some());
+                self.tell_to_follow(me, server, None).then(|| self.accept_losses(server))?;
                 if cache.api.chosen.is_some() {
                     self.tally.count(Event::PersonChose);
                 }
@@ -342,36 +360,39 @@ impl World {
                     self.tally.count(if has_followed { Event::Rescue } else { Event::ColdStart });
                 }
             }
-            Step::Follow { node, master } => self.tell_to_follow(me, node, Some(master)).then_some(())?,
-            Step::Forget { sentinel, .. } => {
+            RecoveryStep::Follow { server, master } => {
+                self.tell_to_follow(me, server, Some(master)).then_some(())?
+            }
+            RecoveryStep::Forget { sentinel, .. } => {
                 self.dial_sentinel(me, sentinel).ok()?;
                 self.sentinels[sentinel].watch.take()?;
             }
-            Step::Monitor { sentinel, master, epoch } | Step::Reset { sentinel, master, epoch } => {
-                let removes_first = matches!(step, Step::Reset { .. });
+            RecoveryStep::Monitor { sentinel, master, epoch }
+            | RecoveryStep::Reset { sentinel, master, epoch } => {
+                let removes_first = matches!(step, RecoveryStep::Reset { .. });
                 self.dial_sentinel(me, sentinel).ok().filter(|it| removes_first || it.watch.is_none())?;
                 self.sentinels[sentinel].watch = Some(Watch::new(master, 0, now));
                 self.sentinels[sentinel].hear_hello(Some((sentinel + 1) % MACHINES), master, epoch, now);
                 self.note_named(master, epoch);
             }
-            Step::Tune { .. } => unreachable!("no setting changes"),
+            RecoveryStep::Tune { .. } => unreachable!("no setting changes"),
         }
         Some(())
     }
 
-    fn resize(&mut self, cache: &Cache, ordinal: usize, step: &resize::Step) -> Option<()> {
+    fn resize(&mut self, cache: &Cache, ordinal: usize, step: &resize::ResizeStep) -> Option<()> {
         let mut pod = self.api.pod(Component::Redis, ordinal)?.clone();
         self.compare(cache.api.pod(Component::Redis, ordinal)?.version == pod.version)?;
         match step.clone() {
-            resize::Step::Record(attempt) => {
+            resize::ResizeStep::Record(attempt) => {
                 if attempt.abandoned.is_some() {
                     self.tally.count(Event::AbandonedResize);
                 }
                 pod.attempt = Some(attempt);
             }
-            resize::Step::Request(attempt) => {
+            resize::ResizeStep::Request(attempt) => {
                 pod.limit = Some(limit_of(&attempt));
-                pod.attempt = Some(Attempt { accepted_at: Some(self.timestamp()), ..attempt });
+                pod.attempt = Some(ResizeAttempt { accepted_at: Some(self.timestamp()), ..attempt });
             }
             _ => (pod.attempt, pod.template) = (None, cache.api.sets[0].template),
         }
@@ -407,7 +428,7 @@ impl Leader {
     }
 }
 
-fn limit_of(attempt: &Attempt) -> u64 {
+fn limit_of(attempt: &ResizeAttempt) -> u64 {
     attempt.to.get(Component::Redis.name(), "limits.memory").unwrap()
 }
 

@@ -1,6 +1,6 @@
 //! The order of a reconcile pass, and the conditions under which each of its stages acts.
 //!
-//! A pass starts from one [`PassInput`]. [`Pass::next`] then returns one [`Action`] at a time, and the caller carries
+//! A pass starts from one [`PassInput`]. [`Pass::next`] then returns one [`PassAction`] at a time, and the caller carries
 //! it out before it asks again. The controller's `operate` loop and the simulation are the two callers.
 //!
 //! | Stage | What it does | When |
@@ -34,12 +34,14 @@ use rolecall_proxy::topology::Status;
 use rolecall_redis::info::ServerInfo;
 use rolecall_servers::snapshot::TopologySnapshot;
 
-use super::bootstrap::Wait;
+use super::bootstrap::BootstrapWait;
 use super::objects::Objects;
 use super::outcomes::Applied;
-use super::recovery::{self, Obstacle, Plan, Situation, Step, during_switchover};
-use super::rollout::{Next, Progress, Resize, Roller, Sight, Turns, Workloads};
-use super::settings::Refusals;
+use super::recovery::{self, RecoveryBlocker, RecoveryInput, RecoveryPlan, RecoveryStep, during_switchover};
+use super::rollout::{
+    PodResize, RolloutPacer, RolloutProgress, RolloutSlots, RolloutStep, RolloutView, Workloads,
+};
+use super::settings::RefusedSettings;
 
 /// This is the pause between two passes.
 pub const PASS_INTERVAL: Duration = Duration::from_millis(300);
@@ -47,7 +49,7 @@ pub const PASS_INTERVAL: Duration = Duration::from_millis(300);
 pub const STEADY_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
-enum Stage {
+enum PassStage {
     Bootstrap,
     Recover,
     Configure,
@@ -58,8 +60,8 @@ enum Stage {
     Switchover,
 }
 
-const STAGES: &[Stage] = {
-    use Stage::*;
+const STAGES: &[PassStage] = {
+    use PassStage::*;
     &[Bootstrap, Recover, Configure, Assess, Resize, Replace, RollOut, Switchover]
 };
 
@@ -83,18 +85,18 @@ pub struct PassInput {
 
 /// What a leader remembers from one pass to the next.
 pub struct PassMemory {
-    pub roller: Roller,
+    pub pacer: RolloutPacer,
     /// Recovery counts the time without a master from here.
     pub master_seen_at: Instant,
 }
 
 #[derive(Debug)]
-pub enum Action {
+pub enum PassAction {
     /// The caller puts the outcome into [`Pass::choice`].
     Bootstrap,
     /// The rest of the recovery depends on this step. The caller reports a failure to [`Pass::note_failure`].
-    Recover(Step),
-    Repair(Step),
+    Recover(RecoveryStep),
+    Repair(RecoveryStep),
     /// Removes a person's choice of master, which would otherwise decide some later cold start.
     ForgetChoice,
     /// The caller puts the outcome into [`Pass::refusals`].
@@ -102,7 +104,7 @@ pub enum Action {
         master: Option<usize>,
     },
     Publish,
-    Resize(Vec<Resize>),
+    Resize(Vec<PodResize>),
     /// Without `is_applying`, nothing would make the pod's Service again.
     Replace {
         is_applying: bool,
@@ -117,16 +119,16 @@ pub enum Action {
 
 /// One pass. Each public field is filled in by its stage.
 pub struct Pass {
-    stages: &'static [Stage],
-    actions: VecDeque<Action>,
+    stages: &'static [PassStage],
+    actions: VecDeque<PassAction>,
     /// This is true while a switchover limits the pass to a few repairs.
     pub is_limited: bool,
     /// This holds the pod that a person or a cut-over has chosen, or else the plan that takes recovery's place.
-    pub choice: Result<Option<usize>, Plan>,
-    pub master: Result<usize, Obstacle>,
-    pub refusals: Refusals,
+    pub choice: Result<Option<usize>, RecoveryPlan>,
+    pub master: Result<usize, RecoveryBlocker>,
+    pub refusals: RefusedSettings,
     /// This is `None` while no pod may be restarted.
-    pub progress: Option<Progress>,
+    pub progress: Option<RolloutProgress>,
     pub is_steady: bool,
 }
 
@@ -137,12 +139,12 @@ impl Pass {
         let choice = input.objects.annotation(PROMOTE_ANNOTATION);
         let is_chosen = |it: &usize| choice.is_some_and(|pod| pod == input.key.pod(Component::Redis, *it));
         Self {
-            stages: if is_limited { &[Stage::Recover] } else { STAGES },
+            stages: if is_limited { &[PassStage::Recover] } else { STAGES },
             actions: VecDeque::new(),
             is_limited,
             choice: Ok((0..input.snapshot.servers.len()).find(is_chosen)),
-            master: Err(Obstacle::FailingOver),
-            refusals: Refusals::default(),
+            master: Err(RecoveryBlocker::FailingOver),
+            refusals: RefusedSettings::default(),
             progress: None,
             is_steady: false,
         }
@@ -153,30 +155,35 @@ impl Pass {
         &mut self,
         input: &PassInput,
         memory: &mut PassMemory,
-        turns: &mut Turns,
+        slots: &mut RolloutSlots,
         now: Instant,
-    ) -> Option<Action> {
+    ) -> Option<PassAction> {
         while self.actions.is_empty() {
             let action = match self.stages.split_off_first()? {
-                Stage::Bootstrap => input.has_external_master().then_some(Action::Bootstrap),
-                Stage::Recover => self.recover(input, memory, now),
-                Stage::Configure => self.configure(input),
-                Stage::Assess => self.assess(input, memory, turns, now),
-                Stage::Resize => self.progress.as_ref().map(|it| Action::Resize(it.resizes.clone())),
-                Stage::Replace | Stage::RollOut | Stage::Switchover if input.drives_switchover => None,
-                Stage::Replace => {
-                    input.applied.as_ref().map(|it| Action::Replace { is_applying: it.workloads.is_some() })
+                PassStage::Bootstrap => input.has_external_master().then_some(PassAction::Bootstrap),
+                PassStage::Recover => self.recover(input, memory, now),
+                PassStage::Configure => self.configure(input),
+                PassStage::Assess => self.assess(input, memory, slots, now),
+                PassStage::Resize => self.progress.as_ref().map(|it| PassAction::Resize(it.resizes.clone())),
+                PassStage::Replace | PassStage::RollOut | PassStage::Switchover
+                    if input.drives_switchover =>
+                {
+                    None
                 }
-                Stage::RollOut => self.roll_out(input, memory, now),
-                Stage::Switchover => Some(Action::ServeSwitchover),
+                PassStage::Replace => input
+                    .applied
+                    .as_ref()
+                    .map(|it| PassAction::Replace { is_applying: it.workloads.is_some() }),
+                PassStage::RollOut => self.roll_out(input, memory, now),
+                PassStage::Switchover => Some(PassAction::ServeSwitchover),
             };
             self.actions.extend(action);
         }
         self.actions.pop_front()
     }
 
-    pub fn note_failure(&mut self, action: &Action) {
-        if matches!(action, Action::Recover(_)) {
+    pub fn note_failure(&mut self, action: &PassAction) {
+        if matches!(action, PassAction::Recover(_)) {
             self.actions.clear();
         }
     }
@@ -186,17 +193,17 @@ impl Pass {
     }
 
     /// Queues the plan's steps, and returns the action that follows them.
-    fn recover(&mut self, input: &PassInput, memory: &mut PassMemory, now: Instant) -> Option<Action> {
+    fn recover(&mut self, input: &PassInput, memory: &mut PassMemory, now: Instant) -> Option<PassAction> {
         let PassInput { key, objects, membership, record, snapshot, .. } = input;
         // The master may have died long before this pod took the lease.
-        let down_for = snapshot.views().filter_map(|(_, watch)| watch.down_for).min();
+        let down_for = snapshot.views().filter_map(|(_, view)| view.down_for).min();
         let died_at = down_for.and_then(|time| now.checked_sub(time + membership.down_after()));
         memory.master_seen_at = memory.master_seen_at.min(died_at.unwrap_or(now));
         let may_hold_data: Vec<_> =
             (0..snapshot.servers.len()).map(|it| objects.may_hold_data(key, it)).collect();
         let masterless_for = now - memory.master_seen_at;
         let mut plan = match std::mem::replace(&mut self.choice, Ok(None)) {
-            Ok(chosen) => recovery::plan(&Situation {
+            Ok(chosen) => recovery::plan(&RecoveryInput {
                 membership,
                 snapshot,
                 record,
@@ -212,44 +219,45 @@ impl Pass {
         if objects.is_paused() {
             // A later cold start still needs to know who was master.
             plan.steps.clear();
-            plan.upkeep.retain(|step| matches!(step, Step::Record(_)));
+            plan.repairs.retain(|step| matches!(step, RecoveryStep::Record(_)));
         }
         if plan.master.is_ok() {
             memory.master_seen_at = now;
         }
-        let is_copying = plan.master == Err(Obstacle::Bootstrap(Wait::Copying)) && plan.steps.is_empty();
-        self.is_steady = !self.is_limited && (plan.master.is_ok() || is_copying) && plan.upkeep.is_empty();
+        let is_copying =
+            plan.master == Err(RecoveryBlocker::Bootstrap(BootstrapWait::Copying)) && plan.steps.is_empty();
+        self.is_steady = !self.is_limited && (plan.master.is_ok() || is_copying) && plan.repairs.is_empty();
         self.master = plan.master;
-        self.actions.extend(plan.steps.into_iter().map(Action::Recover));
-        self.actions.extend(plan.upkeep.into_iter().map(Action::Repair));
+        self.actions.extend(plan.steps.into_iter().map(PassAction::Recover));
+        self.actions.extend(plan.repairs.into_iter().map(PassAction::Repair));
         (self.master.is_ok() && objects.annotation(PROMOTE_ANNOTATION).is_some())
-            .then_some(Action::ForgetChoice)
+            .then_some(PassAction::ForgetChoice)
     }
 
-    fn configure(&self, input: &PassInput) -> Option<Action> {
+    fn configure(&self, input: &PassInput) -> Option<PassAction> {
         // The proxies go on without the Sentinels, and so must a change of settings.
         let served = || input.membership.ordinal_of(input.topology.master.as_ref()?.address);
         (!input.objects.is_paused())
-            .then(|| Action::Configure { master: self.master_ordinal().or_else(served) })
+            .then(|| PassAction::Configure { master: self.master_ordinal().or_else(served) })
     }
 
     fn assess(
         &mut self,
         input: &PassInput,
         memory: &mut PassMemory,
-        turns: &mut Turns,
+        slots: &mut RolloutSlots,
         now: Instant,
-    ) -> Option<Action> {
+    ) -> Option<PassAction> {
         let PassInput { key, objects, snapshot, topology, applied, .. } = input;
         let workloads = applied.as_ref().and_then(|it| it.workloads.as_ref());
         let problem = applied.as_ref().and_then(|it| it.problem.as_ref()).filter(|_| workloads.is_none());
         if matches!(problem, Some((Reason::InvalidSpec | Reason::OtherWriter, _))) || objects.is_paused() {
             // This instance waits for a person, and the others should not wait with it.
-            turns.release(key);
+            slots.release(key);
         }
-        memory.roller.churn.observe(&objects.pods, now);
+        memory.pacer.churn.observe(&objects.pods, now);
         self.progress = workloads.filter(|it| input.is_current(it)).and_then(|workloads| {
-            let sight = Sight {
+            let view = RolloutView {
                 key,
                 workloads,
                 objects,
@@ -260,24 +268,25 @@ impl Pass {
                 refusals: &self.refusals.redis,
                 now: input.taken_at,
             };
-            memory.roller.decide(&sight, turns, now)
+            memory.pacer.decide(&view, slots, now)
         });
-        self.is_steady &= snapshot.servers.iter().all(|node| node.as_ref().is_ok_and(ServerInfo::is_in_sync))
-            && self.progress.as_ref().map_or(workloads.is_none(), Progress::is_steady);
-        Some(Action::Publish)
+        self.is_steady &=
+            snapshot.servers.iter().all(|server| server.as_ref().is_ok_and(ServerInfo::is_in_sync))
+                && self.progress.as_ref().map_or(workloads.is_none(), RolloutProgress::is_steady);
+        Some(PassAction::Publish)
     }
 
-    fn roll_out(&mut self, input: &PassInput, memory: &PassMemory, now: Instant) -> Option<Action> {
+    fn roll_out(&mut self, input: &PassInput, memory: &PassMemory, now: Instant) -> Option<PassAction> {
         // A person's request comes first, and outdates the snapshot.
         if self.progress.is_none() || input.objects.annotation(SWITCHOVER_ANNOTATION).is_some() {
             return None;
         }
-        match memory.roller.due(now)? {
-            Next::Restart(component, ordinal) => Some(Action::Restart(component, ordinal)),
-            Next::HandOver { to } => {
+        match memory.pacer.due(now)? {
+            RolloutStep::Restart(component, ordinal) => Some(PassAction::Restart(component, ordinal)),
+            RolloutStep::HandOver { to } => {
                 // From here on we drive a switchover.
                 self.stages = &[];
-                Some(Action::HandOver { to })
+                Some(PassAction::HandOver { to })
             }
             _ => None,
         }

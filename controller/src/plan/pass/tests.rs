@@ -9,7 +9,7 @@ use super::*;
 use crate::plan::recovery::test_world::{World, booted, master, redis, replica};
 
 /// Runs a pass of a leader that drives a switchover. Returns its recovery steps, and whether it published.
-fn during_a_switchover(world: &World) -> (Vec<Step>, bool) {
+fn during_a_switchover(world: &World) -> (Vec<RecoveryStep>, bool) {
     let input = PassInput {
         key: Key::example(),
         objects: Arc::default(),
@@ -22,14 +22,14 @@ fn during_a_switchover(world: &World) -> (Vec<Step>, bool) {
         drives_switchover: true,
         taken_at: Timestamp::UNIX_EPOCH,
     };
-    let (mut pass, mut turns, now) = (Pass::new(&input), Turns::new(1), Instant::now());
-    let mut memory = PassMemory { roller: Roller::default(), master_seen_at: now };
+    let (mut pass, mut slots, now) = (Pass::new(&input), RolloutSlots::new(1), Instant::now());
+    let mut memory = PassMemory { pacer: RolloutPacer::default(), master_seen_at: now };
     let (mut steps, mut has_published) = (Vec::new(), false);
-    while let Some(action) = pass.next(&input, &mut memory, &mut turns, now) {
+    while let Some(action) = pass.next(&input, &mut memory, &mut slots, now) {
         match action {
-            Action::Recover(step) | Action::Repair(step) => steps.push(step),
-            Action::Configure { .. } => {}
-            Action::Publish => has_published = true,
+            PassAction::Recover(step) | PassAction::Repair(step) => steps.push(step),
+            PassAction::Configure { .. } => {}
+            PassAction::Publish => has_published = true,
             other => panic!("{other:?} must wait for the switchover"),
         }
     }
@@ -92,7 +92,9 @@ fn a_replica_and_a_sentinel_that_restart_during_a_switchover_are_repaired() {
         World::new([Some(master("now", 100, None)), following(2, Link::Up), Some(booted("x", 0))])
             .naming(0, None);
     world.snapshot.sentinels[2] = Ok(SentinelState::default());
-    let repairs =
-        vec![Step::Follow { node: 2, master: 0 }, Step::Monitor { sentinel: 2, master: 0, epoch: 1 }];
+    let repairs = vec![
+        RecoveryStep::Follow { server: 2, master: 0 },
+        RecoveryStep::Monitor { sentinel: 2, master: 0, epoch: 1 },
+    ];
     assert_eq!(during_a_switchover(&world), (repairs, false));
 }

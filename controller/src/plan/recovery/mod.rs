@@ -21,9 +21,9 @@ use rolecall_api::stored::membership::Membership;
 use rolecall_redis::info::ServerInfo;
 use rolecall_servers::snapshot::{ManagedView, TopologySnapshot};
 
-use super::bootstrap::Wait;
+use super::bootstrap::BootstrapWait;
 
-pub struct Situation<'a> {
+pub struct RecoveryInput<'a> {
     pub membership: &'a Membership,
     pub snapshot: &'a TopologySnapshot,
     pub record: &'a Record,
@@ -36,19 +36,19 @@ pub struct Situation<'a> {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Plan {
-    pub master: Result<usize, Obstacle>,
+pub struct RecoveryPlan {
+    pub master: Result<usize, RecoveryBlocker>,
     /// In order, and none after one that fails.
-    pub steps: Vec<Step>,
+    pub steps: Vec<RecoveryStep>,
     /// Each on its own.
-    pub upkeep: Vec<Step>,
+    pub repairs: Vec<RecoveryStep>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum RecoveryStep {
     Record(Record),
-    Promote { node: usize },
-    Follow { node: usize, master: usize },
+    Promote { server: usize },
+    Follow { server: usize, master: usize },
     Forget { sentinel: usize, name: String },
     Monitor { sentinel: usize, master: usize, epoch: u64 },
     Tune { sentinel: usize },
@@ -56,7 +56,7 @@ pub enum Step {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Obstacle {
+pub enum RecoveryBlocker {
     NoSentinelMajority,
     /// Sentinel is replacing the master, or may be about to.
     FailingOver,
@@ -72,101 +72,105 @@ pub enum Obstacle {
     Ambiguous(Vec<usize>),
     TwoMasters(usize, usize),
     Promoting(usize),
-    Bootstrap(Wait),
+    Bootstrap(BootstrapWait),
 }
 
-pub fn plan(situation: &Situation<'_>) -> Plan {
-    decide(situation).unwrap_or_else(|obstacle| Plan {
-        master: Err(obstacle),
+pub fn plan(input: &RecoveryInput<'_>) -> RecoveryPlan {
+    decide(input).unwrap_or_else(|blocker| RecoveryPlan {
+        master: Err(blocker),
         steps: Vec::new(),
-        upkeep: Vec::new(),
+        repairs: Vec::new(),
     })
 }
 
-fn decide(situation: &Situation<'_>) -> Result<Plan, Obstacle> {
-    let Situation { membership, snapshot, .. } = situation;
+fn decide(input: &RecoveryInput<'_>) -> Result<RecoveryPlan, RecoveryBlocker> {
+    let RecoveryInput { membership, snapshot, .. } = input;
     if snapshot.sentinels.iter().flatten().count() < membership.majority() {
-        return Err(Obstacle::NoSentinelMajority);
+        return Err(RecoveryBlocker::NoSentinelMajority);
     }
-    if snapshot.views().any(|(_, watch)| watch.failing_over) {
-        return Err(Obstacle::FailingOver);
+    if snapshot.views().any(|(_, view)| view.failing_over) {
+        return Err(RecoveryBlocker::FailingOver);
     }
     let named = snapshot.named().and_then(|address| membership.ordinal_of(address));
-    if let Some((master, node)) = situation.claimants().find(|(ordinal, _)| Some(*ordinal) == named) {
-        return repair::plan(situation, master, node);
+    if let Some((master, server)) = input.claimants().find(|(ordinal, _)| Some(*ordinal) == named) {
+        return repair::plan(input, master, server);
     }
-    let latest = snapshot.views().map(|(_, watch)| watch).max_by_key(|watch| watch.epoch);
-    let latest = latest.and_then(|watch| Some((situation.named_by(watch)?, watch.epoch)));
-    let record = latest
-        .map_or_else(|| situation.record.clone(), |(named, epoch)| situation.record.corrected(named, epoch));
-    let by_evidence = choose::master(situation, &record);
-    let chosen = situation.chosen.and_then(|ordinal| Some((ordinal, snapshot.server(ordinal)?)));
-    let chosen = chosen.filter(|(_, node)| {
-        is_cut_over(situation, &record, node)
-            || by_evidence.as_ref().is_err_and(|it| situation.needs_a_person(it))
+    let latest = snapshot.views().map(|(_, view)| view).max_by_key(|view| view.epoch);
+    let latest = latest.and_then(|view| Some((input.named_by(view)?, view.epoch)));
+    let record =
+        latest.map_or_else(|| input.record.clone(), |(named, epoch)| input.record.corrected(named, epoch));
+    let by_evidence = choose::master(input, &record);
+    let chosen = input.chosen.and_then(|ordinal| Some((ordinal, snapshot.server(ordinal)?)));
+    let chosen = chosen.filter(|(_, server)| {
+        is_cut_over(input, &record, server) || by_evidence.as_ref().is_err_and(|it| input.needs_a_person(it))
     });
-    let (ordinal, node) = match chosen {
-        Some((ordinal, node)) if node.loading => Err(Obstacle::Loading(ordinal)),
+    let (ordinal, server) = match chosen {
+        Some((ordinal, server)) if server.loading => Err(RecoveryBlocker::Loading(ordinal)),
         Some(chosen) => Ok(chosen),
         None => by_evidence,
     }?;
-    Ok(install(situation, record, ordinal, node))
+    Ok(install(input, record, ordinal, server))
 }
 
 /// Whether that node is to take over from an outside master. The pods still hear that one, so no evidence of
 /// ours would ever choose it.
-fn is_cut_over(situation: &Situation<'_>, record: &Record, node: &ServerInfo) -> bool {
+fn is_cut_over(input: &RecoveryInput<'_>, record: &Record, server: &ServerInfo) -> bool {
     let is_first = |external_master| {
         record.ordinal.is_none()
-            || (record.is_of(node) && ExternalMaster::is_followed_by(external_master, node))
+            || (record.is_of(server) && ExternalMaster::is_followed_by(external_master, server))
     };
-    situation.claimants().next().is_none() && record.external_master.as_deref().is_some_and(is_first)
+    input.claimants().next().is_none() && record.external_master.as_deref().is_some_and(is_first)
 }
 
 /// Sentinel is taken out of play first, so that it cannot promote another node at the same moment.
-fn install(situation: &Situation<'_>, record: Record, ordinal: usize, node: &ServerInfo) -> Plan {
+fn install(input: &RecoveryInput<'_>, record: Record, ordinal: usize, server: &ServerInfo) -> RecoveryPlan {
     let is_in_the_way =
-        |master| !node.claims_master() || situation.membership.ordinal_of(master) != Some(ordinal);
-    let watches = situation.snapshot.views().filter(|(_, watch)| is_in_the_way(watch.master));
-    let name = &situation.membership.master_name;
-    let forget: Vec<_> = watches.map(|(sentinel, _)| Step::Forget { sentinel, name: name.clone() }).collect();
-    let mut plan = Plan { master: Err(Obstacle::Promoting(ordinal)), steps: Vec::new(), upkeep: Vec::new() };
+        |master| !server.claims_master() || input.membership.ordinal_of(master) != Some(ordinal);
+    let views = input.snapshot.views().filter(|(_, view)| is_in_the_way(view.master));
+    let name = &input.membership.master_name;
+    let forget: Vec<_> =
+        views.map(|(sentinel, _)| RecoveryStep::Forget { sentinel, name: name.clone() }).collect();
+    let mut plan = RecoveryPlan {
+        master: Err(RecoveryBlocker::Promoting(ordinal)),
+        steps: Vec::new(),
+        repairs: Vec::new(),
+    };
     // Above every Sentinel's, so that none that is away now can win the others back.
-    let epoch = situation.snapshot.views().map(|(_, watch)| watch.epoch).fold(record.epoch, u64::max) + 1;
+    let epoch = input.snapshot.views().map(|(_, view)| view.epoch).fold(record.epoch, u64::max) + 1;
     if !forget.is_empty() {
         // Whom they named is evidence, and must outlast their forgetting it.
-        let record = if node.claims_master() { record.with_master(ordinal, node, epoch) } else { record };
-        plan.steps.push(Step::Record(record));
+        let record = if server.claims_master() { record.with_master(ordinal, server, epoch) } else { record };
+        plan.steps.push(RecoveryStep::Record(record));
         plan.steps.extend(forget);
         return plan;
     }
-    plan.steps.push(Step::Record(record.with_master(ordinal, node, epoch)));
-    let rivals = situation.claimants().filter(|(other, _)| *other != ordinal);
-    plan.steps.extend(rivals.map(|(node, _)| Step::Follow { node, master: ordinal }));
-    if node.claims_master() {
-        plan.upkeep = repair::steps(situation, ordinal, node, epoch);
+    plan.steps.push(RecoveryStep::Record(record.with_master(ordinal, server, epoch)));
+    let other_masters = input.claimants().filter(|(other, _)| *other != ordinal);
+    plan.steps.extend(other_masters.map(|(server, _)| RecoveryStep::Follow { server, master: ordinal }));
+    if server.claims_master() {
+        plan.repairs = repair::steps(input, ordinal, server, epoch);
     } else {
-        plan.steps.push(Step::Promote { node: ordinal });
+        plan.steps.push(RecoveryStep::Promote { server: ordinal });
     }
     plan
 }
 
-impl<'a> Situation<'a> {
+impl<'a> RecoveryInput<'a> {
     /// Whether only a person's choice gets past that obstacle. One snapshot that a member misses is not enough.
-    fn needs_a_person(&self, obstacle: &Obstacle) -> bool {
-        use Obstacle::{Ambiguous, Missing, ScaledAway, UnknownMaster};
-        matches!(obstacle, Missing(_) | Ambiguous(_) | ScaledAway(_) | UnknownMaster(_))
+    fn needs_a_person(&self, blocker: &RecoveryBlocker) -> bool {
+        use RecoveryBlocker::{Ambiguous, Missing, ScaledAway, UnknownMaster};
+        matches!(blocker, Missing(_) | Ambiguous(_) | ScaledAway(_) | UnknownMaster(_))
             && self.masterless_for >= self.membership.down_after()
     }
 
     fn claimants(&self) -> impl Iterator<Item = (usize, &'a ServerInfo)> + use<'a> {
-        self.snapshot.answering().filter(|(_, node)| node.claims_master())
+        self.snapshot.answering().filter(|(_, server)| server.claims_master())
     }
 
     /// By its address or, if its Service has a new one, by its process.
-    fn named_by(&self, watch: &ManagedView) -> Option<usize> {
+    fn named_by(&self, view: &ManagedView) -> Option<usize> {
         let is_heard =
-            |(_, node): &(usize, &ServerInfo)| watch.recorded.run_id.as_ref() == Some(&node.run_id);
-        self.membership.ordinal_of(watch.master).or_else(|| Some(self.claimants().find(is_heard)?.0))
+            |(_, server): &(usize, &ServerInfo)| view.recorded.run_id.as_ref() == Some(&server.run_id);
+        self.membership.ordinal_of(view.master).or_else(|| Some(self.claimants().find(is_heard)?.0))
     }
 }

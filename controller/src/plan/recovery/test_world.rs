@@ -11,7 +11,7 @@ use rolecall_redis::info::{History, Link, Role, ServerInfo, ServerUsage};
 use rolecall_redis::sentinel::SentinelEntry;
 use rolecall_servers::snapshot::{ManagedView, SentinelState, TopologySnapshot};
 
-use super::{Obstacle, Plan, Situation, Step, plan};
+use super::{RecoveryBlocker, RecoveryInput, RecoveryPlan, RecoveryStep, plan};
 
 /// Just started from a snapshot at that point, or with offset 0, empty.
 pub fn booted(history: &str, offset: u64) -> ServerInfo {
@@ -26,22 +26,22 @@ pub fn booted(history: &str, offset: u64) -> ServerInfo {
     }
 }
 
-pub fn from_log(history: &str) -> ServerInfo {
+pub fn from_aof(history: &str) -> ServerInfo {
     let usage = Box::new(ServerUsage { has_aof: true, ..ServerUsage::default() });
     ServerInfo { keys: 9, has_true_offset: false, usage, ..booted(history, 0) }
 }
 
 pub fn master(history: &str, offset: u64, fork: Option<&str>) -> ServerInfo {
-    let mut node = booted(history, offset);
-    node.role = Role::Master;
-    node.fork = fork.map(|id| History { id: id.into(), offset });
-    node
+    let mut server = booted(history, offset);
+    server.role = Role::Master;
+    server.fork = fork.map(|id| History { id: id.into(), offset });
+    server
 }
 
 pub fn replica(history: &str, offset: u64, link: Link, quiet_seconds: u64) -> ServerInfo {
-    let mut node = booted(history, offset);
-    node.role = Role::Replica { of: Some(Endpoint::Address(redis(0))), link };
-    ServerInfo { priority: 100, quiet_for: Some(Duration::from_secs(quiet_seconds)), ..node }
+    let mut server = booted(history, offset);
+    server.role = Role::Replica { of: Some(Endpoint::Address(redis(0))), link };
+    ServerInfo { priority: 100, quiet_for: Some(Duration::from_secs(quiet_seconds)), ..server }
 }
 
 pub fn redis(ordinal: usize) -> std::net::SocketAddr {
@@ -58,9 +58,10 @@ pub struct World {
 
 impl World {
     /// The Sentinels monitor nothing. Pod 0 was last master, with the history "now", and before it there was "old".
-    pub fn new<const N: usize>(nodes: [Option<ServerInfo>; N]) -> Self {
-        let nodes = nodes.into_iter().map(|node| node.ok_or(RedisError::Silent)).collect();
-        let snapshot = TopologySnapshot { servers: nodes, sentinels: vec![Ok(SentinelState::default()); 3] };
+    pub fn new<const N: usize>(servers: [Option<ServerInfo>; N]) -> Self {
+        let servers = servers.into_iter().map(|server| server.ok_or(RedisError::Silent)).collect();
+        let snapshot =
+            TopologySnapshot { servers: servers, sentinels: vec![Ok(SentinelState::default()); 3] };
         let record = Record::default().with_master(1, &master("old", 1, None), 0).with_master(
             0,
             &master("now", 100, None),
@@ -84,7 +85,7 @@ impl World {
                 .collect()
         };
         for ordinal in 0..3 {
-            let watch = ManagedView {
+            let view = ManagedView {
                 down_for: down_seconds.map(Duration::from_secs),
                 numbers: self.membership().sentinel_settings,
                 replicas: members(self.membership().addresses(Component::Redis), master),
@@ -92,7 +93,7 @@ impl World {
                 ..ManagedView::of(redis(master), if master == 0 { 1 } else { 2 })
             };
             self.snapshot.sentinels[ordinal] =
-                Ok(SentinelState { view: Some(watch), other_names: Vec::new() });
+                Ok(SentinelState { view: Some(view), other_names: Vec::new() });
         }
         self
     }
@@ -101,13 +102,13 @@ impl World {
         Membership::example(self.snapshot.servers.len() as u8)
     }
 
-    pub fn watch(&mut self, sentinel: usize) -> &mut ManagedView {
+    pub fn view(&mut self, sentinel: usize) -> &mut ManagedView {
         self.snapshot.sentinels[sentinel].as_mut().unwrap().view.as_mut().unwrap()
     }
 
-    pub fn plan(&self) -> Plan {
+    pub fn plan(&self) -> RecoveryPlan {
         let Self { snapshot, record, may_hold_data, chosen, masterless_for } = self;
-        plan(&Situation {
+        plan(&RecoveryInput {
             membership: &self.membership(),
             snapshot,
             record,
@@ -118,38 +119,40 @@ impl World {
     }
 
     /// Takes one step as Redis and Sentinel would.
-    pub fn take(&mut self, step: Step) {
+    pub fn take(&mut self, step: RecoveryStep) {
         match step {
-            Step::Record(record) => self.record = record,
-            Step::Promote { node } => {
+            RecoveryStep::Record(record) => self.record = record,
+            RecoveryStep::Promote { server } => {
                 assert_eq!(self.snapshot.views().count(), 0, "a Sentinel could promote another");
-                assert_eq!(self.record.ordinal, Some(node), "it is not on record");
-                let info = self.snapshot.servers[node].as_mut().unwrap();
+                assert_eq!(self.record.ordinal, Some(server), "it is not on record");
+                let info = self.snapshot.servers[server].as_mut().unwrap();
                 info.role = Role::Master;
                 info.fork = Some(info.history.clone());
                 info.history.id += "+";
             }
-            Step::Follow { node, master } => {
+            RecoveryStep::Follow { server, master } => {
                 let role = Role::Replica { of: Some(Endpoint::Address(redis(master))), link: Link::NeverUp };
-                self.snapshot.servers[node].as_mut().unwrap().role = role;
+                self.snapshot.servers[server].as_mut().unwrap().role = role;
             }
-            Step::Forget { sentinel, .. } => self.snapshot.sentinels[sentinel] = Ok(SentinelState::default()),
-            Step::Monitor { sentinel, master, epoch } => {
+            RecoveryStep::Forget { sentinel, .. } => {
+                self.snapshot.sentinels[sentinel] = Ok(SentinelState::default())
+            }
+            RecoveryStep::Monitor { sentinel, master, epoch } => {
                 let copy = Self { snapshot: self.snapshot.clone(), ..Self::new([]) };
                 self.snapshot.sentinels[sentinel] =
                     copy.naming(master, None).snapshot.sentinels[sentinel].clone();
-                self.watch(sentinel).epoch = epoch;
+                self.view(sentinel).epoch = epoch;
             }
-            Step::Tune { .. } | Step::Reset { .. } => panic!("{step:?}"),
+            RecoveryStep::Tune { .. } | RecoveryStep::Reset { .. } => panic!("{step:?}"),
         }
     }
 
     /// Follows the plans to their end. The controller crashes after each step, so each is decided afresh.
-    pub fn outcome(mut self) -> Result<usize, Obstacle> {
+    pub fn outcome(mut self) -> Result<usize, RecoveryBlocker> {
         for _ in 0..30 {
-            let Plan { master, steps, upkeep } = self.plan();
-            let is_done = |step: &Step| matches!(step, Step::Record(it) if *it == Record { epoch: it.epoch, ..self.record.clone() } && it.epoch <= self.record.epoch + 1);
-            let mut steps = steps.into_iter().chain(upkeep).filter(|step| !is_done(step));
+            let RecoveryPlan { master, steps, repairs } = self.plan();
+            let is_done = |step: &RecoveryStep| matches!(step, RecoveryStep::Record(it) if *it == Record { epoch: it.epoch, ..self.record.clone() } && it.epoch <= self.record.epoch + 1);
+            let mut steps = steps.into_iter().chain(repairs).filter(|step| !is_done(step));
             match steps.next() {
                 Some(step) => self.take(step),
                 None => return master,

@@ -19,14 +19,14 @@ use super::pod_state;
 
 /// On templates and pods: the [`Sizes`] that the spec asked for.
 pub const SIZES_ANNOTATION: &str = "rolecall.dev/resources";
-/// On a pod, for as long as it has an [`Attempt`].
+/// On a pod, for as long as it has an [`ResizeAttempt`].
 pub const ATTEMPT_ANNOTATION: &str = "rolecall.dev/resize";
 /// Before Kubernetes 1.34, only time shows that a condition is not about an earlier request.
 const KUBELET_LAG: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Attempt {
+pub struct ResizeAttempt {
     pub to: Sizes,
     pub started_at: Timestamp,
     /// When the API server took it. The timeout runs from here, since a restart would not cure a refusal.
@@ -38,7 +38,7 @@ pub struct Attempt {
 }
 
 #[derive(Clone, Debug)]
-pub struct Goal {
+pub struct ResizeTarget {
     pub component: Component,
     /// The template's annotation.
     pub mark: String,
@@ -51,39 +51,39 @@ pub struct Goal {
 
 /// Where the server stands with the memory that it is to have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fit {
+pub enum MemoryFit {
     Fits,
     MaxmemoryTooHigh,
     DataTooLarge,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum ResizeStep {
     /// It would lose memory that the data needs.
     Refuse,
-    Record(Attempt),
-    Request(Attempt),
-    Wait(Attempt, Delay),
+    Record(ResizeAttempt),
+    Request(ResizeAttempt),
+    Wait(ResizeAttempt, ResizeDelay),
     RollOut,
     Finish,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Delay {
+pub enum ResizeDelay {
     Maxmemory,
     /// With the kubelet's words, if it has any.
     Kubelet(Option<String>),
     Deferred(String),
 }
 
-impl Step {
+impl ResizeStep {
     /// Whether it is likely to stay the same until the pod or the spec changes.
     pub fn is_slow(&self) -> bool {
-        matches!(self, Self::Refuse | Self::RollOut | Self::Wait(_, Delay::Deferred(_)))
+        matches!(self, Self::Refuse | Self::RollOut | Self::Wait(_, ResizeDelay::Deferred(_)))
     }
 }
 
-impl Attempt {
+impl ResizeAttempt {
     pub fn of(pod: &Pod) -> Option<Self> {
         serde_json::from_str(pod.annotations().get(ATTEMPT_ANNOTATION)?).ok()
     }
@@ -94,9 +94,9 @@ impl Attempt {
 }
 
 /// For a pod whose template differs from the latest in nothing else. `None` if it has its sizes.
-pub fn decide(pod: &Pod, goal: &Goal, fit: Fit, now: Timestamp) -> Option<Step> {
+pub fn decide(pod: &Pod, goal: &ResizeTarget, fit: MemoryFit, now: Timestamp) -> Option<ResizeStep> {
     let (mark, attempt, asked) =
-        (pod.annotations().get(SIZES_ANNOTATION), Attempt::of(pod), Sizes::asked_by(pod));
+        (pod.annotations().get(SIZES_ANNOTATION), ResizeAttempt::of(pod), Sizes::asked_by(pod));
     if mark == Some(&goal.mark) && attempt.is_none() {
         return None;
     }
@@ -116,28 +116,30 @@ pub fn decide(pod: &Pod, goal: &Goal, fit: Fit, now: Timestamp) -> Option<Step> 
         given.include(&goal.sizes) || (mark == Some(&goal.mark) && given.entries().next().is_none());
     let may_lack_more = same.as_ref().is_some_and(|it| it.abandoned.is_some() && it.accepted_at.is_none());
     if asked.include(&goal.sizes) && is_given && removed.is_none() && !may_lack_more {
-        return Some(Step::Finish);
+        return Some(ResizeStep::Finish);
     }
     let memory =
         |sizes: &Sizes| ["limits.memory", "requests.memory"].map(|key| sizes.get(goal.component.name(), key));
     let shrinks =
         memory(&goal.sizes).into_iter().zip(memory(&asked)).any(|(to, from)| to.is_some() && to < from);
     Some(match same {
-        _ if shrinks && fit == Fit::DataTooLarge => Step::Refuse,
+        _ if shrinks && fit == MemoryFit::DataTooLarge => ResizeStep::Refuse,
         None => {
             // The kubelet would report success, and leave the pod's own cgroup as it is.
             let stuck =
                 || pod_state::is_stuck(pod, goal.component).then(|| "its server is not running".into());
             let started_at = Timestamp::from_second(now.as_second()).unwrap_or(now);
-            Step::Record(Attempt {
+            ResizeStep::Record(ResizeAttempt {
                 to: goal.sizes.clone(),
                 started_at,
                 accepted_at: None,
                 abandoned: removed.or_else(stuck),
             })
         }
-        Some(Attempt { abandoned: Some(_), .. }) => Step::RollOut,
-        Some(attempt) if shrinks && fit == Fit::MaxmemoryTooHigh => Step::Wait(attempt, Delay::Maxmemory),
+        Some(ResizeAttempt { abandoned: Some(_), .. }) => ResizeStep::RollOut,
+        Some(attempt) if shrinks && fit == MemoryFit::MaxmemoryTooHigh => {
+            ResizeStep::Wait(attempt, ResizeDelay::Maxmemory)
+        }
         Some(attempt) => match attempt.accepted_at {
             Some(at) => await_kubelet(
                 pod,
@@ -145,12 +147,12 @@ pub fn decide(pod: &Pod, goal: &Goal, fit: Fit, now: Timestamp) -> Option<Step> 
                 now.duration_since(at).try_into().unwrap_or_default(),
                 goal.timeout,
             ),
-            None => Step::Request(attempt),
+            None => ResizeStep::Request(attempt),
         },
     })
 }
 
-fn await_kubelet(pod: &Pod, attempt: Attempt, waited: Duration, timeout: Duration) -> Step {
+fn await_kubelet(pod: &Pod, attempt: ResizeAttempt, waited: Duration, timeout: Duration) -> ResizeStep {
     let is_current = |condition: &&PodCondition| match condition.observed_generation {
         Some(generation) => Some(generation) == pod.metadata.generation,
         None => waited > KUBELET_LAG,
@@ -159,13 +161,13 @@ fn await_kubelet(pod: &Pod, attempt: Attempt, waited: Duration, timeout: Duratio
         .map(|kind| pod_state::condition(pod, kind, "True").filter(is_current));
     let words = pending.or(in_progress).and_then(|condition| condition.message.clone());
     match pending.and_then(|condition| condition.reason.as_deref()) {
-        Some("Infeasible") => {
-            Step::Record(attempt.abandon(format!("its node cannot do it ({})", words.unwrap_or_default())))
-        }
-        _ if waited > timeout => Step::Record(
+        Some("Infeasible") => ResizeStep::Record(
+            attempt.abandon(format!("its node cannot do it ({})", words.unwrap_or_default())),
+        ),
+        _ if waited > timeout => ResizeStep::Record(
             attempt.abandon(format!("it was not done within {}", humantime::format_duration(timeout))),
         ),
-        Some(_) => Step::Wait(attempt, Delay::Deferred(words.unwrap_or_default())),
-        None => Step::Wait(attempt, Delay::Kubelet(words)),
+        Some(_) => ResizeStep::Wait(attempt, ResizeDelay::Deferred(words.unwrap_or_default())),
+        None => ResizeStep::Wait(attempt, ResizeDelay::Kubelet(words)),
     }
 }

@@ -16,10 +16,10 @@ const WINDOW: Duration = Duration::from_secs(600);
 
 /// By pod name, since the spec last changed.
 #[derive(Default)]
-pub struct Churn(BTreeMap<String, Lives>);
+pub struct Churn(BTreeMap<String, PodLifetimes>);
 
 #[derive(Default)]
-struct Lives {
+struct PodLifetimes {
     uid: Option<String>,
     is_ours_to_end: bool,
     /// What Kubernetes last gave as the cause of an end.
@@ -31,18 +31,22 @@ impl Churn {
     pub fn observe(&mut self, pods: &Named<Pod>, now: Instant) {
         // Only those of a StatefulSet come back under the same name.
         for (name, pod) in pods.iter().filter(|(name, _)| Component::of_pod(name).is_some()) {
-            let lives =
-                self.0.entry(name.clone()).or_insert_with(|| Lives { uid: pod.uid(), ..Lives::default() });
-            if std::mem::replace(&mut lives.uid, pod.uid()) != lives.uid
-                && !std::mem::take(&mut lives.is_ours_to_end)
+            let lifetimes = self
+                .0
+                .entry(name.clone())
+                .or_insert_with(|| PodLifetimes { uid: pod.uid(), ..PodLifetimes::default() });
+            if std::mem::replace(&mut lifetimes.uid, pod.uid()) != lifetimes.uid
+                && !std::mem::take(&mut lifetimes.is_ours_to_end)
             {
-                lives.replaced_at.insert(0, now);
-                lives.replaced_at.truncate(TOO_OFTEN);
+                lifetimes.replaced_at.insert(0, now);
+                lifetimes.replaced_at.truncate(TOO_OFTEN);
             }
             let disruption = pod_state::condition(pod, "DisruptionTarget", "True");
-            lives.cause = disruption.and_then(|it| it.reason.clone()).or(lives.cause.take());
+            lifetimes.cause = disruption.and_then(|it| it.reason.clone()).or(lifetimes.cause.take());
         }
-        self.0.values_mut().for_each(|lives| lives.replaced_at.retain(|at| now.duration_since(*at) < WINDOW));
+        self.0
+            .values_mut()
+            .for_each(|lifetimes| lifetimes.replaced_at.retain(|at| now.duration_since(*at) < WINDOW));
     }
 
     /// Returns a message for the status if something else keeps replacing a pod.
@@ -61,13 +65,14 @@ impl Churn {
     }
 
     pub fn expect_restart(&mut self, pod: &str) {
-        self.0.get_mut(pod).into_iter().for_each(|lives| lives.is_ours_to_end = true);
+        self.0.get_mut(pod).into_iter().for_each(|lifetimes| lifetimes.is_ours_to_end = true);
     }
 
     /// The pod, and the cause if Kubernetes gave one.
     pub fn worst(&self) -> Option<(&str, Option<&str>)> {
-        let (name, lives) = self.0.iter().find(|(_, lives)| lives.replaced_at.len() == TOO_OFTEN)?;
-        Some((name, lives.cause.as_deref()))
+        let (name, lifetimes) =
+            self.0.iter().find(|(_, lifetimes)| lifetimes.replaced_at.len() == TOO_OFTEN)?;
+        Some((name, lifetimes.cause.as_deref()))
     }
 }
 

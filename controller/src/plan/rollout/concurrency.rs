@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use rolecall_api::names::Key;
 
 /// A rollout that is stuck for this long no longer keeps the others waiting.
-const LAPSE: Duration = Duration::from_secs(600);
+const STUCK_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a new leader keeps a turn for an instance that it has yet to see.
-const FIRST_LOOK: Duration = Duration::from_secs(30);
+const FIRST_PASS_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Turns {
-    most: usize,
+pub struct RolloutSlots {
+    max: usize,
     /// How many pods each has to go, and since when.
     holders: BTreeMap<Key, (usize, Instant)>,
     /// Each may be in the middle of a rollout that an earlier leader began.
@@ -19,19 +19,19 @@ pub struct Turns {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
+pub enum SlotNeed {
     /// It has nothing to restart.
     Done,
     /// It keeps a turn if it has one.
     NotNow,
-    Turn,
+    Slot,
     /// An earlier leader began it.
     Resume,
 }
 
-impl Turns {
-    pub fn new(most: usize) -> Self {
-        Self { most, holders: BTreeMap::new(), unseen: BTreeMap::new() }
+impl RolloutSlots {
+    pub fn new(max: usize) -> Self {
+        Self { max, holders: BTreeMap::new(), unseen: BTreeMap::new() }
     }
 
     /// Counts it as having a turn until it asks for one or gives it up.
@@ -40,17 +40,21 @@ impl Turns {
     }
 
     /// Takes, renews or gives up its turn, and says whether it may go on.
-    pub fn allows(&mut self, key: &Key, need: Need, to_go: usize, now: Instant) -> bool {
+    pub fn allows(&mut self, key: &Key, need: SlotNeed, to_go: usize, now: Instant) -> bool {
         self.unseen.remove(key);
         // One that lost its turn and moves again queues anew, or a fix would roll all that had halted at once.
-        if self.holders.get(key).is_some_and(|(before, since)| *before != to_go && now >= *since + LAPSE) {
+        if self
+            .holders
+            .get(key)
+            .is_some_and(|(before, since)| *before != to_go && now >= *since + STUCK_TIMEOUT)
+        {
             self.release(key);
         }
         match (need, self.holders.get(key)) {
-            (Need::Done, _) => self.release(key),
-            (Need::NotNow, None) => {}
+            (SlotNeed::Done, _) => self.release(key),
+            (SlotNeed::NotNow, None) => {}
             (_, Some((before, _))) if *before == to_go => {}
-            (Need::Turn, None) if self.active(now) >= self.most => return false,
+            (SlotNeed::Slot, None) if self.active(now) >= self.max => return false,
             _ => _ = self.holders.insert(key.clone(), (to_go, now)),
         }
         true
@@ -62,8 +66,8 @@ impl Turns {
     }
 
     fn active(&self, now: Instant) -> usize {
-        self.holders.values().filter(|(_, since)| now.duration_since(*since) < LAPSE).count()
-            + self.unseen.values().filter(|since| now.duration_since(**since) < FIRST_LOOK).count()
+        self.holders.values().filter(|(_, since)| now.duration_since(*since) < STUCK_TIMEOUT).count()
+            + self.unseen.values().filter(|since| now.duration_since(**since) < FIRST_PASS_TIMEOUT).count()
     }
 }
 
@@ -72,32 +76,32 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_turn_lasts_until_the_rollout_is_done_or_has_been_stuck_for_long() {
+    fn a_slot_is_held_until_the_rollout_is_done_or_has_been_stuck_for_long() {
         let [a, b, c] = ["a", "b", "c"].map(|name| Key { name: name.into(), ..Key::example() });
-        let (mut turns, start) = (Turns::new(1), Instant::now());
-        assert!(turns.allows(&c, Need::NotNow, 6, start));
-        assert!(turns.allows(&a, Need::Turn, 6, start));
-        assert!(turns.allows(&a, Need::NotNow, 5, start + LAPSE / 2));
-        assert!(!turns.allows(&b, Need::Turn, 6, start + LAPSE));
+        let (mut slots, start) = (RolloutSlots::new(1), Instant::now());
+        assert!(slots.allows(&c, SlotNeed::NotNow, 6, start));
+        assert!(slots.allows(&a, SlotNeed::Slot, 6, start));
+        assert!(slots.allows(&a, SlotNeed::NotNow, 5, start + STUCK_TIMEOUT / 2));
+        assert!(!slots.allows(&b, SlotNeed::Slot, 6, start + STUCK_TIMEOUT));
 
-        let later = start + 2 * LAPSE;
-        assert!(turns.allows(&a, Need::Turn, 5, later));
-        assert!(turns.allows(&b, Need::Turn, 6, later));
-        assert!(!turns.allows(&a, Need::Turn, 6, later));
-        assert!(turns.allows(&c, Need::Resume, 3, later));
-        assert!(turns.allows(&b, Need::Done, 0, later));
-        assert!(!turns.allows(&b, Need::Turn, 6, later));
+        let later = start + 2 * STUCK_TIMEOUT;
+        assert!(slots.allows(&a, SlotNeed::Slot, 5, later));
+        assert!(slots.allows(&b, SlotNeed::Slot, 6, later));
+        assert!(!slots.allows(&a, SlotNeed::Slot, 6, later));
+        assert!(slots.allows(&c, SlotNeed::Resume, 3, later));
+        assert!(slots.allows(&b, SlotNeed::Done, 0, later));
+        assert!(!slots.allows(&b, SlotNeed::Slot, 6, later));
     }
 
     #[test]
     fn a_new_leader_starts_nothing_before_it_knows_what_is_under_way() {
         let [a, b, c] = ["a", "b", "c"].map(|name| Key { name: name.into(), ..Key::example() });
-        let (mut turns, start) = (Turns::new(1), Instant::now());
-        [&a, &b, &c].into_iter().for_each(|key| turns.expect(key, start));
-        assert!(!turns.allows(&a, Need::Turn, 6, start));
-        assert!(turns.allows(&b, Need::Resume, 3, start));
-        assert!(turns.allows(&b, Need::Done, 0, start));
-        assert!(!turns.allows(&a, Need::Turn, 6, start));
-        assert!(turns.allows(&a, Need::Turn, 6, start + FIRST_LOOK));
+        let (mut slots, start) = (RolloutSlots::new(1), Instant::now());
+        [&a, &b, &c].into_iter().for_each(|key| slots.expect(key, start));
+        assert!(!slots.allows(&a, SlotNeed::Slot, 6, start));
+        assert!(slots.allows(&b, SlotNeed::Resume, 3, start));
+        assert!(slots.allows(&b, SlotNeed::Done, 0, start));
+        assert!(!slots.allows(&a, SlotNeed::Slot, 6, start));
+        assert!(slots.allows(&a, SlotNeed::Slot, 6, start + FIRST_PASS_TIMEOUT));
     }
 }

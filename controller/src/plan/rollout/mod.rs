@@ -5,22 +5,22 @@
 mod churn;
 mod concurrency;
 mod observe;
+mod pacer;
 mod resizes;
-mod roller;
 mod size;
 #[cfg(test)]
 mod tests;
 
 pub use churn::Churn;
-pub use concurrency::{Need, Turns};
-pub use observe::{Sight, Workload, Workloads};
-pub use resizes::Resize;
+pub use concurrency::{RolloutSlots, SlotNeed};
+pub use observe::{RolloutView, Workload, Workloads};
+pub use pacer::{RolloutPacer, RolloutProgress};
+pub use resizes::PodResize;
 use rolecall_api::names::Component;
-pub use roller::{Progress, Roller};
 
-pub struct Situation {
-    pub redis: Group,
-    pub sentinels: Group,
+pub struct RolloutInput {
+    pub redis: PodGroup,
+    pub sentinels: PodGroup,
     pub master: Option<usize>,
     pub has_had_master: bool,
     pub holds_master: bool,
@@ -32,23 +32,23 @@ pub struct Situation {
     pub has_stale_voters: bool,
 }
 
-pub struct Group {
+pub struct PodGroup {
     pub wanted: usize,
     /// Of the StatefulSet.
     pub size: usize,
     /// By ordinal. Pods that have been scaled away are here until they are gone.
-    pub members: Vec<Member>,
+    pub members: Vec<RolloutMember>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Member {
-    pub state: State,
+pub struct RolloutMember {
+    pub state: MemberState,
     pub is_outdated: bool,
 }
 
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum State {
+pub enum MemberState {
     Settled,
     /// In sync, but Sentinel, Kubernetes or the controller has yet to vouch for it.
     Joining,
@@ -63,14 +63,14 @@ pub enum State {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Plan {
+pub struct RolloutPlan {
     /// Of the Redis and the Sentinel StatefulSet.
     pub sizes: [usize; 2],
-    pub next: Next,
+    pub next: RolloutStep,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Next {
+pub enum RolloutStep {
     Done,
     Restart(Component, usize),
     HandOver { to: usize },
@@ -82,93 +82,99 @@ pub enum Next {
 }
 
 #[derive(Clone, Copy)]
-struct Seat {
+struct ListedMember {
     component: Component,
     ordinal: usize,
-    state: State,
+    state: MemberState,
     is_outdated: bool,
 }
 
-pub fn plan(situation: &Situation) -> Plan {
-    let goals = [size::redis_goal(situation), situation.sentinels.wanted];
-    let Situation { redis, master, .. } = situation;
+pub fn plan(input: &RolloutInput) -> RolloutPlan {
+    let goals = [size::redis_goal(input), input.sentinels.wanted];
+    let RolloutInput { redis, master, .. } = input;
     // It is about to hand over, and to which pod is not known.
-    let is_master_leaving = master.is_some_and(|it| redis.members[it].state == State::Leaving);
-    let size = if is_master_leaving { goals[0].max(redis.size) } else { size::redis(situation, goals[0]) };
-    Plan { sizes: [size, size::sentinels(situation)], next: next(situation, goals) }
+    let is_master_leaving = master.is_some_and(|it| redis.members[it].state == MemberState::Leaving);
+    let size = if is_master_leaving { goals[0].max(redis.size) } else { size::redis(input, goals[0]) };
+    RolloutPlan { sizes: [size, size::sentinels(input)], next: next(input, goals) }
 }
 
 /// Whether that plan must wait for other instances' rollouts. Mending what is broken never does.
-pub fn need(situation: &Situation, plan: &Plan, is_first_look: bool) -> Need {
-    let groups = [&situation.redis, &situation.sentinels];
-    let has = |group: &Group, is_outdated| group.members.iter().any(|it| it.is_outdated == is_outdated);
-    let adds_spare = plan.sizes[0] > situation.redis.size.max(situation.redis.wanted);
+pub fn need(input: &RolloutInput, plan: &RolloutPlan, is_first_pass: bool) -> SlotNeed {
+    let groups = [&input.redis, &input.sentinels];
+    let has = |group: &PodGroup, is_outdated| group.members.iter().any(|it| it.is_outdated == is_outdated);
+    let adds_spare = plan.sizes[0] > input.redis.size.max(input.redis.wanted);
     match plan.next {
-        Next::Done | Next::HoldMaster => Need::Done,
-        _ if situation.master.is_none() || !groups.iter().any(|group| has(group, true)) => Need::NotNow,
-        _ if is_first_look && groups.iter().any(|group| has(group, true) && has(group, false)) => {
-            Need::Resume
+        RolloutStep::Done | RolloutStep::HoldMaster => SlotNeed::Done,
+        _ if input.master.is_none() || !groups.iter().any(|group| has(group, true)) => SlotNeed::NotNow,
+        _ if is_first_pass && groups.iter().any(|group| has(group, true) && has(group, false)) => {
+            SlotNeed::Resume
         }
-        Next::Restart(component, ordinal) => match groups[component as usize].members[ordinal].state {
-            State::Settled | State::Joining => Need::Turn,
-            _ => Need::NotNow,
+        RolloutStep::Restart(component, ordinal) => match groups[component as usize].members[ordinal].state {
+            MemberState::Settled | MemberState::Joining => SlotNeed::Slot,
+            _ => SlotNeed::NotNow,
         },
-        Next::HandOver { .. } => Need::Turn,
-        _ if adds_spare => Need::Turn,
-        _ => Need::NotNow,
+        RolloutStep::HandOver { .. } => SlotNeed::Slot,
+        _ if adds_spare => SlotNeed::Slot,
+        _ => SlotNeed::NotNow,
     }
 }
 
-fn next(situation: &Situation, goals: [usize; 2]) -> Next {
-    let groups = [&situation.redis, &situation.sentinels];
+fn next(input: &RolloutInput, goals: [usize; 2]) -> RolloutStep {
+    let groups = [&input.redis, &input.sentinels];
     // Without a master no Redis pod is scaled away, and healing may be waiting for any of them.
-    let staying = if situation.master.is_some() { goals[0] } else { goals[0].max(situation.redis.size) };
-    let seats = seats(groups, [staying, goals[1]]);
+    let staying = if input.master.is_some() { goals[0] } else { goals[0].max(input.redis.size) };
+    let members = members(groups, [staying, goals[1]]);
     let is_master =
-        |seat: &Seat| seat.component == Component::Redis && situation.master == Some(seat.ordinal);
-    let others = || seats.iter().copied().filter(|seat| !is_master(seat));
-    if let Some(seat) = others().find(|seat| is_dead_weight(situation, &seats, seat)) {
-        return Next::Restart(seat.component, seat.ordinal);
+        |member: &ListedMember| member.component == Component::Redis && input.master == Some(member.ordinal);
+    let others = || members.iter().copied().filter(|member| !is_master(member));
+    if let Some(member) = others().find(|member| is_replaceable_at_once(input, &members, member)) {
+        return RolloutStep::Restart(member.component, member.ordinal);
     }
     let has_size =
         groups.iter().zip(goals).all(|(group, goal)| group.size == goal && group.members.len() == goal);
-    let Some(master) = situation.master else {
-        let is_done = has_size && !seats.iter().any(|seat| seat.is_outdated);
-        return if is_done { Next::Done } else { Next::WaitForMaster };
+    let Some(master) = input.master else {
+        let is_done = has_size && !members.iter().any(|member| member.is_outdated);
+        return if is_done { RolloutStep::Done } else { RolloutStep::WaitForMaster };
     };
-    let replicas = || others().filter(|seat| seat.component == Component::Redis && seat.ordinal < goals[0]);
-    let successor =
-        replicas().find(|seat| seat.state == State::Settled).map(|it| Next::HandOver { to: it.ordinal });
+    let replicas =
+        || others().filter(|member| member.component == Component::Redis && member.ordinal < goals[0]);
+    let successor = replicas()
+        .find(|member| member.state == MemberState::Settled)
+        .map(|it| RolloutStep::HandOver { to: it.ordinal });
     if master >= goals[0] {
-        return successor.or(wait_for(replicas())).unwrap_or(Next::WaitForSize);
+        return successor.or(wait_for(replicas())).unwrap_or(RolloutStep::WaitForSize);
     }
     if groups.iter().zip(goals).any(|(group, goal)| group.size.min(group.members.len()) < goal) {
-        return Next::WaitForSize;
+        return RolloutStep::WaitForSize;
     }
-    let victim = others().filter(|seat| seat.is_outdated).max_by_key(|seat| seat.state);
-    let moves_master = situation.redis.members[master].is_outdated;
-    let restarts_redis = replicas().any(|seat| seat.is_outdated) || (moves_master && !situation.holds_master);
-    match victim {
-        _ if restarts_redis && !situation.data_fits => Next::DataDoesNotFit,
-        Some(victim) if victim.state == State::Settled && situation.has_stale_voters => Next::WaitForSize,
-        Some(victim) => wait_for(seats.iter().copied().filter(|seat| holds_back(seat, &victim)))
-            .unwrap_or(Next::Restart(victim.component, victim.ordinal)),
-        None if restarts_redis => wait_for(others()).or(successor).unwrap_or(Next::WaitForSize),
-        None if !has_size || situation.has_stale_voters => wait_for(others()).unwrap_or(Next::WaitForSize),
-        None if moves_master => Next::HoldMaster,
-        None => Next::Done,
+    let next_to_restart = others().filter(|member| member.is_outdated).max_by_key(|member| member.state);
+    let moves_master = input.redis.members[master].is_outdated;
+    let restarts_redis = replicas().any(|member| member.is_outdated) || (moves_master && !input.holds_master);
+    match next_to_restart {
+        _ if restarts_redis && !input.data_fits => RolloutStep::DataDoesNotFit,
+        Some(next_to_restart) if next_to_restart.state == MemberState::Settled && input.has_stale_voters => {
+            RolloutStep::WaitForSize
+        }
+        Some(next_to_restart) => {
+            wait_for(members.iter().copied().filter(|member| holds_back(member, &next_to_restart)))
+                .unwrap_or(RolloutStep::Restart(next_to_restart.component, next_to_restart.ordinal))
+        }
+        None if restarts_redis => wait_for(others()).or(successor).unwrap_or(RolloutStep::WaitForSize),
+        None if !has_size || input.has_stale_voters => wait_for(others()).unwrap_or(RolloutStep::WaitForSize),
+        None if moves_master => RolloutStep::HoldMaster,
+        None => RolloutStep::Done,
     }
 }
 
 /// Those that stay, and those that are leaving. Of two equals the later is restarted first: a Sentinel, which holds no data.
-fn seats(groups: [&Group; 2], goals: [usize; 2]) -> Vec<Seat> {
+fn members(groups: [&PodGroup; 2], goals: [usize; 2]) -> Vec<ListedMember> {
     let of_group = |component: Component| {
         let members = groups[component as usize].members.iter().enumerate();
         members
             .filter(move |(ordinal, member)| {
-                *ordinal < goals[component as usize] || member.state == State::Leaving
+                *ordinal < goals[component as usize] || member.state == MemberState::Leaving
             })
-            .map(move |(ordinal, &Member { state, is_outdated })| Seat {
+            .map(move |(ordinal, &RolloutMember { state, is_outdated })| ListedMember {
                 component,
                 ordinal,
                 state,
@@ -178,34 +184,39 @@ fn seats(groups: [&Group; 2], goals: [usize; 2]) -> Vec<Seat> {
     Component::BOTH.into_iter().flat_map(of_group).collect()
 }
 
-/// Whether `seat` must be settled before `victim` is restarted.
-fn holds_back(seat: &Seat, victim: &Seat) -> bool {
-    if (seat.component, seat.ordinal) == (victim.component, victim.ordinal) {
+/// Whether `member` must be settled before `next_to_restart` is restarted.
+fn holds_back(member: &ListedMember, next_to_restart: &ListedMember) -> bool {
+    if (member.component, member.ordinal) == (next_to_restart.component, next_to_restart.ordinal) {
         return false;
     }
     // One that is of no use as it is waits only for the new pods to prove themselves. If it is a Sentinel,
     // it may itself be what keeps them from settling.
-    let may_wait_for_victim = victim.component == Component::Sentinel && seat.state == State::Joining;
-    victim.state <= State::Joining || (!seat.is_outdated && !may_wait_for_victim)
+    let may_wait_for_it =
+        next_to_restart.component == Component::Sentinel && member.state == MemberState::Joining;
+    next_to_restart.state <= MemberState::Joining || (!member.is_outdated && !may_wait_for_it)
 }
 
 /// An outdated pod that cannot run is replaced out of turn, or undoing a bad change could never finish.
-fn is_dead_weight(situation: &Situation, seats: &[Seat], seat: &Seat) -> bool {
-    let kin = || seats.iter().filter(|other| other.component == seat.component && !other.is_outdated);
-    let is_first = !kin().any(|other| other.state >= State::Silent);
-    let may_be_bad = kin().any(|other| matches!(other.state, State::Behind | State::Stuck { .. }))
-        || (seat.component == Component::Redis && !situation.data_fits);
-    seat.is_outdated
-        && match seat.state {
-            State::Stuck { .. } if situation.master.is_some() => !may_be_bad,
-            State::Stuck { has_data_to_lose } => is_first && !(has_data_to_lose && situation.has_had_master),
-            State::Silent => is_first && !situation.has_had_master,
+fn is_replaceable_at_once(input: &RolloutInput, members: &[ListedMember], member: &ListedMember) -> bool {
+    let peers = || members.iter().filter(|other| other.component == member.component && !other.is_outdated);
+    let is_first = !peers().any(|other| other.state >= MemberState::Silent);
+    let may_be_bad = peers()
+        .any(|other| matches!(other.state, MemberState::Behind | MemberState::Stuck { .. }))
+        || (member.component == Component::Redis && !input.data_fits);
+    member.is_outdated
+        && match member.state {
+            MemberState::Stuck { .. } if input.master.is_some() => !may_be_bad,
+            MemberState::Stuck { has_data_to_lose } => {
+                is_first && !(has_data_to_lose && input.has_had_master)
+            }
+            MemberState::Silent => is_first && !input.has_had_master,
             _ => false,
         }
 }
 
 /// The worst of those that are not settled.
-fn wait_for(seats: impl Iterator<Item = Seat>) -> Option<Next> {
-    let worst = seats.filter(|seat| seat.state != State::Settled).max_by_key(|seat| seat.state);
-    worst.map(|seat| Next::WaitFor(seat.component, seat.ordinal))
+fn wait_for(members: impl Iterator<Item = ListedMember>) -> Option<RolloutStep> {
+    let worst =
+        members.filter(|member| member.state != MemberState::Settled).max_by_key(|member| member.state);
+    worst.map(|member| RolloutStep::WaitFor(member.component, member.ordinal))
 }

@@ -14,11 +14,11 @@ use rolecall_proxy::topology::Status;
 use rolecall_servers::settings::SettingRefusal;
 use rolecall_servers::snapshot::TopologySnapshot;
 
-use super::{Group, Member, Situation, State};
+use super::{MemberState, PodGroup, RolloutInput, RolloutMember};
 use crate::plan::objects::Objects;
 use crate::plan::pod_state;
 use crate::plan::render::Pin;
-use crate::plan::resize::Step;
+use crate::plan::resize::ResizeStep;
 
 /// The StatefulSets as they were last applied, and what the spec asks of a rollout.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ pub struct Workload {
     pub is_behind: bool,
 }
 
-pub struct Sight<'a> {
+pub struct RolloutView<'a> {
     pub key: &'a Key,
     pub workloads: &'a Workloads,
     pub objects: &'a Objects,
@@ -62,12 +62,12 @@ pub struct Sight<'a> {
     pub now: Timestamp,
 }
 
-impl Sight<'_> {
+impl RolloutView<'_> {
     /// `None` unless Kubernetes has seen the StatefulSets as we applied them, and would make pods from those.
-    pub fn situation(&self) -> Option<Situation> {
+    pub fn rollout_input(&self) -> Option<RolloutInput> {
         let membership = &self.workloads.membership;
         let voters = membership.addresses(Component::Sentinel);
-        Some(Situation {
+        Some(RolloutInput {
             redis: self.group(Component::Redis, self.snapshot.servers.len())?,
             sentinels: self.group(Component::Sentinel, self.snapshot.sentinels.len())?,
             master: self.master,
@@ -76,7 +76,7 @@ impl Sight<'_> {
             least_replicas: membership.least_replicas(),
             data_fits: self.data_fits(),
             has_stale_voters: (self.snapshot.views())
-                .any(|(_, watch)| watch.peers.iter().any(|peer| !voters.contains(&peer.address))),
+                .any(|(_, view)| view.peers.iter().any(|peer| !voters.contains(&peer.address))),
         })
     }
 
@@ -99,14 +99,16 @@ impl Sight<'_> {
             && pod.labels().get(REVISION_HASH_LABEL).map(String::as_str) != latest
     }
 
-    fn group(&self, component: Component, count: usize) -> Option<Group> {
+    fn group(&self, component: Component, count: usize) -> Option<PodGroup> {
         let workload = self.observed_set(component).map(|_| &self.workloads.sets[component as usize])?;
         let member = |ordinal| {
             let pod =
                 self.objects.pod(self.key, component, ordinal).filter(|pod| !pod_state::is_terminating(pod));
-            let Some(pod) = pod else { return Member { state: State::Leaving, is_outdated: false } };
+            let Some(pod) = pod else {
+                return RolloutMember { state: MemberState::Leaving, is_outdated: false };
+            };
             let is_outdated = self.has_other_revision(pod, component)
-                || self.resize(component, ordinal).is_some_and(|resize| resize.step == Step::RollOut);
+                || self.resize(component, ordinal).is_some_and(|resize| resize.step == ResizeStep::RollOut);
             let state = match component {
                 Component::Redis => self.redis_state(ordinal, is_outdated),
                 Component::Sentinel => self.sentinel_state(ordinal),
@@ -114,58 +116,64 @@ impl Sight<'_> {
             let state = match state {
                 None => absent_state(pod, component),
                 // The new template may be what mends an old pod's probe.
-                Some(State::Settled) if !is_outdated && !pod_state::is_ready(pod) => State::Joining,
+                Some(MemberState::Settled) if !is_outdated && !pod_state::is_ready(pod) => {
+                    MemberState::Joining
+                }
                 Some(state) => state,
             };
-            Member { state, is_outdated }
+            RolloutMember { state, is_outdated }
         };
-        Some(Group {
+        Some(PodGroup {
             wanted: workload.wanted,
             size: workload.size,
             members: (0..count).map(member).collect(),
         })
     }
 
-    fn redis_state(&self, ordinal: usize, is_outdated: bool) -> Option<State> {
-        let node = self.snapshot.server(ordinal)?;
+    fn redis_state(&self, ordinal: usize, is_outdated: bool) -> Option<MemberState> {
+        let server = self.snapshot.server(ordinal)?;
         if self.master == Some(ordinal) {
-            return Some(if self.topology.is_serving() { State::Settled } else { State::Joining });
+            return Some(if self.topology.is_serving() {
+                MemberState::Settled
+            } else {
+                MemberState::Joining
+            });
         }
         let address = *self.workloads.membership.addresses(Component::Redis).get(ordinal)?;
         let master = self.master.and_then(|master| self.snapshot.server(master));
-        let is_caught_up = master.is_some_and(|master| node.follows(master))
+        let is_caught_up = master.is_some_and(|master| server.follows(master))
             && self.topology.nodes.iter().any(|it| it.address == address && it.serves_reads);
         let is_as_asked = self.refusals.get(ordinal).and_then(Option::as_ref).is_some_and(|refusals| {
             is_outdated || !refusals.iter().any(|refusal| matches!(refusal, SettingRefusal::Skipped(_)))
         });
-        Some(match is_as_asked && self.snapshot.views().all(|(_, watch)| watch.could_promote(address)) {
-            _ if !is_caught_up => State::Behind,
-            true => State::Settled,
-            false => State::Joining,
+        Some(match is_as_asked && self.snapshot.views().all(|(_, view)| view.could_promote(address)) {
+            _ if !is_caught_up => MemberState::Behind,
+            true => MemberState::Settled,
+            false => MemberState::Joining,
         })
     }
 
-    fn sentinel_state(&self, ordinal: usize) -> Option<State> {
+    fn sentinel_state(&self, ordinal: usize) -> Option<MemberState> {
         let membership = &self.workloads.membership;
-        let watch = self.snapshot.sentinels.get(ordinal)?.as_ref().ok()?.view.as_ref();
-        let Some(watch) = watch.filter(|it| {
+        let view = self.snapshot.sentinels.get(ordinal)?.as_ref().ok()?.view.as_ref();
+        let Some(view) = view.filter(|it| {
             it.down_for.is_none() && self.master.is_some() && membership.ordinal_of(it.master) == self.master
         }) else {
-            return Some(State::Behind);
+            return Some(MemberState::Behind);
         };
         let addresses = membership.addresses(Component::Sentinel);
         let sees_the_rest = self
             .snapshot
             .views()
-            .all(|(peer, _)| peer == ordinal || addresses.get(peer).is_some_and(|it| watch.sees(*it)));
-        Some(if sees_the_rest { State::Settled } else { State::Joining })
+            .all(|(peer, _)| peer == ordinal || addresses.get(peer).is_some_and(|it| view.sees(*it)));
+        Some(if sees_the_rest { MemberState::Settled } else { MemberState::Joining })
     }
 }
 
-fn absent_state(pod: &Pod, component: Component) -> State {
+fn absent_state(pod: &Pod, component: Component) -> MemberState {
     let is_ephemeral = component == Component::Redis && pod_state::claims(pod).next().is_none();
     match pod_state::is_stuck(pod, component) {
-        true => State::Stuck { has_data_to_lose: is_ephemeral && pod_state::has_run(pod, component) },
-        false => State::Silent,
+        true => MemberState::Stuck { has_data_to_lose: is_ephemeral && pod_state::has_run(pod, component) },
+        false => MemberState::Silent,
     }
 }

@@ -7,28 +7,28 @@ use rolecall_api::amounts::Sizes;
 use rolecall_api::names::Component;
 use rolecall_redis::info::ServerUsage;
 
-use super::Sight;
-use crate::plan::resize::{Fit, Goal, Step};
+use super::RolloutView;
+use crate::plan::resize::{MemoryFit, ResizeStep, ResizeTarget};
 use crate::plan::{pod_state, resize};
 
 #[derive(Clone, Debug)]
-pub struct Resize {
+pub struct PodResize {
     pub pod: Arc<Pod>,
-    pub step: Step,
+    pub step: ResizeStep,
     /// What the pod is marked with at the end.
     pub mark: String,
     pub revision_hash: String,
 }
 
-impl Sight<'_> {
-    pub fn resizes(&self) -> Vec<Resize> {
+impl RolloutView<'_> {
+    pub fn resizes(&self) -> Vec<PodResize> {
         let of = |component: Component| {
             (0..self.workloads.sets[component as usize].size).filter_map(move |it| self.resize(component, it))
         };
         Component::BOTH.into_iter().flat_map(of).collect()
     }
 
-    pub(super) fn resize(&self, component: Component, ordinal: usize) -> Option<Resize> {
+    pub(super) fn resize(&self, component: Component, ordinal: usize) -> Option<PodResize> {
         let (set, revision_hash) = self.observed_set(component)?;
         let pod = self.objects.pods.get(&self.key.pod(component, ordinal))?;
         if pod_state::is_terminating(pod) || self.has_other_revision(pod, component) {
@@ -39,26 +39,27 @@ impl Sight<'_> {
         let mut sizes = Sizes::of(&set.spec.as_ref()?.template.spec.as_ref()?.containers);
         let asked = Sizes::asked_by(pod);
         sizes.0.retain(|container, _| ours.0.contains_key(container) && asked.0.contains_key(container));
-        let (most, node) = (self.workloads.maxmemory, self.snapshot.server(ordinal));
+        let (max, server) = (self.workloads.maxmemory, self.snapshot.server(ordinal));
         let fit = match component {
-            Component::Redis if !self.data_fits() => Fit::DataTooLarge,
+            Component::Redis if !self.data_fits() => MemoryFit::DataTooLarge,
             // Without a master the size of the data is not known.
-            Component::Redis if self.master.is_none() && self.has_had_master => Fit::MaxmemoryTooHigh,
+            Component::Redis if self.master.is_none() && self.has_had_master => MemoryFit::MaxmemoryTooHigh,
             Component::Redis
-                if most > 0 && node.is_some_and(|it| !(1..=most).contains(&it.usage.maxmemory)) =>
+                if max > 0 && server.is_some_and(|it| !(1..=max).contains(&it.usage.maxmemory)) =>
             {
-                Fit::MaxmemoryTooHigh
+                MemoryFit::MaxmemoryTooHigh
             }
-            _ => Fit::Fits,
+            _ => MemoryFit::Fits,
         };
         let first_sizes = self.workloads.sets[component as usize].first_sizes.clone();
-        let goal = Goal { component, mark, sizes, first_sizes, timeout: self.workloads.resize_timeout };
+        let goal =
+            ResizeTarget { component, mark, sizes, first_sizes, timeout: self.workloads.resize_timeout };
         let step = resize::decide(pod, &goal, fit, self.now)?;
-        Some(Resize { pod: pod.clone(), step, mark: goal.mark, revision_hash: revision_hash.into() })
+        Some(PodResize { pod: pod.clone(), step, mark: goal.mark, revision_hash: revision_hash.into() })
     }
 
     pub(super) fn data_fits(&self) -> bool {
-        let Some((master, node)) = self.master.and_then(|it| Some((it, self.snapshot.server(it)?))) else {
+        let Some((master, server)) = self.master.and_then(|it| Some((it, self.snapshot.server(it)?))) else {
             return true;
         };
         let in_force = self.objects.pod(self.key, Component::Redis, master).and_then(|pod| {
@@ -67,7 +68,7 @@ impl Sight<'_> {
         });
         let lower = self.workloads.limit.filter(|limit| in_force.is_none_or(|bytes| limit.bytes < bytes));
         fits(
-            &node.usage,
+            &server.usage,
             self.workloads.maxmemory,
             lower.map(|limit| limit.usable(&self.workloads.membership)),
         )

@@ -2,45 +2,46 @@
 
 use rolecall_redis::quorum::{is_majority, majority};
 
-use super::{Group, Member, Situation, State};
+use super::{MemberState, PodGroup, RolloutInput, RolloutMember};
 
 /// One more than the spec's while a rollout would otherwise leave no master, or one that takes no writes.
-pub fn redis_goal(situation: &Situation) -> usize {
-    let Situation { redis, master, .. } = situation;
-    let is_due = |(ordinal, member): (usize, &Member)| {
-        member.is_outdated && !(situation.holds_master && *master == Some(ordinal))
+pub fn redis_goal(input: &RolloutInput) -> usize {
+    let RolloutInput { redis, master, .. } = input;
+    let is_due = |(ordinal, member): (usize, &RolloutMember)| {
+        member.is_outdated && !(input.holds_master && *master == Some(ordinal))
     };
-    let needs_spare = redis.wanted <= 1 + situation.least_replicas
+    let needs_spare = redis.wanted <= 1 + input.least_replicas
         && master.is_some()
-        && situation.data_fits
+        && input.data_fits
         && redis.members.iter().take(redis.wanted).enumerate().any(is_due);
     redis.wanted + usize::from(needs_spare)
 }
 
 /// Scaling down takes neither the master nor its last replica in sync.
-pub fn redis(situation: &Situation, goal: usize) -> usize {
-    let redis = &situation.redis;
-    let in_sync = |count| redis.members.iter().take(count).filter(|it| it.state <= State::Joining).count();
-    let is_safe = match situation.master {
+pub fn redis(input: &RolloutInput, goal: usize) -> usize {
+    let redis = &input.redis;
+    let in_sync =
+        |count| redis.members.iter().take(count).filter(|it| it.state <= MemberState::Joining).count();
+    let is_safe = match input.master {
         Some(master) => {
-            master < goal && in_sync(goal) >= in_sync(redis.size).min(goal).min(2 + situation.least_replicas)
+            master < goal && in_sync(goal) >= in_sync(redis.size).min(goal).min(2 + input.least_replicas)
         }
-        None => !situation.has_had_master,
+        None => !input.has_had_master,
     };
     if is_safe { goal } else { goal.max(redis.size) }
 }
 
 /// Those that are removed count as voters until they are forgotten, which needs all the rest to answer.
 /// So each step leaves a majority, unless only a longer one gets past a Sentinel that is down.
-pub fn sentinels(situation: &Situation) -> usize {
-    let Group { size, wanted, ref members } = situation.sentinels;
-    let answering = |count| members.iter().take(count).filter(|it| it.state < State::Silent).count();
+pub fn sentinels(input: &RolloutInput) -> usize {
+    let PodGroup { size, wanted, ref members } = input.sentinels;
+    let answering = |count| members.iter().take(count).filter(|it| it.state < MemberState::Silent).count();
     let (has_majority, step) =
         (is_majority(answering(size), size), wanted.max(majority(size).min(size.saturating_sub(1))));
     let next = [step, wanted].into_iter().find(|count| answering(*count) == *count);
     match next {
         _ if wanted >= size => wanted,
-        _ if has_majority && situation.has_stale_voters => size,
+        _ if has_majority && input.has_stale_voters => size,
         Some(next) => next,
         None if has_majority => size,
         None => step,

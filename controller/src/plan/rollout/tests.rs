@@ -3,24 +3,27 @@
 use rolecall_api::names::Component;
 use rolecall_api::names::Component::{Redis, Sentinel};
 
-use super::State::{Behind, Joining, Leaving, Settled, Silent};
-use super::{Group, Member, Need, Next, Situation, State, need, plan};
+use super::MemberState::{Behind, Joining, Leaving, Settled, Silent};
+use super::{MemberState, PodGroup, RolloutInput, RolloutMember, RolloutStep, SlotNeed, need, plan};
 
-const STUCK: State = State::Stuck { has_data_to_lose: false };
+const STUCK: MemberState = MemberState::Stuck { has_data_to_lose: false };
 
-fn old(state: State) -> Member {
-    Member { state, is_outdated: true }
+fn old(state: MemberState) -> RolloutMember {
+    RolloutMember { state, is_outdated: true }
 }
 
-fn new(state: State) -> Member {
-    Member { state, is_outdated: false }
+fn new(state: MemberState) -> RolloutMember {
+    RolloutMember { state, is_outdated: false }
 }
 
 /// Pod 0 is the master, and the Sentinels are current.
-fn with(members: &[Member]) -> Situation {
-    let group =
-        |members: &[Member]| Group { wanted: members.len(), size: members.len(), members: members.into() };
-    Situation {
+fn with(members: &[RolloutMember]) -> RolloutInput {
+    let group = |members: &[RolloutMember]| PodGroup {
+        wanted: members.len(),
+        size: members.len(),
+        members: members.into(),
+    };
+    RolloutInput {
         redis: group(members),
         sentinels: group(&[new(Settled); 3]),
         master: Some(0),
@@ -32,12 +35,12 @@ fn with(members: &[Member]) -> Situation {
     }
 }
 
-impl Situation {
-    fn group(&mut self, component: Component) -> &mut Group {
+impl RolloutInput {
+    fn group(&mut self, component: Component) -> &mut PodGroup {
         if component == Redis { &mut self.redis } else { &mut self.sentinels }
     }
 
-    fn next(&self) -> Next {
+    fn next(&self) -> RolloutStep {
         plan(self).next
     }
 
@@ -46,7 +49,7 @@ impl Situation {
     }
 
     /// Follows the plan to its end, and gives its actions. Pods come up at random speeds.
-    fn run(&mut self, seed: u64) -> Vec<Next> {
+    fn run(&mut self, seed: u64) -> Vec<RolloutStep> {
         let (mut rng, mut actions) = (fastrand::Rng::with_seed(seed), Vec::new());
         let least = self.in_sync().saturating_sub(1).min(self.redis.wanted.saturating_sub(1)).max(1);
         let least = least.max(self.in_sync().min(self.redis.wanted).min(1 + self.least_replicas));
@@ -55,22 +58,24 @@ impl Situation {
             let master = self.master.unwrap();
             assert!(master < plan.sizes[0], "seed {seed}: the master is scaled away");
             match plan.next {
-                Next::Done | Next::HoldMaster if self.in_sync() == before => return actions,
-                Next::Restart(component, ordinal) => {
+                RolloutStep::Done | RolloutStep::HoldMaster if self.in_sync() == before => return actions,
+                RolloutStep::Restart(component, ordinal) => {
                     assert_ne!((component, ordinal), (Redis, master), "seed {seed}");
                     self.group(component).members[ordinal] = new(Leaving);
                     let mut all = self.redis.members.iter().chain(&self.sentinels.members);
                     assert!(all.by_ref().filter(|it| it.state == Leaving).count() == 1, "seed {seed}");
                 }
-                Next::HandOver { to } => {
+                RolloutStep::HandOver { to } => {
                     assert_eq!(self.redis.members[to].state, Settled, "seed {seed}");
                     self.redis.members[master].state = Joining;
                     self.master = Some(to);
                 }
                 _ => {}
             }
-            actions
-                .extend(Some(plan.next).filter(|it| matches!(it, Next::Restart(..) | Next::HandOver { .. })));
+            actions.extend(
+                Some(plan.next)
+                    .filter(|it| matches!(it, RolloutStep::Restart(..) | RolloutStep::HandOver { .. })),
+            );
             assert!(self.in_sync() >= least, "seed {seed}: only {} in sync", self.in_sync());
             for component in Component::BOTH {
                 // The new size is applied a little later.
@@ -97,103 +102,104 @@ impl Situation {
 
 #[test]
 fn sentinels_go_first_then_replicas_then_a_switchover_and_the_old_master() {
-    let mut situation = with(&[old(Settled); 3]);
-    situation.sentinels.members[1..].fill(old(Settled));
-    let restarts = [(Sentinel, 2), (Sentinel, 1), (Redis, 2), (Redis, 1)].map(|(it, n)| Next::Restart(it, n));
+    let mut input = with(&[old(Settled); 3]);
+    input.sentinels.members[1..].fill(old(Settled));
+    let restarts =
+        [(Sentinel, 2), (Sentinel, 1), (Redis, 2), (Redis, 1)].map(|(it, n)| RolloutStep::Restart(it, n));
     assert_eq!(
-        situation.run(0),
-        [&restarts[..], &[Next::HandOver { to: 1 }, Next::Restart(Redis, 0)]].concat()
+        input.run(0),
+        [&restarts[..], &[RolloutStep::HandOver { to: 1 }, RolloutStep::Restart(Redis, 0)]].concat()
     );
 }
 
 #[test]
 fn nothing_is_restarted_while_any_member_is_less_than_settled() {
     for state in [Joining, Behind, Silent, STUCK, Leaving] {
-        assert_eq!(with(&[old(Settled), old(Settled), new(state)]).next(), Next::WaitFor(Redis, 2));
-        assert_eq!(with(&[old(Settled), new(Settled), new(state)]).next(), Next::WaitFor(Redis, 2));
-        assert_eq!(with(&[old(Settled), old(Behind), new(state)]).next(), Next::WaitFor(Redis, 2));
-        let mut situation = with(&[old(Settled); 3]);
-        situation.sentinels.members[0] = new(state);
-        assert_eq!(situation.next(), Next::WaitFor(Sentinel, 0));
+        assert_eq!(with(&[old(Settled), old(Settled), new(state)]).next(), RolloutStep::WaitFor(Redis, 2));
+        assert_eq!(with(&[old(Settled), new(Settled), new(state)]).next(), RolloutStep::WaitFor(Redis, 2));
+        assert_eq!(with(&[old(Settled), old(Behind), new(state)]).next(), RolloutStep::WaitFor(Redis, 2));
+        let mut input = with(&[old(Settled); 3]);
+        input.sentinels.members[0] = new(state);
+        assert_eq!(input.next(), RolloutStep::WaitFor(Sentinel, 0));
     }
 }
 
 #[test]
 fn a_pod_that_is_of_no_use_goes_first_so_that_undoing_a_bad_change_recovers() {
     for state in [Behind, Silent, STUCK] {
-        assert_eq!(with(&[new(Settled), old(state), old(Settled)]).next(), Next::Restart(Redis, 1));
+        assert_eq!(with(&[new(Settled), old(state), old(Settled)]).next(), RolloutStep::Restart(Redis, 1));
     }
-    assert_eq!(with(&[new(Settled), old(STUCK), new(Leaving)]).next(), Next::Restart(Redis, 1));
+    assert_eq!(with(&[new(Settled), old(STUCK), new(Leaving)]).next(), RolloutStep::Restart(Redis, 1));
 }
 
 #[test]
 fn without_a_master_only_one_pod_that_cannot_run_and_holds_nothing_is_replaced() {
-    let next = |members: &[Member], has_had_master| {
-        Situation { master: None, has_had_master, ..with(members) }.next()
+    let next = |members: &[RolloutMember], has_had_master| {
+        RolloutInput { master: None, has_had_master, ..with(members) }.next()
     };
-    assert_eq!(next(&[old(STUCK), old(STUCK), new(Behind)], true), Next::Restart(Redis, 0));
-    assert_eq!(next(&[old(Silent), old(Silent)], false), Next::Restart(Redis, 0));
+    assert_eq!(next(&[old(STUCK), old(STUCK), new(Behind)], true), RolloutStep::Restart(Redis, 0));
+    assert_eq!(next(&[old(Silent), old(Silent)], false), RolloutStep::Restart(Redis, 0));
     for members in [
         [old(STUCK), new(STUCK)],
         [old(STUCK), new(Leaving)],
         [old(Silent), old(Behind)],
-        [old(State::Stuck { has_data_to_lose: true }), new(Behind)],
+        [old(MemberState::Stuck { has_data_to_lose: true }), new(Behind)],
     ] {
-        assert_eq!(next(&members, true), Next::WaitForMaster, "{members:?}");
+        assert_eq!(next(&members, true), RolloutStep::WaitForMaster, "{members:?}");
     }
 }
 
 #[test]
 fn a_spare_that_cannot_start_is_replaced_although_the_master_is_gone() {
-    let mut situation = Situation { master: None, ..with(&[old(Behind), old(STUCK)]) };
-    situation.redis.wanted = 1;
-    assert_eq!(situation.next(), Next::Restart(Redis, 1));
+    let mut input = RolloutInput { master: None, ..with(&[old(Behind), old(STUCK)]) };
+    input.redis.wanted = 1;
+    assert_eq!(input.next(), RolloutStep::Restart(Redis, 1));
 }
 
 #[test]
 fn a_held_master_keeps_its_role_and_data_that_would_not_fit_stops_it_all() {
     for size in 1..4 {
-        let mut held = Situation { holds_master: true, ..with(&vec![old(Settled); size]) };
-        assert_eq!((held.run(0).len(), held.next()), (size - 1, Next::HoldMaster));
-        let tight = plan(&Situation { data_fits: false, ..with(&vec![old(Settled); size]) });
-        assert_eq!((tight.next, tight.sizes[0]), (Next::DataDoesNotFit, size));
+        let mut held = RolloutInput { holds_master: true, ..with(&vec![old(Settled); size]) };
+        assert_eq!((held.run(0).len(), held.next()), (size - 1, RolloutStep::HoldMaster));
+        let tight = plan(&RolloutInput { data_fits: false, ..with(&vec![old(Settled); size]) });
+        assert_eq!((tight.next, tight.sizes[0]), (RolloutStep::DataDoesNotFit, size));
     }
 }
 
 #[test]
 fn a_lone_master_hands_over_to_a_spare_pod_and_back() {
-    let mut situation = with(&[old(Settled)]);
+    let mut input = with(&[old(Settled)]);
     assert_eq!(
-        situation.run(0),
-        [Next::HandOver { to: 1 }, Next::Restart(Redis, 0), Next::HandOver { to: 0 }]
+        input.run(0),
+        [RolloutStep::HandOver { to: 1 }, RolloutStep::Restart(Redis, 0), RolloutStep::HandOver { to: 0 }]
     );
-    assert_eq!(situation.redis.size, 1);
+    assert_eq!(input.redis.size, 1);
 }
 
 #[test]
 fn scaling_down_waits_for_a_master_and_keeps_its_last_good_replica() {
-    let size = |mut situation: Situation, wanted| {
-        situation.redis.wanted = wanted;
-        plan(&situation).sizes[0]
+    let size = |mut input: RolloutInput, wanted| {
+        input.redis.wanted = wanted;
+        plan(&input).sizes[0]
     };
     let broken = || with(&[new(Settled), new(STUCK), new(Settled), new(Settled)]);
     assert_eq!([1, 2, 3].map(|wanted| size(broken(), wanted)), [1, 4, 3]);
-    assert_eq!(size(Situation { master: None, ..broken() }, 3), 4);
-    assert_eq!(size(Situation { master: None, has_had_master: false, ..broken() }, 3), 3);
+    assert_eq!(size(RolloutInput { master: None, ..broken() }, 3), 4);
+    assert_eq!(size(RolloutInput { master: None, has_had_master: false, ..broken() }, 3), 3);
 }
 
 #[test]
 fn scaling_down_leaves_a_stopping_master_its_successor() {
-    let mut situation = with(&[new(Leaving), new(Behind)]);
-    situation.redis.wanted = 1;
-    assert_eq!(plan(&situation).sizes[0], 2);
+    let mut input = with(&[new(Leaving), new(Behind)]);
+    input.redis.wanted = 1;
+    assert_eq!(plan(&input).sizes[0], 2);
 }
 
 #[test]
 fn sentinels_are_removed_a_minority_at_a_time() {
     let size = |size, has_stale_voters| {
-        let sentinels = Group { wanted: 1, size, members: vec![new(Settled); size] };
-        plan(&Situation { sentinels, has_stale_voters, ..with(&[new(Settled)]) }).sizes[1]
+        let sentinels = PodGroup { wanted: 1, size, members: vec![new(Settled); size] };
+        plan(&RolloutInput { sentinels, has_stale_voters, ..with(&[new(Settled)]) }).sizes[1]
     };
     assert_eq!([7, 5, 3, 2, 1].map(|from| size(from, false)), [4, 3, 2, 1, 1]);
     assert_eq!(size(4, true), 4);
@@ -204,19 +210,19 @@ fn any_change_ends_with_each_pod_restarted_at_most_once_and_the_master_never() {
     for seed in 0..2000 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut members = |count| {
-            (0..count).map(|_| Member { state: Settled, is_outdated: rng.bool() }).collect::<Vec<_>>()
+            (0..count).map(|_| RolloutMember { state: Settled, is_outdated: rng.bool() }).collect::<Vec<_>>()
         };
-        let mut situation = with(&members(1 + seed % 5));
-        situation.sentinels.members = members(3);
-        situation.master = Some(rng.usize(..situation.redis.size));
-        situation.redis.wanted = rng.usize(1..6);
-        situation.least_replicas = rng.usize(..situation.redis.wanted.min(3));
-        situation.sentinels.wanted = rng.usize(1..6);
-        let actions = situation.run(seed);
-        let restarts: Vec<_> = actions.iter().filter(|it| matches!(it, Next::Restart(..))).collect();
+        let mut input = with(&members(1 + seed % 5));
+        input.sentinels.members = members(3);
+        input.master = Some(rng.usize(..input.redis.size));
+        input.redis.wanted = rng.usize(1..6);
+        input.least_replicas = rng.usize(..input.redis.wanted.min(3));
+        input.sentinels.wanted = rng.usize(1..6);
+        let actions = input.run(seed);
+        let restarts: Vec<_> = actions.iter().filter(|it| matches!(it, RolloutStep::Restart(..))).collect();
         assert!(restarts.iter().enumerate().all(|(at, it)| !restarts[..at].contains(it)), "seed {seed}");
         assert!(actions.len() - restarts.len() <= 3, "seed {seed}: {actions:?}");
-        for group in [situation.redis, situation.sentinels] {
+        for group in [input.redis, input.sentinels] {
             assert!(
                 group.size == group.wanted && !group.members.iter().any(|it| it.is_outdated),
                 "seed {seed}"
@@ -228,48 +234,51 @@ fn any_change_ends_with_each_pod_restarted_at_most_once_and_the_master_never() {
 #[test]
 fn a_halted_rollout_does_not_spread_to_an_old_pod_that_crashes() {
     for state in [Behind, STUCK] {
-        assert_eq!(with(&[old(Settled), old(STUCK), new(state)]).next(), Next::WaitFor(Redis, 2));
+        assert_eq!(with(&[old(Settled), old(STUCK), new(state)]).next(), RolloutStep::WaitFor(Redis, 2));
     }
     assert_eq!(
-        Situation { data_fits: false, ..with(&[old(Settled), old(STUCK)]) }.next(),
-        Next::DataDoesNotFit
+        RolloutInput { data_fits: false, ..with(&[old(Settled), old(STUCK)]) }.next(),
+        RolloutStep::DataDoesNotFit
     );
 }
 
 #[test]
 fn a_sentinel_that_is_cut_off_is_replaced_although_the_others_wait_for_it() {
-    let mut situation = with(&[new(Settled), new(Joining)]);
-    situation.sentinels.members = vec![new(Joining), new(Joining), old(Behind)];
-    assert_eq!(situation.next(), Next::Restart(Sentinel, 2));
-    situation.sentinels.members = vec![old(Joining), old(Joining), new(Behind)];
-    assert_eq!(situation.next(), Next::WaitFor(Sentinel, 2));
+    let mut input = with(&[new(Settled), new(Joining)]);
+    input.sentinels.members = vec![new(Joining), new(Joining), old(Behind)];
+    assert_eq!(input.next(), RolloutStep::Restart(Sentinel, 2));
+    input.sentinels.members = vec![old(Joining), old(Joining), new(Behind)];
+    assert_eq!(input.next(), RolloutStep::WaitFor(Sentinel, 2));
 }
 
 #[test]
 fn no_sentinel_is_removed_or_restarted_at_the_cost_of_the_majority() {
-    let outcome = |members: &[Member], wanted, has_stale_voters| {
-        let sentinels = Group { wanted, size: members.len(), members: members.into() };
-        let plan = plan(&Situation { sentinels, has_stale_voters, ..with(&[new(Settled)]) });
+    let outcome = |members: &[RolloutMember], wanted, has_stale_voters| {
+        let sentinels = PodGroup { wanted, size: members.len(), members: members.into() };
+        let plan = plan(&RolloutInput { sentinels, has_stale_voters, ..with(&[new(Settled)]) });
         (plan.sizes[1], plan.next)
     };
     assert_eq!(
         outcome(&[new(Silent), new(Settled), new(Settled)], 1, false),
-        (3, Next::WaitFor(Sentinel, 0))
+        (3, RolloutStep::WaitFor(Sentinel, 0))
     );
     assert_eq!(outcome(&[new(Settled), new(STUCK), new(STUCK)], 1, false).0, 1);
     assert_eq!(outcome(&[new(Settled), new(STUCK), new(Settled)], 1, false).0, 1);
     let five = [Settled, Settled, Silent, Settled, Settled].map(new);
-    assert_eq!(outcome(&five, 3, false), (5, Next::WaitFor(Sentinel, 2)));
-    assert_eq!(outcome(&[old(Settled); 3], 3, true), (3, Next::WaitForSize));
+    assert_eq!(outcome(&five, 3, false), (5, RolloutStep::WaitFor(Sentinel, 2)));
+    assert_eq!(outcome(&[old(Settled); 3], 3, true), (3, RolloutStep::WaitForSize));
 }
 
 #[test]
 fn replacing_a_pod_that_is_down_already_waits_for_no_other_instance() {
-    for (state, expected) in
-        [(Settled, Need::Turn), (Behind, Need::NotNow), (Silent, Need::NotNow), (STUCK, Need::NotNow)]
-    {
-        let situation = with(&[old(Settled), old(Settled), old(state)]);
-        assert_eq!(situation.next(), Next::Restart(Redis, 2));
-        assert_eq!(need(&situation, &plan(&situation), false), expected, "{state:?}");
+    for (state, expected) in [
+        (Settled, SlotNeed::Slot),
+        (Behind, SlotNeed::NotNow),
+        (Silent, SlotNeed::NotNow),
+        (STUCK, SlotNeed::NotNow),
+    ] {
+        let input = with(&[old(Settled), old(Settled), old(state)]);
+        assert_eq!(input.next(), RolloutStep::Restart(Redis, 2));
+        assert_eq!(need(&input, &plan(&input), false), expected, "{state:?}");
     }
 }

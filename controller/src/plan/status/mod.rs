@@ -8,7 +8,7 @@ pub mod transitions;
 
 use std::sync::Arc;
 
-use history::{Evidence, PodLog};
+use history::{HistoryInput, PodLog};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
@@ -26,14 +26,14 @@ use rolecall_servers::write_probes::FENCE;
 use super::objects::is_ready;
 use super::outcomes::{Applied, Assessment};
 use super::stored;
-use crate::plan::bootstrap::Wait;
+use crate::plan::bootstrap::BootstrapWait;
 use crate::plan::objects::Objects;
 use crate::plan::pod_state;
-use crate::plan::recovery::Obstacle;
+use crate::plan::recovery::RecoveryBlocker;
 
-const LONGEST_MESSAGE: usize = 2000;
+const MAX_MESSAGE_BYTES: usize = 2000;
 
-pub struct Findings<'a> {
+pub struct StatusInput<'a> {
     pub key: &'a Key,
     pub applied: &'a Applied,
     pub assessment: Option<&'a Assessment>,
@@ -55,31 +55,33 @@ pub struct Findings<'a> {
 pub type Check = Result<(), (Reason, String)>;
 
 pub fn describe(
-    findings: &Findings<'_>,
+    input: &StatusInput<'_>,
     before: &RedisFailoverStatus,
     now: Timestamp,
 ) -> RedisFailoverStatus {
-    let (nodes, generation) = (findings.nodes(), findings.applied.generation);
+    let (nodes, generation) = (input.nodes(), input.applied.generation);
     let master = nodes.iter().find(|node| node.role == "master").map(|node| node.name.clone());
-    let (applied, available) = (findings.is_applied(), findings.is_available());
-    let sound = findings.is_sound();
-    let is_copy = findings.assessment.is_some_and(|it| it.master == Err(Obstacle::Bootstrap(Wait::Copying)));
-    let (ready, praise) = match is_copy && nodes.iter().all(|node| node.in_sync) {
+    let (applied, available) = (input.is_applied(), input.is_available());
+    let not_degraded = input.check_not_degraded();
+    let is_copy = input
+        .assessment
+        .is_some_and(|it| it.master == Err(RecoveryBlocker::Bootstrap(BootstrapWait::Copying)));
+    let (ready, healthy_message) = match is_copy && nodes.iter().all(|node| node.in_sync) {
         true => (applied.clone(), "Every pod is in sync with the outside master, and serves reads"),
         false => {
-            let ready = applied.clone().and(available.clone()).and(findings.is_at_rest());
-            let praise = match nodes.len() {
-                _ if sound.is_err() => "Every pod is in place, but see the condition Degraded",
+            let ready = applied.clone().and(available.clone()).and(input.is_at_rest());
+            let healthy_message = match nodes.len() {
+                _ if not_degraded.is_err() => "Every pod is in place, but see the condition Degraded",
                 1 => "Every pod is in place. With one Redis pod, there is no failover",
                 _ => "Every pod is in place, and Sentinel can fail over",
             };
-            (ready.and_then(|()| findings.is_whole(&nodes)), praise)
+            (ready.and_then(|()| input.is_whole(&nodes)), healthy_message)
         }
     };
-    let condition = |kind: ConditionType, check: Check, praise: &str| {
+    let condition = |kind: ConditionType, check: Check, healthy_message: &str| {
         let status = kind.status(check.is_ok());
-        let (reason, mut message) = check.err().unwrap_or((kind.healthy_reason(), praise.into()));
-        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        let (reason, mut message) = check.err().unwrap_or((kind.healthy_reason(), healthy_message.into()));
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         let earlier = before.condition(kind).filter(|earlier| earlier.status == status);
         let whole_second = Time(Timestamp::from_second(now.as_second()).unwrap_or(now));
         Condition {
@@ -92,19 +94,19 @@ pub fn describe(
                 .map_or(whole_second, |earlier| earlier.last_transition_time.clone()),
         }
     };
-    let sentinels = findings.membership.map_or(0, |membership| membership.sentinels.len());
+    let sentinels = input.membership.map_or(0, |membership| membership.sentinels.len());
     let conditions = vec![
-        condition(ConditionType::Ready, ready, praise),
+        condition(ConditionType::Ready, ready, healthy_message),
         condition(ConditionType::Available, available, "The master takes writes through its Service"),
         condition(ConditionType::Applied, applied, "The objects and the servers' settings match the spec"),
-        condition(ConditionType::UpToDate, findings.is_up_to_date(), "Every pod runs the newest template"),
-        condition(ConditionType::Degraded, sound, "Nothing needs a person"),
+        condition(ConditionType::UpToDate, input.is_up_to_date(), "Every pod runs the newest template"),
+        condition(ConditionType::Degraded, not_degraded, "Nothing needs a person"),
     ];
-    let memory_use = findings.topology.writes.map(|writes| writes.memory);
-    let (master_process, master_changes) = match findings.membership {
+    let memory_use = input.topology.writes.map(|writes| writes.memory);
+    let (master_process, master_changes) = match input.membership {
         Some(membership) => {
-            let Findings { key, topology, objects, pod_log: pods, earlier_renewal, .. } = *findings;
-            Evidence { key, membership, topology, objects, pods, before, earlier_renewal, now }
+            let StatusInput { key, topology, objects, pod_log: pods, earlier_renewal, .. } = *input;
+            HistoryInput { key, membership, topology, objects, pods, before, earlier_renewal, now }
                 .history(&nodes)
         }
         None => (before.master_process.clone(), before.master_changes.clone()),
@@ -112,8 +114,8 @@ pub fn describe(
     RedisFailoverStatus {
         observed_generation: generation,
         redis: format!("{}/{}", nodes.iter().filter(|node| node.in_sync).count(), nodes.len()),
-        sentinels: format!("{}/{sentinels}", findings.answering_sentinels()),
-        proxy_port: findings.membership.map(|membership| membership.proxy_port.into()),
+        sentinels: format!("{}/{sentinels}", input.answering_sentinels()),
+        proxy_port: input.membership.map(|membership| membership.proxy_port.into()),
         memory: memory::describe(memory_use, before.memory.as_ref(), conditions != before.conditions),
         conditions,
         // The history takes a master that differs from its record for the work of an older release.
@@ -121,7 +123,7 @@ pub fn describe(
         master_process,
         master_changes,
         nodes,
-        old_passwords: findings.old_passwords(),
+        old_passwords: input.old_passwords(),
         switchover: before.switchover.clone(),
     }
 }
@@ -136,7 +138,7 @@ pub fn refusal_reason(refusal: WriteRefusal) -> Reason {
     }
 }
 
-impl Findings<'_> {
+impl StatusInput<'_> {
     fn nodes(&self) -> Vec<NodeStatus> {
         let addresses =
             self.membership.map(|membership| membership.addresses(Component::Redis)).unwrap_or_default();
@@ -164,10 +166,10 @@ impl Findings<'_> {
         let addresses =
             self.membership.map(|membership| membership.addresses(Component::Sentinel)).unwrap_or_default();
         let answers = |(ordinal, address): &(usize, _)| {
-            let is_surveyed =
+            let is_in_snapshot =
                 self.assessment.is_some_and(|it| it.snapshot.answers(Component::Sentinel, *ordinal));
             let probed = self.topology.sentinels.iter().find(|it| it.address == *address);
-            probed.is_some_and(|it| it.names.is_some() || (it.contact == "unusable" && is_surveyed))
+            probed.is_some_and(|it| it.names.is_some() || (it.contact == "unusable" && is_in_snapshot))
         };
         addresses.into_iter().enumerate().filter(answers).count()
     }
@@ -203,8 +205,8 @@ impl Findings<'_> {
             _ if self.membership.is_none() => {
                 return Err((Reason::Starting, "The pods have not been made yet".into()));
             }
-            Some(assessment @ Assessment { master: Err(obstacle), .. }) => {
-                return Err(self.explain(obstacle, assessment));
+            Some(assessment @ Assessment { master: Err(blocker), .. }) => {
+                return Err(self.explain(blocker, assessment));
             }
             _ => {
                 let why = self.topology.why_not_serving();
@@ -235,7 +237,7 @@ impl Findings<'_> {
     fn is_whole(&self, nodes: &[NodeStatus]) -> Check {
         let assessment =
             self.assessment.ok_or((Reason::Starting, "The pods have not been made yet".into()))?;
-        let master = *assessment.master.as_ref().map_err(|obstacle| self.explain(obstacle, assessment))?;
+        let master = *assessment.master.as_ref().map_err(|blocker| self.explain(blocker, assessment))?;
         let Assessment { membership, snapshot, .. } = assessment;
         if let Some(ordinal) = nodes.iter().position(|node| !node.in_sync) {
             let why = self.absence(
@@ -247,12 +249,12 @@ impl Findings<'_> {
             return Err((Reason::ReplicaNotInSync, why));
         }
         for (ordinal, sentinel) in snapshot.sentinels.iter().enumerate() {
-            let can_fail_over = self.watch_of_master(ordinal).is_some_and(|watch| {
+            let can_fail_over = self.view_of_master(ordinal).is_some_and(|view| {
                 let all_but = |component, own| {
                     membership.addresses(component).into_iter().enumerate().filter(move |(it, _)| *it != own)
                 };
-                all_but(Component::Sentinel, ordinal).all(|(_, address)| watch.sees(address))
-                    && all_but(Component::Redis, master).all(|(_, address)| watch.could_promote(address))
+                all_but(Component::Sentinel, ordinal).all(|(_, address)| view.sees(address))
+                    && all_but(Component::Redis, master).all(|(_, address)| view.could_promote(address))
             });
             if !can_fail_over {
                 let why = self.absence(
@@ -278,16 +280,20 @@ impl Findings<'_> {
             .map_or(Ok(()), |trouble| Err((Reason::PodNotReady, trouble)))
     }
 
-    fn watch_of_master(&self, sentinel: usize) -> Option<&ManagedView> {
-        let watch = self.assessment?.snapshot.sentinels.get(sentinel)?.as_ref().ok()?.view.as_ref()?;
-        (self.topology.master.as_ref()?.address == watch.master).then_some(watch)
+    fn view_of_master(&self, sentinel: usize) -> Option<&ManagedView> {
+        let view = self.assessment?.snapshot.sentinels.get(sentinel)?.as_ref().ok()?.view.as_ref()?;
+        (self.topology.master.as_ref()?.address == view.master).then_some(view)
     }
 
-    fn explain(&self, obstacle: &Obstacle, Assessment { snapshot, .. }: &Assessment) -> (Reason, String) {
+    fn explain(
+        &self,
+        blocker: &RecoveryBlocker,
+        Assessment { snapshot, .. }: &Assessment,
+    ) -> (Reason, String) {
         let pod = |ordinal: &usize| self.key.pod(Component::Redis, *ordinal);
         let choose = self.key.annotate_command(&format!("{PROMOTE_ANNOTATION}=POD"));
-        match obstacle {
-            Obstacle::NoSentinelMajority => {
+        match blocker {
+            RecoveryBlocker::NoSentinelMajority => {
                 let absent = snapshot
                     .sentinels
                     .iter()
@@ -301,23 +307,23 @@ impl Findings<'_> {
                     format!("No majority of the Sentinels answers. {}", reasons.join(". ")),
                 )
             }
-            Obstacle::FailingOver => (Reason::FailingOver, "Sentinel is replacing the master".into()),
-            Obstacle::MasterOutOfReach => (
+            RecoveryBlocker::FailingOver => (Reason::FailingOver, "Sentinel is replacing the master".into()),
+            RecoveryBlocker::MasterOutOfReach => (
                 Reason::NoMaster,
                 "The master does not answer, but Sentinel or a replica has yet to give it up".into(),
             ),
-            Obstacle::UnknownMaster(address) => (
+            RecoveryBlocker::UnknownMaster(address) => (
                 Reason::NoMaster,
                 format!("Sentinel hears a master at {address}, which is no pod's address. If that lasts, choose the master: {choose}"),
             ),
-            Obstacle::Bootstrap(Wait::Copying) => (
+            RecoveryBlocker::Bootstrap(BootstrapWait::Copying) => (
                 Reason::Bootstrapping,
                 "The pods copy an outside master, and take no writes. They count towards its WAIT and min-replicas-to-write, unless \
                  spec.bootstrapNode names one of its replicas. Remove that field to cut over or to keep a clone. The log of a pod that does not get in sync says why".into(),
             ),
-            Obstacle::Bootstrap(Wait::Stuck(why)) => (Reason::Bootstrapping, format!("spec.bootstrapNode: {why}")),
-            Obstacle::Bootstrap(Wait::CatchingUp) => (Reason::CutOverWaiting, "No pod has every write of the outside master yet".into()),
-            Obstacle::Bootstrap(Wait::TakesWrites) => (
+            RecoveryBlocker::Bootstrap(BootstrapWait::Stuck(why)) => (Reason::Bootstrapping, format!("spec.bootstrapNode: {why}")),
+            RecoveryBlocker::Bootstrap(BootstrapWait::CatchingUp) => (Reason::CutOverWaiting, "No pod has every write of the outside master yet".into()),
+            RecoveryBlocker::Bootstrap(BootstrapWait::TakesWrites) => (
                 Reason::ReadyToCutOver,
                 format!(
                     "The outside master still takes writes. To keep a clone and leave that master as it is, run: {choose}. \
@@ -325,13 +331,13 @@ impl Findings<'_> {
                     FENCE.join(" ")
                 ),
             ),
-            Obstacle::Bootstrap(Wait::Unproved(why)) => (
+            RecoveryBlocker::Bootstrap(BootstrapWait::Unproved(why)) => (
                 Reason::CutOverWaiting,
                 format!("The outside master may have writes that the pods lack: {why}. To go on without them, as a clone does: {choose}"),
             ),
-            Obstacle::Loading(node) => (Reason::Loading, format!("{} is loading its data", pod(node))),
-            Obstacle::Promoting(node) => (Reason::Promoting, format!("{} is becoming the master", pod(node))),
-            Obstacle::Missing(nodes) => {
+            RecoveryBlocker::Loading(node) => (Reason::Loading, format!("{} is loading its data", pod(node))),
+            RecoveryBlocker::Promoting(node) => (Reason::Promoting, format!("{} is becoming the master", pod(node))),
+            RecoveryBlocker::Missing(nodes) => {
                 let reasons: Vec<_> = nodes
                     .iter()
                     .map(|it| self.absence(Component::Redis, *it, snapshot.servers[*it].as_ref().err(), ""))
@@ -345,14 +351,14 @@ impl Findings<'_> {
                     ),
                 )
             }
-            Obstacle::ScaledAway(last) => (
+            RecoveryBlocker::ScaledAway(last) => (
                 Reason::WaitingForPods,
                 format!(
                     "{} was the master, and was scaled away before it could hand over. Scale up again, or choose the master: {choose}",
                     pod(last)
                 ),
             ),
-            Obstacle::Ambiguous(nodes) => {
+            RecoveryBlocker::Ambiguous(nodes) => {
                 let flaw = |node: &ServerInfo| if node.may_lack_keys() { " but has skipped commands" } else { "" };
                 let has = |it| snapshot.server(it).map(|node| format!("{} has {} keys{}", pod(&it), node.keys, flaw(node)));
                 let sizes: Vec<_> = nodes.iter().copied().filter_map(has).collect();
@@ -362,7 +368,7 @@ impl Findings<'_> {
                     format!("Nothing shows which data is newest: {}. {advice}", sizes.join(", ")),
                 )
             }
-            Obstacle::TwoMasters(named, promoted) => (
+            RecoveryBlocker::TwoMasters(named, promoted) => (
                 Reason::TwoMasters,
                 format!(
                     "Sentinel names {}, but {} was promoted from it. If this lasts, demote one with REPLICAOF",

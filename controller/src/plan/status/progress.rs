@@ -5,33 +5,37 @@ use rolecall_api::instance::has_room_for_append_only_file;
 use rolecall_api::names::Component;
 use rolecall_api::resource::Reason;
 
-use super::{Check, Findings, annotations};
+use super::{Check, StatusInput, annotations};
 use crate::plan::objects::smallest_volume;
 use crate::plan::outcomes::Assessment;
 use crate::plan::placement::crowding;
 use crate::plan::replacement::why_lost;
-use crate::plan::resize::{Delay, Step};
-use crate::plan::rollout::{Next, Progress, Resize};
+use crate::plan::resize::{ResizeDelay, ResizeStep};
+use crate::plan::rollout::{PodResize, RolloutProgress, RolloutStep};
 use crate::plan::{pod_state, stored};
 
 const DATA_TOO_LARGE: &str = "The data is more than the new resources leave room for, so no pod is changed. Raise \
     spec.redis.resources, delete keys, or with a maxmemory-policy that evicts, set a lower maxmemory";
 
-impl Findings<'_> {
+impl StatusInput<'_> {
     /// Fails while a rollout or a change of size is under way.
     pub(super) fn is_at_rest(&self) -> Check {
         let starting = || (Reason::Starting, "The new spec is being applied".to_owned());
         let assessment = self.assessment.ok_or_else(starting)?;
-        let is_current = |it: &&Progress| Some(&it.workloads) == self.applied.workloads.as_ref();
+        let is_current = |it: &&RolloutProgress| Some(&it.workloads) == self.applied.workloads.as_ref();
         let progress = assessment.progress.as_ref().filter(is_current).ok_or_else(starting)?;
         if progress.is_queued {
             return Err((Reason::Queued, "Waiting for a turn, since other instances are rolling out".into()));
         }
         let doing = match progress.plan.next {
-            Next::Done | Next::HoldMaster => return are_sizes_at_rest(assessment, &progress.resizes),
-            Next::Restart(component, ordinal) => format!("Restarting {}", self.key.pod(component, ordinal)),
-            Next::HandOver { to } => format!("Handing over to {}", self.key.pod(Component::Redis, to)),
-            Next::WaitFor(component, ordinal) => {
+            RolloutStep::Done | RolloutStep::HoldMaster => {
+                return are_sizes_at_rest(assessment, &progress.resizes);
+            }
+            RolloutStep::Restart(component, ordinal) => {
+                format!("Restarting {}", self.key.pod(component, ordinal))
+            }
+            RolloutStep::HandOver { to } => format!("Handing over to {}", self.key.pod(Component::Redis, to)),
+            RolloutStep::WaitFor(component, ordinal) => {
                 let waiting = format!("Waiting for {}", self.key.pod(component, ordinal));
                 match self.fault(assessment, component, ordinal) {
                     Some(fault) => {
@@ -43,12 +47,12 @@ impl Findings<'_> {
                     None => waiting + " to be in sync and ready",
                 }
             }
-            Next::WaitForMaster => "Waiting for a master".into(),
-            Next::WaitForSize => "Changing the number of pods".into(),
-            Next::DataDoesNotFit => return Err((Reason::Halted, DATA_TOO_LARGE.into())),
+            RolloutStep::WaitForMaster => "Waiting for a master".into(),
+            RolloutStep::WaitForSize => "Changing the number of pods".into(),
+            RolloutStep::DataDoesNotFit => return Err((Reason::Halted, DATA_TOO_LARGE.into())),
         };
-        Err(match (&progress.hindrance, progress.outdated) {
-            (Some(hindrance), _) => (Reason::Halted, format!("{doing}: {hindrance}")),
+        Err(match (&progress.delay_cause, progress.outdated) {
+            (Some(delay_cause), _) => (Reason::Halted, format!("{doing}: {delay_cause}")),
             (None, 0) => (Reason::Scaling, doing),
             (None, count) => (Reason::RollingOut, format!("{doing}. Pods to go: {count}")),
         })
@@ -62,7 +66,7 @@ impl Findings<'_> {
         let Some(progress) = self.assessment.and_then(|assessment| assessment.progress.as_ref()) else {
             return Ok(());
         };
-        if progress.plan.next == Next::HoldMaster {
+        if progress.plan.next == RolloutStep::HoldMaster {
             let advice = "To finish, unset it or ask for a switchover";
             return Err((
                 Reason::MasterHeld,
@@ -78,19 +82,19 @@ impl Findings<'_> {
 
     /// Fails when the instance is degraded. A mistyped annotation is often an attempt to fix something else, so that
     /// other trouble must not hide it.
-    pub(super) fn is_sound(&self) -> Check {
+    pub(super) fn check_not_degraded(&self) -> Check {
         let replicas = self.membership.map(|membership| membership.redis.len());
         let annotated = self
             .objects
             .resource()
             .map(|it| annotations::check(self.key, it.annotations(), self.release, replicas));
-        match (annotated.unwrap_or(Ok(())), self.are_members_sound()) {
+        match (annotated.unwrap_or(Ok(())), self.check_members()) {
             (Err((_, mistake)), Err((reason, trouble))) => Err((reason, format!("{trouble}. {mistake}"))),
             (annotated, members) => annotated.and(members),
         }
     }
 
-    fn are_members_sound(&self) -> Check {
+    fn check_members(&self) -> Check {
         stored::check(self.key, self.objects)?;
         self.refused_pods
             .iter()
@@ -114,14 +118,15 @@ impl Findings<'_> {
             );
             return Err((Reason::MemberLost, format!("{}. {advice}", lost.join(". "))));
         }
-        if let Some((ordinal, _)) = snapshot.answering().find(|(_, node)| node.usage.saves_fail) {
+        if let Some((ordinal, _)) = snapshot.answering().find(|(_, server)| server.usage.saves_fail) {
             let pod = self.key.pod(Component::Redis, ordinal);
             return Err((
                 Reason::SavesFailing,
                 format!("{pod} cannot save its data; see its log, and whether its volume is full"),
             ));
         }
-        let data = snapshot.answering().find(|(_, node)| node.claims_master()).map(|(_, it)| it.usage.memory);
+        let data =
+            snapshot.answering().find(|(_, server)| server.claims_master()).map(|(_, it)| it.usage.memory);
         if let Some((volume, data)) = smallest_volume(self.objects).zip(data)
             && self.applied.has_default_aof
             && !has_room_for_append_only_file(volume, data)
@@ -141,15 +146,15 @@ impl Findings<'_> {
             return self.refused_pods[component as usize].clone();
         };
         let snapshot = &assessment.snapshot;
-        let Some(node) = snapshot.server(ordinal).filter(|_| component == Component::Redis) else {
+        let Some(server) = snapshot.server(ordinal).filter(|_| component == Component::Redis) else {
             let fault = pod_state::fault(pod, component).filter(|_| !pod_state::is_terminating(pod));
             return fault.or_else(|| why_lost(self.key, component, ordinal, self.objects));
         };
         let master = &snapshot.server(*assessment.master.as_ref().ok()?)?.version;
-        if !node.is_in_sync() && may_not_read(&node.version, master) {
+        if !server.is_in_sync() && may_not_read(&server.version, master) {
             return Some(format!(
                 "it runs {}, and has not loaded the data of the master's {master}",
-                node.version
+                server.version
             ));
         }
         let refusal =
@@ -161,29 +166,29 @@ impl Findings<'_> {
     }
 }
 
-fn are_sizes_at_rest(assessment: &Assessment, resizes: &[Resize]) -> Check {
+fn are_sizes_at_rest(assessment: &Assessment, resizes: &[PodResize]) -> Check {
     // One that is left to a rollout shows as that.
-    let under_way = || resizes.iter().filter(|resize| resize.step != Step::RollOut);
-    if under_way().any(|resize| resize.step == Step::Refuse) {
+    let under_way = || resizes.iter().filter(|resize| resize.step != ResizeStep::RollOut);
+    if under_way().any(|resize| resize.step == ResizeStep::Refuse) {
         return Err((Reason::ResizeRefused, DATA_TOO_LARGE.into()));
     }
     let Some(slowest) = under_way().min_by_key(|resize| !resize.step.is_slow()) else { return Ok(()) };
     let pod = slowest.pod.name_any();
     let (attempt, delay) = match (&assessment.resize_failure, &slowest.step) {
         (Some(failure), _) => return Err((Reason::CannotResize, failure.clone())),
-        (None, Step::Wait(attempt, delay)) => (attempt, delay),
+        (None, ResizeStep::Wait(attempt, delay)) => (attempt, delay),
         (None, _) => return Err((Reason::Resizing, format!("Resizing {pod}"))),
     };
     let doing = format!("Resizing {pod} since {}", attempt.started_at);
     Err(match delay {
-        Delay::Maxmemory => {
+        ResizeDelay::Maxmemory => {
             (Reason::Resizing, format!("{doing}: the master's data must fit, and maxmemory is lowered first"))
         }
-        Delay::Kubelet(None) => (Reason::Resizing, doing),
-        Delay::Kubelet(Some(words)) => (Reason::Resizing, format!("{doing}: {words}")),
-        Delay::Deferred(words) => {
+        ResizeDelay::Kubelet(None) => (Reason::Resizing, doing),
+        ResizeDelay::Kubelet(Some(words)) => (Reason::Resizing, format!("{doing}: {words}")),
+        ResizeDelay::Deferred(words) => {
             let room = assessment
-                .why_no_room
+                .preemption_failure
                 .as_ref()
                 .map(|why| format!(". No room can be made for the master: {why}"));
             (Reason::ResizeDeferred, format!("{doing}: {words}{}", room.unwrap_or_default()))

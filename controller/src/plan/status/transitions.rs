@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use rolecall_api::resource::{ConditionType, MasterChange, Reason, RedisFailoverStatus};
 
-use crate::plan::event::{EventReason, Notice};
+use crate::plan::event::{EventReason, InstanceEvent};
 
 /// Longer than a fork or a slow command stalls a server.
-const HICCUP: Duration = Duration::from_secs(3);
+const STALL_TOLERANCE: Duration = Duration::from_secs(3);
 /// Reasons that warn of nothing.
 const PLANNED: [Reason; 8] = [
     Reason::RollingOut,
@@ -22,7 +22,7 @@ const PLANNED: [Reason; 8] = [
 const LAG_INTERVAL: Duration = Duration::from_secs(30);
 
 /// How long the status must have differed before it is written.
-pub fn patience(before: &RedisFailoverStatus, after: &RedisFailoverStatus) -> Duration {
+pub fn write_delay(before: &RedisFailoverStatus, after: &RedisFailoverStatus) -> Duration {
     let has_new_master = after.master.is_some() && after.master != before.master;
     let identity = |it: &RedisFailoverStatus| {
         let process = it.master_process.as_ref().map(|it| (it.replication_id.clone(), it.has_aof));
@@ -44,7 +44,7 @@ pub fn patience(before: &RedisFailoverStatus, after: &RedisFailoverStatus) -> Du
     {
         LAG_INTERVAL
     } else if is_ready(before) || (is_serving_in_full(before) && !is_serving_in_full(after)) {
-        HICCUP
+        STALL_TOLERANCE
     } else {
         Duration::ZERO
     }
@@ -52,10 +52,14 @@ pub fn patience(before: &RedisFailoverStatus, after: &RedisFailoverStatus) -> Du
 
 /// An instance that is new and has never been ready passes through several kinds of unreadiness, and none is news.
 /// An outage of a master that has served always is.
-pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new: bool) -> Vec<Notice> {
-    let mut notices = Vec::new();
+pub fn events_between(
+    before: &RedisFailoverStatus,
+    after: &RedisFailoverStatus,
+    is_new: bool,
+) -> Vec<InstanceEvent> {
+    let mut events = Vec::new();
     if let Some(master) = after.master.as_ref().filter(|_| after.master != before.master) {
-        notices.push(Notice {
+        events.push(InstanceEvent {
             is_warning: false,
             reason: EventReason::MasterChanged,
             message: format!("The master is {master}"),
@@ -69,7 +73,7 @@ pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new
     };
     for change in after.master_changes.iter().rev().filter(|it| it.writes_may_be_lost && !is_known(it)) {
         let MasterChange { from, to, cause, outage_ms, .. } = change;
-        notices.push(Notice {
+        events.push(InstanceEvent {
             is_warning: true,
             reason: EventReason::WritesMayBeLost,
             message: format!(
@@ -87,7 +91,7 @@ pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new
         .flatten()
         .filter(|it| !before.old_passwords.iter().flatten().any(|was| was == *it))
     {
-        notices.push(Notice {
+        events.push(InstanceEvent {
             is_warning: false,
             reason: EventReason::PasswordChanged,
             message: format!(
@@ -108,15 +112,15 @@ pub fn notices(before: &RedisFailoverStatus, after: &RedisFailoverStatus, is_new
             kind => kind == ConditionType::Ready,
         };
         // Ready repeats the others' reasons.
-        if is_news && !notices.iter().any(|notice| notice.reason == EventReason::Condition(reason)) {
-            notices.push(Notice {
+        if is_news && !events.iter().any(|event| event.reason == EventReason::Condition(reason)) {
+            events.push(InstanceEvent {
                 is_warning: is_bad && !is_held && !PLANNED.contains(&reason),
                 reason: EventReason::Condition(reason),
                 message: now.message.clone(),
             });
         }
     }
-    notices
+    events
 }
 
 fn is_serving_in_full(status: &RedisFailoverStatus) -> bool {
@@ -144,12 +148,12 @@ mod tests {
     #[test]
     fn a_hiccup_or_a_changing_lag_waits_but_a_new_master_or_a_recovery_does_not() {
         let (ready, behind) = (status("a", "Ready", 0), status("a", "ReplicaNotInSync", 8));
-        assert_eq!(patience(&ready, &behind), HICCUP);
-        assert_eq!(patience(&behind, &status("a", "ReplicaNotInSync", 16)), LAG_INTERVAL);
-        assert_eq!(patience(&ready, &status("b", "ReplicaNotInSync", 0)), Duration::ZERO);
-        assert_eq!(patience(&behind, &ready), Duration::ZERO);
+        assert_eq!(write_delay(&ready, &behind), STALL_TOLERANCE);
+        assert_eq!(write_delay(&behind, &status("a", "ReplicaNotInSync", 16)), LAG_INTERVAL);
+        assert_eq!(write_delay(&ready, &status("b", "ReplicaNotInSync", 0)), Duration::ZERO);
+        assert_eq!(write_delay(&behind, &ready), Duration::ZERO);
         assert_eq!(
-            patience(&behind, &RedisFailoverStatus { master: None, ..behind.clone() }),
+            write_delay(&behind, &RedisFailoverStatus { master: None, ..behind.clone() }),
             Duration::ZERO
         );
     }
@@ -158,11 +162,11 @@ mod tests {
     fn a_hiccup_also_waits_while_something_else_keeps_it_from_being_ready() {
         let contested = RedisFailoverStatus { redis: "2/2".into(), ..status("a", "OtherWriter", 0) };
         assert_eq!(
-            patience(&contested, &RedisFailoverStatus { redis: "1/2".into(), ..contested.clone() }),
-            HICCUP
+            write_delay(&contested, &RedisFailoverStatus { redis: "1/2".into(), ..contested.clone() }),
+            STALL_TOLERANCE
         );
         assert_eq!(
-            patience(&contested, &RedisFailoverStatus { redis: "2/2".into(), ..status("a", "Ready", 0) }),
+            write_delay(&contested, &RedisFailoverStatus { redis: "2/2".into(), ..status("a", "Ready", 0) }),
             Duration::ZERO
         );
     }
@@ -170,9 +174,9 @@ mod tests {
     #[test]
     fn a_first_start_warns_of_nothing() {
         let (waiting, behind) = (status("a", "WaitingForPods", 0), status("a", "ReplicaNotInSync", 0));
-        assert_eq!(notices(&waiting, &behind, true), []);
-        assert!(notices(&waiting, &behind, false)[0].is_warning);
-        assert!(notices(&status("a", "Ready", 0), &behind, true)[0].is_warning);
+        assert_eq!(events_between(&waiting, &behind, true), []);
+        assert!(events_between(&waiting, &behind, false)[0].is_warning);
+        assert!(events_between(&status("a", "Ready", 0), &behind, true)[0].is_warning);
     }
 
     #[test]
@@ -180,7 +184,7 @@ mod tests {
         let mut outage = status("a", "FailingOver", 0);
         outage.master_process =
             serde_json::from_value(json!({"lastSeenAt": "2026-01-01T00:00:00Z"})).unwrap();
-        assert!(notices(&status("a", "ReplicaNotInSync", 0), &outage, true)[0].is_warning);
+        assert!(events_between(&status("a", "ReplicaNotInSync", 0), &outage, true)[0].is_warning);
     }
 
     #[test]
@@ -194,15 +198,15 @@ mod tests {
             ..status("a", "Ready", 0)
         };
         let (ready, lossy) = (status("a", "Ready", 0), with("Unreachable", true));
-        let warning = &notices(&ready, &lossy, true)[0];
+        let warning = &events_between(&ready, &lossy, true)[0];
         assert!(warning.is_warning && warning.reason == EventReason::WritesMayBeLost);
-        assert_eq!(patience(&ready, &lossy), Duration::ZERO);
-        assert_eq!(notices(&ready, &with("Requested", false), false), []);
-        assert_eq!(notices(&lossy, &with("NodeLost", true), false), []);
+        assert_eq!(write_delay(&ready, &lossy), Duration::ZERO);
+        assert_eq!(events_between(&ready, &with("Requested", false), false), []);
+        assert_eq!(events_between(&lossy, &with("NodeLost", true), false), []);
     }
 
     #[test]
-    fn waiting_for_a_turn_is_no_warning() {
-        assert!(!notices(&status("a", "Ready", 0), &status("a", "Queued", 0), false)[0].is_warning);
+    fn waiting_for_a_slot_is_no_warning() {
+        assert!(!events_between(&status("a", "Ready", 0), &status("a", "Queued", 0), false)[0].is_warning);
     }
 }

@@ -8,25 +8,26 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::writer::{Writer, identity};
+use super::writer::{ObjectWriter, identity};
 use crate::k8s::requests::Refused;
 use crate::plan::objects::Objects;
-use crate::plan::replacement::{ANNOTATION, Phase, Replacement};
+use crate::plan::replacement::{ANNOTATION, Replacement, ReplacementPhase};
 
 /// The API server frees an address a moment after its Service has gone.
-const RELEASE: Duration = Duration::from_secs(1);
+const ADDRESS_RELEASE_TIME: Duration = Duration::from_secs(1);
 const INVALID: u16 = 422;
 
 /// `known` is the one that the membership has.
 pub async fn ensure(
-    writer: &mut Writer<'_>,
+    writer: &mut ObjectWriter<'_>,
     service: &Value,
     known: Option<IpAddr>,
     objects: &Objects,
 ) -> Result<IpAddr> {
     let (_, name) = identity(service);
     let cached = objects.services.get(&name).and_then(|service| service.spec.as_ref()?.cluster_ip.clone());
-    let fence = Replacement::read(objects.annotation(ANNOTATION)).filter(|it| it.phase != Phase::Refused);
+    let fence =
+        Replacement::read(objects.annotation(ANNOTATION)).filter(|it| it.phase != ReplacementPhase::Refused);
     if let Some(address) = known.filter(|_| cached.is_none() && fence.and_then(|it| it.address) != known) {
         reclaim(writer, service, address, objects).await?;
     }
@@ -38,14 +39,19 @@ pub async fn ensure(
 }
 
 /// Gives up only if the API server says that the address cannot be had.
-async fn reclaim(writer: &mut Writer<'_>, service: &Value, address: IpAddr, objects: &Objects) -> Result<()> {
+async fn reclaim(
+    writer: &mut ObjectWriter<'_>,
+    service: &Value,
+    address: IpAddr,
+    objects: &Objects,
+) -> Result<()> {
     let mut as_it_was = service.clone();
     as_it_was["spec"]["clusterIP"] = json!(address);
     for is_last in [false, true] {
         match writer.apply(&as_it_was, objects).await {
             Err(error) if Refused::code(&error) != Some(INVALID) => return Err(error),
             Err(error) if is_last => warn!("{error:#}; it gets another address"),
-            Err(_) => sleep(RELEASE).await,
+            Err(_) => sleep(ADDRESS_RELEASE_TIME).await,
             Ok(_) => break,
         }
     }

@@ -13,38 +13,38 @@ use rolecall_api::stored::users::Users;
 use rolecall_redis::error::RedisError;
 use rolecall_servers::snapshot;
 
-use super::secrets::Source;
+use super::secrets::SecretReader;
 use crate::k8s::requests::call;
 
 /// For the proxies, which see the Secret change within milliseconds, and do not report back.
-const LEAST_STEP: Duration = Duration::from_secs(3);
+const MIN_STEP_TIME: Duration = Duration::from_secs(3);
 /// A member on a dead node must not hold a renewal up. It loads the latest when it returns.
 const WAIT_FOR_SILENT: Duration = Duration::from_secs(30);
 /// A kubelet updates a pod's volumes within a minute or so.
 const OVERDUE: Duration = Duration::from_secs(150);
 
 #[derive(Default)]
-pub struct Renewal {
+pub struct CertificateRenewal {
     /// What was last in force, and since when this leader has seen it so.
     seen: Option<(Tls, Instant)>,
 }
 
-pub struct Step {
+pub struct RenewalStep {
     pub tls: Option<Tls>,
     pub is_under_way: bool,
     pub problem: Option<(Reason, String)>,
 }
 
-struct Behind {
+struct LaggingMember {
     pod: String,
     lacks_trust: bool,
     /// TLS with it fails already, so no step can do it harm.
     is_lost: bool,
 }
 
-impl Renewal {
+impl CertificateRenewal {
     /// Fails if no pod may be made.
-    pub(super) async fn step(&mut self, source: &Source<'_>, users: &Users) -> Result<Step> {
+    pub(super) async fn step(&mut self, source: &SecretReader<'_>, users: &Users) -> Result<RenewalStep> {
         let (key, objects, spec) = (&source.instance.key, source.objects, source.instance.spec.tls.as_ref());
         let sets = objects.stateful_sets.values().filter_map(|set| set.spec.as_ref()?.template.spec.as_ref());
         let pods = objects.pods.iter().filter(|(name, _)| key.member(name).is_some());
@@ -58,7 +58,7 @@ impl Renewal {
                 key.namespace
             );
         }
-        let settled = |tls| Step { tls, is_under_way: false, problem: None };
+        let settled = |tls| RenewalStep { tls, is_under_way: false, problem: None };
         let Some(spec) = spec else { return Ok(settled(None)) };
         let wanted = read(source, spec).await.context("spec.tls.secretName");
         let Some(current) = users.tls.as_ref().filter(|_| has_pods) else {
@@ -71,7 +71,7 @@ impl Renewal {
             Err(error) => {
                 let problem =
                     Some((Reason::CertificateRefused, format!("{error:#}. The earlier one stays in force")));
-                return Ok(Step { problem, ..settled(Some(current.clone())) });
+                return Ok(RenewalStep { problem, ..settled(Some(current.clone())) });
             }
         };
         let behind = behind(source, users, current, waited < WAIT_FOR_SILENT).await;
@@ -80,14 +80,15 @@ impl Renewal {
 }
 
 /// `waited` is how long `current` has been in force.
-fn decide(current: &Tls, next: Tls, behind: &[Behind], waited: Duration) -> Step {
+fn decide(current: &Tls, next: Tls, behind: &[LaggingMember], waited: Duration) -> RenewalStep {
     // A certificate that a server would not load must not hold up the one that replaces it.
-    let holds_up =
-        |it: &Behind| if next.chain == current.chain { !next.takes_all_of(current) } else { it.lacks_trust };
-    let may_go_on = !behind.iter().filter(|it| !it.is_lost).any(holds_up) && waited >= LEAST_STEP;
+    let holds_up = |it: &LaggingMember| {
+        if next.chain == current.chain { !next.takes_all_of(current) } else { it.lacks_trust }
+    };
+    let may_go_on = !behind.iter().filter(|it| !it.is_lost).any(holds_up) && waited >= MIN_STEP_TIME;
     let overdue =
-        |it: &Behind| format!("{} has not loaded the certificates in force; its log says why", it.pod);
-    Step {
+        |it: &LaggingMember| format!("{} has not loaded the certificates in force; its log says why", it.pod);
+    RenewalStep {
         is_under_way: waited < OVERDUE && (next != *current || !behind.is_empty()),
         tls: Some(if may_go_on { next } else { current.clone() }),
         problem: behind
@@ -97,7 +98,7 @@ fn decide(current: &Tls, next: Tls, behind: &[Behind], waited: Duration) -> Step
     }
 }
 
-async fn read(source: &Source<'_>, spec: &TlsSpec) -> Result<Tls> {
+async fn read(source: &SecretReader<'_>, spec: &TlsSpec) -> Result<Tls> {
     let (key, name) = (&source.instance.key, &spec.secret_name);
     let secret = call(source.context.api::<Secret>(key).get_opt(name)).await?;
     let entries =
@@ -108,7 +109,12 @@ async fn read(source: &Source<'_>, spec: &TlsSpec) -> Result<Tls> {
 }
 
 /// One that is not running starts with the latest.
-async fn behind(source: &Source<'_>, users: &Users, tls: &Tls, counts_silent: bool) -> Vec<Behind> {
+async fn behind(
+    source: &SecretReader<'_>,
+    users: &Users,
+    tls: &Tls,
+    counts_silent: bool,
+) -> Vec<LaggingMember> {
     let key = &source.instance.key;
     let (Some(membership), Ok(certificate)) = (source.objects.membership(key), tls.certificate()) else {
         return Vec::new();
@@ -128,7 +134,7 @@ async fn behind(source: &Source<'_>, users: &Users, tls: &Tls, counts_silent: bo
                     Err(RedisError::Refused) => (true, true),
                     Err(_) => (!counts_silent, !counts_silent),
                 };
-                (!trusts || !shows).then(|| Behind {
+                (!trusts || !shows).then(|| LaggingMember {
                     pod: key.pod(component, ordinal),
                     lacks_trust: !trusts,
                     is_lost: seen == Ok(None),
@@ -148,28 +154,28 @@ mod tests {
         Tls { chain: chain.into(), roots, ..Tls::default() }
     }
 
-    fn member(lacks_trust: bool, is_lost: bool) -> Behind {
-        Behind { pod: "rfr-cache-1".into(), lacks_trust, is_lost }
+    fn member(lacks_trust: bool, is_lost: bool) -> LaggingMember {
+        LaggingMember { pod: "rfr-cache-1".into(), lacks_trust, is_lost }
     }
 
     #[test]
     fn a_step_waits_only_for_members_that_it_would_cut_off() {
         let current = tls("old", &["a", "b"]);
         let steps = [tls("old", &["a", "b", "c"]), tls("new", &["a", "b"]), tls("old", &["a"])];
-        let taken = |behind: &[Behind], waited| {
+        let taken = |behind: &[LaggingMember], waited| {
             steps.each_ref().map(|next| decide(&current, next.clone(), behind, waited).tls.unwrap() == *next)
         };
-        assert_eq!(taken(&[], LEAST_STEP / 2), [false; 3]);
-        assert_eq!(taken(&[], LEAST_STEP), [true; 3]);
-        assert_eq!(taken(&[member(false, false)], LEAST_STEP), [true, true, false]);
+        assert_eq!(taken(&[], MIN_STEP_TIME / 2), [false; 3]);
+        assert_eq!(taken(&[], MIN_STEP_TIME), [true; 3]);
+        assert_eq!(taken(&[member(false, false)], MIN_STEP_TIME), [true, true, false]);
         assert_eq!(taken(&[member(true, false)], 2 * OVERDUE), [true, false, false]);
-        assert_eq!(taken(&[member(true, true)], LEAST_STEP), [true; 3]);
+        assert_eq!(taken(&[member(true, true)], MIN_STEP_TIME), [true; 3]);
     }
 
     #[test]
     fn a_member_that_stays_behind_is_named_once_it_is_overdue() {
         let current = tls("old", &["a"]);
-        let step = |behind: &[Behind], waited| decide(&current, current.clone(), behind, waited);
+        let step = |behind: &[LaggingMember], waited| decide(&current, current.clone(), behind, waited);
         let early = step(&[member(false, false)], OVERDUE / 2);
         assert!(early.is_under_way && early.problem.is_none());
         let late = step(&[member(false, false)], 2 * OVERDUE);

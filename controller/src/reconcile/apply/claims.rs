@@ -16,7 +16,7 @@ use rolecall_api::resource::Reason;
 use serde_json::{Value, json};
 
 use crate::k8s::requests::{Refused, call};
-use crate::plan::event::{EventReason, Notice};
+use crate::plan::event::{EventReason, InstanceEvent};
 use crate::plan::objects::Objects;
 use crate::plan::pod_state;
 use crate::plan::render::owner_reference;
@@ -47,12 +47,12 @@ pub fn keep_template(desired: &mut Value, live: &StatefulSet) -> Result<()> {
 }
 
 #[derive(Default)]
-pub struct Keeper {
+pub struct ClaimManager {
     /// By claim: a default size that the API server refused. Nobody asked for it, so it is tried and reported once.
     refused: BTreeMap<String, u64>,
 }
 
-impl Keeper {
+impl ClaimManager {
     /// Who owns a claim matters more than its size, so that is settled first and for all of them.
     pub async fn settle(&mut self, context: &Context, instance: &Instance, objects: &Objects) -> Result<()> {
         let api = context.api::<PersistentVolumeClaim>(&instance.key);
@@ -105,12 +105,12 @@ impl Keeper {
                      the memory does. Allow the expansion, or lower maxmemory to a sixth of the volume",
                     size.0
                 );
-                let notice = Notice {
+                let event = InstanceEvent {
                     is_warning: true,
                     reason: EventReason::Condition(Reason::VolumeTooSmall),
                     message,
                 };
-                events::publish(context, &instance.key, objects.resource().and_then(|it| it.uid()), notice)
+                events::publish(context, &instance.key, objects.resource().and_then(|it| it.uid()), event)
                     .await;
                 Ok(())
             }

@@ -10,7 +10,7 @@ use rolecall_api::names::Key;
 use rolecall_redis::info::ServerUsage;
 use rolecall_servers::snapshot::TopologySnapshot;
 
-use crate::plan::event::{EventReason, Notice};
+use crate::plan::event::{EventReason, InstanceEvent};
 use crate::plan::objects::{Objects, smallest_volume};
 use crate::reconcile::{Context, events};
 
@@ -36,10 +36,10 @@ pub fn recorded_defaults(key: &Key, objects: &Objects) -> Defaults {
 pub async fn measure_room(context: &Context, instance: &Instance, objects: &Objects) -> Option<bool> {
     let key = &instance.key;
     let snapshot = TopologySnapshot::take(&objects.membership(key)?, &objects.users(key)?).await;
-    let (_, master) = snapshot.answering().find(|(_, node)| node.claims_master() && !node.loading)?;
+    let (_, master) = snapshot.answering().find(|(_, server)| server.claims_master() && !server.loading)?;
     let has_room = smallest_volume(objects).is_some_and(|bytes| has_room(bytes, &master.usage));
     let uid = objects.resource().and_then(|resource| resource.uid());
-    events::publish(context, key, uid, notice(instance.leaves_append_only_to_us(), has_room)).await;
+    events::publish(context, key, uid, event(instance.leaves_append_only_to_us(), has_room)).await;
     Some(has_room)
 }
 
@@ -48,7 +48,7 @@ fn has_room(volume_bytes: u64, master: &ServerUsage) -> bool {
     has_room_for_append_only_file(volume_bytes, master.memory.max(master.maxmemory))
 }
 
-fn notice(is_ours_to_choose: bool, has_room: bool) -> Notice {
+fn event(is_ours_to_choose: bool, has_room: bool) -> InstanceEvent {
     let kept = "This instance keeps the defaults that it was made with: no password, volume or memory limit \
         unless its spec has one";
     let outcome = match (is_ours_to_choose, has_room) {
@@ -61,7 +61,7 @@ fn notice(is_ours_to_choose: bool, has_room: bool) -> Notice {
              snapshot. Enlarge them to six times maxmemory, and add appendonly yes to spec.redis.customConfig"
         }
     };
-    Notice {
+    InstanceEvent {
         is_warning: is_ours_to_choose && !has_room,
         reason: EventReason::Migrated,
         message: format!("{kept}{outcome}"),
@@ -109,6 +109,6 @@ mod tests {
         assert!(has_room(1 << 30, &usage(100, 0)));
         assert!(!has_room(1 << 30, &usage(300, 0)) && !has_room(1 << 30, &usage(1, 691)));
         assert!(has_room(Defaults::CURRENT.claim_size(None), &usage(1, 346)));
-        assert!(notice(true, false).is_warning && !notice(false, false).is_warning);
+        assert!(event(true, false).is_warning && !event(false, false).is_warning);
     }
 }

@@ -28,13 +28,13 @@ use rolecall_api::names::{Component, Key, PAUSED_ANNOTATION, RESTART_ANNOTATION}
 use rolecall_api::resource::Reason;
 use rolecall_api::resource::strict::Faults;
 use rolecall_api::stored::membership::Membership;
-use secret_watch::Sources;
-use secrets::{Keeper, Parts, Source};
+use secret_watch::SecretWatch;
+use secrets::{InternalSecret, SecretReader, ValidParts};
 use serde_json::{Value, json};
-use stateful_sets::{Kept, Set};
+use stateful_sets::{LastApplied, StatefulSetBuilder};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use writer::{Writer, identity};
+use writer::{ObjectWriter, identity};
 
 use super::Context;
 use crate::k8s::requests::{Stale, call};
@@ -44,19 +44,19 @@ use crate::plan::rollout::{Workload, Workloads};
 use crate::plan::{render, stored};
 
 /// Users' ConfigMaps are not watched, and certificates expire.
-const RECHECK: Duration = Duration::from_secs(30);
-const RETRY: Duration = Duration::from_secs(5);
+const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// Lets a burst of changes, our own among them, arrive first.
-const SETTLE: Duration = Duration::from_millis(250);
+const SETTLE_TIME: Duration = Duration::from_millis(250);
 const MEMBERSHIP_ANNOTATION: &str = "rolecall.dev/roster";
 
 struct Applier<'a> {
     context: &'a Context,
     key: &'a Key,
-    writer: Writer<'a>,
-    keeper: Keeper,
-    sources: Sources,
-    kept: [Option<Kept>; 2],
+    writer: ObjectWriter<'a>,
+    internal_secret: InternalSecret,
+    secret_watch: SecretWatch,
+    last_applied: [Option<LastApplied>; 2],
     /// Of the latest pass.
     workloads: Option<Workloads>,
     /// The generation and the annotations by which a person last asked for something.
@@ -65,31 +65,40 @@ struct Applier<'a> {
     planned: Option<[usize; 2]>,
     races: u8,
     /// What the migration found, until that is on record.
-    has_room_for_log: Option<bool>,
-    claims: claims::Keeper,
+    has_room_for_aof: Option<bool>,
+    claims: claims::ClaimManager,
 }
 
-pub async fn keep(
+pub async fn run(
     context: &Context,
     key: &Key,
     mut objects: watch::Receiver<Objects>,
     mut assessed: watch::Receiver<Option<Arc<Assessment>>>,
     outcome: &watch::Sender<Option<Applied>>,
 ) {
-    let (keeper, sources, kept, workloads, asked, planned, races, has_room_for_log, claims) =
-        Default::default();
-    let mut applier = Applier {
-        context,
-        key,
-        writer: Writer::new(context, key),
-        keeper,
-        sources,
-        kept,
+    let (
+        internal_secret,
+        secret_watch,
+        last_applied,
         workloads,
         asked,
         planned,
         races,
-        has_room_for_log,
+        has_room_for_aof,
+        claims,
+    ) = Default::default();
+    let mut applier = Applier {
+        context,
+        key,
+        writer: ObjectWriter::new(context, key),
+        internal_secret,
+        secret_watch,
+        last_applied,
+        workloads,
+        asked,
+        planned,
+        races,
+        has_room_for_aof,
         claims,
     };
     loop {
@@ -100,22 +109,29 @@ pub async fn keep(
         };
         let applied = context.applying.run(attempt).await;
         let problem = applied.as_ref().map(|applied| applied.problem.as_ref().map(|(reason, _)| *reason));
-        let pause = if matches!(problem, None | Some(Some(Reason::CannotApply))) { RETRY } else { RECHECK };
-        let pause = applier.keeper.due_in.take().map_or(pause, |due_in| due_in.min(pause));
+        let pause = if matches!(problem, None | Some(Some(Reason::CannotApply))) {
+            RETRY_INTERVAL
+        } else {
+            RECHECK_INTERVAL
+        };
+        let pause = applier.internal_secret.due_in.take().map_or(pause, |due_in| due_in.min(pause));
         if let Some(applied) = applied {
             if applied.workloads.is_some() {
                 // Or the next pass would send it all again.
-                let _ =
-                    timeout(RETRY, objects.clone().wait_for(|it| applier.writer.is_reflected_in(it))).await;
+                let _ = timeout(
+                    RETRY_INTERVAL,
+                    objects.clone().wait_for(|it| applier.writer.is_reflected_in(it)),
+                )
+                .await;
             }
             outcome.send_if_modified(|before| before.replace(applied.clone()) != Some(applied));
         }
         tokio::select! {
             _ = timeout(pause, objects.changed()) => {}
-            () = applier.sources.changed.notified() => {}
+            () = applier.secret_watch.changed.notified() => {}
             _ = assessed.wait_for(|assessment| applier.new_sizes(assessment).is_some()) => {}
         }
-        sleep(SETTLE).await;
+        sleep(SETTLE_TIME).await;
     }
 }
 
@@ -179,7 +195,7 @@ impl Applier<'_> {
                 }
                 result => {
                     let failure = result.err().map(|error| (Reason::CannotApply, format!("{error:#}")));
-                    self.contest().or(failure).or(self.keeper.problem.take())
+                    self.conflict().or(failure).or(self.internal_secret.problem.take())
                 }
             },
         };
@@ -190,23 +206,23 @@ impl Applier<'_> {
     /// Checks the resource with the defaults that it was made with, and finishes its migration if that is due.
     async fn check(&mut self, resource: &Value, objects: &Objects) -> Result<Instance, Faults> {
         let mut defaults = migration::recorded_defaults(self.key, objects);
-        if defaults.append_only.or(self.has_room_for_log).is_none() && !objects.is_paused() {
+        if defaults.append_only.or(self.has_room_for_aof).is_none() && !objects.is_paused() {
             let instance = Instance::check(self.key.clone(), resource, defaults)?;
-            self.has_room_for_log = migration::measure_room(self.context, &instance, objects).await;
+            self.has_room_for_aof = migration::measure_room(self.context, &instance, objects).await;
         }
-        defaults.append_only = defaults.append_only.or(self.has_room_for_log);
+        defaults.append_only = defaults.append_only.or(self.has_room_for_aof);
         Instance::check(self.key.clone(), resource, defaults)
     }
 
-    fn contest(&mut self) -> Option<(Reason, String)> {
-        let rival = self.writer.rival()?;
+    fn conflict(&mut self) -> Option<(Reason, String)> {
+        let other_writer = self.writer.other_writer()?;
         self.workloads = None;
         let resume = self.key.annotate_command(&format!("--overwrite {PAUSED_ANNOTATION}=true"));
         let advice =
             format!("Stop it, then change the spec, or pause and resume: {resume}, and the same with false");
         Some((
             Reason::OtherWriter,
-            format!("{rival}. That is no longer restored, and no pod is restarted. {advice}"),
+            format!("{other_writer}. That is no longer restored, and no pod is restarted. {advice}"),
         ))
     }
 
@@ -217,7 +233,7 @@ impl Applier<'_> {
         objects: &Objects,
         planned: Option<[usize; 2]>,
     ) -> Result<()> {
-        let (context, key, kept) = (self.context, self.key, self.kept.clone());
+        let (context, key, last_applied) = (self.context, self.key, self.last_applied.clone());
         let (current, platform) = (objects.membership(key), &context.options.platform);
         let proxy_port =
             context.fleet.port_for(key, current.as_ref().map(|membership| membership.proxy_port));
@@ -231,7 +247,12 @@ impl Applier<'_> {
         membership.follows_external_master = record.ordinal.is_none()
             && (membership.external_master.is_some() || record.external_master.is_some());
         let sets = Component::BOTH.map(|component| {
-            let set = Set { instance, component, objects, kept: kept[component as usize].as_ref() };
+            let set = StatefulSetBuilder {
+                instance,
+                component,
+                objects,
+                last_applied: last_applied[component as usize].as_ref(),
+            };
             let size = set.size(planned.map(|sizes| sizes[component as usize]), current.as_ref());
             (set, size)
         });
@@ -244,8 +265,8 @@ impl Applier<'_> {
         }
         // Before all that can fail, since it is what keeps the data when the resource is deleted next.
         let mut outcome = self.claims.settle(context, instance, objects).await;
-        self.keep_secrets(instance, objects, Parts::ALL).await?;
-        secrets::set_owners(&Source { context, instance, objects }).await?;
+        self.keep_secrets(instance, objects, ValidParts::ALL).await?;
+        secrets::set_owners(&SecretReader { context, instance, objects }).await?;
         secrets::check_scripts(context, instance).await?;
         for (component, list) in
             Component::BOTH.into_iter().zip([&mut membership.redis, &mut membership.sentinels])
@@ -276,10 +297,18 @@ impl Applier<'_> {
         Ok(())
     }
 
-    async fn keep_secrets(&mut self, instance: &Instance, objects: &Objects, parts: Parts) -> Result<()> {
-        self.sources.watch(&self.context.api(self.key), instance.secrets());
-        let ensured = self.keeper.ensure(&Source { context: self.context, instance, objects }, parts).await;
-        if let Some(version) = self.keeper.written_version.take() {
+    async fn keep_secrets(
+        &mut self,
+        instance: &Instance,
+        objects: &Objects,
+        parts: ValidParts,
+    ) -> Result<()> {
+        self.secret_watch.watch(&self.context.api(self.key), instance.secrets());
+        let ensured = self
+            .internal_secret
+            .ensure(&SecretReader { context: self.context, instance, objects }, parts)
+            .await;
+        if let Some(version) = self.internal_secret.written_version.take() {
             self.refresh_volumes(objects, &Component::BOTH, Some(version)).await;
         }
         ensured
@@ -292,7 +321,7 @@ impl Applier<'_> {
         let check = |spec: Value| Instance::check(self.key.clone(), &json!({"spec": spec}), defaults);
         let [auth, tls] =
             ["auth", "tls"].map(|part| Some(&spec[part]).filter(|it| check(json!({part: it})).is_ok()));
-        let parts = Parts {
+        let parts = ValidParts {
             passwords: auth.is_some(),
             users: false,
             certificates: tls.is_some() && users.tls.is_some(),
@@ -301,17 +330,23 @@ impl Applier<'_> {
         let instance = check(json!({"auth": auth.unwrap_or(&json!({"secretPath": ""})), "tls": tls})).ok()?;
         let error =
             self.keep_secrets(&instance, objects, parts).await.err().filter(|error| !error.is::<Stale>());
-        error.map(|error| format!("{error:#}")).or(self.keeper.problem.take().map(|(_, message)| message))
+        error.map(|error| format!("{error:#}")).or(self
+            .internal_secret
+            .problem
+            .take()
+            .map(|(_, message)| message))
     }
 
     /// `core` is the ConfigMap and then the StatefulSets.
     async fn apply_core(
         &mut self,
         core: &mut [Value],
-        sets: &[(Set<'_>, usize); 2],
+        sets: &[(StatefulSetBuilder<'_>, usize); 2],
         membership: Membership,
     ) -> Result<Workloads> {
-        let ((Set { instance, objects, .. }, _), [config_map, redis, sentinel]) = (&sets[0], core) else {
+        let ((StatefulSetBuilder { instance, objects, .. }, _), [config_map, redis, sentinel]) =
+            (&sets[0], core)
+        else {
             anyhow::bail!("the StatefulSets were not rendered");
         };
         let mut settled = Vec::new();
@@ -342,7 +377,7 @@ impl Applier<'_> {
                 generation: self.writer.generation(desired),
                 is_behind,
             });
-            self.kept[component as usize] = Some(Kept::new(&pin, size));
+            self.last_applied[component as usize] = Some(LastApplied::new(&pin, size));
         }
         Ok(Workloads {
             generation: self.asked.0,

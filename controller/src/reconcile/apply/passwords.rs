@@ -11,21 +11,21 @@ use rolecall_api::stored::users::Users;
 use rolecall_servers::settings::ServerAdmin;
 use serde_json::json;
 
-use super::secrets::{Source, create};
+use super::secrets::{SecretReader, create};
 use crate::k8s::requests::call;
 
 /// Redis refuses a longer argument from a client that has not logged in.
-const LONGEST_PASSWORD: usize = 16 << 10;
+const MAX_PASSWORD_BYTES: usize = 16 << 10;
 
 /// The accounts, and what failed of the default user and of the others.
-pub struct Reading {
+pub struct ReadAccounts {
     pub accounts: Accounts,
     pub default: Result<()>,
     pub named: Result<()>,
 }
 
-impl Source<'_> {
-    pub(super) async fn accounts(&self, users: &Users) -> Reading {
+impl SecretReader<'_> {
+    pub(super) async fn accounts(&self, users: &Users) -> ReadAccounts {
         let (auth, before, now) = (&self.instance.spec.auth, &users.accounts, Timestamp::now().as_second());
         let succeed =
             |before: Option<&Account>, hash| Account::succeeding(before, hash, self.instance.overlap(), now);
@@ -35,7 +35,7 @@ impl Source<'_> {
             ..succeed(Some(before), before.hash.clone())
         };
         let accounts = Accounts { is_default_off: auth.disable_default_user, ..Accounts::default() };
-        let mut reading = Reading { accounts, default: Ok(()), named: Ok(()) };
+        let mut reading = ReadAccounts { accounts, default: Ok(()), named: Ok(()) };
         if let Some(name) = self.instance.password_secret() {
             let advice = "create it, or set spec.auth.generate to true";
             let key = self.instance.password_key();
@@ -102,8 +102,8 @@ impl Source<'_> {
 
 fn usable(password: Vec<u8>, name: &str, key: &str) -> Result<Vec<u8>> {
     ensure!(
-        (1..=LONGEST_PASSWORD).contains(&password.len()) && !password.contains(&0),
-        "the Secret {name} has no usable password; put 1 to {LONGEST_PASSWORD} bytes, none of them NUL, under the key {key}"
+        (1..=MAX_PASSWORD_BYTES).contains(&password.len()) && !password.contains(&0),
+        "the Secret {name} has no usable password; put 1 to {MAX_PASSWORD_BYTES} bytes, none of them NUL, under the key {key}"
     );
     Ok(password)
 }

@@ -16,12 +16,12 @@ use tokio_util::task::AbortOnDropHandle;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Sources {
+pub struct SecretWatch {
     watches: BTreeMap<String, AbortOnDropHandle<()>>,
     pub changed: Arc<Notify>,
 }
 
-impl Sources {
+impl SecretWatch {
     pub fn watch(&mut self, api: &Api<PartialObjectMeta<Secret>>, names: BTreeSet<&str>) {
         self.watches.retain(|name, _| names.contains(name.as_str()));
         for name in names {

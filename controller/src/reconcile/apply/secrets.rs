@@ -14,9 +14,9 @@ use rolecall_api::resource::Reason;
 use rolecall_api::stored::users::Users;
 use serde_json::{Value, json};
 
-use super::certificates::{Renewal, Step};
+use super::certificates::{CertificateRenewal, RenewalStep};
 use super::claims::ownership_patch;
-use super::passwords::Reading;
+use super::passwords::ReadAccounts;
 use crate::k8s::requests::call;
 use crate::plan::objects::Objects;
 use crate::plan::render;
@@ -24,7 +24,7 @@ use crate::reconcile::Context;
 
 const DURING_RENEWAL: Duration = Duration::from_secs(1);
 
-pub struct Source<'a> {
+pub struct SecretReader<'a> {
     pub context: &'a Context,
     pub instance: &'a Instance,
     pub objects: &'a Objects,
@@ -32,21 +32,21 @@ pub struct Source<'a> {
 
 /// What of a spec may be acted on. While it is not valid as a whole, no user comes, goes or loses its password.
 #[derive(Clone, Copy)]
-pub struct Parts {
+pub struct ValidParts {
     pub passwords: bool,
     pub users: bool,
     pub certificates: bool,
 }
 
-impl Parts {
+impl ValidParts {
     pub const ALL: Self = Self { passwords: true, users: true, certificates: true };
 }
 
 #[derive(Default)]
-pub struct Keeper {
+pub struct InternalSecret {
     /// Restores a Secret that was deleted under running pods.
     known: Option<Users>,
-    renewal: Renewal,
+    renewal: CertificateRenewal,
     /// Of the latest pass: trouble that does not keep the rest from being applied.
     pub problem: Option<(Reason, String)>,
     /// Of the latest pass: how soon the next has work.
@@ -55,10 +55,10 @@ pub struct Keeper {
     pub written_version: Option<String>,
 }
 
-impl Keeper {
+impl InternalSecret {
     /// A broken password holds up no certificate, nor the other way round.
-    pub async fn ensure(&mut self, source: &Source<'_>, parts: Parts) -> Result<()> {
-        let (Source { context, objects, .. }, key) = (source, &source.instance.key);
+    pub async fn ensure(&mut self, source: &SecretReader<'_>, parts: ValidParts) -> Result<()> {
+        let (SecretReader { context, objects, .. }, key) = (source, &source.instance.key);
         let (name, api) = (key.internal_secret(), context.api::<Secret>(key));
         self.known = objects.users(key).or(self.known.take());
         let (stored, before) = match (objects.secrets.get(&name), &self.known) {
@@ -71,13 +71,13 @@ impl Keeper {
             (stored, known) => (stored, known.clone().map_or_else(Users::generate, Ok)?),
         };
         let now = Timestamp::now().as_second();
-        let Reading { mut accounts, default, named } = source.accounts(&before).await;
+        let ReadAccounts { mut accounts, default, named } = source.accounts(&before).await;
         if !parts.users {
             accounts = before.accounts.with_passwords_of(Some(&accounts).filter(|_| parts.passwords), now);
         }
         let step = match parts.certificates {
             true => self.renewal.step(source, &before).await,
-            false => Ok(Step { tls: before.tls.clone(), is_under_way: false, problem: None }),
+            false => Ok(RenewalStep { tls: before.tls.clone(), is_under_way: false, problem: None }),
         };
         let users = before.with(accounts, step.as_ref().map_or(&before.tls, |step| &step.tls).clone());
         let step = default.and(step);
@@ -115,7 +115,7 @@ impl Keeper {
     }
 }
 
-pub async fn set_owners(Source { context, instance, objects }: &Source<'_>) -> Result<()> {
+pub async fn set_owners(SecretReader { context, instance, objects }: &SecretReader<'_>) -> Result<()> {
     let api = context.api::<Secret>(&instance.key);
     for (name, secret) in &objects.secrets {
         if let Some(patch) = ownership_patch(instance, &secret.metadata) {
@@ -148,12 +148,12 @@ pub async fn check_scripts(context: &Context, instance: &Instance) -> Result<()>
 
 /// Without the resource's labels, by which Argo CD would take it for its own and prune it.
 pub(super) async fn create(
-    source: &Source<'_>,
+    source: &SecretReader<'_>,
     name: &str,
     entries: Value,
     annotations: &Labels,
 ) -> Result<Secret> {
-    let Source { context, instance, .. } = source;
+    let SecretReader { context, instance, .. } = source;
     let metadata =
         json!({"name": name, "labels": instance.key.labels(Component::Redis), "annotations": annotations});
     let secret = json!({"metadata": metadata, "stringData": entries});

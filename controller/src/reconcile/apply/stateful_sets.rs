@@ -9,38 +9,39 @@ use rolecall_api::stored::membership::Membership;
 use serde_json::{Value, json};
 
 use super::claims;
-use super::writer::Writer;
+use super::writer::ObjectWriter;
 use crate::plan::objects::Objects;
 use crate::plan::pod_state;
 use crate::plan::render::{Cause, Pin};
 
 /// What this leader last applied. Another writer may since have changed or removed it.
 #[derive(Clone)]
-pub struct Kept {
+pub struct LastApplied {
     /// As text, which takes a tenth of the room.
     pin: String,
     size: usize,
 }
 
-impl Kept {
+impl LastApplied {
     pub fn new(pin: &Pin, size: usize) -> Self {
         Self { pin: pin.text(), size }
     }
 }
 
-pub struct Set<'a> {
+pub struct StatefulSetBuilder<'a> {
     pub instance: &'a Instance,
     pub component: Component,
     pub objects: &'a Objects,
-    pub kept: Option<&'a Kept>,
+    pub last_applied: Option<&'a LastApplied>,
 }
 
-impl Set<'_> {
+impl StatefulSetBuilder<'_> {
     /// It grows at once, and shrinks only as the rollout has `planned`.
     pub fn size(&self, planned: Option<usize>, membership: Option<&Membership>) -> usize {
         let live = self.live().and_then(|set| usize::try_from(set.spec.as_ref()?.replicas?).ok());
         let listed = membership.map(|membership| membership.addresses(self.component).len());
-        let current = self.kept.map(|kept| kept.size).or(live.into_iter().chain(listed).min());
+        let current =
+            self.last_applied.map(|last_applied| last_applied.size).or(live.into_iter().chain(listed).min());
         self.instance.replicas(self.component).max(planned.or(current).unwrap_or_default())
     }
 
@@ -55,11 +56,14 @@ impl Set<'_> {
     }
 
     /// Fails if the API server would not take the result.
-    pub async fn settle(&self, desired: &mut Value, size: usize, writer: &Writer<'_>) -> Result<Pin> {
+    pub async fn settle(&self, desired: &mut Value, size: usize, writer: &ObjectWriter<'_>) -> Result<Pin> {
         desired["spec"]["replicas"] = size.into();
         self.live().map(|live| claims::keep_template(desired, live)).transpose()?;
         let (key, fresh) = (&self.instance.key, desired["spec"]["template"].clone());
-        let earlier = self.kept.and_then(|kept| Pin::parse(&kept.pin)).or_else(|| Pin::read(self.live()?));
+        let earlier = self
+            .last_applied
+            .and_then(|last_applied| Pin::parse(&last_applied.pin))
+            .or_else(|| Pin::read(self.live()?));
         let cause =
             Cause::of(self.instance, self.component, &json!(self.objects.resource()), earlier.as_ref());
         let has_pods = (0..size).any(|ordinal| {

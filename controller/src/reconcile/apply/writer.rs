@@ -15,18 +15,18 @@ use serde_json::{Value, json};
 
 use crate::k8s::requests::call;
 use crate::k8s::watcher::condense_managers;
-use crate::plan::field_conflict::Contest;
+use crate::plan::field_conflict::FieldConflict;
 use crate::plan::objects::Objects;
 use crate::reconcile::Context;
 
-pub struct Writer<'a> {
+pub struct ObjectWriter<'a> {
     context: &'a Context,
     key: &'a Key,
     /// By kind and name.
-    written: BTreeMap<(String, String), Written>,
+    written: BTreeMap<(String, String), WrittenObject>,
 }
 
-struct Written {
+struct WrittenObject {
     identity: (String, String),
     /// Of what we sent, which as a value would take far more room.
     digest: String,
@@ -36,10 +36,10 @@ struct Written {
     generation: Option<i64>,
     /// Of the latest rewrite that we have seen since.
     rewrite: Option<String>,
-    contest: Contest,
+    conflict: FieldConflict,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> ObjectWriter<'a> {
     pub fn new(context: &'a Context, key: &'a Key) -> Self {
         Self { context, key, written: BTreeMap::new() }
     }
@@ -47,24 +47,24 @@ impl<'a> Writer<'a> {
     /// Call it before each pass.
     pub fn notice_rewrites(&mut self, objects: &Objects, now: Instant) {
         for written in self.written.values_mut() {
-            written.contest.review(now);
+            written.conflict.review(now);
             let known = written.rewrite.as_ref().unwrap_or(&written.version);
             if let Some(live) = written.live(objects).filter(|live| version(live) != *known) {
-                written.contest.note_rewrite(live, now);
+                written.conflict.note_rewrite(live, now);
                 written.rewrite = Some(version(live));
             }
         }
     }
 
     pub fn resume(&mut self) {
-        self.written.values_mut().for_each(|written| written.contest.resume());
+        self.written.values_mut().for_each(|written| written.conflict.resume());
     }
 
     /// Who keeps rewriting what.
-    pub fn rival(&self) -> Option<String> {
+    pub fn other_writer(&self) -> Option<String> {
         let mut all = self.written.iter();
         all.find_map(|((kind, name), it)| {
-            Some(format!("{} keeps rewriting the {kind} {name}", it.contest.rival()?))
+            Some(format!("{} keeps rewriting the {kind} {name}", it.conflict.other_writer()?))
         })
     }
 
@@ -75,15 +75,15 @@ impl<'a> Writer<'a> {
         }
         let mut answer = self.send(desired, PatchParams::apply(FIELD_MANAGER).force()).await?;
         condense_managers(&mut answer.metadata);
-        let contest = self.written.remove(&identity(desired)).map(|it| it.contest).unwrap_or_default();
-        let written = Written {
+        let conflict = self.written.remove(&identity(desired)).map(|it| it.conflict).unwrap_or_default();
+        let written = WrittenObject {
             identity: identity(desired),
             digest: sha256(desired.to_string()),
             version: version(&answer.metadata),
             counter: counter(&answer.metadata),
             generation: answer.metadata.generation,
             rewrite: None,
-            contest,
+            conflict,
         };
         self.written.insert(identity(desired), written);
         Ok(Some(answer))
@@ -98,8 +98,9 @@ impl<'a> Writer<'a> {
     pub fn would_write(&self, desired: &Value, objects: &Objects) -> bool {
         let written =
             self.written.get(&identity(desired)).filter(|_| live(objects, &identity(desired)).is_some());
-        let has_changed = |it: &Written| it.rewrite.is_some() || it.digest != sha256(desired.to_string());
-        written.is_none_or(|it| it.contest.rival().is_none() && has_changed(it))
+        let has_changed =
+            |it: &WrittenObject| it.rewrite.is_some() || it.digest != sha256(desired.to_string());
+        written.is_none_or(|it| it.conflict.other_writer().is_none() && has_changed(it))
     }
 
     /// What it was after our last write.
@@ -181,7 +182,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-impl Written {
+impl WrittenObject {
     /// `None` too while the cache has yet to show our write.
     fn live<'a>(&self, objects: &'a Objects) -> Option<&'a ObjectMeta> {
         live(objects, &self.identity).filter(|live| counter(live) >= self.counter)

@@ -14,18 +14,18 @@ use rolecall_servers::snapshot::TopologySnapshot;
 use rolecall_servers::{snapshot, switchover};
 use tracing::warn;
 
-use super::users::Admitted;
-use crate::plan::recovery::Step;
+use super::users::UserUpdates;
+use crate::plan::recovery::RecoveryStep;
 use crate::plan::settings;
-use crate::plan::settings::Refusals;
-use crate::reconcile::Site;
+use crate::plan::settings::RefusedSettings;
+use crate::reconcile::PassContext;
 
 /// A pod that repairs its own replica has begun by then. If both did it, the master would fork twice.
 const OWN_REPAIR_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Configured {
-    admitted: Admitted,
+pub struct ConfigureStage {
+    admitted: UserUpdates,
     /// By ordinal.
     resyncs: BTreeMap<usize, ResyncBackoff>,
     /// By ordinal.
@@ -33,26 +33,26 @@ pub struct Configured {
     /// By ordinal, this holds the name of FAILOVER that each Sentinel was given.
     failover_names: BTreeMap<usize, String>,
     /// By run id.
-    redis: BTreeMap<String, (Given, Vec<SettingRefusal>)>,
+    redis: BTreeMap<String, (GivenSettings, Vec<SettingRefusal>)>,
     /// By ordinal: the master's address and the period that it was given, and its error.
     sentinels: BTreeMap<usize, ((SocketAddr, u64), Option<String>)>,
 }
 
 #[derive(PartialEq)]
-struct Given {
+struct GivenSettings {
     settings: Vec<Setting>,
     withheld: Option<SettingRefusal>,
     announced: String,
     priority: Option<u32>,
 }
 
-impl Configured {
+impl ConfigureStage {
     /// A Sentinel loses its settings in a reset, even in one that seemed to fail.
-    pub(super) fn note_reset(&mut self, step: &Step) {
-        if let Step::Reset { sentinel, .. } = step {
+    pub(super) fn note_reset(&mut self, step: &RecoveryStep) {
+        if let RecoveryStep::Reset { sentinel, .. } = step {
             self.sentinels.remove(sentinel);
         }
-        if let Step::Reset { sentinel, .. } | Step::Monitor { sentinel, .. } = step {
+        if let RecoveryStep::Reset { sentinel, .. } | RecoveryStep::Monitor { sentinel, .. } = step {
             self.failover_names.remove(sentinel);
         }
     }
@@ -60,27 +60,31 @@ impl Configured {
     /// Without a master no setting is changed, since how each server started is evidence for the choice of one.
     pub(super) async fn update(
         &mut self,
-        site: &Site<'_>,
+        cx: &PassContext<'_>,
         snapshot: &TopologySnapshot,
         master: Option<usize>,
-    ) -> Refusals {
-        let Site { key, objects, membership, users, .. } = *site;
-        self.resync_incomplete_replicas(site, snapshot).await;
+    ) -> RefusedSettings {
+        let PassContext { key, objects, membership, users, .. } = *cx;
+        self.resync_incomplete_replicas(cx, snapshot).await;
         let user = self
             .admitted
             .update(key, &membership.addresses(Component::Redis), users, snapshot, Instant::now())
             .await;
         let (mut earlier, mut redis) = (std::mem::take(&mut self.redis), vec![None; snapshot.servers.len()]);
-        for (ordinal, node) in snapshot.answering().filter(|(_, node)| !node.loading) {
-            let run_id = node.run_id.to_string();
+        for (ordinal, info) in snapshot.answering().filter(|(_, info)| !info.loading) {
+            let run_id = info.run_id.to_string();
             let mut done = earlier.remove(&run_id);
             if let Some((settings, withheld)) =
                 settings::of_server(key, objects, membership, snapshot, master, ordinal)
             {
                 let server = ServerAdmin { address: membership.addresses(Component::Redis)[ordinal], users };
-                let priority = wrong_priority(membership, node);
-                let given =
-                    Given { settings, withheld, announced: server.address.ip().to_string(), priority };
+                let priority = wrong_priority(membership, info);
+                let given = GivenSettings {
+                    settings,
+                    withheld,
+                    announced: server.address.ip().to_string(),
+                    priority,
+                };
                 if done.as_ref().is_none_or(|(before, _)| *before != given) {
                     done = configure(server, &given).await.ok().map(|refusals| (given, refusals));
                 }
@@ -91,21 +95,21 @@ impl Configured {
             self.redis.extend(done.map(|done| (run_id, done)));
         }
         self.tell_sentinels_the_failover_name(membership, users, snapshot).await;
-        Refusals { redis, user, sentinel: self.update_sentinels(membership, users, snapshot).await }
+        RefusedSettings { redis, user, sentinel: self.update_sentinels(membership, users, snapshot).await }
     }
 
     /// A pod repairs its own replica, unless its agent is older than this controller. That one keeps the
     /// replica promotable for as long as its link is up, so only a full sync can bar it.
-    async fn resync_incomplete_replicas(&mut self, site: &Site<'_>, snapshot: &TopologySnapshot) {
+    async fn resync_incomplete_replicas(&mut self, cx: &PassContext<'_>, snapshot: &TopologySnapshot) {
         let (earlier, now) = (std::mem::take(&mut self.unrepaired_since), Instant::now());
-        for (ordinal, _) in snapshot.answering().filter(|(_, node)| is_unrepaired(node)) {
+        for (ordinal, _) in snapshot.answering().filter(|(_, info)| is_unrepaired(info)) {
             let since = earlier.get(&ordinal).copied().unwrap_or(now);
             self.unrepaired_since.insert(ordinal, since);
             if now >= since + OWN_REPAIR_TIME && self.resyncs.entry(ordinal).or_default().try_begin(now) {
-                let address = site.membership.addresses(Component::Redis)[ordinal];
+                let address = cx.membership.addresses(Component::Redis)[ordinal];
                 let failure =
-                    resync(ServerAdmin { address, users: site.users }).await.err().map(|it| it.to_string());
-                let pod = site.key.pod(Component::Redis, ordinal);
+                    resync(ServerAdmin { address, users: cx.users }).await.err().map(|it| it.to_string());
+                let pod = cx.key.pod(Component::Redis, ordinal);
                 warn!(
                     pod,
                     failure, "this replica has skipped commands of its master, so it must sync afresh"
@@ -122,7 +126,7 @@ impl Configured {
         users: &Users,
         snapshot: &TopologySnapshot,
     ) {
-        if !snapshot.answering().any(|(_, node)| node.version == "valkey 9.0.0") {
+        if !snapshot.answering().any(|(_, info)| info.version == "valkey 9.0.0") {
             return;
         }
         let name = switchover::command(membership, users);
@@ -145,8 +149,8 @@ impl Configured {
     ) -> Option<String> {
         let (mut earlier, wanted) =
             (std::mem::take(&mut self.sentinels), membership.sentinel_settings.get(REBOOT_PERIOD));
-        for (ordinal, watch) in snapshot.views() {
-            let given = (watch.master, wanted.copied().unwrap_or_default());
+        for (ordinal, view) in snapshot.views() {
+            let given = (view.master, wanted.copied().unwrap_or_default());
             let error = match earlier.remove(&ordinal) {
                 Some((before, error)) if before == given => error,
                 _ => {
@@ -166,16 +170,16 @@ impl Configured {
     }
 }
 
-fn is_unrepaired(node: &ServerInfo) -> bool {
-    node.has_replication_errors && node.priority > 0 && node.hears_a_master()
+fn is_unrepaired(info: &ServerInfo) -> bool {
+    info.has_replication_errors && info.priority > 0 && info.hears_a_master()
 }
 
 async fn resync(server: ServerAdmin<'_>) -> RedisResult<()> {
     server.grant_rights().await?;
     // The snapshot can be seconds old, and the replica may have been repaired or promoted since.
-    let node = snapshot::ask_server(server.address, server.users).await?;
-    if is_unrepaired(&node) {
-        server.resync(&node).await?;
+    let info = snapshot::ask_server(server.address, server.users).await?;
+    if is_unrepaired(&info) {
+        server.resync(&info).await?;
     }
     Ok(())
 }
@@ -189,11 +193,11 @@ async fn set_failover_name(sentinel: SocketAddr, membership: &Membership, users:
 }
 
 /// Only the pod itself takes its priority from 0, or to it.
-fn wrong_priority(membership: &Membership, node: &ServerInfo) -> Option<u32> {
-    Some(membership.replica_priority).filter(|wanted| ![0, u64::from(*wanted)].contains(&node.priority))
+fn wrong_priority(membership: &Membership, info: &ServerInfo) -> Option<u32> {
+    Some(membership.replica_priority).filter(|wanted| ![0, u64::from(*wanted)].contains(&info.priority))
 }
 
-async fn configure(server: ServerAdmin<'_>, given: &Given) -> RedisResult<Vec<SettingRefusal>> {
+async fn configure(server: ServerAdmin<'_>, given: &GivenSettings) -> RedisResult<Vec<SettingRefusal>> {
     if let Some(priority) = given.priority {
         server.set("replica-priority", &priority.to_string()).await?;
     }
@@ -225,8 +229,8 @@ mod real_server_tests {
         resync(super::ServerAdmin { address: replica.address, users: &users }).await.unwrap();
         wait_until("master_link_status", "up");
         assert_eq!(replica.run(&["SCARD", "k"]).unwrap(), "1");
-        let node = snapshot::ask_server(replica.address, &users).await.unwrap();
-        assert!(node.is_in_sync() && node.priority == 0, "only the pod raises the priority again");
+        let info = snapshot::ask_server(replica.address, &users).await.unwrap();
+        assert!(info.is_in_sync() && info.priority == 0, "only the pod raises the priority again");
     }
 
     #[tokio::test]

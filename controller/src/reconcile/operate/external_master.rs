@@ -22,90 +22,94 @@ use tokio::time::timeout;
 use tracing::info;
 
 use crate::k8s::requests::call;
-use crate::plan::bootstrap::{Goal, Sighting, Wait, why_incomplete};
-use crate::plan::recovery::{Obstacle, Plan, Step};
-use crate::reconcile::Site;
+use crate::plan::bootstrap::{BootstrapWait, CutOver, ExternalMasterState, why_incomplete};
+use crate::plan::recovery::{RecoveryBlocker, RecoveryPlan, RecoveryStep};
+use crate::reconcile::PassContext;
 
-const DEADLINE: Duration = Duration::from_secs(2);
+const ASK_TIMEOUT: Duration = Duration::from_secs(2);
 /// The external master's own Sentinels then cannot reach a pod, and so never promote it.
 const UNREACHABLE_PORT: u16 = 1;
 
 #[derive(Default)]
-pub struct Bootstrapper {
-    goal: Goal,
+pub struct BootstrapStage {
+    goal: CutOver,
     /// The servers that have been given back their own replication settings.
-    weaned: BTreeSet<RunId>,
+    detached: BTreeSet<RunId>,
 }
 
-impl Bootstrapper {
+impl BootstrapStage {
     /// Gives the pod to promote, if any, so that healing goes on; or else the plan to carry out in its place.
     pub(super) async fn step(
         &mut self,
-        site: &Site<'_>,
+        cx: &PassContext<'_>,
         record: &Record,
         snapshot: &TopologySnapshot,
         chosen: Option<usize>,
-    ) -> Result<Option<usize>, Plan> {
+    ) -> Result<Option<usize>, RecoveryPlan> {
         let Some(external_master) =
-            site.membership.external_master.as_ref().or(record.external_master.as_deref())
+            cx.membership.external_master.as_ref().or(record.external_master.as_deref())
         else {
             return Ok(chosen);
         };
-        let wait = |wait, steps| Plan { master: Err(Obstacle::Bootstrap(wait)), steps, upkeep: Vec::new() };
+        let wait = |wait, steps| RecoveryPlan {
+            master: Err(RecoveryBlocker::Bootstrap(wait)),
+            steps,
+            repairs: Vec::new(),
+        };
         // Whatever the record says, a master of ours may have writes that a copy would replace.
-        if record.ordinal.is_some() || snapshot.answering().any(|(_, node)| node.claims_master()) {
-            self.wean(site, snapshot).await;
+        if record.ordinal.is_some() || snapshot.answering().any(|(_, server)| server.claims_master()) {
+            self.detach(cx, snapshot).await;
             // The last leader stopped between the record and the promotion.
-            let is_owed = |heir: &usize| {
+            let is_owed = |candidate: &usize| {
                 snapshot
-                    .server(*heir)
+                    .server(*candidate)
                     .is_some_and(|it| record.is_of(it) && external_master.is_followed_by(it))
             };
             return Ok(chosen.or(record.ordinal.filter(is_owed)));
         }
-        if site.objects.is_paused() {
-            return Err(wait(Wait::Copying, Vec::new()));
+        if cx.objects.is_paused() {
+            return Err(wait(BootstrapWait::Copying, Vec::new()));
         }
         if Some(external_master) != record.external_master.as_deref() {
             let record = Record { external_master: Some(external_master.clone().into()), ..record.clone() };
-            return Err(wait(Wait::Copying, vec![Step::Record(record)]));
+            return Err(wait(BootstrapWait::Copying, vec![RecoveryStep::Record(record)]));
         }
-        match site.copy(external_master, snapshot).await {
+        match cx.copy(external_master, snapshot).await {
             // Healing then reports that, before anyone fences a master that nothing could replace.
-            _ if snapshot.sentinels.iter().flatten().count() < site.membership.majority() => Ok(None),
-            copying if site.membership.external_master.is_some() => Err(wait(copying, Vec::new())),
+            _ if snapshot.sentinels.iter().flatten().count() < cx.membership.majority() => Ok(None),
+            copying if cx.membership.external_master.is_some() => Err(wait(copying, Vec::new())),
             _ => {
                 // A person's choice needs no fence, so the source of a clone is sent no write.
-                let sighting = site.sight(external_master, snapshot, chosen.is_none()).await;
-                let heir = self.goal.heir(external_master, snapshot, sighting, chosen);
-                heir.map(Some).map_err(|why| wait(why, Vec::new()))
+                let observed = cx.observe_external_master(external_master, snapshot, chosen.is_none()).await;
+                let candidate = self.goal.candidate(external_master, snapshot, observed, chosen);
+                candidate.map(Some).map_err(|why| wait(why, Vec::new()))
             }
         }
     }
 
     /// For as long as the instance lives, since a pod may have been out of reach at the cut-over.
-    async fn wean(&mut self, site: &Site<'_>, snapshot: &TopologySnapshot) {
-        let earlier = std::mem::take(&mut self.weaned);
-        let login = (User::Replica.name(), site.users.password(User::Replica));
-        for (ordinal, node) in snapshot.answering() {
+    async fn detach(&mut self, cx: &PassContext<'_>, snapshot: &TopologySnapshot) {
+        let earlier = std::mem::take(&mut self.detached);
+        let login = (User::Replica.name(), cx.users.password(User::Replica));
+        for (ordinal, server) in snapshot.answering() {
             let port = Component::Redis.member_port();
-            if earlier.contains(&node.run_id) || site.set_login(ordinal, login, port).await.is_ok() {
-                self.weaned.insert(node.run_id.clone());
+            if earlier.contains(&server.run_id) || cx.set_login(ordinal, login, port).await.is_ok() {
+                self.detached.insert(server.run_id.clone());
             }
         }
     }
 }
 
-impl Site<'_> {
+impl PassContext<'_> {
     /// The password is given again while a link is down, since it may have changed.
-    async fn copy(&self, external_master: &ExternalMaster, snapshot: &TopologySnapshot) -> Wait {
+    async fn copy(&self, external_master: &ExternalMaster, snapshot: &TopologySnapshot) -> BootstrapWait {
         let follow = async {
-            for (ordinal, node) in
+            for (ordinal, server) in
                 snapshot.answering().filter(|(_, it)| !it.loading && !external_master.is_linked_to(it))
             {
                 let password = self.password(external_master).await?.unwrap_or_default();
                 self.set_login(ordinal, (&external_master.username, &password), UNREACHABLE_PORT).await?;
-                if !external_master.is_followed_by(node) {
+                if !external_master.is_followed_by(server) {
                     self.tell_redis(ordinal, &[&["REPLICAOF", &external_master.host, &external_master.port]])
                         .await?;
                     info!(pod = self.key.pod(Component::Redis, ordinal), "told to copy the outside master");
@@ -114,33 +118,38 @@ impl Site<'_> {
             anyhow::Ok(())
         };
         let failure = follow.await.err().map(|error| format!("{error:#}"));
-        failure.or_else(|| why_incomplete(snapshot)).map_or(Wait::Copying, Wait::Stuck)
+        failure.or_else(|| why_incomplete(snapshot)).map_or(BootstrapWait::Copying, BootstrapWait::Stuck)
     }
 
-    async fn sight(
+    async fn observe_external_master(
         &self,
         external_master: &ExternalMaster,
         snapshot: &TopologySnapshot,
         tries_write: bool,
-    ) -> Result<Sighting, String> {
+    ) -> Result<ExternalMasterState, String> {
         // We connect only where a pod has, so that a spec cannot aim this pod at just any address.
-        let sighting = match snapshot.answering().any(|(_, node)| external_master.is_linked_to(node)) {
-            true => timeout(DEADLINE, self.look_at(external_master, tries_write))
+        let observed = match snapshot.answering().any(|(_, server)| external_master.is_linked_to(server)) {
+            true => timeout(ASK_TIMEOUT, self.ask_external_master(external_master, tries_write))
                 .await
                 .context("it does not answer")
                 .flatten(),
             false => Err(anyhow::anyhow!("no pod is linked to it")),
         };
         // One that has restarted since may hold little or nothing.
-        let synced = snapshot.answering().filter(|(_, node)| node.priority > 0 && !node.may_lack_keys());
-        let best = match synced.min_by_key(|(_, node)| std::cmp::Reverse(node.history.offset)) {
+        let synced =
+            snapshot.answering().filter(|(_, server)| server.priority > 0 && !server.may_lack_keys());
+        let best = match synced.min_by_key(|(_, server)| std::cmp::Reverse(server.history.offset)) {
             Some((ordinal, _)) => format!("{} has the most", self.key.pod(Component::Redis, ordinal)),
             None => "no pod has synced since it started".into(),
         };
-        sighting.map_err(|error| format!("{error:#}; {best}"))
+        observed.map_err(|error| format!("{error:#}; {best}"))
     }
 
-    async fn look_at(&self, external_master: &ExternalMaster, tries_write: bool) -> Result<Sighting> {
+    async fn ask_external_master(
+        &self,
+        external_master: &ExternalMaster,
+        tries_write: bool,
+    ) -> Result<ExternalMasterState> {
         let endpoint = external_master.endpoint()?;
         // As the pods resolve it, whose namespace may not be ours.
         let host = match endpoint.host() {
@@ -164,7 +173,7 @@ impl Site<'_> {
         }
         let [info] = connection.call([&["INFO"]]).await?;
         let info = text(&connection.accept(info, "INFO")?).unwrap_or_default().into_owned();
-        Ok(Sighting {
+        Ok(ExternalMasterState {
             history: ServerInfo::parse(&info)?.history,
             refusal: if let Reply::Error(error) = write { Some(error) } else { None },
         })

@@ -26,11 +26,11 @@ mod users;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use configure::Configured;
-use external_master::Bootstrapper;
+use configure::ConfigureStage;
+use external_master::BootstrapStage;
 use k8s_openapi::jiff::Timestamp;
-use replace::Replacer;
-use resize::Resizer;
+use replace::ReplaceStage;
+use resize::ResizeStage;
 use rolecall_api::names::Key;
 use rolecall_api::stored::users::Users;
 use rolecall_servers::snapshot::TopologySnapshot;
@@ -38,13 +38,13 @@ use switchover::{DriverState, SwitchoverTask};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::{Context, Site};
+use super::{Context, PassContext};
 use crate::k8s::supervise::ErrorLog;
 use crate::k8s::ticker::Changes;
 use crate::plan::objects::Objects;
 use crate::plan::outcomes::{Applied, Assessment};
-use crate::plan::pass::{Action, PASS_INTERVAL, Pass, PassInput, PassMemory, STEADY_INTERVAL};
-use crate::plan::rollout::Roller;
+use crate::plan::pass::{PASS_INTERVAL, Pass, PassAction, PassInput, PassMemory, STEADY_INTERVAL};
+use crate::plan::rollout::RolloutPacer;
 use crate::plan::stored;
 
 /// In a large fleet, the passes of steady instances are this far apart. The proxy's probes tell of what is urgent.
@@ -57,15 +57,15 @@ struct Operator<'a> {
     assessed: &'a watch::Sender<Option<Arc<Assessment>>>,
     switchovers: &'a SwitchoverTask,
     memory: PassMemory,
-    bootstrapper: Bootstrapper,
-    configured: Configured,
-    resizer: Resizer,
+    bootstrapper: BootstrapStage,
+    configured: ConfigureStage,
+    resizer: ResizeStage,
     recovery_errors: ErrorLog,
     replacement_errors: ErrorLog,
     switchover_errors: ErrorLog,
 }
 
-pub async fn keep(
+pub async fn run(
     context: &Context,
     key: &Key,
     objects: watch::Receiver<Objects>,
@@ -80,15 +80,15 @@ pub async fn keep(
         applied,
         assessed,
         switchovers: &switchovers,
-        memory: PassMemory { roller: Roller::default(), master_seen_at: Instant::now() },
-        bootstrapper: Bootstrapper::default(),
-        configured: Configured::default(),
-        resizer: Resizer::default(),
+        memory: PassMemory { pacer: RolloutPacer::default(), master_seen_at: Instant::now() },
+        bootstrapper: BootstrapStage::default(),
+        configured: ConfigureStage::default(),
+        resizer: ResizeStage::default(),
         recovery_errors: ErrorLog::default(),
         replacement_errors: ErrorLog::default(),
         switchover_errors: ErrorLog::default(),
     };
-    context.turns().expect(key, Instant::now());
+    context.slots().expect(key, Instant::now());
     tokio::join!(operator.run(objects, changes), switchovers.run(context));
 }
 
@@ -118,36 +118,36 @@ impl Operator<'_> {
 
     /// Returns whether there was nothing to do.
     async fn pass(&mut self, input: &Arc<PassInput>, users: &Users) -> bool {
-        let site = Site::new(self.context, input, users);
+        let cx = PassContext::new(self.context, input, users);
         let (mut pass, mut recovered, snapshot) = (Pass::new(input), Ok(()), &input.snapshot);
         loop {
-            let action = pass.next(input, &mut self.memory, &mut self.context.turns(), Instant::now());
+            let action = pass.next(input, &mut self.memory, &mut self.context.slots(), Instant::now());
             let (Some(action), master) = (action, pass.master_ordinal()) else { break };
             match &action {
-                Action::Bootstrap => {
+                PassAction::Bootstrap => {
                     let chosen = pass.choice.as_ref().ok().copied().flatten();
-                    pass.choice = self.bootstrapper.step(&site, &input.record, snapshot, chosen).await;
+                    pass.choice = self.bootstrapper.step(&cx, &input.record, snapshot, chosen).await;
                 }
-                Action::Recover(step) | Action::Repair(step) => {
+                PassAction::Recover(step) | PassAction::Repair(step) => {
                     self.configured.note_reset(step);
-                    let result = site.recover(step).await;
+                    let result = cx.recover(step).await;
                     recovered = recovered.and(result.inspect_err(|_| pass.note_failure(&action)));
                 }
-                Action::ForgetChoice => recovered = recovered.and(site.forget_choice().await),
-                Action::Configure { master } => {
-                    pass.refusals = self.configured.update(&site, snapshot, *master).await
+                PassAction::ForgetChoice => recovered = recovered.and(cx.forget_choice().await),
+                PassAction::Configure { master } => {
+                    pass.refusals = self.configured.update(&cx, snapshot, *master).await
                 }
-                Action::Publish => self.publish(input, &pass),
-                Action::Resize(resizes) => self.resizer.act(&site, resizes, master).await,
-                Action::Replace { is_applying } => {
-                    let replacer = Replacer { site, snapshot, master, is_applying: *is_applying };
+                PassAction::Publish => self.publish(input, &pass),
+                PassAction::Resize(resizes) => self.resizer.act(&cx, resizes, master).await,
+                PassAction::Replace { is_applying } => {
+                    let replacer = ReplaceStage { cx, snapshot, master, is_applying: *is_applying };
                     self.replacement_errors.about("replace a pod", replacer.serve().await).await;
                 }
-                Action::Restart(component, ordinal) => {
-                    site.restart(&mut self.memory.roller, *component, *ordinal).await
+                PassAction::Restart(component, ordinal) => {
+                    cx.restart(&mut self.memory.pacer, *component, *ordinal).await
                 }
-                Action::HandOver { to } => self.switchovers.hand_over(input, users, master, *to),
-                Action::ServeSwitchover => {
+                PassAction::HandOver { to } => self.switchovers.hand_over(input, users, master, *to),
+                PassAction::ServeSwitchover => {
                     let served = self.switchovers.serve_request(self.context, input, users, master).await;
                     self.switchover_errors.about("run the switchover", served).await;
                 }
@@ -163,7 +163,7 @@ impl Operator<'_> {
         if stored::check(key, &objects).is_err() {
             // The last assessment would go stale, and other instances must not wait for this one's rollout.
             self.assessed.send_replace(None);
-            self.context.turns().release(key);
+            self.context.slots().release(key);
             return None;
         }
         objects.resource()?;
@@ -171,7 +171,7 @@ impl Operator<'_> {
             (objects.membership(key)?, objects.users(key)?, objects.record(key)?);
         let (driver, quiet_period) = (self.switchovers.take_state(), fleet.calm(key));
         if let DriverState::HandedOver { failure } = &driver {
-            self.memory.roller.conclude_handover(failure.clone(), Instant::now());
+            self.memory.pacer.conclude_handover(failure.clone(), Instant::now());
         }
         let snapshot = TopologySnapshot::take(&membership, &users).await;
         let is_switching = matches!(driver, DriverState::Switching(_));
@@ -197,15 +197,15 @@ impl Operator<'_> {
             master: pass.master.clone(),
             refusals: pass.refusals.clone(),
             progress: pass.progress.clone(),
-            churn: self.memory.roller.churn.describe(self.key, &input.objects),
+            churn: self.memory.pacer.churn.describe(self.key, &input.objects),
             resize_failure: self.resizer.failure(),
-            why_no_room: self.resizer.why_no_room(),
+            preemption_failure: self.resizer.preemption_failure(),
         })));
     }
 }
 
 impl Drop for Operator<'_> {
     fn drop(&mut self) {
-        self.context.turns().release(self.key);
+        self.context.slots().release(self.key);
     }
 }

@@ -12,10 +12,10 @@ use rolecall_api::resource::RedisFailoverStatus;
 use serde_json::{Value, json};
 
 use crate::k8s::requests::{Refused, Stale, call};
-use crate::plan::event::{EventReason, Notice};
+use crate::plan::event::{EventReason, InstanceEvent};
 use crate::plan::preemption::{Candidate, Load};
 use crate::plan::{pod_state, preemption};
-use crate::reconcile::{Site, events};
+use crate::reconcile::{PassContext, events};
 
 /// What a disruption budget answers.
 const TOO_MANY_REQUESTS: u16 = 429;
@@ -27,11 +27,11 @@ struct Neighbour {
     candidate: Candidate,
 }
 
-impl Site<'_> {
+impl PassContext<'_> {
     /// An error says why there is no room to be made.
-    pub async fn make_room(&self, master: &Pod) -> Result<()> {
+    pub async fn preempt(&self, master: &Pod) -> Result<()> {
         // The caller tries again, and must not keep its instance from being healed meanwhile.
-        let Ok(_alone) = self.context.making_room.try_lock() else { return Ok(()) };
+        let Ok(_alone) = self.context.preempting.try_lock() else { return Ok(()) };
         let client = &self.context.client;
         let name = master.spec.as_ref().and_then(|spec| spec.node_name.as_ref()).context("it has no node")?;
         let node = call(Api::<Node>::all(client.clone()).get(name)).await?;
@@ -152,9 +152,9 @@ impl Site<'_> {
             neighbour.pod.name_any(),
             master.name_any()
         );
-        self.tell(EventReason::MadeRoom, false, message.clone()).await;
-        let notice = Notice { is_warning: true, reason: EventReason::EvictedForRoom, message };
-        events::publish(self.context, &neighbour.key, neighbour.resource_uid.clone(), notice).await;
+        self.record_event(EventReason::MadeRoom, false, message.clone()).await;
+        let event = InstanceEvent { is_warning: true, reason: EventReason::EvictedForRoom, message };
+        events::publish(self.context, &neighbour.key, neighbour.resource_uid.clone(), event).await;
     }
 }
 

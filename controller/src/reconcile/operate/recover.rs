@@ -21,39 +21,39 @@ use tracing::info;
 
 use crate::k8s::requests::call;
 use crate::plan::event::EventReason;
-use crate::plan::recovery::Step;
-use crate::reconcile::Site;
+use crate::plan::recovery::RecoveryStep;
+use crate::reconcile::PassContext;
 
 const RECORDED_AT_ANNOTATION: &str = "rolecall.dev/last-master-recorded-at";
 
-impl Site<'_> {
-    pub(super) async fn recover(&self, step: &Step) -> Result<()> {
+impl PassContext<'_> {
+    pub(super) async fn recover(&self, step: &RecoveryStep) -> Result<()> {
         let (redis, sentinel) =
-            (|node| self.key.pod(Component::Redis, node), |it| self.key.pod(Component::Sentinel, it));
+            (|server| self.key.pod(Component::Redis, server), |it| self.key.pod(Component::Sentinel, it));
         let (doing, result) = match *step {
-            Step::Record(ref record) => return self.write_record(record).await,
-            Step::Promote { node } => return self.promote(node).await,
-            Step::Follow { node, master } => {
+            RecoveryStep::Record(ref record) => return self.write_record(record).await,
+            RecoveryStep::Promote { server } => return self.promote(server).await,
+            RecoveryStep::Follow { server, master } => {
                 let followed = snapshot::follow(
-                    self.address(Component::Redis, node),
+                    self.address(Component::Redis, server),
                     self.address(Component::Redis, master),
                     self.users,
                 );
-                (format!("make {} follow {}", redis(node), redis(master)), followed.await)
+                (format!("make {} follow {}", redis(server), redis(master)), followed.await)
             }
-            Step::Forget { sentinel: it, ref name } => (
+            RecoveryStep::Forget { sentinel: it, ref name } => (
                 format!("make {} forget its master", sentinel(it)),
                 self.tell_sentinel(it, &[&["SENTINEL", "REMOVE", name]]).await,
             ),
-            Step::Monitor { sentinel: it, master, epoch } => (
+            RecoveryStep::Monitor { sentinel: it, master, epoch } => (
                 format!("make {} monitor {}", sentinel(it), redis(master)),
                 self.monitor(it, &["PING"], master, epoch).await,
             ),
-            Step::Tune { sentinel: it } => (
+            RecoveryStep::Tune { sentinel: it } => (
                 format!("apply the settings to {}", sentinel(it)),
                 self.tell_sentinel(it, &[&words(&self.tuning())]).await,
             ),
-            Step::Reset { sentinel: it, master, epoch } => {
+            RecoveryStep::Reset { sentinel: it, master, epoch } => {
                 (format!("clear removed members from {}", sentinel(it)), self.reset(it, master, epoch).await)
             }
         };
@@ -79,16 +79,16 @@ impl Site<'_> {
         call(api.patch_metadata(&self.key.internal_secret(), &PatchParams::default(), &patch)).await.map(drop)
     }
 
-    async fn promote(&self, node: usize) -> Result<()> {
-        let pod = self.key.pod(Component::Redis, node);
-        let promoted = self.tell_redis(node, &[&["REPLICAOF", "NO", "ONE"]]).await;
+    async fn promote(&self, server: usize) -> Result<()> {
+        let pod = self.key.pod(Component::Redis, server);
+        let promoted = self.tell_redis(server, &[&["REPLICAOF", "NO", "ONE"]]).await;
         promoted.with_context(|| format!("promote {pod}"))?;
         let why = if self.objects.record(self.key).is_none_or(|it| it.ordinal.is_none()) {
             "the instance has had no master"
         } else {
             "Sentinel could not replace the last master"
         };
-        self.tell(EventReason::Promoted, false, format!("Promoted {pod}, since {why}")).await;
+        self.record_event(EventReason::Promoted, false, format!("Promoted {pod}, since {why}")).await;
         Ok(())
     }
 

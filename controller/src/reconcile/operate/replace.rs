@@ -13,29 +13,27 @@ use serde_json::{Value, json};
 
 use crate::k8s::requests::{Stale, call};
 use crate::plan::event::EventReason;
-use crate::plan::replacement::{ANNOTATION, Phase, Replacement};
-use crate::reconcile::Site;
+use crate::plan::replacement::{ANNOTATION, Replacement, ReplacementPhase};
+use crate::reconcile::PassContext;
 
-pub(super) struct Replacer<'a> {
-    pub site: Site<'a>,
+pub(super) struct ReplaceStage<'a> {
+    pub cx: PassContext<'a>,
     pub snapshot: &'a TopologySnapshot,
     pub master: Option<usize>,
     /// Without that, a deleted Service would not be made again.
     pub is_applying: bool,
 }
 
-impl Replacer<'_> {
+impl ReplaceStage<'_> {
     /// One step, if any is due.
     pub async fn serve(&self) -> Result<()> {
-        let running = Replacement::read(self.site.objects.annotation(ANNOTATION))
-            .filter(|it| it.phase == Phase::Running);
-        match (running, self.site.objects.annotation(REPLACE_ANNOTATION)) {
+        let running = Replacement::read(self.cx.objects.annotation(ANNOTATION))
+            .filter(|it| it.phase == ReplacementPhase::Running);
+        match (running, self.cx.objects.annotation(REPLACE_ANNOTATION)) {
             (Some(running), _) if self.is_applying => self.go_on(running).await,
             (None, Some(pod)) => {
                 let begun = match self.is_applying {
-                    true => {
-                        Replacement::begin(self.site.key, pod, self.site.objects, self.snapshot, self.master)
-                    }
+                    true => Replacement::begin(self.cx.key, pod, self.cx.objects, self.snapshot, self.master),
                     false => Err("the spec is not being applied; see the condition Applied".into()),
                 };
                 let refusal = |message| Replacement {
@@ -50,13 +48,15 @@ impl Replacer<'_> {
     }
 
     async fn go_on(&self, running: Replacement) -> Result<()> {
-        let Site { context, key, objects, .. } = self.site;
+        let PassContext { context, key, objects, .. } = self.cx;
         let name = &running.pod;
         let Some((component, ordinal)) =
             key.member(name).filter(|it| Some(*it) != self.master.map(|it| (Component::Redis, it)))
         else {
             let message = format!("{name} has come back, and is the master");
-            return self.record(Replacement { phase: Phase::Refused, message, ..running }, json!({})).await;
+            return self
+                .record(Replacement { phase: ReplacementPhase::Refused, message, ..running }, json!({}))
+                .await;
         };
         if let Some(address) = running.address {
             let service = objects.services.get(&key.member_service(component, ordinal));
@@ -90,21 +90,21 @@ impl Replacer<'_> {
                 .await,
         )?;
         let message = format!("{name} is fenced and deleted with its data, and a new pod takes its place");
-        self.record(Replacement { phase: Phase::Succeeded, message, ..running }, json!({})).await
+        self.record(Replacement { phase: ReplacementPhase::Succeeded, message, ..running }, json!({})).await
     }
 
     /// A compare-and-swap, so that a request is taken once.
     async fn record(&self, replacement: Replacement, mut annotations: Value) -> Result<()> {
-        let Some(resource) = self.site.objects.resource() else { return Ok(()) };
+        let Some(resource) = self.cx.objects.resource() else { return Ok(()) };
         annotations[ANNOTATION] = json!(replacement).to_string().into();
         let patch =
             json!({"metadata": {"resourceVersion": resource.resource_version(), "annotations": annotations}});
-        let api = self.site.context.resources(Some(&self.site.key.namespace));
-        call(api.patch_metadata(&self.site.key.name, &PatchParams::default(), &Patch::Merge(patch))).await?;
-        if replacement.phase != Phase::Running {
-            let is_warning = replacement.phase == Phase::Refused;
+        let api = self.cx.context.resources(Some(&self.cx.key.namespace));
+        call(api.patch_metadata(&self.cx.key.name, &PatchParams::default(), &Patch::Merge(patch))).await?;
+        if replacement.phase != ReplacementPhase::Running {
+            let is_warning = replacement.phase == ReplacementPhase::Refused;
             let reason = if is_warning { EventReason::ReplaceRefused } else { EventReason::Replaced };
-            self.site.tell(reason, is_warning, replacement.message).await;
+            self.cx.record_event(reason, is_warning, replacement.message).await;
         }
         Ok(())
     }

@@ -13,87 +13,92 @@ use serde_json::{Value, json};
 
 use crate::k8s::requests::{Refused, Stale, call};
 use crate::plan::event::EventReason;
-use crate::plan::resize::{ATTEMPT_ANNOTATION, Attempt, Delay, SIZES_ANNOTATION, Step};
-use crate::plan::rollout::Resize;
-use crate::reconcile::Site;
+use crate::plan::resize::{ATTEMPT_ANNOTATION, ResizeAttempt, ResizeDelay, ResizeStep, SIZES_ANNOTATION};
+use crate::plan::rollout::PodResize;
+use crate::reconcile::PassContext;
 
 /// For what failed, and between looks for room.
 const RETRY: Duration = Duration::from_secs(5);
 const FORBIDDEN: u16 = 403;
 
 #[derive(Default)]
-pub struct Resizer {
+pub struct ResizeStage {
     /// Why a step was refused, and when.
     failure: Option<(String, Instant)>,
     /// Why there was no room to be made, if so, and when we looked.
     room: Option<(Option<String>, Instant)>,
 }
 
-impl Resizer {
+impl ResizeStage {
     pub fn failure(&self) -> Option<String> {
         Some(self.failure.as_ref()?.0.clone())
     }
 
-    pub fn why_no_room(&self) -> Option<String> {
+    pub fn preemption_failure(&self) -> Option<String> {
         self.room.as_ref()?.0.clone()
     }
 
-    pub(super) async fn act(&mut self, site: &Site<'_>, resizes: &[Resize], master: Option<usize>) {
+    pub(super) async fn act(&mut self, cx: &PassContext<'_>, resizes: &[PodResize], master: Option<usize>) {
         // Only a request is held back, so that an edit still takes effect at once.
         let is_held = self.failure.as_ref().is_some_and(|(_, at)| at.elapsed() < RETRY)
-            && resizes.iter().all(|it| !matches!(it.step, Step::Record(_)))
-            && resizes.iter().any(|it| matches!(it.step, Step::Request(_) | Step::Finish));
+            && resizes.iter().all(|it| !matches!(it.step, ResizeStep::Record(_)))
+            && resizes.iter().any(|it| matches!(it.step, ResizeStep::Request(_) | ResizeStep::Finish));
         if !is_held {
-            let results = join_all(resizes.iter().map(|resize| site.take(resize))).await;
+            let results = join_all(resizes.iter().map(|resize| cx.take(resize))).await;
             let error = results.into_iter().filter_map(Result::err).find(|error| !error.is::<Stale>());
             self.failure = error.map(|error| (format!("{error:#}"), Instant::now()));
         }
-        let master = master.map(|ordinal| site.key.pod(Component::Redis, ordinal));
-        let is_deferred = |it: &&Resize| matches!(it.step, Step::Wait(_, Delay::Deferred(_)));
+        let master = master.map(|ordinal| cx.key.pod(Component::Redis, ordinal));
+        let is_deferred = |it: &&PodResize| matches!(it.step, ResizeStep::Wait(_, ResizeDelay::Deferred(_)));
         let deferred = resizes.iter().filter(is_deferred).find(|it| it.pod.metadata.name == master);
-        match deferred.filter(|_| site.context.options.evicts_neighbours) {
+        match deferred.filter(|_| cx.context.options.evicts_neighbours) {
             None => self.room = None,
             Some(_) if self.room.as_ref().is_some_and(|(_, at)| at.elapsed() < RETRY) => {}
             Some(resize) => {
-                let error = site.make_room(&resize.pod).await.err();
+                let error = cx.preempt(&resize.pod).await.err();
                 self.room = Some((error.map(|error| format!("{error:#}")), Instant::now()));
             }
         }
     }
 }
 
-impl Site<'_> {
-    async fn take(&self, Resize { pod, step, mark, revision_hash }: &Resize) -> Result<()> {
+impl PassContext<'_> {
+    async fn take(&self, PodResize { pod, step, mark, revision_hash }: &PodResize) -> Result<()> {
         match step {
-            Step::Record(attempt) => self.record_attempt(pod, attempt).await,
-            Step::Request(attempt) => self.request_resize(pod, attempt.clone()).await,
-            Step::Finish => {
+            ResizeStep::Record(attempt) => self.record_attempt(pod, attempt).await,
+            ResizeStep::Request(attempt) => self.request_resize(pod, attempt.clone()).await,
+            ResizeStep::Finish => {
                 let annotations = json!({ATTEMPT_ANNOTATION: null, SIZES_ANNOTATION: mark});
                 self.patch_pod(
                     pod,
                     json!({"annotations": annotations, "labels": {REVISION_HASH_LABEL: revision_hash}}),
                 )
                 .await?;
-                self.tell(EventReason::Resized, false, format!("{} has its new resources", pod.name_any()))
-                    .await;
+                self.record_event(
+                    EventReason::Resized,
+                    false,
+                    format!("{} has its new resources", pod.name_any()),
+                )
+                .await;
                 Ok(())
             }
-            Step::Refuse | Step::Wait(..) | Step::RollOut => Ok(()),
+            ResizeStep::Refuse | ResizeStep::Wait(..) | ResizeStep::RollOut => Ok(()),
         }
     }
 
-    async fn request_resize(&self, pod: &Pod, attempt: Attempt) -> Result<()> {
+    async fn request_resize(&self, pod: &Pod, attempt: ResizeAttempt) -> Result<()> {
         let (api, name) = (self.context.api::<Pod>(self.key), pod.name_any());
         let patch = json!({"metadata": {"resourceVersion": pod.resource_version()}, "spec": {"containers": attempt.to.as_containers()}});
-        let error =
-            match call(api.patch_resize(&name, &PatchParams::default(), &Patch::Strategic(patch))).await {
-                Ok(pod) => {
-                    return self
-                        .record_attempt(&pod, &Attempt { accepted_at: Some(Timestamp::now()), ..attempt })
-                        .await;
-                }
-                Err(error) => error,
-            };
+        let error = match call(api.patch_resize(&name, &PatchParams::default(), &Patch::Strategic(patch)))
+            .await
+        {
+            Ok(pod) => {
+                return self
+                    .record_attempt(&pod, &ResizeAttempt { accepted_at: Some(Timestamp::now()), ..attempt })
+                    .await;
+            }
+            Err(error) => error,
+        };
         match why_impossible(Refused::code(&error), &error.to_string()) {
             Some(why) => self.record_attempt(pod, &attempt.abandon(why)).await,
             None if Refused::code(&error) == Some(FORBIDDEN) && error.to_string().contains("pods/resize") => {
@@ -105,12 +110,12 @@ impl Site<'_> {
         }
     }
 
-    async fn record_attempt(&self, pod: &Pod, attempt: &Attempt) -> Result<()> {
+    async fn record_attempt(&self, pod: &Pod, attempt: &ResizeAttempt) -> Result<()> {
         let name = pod.name_any();
         self.patch_pod(pod, json!({"annotations": {ATTEMPT_ANNOTATION: json!(attempt).to_string()}})).await?;
         match (&attempt.abandoned, attempt.accepted_at) {
             (Some(why), _) => {
-                self.tell(
+                self.record_event(
                     EventReason::ResizeAbandoned,
                     true,
                     format!("{name} needs a restart instead: {why}"),
@@ -118,7 +123,8 @@ impl Site<'_> {
                 .await
             }
             (None, None) => {
-                self.tell(EventReason::ResizeStarted, false, format!("Resizing {name} in place")).await
+                self.record_event(EventReason::ResizeStarted, false, format!("Resizing {name} in place"))
+                    .await
             }
             (None, Some(_)) => {}
         }

@@ -11,20 +11,20 @@ use rolecall_api::names::{Component, INSTANCE_LABEL};
 
 use crate::k8s::requests::{Stale, call};
 use crate::plan::event::EventReason;
-use crate::plan::rollout::Roller;
-use crate::reconcile::Site;
+use crate::plan::rollout::RolloutPacer;
+use crate::reconcile::PassContext;
 
-impl Site<'_> {
-    pub(super) async fn restart(&self, roller: &mut Roller, component: Component, ordinal: usize) {
-        let result = self.delete_outdated(roller, &self.key.pod(component, ordinal)).await;
+impl PassContext<'_> {
+    pub(super) async fn restart(&self, pacer: &mut RolloutPacer, component: Component, ordinal: usize) {
+        let result = self.delete_outdated(pacer, &self.key.pod(component, ordinal)).await;
         let error = result.err().filter(|error| !error.is::<Stale>());
-        roller.conclude(error.map(|error| format!("{error:#}")), Instant::now());
+        pacer.conclude(error.map(|error| format!("{error:#}")), Instant::now());
     }
 
-    async fn delete_outdated(&self, roller: &mut Roller, name: &str) -> Result<()> {
-        let Site { context, key, objects, .. } = *self;
+    async fn delete_outdated(&self, pacer: &mut RolloutPacer, name: &str) -> Result<()> {
+        let PassContext { context, key, objects, .. } = *self;
         let (api, uid) = (context.api::<Pod>(key), objects.pods.get(name).and_then(|pod| pod.uid()));
-        roller.vet_restart(name, &uid)?;
+        pacer.check_restart(name, &uid)?;
         // The cache may not show yet that another pod is leaving.
         let ours = ListParams::default().labels(&format!("{INSTANCE_LABEL}={}", key.name));
         let life = |it: &ObjectMeta| (it.name.clone(), (it.uid.clone(), it.deletion_timestamp.is_some()));
@@ -36,8 +36,8 @@ impl Site<'_> {
         let params =
             DeleteParams::default().preconditions(Preconditions { uid: uid.clone(), resource_version: None });
         call(api.delete(name, &params)).await.with_context(|| format!("cannot delete {name}"))?;
-        roller.note_restart(name, uid);
-        self.tell(
+        pacer.note_restart(name, uid);
+        self.record_event(
             EventReason::Restarting,
             false,
             format!("Restarting {name}, which runs an earlier pod template"),

@@ -32,10 +32,10 @@ use crate::k8s::requests::call;
 use crate::k8s::supervise::ErrorLog;
 use crate::plan::event::EventReason;
 use crate::plan::pass::PassInput;
-use crate::reconcile::{Context, Site};
+use crate::reconcile::{Context, PassContext};
 
 const WRITE_ATTEMPTS: usize = 5;
-const LONGEST_ID: usize = 64;
+const MAX_ID_LENGTH: usize = 64;
 
 #[derive(Default)]
 pub(super) struct SwitchoverTask(watch::Sender<DriverState>);
@@ -71,23 +71,23 @@ impl SwitchoverTask {
                 let _ = states.changed().await;
                 continue;
             };
-            let (site, mut status) =
-                (Site::new(context, &job.input, &job.users), job.record.clone().unwrap_or_default());
-            status.from = job.master.map(|ordinal| site.key.pod(Component::Redis, ordinal));
-            let (result, failure) = match site.request(&job.target, job.master) {
-                Ok(request) => (site.run(&request, &mut status).await, None),
+            let (cx, mut status) =
+                (PassContext::new(context, &job.input, &job.users), job.record.clone().unwrap_or_default());
+            status.from = job.master.map(|ordinal| cx.key.pod(Component::Redis, ordinal));
+            let (result, failure) = match cx.request(&job.target, job.master) {
+                Ok(request) => (cx.run(&request, &mut status).await, None),
                 Err(why) => (Err(SwitchoverError::Refused(why.clone())), Some(why)),
             };
             self.0.send_replace(DriverState::Reporting);
             status.phase = SwitchoverStatus::phase_after(&result).into();
-            status.message = result.err().map(|failure| site.in_our_terms(&failure.to_string()));
+            status.message = result.err().map(|failure| cx.in_our_terms(&failure.to_string()));
             if job.record.is_some() {
-                errors.about("run the switchover", site.record_outcome(&status).await).await;
+                errors.about("run the switchover", cx.record_outcome(&status).await).await;
                 self.0.send_replace(DriverState::Idle);
             } else {
                 // The rollout reports a failure itself.
                 if status.message.is_none() {
-                    site.announce(&status).await;
+                    cx.announce(&status).await;
                 }
                 self.0.send_replace(DriverState::HandedOver { failure: failure.or(status.message) });
             }
@@ -115,30 +115,30 @@ impl SwitchoverTask {
         users: &Users,
         master: Option<usize>,
     ) -> Result<()> {
-        let site = Site::new(context, input, users);
-        let Some(resource) = site.objects.resource() else { return Ok(()) };
+        let cx = PassContext::new(context, input, users);
+        let Some(resource) = cx.objects.resource() else { return Ok(()) };
         let Some(target) = resource.annotations().get(SWITCHOVER_ANNOTATION).cloned() else {
-            return site.close_abandoned(resource).await;
+            return cx.close_abandoned(resource).await;
         };
         let id = match resource.annotations().get(SWITCHOVER_ID_ANNOTATION) {
-            Some(id) => id.chars().take(LONGEST_ID).collect(),
+            Some(id) => id.chars().take(MAX_ID_LENGTH).collect(),
             None => random_password()?.chars().take(8).collect(),
         };
         let status = SwitchoverStatus {
             id,
             phase: SwitchoverStatus::RUNNING.into(),
             started_at: Timestamp::now().strftime("%FT%TZ").to_string(),
-            from: master.map(|ordinal| site.key.pod(Component::Redis, ordinal)),
+            from: master.map(|ordinal| cx.key.pod(Component::Redis, ordinal)),
             ..SwitchoverStatus::default()
         };
         // A manifest that is applied again brings its annotations back.
         let latest = RedisFailoverStatus::of(resource).switchover;
         if latest.is_some_and(|latest| latest.id == status.id && latest.phase != SwitchoverStatus::RUNNING) {
-            return site.remove_request(resource.resource_version()).await;
+            return cx.remove_request(resource.resource_version()).await;
         }
         // Each write is a compare-and-swap, so of two leaders only one takes the request.
-        let recorded = site.record(&status, resource.resource_version()).await?;
-        site.remove_request(recorded.resource_version()).await?;
+        let recorded = cx.record(&status, resource.resource_version()).await?;
+        cx.remove_request(recorded.resource_version()).await?;
         self.start(SwitchoverJob {
             input: input.clone(),
             users: users.clone(),
@@ -154,7 +154,7 @@ impl SwitchoverTask {
     }
 }
 
-impl Site<'_> {
+impl PassContext<'_> {
     async fn record_outcome(&self, status: &SwitchoverStatus) -> Result<()> {
         let mut written = Err(anyhow!("not written"));
         for _ in 0..WRITE_ATTEMPTS {
@@ -263,6 +263,6 @@ impl Site<'_> {
             SwitchoverStatus::REFUSED => EventReason::SwitchoverRefused,
             _ => EventReason::SwitchoverInterrupted,
         };
-        self.tell(reason, status.message.is_some() || status.has_closed_clients(), message).await;
+        self.record_event(reason, status.message.is_some() || status.has_closed_clients(), message).await;
     }
 }

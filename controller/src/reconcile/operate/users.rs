@@ -17,7 +17,7 @@ use tracing::warn;
 const REPLICA_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Admitted {
+pub struct UserUpdates {
     /// By run id, this holds what each server was given and what it refused.
     servers: BTreeMap<String, (Accounts, Option<String>)>,
     /// By ordinal, this holds what each server was last given. It covers those that miss a snapshot.
@@ -26,7 +26,7 @@ pub struct Admitted {
     waiting_since: Option<Instant>,
 }
 
-impl Admitted {
+impl UserUpdates {
     /// Gives a refusal, if there is one. The addresses are those of the Redis pods, by ordinal.
     pub(super) async fn update(
         &mut self,
@@ -39,17 +39,17 @@ impl Admitted {
         let (mut earlier, accounts) = (std::mem::take(&mut self.servers), &users.accounts);
         let waiting_since = self.waiting_since.take();
         let mut nodes: Vec<_> = snapshot.answering().collect();
-        nodes.sort_by_key(|(_, node)| node.claims_master());
+        nodes.sort_by_key(|(_, info)| info.claims_master());
         let mut lagging = (0..snapshot.servers.len()).find(|ordinal| {
             snapshot.server(*ordinal).is_none()
                 && self.last_given.get(ordinal) != Some(accounts)
-                && snapshot.views().any(|(_, watch)| watch.could_promote(addresses[*ordinal]))
+                && snapshot.views().any(|(_, view)| view.could_promote(addresses[*ordinal]))
         });
-        for (ordinal, node) in nodes {
-            let (run_id, pod) = (node.run_id.to_string(), key.pod(Component::Redis, ordinal));
+        for (ordinal, info) in nodes {
+            let (run_id, pod) = (info.run_id.to_string(), key.pod(Component::Redis, ordinal));
             let before = earlier.remove(&run_id);
             if before.as_ref().is_none_or(|(given, _)| given != accounts) {
-                let waits_for = lagging.filter(|_| node.claims_master());
+                let waits_for = lagging.filter(|_| info.claims_master());
                 let is_held = waits_for.is_some()
                     && now < *self.waiting_since.insert(waiting_since.unwrap_or(now)) + REPLICA_TIMEOUT;
                 if !is_held {
@@ -104,18 +104,18 @@ mod real_server_tests {
             snapshot::ask_server(addresses[0], &users).await,
             snapshot::ask_server(addresses[1], &users).await,
         ];
-        let watch = ManagedView {
+        let view = ManagedView {
             replicas: vec![SentinelEntry { promotable: true, ..SentinelEntry::at(replica.address) }],
             ..ManagedView::of(master.address, 1)
         };
         let whole = TopologySnapshot {
             servers: nodes,
-            sentinels: vec![Ok(SentinelState { view: Some(watch), other_names: Vec::new() })],
+            sentinels: vec![Ok(SentinelState { view: Some(view), other_names: Vec::new() })],
         };
         let mut missed = whole.clone();
         missed.servers[1] = Err(RedisError::Silent);
 
-        let (mut admitted, started) = (Admitted::default(), Instant::now());
+        let (mut admitted, started) = (UserUpdates::default(), Instant::now());
         let mut who_takes = async |password: &str, snapshot: &TopologySnapshot, seconds| {
             let named = [("app".into(), Account { hash: sha256(password), ..Account::default() })].into();
             let users = users.with(Accounts { named, ..Accounts::default() }, None);

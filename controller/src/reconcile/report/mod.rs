@@ -20,11 +20,11 @@ use super::{Context, events};
 use crate::k8s::requests::call;
 use crate::k8s::supervise::ErrorLog;
 use crate::k8s::ticker::{Changes, Ticker};
-use crate::plan::event::{EventReason, Notice};
+use crate::plan::event::{EventReason, InstanceEvent};
 use crate::plan::objects::Objects;
 use crate::plan::outcomes::{Applied, Assessment};
 use crate::plan::status::history::PodLog;
-use crate::plan::status::{Findings, annotations, transitions};
+use crate::plan::status::{StatusInput, annotations, transitions};
 use crate::plan::{status, stored};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -33,7 +33,7 @@ const CACHE_LAG: Duration = Duration::from_secs(2);
 /// If a release is still running this long after it was marked as uninstalled, the uninstall has failed.
 const UNINSTALL_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub async fn keep(
+pub async fn run(
     context: &Context,
     key: &Key,
     objects: watch::Receiver<Objects>,
@@ -44,7 +44,7 @@ pub async fn keep(
     let pod_log = watch::Sender::new(PodLog::default());
     tokio::join!(
         note_passing_states(context, key, objects.clone(), &pod_log),
-        keep_status(context, key, &pod_log, objects, changes, applied, assessed),
+        write_status_changes(context, key, &pod_log, objects, changes, applied, assessed),
     );
 }
 
@@ -71,7 +71,7 @@ async fn note_passing_states(
                 context,
                 key,
                 uid,
-                Notice { is_warning: true, reason: EventReason::PromoteRefused, message },
+                InstanceEvent { is_warning: true, reason: EventReason::PromoteRefused, message },
             )
             .await;
         }
@@ -82,7 +82,7 @@ async fn note_passing_states(
     }
 }
 
-async fn keep_status(
+async fn write_status_changes(
     context: &Context,
     key: &Key,
     pod_log: &watch::Sender<PodLog>,
@@ -123,7 +123,7 @@ async fn keep_status(
         has_been_ready |= before.is_true(ConditionType::Ready) || !before.master_changes.is_empty();
         pod_log.send_modify(|log| log.observe(&now.pods, Timestamp::now()));
         let pods = pod_log.borrow().clone();
-        let findings = Findings {
+        let input = StatusInput {
             key,
             applied: &applied,
             assessment: assessment.as_deref(),
@@ -136,13 +136,15 @@ async fn keep_status(
             pod_log: &pods,
             earlier_renewal: context.earlier_renewal.get().copied(),
         };
-        let after = status::describe(&findings, &before, Timestamp::now());
+        let after = status::describe(&input, &before, Timestamp::now());
         if after == before {
             differs_since = None;
             continue;
         }
         ticker.mark_active();
-        if differs_since.get_or_insert_with(Instant::now).elapsed() < transitions::patience(&before, &after) {
+        if differs_since.get_or_insert_with(Instant::now).elapsed()
+            < transitions::write_delay(&before, &after)
+        {
             continue;
         }
         if let Some(kept) =
@@ -151,8 +153,8 @@ async fn keep_status(
             differs_since = None;
             let is_new = !has_been_ready
                 && resource.creation_timestamp().is_some_and(|it| Timestamp::now() < it.0 + FIRST_START);
-            for notice in transitions::notices(&before, &after, is_new) {
-                events::publish(context, key, resource.uid(), notice).await;
+            for event in transitions::events_between(&before, &after, is_new) {
+                events::publish(context, key, resource.uid(), event).await;
             }
             written = Some((after, kept));
             let has_moved =

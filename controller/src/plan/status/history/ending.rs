@@ -15,7 +15,7 @@ use crate::plan::pod_state;
 const CLOCK_SLACK: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum ProcessEnd {
     /// Its pod is being deleted, and it may still run.
     Stopping,
     /// It shut down by itself, so it saved whatever its settings ask for.
@@ -59,7 +59,7 @@ impl PodLog {
     }
 
     /// Says what became of the process that ran in that pod at `last_seen`.
-    pub fn ending(&self, name: &str, last_seen: Timestamp, now: Timestamp) -> Option<Ending> {
+    pub fn ending(&self, name: &str, last_seen: Timestamp, now: Timestamp) -> Option<ProcessEnd> {
         let deleted = self.deleted.get(name).filter(|it| it.at >= last_seen);
         let pod = deleted.map(|it| &it.pod).or(self.live.get(name).map(|(pod, _)| pod))?;
         let status = pod_state::server_status(pod, Component::Redis)?;
@@ -69,22 +69,22 @@ impl PodLog {
             exits.find(|it| it.finished_at.as_ref().is_none_or(|at| at.0 + CLOCK_SLACK >= last_seen))
         {
             return match (exit.reason.as_deref(), exit.exit_code) {
-                (Some("OOMKilled"), _) => Some(Ending::OutOfMemory),
+                (Some("OOMKilled"), _) => Some(ProcessEnd::OutOfMemory),
                 // This is how a container ends whose node has rebooted.
-                (Some("Unknown" | "ContainerStatusUnknown"), _) => Some(Ending::NodeLost),
-                (_, 0) => had_started(exit.started_at.as_ref().map(|it| it.0)).then_some(Ending::Clean),
-                _ => Some(Ending::Crashed),
+                (Some("Unknown" | "ContainerStatusUnknown"), _) => Some(ProcessEnd::NodeLost),
+                (_, 0) => had_started(exit.started_at.as_ref().map(|it| it.0)).then_some(ProcessEnd::Clean),
+                _ => Some(ProcessEnd::Crashed),
             };
         }
         if pod_state::why_lost(pod, false, now.min(deleted.map_or(now, |it| it.at))).is_some() {
-            return Some(Ending::NodeLost);
+            return Some(ProcessEnd::NodeLost);
         }
         // The pod's last status can be missed. A kubelet that removes a pod before the deadline has not killed it.
         let running = status.state.as_ref().and_then(|state| state.running.as_ref());
         let was_running = running.is_some_and(|it| had_started(it.started_at.as_ref().map(|it| it.0)));
         match deleted {
-            Some(deleted) if deleted.was_within_grace && was_running => Some(Ending::Clean),
-            _ => (deleted.is_some() || pod_state::is_terminating(pod)).then_some(Ending::Stopping),
+            Some(deleted) if deleted.was_within_grace && was_running => Some(ProcessEnd::Clean),
+            _ => (deleted.is_some() || pod_state::is_terminating(pod)).then_some(ProcessEnd::Stopping),
         }
     }
 }

@@ -19,7 +19,7 @@ use rolecall_api::resource::{MasterChange, MasterProcess, NodeStatus, RedisFailo
 use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
 use rolecall_proxy::topology::changes::{Change, ServingMaster};
-use verdict::Succession;
+use verdict::MasterTransition;
 
 use crate::plan::objects::Objects;
 
@@ -27,7 +27,7 @@ const MAX_CHANGES: usize = 10;
 /// Kubernetes takes up to a minute to report a lost node, so a vague cause may be corrected for this long.
 const CORRECTION_PERIOD: Duration = Duration::from_secs(300);
 
-pub struct Evidence<'a> {
+pub struct HistoryInput<'a> {
     pub key: &'a Key,
     pub membership: &'a Membership,
     pub topology: &'a Status,
@@ -39,7 +39,7 @@ pub struct Evidence<'a> {
     pub now: Timestamp,
 }
 
-impl Evidence<'_> {
+impl HistoryInput<'_> {
     /// Returns the new `status.masterProcess` and `status.masterChanges`.
     pub fn history(&self, nodes: &[NodeStatus]) -> (Option<MasterProcess>, Vec<MasterChange>) {
         let mut changes = self.before.master_changes.clone();
@@ -60,7 +60,7 @@ impl Evidence<'_> {
         let seen = &self.topology.change_log.changes;
         for change in unrecorded(seen, &record, &master) {
             let Some(to) = self.pod_of(&change.to) else { continue };
-            let succession = Succession {
+            let succession = MasterTransition {
                 old: &record,
                 last_seen: timestamp(change.from.at),
                 last_info: Some(&change.from.info),
@@ -72,7 +72,7 @@ impl Evidence<'_> {
             record = process(&change.to, to);
         }
         if record.run_id != master.info.run_id.to_string() {
-            let succession = Succession {
+            let succession = MasterTransition {
                 old: &record,
                 last_seen: self.last_seen(&record),
                 last_info: None,

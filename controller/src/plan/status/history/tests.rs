@@ -104,7 +104,7 @@ impl Story {
         }
         self.log.record(&topology, at(now).into(), self.in_switchover);
         topology.change_log = self.log.clone();
-        let evidence = Evidence {
+        let evidence = HistoryInput {
             key: &Key::example(),
             membership: &self.membership,
             topology: &topology,

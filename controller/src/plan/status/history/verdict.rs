@@ -10,8 +10,8 @@ use rolecall_api::resource::{MasterChange, MasterProcess, Reason, SwitchoverStat
 use rolecall_proxy::topology::changes::ServingMaster;
 use rolecall_redis::info::ServerInfo;
 
-use super::ending::Ending;
-use super::{Evidence, parse, text, timestamp};
+use super::ending::ProcessEnd;
+use super::{HistoryInput, parse, text, timestamp};
 use crate::plan::pod_state;
 
 /// This covers 2 s of writes that were not synced or replicated, and the 3 s that the status takes to show trouble.
@@ -24,7 +24,7 @@ const RESTART_SPREAD: Duration = Duration::from_secs(10);
 const SECOND: Duration = Duration::from_secs(1);
 const MAX_SWITCHOVER_TIME: Duration = Duration::from_secs(60);
 
-pub struct Succession<'a> {
+pub struct MasterTransition<'a> {
     pub old: &'a MasterProcess,
     pub last_seen: Timestamp,
     /// This is what the old master last said, if this proxy heard it.
@@ -34,8 +34,8 @@ pub struct Succession<'a> {
     pub is_handover: bool,
 }
 
-impl Evidence<'_> {
-    pub(super) fn judge(&self, change: &Succession<'_>) -> MasterChange {
+impl HistoryInput<'_> {
+    pub(super) fn judge(&self, change: &MasterTransition<'_>) -> MasterChange {
         let (at, ending) =
             (timestamp(change.new.at), self.pods.ending(&change.old.pod, change.last_seen, self.now));
         let may_be_lost = !change.is_handover && !self.has_kept_everything(change, ending);
@@ -50,26 +50,26 @@ impl Evidence<'_> {
         }
     }
 
-    fn cause(&self, change: &Succession<'_>, ending: Option<Ending>) -> &'static str {
+    fn cause(&self, change: &MasterTransition<'_>, ending: Option<ProcessEnd>) -> &'static str {
         let is_rolling =
             || self.before.has_reason(Reason::RollingOut) || self.before.has_reason(Reason::Scaling);
         match ending {
             _ if change.is_handover && self.was_requested(change) => "Requested",
-            Some(Ending::Stopping | Ending::Clean) if change.is_handover => "PodDeleted",
+            Some(ProcessEnd::Stopping | ProcessEnd::Clean) if change.is_handover => "PodDeleted",
             _ if change.is_handover && is_rolling() => "Rollout",
             _ if change.is_handover => "Switchover",
-            Some(Ending::OutOfMemory) => "OOMKilled",
+            Some(ProcessEnd::OutOfMemory) => "OOMKilled",
             _ if self.have_all_restarted(change) => "AllPodsRestarted",
             _ if let Some(cause) = ending.and_then(failure) => cause,
             Some(_) if !self.is_pod_older(&change.old.pod, change.last_seen) => "PodDeleted",
-            Some(Ending::Stopping) => "PodDeleted",
+            Some(ProcessEnd::Stopping) => "PodDeleted",
             _ if change.is_same_pod() || ending.is_some() => "Restarted",
             _ if self.is_silent(&change.old.pod) => "Unreachable",
             _ => "Unknown",
         }
     }
 
-    fn was_requested(&self, change: &Succession<'_>) -> bool {
+    fn was_requested(&self, change: &MasterTransition<'_>) -> bool {
         self.before.switchover.as_ref().is_some_and(|it| {
             it.phase != SwitchoverStatus::REFUSED
                 && it.from.as_ref() == Some(&change.old.pod)
@@ -77,7 +77,7 @@ impl Evidence<'_> {
         })
     }
 
-    fn have_all_restarted(&self, change: &Succession<'_>) -> bool {
+    fn have_all_restarted(&self, change: &MasterTransition<'_>) -> bool {
         let mut starts = self.topology.nodes.iter().filter_map(|node| node.info.as_ref()?.usage.started_at);
         self.membership.redis.len() > 1
             && change.has_restarted()
@@ -95,8 +95,8 @@ impl Evidence<'_> {
             .any(|it| Some(it.address) == address && ["silent", "connecting"].contains(&it.contact))
     }
 
-    fn has_kept_everything(&self, change: &Succession<'_>, ending: Option<Ending>) -> bool {
-        let is_clean = ending == Some(Ending::Clean);
+    fn has_kept_everything(&self, change: &MasterTransition<'_>, ending: Option<ProcessEnd>) -> bool {
+        let is_clean = ending == Some(ProcessEnd::Clean);
         if !change.is_same_pod() {
             // Even a master that shuts down cleanly waits for its replicas only for a while.
             return false;
@@ -114,7 +114,7 @@ impl Evidence<'_> {
         }
     }
 
-    fn lost_since(&self, change: &Succession<'_>) -> Timestamp {
+    fn lost_since(&self, change: &MasterTransition<'_>) -> Timestamp {
         let (old, new) = (change.old, &change.new.info);
         let created = self.objects.resource().and_then(|it| it.creation_timestamp()).map(|it| it.0);
         let behind =
@@ -145,7 +145,7 @@ impl Evidence<'_> {
     }
 
     /// Whether the new master's data folder was there when the old master last served.
-    fn has_kept_volume(&self, change: &Succession<'_>) -> bool {
+    fn has_kept_volume(&self, change: &MasterTransition<'_>) -> bool {
         let claim = self.objects.pods.get(change.new_pod).and_then(|pod| pod_state::claims(pod).next());
         match claim {
             Some(claim) => {
@@ -165,7 +165,7 @@ impl Evidence<'_> {
     }
 }
 
-impl Succession<'_> {
+impl MasterTransition<'_> {
     fn is_same_pod(&self) -> bool {
         self.old.pod == self.new_pod
     }
@@ -180,12 +180,12 @@ impl Succession<'_> {
     }
 }
 
-pub fn failure(ending: Ending) -> Option<&'static str> {
+pub fn failure(ending: ProcessEnd) -> Option<&'static str> {
     match ending {
-        Ending::OutOfMemory => Some("OOMKilled"),
-        Ending::Crashed => Some("Crashed"),
-        Ending::NodeLost => Some("NodeLost"),
-        Ending::Stopping | Ending::Clean => None,
+        ProcessEnd::OutOfMemory => Some("OOMKilled"),
+        ProcessEnd::Crashed => Some("Crashed"),
+        ProcessEnd::NodeLost => Some("NodeLost"),
+        ProcessEnd::Stopping | ProcessEnd::Clean => None,
     }
 }
 
