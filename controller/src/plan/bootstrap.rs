@@ -1,36 +1,36 @@
-//! An instance that begins as a copy of an outside master, and when it may take over. Pure.
+//! Decides when an instance that began as a copy of an external master may cut over, and to which pod.
 
 use rolecall_api::stored::external_master::ExternalMaster;
 use rolecall_redis::info::{History, ServerInfo};
 use rolecall_redis::reply::ErrorCode;
 use rolecall_servers::snapshot::TopologySnapshot;
 
-/// What the outside master says of itself.
+/// The external master said this of itself.
 pub struct ExternalMasterState {
-    /// It is read after a write was tried, unless a person has chosen a pod.
+    /// The history is read after a write was tried, unless a person has chosen a pod.
     pub history: History,
-    /// What it answered to that, if it was an error.
+    /// This is its answer to that write, if the answer was an error.
     pub refusal: Option<String>,
 }
 
-/// How far the outside master was when its writes stopped. Keys that expire take it further, so a
-/// pod that had to match the latest sighting might never.
+/// Remembers how far the external master was when its writes stopped. Keys that expire take it further, so a
+/// pod might never match its latest offset.
 #[derive(Default)]
 pub struct CutOver(Option<History>);
 
-/// Why the instance has no master of its own.
+/// Says why the instance has no master of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BootstrapWait {
     Copying,
-    /// It cannot, and why.
+    /// The pods cannot copy the external master, for this reason.
     Stuck(String),
     TakesWrites,
     CatchingUp,
-    /// Nothing shows that we have all its writes, and why.
+    /// Nothing shows that a pod has all the external master's writes, for this reason.
     Unproved(String),
 }
 
-/// Says what to do if a pod has skipped commands of the outside master.
+/// Says what to do if a pod has skipped commands of the external master.
 pub fn why_incomplete(snapshot: &TopologySnapshot) -> Option<String> {
     snapshot.answering().any(|(_, server)| server.may_lack_keys()).then(|| {
         "the pods cannot run some commands of the outside master, so their copy lacks keys. Their logs name \
@@ -40,7 +40,7 @@ pub fn why_incomplete(snapshot: &TopologySnapshot) -> Option<String> {
 }
 
 impl CutOver {
-    /// The pod to promote. A person's choice does without the external master's later writes: its writers have
+    /// Returns the pod to promote. A person's choice does without the external master's later writes: its writers have
     /// stopped, it is gone, or the instance is to be a clone.
     pub fn candidate(
         &mut self,
@@ -84,7 +84,7 @@ impl CutOver {
     }
 }
 
-/// Whether that pod has a whole copy, and keeps it up to date.
+/// Says whether that pod has a whole copy, and keeps it up to date.
 fn is_copied_by(external_master: &ExternalMaster, server: &ServerInfo) -> bool {
     external_master.is_linked_to(server) && server.is_in_sync() && server.priority > 0
 }

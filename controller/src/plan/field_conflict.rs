@@ -1,4 +1,7 @@
-//! When to stop restoring an object that something else keeps rewriting. Pure.
+//! Decides when to stop restoring an object that another field manager keeps rewriting.
+//!
+//! The third rewrite within an hour starts a backoff, during which we leave the object alone. The backoff ends once the
+//! other writer has been quiet for long enough, or when a person changes the spec.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -8,13 +11,13 @@ use rolecall_api::names::FIELD_MANAGER;
 
 const MAX_REWRITES: usize = 3;
 const WINDOW: Duration = Duration::from_secs(3600);
-/// It doubles each time, since the other writer may be quiet only because we are.
+/// The backoff doubles each time, since the other writer may be quiet only because we are.
 const FIRST_BACKOFF: Duration = Duration::from_secs(900);
 const MAX_NAMES: usize = 3;
 
 #[derive(Default)]
 pub struct FieldConflict {
-    /// The latest first.
+    /// The latest rewrite comes first.
     rewritten_at: Vec<Instant>,
     writers: BTreeSet<String>,
     is_backing_off: bool,
@@ -23,7 +26,7 @@ pub struct FieldConflict {
 
 impl FieldConflict {
     pub fn note_rewrite(&mut self, live: &ObjectMeta, now: Instant) {
-        // After a truce, one is enough.
+        // After a backoff, one rewrite is enough to start the next.
         self.rewritten_at.retain(|at| self.backoffs > 0 || now.duration_since(*at) < WINDOW);
         self.rewritten_at.insert(0, now);
         self.rewritten_at.truncate(MAX_REWRITES);
@@ -33,7 +36,7 @@ impl FieldConflict {
         self.is_backing_off |= self.rewritten_at.len() == MAX_REWRITES;
     }
 
-    /// Ends a truce once the other writer has been quiet for long enough.
+    /// Ends a backoff once the other writer has been quiet for long enough.
     pub fn review(&mut self, now: Instant) {
         let quiet_for = self.rewritten_at.first().map_or(Duration::ZERO, |at| now.duration_since(*at));
         if self.is_backing_off && quiet_for > FIRST_BACKOFF * (1 << self.backoffs.min(8)) {
@@ -41,12 +44,12 @@ impl FieldConflict {
         }
     }
 
-    /// A person wants it written again. If the other writer is still there, its next rewrite shows that.
+    /// A person wants the object written again. If the other writer is still there, its next rewrite shows that.
     pub fn resume(&mut self) {
         (self.is_backing_off, self.backoffs) = (false, 0);
     }
 
-    /// Who it is, while we yield.
+    /// Describes the other writer for as long as we back off.
     pub fn other_writer(&self) -> Option<String> {
         let names: Vec<_> = self.writers.iter().map(|name| format!("{name:?}")).collect();
         self.is_backing_off.then(|| match names.is_empty() {

@@ -1,7 +1,17 @@
-//! The controller's decisions, as pure functions. Nothing here sends a request or reads a clock.
+//! The controller's decisions, as pure functions. Nothing here sends a request, or imports another part of the
+//! controller.
 //!
-//! Each plan reads an instance's [`objects`] and what its servers said, and returns the next steps. The stages in
+//! Each module reads an instance's [`objects`] and what its servers said, and returns the next steps. The loops in
 //! `reconcile` carry those steps out.
+//!
+//! | For the loop | Modules |
+//! |---|---|
+//! | `apply` | [`render`] makes the objects. [`stored`] and [`field_conflict`] say when to leave them alone |
+//! | `operate` | [`pass`] orders the stages: [`bootstrap`], [`recovery`], [`settings`], [`resize`] with [`preemption`], [`replacement`] and [`rollout`] |
+//! | `report` | [`status`] computes the conditions and the [`event`]s, from the other loops' [`outcomes`] |
+//!
+//! A new status condition goes in [`status`]. A new way for the controller to choose a master goes in [`recovery`], and
+//! a new kind of work on the servers is a stage of [`pass`].
 
 pub mod bootstrap;
 pub mod event;

@@ -20,7 +20,7 @@ use super::pod_state;
 
 pub type Named<K> = BTreeMap<String, Arc<K>>;
 
-/// One instance's objects. Pods and StatefulSets are not whole; see `k8s::trim`.
+/// These are one instance's objects. `k8s::trim` has removed parts of the pods and StatefulSets.
 #[derive(Clone, Default)]
 pub struct Objects {
     pub resources: Named<DynamicObject>,
@@ -44,7 +44,7 @@ impl Objects {
         Self { resources: [(resource.name_any(), resource.into())].into(), ..Self::default() }
     }
 
-    /// One of the resource's.
+    /// Returns an annotation of the resource.
     pub fn annotation(&self, name: &str) -> Option<&str> {
         self.resource()?.annotations().get(name).map(String::as_str)
     }
@@ -77,7 +77,7 @@ impl Objects {
         Users::in_secret(self.secrets.get(&key.internal_secret())?)
     }
 
-    /// Returns `None` if it is damaged.
+    /// Returns `None` if the record is damaged.
     pub fn record(&self, key: &Key) -> Option<Record> {
         let secret = self.secrets.get(&key.internal_secret());
         secret.map_or_else(|| Some(Record::default()), |secret| Record::in_secret(secret))

@@ -1,4 +1,5 @@
-//! What the loops tell each other.
+//! What the `apply` and `operate` loops found in their latest passes. Each reads the other's, and the status reads
+//! both.
 
 use rolecall_api::resource::Reason;
 use rolecall_api::stored::membership::Membership;
@@ -8,26 +9,26 @@ use super::recovery::RecoveryBlocker;
 use super::rollout::{RolloutProgress, Workloads};
 use super::settings::RefusedSettings;
 
-/// The outcome of a pass.
+/// The `apply` loop publishes this after each pass.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Applied {
     pub generation: i64,
-    /// `None` if they are not known to be as the spec says. Then no pod is restarted.
+    /// This is `None` unless the StatefulSets are known to match the spec. No pod is restarted then.
     pub workloads: Option<Workloads>,
-    /// Whether the append-only file is on by our default, and not because the spec asks for it.
+    /// This is true if the AOF is on by our default, and not because the spec asks for it.
     pub has_default_aof: bool,
-    /// A reason and a message.
+    /// This holds the reason and the message for the condition `Applied`.
     pub problem: Option<(Reason, String)>,
 }
 
-/// The outcome of a pass.
+/// The `operate` loop publishes this after each pass that a switchover does not limit.
 #[derive(Clone, Debug)]
 pub struct Assessment {
     pub membership: Membership,
     pub snapshot: TopologySnapshot,
     pub master: Result<usize, RecoveryBlocker>,
     pub refusals: RefusedSettings,
-    /// `None` while no pod may be restarted.
+    /// This is `None` while no pod may be restarted.
     pub progress: Option<RolloutProgress>,
     pub churn: Option<String>,
     pub resize_failure: Option<String>,

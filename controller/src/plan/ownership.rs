@@ -1,4 +1,4 @@
-//! Which release serves an instance. Pure.
+//! Which release serves an instance.
 //!
 //! The annotation `rolecall.dev/release` says which one should, and `rolecall.dev/served-by` which one does. A release
 //! goes on serving until the named one has taken over, so a mistyped name takes nothing down. The named release shows

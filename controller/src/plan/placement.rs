@@ -1,4 +1,4 @@
-//! Notices pods that have ended up together, as when they were made while a node was away. Pure.
+//! Notices pods that have ended up together, as when they were made while a node was away.
 //!
 //! Spreading them is only a preference, and Kubernetes never moves them apart again.
 

@@ -1,4 +1,4 @@
-//! How much memory a running Redis pod can count on, also while it is being resized.
+//! Works out how much memory a running Redis pod can count on, also while it is being resized.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use super::objects::Named;
 use super::pod_state;
 use super::resize::ResizeAttempt;
 
-/// During a resize it is the least of what the pod has, has asked for and is about to ask for.
+/// During a resize, this returns the least of what the pod has, has asked for and is about to ask for.
 pub fn of_pod(pod: &Pod) -> Option<Grant> {
     let container = pod_state::server(pod, Component::Redis)?;
     let all = [Sizes::asked_by(pod), Sizes::given_to(pod)]

@@ -1,4 +1,4 @@
-//! What Kubernetes says of a server's pod. Pure.
+//! Reads what Kubernetes says of a member's pod: whether it is ready, stuck or lost, and why.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodCondition};
 use k8s_openapi::jiff::Timestamp;
 use rolecall_api::names::Component;
 
-/// Longer than a live kubelet or the scheduler takes.
+/// This is longer than a live kubelet or the scheduler takes.
 const OVERDUE: Duration = Duration::from_secs(15);
 
 pub fn server(pod: &Pod, component: Component) -> Option<&Container> {
@@ -17,7 +17,7 @@ pub fn is_terminating(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_some()
 }
 
-/// Past the end of its grace period, as on a dead node.
+/// Says whether the pod is past the end of its grace period, as on a dead node.
 pub fn is_overdue(pod: &Pod, now: Timestamp) -> bool {
     pod.metadata.deletion_timestamp.as_ref().is_some_and(|deadline| now > deadline.0 + OVERDUE)
 }
@@ -26,7 +26,7 @@ pub fn is_ready(pod: &Pod) -> bool {
     condition(pod, "Ready", "True").is_some()
 }
 
-/// The claims that are this pod's alone.
+/// Returns the claims that belong to this pod alone.
 pub fn claims(pod: &Pod) -> impl Iterator<Item = &String> {
     let volumes = pod.spec.iter().flat_map(|spec| &spec.volumes).flatten();
     let names = volumes.filter_map(|volume| Some(&volume.persistent_volume_claim.as_ref()?.claim_name));
@@ -42,7 +42,7 @@ pub fn has_run(pod: &Pod, component: Component) -> bool {
     })
 }
 
-/// Its server has never run, or keeps failing. The end that a reboot gives it is not a failure.
+/// Says whether the pod's server has never run, or keeps failing. The end that a reboot gives it is not a failure.
 pub fn is_stuck(pod: &Pod, component: Component) -> bool {
     let keeps_failing = |status: &ContainerStatus| {
         let mut states = status.state.iter().chain(&status.last_state);
@@ -54,7 +54,7 @@ pub fn is_stuck(pod: &Pod, component: Component) -> bool {
     !has_run(pod, component) || server_status(pod, component).is_some_and(keeps_failing)
 }
 
-/// Why Kubernetes will not bring it back while its node is away. The caller has found it silent.
+/// Says why Kubernetes will not bring the pod back while its node is away. The caller has found it silent.
 pub fn why_lost(pod: &Pod, has_volume: bool, now: Timestamp) -> Option<String> {
     let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
     // Only the kubelet writes the second, so it stays as it was.
@@ -82,7 +82,7 @@ pub fn trouble(pod: &Pod) -> Option<String> {
     }
 }
 
-/// Trouble that does not pass by itself.
+/// Returns trouble that does not pass by itself.
 pub fn fault(pod: &Pod, component: Component) -> Option<String> {
     let passing = ["ContainerCreating", "PodInitializing"];
     let cannot_start = waiting(pod).is_some_and(|(_, reason)| !passing.contains(&reason.as_str()));

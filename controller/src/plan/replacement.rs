@@ -1,4 +1,4 @@
-//! The record of a pod's replacement, and whether one may begin. Pure.
+//! The record of a pod's replacement, and whether one may begin.
 //!
 //! It names each object by uid, so any controller can finish it and none deletes a successor.
 
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::objects::Objects;
 use super::pod_state;
 
-/// On the resource.
+/// This annotation is on the resource.
 pub const ANNOTATION: &str = "rolecall.dev/replacement";
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -24,7 +24,7 @@ pub struct Replacement {
     pub phase: ReplacementPhase,
     pub message: String,
     pub pod_uid: Option<String>,
-    /// A Redis pod's, which it loses.
+    /// A Redis pod loses this address.
     pub address: Option<IpAddr>,
     pub claim_uids: BTreeMap<String, Option<String>>,
 }
@@ -91,7 +91,7 @@ impl Replacement {
     }
 }
 
-/// For a member that does not answer.
+/// Says why Kubernetes will not bring back a member that does not answer.
 pub fn why_lost(key: &Key, component: Component, ordinal: usize, objects: &Objects) -> Option<String> {
     let pod = objects.pod(key, component, ordinal)?;
     let is_bound =

@@ -1,4 +1,4 @@
-//! The settings that a running server should have now. Two of them wait for the master. Pure.
+//! Decides which settings a running server should have now. `maxmemory` and `appendonly` depend on the master's state.
 
 use k8s_openapi::api::core::v1::Container;
 use rolecall_api::memory;
@@ -44,7 +44,7 @@ fn settings(
     replica: Option<&ServerUsage>,
 ) -> (Vec<Setting>, Option<SettingRefusal>) {
     let mut settings = memory::settings(membership, grant, container.args.as_deref().unwrap_or_default());
-    // Logs cannot be ranked against snapshots, so after a crash the master's must not be the lesser kind.
+    // An AOF cannot be ranked against a snapshot, so after a crash the master must not be the one without an AOF.
     if replica.is_some_and(|replica| !replica.has_aof) && (!master.has_aof || master.is_rewriting_aof) {
         settings.retain(|setting| setting.key != "appendonly");
     }
@@ -61,17 +61,17 @@ fn settings(
     (settings, too_small.map(SettingRefusal::DataTooLarge))
 }
 
-/// What the servers would not take.
+/// Lists the settings and the users that the servers would not take.
 #[derive(Clone, Debug, Default)]
 pub struct RefusedSettings {
-    /// By ordinal; `None` for one that has yet to be given its settings.
+    /// These are by ordinal, with `None` for a server that has yet to be given its settings.
     pub redis: Vec<Option<Vec<SettingRefusal>>>,
     pub sentinel: Option<String>,
     pub user: Option<String>,
 }
 
 impl RefusedSettings {
-    /// The same one for as long as it lasts.
+    /// Returns a message about one refusal, and about the same one for as long as it lasts.
     pub fn first(&self, key: &Key) -> Option<String> {
         let describe = |(ordinal, refusals): (usize, &Option<Vec<SettingRefusal>>)| {
             let pod = key.pod(Component::Redis, ordinal);

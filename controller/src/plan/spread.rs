@@ -1,4 +1,4 @@
-//! Decides which pod to delete so that the scheduler spreads its group again. Pure.
+//! Decides which pod to delete so that the scheduler spreads its group again.
 //!
 //! Spreading is only a preference, so pods that were made while a node was away end up together, and Kubernetes
 //! never moves them apart. Deleting one helps only if another node can take it, which this predicts as far as
@@ -12,18 +12,18 @@ use rolecall_api::names::Labels;
 
 use super::pod_state;
 
-/// What matters of a node that is ready and takes new pods.
+/// Describes a node that is ready and takes new pods.
 pub struct OpenNode {
     name: String,
     labels: Labels,
     taints: Vec<Taint>,
 }
 
-/// The nodes that run a group's pods, with how many each has.
+/// Counts a group's pods on each node that runs any.
 #[derive(Default)]
 pub struct Placement<'a>(BTreeMap<&'a str, usize>);
 
-/// What has been tried for one group, since it was last on more nodes than before.
+/// Remembers the nodes that were tried for one group, since the number of its nodes last changed.
 #[derive(Default)]
 pub struct Attempts {
     nodes_used: usize,
@@ -119,7 +119,7 @@ pub fn node_of(pod: &Pod) -> Option<&str> {
     pod.spec.as_ref()?.node_name.as_deref()
 }
 
-/// Whether the group can spare a pod for a moment.
+/// Says whether the group can spare a pod for a moment.
 pub fn is_whole(pods: &[Pod], wanted: usize) -> bool {
     pods.len() == wanted && pods.iter().all(|pod| pod_state::is_ready(pod) && !pod_state::is_terminating(pod))
 }

@@ -1,4 +1,4 @@
-//! Checks that this release can read all that is stored for an instance. Pure.
+//! Checks that this release can read all that is stored for an instance.
 //!
 //! A record that cannot be read must never pass for one that is absent: without the last master's record, for
 //! example, a cold start could promote old data. So the controller changes nothing until a person has looked.
@@ -25,11 +25,11 @@ use crate::plan::resize::{ATTEMPT_ANNOTATION, ResizeAttempt, SIZES_ANNOTATION};
 
 const STOPPED: &str = "Nothing is applied, restarted or healed. Routing and Sentinel go on";
 
-/// A reason and a message. No message quotes a record, which may hold secrets.
+/// An error is a reason and a message. No message quotes a record, which may hold secrets.
 type Checked = Result<(), (Reason, String)>;
 
 struct Object<'a> {
-    /// As kubectl takes it.
+    /// The kind is spelled as kubectl takes it.
     kind: &'static str,
     metadata: &'a ObjectMeta,
 }
@@ -134,7 +134,7 @@ mod tests {
 
     use super::*;
 
-    /// As the first release wrote it.
+    /// The first release wrote the record like this.
     const RECORD: &str =
         r#"{"epoch":3,"followers":[0],"histories":["ab"],"newcomers":[],"ordinal":1,"runId":"c","size":2}"#;
 

@@ -1,4 +1,4 @@
-//! What the controller's tasks share within one proxy pod.
+//! Holds what the controller's tasks share within one proxy pod.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
@@ -19,27 +19,27 @@ use crate::options::ControllerOptions;
 use crate::plan::objects::Objects;
 use crate::plan::rollout::RolloutSlots;
 
-/// What the tasks share.
 pub struct Context {
     pub options: ControllerOptions,
     pub client: Client,
     pub fleet: Arc<Fleet>,
     pub leading: watch::Sender<bool>,
-    /// When the controller's thread last ran.
+    /// The controller's thread last ran at this time.
     pub alive_at: watch::Sender<Instant>,
     pub started_at: Timestamp,
-    /// When the lease had last been renewed as this process started. After every proxy has died, nothing else says
+    /// The lease had last been renewed at this time when this process started. After every proxy has died, nothing else
+    /// says
     /// until when the stored statuses were kept true.
     pub earlier_renewal: OnceLock<Timestamp>,
     pub publisher: Publisher,
-    /// What to tell users while the installed CRD lacks fields of ours.
+    /// This is the message for users while the installed CRD lacks fields of ours.
     pub crd_problem: watch::Sender<Option<String>>,
-    /// Held while evicting for a resize, or two could each take one of an instance's last two replicas.
+    /// This is held while evicting for a resize, or two resizes could each take one of an instance's last two replicas.
     pub preempting: tokio::sync::Mutex<()>,
     pub applying: Throttle,
     pub labelling: Throttle,
     pub slots: Mutex<RolloutSlots>,
-    /// Each instance's objects, for as long as it is served.
+    /// This holds each instance's objects, for as long as it is served.
     pub served: Mutex<BTreeMap<Key, watch::Receiver<Objects>>>,
     pub synced_namespaces: AtomicUsize,
 }

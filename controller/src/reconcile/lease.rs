@@ -30,7 +30,7 @@ struct LeaseCandidate<'a> {
     api: Api<Lease>,
     name: &'a str,
     me: &'a str,
-    /// The version last read, and since when.
+    /// This holds the version that was last read, and since when it has been the same.
     unchanged: Option<(Option<String>, Instant)>,
 }
 

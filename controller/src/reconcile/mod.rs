@@ -1,7 +1,15 @@
-//! What only the holder of the lease does for an instance.
+//! Everything that only the holder of the lease does. The decisions are in `plan`, and this module does the I/O.
 //!
-//! Three loops, none of which waits for another: `apply` makes the objects, `tend` heals Redis and
-//! Sentinel and runs switchovers and rollouts, and `report` writes what both found into the status.
+//! Each instance has three loops, and none waits for another:
+//!
+//! | Loop | Job | Tells the others |
+//! |---|---|---|
+//! | `apply` | Makes the Kubernetes objects match the spec | `Applied` |
+//! | `operate` | Acts on the servers: recovery, settings, resizes, rollouts and switchovers | `Assessment` |
+//! | `report` | Writes what those two found into the status, and records events | |
+//!
+//! The other modules serve the whole release. `lease` elects the leader, `crd_check` notices an outdated CRD, `spread`
+//! moves pods apart, and `not_served` marks the instances when the release goes away.
 
 mod apply;
 mod context;
@@ -24,7 +32,7 @@ use crate::k8s::ticker::Changes;
 use crate::plan::objects::Objects;
 use crate::plan::pass::PassInput;
 
-/// An instance, as one pass of `tend` knows it.
+/// The stages of one `operate` pass act on the instance through this.
 #[derive(Clone, Copy)]
 struct PassContext<'a> {
     context: &'a Context,

@@ -28,11 +28,11 @@ const NODES_IN_A_PAGE: u32 = 100;
 /// Kubernetes supports 5,000 nodes.
 const MAX_PAGES: usize = 50;
 
-/// The Sentinels of one instance, or with no instance, the proxies of this release.
+/// A group is the Sentinels of one instance or, with no instance, the proxies of this release.
 struct SpreadGroup {
     instance: Option<Key>,
     resource_uid: Option<String>,
-    /// The node of each pod.
+    /// This holds the node of each pod.
     nodes: Vec<String>,
     /// Nothing is under way, and nothing is missing.
     is_at_rest: bool,

@@ -1,4 +1,4 @@
-//! What the API server stores, and the leader's copy of it as real objects.
+//! Models what the API server stores, and builds the leader's cache of it from real objects.
 
 use std::sync::{Arc, LazyLock};
 
@@ -27,12 +27,12 @@ pub const LIMITS: [u64; 3] = [80, 200, 400];
 
 #[derive(Clone)]
 pub struct Api {
-    /// Rises with every write.
+    /// This rises with every write.
     pub version: u64,
-    /// The spec, by component.
+    /// This is the spec, by component.
     pub wanted: [Set; 2],
     pub sets: [Set; 2],
-    /// How many Redis pods the membership has.
+    /// The membership lists this many Redis pods.
     pub listed: usize,
     pub record: (Record, u64),
     pub asks_for_switchover: bool,
@@ -59,7 +59,7 @@ pub struct Template {
 pub struct Pod {
     pub uid: u32,
     pub version: u64,
-    /// As its label and annotations have it.
+    /// The pod's label and annotations name this template.
     pub template: Template,
     pub limit: Option<u64>,
     pub attempt: Option<ResizeAttempt>,
@@ -72,7 +72,7 @@ pub struct PodStatus {
     pub has_run: bool,
     pub is_ready: bool,
     pub limit: Option<u64>,
-    /// The limit that the kubelet has not granted, and its reason.
+    /// This is the limit that the kubelet has not granted, with its reason.
     pub pending: Option<(u64, &'static str)>,
 }
 
@@ -126,7 +126,7 @@ impl Api {
         self.change_pod(component, ordinal, |pod| pod.iter_mut().for_each(|pod| pod.is_terminating = true));
     }
 
-    /// Which pods there are, and which of them are leaving.
+    /// Returns which pods exist, and which of them are leaving.
     pub fn lives(&self) -> Vec<(u32, bool)> {
         self.pods.iter().flatten().flatten().map(|pod| (pod.uid, pod.is_terminating)).collect()
     }
@@ -152,7 +152,7 @@ impl Cache {
         cache
     }
 
-    /// A pod's name and uid.
+    /// Returns a pod's name and uid.
     pub fn identity(&self, component: Component, ordinal: usize) -> (String, Option<String>) {
         (
             Key::example().pod(component, ordinal),

@@ -1,4 +1,4 @@
-//! The promises, checked with knowledge that no part of rolecall has.
+//! Checks the promises, with knowledge that no part of rolecall has.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,23 +20,23 @@ const HOLD_TIMEOUT: Time = 15_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Breach {
-    /// To a node that only claims to be master.
+    /// A write went to a server that only claims to be master.
     WriteToAClaimant,
-    /// Through a proxy that has been cut off with a deposed master for longer than down-after.
+    /// A write went through a proxy that has been cut off with a deposed master for longer than down-after.
     DoomedWrite,
     PlannedWorkLostAWrite,
-    /// It lacks writes that every pod once had, or a later master's, and another pod still has them.
+    /// The new master lacks writes that every pod once had, or a later master's, and another pod still has them.
     LesserNodeWon,
     TwoPodsDown,
     RestartedTheMaster,
     /// Recovery acted in full during a switchover, although no server had crashed or stopped.
     MistookASwitchover,
     HandedToAStoppingPod,
-    /// Although the new master, the Sentinels and the switchover's driver were all well.
+    /// Clients waited too long, although the new master, the Sentinels and the switchover's driver were all well.
     HeldTooLong,
     LimitBelowMaxmemory,
     LimitBelowTheData,
-    /// Although nothing crashed, or to demote a master that no person promoted.
+    /// A person had to step in although nothing crashed, or had to demote a master that no person promoted.
     NeededAPerson,
     NeverConverges,
     NeverSilent,
@@ -46,23 +46,23 @@ pub enum Breach {
 #[derive(Default)]
 pub struct Ledger {
     pub breach: Option<Breach>,
-    /// Of each acknowledged write, by its number.
+    /// This holds the term of each acknowledged write, by its number.
     terms: Vec<u32>,
     last_write_at: Time,
-    /// The writes that every pod has had at one time.
+    /// Every pod has had these writes at one time.
     everywhere: Vec<usize>,
-    /// The terms of the masters that a Sentinel has named, by epoch and ordinal.
+    /// These are the terms of the masters that a Sentinel has named, by epoch and ordinal.
     named: BTreeMap<(u64, usize), u32>,
-    /// Those that a leader has seen named, while it could write that down.
+    /// A leader has seen these terms named, while it could write that down.
     pub witnessed: BTreeSet<u32>,
     pub aborted_at: Option<Time>,
-    /// The target of a switchover that nobody has written to yet, and since when.
+    /// This is the target of a switchover that nobody has written to yet, and since when.
     pub awaits_a_write: Option<(usize, Time)>,
     is_excused: bool,
     may_be_ambiguous: bool,
-    /// By ordinal, the process that the leader saw as it last asked for a lower limit.
+    /// By ordinal, this is the process that the leader saw as it last asked for a lower limit.
     seen_at_resize: [Option<RunId>; MAX_PODS],
-    /// When each machine last reached another.
+    /// Each machine last reached another at this time.
     in_touch_at: [Time; MACHINES],
 }
 
@@ -136,7 +136,7 @@ impl World {
         self.ledger.named.entry((epoch, ordinal)).or_insert(server.data.term);
     }
 
-    /// By the Sentinels with the highest epoch, if they agree.
+    /// Returns the term that the Sentinels with the highest epoch name, if they agree.
     pub fn term_named_in(&self, snapshot: &TopologySnapshot) -> Option<u32> {
         let words = || snapshot.views().map(|(_, watch)| (watch.epoch, ordinal_at(watch.master)));
         let latest = words().max().filter(|latest| words().all(|it| it.0 < latest.0 || it == *latest))?;
@@ -163,7 +163,7 @@ impl World {
         }
     }
 
-    /// Of any promotion.
+    /// Checks any promotion, whoever made it.
     pub fn check_promotion(&mut self, ordinal: usize) {
         self.expect(!self.is_lesser(ordinal, |_, _| false), Breach::LesserNodeWon);
         self.accept_losses(ordinal);
@@ -207,7 +207,7 @@ impl World {
         self.expect(!is_master, Breach::RestartedTheMaster);
     }
 
-    /// Only of a process that the leader saw. One that starts meanwhile goes by its old limit.
+    /// Checks only a process that the leader saw. One that starts meanwhile goes by its old limit.
     pub fn check_limit(&mut self, ordinal: usize, limit: u64) {
         let was_seen = |it: &&Server| self.ledger.seen_at_resize[ordinal].as_ref() == Some(&it.run_id);
         let fits = self.servers[ordinal]
@@ -235,7 +235,7 @@ impl World {
         self.expect(limit >= DATA_BYTES || !has_data, Breach::LimitBelowTheData);
     }
 
-    /// As the runbook says, for a replica that was promoted by hand and that Sentinel does not know.
+    /// Does what the runbook says for a replica that was promoted by hand and that Sentinel does not know.
     pub fn demote_as_a_person(&mut self, other_master: usize, master: usize) {
         let is_stray = self.servers[other_master].as_ref().is_some_and(|it| it.is_stray);
         self.expect(is_stray, Breach::NeededAPerson);
@@ -312,7 +312,7 @@ impl World {
         data.writes.iter().zip(&self.ledger.everywhere).take_while(|(one, other)| one == other).count()
     }
 
-    /// What it has, or would start with.
+    /// Returns the data that the server has, or would start with.
     fn data_of(&self, ordinal: usize) -> Option<&Data> {
         self.servers[ordinal].as_ref().map(|it| &it.data).or(self.disks[ordinal].as_ref().map(|it| &it.data))
     }

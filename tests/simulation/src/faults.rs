@@ -1,4 +1,4 @@
-//! What a seed does to the instance.
+//! Draws a scenario from the seed, and causes its faults and its planned work.
 
 use rolecall_api::names::Component;
 
@@ -19,7 +19,7 @@ pub struct Scenario {
     /// The leader dies after this many actions, again and again.
     crashes_after: Option<u32>,
     begins_at: Time,
-    /// Of a fault in each tick, in percent.
+    /// This is the chance of a fault in each tick, in percent.
     rate: u8,
 }
 
@@ -30,7 +30,7 @@ pub enum Storage {
     EmptyDir,
 }
 
-/// Each ends by itself.
+/// Each fault ends by itself.
 #[derive(Default)]
 pub struct Faults {
     pub off_until: [Time; MACHINES],
@@ -41,7 +41,7 @@ pub struct Faults {
     pub stale_until: Time,
     pub failing_until: Time,
     pub last_until: Time,
-    /// With the kubelet's reason.
+    /// This comes with the kubelet's reason.
     no_room_until: (Time, &'static str),
     actions: u32,
 }

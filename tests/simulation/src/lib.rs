@@ -72,7 +72,7 @@ fn run(world: &mut World) -> Result<(), Breach> {
     catch_unwind(AssertUnwindSafe(|| world.run())).unwrap_or(Err(Breach::Panicked))
 }
 
-/// On every core, until one fails.
+/// Runs the seeds on every core, until one fails.
 fn run_all(seeds: u64) -> Outcome {
     let (next, outcome) = (AtomicU64::new(0), Mutex::new(Outcome::default()));
     let work = || {

@@ -1,4 +1,4 @@
-//! A proxy: its probes, the real judge, and a client that writes through it.
+//! Models a proxy: its probes, the real master selection, and a client that writes through it.
 
 use std::time::Duration;
 

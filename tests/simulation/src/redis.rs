@@ -1,4 +1,4 @@
-//! A Redis server: its data, replication and the FAILOVER command.
+//! Models a Redis server: its data, replication and the FAILOVER command.
 
 use std::time::Duration;
 
@@ -18,9 +18,9 @@ const REPL_TIMEOUT: Time = 60_000;
 
 #[derive(Clone, Default)]
 pub struct Data {
-    /// Their numbers, which rise.
+    /// These are the writes' numbers, which rise.
     pub writes: Vec<usize>,
-    /// Rises with each promotion. Only the checks know it.
+    /// The term rises with each promotion. Only the checks know it.
     pub term: u32,
     history: u32,
     pub offset: u64,
@@ -35,12 +35,12 @@ pub struct Disk {
 pub struct Server {
     pub run_id: RunId,
     pub data: Data,
-    /// `None` for a master.
+    /// This is `None` for a master.
     pub link: Option<Link>,
     pub priority: u64,
     pub handover: Option<Handover>,
     pub maxmemory: u64,
-    /// Promoted by hand, and not the master that the Sentinels name.
+    /// The server was promoted by hand, and is not the master that the Sentinels name.
     pub is_stray: bool,
     fork: Option<(u32, u64)>,
     has_replicated: bool,
@@ -51,9 +51,9 @@ pub struct Server {
 #[derive(Clone, Default)]
 pub struct Link {
     pub to: Option<usize>,
-    /// The process that it is connected to.
+    /// The replica is connected to this process.
     pub peer: Option<RunId>,
-    /// While it is connected, its last byte; afterwards, the close.
+    /// This is the time of the last byte while the link is up, and of the close afterwards.
     pub quiet_since: Option<Time>,
 }
 
@@ -178,7 +178,7 @@ impl World {
         self.servers[ordinal] = None;
     }
 
-    /// As on SIGTERM: it lets its replicas catch up, and saves.
+    /// Stops a server as SIGTERM does: it lets its replicas catch up, and saves.
     pub fn stop_redis(&mut self, ordinal: usize) {
         for replica in self.replicas_of(ordinal).collect::<Vec<_>>() {
             self.replicate(replica);
@@ -187,7 +187,7 @@ impl World {
         self.servers[ordinal] = None;
     }
 
-    /// REPLICAOF, which is refused during a FAILOVER. Says whether it was taken.
+    /// Sends REPLICAOF, which is refused during a FAILOVER. Says whether it was taken.
     pub fn tell_to_follow(&mut self, from: usize, ordinal: usize, master: Option<usize>) -> bool {
         if !self.dial_redis(from, ordinal).is_ok_and(|server| server.handover.is_none()) {
             return false;
@@ -245,7 +245,7 @@ impl World {
         }
     }
 
-    /// One step of FAILOVER. Says whether another may follow at once.
+    /// Takes one step of FAILOVER. Says whether another may follow at once.
     pub fn hand_over(&mut self, ordinal: usize) -> bool {
         let Some(handover) = self.server(ordinal).handover else { return false };
         let history = self.server(ordinal).data.history;

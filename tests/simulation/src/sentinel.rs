@@ -1,4 +1,4 @@
-//! A Sentinel: what it knows, its votes, its failover, and how it repoints strays.
+//! Models a Sentinel: what it knows, its votes, its failover, and how it repoints replicas.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -31,9 +31,9 @@ pub struct Sentinel {
 pub struct Watch {
     master: usize,
     epoch: u64,
-    /// The master among them.
+    /// The master is among these.
     nodes: BTreeMap<usize, Known>,
-    /// When each was last heard.
+    /// This holds when each peer was last heard.
     peers: BTreeMap<usize, Time>,
     tried_at: Option<Time>,
     failover: Option<Failover>,
@@ -45,7 +45,7 @@ struct Known {
     heard_at: Time,
     asked_at: Option<Time>,
     run_id: Option<RunId>,
-    /// Whom it follows, unless it says master, and since when.
+    /// This holds whom the server follows, unless it says master, and since when.
     report: Option<(Option<Option<usize>>, Time)>,
     is_promotable: bool,
 }
@@ -73,7 +73,7 @@ impl Watch {
         self.failover.filter(|it| it.is_confirmed).map_or(self.master, |it| it.promoted)
     }
 
-    /// SENTINEL RESET, which does not hasten the next INFO.
+    /// Does what SENTINEL RESET does, which does not hasten the next INFO.
     pub fn reset(&mut self, now: Time) {
         let asked_at = self.nodes[&self.master].asked_at;
         *self = Self::new(self.master, self.epoch, now);
@@ -131,7 +131,7 @@ impl Watch {
 }
 
 impl Sentinel {
-    /// From its file, which keeps the members and the epochs.
+    /// Starts from Sentinel's file, which keeps the members and the epochs.
     pub fn start(&mut self, now: Time) {
         (self.is_running, self.tilts_until) = (true, 0);
         self.watch.iter_mut().for_each(|watch| watch.switch(watch.named(), watch.epoch, now));
@@ -195,7 +195,7 @@ impl World {
         }
     }
 
-    /// To known peers directly, and to the others through any server that both watch.
+    /// Sends a hello to known peers directly, and to the others through any server that both watch.
     fn say_hello(&mut self, me: usize, watch: &mut Watch) {
         watch.next_hello = self.now + HELLO_PERIOD;
         for peer in (0..MACHINES).filter(|peer| *peer != me) {

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Event {
     Write,
-    /// By Sentinel.
+    /// Sentinel promoted a replica.
     Failover,
-    /// The controller promoted a node that had restarted, in an instance that had had a master.
+    /// The controller promoted a server that had restarted, in an instance that had had a master.
     ColdStart,
     /// The controller promoted a replica that Sentinel did not.
     Rescue,
@@ -20,7 +20,7 @@ pub enum Event {
     AbortedSwitchover,
     /// The proxies went on with one whose driver was gone.
     OrphanedSwitchover,
-    /// By a rollout.
+    /// A rollout restarted a pod.
     Restart,
     Resize,
     AbandonedResize,
@@ -33,7 +33,7 @@ pub enum Event {
     Excused,
 }
 
-/// In a thousand seeds: about half of what was counted.
+/// These are per thousand seeds, and about half of what was counted.
 const FLOORS: [(Event, u64); 15] = [
     (Event::Write, 190_000),
     (Event::Failover, 80),
@@ -51,7 +51,7 @@ const FLOORS: [(Event, u64); 15] = [
     (Event::FailedCall, 240),
     (Event::Conflict, 450),
 ];
-/// Nor may they pass by giving up.
+/// Nor may the runs pass by giving up.
 const CEILINGS: [(Event, u64); 2] = [(Event::PersonChose, 30), (Event::Excused, 3)];
 
 #[derive(Debug, Default)]
@@ -68,7 +68,7 @@ impl Tally {
         }
     }
 
-    /// Those that were too rare, or too common.
+    /// Returns the events that were too rare, or too common.
     pub fn out_of_bounds(&self, seeds: u64) -> Vec<Event> {
         let thousandfold = |event| self.0.get(event).unwrap_or(&0) * 1000;
         let rare = FLOORS.iter().filter(|(event, floor)| thousandfold(event) < floor * seeds);

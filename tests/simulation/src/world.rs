@@ -1,4 +1,7 @@
-//! Three machines, their network and the clock. Each runs a proxy, a Sentinel, and every third Redis pod.
+//! Models three machines, their network and the clock. Each runs a proxy, a Sentinel, and every third Redis pod.
+//!
+//! In each tick every actor has one turn. Ticks are long while no role changes, which keeps a run cheap, and short just
+//! after one has, so that faults can land inside a failover of 200 ms.
 
 use std::fmt::Arguments;
 use std::ops::RangeInclusive;
@@ -19,7 +22,7 @@ use crate::sentinel::Sentinel;
 use crate::switchover::Switchover;
 use crate::tally::Tally;
 
-/// In milliseconds.
+/// Times are in milliseconds.
 pub type Time = u64;
 
 /// The clock advances by this much while no role changes.
@@ -30,7 +33,7 @@ const FINE_TICK: RangeInclusive<Time> = 1..=80;
 pub const MACHINES: usize = 3;
 pub const MAX_PODS: usize = 5;
 const TO_CONVERGE: Time = 240_000;
-/// Longer than Sentinel leaves a stray master alone.
+/// This is longer than Sentinel leaves a stray master alone.
 const SILENCE: Time = 12_000;
 
 pub struct World {
@@ -39,7 +42,7 @@ pub struct World {
     pub scenario: Scenario,
     pub faults: Faults,
     pub api: Api,
-    /// By component and ordinal.
+    /// These are by component and ordinal.
     pub containers: [[Option<Container>; MAX_PODS]; 2],
     pub servers: [Option<Server>; MAX_PODS],
     pub disks: [Option<Disk>; MAX_PODS],
@@ -49,7 +52,7 @@ pub struct World {
     pub switchovers: Vec<Switchover>,
     pub ledger: Ledger,
     pub tally: Tally,
-    /// When the trace got its last line, or would have.
+    /// The trace got its last line at this time, or would have.
     stirred_at: Time,
     /// By ordinal, this says which servers took writes as of the last tick.
     masters: [bool; MAX_PODS],
@@ -159,7 +162,7 @@ impl World {
         self.ledger.breach.map_or(Ok(()), Err)
     }
 
-    /// For everything that happens, but writes and their replication.
+    /// Adds a line to the trace. Everything that happens calls this, except writes and their replication.
     pub fn say(&mut self, words: Arguments<'_>) {
         self.stirred_at = self.now;
         if let Some(trace) = &mut self.trace {
@@ -184,7 +187,7 @@ impl World {
         self.rng.u8(..100) < percent
     }
 
-    /// Whether a proxy or the leader looks at the servers in this tick. Looking is most of a run's
+    /// Says whether a proxy or the leader looks at the servers in this tick. Looking is most of a run's
     /// cost, so they seldom do while nothing happens.
     pub fn is_time_to_look(&mut self) -> bool {
         self.chance(if self.now - self.stirred_at <= TICK { 65 } else { 20 })
@@ -194,7 +197,7 @@ impl World {
         self.faults.off_until[machine] <= self.now
     }
 
-    /// Between two machines, or two pods by their ordinals.
+    /// Says whether two machines, or two pods by their ordinals, can reach each other.
     pub fn reaches(&self, from: usize, to: usize) -> bool {
         let (from, to) = (from % MACHINES, to % MACHINES);
         self.is_on(from) && self.is_on(to) && self.faults.cut_until[from][to] <= self.now

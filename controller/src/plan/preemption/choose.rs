@@ -1,21 +1,21 @@
-//! Which pods to evict: the fewest that free enough, and of those the least wasteful.
+//! Chooses the pods to evict: the fewest that free enough, and of those the least wasteful.
 
 use std::cmp::Reverse;
 
 /// Above this, an exact search could hold up the controller.
 pub const MAX_EXACT: usize = 24;
 
-/// Millicores and bytes.
+/// A load is CPU in millicores and memory in bytes.
 pub type Load = [u64; 2];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
     pub load: Load,
-    /// The index of the allowance that evicting it uses up.
+    /// Evicting the pod uses up the allowance with this index.
     pub allowance: Option<usize>,
 }
 
-/// Gives indices in order, or `None` if no set is enough. A dimension that is not `short` is 0.
+/// Returns indices in order, or `None` if no set is enough. A dimension that is not `short` is 0.
 pub fn choose(short: Load, candidates: &[Candidate], allowances: &[usize]) -> Option<Vec<usize>> {
     let mut useful: Vec<_> =
         (0..candidates.len()).filter(|it| weight(short, candidates[*it].load) > 0).collect();
@@ -30,7 +30,8 @@ pub fn choose(short: Load, candidates: &[Candidate], allowances: &[usize]) -> Op
     Some(chosen)
 }
 
-/// What it frees, as shares of each shortfall over a common denominator. A set's waste is the sum, less a constant.
+/// Returns what a pod frees, as shares of each shortfall over a common denominator. A set's waste is the sum, less a
+/// constant.
 fn weight(short: Load, load: Load) -> u128 {
     let share = |it: usize| u128::from(short[it].min(1) * load[it]) * u128::from(short[1 - it].max(1));
     share(0).saturating_add(share(1))
@@ -40,14 +41,14 @@ fn less(short: Load, load: Load) -> Load {
     [0, 1].map(|it| short[it].saturating_sub(load[it]))
 }
 
-/// Branch and bound, over candidates in order of rising weight.
+/// Searches by branch and bound, over candidates in order of rising weight.
 struct Search<'a> {
     short: Load,
     candidates: &'a [Candidate],
     allowances: Vec<usize>,
-    /// Of all before each index.
+    /// Each entry is the total weight of the candidates before that index.
     weights: Vec<u128>,
-    /// By first index and count: the most that so many of the rest could free, in each dimension by itself.
+    /// By first index and count, this is the most that so many of the rest could free, in each dimension by itself.
     most: Vec<Vec<Load>>,
     picks: Vec<usize>,
     best: Option<(u128, Vec<usize>)>,
@@ -164,7 +165,7 @@ mod tests {
             Self { short, candidates, allowances: (0..3).map(|_| rng.usize(..3)).collect() }
         }
 
-        /// The count, and the waste as the sum of each short dimension's excess over its shortfall.
+        /// Returns the count, and the waste as the sum of each short dimension's excess over its shortfall.
         fn score(&self, picks: &[usize]) -> Option<(usize, f64)> {
             let chosen = || picks.iter().map(|it| self.candidates[*it]);
             let is_allowed = (0..3)

@@ -1,4 +1,4 @@
-//! What a node lacks for a master's resize, and which of its pods may be evicted for it. Pure.
+//! Works out what a node lacks for a master's resize, and which of its pods may be evicted for that.
 
 mod choose;
 #[cfg(test)]
@@ -16,7 +16,7 @@ use rolecall_api::resource::RedisFailoverStatus;
 
 use super::pod_state;
 
-/// Whether a pod counts with what it asks for, or with what the kubelet has admitted.
+/// Says whether a pod counts with what it asks for, or with what the kubelet has admitted.
 #[derive(Clone, Copy, PartialEq)]
 enum Count {
     Asked,
@@ -40,7 +40,7 @@ pub(crate) fn load(pod: &Pod) -> Load {
     requests(pod, Count::UserUpdates)
 }
 
-/// The instance of a pod that is labelled as a Redis replica, and is not leaving.
+/// Returns the instance of a pod that is labelled as a Redis replica, and is not leaving.
 pub(crate) fn instance_of_replica(pod: &Pod) -> Option<Key> {
     let key = Key { namespace: pod.namespace()?, name: pod.labels().get(INSTANCE_LABEL)?.clone() };
     let (component, _) = key.member(&pod.name_any())?;
@@ -48,8 +48,8 @@ pub(crate) fn instance_of_replica(pod: &Pod) -> Option<Key> {
     (is_replica && !pod_state::is_terminating(pod)).then_some(key)
 }
 
-/// The replicas that both the status, which may lag, and the pods themselves show to be in sync.
-/// `None` for an instance with no master, which can spare nothing.
+/// Returns the replicas that both the status, which may lag, and the pods themselves show to be in sync.
+/// It returns `None` for an instance with no master, which can spare nothing.
 pub(crate) fn replicas_in_sync(status: &RedisFailoverStatus, pods: &[Pod]) -> Option<Vec<String>> {
     let is_up = |name: &str, role: &str| {
         let pod = pods.iter().find(|pod| pod.name_any() == name);

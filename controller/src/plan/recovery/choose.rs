@@ -1,4 +1,4 @@
-//! Which node should be master, when the Sentinels name none that is.
+//! Chooses the server that should be master, when the Sentinels name none that is.
 
 use std::cmp::Reverse;
 
@@ -63,10 +63,10 @@ fn leave_it_to_sentinel(input: &RecoveryInput<'_>, record: &Record) -> Result<()
     Ok(())
 }
 
-/// The pods that do not answer, and may hold more than those that do.
+/// Returns the pods that do not answer, and may hold more than those that do.
 fn possibly_better(input: &RecoveryInput<'_>, record: &Record) -> Vec<usize> {
     let snapshot = input.snapshot;
-    // What the last master saved while in office is newer than all that a pod that never followed it has.
+    // What the last master saved as master is newer than all the data of a pod that never followed it.
     let last_master =
         record.current_history().and(record.ordinal).and_then(|ordinal| snapshot.server(ordinal));
     let has_own_data = last_master
@@ -81,7 +81,7 @@ fn possibly_better(input: &RecoveryInput<'_>, record: &Record) -> Vec<usize> {
         .collect()
 }
 
-/// No node boots as master, so this one was promoted once. The question is whether it was the last.
+/// No server boots as master, so this one was promoted once. The question is whether it was the last.
 fn check_claimant<'a>(
     input: &RecoveryInput<'a>,
     record: &Record,
@@ -105,8 +105,8 @@ fn check_claimant<'a>(
     }
 }
 
-/// A replica that followed the last master to its end. Promoting it is an ordinary failover,
-/// which waits for no missing node. The bound on its silence is Sentinel's own.
+/// Returns a replica that followed the last master to its end. Promoting it is an ordinary failover,
+/// which waits for no missing server. The bound on its silence is Sentinel's own.
 fn survivor<'a>(input: &RecoveryInput<'a>, record: &Record) -> Option<MasterCandidate<'a>> {
     let longest = input.masterless_for + 10 * input.membership.down_after();
     let followers = input
@@ -120,7 +120,7 @@ fn survivor<'a>(input: &RecoveryInput<'a>, record: &Record) -> Option<MasterCand
     furthest(followers, record)
 }
 
-/// Every node answers. Offsets rank nodes within one history only, and the record ranks histories.
+/// Every server answers. Offsets rank servers within one history only, and the record ranks histories.
 fn best_after_restart<'a>(
     input: &RecoveryInput<'a>,
     record: &Record,
@@ -169,7 +169,7 @@ fn best_after_restart<'a>(
     let is_whole_at_best =
         |(_, server): &MasterCandidate<'_>| !server.may_lack_keys() && server.history == best.1.history;
     let best = furthest(holders.iter().copied().filter(is_whole_at_best), record).ok_or_else(ambiguous)?;
-    // As far on in a history that we never saw: it may have been promoted behind our back. Or it was the
+    // A server that is as far on in a history that we never saw may have been promoted behind our back. Or it was the
     // master's first replica, until when a master's offset stands still.
     let may_be_newer = |server: &ServerInfo| {
         let (offset, best_offset) = (server.history.offset, best.1.history.offset);

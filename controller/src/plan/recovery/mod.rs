@@ -1,8 +1,11 @@
-//! Decides what an instance needs, from one snapshot. Pure.
+//! Decides from one snapshot what an instance needs in order to have a master that all members follow.
 //!
-//! Sentinel replaces a dead master. This covers what it cannot: the first start, a cold start, a
-//! master that came back as a replica, and members that have lost their place. Each step is safe
-//! to repeat, and the next one is decided from a new snapshot.
+//! Sentinel replaces a dead master. This module covers what Sentinel cannot: the first start, a cold start, a master
+//! that came back as a replica, and members that have lost their place. Each step is safe to repeat, and the next one
+//! is decided from a new snapshot.
+//!
+//! While the Sentinels name a live master, `repair` points the other members at it. Otherwise `choose` picks the server
+//! with the best data, and [`plan`] promotes it. [`during_switchover`] limits all this while a switchover runs.
 
 mod choose;
 pub mod during_switchover;
@@ -27,20 +30,21 @@ pub struct RecoveryInput<'a> {
     pub membership: &'a Membership,
     pub snapshot: &'a TopologySnapshot,
     pub record: &'a Record,
-    /// By ordinal: false for a pod that has never had a disk.
+    /// By ordinal, this is false for a pod that has never had a disk.
     pub may_hold_data: &'a [bool],
-    /// Since this controller last saw a master, or else since it began to look.
+    /// This counts from when the controller last saw a master, or else from when it began to look.
     pub masterless_for: Duration,
-    /// A person's choice. It may be left over from an earlier outage, so it decides only what nothing else can.
+    /// A person chose this pod. The choice may be left over from an earlier outage, so it decides only what nothing
+    /// else can.
     pub chosen: Option<usize>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct RecoveryPlan {
     pub master: Result<usize, RecoveryBlocker>,
-    /// In order, and none after one that fails.
+    /// These run in order, and nothing runs after one that fails.
     pub steps: Vec<RecoveryStep>,
-    /// Each on its own.
+    /// Each of these runs even if another fails.
     pub repairs: Vec<RecoveryStep>,
 }
 
@@ -65,9 +69,9 @@ pub enum RecoveryBlocker {
     /// Sentinel hears a master at an address that no pod has.
     UnknownMaster(SocketAddr),
     Loading(usize),
-    /// They may hold newer data than any that answers.
+    /// These pods do not answer, and may hold newer data than any that does.
     Missing(Vec<usize>),
-    /// The last master was scaled away, and no node that is left has its data.
+    /// The last master was scaled away, and no server that is left has its data.
     ScaledAway(usize),
     Ambiguous(Vec<usize>),
     TwoMasters(usize, usize),
@@ -112,7 +116,7 @@ fn decide(input: &RecoveryInput<'_>) -> Result<RecoveryPlan, RecoveryBlocker> {
     Ok(install(input, record, ordinal, server))
 }
 
-/// Whether that node is to take over from an outside master. The pods still hear that one, so no evidence of
+/// Says whether that server is to take over from an external master. The pods still hear that one, so no evidence of
 /// ours would ever choose it.
 fn is_cut_over(input: &RecoveryInput<'_>, record: &Record, server: &ServerInfo) -> bool {
     let is_first = |external_master| {
@@ -122,7 +126,7 @@ fn is_cut_over(input: &RecoveryInput<'_>, record: &Record, server: &ServerInfo) 
     input.claimants().next().is_none() && record.external_master.as_deref().is_some_and(is_first)
 }
 
-/// Sentinel is taken out of play first, so that it cannot promote another node at the same moment.
+/// Sentinel is taken out of play first, so that it cannot promote another server at the same moment.
 fn install(input: &RecoveryInput<'_>, record: Record, ordinal: usize, server: &ServerInfo) -> RecoveryPlan {
     let is_in_the_way =
         |master| !server.claims_master() || input.membership.ordinal_of(master) != Some(ordinal);
@@ -135,10 +139,10 @@ fn install(input: &RecoveryInput<'_>, record: Record, ordinal: usize, server: &S
         steps: Vec::new(),
         repairs: Vec::new(),
     };
-    // Above every Sentinel's, so that none that is away now can win the others back.
+    // The epoch is above every Sentinel's, so that none that is away now can win the others back.
     let epoch = input.snapshot.views().map(|(_, view)| view.epoch).fold(record.epoch, u64::max) + 1;
     if !forget.is_empty() {
-        // Whom they named is evidence, and must outlast their forgetting it.
+        // The master that the Sentinels named is evidence, and must be on record before they forget it.
         let record = if server.claims_master() { record.with_master(ordinal, server, epoch) } else { record };
         plan.steps.push(RecoveryStep::Record(record));
         plan.steps.extend(forget);
@@ -156,7 +160,7 @@ fn install(input: &RecoveryInput<'_>, record: Record, ordinal: usize, server: &S
 }
 
 impl<'a> RecoveryInput<'a> {
-    /// Whether only a person's choice gets past that obstacle. One snapshot that a member misses is not enough.
+    /// Says whether only a person's choice gets past that blocker. One snapshot that a member misses is not enough.
     fn needs_a_person(&self, blocker: &RecoveryBlocker) -> bool {
         use RecoveryBlocker::{Ambiguous, Missing, ScaledAway, UnknownMaster};
         matches!(blocker, Missing(_) | Ambiguous(_) | ScaledAway(_) | UnknownMaster(_))
@@ -167,7 +171,7 @@ impl<'a> RecoveryInput<'a> {
         self.snapshot.answering().filter(|(_, server)| server.claims_master())
     }
 
-    /// By its address or, if its Service has a new one, by its process.
+    /// Finds the master that a Sentinel names by its address or, if its Service has a new one, by its process.
     fn named_by(&self, view: &ManagedView) -> Option<usize> {
         let is_heard =
             |(_, server): &(usize, &ServerInfo)| view.recorded.run_id.as_ref() == Some(&server.run_id);

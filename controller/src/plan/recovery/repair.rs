@@ -1,4 +1,4 @@
-//! What the members need while there is a master.
+//! Decides which replicas and Sentinels need a repair while there is a master.
 
 use rolecall_api::names::Component;
 use rolecall_redis::info::ServerInfo;
@@ -6,7 +6,7 @@ use rolecall_servers::snapshot::ManagedView;
 
 use super::{RecoveryBlocker, RecoveryInput, RecoveryPlan, RecoveryStep};
 
-/// For a master that the Sentinels name.
+/// Plans for a live master that the Sentinels name.
 pub fn plan(
     input: &RecoveryInput<'_>,
     master: usize,
@@ -20,7 +20,7 @@ pub fn plan(
     let names_master = |view: &ManagedView| input.membership.ordinal_of(view.master) == Some(master);
     let epochs = snapshot.views().filter(|(_, view)| names_master(view)).map(|(_, view)| view.epoch);
     let epoch = epochs.max().unwrap_or_default();
-    // One that knows of a later failover is about to win the others over.
+    // A Sentinel that knows of a later failover is about to win the others over.
     if snapshot.views().any(|(_, view)| !names_master(view) && view.epoch > epoch) {
         return Err(RecoveryBlocker::FailingOver);
     }
@@ -39,7 +39,7 @@ pub fn plan(
     Ok(RecoveryPlan { master: Ok(master), steps: Vec::new(), repairs })
 }
 
-/// Replicas first, so that a new Sentinel finds them in the master's first INFO.
+/// The replicas come first, so that a new Sentinel finds them in the master's first INFO.
 pub fn steps(
     input: &RecoveryInput<'_>,
     master: usize,

@@ -1,4 +1,4 @@
-//! Made-up snapshots for the healer's tests, and a world that takes its steps as Redis and Sentinel would.
+//! Makes up snapshots for the tests, and takes recovery's steps as Redis and Sentinel would.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use rolecall_servers::snapshot::{ManagedView, SentinelState, TopologySnapshot};
 
 use super::{RecoveryBlocker, RecoveryInput, RecoveryPlan, RecoveryStep, plan};
 
-/// Just started from a snapshot at that point, or with offset 0, empty.
+/// Returns a server that has just started from a snapshot at that offset. With offset 0 it is empty.
 pub fn booted(history: &str, offset: u64) -> ServerInfo {
     ServerInfo {
         run_id: format!("run-{history}-{offset}").as_str().into(),

@@ -1,4 +1,4 @@
-//! The healer's decisions, on made-up snapshots.
+//! Checks recovery's decisions on made-up snapshots.
 
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ fn after_a_cold_start_the_newest_data_wins() {
         ([from_aof("x"), from_aof("y"), booted("old", 0)], 0),
         // The log was being turned on, which the master does first.
         ([from_aof("x"), booted("now", 90), booted("now", 95)], 0),
-        // A queue that was drained stays so, but a node that a failed sync has emptied is no evidence of that.
+        // A queue that was drained stays so, but a server that a failed sync has emptied is no evidence of that.
         ([ServerInfo { keys: 0, ..booted("now", 99) }, booted("now", 50), booted("x", 0)], 0),
         (
             [

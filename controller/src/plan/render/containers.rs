@@ -1,4 +1,4 @@
-//! The containers of a Redis or Sentinel pod.
+//! Renders the containers of a Redis or Sentinel pod.
 
 use k8s_openapi::api::core::v1::{Container, EnvVar, Probe, SecurityContext};
 use rolecall_api::amounts::amounts;
@@ -22,7 +22,7 @@ pub fn exporter_port(component: Component) -> u16 {
     }
 }
 
-/// Ours comes first.
+/// Our init container comes first.
 pub fn init_containers(instance: &Instance, component: Component, platform: &Platform) -> Vec<Value> {
     let own = instance.spec.sentinel.config_copy.container_security_context.as_ref();
     let context =
@@ -75,7 +75,7 @@ fn server(instance: &Instance, component: Component, platform: &Platform) -> Val
             memory_source(instance).map(|it| json!({"name": layout::MEMORY_VARIABLE, "valueFrom": from(it)})),
         );
     }
-    // So that a plain redis-cli works in kubectl exec, and in users' scripts.
+    // This makes a plain redis-cli work in kubectl exec, and in users' scripts.
     let cli = if instance.engine() == Engine::Valkey { "VALKEYCLI_AUTH" } else { "REDISCLI_AUTH" };
     env.extend(password(instance, component, cli));
 

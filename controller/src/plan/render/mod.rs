@@ -1,4 +1,7 @@
-//! An instance's objects. Pure, and the same bytes for the same input.
+//! Renders an instance's objects. The same input always gives the same bytes.
+//!
+//! `services`, `workloads` and `containers` each render their part, and `pin` keeps a template from changing without
+//! cause.
 
 mod containers;
 mod pin;
@@ -19,13 +22,13 @@ use rolecall_api::stored::{format, membership};
 use serde_json::{Value, json};
 pub use services::member_services;
 
-/// Below the ports that Linux gives to outgoing connections.
+/// These are below the ports that Linux gives to outgoing connections.
 const PROXY_PORTS: Range<u16> = 16_000..20_000;
 
-/// What the release adds to every instance.
+/// The release adds these settings to every instance.
 #[derive(Clone, Debug, Default)]
 pub struct Platform {
-    /// The image of rolecall itself, from which pods copy their agent.
+    /// This is the image of rolecall itself, from which pods copy their agent.
     pub helper_image: String,
     pub helper_pull_policy: Option<String>,
     /// Replaces the registry of every image.
@@ -36,13 +39,13 @@ pub struct Platform {
 }
 
 impl Platform {
-    /// The user and the group of the pods, unless the spec names others.
+    /// Returns the user and the group of the pods, unless the spec names others.
     fn user_id(&self) -> Option<u32> {
         (!self.assigns_user_ids).then_some(1000)
     }
 }
 
-/// All but the Secrets and the [`member_services`], whose addresses the membership needs first. In a
+/// Renders all but the Secrets and the [`member_services`], whose addresses the membership needs first. In a
 /// cluster, each StatefulSet then gets its [`Pin`] and the size that is safe for now.
 pub fn objects(instance: &Instance, membership: &Membership, platform: &Platform) -> Vec<Value> {
     let config_map = json!({
@@ -60,7 +63,7 @@ pub fn objects(instance: &Instance, membership: &Membership, platform: &Platform
     objects.into_iter().map(without_nulls).collect()
 }
 
-/// Even ports, in the order that this instance tries them. Each instance starts elsewhere, so that
+/// Returns the even ports, in the order that this instance tries them. Each instance starts elsewhere, so that
 /// a new one seldom takes over the port, and the late clients, of one that was just deleted.
 pub fn proxy_ports(key: &Key) -> impl Iterator<Item = u16> + use<> {
     let ports = PROXY_PORTS.step_by(2);
@@ -75,7 +78,7 @@ pub fn owner_reference(key: &Key, uid: &str) -> Value {
     json!({"apiVersion": version, "kind": kind, "name": key.name, "uid": uid, "controller": true})
 }
 
-/// For the objects that hold our records: the ConfigMap, the internal Secret and the StatefulSets.
+/// These go on the objects that hold our records: the ConfigMap, the internal Secret and the StatefulSets.
 pub fn format_annotations(instance: &Instance) -> Labels {
     let defaults = json!(instance.defaults).to_string();
     labels([(format::ANNOTATION, &format::VERSION.to_string()), (Defaults::ANNOTATION, &defaults)])

@@ -1,4 +1,4 @@
-//! Keeps a pod template as it was rendered until the spec gives cause for a new one. Pure.
+//! Keeps a pod template as it was rendered until the spec gives cause for a new one.
 //!
 //! A pod is outdated only if its revision annotation differs from the pinned one. Neither a new
 //! release of rolecall, nor the API server, nor another writer changes that, so none restarts a pod.
@@ -21,13 +21,13 @@ use serde_json::{Value, json};
 use super::containers::memory_source;
 use crate::plan::resize::SIZES_ANNOTATION;
 
-/// On the StatefulSet. Its own template also holds defaults and other writers' fields.
+/// This is on the StatefulSet, whose own template also holds defaults and other writers' fields.
 pub const PIN_ANNOTATION: &str = "rolecall.dev/pinned";
 const REVISION_ANNOTATION: &str = "rolecall.dev/revision";
 const CONTAINERS: &str = "/spec/containers";
 const AGENT_BINARY: &str = "/spec/initContainers/0";
 
-/// Fields of `spec.redis` and `spec.sentinel` that reach no template, or that cannot change.
+/// These fields of `spec.redis` and `spec.sentinel` reach no template, or cannot change.
 const LIVE_FIELDS: [&str; 11] = [
     "/customConfig",
     "/disableMasterRollout",
@@ -47,15 +47,15 @@ pub struct Pin {
     #[serde(flatten)]
     pub cause: Cause,
     pub template: Value,
-    /// Of an adopted template, whose pods do not say what they were made from.
+    /// These are the sizes of an adopted template, whose pods do not say what they were made from.
     #[serde(rename = "firstSizes", skip_serializing_if = "Option::is_none")]
     pub first_sizes: Option<Sizes>,
 }
 
-/// Digests of what the user has asked for. They must come out the same in every release.
+/// Holds digests of what the user has asked for. They must come out the same in every release.
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 pub struct Cause {
-    /// Without CPU and memory.
+    /// This digest leaves out CPU and memory.
     spec: String,
     resources: String,
     restart: String,
@@ -92,7 +92,7 @@ impl Cause {
 
 impl Pin {
     /// `defaulted` is `fresh` as the API server would store it. If that is what it was, as after
-    /// spelling out a default, the revision and the helper stay too.
+    /// spelling out a default, the revision and the agent's image stay too.
     pub fn new(cause: Cause, mut fresh: Value, defaulted: &Value, earlier: Option<&Self>) -> Self {
         let mut essence = unmarked(defaulted);
         essence.pointer_mut(&format!("{AGENT_BINARY}/image")).map(Value::take);
@@ -109,7 +109,7 @@ impl Pin {
         Self { cause, template: with_sizes(fresh), first_sizes: None }
     }
 
-    /// For a change of CPU and memory alone. The rest stays as an earlier release may have rendered it.
+    /// Covers a change of CPU and memory alone. The rest stays as an earlier release may have rendered it.
     pub fn resized(&self, cause: &Cause, fresh: &Value) -> Option<Self> {
         (self.cause.spec == cause.spec && self.cause.restart == cause.restart).then_some(())?;
         let (mut template, wanted) = (self.template.clone(), fresh.pointer(CONTAINERS)?.as_array()?);
@@ -155,7 +155,7 @@ impl Pin {
         pod.annotations().get(REVISION_ANNOTATION).map(String::as_str)
     }
 
-    /// Whether a rollout would bring the pods anything new.
+    /// Says whether a rollout would bring the pods anything new.
     pub fn is_behind(&self, fresh: &Value) -> bool {
         self.revision().is_none() || digest(&unmarked(&self.template)) != digest(&unmarked(fresh))
     }
@@ -188,7 +188,7 @@ fn unmarked(template: &Value) -> Value {
     without_nulls(template)
 }
 
-/// So that a field that a later release adds changes nothing until it is set.
+/// Removes the defaults, so that a field that a later release adds changes nothing until it is set.
 fn without_defaults(value: Value, default: &Value) -> Value {
     match value {
         Value::Object(fields) if default.is_object() => {

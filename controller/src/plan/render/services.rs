@@ -1,4 +1,4 @@
-//! The Services: one for each pod, and those that clients use, which have no selector.
+//! Renders the Services: one for each pod, and those that clients use, which have no selector.
 
 use rolecall_api::instance::Instance;
 use rolecall_api::json::{unless_empty, without_nulls};
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::containers::exporter_port;
 use super::metadata;
 
-/// A pod's address for life. It leads to the pod whether or not that is ready.
+/// Each Service gives a pod its address for life. It leads to the pod whether or not that is ready.
 pub fn member_services(instance: &Instance, component: Component, count: usize) -> Vec<Value> {
     let member = |ordinal| {
         let mut selector = instance.key.selector(component);

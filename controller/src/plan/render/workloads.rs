@@ -1,4 +1,4 @@
-//! The StatefulSets and their disruption budgets.
+//! Renders the StatefulSets and their disruption budgets.
 
 use rolecall_api::instance::{Instance, images, volumes};
 use rolecall_api::json::unless_empty;
@@ -106,7 +106,7 @@ fn template(instance: &Instance, component: Component, platform: &Platform) -> V
     })
 }
 
-/// Our emptyDirs but for the data, which may be the only copy.
+/// Lists our emptyDirs, except the one for the data, which may be the only copy.
 fn scratch_volumes(instance: &Instance, component: Component) -> String {
     let mut mounts = volumes::own_mounts(instance, component);
     mounts.retain(|it| {

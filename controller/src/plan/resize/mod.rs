@@ -1,4 +1,4 @@
-//! Decides the next step of a pod's resize in place, from the pod alone. Pure.
+//! Decides the next step of a pod's resize in place, from the pod alone.
 //!
 //! A pod's annotation says which of its templates' sizes it has. So only the spec starts a resize,
 //! and what a LimitRange or an autoscaler makes of a pod is left alone.
@@ -17,9 +17,9 @@ use serde::{Deserialize, Serialize};
 
 use super::pod_state;
 
-/// On templates and pods: the [`Sizes`] that the spec asked for.
+/// On templates and pods, this holds the [`Sizes`] that the spec asked for.
 pub const SIZES_ANNOTATION: &str = "rolecall.dev/resources";
-/// On a pod, for as long as it has an [`ResizeAttempt`].
+/// A pod has this for as long as it has a [`ResizeAttempt`].
 pub const ATTEMPT_ANNOTATION: &str = "rolecall.dev/resize";
 /// Before Kubernetes 1.34, only time shows that a condition is not about an earlier request.
 const KUBELET_LAG: Duration = Duration::from_secs(5);
@@ -29,10 +29,10 @@ const KUBELET_LAG: Duration = Duration::from_secs(5);
 pub struct ResizeAttempt {
     pub to: Sizes,
     pub started_at: Timestamp,
-    /// When the API server took it. The timeout runs from here, since a restart would not cure a refusal.
+    /// The API server accepted the request then. The timeout runs from here, since a restart would not cure a refusal.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub accepted_at: Option<Timestamp>,
-    /// Why it is left to a rollout.
+    /// This says why the resize is left to a rollout.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub abandoned: Option<String>,
 }
@@ -40,16 +40,16 @@ pub struct ResizeAttempt {
 #[derive(Clone, Debug)]
 pub struct ResizeTarget {
     pub component: Component,
-    /// The template's annotation.
+    /// This is the template's annotation.
     pub mark: String,
-    /// The template's own, after any webhook.
+    /// These are the template's own sizes, after any webhook.
     pub sizes: Sizes,
-    /// What a pod with no annotation was made from, if that is known.
+    /// A pod with no annotation was made with these sizes, if they are known.
     pub first_sizes: Option<Sizes>,
     pub timeout: Duration,
 }
 
-/// Where the server stands with the memory that it is to have.
+/// Says whether the server fits into the memory that it is to have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryFit {
     Fits,
@@ -59,7 +59,7 @@ pub enum MemoryFit {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ResizeStep {
-    /// It would lose memory that the data needs.
+    /// The pod would lose memory that the data needs.
     Refuse,
     Record(ResizeAttempt),
     Request(ResizeAttempt),
@@ -71,13 +71,13 @@ pub enum ResizeStep {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ResizeDelay {
     Maxmemory,
-    /// With the kubelet's words, if it has any.
+    /// This holds the kubelet's message, if it has one.
     Kubelet(Option<String>),
     Deferred(String),
 }
 
 impl ResizeStep {
-    /// Whether it is likely to stay the same until the pod or the spec changes.
+    /// Says whether the step is likely to stay the same until the pod or the spec changes.
     pub fn is_slow(&self) -> bool {
         matches!(self, Self::Refuse | Self::RollOut | Self::Wait(_, ResizeDelay::Deferred(_)))
     }
@@ -93,7 +93,7 @@ impl ResizeAttempt {
     }
 }
 
-/// For a pod whose template differs from the latest in nothing else. `None` if it has its sizes.
+/// Decides for a pod whose template differs from the latest in nothing else. Returns `None` if it has its sizes.
 pub fn decide(pod: &Pod, goal: &ResizeTarget, fit: MemoryFit, now: Timestamp) -> Option<ResizeStep> {
     let (mark, attempt, asked) =
         (pod.annotations().get(SIZES_ANNOTATION), ResizeAttempt::of(pod), Sizes::asked_by(pod));

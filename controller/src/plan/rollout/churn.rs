@@ -14,7 +14,7 @@ use crate::plan::pod_state;
 const TOO_OFTEN: usize = 3;
 const WINDOW: Duration = Duration::from_secs(600);
 
-/// By pod name, since the spec last changed.
+/// Counts the replacements of each pod name since the spec last changed.
 #[derive(Default)]
 pub struct Churn(BTreeMap<String, PodLifetimes>);
 
@@ -22,14 +22,14 @@ pub struct Churn(BTreeMap<String, PodLifetimes>);
 struct PodLifetimes {
     uid: Option<String>,
     is_ours_to_end: bool,
-    /// What Kubernetes last gave as the cause of an end.
+    /// Kubernetes last gave this as the cause of a deletion.
     cause: Option<String>,
     replaced_at: Vec<Instant>,
 }
 
 impl Churn {
     pub fn observe(&mut self, pods: &Named<Pod>, now: Instant) {
-        // Only those of a StatefulSet come back under the same name.
+        // Only the pods of a StatefulSet come back under the same name.
         for (name, pod) in pods.iter().filter(|(name, _)| Component::of_pod(name).is_some()) {
             let lifetimes = self
                 .0
@@ -68,7 +68,7 @@ impl Churn {
         self.0.get_mut(pod).into_iter().for_each(|lifetimes| lifetimes.is_ours_to_end = true);
     }
 
-    /// The pod, and the cause if Kubernetes gave one.
+    /// Returns a pod that was replaced too often, and the cause if Kubernetes gave one.
     pub fn worst(&self) -> Option<(&str, Option<&str>)> {
         let (name, lifetimes) =
             self.0.iter().find(|(_, lifetimes)| lifetimes.replaced_at.len() == TOO_OFTEN)?;

@@ -1,4 +1,4 @@
-//! Lets only so many instances of a release restart pods at a time. Pure.
+//! Lets only so many instances of a release restart pods at a time.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -7,25 +7,25 @@ use rolecall_api::names::Key;
 
 /// A rollout that is stuck for this long no longer keeps the others waiting.
 const STUCK_TIMEOUT: Duration = Duration::from_secs(600);
-/// How long a new leader keeps a turn for an instance that it has yet to see.
+/// A new leader keeps a slot this long for an instance that it has yet to see.
 const FIRST_PASS_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct RolloutSlots {
     max: usize,
-    /// How many pods each has to go, and since when.
+    /// This holds how many pods each instance has to go, and since when.
     holders: BTreeMap<Key, (usize, Instant)>,
-    /// Each may be in the middle of a rollout that an earlier leader began.
+    /// Each of these instances may be in the middle of a rollout that an earlier leader began.
     unseen: BTreeMap<Key, Instant>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SlotNeed {
-    /// It has nothing to restart.
+    /// The instance has nothing to restart.
     Done,
-    /// It keeps a turn if it has one.
+    /// The instance needs no slot now, but keeps one that it has.
     NotNow,
     Slot,
-    /// An earlier leader began it.
+    /// An earlier leader began the rollout, so it does not wait.
     Resume,
 }
 
@@ -34,15 +34,15 @@ impl RolloutSlots {
         Self { max, holders: BTreeMap::new(), unseen: BTreeMap::new() }
     }
 
-    /// Counts it as having a turn until it asks for one or gives it up.
+    /// Counts the instance as holding a slot until it asks for one or gives it up.
     pub fn expect(&mut self, key: &Key, now: Instant) {
         self.unseen.insert(key.clone(), now);
     }
 
-    /// Takes, renews or gives up its turn, and says whether it may go on.
+    /// Takes, renews or gives up the instance's slot, and says whether its rollout may go on.
     pub fn allows(&mut self, key: &Key, need: SlotNeed, to_go: usize, now: Instant) -> bool {
         self.unseen.remove(key);
-        // One that lost its turn and moves again queues anew, or a fix would roll all that had halted at once.
+        // A rollout that lost its slot and moves again queues anew, or a fix would roll all that had halted at once.
         if self
             .holders
             .get(key)

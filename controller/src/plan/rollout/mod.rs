@@ -1,6 +1,10 @@
-//! Decides the next step of a rollout or a change of size, from one look at the members. Pure.
+//! Decides the next step of a rollout or of a change of size.
 //!
-//! The plan needs no memory, so a new controller goes on where the last one stopped.
+//! `observe` sums up each member's state, and [`plan`] picks the step, with `size` for the number of pods and `resizes`
+//! for the pods that can change in place. That needs no memory, so a new controller goes on where the last one stopped.
+//!
+//! The rest only delays a step. `pacer` waits until it has been the same for a while, `concurrency` limits how many
+//! instances roll at once, and `churn` stops a rollout while something else keeps replacing pods.
 
 mod churn;
 mod concurrency;
@@ -24,19 +28,19 @@ pub struct RolloutInput {
     pub master: Option<usize>,
     pub has_had_master: bool,
     pub holds_master: bool,
-    /// How many replicas the master needs in order to take writes.
+    /// The master needs this many replicas in order to take writes.
     pub least_replicas: usize,
-    /// Whether the data is within the `maxmemory` that new pods get.
+    /// This is true if the data is within the `maxmemory` that new pods get.
     pub data_fits: bool,
-    /// Whether a Sentinel still counts one that has been removed.
+    /// This is true while a Sentinel still counts a peer that has been removed.
     pub has_stale_voters: bool,
 }
 
 pub struct PodGroup {
     pub wanted: usize,
-    /// Of the StatefulSet.
+    /// This is the StatefulSet's number of replicas.
     pub size: usize,
-    /// By ordinal. Pods that have been scaled away are here until they are gone.
+    /// These are by ordinal. Pods that have been scaled away are here until they are gone.
     pub members: Vec<RolloutMember>,
 }
 
@@ -46,11 +50,11 @@ pub struct RolloutMember {
     pub is_outdated: bool,
 }
 
-/// From best to worst.
+/// The states are ordered from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MemberState {
     Settled,
-    /// In sync, but Sentinel, Kubernetes or the controller has yet to vouch for it.
+    /// The member is in sync, but Sentinel, Kubernetes or the controller has yet to confirm that.
     Joining,
     Behind,
     Silent,
@@ -58,13 +62,13 @@ pub enum MemberState {
     Stuck {
         has_data_to_lose: bool,
     },
-    /// Terminating, or not there.
+    /// Its pod is terminating, or does not exist.
     Leaving,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RolloutPlan {
-    /// Of the Redis and the Sentinel StatefulSet.
+    /// These are the sizes of the Redis and the Sentinel StatefulSet.
     pub sizes: [usize; 2],
     pub next: RolloutStep,
 }
@@ -92,13 +96,13 @@ struct ListedMember {
 pub fn plan(input: &RolloutInput) -> RolloutPlan {
     let goals = [size::redis_goal(input), input.sentinels.wanted];
     let RolloutInput { redis, master, .. } = input;
-    // It is about to hand over, and to which pod is not known.
+    // A master that is leaving is about to hand over, and to which pod is not known.
     let is_master_leaving = master.is_some_and(|it| redis.members[it].state == MemberState::Leaving);
     let size = if is_master_leaving { goals[0].max(redis.size) } else { size::redis(input, goals[0]) };
     RolloutPlan { sizes: [size, size::sentinels(input)], next: next(input, goals) }
 }
 
-/// Whether that plan must wait for other instances' rollouts. Mending what is broken never does.
+/// Says whether that plan must wait for other instances' rollouts. Mending what is broken never does.
 pub fn need(input: &RolloutInput, plan: &RolloutPlan, is_first_pass: bool) -> SlotNeed {
     let groups = [&input.redis, &input.sentinels];
     let has = |group: &PodGroup, is_outdated| group.members.iter().any(|it| it.is_outdated == is_outdated);
@@ -121,7 +125,7 @@ pub fn need(input: &RolloutInput, plan: &RolloutPlan, is_first_pass: bool) -> Sl
 
 fn next(input: &RolloutInput, goals: [usize; 2]) -> RolloutStep {
     let groups = [&input.redis, &input.sentinels];
-    // Without a master no Redis pod is scaled away, and healing may be waiting for any of them.
+    // Without a master no Redis pod is scaled away, and recovery may be waiting for any of them.
     let staying = if input.master.is_some() { goals[0] } else { goals[0].max(input.redis.size) };
     let members = members(groups, [staying, goals[1]]);
     let is_master =
@@ -166,7 +170,8 @@ fn next(input: &RolloutInput, goals: [usize; 2]) -> RolloutStep {
     }
 }
 
-/// Those that stay, and those that are leaving. Of two equals the later is restarted first: a Sentinel, which holds no data.
+/// Lists the members that stay, and those that are leaving. Of two equals the later is restarted first, which is a
+/// Sentinel, since it holds no data.
 fn members(groups: [&PodGroup; 2], goals: [usize; 2]) -> Vec<ListedMember> {
     let of_group = |component: Component| {
         let members = groups[component as usize].members.iter().enumerate();
@@ -189,7 +194,7 @@ fn holds_back(member: &ListedMember, next_to_restart: &ListedMember) -> bool {
     if (member.component, member.ordinal) == (next_to_restart.component, next_to_restart.ordinal) {
         return false;
     }
-    // One that is of no use as it is waits only for the new pods to prove themselves. If it is a Sentinel,
+    // A member that is of no use as it is waits only for the new pods to prove themselves. If it is a Sentinel,
     // it may itself be what keeps them from settling.
     let may_wait_for_it =
         next_to_restart.component == Component::Sentinel && member.state == MemberState::Joining;
@@ -214,7 +219,7 @@ fn is_replaceable_at_once(input: &RolloutInput, members: &[ListedMember], member
         }
 }
 
-/// The worst of those that are not settled.
+/// Waits for the worst of the members that are not settled.
 fn wait_for(members: impl Iterator<Item = ListedMember>) -> Option<RolloutStep> {
     let worst =
         members.filter(|member| member.state != MemberState::Settled).max_by_key(|member| member.state);

@@ -20,17 +20,17 @@ use crate::plan::pod_state;
 use crate::plan::render::Pin;
 use crate::plan::resize::ResizeStep;
 
-/// The StatefulSets as they were last applied, and what the spec asks of a rollout.
+/// Describes the StatefulSets as they were last applied, and what the spec asks of a rollout.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Workloads {
-    /// Of the resource.
+    /// This is the resource's generation.
     pub generation: i64,
     pub sets: [Workload; 2],
     pub membership: Membership,
     pub holds_master: bool,
-    /// Of a new pod, or 0 for none.
+    /// A new pod gets this `maxmemory`. It is 0 for none.
     pub maxmemory: u64,
-    /// Of a new pod, if it has a memory limit.
+    /// A new pod gets this memory limit, if any.
     pub limit: Option<Grant>,
     pub resize_timeout: Duration,
 }
@@ -42,9 +42,9 @@ pub struct Workload {
     pub revision: Option<String>,
     pub sizes_mark: Option<String>,
     pub first_sizes: Option<Sizes>,
-    /// Of the StatefulSet.
+    /// This is the StatefulSet's generation.
     pub generation: Option<i64>,
-    /// This release would render it differently.
+    /// This is true if this release would render the template differently.
     pub is_behind: bool,
 }
 
@@ -53,17 +53,17 @@ pub struct RolloutView<'a> {
     pub workloads: &'a Workloads,
     pub objects: &'a Objects,
     pub snapshot: &'a TopologySnapshot,
-    /// What this proxy routes by.
+    /// The leader's own proxy routes by this.
     pub topology: &'a Status,
     pub master: Option<usize>,
     pub has_had_master: bool,
-    /// By ordinal; `None` until it has been given its settings.
+    /// These are by ordinal, with `None` for a server that has yet to be given its settings.
     pub refusals: &'a [Option<Vec<SettingRefusal>>],
     pub now: Timestamp,
 }
 
 impl RolloutView<'_> {
-    /// `None` unless Kubernetes has seen the StatefulSets as we applied them, and would make pods from those.
+    /// Returns `None` unless Kubernetes has seen the StatefulSets as we applied them, and would make pods from those.
     pub fn rollout_input(&self) -> Option<RolloutInput> {
         let membership = &self.workloads.membership;
         let voters = membership.addresses(Component::Sentinel);
@@ -80,7 +80,7 @@ impl RolloutView<'_> {
         })
     }
 
-    /// With its latest revision hash.
+    /// Returns the StatefulSet with its latest revision hash, once Kubernetes has seen our last write.
     pub(super) fn observed_set(&self, component: Component) -> Option<(&StatefulSet, &str)> {
         let generation = self.workloads.sets[component as usize].generation;
         let set = self.objects.stateful_sets.get(&self.key.workload(component))?;
@@ -91,7 +91,7 @@ impl RolloutView<'_> {
         Some((set, status?.update_revision.as_ref()?))
     }
 
-    /// One made from the latest template would come back the same, whatever a webhook did to it.
+    /// A pod that was made from the latest template would come back the same, whatever a webhook did to it.
     pub(super) fn has_other_revision(&self, pod: &Pod, component: Component) -> bool {
         let wanted = self.workloads.sets[component as usize].revision.as_deref();
         let latest = self.observed_set(component).map(|(_, hash)| hash);

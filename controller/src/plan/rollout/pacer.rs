@@ -1,4 +1,4 @@
-//! What a leader remembers of a rollout, and when its next step is due. Pure.
+//! Remembers a rollout from pass to pass, and decides when its next step is due.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use super::{
     Churn, MemberState, PodResize, RolloutPlan, RolloutSlots, RolloutStep, RolloutView, Workloads, need, plan,
 };
 
-/// Longer than a replica whose syncs keep failing looks sound between two of them.
+/// This is longer than a replica whose syncs keep failing looks healthy between two of them.
 const STEADY_FOR: Duration = Duration::from_secs(2);
 /// Each attempt at a switchover stalls clients.
 const FIRST_RETRY_PAUSE: Duration = Duration::from_secs(2);
@@ -18,26 +18,26 @@ const MAX_RETRY_PAUSE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug)]
 pub struct RolloutProgress {
-    /// What it was decided from.
+    /// The plan was decided from these.
     pub workloads: Workloads,
     pub plan: RolloutPlan,
-    /// The pods that have yet to run the latest template.
+    /// This many pods have yet to run the latest template.
     pub outdated: usize,
-    /// Why the step is not being taken.
+    /// This says why the step is not being taken.
     pub delay_cause: Option<String>,
-    /// Behind the rollouts of other instances.
+    /// This is true while the rollout waits for those of other instances.
     pub is_queued: bool,
     pub resizes: Vec<PodResize>,
 }
 
 #[derive(Default)]
 pub struct RolloutPacer {
-    /// The resource's generation and the two revisions. All the rest is forgotten when they change.
+    /// This holds the resource's generation and the two revisions. All the rest is forgotten when they change.
     goal: (i64, [Option<String>; 2]),
     pub churn: Churn,
-    /// The uid that each pod had when we deleted it.
+    /// This holds the uid that each pod had when we deleted it.
     restarted: BTreeMap<String, Option<String>>,
-    /// The latest of them, until it has settled.
+    /// This is the member that was restarted last, until it has settled.
     unproved: Option<(Component, usize)>,
     step: Option<PendingStep>,
     has_run: bool,
@@ -108,7 +108,7 @@ impl RolloutPacer {
         })
     }
 
-    /// Ask only right after [`Self::decide`] has given something, and then [`Self::conclude`] the step.
+    /// Call this only right after [`Self::decide`] has returned a plan, and then [`Self::conclude`] the step.
     pub fn due(&self, now: Instant) -> Option<RolloutStep> {
         self.step
             .as_ref()

@@ -1,4 +1,4 @@
-//! Which pods can take the latest template in place, and whether the data allows it.
+//! Decides which pods can take the latest template in place, and whether the data allows it.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use crate::plan::{pod_state, resize};
 pub struct PodResize {
     pub pod: Arc<Pod>,
     pub step: ResizeStep,
-    /// What the pod is marked with at the end.
+    /// The pod gets this annotation at the end.
     pub mark: String,
     pub revision_hash: String,
 }
@@ -75,7 +75,8 @@ impl RolloutView<'_> {
     }
 }
 
-/// Within the `maxmemory` of a new pod, and within what a lower limit leaves, since a `maxmemory` may evict nothing.
+/// The data must be within a new pod's `maxmemory`, and within what a lower limit leaves, since a `maxmemory` may evict
+/// nothing.
 fn fits(usage: &ServerUsage, maxmemory: u64, usable: Option<u64>) -> bool {
     // A cache that is full stays a little above its maxmemory.
     usage.fits(maxmemory) && usable.is_none_or(|usable| usage.memory <= usable.saturating_add(usable / 50))

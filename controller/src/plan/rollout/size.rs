@@ -1,10 +1,10 @@
-//! How many pods each StatefulSet may have for now.
+//! Decides how many pods each StatefulSet may have for now.
 
 use rolecall_redis::quorum::{is_majority, majority};
 
 use super::{MemberState, PodGroup, RolloutInput, RolloutMember};
 
-/// One more than the spec's while a rollout would otherwise leave no master, or one that takes no writes.
+/// Returns one more than the spec's size while a rollout would otherwise leave no master, or one that takes no writes.
 pub fn redis_goal(input: &RolloutInput) -> usize {
     let RolloutInput { redis, master, .. } = input;
     let is_due = |(ordinal, member): (usize, &RolloutMember)| {
@@ -31,7 +31,7 @@ pub fn redis(input: &RolloutInput, goal: usize) -> usize {
     if is_safe { goal } else { goal.max(redis.size) }
 }
 
-/// Those that are removed count as voters until they are forgotten, which needs all the rest to answer.
+/// Removed Sentinels count as voters until they are forgotten, which needs all the rest to answer.
 /// So each step leaves a majority, unless only a longer one gets past a Sentinel that is down.
 pub fn sentinels(input: &RolloutInput) -> usize {
     let PodGroup { size, wanted, ref members } = input.sentinels;

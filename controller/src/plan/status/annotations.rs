@@ -1,4 +1,4 @@
-//! Finds annotations on the resource that do not do what their writer meant. Pure.
+//! Finds annotations on the resource that do not do what their writer meant.
 
 use rolecall_api::names::{
     ADOPTING_ANNOTATION, Component, Key, Labels, PAUSED_ANNOTATION, PROMOTE_ANNOTATION, RELEASE_ANNOTATION,

@@ -1,4 +1,4 @@
-//! The master's memory in the status, which must not be rewritten as it drifts. Pure.
+//! Computes the master's memory for the status, which must not be rewritten each time it drifts.
 
 use rolecall_api::resource::MemoryStatus;
 use rolecall_redis::write_state::MemoryUse;

@@ -1,4 +1,16 @@
-//! The status, from what the other loops found. Pure, and the same for as long as nothing happens.
+//! Computes the status from what the other loops found. The result stays the same for as long as nothing happens.
+//!
+//! [`describe`] lists the conditions, and each has one method of [`StatusInput`] that returns a [`Check`]. To add a
+//! condition, add a `ConditionType` and its `Reason`s in the API crate's `resource/reasons.rs`, write such a method,
+//! add a line to that list, and say in [`transitions`] when it is worth an event.
+//!
+//! | Module | Computes |
+//! |---|---|
+//! | This one | `Ready`, `Available`, `Applied`, and the list of pods |
+//! | `progress`, with [`annotations`] | `UpToDate` and `Degraded` |
+//! | [`history`] | The changes of master, and the writes that each may have lost |
+//! | `memory` | The master's memory |
+//! | [`transitions`] | When a change is written, and which events go with it |
 
 pub mod annotations;
 pub mod history;
@@ -37,9 +49,9 @@ pub struct StatusInput<'a> {
     pub key: &'a Key,
     pub applied: &'a Applied,
     pub assessment: Option<&'a Assessment>,
-    /// The assessment's, or else the one that this proxy routes by.
+    /// This is the assessment's membership, or else the one that this proxy routes by.
     pub membership: Option<&'a Membership>,
-    /// What this proxy routes by.
+    /// The leader's own proxy routes by this.
     pub topology: &'a Status,
     pub objects: &'a Objects,
     pub crd_problem: Option<String>,
@@ -51,7 +63,7 @@ pub struct StatusInput<'a> {
     pub earlier_renewal: Option<Timestamp>,
 }
 
-/// Why a condition is false: a reason and a message.
+/// An error holds the reason and the message of a condition that shows trouble.
 pub type Check = Result<(), (Reason, String)>;
 
 pub fn describe(
@@ -161,7 +173,7 @@ impl StatusInput<'_> {
         addresses.into_iter().enumerate().map(describe).collect()
     }
 
-    /// One that has yet to be told of a master is unusable to the probes, but it answers the snapshot.
+    /// A Sentinel that has yet to be told of a master is unusable to the probes, but it answers the snapshot.
     fn answering_sentinels(&self) -> usize {
         let addresses =
             self.membership.map(|membership| membership.addresses(Component::Sentinel)).unwrap_or_default();

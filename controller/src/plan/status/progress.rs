@@ -1,4 +1,4 @@
-//! The conditions about work in progress, and about trouble that needs a person. Pure.
+//! Computes the conditions `UpToDate`, which is about work in progress, and `Degraded`, which needs a person.
 
 use kube::ResourceExt;
 use rolecall_api::instance::has_room_for_append_only_file;
@@ -140,7 +140,7 @@ impl StatusInput<'_> {
             .map_or(Ok(()), |crowding| Err((Reason::Crowded, crowding)))
     }
 
-    /// What keeps a member from settling, if waiting will not help.
+    /// Returns what keeps a member from settling, if waiting will not help.
     fn fault(&self, assessment: &Assessment, component: Component, ordinal: usize) -> Option<String> {
         let Some(pod) = self.objects.pod(self.key, component, ordinal) else {
             return self.refused_pods[component as usize].clone();
@@ -167,7 +167,7 @@ impl StatusInput<'_> {
 }
 
 fn are_sizes_at_rest(assessment: &Assessment, resizes: &[PodResize]) -> Check {
-    // One that is left to a rollout shows as that.
+    // A resize that is left to a rollout shows as a rollout.
     let under_way = || resizes.iter().filter(|resize| resize.step != ResizeStep::RollOut);
     if under_way().any(|resize| resize.step == ResizeStep::Refuse) {
         return Err((Reason::ResizeRefused, DATA_TOO_LARGE.into()));

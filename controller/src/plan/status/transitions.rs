@@ -1,4 +1,4 @@
-//! Which changes of status are worth a write, and which an event. Pure.
+//! Decides when a change of status is written, and which events go with it.
 
 use std::time::Duration;
 
@@ -6,9 +6,9 @@ use rolecall_api::resource::{ConditionType, MasterChange, Reason, RedisFailoverS
 
 use crate::plan::event::{EventReason, InstanceEvent};
 
-/// Longer than a fork or a slow command stalls a server.
+/// This is longer than a fork or a slow command stalls a server.
 const STALL_TOLERANCE: Duration = Duration::from_secs(3);
-/// Reasons that warn of nothing.
+/// These reasons warn of nothing.
 const PLANNED: [Reason; 8] = [
     Reason::RollingOut,
     Reason::Queued,
@@ -21,7 +21,7 @@ const PLANNED: [Reason; 8] = [
 ];
 const LAG_INTERVAL: Duration = Duration::from_secs(30);
 
-/// How long the status must have differed before it is written.
+/// Returns how long the status must have differed before it is written.
 pub fn write_delay(before: &RedisFailoverStatus, after: &RedisFailoverStatus) -> Duration {
     let has_new_master = after.master.is_some() && after.master != before.master;
     let identity = |it: &RedisFailoverStatus| {

@@ -16,7 +16,7 @@ use rolecall_servers::snapshot;
 use super::secrets::SecretReader;
 use crate::k8s::requests::call;
 
-/// For the proxies, which see the Secret change within milliseconds, and do not report back.
+/// This is time for the proxies, which see the Secret change within milliseconds, and do not report back.
 const MIN_STEP_TIME: Duration = Duration::from_secs(3);
 /// A member on a dead node must not hold a renewal up. It loads the latest when it returns.
 const WAIT_FOR_SILENT: Duration = Duration::from_secs(30);
@@ -25,7 +25,7 @@ const OVERDUE: Duration = Duration::from_secs(150);
 
 #[derive(Default)]
 pub struct CertificateRenewal {
-    /// What was last in force, and since when this leader has seen it so.
+    /// This holds the certificates that were last in force, and since when this leader has seen them so.
     seen: Option<(Tls, Instant)>,
 }
 
@@ -38,7 +38,7 @@ pub struct RenewalStep {
 struct LaggingMember {
     pod: String,
     lacks_trust: bool,
-    /// TLS with it fails already, so no step can do it harm.
+    /// TLS with this member fails already, so no step can do it harm.
     is_lost: bool,
 }
 
@@ -108,7 +108,7 @@ async fn read(source: &SecretReader<'_>, spec: &TlsSpec) -> Result<Tls> {
         .with_context(|| format!("in the Secret {name}"))
 }
 
-/// One that is not running starts with the latest.
+/// Returns the members that have yet to load these certificates. One that is not running starts with the latest.
 async fn behind(
     source: &SecretReader<'_>,
     users: &Users,

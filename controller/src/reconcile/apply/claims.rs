@@ -1,4 +1,4 @@
-//! The volume claims: who owns them, and their size. A StatefulSet's claim template cannot change.
+//! Sets the owner and the size of each volume claim, since a StatefulSet's claim template cannot change.
 
 use std::collections::BTreeMap;
 
@@ -48,7 +48,8 @@ pub fn keep_template(desired: &mut Value, live: &StatefulSet) -> Result<()> {
 
 #[derive(Default)]
 pub struct ClaimManager {
-    /// By claim: a default size that the API server refused. Nobody asked for it, so it is tried and reported once.
+    /// By claim, this is a default size that the API server refused. Nobody asked for it, so it is tried and reported
+    /// once.
     refused: BTreeMap<String, u64>,
 }
 
@@ -69,7 +70,7 @@ impl ClaimManager {
             }
         }
         let mut outcome = Ok(());
-        // Those of pods that were scaled away may have any size, and grow when they are used again.
+        // The claims of pods that were scaled away may have any size, and grow when they are used again.
         for pod in objects.pods.values() {
             let claims: Vec<_> = pod_state::claims(pod).filter_map(|name| objects.claims.get(name)).collect();
             for claim in claims {
@@ -82,7 +83,8 @@ impl ClaimManager {
         outcome
     }
 
-    /// It goes by the memory that the pod really has, since a claim that grew for a mistyped limit could never shrink.
+    /// The size follows the memory that the pod really has, since a claim that grew for a mistyped limit could never
+    /// shrink.
     async fn follow_memory(
         &mut self,
         context: &Context,
@@ -141,7 +143,7 @@ async fn resize_as_asked(
     }
 }
 
-/// One that is not bound yet cannot change, and is left for a later pass.
+/// A claim that is not bound yet cannot change, and is left for a later pass.
 async fn grow(
     api: &Api<PersistentVolumeClaim>,
     claim: &PersistentVolumeClaim,

@@ -1,4 +1,9 @@
-//! Makes an instance's objects what its spec says, and writes nothing while they are.
+//! The loop that makes an instance's objects match its spec. It writes nothing while they do.
+//!
+//! Each pass validates the spec (with `migration` and `preflight`), and then settles these in order: the volume
+//! `claims`, the internal Secret (`secrets`, with `passwords` and `certificates`), the pods' `addresses`, and the other
+//! objects, with the `stateful_sets` last. `writer` sends only what has changed, and `secret_watch` wakes the loop when
+//! a user's Secret changes.
 
 mod addresses;
 mod certificates;
@@ -46,7 +51,7 @@ use crate::plan::{render, stored};
 /// Users' ConfigMaps are not watched, and certificates expire.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
-/// Lets a burst of changes, our own among them, arrive first.
+/// This lets a burst of changes, our own among them, arrive first.
 const SETTLE_TIME: Duration = Duration::from_millis(250);
 const MEMBERSHIP_ANNOTATION: &str = "rolecall.dev/roster";
 
@@ -57,14 +62,14 @@ struct Applier<'a> {
     internal_secret: InternalSecret,
     secret_watch: SecretWatch,
     last_applied: [Option<LastApplied>; 2],
-    /// Of the latest pass.
+    /// The latest pass applied these.
     workloads: Option<Workloads>,
-    /// The generation and the annotations by which a person last asked for something.
+    /// A person last asked for something with this generation and these annotations.
     asked: (i64, bool, Option<String>),
-    /// Kept through a pass that fails, or it would swing between this size and the last.
+    /// The planned sizes are kept through a pass that fails, or a StatefulSet would swing between two sizes.
     planned: Option<[usize; 2]>,
     races: u8,
-    /// What the migration found, until that is on record.
+    /// This holds what the migration found, until that is on record.
     has_room_for_aof: Option<bool>,
     claims: claims::ClaimManager,
 }
@@ -102,7 +107,7 @@ pub async fn run(
         claims,
     };
     loop {
-        // It reads only once its turn has come, so waiting makes nothing stale.
+        // The objects are read only once the throttle lets the pass run, so waiting makes nothing stale.
         let attempt = async {
             let (now, sizes) = (objects.borrow_and_update().clone(), applier.new_sizes(&assessed.borrow()));
             applier.attempt(&now, sizes).await
@@ -117,7 +122,7 @@ pub async fn run(
         let pause = applier.internal_secret.due_in.take().map_or(pause, |due_in| due_in.min(pause));
         if let Some(applied) = applied {
             if applied.workloads.is_some() {
-                // Or the next pass would send it all again.
+                // Until the cache shows our writes, the next pass would send them all again.
                 let _ = timeout(
                     RETRY_INTERVAL,
                     objects.clone().wait_for(|it| applier.writer.is_reflected_in(it)),
@@ -136,14 +141,14 @@ pub async fn run(
 }
 
 impl Applier<'_> {
-    /// Those that the rollout has planned from the latest pass, if they differ from its own.
+    /// Returns the sizes that the rollout has planned from the latest pass, if they differ from those applied.
     fn new_sizes(&self, assessment: &Option<Arc<Assessment>>) -> Option<(i64, [usize; 2])> {
         let (progress, workloads) = (assessment.as_ref()?.progress.as_ref()?, self.workloads.as_ref()?);
         let differ = progress.plan.sizes != workloads.sets.each_ref().map(|set| set.size);
         (progress.workloads == *workloads && differ).then_some((workloads.generation, progress.plan.sizes))
     }
 
-    /// `None` if there is nothing to say yet.
+    /// Returns `None` if there is nothing to report yet.
     async fn attempt(&mut self, objects: &Objects, sizes: Option<(i64, [usize; 2])>) -> Option<Applied> {
         self.workloads = None;
         let resource =
@@ -263,7 +268,7 @@ impl Applier<'_> {
         {
             self.writer.refuse_if_foreign(object, objects).await?;
         }
-        // Before all that can fail, since it is what keeps the data when the resource is deleted next.
+        // This comes before all that can fail, since it is what keeps the data when the resource is deleted next.
         let mut outcome = self.claims.settle(context, instance, objects).await;
         self.keep_secrets(instance, objects, ValidParts::ALL).await?;
         secrets::set_owners(&SecretReader { context, instance, objects }).await?;

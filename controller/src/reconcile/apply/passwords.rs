@@ -17,7 +17,7 @@ use crate::k8s::requests::call;
 /// Redis refuses a longer argument from a client that has not logged in.
 const MAX_PASSWORD_BYTES: usize = 16 << 10;
 
-/// The accounts, and what failed of the default user and of the others.
+/// Holds the accounts, with any failure to read the default user and the named ones.
 pub struct ReadAccounts {
     pub accounts: Accounts,
     pub default: Result<()>,

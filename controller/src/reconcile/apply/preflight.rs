@@ -20,7 +20,7 @@ use crate::reconcile::Context;
 const DATABASES: &str = "databases";
 const DEFAULT_DATABASES: u64 = 16;
 
-/// What the last master was started with.
+/// The last master was started with these.
 struct LastMaster {
     image: String,
     databases: Option<u64>,

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-/// Each is also read now and then, so a watch that fails only delays a change.
+/// Each Secret is also read now and then, so a watch that fails only delays a change.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(5);
 
 #[derive(Default)]

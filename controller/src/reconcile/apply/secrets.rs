@@ -30,7 +30,8 @@ pub struct SecretReader<'a> {
     pub objects: &'a Objects,
 }
 
-/// What of a spec may be acted on. While it is not valid as a whole, no user comes, goes or loses its password.
+/// Says which parts of a spec may be acted on. While it is not valid as a whole, no user comes, goes or loses its
+/// password.
 #[derive(Clone, Copy)]
 pub struct ValidParts {
     pub passwords: bool,
@@ -44,14 +45,14 @@ impl ValidParts {
 
 #[derive(Default)]
 pub struct InternalSecret {
-    /// Restores a Secret that was deleted under running pods.
+    /// These restore a Secret that was deleted under running pods.
     known: Option<Users>,
     renewal: CertificateRenewal,
-    /// Of the latest pass: trouble that does not keep the rest from being applied.
+    /// The latest pass found this trouble, which does not keep the rest from being applied.
     pub problem: Option<(Reason, String)>,
-    /// Of the latest pass: how soon the next has work.
+    /// The latest pass found that there is work again after this time.
     pub due_in: Option<Duration>,
-    /// Of the Secret, if the latest pass changed it.
+    /// This is the Secret's version, if the latest pass changed it.
     pub written_version: Option<String>,
 }
 
@@ -99,7 +100,7 @@ impl InternalSecret {
             Some(secret)
                 if is_marked(secret) && entries.iter().all(|(key, value)| has(secret, key, value)) => {}
             Some(secret) => {
-                // Or a late cache, or an old leader, could bring back what has been replaced.
+                // Without the version, a late cache or an old leader could bring back what has been replaced.
                 let metadata = json!({"resourceVersion": secret.resource_version(), "annotations": marks});
                 let patch = json!({"metadata": metadata, "stringData": entries});
                 let written = call(api.patch(&name, &PatchParams::default(), &Patch::Merge(patch))).await?;
@@ -146,7 +147,7 @@ pub async fn check_scripts(context: &Context, instance: &Instance) -> Result<()>
     Ok(())
 }
 
-/// Without the resource's labels, by which Argo CD would take it for its own and prune it.
+/// Creates a Secret without the resource's labels, by which Argo CD would take it for its own and prune it.
 pub(super) async fn create(
     source: &SecretReader<'_>,
     name: &str,

@@ -14,10 +14,10 @@ use crate::plan::objects::Objects;
 use crate::plan::pod_state;
 use crate::plan::render::{Cause, Pin};
 
-/// What this leader last applied. Another writer may since have changed or removed it.
+/// This leader last applied these values. Another writer may since have changed or removed them.
 #[derive(Clone)]
 pub struct LastApplied {
-    /// As text, which takes a tenth of the room.
+    /// The pin is kept as text, which takes a tenth of the memory.
     pin: String,
     size: usize,
 }
@@ -36,7 +36,7 @@ pub struct StatefulSetBuilder<'a> {
 }
 
 impl StatefulSetBuilder<'_> {
-    /// It grows at once, and shrinks only as the rollout has `planned`.
+    /// A StatefulSet grows at once, and shrinks only as the rollout has `planned`.
     pub fn size(&self, planned: Option<usize>, membership: Option<&Membership>) -> usize {
         let live = self.live().and_then(|set| usize::try_from(set.spec.as_ref()?.replicas?).ok());
         let listed = membership.map(|membership| membership.addresses(self.component).len());
@@ -45,7 +45,7 @@ impl StatefulSetBuilder<'_> {
         self.instance.replicas(self.component).max(planned.or(current).unwrap_or_default())
     }
 
-    /// How many the membership lists. A Redis pod that is scaled away stays until its readers have left.
+    /// Returns how many pods the membership lists. A Redis pod that is scaled away stays until its readers have left.
     pub fn listed(&self, size: usize, membership: Option<&Membership>) -> usize {
         let before = membership.filter(|_| self.component == Component::Redis).map_or(0, |it| it.redis.len());
         let is_there = |ordinal: &usize| {

@@ -22,19 +22,19 @@ use crate::reconcile::Context;
 pub struct ObjectWriter<'a> {
     context: &'a Context,
     key: &'a Key,
-    /// By kind and name.
+    /// The key is an object's kind and name.
     written: BTreeMap<(String, String), WrittenObject>,
 }
 
 struct WrittenObject {
     identity: (String, String),
-    /// Of what we sent, which as a value would take far more room.
+    /// This is the digest of what we sent, which as a value would take far more memory.
     digest: String,
     /// These three are from the server's answer.
     version: String,
     counter: Option<u128>,
     generation: Option<i64>,
-    /// Of the latest rewrite that we have seen since.
+    /// This is the version of the latest rewrite that we have seen since.
     rewrite: Option<String>,
     conflict: FieldConflict,
 }
@@ -60,7 +60,7 @@ impl<'a> ObjectWriter<'a> {
         self.written.values_mut().for_each(|written| written.conflict.resume());
     }
 
-    /// Who keeps rewriting what.
+    /// Says which other writer keeps rewriting which object.
     pub fn other_writer(&self) -> Option<String> {
         let mut all = self.written.iter();
         all.find_map(|((kind, name), it)| {
@@ -68,7 +68,7 @@ impl<'a> ObjectWriter<'a> {
         })
     }
 
-    /// Gives the server's answer, or `None` if nothing was sent.
+    /// Returns the server's answer, or `None` if nothing was sent.
     pub async fn apply(&mut self, desired: &Value, objects: &Objects) -> Result<Option<DynamicObject>> {
         if !self.would_write(desired, objects) {
             return Ok(None);
@@ -89,12 +89,12 @@ impl<'a> ObjectWriter<'a> {
         Ok(Some(answer))
     }
 
-    /// What the API server would store, after its defaults and webhooks.
+    /// Returns what the API server would store, after its defaults and webhooks.
     pub async fn dry_run(&self, desired: &Value) -> Result<DynamicObject> {
         self.send(desired, PatchParams::apply(FIELD_MANAGER).force().dry_run()).await
     }
 
-    /// One that is missing is always made again.
+    /// An object that is missing is always made again.
     pub fn would_write(&self, desired: &Value, objects: &Objects) -> bool {
         let written =
             self.written.get(&identity(desired)).filter(|_| live(objects, &identity(desired)).is_some());
@@ -103,7 +103,7 @@ impl<'a> ObjectWriter<'a> {
         written.is_none_or(|it| it.conflict.other_writer().is_none() && has_changed(it))
     }
 
-    /// What it was after our last write.
+    /// Returns the object's generation after our last write.
     pub fn generation(&self, desired: &Value) -> Option<i64> {
         self.written.get(&identity(desired))?.generation
     }
@@ -183,7 +183,7 @@ impl<'a> ObjectWriter<'a> {
 }
 
 impl WrittenObject {
-    /// `None` too while the cache has yet to show our write.
+    /// Also returns `None` while the cache has yet to show our write.
     fn live<'a>(&self, objects: &'a Objects) -> Option<&'a ObjectMeta> {
         live(objects, &self.identity).filter(|live| counter(live) >= self.counter)
     }

@@ -26,15 +26,15 @@ const OWN_REPAIR_TIME: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub struct ConfigureStage {
     admitted: UserUpdates,
-    /// By ordinal.
+    /// The key is the server's ordinal.
     resyncs: BTreeMap<usize, ResyncBackoff>,
-    /// By ordinal.
+    /// The key is the server's ordinal.
     unrepaired_since: BTreeMap<usize, Instant>,
     /// By ordinal, this holds the name of FAILOVER that each Sentinel was given.
     failover_names: BTreeMap<usize, String>,
-    /// By run id.
+    /// The key is the server's run id.
     redis: BTreeMap<String, (GivenSettings, Vec<SettingRefusal>)>,
-    /// By ordinal: the master's address and the period that it was given, and its error.
+    /// By ordinal, this holds the master's address and the period that each Sentinel was given, and its error.
     sentinels: BTreeMap<usize, ((SocketAddr, u64), Option<String>)>,
 }
 
@@ -140,7 +140,7 @@ impl ConfigureStage {
         }
     }
 
-    /// The one setting that cannot be compared with what Sentinel reports.
+    /// Sends the one setting that cannot be compared with what Sentinel reports.
     async fn update_sentinels(
         &mut self,
         membership: &Membership,

@@ -1,4 +1,4 @@
-//! Has the pods copy an outside master, and looks at that master before a cut-over.
+//! Has the pods copy an external master, and looks at that master before a cut-over.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -33,12 +33,13 @@ const UNREACHABLE_PORT: u16 = 1;
 #[derive(Default)]
 pub struct BootstrapStage {
     goal: CutOver,
-    /// The servers that have been given back their own replication settings.
+    /// These servers have been given back their own replication settings.
     detached: BTreeSet<RunId>,
 }
 
 impl BootstrapStage {
-    /// Gives the pod to promote, if any, so that healing goes on; or else the plan to carry out in its place.
+    /// Returns the pod to promote, if any, so that recovery goes on. An error is the plan to carry out in recovery's
+    /// place.
     pub(super) async fn step(
         &mut self,
         cx: &PassContext<'_>,
@@ -75,7 +76,7 @@ impl BootstrapStage {
             return Err(wait(BootstrapWait::Copying, vec![RecoveryStep::Record(record)]));
         }
         match cx.copy(external_master, snapshot).await {
-            // Healing then reports that, before anyone fences a master that nothing could replace.
+            // Recovery then reports that, before anyone fences a master that nothing could replace.
             _ if snapshot.sentinels.iter().flatten().count() < cx.membership.majority() => Ok(None),
             copying if cx.membership.external_master.is_some() => Err(wait(copying, Vec::new())),
             _ => {
@@ -87,7 +88,7 @@ impl BootstrapStage {
         }
     }
 
-    /// For as long as the instance lives, since a pod may have been out of reach at the cut-over.
+    /// This runs for as long as the instance lives, since a pod may have been out of reach at the cut-over.
     async fn detach(&mut self, cx: &PassContext<'_>, snapshot: &TopologySnapshot) {
         let earlier = std::mem::take(&mut self.detached);
         let login = (User::Replica.name(), cx.users.password(User::Replica));
@@ -135,7 +136,7 @@ impl PassContext<'_> {
                 .flatten(),
             false => Err(anyhow::anyhow!("no pod is linked to it")),
         };
-        // One that has restarted since may hold little or nothing.
+        // A pod that has restarted since may hold little or nothing.
         let synced =
             snapshot.answering().filter(|(_, server)| server.priority > 0 && !server.may_lack_keys());
         let best = match synced.min_by_key(|(_, server)| std::cmp::Reverse(server.history.offset)) {
@@ -151,7 +152,7 @@ impl PassContext<'_> {
         tries_write: bool,
     ) -> Result<ExternalMasterState> {
         let endpoint = external_master.endpoint()?;
-        // As the pods resolve it, whose namespace may not be ours.
+        // The name is resolved as the pods would, whose namespace may not be ours.
         let host = match endpoint.host() {
             host if host.contains(['.', ':']) => host,
             service => format!("{service}.{}.svc", self.key.namespace),

@@ -17,7 +17,7 @@ use crate::plan::preemption::{Candidate, Load};
 use crate::plan::{pod_state, preemption};
 use crate::reconcile::{PassContext, events};
 
-/// What a disruption budget answers.
+/// A disruption budget refuses an eviction with this code.
 const TOO_MANY_REQUESTS: u16 = 429;
 
 struct Neighbour {
@@ -30,7 +30,7 @@ struct Neighbour {
 impl PassContext<'_> {
     /// An error says why there is no room to be made.
     pub async fn preempt(&self, master: &Pod) -> Result<()> {
-        // The caller tries again, and must not keep its instance from being healed meanwhile.
+        // The caller tries again, and must not delay its instance's recovery meanwhile.
         let Ok(_alone) = self.context.preempting.try_lock() else { return Ok(()) };
         let client = &self.context.client;
         let name = master.spec.as_ref().and_then(|spec| spec.node_name.as_ref()).context("it has no node")?;
@@ -132,7 +132,7 @@ impl PassContext<'_> {
         Ok(false)
     }
 
-    /// False if a budget refuses.
+    /// Returns false if a budget refuses.
     async fn evict(&self, Neighbour { pod, key, .. }: &Neighbour, dry_run: bool) -> Result<bool> {
         let (name, params) = (pod.name_any(), PostParams { dry_run, ..PostParams::default() });
         let options = json!({"preconditions": {"uid": pod.uid()}, "dryRun": dry_run.then_some(["All"])});

@@ -1,4 +1,4 @@
-//! Sends a plan's steps to Redis and Sentinel.
+//! Carries out recovery's steps on Redis and Sentinel, and writes the record of the last master.
 
 use std::net::SocketAddr;
 
@@ -105,7 +105,7 @@ impl PassContext<'_> {
         self.monitor(sentinel, &["SENTINEL", "REMOVE", name], master, epoch).await
     }
 
-    /// All in one write, so that no crash of ours leaves a Sentinel half set up.
+    /// All commands go in one write, so that no crash of ours leaves a Sentinel half set up.
     async fn monitor(
         &self,
         sentinel: usize,

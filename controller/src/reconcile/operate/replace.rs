@@ -20,12 +20,12 @@ pub(super) struct ReplaceStage<'a> {
     pub cx: PassContext<'a>,
     pub snapshot: &'a TopologySnapshot,
     pub master: Option<usize>,
-    /// Without that, a deleted Service would not be made again.
+    /// Unless the spec is being applied, a deleted Service would not be made again.
     pub is_applying: bool,
 }
 
 impl ReplaceStage<'_> {
-    /// One step, if any is due.
+    /// Takes one step, if any is due.
     pub async fn serve(&self) -> Result<()> {
         let running = Replacement::read(self.cx.objects.annotation(ANNOTATION))
             .filter(|it| it.phase == ReplacementPhase::Running);
@@ -93,7 +93,7 @@ impl ReplaceStage<'_> {
         self.record(Replacement { phase: ReplacementPhase::Succeeded, message, ..running }, json!({})).await
     }
 
-    /// A compare-and-swap, so that a request is taken once.
+    /// The write is a compare-and-swap, so that a request is taken once.
     async fn record(&self, replacement: Replacement, mut annotations: Value) -> Result<()> {
         let Some(resource) = self.cx.objects.resource() else { return Ok(()) };
         annotations[ANNOTATION] = json!(replacement).to_string().into();

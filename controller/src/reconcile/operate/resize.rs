@@ -17,15 +17,15 @@ use crate::plan::resize::{ATTEMPT_ANNOTATION, ResizeAttempt, ResizeDelay, Resize
 use crate::plan::rollout::PodResize;
 use crate::reconcile::PassContext;
 
-/// For what failed, and between looks for room.
+/// This is the pause after a failure, and between two attempts at preemption.
 const RETRY: Duration = Duration::from_secs(5);
 const FORBIDDEN: u16 = 403;
 
 #[derive(Default)]
 pub struct ResizeStage {
-    /// Why a step was refused, and when.
+    /// This says why a step was refused, and when.
     failure: Option<(String, Instant)>,
-    /// Why there was no room to be made, if so, and when we looked.
+    /// This holds why the last preemption failed, if it did, and when it was tried.
     room: Option<(Option<String>, Instant)>,
 }
 
@@ -131,7 +131,7 @@ impl PassContext<'_> {
         Ok(())
     }
 
-    /// A compare-and-swap, so that a late cache repeats nothing.
+    /// The write is a compare-and-swap, so that a late cache repeats nothing.
     async fn patch_pod(&self, pod: &Pod, mut metadata: Value) -> Result<()> {
         metadata["resourceVersion"] = pod.resource_version().into();
         let (api, patch) = (self.context.api::<Pod>(self.key), Patch::Merge(json!({"metadata": metadata})));

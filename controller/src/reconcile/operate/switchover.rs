@@ -237,7 +237,7 @@ impl PassContext<'_> {
         Ok(())
     }
 
-    /// Pods in place of addresses, and no advice about flags.
+    /// Puts pods in the place of addresses, and removes advice about flags.
     fn in_our_terms(&self, text: &str) -> String {
         let text = text.replace(", or use --force", "").replace("see rolecall status", "see the conditions");
         let members = Component::BOTH.into_iter().flat_map(|component| {

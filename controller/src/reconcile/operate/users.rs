@@ -27,7 +27,7 @@ pub struct UserUpdates {
 }
 
 impl UserUpdates {
-    /// Gives a refusal, if there is one. The addresses are those of the Redis pods, by ordinal.
+    /// Returns a refusal, if there is one. The addresses are those of the Redis pods, by ordinal.
     pub(super) async fn update(
         &mut self,
         key: &Key,

@@ -1,4 +1,6 @@
-//! Writes the status when it changes, and an event for each transition.
+//! The loop that writes the status when it changes, and records an event for each transition.
+//!
+//! `plan::status` computes both. `refused_pods` fetches the one fact that no cache holds.
 
 mod refused_pods;
 
@@ -92,7 +94,7 @@ async fn write_status_changes(
     mut assessed: watch::Receiver<Option<Arc<Assessment>>>,
 ) {
     let mut errors = ErrorLog::default();
-    // What we last sent, and what the server made of it: an outdated CRD drops fields.
+    // This holds what we last sent, and what the API server kept of it, since an outdated CRD drops fields.
     let mut written = None;
     let (release, mut refused_pods, mut has_been_ready) =
         (context.options.release_id(), RefusedPods::default(), false);

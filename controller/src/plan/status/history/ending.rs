@@ -1,4 +1,4 @@
-//! How a Redis process ended, as far as its pod shows. Pure.
+//! Works out how a Redis process ended, as far as its pod shows.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

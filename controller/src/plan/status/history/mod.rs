@@ -1,4 +1,4 @@
-//! The history of master changes in the status. Pure.
+//! The history of master changes in the status.
 //!
 //! The status records which process is the master. When another one serves, that is a change, whoever was watching.
 //! If this proxy saw the change, its log gives exact times and offsets. If it did not, as after a power cut, the times

@@ -1,4 +1,4 @@
-//! The cause of one change of master, and which writes it may have lost. Pure.
+//! The cause of one change of master, and which writes it may have lost.
 //!
 //! Replication is asynchronous and fsync is periodic, so loss counts as possible unless something rules it out.
 
@@ -144,7 +144,7 @@ impl HistoryInput<'_> {
         self.membership.redis_setting("save").is_none_or(|points| !points.is_empty())
     }
 
-    /// Whether the new master's data folder was there when the old master last served.
+    /// Says whether the new master's data folder was there when the old master last served.
     fn has_kept_volume(&self, change: &MasterTransition<'_>) -> bool {
         let claim = self.objects.pods.get(change.new_pod).and_then(|pod| pod_state::claims(pod).next());
         match claim {
@@ -170,7 +170,7 @@ impl MasterTransition<'_> {
         self.old.pod == self.new_pod
     }
 
-    /// Whether the new master's process began after the old master's end, so that its data comes from a disk.
+    /// Says whether the new master's process began after the old master's end, so that its data comes from a disk.
     fn has_restarted(&self) -> bool {
         self.is_same_pod() || self.new.info.usage.started_at.is_some_and(|at| timestamp(at) > self.last_seen)
     }
