@@ -1,5 +1,5 @@
-//! What the `apply` and `operate` loops found in their latest passes. Each reads the other's, and the status reads
-//! both.
+//! Holds what the `apply` and `operate` loops found in their latest passes. Each loop reads the other's outcome, and
+//! the status reads both.
 
 use rolecall_api::resource::Reason;
 use rolecall_api::stored::membership::Membership;

@@ -1,4 +1,4 @@
-//! Everything that only the holder of the lease does. The decisions are in `plan`, and this module does the I/O.
+//! Does the work that is only for the holder of the lease. The decisions are in `plan`, and the I/O is here.
 //!
 //! Each instance has three loops, and none waits for another:
 //!

@@ -132,7 +132,7 @@ impl SpreadGroup {
             instance: Some(key.clone()),
             resource_uid: objects.resource().and_then(|resource| resource.uid()),
             nodes: pods.filter_map(spread::node_of).map(Into::into).collect(),
-            // Of fewer than three, the others would be no majority meanwhile.
+            // With fewer than three, the others would be no majority meanwhile.
             is_at_rest: count >= 3
                 && is_ready
                 && all_agree

@@ -1,4 +1,4 @@
-//! The order of a reconcile pass, and the conditions under which each of its stages acts.
+//! Decides the order of a reconcile pass, and the conditions under which each of its stages acts.
 //!
 //! A pass starts from one [`PassInput`]. [`Pass::next`] then returns one [`PassAction`] at a time, and the caller carries
 //! it out before it asks again. The controller's `operate` loop and the simulation are the two callers.
@@ -65,7 +65,7 @@ const STAGES: &[PassStage] = {
     &[Bootstrap, Recover, Configure, Assess, Resize, Replace, RollOut, Switchover]
 };
 
-/// Everything that a pass decides from.
+/// A pass decides from this alone.
 pub struct PassInput {
     pub key: Key,
     /// These are read before the snapshot. A write of the record then proves that nobody else acted meanwhile.
@@ -83,7 +83,7 @@ pub struct PassInput {
     pub taken_at: Timestamp,
 }
 
-/// What a leader remembers from one pass to the next.
+/// A leader remembers this from one pass to the next.
 pub struct PassMemory {
     pub pacer: RolloutPacer,
     /// Recovery counts the time without a master from here.
@@ -117,7 +117,7 @@ pub enum PassAction {
     ServeSwitchover,
 }
 
-/// One pass. Each public field is filled in by its stage.
+/// Holds the state of one pass. Each public field is filled in by its stage.
 pub struct Pass {
     stages: &'static [PassStage],
     actions: VecDeque<PassAction>,

@@ -12,7 +12,7 @@ fn platform(helper: &str) -> Platform {
     Platform { helper_image: helper.into(), ..Platform::default() }
 }
 
-/// `None` if it is refused.
+/// Returns `None` if the resource is refused.
 fn render(resource: &Value, platform: &Platform) -> Option<Vec<Value>> {
     let instance = Instance::check(Key::example(), resource, Defaults::CURRENT).ok()?;
     Some(objects(&instance, &instance.membership, platform))

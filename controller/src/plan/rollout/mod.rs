@@ -189,7 +189,7 @@ fn members(groups: [&PodGroup; 2], goals: [usize; 2]) -> Vec<ListedMember> {
     Component::BOTH.into_iter().flat_map(of_group).collect()
 }
 
-/// Whether `member` must be settled before `next_to_restart` is restarted.
+/// Says whether `member` must be settled before `next_to_restart` is restarted.
 fn holds_back(member: &ListedMember, next_to_restart: &ListedMember) -> bool {
     if (member.component, member.ordinal) == (next_to_restart.component, next_to_restart.ordinal) {
         return false;

@@ -1,4 +1,4 @@
-//! The loop that makes an instance's objects match its spec. It writes nothing while they do.
+//! This loop makes an instance's objects match its spec. It writes nothing while they do.
 //!
 //! Each pass validates the spec (with `migration` and `preflight`), and then settles these in order: the volume
 //! `claims`, the internal Secret (`secrets`, with `passwords` and `certificates`), the pods' `addresses`, and the other

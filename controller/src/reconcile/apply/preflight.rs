@@ -21,7 +21,7 @@ const DATABASES: &str = "databases";
 const DEFAULT_DATABASES: u64 = 16;
 
 /// The last master was started with these.
-struct LastMaster {
+struct RunningMaster {
     image: String,
     databases: Option<u64>,
 }
@@ -32,7 +32,7 @@ pub async fn check(context: &Context, instance: &Instance, objects: &Objects) ->
     let ordinal = objects.record(key).and_then(|record| record.ordinal);
     let Some((ordinal, (membership, status))) = ordinal.zip(context.fleet.view(key)) else { return faults };
     let address = membership.addresses(Component::Redis).get(ordinal).copied();
-    let Some((running, address)) = LastMaster::find(instance, objects, ordinal, membership).zip(address)
+    let Some((running, address)) = RunningMaster::find(instance, objects, ordinal, membership).zip(address)
     else {
         return faults;
     };
@@ -56,7 +56,7 @@ pub async fn check(context: &Context, instance: &Instance, objects: &Objects) ->
     faults
 }
 
-impl LastMaster {
+impl RunningMaster {
     /// While its pod is being made again, the StatefulSet's template stands in, since no refused change reaches that.
     fn find(instance: &Instance, objects: &Objects, ordinal: usize, membership: Membership) -> Option<Self> {
         let read = |annotations: Option<&Labels>, spec: Option<&PodSpec>| {
@@ -159,7 +159,7 @@ mod tests {
         let set = rendered.into_iter().find(|object| object["kind"] == "StatefulSet").unwrap();
         objects.stateful_sets.insert("rfr-cache".into(), from_value(set).unwrap());
         let changed = instance(json!({"engine": "Valkey", "redis": {"customConfig": ["databases 4"]}}));
-        let found = LastMaster::find(&changed, &objects, 0, Membership::example(3)).unwrap();
+        let found = RunningMaster::find(&changed, &objects, 0, Membership::example(3)).unwrap();
         assert!(found.has_other_image_than(&changed) && !found.has_other_image_than(&running));
         assert_eq!([&changed, &running].map(|it| found.fewer_databases_in(it)), [Some(4), None]);
     }

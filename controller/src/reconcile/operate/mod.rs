@@ -1,4 +1,4 @@
-//! The loop that acts on an instance's servers.
+//! This loop acts on an instance's servers.
 //!
 //! Each pass takes a snapshot of the servers, and carries out the actions that [`Pass`] returns for it. `plan::pass`
 //! gives the order of the stages and their conditions. Each stage's I/O is one file here:

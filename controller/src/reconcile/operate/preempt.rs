@@ -28,7 +28,7 @@ struct Neighbour {
 }
 
 impl PassContext<'_> {
-    /// An error says why there is no room to be made.
+    /// An error says why no eviction would help.
     pub async fn preempt(&self, master: &Pod) -> Result<()> {
         // The caller tries again, and must not delay its instance's recovery meanwhile.
         let Ok(_alone) = self.context.preempting.try_lock() else { return Ok(()) };

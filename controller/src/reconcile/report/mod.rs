@@ -1,4 +1,4 @@
-//! The loop that writes the status when it changes, and records an event for each transition.
+//! This loop writes the status when it changes, and records an event for each transition.
 //!
 //! `plan::status` computes both. `refused_pods` fetches the one fact that no cache holds.
 
