@@ -6,7 +6,7 @@
 //! The `driver` and each proxy's `participant` talk through the `board`. `plan` decides whether to
 //! begin and `fate` how it went; both are pure. Whoever is left when the other dies does what `finish` says.
 
-mod news;
+mod announce;
 mod servers;
 mod switchover;
 

@@ -16,9 +16,9 @@ use super::plan::SwitchoverPlan;
 use crate::relay::DryRunReport;
 
 /// A later release may add fields at the end of a call or an answer.
-const PROXY: &str = "rolecall-proxy-1";
-const DRIVER: &str = "rolecall-switchover-1";
-pub const RENEW_EVERY: Duration = Duration::from_secs(1);
+const PROXY_PREFIX: &str = "rolecall-proxy-1";
+const DRIVER_PREFIX: &str = "rolecall-switchover-1";
+pub const RENEW_INTERVAL: Duration = Duration::from_secs(1);
 /// Redis keeps the connection of a machine that lost power for minutes.
 const DEAD_AFTER_SECONDS: u64 = 5;
 
@@ -46,7 +46,7 @@ pub enum ProxyReply {
     /// It could not route to the target.
     TargetUnknown,
     /// It has followed that call, but for `waiting` of its connections.
-    Followed {
+    InPhase {
         plan: u64,
         number: u32,
         waiting: u64,
@@ -71,7 +71,7 @@ pub enum ChannelMessage {
     /// With no call while it is making its plan.
     Driver {
         id: u64,
-        call: Option<Box<PhaseRequest>>,
+        request: Option<Box<PhaseRequest>>,
     },
     Sentinel,
 }
@@ -81,11 +81,11 @@ pub struct ChannelEntry {
     pub client_id: String,
     pub address: String,
     pub user: String,
-    pub notice: ChannelMessage,
+    pub message: ChannelMessage,
 }
 
-pub async fn post(line: &mut AdminClient, notice: &ChannelMessage) -> RedisResult<()> {
-    let name = notice.to_string();
+pub async fn post(line: &mut AdminClient, message: &ChannelMessage) -> RedisResult<()> {
+    let name = message.to_string();
     // HELLO needs no permission, so even a proxy that may only run INFO is known to be there.
     match line.ask(&["HELLO", "2", "SETNAME", &name]).await {
         Err(RedisError::Unknown(_)) => line.ask(&["CLIENT", "SETNAME", &name]).await,
@@ -123,13 +123,13 @@ pub async fn close(line: &mut AdminClient, client_id: &str) -> RedisResult<()> {
 fn parse(list: &str) -> Vec<ChannelEntry> {
     let entry = |line: &str| {
         let field = |name| field(line, name);
-        let notice = ChannelMessage::parse(field("name")?)?;
+        let message = ChannelMessage::parse(field("name")?)?;
         (field("idle")?.parse::<u64>().ok()? <= DEAD_AFTER_SECONDS).then_some(())?;
         Some(ChannelEntry {
             client_id: field("id")?.into(),
             address: field("addr")?.into(),
             user: field("user")?.into(),
-            notice,
+            message,
         })
     };
     list.lines().filter_map(entry).collect()
@@ -150,17 +150,17 @@ impl ChannelMessage {
         let [kind, id, rest @ ..] = parts.as_slice() else { return None };
         let (id, proxy) = (hex(id)?, |id, answer| Some(Self::Proxy { id, answer }));
         match (*kind, rest) {
-            (PROXY, []) => proxy(id, ProxyReply::Idle),
-            (PROXY, ["denied"]) => proxy(id, ProxyReply::Denied),
-            (PROXY, ["blind"]) => proxy(id, ProxyReply::TargetUnknown),
-            (PROXY, [plan, number, waiting, report @ ..]) => {
+            (PROXY_PREFIX, []) => proxy(id, ProxyReply::Idle),
+            (PROXY_PREFIX, ["denied"]) => proxy(id, ProxyReply::Denied),
+            (PROXY_PREFIX, ["blind"]) => proxy(id, ProxyReply::TargetUnknown),
+            (PROXY_PREFIX, [plan, number, waiting, report @ ..]) => {
                 let (number, waiting) = (number.parse().ok()?, waiting.parse().ok()?);
                 let report = ClientStats::parse(report).unwrap_or_default();
-                proxy(id, ProxyReply::Followed { plan: hex(plan)?, number, waiting, report })
+                proxy(id, ProxyReply::InPhase { plan: hex(plan)?, number, waiting, report })
             }
-            (DRIVER, []) => Some(Self::Driver { id, call: None }),
+            (DRIVER_PREFIX, []) => Some(Self::Driver { id, request: None }),
             (
-                DRIVER,
+                DRIVER_PREFIX,
                 [number, phase, from, to, history, from_at, to_at, known_as, epoch, lone, more @ ..],
             ) => {
                 let plan = SwitchoverPlan {
@@ -178,7 +178,7 @@ impl ChannelMessage {
                 let phase = HoldPhase::NAMES.iter().find(|(_, name)| name == phase)?.0;
                 Some(Self::Driver {
                     id,
-                    call: Some(PhaseRequest { number: number.parse().ok()?, phase, plan }.into()),
+                    request: Some(PhaseRequest { number: number.parse().ok()?, phase, plan }.into()),
                 })
             }
             _ => None,
@@ -216,19 +216,19 @@ impl fmt::Display for ChannelMessage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Proxy { id, answer } => {
-                write!(f, "{PROXY},{id:x}")?;
+                write!(f, "{PROXY_PREFIX},{id:x}")?;
                 match answer {
                     ProxyReply::Idle => Ok(()),
                     ProxyReply::Denied => write!(f, ",denied"),
                     ProxyReply::TargetUnknown => write!(f, ",blind"),
-                    ProxyReply::Followed { plan, number, waiting, report } => {
+                    ProxyReply::InPhase { plan, number, waiting, report } => {
                         write!(f, ",{plan:x},{number},{waiting}{report}")
                     }
                 }
             }
-            Self::Driver { id, call } => {
-                write!(f, "{DRIVER},{id:x}")?;
-                let Some(PhaseRequest { number, phase, plan }) = call.as_deref() else { return Ok(()) };
+            Self::Driver { id, request } => {
+                write!(f, "{DRIVER_PREFIX},{id:x}")?;
+                let Some(PhaseRequest { number, phase, plan }) = request.as_deref() else { return Ok(()) };
                 let SwitchoverPlan {
                     from,
                     to,
@@ -255,7 +255,7 @@ mod tests {
 
     fn listed(name: &str, idle: u32) -> Vec<ChannelMessage> {
         let line = format!("id=7 addr=[::1]:5 name={name} idle={idle} lib-name=x user=default\n");
-        parse(&line).into_iter().map(|entry| entry.notice).collect()
+        parse(&line).into_iter().map(|entry| entry.message).collect()
     }
 
     /// Proxies of two releases run side by side during an upgrade.

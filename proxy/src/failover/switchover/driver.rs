@@ -8,28 +8,28 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
 use super::channel::HoldPhase;
-use super::finish::{ARRIVE, Finisher, HANDSHAKE};
+use super::finish::{Finisher, HANDSHAKE_TIMEOUT, MOVE_TIMEOUT};
 use super::outcome::Outcome;
 use super::plan::{ConnectionCapacity, SKIPPED_COMMANDS};
-use super::preflight::{LAG, Preflight, check};
+use super::preflight::{MAX_LAG, Preflight, check};
 use super::proxies::{ProxyGroup, explain};
-use crate::failover::news::Announced;
+use crate::failover::announce::AnnounceResult;
 use crate::failover::servers::Servers;
 use crate::failover::{AdminAccess, MemberAddresses};
 
 /// For connections that are made ahead. The call is then repeated, or the proxies would take us for dead.
-const PREPARE: Duration = Duration::from_secs(2);
+const PREPARE_TIMEOUT: Duration = Duration::from_secs(2);
 const PREPARE_ROUNDS: u32 = 5;
 /// If either takes longer, clients are released for a while, and there is another attempt.
-const DRAIN: Duration = Duration::from_millis(120);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(120);
 const CATCH_UP: Duration = Duration::from_millis(120);
 const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(400);
 const ATTEMPTS: u32 = 5;
 /// The last attempt waits longer, but a pause also stalls Sentinel's pings, so never for half of down-after.
 const LAST_CATCH_UP: Duration = Duration::from_secs(1);
-/// How long the time for moving is extended while connections still arrive. With [`ARRIVE`] it stays well under the
+/// How long the time for moving is extended while connections still arrive. With [`MOVE_TIMEOUT`] it stays well under the
 /// 8 s after which Sentinel may undo a promotion that it has not been told of.
-const KEEP_MOVING: Duration = Duration::from_secs(4);
+const MAX_MOVE_TIME: Duration = Duration::from_secs(4);
 const REGROUP: Duration = Duration::from_millis(100);
 const CONCLUDE: Duration = Duration::from_secs(5);
 
@@ -78,7 +78,7 @@ struct Driver<'a> {
     held_since: Instant,
     longest_hold: Duration,
     closed_clients: u64,
-    room: ConnectionCapacity,
+    capacity: ConnectionCapacity,
     warnings: Vec<String>,
 }
 
@@ -101,16 +101,16 @@ pub async fn switch_over(
     let mut driver = Driver::new(checked, request.force, progress);
     let Finisher { from, to, .. } = driver.finisher;
     driver.progress.say("check", format!("{from} is master, and {to} is fit to take over"));
-    let (fate, why_not) = driver.promote().await;
-    if fate != Some(Outcome::Switched) {
-        return Err(driver.give_up(fate, why_not).await);
+    let (outcome, why_not) = driver.promote().await;
+    if outcome != Some(Outcome::Switched) {
+        return Err(driver.give_up(outcome, why_not).await);
     }
     driver.progress.say("promote", format!("{to} has every write and is master; {from} follows it"));
     driver.move_clients().await?;
     // The target may have died since.
-    let fate = timeout(CONCLUDE, driver.finisher.conclude(HANDSHAKE)).await.ok();
-    if fate != Some(Outcome::Switched) {
-        return Err(driver.give_up(fate, why_not).await);
+    let outcome = timeout(CONCLUDE, driver.finisher.conclude(HANDSHAKE_TIMEOUT)).await.ok();
+    if outcome != Some(Outcome::Switched) {
+        return Err(driver.give_up(outcome, why_not).await);
     }
     driver.finish().await;
     let Driver { longest_hold, closed_clients, warnings, .. } = driver;
@@ -119,7 +119,7 @@ pub async fn switch_over(
 
 impl<'a> Driver<'a> {
     fn new(checked: Preflight, force: bool, progress: Progress<'a>) -> Self {
-        let Preflight { finisher, proxies, down_after, room } = checked;
+        let Preflight { finisher, proxies, down_after, capacity } = checked;
         let last_catch_up = down_after.map_or(LAST_CATCH_UP, |time| LAST_CATCH_UP.min(time / 2));
         let (held_since, longest_hold) = (Instant::now(), Duration::ZERO);
         Self {
@@ -131,7 +131,7 @@ impl<'a> Driver<'a> {
             held_since,
             longest_hold,
             closed_clients: 0,
-            room,
+            capacity,
             warnings: Vec::new(),
         }
     }
@@ -139,31 +139,31 @@ impl<'a> Driver<'a> {
     /// Gives the fate, if it could be learned, and what went wrong.
     async fn promote(&mut self) -> (Option<Outcome>, String) {
         let why_not = match self.attempt_until_done().await {
-            Ok(fate) => return (fate, "the target did not take over".into()),
+            Ok(outcome) => return (outcome, "the target did not take over".into()),
             Err(why_not) => why_not,
         };
-        (timeout(CONCLUDE, self.finisher.conclude(HANDSHAKE)).await.ok(), why_not)
+        (timeout(CONCLUDE, self.finisher.conclude(HANDSHAKE_TIMEOUT)).await.ok(), why_not)
     }
 
     /// Lets the proxies dial ahead and try their clients' logins on the target. Nobody is held yet.
     async fn prepare(&mut self) -> Result<(), String> {
         let (plan, from, to) = (self.finisher.plan.clone(), self.finisher.from, self.finisher.to);
         let unusable = |fault| explain(from, &fault);
-        self.refuse_unless_forced(self.room.shortage(to, 0))?;
-        let hindrances = self.proxies.gather(&plan).await.map_err(unusable)?;
-        self.refuse_unless_forced(hindrances)?;
+        self.refuse_unless_forced(self.capacity.shortage(to, 0))?;
+        let blockers = self.proxies.wake_all(&plan).await.map_err(unusable)?;
+        self.refuse_unless_forced(blockers)?;
         let mut reports = Vec::new();
         for _ in 0..PREPARE_ROUNDS {
-            self.proxies.call(HoldPhase::Prepare, &plan).await.map_err(unusable)?;
-            let tally = self.proxies.wait(PREPARE).await.map_err(unusable)?;
-            let is_done = tally.is_done();
-            reports = tally.reports;
+            self.proxies.request(HoldPhase::Prepare, &plan).await.map_err(unusable)?;
+            let summary = self.proxies.wait(PREPARE_TIMEOUT).await.map_err(unusable)?;
+            let is_done = summary.is_done();
+            reports = summary.reports;
             if is_done {
                 break;
             }
         }
         let unconnected = reports.iter().map(|report| report.findings.unconnected).sum();
-        let shortage = self.room.shortage(to, unconnected).filter(|_| plan.has_room);
+        let shortage = self.capacity.shortage(to, unconnected).filter(|_| plan.has_room);
         let refusal = reports.into_iter().find_map(|report| report.findings.refused_user).map(|user| {
             format!(
                 "{to} would refuse clients of the user {user:?} that {from} accepts; give it the same users, \
@@ -175,12 +175,12 @@ impl<'a> Driver<'a> {
         Ok(())
     }
 
-    fn refuse_unless_forced(&mut self, hindrances: impl IntoIterator<Item = String>) -> Result<(), String> {
-        let hindrances: Vec<_> = hindrances.into_iter().collect();
-        if !hindrances.is_empty() && !self.force {
-            return Err(format!("{}, or use --force", hindrances.join("; ")));
+    fn refuse_unless_forced(&mut self, blockers: impl IntoIterator<Item = String>) -> Result<(), String> {
+        let blockers: Vec<_> = blockers.into_iter().collect();
+        if !blockers.is_empty() && !self.force {
+            return Err(format!("{}, or use --force", blockers.join("; ")));
         }
-        self.warnings.extend(hindrances.into_iter().map(|it| format!("went on although {it}")));
+        self.warnings.extend(blockers.into_iter().map(|it| format!("went on although {it}")));
         Ok(())
     }
 
@@ -197,28 +197,31 @@ impl<'a> Driver<'a> {
                 return Err(format!("{to}: {SKIPPED_COMMANDS}"));
             }
             self.held_since = Instant::now();
-            self.proxies.call(HoldPhase::Hold, &plan).await.map_err(unusable)?;
-            let mut tally = self.proxies.wait(DRAIN).await.map_err(unusable)?;
+            self.proxies.request(HoldPhase::Hold, &plan).await.map_err(unusable)?;
+            let mut summary = self.proxies.wait(DRAIN_TIMEOUT).await.map_err(unusable)?;
             // On a busy machine connections are slow without being stuck, and the last attempt would close them.
             let mut earlier = None;
-            while is_last && !tally.is_done() && self.held_since.elapsed() < ARRIVE + DRAIN {
-                let is_stuck = earlier.replace(tally.connections) == Some(tally.connections);
-                if is_stuck && (self.force || tally.silent.is_empty()) {
+            while is_last && !summary.is_done() && self.held_since.elapsed() < MOVE_TIMEOUT + DRAIN_TIMEOUT {
+                let is_stuck = earlier.replace(summary.connections) == Some(summary.connections);
+                if is_stuck && (self.force || summary.silent.is_empty()) {
                     break;
                 }
-                tally = self.proxies.wait(DRAIN).await.map_err(unusable)?;
+                summary = self.proxies.wait(DRAIN_TIMEOUT).await.map_err(unusable)?;
             }
-            let obstacle = match tally.silent.first().map(|proxy| &proxy.address) {
+            let blocker = match summary.silent.first().map(|proxy| &proxy.address) {
                 Some(proxy) if is_last && !self.force => {
                     return Err(format!("the proxy at {proxy} does not answer"));
                 }
                 Some(proxy) if !is_last => format!("the proxy at {proxy} is slow to answer"),
-                None if tally.connections > 0 && !is_last => {
-                    format!("connections in the middle of a command or a transaction: {}", tally.connections)
+                None if summary.connections > 0 && !is_last => {
+                    format!(
+                        "connections in the middle of a command or a transaction: {}",
+                        summary.connections
+                    )
                 }
                 _ => {
-                    if tally.connections > 0 {
-                        let count = tally.connections;
+                    if summary.connections > 0 {
+                        let count = summary.connections;
                         let what = "connections that stayed in a command or a transaction";
                         self.warnings.push(format!("{what}, and were not waited for: {count}"));
                     }
@@ -227,16 +230,16 @@ impl<'a> Driver<'a> {
                         Some(Outcome::Unchanged) => {
                             "the target did not catch up, or would not take over".into()
                         }
-                        fate => return Ok(fate),
+                        outcome => return Ok(outcome),
                     }
                 }
             };
             if is_last {
-                return Err(obstacle);
+                return Err(blocker);
             }
-            self.proxies.call(HoldPhase::Prepare, &plan).await.map_err(unusable)?;
+            self.proxies.request(HoldPhase::Prepare, &plan).await.map_err(unusable)?;
             self.longest_hold = self.longest_hold.max(self.held_since.elapsed());
-            self.progress.say("retry", obstacle);
+            self.progress.say("retry", blocker);
             sleep(BETWEEN_ATTEMPTS).await;
         }
         Ok(Some(Outcome::Unchanged))
@@ -250,20 +253,20 @@ impl<'a> Driver<'a> {
         let sent = self.proxies.line.failover(&servers.access.failover_command, &arguments).await;
         sent.map_err(|fault| explain(*from, &fault))?;
         self.progress.say("fence", format!("{from} takes no more writes"));
-        Ok(timeout(CONCLUDE, self.finisher.conclude(catch_up + HANDSHAKE)).await.ok())
+        Ok(timeout(CONCLUDE, self.finisher.conclude(catch_up + HANDSHAKE_TIMEOUT)).await.ok())
     }
 
     /// A proxy that misses a call finishes by itself.
     async fn move_clients(&mut self) -> Result<(), SwitchoverError> {
         let (plan, to) = (self.finisher.plan.clone(), self.finisher.to);
         self.finisher.regroup(Outcome::Switched, REGROUP, false).await;
-        let tally = self.proxies.call_until_done(HoldPhase::Move, &plan, KEEP_MOVING).await;
-        match &tally {
-            Ok(tally) => self.proxies.pass_over(&tally.silent),
+        let summary = self.proxies.request_until_done(HoldPhase::Move, &plan, MAX_MOVE_TIME).await;
+        match &summary {
+            Ok(summary) => self.proxies.stop_waiting_for(&summary.silent),
             // They may be moving all the same, and count on having that long.
-            Err(_) => sleep(ARRIVE).await,
+            Err(_) => sleep(MOVE_TIMEOUT).await,
         }
-        if !tally.is_ok_and(|tally| tally.is_done()) {
+        if !summary.is_ok_and(|summary| summary.is_done()) {
             self.warnings
                 .push("some subscribers or blocked clients did not move in time, and may be closed".into());
         }
@@ -271,24 +274,27 @@ impl<'a> Driver<'a> {
 
         // Only now, so that clients who ask Sentinel cannot publish before the subscribers are there.
         self.longest_hold = self.longest_hold.max(self.held_since.elapsed());
-        let release = self.proxies.call_until_done(HoldPhase::Release, &plan, KEEP_MOVING);
-        let (announced, tally) = tokio::join!(self.finisher.announce(), release);
-        for report in tally.iter().flat_map(|tally| &tally.reports) {
+        let release = self.proxies.request_until_done(HoldPhase::Release, &plan, MAX_MOVE_TIME);
+        let (announced, summary) = tokio::join!(self.finisher.announce(), release);
+        for report in summary.iter().flat_map(|summary| &summary.reports) {
             self.longest_hold = self.longest_hold.max(Duration::from_millis(report.longest_wait_ms));
             self.closed_clients += report.closed;
         }
-        if !tally.is_ok_and(|tally| tally.is_done()) {
+        if !summary.is_ok_and(|summary| summary.is_done()) {
             // Whoever is still waiting has done so since the hold, at the worst.
             self.longest_hold = self.longest_hold.max(self.held_since.elapsed());
             self.warnings
                 .push("some clients had yet to reach the new master when this report was made".into());
         }
         let sentinels = match announced {
-            Announced::Agreed(0) => String::new(),
-            Announced::Agreed(count) => format!("; Sentinels that name it: {count}"),
-            Announced::Overtaken | Announced::Unheard => {
-                let why =
-                    if announced == Announced::Unheard { "could not be told" } else { "failed over too" };
+            AnnounceResult::Agreed(0) => String::new(),
+            AnnounceResult::Agreed(count) => format!("; Sentinels that name it: {count}"),
+            AnnounceResult::Overtaken | AnnounceResult::NoMajority => {
+                let why = if announced == AnnounceResult::NoMajority {
+                    "could not be told"
+                } else {
+                    "failed over too"
+                };
                 let outlook = "so clients wait until they have settled on a master; see rolecall status";
                 return Err(SwitchoverError::Interrupted(format!(
                     "{to} was promoted, but the Sentinels {why}, {outlook}"
@@ -312,8 +318,8 @@ impl<'a> Driver<'a> {
         self.progress.say("tidy", format!("done{advice}"));
     }
 
-    async fn tidy(&mut self, fate: Outcome) {
-        let late = self.finisher.regroup(fate, 2 * LAG, true).await;
+    async fn tidy(&mut self, outcome: Outcome) {
+        let late = self.finisher.regroup(outcome, 2 * MAX_LAG, true).await;
         self.warnings.extend(late.iter().map(|node| format!("{node} has yet to sync with the new master")));
         let unsaved = self.finisher.persist().await;
         let warning = |(node, fault)| {
@@ -322,16 +328,16 @@ impl<'a> Driver<'a> {
         self.warnings.extend(unsaved.into_iter().map(warning));
     }
 
-    async fn give_up(mut self, fate: Option<Outcome>, why_not: String) -> SwitchoverError {
+    async fn give_up(mut self, outcome: Option<Outcome>, why_not: String) -> SwitchoverError {
         let Finisher { from, to, .. } = self.finisher;
-        if fate.is_some_and(|fate| self.finisher.is_news(fate)) {
+        if outcome.is_some_and(|outcome| self.finisher.is_news(outcome)) {
             self.finisher.announce().await;
         }
         self.proxies.leave();
-        if let Some(fate @ (Outcome::SwitchedWithFailure | Outcome::Reverted { .. })) = fate {
-            self.tidy(fate).await;
+        if let Some(outcome @ (Outcome::SwitchedWithFailure | Outcome::Reverted { .. })) = outcome {
+            self.tidy(outcome).await;
         }
-        SwitchoverError::Interrupted(match fate {
+        SwitchoverError::Interrupted(match outcome {
             Some(Outcome::Unchanged) => return SwitchoverError::Refused(why_not),
             Some(Outcome::Reverted { .. }) if self.finisher.has_promoted_old => {
                 format!("{to} died after its promotion, so {from} is master again")

@@ -13,22 +13,22 @@ use tokio::time::{sleep, timeout};
 use super::outcome;
 use super::outcome::{Outcome, Resolution, ServerState};
 use super::plan::SwitchoverPlan;
-use crate::failover::news::{Announced, News};
+use crate::failover::announce::{AnnounceResult, Announcement};
 use crate::failover::servers::Servers;
 
 /// Every wait during which clients are held polls this often.
-pub const POLL: Duration = Duration::from_millis(1);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// For the two servers to agree on the change, once the target has caught up.
-pub const HANDSHAKE: Duration = Duration::from_millis(500);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_STALL: Duration = Duration::from_secs(2);
-const SLOW_POLL: Duration = Duration::from_millis(50);
+const SLOW_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How long each call to move gives the proxies for those who must arrive first. Nobody releases clients any sooner
 /// without their word, so a proxy can tell by its own clock whether it was in time.
-pub const ARRIVE: Duration = Duration::from_secs(1);
+pub const MOVE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Later, a death is no longer part of the switchover, and a person may be dealing with it.
-const PROMOTE_WITHIN: Duration = Duration::from_secs(5);
+const PROMOTION_WINDOW: Duration = Duration::from_secs(5);
 /// A look that is older was taken by a process that has since been frozen, and nothing is done on it.
-const STALE: Duration = Duration::from_secs(3);
+const MAX_OBSERVATION_AGE: Duration = Duration::from_secs(3);
 
 pub struct Finisher {
     pub plan: SwitchoverPlan,
@@ -56,7 +56,7 @@ impl Finisher {
             let old = ServerState::of(self.servers.node(self.from).inspect().await, &self.plan.from);
             // A master that steps down closes its blocked clients before it calls the target, which takes a second
             // for ten thousand. That time says nothing about the target.
-            if looked_at.elapsed() > SLOW_POLL {
+            if looked_at.elapsed() > SLOW_POLL_INTERVAL {
                 stalled = MAX_STALL.min(stalled + looked_at.elapsed());
             }
             // A FAILOVER that begins while we watch is another's, and gets its own time.
@@ -64,21 +64,21 @@ impl Finisher {
             handing_over_since = is_handing_over.then(|| handing_over_since.unwrap_or(looked_at));
             let allowed = if is_handing_over { patience + stalled } else { patience };
             let is_overdue = handing_over_since.unwrap_or(started).elapsed() > allowed;
-            let verdict = match self.judge(&old, is_overdue).await {
+            let resolution = match self.judge(&old, is_overdue).await {
                 Resolution::PromoteTarget | Resolution::PromoteOld if !self.may_promote().await => {
                     return Outcome::Superseded;
                 }
-                _ if looked_at.elapsed() > STALE => continue,
-                verdict => verdict,
+                _ if looked_at.elapsed() > MAX_OBSERVATION_AGE => continue,
+                resolution => resolution,
             };
             let promote = ["REPLICAOF", "NO", "ONE"];
-            let done = match verdict {
-                Resolution::Over(fate) => {
-                    self.first_look.take_if(|_| fate == Outcome::Unchanged);
-                    return fate;
+            let done = match resolution {
+                Resolution::Over(outcome) => {
+                    self.first_look.take_if(|_| outcome == Outcome::Unchanged);
+                    return outcome;
                 }
                 Resolution::Wait => {
-                    sleep(if is_overdue { SLOW_POLL } else { POLL }).await;
+                    sleep(if is_overdue { SLOW_POLL_INTERVAL } else { POLL_INTERVAL }).await;
                     continue;
                 }
                 Resolution::Abort => {
@@ -96,16 +96,16 @@ impl Finisher {
             };
             // Someone else may have been first. The next look shows.
             if done.is_err() {
-                sleep(SLOW_POLL).await;
+                sleep(SLOW_POLL_INTERVAL).await;
             }
         }
     }
 
     /// Points the other replicas at whichever of the two has the role, and waits for their links.
     /// Returns those that are not there yet. Only with `insist` is one moved that is still catching up.
-    pub async fn regroup(&mut self, fate: Outcome, limit: Duration, insist: bool) -> Vec<SocketAddr> {
+    pub async fn regroup(&mut self, outcome: Outcome, limit: Duration, insist: bool) -> Vec<SocketAddr> {
         let (old, new) = ((self.from, &self.plan.from_endpoint), (self.to, &self.plan.to_endpoint));
-        let (loser, winner) = match fate {
+        let (loser, winner) = match outcome {
             Outcome::Switched | Outcome::SwitchedWithFailure => (old, new),
             Outcome::Reverted { .. } if self.has_promoted_old => (new, old),
             _ => return Vec::new(),
@@ -128,13 +128,13 @@ impl Finisher {
                 return Some(());
             } else if of == loser.1 || *of == Endpoint::Address(loser.0) {
                 let is_due = !is_catching_up || (insist && Instant::now() + limit / 2 > deadline);
-                if is_due && looked_at.elapsed() < STALE {
+                if is_due && looked_at.elapsed() < MAX_OBSERVATION_AGE {
                     line.ask(&replicaof(winner.1)).await.ok()?;
                 }
             } else if of != winner.1 {
                 return None;
             }
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
         };
         let others =
             self.servers.nodes.iter_mut().filter(|line| line.address != self.from && line.address != self.to);
@@ -146,27 +146,27 @@ impl Finisher {
     }
 
     /// Whether the Sentinels must be told of this fate.
-    pub fn is_news(&self, fate: Outcome) -> bool {
-        matches!(fate, Outcome::Switched | Outcome::SwitchedWithFailure)
-            || (matches!(fate, Outcome::Reverted { .. }) && self.has_promoted_old)
+    pub fn is_news(&self, outcome: Outcome) -> bool {
+        matches!(outcome, Outcome::Switched | Outcome::SwitchedWithFailure)
+            || (matches!(outcome, Outcome::Reverted { .. }) && self.has_promoted_old)
     }
 
     /// Tells each Sentinel who is master, and tries again for a while unless a majority agrees.
-    pub async fn announce(&mut self) -> Announced {
+    pub async fn announce(&mut self) -> AnnounceResult {
         let Some(epoch) = self.plan.epoch.filter(|_| self.sentinel_count > 0) else {
-            return Announced::Agreed(0);
+            return AnnounceResult::Agreed(0);
         };
         let (master, epoch) = match self.has_promoted_old {
             true => (&self.plan.from_endpoint, epoch + 1),
             false => (&self.plan.to_for_sentinels, epoch),
         };
-        let news = News {
+        let announcement = Announcement {
             name: &self.servers.access.master_name,
             master,
             epoch,
-            is_for_lone: self.plan.has_lone_sentinel,
+            is_for_lone_sentinel: self.plan.has_lone_sentinel,
         };
-        news.spread(&mut self.servers.sentinels, self.sentinel_count).await
+        announcement.send(&mut self.servers.sentinels, self.sentinel_count).await
     }
 
     /// Clients that ask Sentinel count on being closed when the master changes.
@@ -192,7 +192,7 @@ impl Finisher {
         let others =
             self.servers.nodes.iter_mut().filter(|line| line.address != self.from && line.address != self.to);
         let seen = join_all(others.map(AdminClient::inspect)).await;
-        self.first_look.is_some_and(|at| at.elapsed() < PROMOTE_WITHIN)
+        self.first_look.is_some_and(|at| at.elapsed() < PROMOTION_WINDOW)
             && seen.iter().flatten().all(|node| node.info.role != Role::Master)
     }
 
@@ -201,10 +201,10 @@ impl Finisher {
         match outcome::resolve_by_old_master(&self.plan, old, is_overdue) {
             Some(Resolution::Wait) => {
                 // The master waits for an acknowledgement, which a replica sends only once a second.
-                let _ = timeout(SLOW_POLL, target.tell(&["REPLCONF", "GETACK", "*"])).await;
+                let _ = timeout(SLOW_POLL_INTERVAL, target.tell(&["REPLCONF", "GETACK", "*"])).await;
                 Resolution::Wait
             }
-            Some(verdict) => verdict,
+            Some(resolution) => resolution,
             None => outcome::resolve_by_both(
                 &self.plan,
                 old,

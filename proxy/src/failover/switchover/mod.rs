@@ -4,7 +4,7 @@
 //! all, and demotes the master before the target is promoted. The rest hides that from clients.
 //!
 //! The `driver` and each proxy's `participant` talk through the `board`. `plan` decides whether to
-//! begin and `fate` how it went; both are pure. Whoever is left when the other dies does what `finish` says.
+//! begin and `outcome` how it went; both are pure. Whoever is left when the other dies does what `finish` says.
 
 pub mod channel;
 pub mod driver;

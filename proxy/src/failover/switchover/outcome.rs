@@ -82,15 +82,15 @@ pub fn resolve_by_both(
         node.role == Role::Master && node.fork.as_ref().is_some_and(|fork| fork.id == plan.history)
     };
     // A firewall can refuse us too, so the survivor must also have lost the other.
-    let replace = |survivor: &ServerInfo, verdict| {
-        if survivor.link() == Some(Link::Up) { Resolution::Wait } else { verdict }
+    let replace = |survivor: &ServerInfo, resolution| {
+        if survivor.link() == Some(Link::Up) { Resolution::Wait } else { resolution }
     };
     let has_sentinels = plan.epoch.is_some();
     // Telling a lone Sentinel makes it forget the replicas, and a dead master cannot remind it.
     let can_leave_it_to_sentinel = has_sentinels && !plan.has_lone_sentinel;
     let has_taken_writes =
         |node: &ServerInfo| node.fork.as_ref().is_none_or(|fork| fork.offset != node.history.offset);
-    let fate = match (old, target) {
+    let outcome = match (old, target) {
         // Sentinel may have elected it since, and demotes a stray master by itself.
         (Alive(old), Alive(target)) if old.role == Role::Master && is_promoted(target) => {
             if !has_sentinels && !has_taken_writes(target) {
@@ -116,7 +116,7 @@ pub fn resolve_by_both(
         }
         (Dead | Restarted, _) => Outcome::Superseded,
     };
-    Resolution::Over(fate)
+    Resolution::Over(outcome)
 }
 
 #[cfg(test)]
@@ -193,14 +193,14 @@ mod tests {
             resolve_by_both(&lone, &demoted(Link::Lost), &ServerState::Dead, false),
             Resolution::PromoteOld
         );
-        for (old, target, epoch, verdict) in [
+        for (old, target, epoch, resolution) in [
             (ServerState::Dead, replica(Link::Up), None, Resolution::Wait),
             (ServerState::Silent, replica(Link::Lost), None, Resolution::Wait),
             (demoted(Link::Lost), ServerState::Silent, None, Resolution::Wait),
             (ServerState::Dead, replica(Link::Lost), Some(1), Resolution::Over(Outcome::Superseded)),
             (demoted(Link::Lost), ServerState::Dead, Some(1), Resolution::Over(Outcome::SwitchedWithFailure)),
         ] {
-            assert_eq!(judge(&old, &target, epoch, true), verdict, "{old:?} {target:?}");
+            assert_eq!(judge(&old, &target, epoch, true), resolution, "{old:?} {target:?}");
         }
     }
 }

@@ -73,10 +73,10 @@ pub struct PlanInputs<'a> {
 /// Gives the target too. An error is a sentence for the user.
 pub fn make(
     id: u64,
-    evidence: &PlanInputs<'_>,
+    inputs: &PlanInputs<'_>,
     wanted: Option<SocketAddr>,
 ) -> Result<(SwitchoverPlan, SocketAddr), String> {
-    let master = evidence.master;
+    let master = inputs.master;
     if master.info.is_handing_over {
         return Err("a FAILOVER command is under way; wait, or if it is stuck run FAILOVER ABORT".into());
     }
@@ -84,37 +84,36 @@ pub fn make(
         return Err("the master has just changed; try again".into());
     }
     let (mut fit, mut unfit) = (Vec::new(), Vec::new());
-    for (address, seen) in
-        evidence.others.iter().filter(|(address, _)| wanted.is_none_or(|it| it == *address))
+    for (address, seen) in inputs.others.iter().filter(|(address, _)| wanted.is_none_or(|it| it == *address))
     {
         match seen
             .as_ref()
             .map_err(RedisError::to_string)
-            .and_then(|node| evidence.vet(node).map(|at| (node, at)))
+            .and_then(|node| inputs.check_target(node).map(|at| (node, at)))
         {
             Ok(candidate) => fit.push(candidate),
             Err(why) => unfit.push(format!("{address}: {why}")),
         }
     }
     let rank = |node: &InspectedServer| {
-        (!evidence.room_on(node).is_enough(), node.info.priority, Reverse(node.info.history.offset))
+        (!inputs.capacity_of(node).is_enough(), node.info.priority, Reverse(node.info.history.offset))
     };
     let best = fit.into_iter().min_by_key(|(node, _)| rank(node));
     let (target, (from_endpoint, to_endpoint)) = best.ok_or_else(|| match unfit.is_empty() {
         true => "the master has no replica that is known here; add one".to_owned(),
         false => format!("no replica is fit to take over ({})", unfit.join("; ")),
     })?;
-    let mut known = evidence.watches().flat_map(|watch| &watch.replicas);
+    let mut known = inputs.watches().flat_map(|watch| &watch.replicas);
     let plan = SwitchoverPlan {
         id,
         from: master.info.run_id.clone(),
         to: target.info.run_id.clone(),
         history: master.info.history.id.clone(),
         to_for_sentinels: known.find(|it| target.is(it)).map_or(to_endpoint, |it| &it.address).clone(),
-        epoch: evidence.next_epoch(from_endpoint)?,
-        has_lone_sentinel: !evidence.sentinels.is_empty()
-            && evidence.watches().all(|watch| watch.known_peer().is_none()),
-        has_room: evidence.room_on(target).is_enough(),
+        epoch: inputs.next_epoch(from_endpoint)?,
+        has_lone_sentinel: !inputs.sentinels.is_empty()
+            && inputs.watches().all(|watch| watch.known_peer().is_none()),
+        has_room: inputs.capacity_of(target).is_enough(),
         from_endpoint: from_endpoint.clone(),
         to_endpoint: to_endpoint.clone(),
     };
@@ -122,7 +121,7 @@ pub fn make(
 }
 
 impl<'a> PlanInputs<'a> {
-    pub fn room_on(&self, target: &InspectedServer) -> ConnectionCapacity {
+    pub fn capacity_of(&self, target: &InspectedServer) -> ConnectionCapacity {
         // Each Sentinel has two connections to the master that do not move, and so has the driver.
         let staying = 2 * (self.watches().count() as u64 + 1);
         let needed =
@@ -135,7 +134,7 @@ impl<'a> PlanInputs<'a> {
     }
 
     /// Gives where it reaches the master, and where the master would reach it.
-    fn vet(&self, node: &'a InspectedServer) -> Result<(&'a Endpoint, &'a Endpoint), String> {
+    fn check_target(&self, node: &'a InspectedServer) -> Result<(&'a Endpoint, &'a Endpoint), String> {
         let (info, master) = (&node.info, &self.master.info);
         let behind = master.history.offset.saturating_sub(info.history.offset);
         Err(match &info.role {
@@ -239,8 +238,8 @@ pub(super) mod tests {
         sentinels: &[RedisResult<SentinelView>],
     ) -> Result<SwitchoverPlan, String> {
         let others = &replicas.map(|node| (node.address, Ok(node)));
-        let evidence = PlanInputs { master: &node(0), others, sentinels, addresses: &BTreeMap::new() };
-        make(7, &evidence, None).map(|(plan, _)| plan)
+        let inputs = PlanInputs { master: &node(0), others, sentinels, addresses: &BTreeMap::new() };
+        make(7, &inputs, None).map(|(plan, _)| plan)
     }
 
     #[test]

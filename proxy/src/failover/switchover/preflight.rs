@@ -11,20 +11,20 @@ use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::sentinel::HELLO_CHANNEL;
 use tokio::time::{sleep, timeout};
 
-use super::finish::{Finisher, POLL};
+use super::finish::{Finisher, POLL_INTERVAL};
 use super::plan::{self, ConnectionCapacity, PlanInputs};
 use super::proxies::{ProxyGroup, explain};
 use crate::failover::SwitchoverRequest;
 use crate::failover::servers::Servers;
 
 /// How far behind a replica may be, and still be fit.
-pub const LAG: Duration = Duration::from_secs(1);
+pub const MAX_LAG: Duration = Duration::from_secs(1);
 
 pub struct Preflight {
     pub finisher: Finisher,
     pub proxies: ProxyGroup,
     pub down_after: Option<Duration>,
-    pub room: ConnectionCapacity,
+    pub capacity: ConnectionCapacity,
 }
 
 /// An error is a sentence for the user.
@@ -44,11 +44,11 @@ pub async fn check(mut servers: Servers, request: &SwitchoverRequest) -> Result<
         resolve(&replicas),
     );
     others.retain(|(_, seen)| !seen.as_ref().is_ok_and(|node| node.info.run_id == master.info.run_id));
-    let evidence =
+    let inputs =
         PlanInputs { master: &master, others: &others, sentinels: &sentinels, addresses: &addresses };
-    let (plan, to) = plan::make(id, &evidence, request.to)?;
+    let (plan, to) = plan::make(id, &inputs, request.to)?;
     let target = others.iter().filter_map(|(_, seen)| seen.as_ref().ok()).find(|node| node.address == to);
-    let room = evidence.room_on(target.ok_or("the target is not among the replicas")?);
+    let capacity = inputs.capacity_of(target.ok_or("the target is not among the replicas")?);
 
     let mut finisher = Finisher::new(plan, servers, from, to);
     // Those that are away would only cost each later step its deadline.
@@ -58,19 +58,19 @@ pub async fn check(mut servers: Servers, request: &SwitchoverRequest) -> Result<
     lines.retain(|_| answered.next().unwrap_or(false));
     let down_after = sentinels.iter().flatten().map(|watch| watch.down_after).min();
     check_rights(&mut finisher).await?;
-    Ok(Preflight { finisher, proxies, down_after, room })
+    Ok(Preflight { finisher, proxies, down_after, capacity })
 }
 
 /// Gives a replica time to reach the offset that the master had.
 pub async fn caught_up(line: &mut AdminClient, master: &InspectedServer) -> RedisResult<InspectedServer> {
-    let deadline = Instant::now() + LAG;
+    let deadline = Instant::now() + MAX_LAG;
     loop {
         let node = line.inspect().await?;
         let is_behind = node.info.follows(&master.info) && !node.has_all_of(master);
         if !is_behind || Instant::now() > deadline {
             return Ok(node);
         }
-        sleep(POLL).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 

@@ -11,30 +11,30 @@ use std::time::Duration;
 
 use registration::Registration;
 use rolecall_redis::error::{RedisError, RedisResult};
-use session::{ParticipantSession, Proxy};
+use session::{ParticipantSession, ProxyHandles};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug};
 
 use super::channel;
-use super::channel::{ChannelEntry, ChannelMessage, HoldPhase, ProxyReply, RENEW_EVERY};
+use super::channel::{ChannelEntry, ChannelMessage, HoldPhase, ProxyReply, RENEW_INTERVAL};
 use super::plan::SwitchoverPlan;
 use crate::failover::AdminAccess;
 use crate::relay::Relay;
 use crate::routing::ServerRef;
 use crate::topology::Monitor;
 
-const RETRY: Duration = Duration::from_millis(100);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// Long enough for the driver to read why we take no part.
-const DECLINE_FOR: Duration = Duration::from_secs(3);
+const DECLINE_DURATION: Duration = Duration::from_secs(3);
 
 pub struct Participant {
     id: u64,
-    proxy: Proxy,
+    proxy: ProxyHandles,
     access: watch::Receiver<Option<AdminAccess>>,
     activity: SwitchoverActivity,
-    aftercare: Option<AbortOnDropHandle<()>>,
+    cleanup: Option<AbortOnDropHandle<()>>,
 }
 
 /// Tells whoever also changes the servers whether a switchover overlapped its look at them.
@@ -58,18 +58,12 @@ impl SwitchoverActivity {
 impl Participant {
     /// It takes no part while `access` is `None`.
     pub fn new(monitor: &Monitor, relay: &Relay, access: watch::Receiver<Option<AdminAccess>>) -> Self {
-        let proxy = Proxy {
+        let proxy = ProxyHandles {
             clients: relay.clients(),
             status: monitor.status(),
-            prompt: Box::new(monitor.prompter()),
+            request_probe: Box::new(monitor.prompter()),
         };
-        Self {
-            id: fastrand::u64(..),
-            proxy,
-            access,
-            activity: SwitchoverActivity::default(),
-            aftercare: None,
-        }
+        Self { id: fastrand::u64(..), proxy, access, activity: SwitchoverActivity::default(), cleanup: None }
     }
 
     pub fn activity(&self) -> SwitchoverActivity {
@@ -84,42 +78,46 @@ impl Participant {
             let master = routing.wait_for(|state| state.routes.serving_master().cloned()).await;
             let is_first_master = !std::mem::replace(&mut has_seen_master, true);
             let Some(access) = self.access.borrow().clone() else {
-                sleep(RETRY).await;
+                sleep(RETRY_INTERVAL).await;
                 continue;
             };
-            let kept = last.take().filter(|seat| seat.node == master && seat.login == access.login);
-            let mut seat = kept.unwrap_or_else(|| {
+            let kept = last
+                .take()
+                .filter(|registration| registration.node == master && registration.login == access.login);
+            let mut registration = kept.unwrap_or_else(|| {
                 Registration::new(self.proxy.transport(), self.id, master, access.login.clone())
             });
             // Any script that we know of by now, a client gave to this very node.
             if is_first_master {
-                seat.assume_scripts();
+                registration.assume_scripts();
             }
-            last = Some(match self.wait_for_driver(&mut seat).await {
-                Ok(Some(summons)) => self.take_part(seat, summons, access).await,
-                Ok(None) => seat,
+            last = Some(match self.wait_for_driver(&mut registration).await {
+                Ok(Some(request)) => self.take_part(registration, request, access).await,
+                Ok(None) => registration,
                 Err(fault) => {
                     debug!(%fault, "cannot tell the master of this proxy");
                     let is_passing =
                         matches!(fault, RedisError::Closed | RedisError::Refused | RedisError::Silent);
-                    sleep(if is_passing { RETRY } else { RENEW_EVERY }).await;
-                    seat.reopen();
-                    seat
+                    sleep(if is_passing { RETRY_INTERVAL } else { RENEW_INTERVAL }).await;
+                    registration.reopen();
+                    registration
                 }
             });
         }
     }
 
-    /// Gives nothing when it is time to renew the seat, or to take another.
-    async fn wait_for_driver(&self, seat: &mut Registration) -> RedisResult<Option<DriverRequest>> {
-        let (clients, node) = (&self.proxy.clients, seat.node.clone());
+    /// Gives nothing when it is time to renew the registration, or to take another.
+    async fn wait_for_driver(&self, registration: &mut Registration) -> RedisResult<Option<DriverRequest>> {
+        let (clients, node) = (&self.proxy.clients, registration.node.clone());
         let idle = async {
-            seat.answer(ProxyReply::Idle).await?;
+            registration.answer(ProxyReply::Idle).await?;
             // After a failover. A proxy without the right tries once for each master.
-            if !seat.has_had_scripts() {
-                let _ = seat.load_scripts(clients).await;
+            if !registration.has_had_scripts() {
+                let _ = registration.load_scripts(clients).await;
             }
-            timeout(RENEW_EVERY, seat.line.lost()).await.map_or(Ok(()), |()| Err(RedisError::Closed))
+            timeout(RENEW_INTERVAL, registration.line.lost())
+                .await
+                .map_or(Ok(()), |()| Err(RedisError::Closed))
         };
         let is_replaced = |master: &ServerRef| *master != node;
         let replaced = clients
@@ -131,31 +129,30 @@ impl Participant {
             },
             () = replaced => return Ok(None),
         }
-        seat.reopen();
-        seat.answer(ProxyReply::Idle).await?;
-        match channel::read_all(&mut seat.line).await {
+        registration.reopen();
+        registration.answer(ProxyReply::Idle).await?;
+        match channel::read_all(&mut registration.line).await {
             Ok(entries) => Ok(self.driver_among(entries, &node)),
-            Err(RedisError::Denied(_)) => decline(seat, ProxyReply::Denied).await.map(|()| None),
+            Err(RedisError::Denied(_)) => decline(registration, ProxyReply::Denied).await.map(|()| None),
             Err(fault) => Err(fault),
         }
     }
 
     /// Any client can take any name, so only our own user is obeyed.
     fn driver_among(&self, entries: Vec<ChannelEntry>, master: &ServerRef) -> Option<DriverRequest> {
-        let is_ours =
-            |entry: &&ChannelEntry| matches!(entry.notice, ChannelMessage::Proxy { id, .. } if id == self.id);
+        let is_ours = |entry: &&ChannelEntry| matches!(entry.message, ChannelMessage::Proxy { id, .. } if id == self.id);
         let user = entries.iter().find(is_ours)?.user.clone();
-        entries.into_iter().filter(|entry| entry.user == user).find_map(|entry| match entry.notice {
-            ChannelMessage::Driver { call: Some(call), .. }
-                if call.plan.from == master.run_id && call.phase != HoldPhase::Release =>
+        entries.into_iter().filter(|entry| entry.user == user).find_map(|entry| match entry.message {
+            ChannelMessage::Driver { request: Some(request), .. }
+                if request.plan.from == master.run_id && request.phase != HoldPhase::Release =>
             {
-                Some((entry.client_id, call.plan))
+                Some((entry.client_id, request.plan))
             }
             _ => None,
         })
     }
 
-    /// Returns the seat on whichever node is master afterwards.
+    /// Returns the registration on whichever node is master afterwards.
     async fn take_part(
         &mut self,
         mut old: Registration,
@@ -174,31 +171,32 @@ impl Participant {
                 return old;
             }
         };
-        self.aftercare = None;
+        self.cleanup = None;
         self.activity.toggle();
-        let (seat, aftercare) =
-            ParticipantSession::new(&self.proxy, plan, old, new).play(&driver, access).await;
-        self.aftercare = aftercare.map(|task| AbortOnDropHandle::new(tokio::spawn(task.in_current_span())));
+        let (registration, cleanup) =
+            ParticipantSession::new(&self.proxy, plan, old, new).run(&driver, access).await;
+        self.cleanup = cleanup.map(|task| AbortOnDropHandle::new(tokio::spawn(task.in_current_span())));
         self.activity.toggle();
-        seat
+        registration
     }
 
-    /// Takes a seat on the target already, so that a switchover that follows at once finds us there.
+    /// Takes a registration on the target already, so that a switchover that follows at once finds us there.
     async fn prepare(&self, plan: &SwitchoverPlan, access: &AdminAccess) -> RedisResult<Registration> {
         let address = {
             let status = self.proxy.status.borrow();
             status.nodes.iter().find(|node| node.run_id.as_ref() == Some(&plan.to)).map(|node| node.address)
         };
         let target = ServerRef { address: address.ok_or(RedisError::Silent)?, run_id: plan.to.clone() };
-        let mut seat = Registration::new(self.proxy.transport(), self.id, target, access.login.clone());
-        seat.answer(ProxyReply::Idle).await?;
-        seat.load_scripts(&self.proxy.clients).await?;
-        Ok(seat)
+        let mut registration =
+            Registration::new(self.proxy.transport(), self.id, target, access.login.clone());
+        registration.answer(ProxyReply::Idle).await?;
+        registration.load_scripts(&self.proxy.clients).await?;
+        Ok(registration)
     }
 }
 
-async fn decline(seat: &mut Registration, answer: ProxyReply) -> RedisResult<()> {
-    seat.answer(answer).await?;
-    let _ = timeout(DECLINE_FOR, seat.line.lost()).await;
+async fn decline(registration: &mut Registration, answer: ProxyReply) -> RedisResult<()> {
+    registration.answer(answer).await?;
+    let _ = timeout(DECLINE_DURATION, registration.line.lost()).await;
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::relay::RelayControl;
 use crate::routing::ServerRef;
 
 /// Few enough that their replies fit the socket while we write.
-const SCRIPTS_AT_ONCE: usize = 50;
+const SCRIPT_BATCH_SIZE: usize = 50;
 
 pub struct Registration {
     pub node: ServerRef,
@@ -54,7 +54,7 @@ impl Registration {
 
     pub async fn load_scripts(&mut self, clients: &RelayControl) -> RedisResult<()> {
         let (scripts, mark) = clients.scripts().since(*self.script_mark.get_or_insert(0));
-        for batch in scripts.chunks(SCRIPTS_AT_ONCE) {
+        for batch in scripts.chunks(SCRIPT_BATCH_SIZE) {
             let commands: Vec<[&[u8]; 3]> =
                 batch.iter().map(|body| [b"SCRIPT", &b"LOAD"[..], body]).collect();
             match self.line.ask_all(&commands.iter().map(|it| &it[..]).collect::<Vec<_>>()).await {

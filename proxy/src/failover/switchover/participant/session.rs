@@ -14,13 +14,13 @@ use tracing::{info, warn};
 
 use super::registration::Registration;
 use super::unblock;
-use crate::failover::news::Announced;
+use crate::failover::announce::AnnounceResult;
 use crate::failover::servers::Servers;
 use crate::failover::switchover::channel;
 use crate::failover::switchover::channel::{
     ChannelEntry, ChannelMessage, ClientStats, HoldPhase, PhaseRequest, ProxyReply,
 };
-use crate::failover::switchover::finish::{ARRIVE, Finisher, HANDSHAKE, POLL};
+use crate::failover::switchover::finish::{Finisher, HANDSHAKE_TIMEOUT, MOVE_TIMEOUT, POLL_INTERVAL};
 use crate::failover::switchover::outcome::Outcome;
 use crate::failover::switchover::plan::SwitchoverPlan;
 use crate::failover::switchover::preflight::caught_up;
@@ -31,7 +31,7 @@ use crate::routing::{ActiveSwitchover, PauseStage};
 use crate::topology::Status;
 
 /// A driver that makes no new call for this long is taken for dead.
-const SILENCE: Duration = Duration::from_secs(3);
+const DRIVER_TIMEOUT: Duration = Duration::from_secs(3);
 /// How much longer clients are held to find out what the driver left, and then to finish it.
 const TAKE_OVER: Duration = Duration::from_secs(2);
 const FINISH: Duration = Duration::from_secs(3);
@@ -40,22 +40,22 @@ const BRIEFLY: Duration = Duration::from_millis(100);
 /// How long a server that hangs is watched, in case it goes on with the switchover when it wakes.
 const AFTERCARE: Duration = Duration::from_secs(120);
 const LATE_REPLICAS: Duration = Duration::from_secs(2);
-const PROMPT_EVERY: Duration = Duration::from_millis(5);
+const PROBE_REQUEST_INTERVAL: Duration = Duration::from_millis(5);
 
-pub struct Proxy {
+pub struct ProxyHandles {
     pub clients: RelayControl,
     pub status: watch::Receiver<Status>,
     /// Makes the probes look again at once.
-    pub prompt: Box<dyn Fn() + Send + Sync>,
+    pub request_probe: Box<dyn Fn() + Send + Sync>,
 }
 
 pub struct ParticipantSession<'a> {
-    proxy: &'a Proxy,
+    proxy: &'a ProxyHandles,
     plan: SwitchoverPlan,
     old: Registration,
     new: Registration,
-    rehearsal: Option<AbortOnDropHandle<DryRunReport>>,
-    findings: Option<DryRunReport>,
+    dry_run_task: Option<AbortOnDropHandle<DryRunReport>>,
+    dry_run_report: Option<DryRunReport>,
     has_tried_to_withdraw: bool,
     /// Runs once the blocked clients are being withdrawn.
     unblocking: Option<AbortOnDropHandle<()>>,
@@ -63,24 +63,29 @@ pub struct ParticipantSession<'a> {
     held_since: Option<Instant>,
     /// No proxy releases its clients before this without our word.
     first_until: Option<Instant>,
-    prompted_at: Option<Instant>,
+    probe_requested_at: Option<Instant>,
     has_moved: bool,
     has_released: bool,
 }
 
-impl Proxy {
+impl ProxyHandles {
     pub fn transport(&self) -> &Transport {
         &self.clients.routing().transport
     }
 
-    /// Another connection to the seat's node.
-    fn line_to(&self, seat: &Registration) -> AdminClient {
-        AdminClient::new(self.transport(), seat.node.address, ServerKind::Redis, seat.login.clone())
+    /// Another connection to the registration's node.
+    fn line_to(&self, registration: &Registration) -> AdminClient {
+        AdminClient::new(
+            self.transport(),
+            registration.node.address,
+            ServerKind::Redis,
+            registration.login.clone(),
+        )
     }
 }
 
 impl<'a> ParticipantSession<'a> {
-    pub fn new(proxy: &'a Proxy, plan: SwitchoverPlan, old: Registration, new: Registration) -> Self {
+    pub fn new(proxy: &'a ProxyHandles, plan: SwitchoverPlan, old: Registration, new: Registration) -> Self {
         proxy.clients.forget_last_switchover();
         let replication = follow_replication(proxy.clients.clone(), proxy.line_to(&old), proxy.line_to(&new));
         Self {
@@ -89,20 +94,20 @@ impl<'a> ParticipantSession<'a> {
             plan,
             old,
             new,
-            rehearsal: None,
-            findings: None,
+            dry_run_task: None,
+            dry_run_report: None,
             has_tried_to_withdraw: false,
             unblocking: None,
             held_since: None,
             first_until: None,
-            prompted_at: None,
+            probe_requested_at: None,
             has_moved: false,
             has_released: false,
         }
     }
 
-    /// Gives the seat on whichever node is master afterwards, and any work that clients need not wait for.
-    pub async fn play(
+    /// Gives the registration on whichever node is master afterwards, and any work that clients need not wait for.
+    pub async fn run(
         mut self,
         driver: &str,
         access: AdminAccess,
@@ -113,28 +118,28 @@ impl<'a> ParticipantSession<'a> {
         let unfinished = if is_done { None } else { self.take_over(driver, access).await };
         self.set_stage(None);
         self.proxy.clients.end_withdrawal();
-        (if self.has_moved { self.new } else { self.old }, unfinished.map(aftercare))
+        (if self.has_moved { self.new } else { self.old }, unfinished.map(cleanup))
     }
 
     /// Does as the driver calls, until it is gone or silent.
     async fn follow(&mut self, driver: &str) -> RedisError {
-        let (mut heard, mut said) = ((0, Instant::now()), ProxyReply::Idle);
+        let (mut last_request, mut last_reply) = ((0, Instant::now()), ProxyReply::Idle);
         let mut last_asked_at = None;
         loop {
             let asked_at = Instant::now();
             let PhaseRequest { number, phase, .. } =
                 match channel::read(&mut self.old.line, &[driver]).await.map(|mut all| all.pop()) {
                     Ok(Some(ChannelEntry {
-                        notice: ChannelMessage::Driver { call: Some(call), .. },
+                        message: ChannelMessage::Driver { request: Some(request), .. },
                         ..
-                    })) => *call,
+                    })) => *request,
                     Ok(_) => return RedisError::Silent,
                     Err(fault) => return fault,
                 };
-            let (is_new, earlier) = (number != heard.0, last_asked_at.replace(asked_at));
+            let (is_new, earlier) = (number != last_request.0, last_asked_at.replace(asked_at));
             if is_new {
-                heard = (number, Instant::now());
-            } else if heard.1.elapsed() > SILENCE {
+                last_request = (number, Instant::now());
+            } else if last_request.1.elapsed() > DRIVER_TIMEOUT {
                 return RedisError::Silent;
             }
             // A call to move that we had not seen yet was made after our last look.
@@ -143,29 +148,29 @@ impl<'a> ParticipantSession<'a> {
                 HoldPhase::Move if is_new && self.first_until.is_some() => earlier,
                 _ => None,
             };
-            self.first_until = before_the_call.map(|at| at + ARRIVE).or(self.first_until);
-            let waiting = self.obey(phase).await;
-            let answer = ProxyReply::Followed { plan: self.plan.id, number, waiting, report: self.report() };
-            if answer != said {
-                said = answer.clone();
+            self.first_until = before_the_call.map(|at| at + MOVE_TIMEOUT).or(self.first_until);
+            let waiting = self.enter_phase(phase).await;
+            let answer = ProxyReply::InPhase { plan: self.plan.id, number, waiting, report: self.report() };
+            if answer != last_reply {
+                last_reply = answer.clone();
                 if let Err(fault) = self.old.answer(answer).await {
                     return fault;
                 }
             }
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 
     /// Returns how much is still to wait for.
-    async fn obey(&mut self, phase: HoldPhase) -> u64 {
+    async fn enter_phase(&mut self, phase: HoldPhase) -> u64 {
         match phase {
             HoldPhase::Prepare => {
                 self.set_stage(Some(PauseStage::Flowing));
-                let is_rehearsing = self.dry_run().await;
-                if !is_rehearsing && self.proxy.clients.preparing() == 0 {
+                let is_dry_running = self.dry_run().await;
+                if !is_dry_running && self.proxy.clients.preparing() == 0 {
                     self.withdraw_blocked_clients().await;
                 }
-                return self.proxy.clients.preparing() + u64::from(is_rehearsing);
+                return self.proxy.clients.preparing() + u64::from(is_dry_running);
             }
             HoldPhase::Hold => {
                 let is_new = self.held_since.is_none();
@@ -195,9 +200,9 @@ impl<'a> ParticipantSession<'a> {
         self.proxy.clients.unsettled()
     }
 
-    /// Starts the rehearsal, and says whether it is still under way.
+    /// Starts the dry_run_task, and says whether it is still under way.
     async fn dry_run(&mut self) -> bool {
-        if self.findings.is_none() {
+        if self.dry_run_report.is_none() {
             let start = || {
                 let (from, to) = (self.old.node.clone(), self.new.node.clone());
                 AbortOnDropHandle::new(tokio::spawn(self.proxy.clients.clone().dry_run(
@@ -206,12 +211,12 @@ impl<'a> ParticipantSession<'a> {
                     to,
                 )))
             };
-            let task = self.rehearsal.get_or_insert_with(start);
+            let task = self.dry_run_task.get_or_insert_with(start);
             if task.is_finished() {
-                self.findings = Some(task.await.unwrap_or_default());
+                self.dry_run_report = Some(task.await.unwrap_or_default());
             }
         }
-        self.findings.is_none()
+        self.dry_run_report.is_none()
     }
 
     /// This comes last, since their jobs wait from here on.
@@ -241,7 +246,7 @@ impl<'a> ParticipantSession<'a> {
     fn report(&self) -> ClientStats {
         let clients = &self.proxy.clients;
         let (closed, longest_wait_ms) = (clients.closed(), clients.longest_wait().as_millis() as u64);
-        ClientStats { findings: self.findings.clone().unwrap_or_default(), closed, longest_wait_ms }
+        ClientStats { findings: self.dry_run_report.clone().unwrap_or_default(), closed, longest_wait_ms }
     }
 
     async fn take_over(&mut self, driver: &str, access: AdminAccess) -> Option<Finisher> {
@@ -258,16 +263,16 @@ impl<'a> ParticipantSession<'a> {
             if old.inspect().await.is_ok_and(|node| node.info.run_id == self.plan.from) {
                 let _ = channel::close(old, driver).await;
             }
-            finisher.conclude(HANDSHAKE).await
+            finisher.conclude(HANDSHAKE_TIMEOUT).await
         };
-        let fate = timeout(TAKE_OVER, conclude).await.ok();
-        if fate == Some(Outcome::Unchanged) {
+        let outcome = timeout(TAKE_OVER, conclude).await.ok();
+        if outcome == Some(Outcome::Unchanged) {
             return None;
         }
-        warn!(?fate, "a switchover was interrupted; this proxy sees it through");
-        let others_have_moved = Instant::now() + ARRIVE;
+        warn!(?outcome, "a switchover was interrupted; this proxy sees it through");
+        let others_have_moved = Instant::now() + MOVE_TIMEOUT;
         let finish = async {
-            match fate {
+            match outcome {
                 Some(Outcome::Switched) if self.has_released => _ = finisher.evict().await,
                 Some(Outcome::Switched) => {
                     finisher.regroup(Outcome::Switched, BRIEFLY, false).await;
@@ -319,21 +324,21 @@ impl<'a> ParticipantSession<'a> {
     fn routes_lead_to(&mut self, node: &RunId) -> bool {
         let snapshot = self.proxy.clients.routing().snapshot();
         let is_there = snapshot.state.routes.serving_master().is_some_and(|master| master.run_id == *node);
-        if !is_there && self.prompted_at.is_none_or(|at| at.elapsed() >= PROMPT_EVERY) {
-            self.prompted_at = Some(Instant::now());
-            (self.proxy.prompt)();
+        if !is_there && self.probe_requested_at.is_none_or(|at| at.elapsed() >= PROBE_REQUEST_INTERVAL) {
+            self.probe_requested_at = Some(Instant::now());
+            (self.proxy.request_probe)();
         }
         is_there
     }
 
     async fn wait_for_routes(&mut self, node: &RunId) {
         while !self.routes_lead_to(node) {
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 }
 
-impl Drop for Proxy {
+impl Drop for ProxyHandles {
     /// A hold that nobody will end must not stay in force.
     fn drop(&mut self) {
         self.clients.routing().change(|state| state.set_switchover(None));
@@ -350,17 +355,18 @@ async fn follow_replication(clients: RelayControl, mut master: AdminClient, mut 
         {
             clients.note_replicated(asked_at);
         }
-        sleep(POLL).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
-async fn aftercare(mut finisher: Finisher) {
+async fn cleanup(mut finisher: Finisher) {
     let care = async {
         loop {
-            let fate = finisher.conclude(HANDSHAKE).await;
-            let is_unheard = finisher.is_news(fate) && finisher.announce().await == Announced::Unheard;
-            finisher.regroup(fate, LATE_REPLICAS, true).await;
-            if !is_unheard && fate != (Outcome::Reverted { target_may_claim: true }) {
+            let outcome = finisher.conclude(HANDSHAKE_TIMEOUT).await;
+            let is_unheard =
+                finisher.is_news(outcome) && finisher.announce().await == AnnounceResult::NoMajority;
+            finisher.regroup(outcome, LATE_REPLICAS, true).await;
+            if !is_unheard && outcome != (Outcome::Reverted { target_may_claim: true }) {
                 break finisher.persist().await;
             }
             sleep(BRIEFLY).await;

@@ -9,61 +9,61 @@ use rolecall_redis::quorum::is_majority;
 use rolecall_redis::sentinel::{MasterAnnouncement, SentinelView};
 use tokio::time::{sleep, timeout};
 
-const KEEP_TRYING: Duration = Duration::from_secs(2);
-const GLANCE: Duration = Duration::from_millis(50);
+const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(2);
+const QUICK_VIEW_TIMEOUT: Duration = Duration::from_millis(50);
 
-pub struct News<'a> {
+pub struct Announcement<'a> {
     pub name: &'a str,
     pub master: &'a Endpoint,
     pub epoch: u64,
-    pub is_for_lone: bool,
+    pub is_for_lone_sentinel: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Announced {
+pub enum AnnounceResult {
     /// That many name the new master, and they are a majority, or there are no Sentinels.
     Agreed(usize),
     /// Sentinel has failed over by itself.
     Overtaken,
-    Unheard,
+    NoMajority,
 }
 
-impl News<'_> {
+impl Announcement<'_> {
     /// `count` is of all the Sentinels, reachable or not.
-    pub async fn spread(&self, sentinels: &mut [AdminClient], count: usize) -> Announced {
-        let deadline = Instant::now() + KEEP_TRYING;
+    pub async fn send(&self, sentinels: &mut [AdminClient], count: usize) -> AnnounceResult {
+        let deadline = Instant::now() + ANNOUNCE_TIMEOUT;
         while Instant::now() < deadline {
             // Sentinels pass the news on, so one failover under way must keep it from all. One that
             // is slow to answer is not waited for here.
-            let glance = async |line: &mut AdminClient| {
-                timeout(GLANCE, line.sentinel_view(self.name)).await.ok()?.ok()
+            let quick_view = async |line: &mut AdminClient| {
+                timeout(QUICK_VIEW_TIMEOUT, line.sentinel_view(self.name)).await.ok()?.ok()
             };
-            let watches = join_all(sentinels.iter_mut().map(glance)).await;
+            let watches = join_all(sentinels.iter_mut().map(quick_view)).await;
             if watches.iter().flatten().any(|watch| watch.has_failed_over_past(self.master, self.epoch)) {
-                return Announced::Overtaken;
+                return AnnounceResult::Overtaken;
             }
             if !watches.iter().flatten().any(|watch| watch.epoch < self.epoch && watch.doubts_master()) {
                 let told = sentinels.iter_mut().zip(watches).map(|(line, watch)| self.tell(line, watch));
                 let agreeing = join_all(told).await.into_iter().flatten().count();
                 if is_majority(agreeing, count) {
-                    return Announced::Agreed(agreeing);
+                    return AnnounceResult::Agreed(agreeing);
                 }
             }
-            sleep(GLANCE).await;
+            sleep(QUICK_VIEW_TIMEOUT).await;
         }
-        Announced::Unheard
+        AnnounceResult::NoMajority
     }
 
     /// Gives `Some` if it then names the master.
     async fn tell(&self, line: &mut AdminClient, watch: Option<SentinelView>) -> Option<()> {
-        let Self { name, master, epoch, is_for_lone } = *self;
+        let Self { name, master, epoch, is_for_lone_sentinel } = *self;
         let watch = match watch {
             Some(watch) => watch,
             None => line.sentinel_view(name).await.ok()?,
         };
         // One that has only forgotten its peers hears it from them.
         let peer = watch.known_peer();
-        if watch.epoch < epoch && !watch.doubts_master() && (is_for_lone || peer.is_some()) {
+        if watch.epoch < epoch && !watch.doubts_master() && (is_for_lone_sentinel || peer.is_some()) {
             let itself = Endpoint::Address(line.address);
             let (sender, sender_id) = peer.unwrap_or((&itself, &watch.id));
             let commands =
