@@ -16,6 +16,7 @@ mod volume;
 
 pub use boot::awaits_successor;
 pub use boot::config::NOBODY;
-pub use handover::{stop, strays};
+pub use handover::steps::{HandoverResult, HandoverStep, HandoverSteps, ReplicaFitness, stray_masters};
+pub use handover::stop;
 pub use probe::{alive, ready};
 pub use supervise::launch;

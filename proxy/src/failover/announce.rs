@@ -9,7 +9,7 @@ use rolecall_redis::quorum::is_majority;
 use rolecall_redis::sentinel::{MasterAnnouncement, SentinelView};
 use tokio::time::{sleep, timeout};
 
-const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(2);
+pub const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(2);
 const QUICK_VIEW_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub struct Announcement<'a> {
@@ -28,25 +28,51 @@ pub enum AnnounceResult {
     NoMajority,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AnnounceAction {
+    Send,
+    Wait,
+    GiveUp,
+}
+
 impl Announcement<'_> {
+    /// Sentinels pass the announcement on, so a failover that one of them has under way must keep it from all.
+    pub fn action_for(&self, watches: &[Option<SentinelView>]) -> AnnounceAction {
+        let mut watches = watches.iter().flatten();
+        if watches.clone().any(|watch| watch.has_failed_over_past(self.master, self.epoch)) {
+            AnnounceAction::GiveUp
+        } else if watches.any(|watch| watch.epoch < self.epoch && watch.doubts_master()) {
+            AnnounceAction::Wait
+        } else {
+            AnnounceAction::Send
+        }
+    }
+
+    /// A Sentinel that has only forgotten its peers is not told, and hears it from them.
+    pub fn is_for(&self, watch: &SentinelView) -> bool {
+        watch.epoch < self.epoch
+            && !watch.doubts_master()
+            && (self.is_for_lone_sentinel || watch.known_peer().is_some())
+    }
+
     /// `count` is of all the Sentinels, reachable or not.
     pub async fn send(&self, sentinels: &mut [AdminClient], count: usize) -> AnnounceResult {
         let deadline = Instant::now() + ANNOUNCE_TIMEOUT;
         while Instant::now() < deadline {
-            // Sentinels pass the news on, so one failover under way must keep it from all. One that
-            // is slow to answer is not waited for here.
+            // A Sentinel that is slow to answer is not waited for here.
             let quick_view = async |line: &mut AdminClient| {
                 timeout(QUICK_VIEW_TIMEOUT, line.sentinel_view(self.name)).await.ok()?.ok()
             };
             let watches = join_all(sentinels.iter_mut().map(quick_view)).await;
-            if watches.iter().flatten().any(|watch| watch.has_failed_over_past(self.master, self.epoch)) {
-                return AnnounceResult::Overtaken;
-            }
-            if !watches.iter().flatten().any(|watch| watch.epoch < self.epoch && watch.doubts_master()) {
-                let told = sentinels.iter_mut().zip(watches).map(|(line, watch)| self.tell(line, watch));
-                let agreeing = join_all(told).await.into_iter().flatten().count();
-                if is_majority(agreeing, count) {
-                    return AnnounceResult::Agreed(agreeing);
+            match self.action_for(&watches) {
+                AnnounceAction::GiveUp => return AnnounceResult::Overtaken,
+                AnnounceAction::Wait => {}
+                AnnounceAction::Send => {
+                    let told = sentinels.iter_mut().zip(watches).map(|(line, watch)| self.tell(line, watch));
+                    let agreeing = join_all(told).await.into_iter().flatten().count();
+                    if is_majority(agreeing, count) {
+                        return AnnounceResult::Agreed(agreeing);
+                    }
                 }
             }
             sleep(QUICK_VIEW_TIMEOUT).await;
@@ -56,16 +82,14 @@ impl Announcement<'_> {
 
     /// Gives `Some` if it then names the master.
     async fn tell(&self, line: &mut AdminClient, watch: Option<SentinelView>) -> Option<()> {
-        let Self { name, master, epoch, is_for_lone_sentinel } = *self;
+        let Self { name, master, epoch, .. } = *self;
         let watch = match watch {
             Some(watch) => watch,
             None => line.sentinel_view(name).await.ok()?,
         };
-        // One that has only forgotten its peers hears it from them.
-        let peer = watch.known_peer();
-        if watch.epoch < epoch && !watch.doubts_master() && (is_for_lone_sentinel || peer.is_some()) {
+        if self.is_for(&watch) {
             let itself = Endpoint::Address(line.address);
-            let (sender, sender_id) = peer.unwrap_or((&itself, &watch.id));
+            let (sender, sender_id) = watch.known_peer().unwrap_or((&itself, &watch.id));
             let commands =
                 MasterAnnouncement { name, master, epoch }.commands(line.address, sender, sender_id);
             line.ask_all(&commands.iter().map(Vec::as_slice).collect::<Vec<_>>()).await.ok()?;

@@ -7,10 +7,13 @@
 //! begin and `fate` how it went; both are pure. Whoever is left when the other dies does what `finish` says.
 
 mod announce;
+mod cleanup;
+mod repoint;
 mod servers;
 mod switchover;
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use rolecall_redis::login::Login;
 pub use switchover::driver::{
@@ -23,11 +26,17 @@ use crate::topology::{Status, TopologyConfig};
 /// For the controller's simulation. It may change with any release.
 #[doc(hidden)]
 pub mod decisions {
-    pub use super::switchover::outcome::{
-        Outcome, Resolution, ServerState, resolve_by_both, resolve_by_old_master,
-    };
+    pub use super::announce::{ANNOUNCE_TIMEOUT, AnnounceAction, AnnounceResult};
+    pub use super::repoint::RepointAction;
+    pub use super::switchover::outcome::{Outcome, Resolution, Resolver, ServerState};
     pub use super::switchover::plan::{PlanInputs, SwitchoverPlan, make};
+    pub use super::switchover::steps::*;
 }
+
+/// Every wait during which clients are held polls this often.
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// An older observation was made by a process that has since been frozen, so no role is changed because of it.
+const MAX_OBSERVATION_AGE: Duration = Duration::from_secs(3);
 
 /// What the user of a switchover must be allowed, on Redis.
 pub const SWITCHOVER_ACL_RULES: &str = "+info +failover +replicaof +replconf +client|list +client|kill +client|setname +client|unblock +script|load";

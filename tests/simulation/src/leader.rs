@@ -146,7 +146,7 @@ impl World {
             membership,
             topology: self.topology(me),
             applied: Some(Applied { generation: 0, workloads, has_default_aof: false, problem: None }),
-            overlaps_switchover: self.switchovers.iter().any(|it| it.occupies(me, self.now)),
+            overlaps_switchover: self.switchovers.iter().any(|it| it.occupies(me)),
             drives_switchover,
             taken_at: self.timestamp(),
         };

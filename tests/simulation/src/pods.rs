@@ -1,6 +1,8 @@
 //! The StatefulSet controller, the kubelets, and what the agent and the pre-stop hook do in a pod.
 
-use rolecall_agent::{awaits_successor, strays};
+use rolecall_agent::{
+    HandoverResult, HandoverStep, HandoverSteps, ReplicaFitness, awaits_successor, stray_masters,
+};
 use rolecall_api::memory;
 use rolecall_api::names::Component;
 use rolecall_api::stored::membership::Membership;
@@ -12,9 +14,7 @@ use crate::redis::PRIORITY;
 use crate::sentinel::Sentinel;
 use crate::switchover::Driver;
 use crate::tally::Event;
-use crate::world::{MACHINES, MAX_PODS, TICK, Time, World, address, ordinal_at};
-
-const KEEP_TRYING: Time = 3000;
+use crate::world::{MACHINES, MAX_PODS, Time, World, address, ordinal_at};
 
 #[derive(Clone, Copy)]
 pub struct Container {
@@ -28,7 +28,7 @@ enum Phase {
     StartsAt(Time),
     AwaitsSuccessor { until: Time },
     Running,
-    PreStop { since: Time, has_tried: bool },
+    PreStop { steps: HandoverSteps, step_started: Time },
     Stopped,
 }
 
@@ -139,8 +139,7 @@ impl World {
             self.sentinels[ordinal].is_running = false;
             return Phase::Stopped;
         }
-        self.server(ordinal).priority = 0;
-        Phase::PreStop { since: self.now, has_tried: false }
+        self.pre_stop(ordinal, HandoverSteps::new(self.instant()), self.now)
     }
 
     fn remove_pod(&mut self, component: Component, ordinal: usize) {
@@ -182,9 +181,7 @@ impl World {
                 self.accompany(ordinal);
                 Phase::Running
             }
-            Phase::PreStop { since, has_tried } if self.now >= since + TICK => {
-                self.pre_stop(ordinal, since, has_tried)
-            }
+            Phase::PreStop { steps, step_started } => self.pre_stop(ordinal, steps, step_started),
             phase => phase,
         }
     }
@@ -206,37 +203,65 @@ impl World {
         }
     }
 
-    fn pre_stop(&mut self, ordinal: usize, since: Time, has_tried: bool) -> Phase {
-        if self.switchovers.iter().any(|it| it.driver == Some(Driver::Hook(ordinal))) {
-            return Phase::PreStop { since, has_tried };
-        }
-        if self.server(ordinal).is_master() {
-            if has_tried {
-                let snapshot = self.snapshot(ordinal, self.api.listed);
-                for stray in strays(&snapshot, ordinal, address(Component::Redis, ordinal)) {
-                    self.tell_to_follow(ordinal, stray, Some(ordinal));
+    /// Carries out the agent's real steps, until one of them takes time.
+    fn pre_stop(&mut self, ordinal: usize, mut steps: HandoverSteps, mut step_started: Time) -> Phase {
+        let is_driving =
+            |world: &Self| world.switchovers.iter().any(|it| it.driver == Some(Driver::Hook(ordinal)));
+        loop {
+            let mut result = HandoverResult::Done;
+            match steps.current() {
+                HandoverStep::MakeUnpromotable => self.server(ordinal).priority = 0,
+                HandoverStep::Sleep(time) if self.now - step_started < time.as_millis() as Time => break,
+                HandoverStep::CheckRole if !self.server(ordinal).is_master() => {
+                    result = HandoverResult::IsReplica
+                }
+                HandoverStep::Sleep(_) | HandoverStep::CheckRole => {}
+                HandoverStep::DemoteStrays => {
+                    let snapshot = self.snapshot(ordinal, self.api.listed);
+                    for stray in stray_masters(&snapshot, ordinal, address(Component::Redis, ordinal)) {
+                        self.tell_to_follow(ordinal, stray, Some(ordinal));
+                    }
+                }
+                HandoverStep::BarStaleReplicas => {
+                    if !self.bar_stale_replicas(ordinal) {
+                        result = HandoverResult::NonePromotable;
+                    }
+                }
+                HandoverStep::SwitchOver if is_driving(self) => break,
+                // A switchover that succeeds has called `note_handed_over`.
+                HandoverStep::SwitchOver => result = HandoverResult::SwitchoverFailed,
+                HandoverStep::Done | HandoverStep::GiveUp => {
+                    self.say(format_args!("redis {ordinal} saves and stops"));
+                    self.note_stop(ordinal);
+                    self.stop_redis(ordinal);
+                    return Phase::Stopped;
                 }
             }
-            let is_any_promotable = self.bar_stale_replicas(ordinal);
-            if !has_tried || (is_any_promotable && self.now - since <= KEEP_TRYING) {
+            steps.advance(result, self.instant());
+            step_started = self.now;
+            if steps.current() == HandoverStep::SwitchOver {
                 self.begin_switchover(Driver::Hook(ordinal), ordinal, None);
-                return Phase::PreStop { since, has_tried: true };
             }
         }
-        self.say(format_args!("redis {ordinal} saves and stops"));
-        self.note_stop(ordinal);
-        self.stop_redis(ordinal);
-        Phase::Stopped
+        Phase::PreStop { steps, step_started }
+    }
+
+    pub fn note_handed_over(&mut self, ordinal: usize) {
+        let (now, container) = (self.instant(), &mut self.containers[Component::Redis as usize][ordinal]);
+        if let Some(Container { phase: Phase::PreStop { steps, .. }, .. }) = container {
+            steps.advance(HandoverResult::Done, now);
+        }
     }
 
     fn bar_stale_replicas(&mut self, master: usize) -> bool {
         let mut is_any_promotable = false;
         for ordinal in (0..MAX_PODS).filter(|it| *it != master) {
-            if self.dial_redis(master, ordinal).is_ok_and(|it| !it.is_master() && it.priority > 0) {
-                match self.server(ordinal).is_linked() {
-                    true => is_any_promotable = true,
-                    false => self.server(ordinal).priority = 0,
-                }
+            let replica = self.dial_redis(master, ordinal).map(|_| self.server_info(ordinal));
+            let is_listed = self.replicas_of(master).any(|it| it == ordinal);
+            match ReplicaFitness::of(&replica, is_listed) {
+                ReplicaFitness::Promotable => is_any_promotable = true,
+                ReplicaFitness::Stale => self.server(ordinal).priority = 0,
+                ReplicaFitness::Unpromotable => {}
             }
         }
         is_any_promotable

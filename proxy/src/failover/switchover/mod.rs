@@ -14,3 +14,4 @@ pub mod participant;
 pub mod plan;
 pub mod preflight;
 pub mod proxies;
+pub mod steps;

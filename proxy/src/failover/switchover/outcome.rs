@@ -3,12 +3,21 @@
 //! Several may judge at once, and some late. So each step is safe to repeat, and a role changes only
 //! for a node whose history is this switchover's own. An abort is safe at any time.
 
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
 use rolecall_redis::client::InspectedServer;
 use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::info::{Link, Role, ServerInfo};
 use rolecall_redis::run_id::RunId;
 
 use super::plan::SwitchoverPlan;
+use crate::failover::announce::Announcement;
+use crate::failover::repoint::Promotion;
+
+/// The servers are polled this often once the switchover is overdue. A reply that takes longer counts as a stall.
+pub const SLOW_POLL_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_STALL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
 pub enum ServerState {
@@ -27,7 +36,12 @@ pub enum Outcome {
     /// The old master never gave the role up.
     Unchanged,
     /// It gave the role up, and has it again.
-    Reverted { target_may_claim: bool },
+    Reverted {
+        /// The target is silent and may claim to be master when it wakes, and there is no Sentinel to demote it.
+        target_may_claim: bool,
+        /// This finisher promoted the old master, because the target died after taking the role.
+        by_promotion: bool,
+    },
     /// Sentinel, or a person, decides from here.
     Superseded,
 }
@@ -43,6 +57,80 @@ pub enum Resolution {
     Over(Outcome),
 }
 
+/// Turns a series of observations into resolutions, and keeps track of when the switchover is overdue.
+pub struct Resolver {
+    abort_after: Duration,
+    started: Instant,
+    handing_over_since: Option<Instant>,
+    stalled: Duration,
+    is_overdue: bool,
+    old: ServerState,
+}
+
+impl Resolver {
+    pub fn new(abort_after: Duration, started: Instant) -> Self {
+        let (stalled, old) = (Duration::ZERO, ServerState::Silent);
+        Self { abort_after, started, handing_over_since: None, stalled, is_overdue: false, old }
+    }
+
+    /// Returns `None` if the target must be observed too.
+    pub fn observe_old_master(
+        &mut self,
+        plan: &SwitchoverPlan,
+        old: ServerState,
+        asked_at: Instant,
+        now: Instant,
+    ) -> Option<Resolution> {
+        // A master that steps down closes its blocked clients before it calls the target, which takes a second
+        // for ten thousand. That time says nothing about the target.
+        if now - asked_at > SLOW_POLL_INTERVAL {
+            self.stalled = MAX_STALL.min(self.stalled + (now - asked_at));
+        }
+        // A FAILOVER that begins while we watch is another driver's, and gets its own time.
+        let is_handing_over = matches!(&old, ServerState::Alive(old) if old.is_handing_over);
+        self.handing_over_since = is_handing_over.then(|| self.handing_over_since.unwrap_or(asked_at));
+        self.is_overdue = match self.handing_over_since {
+            Some(since) => now - since > self.abort_after + self.stalled,
+            None => now - self.started > self.abort_after,
+        };
+        self.old = old;
+        resolve_by_old_master(plan, &self.old, self.is_overdue)
+    }
+
+    pub fn observe_target(&self, plan: &SwitchoverPlan, target: &ServerState) -> Resolution {
+        resolve_by_both(plan, &self.old, target, self.is_overdue)
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.is_overdue
+    }
+}
+
+impl Outcome {
+    /// Returns whether a server was promoted, so that the Sentinels and the other replicas must be told.
+    pub fn is_promotion(self) -> bool {
+        matches!(self, Self::Switched | Self::SwitchedWithFailure | Self::Reverted { by_promotion: true, .. })
+    }
+
+    /// `from` and `to` are the addresses at which the caller reaches the plan's two servers.
+    pub fn promotion(self, plan: &SwitchoverPlan, from: SocketAddr, to: SocketAddr) -> Option<Promotion<'_>> {
+        let (from, to) = ((from, &plan.from_endpoint), (to, &plan.to_endpoint));
+        self.is_promotion().then(|| match self {
+            Self::Reverted { .. } => Promotion { from: to, to: from, parent_history: None },
+            _ => Promotion { from, to, parent_history: Some(&plan.history) },
+        })
+    }
+
+    /// Returns what the Sentinels must be told after a promotion, if there are any.
+    pub fn announcement<'a>(self, plan: &'a SwitchoverPlan, name: &'a str) -> Option<Announcement<'a>> {
+        let (master, epoch) = match self {
+            Self::Reverted { .. } => (&plan.from_endpoint, plan.epoch? + 1),
+            _ => (&plan.to_for_sentinels, plan.epoch?),
+        };
+        Some(Announcement { name, master, epoch, is_for_lone_sentinel: plan.has_lone_sentinel })
+    }
+}
+
 impl ServerState {
     pub fn of(seen: RedisResult<InspectedServer>, expected: &RunId) -> Self {
         match seen {
@@ -55,11 +143,7 @@ impl ServerState {
 }
 
 /// The usual cases, which need no look at a target that may be hanging.
-pub fn resolve_by_old_master(
-    plan: &SwitchoverPlan,
-    old: &ServerState,
-    is_overdue: bool,
-) -> Option<Resolution> {
+fn resolve_by_old_master(plan: &SwitchoverPlan, old: &ServerState, is_overdue: bool) -> Option<Resolution> {
     let ServerState::Alive(old) = old else { return None };
     match &old.role {
         _ if old.is_handing_over => Some(if is_overdue { Resolution::Abort } else { Resolution::Wait }),
@@ -71,7 +155,7 @@ pub fn resolve_by_old_master(
 }
 
 /// The target must have been seen after the old master.
-pub fn resolve_by_both(
+fn resolve_by_both(
     plan: &SwitchoverPlan,
     old: &ServerState,
     target: &ServerState,
@@ -98,9 +182,10 @@ pub fn resolve_by_both(
             }
             Outcome::Superseded
         }
-        (Alive(old), _) if old.role == Role::Master => {
-            Outcome::Reverted { target_may_claim: matches!(target, Silent) && !has_sentinels }
-        }
+        (Alive(old), _) if old.role == Role::Master => Outcome::Reverted {
+            target_may_claim: matches!(target, Silent) && !has_sentinels,
+            by_promotion: false,
+        },
         (Alive(_), Alive(target)) if is_promoted(target) => Outcome::Switched,
         (Alive(_), Alive(_)) => Outcome::Superseded,
         (Alive(old), Dead) if !can_leave_it_to_sentinel => return replace(old, Resolution::PromoteOld),
@@ -165,7 +250,7 @@ mod tests {
         let later = forked(Role::Master, "later", "back");
         assert_eq!(
             judge(&aborted, &later, None, true),
-            Resolution::Over(Outcome::Reverted { target_may_claim: false })
+            Resolution::Over(Outcome::Reverted { target_may_claim: false, by_promotion: false })
         );
     }
 

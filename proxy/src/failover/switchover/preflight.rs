@@ -11,11 +11,11 @@ use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::sentinel::HELLO_CHANNEL;
 use tokio::time::{sleep, timeout};
 
-use super::finish::{Finisher, POLL_INTERVAL};
+use super::finish::Finisher;
 use super::plan::{self, ConnectionCapacity, PlanInputs};
 use super::proxies::{ProxyGroup, explain};
-use crate::failover::SwitchoverRequest;
 use crate::failover::servers::Servers;
+use crate::failover::{POLL_INTERVAL, SwitchoverRequest};
 
 /// How far behind a replica may be, and still be fit.
 pub const MAX_LAG: Duration = Duration::from_secs(1);

@@ -10,9 +10,9 @@ use tokio::time::sleep;
 
 use super::channel;
 use super::channel::{ChannelEntry, ChannelMessage, ClientStats, HoldPhase, PhaseRequest, ProxyReply};
-use super::finish::{MOVE_TIMEOUT, POLL_INTERVAL};
 use super::plan::SwitchoverPlan;
-use crate::failover::SWITCHOVER_ACL_RULES;
+use super::steps::MOVE_TIMEOUT;
+use crate::failover::{POLL_INTERVAL, SWITCHOVER_ACL_RULES};
 
 const JOIN_TIMEOUT: Duration = Duration::from_secs(2);
 const JOIN_POLL_INTERVAL: Duration = Duration::from_millis(10);

@@ -8,38 +8,30 @@ use rolecall_redis::error::{RedisError, ServerKind};
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::transport::Transport;
 use tokio::sync::watch;
-use tokio::time::{sleep, sleep_until, timeout};
+use tokio::time::{sleep, sleep_until, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
 use super::registration::Registration;
 use super::unblock;
-use crate::failover::announce::AnnounceResult;
 use crate::failover::servers::Servers;
 use crate::failover::switchover::channel;
 use crate::failover::switchover::channel::{
     ChannelEntry, ChannelMessage, ClientStats, HoldPhase, PhaseRequest, ProxyReply,
 };
-use crate::failover::switchover::finish::{Finisher, HANDSHAKE_TIMEOUT, MOVE_TIMEOUT, POLL_INTERVAL};
+use crate::failover::switchover::finish::Finisher;
 use crate::failover::switchover::outcome::Outcome;
 use crate::failover::switchover::plan::SwitchoverPlan;
 use crate::failover::switchover::preflight::caught_up;
 use crate::failover::switchover::proxies::explain;
-use crate::failover::{AdminAccess, MemberAddresses};
+use crate::failover::switchover::steps::{
+    DRIVER_TIMEOUT, MOVE_TIMEOUT, OPTIONAL_WORK_TIMEOUT, StepResult, TakeoverStep, TakeoverSteps,
+};
+use crate::failover::{AdminAccess, MemberAddresses, POLL_INTERVAL};
 use crate::relay::{DryRunReport, RelayControl};
 use crate::routing::{ActiveSwitchover, PauseStage};
 use crate::topology::Status;
 
-/// A driver that makes no new call for this long is taken for dead.
-const DRIVER_TIMEOUT: Duration = Duration::from_secs(3);
-/// How much longer clients are held to find out what the driver left, and then to finish it.
-const TAKE_OVER: Duration = Duration::from_secs(2);
-const FINISH: Duration = Duration::from_secs(3);
-/// For work that helps, but that clients should not wait long for.
-const BRIEFLY: Duration = Duration::from_millis(100);
-/// How long a server that hangs is watched, in case it goes on with the switchover when it wakes.
-const AFTERCARE: Duration = Duration::from_secs(120);
-const LATE_REPLICAS: Duration = Duration::from_secs(2);
 const PROBE_REQUEST_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct ProxyHandles {
@@ -249,7 +241,7 @@ impl<'a> ParticipantSession<'a> {
         ClientStats { findings: self.dry_run_report.clone().unwrap_or_default(), closed, longest_wait_ms }
     }
 
-    async fn take_over(&mut self, driver: &str, access: AdminAccess) -> Option<Finisher> {
+    async fn take_over(&mut self, driver: &str, access: AdminAccess) -> Option<(Finisher, TakeoverSteps)> {
         let servers = Servers::new(
             self.proxy.transport(),
             &MemberAddresses::from(&*self.proxy.status.borrow()),
@@ -257,44 +249,52 @@ impl<'a> ParticipantSession<'a> {
         );
         let (from, to) = (self.old.node.address, self.new.node.address);
         let mut finisher = Finisher::new(self.plan.clone(), servers, from, to);
-        let conclude = async {
-            // A driver that was only frozen must not send its FAILOVER after we have let clients go.
-            let old = finisher.servers.node(from);
-            if old.inspect().await.is_ok_and(|node| node.info.run_id == self.plan.from) {
-                let _ = channel::close(old, driver).await;
+        let (mut steps, mut result) =
+            (TakeoverSteps::new(self.has_released, Instant::now()), StepResult::Done);
+        loop {
+            let step = steps.next(result, Instant::now())?;
+            if step == TakeoverStep::ReleaseClients {
+                return Some((finisher, steps));
             }
-            finisher.conclude(HANDSHAKE_TIMEOUT).await
-        };
-        let outcome = timeout(TAKE_OVER, conclude).await.ok();
-        if outcome == Some(Outcome::Unchanged) {
-            return None;
+            let performed = timeout_at(steps.deadline().into(), self.perform(step, &mut finisher, driver));
+            result = performed.await.unwrap_or(StepResult::TimedOut);
         }
-        warn!(?outcome, "a switchover was interrupted; this proxy sees it through");
-        let others_have_moved = Instant::now() + MOVE_TIMEOUT;
-        let finish = async {
-            match outcome {
-                Some(Outcome::Switched) if self.has_released => _ = finisher.evict().await,
-                Some(Outcome::Switched) => {
-                    finisher.regroup(Outcome::Switched, BRIEFLY, false).await;
-                    self.begin_moving().await;
-                    sleep_until(others_have_moved.into()).await;
-                    finisher.announce().await;
-                    let _ = finisher.evict().await;
-                    self.wait_for_routes(&finisher.plan.to).await;
+    }
+
+    async fn perform(&mut self, step: TakeoverStep, finisher: &mut Finisher, driver: &str) -> StepResult {
+        match step {
+            TakeoverStep::DisconnectDriver => {
+                let old = finisher.servers.node(finisher.from);
+                if old.inspect().await.is_ok_and(|node| node.info.run_id == self.plan.from) {
+                    let _ = channel::close(old, driver).await;
                 }
-                Some(Outcome::Reverted { .. }) => self.wait_for_routes(&finisher.plan.from).await,
-                _ => {}
             }
-        };
-        let _ = timeout(FINISH, finish).await;
-        Some(finisher)
+            TakeoverStep::ReportInterruption(outcome) => {
+                warn!(?outcome, "a switchover was interrupted; this proxy sees it through");
+            }
+            TakeoverStep::MoveClients { until } => {
+                self.begin_moving().await;
+                sleep_until(until.into()).await;
+            }
+            TakeoverStep::AwaitRoutes(outcome) => {
+                let master =
+                    if outcome == Outcome::Switched { &finisher.plan.to } else { &finisher.plan.from };
+                while !self.routes_lead_to(master) {
+                    sleep(POLL_INTERVAL).await;
+                }
+            }
+            // `run` releases the clients, however the session ends.
+            TakeoverStep::ReleaseClients => {}
+            TakeoverStep::Finish(step) => return finisher.perform(step).await,
+        }
+        StepResult::Done
     }
 
     /// Returns how many connections have yet to arrive.
     async fn begin_moving(&mut self) -> u64 {
         if !self.has_moved {
             // Before the move, since a command behind a blocked one may call a script.
-            let _ = timeout(BRIEFLY, self.new.load_scripts(&self.proxy.clients)).await;
+            let _ = timeout(OPTIONAL_WORK_TIMEOUT, self.new.load_scripts(&self.proxy.clients)).await;
             self.has_moved = true;
         }
         if !self.has_released {
@@ -330,12 +330,6 @@ impl<'a> ParticipantSession<'a> {
         }
         is_there
     }
-
-    async fn wait_for_routes(&mut self, node: &RunId) {
-        while !self.routes_lead_to(node) {
-            sleep(POLL_INTERVAL).await;
-        }
-    }
 }
 
 impl Drop for ProxyHandles {
@@ -359,18 +353,11 @@ async fn follow_replication(clients: RelayControl, mut master: AdminClient, mut 
     }
 }
 
-async fn cleanup(mut finisher: Finisher) {
-    let care = async {
-        loop {
-            let outcome = finisher.conclude(HANDSHAKE_TIMEOUT).await;
-            let is_unheard =
-                finisher.is_news(outcome) && finisher.announce().await == AnnounceResult::NoMajority;
-            finisher.regroup(outcome, LATE_REPLICAS, true).await;
-            if !is_unheard && outcome != (Outcome::Reverted { target_may_claim: true }) {
-                break finisher.persist().await;
-            }
-            sleep(BRIEFLY).await;
-        }
-    };
-    let _ = timeout(AFTERCARE, care).await;
+/// Takes the steps that remain after the clients have been released.
+async fn cleanup((mut finisher, mut steps): (Finisher, TakeoverSteps)) {
+    let mut result = StepResult::Done;
+    while let Some(TakeoverStep::Finish(step)) = steps.next(result, Instant::now()) {
+        result =
+            timeout_at(steps.deadline().into(), finisher.perform(step)).await.unwrap_or(StepResult::TimedOut);
+    }
 }
