@@ -1,6 +1,7 @@
 //! Gives a pod's server the certificates in its volume, and follows their changes.
 //!
-//! Redis loads them on a command. Sentinel has none, so its clients end their TLS at our [`TlsTerminator`].
+//! Redis reloads them on a command. Sentinel has no such command, so its clients end their TLS at a
+//! [`TlsTerminator`].
 
 use std::io;
 use std::path::Path;
@@ -25,14 +26,15 @@ use crate::tls_terminator::TlsTerminator;
 use crate::volume::atomic_write::write_privately;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// A failover takes less, and the old certificates may be what keeps a master from being seen.
+/// Sentinel's restart waits this long for a failover to end. A failover takes less, and the old certificates may be
+/// what keeps Sentinel from seeing the master.
 const MAX_RESTART_DELAY: Duration = Duration::from_secs(30);
 const RESERVED_FILES: usize = 64;
 
 pub struct CertificateReloader<'a> {
     pod: &'a LocalPod,
     loaded: Tls,
-    /// What Sentinel started with, and uses when it calls others.
+    /// Sentinel started with these certificates, and uses them when it connects to others.
     started_with: Tls,
     due_since: Option<Instant>,
     failure: Option<String>,
@@ -40,7 +42,7 @@ pub struct CertificateReloader<'a> {
 }
 
 impl<'a> CertificateReloader<'a> {
-    /// `None` without TLS.
+    /// Returns `None` if the instance has no TLS.
     pub fn start(pod: &'a LocalPod) -> Result<Option<Self>> {
         let Some(tls) = pod.users.tls.clone() else { return Ok(None) };
         let mut terminator = None;
@@ -63,7 +65,8 @@ impl<'a> CertificateReloader<'a> {
         }))
     }
 
-    /// Ends when only a new Sentinel process can go on. Safe to cancel.
+    /// Reloads the certificates as they change, and returns when Sentinel needs a new process. It is safe to
+    /// cancel.
     pub async fn follow(&mut self) {
         loop {
             sleep(POLL_INTERVAL).await;

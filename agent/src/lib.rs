@@ -1,6 +1,11 @@
-//! What rolecall does inside a Redis or Sentinel pod, where an init container copies it.
+//! The agent, which is process 1 of every Redis and Sentinel container. An init container copies it there.
 //!
-//! None of it needs the controller, the API server, a shell or anything else in the image.
+//! It needs neither the controller, the API server, a shell nor anything else in the image.
+//!
+//! A container's life goes through three modules: `boot` writes the configuration, `supervise` runs the server, and
+//! `handover` is the pre-stop hook. `probe` answers the kubelet meanwhile. All of them learn about the instance
+//! from `pod`, and keep their files through `volume`. `repair` replaces a replica's incomplete data, and
+//! `certificates` and `tls_terminator` renew TLS without disconnecting clients.
 
 mod boot;
 mod certificates;

@@ -15,12 +15,12 @@ use rolecall_servers::settings;
 
 use crate::volume::data_files::DataFiles;
 
-/// This pod, and what its volumes say of the instance now.
+/// The pod that the agent runs in, and what its volumes said of the instance when they were read.
 pub struct LocalPod {
     pub name: String,
     pub component: Component,
     pub ordinal: usize,
-    /// The server in this pod.
+    /// The server in this pod listens at this address.
     pub local: SocketAddr,
     pub membership: Membership,
     pub users: Users,
@@ -64,7 +64,8 @@ impl LocalPod {
         DataFiles::new(Path::new(layout::DATA_FOLDER), &self.membership)
     }
 
-    /// Absent for a moment after scaling up, and for good after scaling down.
+    /// Returns the address of the pod's Service. It has none for a moment after scaling up, and for good after
+    /// scaling down.
     pub fn address(&self) -> Option<SocketAddr> {
         self.membership.addresses(self.component).get(self.ordinal).copied()
     }

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use crate::pod::LocalPod;
 
-/// Just under the probes' own timeout.
+/// This is just under the probes' own timeout.
 const PING_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Only silence fails. LOADING, BUSY, NOAUTH and a bad certificate are answers, and a closed port is an agent that
@@ -35,7 +35,7 @@ pub async fn ready() -> Result<()> {
                 "it has failed to run commands from its master, and may lack keys; its log names them"
             );
             ensure!(node.is_in_sync(), "it is not in sync with a master");
-            // Or a drain would go on to the master, which could not hand over.
+            // Otherwise a drain would go on to the master, which could not hand over.
             ensure!(node.claims_master() || node.priority > 0, "it cannot be promoted yet");
         }
         Component::Sentinel => {

@@ -1,6 +1,6 @@
 //! Ends TLS in front of a server on a Unix socket, and keeps its clients while its process is replaced.
 //!
-//! Sentinel reads its certificates only as it starts. Behind this, it needs none for its clients.
+//! Sentinel reads its certificates only as it starts. Behind a terminator, it needs none for its clients.
 
 use std::convert::Infallible;
 use std::io;
@@ -23,16 +23,16 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-/// For commands under way, before the process is replaced regardless.
+/// Commands that are under way get this long before the process is replaced regardless.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(20);
 
 pub struct TlsTerminator {
     socket: PathBuf,
     handshake_policy: ArcSwap<HandshakePolicy>,
-    /// Counts the server's processes. `None` between two.
+    /// This counts the server's processes, and is `None` while one is being replaced.
     process: watch::Sender<Option<u64>>,
-    /// Has a receiver for each client that is in the middle of something.
+    /// This has one receiver for each client that is in the middle of a command.
     busy: watch::Sender<()>,
 }
 
@@ -145,7 +145,7 @@ impl TlsTerminator {
 }
 
 impl SentinelConnection<'_> {
-    /// Says whether it had to move to another process.
+    /// Moves the connection to the current process, and returns whether that was another one.
     async fn follow(&mut self, client: &mut Stream) -> io::Result<bool> {
         let process = self.terminator.running_process().await;
         if process == self.process {
@@ -168,7 +168,8 @@ impl SentinelConnection<'_> {
     }
 }
 
-/// Adds what the client sent while it was held, as far as that is little. A close comes behind that.
+/// Returns whether the client closed its connection while it was held. The close comes behind the client's data, so
+/// up to a chunk of that is added to `request`.
 fn has_given_up(client: &mut Stream, request: &mut Vec<u8>) -> bool {
     with_scratch(|scratch| {
         while let Poll::Ready(read) = client.chunk_now(scratch) {

@@ -1,4 +1,4 @@
-//! The configuration file, made afresh at each start of a container. Pure.
+//! Renders the server's configuration file, which is made afresh at each start of a container.
 
 use std::net::SocketAddr;
 
@@ -13,10 +13,10 @@ use rolecall_servers::{acl, switchover};
 
 use crate::pod::LocalPod;
 
-/// Nothing listens there, so a replica of it serves no other replica and loses no data.
+/// Nothing listens at this address, so a replica of it serves no other replica and loses no data.
 pub const NOBODY: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1);
 
-/// We send these, so where the spec disables one it only gets a hidden name.
+/// rolecall sends these commands, so where the spec disables one, it only gets a hidden name.
 const NEVER_DISABLED: [&str; 2] = ["failover", "bgsave"];
 
 const REDIS_ACL_RULES: [(User, &str); 5] = [
@@ -35,20 +35,20 @@ const REDIS_ACL_RULES: [(User, &str); 5] = [
     ),
 ];
 
-/// Enough to find the master and hear of failovers, and nothing that changes a Sentinel.
+/// These rules are enough to find the master and hear of failovers. They allow nothing that changes a Sentinel.
 const SENTINEL_READER: &str = "&* -@all +auth +hello +ping +info +role +client|setname +subscribe +psubscribe \
     +unsubscribe +punsubscribe +sentinel|get-master-addr-by-name +sentinel|master +sentinel|masters \
     +sentinel|replicas +sentinel|slaves +sentinel|sentinels +sentinel|ckquorum +sentinel|myid";
 
-/// What Sentinels send each other, and what healing and switchovers add to a reader's rights.
+/// These rules add what Sentinels send each other, and what recovery and switchovers need.
 const SENTINEL_ADMIN: &str = "+publish +client|kill +acl|getuser +acl|log +sentinel|is-master-down-by-addr \
     +sentinel|monitor +sentinel|remove +sentinel|reset +sentinel|set";
 
-/// Set anew at each start; a Sentinel's other lines are its memory.
+/// These directives are set anew at each start. A Sentinel's other lines are its saved state.
 const SENTINEL_IDENTITY: [&str; 5] =
     ["myid", "announce-ip", "announce-port", "sentinel-user", "sentinel-pass"];
 
-/// Our defaults, and then those settings.
+/// Returns the lines for rolecall's defaults, followed by those for the given settings.
 pub fn settings(settings: &[Setting]) -> Vec<String> {
     let defaults = [
         Setting::new("protected-mode", &["no"]),
@@ -61,7 +61,7 @@ pub fn settings(settings: &[Setting]) -> Vec<String> {
     defaults.iter().chain(settings).flat_map(lines_of).collect()
 }
 
-/// An unpromotable replica, whatever the settings say.
+/// Redis always starts as an unpromotable replica, whatever the settings say.
 pub fn redis(pod: &LocalPod, address: SocketAddr, master: SocketAddr, notes: &SavedDefaults) -> String {
     let mut lines = settings(&pod.membership.redis_settings);
     let accounts = &pod.users.accounts;
@@ -105,7 +105,7 @@ pub fn redis(pod: &LocalPod, address: SocketAddr, master: SocketAddr, notes: &Sa
     lines.join("\n") + "\n"
 }
 
-/// Monitors what the `earlier` file did, or else nothing.
+/// Sentinel monitors the master that it did in the `earlier` file, or else none.
 pub fn sentinel(pod: &LocalPod, address: SocketAddr, tls: Option<&Tls>, earlier: &str) -> String {
     let mut lines = tls.map_or_else(|| vec![format!("port {}", pod.local.port())], tls_lines);
     lines.extend([
@@ -128,7 +128,7 @@ pub fn sentinel(pod: &LocalPod, address: SocketAddr, tls: Option<&Tls>, earlier:
     lines.join("\n") + "\n"
 }
 
-/// No port is without TLS. Only the pod's containers have the socket's volume.
+/// Every TCP port has TLS. The Unix socket has none, but only the pod's containers have its volume.
 fn tls_lines(tls: &Tls) -> Vec<String> {
     vec![
         "port 0".into(),
@@ -147,7 +147,7 @@ fn user_line(pod: &LocalPod, user: User, rights: &str) -> String {
     format!("user {} on {} {rights}", user.name(), pod.users.password_rule(user))
 }
 
-/// The lines that have the effect of CONFIG SET, which takes lists that a file must spell out.
+/// Returns the lines that have the effect of CONFIG SET, which takes lists that a file must spell out.
 fn lines_of(setting: &Setting) -> Vec<String> {
     let line =
         |words: &[&str]| words.iter().fold(setting.key.clone(), |line, word| line + " " + &quoted(word));

@@ -28,17 +28,17 @@ const START_TIMEOUT: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct DryRun<'a> {
-    /// The container's command.
+    /// This is the container's command.
     pub command: &'a [String],
-    /// Is emptied.
+    /// Each dry run empties this folder.
     pub folder: &'a Path,
 }
 
-/// Ends with its owner.
+/// Dropping this kills the process.
 struct DryRunProcess(Child);
 
 impl DryRun<'_> {
-    /// Gives the settings that the server starts with. If no dry run can be run, that is all of them.
+    /// Returns the settings that the server starts with. If no dry run is possible, that is all of them.
     pub async fn check_settings(&self, settings: Vec<Setting>) -> (Vec<Setting>, SavedDefaults) {
         let checked = self.try_check_settings(&settings).await;
         let _ = fs::remove_dir_all(self.folder);
@@ -50,8 +50,8 @@ impl DryRun<'_> {
         })
     }
 
-    /// Leaves out the bundled modules with which the server would not start, such as one that the settings
-    /// load from a file with another name. If no dry run can be run, it leaves out none.
+    /// Leaves out the bundled modules with which the server would not start, such as one that the settings load
+    /// from a file with another name. If no dry run is possible, it leaves out none.
     pub async fn check_modules(&self, settings: &[Setting], bundled: Vec<Setting>) -> Vec<Setting> {
         let mut own: Vec<_> = settings.iter().filter(|it| it.key == LOAD_MODULE).cloned().collect();
         let start_with =
@@ -105,7 +105,7 @@ impl DryRun<'_> {
         let _ = fs::remove_dir_all(self.folder);
     }
 
-    /// `false` if it does not say.
+    /// Returns `false` if the server does not give its version.
     pub async fn is_redis_6(&self) -> bool {
         let ask = async {
             fs::create_dir_all(self.folder)?;
@@ -132,7 +132,7 @@ impl DryRun<'_> {
                 }
             }
         }
-        // With its modules, whose settings have defaults too.
+        // The defaults are read with the modules loaded, since their settings have defaults too.
         let (fixed, live): (Vec<_>, Vec<_>) = taken.iter().cloned().partition(|it| is_boot_only(&it.key));
         let keys: Vec<_> = live.iter().map(|setting| setting.key.as_str()).collect();
         let values = self.start(&fixed, &keys).await?.map_err(anyhow::Error::msg)?;
@@ -141,7 +141,7 @@ impl DryRun<'_> {
         Ok((taken, notes))
     }
 
-    /// Gives the values of `keys`, or the last words of a server that would not start.
+    /// Returns the values of `keys`, or the last lines of output from a server that would not start.
     async fn start(
         &self,
         settings: &[Setting],

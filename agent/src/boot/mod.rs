@@ -1,4 +1,7 @@
-//! All that happens before a server starts.
+//! Does all that must happen before a server starts.
+//!
+//! It waits for the pod's volumes, adds the image's `modules`, tries the settings in a `dry_run`, and writes the
+//! `config` file. A pod that was the master also waits here for Sentinel to replace it.
 
 pub mod config;
 pub mod dry_run;
@@ -36,7 +39,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MEMBERSHIP_TIMEOUT: Duration = Duration::from_secs(180);
 const APPEND_ONLY: &str = "appendonly";
 
-/// Writes the configuration file. The membership that it gives has only the settings and users that the server takes.
+/// Writes the configuration file. The pod that it returns has only the settings and users that the server accepts.
 pub async fn prepare(command: &[String]) -> Result<LocalPod> {
     let started = Instant::now();
     let (mut pod, address) = loop {
@@ -53,7 +56,7 @@ pub async fn prepare(command: &[String]) -> Result<LocalPod> {
         );
         sleep(POLL_INTERVAL).await;
     };
-    // It is absent, unless an earlier container was stopped.
+    // The file exists only if an earlier container was stopped.
     let _ = fs::remove_file(layout::STOPPING_FILE);
     if let Some(tls) = &pod.users.tls {
         certificates::write_files(Path::new(layout::TLS_FOLDER), tls)
@@ -105,7 +108,7 @@ pub(super) async fn choose_settings(
         (membership.redis_settings, notes) =
             dry_run.check_settings(std::mem::take(&mut membership.redis_settings)).await;
     }
-    // With TLS 1.3 it can freeze in a switchover, which would therefore be refused.
+    // With TLS 1.3, Redis 6 can freeze in a switchover, which would therefore be refused.
     if pod.users.tls.is_some() && dry_run.is_redis_6().await {
         membership.redis_settings.push(Setting::new("tls-protocols", &["TLSv1.2"]));
     }
@@ -167,7 +170,7 @@ pub fn awaits_successor(snapshot: &TopologySnapshot, ordinal: usize, address: So
     let others = snapshot.servers.iter().enumerate().filter(|(other, _)| *other != ordinal);
     let has_successor = others.into_iter().any(|(_, node)| match node {
         Ok(node) => node.priority > 0 || node.claims_master(),
-        // It has yet to start, and will be unpromotable when it does.
+        // That server has yet to start, and will be unpromotable when it does.
         Err(RedisError::Refused) => false,
         Err(_) => true,
     });

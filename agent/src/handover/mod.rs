@@ -1,4 +1,7 @@
-//! Before a Redis container stops: a master hands over, by a switchover, and a replica's readers leave.
+//! The pre-stop hook of a Redis container. A master hands its role over by a switchover, and a replica waits for
+//! its readers to leave.
+//!
+//! `steps` makes the decisions, and this file carries them out.
 
 pub mod steps;
 
@@ -27,7 +30,7 @@ use crate::pod::LocalPod;
 use crate::volume::data_files::DataFiles;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
-/// The proxies take far less. Clients that bypass them would never leave.
+/// The proxies' readers leave far sooner than this. Clients that bypass the proxies would never leave.
 const READER_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 const UNPROMOTABLE: [&str; 4] = ["CONFIG", "SET", "replica-priority", "0"];
 
@@ -114,7 +117,7 @@ async fn until_answered<T, F: Future<Output = RedisResult<T>>>(
     }
 }
 
-/// Redis refuses to stop until its first log is written, which may outlast the grace period. A snapshot will do.
+/// Redis refuses to stop until its first AOF is written, which may outlast the grace period. A snapshot will do.
 pub(super) async fn abandon_first_aof(server: ServerAdmin<'_>, data: &DataFiles) -> RedisResult<()> {
     if snapshot::ask_server(server.address, server.users).await?.usage.is_rewriting_aof && !data.has_aof() {
         server.set("appendonly", "no").await?;

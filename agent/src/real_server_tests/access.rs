@@ -1,4 +1,4 @@
-//! Users and their rights, on the real server that is on the PATH.
+//! Tests users and their permissions on the real server that is on the PATH.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -20,7 +20,7 @@ const READER: &str = "client|setname info ping psubscribe punsubscribe role subs
     sentinel|get-master-addr-by-name sentinel|master sentinel|masters sentinel|myid sentinel|replicas \
     sentinel|sentinels sentinel|slaves";
 
-/// Every command and subcommand, each with as many arguments as it needs.
+/// Returns every command and subcommand, each with as many arguments as it needs.
 fn every_command(sentinel: bool) -> Vec<(String, Vec<String>)> {
     fn collect(command: &Reply, all: &mut Vec<(String, Vec<String>)>) {
         let (fields, name) = (items(command), text(&items(command)[0]));

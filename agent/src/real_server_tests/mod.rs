@@ -1,4 +1,4 @@
-//! Settings and data files, on the real server that is on the PATH.
+//! Tests settings and data files on the real server that is on the PATH.
 
 #[cfg(test)]
 mod access;
@@ -50,7 +50,7 @@ impl TestPod {
         Self { volume, modules, renames: BTreeMap::new(), users: Users::generate().unwrap() }
     }
 
-    /// As the master, and with the sandbox's port.
+    /// Starts the server as a master, on a port that the sandbox chooses.
     pub async fn boot(&self, lines: &[&str], grant: Option<Grant>) -> (Server, LocalPod) {
         let membership = Membership {
             redis_settings: settings(lines),
@@ -99,7 +99,7 @@ fn wait_for_rewrite(server: &Server) {
     .unwrap();
 }
 
-/// Until the volume's clock has moved on, which it does in steps.
+/// Waits until the volume's clock has moved on, which it does in steps.
 fn tick(folder: &Path) {
     let now = || {
         fs::write(folder.join("clock"), "x").unwrap();
@@ -238,7 +238,7 @@ async fn a_crash_during_or_after_turning_the_aof_on_keeps_the_data() {
     server.run(&["SET", "k", "logged"]).unwrap();
     assert_eq!(fixture.crash(server, &ON).await, "logged");
 
-    // The membership in the pod may be behind, or the log may just have been turned off.
+    // The membership in the pod may be behind, or the AOF may just have been turned off.
     let (server, pod) = fixture.boot(&[], None).await;
     assert_eq!(server.run(&["GET", "k"]).unwrap(), "logged");
     pod.server().configure(&[]).await.unwrap();

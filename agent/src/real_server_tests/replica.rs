@@ -1,4 +1,4 @@
-//! Modules, and what a pod does for a replica, on the real server that is on the PATH.
+//! Tests modules, and what the agent does for a replica, on the real server that is on the PATH.
 
 use std::fs;
 use std::path::Path;
@@ -56,14 +56,14 @@ fn build_module(file: &Path) {
     assert!(compiler.status().expect("this test needs a C compiler").success());
 }
 
-/// Gives the rig of another pod of the same instance.
+/// Returns another pod of the same instance.
 fn sibling(fixture: &TestPod) -> TestPod {
     let mut sibling = TestPod::new();
     sibling.users = fixture.users.clone();
     sibling
 }
 
-/// Makes it a promotable replica, as its pod would.
+/// Makes the server a promotable replica, as its agent would.
 fn attach(replica: &Server, master: &Server) {
     replica.run(&["CONFIG", "SET", "replica-announce-ip", &replica.address.ip().to_string()]).unwrap();
     replica.follow(master).unwrap();

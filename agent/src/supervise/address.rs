@@ -1,4 +1,4 @@
-//! A server announces its Service's address. One that was deleted may have come back with another.
+//! Keeps a server announcing its Service's address. A Service that was deleted may come back with another address.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::pod::LocalPod;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Ends only if the container must restart.
+/// Returns only if the container must restart.
 pub async fn follow_address(pod: &LocalPod) -> anyhow::Error {
     let mut announced = pod.address();
     loop {
@@ -37,7 +37,8 @@ pub async fn follow_address(pod: &LocalPod) -> anyhow::Error {
     }
 }
 
-/// With no restart, since the data may be only in memory. Returns false if it must be done again.
+/// Changes the address with no restart, since the data may be only in memory. Returns false if it must be done
+/// again.
 async fn announce(pod: &LocalPod, address: SocketAddr) -> RedisResult<bool> {
     let server = pod.server();
     server.tell(&["CONFIG", "SET", "replica-announce-ip", &address.ip().to_string()]).await?;
@@ -46,6 +47,6 @@ async fn announce(pod: &LocalPod, address: SocketAddr) -> RedisResult<bool> {
     }
     // Connections outlive the old address. Sentinel would know this server twice, and could demote it as it promotes it.
     server.tell(&["CLIENT", "KILL", "USER", User::Sentinel.name()]).await?;
-    // The master hears of it when its replica connects. A sync that is under way has given the old one.
+    // The master learns the address when its replica connects. A sync that is under way has given it the old one.
     Ok(server.tell(&["CLIENT", "KILL", "TYPE", "master"]).await? == Reply::Integer(1))
 }

@@ -1,4 +1,7 @@
-//! Process 1 of a server's container: starts the server by the boot rules, and stays as its parent.
+//! Starts the server and stays as its parent, passing signals on and reaping orphans.
+//!
+//! While the server runs, `replica` attaches it to the master and makes it promotable, `address` follows its
+//! Service's address, and the certificates are reloaded as they change.
 
 pub mod address;
 pub mod replica;
@@ -33,7 +36,7 @@ const LOG_FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
 const SIGTERM_INTERVAL: Duration = Duration::from_secs(1);
 const REPLACE_TIMEOUT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
-/// As by the kernel, for lack of memory.
+/// A server ends with this code when the kernel kills it for lack of memory.
 const SIGKILL_EXIT_CODE: u8 = 128 + 9;
 
 struct Supervisor<'a> {
@@ -45,13 +48,13 @@ struct Supervisor<'a> {
 
 struct ServerProcess {
     id: Pid,
-    /// Copies its output, if that passes through us.
+    /// This task copies the server's output, if that passes through the agent.
     log_copier: Option<JoinHandle<()>>,
 }
 
 pub(super) struct ServerExit {
     pub code: u8,
-    /// It gave up by itself, before it had loaded its data.
+    /// Whether the server gave up by itself, before it had loaded its data.
     pub failed_to_start: bool,
 }
 
@@ -109,7 +112,7 @@ impl Supervisor<'_> {
         let mut is_stopping = false;
         loop {
             tokio::select! {
-                // Our exit ends everything else in the container.
+                // The agent's exit ends everything else in the container.
                 error = &mut supervising, if is_redis => return Err(error),
                 error = &mut announcing, if !is_stopping => return Err(error),
                 Some(()) = OptionFuture::from(reloader.as_mut().map(CertificateReloader::follow)), if !is_stopping => {
@@ -124,9 +127,9 @@ impl Supervisor<'_> {
                 }
                 () = sleep(SIGTERM_INTERVAL), if is_stopping => kill_process(server.id, Signal::TERM)?,
                 _ = self.exited.recv() => if let Some(code) = reap(server.id) {
-                    // They may say why it ended.
+                    // The server's last lines of output may say why it ended.
                     let _ = timeout(LOG_FLUSH_TIMEOUT, OptionFuture::from(server.log_copier)).await;
-                    // A shutdown script may stop it before we are told to.
+                    // A shutdown script may stop the server before the agent gets its signal.
                     let is_wanted = !Path::new(layout::STOPPING_FILE).exists();
                     return Ok(ServerExit::new(code, is_starting.get() && is_wanted));
                 }
@@ -151,7 +154,8 @@ impl ServerProcess {
         Ok(Self { id: Pid::from_child(&server), log_copier })
     }
 
-    /// Of a Sentinel, which keeps all that it knows in its file. If this fails, the container restarts.
+    /// Replaces the process of a Sentinel, which keeps all that it knows in its file. If this fails, the container
+    /// restarts.
     async fn replace(self, command: &[OsString], pod: &LocalPod, tls: &Tls) -> Result<Self> {
         info!(
             "Sentinel reads whom it trusts only as it starts, so its process is replaced; its clients stay"
@@ -161,7 +165,7 @@ impl ServerProcess {
             async || snapshot::ask_sentinel(pod.local, &pod.membership.master_name, &pod.users).await.is_ok();
         kill_process(self.id, Signal::TERM)?;
         let replace = async {
-            // A wrapper script may end, and leave it running.
+            // A wrapper script may end and leave Sentinel running.
             while reap(self.id).is_none() {
                 sleep(POLL_INTERVAL).await;
             }
@@ -186,7 +190,8 @@ fn copy_without(secrets: &[String], log: ChildStdout) {
     }
 }
 
-/// Orphans of timed-out probes are ours to reap too.
+/// Returns the server's exit code if it has ended. As process 1, the agent must also reap the orphans of timed-out
+/// probes.
 fn reap(server: Pid) -> Option<u8> {
     let (_, status) =
         std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok()?).find(|(pid, _)| *pid == server)?;

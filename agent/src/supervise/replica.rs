@@ -1,4 +1,4 @@
-//! What a Redis pod does for its server while that runs, with no help from the controller.
+//! Looks after a running Redis server, with no help from the controller.
 
 use std::cell::Cell;
 use std::net::SocketAddr;
@@ -60,7 +60,8 @@ pub async fn supervise(pod: &LocalPod, is_starting: &Cell<bool>) -> anyhow::Erro
             }
             // The repair may have to wait for a long time.
             Ok(node) if node.has_replication_errors => IDLE_POLL_INTERVAL,
-            // As master, it would come back from a crash with the log that it had before the sync.
+            // It waits for the AOF's rewrite, or as master it would come back from a crash with the AOF from before
+            // the sync.
             Ok(node) if is_complete && node.is_in_sync() && !node.usage.is_rewriting_aof => {
                 let raise =
                     ["CONFIG", "SET", "replica-priority", &pod.membership.replica_priority.to_string()];
@@ -75,10 +76,10 @@ pub async fn supervise(pod: &LocalPod, is_starting: &Cell<bool>) -> anyhow::Erro
     }
 }
 
-/// Replaces a log that has been switched off with a snapshot.
+/// Replaces an AOF that has been switched off with a snapshot.
 async fn retire_aof(pod: &LocalPod, saved_at: &mut Option<Instant>) {
     let (data, server) = (pod.data(), pod.server());
-    // INFO also says that it is off during a sync.
+    // INFO also says that the AOF is off during a sync, so the setting itself is read.
     if !data.has_aof() || server.get("appendonly").await != Ok(Some("no".into())) {
         *saved_at = None;
         return;
@@ -107,7 +108,7 @@ pub async fn save_snapshot(pod: &LocalPod) -> RedisResult<()> {
         .map(drop)
 }
 
-/// Another pod, which the Sentinels name and which says so itself.
+/// Returns the address of another pod that the Sentinels name as master, if that pod says so too.
 pub async fn find_master(pod: &LocalPod) -> Option<SocketAddr> {
     let snapshot = TopologySnapshot::take(&pod.membership, &pod.users).await;
     let is_master = |address: &SocketAddr| {

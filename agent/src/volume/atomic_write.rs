@@ -5,12 +5,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::{fs, io};
 
-/// Only the pod's own user can read it.
+/// Only the pod's own user can read the file.
 pub fn write_privately(file: impl AsRef<Path>, text: &str) -> io::Result<()> {
     write(file.as_ref(), text, 0o600)
 }
 
-/// It stays readable if the pod's user changes.
+/// The file stays readable if the pod's user changes.
 pub fn write_for_all(file: &Path, text: &str) -> io::Result<()> {
     write(file, text, 0o644)
 }

@@ -1,5 +1,5 @@
-//! The snapshot and the append-only log on a pod's volume. Redis loads one of them by its settings
-//! alone, even if that one is missing or old.
+//! Manages the snapshot and the append-only file (AOF) on a pod's volume. Redis chooses which to load by its
+//! settings alone, even if that one is missing or old.
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -13,7 +13,7 @@ const UNUSED: &str = "unused";
 pub struct DataFiles {
     folder: PathBuf,
     snapshot: String,
-    /// The one file of Redis 6.2.
+    /// Redis 6.2 keeps its AOF in this one file, and later versions use the name as a prefix.
     aof: String,
     aof_folder: String,
 }
@@ -29,7 +29,8 @@ impl DataFiles {
         }
     }
 
-    /// What `appendonly` must be for the newest data to load. The controller then makes it what the spec says.
+    /// Returns what `appendonly` must be for the newest data to load. The controller then makes it what the spec
+    /// says.
     pub fn starts_with_aof(&self, is_wanted: bool) -> bool {
         match (self.aof_written_at(), self.snapshot_written_at()) {
             (None, snapshot) => is_wanted && snapshot.is_none(),
@@ -41,20 +42,21 @@ impl DataFiles {
         self.aof_written_at().is_some()
     }
 
-    /// For a log that is switched off, which would be loaded if it were switched on again just before a
-    /// crash. Returns false if it must stay until there is a newer snapshot.
+    /// Deletes an AOF that is switched off, which would be loaded if it were switched on again just before a crash.
+    /// Returns false if it must stay until there is a newer snapshot.
     pub fn discard_aof(&self) -> io::Result<bool> {
         let snapshot = self.snapshot_written_at();
         if snapshot <= self.aof_written_at() {
             return Ok(false);
         }
-        // A file that is newer belongs to a log that has just been begun.
+        // A file that is newer belongs to an AOF that has just been begun.
         let files = [self.manifest()].into_iter().chain(self.aof_files());
         files.filter(|file| file.exists() && modified(file) < snapshot).try_for_each(fs::remove_file)?;
         Ok(true)
     }
 
-    /// In place of any that were set aside before. Returns where they are, or `None` if there were none.
+    /// Moves damaged files aside, in place of any earlier ones. Returns where they are, or `None` if there were
+    /// none.
     pub fn set_aside(&self) -> io::Result<Option<PathBuf>> {
         self.move_into(DAMAGED)
     }

@@ -27,12 +27,12 @@ impl SentinelFile {
         Self { live, copy: Path::new(layout::KEPT_FOLDER).join("sentinel.conf"), copied: None }
     }
 
-    /// Empty in a new pod.
+    /// Returns an empty text in a new pod.
     pub fn read(&self) -> String {
         fs::read_to_string(&self.live).or_else(|_| fs::read_to_string(&self.copy)).unwrap_or_default()
     }
 
-    /// For as long as the process lasts, on a thread that nothing else waits for.
+    /// Copies each change for as long as the process lasts, on a thread that nothing else waits for.
     pub fn keep_copying(mut self) -> io::Result<()> {
         // A pod of an earlier template has the file itself on disk.
         if !self.copy.parent().is_some_and(Path::exists) {

@@ -1,4 +1,4 @@
-//! Tells the Sentinels of a new master, as a peer would.
+//! Tells the Sentinels of a new master, as one of their peers would, and tries again until a majority names it.
 
 use std::time::{Duration, Instant};
 
@@ -21,7 +21,7 @@ pub struct Announcement<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AnnounceResult {
-    /// That many name the new master, and they are a majority, or there are no Sentinels.
+    /// That many Sentinels name the new master. They are a majority, unless there are no Sentinels.
     Agreed(usize),
     /// Sentinel has failed over by itself.
     Overtaken,
@@ -55,7 +55,7 @@ impl Announcement<'_> {
             && (self.is_for_lone_sentinel || watch.known_peer().is_some())
     }
 
-    /// `count` is of all the Sentinels, reachable or not.
+    /// `count` is the number of all the Sentinels, including those that do not answer.
     pub async fn send(&self, sentinels: &mut [AdminClient], count: usize) -> AnnounceResult {
         let deadline = Instant::now() + ANNOUNCE_TIMEOUT;
         while Instant::now() < deadline {
@@ -80,7 +80,7 @@ impl Announcement<'_> {
         AnnounceResult::NoMajority
     }
 
-    /// Gives `Some` if it then names the master.
+    /// Returns `Some` if the Sentinel names the master afterwards.
     async fn tell(&self, line: &mut AdminClient, watch: Option<SentinelView>) -> Option<()> {
         let Self { name, master, epoch, .. } = *self;
         let watch = match watch {

@@ -1,10 +1,13 @@
-//! Changes the master on purpose, with no write lost and no client disconnected.
+//! Changes which server is the master.
 //!
-//! Safety rests on Redis's own FAILOVER command: it stops writes, waits for the target to have them
-//! all, and demotes the master before the target is promoted. The rest hides that from clients.
+//! Each way of doing so has a folder of its own, which decides when to act, whom to promote and how. So far there
+//! is one: `switchover`, the planned change. A new way to fail over goes beside it.
 //!
-//! The `driver` and each proxy's `participant` talk through the `board`. `plan` decides whether to
-//! begin and `fate` how it went; both are pure. Whoever is left when the other dies does what `finish` says.
+//! The files at this level are what any promotion needs, in the order in which it needs them. `servers` has a
+//! client for each member. After the promotion, `repoint` moves the other replicas to the new master, `announce`
+//! tells the Sentinels, and `cleanup` closes the old master's clients and saves the roles.
+//!
+//! Decisions do no I/O, so that the simulation can run them. It finds them in [`decisions`].
 
 mod announce;
 mod cleanup;
@@ -23,7 +26,7 @@ pub use switchover::participant::{Participant, SwitchoverActivity};
 
 use crate::topology::{Status, TopologyConfig};
 
-/// For the controller's simulation. It may change with any release.
+/// The simulation in `tests/` runs these decisions. They may change with any release.
 #[doc(hidden)]
 pub mod decisions {
     pub use super::announce::{ANNOUNCE_TIMEOUT, AnnounceAction, AnnounceResult};
@@ -38,18 +41,20 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// An older observation was made by a process that has since been frozen, so no role is changed because of it.
 const MAX_OBSERVATION_AGE: Duration = Duration::from_secs(3);
 
-/// What the user of a switchover must be allowed, on Redis.
+/// The Redis user that runs a switchover needs these permissions.
 pub const SWITCHOVER_ACL_RULES: &str = "+info +failover +replicaof +replconf +client|list +client|kill +client|setname +client|unblock +script|load";
 
-/// How to change the servers. Proxies take part only in a switchover that logs in as their own user.
+/// The names and logins that are needed to change an instance's servers. A proxy takes part only in a switchover
+/// that logs in as the proxy's own user.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AdminAccess {
     pub master_name: String,
     pub login: Option<Login>,
     pub sentinel_login: Option<Login>,
-    /// What the FAILOVER command is called there.
+    /// This is the name of the FAILOVER command on the servers, which may have renamed it.
     pub failover_command: String,
-    /// Whether the servers restart from files that Sentinel keeps up to date, as we then must.
+    /// Whether the servers restart from files that Sentinel keeps up to date. If so, a promotion must update them
+    /// too.
     pub rewrites_config: bool,
 }
 

@@ -1,4 +1,4 @@
-//! The clients for every member of an instance, which stay connected for one switchover.
+//! Keeps one client for each member of an instance, so that a promotion does not connect anew for each command.
 
 use std::net::SocketAddr;
 

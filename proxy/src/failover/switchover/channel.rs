@@ -1,8 +1,8 @@
-//! How a driver and the proxies talk: each names its connection to the master, and reads the
-//! others' names with CLIENT LIST.
+//! The coordination channel between a driver and the proxies. Each puts its message in the name of its connection
+//! to the master, and reads the others' messages with CLIENT LIST.
 //!
-//! That needs no key, no channel and no network between them, works while writes are paused, and a
-//! name goes when its owner dies. An idle proxy does not poll: the driver closes its connection.
+//! That needs no key, no pub/sub channel and no network between them. It works while writes are paused, and a name
+//! disappears when its owner dies. An idle proxy does not poll: the driver wakes it by closing its connection.
 
 use std::fmt;
 use std::time::Duration;
@@ -15,11 +15,11 @@ use rolecall_redis::reply::text;
 use super::plan::SwitchoverPlan;
 use crate::relay::DryRunReport;
 
-/// A later release may add fields at the end of a call or an answer.
+/// A later release may add fields at the end of a request or a reply.
 const PROXY_PREFIX: &str = "rolecall-proxy-1";
 const DRIVER_PREFIX: &str = "rolecall-switchover-1";
 pub const RENEW_INTERVAL: Duration = Duration::from_secs(1);
-/// Redis keeps the connection of a machine that lost power for minutes.
+/// A connection that has been idle for longer is ignored, since Redis keeps that of a dead machine for minutes.
 const DEAD_AFTER_SECONDS: u64 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,7 @@ pub enum HoldPhase {
     Release,
 }
 
-/// What a driver asks for. The number rises with each, and proxies answer by it.
+/// A driver asks the proxies to enter a phase. The number rises with each request, and replies quote it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PhaseRequest {
     pub number: u32,
@@ -41,11 +41,11 @@ pub struct PhaseRequest {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ProxyReply {
     Idle,
-    /// It may not run a command that it needs.
+    /// The proxy may not run a command that it needs.
     Denied,
-    /// It could not route to the target.
+    /// The proxy could not route to the target.
     TargetUnknown,
-    /// It has followed that call, but for `waiting` of its connections.
+    /// The proxy has carried out that request, except for `waiting` of its connections.
     InPhase {
         plan: u64,
         number: u32,
@@ -68,7 +68,7 @@ pub enum ChannelMessage {
         id: u64,
         answer: ProxyReply,
     },
-    /// With no call while it is making its plan.
+    /// A driver has no request while it is making its plan.
     Driver {
         id: u64,
         request: Option<Box<PhaseRequest>>,
@@ -94,12 +94,12 @@ pub async fn post(line: &mut AdminClient, message: &ChannelMessage) -> RedisResu
     .map(drop)
 }
 
-/// This costs the server time for each of its clients.
+/// This takes the server a time that grows with the number of its clients.
 pub async fn list_clients(line: &mut AdminClient) -> RedisResult<String> {
     Ok(text(&line.ask(&["CLIENT", "LIST", "TYPE", "normal"]).await?).unwrap_or_default().into_owned())
 }
 
-/// One value in a line of CLIENT LIST.
+/// Returns one value from a line of CLIENT LIST.
 pub fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
     line.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
 }
@@ -115,7 +115,7 @@ pub async fn read(line: &mut AdminClient, client_ids: &[&str]) -> RedisResult<Ve
     Ok(parse(&text(&line.ask(&[&["CLIENT", "LIST", "ID"], client_ids].concat()).await?).unwrap_or_default()))
 }
 
-/// It may be gone already.
+/// It is no error if that connection is gone already.
 pub async fn close(line: &mut AdminClient, client_id: &str) -> RedisResult<()> {
     line.ask(&["CLIENT", "KILL", "ID", client_id]).await.map(drop)
 }
@@ -199,7 +199,7 @@ impl ClientStats {
     }
 }
 
-/// An empty report is left out.
+/// Statistics that are all zero are left out.
 impl fmt::Display for ClientStats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { findings: DryRunReport { unconnected, refused_user }, closed, longest_wait_ms } = self;

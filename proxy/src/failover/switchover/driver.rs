@@ -1,4 +1,5 @@
-//! Runs one switchover, step by step.
+//! Runs one switchover: after the preflight check, it carries out each [`DriverStep`] and words the result for the
+//! user.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -21,28 +22,31 @@ use crate::failover::announce::AnnounceResult;
 use crate::failover::servers::Servers;
 use crate::failover::{AdminAccess, MemberAddresses};
 
-/// For connections that are made ahead. The call is then repeated, or the proxies would take us for dead.
+/// The proxies have this long to connect ahead. The request is then repeated, or they would take the driver for
+/// dead.
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(2);
 const PREPARE_ROUNDS: u32 = 5;
 /// Clients have this long to finish their commands. Otherwise all are released until the next attempt.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(120);
-/// How long the time for moving is extended while connections still arrive. With [`MOVE_TIMEOUT`] it stays well under the
-/// 8 s after which Sentinel may undo a promotion that it has not been told of.
+/// The time for moving is extended by up to this much while connections still arrive. Together with
+/// [`MOVE_TIMEOUT`] it stays well under the 8 s after which Sentinel may undo a promotion that it has not been told
+/// of.
 const MAX_MOVE_TIME: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Debug)]
 pub struct SwitchoverRequest {
     pub master: SocketAddr,
-    /// Otherwise the fit replica that Sentinel would prefer.
+    /// By default the target is the fit replica that Sentinel would prefer.
     pub to: Option<SocketAddr>,
-    /// Go on although a proxy cannot take part or the target would refuse clients. Those see errors, but lose no write.
+    /// Whether to go on although a proxy cannot take part or the target would refuse clients. Those clients see
+    /// errors, but lose no write.
     pub force: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 pub struct SwitchoverProgress {
     pub name: String,
-    /// From the start to this step's end.
+    /// This is the time from the start of the switchover to the end of this step.
     pub elapsed_ms: u64,
     pub detail: String,
 }
@@ -51,9 +55,9 @@ pub struct SwitchoverProgress {
 pub struct SwitchoverReport {
     pub from: SocketAddr,
     pub to: SocketAddr,
-    /// The longest that any client of a proxy waited, in a hold and for its connection to the new master.
+    /// This is the longest that any client of a proxy waited, in a hold and for its connection to the new master.
     pub held_ms: u64,
-    /// The proxies' clients that could not be moved.
+    /// This counts the proxies' clients that could not be moved.
     pub closed_clients: u64,
     pub warnings: Vec<String>,
 }

@@ -1,10 +1,14 @@
-//! Changes the master on purpose, with no write lost and no client disconnected.
+//! A planned change of master, in which no write is lost and no client is disconnected.
 //!
-//! Safety rests on Redis's own FAILOVER command: it stops writes, waits for the target to have them
-//! all, and demotes the master before the target is promoted. The rest hides that from clients.
+//! Safety rests on Redis's own FAILOVER command: it stops writes, waits for the target to have them all, and
+//! demotes the master before the target is promoted. Everything else hides that from clients.
 //!
-//! The `driver` and each proxy's `participant` talk through the `board`. `plan` decides whether to
-//! begin and `outcome` how it went; both are pure. Whoever is left when the other dies does what `finish` says.
+//! One process, the `driver`, runs the `preflight` check and then directs the `proxies` over the coordination
+//! `channel`. In each proxy a `participant` holds and moves the clients, and takes over if the driver dies. Both
+//! use `finish` for the steps that need only the servers.
+//!
+//! Three files make the decisions, and do no I/O: `plan` says whether to begin and with which target, `steps` gives
+//! the order of the steps, and `outcome` says how a switchover has ended or what would end it.
 
 pub mod channel;
 pub mod driver;

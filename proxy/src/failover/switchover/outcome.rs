@@ -1,7 +1,7 @@
-//! What has become of a switchover, judged from its two servers alone. Pure.
+//! Decides from its two servers alone how a switchover has ended, or what would end it.
 //!
-//! Several may judge at once, and some late. So each step is safe to repeat, and a role changes only
-//! for a node whose history is this switchover's own. An abort is safe at any time.
+//! Several processes may decide at once, and some may be late. So each resolution is safe to repeat, and a role
+//! changes only on a server whose history is this switchover's own. An abort is safe at any time.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -35,7 +35,7 @@ pub enum Outcome {
     SwitchedWithFailure,
     /// The old master never gave the role up.
     Unchanged,
-    /// It gave the role up, and has it again.
+    /// The old master gave the role up, and has it again.
     Reverted {
         /// The target is silent and may claim to be master when it wakes, and there is no Sentinel to demote it.
         target_may_claim: bool,
@@ -51,7 +51,7 @@ pub enum Resolution {
     Wait,
     Abort,
     DemoteTarget,
-    /// Without Sentinels, or with a lone one, nobody else would replace the one that died.
+    /// These two are for instances with no Sentinel or a lone one, where nobody else would replace a dead server.
     PromoteTarget,
     PromoteOld,
     Over(Outcome),
@@ -142,7 +142,7 @@ impl ServerState {
     }
 }
 
-/// The usual cases, which need no look at a target that may be hanging.
+/// Decides the usual cases without observing the target, which may be hanging.
 fn resolve_by_old_master(plan: &SwitchoverPlan, old: &ServerState, is_overdue: bool) -> Option<Resolution> {
     let ServerState::Alive(old) = old else { return None };
     match &old.role {
@@ -165,7 +165,7 @@ fn resolve_by_both(
     let is_promoted = |node: &ServerInfo| {
         node.role == Role::Master && node.fork.as_ref().is_some_and(|fork| fork.id == plan.history)
     };
-    // A firewall can refuse us too, so the survivor must also have lost the other.
+    // A firewall can refuse a connection too, so the survivor must also have lost its link to the other server.
     let replace = |survivor: &ServerInfo, resolution| {
         if survivor.link() == Some(Link::Up) { Resolution::Wait } else { resolution }
     };
@@ -175,7 +175,7 @@ fn resolve_by_both(
     let has_taken_writes =
         |node: &ServerInfo| node.fork.as_ref().is_none_or(|fork| fork.offset != node.history.offset);
     let outcome = match (old, target) {
-        // Sentinel may have elected it since, and demotes a stray master by itself.
+        // Sentinel may have elected the target since, and it demotes a stray master by itself.
         (Alive(old), Alive(target)) if old.role == Role::Master && is_promoted(target) => {
             if !has_sentinels && !has_taken_writes(target) {
                 return Resolution::DemoteTarget;
@@ -211,7 +211,7 @@ mod tests {
     use super::super::plan::tests::{node, planned};
     use super::*;
 
-    /// A node whose history `id` branched off `parent`.
+    /// Returns a server whose history `id` branched off `parent`.
     fn forked(role: Role, id: &str, parent: &str) -> ServerState {
         let [history, fork] = [id, parent].map(|id| History { id: id.into(), offset: 50 });
         ServerState::Alive(ServerInfo { role, history, fork: Some(fork), ..node(1).info })
@@ -245,7 +245,7 @@ mod tests {
         let (untouched, aborted) = (ServerState::Alive(node(0).info), forked(Role::Master, "back", "h"));
         let stray = forked(Role::Master, "new", "h");
         assert_eq!(judge(&aborted, &stray, None, true), Resolution::DemoteTarget);
-        // In these two, a later switchover promoted it between our two looks.
+        // In these two cases, a later switchover promoted the target between the two observations.
         assert_eq!(judge(&untouched, &stray, None, true), Resolution::Over(Outcome::Unchanged));
         let later = forked(Role::Master, "later", "back");
         assert_eq!(

@@ -1,4 +1,4 @@
-//! Whether a switchover may begin, and to which replica. Pure.
+//! Decides whether a switchover may begin, and which replica is its target.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -15,19 +15,19 @@ use rolecall_redis::sentinel::SentinelView;
 pub const SKIPPED_COMMANDS: &str = "it has failed to run commands from the master and may lack keys; \
     its log names them, and it needs a full sync and CONFIG RESETSTAT";
 
-/// All that anyone needs to finish it or undo it.
+/// A plan has all that anyone needs to finish the switchover or to undo it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SwitchoverPlan {
     pub id: u64,
     pub from: RunId,
     pub to: RunId,
-    /// The master's replication id at the start.
+    /// This is the master's replication id at the start.
     pub history: String,
-    /// Where replicas reach the two.
+    /// Replicas reach the two servers at these endpoints.
     pub from_endpoint: Endpoint,
     pub to_endpoint: Endpoint,
     pub to_for_sentinels: Endpoint,
-    /// One above the Sentinels' own, so that news of ours cannot undo a failover that came after it.
+    /// This is one above the Sentinels' own epoch, so that a late announcement cannot undo a later failover.
     pub epoch: Option<u64>,
     pub has_lone_sentinel: bool,
     /// Whether the target's `maxclients` lets it take every connection that the master has.
@@ -42,7 +42,7 @@ pub struct ConnectionCapacity {
 }
 
 impl ConnectionCapacity {
-    /// Gives the reason if it is too small. `unconnected` clients have no connection of their own yet.
+    /// Returns an explanation if the limit is too low. `unconnected` clients have no connection of their own yet.
     pub fn shortage(self, target: SocketAddr, unconnected: u64) -> Option<String> {
         let (needed, limit) = (self.needed + unconnected, self.max_clients);
         let why = match unconnected {
@@ -63,14 +63,14 @@ impl ConnectionCapacity {
 
 pub struct PlanInputs<'a> {
     pub master: &'a InspectedServer,
-    /// Seen after the master, and given time to reach its offset.
+    /// The other servers were inspected after the master, and were given time to reach its offset.
     pub others: &'a [(SocketAddr, RedisResult<InspectedServer>)],
     pub sentinels: &'a [RedisResult<SentinelView>],
-    /// Of the names that replicas announce.
+    /// These are the addresses of the DNS names that replicas announce.
     pub addresses: &'a BTreeMap<Endpoint, Vec<SocketAddr>>,
 }
 
-/// Gives the target too. An error is a sentence for the user.
+/// Returns the plan and the target's address. An error is a sentence for the user.
 pub fn make(
     id: u64,
     inputs: &PlanInputs<'_>,
@@ -133,7 +133,8 @@ impl<'a> PlanInputs<'a> {
         self.sentinels.iter().flatten()
     }
 
-    /// Gives where it reaches the master, and where the master would reach it.
+    /// Returns the endpoint at which a fit replica reaches the master, and the one at which the master would reach
+    /// it. An error says why the replica is not fit.
     fn check_target(&self, node: &'a InspectedServer) -> Result<(&'a Endpoint, &'a Endpoint), String> {
         let (info, master) = (&node.info, &self.master.info);
         let behind = master.history.offset.saturating_sub(info.history.offset);
@@ -203,7 +204,7 @@ pub(super) mod tests {
         ([10, 0, 0, host], 6379).into()
     }
 
-    /// Node 0 is the master of history "h", and the others follow it.
+    /// Server 0 is the master of history "h", and the others follow it.
     pub fn node(host: u8) -> InspectedServer {
         let replica = Role::Replica { of: Some(Endpoint::Address(at(0))), link: Link::Up };
         let info = ServerInfo {

@@ -1,4 +1,4 @@
-//! Looks at everything that a switchover will need, and changes nothing.
+//! Checks everything that a switchover will need and makes its plan, without changing any server.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -17,7 +17,7 @@ use super::proxies::{ProxyGroup, explain};
 use crate::failover::servers::Servers;
 use crate::failover::{POLL_INTERVAL, SwitchoverRequest};
 
-/// How far behind a replica may be, and still be fit.
+/// A replica that is further behind than this is not fit to take over.
 pub const MAX_LAG: Duration = Duration::from_secs(1);
 
 pub struct Preflight {
@@ -51,7 +51,7 @@ pub async fn check(mut servers: Servers, request: &SwitchoverRequest) -> Result<
     let capacity = inputs.capacity_of(target.ok_or("the target is not among the replicas")?);
 
     let mut finisher = Finisher::new(plan, servers, from, to);
-    // Those that are away would only cost each later step its deadline.
+    // Members that do not answer are dropped, since each would only cost every later step its timeout.
     let Servers { nodes, sentinels: lines, .. } = &mut finisher.servers;
     nodes.retain(|line| !others.iter().any(|(address, seen)| *address == line.address && seen.is_err()));
     let mut answered = sentinels.iter().map(Result::is_ok);

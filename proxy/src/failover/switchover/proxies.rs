@@ -1,4 +1,5 @@
-//! The proxies, as a driver sees them on the board.
+//! The driver's end of the coordination channel: it wakes the proxies, sends them requests and sums up their
+//! replies.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -19,27 +20,26 @@ const JOIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
 const REPEAT_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct ProxyGroup {
-    /// The driver's own connection. A proxy that gives up on the driver closes it, so a late
-    /// FAILOVER must go through it too.
+    /// This is the driver's own connection. A proxy that gives up on the driver closes it, so FAILOVER must go
+    /// through it too, or it could come too late.
     pub line: AdminClient,
     id: u64,
     user: String,
     number: u32,
-    /// The connections of those that take part.
+    /// These identify the connections of the proxies that take part.
     client_ids: Vec<String>,
 }
 
-/// Who has not yet done what was asked, and what the others report.
+/// Says which proxies have not replied to the last request, and what the others report.
 #[derive(Default)]
 pub struct ReplySummary {
     pub silent: Vec<ChannelEntry>,
     pub connections: u64,
-    /// Of those that have answered.
     pub reports: Vec<ClientStats>,
 }
 
 impl ProxyGroup {
-    /// Takes the board for one switchover. Also says whether a Sentinel is connected to the master.
+    /// Claims the channel for one switchover. Also returns whether a Sentinel is connected to the master.
     pub async fn open(id: u64, mut line: AdminClient) -> Result<(Self, bool), String> {
         let master = line.address;
         let unusable = |fault| explain(master, &fault);
@@ -66,7 +66,6 @@ impl ProxyGroup {
         self.line.close();
     }
 
-    /// They are not waited for again.
     pub fn stop_waiting_for(&mut self, silent: &[ChannelEntry]) {
         self.client_ids.retain(|id| silent.iter().all(|entry| entry.client_id != *id));
     }
@@ -127,7 +126,8 @@ impl ProxyGroup {
         }
     }
 
-    /// Waits until every proxy has done all of the last call, or for `limit`. One that has died has no clients to wait for.
+    /// Waits until every proxy has carried out the last request, or for `limit`. A proxy that has died has no
+    /// clients to wait for.
     pub async fn wait(&mut self, limit: Duration) -> RedisResult<ReplySummary> {
         let deadline = Instant::now() + limit;
         loop {
@@ -150,8 +150,8 @@ impl ProxyGroup {
         }
     }
 
-    /// Makes a call, and repeats it for up to `limit` while the proxies get on with it. Unless they finish, it
-    /// returns no sooner than [`MOVE_TIMEOUT`] after the last call, which they count on.
+    /// Makes a request, and repeats it for up to `limit` while the proxies make progress. Unless they finish, it
+    /// returns no sooner than [`MOVE_TIMEOUT`] after the last request, which they count on.
     pub async fn request_until_done(
         &mut self,
         phase: HoldPhase,
@@ -175,7 +175,8 @@ impl ProxyGroup {
         }
     }
 
-    /// How many connections the answer still waits for, unless it is to an earlier call.
+    /// Returns how many connections the proxy still waits for and its statistics, unless it replied to an earlier
+    /// request.
     fn reply_to_last_request<'a>(&self, answer: &'a ProxyReply) -> Option<(u64, &'a ClientStats)> {
         let ProxyReply::InPhase { plan, number, waiting, report } = answer else { return None };
         ((*plan, *number) == (self.id, self.number)).then_some((*waiting, report))

@@ -1,4 +1,7 @@
-//! Keeps a proxy known on its master, and waits there for a driver.
+//! A proxy's side of a switchover.
+//!
+//! The [`Participant`] keeps a `registration` on the master and waits there for a driver. When one comes, a
+//! `session` holds and moves the clients, and `unblock` helps it to withdraw those that are blocked.
 
 mod registration;
 mod session;
@@ -26,7 +29,7 @@ use crate::routing::ServerRef;
 use crate::topology::Monitor;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
-/// Long enough for the driver to read why we take no part.
+/// A proxy that cannot take part says so for this long, so that the driver can read why.
 const DECLINE_DURATION: Duration = Duration::from_secs(3);
 
 pub struct Participant {
@@ -37,15 +40,15 @@ pub struct Participant {
     cleanup: Option<AbortOnDropHandle<()>>,
 }
 
-/// Tells whoever also changes the servers whether a switchover overlapped its look at them.
+/// Tells other code that changes the servers whether a switchover overlapped its observation of them.
 #[derive(Clone, Default)]
 pub struct SwitchoverActivity(Arc<AtomicU64>);
 
-/// A driver's connection, and its plan.
+/// This is the client id of a driver's connection, and the driver's plan.
 type DriverRequest = (String, SwitchoverPlan);
 
 impl SwitchoverActivity {
-    /// `None` during a switchover. Otherwise a number that only a switchover changes.
+    /// Returns `None` during a switchover, and otherwise a number that only a switchover changes.
     pub fn idle_generation(&self) -> Option<u64> {
         Some(self.0.load(Ordering::SeqCst)).filter(|count| count % 2 == 0)
     }
@@ -56,7 +59,7 @@ impl SwitchoverActivity {
 }
 
 impl Participant {
-    /// It takes no part while `access` is `None`.
+    /// The proxy takes no part while `access` is `None`.
     pub fn new(monitor: &Monitor, relay: &Relay, access: watch::Receiver<Option<AdminAccess>>) -> Self {
         let proxy = ProxyHandles {
             clients: relay.clients(),
@@ -87,7 +90,7 @@ impl Participant {
             let mut registration = kept.unwrap_or_else(|| {
                 Registration::new(self.proxy.transport(), self.id, master, access.login.clone())
             });
-            // Any script that we know of by now, a client gave to this very node.
+            // Any script that the proxy knows by now was given to this very server by a client.
             if is_first_master {
                 registration.assume_scripts();
             }
@@ -106,12 +109,13 @@ impl Participant {
         }
     }
 
-    /// Gives nothing when it is time to renew the registration, or to take another.
+    /// Returns `None` when it is time to renew the registration, or to register with another master.
     async fn wait_for_driver(&self, registration: &mut Registration) -> RedisResult<Option<DriverRequest>> {
         let (clients, node) = (&self.proxy.clients, registration.node.clone());
         let idle = async {
             registration.answer(ProxyReply::Idle).await?;
-            // After a failover. A proxy without the right tries once for each master.
+            // A master that Sentinel has promoted lacks the scripts. A proxy that may not load them tries once for
+            // each master.
             if !registration.has_had_scripts() {
                 let _ = registration.load_scripts(clients).await;
             }
@@ -152,7 +156,7 @@ impl Participant {
         })
     }
 
-    /// Returns the registration on whichever node is master afterwards.
+    /// Returns the registration on whichever server is master afterwards.
     async fn take_part(
         &mut self,
         mut old: Registration,
@@ -180,7 +184,7 @@ impl Participant {
         registration
     }
 
-    /// Takes a registration on the target already, so that a switchover that follows at once finds us there.
+    /// Registers with the target in advance, so that a switchover that follows at once finds this proxy there.
     async fn prepare(&self, plan: &SwitchoverPlan, access: &AdminAccess) -> RedisResult<Registration> {
         let address = {
             let status = self.proxy.status.borrow();

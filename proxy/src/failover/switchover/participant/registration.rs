@@ -1,4 +1,5 @@
-//! A proxy's named connection to one node.
+//! A proxy's named connection to one server. It carries the proxy's replies to a driver, and loads its clients'
+//! scripts.
 
 use rolecall_redis::client::AdminClient;
 use rolecall_redis::error::{RedisError, RedisResult, ServerKind};
@@ -10,7 +11,7 @@ use crate::failover::switchover::channel::{ChannelMessage, ProxyReply};
 use crate::relay::RelayControl;
 use crate::routing::ServerRef;
 
-/// Few enough that their replies fit the socket while we write.
+/// The replies to this many scripts fit in the socket's buffer while the proxy is still writing.
 const SCRIPT_BATCH_SIZE: usize = 50;
 
 pub struct Registration {
@@ -18,7 +19,7 @@ pub struct Registration {
     pub login: Option<Login>,
     pub line: AdminClient,
     proxy: u64,
-    /// Of the scripts that the node has been given.
+    /// This marks how far in the proxy's list of scripts the server has been given them.
     script_mark: Option<u64>,
 }
 

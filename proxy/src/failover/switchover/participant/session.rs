@@ -1,5 +1,5 @@
-//! A proxy's part in one switchover: it holds and moves its clients as the driver calls, and sees
-//! the switchover through by itself if the driver falls silent.
+//! A proxy's part in one switchover. It holds and moves its clients as the driver requests. If the driver is gone
+//! or silent, it finishes or undoes the switchover by carrying out each [`TakeoverStep`].
 
 use std::time::{Duration, Instant};
 
@@ -37,7 +37,7 @@ const PROBE_REQUEST_INTERVAL: Duration = Duration::from_millis(5);
 pub struct ProxyHandles {
     pub clients: RelayControl,
     pub status: watch::Receiver<Status>,
-    /// Makes the probes look again at once.
+    /// Calling this makes the topology monitor probe the servers at once.
     pub request_probe: Box<dyn Fn() + Send + Sync>,
 }
 
@@ -49,11 +49,11 @@ pub struct ParticipantSession<'a> {
     dry_run_task: Option<AbortOnDropHandle<DryRunReport>>,
     dry_run_report: Option<DryRunReport>,
     has_tried_to_withdraw: bool,
-    /// Runs once the blocked clients are being withdrawn.
+    /// This task runs from the time that the blocked clients are withdrawn.
     unblocking: Option<AbortOnDropHandle<()>>,
     _replication: AbortOnDropHandle<()>,
     held_since: Option<Instant>,
-    /// No proxy releases its clients before this without our word.
+    /// No proxy releases its clients before this time, unless this one has said that it is done.
     first_until: Option<Instant>,
     probe_requested_at: Option<Instant>,
     has_moved: bool,
@@ -65,7 +65,7 @@ impl ProxyHandles {
         &self.clients.routing().transport
     }
 
-    /// Another connection to the registration's node.
+    /// Returns another connection to the registration's server.
     fn line_to(&self, registration: &Registration) -> AdminClient {
         AdminClient::new(
             self.transport(),
@@ -98,14 +98,15 @@ impl<'a> ParticipantSession<'a> {
         }
     }
 
-    /// Gives the registration on whichever node is master afterwards, and any work that clients need not wait for.
+    /// Returns the registration on whichever server is master afterwards, and any work that clients need not wait
+    /// for.
     pub async fn run(
         mut self,
         driver: &str,
         access: AdminAccess,
     ) -> (Registration, Option<impl Future<Output = ()> + use<>>) {
         let ended = self.follow(driver).await;
-        // The driver's last step closes the old master's clients, and us with them.
+        // The driver's last step closes the old master's clients, which include this proxy.
         let is_done = self.has_released && ended == RedisError::Closed;
         let unfinished = if is_done { None } else { self.take_over(driver, access).await };
         self.set_stage(None);
@@ -113,7 +114,7 @@ impl<'a> ParticipantSession<'a> {
         (if self.has_moved { self.new } else { self.old }, unfinished.map(cleanup))
     }
 
-    /// Does as the driver calls, until it is gone or silent.
+    /// Carries out the driver's requests until the driver is gone or silent.
     async fn follow(&mut self, driver: &str) -> RedisError {
         let (mut last_request, mut last_reply) = ((0, Instant::now()), ProxyReply::Idle);
         let mut last_asked_at = None;
@@ -134,7 +135,7 @@ impl<'a> ParticipantSession<'a> {
             } else if last_request.1.elapsed() > DRIVER_TIMEOUT {
                 return RedisError::Silent;
             }
-            // A call to move that we had not seen yet was made after our last look.
+            // A request to move that is new to this proxy was made after its previous poll.
             let before_the_call = match phase {
                 HoldPhase::Hold => Some(asked_at),
                 HoldPhase::Move if is_new && self.first_until.is_some() => earlier,
@@ -153,7 +154,7 @@ impl<'a> ParticipantSession<'a> {
         }
     }
 
-    /// Returns how much is still to wait for.
+    /// Returns how many connections and tasks the driver must still wait for.
     async fn enter_phase(&mut self, phase: HoldPhase) -> u64 {
         match phase {
             HoldPhase::Prepare => {
@@ -192,7 +193,7 @@ impl<'a> ParticipantSession<'a> {
         self.proxy.clients.unsettled()
     }
 
-    /// Starts the dry_run_task, and says whether it is still under way.
+    /// Starts the dry run of the clients' logins on the target, and returns whether it is still under way.
     async fn dry_run(&mut self) -> bool {
         if self.dry_run_report.is_none() {
             let start = || {
@@ -211,7 +212,7 @@ impl<'a> ParticipantSession<'a> {
         self.dry_run_report.is_none()
     }
 
-    /// This comes last, since their jobs wait from here on.
+    /// This is the last part of the preparation, since the jobs of those clients wait from here on.
     async fn withdraw_blocked_clients(&mut self) {
         let clients = &self.proxy.clients;
         if std::mem::replace(&mut self.has_tried_to_withdraw, true) || !clients.has_blocked_crowd() {
@@ -293,7 +294,7 @@ impl<'a> ParticipantSession<'a> {
     /// Returns how many connections have yet to arrive.
     async fn begin_moving(&mut self) -> u64 {
         if !self.has_moved {
-            // Before the move, since a command behind a blocked one may call a script.
+            // Scripts are loaded first, since a command behind a blocked one may call a script.
             let _ = timeout(OPTIONAL_WORK_TIMEOUT, self.new.load_scripts(&self.proxy.clients)).await;
             self.has_moved = true;
         }
@@ -339,7 +340,7 @@ impl Drop for ProxyHandles {
     }
 }
 
-/// Tells the subscribers that want to know how far the target has got.
+/// Reports how far the target has replicated, whenever subscribers are waiting to know.
 async fn follow_replication(clients: RelayControl, mut master: AdminClient, mut target: AdminClient) {
     loop {
         let asked_at = Instant::now();

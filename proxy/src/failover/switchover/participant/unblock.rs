@@ -11,9 +11,9 @@ use tokio::sync::mpsc;
 use crate::failover::switchover::channel;
 use crate::relay::{MAX_UNBLOCKS, UnblockRequest};
 
-/// Gives the master's id for the connection from each address.
+/// Returns the master's client id for the connection from each address.
 pub async fn client_ids(master: &mut AdminClient) -> RedisResult<HashMap<SocketAddr, u64>> {
-    // No client has this id, so it only shows whether we may.
+    // No client has this id, so the command only shows whether it is permitted.
     master.ask(&["CLIENT", "UNBLOCK", "0"]).await?;
     let list = channel::list_clients(master).await?;
     let entry =
