@@ -78,8 +78,7 @@ impl ServerAdmin<'_> {
             if !saved.defaults.contains_key(key)
                 && let Some(value) = self.get(key).await?
             {
-                // If the agent saved no defaults, it may have set this value itself.
-                saved.defaults.insert(key.clone(), found.is_some().then_some(value));
+                saved.defaults.insert(key.clone(), Some(value));
             }
         }
         if found.as_ref() != Some(&saved) {

@@ -142,10 +142,12 @@ async fn a_removed_line_returns_to_its_default_whether_it_came_at_boot_or_later(
 }
 
 #[tokio::test]
-async fn a_server_without_notes_says_that_a_removed_line_lingers() {
+async fn a_removed_line_whose_default_is_unknown_lingers() {
     let fixture = TestPod::new();
     let (server, pod) = fixture.boot(&["hz 20"], None).await;
-    server.run(&["ACL", "DELUSER", SavedDefaults::USER]).unwrap();
+    // This is what the agent saves when no dry run is possible.
+    let unknown = SavedDefaults { defaults: [("hz".into(), None)].into(), ..SavedDefaults::default() };
+    server.run(&["ACL", "SETUSER", SavedDefaults::USER, "resetkeys", &unknown.rule()]).unwrap();
     pod.server().configure(&settings(&["hz 20", "no-such-line 1"])).await.unwrap();
     pod.server().configure(&settings(&["hz 20", "repl-timeout 7"])).await.unwrap();
     assert_eq!(pod.server().configure(&[]).await.unwrap(), [SettingRefusal::Lingers("hz".into())]);

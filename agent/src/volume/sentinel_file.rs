@@ -34,10 +34,6 @@ impl SentinelFile {
 
     /// Copies each change for as long as the process lasts, on a thread that nothing else waits for.
     pub fn keep_copying(mut self) -> io::Result<()> {
-        // A pod of an earlier template has the file itself on disk.
-        if !self.copy.parent().is_some_and(Path::exists) {
-            return Ok(());
-        }
         let mut was_failing = false;
         let copy_for_ever = move || {
             loop {

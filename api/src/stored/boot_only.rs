@@ -38,7 +38,7 @@ impl BootOnly {
         Self { settings: settings.cloned().collect(), renames: membership.renames.clone() }
     }
 
-    /// `None` for a pod that takes them from the membership, as those of the first release do.
+    /// Returns `None` if the pod's annotation is missing or cannot be read.
     pub fn of_pod(pod: &Pod) -> Option<Self> {
         serde_json::from_str(pod.annotations().get(Self::ANNOTATION)?).ok()
     }
