@@ -27,16 +27,16 @@ pub async fn ready() -> Result<()> {
     let pod = LocalPod::read()?;
     match pod.component {
         Component::Redis => {
-            let node = snapshot::ask_server(pod.local, &pod.users).await?;
-            let progress = node.usage.loaded_percent.map(|it| format!(": {it}%")).unwrap_or_default();
-            ensure!(!node.loading, "it is loading its data{progress}");
+            let info = snapshot::ask_server(pod.local, &pod.users).await?;
+            let progress = info.usage.loaded_percent.map(|it| format!(": {it}%")).unwrap_or_default();
+            ensure!(!info.loading, "it is loading its data{progress}");
             ensure!(
-                !node.may_lack_keys(),
+                !info.may_lack_keys(),
                 "it has failed to run commands from its master, and may lack keys; its log names them"
             );
-            ensure!(node.is_in_sync(), "it is not in sync with a master");
+            ensure!(info.is_in_sync(), "it is not in sync with a master");
             // Otherwise a drain would go on to the master, which could not hand over.
-            ensure!(node.claims_master() || node.priority > 0, "it cannot be promoted yet");
+            ensure!(info.claims_master() || info.priority > 0, "it cannot be promoted yet");
         }
         Component::Sentinel => {
             let sentinel = snapshot::ask_sentinel(pod.local, &pod.membership.master_name, &pod.users).await?;

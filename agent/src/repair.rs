@@ -49,8 +49,8 @@ impl ReplicaRepair {
     }
 
     /// Takes the next step, if any. Returns whether the server's data is whole, so that it may be made promotable.
-    pub async fn step(&mut self, server: ServerAdmin<'_>, node: &ServerInfo) -> bool {
-        if node.has_replication_errors && self.state != RepairState::Incomplete {
+    pub async fn step(&mut self, server: ServerAdmin<'_>, info: &ServerInfo) -> bool {
+        if info.has_replication_errors && self.state != RepairState::Incomplete {
             warn!(
                 "this replica has failed to run a command from its master, so it may lack keys and cannot be promoted \
                  until it has synced afresh; give it the master's modules and command names"
@@ -59,21 +59,21 @@ impl ReplicaRepair {
             atomic_write::write_for_all(&self.marker, "")
                 .unwrap_or_else(|error| warn!("cannot write {}: {error}", self.marker.display()));
         }
-        if self.state == RepairState::Incomplete && !node.is_marked_incomplete && !node.claims_master() {
+        if self.state == RepairState::Incomplete && !info.is_marked_incomplete && !info.claims_master() {
             // The next step shows whether it worked.
             let _ = server.set(ANNOUNCED, "no").await;
         }
         match self.state {
             RepairState::Complete => {}
             // A master's data is what every other copy is measured by.
-            _ if node.claims_master() => self.finish(server).await,
-            RepairState::Resyncing if node.link() == Some(Link::Up) => self.finish(server).await,
+            _ if info.claims_master() => self.finish(server).await,
+            RepairState::Resyncing if info.link() == Some(Link::Up) => self.finish(server).await,
             RepairState::Resyncing => {}
             // The next step shows whether it worked.
-            RepairState::Incomplete if node.priority > 0 => _ = server.set("replica-priority", "0").await,
+            RepairState::Incomplete if info.priority > 0 => _ = server.set("replica-priority", "0").await,
             RepairState::Incomplete => {
-                if node.hears_a_master() && self.backoff.try_begin(Instant::now()) {
-                    match server.resync(node).await {
+                if info.hears_a_master() && self.backoff.try_begin(Instant::now()) {
+                    match server.resync(info).await {
                         Ok(_) => self.state = RepairState::Resyncing,
                         Err(absence) => warn!("cannot begin a full sync yet: {absence}"),
                     }

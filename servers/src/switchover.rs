@@ -8,7 +8,7 @@ use rolecall_proxy::failover::{AdminAccess, MemberAddresses};
 
 pub fn members(membership: &Membership) -> MemberAddresses {
     MemberAddresses {
-        nodes: membership.addresses(Component::Redis),
+        servers: membership.addresses(Component::Redis),
         sentinels: membership.addresses(Component::Sentinel),
     }
 }

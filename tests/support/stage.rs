@@ -141,13 +141,13 @@ impl Stage {
     ) -> Result<SwitchoverReport, SwitchoverError> {
         let addresses = |servers: &[Server]| servers.iter().map(|server| server.address).collect();
         let members = MemberAddresses {
-            nodes: addresses(&self.group.nodes),
+            servers: addresses(&self.group.nodes),
             sentinels: addresses(&self.group.sentinels),
         };
         let login = self.password.as_deref().map(|it| Login { username: None, password: Password::new(it) });
         let access = AdminAccess::from(&TopologyConfig { login, ..TopologyConfig::default() });
         let request =
-            SwitchoverRequest { master: members.nodes[0], to: Some(members.nodes[1]), force: false };
+            SwitchoverRequest { master: members.servers[0], to: Some(members.servers[1]), force: false };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(failover::switch_over(
             &Default::default(),

@@ -62,7 +62,7 @@ pub fn settings(settings: &[Setting]) -> Vec<String> {
 }
 
 /// Redis always starts as an unpromotable replica, whatever the settings say.
-pub fn redis(pod: &LocalPod, address: SocketAddr, master: SocketAddr, notes: &SavedDefaults) -> String {
+pub fn redis(pod: &LocalPod, address: SocketAddr, master: SocketAddr, saved: &SavedDefaults) -> String {
     let mut lines = settings(&pod.membership.redis_settings);
     let accounts = &pod.users.accounts;
     lines.extend(match &pod.users.tls {
@@ -78,7 +78,7 @@ pub fn redis(pod: &LocalPod, address: SocketAddr, master: SocketAddr, notes: &Sa
         format!("masteruser {}", User::Replica.name()),
         format!("masterauth {}", quoted(pod.users.password(User::Replica))),
         format!("user default {} ~* &* +@all", accounts.default_words().join(" ")),
-        format!("user {} off {}", SavedDefaults::USER, notes.rule()),
+        format!("user {} off {}", SavedDefaults::USER, saved.rule()),
     ]);
     if !accounts.named.is_empty() {
         lines.push(format!("user {} off {}", acl::LIST_USER, quoted(&acl::list_rule(accounts.named.keys()))));

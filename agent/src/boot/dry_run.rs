@@ -120,7 +120,7 @@ impl DryRun<'_> {
     }
 
     async fn try_check_settings(&self, settings: &[Setting]) -> Result<(Vec<Setting>, SavedDefaults)> {
-        let (mut taken, mut notes) = (settings.to_vec(), SavedDefaults::default());
+        let (mut taken, mut saved) = (settings.to_vec(), SavedDefaults::default());
         if self.start(settings, &[]).await?.is_err() {
             self.start(&[], &[]).await?.map_err(anyhow::Error::msg)?;
             taken.clear();
@@ -128,7 +128,7 @@ impl DryRun<'_> {
                 taken.push(setting.clone());
                 if let Err(final_output) = self.start(&taken, &[]).await? {
                     warn!("starting without {}, which the server rejects: {final_output}", setting.key);
-                    notes.skipped.extend(taken.pop().map(|setting| setting.key));
+                    saved.skipped.extend(taken.pop().map(|setting| setting.key));
                 }
             }
         }
@@ -137,8 +137,8 @@ impl DryRun<'_> {
         let keys: Vec<_> = live.iter().map(|setting| setting.key.as_str()).collect();
         let values = self.start(&fixed, &keys).await?.map_err(anyhow::Error::msg)?;
         let known = keys.into_iter().zip(values).filter(|(_, value)| value.is_some());
-        notes.defaults = known.map(|(key, value)| (key.into(), value)).collect();
-        Ok((taken, notes))
+        saved.defaults = known.map(|(key, value)| (key.into(), value)).collect();
+        Ok((taken, saved))
     }
 
     /// Returns the values of `keys`, or the last lines of output from a server that would not start.

@@ -72,9 +72,9 @@ pub async fn prepare(command: &[String]) -> Result<LocalPod> {
             let grant = bytes.map(|bytes| Grant { bytes });
             let dry_run = DryRun { command, folder: Path::new(layout::TRIAL_FOLDER) };
             let data = Path::new(layout::DATA_FOLDER);
-            let notes = choose_settings(&mut pod, grant, &dry_run, data, &modules::FOLDERS).await?;
+            let saved = choose_settings(&mut pod, grant, &dry_run, data, &modules::FOLDERS).await?;
             let master = wait_for_successor(&pod, address).await.unwrap_or(config::NOBODY);
-            config::redis(&pod, address, master, &notes)
+            config::redis(&pod, address, master, &saved)
         }
     };
     write_config(&pod, &config)?;
@@ -97,7 +97,7 @@ pub(super) async fn choose_settings(
     data: &Path,
     module_folders: &[&str],
 ) -> Result<SavedDefaults> {
-    let (membership, mut notes) = (&mut pod.membership, SavedDefaults::default());
+    let (membership, mut saved) = (&mut pod.membership, SavedDefaults::default());
     let has_users_own = !membership.redis_settings.is_empty();
     membership.redis_settings = memory::settings(membership, grant, dry_run.command);
     // Modules come first, since a setting may be one of theirs.
@@ -105,7 +105,7 @@ pub(super) async fn choose_settings(
     let bundled = dry_run.check_modules(&membership.redis_settings, bundled).await;
     membership.redis_settings.splice(..0, bundled);
     if has_users_own {
-        (membership.redis_settings, notes) =
+        (membership.redis_settings, saved) =
             dry_run.check_settings(std::mem::take(&mut membership.redis_settings)).await;
     }
     // With TLS 1.3, Redis 6 can freeze in a switchover, which would therefore be refused.
@@ -123,10 +123,10 @@ pub(super) async fn choose_settings(
         membership
             .redis_settings
             .push(Setting::new(APPEND_ONLY, &[if starts_with_aof { "yes" } else { "no" }]));
-        notes.defaults.insert(APPEND_ONLY.into(), Some("no".into()));
+        saved.defaults.insert(APPEND_ONLY.into(), Some("no".into()));
     }
     membership.redis_settings.extend(repair::boot_setting(data));
-    Ok(notes)
+    Ok(saved)
 }
 
 /// The command line overrides the settings, so with either option there the server may persist its data.
@@ -168,8 +168,8 @@ async fn wait_for_successor(pod: &LocalPod, address: SocketAddr) -> Option<Socke
 
 pub fn awaits_successor(snapshot: &TopologySnapshot, ordinal: usize, address: SocketAddr) -> bool {
     let others = snapshot.servers.iter().enumerate().filter(|(other, _)| *other != ordinal);
-    let has_successor = others.into_iter().any(|(_, node)| match node {
-        Ok(node) => node.priority > 0 || node.claims_master(),
+    let has_successor = others.into_iter().any(|(_, info)| match info {
+        Ok(info) => info.priority > 0 || info.claims_master(),
         // That server has yet to start, and will be unpromotable when it does.
         Err(RedisError::Refused) => false,
         Err(_) => true,

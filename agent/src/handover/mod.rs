@@ -153,14 +153,14 @@ async fn bar_stale_replicas(pod: &LocalPod, replicas: &[SocketAddr]) -> bool {
         }
         fitness
     };
-    let others = other_members(pod, replicas).nodes;
+    let others = other_members(pod, replicas).servers;
     join_all(others.into_iter().map(bar_if_stale)).await.contains(&ReplicaFitness::Promotable)
 }
 
 /// The membership in this pod may not have the newest replica yet, so the master's own list is added.
 fn other_members(pod: &LocalPod, replicas: &[SocketAddr]) -> MemberAddresses {
     let mut members = switchover::members(&pod.membership);
-    members.nodes.retain(|address| Some(*address) != pod.address() && !replicas.contains(address));
-    members.nodes.extend(replicas);
+    members.servers.retain(|address| Some(*address) != pod.address() && !replicas.contains(address));
+    members.servers.extend(replicas);
     members
 }

@@ -63,8 +63,8 @@ impl TestPod {
             ([default_program().unwrap().display().to_string(), "file".into()], TempDir::new().unwrap());
         let dry_run = DryRun { command: &command, folder: scratch.path() };
         let modules = [self.modules.path().to_str().unwrap()];
-        let notes = choose_settings(&mut pod, grant, &dry_run, self.volume.path(), &modules).await.unwrap();
-        let file = config::redis(&pod, pod.address().unwrap(), local, &notes);
+        let saved = choose_settings(&mut pod, grant, &dry_run, self.volume.path(), &modules).await.unwrap();
+        let file = config::redis(&pod, pod.address().unwrap(), local, &saved);
         let kept = file.lines().filter(|line| {
             !["port ", "dir ", "replicaof ", "replica-announce-"].iter().any(|it| line.starts_with(it))
         });

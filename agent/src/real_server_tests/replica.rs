@@ -152,26 +152,26 @@ async fn a_replica_that_skipped_a_command_is_barred_until_a_full_sync_even_acros
             drop(replica);
             (replica, pod) = fixture.boot(&[], None).await;
             attach(&replica, &master);
-            let node = look(&pod).await;
-            assert!(node.may_lack_keys() && !node.is_in_sync(), "a cold start would trust its offset");
+            let info = look(&pod).await;
+            assert!(info.may_lack_keys() && !info.is_in_sync(), "a cold start would trust its offset");
             repair = ReplicaRepair::new(fixture.volume.path());
         }
         let repaired = async {
             loop {
                 let seen = snapshot::ask_server(pod.local, &pod.users).await.ok().filter(|it| !it.loading);
-                if let Some(node) = seen
-                    && repair.step(pod.server(), &node).await
+                if let Some(info) = seen
+                    && repair.step(pod.server(), &info).await
                 {
                     return look(&pod).await;
                 }
                 sleep(PATIENCE / 1000).await;
             }
         };
-        let node = timeout(PATIENCE, repaired).await.unwrap();
-        assert!(node.is_in_sync() && !node.claims_master());
+        let info = timeout(PATIENCE, repaired).await.unwrap();
+        assert!(info.is_in_sync() && !info.claims_master());
         assert_eq!(replica.run(&["SCARD", "skipped"]).unwrap(), "1");
         assert!(
-            ReplicaRepair::new(fixture.volume.path()).step(pod.server(), &node).await,
+            ReplicaRepair::new(fixture.volume.path()).step(pod.server(), &info).await,
             "the marker is gone"
         );
     }

@@ -32,10 +32,10 @@ pub async fn supervise(pod: &LocalPod, is_starting: &Cell<bool>) -> anyhow::Erro
     loop {
         let seen = snapshot::ask_server(pod.local, &pod.users).await;
         has_logged_in |= seen.is_ok();
-        if let Some(node) = seen.as_ref().ok().filter(|node| !node.loading) {
+        if let Some(info) = seen.as_ref().ok().filter(|info| !info.loading) {
             is_starting.set(false);
-            is_complete = repair.step(pod.server(), node).await;
-            if !node.usage.has_aof && node.is_in_sync() {
+            is_complete = repair.step(pod.server(), info).await;
+            if !info.usage.has_aof && info.is_in_sync() {
                 retire_aof(pod, &mut saved_at).await;
             }
         }
@@ -46,12 +46,12 @@ pub async fn supervise(pod: &LocalPod, is_starting: &Cell<bool>) -> anyhow::Erro
                     layout::config_file(pod.component)
                 );
             }
-            Ok(node)
-                if node.claims_master() || node.priority > 0 || Path::new(layout::STOPPING_FILE).exists() =>
+            Ok(info)
+                if info.claims_master() || info.priority > 0 || Path::new(layout::STOPPING_FILE).exists() =>
             {
                 IDLE_POLL_INTERVAL
             }
-            Ok(node) if node.is_told_to_follow(config::NOBODY) => {
+            Ok(info) if info.is_told_to_follow(config::NOBODY) => {
                 if let Some(master) = find_master(pod).await {
                     // The next round shows whether it worked.
                     let _ = snapshot::follow(pod.local, master, &pod.users).await;
@@ -59,10 +59,10 @@ pub async fn supervise(pod: &LocalPod, is_starting: &Cell<bool>) -> anyhow::Erro
                 IDLE_POLL_INTERVAL
             }
             // The repair may have to wait for a long time.
-            Ok(node) if node.has_replication_errors => IDLE_POLL_INTERVAL,
+            Ok(info) if info.has_replication_errors => IDLE_POLL_INTERVAL,
             // It waits for the AOF's rewrite, or as master it would come back from a crash with the AOF from before
             // the sync.
-            Ok(node) if is_complete && node.is_in_sync() && !node.usage.is_rewriting_aof => {
+            Ok(info) if is_complete && info.is_in_sync() && !info.usage.is_rewriting_aof => {
                 let raise =
                     ["CONFIG", "SET", "replica-priority", &pod.membership.replica_priority.to_string()];
                 if pod.server().tell(&raise).await.is_ok() {
@@ -112,8 +112,8 @@ pub async fn save_snapshot(pod: &LocalPod) -> RedisResult<()> {
 pub async fn find_master(pod: &LocalPod) -> Option<SocketAddr> {
     let snapshot = TopologySnapshot::take(&pod.membership, &pod.users).await;
     let is_master = |address: &SocketAddr| {
-        let node = pod.membership.ordinal_of(*address).and_then(|ordinal| snapshot.server(ordinal));
-        node.is_some_and(ServerInfo::claims_master) && pod.address() != Some(*address)
+        let info = pod.membership.ordinal_of(*address).and_then(|ordinal| snapshot.server(ordinal));
+        info.is_some_and(ServerInfo::claims_master) && pod.address() != Some(*address)
     };
     snapshot.named().filter(is_master)
 }

@@ -37,11 +37,11 @@ pub enum AnnounceAction {
 
 impl Announcement<'_> {
     /// Sentinels pass the announcement on, so a failover that one of them has under way must keep it from all.
-    pub fn action_for(&self, watches: &[Option<SentinelView>]) -> AnnounceAction {
-        let mut watches = watches.iter().flatten();
-        if watches.clone().any(|watch| watch.has_failed_over_past(self.master, self.epoch)) {
+    pub fn action_for(&self, views: &[Option<SentinelView>]) -> AnnounceAction {
+        let mut views = views.iter().flatten();
+        if views.clone().any(|view| view.has_failed_over_past(self.master, self.epoch)) {
             AnnounceAction::GiveUp
-        } else if watches.any(|watch| watch.epoch < self.epoch && watch.doubts_master()) {
+        } else if views.any(|view| view.epoch < self.epoch && view.doubts_master()) {
             AnnounceAction::Wait
         } else {
             AnnounceAction::Send
@@ -49,10 +49,10 @@ impl Announcement<'_> {
     }
 
     /// A Sentinel that has only forgotten its peers is not told, and hears it from them.
-    pub fn is_for(&self, watch: &SentinelView) -> bool {
-        watch.epoch < self.epoch
-            && !watch.doubts_master()
-            && (self.is_for_lone_sentinel || watch.known_peer().is_some())
+    pub fn is_for(&self, view: &SentinelView) -> bool {
+        view.epoch < self.epoch
+            && !view.doubts_master()
+            && (self.is_for_lone_sentinel || view.known_peer().is_some())
     }
 
     /// `count` is the number of all the Sentinels, including those that do not answer.
@@ -60,15 +60,15 @@ impl Announcement<'_> {
         let deadline = Instant::now() + ANNOUNCE_TIMEOUT;
         while Instant::now() < deadline {
             // A Sentinel that is slow to answer is not waited for here.
-            let quick_view = async |line: &mut AdminClient| {
-                timeout(QUICK_VIEW_TIMEOUT, line.sentinel_view(self.name)).await.ok()?.ok()
+            let quick_view = async |client: &mut AdminClient| {
+                timeout(QUICK_VIEW_TIMEOUT, client.sentinel_view(self.name)).await.ok()?.ok()
             };
-            let watches = join_all(sentinels.iter_mut().map(quick_view)).await;
-            match self.action_for(&watches) {
+            let views = join_all(sentinels.iter_mut().map(quick_view)).await;
+            match self.action_for(&views) {
                 AnnounceAction::GiveUp => return AnnounceResult::Overtaken,
                 AnnounceAction::Wait => {}
                 AnnounceAction::Send => {
-                    let told = sentinels.iter_mut().zip(watches).map(|(line, watch)| self.tell(line, watch));
+                    let told = sentinels.iter_mut().zip(views).map(|(client, view)| self.tell(client, view));
                     let agreeing = join_all(told).await.into_iter().flatten().count();
                     if is_majority(agreeing, count) {
                         return AnnounceResult::Agreed(agreeing);
@@ -81,19 +81,19 @@ impl Announcement<'_> {
     }
 
     /// Returns `Some` if the Sentinel names the master afterwards.
-    async fn tell(&self, line: &mut AdminClient, watch: Option<SentinelView>) -> Option<()> {
+    async fn tell(&self, client: &mut AdminClient, view: Option<SentinelView>) -> Option<()> {
         let Self { name, master, epoch, .. } = *self;
-        let watch = match watch {
-            Some(watch) => watch,
-            None => line.sentinel_view(name).await.ok()?,
+        let view = match view {
+            Some(view) => view,
+            None => client.sentinel_view(name).await.ok()?,
         };
-        if self.is_for(&watch) {
-            let itself = Endpoint::Address(line.address);
-            let (sender, sender_id) = watch.known_peer().unwrap_or((&itself, &watch.id));
+        if self.is_for(&view) {
+            let itself = Endpoint::Address(client.address);
+            let (sender, sender_id) = view.known_peer().unwrap_or((&itself, &view.id));
             let commands =
-                MasterAnnouncement { name, master, epoch }.commands(line.address, sender, sender_id);
-            line.ask_all(&commands.iter().map(Vec::as_slice).collect::<Vec<_>>()).await.ok()?;
+                MasterAnnouncement { name, master, epoch }.commands(client.address, sender, sender_id);
+            client.ask_all(&commands.iter().map(Vec::as_slice).collect::<Vec<_>>()).await.ok()?;
         }
-        (line.sentinel_view(name).await.ok()?.recorded.address == *master).then_some(())
+        (client.sentinel_view(name).await.ok()?.recorded.address == *master).then_some(())
     }
 }

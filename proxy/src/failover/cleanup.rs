@@ -7,7 +7,7 @@ use rolecall_redis::client::AdminClient;
 use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::info::Role;
 
-use super::servers::Servers;
+use super::members::MemberClients;
 
 /// Closes the clients of a demoted master. Clients that ask Sentinel count on that when the master changes.
 pub async fn close_clients(old_master: &mut AdminClient) -> RedisResult<()> {
@@ -18,11 +18,11 @@ pub async fn close_clients(old_master: &mut AdminClient) -> RedisResult<()> {
 }
 
 /// Makes the new roles outlast a restart, where the servers start from files. Returns the servers that failed to.
-pub async fn save_roles(servers: &mut Servers) -> Vec<(SocketAddr, RedisError)> {
-    let rewrite = async |line: &mut AdminClient| {
-        line.inspect().await.ok()?;
-        line.ask(&["CONFIG", "REWRITE"]).await.err().map(|fault| (line.address, fault))
+pub async fn save_roles(members: &mut MemberClients) -> Vec<(SocketAddr, RedisError)> {
+    let rewrite = async |client: &mut AdminClient| {
+        client.inspect().await.ok()?;
+        client.ask(&["CONFIG", "REWRITE"]).await.err().map(|error| (client.address, error))
     };
-    let all = servers.nodes.iter_mut().filter(|_| servers.access.rewrites_config);
+    let all = members.servers.iter_mut().filter(|_| members.access.rewrites_config);
     join_all(all.map(rewrite)).await.into_iter().flatten().collect()
 }

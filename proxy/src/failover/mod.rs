@@ -3,7 +3,7 @@
 //! Each way of doing so has a folder of its own, which decides when to act, whom to promote and how. So far there
 //! is one: `switchover`, the planned change. A new way to fail over goes beside it.
 //!
-//! The files at this level are what any promotion needs, in the order in which it needs them. `servers` has a
+//! The files at this level are what any promotion needs, in the order in which it needs them. `members` has a
 //! client for each member. After the promotion, `repoint` moves the other replicas to the new master, `announce`
 //! tells the Sentinels, and `cleanup` closes the old master's clients and saves the roles.
 //!
@@ -11,8 +11,8 @@
 
 mod announce;
 mod cleanup;
+mod members;
 mod repoint;
-mod servers;
 mod switchover;
 
 use std::net::SocketAddr;
@@ -60,7 +60,7 @@ pub struct AdminAccess {
 
 #[derive(Clone, Debug, Default)]
 pub struct MemberAddresses {
-    pub nodes: Vec<SocketAddr>,
+    pub servers: Vec<SocketAddr>,
     pub sentinels: Vec<SocketAddr>,
 }
 
@@ -79,7 +79,7 @@ impl From<&TopologyConfig> for AdminAccess {
 impl From<&Status> for MemberAddresses {
     fn from(status: &Status) -> Self {
         Self {
-            nodes: status.nodes.iter().map(|node| node.address).collect(),
+            servers: status.nodes.iter().map(|server| server.address).collect(),
             sentinels: status.sentinels.iter().map(|sentinel| sentinel.address).collect(),
         }
     }

@@ -11,7 +11,7 @@ use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::info::{Link, Role, ServerInfo};
 use tokio::time::{sleep, timeout};
 
-use super::servers::Servers;
+use super::members::MemberClients;
 use super::{MAX_OBSERVATION_AGE, POLL_INTERVAL};
 
 /// The master role has passed from one server to another.
@@ -58,32 +58,33 @@ impl Promotion<'_> {
 
 /// Returns the replicas that are not linked within `limit`. With `force`, a replica is overdue after half of that.
 pub async fn repoint_replicas(
-    servers: &mut Servers,
+    members: &mut MemberClients,
     promotion: &Promotion<'_>,
     limit: Duration,
     force: bool,
 ) -> Vec<SocketAddr> {
     let (started, from, to) = (Instant::now(), promotion.from, promotion.to);
-    let master = timeout(limit, servers.node(to.0).inspect()).await.ok().and_then(Result::ok);
+    let master = timeout(limit, members.server(to.0).inspect()).await.ok().and_then(Result::ok);
     let Some(fork_offset) = master.and_then(|master| promotion.fork_offset(&master.info)) else {
         return Vec::new();
     };
-    let repoint = async |line: &mut AdminClient| loop {
+    let repoint = async |client: &mut AdminClient| loop {
         let asked_at = Instant::now();
-        let replica = line.inspect().await.ok()?.info;
+        let replica = client.inspect().await.ok()?.info;
         match promotion.action_for(&replica, fork_offset, force && started.elapsed() > limit / 2) {
             RepointAction::Done => return Some(()),
             RepointAction::SendReplicaOf if asked_at.elapsed() < MAX_OBSERVATION_AGE => {
-                line.ask(&replicaof(to.1)).await.ok()?;
+                client.ask(&replicaof(to.1)).await.ok()?;
             }
             _ => {}
         }
         sleep(POLL_INTERVAL).await;
     };
-    let others = servers.nodes.iter_mut().filter(|line| line.address != from.0 && line.address != to.0);
-    let late = others.map(async |line| {
-        let address = line.address;
-        timeout(limit, repoint(line)).await.err().map(|_| address)
+    let others =
+        members.servers.iter_mut().filter(|client| client.address != from.0 && client.address != to.0);
+    let late = others.map(async |client| {
+        let address = client.address;
+        timeout(limit, repoint(client)).await.err().map(|_| address)
     });
     join_all(late).await.into_iter().flatten().collect()
 }

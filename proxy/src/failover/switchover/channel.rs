@@ -84,45 +84,47 @@ pub struct ChannelEntry {
     pub message: ChannelMessage,
 }
 
-pub async fn post(line: &mut AdminClient, message: &ChannelMessage) -> RedisResult<()> {
+pub async fn post(client: &mut AdminClient, message: &ChannelMessage) -> RedisResult<()> {
     let name = message.to_string();
     // HELLO needs no permission, so even a proxy that may only run INFO is known to be there.
-    match line.ask(&["HELLO", "2", "SETNAME", &name]).await {
-        Err(RedisError::Unknown(_)) => line.ask(&["CLIENT", "SETNAME", &name]).await,
+    match client.ask(&["HELLO", "2", "SETNAME", &name]).await {
+        Err(RedisError::Unknown(_)) => client.ask(&["CLIENT", "SETNAME", &name]).await,
         other => other,
     }
     .map(drop)
 }
 
 /// This takes the server a time that grows with the number of its clients.
-pub async fn list_clients(line: &mut AdminClient) -> RedisResult<String> {
-    Ok(text(&line.ask(&["CLIENT", "LIST", "TYPE", "normal"]).await?).unwrap_or_default().into_owned())
+pub async fn list_clients(client: &mut AdminClient) -> RedisResult<String> {
+    Ok(text(&client.ask(&["CLIENT", "LIST", "TYPE", "normal"]).await?).unwrap_or_default().into_owned())
 }
 
 /// Returns one value from a line of CLIENT LIST.
-pub fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
-    line.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+pub fn field<'a>(client: &'a str, name: &str) -> Option<&'a str> {
+    client.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
 }
 
-pub async fn read_all(line: &mut AdminClient) -> RedisResult<Vec<ChannelEntry>> {
-    Ok(parse(&list_clients(line).await?))
+pub async fn read_all(client: &mut AdminClient) -> RedisResult<Vec<ChannelEntry>> {
+    Ok(parse(&list_clients(client).await?))
 }
 
-pub async fn read(line: &mut AdminClient, client_ids: &[&str]) -> RedisResult<Vec<ChannelEntry>> {
+pub async fn read(client: &mut AdminClient, client_ids: &[&str]) -> RedisResult<Vec<ChannelEntry>> {
     if client_ids.is_empty() {
         return Ok(Vec::new());
     }
-    Ok(parse(&text(&line.ask(&[&["CLIENT", "LIST", "ID"], client_ids].concat()).await?).unwrap_or_default()))
+    Ok(parse(
+        &text(&client.ask(&[&["CLIENT", "LIST", "ID"], client_ids].concat()).await?).unwrap_or_default(),
+    ))
 }
 
 /// It is no error if that connection is gone already.
-pub async fn close(line: &mut AdminClient, client_id: &str) -> RedisResult<()> {
-    line.ask(&["CLIENT", "KILL", "ID", client_id]).await.map(drop)
+pub async fn close(client: &mut AdminClient, client_id: &str) -> RedisResult<()> {
+    client.ask(&["CLIENT", "KILL", "ID", client_id]).await.map(drop)
 }
 
 fn parse(list: &str) -> Vec<ChannelEntry> {
-    let entry = |line: &str| {
-        let field = |name| field(line, name);
+    let entry = |client: &str| {
+        let field = |name| field(client, name);
         let message = ChannelMessage::parse(field("name")?)?;
         (field("idle")?.parse::<u64>().ok()? <= DEAD_AFTER_SECONDS).then_some(())?;
         Some(ChannelEntry {
@@ -254,8 +256,8 @@ mod tests {
     use super::*;
 
     fn listed(name: &str, idle: u32) -> Vec<ChannelMessage> {
-        let line = format!("id=7 addr=[::1]:5 name={name} idle={idle} lib-name=x user=default\n");
-        parse(&line).into_iter().map(|entry| entry.message).collect()
+        let client = format!("id=7 addr=[::1]:5 name={name} idle={idle} lib-name=x user=default\n");
+        parse(&client).into_iter().map(|entry| entry.message).collect()
     }
 
     /// Proxies of two releases run side by side during an upgrade.

@@ -19,7 +19,7 @@ use super::steps::{
     StepResult,
 };
 use crate::failover::announce::AnnounceResult;
-use crate::failover::servers::Servers;
+use crate::failover::members::MemberClients;
 use crate::failover::{AdminAccess, MemberAddresses};
 
 /// The proxies have this long to connect ahead. The request is then repeated, or they would take the driver for
@@ -92,7 +92,9 @@ pub async fn switch_over(
 ) -> Result<SwitchoverReport, SwitchoverError> {
     let started = Instant::now();
     let Preflight { finisher, proxies, down_after, capacity } =
-        check(Servers::new(transport, members, access), request).await.map_err(SwitchoverError::Refused)?;
+        check(MemberClients::new(transport, members, access), request)
+            .await
+            .map_err(SwitchoverError::Refused)?;
     let (from, to) = (finisher.from, finisher.to);
     let mut driver = Driver {
         finisher,
@@ -155,7 +157,7 @@ impl Driver<'_> {
     /// Lets the proxies dial ahead and try their clients' logins on the target. Nobody is held yet.
     async fn prepare(&mut self) -> Result<StepResult, String> {
         let (plan, from, to) = (self.finisher.plan.clone(), self.finisher.from, self.finisher.to);
-        let unusable = |fault| explain(from, &fault);
+        let unusable = |error| explain(from, &error);
         self.refuse_unless_forced(self.capacity.shortage(to, 0))?;
         let blockers = self.proxies.wake_all(&plan).await.map_err(unusable)?;
         self.refuse_unless_forced(blockers)?;
@@ -192,10 +194,10 @@ impl Driver<'_> {
 
     async fn hold(&mut self, is_last: bool) -> Result<StepResult, String> {
         let (from, to) = (self.finisher.from, self.finisher.to);
-        let unusable = |fault| explain(from, &fault);
+        let unusable = |error| explain(from, &error);
         // Seconds may have passed since the preflight check. A target that is slow to answer is found out later.
-        let target = timeout(CATCH_UP_TIMEOUT, self.finisher.servers.node(to).inspect()).await;
-        if matches!(target, Ok(Ok(node)) if node.info.has_replication_errors) {
+        let target = timeout(CATCH_UP_TIMEOUT, self.finisher.members.server(to).inspect()).await;
+        if matches!(target, Ok(Ok(server)) if server.info.has_replication_errors) {
             return Err(format!("{to}: {SKIPPED_COMMANDS}"));
         }
         self.held_since = Instant::now();
@@ -230,18 +232,18 @@ impl Driver<'_> {
     }
 
     async fn send_failover(&mut self, catch_up: Duration) -> Result<StepResult, String> {
-        let Finisher { ref plan, ref servers, from, .. } = self.finisher;
+        let Finisher { ref plan, ref members, from, .. } = self.finisher;
         let (host, port) = (plan.to_endpoint.host(), plan.to_endpoint.port().to_string());
         let limit = catch_up.as_millis().max(1).to_string();
         let arguments = ["TO", &host, &port, "TIMEOUT", &limit];
-        let sent = self.proxies.line.failover(&servers.access.failover_command, &arguments).await;
-        sent.map_err(|fault| explain(from, &fault))?;
+        let sent = self.proxies.client.failover(&members.access.failover_command, &arguments).await;
+        sent.map_err(|error| explain(from, &error))?;
         Ok(self.report("fence", format!("{from} takes no more writes")))
     }
 
     async fn resume(&mut self, obstacle: String) -> Result<StepResult, String> {
         let sent = self.proxies.request(HoldPhase::Prepare, &self.finisher.plan).await;
-        sent.map_err(|fault| explain(self.finisher.from, &fault))?;
+        sent.map_err(|error| explain(self.finisher.from, &error))?;
         self.longest_hold = self.longest_hold.max(self.held_since.elapsed());
         Ok(self.report("retry", obstacle))
     }

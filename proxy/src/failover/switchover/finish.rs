@@ -12,8 +12,8 @@ use super::outcome::{Outcome, Resolution, Resolver, SLOW_POLL_INTERVAL, ServerSt
 use super::plan::SwitchoverPlan;
 use super::steps::{FinishStep, StepResult};
 use crate::failover::announce::AnnounceResult;
+use crate::failover::members::MemberClients;
 use crate::failover::repoint::{replicaof, repoint_replicas};
-use crate::failover::servers::Servers;
 use crate::failover::{MAX_OBSERVATION_AGE, POLL_INTERVAL, cleanup};
 
 /// After this time a server's death is no longer part of the switchover, and a person may be dealing with it.
@@ -21,7 +21,7 @@ const PROMOTION_WINDOW: Duration = Duration::from_secs(5);
 
 pub struct Finisher {
     pub plan: SwitchoverPlan,
-    pub servers: Servers,
+    pub members: MemberClients,
     pub from: SocketAddr,
     pub to: SocketAddr,
     /// The driver shows these to the user.
@@ -33,11 +33,11 @@ pub struct Finisher {
 }
 
 impl Finisher {
-    pub fn new(plan: SwitchoverPlan, servers: Servers, from: SocketAddr, to: SocketAddr) -> Self {
-        let (sentinel_count, warnings) = (servers.sentinels.len(), Vec::new());
+    pub fn new(plan: SwitchoverPlan, members: MemberClients, from: SocketAddr, to: SocketAddr) -> Self {
+        let (sentinel_count, warnings) = (members.sentinels.len(), Vec::new());
         Self {
             plan,
-            servers,
+            members,
             from,
             to,
             warnings,
@@ -58,12 +58,12 @@ impl Finisher {
                 let Some(promotion) = outcome.promotion(&self.plan, self.from, self.to) else {
                     return StepResult::Done;
                 };
-                let late = repoint_replicas(&mut self.servers, &promotion, limit, force).await;
+                let late = repoint_replicas(&mut self.members, &promotion, limit, force).await;
                 let warning = |server| format!("{server} has yet to sync with the new master");
                 self.warnings.extend(late.iter().filter(|_| force).map(warning));
             }
             FinishStep::CloseOldClients => {
-                let closed = cleanup::close_clients(self.servers.node(self.from)).await;
+                let closed = cleanup::close_clients(self.members.server(self.from)).await;
                 let warning = |error| format!("the old master keeps its direct clients: {error}");
                 self.warnings.extend(closed.err().map(warning));
             }
@@ -73,7 +73,7 @@ impl Finisher {
                         "{server} will forget its role if it restarts, since CONFIG REWRITE failed: {error}"
                     )
                 };
-                self.warnings.extend(cleanup::save_roles(&mut self.servers).await.into_iter().map(warning));
+                self.warnings.extend(cleanup::save_roles(&mut self.members).await.into_iter().map(warning));
             }
             FinishStep::Sleep(time) => sleep(time).await,
         }
@@ -82,9 +82,9 @@ impl Finisher {
 
     /// Tells each Sentinel who is master after that outcome.
     pub async fn announce(&mut self, outcome: Outcome) -> AnnounceResult {
-        let announcement = outcome.announcement(&self.plan, &self.servers.access.master_name);
+        let announcement = outcome.announcement(&self.plan, &self.members.access.master_name);
         match announcement.filter(|_| self.sentinel_count > 0) {
-            Some(announcement) => announcement.send(&mut self.servers.sentinels, self.sentinel_count).await,
+            Some(announcement) => announcement.send(&mut self.members.sentinels, self.sentinel_count).await,
             None => AnnounceResult::Agreed(0),
         }
     }
@@ -116,16 +116,16 @@ impl Finisher {
                     continue;
                 }
                 Resolution::Abort => {
-                    let name = self.servers.access.failover_command.clone();
-                    self.servers.node(self.from).failover(&name, &["ABORT"]).await
+                    let name = self.members.access.failover_command.clone();
+                    self.members.server(self.from).failover(&name, &["ABORT"]).await
                 }
                 Resolution::DemoteTarget => {
-                    self.servers.node(self.to).ask(&replicaof(&self.plan.from_endpoint)).await
+                    self.members.server(self.to).ask(&replicaof(&self.plan.from_endpoint)).await
                 }
-                Resolution::PromoteTarget => self.servers.node(self.to).ask(&promote).await,
+                Resolution::PromoteTarget => self.members.server(self.to).ask(&promote).await,
                 Resolution::PromoteOld => {
                     self.has_promoted_old = true;
-                    self.servers.node(self.from).ask(&promote).await
+                    self.members.server(self.from).ask(&promote).await
                 }
             };
             // Another finisher may have been first, which the next observation will show.
@@ -136,8 +136,8 @@ impl Finisher {
     }
 
     async fn observe(&mut self, resolver: &mut Resolver, asked_at: Instant) -> Resolution {
-        let old = ServerState::of(self.servers.node(self.from).inspect().await, &self.plan.from);
-        let target = self.servers.node(self.to);
+        let old = ServerState::of(self.members.server(self.from).inspect().await, &self.plan.from);
+        let target = self.members.server(self.to);
         match resolver.observe_old_master(&self.plan, old, asked_at, Instant::now()) {
             Some(Resolution::Wait) => {
                 // The master waits for an acknowledgement, which a replica sends by itself only once a second.
@@ -152,10 +152,13 @@ impl Finisher {
     }
 
     async fn may_promote(&mut self) -> bool {
-        let others =
-            self.servers.nodes.iter_mut().filter(|line| line.address != self.from && line.address != self.to);
+        let others = self
+            .members
+            .servers
+            .iter_mut()
+            .filter(|client| client.address != self.from && client.address != self.to);
         let seen = join_all(others.map(AdminClient::inspect)).await;
         self.first_resolved_at.is_some_and(|at| at.elapsed() < PROMOTION_WINDOW)
-            && seen.iter().flatten().all(|node| node.info.role != Role::Master)
+            && seen.iter().flatten().all(|server| server.info.role != Role::Master)
     }
 }

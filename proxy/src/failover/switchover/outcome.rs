@@ -134,7 +134,7 @@ impl Outcome {
 impl ServerState {
     pub fn of(seen: RedisResult<InspectedServer>, expected: &RunId) -> Self {
         match seen {
-            Ok(node) if node.info.run_id == *expected => Self::Alive(node.info),
+            Ok(server) if server.info.run_id == *expected => Self::Alive(server.info),
             Ok(_) => Self::Restarted,
             Err(RedisError::Refused) => Self::Dead,
             Err(_) => Self::Silent,
@@ -162,8 +162,8 @@ fn resolve_by_both(
     is_overdue: bool,
 ) -> Resolution {
     use ServerState::{Alive, Dead, Restarted, Silent};
-    let is_promoted = |node: &ServerInfo| {
-        node.role == Role::Master && node.fork.as_ref().is_some_and(|fork| fork.id == plan.history)
+    let is_promoted = |server: &ServerInfo| {
+        server.role == Role::Master && server.fork.as_ref().is_some_and(|fork| fork.id == plan.history)
     };
     // A firewall can refuse a connection too, so the survivor must also have lost its link to the other server.
     let replace = |survivor: &ServerInfo, resolution| {
@@ -173,7 +173,7 @@ fn resolve_by_both(
     // Telling a lone Sentinel makes it forget the replicas, and a dead master cannot remind it.
     let can_leave_it_to_sentinel = has_sentinels && !plan.has_lone_sentinel;
     let has_taken_writes =
-        |node: &ServerInfo| node.fork.as_ref().is_none_or(|fork| fork.offset != node.history.offset);
+        |server: &ServerInfo| server.fork.as_ref().is_none_or(|fork| fork.offset != server.history.offset);
     let outcome = match (old, target) {
         // Sentinel may have elected the target since, and it demotes a stray master by itself.
         (Alive(old), Alive(target)) if old.role == Role::Master && is_promoted(target) => {
@@ -208,17 +208,17 @@ fn resolve_by_both(
 mod tests {
     use rolecall_redis::info::History;
 
-    use super::super::plan::tests::{node, planned};
+    use super::super::plan::tests::{planned, server};
     use super::*;
 
     /// Returns a server whose history `id` branched off `parent`.
     fn forked(role: Role, id: &str, parent: &str) -> ServerState {
         let [history, fork] = [id, parent].map(|id| History { id: id.into(), offset: 50 });
-        ServerState::Alive(ServerInfo { role, history, fork: Some(fork), ..node(1).info })
+        ServerState::Alive(ServerInfo { role, history, fork: Some(fork), ..server(1).info })
     }
 
-    fn judge(old: &ServerState, target: &ServerState, epoch: Option<u64>, is_overdue: bool) -> Resolution {
-        let plan = SwitchoverPlan { epoch, ..planned([node(1), node(2)], &[]).unwrap() };
+    fn resolve(old: &ServerState, target: &ServerState, epoch: Option<u64>, is_overdue: bool) -> Resolution {
+        let plan = SwitchoverPlan { epoch, ..planned([server(1), server(2)], &[]).unwrap() };
         resolve_by_old_master(&plan, old, is_overdue)
             .unwrap_or_else(|| resolve_by_both(&plan, old, target, is_overdue))
     }
@@ -229,27 +229,27 @@ mod tests {
 
     #[test]
     fn nothing_is_decided_while_redis_can_still_go_either_way() {
-        let stuck = ServerState::Alive(ServerInfo { is_handing_over: true, ..node(0).info });
+        let stuck = ServerState::Alive(ServerInfo { is_handing_over: true, ..server(0).info });
         let promoted = forked(Role::Master, "new", "h");
-        assert_eq!(judge(&stuck, &promoted, None, false), Resolution::Wait);
-        assert_eq!(judge(&stuck, &promoted, None, true), Resolution::Abort);
+        assert_eq!(resolve(&stuck, &promoted, None, false), Resolution::Wait);
+        assert_eq!(resolve(&stuck, &promoted, None, true), Resolution::Abort);
         assert_eq!(
-            judge(&ServerState::Silent, &ServerState::Alive(node(1).info), Some(1), true),
+            resolve(&ServerState::Silent, &ServerState::Alive(server(1).info), Some(1), true),
             Resolution::Wait
         );
-        assert_eq!(judge(&demoted(Link::Up), &promoted, None, true), Resolution::Over(Outcome::Switched));
+        assert_eq!(resolve(&demoted(Link::Up), &promoted, None, true), Resolution::Over(Outcome::Switched));
     }
 
     #[test]
     fn a_target_is_demoted_only_for_this_switchovers_own_abort() {
-        let (untouched, aborted) = (ServerState::Alive(node(0).info), forked(Role::Master, "back", "h"));
+        let (untouched, aborted) = (ServerState::Alive(server(0).info), forked(Role::Master, "back", "h"));
         let stray = forked(Role::Master, "new", "h");
-        assert_eq!(judge(&aborted, &stray, None, true), Resolution::DemoteTarget);
+        assert_eq!(resolve(&aborted, &stray, None, true), Resolution::DemoteTarget);
         // In these two cases, a later switchover promoted the target between the two observations.
-        assert_eq!(judge(&untouched, &stray, None, true), Resolution::Over(Outcome::Unchanged));
+        assert_eq!(resolve(&untouched, &stray, None, true), Resolution::Over(Outcome::Unchanged));
         let later = forked(Role::Master, "later", "back");
         assert_eq!(
-            judge(&aborted, &later, None, true),
+            resolve(&aborted, &later, None, true),
             Resolution::Over(Outcome::Reverted { target_may_claim: false, by_promotion: false })
         );
     }
@@ -257,22 +257,22 @@ mod tests {
     #[test]
     fn a_target_that_may_have_taken_writes_is_never_demoted() {
         let (aborted, mut elected) = (forked(Role::Master, "back", "h"), forked(Role::Master, "new", "h"));
-        assert_eq!(judge(&aborted, &elected, Some(1), true), Resolution::Over(Outcome::Superseded));
+        assert_eq!(resolve(&aborted, &elected, Some(1), true), Resolution::Over(Outcome::Superseded));
         if let ServerState::Alive(elected) = &mut elected {
             elected.history.offset += 1;
         }
-        assert_eq!(judge(&aborted, &elected, None, true), Resolution::Over(Outcome::Superseded));
+        assert_eq!(resolve(&aborted, &elected, None, true), Resolution::Over(Outcome::Superseded));
     }
 
     #[test]
     fn only_where_sentinel_cannot_and_only_for_the_dead_is_anyone_promoted() {
         let replica = |link| forked(Role::Replica { of: None, link }, "h", "older");
-        assert_eq!(judge(&ServerState::Dead, &replica(Link::Lost), None, false), Resolution::PromoteTarget);
-        assert_eq!(judge(&demoted(Link::Lost), &ServerState::Dead, None, false), Resolution::PromoteOld);
+        assert_eq!(resolve(&ServerState::Dead, &replica(Link::Lost), None, false), Resolution::PromoteTarget);
+        assert_eq!(resolve(&demoted(Link::Lost), &ServerState::Dead, None, false), Resolution::PromoteOld);
         let lone = SwitchoverPlan {
             epoch: Some(1),
             has_lone_sentinel: true,
-            ..planned([node(1), node(2)], &[]).unwrap()
+            ..planned([server(1), server(2)], &[]).unwrap()
         };
         assert_eq!(
             resolve_by_both(&lone, &demoted(Link::Lost), &ServerState::Dead, false),
@@ -285,7 +285,7 @@ mod tests {
             (ServerState::Dead, replica(Link::Lost), Some(1), Resolution::Over(Outcome::Superseded)),
             (demoted(Link::Lost), ServerState::Dead, Some(1), Resolution::Over(Outcome::SwitchedWithFailure)),
         ] {
-            assert_eq!(judge(&old, &target, epoch, true), resolution, "{old:?} {target:?}");
+            assert_eq!(resolve(&old, &target, epoch, true), resolution, "{old:?} {target:?}");
         }
     }
 }

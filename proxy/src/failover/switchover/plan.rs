@@ -89,21 +89,21 @@ pub fn make(
         match seen
             .as_ref()
             .map_err(RedisError::to_string)
-            .and_then(|node| inputs.check_target(node).map(|at| (node, at)))
+            .and_then(|server| inputs.check_target(server).map(|at| (server, at)))
         {
             Ok(candidate) => fit.push(candidate),
             Err(why) => unfit.push(format!("{address}: {why}")),
         }
     }
-    let rank = |node: &InspectedServer| {
-        (!inputs.capacity_of(node).is_enough(), node.info.priority, Reverse(node.info.history.offset))
+    let rank = |server: &InspectedServer| {
+        (!inputs.capacity_of(server).is_enough(), server.info.priority, Reverse(server.info.history.offset))
     };
-    let best = fit.into_iter().min_by_key(|(node, _)| rank(node));
+    let best = fit.into_iter().min_by_key(|(server, _)| rank(server));
     let (target, (from_endpoint, to_endpoint)) = best.ok_or_else(|| match unfit.is_empty() {
         true => "the master has no replica that is known here; add one".to_owned(),
         false => format!("no replica is fit to take over ({})", unfit.join("; ")),
     })?;
-    let mut known = inputs.watches().flat_map(|watch| &watch.replicas);
+    let mut known = inputs.views().flat_map(|view| &view.replicas);
     let plan = SwitchoverPlan {
         id,
         from: master.info.run_id.clone(),
@@ -112,7 +112,7 @@ pub fn make(
         to_for_sentinels: known.find(|it| target.is(it)).map_or(to_endpoint, |it| &it.address).clone(),
         epoch: inputs.next_epoch(from_endpoint)?,
         has_lone_sentinel: !inputs.sentinels.is_empty()
-            && inputs.watches().all(|watch| watch.known_peer().is_none()),
+            && inputs.views().all(|view| view.known_peer().is_none()),
         has_room: inputs.capacity_of(target).is_enough(),
         from_endpoint: from_endpoint.clone(),
         to_endpoint: to_endpoint.clone(),
@@ -123,20 +123,20 @@ pub fn make(
 impl<'a> PlanInputs<'a> {
     pub fn capacity_of(&self, target: &InspectedServer) -> ConnectionCapacity {
         // Each Sentinel has two connections to the master that do not move, and so has the driver.
-        let staying = 2 * (self.watches().count() as u64 + 1);
+        let staying = 2 * (self.views().count() as u64 + 1);
         let needed =
             target.info.usage.connections + self.master.info.usage.connections.saturating_sub(staying);
         ConnectionCapacity { needed, max_clients: target.info.usage.max_clients.unwrap_or(u64::MAX) }
     }
 
-    fn watches(&self) -> impl Iterator<Item = &'a SentinelView> + use<'a> {
+    fn views(&self) -> impl Iterator<Item = &'a SentinelView> + use<'a> {
         self.sentinels.iter().flatten()
     }
 
     /// Returns the endpoint at which a fit replica reaches the master, and the one at which the master would reach
     /// it. An error says why the replica is not fit.
-    fn check_target(&self, node: &'a InspectedServer) -> Result<(&'a Endpoint, &'a Endpoint), String> {
-        let (info, master) = (&node.info, &self.master.info);
+    fn check_target(&self, server: &'a InspectedServer) -> Result<(&'a Endpoint, &'a Endpoint), String> {
+        let (info, master) = (&server.info, &self.master.info);
         let behind = master.history.offset.saturating_sub(info.history.offset);
         Err(match &info.role {
             _ if info.loading => "it is loading its data".into(),
@@ -144,15 +144,15 @@ impl<'a> PlanInputs<'a> {
             Role::Replica { link: Link::Lost | Link::NeverUp, .. } => "its link to the master is down".into(),
             _ if !info.follows(master) => "it follows another master".into(),
             _ if info.has_replication_errors => SKIPPED_COMMANDS.into(),
-            _ if node.info.priority == 0 => "its replica-priority is 0".into(),
+            _ if server.info.priority == 0 => "its replica-priority is 0".into(),
             _ if behind > 0 => format!("it stays {behind} bytes or more behind"),
             // That master drops its replicas as it steps down, so the two call each other at once.
             // Each takes the other's session ticket for a reply, and blocks on the rest for 5 s.
-            _ if master.version.starts_with("redis 6.") && self.master.has_tls_1_3 && node.has_tls_1_3 => {
+            _ if master.version.starts_with("redis 6.") && self.master.has_tls_1_3 && server.has_tls_1_3 => {
                 "Redis 6 can freeze when it hands over with TLS 1.3; set tls-protocols TLSv1.2 on the master"
                     .into()
             }
-            Role::Replica { of, .. } => match of.as_ref().zip(self.as_announced(node)) {
+            Role::Replica { of, .. } => match of.as_ref().zip(self.as_announced(server)) {
                 Some(endpoints) => return Ok(endpoints),
                 None => "the master does not list it as online; if this lasts, check its replica-announce-ip"
                     .into(),
@@ -160,16 +160,16 @@ impl<'a> PlanInputs<'a> {
         })
     }
 
-    fn as_announced(&self, node: &InspectedServer) -> Option<&'a Endpoint> {
+    fn as_announced(&self, server: &InspectedServer) -> Option<&'a Endpoint> {
         let listed = || self.master.info.online_replicas();
         let is_there = |endpoint: &&Endpoint| {
-            let mut known = self.watches().flat_map(|watch| &watch.replicas);
-            **endpoint == Endpoint::Address(node.address)
-                || self.addresses.get(endpoint).is_some_and(|all| all.contains(&node.address))
-                || known.any(|member| member.address == **endpoint && node.is(member))
+            let mut known = self.views().flat_map(|view| &view.replicas);
+            **endpoint == Endpoint::Address(server.address)
+                || self.addresses.get(endpoint).is_some_and(|all| all.contains(&server.address))
+                || known.any(|member| member.address == **endpoint && server.is(member))
         };
         // Behind NAT or on two networks only the port is the same, and it must tell them all apart.
-        let port = node.address.port();
+        let port = server.address.port();
         let is_only_one = listed().filter(|it| it.port() == port).count() == 1
             && self.others.iter().filter(|(address, _)| address.port() == port).count() == 1
             && self.master.address.port() != port;
@@ -177,19 +177,18 @@ impl<'a> PlanInputs<'a> {
     }
 
     fn next_epoch(&self, master_endpoint: &Endpoint) -> Result<Option<u64>, String> {
-        let (answering, all) = (self.watches().count(), self.sentinels.len());
-        if let Some(fault) = self.sentinels.iter().find_map(|seen| seen.as_ref().err())
+        let (answering, all) = (self.views().count(), self.sentinels.len());
+        if let Some(error) = self.sentinels.iter().find_map(|seen| seen.as_ref().err())
             && !is_majority(answering, all)
         {
-            return Err(format!("only {answering} of the {all} Sentinels can be used (of one: {fault})"));
+            return Err(format!("only {answering} of the {all} Sentinels can be used (of one: {error})"));
         }
-        let agrees = |watch: &SentinelView| {
-            self.master.is(&watch.recorded) || watch.recorded.address == *master_endpoint
-        };
-        if self.watches().any(|watch| watch.doubts_master() || !agrees(watch)) {
+        let agrees =
+            |view: &SentinelView| self.master.is(&view.recorded) || view.recorded.address == *master_endpoint;
+        if self.views().any(|view| view.doubts_master() || !agrees(view)) {
             return Err("a Sentinel is failing over, or doubts the master; try again when they agree".into());
         }
-        Ok(self.watches().map(|watch| watch.epoch + 1).max())
+        Ok(self.views().map(|view| view.epoch + 1).max())
     }
 }
 
@@ -205,7 +204,7 @@ pub(super) mod tests {
     }
 
     /// Server 0 is the master of history "h", and the others follow it.
-    pub fn node(host: u8) -> InspectedServer {
+    pub fn server(host: u8) -> InspectedServer {
         let replica = Role::Replica { of: Some(Endpoint::Address(at(0))), link: Link::Up };
         let info = ServerInfo {
             run_id: host.to_string().as_str().into(),
@@ -227,10 +226,10 @@ pub(super) mod tests {
     }
 
     fn with_priority(host: u8, priority: u64) -> InspectedServer {
-        InspectedServer { info: ServerInfo { priority, ..node(host).info }, ..node(host) }
+        InspectedServer { info: ServerInfo { priority, ..server(host).info }, ..server(host) }
     }
 
-    fn watch(names: u8, epoch: u64) -> RedisResult<SentinelView> {
+    fn view(names: u8, epoch: u64) -> RedisResult<SentinelView> {
         Ok(SentinelView::of(Endpoint::Address(at(names)), epoch))
     }
 
@@ -238,28 +237,28 @@ pub(super) mod tests {
         replicas: [InspectedServer; 2],
         sentinels: &[RedisResult<SentinelView>],
     ) -> Result<SwitchoverPlan, String> {
-        let others = &replicas.map(|node| (node.address, Ok(node)));
-        let inputs = PlanInputs { master: &node(0), others, sentinels, addresses: &BTreeMap::new() };
+        let others = &replicas.map(|server| (server.address, Ok(server)));
+        let inputs = PlanInputs { master: &server(0), others, sentinels, addresses: &BTreeMap::new() };
         make(7, &inputs, None).map(|(plan, _)| plan)
     }
 
     #[test]
     fn priority_decides_among_the_fit_and_each_unfit_one_has_its_reason() {
-        assert_eq!(planned([node(1), with_priority(2, 5)], &[]).unwrap().to, "2".into());
+        assert_eq!(planned([server(1), with_priority(2, 5)], &[]).unwrap().to, "2".into());
         type Spoil = fn(&mut InspectedServer);
         let spoilers: [(Spoil, &str); 7] = [
-            (|node| node.info.has_replication_errors = true, "may lack keys"),
-            (|node| node.info.priority = 0, "priority is 0"),
-            (|node| node.info.loading = true, "loading"),
-            (|node| node.info.history.offset = 40, "10 bytes or more behind"),
-            (|node| node.info.history.id = "other".into(), "another master"),
-            (|node| node.info.role = Role::Replica { of: None, link: Link::Lost }, "link"),
-            (|node| node.address = at(9), "does not list it"),
+            (|server| server.info.has_replication_errors = true, "may lack keys"),
+            (|server| server.info.priority = 0, "priority is 0"),
+            (|server| server.info.loading = true, "loading"),
+            (|server| server.info.history.offset = 40, "10 bytes or more behind"),
+            (|server| server.info.history.id = "other".into(), "another master"),
+            (|server| server.info.role = Role::Replica { of: None, link: Link::Lost }, "link"),
+            (|server| server.address = at(9), "does not list it"),
         ];
         for (spoil, reason) in spoilers {
             let mut best = with_priority(2, 5);
             spoil(&mut best);
-            assert_eq!(planned([node(1), best.clone()], &[]).unwrap().to, "1".into(), "{reason}");
+            assert_eq!(planned([server(1), best.clone()], &[]).unwrap().to, "1".into(), "{reason}");
             let refusal = planned([with_priority(1, 0), best], &[]).unwrap_err();
             assert!(refusal.contains(reason), "{refusal}");
         }
@@ -267,15 +266,15 @@ pub(super) mod tests {
 
     #[test]
     fn a_majority_of_sentinels_must_answer_and_none_may_disagree() {
-        let epoch = |sentinels: &[_]| planned([node(1), node(2)], sentinels).map(|plan| plan.epoch);
+        let epoch = |sentinels: &[_]| planned([server(1), server(2)], sentinels).map(|plan| plan.epoch);
         assert_eq!(epoch(&[]), Ok(None));
-        assert_eq!(epoch(&[watch(0, 3), watch(0, 4), Err(RedisError::Silent)]), Ok(Some(5)));
+        assert_eq!(epoch(&[view(0, 3), view(0, 4), Err(RedisError::Silent)]), Ok(Some(5)));
         assert!(
-            epoch(&[watch(0, 3), Err(RedisError::Silent), Err(RedisError::Refused)])
+            epoch(&[view(0, 3), Err(RedisError::Silent), Err(RedisError::Refused)])
                 .unwrap_err()
                 .contains("1 of the 3")
         );
-        assert!(epoch(&[watch(0, 3), watch(0, 3), watch(2, 4)]).is_err());
-        assert!(epoch(&[watch(0, 3).map(|watch| SentinelView { failing_over: true, ..watch })]).is_err());
+        assert!(epoch(&[view(0, 3), view(0, 3), view(2, 4)]).is_err());
+        assert!(epoch(&[view(0, 3).map(|view| SentinelView { failing_over: true, ..view })]).is_err());
     }
 }

@@ -22,7 +22,7 @@ const REPEAT_INTERVAL: Duration = Duration::from_millis(100);
 pub struct ProxyGroup {
     /// This is the driver's own connection. A proxy that gives up on the driver closes it, so FAILOVER must go
     /// through it too, or it could come too late.
-    pub line: AdminClient,
+    pub client: AdminClient,
     id: u64,
     user: String,
     number: u32,
@@ -40,12 +40,12 @@ pub struct ReplySummary {
 
 impl ProxyGroup {
     /// Claims the channel for one switchover. Also returns whether a Sentinel is connected to the master.
-    pub async fn open(id: u64, mut line: AdminClient) -> Result<(Self, bool), String> {
-        let master = line.address;
-        let unusable = |fault| explain(master, &fault);
-        channel::post(&mut line, &ChannelMessage::Driver { id, request: None }).await.map_err(unusable)?;
-        line.is_pinned = true;
-        let entries = channel::read_all(&mut line).await.map_err(unusable)?;
+    pub async fn open(id: u64, mut client: AdminClient) -> Result<(Self, bool), String> {
+        let master = client.address;
+        let unusable = |error| explain(master, &error);
+        channel::post(&mut client, &ChannelMessage::Driver { id, request: None }).await.map_err(unusable)?;
+        client.is_pinned = true;
+        let entries = channel::read_all(&mut client).await.map_err(unusable)?;
         let is_driver = |entry: &&ChannelEntry, ours| matches!(entry.message, ChannelMessage::Driver { id: it, .. } if (it == id) == ours);
         let user = entries.iter().find(|entry| is_driver(entry, true)).map(|entry| entry.user.clone());
         let user = user
@@ -54,7 +54,7 @@ impl ProxyGroup {
             return Err(format!("another switchover is under way, from {}; wait for it", rival.address));
         }
         let has_sentinel = entries.iter().any(|entry| entry.message == ChannelMessage::Sentinel);
-        Ok((Self { line, id, user, number: 0, client_ids: Vec::new() }, has_sentinel))
+        Ok((Self { client, id, user, number: 0, client_ids: Vec::new() }, has_sentinel))
     }
 
     pub fn count(&self) -> usize {
@@ -63,7 +63,7 @@ impl ProxyGroup {
 
     /// With the driver's name gone, the proxies see the rest through by themselves.
     pub fn leave(&mut self) {
-        self.line.close();
+        self.client.close();
     }
 
     pub fn stop_waiting_for(&mut self, silent: &[ChannelEntry]) {
@@ -73,8 +73,11 @@ impl ProxyGroup {
     pub async fn request(&mut self, phase: HoldPhase, plan: &SwitchoverPlan) -> RedisResult<()> {
         self.number += 1;
         let request = PhaseRequest { number: self.number, phase, plan: plan.clone() };
-        channel::post(&mut self.line, &ChannelMessage::Driver { id: self.id, request: Some(request.into()) })
-            .await
+        channel::post(
+            &mut self.client,
+            &ChannelMessage::Driver { id: self.id, request: Some(request.into()) },
+        )
+        .await
     }
 
     /// Wakes every proxy and waits until each is ready. Returns what keeps any from taking part.
@@ -85,7 +88,7 @@ impl ProxyGroup {
             let (mut ready, mut blockers) = (Vec::new(), Vec::new());
             let mut awaited = woken.clone();
             let asked_at = Instant::now();
-            for entry in channel::read_all(&mut self.line).await? {
+            for entry in channel::read_all(&mut self.client).await? {
                 let ChannelEntry { client_id, address, user, message: ChannelMessage::Proxy { id, answer } } =
                     entry
                 else {
@@ -98,7 +101,7 @@ impl ProxyGroup {
                         ));
                     }
                     _ if woken.insert(id, address.clone()).is_none() => {
-                        channel::close(&mut self.line, &client_id).await?;
+                        channel::close(&mut self.client, &client_id).await?;
                         awaited.insert(id, address);
                         continue;
                     }
@@ -133,7 +136,7 @@ impl ProxyGroup {
         loop {
             let mut summary = ReplySummary::default();
             let client_ids: Vec<_> = self.client_ids.iter().map(String::as_str).collect();
-            for entry in channel::read(&mut self.line, &client_ids).await? {
+            for entry in channel::read(&mut self.client, &client_ids).await? {
                 let ChannelMessage::Proxy { answer, .. } = &entry.message else { continue };
                 match self.reply_to_last_request(answer) {
                     Some((connections, report)) => {
@@ -189,10 +192,10 @@ impl ReplySummary {
     }
 }
 
-pub fn explain(node: SocketAddr, fault: &RedisError) -> String {
-    match fault {
-        RedisError::Denied(_) => format!("on {node}, {fault}; grant it {SWITCHOVER_ACL_RULES}"),
-        RedisError::Unknown(_) => format!("cannot use {node}: {fault}; do not rename or disable it"),
-        _ => format!("cannot use {node}: {fault}"),
+pub fn explain(server: SocketAddr, error: &RedisError) -> String {
+    match error {
+        RedisError::Denied(_) => format!("on {server}, {error}; grant it {SWITCHOVER_ACL_RULES}"),
+        RedisError::Unknown(_) => format!("cannot use {server}: {error}; do not rename or disable it"),
+        _ => format!("cannot use {server}: {error}"),
     }
 }

@@ -86,7 +86,7 @@ impl Participant {
             };
             let kept = last
                 .take()
-                .filter(|registration| registration.node == master && registration.login == access.login);
+                .filter(|registration| registration.server == master && registration.login == access.login);
             let mut registration = kept.unwrap_or_else(|| {
                 Registration::new(self.proxy.transport(), self.id, master, access.login.clone())
             });
@@ -97,11 +97,11 @@ impl Participant {
             last = Some(match self.wait_for_driver(&mut registration).await {
                 Ok(Some(request)) => self.take_part(registration, request, access).await,
                 Ok(None) => registration,
-                Err(fault) => {
-                    debug!(%fault, "cannot tell the master of this proxy");
-                    let is_passing =
-                        matches!(fault, RedisError::Closed | RedisError::Refused | RedisError::Silent);
-                    sleep(if is_passing { RETRY_INTERVAL } else { RENEW_INTERVAL }).await;
+                Err(error) => {
+                    debug!(%error, "cannot tell the master of this proxy");
+                    let is_transient =
+                        matches!(error, RedisError::Closed | RedisError::Refused | RedisError::Silent);
+                    sleep(if is_transient { RETRY_INTERVAL } else { RENEW_INTERVAL }).await;
                     registration.reopen();
                     registration
                 }
@@ -111,7 +111,7 @@ impl Participant {
 
     /// Returns `None` when it is time to renew the registration, or to register with another master.
     async fn wait_for_driver(&self, registration: &mut Registration) -> RedisResult<Option<DriverRequest>> {
-        let (clients, node) = (&self.proxy.clients, registration.node.clone());
+        let (clients, server) = (&self.proxy.clients, registration.server.clone());
         let idle = async {
             registration.answer(ProxyReply::Idle).await?;
             // A master that Sentinel has promoted lacks the scripts. A proxy that may not load them tries once for
@@ -119,11 +119,11 @@ impl Participant {
             if !registration.has_had_scripts() {
                 let _ = registration.load_scripts(clients).await;
             }
-            timeout(RENEW_INTERVAL, registration.line.lost())
+            timeout(RENEW_INTERVAL, registration.client.lost())
                 .await
                 .map_or(Ok(()), |()| Err(RedisError::Closed))
         };
-        let is_replaced = |master: &ServerRef| *master != node;
+        let is_replaced = |master: &ServerRef| *master != server;
         let replaced = clients
             .routing()
             .wait_for(|state| state.routes.serving_master().is_some_and(is_replaced).then_some(()));
@@ -135,10 +135,10 @@ impl Participant {
         }
         registration.reopen();
         registration.answer(ProxyReply::Idle).await?;
-        match channel::read_all(&mut registration.line).await {
-            Ok(entries) => Ok(self.driver_among(entries, &node)),
+        match channel::read_all(&mut registration.client).await {
+            Ok(entries) => Ok(self.driver_among(entries, &server)),
             Err(RedisError::Denied(_)) => decline(registration, ProxyReply::Denied).await.map(|()| None),
-            Err(fault) => Err(fault),
+            Err(error) => Err(error),
         }
     }
 
@@ -165,8 +165,8 @@ impl Participant {
     ) -> Registration {
         let new = match self.prepare(&plan, &access).await {
             Ok(new) => new,
-            Err(fault) => {
-                let answer = if matches!(fault, RedisError::Denied(_)) {
+            Err(error) => {
+                let answer = if matches!(error, RedisError::Denied(_)) {
                     ProxyReply::Denied
                 } else {
                     ProxyReply::TargetUnknown
@@ -188,7 +188,11 @@ impl Participant {
     async fn prepare(&self, plan: &SwitchoverPlan, access: &AdminAccess) -> RedisResult<Registration> {
         let address = {
             let status = self.proxy.status.borrow();
-            status.nodes.iter().find(|node| node.run_id.as_ref() == Some(&plan.to)).map(|node| node.address)
+            status
+                .nodes
+                .iter()
+                .find(|server| server.run_id.as_ref() == Some(&plan.to))
+                .map(|server| server.address)
         };
         let target = ServerRef { address: address.ok_or(RedisError::Silent)?, run_id: plan.to.clone() };
         let mut registration =
@@ -201,6 +205,6 @@ impl Participant {
 
 async fn decline(registration: &mut Registration, answer: ProxyReply) -> RedisResult<()> {
     registration.answer(answer).await?;
-    let _ = timeout(DECLINE_DURATION, registration.line.lost()).await;
+    let _ = timeout(DECLINE_DURATION, registration.client.lost()).await;
     Ok(())
 }

@@ -15,19 +15,19 @@ use crate::routing::ServerRef;
 const SCRIPT_BATCH_SIZE: usize = 50;
 
 pub struct Registration {
-    pub node: ServerRef,
+    pub server: ServerRef,
     pub login: Option<Login>,
-    pub line: AdminClient,
+    pub client: AdminClient,
     proxy: u64,
     /// This marks how far in the proxy's list of scripts the server has been given them.
     script_mark: Option<u64>,
 }
 
 impl Registration {
-    pub fn new(transport: &Transport, proxy: u64, node: ServerRef, login: Option<Login>) -> Self {
+    pub fn new(transport: &Transport, proxy: u64, server: ServerRef, login: Option<Login>) -> Self {
         Self {
-            line: AdminClient::new(transport, node.address, ServerKind::Redis, login.clone()),
-            node,
+            client: AdminClient::new(transport, server.address, ServerKind::Redis, login.clone()),
+            server,
             login,
             proxy,
             script_mark: None,
@@ -35,13 +35,13 @@ impl Registration {
     }
 
     pub fn reopen(&mut self) {
-        self.line.close();
-        self.line.is_pinned = false;
+        self.client.close();
+        self.client.is_pinned = false;
     }
 
     pub async fn answer(&mut self, answer: ProxyReply) -> RedisResult<()> {
-        channel::post(&mut self.line, &ChannelMessage::Proxy { id: self.proxy, answer }).await?;
-        self.line.is_pinned = true;
+        channel::post(&mut self.client, &ChannelMessage::Proxy { id: self.proxy, answer }).await?;
+        self.client.is_pinned = true;
         Ok(())
     }
 
@@ -58,7 +58,7 @@ impl Registration {
         for batch in scripts.chunks(SCRIPT_BATCH_SIZE) {
             let commands: Vec<[&[u8]; 3]> =
                 batch.iter().map(|body| [b"SCRIPT", &b"LOAD"[..], body]).collect();
-            match self.line.ask_all(&commands.iter().map(|it| &it[..]).collect::<Vec<_>>()).await {
+            match self.client.ask_all(&commands.iter().map(|it| &it[..]).collect::<Vec<_>>()).await {
                 // A script that does not compile was never in the old master's cache either.
                 Ok(_)
                 | Err(
@@ -67,7 +67,7 @@ impl Registration {
                     | RedisError::Unknown(_)
                     | RedisError::Unusable(_),
                 ) => {}
-                Err(fault) => return Err(fault),
+                Err(error) => return Err(error),
             }
         }
         self.script_mark = Some(mark);

@@ -14,7 +14,7 @@ use tracing::{info, warn};
 
 use super::registration::Registration;
 use super::unblock;
-use crate::failover::servers::Servers;
+use crate::failover::members::MemberClients;
 use crate::failover::switchover::channel;
 use crate::failover::switchover::channel::{
     ChannelEntry, ChannelMessage, ClientStats, HoldPhase, PhaseRequest, ProxyReply,
@@ -66,10 +66,10 @@ impl ProxyHandles {
     }
 
     /// Returns another connection to the registration's server.
-    fn line_to(&self, registration: &Registration) -> AdminClient {
+    fn client_for(&self, registration: &Registration) -> AdminClient {
         AdminClient::new(
             self.transport(),
-            registration.node.address,
+            registration.server.address,
             ServerKind::Redis,
             registration.login.clone(),
         )
@@ -79,7 +79,8 @@ impl ProxyHandles {
 impl<'a> ParticipantSession<'a> {
     pub fn new(proxy: &'a ProxyHandles, plan: SwitchoverPlan, old: Registration, new: Registration) -> Self {
         proxy.clients.forget_last_switchover();
-        let replication = follow_replication(proxy.clients.clone(), proxy.line_to(&old), proxy.line_to(&new));
+        let replication =
+            follow_replication(proxy.clients.clone(), proxy.client_for(&old), proxy.client_for(&new));
         Self {
             _replication: AbortOnDropHandle::new(tokio::spawn(replication)),
             proxy,
@@ -121,13 +122,13 @@ impl<'a> ParticipantSession<'a> {
         loop {
             let asked_at = Instant::now();
             let PhaseRequest { number, phase, .. } =
-                match channel::read(&mut self.old.line, &[driver]).await.map(|mut all| all.pop()) {
+                match channel::read(&mut self.old.client, &[driver]).await.map(|mut all| all.pop()) {
                     Ok(Some(ChannelEntry {
                         message: ChannelMessage::Driver { request: Some(request), .. },
                         ..
                     })) => *request,
                     Ok(_) => return RedisError::Silent,
-                    Err(fault) => return fault,
+                    Err(error) => return error,
                 };
             let (is_new, earlier) = (number != last_request.0, last_asked_at.replace(asked_at));
             if is_new {
@@ -136,18 +137,18 @@ impl<'a> ParticipantSession<'a> {
                 return RedisError::Silent;
             }
             // A request to move that is new to this proxy was made after its previous poll.
-            let before_the_call = match phase {
+            let before_the_request = match phase {
                 HoldPhase::Hold => Some(asked_at),
                 HoldPhase::Move if is_new && self.first_until.is_some() => earlier,
                 _ => None,
             };
-            self.first_until = before_the_call.map(|at| at + MOVE_TIMEOUT).or(self.first_until);
+            self.first_until = before_the_request.map(|at| at + MOVE_TIMEOUT).or(self.first_until);
             let waiting = self.enter_phase(phase).await;
             let answer = ProxyReply::InPhase { plan: self.plan.id, number, waiting, report: self.report() };
             if answer != last_reply {
                 last_reply = answer.clone();
-                if let Err(fault) = self.old.answer(answer).await {
-                    return fault;
+                if let Err(error) = self.old.answer(answer).await {
+                    return error;
                 }
             }
             sleep(POLL_INTERVAL).await;
@@ -197,7 +198,7 @@ impl<'a> ParticipantSession<'a> {
     async fn dry_run(&mut self) -> bool {
         if self.dry_run_report.is_none() {
             let start = || {
-                let (from, to) = (self.old.node.clone(), self.new.node.clone());
+                let (from, to) = (self.old.server.clone(), self.new.server.clone());
                 AbortOnDropHandle::new(tokio::spawn(self.proxy.clients.clone().dry_run(
                     self.plan.id,
                     from,
@@ -218,7 +219,7 @@ impl<'a> ParticipantSession<'a> {
         if std::mem::replace(&mut self.has_tried_to_withdraw, true) || !clients.has_blocked_crowd() {
             return;
         }
-        let mut master = self.proxy.line_to(&self.old);
+        let mut master = self.proxy.client_for(&self.old);
         match unblock::client_ids(&mut master).await {
             Ok(ids) => {
                 let unblocks = clients.begin_withdrawal(ids);
@@ -227,10 +228,10 @@ impl<'a> ParticipantSession<'a> {
                 self.set_stage(Some(PauseStage::Flowing));
                 clients.catch_up().await;
             }
-            Err(fault) => {
+            Err(error) => {
                 warn!(
                     "blocked clients stay on the master, which makes the hold longer: {}",
-                    explain(master.address, &fault)
+                    explain(master.address, &error)
                 );
             }
         }
@@ -243,13 +244,13 @@ impl<'a> ParticipantSession<'a> {
     }
 
     async fn take_over(&mut self, driver: &str, access: AdminAccess) -> Option<(Finisher, TakeoverSteps)> {
-        let servers = Servers::new(
+        let members = MemberClients::new(
             self.proxy.transport(),
             &MemberAddresses::from(&*self.proxy.status.borrow()),
             access,
         );
-        let (from, to) = (self.old.node.address, self.new.node.address);
-        let mut finisher = Finisher::new(self.plan.clone(), servers, from, to);
+        let (from, to) = (self.old.server.address, self.new.server.address);
+        let mut finisher = Finisher::new(self.plan.clone(), members, from, to);
         let (mut steps, mut result) =
             (TakeoverSteps::new(self.has_released, Instant::now()), StepResult::Done);
         loop {
@@ -265,8 +266,8 @@ impl<'a> ParticipantSession<'a> {
     async fn perform(&mut self, step: TakeoverStep, finisher: &mut Finisher, driver: &str) -> StepResult {
         match step {
             TakeoverStep::DisconnectDriver => {
-                let old = finisher.servers.node(finisher.from);
-                if old.inspect().await.is_ok_and(|node| node.info.run_id == self.plan.from) {
+                let old = finisher.members.server(finisher.from);
+                if old.inspect().await.is_ok_and(|server| server.info.run_id == self.plan.from) {
                     let _ = channel::close(old, driver).await;
                 }
             }
@@ -307,7 +308,7 @@ impl<'a> ParticipantSession<'a> {
 
     fn set_stage(&mut self, stage: Option<PauseStage>) {
         let SwitchoverPlan { id, from, has_room, .. } = &self.plan;
-        let (id, to, has_room) = (*id, self.new.node.clone(), *has_room);
+        let (id, to, has_room) = (*id, self.new.server.clone(), *has_room);
         let withdraws = self.unblocking.is_some();
         let switch =
             stage.map(|stage| ActiveSwitchover { id, from: from.clone(), to, has_room, withdraws, stage });
@@ -317,14 +318,14 @@ impl<'a> ParticipantSession<'a> {
         } else if let Some(since) = self.held_since.take() {
             self.proxy.clients.note_wait(since);
             let held_ms = since.elapsed().as_millis() as u64;
-            info!(to = %self.new.node.address, held_ms, moved = self.has_moved, "held clients for a switchover");
+            info!(to = %self.new.server.address, held_ms, moved = self.has_moved, "held clients for a switchover");
         }
     }
 
     /// The driver's word is not enough: the proxy's own rules must name the new master too.
-    fn routes_lead_to(&mut self, node: &RunId) -> bool {
+    fn routes_lead_to(&mut self, server: &RunId) -> bool {
         let snapshot = self.proxy.clients.routing().snapshot();
-        let is_there = snapshot.state.routes.serving_master().is_some_and(|master| master.run_id == *node);
+        let is_there = snapshot.state.routes.serving_master().is_some_and(|master| master.run_id == *server);
         if !is_there && self.probe_requested_at.is_none_or(|at| at.elapsed() >= PROBE_REQUEST_INTERVAL) {
             self.probe_requested_at = Some(Instant::now());
             (self.proxy.request_probe)();

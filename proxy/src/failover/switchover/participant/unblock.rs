@@ -16,8 +16,9 @@ pub async fn client_ids(master: &mut AdminClient) -> RedisResult<HashMap<SocketA
     // No client has this id, so the command only shows whether it is permitted.
     master.ask(&["CLIENT", "UNBLOCK", "0"]).await?;
     let list = channel::list_clients(master).await?;
-    let entry =
-        |line| Some((channel::field(line, "addr")?.parse().ok()?, channel::field(line, "id")?.parse().ok()?));
+    let entry = |client| {
+        Some((channel::field(client, "addr")?.parse().ok()?, channel::field(client, "id")?.parse().ok()?))
+    };
     let ids: HashMap<_, _> = list.lines().filter_map(entry).collect();
     // Behind NAT, one of our addresses could be listed for another client.
     let is_listed = master.local_address().is_some_and(|address| ids.contains_key(&address));

@@ -9,38 +9,38 @@ use rolecall_redis::transport::Transport;
 
 use super::{AdminAccess, MemberAddresses};
 
-pub struct Servers {
+pub struct MemberClients {
     transport: Transport,
     pub access: AdminAccess,
-    pub nodes: Vec<AdminClient>,
+    pub servers: Vec<AdminClient>,
     pub sentinels: Vec<AdminClient>,
 }
 
-impl Servers {
+impl MemberClients {
     pub fn new(transport: &Transport, members: &MemberAddresses, access: AdminAccess) -> Self {
-        let lines = |addresses: &[SocketAddr], server, login: &Option<Login>| {
+        let clients = |addresses: &[SocketAddr], server, login: &Option<Login>| {
             addresses
                 .iter()
                 .map(|address| AdminClient::new(transport, *address, server, login.clone()))
                 .collect()
         };
         Self {
-            nodes: lines(&members.nodes, ServerKind::Redis, &access.login),
-            sentinels: lines(&members.sentinels, ServerKind::Sentinel, &access.sentinel_login),
+            servers: clients(&members.servers, ServerKind::Redis, &access.login),
+            sentinels: clients(&members.sentinels, ServerKind::Sentinel, &access.sentinel_login),
             transport: transport.clone(),
             access,
         }
     }
 
-    pub fn node(&mut self, address: SocketAddr) -> &mut AdminClient {
-        let index = self.nodes.iter().position(|line| line.address == address).unwrap_or_else(|| {
-            self.nodes.push(self.new_line(address));
-            self.nodes.len() - 1
+    pub fn server(&mut self, address: SocketAddr) -> &mut AdminClient {
+        let index = self.servers.iter().position(|client| client.address == address).unwrap_or_else(|| {
+            self.servers.push(self.new_client(address));
+            self.servers.len() - 1
         });
-        &mut self.nodes[index]
+        &mut self.servers[index]
     }
 
-    pub fn new_line(&self, node: SocketAddr) -> AdminClient {
-        AdminClient::new(&self.transport, node, ServerKind::Redis, self.access.login.clone())
+    pub fn new_client(&self, server: SocketAddr) -> AdminClient {
+        AdminClient::new(&self.transport, server, ServerKind::Redis, self.access.login.clone())
     }
 }
