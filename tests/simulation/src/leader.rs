@@ -152,7 +152,6 @@ impl World {
         };
         let pass = Pass::new(&input);
         if input.overlaps_switchover && !pass.is_limited {
-            self.tally.count(Event::RecoveryDuringSwitchover);
             self.check_recovery_during_switchover();
         }
         leader.evidence = self.term_named_in(&input.snapshot);

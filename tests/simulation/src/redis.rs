@@ -220,7 +220,9 @@ impl World {
         if self.servers[ordinal].is_none() {
             return;
         }
-        while self.chance(75) && self.hand_over(ordinal) {}
+        // A FAILOVER that has stalled must not go on sooner only because the ticks are short.
+        let percent = if self.is_clock_fine() { 5 } else { 75 };
+        while self.chance(percent) && self.hand_over(ordinal) {}
         if self.server(ordinal).handover.is_none() && self.chance(80) {
             self.replicate(ordinal);
         }

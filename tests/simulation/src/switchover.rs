@@ -87,7 +87,7 @@ impl Switchover {
         self.participants.retain(|it| it.machine != proxy);
     }
 
-    /// Returns whether this switchover keeps a leader on that machine from recovery.
+    /// Returns whether a leader on that machine knows that this switchover is under way.
     pub fn occupies(&self, machine: usize) -> bool {
         self.driver == Some(Driver::Leader(machine))
             || self.participants.iter().any(|it| it.machine == machine && it.is_in_session)

@@ -15,8 +15,6 @@ pub enum Event {
     Switchover,
     /// A new master took a write within 200 ms of the old master's last one.
     FastMasterChange,
-    /// The master died during a switchover, and recovery did not wait for that switchover to end.
-    RecoveryDuringSwitchover,
     AbortedSwitchover,
     /// The proxies went on with one whose driver was gone.
     OrphanedSwitchover,
@@ -34,13 +32,14 @@ pub enum Event {
 }
 
 /// These are per thousand seeds, and about half of what was counted.
-const FLOORS: [(Event, u64); 15] = [
+const FLOORS: [(Event, u64); 16] = [
     (Event::Write, 190_000),
     (Event::Failover, 80),
     (Event::ColdStart, 150),
     (Event::Rescue, 3),
     (Event::PersonChose, 5),
     (Event::Switchover, 400),
+    (Event::FastMasterChange, 300),
     (Event::AbortedSwitchover, 12),
     (Event::OrphanedSwitchover, 12),
     (Event::Restart, 900),
