@@ -16,7 +16,6 @@ use rolecall_proxy::relay;
 use rolecall_redis::error::RedisResult;
 use rolecall_redis::socket;
 use rolecall_servers::settings::ServerAdmin;
-use rolecall_servers::snapshot;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
@@ -106,10 +105,8 @@ impl<'a> CertificateReloader<'a> {
     }
 
     async fn may_restart_sentinel(&mut self) -> bool {
-        let LocalPod { local, membership, users, .. } = self.pod;
-        let watch =
-            snapshot::ask_sentinel(*local, &membership.master_name, users).await.ok().and_then(|it| it.view);
-        watch.is_none_or(|it| !it.doubts_master())
+        let view = self.pod.ask_sentinel().await.ok().and_then(|it| it.view);
+        view.is_none_or(|it| !it.doubts_master())
             || self.due_since.get_or_insert_with(Instant::now).elapsed() > MAX_RESTART_DELAY
     }
 }

@@ -11,7 +11,9 @@ use rolecall_api::stored::boot_only::BootOnly;
 use rolecall_api::stored::membership;
 use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::users::Users;
+use rolecall_redis::error::RedisResult;
 use rolecall_servers::settings;
+use rolecall_servers::snapshot::{self, SentinelState};
 
 use crate::volume::data_files::DataFiles;
 
@@ -58,6 +60,11 @@ impl LocalPod {
 
     pub fn server(&self) -> settings::ServerAdmin<'_> {
         settings::ServerAdmin { address: self.local, users: &self.users }
+    }
+
+    /// Asks the Sentinel in this pod what it monitors.
+    pub async fn ask_sentinel(&self) -> RedisResult<SentinelState> {
+        snapshot::ask_sentinel(self.local, &self.membership.master_name, &self.users).await
     }
 
     pub fn data(&self) -> DataFiles {

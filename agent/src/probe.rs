@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rolecall_api::names::Component;
 use rolecall_redis::error::ServerKind;
-use rolecall_servers::snapshot;
 use tokio::time::timeout;
 
 use crate::pod::LocalPod;
@@ -27,7 +26,7 @@ pub async fn ready() -> Result<()> {
     let pod = LocalPod::read()?;
     match pod.component {
         Component::Redis => {
-            let info = snapshot::ask_server(pod.local, &pod.users).await?;
+            let info = pod.server().info().await?;
             let progress = info.usage.loaded_percent.map(|it| format!(": {it}%")).unwrap_or_default();
             ensure!(!info.loading, "it is loading its data{progress}");
             ensure!(
@@ -39,7 +38,7 @@ pub async fn ready() -> Result<()> {
             ensure!(info.claims_master() || info.priority > 0, "it cannot be promoted yet");
         }
         Component::Sentinel => {
-            let sentinel = snapshot::ask_sentinel(pod.local, &pod.membership.master_name, &pod.users).await?;
+            let sentinel = pod.ask_sentinel().await?;
             // The membership in this pod may be a minute behind a change of the master's name.
             ensure!(sentinel.view.is_some() || !sentinel.other_names.is_empty(), "it monitors no master yet");
         }

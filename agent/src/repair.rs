@@ -56,8 +56,7 @@ impl ReplicaRepair {
                  until it has synced afresh; give it the master's modules and command names"
             );
             self.state = RepairState::Incomplete;
-            atomic_write::write_for_all(&self.marker, "")
-                .unwrap_or_else(|error| warn!("cannot write {}: {error}", self.marker.display()));
+            atomic_write::write_marker(&self.marker, "");
         }
         if self.state == RepairState::Incomplete && !info.is_marked_incomplete && !info.claims_master() {
             // The next step shows whether it worked.
@@ -75,7 +74,7 @@ impl ReplicaRepair {
                 if info.hears_a_master() && self.backoff.try_begin(Instant::now()) {
                     match server.resync(info).await {
                         Ok(_) => self.state = RepairState::Resyncing,
-                        Err(absence) => warn!("cannot begin a full sync yet: {absence}"),
+                        Err(error) => warn!("cannot begin a full sync yet: {error}"),
                     }
                 }
             }

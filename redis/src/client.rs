@@ -58,7 +58,8 @@ impl AdminClient {
 
     /// Connects and logs in now, unless a connection is open.
     pub async fn connect(&mut self) -> RedisResult<()> {
-        self.call::<&str>(&[]).await.map(drop)
+        self.connection = Some(self.take_connection().await?.0);
+        Ok(())
     }
 
     pub fn connection(&self) -> Option<&AdminConnection> {
@@ -86,15 +87,15 @@ impl AdminClient {
     }
 
     /// Sends the commands in one write, and fails with the first error reply.
-    pub async fn ask_all<W: AsRef<[u8]>>(&mut self, commands: &[&[W]]) -> RedisResult<Vec<Reply>> {
+    pub async fn ask_all<W: AsRef<[u8]>>(&mut self, commands: &[impl AsRef<[W]>]) -> RedisResult<Vec<Reply>> {
         let replies = self.call(commands).await?.into_iter().zip(commands);
         replies
-            .map(|(reply, words)| RedisError::check(reply, words.first().map_or(&[][..], W::as_ref)))
+            .map(|(reply, words)| RedisError::check(reply, words.as_ref().first().map_or(&[], W::as_ref)))
             .collect()
     }
 
     /// Like [`Self::ask_all`], but returns error replies like any other.
-    pub async fn call<W: AsRef<[u8]>>(&mut self, commands: &[&[W]]) -> RedisResult<Vec<Reply>> {
+    pub async fn call<W: AsRef<[u8]>>(&mut self, commands: &[impl AsRef<[W]>]) -> RedisResult<Vec<Reply>> {
         let (mut connection, deadline) = self.take_connection().await?;
         let result = timeout_at(deadline, connection.pipeline(commands)).await?;
         self.put_back(connection, result)
@@ -137,7 +138,7 @@ impl AdminClient {
     }
 
     pub async fn sentinel_view(&mut self, master_name: &str) -> RedisResult<SentinelView> {
-        let replies = self.call(&queries(master_name).each_ref().map(Vec::as_slice)).await?;
+        let replies = self.call(&queries(master_name)).await?;
         SentinelView::from_replies(master_name, &replies)
     }
 

@@ -89,7 +89,10 @@ impl AdminConnection {
     }
 
     /// Sends the commands in one write. Error replies are returned like any other.
-    pub async fn pipeline<W: AsRef<[u8]>>(&mut self, commands: &[&[W]]) -> RedisResult<Vec<Reply>> {
+    pub async fn pipeline<W: AsRef<[u8]>>(
+        &mut self,
+        commands: &[impl AsRef<[W]>],
+    ) -> RedisResult<Vec<Reply>> {
         self.send(commands).await?;
         let mut replies = Vec::with_capacity(commands.len());
         for _ in commands {
@@ -129,17 +132,18 @@ impl AdminConnection {
     pub async fn info_text(&mut self, sections: &[&str]) -> RedisResult<String> {
         let commands: Vec<_> = sections.iter().map(|section| ["INFO", section]).collect();
         let mut all = String::new();
-        for reply in self.pipeline(&commands.iter().map(|words| &words[..]).collect::<Vec<_>>()).await? {
+        for reply in self.pipeline(&commands).await? {
             all += &text(&RedisError::check(reply, b"INFO")?).ok_or(Problem::NotRedis)?;
         }
         Ok(all)
     }
 
     /// Writes the commands, and reads no reply.
-    pub async fn send<W: AsRef<[u8]>>(&mut self, commands: &[&[W]]) -> RedisResult<()> {
+    pub async fn send<W: AsRef<[u8]>>(&mut self, commands: &[impl AsRef<[W]>]) -> RedisResult<()> {
         let mut request = BytesMut::new();
         for command in commands {
-            let words: Vec<_> = command.iter().map(|word| BorrowedFrame::BulkString(word.as_ref())).collect();
+            let words: Vec<_> =
+                command.as_ref().iter().map(|word| BorrowedFrame::BulkString(word.as_ref())).collect();
             extend_encode_borrowed(&mut request, &BorrowedFrame::Array(&words), false)
                 .map_err(io::Error::other)?;
         }

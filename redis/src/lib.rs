@@ -19,6 +19,8 @@ pub mod commands;
 pub mod connection;
 pub mod endpoint;
 pub mod error;
+#[cfg(feature = "examples")]
+mod for_tests;
 pub mod info;
 pub mod locality;
 pub mod login;

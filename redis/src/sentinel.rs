@@ -113,24 +113,7 @@ impl<A: TryFrom<Endpoint>> SentinelView<A> {
     }
 }
 
-impl<A: Clone + PartialEq> SentinelView<A> {
-    /// Returns the view of a Sentinel that hears `master`, and knows no other member. Tests build on it.
-    pub fn of(master: A, epoch: u64) -> Self {
-        Self {
-            id: RunId::default(),
-            recorded: SentinelEntry::at(master.clone()),
-            master,
-            epoch,
-            down_after: Duration::ZERO,
-            is_ping_overdue: false,
-            down_for: None,
-            failing_over: false,
-            numbers: BTreeMap::new(),
-            replicas: Vec::new(),
-            peers: Vec::new(),
-        }
-    }
-
+impl<A: PartialEq> SentinelView<A> {
     /// Whether it holds its recorded master to be down, or is at any stage of a failover.
     pub fn doubts_master(&self) -> bool {
         self.failing_over || self.down_for.is_some()
@@ -175,13 +158,6 @@ impl<A: Clone + PartialEq> SentinelView<A> {
 
     pub fn could_promote(&self, replica: A) -> bool {
         self.replicas.iter().any(|it| it.address == replica && it.promotable)
-    }
-}
-
-impl<A> SentinelEntry<A> {
-    /// Returns an entry with only an address, as a Sentinel has before its first INFO.
-    pub fn at(address: A) -> Self {
-        Self { address, run_id: None, down: false, promotable: false, promoted: false }
     }
 }
 

@@ -11,12 +11,29 @@ pub struct WriteState {
     pub memory: MemoryUse,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize, thiserror::Error)]
 pub enum WriteRefusal {
+    #[error(
+        "The master refuses writes with MISCONF, because it cannot save. See its log, and whether its disk is full"
+    )]
     SavesFailing,
+    #[error(
+        "The master refuses writes with NOREPLICAS, because fewer replicas are in sync than min-replicas-to-write \
+         asks for. Bring the replicas back, or lower that setting"
+    )]
     NotEnoughReplicas,
+    #[error(
+        "The master refuses writes with OOM, because it has reached maxmemory and can evict nothing. Give it more \
+         memory, delete keys, or set a maxmemory-policy that evicts"
+    )]
     MemoryFull,
+    #[error(
+        "The master has paused writes for longer than a switchover takes. Run CLIENT UNPAUSE or FAILOVER ABORT there"
+    )]
     WritesPaused,
+    #[error(
+        "The master refuses new clients, because it has reached maxclients. Close idle clients, or raise that setting"
+    )]
     TooManyClients,
 }
 
@@ -45,29 +62,5 @@ impl fmt::Display for MemoryUse {
             Some(percent) => write!(f, "{used:.1} of {max:.1} MiB ({percent}%); {at_limit} at the limit"),
             None => write!(f, "{used:.1} MiB, with no maxmemory"),
         }
-    }
-}
-
-impl fmt::Display for WriteRefusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::SavesFailing => {
-                "The master refuses writes with MISCONF, because it cannot save. See its log, and whether its disk is full"
-            }
-            Self::NotEnoughReplicas => {
-                "The master refuses writes with NOREPLICAS, because fewer replicas are in sync than min-replicas-to-write \
-                 asks for. Bring the replicas back, or lower that setting"
-            }
-            Self::MemoryFull => {
-                "The master refuses writes with OOM, because it has reached maxmemory and can evict nothing. Give it more \
-                 memory, delete keys, or set a maxmemory-policy that evicts"
-            }
-            Self::WritesPaused => {
-                "The master has paused writes for longer than a switchover takes. Run CLIENT UNPAUSE or FAILOVER ABORT there"
-            }
-            Self::TooManyClients => {
-                "The master refuses new clients, because it has reached maxclients. Close idle clients, or raise that setting"
-            }
-        })
     }
 }

@@ -41,12 +41,13 @@ impl ServerAdmin<'_> {
     pub async fn admit(self, accounts: &Accounts) -> RedisResult<Option<(String, String)>> {
         // A pod whose agent is older than this controller starts without these.
         self.set_user(User::Admin.name(), &["+acl|getuser".into(), "+acl|deluser".into()]).await?;
-        let earlier = listed(&self.tell(&["ACL", "GETUSER", LIST_USER]).await?).unwrap_or_default();
-        let removed: Vec<_> = earlier.iter().filter(|name| !accounts.named.contains_key(*name)).collect();
+        let list = self.stored_text(LIST_USER, PREFIX).await?.unwrap_or_default();
+        let earlier: Vec<_> = list.split_terminator(',').collect();
+        let removed: Vec<_> = earlier.iter().filter(|name| !accounts.named.contains_key(**name)).collect();
         for name in removed {
             self.tell(&["ACL", "DELUSER", name]).await?;
         }
-        if !accounts.named.keys().eq(&earlier) {
+        if !accounts.named.keys().eq(earlier) {
             self.set_user(LIST_USER, &["resetkeys".into(), list_rule(accounts.named.keys())]).await?;
         }
         let mut refusal = None;
@@ -79,6 +80,11 @@ impl ServerAdmin<'_> {
         Ok(error)
     }
 
+    /// Returns the text that follows `prefix` in a key pattern of that user.
+    pub(crate) async fn stored_text(self, user: &str, prefix: &str) -> RedisResult<Option<String>> {
+        Ok(text_after(prefix, &self.tell(&["ACL", "GETUSER", user]).await?))
+    }
+
     /// Redis takes all the rules or none.
     async fn set_user(self, name: &str, rules: &[String]) -> RedisResult<Option<String>> {
         let words: Vec<_> =
@@ -92,10 +98,10 @@ impl ServerAdmin<'_> {
     }
 }
 
-/// Finds the list of users in the reply to ACL GETUSER, whose shape differs between versions.
-fn listed(reply: &Reply) -> Option<Vec<String>> {
+/// Searches the whole reply to ACL GETUSER, since its shape differs between versions.
+fn text_after(prefix: &str, reply: &Reply) -> Option<String> {
     match text(reply) {
-        Some(text) => Some(text.split_once(PREFIX)?.1.split_terminator(',').map(Into::into).collect()),
-        None => items(reply).iter().find_map(listed),
+        Some(text) => Some(text.split_once(prefix)?.1.into()),
+        None => items(reply).iter().find_map(|item| text_after(prefix, item)),
     }
 }

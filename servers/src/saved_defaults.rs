@@ -5,10 +5,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rolecall_redis::reply::{Reply, items, text};
 use serde::{Deserialize, Serialize};
 
-const PREFIX: &str = "notes-1:";
+pub(crate) const PREFIX: &str = "notes-1:";
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(default)]
@@ -27,11 +26,8 @@ impl SavedDefaults {
         format!("~{PREFIX}{}", hex::encode(serde_json::json!(self).to_string()))
     }
 
-    /// Finds the saved defaults in the reply to ACL GETUSER, whose shape differs between versions.
-    pub fn find(reply: &Reply) -> Option<Self> {
-        match text(reply) {
-            Some(text) => serde_json::from_slice(&hex::decode(text.split_once(PREFIX)?.1).ok()?).ok(),
-            None => items(reply).iter().find_map(Self::find),
-        }
+    /// Reads what [`Self::rule`] has stored after the prefix.
+    pub(crate) fn decode(text: &str) -> Option<Self> {
+        serde_json::from_slice(&hex::decode(text).ok()?).ok()
     }
 }

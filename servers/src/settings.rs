@@ -12,7 +12,7 @@ use rolecall_redis::info::{Role, ServerInfo};
 use rolecall_redis::reply::{Reply, field};
 
 use crate::saved_defaults::SavedDefaults;
-use crate::snapshot;
+use crate::{saved_defaults, snapshot};
 
 /// Each line of this setting changes only the classes of client that it names.
 const CUMULATIVE: &str = "client-output-buffer-limit";
@@ -62,7 +62,8 @@ impl ServerAdmin<'_> {
     pub async fn configure(self, settings: &[Setting]) -> RedisResult<Vec<SettingRefusal>> {
         let settings: Vec<_> = settings.iter().filter(|setting| !is_boot_only(&setting.key)).collect();
         let is_wanted = |key: &str| settings.iter().any(|setting| setting.key == key);
-        let found = SavedDefaults::find(&self.tell(&["ACL", "GETUSER", SavedDefaults::USER]).await?);
+        let found = self.stored_text(SavedDefaults::USER, saved_defaults::PREFIX).await?;
+        let found = found.as_deref().and_then(SavedDefaults::decode);
         let mut saved = found.clone().unwrap_or_default();
         let skipped = saved.skipped.iter().filter(|key| is_boot_only(key));
         let mut refusals: Vec<_> = skipped.cloned().map(SettingRefusal::Skipped).collect();
@@ -97,13 +98,13 @@ impl ServerAdmin<'_> {
     /// Being promoted gives it a new replication id, from which no master can continue. In a transaction, nobody
     /// sees it as a master. No sync resets its count of replication errors, so that is reset here, while
     /// its link is down: from then on the count covers only the new copy.
-    pub async fn resync(self, node: &ServerInfo) -> RedisResult<Reply> {
-        let Role::Replica { of: Some(master), .. } = &node.role else {
+    pub async fn resync(self, replica: &ServerInfo) -> RedisResult<Reply> {
+        let Role::Replica { of: Some(master), .. } = &replica.role else {
             return Err(RedisError::Other("it follows no master".into()));
         };
         // Without this right, the commands after MULTI would run one by one.
         self.tell(&["MULTI"]).await?;
-        let (host, port) = (master.host().to_string(), master.port().to_string());
+        let (host, port) = (master.host(), master.port().to_string());
         let commands: [&[&str]; _] = [
             &["MULTI"],
             &["CONFIG", "SET", "replica-priority", "0"],
@@ -125,6 +126,10 @@ impl ServerAdmin<'_> {
                 .then(|| error.to_string())),
             other => other.map(|_| None),
         }
+    }
+
+    pub async fn info(self) -> RedisResult<ServerInfo> {
+        snapshot::ask_server(self.address, self.users).await
     }
 
     pub async fn get(self, key: &str) -> RedisResult<Option<String>> {

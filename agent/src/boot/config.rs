@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use rolecall_api::layout;
 use rolecall_api::names::sentinel_id;
+use rolecall_api::stored::accounts::Account;
 use rolecall_api::stored::membership::Setting;
 use rolecall_api::stored::tls::{NOTE_USER, Tls};
 use rolecall_api::stored::users::User;
@@ -83,12 +84,7 @@ pub fn redis(pod: &LocalPod, address: SocketAddr, master: SocketAddr, saved: &Sa
     if !accounts.named.is_empty() {
         lines.push(format!("user {} off {}", acl::LIST_USER, quoted(&acl::list_rule(accounts.named.keys()))));
     }
-    for (name, account) in &accounts.named {
-        lines.extend(lines_of(&Setting {
-            key: "user".into(),
-            words: [vec![name.clone()], account.words()].concat(),
-        }));
-    }
+    lines.extend(accounts.named.iter().flat_map(|user| lines_of(&user_setting(user))));
     for (user, rights) in REDIS_ACL_RULES {
         let more =
             if user == User::Admin { &format!("{SWITCHOVER_ACL_RULES} {}", acl::RESYNC_RIGHTS) } else { "" };
@@ -141,6 +137,10 @@ fn tls_lines(tls: &Tls) -> Vec<String> {
         format!("tls-auth-clients {}", if tls.checks_clients { "yes" } else { "no" }),
         format!("user {NOTE_USER} off {}", tls.note()),
     ]
+}
+
+pub fn user_setting((name, account): (&String, &Account)) -> Setting {
+    Setting { key: "user".into(), words: [vec![name.clone()], account.words()].concat() }
 }
 
 fn user_line(pod: &LocalPod, user: User, rights: &str) -> String {

@@ -54,21 +54,20 @@ impl DryRun<'_> {
     /// from a file with another name. If no dry run is possible, it leaves out none.
     pub async fn check_modules(&self, settings: &[Setting], bundled: Vec<Setting>) -> Vec<Setting> {
         let mut own: Vec<_> = settings.iter().filter(|it| it.key == LOAD_MODULE).cloned().collect();
-        let start_with =
-            async |own: &[Setting], bundled: &[Setting]| self.start(&[bundled, own].concat(), &[]).await;
+
         let mut taken = bundled.clone();
         if !bundled.is_empty()
-            && matches!(start_with(&own, &bundled).await, Ok(Err(_)))
-            && matches!(start_with(&[], &[]).await, Ok(Ok(_)))
+            && self.rejects(&bundled, &own).await
+            && matches!(self.start(&[], &[]).await, Ok(Ok(_)))
         {
-            if matches!(start_with(&own, &[]).await, Ok(Err(_))) {
+            if self.rejects(&[], &own).await {
                 own.clear();
             }
             taken.clear();
             for module in bundled {
                 let file = module.value();
                 taken.push(module);
-                if let Ok(Err(final_output)) = start_with(&own, &taken).await {
+                if let Ok(Err(final_output)) = self.start(&[&taken[..], &own].concat(), &[]).await {
                     warn!(
                         "starting without the image's module {file}, which the server rejects: {final_output}"
                     );
@@ -82,21 +81,11 @@ impl DryRun<'_> {
 
     /// Leaves out the users with which the server would not start. Its modules may bring commands.
     pub async fn check_users(&self, settings: &[Setting], users: &mut BTreeMap<String, Account>) {
-        let with = |users: &BTreeMap<String, Account>| -> Vec<Setting> {
-            let line = |(name, account): (&String, &Account)| Setting {
-                key: "user".into(),
-                words: [vec![name.clone()], account.words()].concat(),
-            };
-            settings
-                .iter()
-                .filter(|it| is_boot_only(&it.key))
-                .cloned()
-                .chain(users.iter().map(line))
-                .collect()
-        };
-        if !users.is_empty() && matches!(self.start(&with(users), &[]).await, Ok(Err(_))) {
+        let base: Vec<_> = settings.iter().filter(|it| is_boot_only(&it.key)).cloned().collect();
+        let lines: Vec<_> = users.iter().map(config::user_setting).collect();
+        if !users.is_empty() && self.rejects(&base, &lines).await {
             for (name, account) in users.clone() {
-                if let Ok(Err(_)) = self.start(&with(&[(name.clone(), account)].into()), &[]).await {
+                if self.rejects(&base, &[config::user_setting((&name, &account))]).await {
                     warn!("starting without the user {name}, whose rules the server rejects");
                     users.remove(&name);
                 }
@@ -139,6 +128,11 @@ impl DryRun<'_> {
         let known = keys.into_iter().zip(values).filter(|(_, value)| value.is_some());
         saved.defaults = known.map(|(key, value)| (key.into(), value)).collect();
         Ok((taken, saved))
+    }
+
+    /// Whether the server would not start with both lists of settings, in this order.
+    async fn rejects(&self, first: &[Setting], second: &[Setting]) -> bool {
+        matches!(self.start(&[first, second].concat(), &[]).await, Ok(Err(_)))
     }
 
     /// Returns the values of `keys`, or the last lines of output from a server that would not start.

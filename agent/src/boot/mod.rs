@@ -30,7 +30,7 @@ use super::repair;
 use crate::certificates;
 use crate::pod::LocalPod;
 use crate::volume::atomic_write::write_privately;
-use crate::volume::data_files::DataFiles;
+use crate::volume::data_files::{DataFiles, UNUSED};
 use crate::volume::format;
 use crate::volume::sentinel_file::SentinelFile;
 
@@ -65,13 +65,13 @@ pub async fn prepare(command: &[String]) -> Result<LocalPod> {
     let config = match pod.component {
         Component::Sentinel => sentinel_config(&pod, address, pod.users.tls.as_ref()),
         Component::Redis => {
-            format::check_and_mark(Path::new(layout::DATA_FOLDER))?;
+            let data = Path::new(layout::DATA_FOLDER);
+            format::check_and_mark(data)?;
             let name = rolecall_servers::switchover::command(&pod.membership, &pod.users);
             write_privately(layout::FAILOVER_NAME_FILE, &name).context("cannot write to the pod's volume")?;
             let bytes = env::var(layout::MEMORY_VARIABLE).ok().and_then(|bytes| bytes.parse().ok());
             let grant = bytes.map(|bytes| Grant { bytes });
             let dry_run = DryRun { command, folder: Path::new(layout::TRIAL_FOLDER) };
-            let data = Path::new(layout::DATA_FOLDER);
             let saved = choose_settings(&mut pod, grant, &dry_run, data, &modules::FOLDERS).await?;
             let master = wait_for_successor(&pod, address).await.unwrap_or(config::NOBODY);
             config::redis(&pod, address, master, &saved)
@@ -137,8 +137,7 @@ fn takes_no_snapshots(membership: &Membership, command: &[String]) -> bool {
 
 /// Nothing has kept those files up to date, so loading them would bring deleted keys back.
 fn set_old_data_aside(data: &DataFiles) -> Result<()> {
-    let aside =
-        data.set_aside_unused().context("cannot move old data files aside; check the pod's volume")?;
+    let aside = data.set_aside(UNUSED).context("cannot move old data files aside; check the pod's volume")?;
     if let Some(aside) = aside {
         warn!(
             "the settings persist nothing, so the old data files are not loaded; they are now in {}, in place of \
@@ -167,8 +166,8 @@ async fn wait_for_successor(pod: &LocalPod, address: SocketAddr) -> Option<Socke
 }
 
 pub fn awaits_successor(snapshot: &TopologySnapshot, ordinal: usize, address: SocketAddr) -> bool {
-    let others = snapshot.servers.iter().enumerate().filter(|(other, _)| *other != ordinal);
-    let has_successor = others.into_iter().any(|(_, info)| match info {
+    let mut others = snapshot.servers.iter().enumerate().filter(|(other, _)| *other != ordinal);
+    let has_successor = others.any(|(_, info)| match info {
         Ok(info) => info.priority > 0 || info.claims_master(),
         // That server has yet to start, and will be unpromotable when it does.
         Err(RedisError::Refused) => false,
@@ -176,8 +175,8 @@ pub fn awaits_successor(snapshot: &TopologySnapshot, ordinal: usize, address: So
     });
     // A new pod's network may not work at once, so silence may hide Sentinels that name us.
     let may_name_us = snapshot.sentinels.iter().filter(|sentinel| match sentinel {
-        Ok(sentinel) => sentinel.view.as_ref().is_some_and(|watch| watch.master == address),
-        Err(absence) => *absence == RedisError::Silent,
+        Ok(sentinel) => sentinel.view.as_ref().is_some_and(|view| view.master == address),
+        Err(error) => *error == RedisError::Silent,
     });
     has_successor && is_majority(may_name_us.count(), snapshot.sentinels.len())
 }

@@ -64,8 +64,7 @@ pub async fn hand_over(pod: &LocalPod) -> Result<()> {
             }
             HandoverStep::Sleep(time) => sleep(time).await,
             HandoverStep::CheckRole => {
-                let own =
-                    until_answered(steps.deadline(), || snapshot::ask_server(pod.local, &pod.users)).await?;
+                let own = until_answered(steps.deadline(), || pod.server().info()).await?;
                 replicas = own.replica_addresses();
                 if !own.claims_master() {
                     result = HandoverResult::IsReplica;
@@ -119,7 +118,7 @@ async fn until_answered<T, F: Future<Output = RedisResult<T>>>(
 
 /// Redis refuses to stop until its first AOF is written, which may outlast the grace period. A snapshot will do.
 pub(super) async fn abandon_first_aof(server: ServerAdmin<'_>, data: &DataFiles) -> RedisResult<()> {
-    if snapshot::ask_server(server.address, server.users).await?.usage.is_rewriting_aof && !data.has_aof() {
+    if server.info().await?.usage.is_rewriting_aof && !data.has_aof() {
         server.set("appendonly", "no").await?;
         server.set("save", "900 1").await?;
     }
@@ -146,10 +145,10 @@ async fn demote_strays(pod: &LocalPod) {
 /// Returns whether any replica could still be promoted.
 async fn bar_stale_replicas(pod: &LocalPod, replicas: &[SocketAddr]) -> bool {
     let bar_if_stale = async |address| {
-        let replica = snapshot::ask_server(address, &pod.users).await;
-        let fitness = ReplicaFitness::of(&replica, replicas.contains(&address));
+        let replica = ServerAdmin { address, users: &pod.users };
+        let fitness = ReplicaFitness::of(&replica.info().await, replicas.contains(&address));
         if fitness == ReplicaFitness::Stale {
-            let _ = snapshot::command(address, Component::Redis, &pod.users, &[&UNPROMOTABLE]).await;
+            let _ = replica.tell(&UNPROMOTABLE).await;
         }
         fitness
     };

@@ -25,7 +25,7 @@ use super::handover::abandon_first_aof;
 use crate::boot::dry_run::DryRun;
 use crate::boot::{choose_settings, config};
 use crate::pod::LocalPod;
-use crate::volume::data_files::DataFiles;
+use crate::volume::data_files::{DAMAGED, DataFiles};
 
 /// A pod's volume, and the server that the agent's configuration starts on it.
 pub struct TestPod {
@@ -273,9 +273,9 @@ async fn a_server_that_is_stopped_during_its_first_rewrite_saves_a_snapshot() {
 async fn data_that_is_set_aside_can_be_put_back() {
     const ON: [&str; 2] = ["appendonly yes", "appendfsync always"];
     let fixture = TestPod::new();
-    assert_eq!(fixture.data().set_aside().unwrap(), None);
+    assert_eq!(fixture.data().set_aside(DAMAGED).unwrap(), None);
     fixture.boot(&ON, None).await.0.run(&["SET", "k", "v"]).unwrap();
-    assert!(fixture.data().set_aside().unwrap().unwrap().is_dir());
+    assert!(fixture.data().set_aside(DAMAGED).unwrap().unwrap().is_dir());
     assert_eq!(fixture.boot(&ON, None).await.0.run(&["DBSIZE"]).unwrap(), "0");
     fixture.data().put_back().unwrap();
     assert_eq!(fixture.boot(&ON, None).await.0.run(&["GET", "k"]).unwrap(), "v");

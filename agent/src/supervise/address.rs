@@ -8,7 +8,6 @@ use rolecall_api::names::Component;
 use rolecall_api::stored::users::User;
 use rolecall_redis::error::RedisResult;
 use rolecall_redis::reply::Reply;
-use rolecall_servers::snapshot;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -32,7 +31,7 @@ pub async fn follow_address(pod: &LocalPod) -> anyhow::Error {
                 info!(%address, "this pod's Service has a new address");
                 announced = Some(address);
             }
-            Err(absence) => warn!(%address, "cannot announce a new address yet: {absence:?}"),
+            Err(error) => warn!(%address, "cannot announce a new address yet: {error:?}"),
         }
     }
 }
@@ -42,7 +41,7 @@ pub async fn follow_address(pod: &LocalPod) -> anyhow::Error {
 async fn announce(pod: &LocalPod, address: SocketAddr) -> RedisResult<bool> {
     let server = pod.server();
     server.tell(&["CONFIG", "SET", "replica-announce-ip", &address.ip().to_string()]).await?;
-    if snapshot::ask_server(pod.local, &pod.users).await?.claims_master() {
+    if server.info().await?.claims_master() {
         return Ok(true);
     }
     // Connections outlive the old address. Sentinel would know this server twice, and could demote it as it promotes it.

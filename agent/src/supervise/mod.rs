@@ -19,7 +19,7 @@ use rolecall_api::layout;
 use rolecall_api::names::Component;
 use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::User;
-use rolecall_servers::{snapshot, switchover};
+use rolecall_servers::switchover;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use tokio::signal::unix::{self, SignalKind, signal};
 use tokio::task::{JoinHandle, spawn_blocking};
@@ -29,6 +29,7 @@ use tracing::{info, warn};
 use crate::boot::{prepare, sentinel_config, write_config};
 use crate::certificates::CertificateReloader;
 use crate::pod::LocalPod;
+use crate::volume::data_files::DAMAGED;
 use crate::volume::sentinel_file::SentinelFile;
 
 const LOG_FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
@@ -87,7 +88,7 @@ pub async fn launch(command: &[OsString]) -> Result<u8> {
     // Without a master to sync from, even damaged files may be the best copy.
     if exit.failed_to_start
         && replica::find_master(&supervisor.pod).await.is_some()
-        && let Some(aside) = data.set_aside().context("cannot set the data aside")?
+        && let Some(aside) = data.set_aside(DAMAGED).context("cannot set the data aside")?
     {
         warn!(
             "the server cannot load its data; that is now in {}, and the master's will replace it",
@@ -161,8 +162,7 @@ impl ServerProcess {
             "Sentinel reads whom it trusts only as it starts, so its process is replaced; its clients stay"
         );
         let address = pod.address().context("this pod is not in the roster")?;
-        let answers =
-            async || snapshot::ask_sentinel(pod.local, &pod.membership.master_name, &pod.users).await.is_ok();
+        let answers = async || pod.ask_sentinel().await.is_ok();
         kill_process(self.id, Signal::TERM)?;
         let replace = async {
             // A wrapper script may end and leave Sentinel running.

@@ -30,7 +30,7 @@ pub async fn supervise(pod: &LocalPod, is_starting: &Cell<bool>) -> anyhow::Erro
     let (mut has_logged_in, mut saved_at) = (false, None);
     let (mut repair, mut is_complete) = (ReplicaRepair::new(Path::new(layout::DATA_FOLDER)), false);
     loop {
-        let seen = snapshot::ask_server(pod.local, &pod.users).await;
+        let seen = pod.server().info().await;
         has_logged_in |= seen.is_ok();
         if let Some(info) = seen.as_ref().ok().filter(|info| !info.loading) {
             is_starting.set(false);

@@ -5,14 +5,17 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::{fs, io};
 
+use tracing::warn;
+
 /// Only the pod's own user can read the file.
 pub fn write_privately(file: impl AsRef<Path>, text: &str) -> io::Result<()> {
     write(file.as_ref(), text, 0o600)
 }
 
-/// The file stays readable if the pod's user changes.
-pub fn write_for_all(file: &Path, text: &str) -> io::Result<()> {
-    write(file, text, 0o644)
+/// A marker stays readable if the pod's user changes. A failure is only logged, since a full volume must not keep
+/// the server from running.
+pub fn write_marker(file: &Path, text: &str) {
+    write(file, text, 0o644).unwrap_or_else(|error| warn!("cannot write {}: {error}", file.display()));
 }
 
 fn write(file: &Path, text: &str, mode: u32) -> io::Result<()> {

@@ -7,8 +7,10 @@ use std::{fs, io};
 
 use rolecall_api::stored::membership::Membership;
 
-const DAMAGED: &str = "damaged";
-const UNUSED: &str = "unused";
+/// This folder takes files that the server cannot load.
+pub const DAMAGED: &str = "damaged";
+/// This folder takes the files of a server that persists nothing, which would still load any that it finds.
+pub const UNUSED: &str = "unused";
 
 pub struct DataFiles {
     folder: PathBuf,
@@ -55,18 +57,9 @@ impl DataFiles {
         Ok(true)
     }
 
-    /// Moves damaged files aside, in place of any earlier ones. Returns where they are, or `None` if there were
-    /// none.
-    pub fn set_aside(&self) -> io::Result<Option<PathBuf>> {
-        self.move_into(DAMAGED)
-    }
-
-    /// Does the same for a server that persists nothing, which would still load any file that it finds.
-    pub fn set_aside_unused(&self) -> io::Result<Option<PathBuf>> {
-        self.move_into(UNUSED)
-    }
-
-    fn move_into(&self, folder: &str) -> io::Result<Option<PathBuf>> {
+    /// Moves the files into that subfolder, in place of any earlier ones. Returns where they are, or `None` if there
+    /// were none.
+    pub fn set_aside(&self, folder: &str) -> io::Result<Option<PathBuf>> {
         let aside = self.folder.join(folder);
         if !self.has_aof() && self.snapshot_written_at().is_none() {
             return Ok(None);

@@ -6,7 +6,6 @@ use std::{fs, io};
 use anyhow::{Result, bail};
 use rolecall_api::stored::format;
 use rolecall_api::stored::format::BadVersion;
-use tracing::warn;
 
 use super::atomic_write;
 
@@ -30,9 +29,7 @@ pub fn check_and_mark(folder: &Path) -> Result<()> {
             format::VERSION
         ),
         Ok(format::VERSION) if marker.is_some() => {}
-        // A full volume must not keep the server from starting.
-        Ok(_) => atomic_write::write_for_all(&file, &format!("{}\n", format::VERSION))
-            .unwrap_or_else(|error| warn!("cannot write {}: {error}", file.display())),
+        Ok(_) => atomic_write::write_marker(&file, &format!("{}\n", format::VERSION)),
     }
     Ok(())
 }

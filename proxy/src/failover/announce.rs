@@ -92,7 +92,7 @@ impl Announcement<'_> {
             let (sender, sender_id) = view.known_peer().unwrap_or((&itself, &view.id));
             let commands =
                 MasterAnnouncement { name, master, epoch }.commands(client.address, sender, sender_id);
-            client.ask_all(&commands.iter().map(Vec::as_slice).collect::<Vec<_>>()).await.ok()?;
+            client.ask_all(&commands).await.ok()?;
         }
         (client.sentinel_view(name).await.ok()?.recorded.address == *master).then_some(())
     }

@@ -5,13 +5,12 @@ use std::net::SocketAddr;
 use futures::future::join_all;
 use rolecall_redis::client::AdminClient;
 use rolecall_redis::error::{RedisError, RedisResult};
-use rolecall_redis::info::Role;
 
 use super::members::MemberClients;
 
 /// Closes the clients of a demoted master. Clients that ask Sentinel count on that when the master changes.
 pub async fn close_clients(old_master: &mut AdminClient) -> RedisResult<()> {
-    if old_master.inspect().await?.info.role != Role::Master {
+    if !old_master.inspect().await?.info.claims_master() {
         old_master.ask(&["CLIENT", "KILL", "TYPE", "normal"]).await?;
     }
     Ok(())

@@ -34,7 +34,7 @@ pub enum RepointAction {
 impl Promotion<'_> {
     /// Returns the offset at which the new master was promoted, unless its role has changed again since.
     pub fn fork_offset(&self, master: &ServerInfo) -> Option<u64> {
-        let fork = master.fork.as_ref().filter(|_| master.role == Role::Master)?;
+        let fork = master.fork.as_ref().filter(|_| master.claims_master())?;
         self.parent_history.is_none_or(|id| id == fork.id).then_some(fork.offset)
     }
 

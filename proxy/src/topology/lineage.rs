@@ -3,7 +3,6 @@
 //! The evidence is replication history. A promotion forks the history, so a server is disqualified if another was
 //! promoted out of its history, or if a replica holds writes that it lacks, as after a restart with no data.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -16,20 +15,26 @@ use super::view::{KnownServer, TopologyView};
 /// keep a restarted master out for good.
 const WAIT_FOR_SILENT_REPLICA: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Disqualification {
+    #[error("is loading its data")]
     Loading,
+    #[error("was replaced by {by}, which was promoted from its history")]
     Superseded { by: SocketAddr },
+    #[error("was replaced, since its replica {by} has followed a successor")]
     Abandoned { by: SocketAddr },
+    #[error("{by} has not finished handing over; if this lasts, run FAILOVER ABORT there")]
     Unconfirmed { by: SocketAddr },
+    #[error("lacks writes that the replica {held_by} holds; promote that replica, or let it resync")]
     LacksWrites { held_by: SocketAddr },
+    #[error("has restarted, and {silent}, which may hold more, does not answer")]
     MayLackWrites { silent: SocketAddr },
 }
 
 /// `last_master` is the server that this proxy last routed to, as it last was.
-pub fn disqualification<'a>(
-    view: &TopologyView<'a>,
-    claimant: KnownServer<'a>,
+pub fn disqualification(
+    view: &TopologyView<'_>,
+    claimant: KnownServer<'_>,
     last_master: Option<(SocketAddr, &ServerInfo)>,
 ) -> Option<Disqualification> {
     let is_last_master = last_master.is_some_and(|(_, last)| claimant.is(&last.run_id));
@@ -56,7 +61,7 @@ pub fn disqualification<'a>(
 pub fn descendant<'a>(view: &TopologyView<'a>, claimant: KnownServer<'a>) -> Option<KnownServer<'a>> {
     let reinstated = is_reinstated(view, claimant);
     view.others(claimant).find(|other| {
-        other.info.link().is_none()
+        other.info.claims_master()
             && other.info.descends_from(&claimant.info.history)
             && (view.is_recent(*other) || !reinstated)
     })
@@ -64,14 +69,14 @@ pub fn descendant<'a>(view: &TopologyView<'a>, claimant: KnownServer<'a>) -> Opt
 
 /// A descendant may have taken writes before it died, so its claim stands until Sentinel,
 /// or whoever attaches a replica, settles on the ancestor again.
-fn is_reinstated<'a>(view: &TopologyView<'a>, ancestor: KnownServer<'a>) -> bool {
+fn is_reinstated(view: &TopologyView<'_>, ancestor: KnownServer<'_>) -> bool {
     view.has_sentinels() || has_follower(view, ancestor)
 }
 
 /// A descendant that has restarted, or has never answered us, cannot speak for itself.
-fn traces_of_successor<'a>(
-    view: &TopologyView<'a>,
-    claimant: KnownServer<'a>,
+fn traces_of_successor(
+    view: &TopologyView<'_>,
+    claimant: KnownServer<'_>,
     last_master: Option<(SocketAddr, &ServerInfo)>,
 ) -> Option<Disqualification> {
     let history = &claimant.info.history;
@@ -87,9 +92,9 @@ fn traces_of_successor<'a>(
         .map(|replica| Disqualification::Abandoned { by: replica.address })
 }
 
-fn lost_writes<'a>(
-    view: &TopologyView<'a>,
-    claimant: KnownServer<'a>,
+fn lost_writes(
+    view: &TopologyView<'_>,
+    claimant: KnownServer<'_>,
     last_master: Option<&ServerInfo>,
 ) -> Option<Disqualification> {
     let waits_for_silent = view.now.duration_since(claimant.known_since) < WAIT_FOR_SILENT_REPLICA;
@@ -113,39 +118,15 @@ fn lost_writes<'a>(
     if let Some(holder) = holder {
         return Some(Disqualification::LacksWrites { held_by: holder.address });
     }
-    let mut unheard = view.observations.servers.iter().filter(|(_, server)| {
+    let unheard = view.observations.servers.iter().find(|(_, server)| {
         server.last.is_none()
             && matches!(server.contact, Err(RedisError::Silent | RedisError::Unusable(_)))
             && rebooted
             && waits_for_silent
     });
-    unheard.next().map(|(address, _)| Disqualification::MayLackWrites { silent: *address })
+    unheard.map(|(address, _)| Disqualification::MayLackWrites { silent: *address })
 }
 
-fn has_follower<'a>(view: &TopologyView<'a>, master: KnownServer<'a>) -> bool {
+fn has_follower(view: &TopologyView<'_>, master: KnownServer<'_>) -> bool {
     view.others(master).any(|other| other.is_alive() && other.info.follows(master.info))
-}
-
-impl fmt::Display for Disqualification {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Loading => write!(f, "is loading its data"),
-            Self::Superseded { by } => write!(f, "was replaced by {by}, which was promoted from its history"),
-            Self::Abandoned { by } => {
-                write!(f, "was replaced, since its replica {by} has followed a successor")
-            }
-            Self::Unconfirmed { by } => {
-                write!(f, "{by} has not finished handing over; if this lasts, run FAILOVER ABORT there")
-            }
-            Self::LacksWrites { held_by } => {
-                write!(
-                    f,
-                    "lacks writes that the replica {held_by} holds; promote that replica, or let it resync"
-                )
-            }
-            Self::MayLackWrites { silent } => {
-                write!(f, "has restarted, and {silent}, which may hold more, does not answer")
-            }
-        }
-    }
 }

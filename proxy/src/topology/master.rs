@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::RedisError;
-use rolecall_redis::info::{Role, ServerInfo};
+use rolecall_redis::info::ServerInfo;
 
 use super::lineage::{self, Disqualification};
 use super::outage::MasterOutage;
@@ -75,18 +75,31 @@ pub enum MasterReason {
     Current,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NoMasterReason {
+    #[error("the first probes are under way")]
     Starting,
+    #[error("no backend gives a usable answer")]
     NothingAnswers,
+    #[error("no backend that answers says role:master")]
     NoClaimant,
+    #[error(
+        "{0} and {1} both say role:master and neither was promoted from the other; demote one with REPLICAOF"
+    )]
     ConflictingMasters(SocketAddr, SocketAddr),
+    #[error("{0} says role:master but {1}")]
     Disqualified(SocketAddr, Disqualification),
+    #[error("no majority of the {of} Sentinels names one master; {answering} of them answer")]
     NoMajority { answering: usize, of: usize },
+    #[error("the Sentinels name {0}, which gives no usable answer")]
     NamedIsUnreachable(Endpoint),
+    #[error("the Sentinels name {0}, which says it is a replica")]
     NamedIsReplica(SocketAddr),
+    #[error("a Sentinel is promoting {0}; waiting for a majority to name it")]
     Promoting(SocketAddr),
+    #[error("the Sentinels answer again; waiting to hear whether they promoted {0}")]
     Unheard(SocketAddr),
+    #[error("{0} is still master, but the Sentinels may yet replace it; waiting until they hear it")]
     Missed(SocketAddr),
 }
 
@@ -111,7 +124,7 @@ impl MasterSelector {
     }
 
     pub fn current_address(&self) -> Option<SocketAddr> {
-        self.current().map(|last_master| last_master.address)
+        self.last.as_ref().filter(|last_master| last_master.current).map(|last_master| last_master.address)
     }
 
     fn by_sentinels<'a>(&self, view: &TopologyView<'a>) -> MasterSelection<'a> {
@@ -145,18 +158,15 @@ impl MasterSelector {
                 }
                 Err(no_master) => Some(no_master),
             },
-            (None, Some((endpoint, _))) => Some(NoMasterReason::NamedIsUnreachable(endpoint.clone())),
+            (None, Some(endpoint)) => Some(NoMasterReason::NamedIsUnreachable(endpoint.clone())),
             (None, None) => None,
         };
         let no_majority =
             NoMasterReason::NoMajority { answering: view.voters.len(), of: view.sentinel_count };
-        let last = self.last.as_ref().and_then(|last_master| {
-            let server = view
-                .claimants()
-                .find(|server| server.is(&last_master.info.run_id) && self.is_available(*server))?;
-            Some((last_master, server))
-        });
-        let Some((last_master, server)) = last else {
+        let server = view
+            .claimants()
+            .find(|server| self.last_if_it_is(*server).is_some() && self.is_available(*server));
+        let Some((last_master, server)) = self.last.as_ref().zip(server) else {
             return Err(refusal.unwrap_or(no_majority));
         };
         let trust = view.down_after - TRUST_MARGIN.min(view.down_after / 5);
@@ -223,7 +233,7 @@ impl MasterSelector {
         };
         let Some(partition) = &mut self.partition else { return choice };
         let is_early = view.now < *partition.heard_again_at.get_or_insert(view.now) + LAST_LINK_WAIT;
-        let returns = self.last.as_ref().is_some_and(|last_master| server.is(&last_master.info.run_id));
+        let returns = self.last_if_it_is(server).is_some();
         match view.others(server).find(KnownServer::is_unheard).filter(|_| returns && is_early) {
             Some(other) if self.is_current(server) => Ok((server, MasterReason::Awaiting(other.address))),
             Some(other) => Err(NoMasterReason::Unheard(other.address)),
@@ -274,25 +284,17 @@ impl MasterSelector {
         }
     }
 
-    fn check_named<'a>(
-        &self,
-        view: &TopologyView<'a>,
-        server: KnownServer<'a>,
-    ) -> Result<(), NoMasterReason> {
+    fn check_named(&self, view: &TopologyView<'_>, server: KnownServer<'_>) -> Result<(), NoMasterReason> {
         if !self.is_available(server) {
             return Err(NoMasterReason::NamedIsUnreachable(Endpoint::Address(server.address)));
         }
-        if server.info.role != Role::Master {
+        if !server.info.claims_master() {
             return Err(NoMasterReason::NamedIsReplica(server.address));
         }
         self.check_lineage(view, server)
     }
 
-    fn check_lineage<'a>(
-        &self,
-        view: &TopologyView<'a>,
-        server: KnownServer<'a>,
-    ) -> Result<(), NoMasterReason> {
+    fn check_lineage(&self, view: &TopologyView<'_>, server: KnownServer<'_>) -> Result<(), NoMasterReason> {
         match lineage::disqualification(
             view,
             server,
@@ -309,19 +311,19 @@ impl MasterSelector {
     }
 
     fn is_current(&self, server: KnownServer<'_>) -> bool {
-        self.current().is_some_and(|last_master| server.is(&last_master.info.run_id))
+        self.last_if_it_is(server).is_some_and(|last_master| last_master.current)
     }
 
-    fn current(&self) -> Option<&LastMaster> {
-        self.last.as_ref().filter(|last_master| last_master.current)
+    fn last_if_it_is(&self, server: KnownServer<'_>) -> Option<&LastMaster> {
+        self.last.as_ref().filter(|last_master| server.is(&last_master.info.run_id))
     }
 
-    fn remember<'a>(&mut self, view: &TopologyView<'a>, choice: &MasterSelection<'a>) {
+    fn remember(&mut self, view: &TopologyView<'_>, choice: &MasterSelection<'_>) {
         let Ok((server, reason)) = choice else {
             self.last.iter_mut().for_each(|last_master| last_master.current = false);
             return;
         };
-        let earlier = self.last.as_ref().filter(|last_master| server.is(&last_master.info.run_id));
+        let earlier = self.last_if_it_is(*server);
         let (confirmed_at, provisional) = match (reason, earlier) {
             (MasterReason::Majority { .. }, _) => {
                 (view.votes_for(*server).map(|voter| voter.at).min().unwrap_or(view.now), false)
@@ -347,7 +349,7 @@ impl LastMaster {
     }
 }
 
-fn sole_claimant_reason<'a>(view: &TopologyView<'a>, server: KnownServer<'a>) -> MasterReason {
+fn sole_claimant_reason(view: &TopologyView<'_>, server: KnownServer<'_>) -> MasterReason {
     let has_ancestor = view.claimants().any(|other| server.info.descends_from(&other.info.history));
     if has_ancestor { MasterReason::Descendant } else { MasterReason::OnlyClaimant }
 }
@@ -367,43 +369,5 @@ impl fmt::Display for MasterReason {
             Self::Descendant => "it was promoted from the history of the other node that says role:master",
             Self::Current => "it was master first, and no other claimant was promoted from its history",
         })
-    }
-}
-
-impl fmt::Display for NoMasterReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Starting => write!(f, "the first probes are under way"),
-            Self::NothingAnswers => write!(f, "no backend gives a usable answer"),
-            Self::NoClaimant => write!(f, "no backend that answers says role:master"),
-            Self::ConflictingMasters(first, second) => write!(
-                f,
-                "{first} and {second} both say role:master and neither was promoted from the other; demote one with REPLICAOF"
-            ),
-            Self::Disqualified(address, disqualification) => {
-                write!(f, "{address} says role:master but {disqualification}")
-            }
-            Self::NoMajority { answering, of } => {
-                write!(f, "no majority of the {of} Sentinels names one master; {answering} of them answer")
-            }
-            Self::NamedIsUnreachable(endpoint) => {
-                write!(f, "the Sentinels name {endpoint}, which gives no usable answer")
-            }
-            Self::NamedIsReplica(address) => {
-                write!(f, "the Sentinels name {address}, which says it is a replica")
-            }
-            Self::Promoting(address) => {
-                write!(f, "a Sentinel is promoting {address}; waiting for a majority to name it")
-            }
-            Self::Missed(address) => {
-                write!(
-                    f,
-                    "{address} is still master, but the Sentinels may yet replace it; waiting until they hear it"
-                )
-            }
-            Self::Unheard(address) => {
-                write!(f, "the Sentinels answer again; waiting to hear whether they promoted {address}")
-            }
-        }
     }
 }

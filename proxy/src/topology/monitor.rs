@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
+use rolecall_redis::error::ServerKind;
 use rolecall_redis::info::ServerInfo;
 use rolecall_redis::sentinel::SentinelView;
 use rolecall_redis::transport::Transport;
@@ -19,7 +20,7 @@ use tracing::Instrument;
 
 use super::interval::{IdleBackoff, ProbeRate};
 use super::observations::{Observations, ProbeResult};
-use super::probe::{Probe, RedisProbe, SentinelProbe};
+use super::probe::Probe;
 use super::selector::RouteSelector;
 use super::status_log::StatusLog;
 use super::{Status, TopologyConfig, commands, resolve};
@@ -199,7 +200,8 @@ impl Monitor {
         self.selector.update_watch_list();
         let (transport, observations) = (&self.routing.transport, &self.selector.observations);
         transport.learn_names(observations.names(), |address| observations.watches(address));
-        let probe = |address: &SocketAddr| Probe {
+        let probe = |kind, address: &SocketAddr| Probe {
+            kind,
             transport: transport.clone(),
             address: *address,
             config: self.config.clone(),
@@ -207,9 +209,9 @@ impl Monitor {
             rate: self.rate.subscribe(),
         };
         let Observations { servers, sentinels, lookups, .. } = observations;
-        run_one_for_each(&mut self.server_probes, servers, |address| probe(address).run::<RedisProbe>());
+        run_one_for_each(&mut self.server_probes, servers, |address| probe(ServerKind::Redis, address).run());
         run_one_for_each(&mut self.sentinel_probes, sentinels, |address| {
-            probe(address).run::<SentinelProbe>()
+            probe(ServerKind::Sentinel, address).run()
         });
         run_one_for_each(&mut self.resolvers, lookups, |name| {
             resolve::watch(name.clone(), self.events.0.clone())

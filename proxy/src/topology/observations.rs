@@ -110,7 +110,7 @@ impl Observations {
                 let earlier = server.last.take().filter(|earlier| earlier.info.run_id == info.run_id);
                 let changed = earlier.as_ref().is_none_or(|earlier| earlier.info.role != info.role);
                 info.was_replica |= earlier.as_ref().is_some_and(|earlier| earlier.info.was_replica);
-                if info.link().is_none() && info.usage.writes.is_none() {
+                if info.claims_master() && info.usage.writes.is_none() {
                     // A new connection has yet to check.
                     info.usage.writes = earlier.as_ref().and_then(|earlier| earlier.info.usage.writes);
                 }
@@ -194,25 +194,38 @@ impl Observations {
         names.flatten()
     }
 
+    /// Returns how the latest probe of each server and Sentinel went.
+    pub fn contacts(&self) -> impl Iterator<Item = (&SocketAddr, &RedisResult<()>)> {
+        let servers = self.servers.iter().map(|(address, seen)| (address, &seen.contact));
+        servers.chain(self.sentinels.iter().map(|(address, seen)| (address, &seen.contact)))
+    }
+
+    /// Returns what each Sentinel last said, whether or not it answers now.
+    pub fn sentinel_views(&self) -> impl Iterator<Item = &SentinelView> {
+        self.sentinels.values().filter_map(Observed::info)
+    }
+
     pub fn watches(&self, address: &SocketAddr) -> bool {
         self.servers.contains_key(address) || self.sentinels.contains_key(address)
     }
 
     /// Returns how many Sentinels a majority is counted over, reachable or not.
     pub fn sentinel_count(&self) -> usize {
-        let reports = || self.sentinels.values().filter_map(Observed::info);
-        let seen = reports().map(|info| &info.id).collect::<BTreeSet<_>>().len();
-        let known_to_peers =
-            reports().map(|info| info.peers.len() + 1).max().filter(|_| !self.has_complete_list());
+        let seen = self.sentinel_views().map(|info| &info.id).collect::<BTreeSet<_>>().len();
+        let known_to_peers = self
+            .sentinel_views()
+            .map(|info| info.peers.len() + 1)
+            .max()
+            .filter(|_| !self.has_complete_list());
         self.listed_sentinels.len().max(seen).max(known_to_peers.unwrap_or(0))
     }
 
     /// Whether every name and server has given an answer of some kind.
     pub fn is_complete(&self) -> bool {
-        let servers = self.servers.values().map(|server| &server.contact);
-        let mut contacts = servers.chain(self.sentinels.values().map(|sentinel| &sentinel.contact));
         self.lookups.values().all(|lookup| *lookup != DnsLookup::default())
-            && contacts.all(|contact| !matches!(contact, Err(RedisError::Closed | RedisError::Silent)))
+            && self
+                .contacts()
+                .all(|(_, contact)| !matches!(contact, Err(RedisError::Closed | RedisError::Silent)))
     }
 
     /// Sentinels never forget a dead peer, so their own count can put a majority out of reach.

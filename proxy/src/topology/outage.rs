@@ -46,16 +46,16 @@ impl MasterOutage {
     }
 
     /// Whether clients must go on waiting, though `server` answers and a majority names it.
-    pub fn holds_despite_majority<'a>(&mut self, view: &TopologyView<'a>, server: KnownServer<'a>) -> bool {
+    pub fn holds_despite_majority(&mut self, view: &TopologyView<'_>, server: KnownServer<'_>) -> bool {
         let back_at = *self.back_at.get_or_insert(view.now);
         self.may_end_in_failover(view, server, back_at) && view.now < back_at + MAX_WAIT
     }
 
     /// Whether the Sentinels may yet replace `server`, which was absent until that time.
-    pub fn may_end_in_failover<'a>(
+    pub fn may_end_in_failover(
         &self,
-        view: &TopologyView<'a>,
-        server: KnownServer<'a>,
+        view: &TopologyView<'_>,
+        server: KnownServer<'_>,
         until: Instant,
     ) -> bool {
         let was_long = is_long(until - self.since, view);

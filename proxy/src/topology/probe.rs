@@ -4,6 +4,7 @@
 //! it reports silence but goes on waiting, and only after the second does it reconnect. It also notes how far each
 //! connection got, which tells a wrong port from a server that is down.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
@@ -11,8 +12,6 @@ use std::time::{Duration, Instant};
 
 use rolecall_redis::connection::AdminConnection;
 use rolecall_redis::error::{Problem, RedisError, RedisResult, ServerKind};
-use rolecall_redis::info::ServerInfo;
-use rolecall_redis::login::Login;
 use rolecall_redis::sentinel::{SentinelView, queries};
 use rolecall_redis::tls::Failure;
 use rolecall_redis::transport::Transport;
@@ -22,9 +21,11 @@ use tokio::time::{sleep, timeout};
 use super::TopologyConfig;
 use super::interval::ProbeRate;
 use super::monitor::ProbeEvent;
-use super::observations::ProbeResult;
 use super::write_check::WriteCheck;
 
+const REDIS_INTERVAL: Duration = Duration::from_millis(100);
+/// A failover shows on the Redis servers first, and that makes every probe ask at once.
+const SENTINEL_INTERVAL: Duration = Duration::from_millis(250);
 const INTERVAL_IN_DOUBT: Duration = Duration::from_millis(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// This is longer than the five seconds after which a script makes Redis answer BUSY. Only the same connection can
@@ -33,40 +34,8 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 /// A misconfiguration will not mend in milliseconds, and each bad login fills the ACL log.
 const PAUSE_AFTER_PROBLEM: Duration = Duration::from_secs(1);
 
-/// What to ask one kind of server. One value lasts for one connection.
-pub trait ProbeKind: Default + Send {
-    type Info: Send;
-    const SERVER: ServerKind;
-    const COMMAND: &'static str;
-    const INTERVAL: Duration;
-
-    fn login(config: &TopologyConfig) -> Option<&Login>;
-    fn event(address: SocketAddr, result: ProbeResult<Self::Info>) -> ProbeEvent;
-    fn ask(
-        &mut self,
-        connection: &mut AdminConnection,
-        config: &TopologyConfig,
-    ) -> impl Future<Output = RedisResult<Self::Info>> + Send;
-
-    /// Runs after an answer has been reported, and again for as long as it returns true.
-    fn follow_up(
-        &mut self,
-        _: &mut AdminConnection,
-        _: &TopologyConfig,
-    ) -> impl Future<Output = RedisResult<bool>> + Send {
-        async { Ok(false) }
-    }
-}
-
-#[derive(Default)]
-pub struct RedisProbe {
-    writes: WriteCheck,
-}
-
-#[derive(Default)]
-pub struct SentinelProbe;
-
 pub struct Probe {
+    pub kind: ServerKind,
     pub address: SocketAddr,
     pub config: Arc<TopologyConfig>,
     pub transport: Transport,
@@ -85,16 +54,17 @@ enum ConnectionStage {
 }
 
 impl Probe {
-    pub async fn run<Q: ProbeKind>(mut self) {
+    pub async fn run(mut self) {
+        let command = if self.kind == ServerKind::Redis { "INFO" } else { "SENTINEL" };
         let mut ever_answered = false;
         let mut hang_ups = 0_u8;
         loop {
             let (started, mut progress) = (Instant::now(), ConnectionStage::None);
-            let error = self.run_connection::<Q>(&mut progress).await;
+            let Err(error) = self.run_connection(&mut progress).await;
             ever_answered |= progress == ConnectionStage::Answered;
             let hung_up = matches!(error, RedisError::Closed) && progress < ConnectionStage::Answered;
             hang_ups = if hung_up { hang_ups.saturating_add(1) } else { 0 };
-            let error = match error.diagnose(Q::COMMAND, Q::SERVER) {
+            let error = match error.diagnose(command, self.kind) {
                 // A server that is dying, or that Sentinel is reconfiguring, also hangs up once or twice.
                 RedisError::Closed if hang_ups > 5 && !ever_answered => Problem::HangsUp.into(),
                 // A new connection cannot tell whether the busy process is the one we know.
@@ -107,74 +77,81 @@ impl Probe {
                 }
                 other => other,
             };
-            self.report::<Q>(Err(error.clone())).await;
+            self.report_error(error.clone()).await;
             match error {
-                RedisError::Unusable(Problem::UnknownMasterName(_)) => sleep(Q::INTERVAL).await,
+                RedisError::Unusable(Problem::UnknownMasterName(_)) => sleep(SENTINEL_INTERVAL).await,
                 RedisError::Unusable(_) => sleep(PAUSE_AFTER_PROBLEM).await,
                 // Sentinel kills every client of a server that it promotes: that is our cue to look.
                 _ if progress == ConnectionStage::Answered && started.elapsed() > INTERVAL_IN_DOUBT => {}
-                _ => self.pause::<Q>().await,
+                _ => self.pause().await,
             }
         }
     }
 
     /// Runs one connection to its end.
-    async fn run_connection<Q: ProbeKind>(&mut self, progress: &mut ConnectionStage) -> RedisError {
-        let config = self.config.clone();
-        let connect = async { Ok(AdminConnection::connect(self.address, Q::SERVER).await?) };
+    async fn run_connection(&mut self, progress: &mut ConnectionStage) -> RedisResult<Infallible> {
+        let connect = async { Ok(AdminConnection::connect(self.address, self.kind).await?) };
         let mut connection =
-            match self.await_reply::<Q, _>(CONNECT_TIMEOUT.max(config.suspect_after), connect).await {
-                Ok(connection) => connection,
-                Err(error) => return error,
-            };
+            self.await_reply(CONNECT_TIMEOUT.max(self.config.suspect_after), connect).await?;
         *progress = ConnectionStage::Connected;
         // We would relay the probe, take ourselves for the master, and send each client round in a loop.
-        if config.own_addresses.iter().any(|address| connection.reaches(*address)) {
-            return Problem::IsThisProxy.into();
+        if self.config.own_addresses.iter().any(|address| connection.reaches(*address)) {
+            return Err(Problem::IsThisProxy.into());
         }
-        if let Err(error) = self
-            .await_reply::<Q, _>(REPLY_TIMEOUT, self.handshake_and_log_in::<Q>(&mut connection, progress))
-            .await
-        {
-            return error;
-        }
-        let mut question = Q::default();
-        let latencies = metrics::histogram!("rolecall_probe_duration_seconds", "server" => Q::SERVER.name());
+        self.await_reply(REPLY_TIMEOUT, self.handshake_and_log_in(&mut connection, progress)).await?;
+        let mut writes = WriteCheck::default();
+        let latencies = metrics::histogram!("rolecall_probe_duration_seconds", "server" => self.kind.name());
         loop {
             self.rate.mark_unchanged();
             let asked_at = Instant::now();
-            let result =
-                match self.await_reply::<Q, _>(REPLY_TIMEOUT, question.ask(&mut connection, &config)).await {
-                    Ok(info) => {
-                        *progress = ConnectionStage::Answered;
-                        latencies.record(asked_at.elapsed());
-                        Ok((info, asked_at.elapsed()))
-                    }
-                    Err(RedisError::Busy) if *progress == ConnectionStage::Answered => Err(RedisError::Busy),
-                    Err(error) => return error,
-                };
-            self.report::<Q>(result).await;
-            if Q::SERVER == ServerKind::Redis {
-                let _ = self.events.send(ProbeEvent::Answered(self.address, asked_at)).await;
-            }
-            loop {
-                match self
-                    .await_reply::<Q, _>(REPLY_TIMEOUT, question.follow_up(&mut connection, &config))
-                    .await
-                {
-                    Ok(true) => {}
-                    Ok(false) => break,
-                    Err(error) => return error,
+            match self.await_reply(REPLY_TIMEOUT, self.ask(&mut connection, &mut writes, asked_at)).await {
+                Ok(answer) => {
+                    *progress = ConnectionStage::Answered;
+                    latencies.record(asked_at.elapsed());
+                    self.report(answer).await;
                 }
+                Err(RedisError::Busy) if *progress == ConnectionStage::Answered => {
+                    self.report_error(RedisError::Busy).await
+                }
+                Err(error) => return Err(error),
+            }
+            if self.kind == ServerKind::Redis {
+                self.report(ProbeEvent::Answered(self.address, asked_at)).await;
+                while self
+                    .await_reply(REPLY_TIMEOUT, writes.step(&mut connection, self.config.managed))
+                    .await?
+                {}
             }
             tokio::select! {
-                () = connection.lost() => return RedisError::Closed,
-                () = self.pause::<Q>() => {}
+                () = connection.lost() => return Err(RedisError::Closed),
+                () = self.pause() => {}
             }
         }
     }
 
-    async fn handshake_and_log_in<Q: ProbeKind>(
+    async fn ask(
+        &self,
+        connection: &mut AdminConnection,
+        writes: &mut WriteCheck,
+        asked_at: Instant,
+    ) -> RedisResult<ProbeEvent> {
+        match self.kind {
+            ServerKind::Redis => {
+                let (mut server, sections) =
+                    connection.server_info(&["replication", "persistence", "stats", "keyspace"]).await?;
+                writes.note_probe(sections, server.claims_master() && !server.loading);
+                server.usage.writes = writes.state;
+                Ok(ProbeEvent::Server(self.address, Ok((server, asked_at.elapsed()))))
+            }
+            ServerKind::Sentinel => {
+                let name = &self.config.master_name;
+                let view = SentinelView::from_replies(name, &connection.pipeline(&queries(name)).await?)?;
+                Ok(ProbeEvent::Sentinel(self.address, Ok((view, asked_at.elapsed()))))
+            }
+        }
+    }
+
+    async fn handshake_and_log_in(
         &self,
         connection: &mut AdminConnection,
         progress: &mut ConnectionStage,
@@ -182,11 +159,15 @@ impl Probe {
         self.transport.shake_hands(connection, self.address).await?;
         *progress = ConnectionStage::Secured;
         self.transport.reset_login(connection).await?;
-        self.transport.log_in(connection, Q::login(&self.config)).await
+        let login = match self.kind {
+            ServerKind::Redis => &self.config.login,
+            ServerKind::Sentinel => &self.config.sentinel_login,
+        };
+        self.transport.log_in(connection, login.as_ref()).await
     }
 
     /// Reports silence early, but keeps waiting: a slow server's answer is still the quickest news.
-    async fn await_reply<Q: ProbeKind, T>(
+    async fn await_reply<T>(
         &self,
         limit: Duration,
         reply: impl Future<Output = RedisResult<T>>,
@@ -195,17 +176,16 @@ impl Probe {
         if let Ok(reply) = timeout(self.config.suspect_after, &mut reply).await {
             return reply;
         }
-        self.report::<Q>(Err(RedisError::Silent)).await;
+        self.report_error(RedisError::Silent).await;
         timeout(limit, reply).await?
     }
 
-    async fn pause<Q: ProbeKind>(&mut self) {
+    async fn pause(&mut self) {
+        let usual = if self.kind == ServerKind::Redis { REDIS_INTERVAL } else { SENTINEL_INTERVAL };
         let interval = match *self.rate.borrow() {
             ProbeRate::Fast => INTERVAL_IN_DOUBT,
-            ProbeRate::Normal => Q::INTERVAL,
-            ProbeRate::Idle(rest) => {
-                Q::INTERVAL.mul_f64(rest.div_duration_f64(RedisProbe::INTERVAL).max(1.0))
-            }
+            ProbeRate::Normal => usual,
+            ProbeRate::Idle(rest) => usual.mul_f64(rest.div_duration_f64(REDIS_INTERVAL).max(1.0)),
         };
         tokio::select! {
             () = sleep(interval) => {}
@@ -213,65 +193,16 @@ impl Probe {
         }
     }
 
-    async fn report<Q: ProbeKind>(&self, result: ProbeResult<Q::Info>) {
+    async fn report_error(&self, error: RedisError) {
+        self.report(match self.kind {
+            ServerKind::Redis => ProbeEvent::Server(self.address, Err(error)),
+            ServerKind::Sentinel => ProbeEvent::Sentinel(self.address, Err(error)),
+        })
+        .await;
+    }
+
+    async fn report(&self, event: ProbeEvent) {
         // The monitor aborts its probes when it ends, so a closed channel needs no handling.
-        let _ = self.events.send(Q::event(self.address, result)).await;
-    }
-}
-
-impl ProbeKind for RedisProbe {
-    type Info = ServerInfo;
-    const SERVER: ServerKind = ServerKind::Redis;
-    const COMMAND: &'static str = "INFO";
-    const INTERVAL: Duration = Duration::from_millis(100);
-
-    fn login(config: &TopologyConfig) -> Option<&Login> {
-        config.login.as_ref()
-    }
-
-    fn event(address: SocketAddr, result: ProbeResult<ServerInfo>) -> ProbeEvent {
-        ProbeEvent::Server(address, result)
-    }
-
-    async fn ask(&mut self, connection: &mut AdminConnection, _: &TopologyConfig) -> RedisResult<ServerInfo> {
-        let (mut server, sections) =
-            connection.server_info(&["replication", "persistence", "stats", "keyspace"]).await?;
-        self.writes.note_probe(sections, server.link().is_none() && !server.loading);
-        server.usage.writes = self.writes.state;
-        Ok(server)
-    }
-
-    async fn follow_up(
-        &mut self,
-        connection: &mut AdminConnection,
-        config: &TopologyConfig,
-    ) -> RedisResult<bool> {
-        self.writes.step(connection, config.managed).await
-    }
-}
-
-impl ProbeKind for SentinelProbe {
-    type Info = SentinelView;
-    const SERVER: ServerKind = ServerKind::Sentinel;
-    const COMMAND: &'static str = "SENTINEL";
-    /// A failover shows on the servers first, and that makes us ask at once.
-    const INTERVAL: Duration = Duration::from_millis(250);
-
-    fn login(config: &TopologyConfig) -> Option<&Login> {
-        config.sentinel_login.as_ref()
-    }
-
-    fn event(address: SocketAddr, result: ProbeResult<SentinelView>) -> ProbeEvent {
-        ProbeEvent::Sentinel(address, result)
-    }
-
-    async fn ask(
-        &mut self,
-        connection: &mut AdminConnection,
-        config: &TopologyConfig,
-    ) -> RedisResult<SentinelView> {
-        let name = config.master_name.as_str();
-        let replies = connection.pipeline(&queries(name).each_ref().map(Vec::as_slice)).await?;
-        SentinelView::from_replies(name, &replies)
+        let _ = self.events.send(event).await;
     }
 }

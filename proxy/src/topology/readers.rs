@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use rolecall_redis::error::RedisError;
-use rolecall_redis::info::{Link, Role};
+use rolecall_redis::info::Link;
 use rolecall_redis::run_id::RunId;
 
 use super::view::{KnownServer, TopologyView};
@@ -19,6 +19,7 @@ const GRACE_PERIOD: Duration = Duration::from_secs(5);
 /// In this last part of the grace period, its connections leave between commands.
 const RETIRE_PERIOD: Duration = Duration::from_secs(1);
 
+#[derive(Default)]
 pub struct ReaderSelector {
     max_lag: Duration,
     /// Under a controller, a replica's priority is 0 only until it has a whole copy and once it is stopping.
@@ -32,14 +33,7 @@ pub struct ReaderSelector {
 
 impl ReaderSelector {
     pub fn new(max_lag: Duration, is_managed: bool) -> Self {
-        Self {
-            max_lag,
-            is_managed,
-            follow_external_master: false,
-            master: None,
-            offsets: VecDeque::new(),
-            kept_until: BTreeMap::new(),
-        }
+        Self { max_lag, is_managed, ..Self::default() }
     }
 
     /// Returns the replicas that are fit for new connections, and those that only keep the ones they have.
@@ -56,13 +50,11 @@ impl ReaderSelector {
         let (mut fit, mut lapsed) = (Vec::new(), Vec::new());
         let earlier = std::mem::take(&mut self.kept_until);
         for server in &view.servers {
-            if server.info.role == Role::Master || *server.contact == Err(RedisError::Refused) {
+            if server.info.claims_master() || *server.contact == Err(RedisError::Refused) {
                 continue;
             }
             let run_id = server.info.run_id.clone();
-            let until = if master
-                .map_or_else(|| self.copies_external_master(*server), |master| self.is_fit(*server, master))
-            {
+            let until = if self.is_fit(*server, master) {
                 fit.push(server.target());
                 view.now + GRACE_PERIOD
             } else if let Some(until) = earlier.get(&run_id).filter(|until| view.now < **until) {
@@ -96,24 +88,21 @@ impl ReaderSelector {
         self.is_managed && replica.info.is_unpromotable()
     }
 
-    fn copies_external_master(&self, replica: KnownServer<'_>) -> bool {
-        let is_linked = replica.contact.is_ok() && replica.info.link() == Some(Link::Up);
-        self.follow_external_master
-            && is_linked
+    fn is_fit(&self, replica: KnownServer<'_>, master: Option<KnownServer<'_>>) -> bool {
+        let is_current = match master {
+            Some(master) => replica.info.follows(master.info) && self.is_caught_up(replica),
+            None => self.follow_external_master && replica.info.link() == Some(Link::Up),
+        };
+        is_current
+            && replica.contact.is_ok()
             && !replica.info.loading
             && !self.is_stopping(replica)
             && !replica.info.has_replication_errors
     }
 
-    fn is_fit(&self, replica: KnownServer<'_>, master: KnownServer<'_>) -> bool {
-        let is_due = |at: Instant| at + self.max_lag <= replica.answered_at;
-        let due = self.offsets.iter().rfind(|(at, _)| is_due(*at)).or(self.offsets.front());
-        replica.contact.is_ok()
-            && !replica.info.loading
-            && !self.is_stopping(replica)
-            && !replica.info.has_replication_errors
-            && replica.info.follows(master.info)
-            && due.is_some_and(|(_, offset)| replica.info.history.offset >= *offset)
+    fn is_caught_up(&self, replica: KnownServer<'_>) -> bool {
+        let due = self.offsets.iter().rfind(|(at, _)| *at + self.max_lag <= replica.answered_at);
+        due.or(self.offsets.front()).is_some_and(|(_, offset)| replica.info.history.offset >= *offset)
     }
 
     fn note_offset(&mut self, master: KnownServer<'_>) {

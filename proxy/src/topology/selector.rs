@@ -6,7 +6,7 @@ use super::master::{MasterReason, MasterSelection, MasterSelector, NoMasterReaso
 use super::observations::Observations;
 use super::readers::ReaderSelector;
 use super::view::TopologyView;
-use super::{Status, TopologyConfig, master};
+use super::{TopologyConfig, master};
 use crate::routing::Routes;
 
 pub struct RouteSelector {
@@ -18,7 +18,7 @@ pub struct RouteSelector {
 pub struct RouteSelection<'a> {
     pub routes: Routes,
     pub(super) view: TopologyView<'a>,
-    choice: MasterSelection<'a>,
+    pub(super) choice: MasterSelection<'a>,
 }
 
 impl RouteSelector {
@@ -39,32 +39,21 @@ impl RouteSelector {
         let view = TopologyView::new(&self.observations, now);
         let choice =
             if is_starting { Err(NoMasterReason::Starting) } else { self.master_selector.decide(&view) };
-        let master = choice.as_ref().ok().map(|(server, _)| *server);
+        let chosen = choice.as_ref().ok().copied();
+        let master = chosen.map(|(server, _)| server);
         let (readers, lapsed_readers) = self.readers.decide(&view, master);
         let routes = Routes {
-            master: choice
-                .as_ref()
-                .ok()
-                .map(|(server, reason)| (server.target(), master::health(&view, *server, *reason))),
+            master: chosen.map(|(server, reason)| (server.target(), master::health(&view, server, reason))),
             readers,
             lapsed_readers,
             retiring_readers: self.readers.retiring(&view, master),
-            down_after: self
-                .observations
-                .sentinels
-                .values()
-                .filter_map(|it| Some(it.info()?.down_after))
-                .max(),
+            down_after: self.observations.sentinel_views().map(|it| it.down_after).max(),
         };
         RouteSelection { routes, view, choice }
     }
 }
 
 impl RouteSelection<'_> {
-    pub fn describe(&self, is_managed: bool) -> Status {
-        Status::describe(&self.view, &self.choice, &self.routes, is_managed)
-    }
-
     pub(super) fn is_in_doubt(&self) -> bool {
         self.routes.serving_master().is_none() || matches!(self.choice, Ok((_, MasterReason::Promoted)))
     }

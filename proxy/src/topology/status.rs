@@ -13,8 +13,9 @@ use rolecall_redis::write_state::{WriteRefusal, WriteState};
 use serde::Serialize;
 
 use super::changes::ChangeLog;
-use super::master::{MasterSelection, NoMasterReason};
+use super::master::NoMasterReason;
 use super::observations::{Observed, is_alive};
+use super::selector::RouteSelection;
 use super::view::TopologyView;
 use crate::routing::{MasterHealth, Routes};
 
@@ -138,17 +139,15 @@ impl Status {
             && self.nodes.iter().map(server).eq(other.nodes.iter().map(server))
             && self.sentinels.iter().map(sentinel).eq(other.sentinels.iter().map(sentinel))
     }
+}
 
+impl RouteSelection<'_> {
     /// Fills in what the present shows. The status log adds the fields that depend on the past.
-    pub(super) fn describe(
-        view: &TopologyView<'_>,
-        choice: &MasterSelection<'_>,
-        routes: &Routes,
-        managed: bool,
-    ) -> Self {
+    pub fn describe(&self, managed: bool) -> Status {
+        let Self { view, choice, routes } = self;
         let master = choice.as_ref().ok().map(|(server, _)| server.info);
         let observations = view.observations;
-        Self {
+        Status {
             settled: !matches!(choice, Err(NoMasterReason::Starting)),
             master: (routes.master.clone()).map(|(target, health)| MasterStatus {
                 address: target.address,
@@ -168,7 +167,7 @@ impl Status {
                 .collect(),
             problems: problems(view, managed),
             writes: master.and_then(|master| master.usage.writes),
-            ..Self::default()
+            ..Status::default()
         }
     }
 }
@@ -232,10 +231,7 @@ fn contact(contact: &RedisResult<()>) -> &'static str {
 fn problems(view: &TopologyView<'_>, managed: bool) -> Vec<ProblemStatus> {
     let observations = view.observations;
     let mut servers = BTreeMap::<String, Vec<String>>::new();
-    let nodes = observations.servers.iter().map(|(address, server)| (address, &server.contact));
-    for (address, contact) in
-        nodes.chain(observations.sentinels.iter().map(|(address, seen)| (address, &seen.contact)))
-    {
+    for (address, contact) in observations.contacts() {
         let message = match contact {
             // A managed Sentinel starts that way, and the controller is about to mend it.
             Err(RedisError::Unusable(Problem::UnknownMasterName(_))) if managed => continue,

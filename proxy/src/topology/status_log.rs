@@ -1,6 +1,6 @@
 //! Logs each change of the status once, and keeps the totals that depend on the past, such as time without a master.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -12,6 +12,7 @@ use super::changes::{Change, ChangeLog};
 use super::{MasterStatus, Status};
 use crate::routing::MasterHealth;
 
+#[derive(Default)]
 pub struct StatusLog {
     master: Option<MasterStatus>,
     /// This is the latest master, even if it has been deposed since.
@@ -19,7 +20,7 @@ pub struct StatusLog {
     no_master: String,
     /// This holds the problem that was last logged for each server, until that server answers properly.
     problems: BTreeMap<String, String>,
-    contacts: BTreeMap<SocketAddr, bool>,
+    unreachable: BTreeSet<SocketAddr>,
     changes: u64,
     outage_since: Option<Instant>,
     past_outages: Duration,
@@ -30,19 +31,7 @@ pub struct StatusLog {
 
 impl StatusLog {
     pub fn new(now: Instant) -> Self {
-        Self {
-            master: None,
-            last_master: None,
-            no_master: String::new(),
-            problems: BTreeMap::new(),
-            contacts: BTreeMap::new(),
-            changes: 0,
-            outage_since: Some(now),
-            past_outages: Duration::ZERO,
-            has_served: false,
-            write_refusal: None,
-            change_log: ChangeLog::default(),
-        }
+        Self { outage_since: Some(now), ..Self::default() }
     }
 
     /// Every switchover passes through a moment with no master, and that is no cause for a warning.
@@ -57,7 +46,8 @@ impl StatusLog {
         }
         if status.is_serving() {
             self.has_served = true;
-            self.past_outages += self.outage_since.take().map_or(Duration::ZERO, |since| now - since);
+            self.past_outages += self.outage(now);
+            self.outage_since = None;
         } else {
             self.outage_since.get_or_insert(now);
         }
@@ -153,20 +143,16 @@ impl StatusLog {
     }
 
     fn log_contacts(&mut self, status: &Status) {
-        let before = std::mem::take(&mut self.contacts);
-        for (server, contact) in contacts(status) {
-            let was_reachable = before.get(&server).copied().unwrap_or(true);
-            let reachable = match contact {
-                "up" => true,
-                "silent" | "refused" => false,
-                _ => was_reachable,
-            };
-            match (was_reachable, reachable) {
-                (true, false) => warn!(%server, contact, "server does not answer"),
-                (false, true) => info!(%server, "server answers again"),
+        let contacts = contacts(status);
+        self.unreachable.retain(|server| contacts.iter().any(|(address, _)| address == server));
+        for (server, contact) in contacts {
+            match contact {
+                "silent" | "refused" if self.unreachable.insert(server) => {
+                    warn!(%server, contact, "server does not answer")
+                }
+                "up" if self.unreachable.remove(&server) => info!(%server, "server answers again"),
                 _ => {}
             }
-            self.contacts.insert(server, reachable);
         }
     }
 }

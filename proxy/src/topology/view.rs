@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::{RedisError, RedisResult};
-use rolecall_redis::info::{Role, ServerInfo};
+use rolecall_redis::info::ServerInfo;
 use rolecall_redis::quorum;
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::sentinel::{SentinelEntry, SentinelView};
@@ -46,7 +46,7 @@ impl KnownServer<'_> {
 
     /// Whether it last said `role:master`, and is not known to be dead.
     pub fn claims(&self) -> bool {
-        self.info.role == Role::Master && *self.contact != Err(RedisError::Refused)
+        self.info.claims_master() && *self.contact != Err(RedisError::Refused)
     }
 
     pub fn is_alive(&self) -> bool {
@@ -85,8 +85,8 @@ impl<'a> TopologyView<'a> {
         voters.sort_by_key(|voter| &voter.info.id);
         voters.dedup_by_key(|voter| &voter.info.id);
 
-        let reports = observations.sentinels.values().filter_map(Observed::info);
-        let down_after = reports.map(|info| info.down_after).min().unwrap_or(DEFAULT_DOWN_AFTER);
+        let down_after =
+            observations.sentinel_views().map(|info| info.down_after).min().unwrap_or(DEFAULT_DOWN_AFTER);
         Self { observations, now, servers, voters, sentinel_count: observations.sentinel_count(), down_after }
     }
 
@@ -118,12 +118,11 @@ impl<'a> TopologyView<'a> {
         })
     }
 
-    /// Returns the address that a majority names, whatever we know of it, and how many name it.
-    pub fn majority_choice(&self) -> Option<(&'a Endpoint, usize)> {
+    /// Returns the address that a majority names, whatever we know of it.
+    pub fn majority_choice(&self) -> Option<&'a Endpoint> {
         let votes =
             |endpoint: &Endpoint| self.voters.iter().filter(|voter| voter.info.master == *endpoint).count();
-        let mut choices = self.voters.iter().map(|voter| (&voter.info.master, votes(&voter.info.master)));
-        choices.find(|(_, votes)| *votes >= self.majority())
+        self.voters.iter().map(|voter| &voter.info.master).find(|master| votes(master) >= self.majority())
     }
 
     pub fn is_flagged_promoted(&self, server: KnownServer<'_>) -> bool {
@@ -141,13 +140,13 @@ impl<'a> TopologyView<'a> {
     /// Whether every other server that could be promoted last said that it follows `master`, and its word counts.
     pub fn all_follow(&self, master: KnownServer<'a>, counts: impl Fn(KnownServer<'a>) -> bool) -> bool {
         let follows = |server: &KnownServer<'a>| counts(*server) && server.info.follows(master.info);
-        let reports = self.observations.sentinels.values().filter_map(Observed::info);
+
         let accounted_for = |member: &SentinelEntry| {
             self.is_member(member, master)
                 || self.servers.iter().any(|server| follows(server) && self.is_member(member, *server))
         };
         self.others(master).filter(|server| server.info.was_replica).all(|server| follows(&server))
-            && reports.flat_map(SentinelView::servers).all(accounted_for)
+            && self.observations.sentinel_views().flat_map(SentinelView::servers).all(accounted_for)
     }
 
     /// The run id finds a server whose announced address is not the one we reach it at.

@@ -61,7 +61,7 @@ impl WriteCheck {
             return Ok(true);
         }
         let sections = ["memory", "clients", "errorstats"].map(|section| ["INFO", section]);
-        let replies = connection.call(sections.each_ref().map(|words| &words[..])).await?;
+        let replies = connection.pipeline(&sections).await?;
         let (settings, now) = (std::mem::take(&mut self.settings), Instant::now());
         // A script may have made the server busy since the probe.
         if let Some(texts) = replies.iter().map(text).collect::<Option<Vec<_>>>() {

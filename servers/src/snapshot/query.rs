@@ -48,8 +48,8 @@ async fn ask_with_min_replicas(address: SocketAddr, users: &Users) -> RedisResul
 }
 
 pub async fn ask_sentinel(address: SocketAddr, name: &str, users: &Users) -> RedisResult<SentinelState> {
-    let queries = sentinel::queries(name);
-    let commands: Vec<_> = queries.iter().map(Vec::as_slice).chain([&["SENTINEL", "MASTERS"][..]]).collect();
+    let mut commands = sentinel::queries(name).to_vec();
+    commands.push(vec!["SENTINEL", "MASTERS"]);
     let mut replies = client(address, Component::Sentinel, users)?.call(&commands).await.map_err(coarsen)?;
     let masters = RedisError::check(replies.pop().unwrap_or(Reply::Null), b"SENTINEL")
         .map_err(|error| error.diagnose("SENTINEL", ServerKind::Sentinel))?;

@@ -116,7 +116,7 @@ impl World {
             addresses: &BTreeMap::new(),
         };
         let (plan, to) = match make(0, &inputs, to.map(at)) {
-            Ok((plan, to)) => (plan, ordinal_at(to)),
+            Ok((plan, target)) => (plan, ordinal_at(target.address)),
             Err(why) => return self.say(format_args!("{driver:?} cannot switch over: {why}")),
         };
         self.say(format_args!("{driver:?} switches from {from} to {to}"));

@@ -150,15 +150,16 @@ impl ChannelMessage {
         let hex = |text| u64::from_str_radix(text, 16).ok();
         let parts: Vec<_> = name.starts_with("rolecall-").then(|| name.split(',').collect())?;
         let [kind, id, rest @ ..] = parts.as_slice() else { return None };
-        let (id, proxy) = (hex(id)?, |id, answer| Some(Self::Proxy { id, answer }));
+        let id = hex(id)?;
+        let proxy = |answer| Some(Self::Proxy { id, answer });
         match (*kind, rest) {
-            (PROXY_PREFIX, []) => proxy(id, ProxyReply::Idle),
-            (PROXY_PREFIX, ["denied"]) => proxy(id, ProxyReply::Denied),
-            (PROXY_PREFIX, ["blind"]) => proxy(id, ProxyReply::TargetUnknown),
+            (PROXY_PREFIX, []) => proxy(ProxyReply::Idle),
+            (PROXY_PREFIX, ["denied"]) => proxy(ProxyReply::Denied),
+            (PROXY_PREFIX, ["blind"]) => proxy(ProxyReply::TargetUnknown),
             (PROXY_PREFIX, [plan, number, waiting, report @ ..]) => {
                 let (number, waiting) = (number.parse().ok()?, waiting.parse().ok()?);
                 let report = ClientStats::parse(report).unwrap_or_default();
-                proxy(id, ProxyReply::InPhase { plan: hex(plan)?, number, waiting, report })
+                proxy(ProxyReply::InPhase { plan: hex(plan)?, number, waiting, report })
             }
             (DRIVER_PREFIX, []) => Some(Self::Driver { id, request: None }),
             (
@@ -231,19 +232,10 @@ impl fmt::Display for ChannelMessage {
             Self::Driver { id, request } => {
                 write!(f, "{DRIVER_PREFIX},{id:x}")?;
                 let Some(PhaseRequest { number, phase, plan }) = request.as_deref() else { return Ok(()) };
-                let SwitchoverPlan {
-                    from,
-                    to,
-                    history,
-                    from_endpoint,
-                    to_endpoint,
-                    to_for_sentinels,
-                    epoch,
-                    ..
-                } = plan;
-                write!(f, ",{number},{},{from},{to},{history}", HoldPhase::NAMES[*phase as usize].1)?;
-                write!(f, ",{from_endpoint},{to_endpoint},{to_for_sentinels}")?;
-                write!(f, ",{},{}", epoch.unwrap_or(0), u8::from(plan.has_lone_sentinel))?;
+                write!(f, ",{number},{}", HoldPhase::NAMES[*phase as usize].1)?;
+                write!(f, ",{},{},{}", plan.from, plan.to, plan.history)?;
+                write!(f, ",{},{},{}", plan.from_endpoint, plan.to_endpoint, plan.to_for_sentinels)?;
+                write!(f, ",{},{}", plan.epoch.unwrap_or(0), u8::from(plan.has_lone_sentinel))?;
                 f.write_str(if plan.has_room { "" } else { ",full" })
             }
             Self::Sentinel => write!(f, "sentinel--cmd"),

@@ -28,10 +28,6 @@ const PREPARE_TIMEOUT: Duration = Duration::from_secs(2);
 const PREPARE_ROUNDS: u32 = 5;
 /// Clients have this long to finish their commands. Otherwise all are released until the next attempt.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(120);
-/// The time for moving is extended by up to this much while connections still arrive. Together with
-/// [`MOVE_TIMEOUT`] it stays well under the 8 s after which Sentinel may undo a promotion that it has not been told
-/// of.
-const MAX_MOVE_TIME: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Debug)]
 pub struct SwitchoverRequest {
@@ -95,7 +91,7 @@ pub async fn switch_over(
         check(MemberClients::new(transport, members, access), request)
             .await
             .map_err(SwitchoverError::Refused)?;
-    let (from, to) = (finisher.from, finisher.to);
+    let Finisher { from, to, .. } = finisher;
     let mut driver = Driver {
         finisher,
         proxies,
@@ -118,7 +114,7 @@ pub async fn switch_over(
 
 impl Driver<'_> {
     async fn run(&mut self, mut steps: DriverSteps) -> Result<(), DriverFailure> {
-        let (from, to) = (self.finisher.from, self.finisher.to);
+        let Finisher { from, to, .. } = self.finisher;
         let mut result = StepResult::Done;
         loop {
             let performed =
@@ -132,7 +128,7 @@ impl Driver<'_> {
                     DriverStep::MoveClients => Ok(self.move_clients().await),
                     DriverStep::ReleaseAndAnnounce => Ok(self.release_and_announce().await),
                     DriverStep::Leave => {
-                        self.proxies.leave();
+                        self.proxies.client.close();
                         Ok(StepResult::Done)
                     }
                     DriverStep::Finish(step @ FinishStep::Resolve { .. }) => {
@@ -152,6 +148,10 @@ impl Driver<'_> {
         let elapsed_ms = self.started.elapsed().as_millis() as u64;
         (self.on_progress)(SwitchoverProgress { name: name.into(), elapsed_ms, detail });
         StepResult::Done
+    }
+
+    fn note_wait(&mut self, wait: Duration) {
+        self.longest_hold = self.longest_hold.max(wait);
     }
 
     /// Lets the proxies dial ahead and try their clients' logins on the target. Nobody is held yet.
@@ -193,7 +193,7 @@ impl Driver<'_> {
     }
 
     async fn hold(&mut self, is_last: bool) -> Result<StepResult, String> {
-        let (from, to) = (self.finisher.from, self.finisher.to);
+        let Finisher { from, to, .. } = self.finisher;
         let unusable = |error| explain(from, &error);
         // Seconds may have passed since the preflight check. A target that is slow to answer is found out later.
         let target = timeout(CATCH_UP_TIMEOUT, self.finisher.members.server(to).inspect()).await;
@@ -244,14 +244,13 @@ impl Driver<'_> {
     async fn resume(&mut self, obstacle: String) -> Result<StepResult, String> {
         let sent = self.proxies.request(HoldPhase::Prepare, &self.finisher.plan).await;
         sent.map_err(|error| explain(self.finisher.from, &error))?;
-        self.longest_hold = self.longest_hold.max(self.held_since.elapsed());
+        self.note_wait(self.held_since.elapsed());
         Ok(self.report("retry", obstacle))
     }
 
     /// A proxy that misses a request from here on finishes by itself.
     async fn move_clients(&mut self) -> StepResult {
-        let summary =
-            self.proxies.request_until_done(HoldPhase::Move, &self.finisher.plan, MAX_MOVE_TIME).await;
+        let summary = self.proxies.request_until_done(HoldPhase::Move, &self.finisher.plan).await;
         match &summary {
             Ok(summary) => self.proxies.stop_waiting_for(&summary.silent),
             // The proxies may be moving their clients all the same, and count on having that long.
@@ -266,17 +265,17 @@ impl Driver<'_> {
     }
 
     async fn release_and_announce(&mut self) -> StepResult {
-        self.longest_hold = self.longest_hold.max(self.held_since.elapsed());
+        self.note_wait(self.held_since.elapsed());
         let plan = self.finisher.plan.clone();
-        let release = self.proxies.request_until_done(HoldPhase::Release, &plan, MAX_MOVE_TIME);
+        let release = self.proxies.request_until_done(HoldPhase::Release, &plan);
         let (announced, summary) = tokio::join!(self.finisher.announce(Outcome::Switched), release);
         for report in summary.iter().flat_map(|summary| &summary.reports) {
-            self.longest_hold = self.longest_hold.max(Duration::from_millis(report.longest_wait_ms));
+            self.note_wait(Duration::from_millis(report.longest_wait_ms));
             self.closed_clients += report.closed;
         }
         if !summary.is_ok_and(|summary| summary.is_done()) {
             // A client that is still waiting has done so since the hold, at the worst.
-            self.longest_hold = self.longest_hold.max(self.held_since.elapsed());
+            self.note_wait(self.held_since.elapsed());
             self.finisher
                 .warnings
                 .push("some clients had yet to reach the new master when this report was made".into());
@@ -291,7 +290,7 @@ impl Driver<'_> {
 
     fn describe(&self, failure: DriverFailure) -> SwitchoverError {
         use DriverFailure::{Interrupted, NotAnnounced, Unchanged};
-        let (from, to) = (self.finisher.from, self.finisher.to);
+        let Finisher { from, to, .. } = self.finisher;
         SwitchoverError::Interrupted(match failure {
             Unchanged(obstacle) => return SwitchoverError::Refused(obstacle),
             NotAnnounced(result) => {

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use rolecall_redis::client::AdminClient;
-use rolecall_redis::info::Role;
 use tokio::time::{sleep, timeout};
 
 use super::outcome::{Outcome, Resolution, Resolver, SLOW_POLL_INTERVAL, ServerState};
@@ -159,6 +158,6 @@ impl Finisher {
             .filter(|client| client.address != self.from && client.address != self.to);
         let seen = join_all(others.map(AdminClient::inspect)).await;
         self.first_resolved_at.is_some_and(|at| at.elapsed() < PROMOTION_WINDOW)
-            && seen.iter().flatten().all(|server| server.info.role != Role::Master)
+            && seen.iter().flatten().all(|server| !server.info.claims_master())
     }
 }

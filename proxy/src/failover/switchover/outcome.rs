@@ -163,7 +163,7 @@ fn resolve_by_both(
 ) -> Resolution {
     use ServerState::{Alive, Dead, Restarted, Silent};
     let is_promoted = |server: &ServerInfo| {
-        server.role == Role::Master && server.fork.as_ref().is_some_and(|fork| fork.id == plan.history)
+        server.claims_master() && server.fork.as_ref().is_some_and(|fork| fork.id == plan.history)
     };
     // A firewall can refuse a connection too, so the survivor must also have lost its link to the other server.
     let replace = |survivor: &ServerInfo, resolution| {
@@ -176,13 +176,13 @@ fn resolve_by_both(
         |server: &ServerInfo| server.fork.as_ref().is_none_or(|fork| fork.offset != server.history.offset);
     let outcome = match (old, target) {
         // Sentinel may have elected the target since, and it demotes a stray master by itself.
-        (Alive(old), Alive(target)) if old.role == Role::Master && is_promoted(target) => {
+        (Alive(old), Alive(target)) if old.claims_master() && is_promoted(target) => {
             if !has_sentinels && !has_taken_writes(target) {
                 return Resolution::DemoteTarget;
             }
             Outcome::Superseded
         }
-        (Alive(old), _) if old.role == Role::Master => Outcome::Reverted {
+        (Alive(old), _) if old.claims_master() => Outcome::Reverted {
             target_may_claim: matches!(target, Silent) && !has_sentinels,
             by_promotion: false,
         },

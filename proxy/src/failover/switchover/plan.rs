@@ -70,17 +70,17 @@ pub struct PlanInputs<'a> {
     pub addresses: &'a BTreeMap<Endpoint, Vec<SocketAddr>>,
 }
 
-/// Returns the plan and the target's address. An error is a sentence for the user.
-pub fn make(
+/// Returns the plan and its target. An error is a sentence for the user.
+pub fn make<'a>(
     id: u64,
-    inputs: &PlanInputs<'_>,
+    inputs: &PlanInputs<'a>,
     wanted: Option<SocketAddr>,
-) -> Result<(SwitchoverPlan, SocketAddr), String> {
+) -> Result<(SwitchoverPlan, &'a InspectedServer), String> {
     let master = inputs.master;
     if master.info.is_handing_over {
         return Err("a FAILOVER command is under way; wait, or if it is stuck run FAILOVER ABORT".into());
     }
-    if master.info.role != Role::Master {
+    if !master.info.claims_master() {
         return Err("the master has just changed; try again".into());
     }
     let (mut fit, mut unfit) = (Vec::new(), Vec::new());
@@ -117,7 +117,7 @@ pub fn make(
         from_endpoint: from_endpoint.clone(),
         to_endpoint: to_endpoint.clone(),
     };
-    Ok((plan, target.address))
+    Ok((plan, target))
 }
 
 impl<'a> PlanInputs<'a> {

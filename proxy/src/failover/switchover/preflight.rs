@@ -46,11 +46,10 @@ pub async fn check(mut members: MemberClients, request: &SwitchoverRequest) -> R
     others.retain(|(_, seen)| !seen.as_ref().is_ok_and(|server| server.info.run_id == master.info.run_id));
     let inputs =
         PlanInputs { master: &master, others: &others, sentinels: &sentinels, addresses: &addresses };
-    let (plan, to) = plan::make(id, &inputs, request.to)?;
-    let target = others.iter().filter_map(|(_, seen)| seen.as_ref().ok()).find(|server| server.address == to);
-    let capacity = inputs.capacity_of(target.ok_or("the target is not among the replicas")?);
+    let (plan, target) = plan::make(id, &inputs, request.to)?;
+    let capacity = inputs.capacity_of(target);
 
-    let mut finisher = Finisher::new(plan, members, from, to);
+    let mut finisher = Finisher::new(plan, members, from, target.address);
     // Members that do not answer are dropped, since each would only cost every later step its timeout.
     let MemberClients { servers, sentinels: clients, .. } = &mut finisher.members;
     servers
@@ -88,19 +87,16 @@ async fn resolve(endpoints: &[Endpoint]) -> BTreeMap<Endpoint, Vec<SocketAddr>> 
 /// Tries, in forms that do nothing, the commands that would fail only once clients are held.
 async fn check_rights(Finisher { plan, members, from, to: target, .. }: &mut Finisher) -> Result<(), String> {
     let (from, target, name) = (*from, *target, members.access.failover_command.clone());
-    let is_barred = |result: RedisResult<_>| {
-        result.err().filter(|it| matches!(it, RedisError::Denied(_) | RedisError::Unknown(_)))
+    let check = |server, result| match result {
+        Err(error @ (RedisError::Denied(_) | RedisError::Unknown(_))) => Err(explain(server, &error)),
+        _ => Ok(()),
     };
     for command in
         [&["REPLCONF"][..], &["REPLICAOF", "-", "-"], &["CLIENT", "KILL", "ID", "9223372036854775807"]]
     {
-        if let Some(error) = is_barred(members.server(target).ask(command).await) {
-            return Err(explain(target, &error));
-        }
+        check(target, members.server(target).ask(command).await)?;
     }
-    if let Some(error) = is_barred(members.server(from).failover(&name, &["-"]).await) {
-        return Err(explain(from, &error));
-    }
+    check(from, members.server(from).failover(&name, &["-"]).await)?;
     let commands: [&[&str]; 2] = [&["PUBLISH", HELLO_CHANNEL, ""], &["SENTINEL", "RESET", ""]];
     for client in &mut members.sentinels {
         if let Err(error) = client.ask_all(&commands[..1 + usize::from(plan.has_lone_sentinel)]).await {

@@ -18,6 +18,10 @@ use crate::failover::{POLL_INTERVAL, SWITCHOVER_ACL_RULES};
 const JOIN_TIMEOUT: Duration = Duration::from_secs(2);
 const JOIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
 const REPEAT_INTERVAL: Duration = Duration::from_millis(100);
+/// The time for moving is extended by up to this much while connections still arrive. Together with
+/// [`MOVE_TIMEOUT`] it stays well under the 8 s after which Sentinel may undo a promotion that it has not been told
+/// of.
+const MAX_MOVE_TIME: Duration = Duration::from_secs(4);
 
 pub struct ProxyGroup {
     /// This is the driver's own connection. A proxy that gives up on the driver closes it, so FAILOVER must go
@@ -59,11 +63,6 @@ impl ProxyGroup {
 
     pub fn count(&self) -> usize {
         self.client_ids.len()
-    }
-
-    /// With the driver's name gone, the proxies see the rest through by themselves.
-    pub fn leave(&mut self) {
-        self.client.close();
     }
 
     pub fn stop_waiting_for(&mut self, silent: &[ChannelEntry]) {
@@ -153,13 +152,12 @@ impl ProxyGroup {
         }
     }
 
-    /// Makes a request, and repeats it for up to `limit` while the proxies make progress. Unless they finish, it
+    /// Makes a request, and repeats it for up to [`MAX_MOVE_TIME`] while the proxies make progress. Unless they finish, it
     /// returns no sooner than [`MOVE_TIMEOUT`] after the last request, which they count on.
     pub async fn request_until_done(
         &mut self,
         phase: HoldPhase,
         plan: &SwitchoverPlan,
-        limit: Duration,
     ) -> RedisResult<ReplySummary> {
         let (started, mut left) = (Instant::now(), 0);
         self.request(phase, plan).await?;
@@ -169,7 +167,7 @@ impl ProxyGroup {
             let has_progressed = std::mem::replace(&mut left, summary.connections) != summary.connections;
             if summary.is_done() {
                 return Ok(summary);
-            } else if has_progressed && left > 0 && started.elapsed() < limit {
+            } else if has_progressed && left > 0 && started.elapsed() < MAX_MOVE_TIME {
                 self.request(phase, plan).await?;
                 called_at = Instant::now();
             } else if called_at.elapsed() > MOVE_TIMEOUT {

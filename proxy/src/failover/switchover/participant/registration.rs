@@ -58,7 +58,7 @@ impl Registration {
         for batch in scripts.chunks(SCRIPT_BATCH_SIZE) {
             let commands: Vec<[&[u8]; 3]> =
                 batch.iter().map(|body| [b"SCRIPT", &b"LOAD"[..], body]).collect();
-            match self.client.ask_all(&commands.iter().map(|it| &it[..]).collect::<Vec<_>>()).await {
+            match self.client.ask_all(&commands).await {
                 // A script that does not compile was never in the old master's cache either.
                 Ok(_)
                 | Err(

@@ -30,7 +30,7 @@ pub async fn serve(mut master: AdminClient, mut unblocks: mpsc::Receiver<Unblock
     while unblocks.recv_many(&mut batch, MAX_UNBLOCKS).await > 0 {
         let ids: Vec<_> = batch.iter().map(|unblock| unblock.id.to_string()).collect();
         let commands: Vec<_> = ids.iter().map(|id| ["CLIENT", "UNBLOCK", id, "ERROR"]).collect();
-        let Ok(replies) = master.ask_all(&commands.iter().map(|it| &it[..]).collect::<Vec<_>>()).await else {
+        let Ok(replies) = master.ask_all(&commands).await else {
             return;
         };
         for (unblock, reply) in batch.drain(..).zip(replies) {
