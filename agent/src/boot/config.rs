@@ -1,4 +1,11 @@
 //! Renders the server's configuration file, which is made afresh at each start of a container.
+//!
+//! Redis starts as a replica with priority 0, so an empty server can neither overwrite a replica nor be promoted.
+//!
+//! Each server announces the address of its own Service, and each Sentinel has a fixed id. That keeps DNS, reused pod
+//! addresses and stale members out of failovers. Each internal user may run only the commands of its job, and its
+//! password differs for each instance, so an instance that is given another's old address stays apart from it. That
+//! needs a password on the default user too, since a Sentinel whose login fails goes on as that user.
 
 use std::net::SocketAddr;
 

@@ -1,4 +1,5 @@
-//! Sentinel's file is in memory, and a copy of it on disk outlasts a reboot of the node.
+//! Sentinel's file is in memory, and a copy of it on disk outlasts a reboot of the node. A power cut can lose
+//! what has changed since the last copy.
 //!
 //! A candidate saves its vote for itself before it asks for the others'. While it waits for a disk, they
 //! vote for themselves too, and after such a tie nobody tries again for two failover timeouts.

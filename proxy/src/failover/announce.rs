@@ -1,4 +1,11 @@
 //! Tells the Sentinels of a new master, as one of their peers would, and tries again until a majority names it.
+//!
+//! The announcement's epoch is one above the Sentinels' own, so a late one cannot undo a real failover. A SENTINEL
+//! FAILOVER by hand in the same few milliseconds could take the same epoch and leave the Sentinels split. The proxies
+//! then follow the majority.
+//!
+//! A lone Sentinel must be reset afterwards. That leaves it without replicas, and so unable to fail over, for up to
+//! 10 s.
 
 use std::time::{Duration, Instant};
 

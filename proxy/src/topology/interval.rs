@@ -2,6 +2,9 @@
 //!
 //! They ask faster while the master is in doubt. In a process that serves many instances, they back off for an
 //! instance that is idle.
+//!
+//! The price is slower detection. With 100 instances or more, an idle instance's silent master is noticed after about
+//! 1.2 s, and a silent Sentinel after about 2.7 s. A command that arrives before then is sent, and not held.
 
 use std::time::{Duration, Instant};
 

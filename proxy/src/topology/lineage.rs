@@ -2,6 +2,9 @@
 //!
 //! The evidence is replication history. A promotion forks the history, so a server is disqualified if another was
 //! promoted out of its history, or if a replica holds writes that it lacks, as after a restart with no data.
+//!
+//! A master that restarts from an append-only file cannot prove what it has, so it serves only once its replicas have
+//! resynced. The proxy cannot stop that resync. It only keeps clients away while a better copy exists.
 
 use std::net::SocketAddr;
 use std::time::Duration;

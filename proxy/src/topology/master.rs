@@ -9,6 +9,9 @@
 //! | `RecentlyConfirmed` | is the current master, and a majority named it less than down-after ago |
 //! | `ReplicasFollow` | was the last master, and every replica follows it, so nobody else has been promoted |
 //!
+//! The first rule gains about a second in a failover. The last two make a proxy stop when it is cut off together with
+//! the master, and go on when it has lost only the Sentinels.
+//!
 //! Without Sentinels, the current master stays until one of its replicas is promoted. Otherwise exactly one credible
 //! server must claim the role.
 //!

@@ -1,6 +1,9 @@
 //! Asks a master, between two probes, what [`WriteTracker`] needs to know.
 //!
 //! Each step is one round trip with its own deadline, so a distant master never looks silent because of it.
+//!
+//! A login that may run only INFO can learn of missing replicas or a failed snapshot as late as Redis's first refusal
+//! of a client.
 
 use std::time::{Duration, Instant};
 

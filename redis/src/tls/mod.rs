@@ -1,5 +1,7 @@
 //! Builds TLS settings from checked certificates. A server that rolecall connects to is always verified.
 //! `certificates` reads and checks the PEM files, and `failure` explains a failed handshake.
+//!
+//! No session is resumed, so each new connection costs a whole handshake. Nothing checks for revocation.
 
 mod certificates;
 mod failure;

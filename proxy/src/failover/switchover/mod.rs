@@ -9,6 +9,13 @@
 //!
 //! Three files make the decisions, and do no I/O: `plan` says whether to begin and with which target, `steps` gives
 //! the order of the steps, and `outcome` says how a switchover has ended or what would end it.
+//!
+//! A pause followed by SENTINEL FAILOVER would not do. It takes 130 to 280 ms, needs a `min-replicas-to-write` fence
+//! that someone must later remove, cannot be called off, and closes the clients of every replica. A switchover
+//! changes no setting, so an interrupted one leaves none to restore.
+//!
+//! Clients that bypass the proxies lose no write either: theirs wait and then get READONLY. But a PUBLISH that was
+//! waiting succeeds on the old master only.
 
 pub mod channel;
 pub mod driver;

@@ -2,6 +2,13 @@
 //!
 //! Several processes may decide at once, and some may be late. So each resolution is safe to repeat, and a role
 //! changes only on a server whose history is this switchover's own. An abort is safe at any time.
+//!
+//! | What dies | With Sentinels | Without |
+//! |---|---|---|
+//! | The target, before its promotion | The master keeps the role | The same |
+//! | The old master, before the promotion | Sentinel fails over | The target is promoted |
+//! | The old master, after it | The target is master | The same |
+//! | The target, after it | Sentinel fails over. With a lone one, the old master is promoted | The old master is promoted |
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};

@@ -2,6 +2,9 @@
 //!
 //! Each machine is given the result of one step and returns the next. The driver runs [`DriverSteps`], and a proxy
 //! that has lost its driver runs [`TakeoverSteps`]. The simulation runs both against its model of Redis.
+//!
+//! A proxy's three timeouts add up, so that it holds its clients for at most 8 s after the driver's last request. If
+//! the driver dies while no proxy runs, Sentinel takes about 30 s to notice the change, and then fails over.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
