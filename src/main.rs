@@ -49,8 +49,8 @@ fn main() -> ExitCode {
 async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Proxy(flags) => standalone::serve(config::for_proxy(*flags)?, None).await,
-        Command::Status(flags) => status::run(*flags).await,
-        Command::Switchover(flags) => switchover::run(*flags).await,
+        Command::Status(flags) => return status::run(*flags).await,
+        Command::Switchover(flags) => return switchover::run(*flags).await,
         Command::Replace(flags) => replace::run(flags).await,
         Command::Restart(flags) => pause_restart::restart(flags).await,
         Command::Pause(flags) => pause_restart::set_paused(flags, true).await,
@@ -62,13 +62,14 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::MarkNotServed(flags) => mark_not_served::run(flags).await,
         Command::Render(flags) => render::run(flags),
         Command::Convert(flags) => convert::run(flags),
-        Command::Crd => output::print(&rolecall_api::resource::crd_yaml()?).map(|()| ExitCode::SUCCESS),
+        Command::Crd => output::print(&rolecall_api::resource::crd_yaml()?),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "rolecall", &mut script);
-            output::print(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
+            output::print(&String::from_utf8_lossy(&script))
         }
         Command::Pod(command) => pod::run(command).await,
         Command::Demo(flags) => demo::run(flags).await,
-    }
+    }?;
+    Ok(ExitCode::SUCCESS)
 }

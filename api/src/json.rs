@@ -36,3 +36,18 @@ fn drop_nulls(value: &mut Value) {
         _ => {}
     }
 }
+
+/// Returns the items of a list. Any other value has none.
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// Returns the fields of an object. Any other value has none.
+pub fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    object.as_object().into_iter().flatten()
+}
+
+/// Returns the text of a string. Any other value counts as empty.
+pub fn text_of(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::json::text_of;
+
 pub const MASK: &str = "***";
 
 /// Masks the credentials of every `scheme://user:password@host`, `user:password@host` and `?password=...`.
@@ -22,7 +24,7 @@ pub fn mask_passwords(value: &mut Value, path: &str) -> Vec<String> {
             Vec::from_iter((std::mem::replace(text, masked) != *text).then(|| path.into()))
         }
         Value::Array(items) => {
-            let mut words: Vec<_> = items.iter().map(|it| it.as_str().unwrap_or_default().into()).collect();
+            let mut words: Vec<_> = items.iter().map(|it| text_of(it).into()).collect();
             let masked = mask_arguments(&mut words, false);
             let each = items.iter_mut().zip(words).enumerate().flat_map(|(index, (item, word))| {
                 let path = format!("{path}[{index}]");

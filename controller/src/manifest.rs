@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use anyhow::{Result, bail, ensure};
 use kube::Resource;
 use rolecall_api::instance::{Defaults, Instance};
+use rolecall_api::json::entries;
 use rolecall_api::names::{Component, Key};
 use rolecall_api::redact::mask_passwords;
 use rolecall_api::resource::RedisFailover;
@@ -46,8 +47,7 @@ pub fn render(text: &str, default_namespace: &str, platform: &Platform) -> Resul
 
 fn envelope_faults(resource: &Value) -> Vec<String> {
     let ours = RedisFailover::api_version(&());
-    let unknown =
-        resource.as_object().into_iter().flatten().filter(|(key, _)| !TOP_LEVEL.contains(&key.as_str()));
+    let unknown = entries(resource).filter(|(key, _)| !TOP_LEVEL.contains(&key.as_str()));
     let mut faults: Vec<_> =
         unknown.map(|(key, _)| format!("{key}: no such field; does it belong under spec?")).collect();
     match resource["apiVersion"].as_str() {

@@ -27,7 +27,7 @@ pub fn parse(arguments: &[OsString]) -> Result<Cli> {
     Ok(Cli::from_arg_matches(&matches)?)
 }
 
-/// By default, the help shows the value that each flag's variable has now.
+/// By default, the help shows the value that each flag's variable has now, which may be a password or a key.
 fn hide_variables(command: Command) -> Command {
     let hide = |argument: clap::Arg| {
         let has_variable = argument.get_env().is_some();

@@ -28,7 +28,7 @@ pub struct AdoptFlags {
     kube: KubeFlags,
 }
 
-pub async fn run(AdoptFlags { instance, dry_run, settle, timeout, kube }: AdoptFlags) -> Result<ExitCode> {
+pub async fn run(AdoptFlags { instance, dry_run, settle, timeout, kube }: AdoptFlags) -> Result<()> {
     // A closed terminal must not stop the adoption halfway.
     let say = |text: &str| _ = writeln!(io::stderr(), "{text}");
     let adoption = Adoption::new(kube.connect().await?, &instance, AdoptOptions { settle, timeout }, &say)?;
@@ -40,5 +40,5 @@ pub async fn run(AdoptFlags { instance, dry_run, settle, timeout, kube }: AdoptF
              before its operator works on it again."
         ),
     });
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

@@ -52,7 +52,7 @@ pub struct AttachFlags {
     proxy: ProxyFlags,
 }
 
-pub async fn run(flags: AttachFlags) -> Result<ExitCode> {
+pub async fn run(flags: AttachFlags) -> Result<()> {
     let (mut settings, pod) = (config::for_attach(flags.proxy)?, flags.pod.into_own());
     let listeners =
         [Some(&mut settings.listen), settings.read_listen.as_mut(), settings.admin_listen.as_mut()];

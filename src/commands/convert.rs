@@ -37,7 +37,7 @@ pub struct ConvertFlags {
     section: Option<String>,
 }
 
-pub fn run(flags: ConvertFlags) -> Result<ExitCode> {
+pub fn run(flags: ConvertFlags) -> Result<()> {
     let (name, text) = read_file_or_stdin(&flags.file, "give a haproxy.cfg or a file of manifests")?;
     let is_text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
         name.into_string().ok().zip(value.into_string().ok())
@@ -57,7 +57,7 @@ pub fn run(flags: ConvertFlags) -> Result<ExitCode> {
         // The input's names may hold anything, and a terminal would obey it.
         _ = writeln!(io::stderr(), "note: {}", note.replace(char::is_control, " "));
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 /// The proxy takes a relative path from its file's folder, and we do not know where that will be.

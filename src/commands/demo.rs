@@ -38,7 +38,7 @@ pub struct DemoFlags {
     pub once: bool,
 }
 
-pub async fn run(flags: DemoFlags) -> Result<ExitCode> {
+pub async fn run(flags: DemoFlags) -> Result<()> {
     let (mut signals, mut hang_up) = (Signals::catch()?, signal(SignalKind::hangup())?);
     let options = GroupOptions::default();
     say!("Starting 3 Redis servers and 3 Sentinels (down-after {:?}) on loopback...", options.down_after);
@@ -73,7 +73,7 @@ pub async fn run(flags: DemoFlags) -> Result<ExitCode> {
         _ = signals.next() => {}
         _ = hang_up.recv() => {}
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 async fn fail_over(group: &mut Group, proxy: SocketAddr, mut status: watch::Receiver<Status>) -> Result<()> {

@@ -19,9 +19,7 @@ pub struct MarkNotServedFlags {
 }
 
 /// A failure is only logged, since it must not keep the release from being uninstalled.
-pub async fn run(
-    MarkNotServedFlags { release, namespace: namespaces }: MarkNotServedFlags,
-) -> Result<ExitCode> {
+pub async fn run(MarkNotServedFlags { release, namespace: namespaces }: MarkNotServedFlags) -> Result<()> {
     let everywhere = namespaces.is_empty().then_some(None);
     for namespace in namespaces.iter().map(|it| Some(it.as_str())).chain(everywhere) {
         let mark =
@@ -30,5 +28,5 @@ pub async fn run(
             logging::report(&error);
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

@@ -8,20 +8,19 @@ use crate::flags::cluster::InstanceFlags;
 use crate::output;
 use crate::plugin::requests::RemoteInstance;
 
-pub async fn restart(InstanceFlags { instance, kube }: InstanceFlags) -> Result<ExitCode> {
+pub async fn restart(InstanceFlags { instance, kube }: InstanceFlags) -> Result<()> {
     RemoteInstance::new(kube.connect().await?, &instance)?.restart().await?;
     output::print(&format!(
         "A rollout of {instance} has been asked for. Follow it with rolecall status --watch.\n"
-    ))?;
-    Ok(ExitCode::SUCCESS)
+    ))
 }
 
-pub async fn set_paused(InstanceFlags { instance, kube }: InstanceFlags, paused: bool) -> Result<ExitCode> {
+pub async fn set_paused(InstanceFlags { instance, kube }: InstanceFlags, paused: bool) -> Result<()> {
     RemoteInstance::new(kube.connect().await?, &instance)?.set_paused(paused).await?;
     let state = if paused {
         "paused: nothing is applied, restarted or healed. Routing and Sentinel go on"
     } else {
         "running"
     };
-    output::print(&format!("{instance} is {state}.\n")).map(|()| ExitCode::SUCCESS)
+    output::print(&format!("{instance} is {state}.\n"))
 }

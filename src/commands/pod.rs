@@ -26,16 +26,15 @@ pub enum PodCommand {
     },
 }
 
-pub async fn run(command: PodCommand) -> Result<ExitCode> {
+pub async fn run(command: PodCommand) -> Result<()> {
     match command {
-        PodCommand::Install => install_agent()?,
+        PodCommand::Install => install_agent(),
         PodCommand::Writable { address, tls } => {
             let transport = Transport::default();
             BackendTls::read(tls)?.map(|tls| tls.secure(&transport)).transpose()?;
-            wait_until_writable(&transport, &address, password::REDIS.login(None, None)?.0).await?;
+            wait_until_writable(&transport, &address, password::REDIS.login(None, None)?.0).await
         }
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 fn install_agent() -> Result<()> {

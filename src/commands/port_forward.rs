@@ -24,7 +24,7 @@ pub struct ForwardFlags {
     target: InstanceFlags,
 }
 
-pub async fn run(flags: ForwardFlags) -> Result<ExitCode> {
+pub async fn run(flags: ForwardFlags) -> Result<()> {
     let listener = TcpListener::from_std(bind("--port", (Ipv4Addr::LOCALHOST, flags.port).into())?)?;
     let cluster = flags.target.kube.connect().await?;
     let service = reachable_service(&cluster, &flags.target.instance, flags.replicas).await?;
@@ -32,6 +32,6 @@ pub async fn run(flags: ForwardFlags) -> Result<ExitCode> {
     output::print(&format!("Forwarding {} to {service}. Ctrl-C ends it.\n", listener.local_addr()?))?;
     tokio::select! {
         failed = forward(&cluster, &service, listener, logging::report) => match failed? {},
-        _ = signals.next() => Ok(ExitCode::SUCCESS),
+        _ = signals.next() => Ok(()),
     }
 }

@@ -53,8 +53,7 @@ impl From<ImageFlags> for Platform {
     }
 }
 
-pub fn run(flags: RenderFlags) -> Result<ExitCode> {
+pub fn run(flags: RenderFlags) -> Result<()> {
     let (name, text) = read_file_or_stdin(&flags.file, "give a file of manifests")?;
-    output::print(&manifest::render(&text, &flags.namespace, &flags.images.into()).context(name)?)?;
-    Ok(ExitCode::SUCCESS)
+    output::print(&manifest::render(&text, &flags.namespace, &flags.images.into()).context(name)?)
 }

@@ -17,9 +17,9 @@ pub struct ReplaceFlags {
     kube: KubeFlags,
 }
 
-pub async fn run(flags: ReplaceFlags) -> Result<ExitCode> {
+pub async fn run(flags: ReplaceFlags) -> Result<()> {
     let remote = RemoteInstance::of_pod(flags.kube.connect().await?, &flags.pod)?;
     let mut signals = Signals::catch()?;
     let done = remote.replace(&flags.pod, async { _ = signals.next().await }).await?;
-    output::print(&format!("{done}.\n")).map(|()| ExitCode::SUCCESS)
+    output::print(&format!("{done}.\n"))
 }

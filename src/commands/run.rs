@@ -119,7 +119,7 @@ struct Release {
     controller: Controller,
 }
 
-pub async fn run(flags: RunFlags) -> Result<ExitCode> {
+pub async fn run(flags: RunFlags) -> Result<()> {
     logging::start(flags.log_format, flags.log_level)?;
     crate::daemon::memory::give_back_when_free()?;
     let mut signals = Signals::catch()?;
@@ -158,9 +158,10 @@ pub async fn run(flags: RunFlags) -> Result<ExitCode> {
 
     let signal = signals.next().await;
     stopping.store(true, Ordering::Relaxed);
-    release.controller.stop();
+
     let is_urgent = tokio::select! {
-        has_left = release.controller.has_left_services() => {
+        biased;
+        has_left = release.controller.leave_services() => {
             info!(has_left_services = has_left, "draining");
             false
         }
@@ -173,7 +174,7 @@ pub async fn run(flags: RunFlags) -> Result<ExitCode> {
         release.controller.report_if_last().await;
     }
     info!("stopped");
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 impl StatusSource for Release {
@@ -188,15 +189,6 @@ impl StatusSource for Release {
 
     fn reports(&self) -> Vec<ProxyReport> {
         self.fleet.reports()
-    }
-
-    fn credentials(&self) -> Vec<(String, CredentialState)> {
-        let all = self.fleet.expiries().into_iter();
-        all.map(|(name, expiries)| (name, CredentialState { expiries, files: Vec::new() })).collect()
-    }
-
-    fn relay(&self, name: &str) -> Option<Arc<Relay>> {
-        self.fleet.relay(name)
     }
 
     fn statuses(&self) -> Vec<(String, RedisFailoverStatus)> {

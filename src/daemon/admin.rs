@@ -1,4 +1,6 @@
 //! The admin endpoint: `/healthz`, `/readyz`, `/metrics`, `/status` and `/clients`. It changes nothing.
+//!
+//! It has no authentication, so `/clients`, which lists the clients' addresses, is served only over loopback.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -34,9 +36,10 @@ const TEXT: &str = "text/plain; charset=utf-8";
 pub trait StatusSource: Send + Sync {
     fn readiness(&self) -> Result<(), String>;
     fn reports(&self) -> Vec<ProxyReport>;
-    /// Returns the state of each proxy's credentials, by the name in its report.
-    fn credentials(&self) -> Vec<(String, CredentialState)>;
-    fn relay(&self, name: &str) -> Option<Arc<Relay>>;
+    /// Returns each flag that names a watched file, and whether that file is broken.
+    fn watched_files(&self) -> Vec<(&'static str, bool)> {
+        Vec::new()
+    }
     fn statuses(&self) -> Vec<(String, RedisFailoverStatus)> {
         Vec::new()
     }
@@ -117,8 +120,10 @@ impl Admin {
 
     async fn answer(&self, method: &Method, path: &str, is_local: bool) -> Response<Full<Bytes>> {
         let stopping = self.stopping.load(Ordering::Relaxed);
-        let relay =
-            path.strip_prefix("/clients").and_then(|name| self.source.relay(name.trim_start_matches('/')));
+        let relay = path.strip_prefix("/clients").and_then(|name| {
+            let mut reports = self.source.reports().into_iter();
+            Some(reports.find(|report| report.name == name.trim_start_matches('/'))?.relay)
+        });
         let (code, kind, body) = match path {
             _ if !matches!(*method, Method::GET | Method::HEAD) => {
                 (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
@@ -156,8 +161,8 @@ impl Admin {
 
     fn status(&self, stopping: bool) -> Value {
         let mut instances = Map::new();
-        for ProxyReport { name, status, stats } in self.source.reports() {
-            instances.entry(name).or_insert(json!(status))["clients"] = json!(stats);
+        for ProxyReport { name, status, relay, .. } in self.source.reports() {
+            instances.entry(name).or_insert(json!(status))["clients"] = json!(relay.stats());
         }
         let mut status = match self.source.is_leader() {
             Some(leader) => json!({"leader": leader, "instances": instances}),

@@ -27,7 +27,7 @@ use crate::config::credentials::{CredentialState, Credentials};
 use crate::logging;
 use crate::signals::{Signals, StopReason};
 
-pub async fn serve(settings: ProxySettings, attach: Option<AttachPlan>) -> Result<ExitCode> {
+pub async fn serve(settings: ProxySettings, attach: Option<AttachPlan>) -> Result<()> {
     let mut restart = Restart::prepare()?;
     logging::start(settings.log_format, settings.log_level)?;
     memory::give_back_when_free()?;
@@ -88,15 +88,16 @@ pub async fn serve(settings: ProxySettings, attach: Option<AttachPlan>) -> Resul
         stopping.store(signal != StopReason::Replaced, Ordering::Relaxed);
         let admin =
             OptionFuture::from(admin.filter(|_| signal == StopReason::Replaced).map(AdminServer::hand_over));
-        let has_left_services = OptionFuture::from(attachment.as_ref().map(Attachment::leave_services)).await;
+        let has_left_services =
+            OptionFuture::from(attachment.as_deref().map(Attachment::leave_services)).await;
         info!(clients = relay.stats().open, has_left_services, "draining");
         let drain = async { _ = tokio::join!(relay.drain(settings.drain_timeout), admin) };
         signals.drain(signal, settings.drain_delay, settings.drain_timeout, drain).await;
         info!(clients_cut_off = relay.stats().open, "stopped");
-        Ok(ExitCode::SUCCESS)
+        Ok(())
     };
     let probe = async {
-        OptionFuture::from(attachment.as_ref().map(Attachment::has_servers)).await;
+        OptionFuture::from(attachment.as_deref().map(Attachment::has_servers)).await;
         proxy.run().await
     };
 
@@ -111,7 +112,7 @@ struct Standalone {
     status: watch::Receiver<Status>,
     state: watch::Receiver<CredentialState>,
     relay: Arc<Relay>,
-    attachment: Option<Attachment>,
+    attachment: Option<Arc<Attachment>>,
 }
 
 impl StatusSource for Standalone {
@@ -136,16 +137,13 @@ impl StatusSource for Standalone {
         vec![ProxyReport {
             name: String::new(),
             status: self.status.borrow().clone(),
-            stats: self.relay.stats(),
+            relay: self.relay.clone(),
+            expiries: self.state.borrow().expiries.clone(),
         }]
     }
 
-    fn credentials(&self) -> Vec<(String, CredentialState)> {
-        vec![(String::new(), self.state.borrow().clone())]
-    }
-
-    fn relay(&self, name: &str) -> Option<Arc<Relay>> {
-        name.is_empty().then(|| self.relay.clone())
+    fn watched_files(&self) -> Vec<(&'static str, bool)> {
+        self.state.borrow().files.clone()
     }
 
     fn is_leader(&self) -> Option<bool> {

@@ -33,22 +33,10 @@ pub struct ClusterFlags {
 #[command(next_help_heading = "Backends")]
 pub struct BackendFlags {
     /// A Redis server; repeat it or use commas. A DNS name may give many addresses
-    #[arg(
-        long,
-        value_name = "HOST:PORT",
-        env = "ROLECALL_BACKEND",
-        value_delimiter = ',',
-        hide_env_values = true
-    )]
+    #[arg(long, value_name = "HOST:PORT", env = "ROLECALL_BACKEND", value_delimiter = ',')]
     pub backend: Vec<String>,
     /// A Sentinel; repeat it or use commas. The servers it knows need no --backend
-    #[arg(
-        long,
-        value_name = "HOST:PORT",
-        env = "ROLECALL_SENTINEL",
-        value_delimiter = ',',
-        hide_env_values = true
-    )]
+    #[arg(long, value_name = "HOST:PORT", env = "ROLECALL_SENTINEL", value_delimiter = ',')]
     pub sentinel: Vec<String>,
     /// The name under which the Sentinels monitor the master [default: mymaster]
     #[arg(long, value_name = "NAME", env = "ROLECALL_MASTER_NAME")]
@@ -57,13 +45,13 @@ pub struct BackendFlags {
     #[arg(long, value_name = "USER", env = "ROLECALL_USERNAME")]
     pub username: Option<String>,
     /// A file with the password for probes; or set ROLECALL_PASSWORD
-    #[arg(long, value_name = "FILE", env = "ROLECALL_PASSWORD_FILE", hide_env_values = true)]
+    #[arg(long, value_name = "FILE", env = "ROLECALL_PASSWORD_FILE")]
     pub password_file: Option<PathBuf>,
     /// The ACL user on the Sentinels
     #[arg(long, value_name = "USER", env = "ROLECALL_SENTINEL_USERNAME")]
     pub sentinel_username: Option<String>,
     /// A file with the Sentinels' password; or set ROLECALL_SENTINEL_PASSWORD
-    #[arg(long, value_name = "FILE", env = "ROLECALL_SENTINEL_PASSWORD_FILE", hide_env_values = true)]
+    #[arg(long, value_name = "FILE", env = "ROLECALL_SENTINEL_PASSWORD_FILE")]
     pub sentinel_password_file: Option<PathBuf>,
     /// How long a probe may go unanswered before new commands are held [default: 200ms]
     #[arg(long, value_name = "TIME", env = "ROLECALL_SUSPECT_AFTER", value_parser = duration)]
@@ -78,21 +66,20 @@ pub struct BackendFlags {
     pub tls: BackendTlsFlags,
 }
 
-// Variables' values are hidden, in case one holds a key instead of its path.
 #[derive(Args, Default)]
 #[command(next_help_heading = "TLS to the backends")]
 pub struct BackendTlsFlags {
     /// Turns it on: the CAs that the servers' certificates must come from
-    #[arg(long, value_name = "FILE", env = "ROLECALL_BACKEND_TLS_CA_FILE", hide_env_values = true)]
+    #[arg(long, value_name = "FILE", env = "ROLECALL_BACKEND_TLS_CA_FILE")]
     pub backend_tls_ca_file: Option<PathBuf>,
     /// The name that every server's certificate must have [default: its own host name or address]
     #[arg(long, value_name = "NAME", env = "ROLECALL_BACKEND_TLS_NAME")]
     pub backend_tls_name: Option<String>,
     /// A client certificate, for servers that ask for one
-    #[arg(long, value_name = "FILE", env = "ROLECALL_BACKEND_TLS_CERT_FILE", hide_env_values = true)]
+    #[arg(long, value_name = "FILE", env = "ROLECALL_BACKEND_TLS_CERT_FILE")]
     pub backend_tls_cert_file: Option<PathBuf>,
     /// Its key
-    #[arg(long, value_name = "FILE", env = "ROLECALL_BACKEND_TLS_KEY_FILE", hide_env_values = true)]
+    #[arg(long, value_name = "FILE", env = "ROLECALL_BACKEND_TLS_KEY_FILE")]
     pub backend_tls_key_file: Option<PathBuf>,
     /// With false, the Sentinels are reached without TLS [default: as Redis is]
     #[arg(long, value_name = "BOOL", env = "ROLECALL_SENTINEL_TLS", value_parser = switch)]
@@ -104,13 +91,13 @@ pub struct BackendTlsFlags {
 #[command(next_help_heading = "TLS from clients")]
 pub struct ListenerTlsFlags {
     /// Turns it on, for --listen and --read-listen: the certificate, then any intermediates
-    #[arg(long, value_name = "FILE", env = "ROLECALL_TLS_CERT_FILE", hide_env_values = true)]
+    #[arg(long, value_name = "FILE", env = "ROLECALL_TLS_CERT_FILE")]
     pub tls_cert_file: Option<PathBuf>,
     /// Its key
-    #[arg(long, value_name = "FILE", env = "ROLECALL_TLS_KEY_FILE", hide_env_values = true)]
+    #[arg(long, value_name = "FILE", env = "ROLECALL_TLS_KEY_FILE")]
     pub tls_key_file: Option<PathBuf>,
     /// Take only clients with a certificate from one of these CAs
-    #[arg(long, value_name = "FILE", env = "ROLECALL_TLS_CLIENT_CA_FILE", hide_env_values = true)]
+    #[arg(long, value_name = "FILE", env = "ROLECALL_TLS_CLIENT_CA_FILE")]
     pub tls_client_ca_file: Option<PathBuf>,
     /// How long a client's handshake may take [default: 5s]
     #[arg(long, value_name = "TIME", env = "ROLECALL_HANDSHAKE_TIMEOUT", value_parser = duration)]

@@ -14,7 +14,7 @@ use rolecall_api::names::{Component, INSTANCE_LABEL, Key};
 use rolecall_api::resource::{ConditionType, Reason, RedisFailover, RedisFailoverStatus, SwitchoverStatus};
 use rolecall_api::stored::membership::Membership;
 use rolecall_controller::k8s::cluster::Cluster;
-use rolecall_controller::k8s::requests::call;
+use rolecall_controller::k8s::requests::{call, resources};
 use rolecall_controller::plan::objects::is_ready;
 use rolecall_controller::plan::ownership::serving_release;
 use rolecall_controller::plan::status::refusal_reason;
@@ -114,6 +114,12 @@ struct ProxyView {
     view: Result<Value>,
 }
 
+impl Advice {
+    fn new(reason: &str, message: &str, remedy: &str) -> Self {
+        Self { reason: reason.into(), message: message.into(), remedy: remedy.into() }
+    }
+}
+
 impl InstanceSummary {
     pub fn condition(&self, kind: ConditionType) -> Option<&Condition> {
         self.status.condition(kind)
@@ -133,14 +139,9 @@ impl InstanceSummary {
     }
 
     fn advice(&self) -> Vec<Advice> {
-        let advise = |reason: &str, message: &str, remedy: &str| Advice {
-            reason: reason.into(),
-            message: message.into(),
-            remedy: remedy.into(),
-        };
         let mut all = Vec::<Advice>::new();
         if self.status.conditions.is_empty() {
-            all.push(advise(
+            all.push(Advice::new(
                 "NotServed",
                 "No release has reported on it",
                 "Install the chart with this namespace in its scope, or see its log.",
@@ -150,11 +151,11 @@ impl InstanceSummary {
             let remedy = Reason::of(condition)
                 .and_then(Reason::advice)
                 .filter(|_| all.iter().all(|earlier| earlier.reason != *reason));
-            all.extend(remedy.map(|remedy| advise(reason, message, remedy)));
+            all.extend(remedy.map(|remedy| Advice::new(reason, message, remedy)));
         }
         let switchover = self.status.switchover.as_ref().filter(|it| it.phase == SwitchoverStatus::RUNNING);
         all.extend(switchover.map(|it| {
-            advise("Switchover", &format!("Under way since {}", it.started_at), "Wait a few seconds.")
+            Advice::new("Switchover", &format!("Under way since {}", it.started_at), "Wait a few seconds.")
         }));
         all
     }
@@ -176,8 +177,8 @@ fn is_writable(resource: &InstanceSummary, proxies: &[ProxyView]) -> bool {
 }
 
 pub async fn list(cluster: &Cluster, everywhere: bool) -> Result<Vec<InstanceSummary>> {
-    let all = Api::all_with(cluster.client.clone(), &ApiResource::erase::<RedisFailover>(&()));
-    let listed = call(if everywhere { all } else { cluster.resources() }.list(&ListParams::default())).await;
+    let api = resources(&cluster.client, (!everywhere).then_some(&cluster.namespace));
+    let listed = call(api.list(&ListParams::default())).await;
     let listed = listed.context(
         "cannot list redisfailovers.rolecall.dev; check that the chart is installed, and your rights",
     )?;
@@ -247,19 +248,17 @@ pub async fn inspect(cluster: &Cluster, name: &str, with_clients: bool) -> Resul
         view.and_then(|view| serde_json::from_value::<WriteRefusal>(view["writes"]["refusal"].clone()).ok());
     if let Some(refusal) = refusal.filter(|_| resource.is_available()) {
         let reason = refusal_reason(refusal);
-        let remedy = reason.advice().unwrap_or_default().into();
-        let reason = reason.as_str();
-        advice.push(Advice { reason: reason.into(), message: refusal.to_string(), remedy });
+        advice.push(Advice::new(reason.as_str(), &refusal.to_string(), reason.advice().unwrap_or_default()));
     }
     let mut errors = Vec::new();
     let clients =
         if with_clients { Some(clients(cluster, &key, &proxies, &pod_at, &mut errors).await) } else { None };
     advice.extend(proxies.iter().filter_map(|proxy| proxy.view.as_ref().err()).chain(&errors).map(|error| {
-        Advice {
-            reason: "ProxyUnknown".into(),
-            message: format!("{error:#}"),
-            remedy: "See that pod and its node. Its clients are not shown.".into(),
-        }
+        Advice::new(
+            "ProxyUnknown",
+            &format!("{error:#}"),
+            "See that pod and its node. Its clients are not shown.",
+        )
     }));
     Ok(InstanceOverview {
         is_serving: view.map_or(resource.is_available(), |_| is_serving),

@@ -7,7 +7,7 @@ use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, ListParams};
 use rolecall_api::resource::RedisFailoverStatus;
-use rolecall_controller::k8s::cluster::Cluster;
+use rolecall_controller::k8s::cluster::{Cluster, is_name};
 use rolecall_controller::k8s::requests::call;
 use rolecall_controller::reconcile::not_served;
 
@@ -36,11 +36,8 @@ pub(super) async fn correct_not_served(cluster: &Cluster, summaries: &mut [Insta
 
 /// Returns `None` if the release is in a namespace that this user cannot see.
 pub(super) async fn proxies_of(cluster: &Cluster, release: &str) -> Option<Vec<Endpoint>> {
-    let is_name = |(namespace, service): &(&str, &str)| {
-        rolecall_controller::k8s::cluster::is_name(namespace)
-            && rolecall_controller::k8s::cluster::is_name(service)
-    };
-    let Some((namespace, service)) = release.split_once('/').filter(is_name) else {
+    let are_names = |(namespace, service): &(&str, &str)| is_name(namespace) && is_name(service);
+    let Some((namespace, service)) = release.split_once('/').filter(are_names) else {
         return Some(Vec::new());
     };
     let own = ListParams::default().labels(&format!("kubernetes.io/service-name={service}"));

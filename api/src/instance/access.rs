@@ -4,6 +4,7 @@ use super::{Faults, Instance, is_dns_label};
 use crate::names::Component;
 use crate::resource::UserSpec;
 use crate::stored::accounts::{DEFAULT_USER, words};
+use crate::text::is_alphanumeric_or;
 
 const MAX_USERS: usize = 64;
 const MAX_RULES_BYTES: usize = 8 << 10;
@@ -68,12 +69,11 @@ fn check_secret(instance: &Instance, name: &str, path: &str, faults: &mut Faults
 
 /// No error quotes a rule, because a rule may be a password.
 fn check_user(UserSpec { name, rules, .. }: &UserSpec, path: &str, faults: &mut Faults) {
-    let is_name = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.@:".contains(&byte);
     if name == DEFAULT_USER {
         faults.add(format!("{path}.name"), "the default user has spec.auth.secretPath; choose another name");
     } else if name.starts_with("rolecall-") {
         faults.add(format!("{path}.name"), "names that begin with rolecall- are internal; choose another");
-    } else if !(1..=64).contains(&name.len()) || !name.bytes().all(is_name) {
+    } else if !(1..=64).contains(&name.len()) || !is_alphanumeric_or(name, "-_.@:") {
         faults.add(format!("{path}.name"), "use 1 to 64 letters, digits and - _ . @ :");
     }
     let is_about_login = |word: &String| {
@@ -96,8 +96,7 @@ fn check_user(UserSpec { name, rules, .. }: &UserSpec, path: &str, faults: &mut 
 
 /// This is the API server's rule for the keys of a Secret.
 fn is_secret_key(text: &str) -> bool {
-    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    text.len() <= 253 && text.bytes().all(is_allowed) && text != "." && !text.starts_with("..")
+    text.len() <= 253 && is_alphanumeric_or(text, "-_.") && text != "." && !text.starts_with("..")
 }
 
 /// The name becomes part of a URL, where a slash would lead to another namespace.

@@ -19,6 +19,6 @@ pub fn server_image(instance: &Instance, component: Component) -> &str {
     or_default(&instance.pods(component).image, images::server(instance.engine()))
 }
 
-pub fn or_default<'a>(image: &'a str, default: &'a str) -> &'a str {
-    if image.is_empty() { default } else { image }
+pub fn or_default<'a>(given: &'a str, default: &'a str) -> &'a str {
+    if given.is_empty() { default } else { given }
 }

@@ -2,6 +2,9 @@
 //!
 //! `access`, `pods`, `settings` and `whitelist` each check one part of the spec, and report every fault that they
 //! find.
+//!
+//! Whatever depends on the running servers, such as whether an image can load the master's data, is checked by the
+//! controller instead.
 
 mod access;
 pub mod containers;
@@ -24,7 +27,7 @@ use serde_json::{Value, json};
 pub use version::Version;
 use whitelist::Whitelist;
 
-use crate::json::{set_default, without_nulls};
+use crate::json::{entries, set_default, without_nulls};
 use crate::names::{Component, Key, Labels};
 use crate::resource;
 use crate::resource::strict::Faults;
@@ -58,13 +61,8 @@ impl Instance {
             let text = format!("use 1 to {MAX_NAME_LENGTH} lower-case letters, digits and inner hyphens");
             faults.add("metadata.name", text);
         }
-        let mut spec = without_nulls(
-            resource
-                .get("spec")
-                .filter(|spec| !spec.is_null())
-                .cloned()
-                .unwrap_or(Value::Object(Default::default())),
-        );
+        let mut spec = without_nulls(resource["spec"].clone());
+        set_default(&mut spec, &[], json!({}));
         strict::check(&spec, &resource::schema()["properties"]["spec"], "spec", &mut faults);
         let mut faults = faults.or_ok(Faults::default())?;
         check_replicas(&spec, &mut faults);
@@ -178,7 +176,7 @@ impl Instance {
     fn copied_labels(&self, labels: &Value, faults: &mut Faults) -> Labels {
         let whitelist = Whitelist::check(&self.spec.label_whitelist, faults);
         let mut copied = Labels::new();
-        for (key, value) in labels.as_object().into_iter().flatten() {
+        for (key, value) in entries(labels) {
             match value.as_str() {
                 None => faults.add(format!("metadata.labels.{key}"), "write text, in quotes"),
                 Some(value) if whitelist.admits(key) && !self.key.is_reserved_label(key) => {

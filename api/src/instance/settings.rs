@@ -10,6 +10,7 @@ use crate::names::Component;
 use crate::quantity::{parse_quantity, parse_redis_size};
 use crate::resource::PodsSpec;
 use crate::stored::membership::{DOWN_AFTER, FAILOVER_TIMEOUT, Membership, QUORUM, REBOOT_PERIOD, Setting};
+use crate::text::is_alphanumeric_or;
 
 const DAY_MS: u64 = 86_400_000;
 
@@ -249,5 +250,5 @@ fn parse(line: &str) -> Result<Setting, String> {
 }
 
 fn is_name(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+    !text.is_empty() && is_alphanumeric_or(text, "-_.")
 }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde_json::Value;
 
+use crate::json::items;
+
 /// One thing wrong with a resource. Its text never quotes a value, which may be a password.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SpecFault {
@@ -109,7 +111,7 @@ fn wanted_instead(value: &Value, schema: &Value) -> Option<String> {
 }
 
 fn texts(list: &Value) -> impl Iterator<Item = &str> {
-    list.as_array().into_iter().flatten().filter_map(Value::as_str)
+    items(list).filter_map(Value::as_str)
 }
 
 fn unknown_field<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> String {

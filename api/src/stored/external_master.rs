@@ -4,6 +4,7 @@ use rolecall_redis::endpoint::{Endpoint, EndpointError};
 use rolecall_redis::info::{Link, Role, ServerInfo};
 use serde::{Deserialize, Serialize};
 
+use crate::instance::containers::or_default;
 use crate::resource::strict::Faults;
 use crate::resource::{BootstrapNode, DEFAULT_PASSWORD_KEY};
 
@@ -19,16 +20,15 @@ pub struct ExternalMaster {
 
 impl ExternalMaster {
     pub fn of(node: &BootstrapNode, own_secret: Option<(&str, &str)>) -> Self {
-        let or = |given: &str, default: &str| if given.is_empty() { default } else { given }.to_owned();
         let secret = match node.secret_name.as_str() {
             "" => own_secret,
             name => Some((name, DEFAULT_PASSWORD_KEY)),
         };
         Self {
             host: node.host.clone(),
-            port: or(&node.port, "6379"),
+            port: or_default(&node.port, "6379").into(),
             username: node.username.clone(),
-            password: secret.map(|(name, key)| (name.into(), or(&node.secret_key, key))),
+            password: secret.map(|(name, key)| (name.into(), or_default(&node.secret_key, key).into())),
         }
     }
 

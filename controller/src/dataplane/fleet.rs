@@ -1,12 +1,15 @@
 //! Runs one proxy for each instance that this pod serves. Once started, a proxy needs nothing from Kubernetes.
+//!
+//! Each instance has two ports of its own, and all instances share the relay threads and the client limit.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, ensure};
+use parking_lot::Mutex;
 use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::tls::Tls;
@@ -25,7 +28,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, error_span, info};
 
 use super::freed_ports::FreedPorts;
-use super::saved_routes::SavedRoutes;
+use super::saved_routes::StateFolder;
 use crate::k8s::ticker::Changes;
 use crate::options::ControllerOptions;
 use crate::plan::render;
@@ -56,7 +59,7 @@ pub struct Fleet {
     probes: Handle,
     listen_ip: IpAddr,
     hold_timeout: Option<Duration>,
-    saved: SavedRoutes,
+    saved: StateFolder,
     was_restored: bool,
     has_settled: AtomicBool,
     draining: AtomicBool,
@@ -78,13 +81,14 @@ struct ServedInstance {
 }
 
 /// The time at which each certificate expires, by the certificate's use.
-type Expiries = Vec<(&'static str, SystemTime)>;
+pub type Expiries = Vec<(&'static str, SystemTime)>;
 
 pub struct ProxyReport {
     /// The instance's name, as `namespace/name`.
     pub name: String,
     pub status: Status,
-    pub stats: RelayStats,
+    pub relay: Arc<Relay>,
+    pub expiries: Expiries,
 }
 
 impl Fleet {
@@ -96,7 +100,7 @@ impl Fleet {
         hold_timeout: Option<Duration>,
         handshake_policy: HandshakePolicy,
     ) -> Self {
-        let saved = SavedRoutes(options.state_folder.clone());
+        let saved = StateFolder(options.state_folder.clone());
         let mut fleet = Self {
             served: Mutex::default(),
             promised_ports: Mutex::default(),
@@ -121,32 +125,23 @@ impl Fleet {
         let report = |(key, served): (&Key, &ServedInstance)| ProxyReport {
             name: key.to_string(),
             status: served.status.borrow().clone(),
-            stats: served.relay.stats(),
+            relay: served.relay.clone(),
+            expiries: served.expiries.clone(),
         };
-        lock(&self.served).iter().map(report).collect()
-    }
-
-    /// Returns the certificates' expiry times, by `namespace/name`.
-    pub fn expiries(&self) -> Vec<(String, Expiries)> {
-        lock(&self.served).iter().map(|(key, served)| (key.to_string(), served.expiries.clone())).collect()
-    }
-
-    /// Returns the relay of the instance with that `namespace/name`.
-    pub fn relay(&self, name: &str) -> Option<Arc<Relay>> {
-        lock(&self.served).iter().find(|(key, _)| key.to_string() == name).map(|(_, it)| it.relay.clone())
+        self.served.lock().iter().map(report).collect()
     }
 
     /// See [`Relay::drain`].
     pub async fn drain(&self, limit: Duration) {
         self.draining.store(true, Ordering::Relaxed);
-        let relays: Vec<_> = lock(&self.served).values().map(|served| served.relay.clone()).collect();
+        let relays: Vec<_> = self.served.lock().values().map(|served| served.relay.clone()).collect();
         futures::future::join_all(relays.iter().map(|relay| relay.drain(limit))).await;
     }
 
     /// Starts serving an instance, or updates its route. Open connections survive every change except one of the
     /// port.
     pub fn serve(&self, route: InstanceRoute) -> Result<()> {
-        let mut all = lock(&self.served);
+        let mut all = self.served.lock();
         let is_reusable = |served: &&mut ServedInstance| {
             served.route.membership.proxy_port == route.membership.proxy_port && !served.monitor.is_finished()
         };
@@ -164,7 +159,7 @@ impl Fleet {
                 all.remove(&route.key).inspect(|served| self.free_port(&served.route));
                 let port = route.membership.proxy_port;
                 ensure!(
-                    lock(&self.freed_ports).allows(port, &route.key, SystemTime::now()),
+                    self.freed_ports.lock().allows(port, &route.key, SystemTime::now()),
                     "port {port} was another instance's, whose clients may still come; delete this proxy's pod"
                 );
                 all.insert(route.key.clone(), self.open(route.clone())?);
@@ -175,8 +170,8 @@ impl Fleet {
     }
 
     pub fn retain(&self, keep: impl Fn(&Key) -> bool) {
-        lock(&self.promised_ports).retain(|key, _| keep(key));
-        for (key, served) in lock(&self.served).extract_if(.., |key, _| !keep(key)) {
+        self.promised_ports.lock().retain(|key, _| keep(key));
+        for (key, served) in self.served.lock().extract_if(.., |key, _| !keep(key)) {
             self.free_port(&served.route);
             info!(instance = %key, "no longer served");
             self.saved.forget_route(&key);
@@ -185,38 +180,39 @@ impl Fleet {
 
     /// Returns the membership in use, and what the probes have found out about its servers.
     pub fn view(&self, key: &Key) -> Option<(Membership, Status)> {
-        lock(&self.served)
+        self.served
+            .lock()
             .get(key)
             .map(|served| (served.route.membership.clone(), served.status.borrow().clone()))
     }
 
     /// See [`Monitor::changes`].
     pub fn changes(&self, key: &Key) -> Option<Changes> {
-        lock(&self.served).get(key).map(|served| served.changes.clone())
+        self.served.lock().get(key).map(|served| served.changes.clone())
     }
 
     /// Makes every probe ask at once, even if it is in its idle backoff.
     pub fn prompt(&self) {
-        lock(&self.served).values().for_each(|served| (served.prompt)());
+        self.served.lock().values().for_each(|served| (served.prompt)());
     }
 
     pub fn size(&self) -> usize {
-        lock(&self.served).len()
+        self.served.lock().len()
     }
 
     /// See [`SwitchoverActivity::idle_generation`].
     pub fn calm(&self, key: &Key) -> Option<u64> {
-        lock(&self.served).get(key).map_or(Some(0), |served| served.activity.idle_generation())
+        self.served.lock().get(key).map_or(Some(0), |served| served.activity.idle_generation())
     }
 
     /// Returns the `current` port, or a free one if another instance has that port or had it lately.
     pub fn port_for(&self, key: &Key, current: Option<u16>) -> Option<u16> {
-        let (served, mut promised) = (lock(&self.served), lock(&self.promised_ports));
+        let (served, mut promised) = (self.served.lock(), self.promised_ports.lock());
         let in_use = served.iter().map(|(key, served)| (key, served.route.membership.proxy_port));
         let others =
             in_use.chain(promised.iter().map(|(key, port)| (key, *port))).filter(|(other, _)| *other != key);
         let taken: Vec<_> = others.map(|(_, port)| port).collect();
-        let (freed, now) = (lock(&self.freed_ports), SystemTime::now());
+        let (freed, now) = (self.freed_ports.lock(), SystemTime::now());
         let is_free = |port: &u16| !taken.contains(port) && freed.allows(*port, key, now);
         let port = current.into_iter().chain(render::proxy_ports(key)).find(is_free)?;
         promised.insert(key.clone(), port);
@@ -230,7 +226,7 @@ impl Fleet {
     /// This stays true once it has been true, so that an instance that is created later does not make the pod
     /// unready.
     pub fn has_settled_once(&self) -> bool {
-        let is_settled = lock(&self.served).values().all(|served| served.status.borrow().settled);
+        let is_settled = self.served.lock().values().all(|served| served.status.borrow().settled);
         self.has_settled.fetch_or(is_settled, Ordering::Relaxed) || is_settled
     }
 
@@ -288,7 +284,7 @@ impl Fleet {
     }
 
     fn free_port(&self, route: &InstanceRoute) {
-        let mut freed = lock(&self.freed_ports);
+        let mut freed = self.freed_ports.lock();
         freed.add(route.membership.proxy_port, route.key.clone(), SystemTime::now());
         self.saved.keep_freed_ports(&freed);
     }
@@ -309,10 +305,6 @@ impl InstanceRoute {
             ..TopologyConfig::default()
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -6,13 +6,14 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::api::Api;
 use kube::runtime::reflector::Store;
 use kube::runtime::reflector::store::Writer;
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
@@ -64,7 +65,7 @@ impl Peers {
     /// Returns what is known of that peer. The first call for a peer starts watching it.
     pub fn liveness(&self, peer: &PodIdentity) -> Liveness {
         let Ok(ip) = peer.address.parse() else { return Liveness::Silent };
-        let mut watchers = self.watchers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut watchers = self.watchers.lock();
         watchers.retain(|_, watcher| watcher.asked_at.elapsed() < FORGET_AFTER);
         let watcher = watchers.entry(peer.clone()).or_insert_with(|| {
             let (sender, liveness) = watch::channel(Liveness::Unknown);

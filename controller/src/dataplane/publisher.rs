@@ -3,6 +3,9 @@
 //! Every proxy writes them, by compare-and-swap, because the lease holder may be on the node that died. A proxy
 //! adds itself or withdraws another only if it has quorum, which means that it is on the side of a partition that
 //! can fail over.
+//!
+//! A proxy adds only itself. One that is cut off marks itself as terminating, if a live peer is listed. The Services
+//! list proxies and not Redis pods, so a failover changes no slice.
 
 use std::net::{IpAddr, TcpListener};
 use std::sync::Arc;
@@ -91,11 +94,6 @@ impl Publisher {
         self.peers.liveness(&PodIdentity::of(proxy)) == Liveness::Alive
     }
 
-    pub fn stop(&self) {
-        self.stopping.send_replace(true);
-        self.peers.changes.send_replace(());
-    }
-
     /// The receiver is notified when a peer changes, and when this pod begins to stop.
     pub fn changes(&self) -> Changes {
         self.peers.changes.subscribe()
@@ -106,8 +104,11 @@ impl Publisher {
         self.peers.late_peers.subscribe()
     }
 
-    /// Waits until no Service sends new clients here, and returns false if the deadline passes first.
-    pub async fn has_left_services(&self) -> bool {
+    /// Marks this pod as stopping, and waits until no Service sends new clients here. It returns false if the
+    /// deadline passes first.
+    pub async fn leave_services(&self) -> bool {
+        self.stopping.send_replace(true);
+        self.peers.changes.send_replace(());
         timeout(API_DEADLINE, self.listings.closed()).await.is_ok()
     }
 

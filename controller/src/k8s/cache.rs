@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard, PoisonError};
 
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::{Api, DynamicObject};
 use kube::runtime::watcher::Event;
 use kube::{Client, Resource, ResourceExt};
+use parking_lot::Mutex;
 use rolecall_api::names::{INSTANCE_LABEL, Key};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
@@ -49,7 +50,7 @@ impl Cache {
 
     /// Returns the instances whose resource exists.
     pub fn resources(&self) -> Vec<(Key, Arc<DynamicObject>, watch::Receiver<Objects>)> {
-        let instances = self.instances();
+        let instances = self.instances.lock();
         let with_resource = |(key, objects): (&Key, &watch::Sender<Objects>)| {
             Some((key.clone(), objects.borrow().resource()?.clone(), objects.subscribe()))
         };
@@ -96,7 +97,7 @@ impl Cache {
             if let Event::Apply(object) | Event::InitApply(object) = &mut event {
                 object.trim();
             }
-            let mut instances = self.instances();
+            let mut instances = self.instances.lock();
             let mut is_change = selector != INSTANCE_LABEL;
             match event {
                 Event::Init => relisted.clear(),
@@ -132,9 +133,5 @@ impl Cache {
             self.listed.send_if_modified(|_| is_change);
         })
         .await;
-    }
-
-    fn instances(&self) -> MutexGuard<'_, BTreeMap<Key, watch::Sender<Objects>>> {
-        self.instances.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

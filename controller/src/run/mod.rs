@@ -99,15 +99,10 @@ impl Controller {
         served.iter().filter_map(status).collect()
     }
 
-    /// Leaves the Services and gives up the lease. Clients are served until the fleet is drained.
-    pub fn stop(&self) {
-        self.0.publisher.stop();
-    }
-
-    /// Waits, after [`Self::stop`], until no Service sends new clients here. It returns false if the deadline
-    /// passes first.
-    pub async fn has_left_services(&self) -> bool {
-        self.0.publisher.has_left_services().await
+    /// Gives up the lease, and waits until no Service sends new clients here. It returns false if the deadline passes
+    /// first. Clients are served until the fleet is drained.
+    pub async fn leave_services(&self) -> bool {
+        self.0.publisher.leave_services().await
     }
 
     /// Call it once the clients are drained. If no other proxy is left, it says so in each instance's status.

@@ -3,6 +3,9 @@
 //! Our resource begins as a copy of the old master. The old replicas' pods are replaced one by one with
 //! ours, on the same volumes; then the old master is fenced, and the controller cuts over. Each step
 //! reads what is left to do from the cluster, so the whole can be run again.
+//!
+//! The objects are detached from the old resource first, because deleting that resource would delete its volumes.
+//! Once they are handed over our resource owns the pods, so deleting it is no way to give up.
 
 mod objects;
 mod plan;
@@ -81,8 +84,8 @@ impl<'a> Adoption<'a> {
             }
             None => self.begin().await?,
         };
-        let is_claimed = |it: &DynamicObject| it.annotations().contains_key(RELEASE_ANNOTATION);
-        self.wait_until("a release of the chart serves this namespace", is_claimed).await?;
+        let is_claimed = async || Ok(self.resource().await?.annotations().contains_key(RELEASE_ANNOTATION));
+        self.poll("a release of the chart serves this namespace", is_claimed).await?;
         self.hand_over_objects(&resource).await?;
         if !self.has_had_master().await? {
             self.replace_replicas(&resource.data["spec"]).await?;
@@ -152,24 +155,24 @@ impl<'a> Adoption<'a> {
     }
 
     async fn replace_replicas(&self, spec: &Value) -> Result<()> {
-        let has_copy = |it: &DynamicObject| RedisFailoverStatus::of(it).nodes.iter().any(|node| node.in_sync);
-        let is_copying = |it: &DynamicObject| {
+        let has_copy = |status: &RedisFailoverStatus| status.nodes.iter().any(|node| node.in_sync);
+        let is_copying = |status: &RedisFailoverStatus| {
             [Reason::Bootstrapping, Reason::ReadyToCutOver, Reason::CutOverWaiting]
                 .iter()
-                .any(|reason| RedisFailoverStatus::of(it).has_reason(*reason))
+                .any(|reason| status.has_reason(*reason))
         };
         self.wait_until("the controller has made its objects, and our Sentinels run", is_copying).await?;
         loop {
             // The master is looked up each time, because the old Sentinels may still fail over.
             let (master, replicas) = self.old_pods(spec).await?;
-            if self.cluster.resource(&self.key.name).await?.data["spec"]["bootstrapNode"].is_object() {
+            if self.resource().await?.data["spec"]["bootstrapNode"].is_object() {
                 self.change(json!({"spec": {"bootstrapNode": {"host": servers::address(&master)?}}})).await?;
             }
             for replica in &replicas {
                 self.label(replica, "slave").await?;
             }
             self.label(&master, "master").await?;
-            let status = RedisFailoverStatus::of(&self.cluster.resource(&self.key.name).await?);
+            let status = RedisFailoverStatus::of(&self.resource().await?);
             let is_old = |name: &String| replicas.iter().chain([&master]).any(|pod| pod.name_any() == *name);
             for node in status.nodes.iter().filter(|node| !is_old(&node.name)) {
                 self.wait_until_in_sync(&node.name).await?;
@@ -187,19 +190,16 @@ impl<'a> Adoption<'a> {
         let (master, _) = self.old_pods(spec).await?;
         self.change(json!({"spec": {"bootstrapNode": null}})).await?;
         // This also shows that the instance reaches the old master, and that only the fence is missing.
-        let is_waiting = |it: &DynamicObject| {
-            RedisFailoverStatus::of(it).has_reason(Reason::ReadyToCutOver)
-                || RedisFailoverStatus::of(it).master.is_some()
+        let is_waiting = |status: &RedisFailoverStatus| {
+            status.has_reason(Reason::ReadyToCutOver) || status.master.is_some()
         };
         self.wait_until("the controller is ready to cut over", is_waiting).await?;
         self.lead_to_proxies(&self.key.replica_service()).await?;
-        let (mut line, began) = (self.line(&master, spec).await?, Instant::now());
+        let (mut client, began) = (self.connect(&master, spec).await?, Instant::now());
         self.lead_to_proxies(&self.key.master_service()).await?;
-        servers::fence(&mut line).await?;
+        servers::fence(&mut client).await?;
         self.label(&master, "slave").await?;
-        let promoted = self
-            .wait_until("one of our pods is master", |it| RedisFailoverStatus::of(it).master.is_some())
-            .await;
+        let promoted = self.wait_until("one of our pods is master", |status| status.master.is_some()).await;
         promoted.with_context(|| format!("{} is fenced, so no write is taken", master.name_any()))?;
         (self.say)(&format!("cut over from {} in {:.1} s", master.name_any(), began.elapsed().as_secs_f64()));
         Ok(())
@@ -218,12 +218,13 @@ impl<'a> Adoption<'a> {
         }
         self.remove_old_files().await?;
         self.forget_old_managers().await?;
-        let is_ready = |it: &DynamicObject| {
-            let status = RedisFailoverStatus::of(it);
-            let is_current = Some(status.observed_generation) == it.metadata.generation;
-            is_current && status.master.is_some() && status.is_true(ConditionType::Ready)
+        let is_ready = async || {
+            let resource = self.resource().await?;
+            let status = RedisFailoverStatus::of(&resource);
+            let is_current = Some(status.observed_generation) == resource.metadata.generation;
+            Ok(is_current && status.master.is_some() && status.is_true(ConditionType::Ready))
         };
-        self.wait_until("the instance is ready", is_ready).await?;
+        self.poll("the instance is ready", is_ready).await?;
         if let Some(old) = self.old_resource().await? {
             self.expect_no_owner(&old, Duration::ZERO).await?;
         }
@@ -254,14 +255,17 @@ impl<'a> Adoption<'a> {
     }
 
     async fn wait_until_in_sync(&self, pod: &str) -> Result<()> {
-        let holds = |it: &DynamicObject| {
-            RedisFailoverStatus::of(it).nodes.iter().any(|node| node.name == pod && node.in_sync)
-        };
+        let holds =
+            |status: &RedisFailoverStatus| status.nodes.iter().any(|node| node.name == pod && node.in_sync);
         self.wait_until(&format!("{pod} is in sync"), holds).await
     }
 
-    async fn wait_until(&self, what: &str, holds: impl Fn(&DynamicObject) -> bool) -> Result<()> {
-        self.poll(what, async || Ok(holds(&self.cluster.resource(&self.key.name).await?))).await
+    async fn wait_until(&self, what: &str, holds: impl Fn(&RedisFailoverStatus) -> bool) -> Result<()> {
+        self.poll(what, async || Ok(holds(&RedisFailoverStatus::of(&self.resource().await?)))).await
+    }
+
+    async fn resource(&self) -> Result<DynamicObject> {
+        self.cluster.resource(&self.key.name).await
     }
 
     /// Waits until a condition holds. An error counts as not yet.

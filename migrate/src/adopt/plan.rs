@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow, ensure};
 use rolecall_api::instance::{Defaults, Instance};
-use rolecall_api::json::without_nulls;
+use rolecall_api::json::{items, without_nulls};
 use rolecall_api::names::Key;
 use serde_json::{Value, json};
 
@@ -42,8 +42,7 @@ pub fn resource(
         let first = line.as_str().and_then(|line| line.split_whitespace().next());
         live.settings.iter().any(|(key, _)| first.is_some_and(|first| first.eq_ignore_ascii_case(key)))
     };
-    let kept =
-        redis["customConfig"].as_array().into_iter().flatten().filter(|line| !is_replaced(line)).cloned();
+    let kept = items(&redis["customConfig"]).filter(|line| !is_replaced(line)).cloned();
     redis["customConfig"] =
         kept.chain(live.settings.iter().map(|(key, value)| format!("{key} {value}").into())).collect();
 

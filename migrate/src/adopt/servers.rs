@@ -5,6 +5,7 @@ use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::ResourceExt;
 use kube::api::ListParams;
+use rolecall_api::json::text_of;
 use rolecall_api::names::{Component, INSTANCE_LABEL};
 use rolecall_controller::k8s::requests::call;
 use rolecall_controller::plan::pod_state;
@@ -24,12 +25,12 @@ const KEPT_SETTINGS: [&str; 2] = ["maxmemory", "maxmemory-policy"];
 impl Adoption<'_> {
     pub(super) async fn snapshot(&self, spec: &Value) -> Result<LiveInstance> {
         let (master, replicas) = self.old_pods(spec).await?;
-        let (mut line, mut settings) = (self.line(&master, spec).await?, Vec::new());
+        let (mut client, mut settings) = (self.connect(&master, spec).await?, Vec::new());
         for key in KEPT_SETTINGS {
-            let value = field(&line.ask(&["CONFIG", "GET", key]).await?, key).map(Into::into);
+            let value = field(&client.ask(&["CONFIG", "GET", key]).await?, key).map(Into::into);
             settings.push((key, value.with_context(|| format!("the master does not know {key}"))?));
         }
-        let version = line.server_info(&["default"]).await?.version;
+        let version = client.server_info(&["default"]).await?.version;
         let number: Vec<u32> = version.split([' ', '.']).filter_map(|part| part.parse().ok()).collect();
         ensure!(number[..] >= [6, 2][..], "it runs {version}; upgrade it to 6.2 or later first");
 
@@ -69,7 +70,7 @@ impl Adoption<'_> {
             .into_iter()
             .filter(|pod| !pod_state::is_terminating(pod))
         {
-            let info = self.line(&pod, spec).await?.server_info(&["default"]).await?;
+            let info = self.connect(&pod, spec).await?.server_info(&["default"]).await?;
             if info.role == Role::Master && !info.loading { &mut masters } else { &mut replicas }.push(pod);
         }
         match (masters.pop(), masters.pop()) {
@@ -93,9 +94,10 @@ impl Adoption<'_> {
             .iter()
             .filter(|pod| pod_state::has_run(pod, Component::Sentinel) && !pod_state::is_terminating(pod))
         {
-            let mut line =
+            let mut client =
                 self.cluster.redis(&pod.name_any(), Component::Sentinel.member_port(), None).await?;
-            line.ask(&["SENTINEL", "RESET", "*"])
+            client
+                .ask(&["SENTINEL", "RESET", "*"])
                 .await
                 .with_context(|| format!("cannot reset {}", pod.name_any()))?;
         }
@@ -105,7 +107,7 @@ impl Adoption<'_> {
     /// The old Sentinels may have promoted this pod, while a person promoted one of ours.
     pub(super) async fn expect_no_writes(&self, pod: &Pod, spec: &Value) -> Result<()> {
         let takes_writes =
-            async { anyhow::Ok(self.line(pod, spec).await?.ask(&SET_PROBE).await?) }.await.is_ok();
+            async { anyhow::Ok(self.connect(pod, spec).await?.ask(&SET_PROBE).await?) }.await.is_ok();
         ensure!(
             !takes_writes,
             "{0} is a master that takes writes, and may have some that ours lacks. Save what you need, delete {0}, and run this again",
@@ -119,12 +121,11 @@ impl Adoption<'_> {
         Ok(call(self.cluster.api().list(&ListParams::default().labels(&selector))).await?.items)
     }
 
-    pub(super) async fn line(&self, pod: &Pod, spec: &Value) -> Result<AdminClient> {
+    pub(super) async fn connect(&self, pod: &Pod, spec: &Value) -> Result<AdminClient> {
         let mut login = None;
         if let Some(name) = spec["auth"]["secretPath"].as_str().filter(|name| !name.is_empty()) {
             let data = call(self.cluster.api::<Secret>().get(name)).await?.data;
-            let key =
-                rolecall_api::resource::password_key(spec["auth"]["secretKey"].as_str().unwrap_or_default());
+            let key = rolecall_api::resource::password_key(text_of(&spec["auth"]["secretKey"]));
             let password = data.and_then(|mut it| it.remove(key));
             let password =
                 password.with_context(|| format!("the Secret {name} lacks the key {key}; restore it"))?;

@@ -1,12 +1,13 @@
 //! Edits a server's command line, which is a list of arguments or a shell's line, one option at a time.
 
+use rolecall_api::json::items;
 use rolecall_api::layout;
 use rolecall_api::names::Component;
 use rolecall_api::redact::split_words;
 use serde_json::{Value, json};
 
+use super::not_carried;
 use super::resource::{add_setting, push, take};
-use super::{items, not_carried};
 
 /// An option without its dashes, and its values without their quotes.
 struct ServerOption {

@@ -1,6 +1,7 @@
 //! Finds HAProxy configurations in ConfigMaps and Secrets.
 
 use k8s_openapi::ByteString;
+use rolecall_api::json::entries;
 use rolecall_api::text::without_byte_order_marks;
 use serde::Deserialize;
 use serde_json::Value;
@@ -16,9 +17,10 @@ pub fn haproxy_configs(objects: &[Value]) -> Vec<(String, String)> {
             Some("Secret") => ("stringData", "data"),
             _ => continue,
         };
-        let entries = |field: &str| object[field].as_object().into_iter().flatten();
-        let texts = entries(plain).filter_map(|(key, value)| Some((key, value.as_str()?.to_owned())));
-        let decoded = entries(encoded).filter_map(|(key, value)| {
+
+        let texts =
+            entries(&object[plain]).filter_map(|(key, value)| Some((key, value.as_str()?.to_owned())));
+        let decoded = entries(&object[encoded]).filter_map(|(key, value)| {
             Some((key, String::from_utf8(ByteString::deserialize(value).ok()?.0).ok()?))
         });
         let configs = texts.chain(decoded).map(|(key, text)| (key, without_byte_order_marks(&text)));

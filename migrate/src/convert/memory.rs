@@ -1,10 +1,10 @@
 //! Keeps a `maxmemory` that leaves less of the container's memory free than our check asks for.
 
+use rolecall_api::json::{items, text_of};
 use rolecall_api::memory::{DEFAULT_RESERVED_PERCENT, MAXMEMORY};
 use rolecall_api::quantity::{parse_quantity, parse_redis_size};
 use serde_json::{Value, json};
 
-use super::items;
 use super::resource::{key_of, set};
 
 const MEBIBYTE: f64 = (1 << 20) as f64;
@@ -53,7 +53,7 @@ pub fn memory(redis: &Value, kind: &str) -> Option<f64> {
 
 /// Returns the place and the value of the line that is in force.
 fn maxmemory(redis: &Value) -> Option<(usize, f64)> {
-    let lines = items(&redis["customConfig"]).map(|line| line.as_str().unwrap_or_default());
+    let lines = items(&redis["customConfig"]).map(text_of);
     let (index, line) = lines.enumerate().filter(|(_, line)| key_of(line) == MAXMEMORY).last()?;
     Some((index, parse_redis_size(line.split_whitespace().nth(1)?.trim_matches(['"', '\'']))?))
 }

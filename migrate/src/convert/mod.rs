@@ -21,6 +21,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 pub(crate) use memory::make_room_for_maxmemory;
+use rolecall_api::json::text_of;
 use rolecall_api::redact::mask_urls;
 use rolecall_api::yaml;
 use serde_json::Value;
@@ -122,7 +123,7 @@ fn is_kind(object: &Value, group: &str, kind: &str) -> bool {
 }
 
 fn name(object: &Value) -> &str {
-    object["metadata"]["name"].as_str().unwrap_or_default()
+    text_of(&object["metadata"]["name"])
 }
 
 fn namespace(object: &Value) -> Option<&str> {
@@ -136,11 +137,7 @@ fn namespace_flag(object: &Value) -> String {
 
 fn title(object: &Value) -> String {
     let prefix = namespace(object).map(|namespace| format!("{namespace}/")).unwrap_or_default();
-    format!("{} {prefix}{}", object["kind"].as_str().unwrap_or_default(), name(object))
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
+    format!("{} {prefix}{}", text_of(&object["kind"]), name(object))
 }
 
 fn not_carried(what: &str, why: &str) -> String {

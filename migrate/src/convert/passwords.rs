@@ -1,6 +1,7 @@
 //! Keeps the servers' passwords out of a converted resource, without leaving the instance open.
 
 use anyhow::{Result, ensure};
+use rolecall_api::json::text_of;
 use rolecall_api::names::Component;
 use rolecall_api::redact::{mask_passwords, mask_urls};
 use serde_json::{Value, json};
@@ -10,7 +11,7 @@ use super::{command, name, namespace_flag, not_carried};
 
 /// Removes the passwords from settings, commands and exporters, and asks for a Secret in place of the clients'.
 pub fn remove(source: &Value, spec: &mut Value, notes: &mut Vec<String>) -> Result<()> {
-    let secret = spec["auth"]["secretPath"].as_str().unwrap_or_default();
+    let secret = text_of(&spec["auth"]["secretPath"]);
     ensure!(mask_urls(secret) == secret, "spec.auth.secretPath: write the name of a Secret, not a URL");
     if let Some(line) = settings(&spec["redis"]).iter().find(|line| requires_login(line)) {
         require_password(source, spec, &format!("the setting {}", key_of(line)), notes);
@@ -63,7 +64,7 @@ fn remove_from_lists(pods: &mut Value, path: &str, notes: &mut Vec<String>) {
     let mut note =
         |list: &str, item: &str, why| notes.push(not_carried(&format!("{path}.{list}[{item}]"), why));
     if let Some(Value::Array(lines)) = pods.get_mut("customConfig") {
-        let key = |line: &Value| key_of(line.as_str().unwrap_or_default());
+        let key = |line: &Value| key_of(text_of(line));
         for line in lines.extract_if(.., |line| key(line).ends_with("-file-pass")) {
             note("customConfig", &key(&line), "it holds a password");
         }
@@ -75,12 +76,12 @@ fn remove_from_lists(pods: &mut Value, path: &str, notes: &mut Vec<String>) {
                 && !mask_passwords(&mut variable.clone(), "").is_empty()
         };
         for variable in variables.extract_if(.., has_login) {
-            note("exporter.env", variable["name"].as_str().unwrap_or_default(), own_login);
+            note("exporter.env", text_of(&variable["name"]), own_login);
         }
     }
     let Some(Value::Array(arguments)) = pods.pointer_mut("/exporter/args") else { return };
     let mut at = 0;
-    while let Some(argument) = arguments.get(at).map(|it| it.as_str().unwrap_or_default().to_owned()) {
+    while let Some(argument) = arguments.get(at).map(|it| text_of(it).to_owned()) {
         let (flag, attached) =
             argument.split_once(['=', ' ']).map_or((&*argument, None), |(a, b)| (a, Some(b)));
         let value = attached.or_else(|| arguments.get(at + 1)?.as_str()).unwrap_or_default();

@@ -95,7 +95,7 @@ fn repair(resource: &mut Value, fault: &SpecFault, notes: &mut Vec<String>) -> b
 /// Returns the least that makes sense to drop: half a probe or half a list's item does not.
 fn extent(resource: &Value, fault: &SpecFault) -> Vec<PathSegment> {
     let mut segments = resolve(resource, &fault.path);
-    let ends_it = |step: &PathSegment| match step {
+    let ends_it = |segment: &PathSegment| match segment {
         PathSegment::Field(name) => name.ends_with("Probe"),
         PathSegment::Item(_) => true,
     };
@@ -122,8 +122,8 @@ fn resolve(mut value: &Value, path: &str) -> Vec<PathSegment> {
             let index = index.parse().ok()?;
             Some((PathSegment::Item(index), value.get(index)?, after))
         };
-        let Some((step, inner, after)) = field.or_else(item) else { return segments };
-        segments.push(step);
+        let Some((segment, inner, after)) = field.or_else(item) else { return segments };
+        segments.push(segment);
         (value, rest) = (inner, after);
     }
 }
@@ -143,8 +143,8 @@ fn remove(value: &mut Value, segments: &[PathSegment]) -> Option<Value> {
 /// An item goes by its name, since its place may not be the one that it had in the input.
 fn shown(mut value: &Value, segments: &[PathSegment]) -> String {
     let mut path = String::new();
-    for step in segments {
-        match step {
+    for segment in segments {
+        match segment {
             PathSegment::Field(name) => {
                 value = &value[name];
                 path += &format!(".{name}");

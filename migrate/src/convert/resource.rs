@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use rolecall_api::instance::{Defaults, Instance};
-use rolecall_api::json::{set_default, without_nulls};
+use rolecall_api::json::{entries, items, set_default, without_nulls};
 use rolecall_api::memory::MAXMEMORY;
 use serde_json::{Value, json};
 
 use super::prune::{instance_key, prune};
-use super::{command, items, memory, name, namespace, not_carried, passwords};
+use super::{command, memory, name, namespace, not_carried, passwords};
 
 /// These are tools' own records, and not settings.
 const BOOKKEEPING: [&str; 4] = [
@@ -74,8 +74,7 @@ fn write_out_what_it_lacks(spec: &mut Value) {
 }
 
 pub fn note_envelope(source: &Value, notes: &mut Vec<String>) {
-    let keys =
-        |map: &Value| map.as_object().into_iter().flatten().map(|(key, _)| key.clone()).collect::<Vec<_>>();
+    let keys = |map: &Value| entries(map).map(|(key, _)| key.clone()).collect::<Vec<_>>();
     for key in keys(source).iter().filter(|key| !TOP_LEVEL.contains(&key.as_str())) {
         notes.push(not_carried(key, "no such field; does it belong under spec?"));
     }

@@ -2,13 +2,13 @@
 //! differ.
 
 use anyhow::{Result, ensure};
-use rolecall_api::json::without_nulls;
+use rolecall_api::json::{entries, items, text_of, without_nulls};
 use rolecall_api::stored::membership::{DOWN_AFTER, FAILOVER_TIMEOUT};
 use rolecall_redis::endpoint::Endpoint;
 use serde_json::{Value, json};
 
 use super::resource::{add_setting, finish, has_setting, set, take};
-use super::{is_kind, items, name, namespace_flag, not_carried};
+use super::{is_kind, name, namespace_flag, not_carried};
 
 const EXPORTER_IMAGE: &str = "quay.io/oliver006/redis_exporter:v1.43.0";
 const ONLY_IN_THE_FORK: [&str; 6] = [
@@ -67,7 +67,7 @@ fn bootstrap_node(mut node: Value, notes: &mut Vec<String>) -> Result<Value> {
         "spec.bootstrapNode.host: write the outside master's IP address or DNS name alone"
     );
     let is_default = |(field, value): &(&String, &Value)| *field == "allowSentinels" && **value == false;
-    for (field, _) in node.as_object().into_iter().flatten().filter(|field| !is_default(field)) {
+    for (field, _) in entries(&node).filter(|field| !is_default(field)) {
         let why = if field == "allowSentinels" { "no Sentinel watches an outside master" } else { "" };
         notes.push(not_carried(&format!("spec.bootstrapNode.{field}"), why));
     }
@@ -102,7 +102,7 @@ fn pin_image(container: &mut Value, default: &str) -> bool {
         set(container, &["image"], json!(default));
         return true;
     }
-    let image = container["image"].as_str().unwrap_or_default();
+    let image = text_of(&container["image"]);
     let tag = image.rsplit('/').next().and_then(|last| last.split_once(':')).map_or("", |(_, tag)| tag);
     let is_release = tag.split('-').next().is_some_and(|version| version.split('.').count() >= 3);
     if !is_release && !image.contains('@') && container["imagePullPolicy"].is_null() {

@@ -36,9 +36,9 @@ impl NewProcess {
         let (ours, theirs) = UnixStream::pair()?;
         let sockets: Vec<_> = listeners.in_use().iter().map(AsFd::as_fd).collect();
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
-        let mut connection = SendAncillaryBuffer::new(&mut space);
-        connection.push(SendAncillaryMessage::ScmRights(&sockets));
-        sendmsg(&ours, &[IoSlice::new(&[0])], &mut connection, SendFlags::empty())?;
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&sockets));
+        sendmsg(&ours, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
         ours.set_nonblocking(true)?;
         let ours = Self(tokio::net::UnixStream::from_std(ours)?);
         Ok((command.env(MARKER, "1").stdin(OwnedFd::from(theirs)).spawn()?, ours))
@@ -59,10 +59,10 @@ impl OldProcess {
     /// The sockets were sent before this process began, so it does not wait for them.
     pub(super) fn receive_listeners(&self) -> Result<Vec<TcpListener>> {
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
-        let mut connection = RecvAncillaryBuffer::new(&mut space);
-        recvmsg(&self.0, &mut [IoSliceMut::new(&mut [0])], &mut connection, RecvFlags::DONTWAIT)
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        recvmsg(&self.0, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::DONTWAIT)
             .with_context(|| format!("no proxy is handing over its sockets; unset {MARKER}"))?;
-        let Some(RecvAncillaryMessage::ScmRights(sockets)) = connection.drain().next() else {
+        let Some(RecvAncillaryMessage::ScmRights(sockets)) = control.drain().next() else {
             return Ok(Vec::new());
         };
         sockets.map(|socket| Ok(fcntl_setfd(&socket, FdFlags::CLOEXEC).map(|()| socket.into())?)).collect()

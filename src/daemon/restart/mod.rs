@@ -8,6 +8,9 @@
 //!
 //! If the new process fails before step 3, the old one goes on. Both accept from the same sockets, so no
 //! connection is lost with an accept queue, as it would be with `SO_REUSEPORT`.
+//!
+//! Open connections, metrics and remembered scripts do not pass to the new process, and it cannot read a password
+//! from a pipe again. Attach mode ignores the signal.
 
 mod channel;
 mod listeners;

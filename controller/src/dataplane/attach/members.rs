@@ -106,7 +106,7 @@ impl PodReadiness {
 /// replacement, and the two must count once.
 fn voting_sentinels(mut all: Vec<(PodReadiness, SocketAddr)>) -> Vec<SocketAddr> {
     all.sort();
-    let count = |worst| all.iter().filter(|(standing, _)| *standing <= worst).count();
+    let count = |worst| all.iter().filter(|(readiness, _)| *readiness <= worst).count();
     let voters_wanted = match (count(PodReadiness::Ready), count(PodReadiness::Unready).max(3)) {
         // The unready Sentinels may not be set up yet, and would outvote the ready ones with a master that does not
         // exist. With fewer than three listed, the majority is that of the peers that the listed ones know.

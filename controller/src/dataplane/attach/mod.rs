@@ -2,6 +2,8 @@
 //!
 //! It watches the pods for the addresses to probe (`members`), lists the live proxies in the release's
 //! Services, and if asked keeps the pods' role label true (`roles`). It writes nothing else.
+//!
+//! It needs no CRD, and holds no lease because it decides nothing: the other operator's Sentinels fail over.
 
 mod members;
 mod roles;
@@ -33,6 +35,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::publisher::{DesiredSlice, Publisher, WriterState, reaches_any_server};
+use super::saved_routes::StateFolder;
 use crate::k8s::supervise::supervise;
 use crate::k8s::watcher::for_each_event;
 use crate::options::OwnPod;
@@ -57,10 +60,7 @@ pub struct AttachOptions {
     pub state_folder: Option<PathBuf>,
 }
 
-#[derive(Clone)]
-pub struct Attachment(Arc<AttachState>);
-
-struct AttachState {
+pub struct Attachment {
     options: AttachOptions,
     publisher: Publisher,
     config: watch::Sender<TopologyConfig>,
@@ -74,10 +74,10 @@ impl Attachment {
         config: watch::Sender<TopologyConfig>,
         status: watch::Receiver<Status>,
         peer_listener: TcpListener,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
         let (publisher, runtime) =
             Publisher::start(options.pod.clone(), options.release.clone(), peer_listener).await?;
-        let shared = Arc::new(AttachState { options, publisher, config, status });
+        let shared = Arc::new(Self { options, publisher, config, status });
         let own = shared.clone();
         let run = async move {
             tokio::join!(
@@ -87,26 +87,23 @@ impl Attachment {
             );
         };
         std::thread::Builder::new().name("kubernetes".into()).spawn(move || runtime.block_on(run))?;
-        Ok(Self(shared))
+        Ok(shared)
     }
 
     pub async fn has_servers(&self) {
-        let _ = self.0.config.subscribe().wait_for(|config| !config.backends.is_empty()).await;
+        let _ = self.config.subscribe().wait_for(|config| !config.backends.is_empty()).await;
     }
 
     /// Whether a Service has ever led to this pod.
     pub fn was_listed(&self) -> bool {
-        self.0.publisher.was_listed.load(Ordering::Relaxed)
+        self.publisher.was_listed.load(Ordering::Relaxed)
     }
 
     /// Withdraws this pod from the Services, and returns whether that was seen to succeed before the deadline.
     pub async fn leave_services(&self) -> bool {
-        self.0.publisher.stop();
-        self.0.publisher.has_left_services().await
+        self.publisher.leave_services().await
     }
-}
 
-impl AttachState {
     async fn follow_pods(&self) {
         let AttachOptions { selector, sentinel_selector, keeps_role_label, .. } = &self.options;
         let (redis, follow_redis) = self.watch::<Pod>(selector);
@@ -123,8 +120,8 @@ impl AttachState {
     }
 
     async fn keep_members(&self, redis: &Store<Pod>, sentinels: Option<&Store<Pod>>) {
-        let file = self.options.state_folder.as_ref().map(|folder| folder.join(MEMBERS_FILE));
-        let saved = file.as_ref().and_then(|file| serde_json::from_slice(&fs::read(file).ok()?).ok());
+        let folder = StateFolder(self.options.state_folder.clone());
+        let saved = folder.load(MEMBERS_FILE);
         saved.iter().for_each(|members: &ServerAddresses| self.config.send_modify(|it| members.put_into(it)));
         join_all([redis].into_iter().chain(sentinels).map(Store::wait_until_ready)).await;
         let (mut known, mut has_warned) = (saved, false);
@@ -139,9 +136,7 @@ impl AttachState {
                 Ok(members) if Some(&members) != known.as_ref() => {
                     info!(redis = ?members.redis, sentinels = ?members.sentinels, "the pods to probe");
                     self.config.send_modify(|config| members.put_into(config));
-                    if let Some(Err(error)) =
-                        file.as_ref().map(|it| fs::write(it, json!(members).to_string()))
-                    {
+                    if let Err(error) = folder.save(MEMBERS_FILE, &members) {
                         warn!(%error, "cannot save the addresses; a restart will need the API server");
                     }
                     (known, has_warned) = (Some(members), false);

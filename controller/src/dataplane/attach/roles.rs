@@ -1,4 +1,7 @@
 //! Keeps the role label true on another operator's pods, and backs off if that operator keeps changing it.
+//!
+//! The spotahome operator and its fork stop labelling while any of their pods is down, so in a node outage their
+//! Services lead nowhere. Only a wrong label is written, so neither side writes while the two agree.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

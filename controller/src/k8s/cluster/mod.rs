@@ -11,6 +11,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config, Resource};
 use rolecall_api::names::Key;
 use rolecall_api::resource::RedisFailover;
+use rolecall_api::text::is_alphanumeric_or;
 
 use crate::k8s::requests::call;
 
@@ -58,7 +59,7 @@ impl Cluster {
     }
 
     pub fn resources(&self) -> Api<DynamicObject> {
-        Api::namespaced_with(self.client.clone(), &self.namespace, &ApiResource::erase::<RedisFailover>(&()))
+        super::requests::resources(&self.client, Some(&self.namespace))
     }
 
     pub async fn resource(&self, name: &str) -> Result<DynamicObject> {
@@ -68,5 +69,5 @@ impl Cluster {
 }
 
 pub fn is_name(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|it| it.is_ascii_alphanumeric() || b"-.".contains(&it))
+    !text.is_empty() && is_alphanumeric_or(text, "-.")
 }

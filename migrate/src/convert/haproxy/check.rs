@@ -1,6 +1,7 @@
 //! Works out what a backend's `tcp-check` rules ask, and whether they ask Redis or Sentinel.
 
 use anyhow::{Context, Result, ensure};
+use rolecall_api::text::is_alphanumeric_or;
 
 use super::commands::{self, CheckCommand};
 use super::file::{ConfigFile, ConfigLine, Section};
@@ -190,7 +191,7 @@ fn credential(word: &[u8], has_variable: bool) -> Credential {
     let within = |start, end| text.strip_prefix(start).and_then(|rest: &str| rest.strip_suffix(end));
     let inner = within("${", "}").or(within("%[env(", ")]")).filter(|inner| !inner.contains('}'));
     let name = inner.and_then(|inner| inner.split('-').next());
-    match name.filter(|name| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')) {
+    match name.filter(|name| is_alphanumeric_or(name, "_")) {
         Some(name) if has_variable => Credential::Variable(name.into()),
         // Outside double quotes HAProxy leaves a variable alone, so a template tool is meant to fill it in.
         Some(_) => Credential::Unknown,

@@ -66,7 +66,7 @@ impl ServerTls {
         }))
     }
 
-    /// ServerPools with different names are each verified by their own.
+    /// Servers with different names are each verified by their own.
     pub fn shared_with(mut self, other: Option<&Self>) -> Self {
         self.name.take_if(|name| other.is_some_and(|other| other.name.as_ref() != Some(name)));
         self

@@ -1,14 +1,14 @@
 //! Converts the sidecars and the init container.
 
 use anyhow::Result;
-use rolecall_api::json::set_default;
+use rolecall_api::json::{items, set_default, text_of};
 use rolecall_api::layout;
 use rolecall_api::names::Key;
 use serde_json::{Value, json};
 
 use super::fields::Fields;
+use crate::convert::not_carried;
 use crate::convert::resource::{push, take};
-use crate::convert::{items, not_carried};
 
 const DATA_VOLUME: &str = "redis-data";
 
@@ -22,8 +22,7 @@ pub fn convert(fields: &mut Fields, pods: &mut Value, key: &Key, notes: &mut Vec
             if has_claim && mount["name"] == key.name {
                 mount["name"] = DATA_VOLUME.into();
             } else if !items(&pods["extraVolumes"]).any(|volume| volume["name"] == mount["name"]) {
-                let [container, volume] =
-                    [&sidecar, &mount].map(|it| it["name"].as_str().unwrap_or_default());
+                let [container, volume] = [&sidecar, &mount].map(|it| text_of(&it["name"]));
                 let what = fields.path_of(&format!("sidecars[{container}].mountPath[{volume}]"));
                 notes.push(not_carried(&what, "the pod has no such volume"));
                 continue;

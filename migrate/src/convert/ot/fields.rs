@@ -1,7 +1,7 @@
 //! A spec from which fields are taken one by one, so that whatever is left can be named.
 
 use anyhow::{Result, bail, ensure};
-use rolecall_api::json::without_nulls;
+use rolecall_api::json::{entries, text_of, without_nulls};
 use rolecall_api::resource::MAX_REPLICAS;
 use serde_json::{Value, json};
 
@@ -167,7 +167,7 @@ impl Fields {
                 }
             }
         }
-        for (key, value) in self.rest.as_object().into_iter().flatten() {
+        for (key, value) in entries(&self.rest) {
             note(value, &self.path_of(key), notes);
         }
     }
@@ -189,7 +189,7 @@ fn note(value: &Value, path: &str, notes: &mut Vec<String>) {
             fields.iter().for_each(|(key, inner)| note(inner, &format!("{path}.{key}"), notes))
         }
         Value::Array(variables) if path.ends_with(".env") && !variables.is_empty() => {
-            let names = variables.iter().map(|variable| variable["name"].as_str().unwrap_or_default());
+            let names = variables.iter().map(|variable| text_of(&variable["name"]));
             notes.extend(names.map(|name| not_carried(&format!("{path}[{name}]"), why)));
         }
         _ => notes.push(not_carried(path, why)),

@@ -11,12 +11,13 @@ mod settings;
 use anyhow::{Result, ensure};
 use fields::Fields;
 pub use related::check_references;
+use rolecall_api::json::{entries, items, text_of};
 use rolecall_api::names::{Component, Key};
 use serde_json::{Value, json};
 
 use super::passwords::require_password;
 use super::resource::{finish, set};
-use super::{is_kind, items, name, namespace, not_carried};
+use super::{is_kind, name, namespace, not_carried};
 
 const GROUP: &str = "redis.redis.opstreelabs.in";
 
@@ -43,7 +44,7 @@ pub fn convert(replication: &Value, objects: &[Value], notes: &mut Vec<String>) 
     };
     let mut fields = Fields::of(replication)?;
     let mut redis = pods::convert(&mut fields, &key, Component::Redis, notes)?;
-    let image = redis["image"].as_str().unwrap_or_default();
+    let image = text_of(&redis["image"]);
     ensure!(!image.is_empty(), "spec.kubernetesConfig.image: write the image that Redis runs");
     let is_valkey = image.rsplit('/').next().is_some_and(|last| last.contains("valkey"));
     redis["replicas"] = fields.count("clusterSize")?;
@@ -76,7 +77,7 @@ pub fn convert(replication: &Value, objects: &[Value], notes: &mut Vec<String>) 
 /// That operator gives its pods the resource's labels, and a NetworkPolicy may select them by one.
 fn note_overridden_labels(source: &Value, key: &Key, component: Component, notes: &mut Vec<String>) {
     let ours = key.labels(component);
-    for (label, value) in source["metadata"]["labels"].as_object().into_iter().flatten() {
+    for (label, value) in entries(&source["metadata"]["labels"]) {
         if key.is_reserved_label(label) && ours.get(label).is_none_or(|ours| value != ours) {
             notes.push(not_carried(&format!("the pods' label {label}"), "the controller sets it"));
         }

@@ -1,13 +1,14 @@
 //! Converts the fields that Redis and Sentinel pods have in common.
 
 use anyhow::Result;
+use rolecall_api::json::items;
 use rolecall_api::layout;
 use rolecall_api::names::{Component, Key};
 use serde_json::{Value, json};
 
 use super::fields::Fields;
+use crate::convert::not_carried;
 use crate::convert::resource::{set, take};
-use crate::convert::{items, not_carried};
 
 /// Each entry has their name for a field, and then ours.
 const RENAMED: [(&str, &str); 12] = [

@@ -1,6 +1,7 @@
 //! Finds the objects that belong to a RedisReplication, and asks for those that are missing.
 
 use anyhow::{Result, bail, ensure};
+use rolecall_api::json::text_of;
 use serde_json::Value;
 
 use super::{is_replication, is_sentinel};
@@ -49,7 +50,7 @@ pub fn is_config_map_name(text: &str) -> bool {
 }
 
 fn watched_by(sentinel: &Value) -> &str {
-    sentinel["spec"]["redisSentinelConfig"]["redisReplicationName"].as_str().unwrap_or_default()
+    text_of(&sentinel["spec"]["redisSentinelConfig"]["redisReplicationName"])
 }
 
 fn check_config_maps(replication: &Value, objects: &[Value]) -> Result<()> {

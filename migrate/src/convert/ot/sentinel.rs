@@ -1,6 +1,7 @@
 //! Converts the Sentinels: those of a RedisSentinel, those embedded in the RedisReplication, or new ones.
 
 use anyhow::{Context, Result, ensure};
+use rolecall_api::json::{entries, items, text_of};
 use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::membership::{DOWN_AFTER, FAILOVER_TIMEOUT, QUORUM};
 use serde_json::{Value, json};
@@ -9,7 +10,7 @@ use super::fields::Fields;
 use super::settings::{file_lines, last_of_each};
 use super::{containers, note_overridden_labels, pods, related, security};
 use crate::convert::resource::{add_setting, has_setting, note_envelope, push, set};
-use crate::convert::{is_keyword, items, name, not_carried};
+use crate::convert::{is_keyword, name, not_carried};
 
 const TIMINGS: [(&str, &str); 4] = [
     ("quorum", QUORUM),
@@ -109,7 +110,7 @@ fn from_resource(
             &format!("clients that ask Sentinel must ask for mymaster, or call {}", key.master_service()),
         )),
     }
-    for (label, value) in resource["metadata"]["labels"].as_object().into_iter().flatten() {
+    for (label, value) in entries(&resource["metadata"]["labels"]) {
         if replication["metadata"]["labels"][label] != *value && !key.is_reserved_label(label) {
             set(&mut sentinel, &["podLabels", label], value.clone());
         }
@@ -171,7 +172,7 @@ fn keep_apart(sentinel: &mut Value, key: &Key) {
 
 /// Our pods run the server's program as a Sentinel, and an image made for Sentinel alone may lack it.
 fn use_server_image(sentinel: &mut Value, redis: &Value, notes: &mut Vec<String>) {
-    let image = sentinel["image"].as_str().unwrap_or_default();
+    let image = text_of(&sentinel["image"]);
     let is_sentinels = image.rsplit('/').next().is_some_and(|last| last.contains("sentinel"));
     if is_sentinels {
         notes.push(not_carried(&format!("the image {image}"), "the Sentinels run Redis's image"));

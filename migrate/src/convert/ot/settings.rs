@@ -1,6 +1,7 @@
 //! Converts Redis's settings, in their order of effect: the entry point's, the ConfigMap's and the live ones.
 
 use anyhow::{Context, Result, ensure};
+use rolecall_api::json::{entries, items, text_of};
 use rolecall_api::text::without_byte_order_marks;
 use serde_json::{Value, json};
 
@@ -8,7 +9,7 @@ use super::fields::Fields;
 use super::related;
 use crate::convert::memory::memory;
 use crate::convert::resource::{key_of, push, set};
-use crate::convert::{is_keyword, items, not_carried, title};
+use crate::convert::{is_keyword, not_carried, title};
 
 const REDIS_OWN_SNAPSHOTS: &str = "3600 1 300 100 60 10000";
 const SNAPSHOTS_WITH_STORAGE: &str = "900 1 300 10 60 10000";
@@ -75,7 +76,7 @@ pub fn file_lines(
             .with_context(|| format!("the input lacks the ConfigMap {text}; add it"))?;
         let moved = items(&owner["spec"]["env"]).find(|variable| variable["name"] == "EXTERNAL_CONFIG_FILE");
         let file = moved.and_then(|variable| variable["value"].as_str()?.rsplit('/').next()).unwrap_or(file);
-        let keys = |field: &str| config_map[field].as_object().into_iter().flatten().map(|(key, _)| key);
+        let keys = |field: &str| entries(&config_map[field]).map(|(key, _)| key);
         for key in keys("data").filter(|key| *key != file).chain(keys("binaryData")) {
             let why = format!("the server read only the key {file}");
             notes.push(not_carried(&format!("{key} in {}", title(config_map)), &why));
@@ -86,7 +87,7 @@ pub fn file_lines(
             "{file} in {}: write text, after a |",
             title(config_map)
         );
-        text = content.as_str().unwrap_or_default().into();
+        text = text_of(content).into();
     }
     let text = without_byte_order_marks(&text);
     let lines = text.lines().map(str::trim);
