@@ -96,7 +96,11 @@ pub async fn write(api: &Api<Pod>, name: &str, patch: &Value) -> Result<()> {
 fn role(pod: &str, membership: &Membership, status: &Status) -> Option<&'static str> {
     let (Component::Redis, ordinal) = Component::of_pod(pod)? else { return None };
     let address = membership.addresses(Component::Redis).get(ordinal).copied();
-    role_at(address, status, status.is_serving() && status.reaches_sentinel_majority())
+    // The master's process may have been seen at two addresses, if it was given a dead pod's. Only the one in use counts.
+    match status.master.as_ref().filter(|_| status.is_serving() && status.reaches_sentinel_majority()) {
+        Some(master) => Some(if Some(master.address) == address { "master" } else { "slave" }),
+        None => role_at(address, status, false),
+    }
 }
 
 fn patch(pod: &Pod, membership: &Membership, role: Option<&str>) -> Option<Value> {
@@ -137,8 +141,48 @@ fn patch(pod: &Pod, membership: &Membership, role: Option<&str>) -> Option<Value
 #[cfg(test)]
 mod tests {
     use rolecall_api::names::labels;
+    use rolecall_proxy::routing::MasterHealth;
+    use rolecall_proxy::topology::{MasterStatus, SentinelStatus, ServerStatus};
 
     use super::*;
+
+    #[test]
+    fn a_master_that_was_seen_at_two_addresses_gives_its_label_to_one_pod() {
+        let membership = Membership::example(2);
+        let addresses = membership.addresses(Component::Redis);
+        let seen_as_master = |address: &SocketAddr| ServerStatus {
+            address: *address,
+            contact: "up",
+            role: "master",
+            serves_reads: false,
+            run_id: Some("run".into()),
+            version: None,
+            follows: None,
+            link_up: None,
+            offset: None,
+            lag_bytes: None,
+            probe_seconds: None,
+            info: None,
+        };
+        let voting = |address| SentinelStatus {
+            address,
+            contact: "up",
+            names: Some(addresses[1].to_string()),
+            probe_seconds: None,
+        };
+        let status = Status {
+            master: Some(MasterStatus {
+                address: addresses[1],
+                run_id: "run".into(),
+                health: MasterHealth::Serving,
+            }),
+            nodes: addresses.iter().map(seen_as_master).collect(),
+            sentinels: membership.addresses(Component::Sentinel).into_iter().map(voting).collect(),
+            ..Status::default()
+        };
+        let roles = ["rfr-cache-0", "rfr-cache-1"].map(|pod| role(pod, &membership, &status));
+        assert_eq!(roles, [Some("slave"), Some("master")]);
+    }
 
     fn pod(labels: Value, annotations: Value) -> Pod {
         serde_json::from_value(
