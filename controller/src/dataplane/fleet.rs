@@ -356,7 +356,7 @@ mod tests {
         let (folder, [port, _next]) = (tempfile::tempdir().unwrap(), two_ports());
         let (fleet, has_panicked) = (start(folder.path()), AtomicBool::new(false));
         fleet.serve(route_on(&port, "first")).unwrap();
-        let is_held = || (fleet.reports()[0].stats.held == 1).then_some(());
+        let is_held = || (fleet.reports()[0].relay.stats().held == 1).then_some(());
         let _client = TcpStream::connect(port.address()).unwrap();
         wait_for("the client", is_held).unwrap();
         let keep = |_: &Key| has_panicked.swap(true, Ordering::Relaxed) || panic!("a bug");
