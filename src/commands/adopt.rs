@@ -1,7 +1,6 @@
 //! `rolecall adopt`: takes over a live instance of the spotahome operator.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;

@@ -1,7 +1,6 @@
 //! `rolecall attach`: the standalone proxy in a pod, with its servers found by watching their pods.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use rolecall_controller::dataplane::attach::{AttachOptions, ServerPorts};

@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{self, Path, PathBuf};
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rolecall_migrate::convert::{ConvertOptions, convert};

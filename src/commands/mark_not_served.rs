@@ -1,7 +1,5 @@
 //! `rolecall mark-not-served`, which the chart runs before an uninstall.
 
-use std::process::ExitCode;
-
 use anyhow::Result;
 use rolecall_controller::k8s::cluster::Cluster;
 

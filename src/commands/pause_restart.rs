@@ -1,7 +1,5 @@
 //! `rolecall restart`, `pause` and `resume`: ask the controller to roll an instance's pods, or to leave it alone.
 
-use std::process::ExitCode;
-
 use anyhow::Result;
 
 use crate::flags::cluster::InstanceFlags;

@@ -2,7 +2,6 @@
 //!
 //! The remaining `pod` commands belong to `rolecall-agent`, which `install` copies into a Redis or Sentinel pod.
 
-use std::process::ExitCode;
 use std::{env, fs};
 
 use anyhow::{Context, Result};

@@ -1,7 +1,6 @@
 //! `rolecall port-forward`: makes an instance reachable on a port of this machine.
 
 use std::net::Ipv4Addr;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use tokio::net::TcpListener;

@@ -1,7 +1,6 @@
 //! `rolecall render`: checks manifests without a cluster.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use rolecall_controller::manifest;

@@ -1,7 +1,5 @@
 //! `rolecall replace`: asks the controller to fence a lost pod and rebuild it.
 
-use std::process::ExitCode;
-
 use anyhow::Result;
 
 use crate::flags::cluster::KubeFlags;

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -13,12 +12,11 @@ use rolecall_api::resource::RedisFailoverStatus;
 use rolecall_controller::dataplane::fleet::{Fleet, ProxyReport};
 use rolecall_controller::options::{ControllerOptions, OwnPod};
 use rolecall_controller::run::Controller;
-use rolecall_proxy::relay::{Relay, Workers};
+use rolecall_proxy::relay::Workers;
 use rolecall_redis::socket;
 use tracing::info;
 
 use super::render::ImageFlags;
-use crate::config::credentials::CredentialState;
 use crate::daemon::admin;
 use crate::daemon::admin::StatusSource;
 use crate::daemon::startup::{bind, capacity};

@@ -17,7 +17,6 @@ use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use rolecall_api::resource::RedisFailoverStatus;
 use rolecall_controller::dataplane::fleet::ProxyReport;
-use rolecall_proxy::relay::Relay;
 use serde_json::{Map, Value, json};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Notify;
@@ -25,7 +24,6 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::prometheus::Prometheus;
-use crate::config::credentials::CredentialState;
 
 const MAX_CONNECTIONS: usize = 16;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);

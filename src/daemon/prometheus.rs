@@ -14,7 +14,6 @@ use rolecall_proxy::relay::{RelayStats, SharingStats};
 use rolecall_proxy::topology::Status;
 
 use super::admin::StatusSource;
-use crate::config::credentials::CredentialState;
 
 const PROBE_BUCKETS: [f64; 9] = [0.0005, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0];
 /// Prometheus has its own meaning for `instance`.

@@ -1,7 +1,6 @@
 //! Starts and stops the proxy of one Redis, for `rolecall proxy` and `rolecall attach`.
 
 use std::net::TcpListener;
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 

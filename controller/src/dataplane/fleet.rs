@@ -4,8 +4,8 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, ensure};
@@ -16,7 +16,7 @@ use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::User;
 use rolecall_proxy::failover::{AdminAccess, SwitchoverActivity};
 use rolecall_proxy::proxy::Proxy;
-use rolecall_proxy::relay::{self, HandshakePolicy, Relay, RelayStats, Workers};
+use rolecall_proxy::relay::{self, HandshakePolicy, Relay, Workers};
 use rolecall_proxy::routing::ProxyPort;
 use rolecall_proxy::topology::{Status, TopologyConfig};
 use rolecall_redis::endpoint::Endpoint;

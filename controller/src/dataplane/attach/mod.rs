@@ -9,7 +9,6 @@ mod members;
 mod roles;
 
 use std::fmt::Debug;
-use std::fs;
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::Arc;

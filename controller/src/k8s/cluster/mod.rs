@@ -6,11 +6,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::NamespaceResourceScope;
-use kube::api::{Api, ApiResource, DynamicObject};
+use kube::api::{Api, DynamicObject};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config, Resource};
 use rolecall_api::names::Key;
-use rolecall_api::resource::RedisFailover;
 use rolecall_api::text::is_alphanumeric_or;
 
 use crate::k8s::requests::call;
