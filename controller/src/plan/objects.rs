@@ -39,6 +39,10 @@ impl Objects {
         self.resources.values().next()
     }
 
+    pub fn resource_uid(&self) -> Option<String> {
+        self.resource()?.uid()
+    }
+
     #[cfg(test)]
     pub fn of_resource(resource: DynamicObject) -> Self {
         Self { resources: [(resource.name_any(), resource.into())].into(), ..Self::default() }

@@ -13,6 +13,10 @@ pub fn server(pod: &Pod, component: Component) -> Option<&Container> {
     pod.spec.as_ref()?.containers.iter().find(|container| container.name == component.name())
 }
 
+pub fn node_of(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
 pub fn is_terminating(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_some()
 }
@@ -56,13 +60,12 @@ pub fn is_stuck(pod: &Pod, component: Component) -> bool {
 
 /// Says why Kubernetes will not bring the pod back while its node is away. The caller has found it silent.
 pub fn why_lost(pod: &Pod, has_volume: bool, now: Timestamp) -> Option<String> {
-    let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
     // Only the kubelet writes the second, so it stays as it was.
     let is_given_up =
         condition(pod, "Ready", "False").and(condition(pod, "ContainersReady", "True")).is_some();
     let unscheduled_since =
         condition(pod, "PodScheduled", "False").and_then(|it| it.last_transition_time.as_ref());
-    match node {
+    match node_of(pod) {
         Some(node) => {
             (is_overdue(pod, now) || is_given_up).then(|| format!("its node {node} does not report"))
         }

@@ -11,6 +11,7 @@ use kube::ResourceExt;
 use rolecall_api::names::Labels;
 
 use super::pod_state;
+use super::pod_state::node_of;
 
 /// Describes a node that is ready and takes new pods.
 pub struct OpenNode {
@@ -113,10 +114,6 @@ impl Attempts {
     pub fn note(&mut self, nodes: &[&OpenNode]) {
         self.tried.extend(nodes.iter().map(|node| node.name.clone()));
     }
-}
-
-pub fn node_of(pod: &Pod) -> Option<&str> {
-    pod.spec.as_ref()?.node_name.as_deref()
 }
 
 /// Says whether the group can spare a pod for a moment.

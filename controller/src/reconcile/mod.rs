@@ -18,13 +18,23 @@ pub mod events;
 pub mod lease;
 pub mod not_served;
 mod operate;
+mod patch;
 mod report;
 pub mod spread;
 
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
 pub(crate) use context::Context;
-use rolecall_api::names::Key;
+use patch::patch_metadata;
+use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::membership::Membership;
 use rolecall_api::stored::users::Users;
+use rolecall_redis::error::RedisResult;
+use rolecall_redis::reply::Reply;
+use rolecall_servers::snapshot::{self, TopologySnapshot};
+use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::k8s::supervise::supervise;
@@ -36,15 +46,32 @@ use crate::plan::pass::PassInput;
 #[derive(Clone, Copy)]
 struct PassContext<'a> {
     context: &'a Context,
+    users: &'a Users,
+    input: &'a Arc<PassInput>,
+    // The rest are the parts of `input` that most stages read.
     key: &'a Key,
     objects: &'a Objects,
     membership: &'a Membership,
-    users: &'a Users,
+    snapshot: &'a TopologySnapshot,
 }
 
 impl<'a> PassContext<'a> {
-    fn new(context: &'a Context, input: &'a PassInput, users: &'a Users) -> Self {
-        Self { context, key: &input.key, objects: &input.objects, membership: &input.membership, users }
+    fn new(context: &'a Context, input: &'a Arc<PassInput>, users: &'a Users) -> Self {
+        let PassInput { key, objects, membership, snapshot, .. } = &**input;
+        Self { context, users, input, key, objects, membership, snapshot }
+    }
+
+    fn address(&self, component: Component, ordinal: usize) -> SocketAddr {
+        self.membership.addresses(component)[ordinal]
+    }
+
+    /// Sends the commands to one member in one write, and returns the last reply.
+    async fn send(&self, component: Component, ordinal: usize, commands: &[&[&str]]) -> RedisResult<Reply> {
+        snapshot::command(self.address(component, ordinal), component, self.users, commands).await
+    }
+
+    async fn patch_resource(&self, metadata: Value) -> Result<()> {
+        patch_metadata(&self.context.resources(Some(&self.key.namespace)), &self.key.name, metadata).await
     }
 }
 

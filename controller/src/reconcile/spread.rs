@@ -20,6 +20,7 @@ use crate::k8s::requests::call;
 use crate::k8s::supervise::ErrorLog;
 use crate::plan::event::{EventReason, InstanceEvent};
 use crate::plan::objects::{Objects, is_ready};
+use crate::plan::pod_state::node_of;
 use crate::plan::spread;
 use crate::plan::spread::{Attempts, OpenNode, Placement};
 
@@ -130,8 +131,8 @@ impl SpreadGroup {
         });
         Self {
             instance: Some(key.clone()),
-            resource_uid: objects.resource().and_then(|resource| resource.uid()),
-            nodes: pods.filter_map(spread::node_of).map(Into::into).collect(),
+            resource_uid: objects.resource_uid(),
+            nodes: pods.filter_map(node_of).map(Into::into).collect(),
             // With fewer than three, the others would be no majority meanwhile.
             is_at_rest: count >= 3
                 && is_ready
@@ -164,7 +165,7 @@ impl SpreadGroup {
     }
 
     async fn announce(&self, context: &Context, pod: &Pod) {
-        let (name, node) = (pod.name_any(), spread::node_of(pod).unwrap_or_default());
+        let (name, node) = (pod.name_any(), node_of(pod).unwrap_or_default());
         let message =
             format!("Moving {name} off the node {node}, which runs another of its kind while a node is free");
         let Some(key) = &self.instance else { return info!("{message}") };

@@ -20,7 +20,7 @@ use super::pod_state;
 #[derive(Clone, Copy, PartialEq)]
 enum Count {
     Asked,
-    UserUpdates,
+    Admitted,
 }
 
 /// Pods that are leaving still count for the kubelet, but nobody need be evicted for their share.
@@ -37,7 +37,7 @@ pub(crate) fn shortfall(node: &Node, master: &Pod, on_node: &[Pod]) -> Load {
 }
 
 pub(crate) fn load(pod: &Pod) -> Load {
-    requests(pod, Count::UserUpdates)
+    requests(pod, Count::Admitted)
 }
 
 /// Returns the instance of a pod that is labelled as a Redis replica, and is not leaving.
@@ -90,7 +90,7 @@ fn requests(pod: &Pod, count: Count) -> Load {
             .flatten()
     };
     let of = |container: &Container| {
-        let status = statuses().find(|it| it.name == container.name).filter(|_| count == Count::UserUpdates);
+        let status = statuses().find(|it| it.name == container.name).filter(|_| count == Count::Admitted);
         match status
             .and_then(|status| Some((status.resources.as_ref()?, status.allocated_resources.as_ref()?)))
         {

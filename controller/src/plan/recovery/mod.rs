@@ -79,12 +79,15 @@ pub enum RecoveryBlocker {
     Bootstrap(BootstrapWait),
 }
 
+impl RecoveryPlan {
+    /// Returns a plan that has no master and no steps.
+    pub fn blocked(blocker: RecoveryBlocker) -> Self {
+        Self { master: Err(blocker), steps: Vec::new(), repairs: Vec::new() }
+    }
+}
+
 pub fn plan(input: &RecoveryInput<'_>) -> RecoveryPlan {
-    decide(input).unwrap_or_else(|blocker| RecoveryPlan {
-        master: Err(blocker),
-        steps: Vec::new(),
-        repairs: Vec::new(),
-    })
+    decide(input).unwrap_or_else(RecoveryPlan::blocked)
 }
 
 fn decide(input: &RecoveryInput<'_>) -> Result<RecoveryPlan, RecoveryBlocker> {
@@ -134,11 +137,7 @@ fn install(input: &RecoveryInput<'_>, record: Record, ordinal: usize, server: &S
     let name = &input.membership.master_name;
     let forget: Vec<_> =
         views.map(|(sentinel, _)| RecoveryStep::Forget { sentinel, name: name.clone() }).collect();
-    let mut plan = RecoveryPlan {
-        master: Err(RecoveryBlocker::Promoting(ordinal)),
-        steps: Vec::new(),
-        repairs: Vec::new(),
-    };
+    let mut plan = RecoveryPlan::blocked(RecoveryBlocker::Promoting(ordinal));
     // The epoch is above every Sentinel's, so that none that is away now can win the others back.
     let epoch = input.snapshot.views().map(|(_, view)| view.epoch).fold(record.epoch, u64::max) + 1;
     if !forget.is_empty() {

@@ -7,7 +7,7 @@ use rolecall_api::names::{
 use rolecall_api::resource::Reason;
 use rolecall_api::stored::format;
 
-use super::Check;
+use super::{Check, fail_on};
 use crate::plan::ownership::SERVED_BY_ANNOTATION;
 use crate::plan::replacement;
 
@@ -39,7 +39,7 @@ pub fn check(key: &Key, annotations: &Labels, release: &str, replicas: Option<us
     }
     let mistake = annotations.keys().find_map(|name| mistyped_name(name));
     let mistake = mistake.or_else(|| mistyped_pod(key, annotations.get(PROMOTE_ANNOTATION)?, replicas?));
-    mistake.map_or(Ok(()), |message| Err((Reason::BadAnnotation, message)))
+    fail_on(Reason::BadAnnotation, mistake)
 }
 
 /// Checks the value of the annotation for a promotion. A switchover and a replacement report their own refusals.

@@ -66,6 +66,11 @@ pub struct StatusInput<'a> {
 /// An error holds the reason and the message of a condition that shows trouble.
 pub type Check = Result<(), (Reason, String)>;
 
+/// Fails with that reason if there is a message.
+fn fail_on(reason: Reason, message: Option<String>) -> Check {
+    message.map_or(Ok(()), |message| Err((reason, message)))
+}
+
 pub fn describe(
     input: &StatusInput<'_>,
     before: &RedisFailoverStatus,
@@ -200,15 +205,11 @@ impl StatusInput<'_> {
     fn is_applied(&self) -> Check {
         stored::check(self.key, self.objects)?;
         let is_paused = matches!(self.applied.problem, Some((Reason::Paused, _)));
-        self.crd_problem
-            .clone()
-            .filter(|_| !is_paused)
-            .map_or(Ok(()), |problem| Err((Reason::OutdatedCRD, problem)))?;
+        fail_on(Reason::OutdatedCRD, self.crd_problem.clone().filter(|_| !is_paused))?;
         self.applied.problem.clone().map_or(Ok(()), Err)?;
-        let user = self.assessment.and_then(|assessment| assessment.refusals.user.as_ref());
-        user.map_or(Ok(()), |refusal| Err((Reason::UserRefused, format!("spec.auth.users: {refusal}"))))?;
-        let refusal = self.assessment.and_then(|assessment| assessment.refusals.first(self.key));
-        refusal.map_or(Ok(()), |refusal| Err((Reason::SettingRefused, refusal)))
+        let Some(Assessment { refusals, .. }) = self.assessment else { return Ok(()) };
+        fail_on(Reason::UserRefused, refusals.user.as_ref().map(|it| format!("spec.auth.users: {it}")))?;
+        fail_on(Reason::SettingRefused, refusals.first(self.key))
     }
 
     fn is_available(&self) -> Check {
@@ -285,11 +286,7 @@ impl StatusInput<'_> {
         let trouble = |(name, pod): (&String, &Arc<Pod>)| {
             Component::of_pod(name).and(pod_state::trouble(pod)).map(|trouble| format!("{name}: {trouble}"))
         };
-        self.objects
-            .pods
-            .iter()
-            .find_map(trouble)
-            .map_or(Ok(()), |trouble| Err((Reason::PodNotReady, trouble)))
+        fail_on(Reason::PodNotReady, self.objects.pods.iter().find_map(trouble))
     }
 
     fn view_of_master(&self, sentinel: usize) -> Option<&ManagedView> {

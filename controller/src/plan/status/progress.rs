@@ -4,8 +4,9 @@ use kube::ResourceExt;
 use rolecall_api::instance::has_room_for_append_only_file;
 use rolecall_api::names::Component;
 use rolecall_api::resource::Reason;
+use rolecall_servers::settings::SettingRefusal;
 
-use super::{Check, StatusInput, annotations};
+use super::{Check, StatusInput, annotations, fail_on};
 use crate::plan::objects::smallest_volume;
 use crate::plan::outcomes::Assessment;
 use crate::plan::placement::crowding;
@@ -96,11 +97,7 @@ impl StatusInput<'_> {
 
     fn check_members(&self) -> Check {
         stored::check(self.key, self.objects)?;
-        self.refused_pods
-            .iter()
-            .flatten()
-            .next()
-            .map_or(Ok(()), |cause| Err((Reason::PodRefused, cause.clone())))?;
+        fail_on(Reason::PodRefused, self.refused_pods.iter().find_map(Clone::clone))?;
         let Some(Assessment { membership, snapshot, churn, .. }) = self.assessment else { return Ok(()) };
         let redis = (0..snapshot.servers.len()).map(|ordinal| (Component::Redis, ordinal));
         let sentinels = (0..snapshot.sentinels.len()).map(|ordinal| (Component::Sentinel, ordinal));
@@ -134,10 +131,9 @@ impl StatusInput<'_> {
             let text = "The data has outgrown a sixth of its volumes, so a rewrite of the append-only file may fill them";
             return Err((Reason::VolumeTooSmall, text.into()));
         }
-        churn.clone().map_or(Ok(()), |churn| Err((Reason::PodChurn, churn)))?;
+        fail_on(Reason::PodChurn, churn.clone())?;
         self.is_at_rest().or_else(|why| if why.0 == Reason::Halted { Err(why) } else { Ok(()) })?;
-        crowding(self.key, membership, self.objects)
-            .map_or(Ok(()), |crowding| Err((Reason::Crowded, crowding)))
+        fail_on(Reason::Crowded, crowding(self.key, membership, self.objects))
     }
 
     /// Returns what keeps a member from settling, if waiting will not help.
@@ -159,7 +155,7 @@ impl StatusInput<'_> {
         }
         let refusal =
             assessment.refusals.redis.get(ordinal)?.iter().flatten().find_map(|refusal| match refusal {
-                rolecall_servers::settings::SettingRefusal::Skipped(key) => Some(format!("it refuses {key}")),
+                SettingRefusal::Skipped(key) => Some(format!("it refuses {key}")),
                 _ => None,
             });
         refusal.or_else(|| pod_state::fault(pod, component))

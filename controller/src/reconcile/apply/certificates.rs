@@ -13,7 +13,7 @@ use rolecall_api::stored::users::Users;
 use rolecall_redis::error::RedisError;
 use rolecall_servers::snapshot;
 
-use super::secrets::SecretReader;
+use super::ApplyContext;
 use crate::k8s::requests::call;
 
 /// This is time for the proxies, which see the Secret change within milliseconds, and do not report back.
@@ -44,8 +44,8 @@ struct LaggingMember {
 
 impl CertificateRenewal {
     /// Fails if no pod may be made.
-    pub(super) async fn step(&mut self, source: &SecretReader<'_>, users: &Users) -> Result<RenewalStep> {
-        let (key, objects, spec) = (&source.instance.key, source.objects, source.instance.spec.tls.as_ref());
+    pub(super) async fn step(&mut self, cx: &ApplyContext<'_>, users: &Users) -> Result<RenewalStep> {
+        let (key, objects, spec) = (&cx.instance.key, cx.objects, cx.instance.spec.tls.as_ref());
         let sets = objects.stateful_sets.values().filter_map(|set| set.spec.as_ref()?.template.spec.as_ref());
         let pods = objects.pods.iter().filter(|(name, _)| key.member(name).is_some());
         let modes: Vec<_> = sets.chain(pods.filter_map(|(_, pod)| pod.spec.as_ref())).map(has_tls).collect();
@@ -60,7 +60,7 @@ impl CertificateRenewal {
         }
         let settled = |tls| RenewalStep { tls, is_under_way: false, problem: None };
         let Some(spec) = spec else { return Ok(settled(None)) };
-        let wanted = read(source, spec).await.context("spec.tls.secretName");
+        let wanted = read(cx, spec).await.context("spec.tls.secretName");
         let Some(current) = users.tls.as_ref().filter(|_| has_pods) else {
             return Ok(settled(Some(wanted?)));
         };
@@ -74,7 +74,7 @@ impl CertificateRenewal {
                 return Ok(RenewalStep { problem, ..settled(Some(current.clone())) });
             }
         };
-        let behind = behind(source, users, current, waited < WAIT_FOR_SILENT).await;
+        let behind = behind(cx, users, current, waited < WAIT_FOR_SILENT).await;
         Ok(decide(current, next, &behind, waited))
     }
 }
@@ -98,9 +98,9 @@ fn decide(current: &Tls, next: Tls, behind: &[LaggingMember], waited: Duration) 
     }
 }
 
-async fn read(source: &SecretReader<'_>, spec: &TlsSpec) -> Result<Tls> {
-    let (key, name) = (&source.instance.key, &spec.secret_name);
-    let secret = call(source.context.api::<Secret>(key).get_opt(name)).await?;
+async fn read(cx: &ApplyContext<'_>, spec: &TlsSpec) -> Result<Tls> {
+    let (key, name) = (&cx.instance.key, &spec.secret_name);
+    let secret = call(cx.api::<Secret>().get_opt(name)).await?;
     let entries =
         secret.ok_or_else(|| anyhow!("there is no Secret {name}; create it"))?.data.unwrap_or_default();
     let entry = |key: &str| entries.get(key).map(|bytes| &bytes.0[..]);
@@ -109,14 +109,9 @@ async fn read(source: &SecretReader<'_>, spec: &TlsSpec) -> Result<Tls> {
 }
 
 /// Returns the members that have yet to load these certificates. One that is not running starts with the latest.
-async fn behind(
-    source: &SecretReader<'_>,
-    users: &Users,
-    tls: &Tls,
-    counts_silent: bool,
-) -> Vec<LaggingMember> {
-    let key = &source.instance.key;
-    let (Some(membership), Ok(certificate)) = (source.objects.membership(key), tls.certificate()) else {
+async fn behind(cx: &ApplyContext<'_>, users: &Users, tls: &Tls, counts_silent: bool) -> Vec<LaggingMember> {
+    let key = &cx.instance.key;
+    let (Some(membership), Ok(certificate)) = (cx.objects.membership(key), tls.certificate()) else {
         return Vec::new();
     };
     let mut asks = Vec::new();

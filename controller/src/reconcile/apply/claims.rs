@@ -15,12 +15,12 @@ use rolecall_api::names::Component;
 use rolecall_api::resource::Reason;
 use serde_json::{Value, json};
 
+use super::ApplyContext;
 use crate::k8s::requests::{Refused, call};
 use crate::plan::event::{EventReason, InstanceEvent};
-use crate::plan::objects::Objects;
 use crate::plan::pod_state;
 use crate::plan::render::owner_reference;
-use crate::reconcile::{Context, events};
+use crate::reconcile::patch::patch_metadata;
 
 const PATH: &str = "spec.redis.storage.persistentVolumeClaim";
 
@@ -55,18 +55,17 @@ pub struct ClaimManager {
 
 impl ClaimManager {
     /// Who owns a claim matters more than its size, so that is settled first and for all of them.
-    pub async fn settle(&mut self, context: &Context, instance: &Instance, objects: &Objects) -> Result<()> {
-        let api = context.api::<PersistentVolumeClaim>(&instance.key);
+    pub async fn settle(&mut self, cx: &ApplyContext<'_>) -> Result<()> {
+        let ApplyContext { instance, objects, .. } = cx;
+        let api = cx.api::<PersistentVolumeClaim>();
         let defaults = json!(instance.defaults).to_string();
         for (name, claim) in &objects.claims {
             if let Some(patch) = ownership_patch(instance, &claim.metadata) {
-                call(api.patch_metadata(name, &PatchParams::default(), &patch)).await?;
+                patch_metadata(&api, name, patch).await?;
             }
             // The volumes may be all that is left of the instance when it is restored.
             if claim.annotations().get(Defaults::ANNOTATION) != Some(&defaults) {
-                let patch =
-                    Patch::Merge(json!({"metadata": {"annotations": {Defaults::ANNOTATION: defaults}}}));
-                call(api.patch_metadata(name, &PatchParams::default(), &patch)).await?;
+                patch_metadata(&api, name, json!({"annotations": {Defaults::ANNOTATION: defaults}})).await?;
             }
         }
         let mut outcome = Ok(());
@@ -75,7 +74,7 @@ impl ClaimManager {
             let claims: Vec<_> = pod_state::claims(pod).filter_map(|name| objects.claims.get(name)).collect();
             for claim in claims {
                 outcome = outcome.and(match instance.has_default_claim_size {
-                    true => self.follow_memory(context, instance, objects, pod, claim).await,
+                    true => self.follow_memory(cx, pod, claim).await,
                     false => resize_as_asked(&api, instance, claim).await,
                 });
             }
@@ -87,19 +86,17 @@ impl ClaimManager {
     /// shrink.
     async fn follow_memory(
         &mut self,
-        context: &Context,
-        instance: &Instance,
-        objects: &Objects,
+        cx: &ApplyContext<'_>,
         pod: &Pod,
         claim: &PersistentVolumeClaim,
     ) -> Result<()> {
         let Some(resources) = resources_in_force(pod) else { return Ok(()) };
-        let (name, wanted) = (claim.name_any(), instance.defaults.claim_size(Some(resources)));
+        let (name, wanted) = (claim.name_any(), cx.instance.defaults.claim_size(Some(resources)));
         if bytes(claim) >= Some(wanted) || self.refused.get(&name) == Some(&wanted) {
             return Ok(());
         }
         let size = Quantity(format!("{}Gi", wanted >> 30));
-        match grow(&context.api(&instance.key), claim, &size).await {
+        match grow(&cx.api(), claim, &size).await {
             Err(error) if Refused::code(&error).is_some_and(|code| [403, 422].contains(&code)) => {
                 self.refused.insert(name.clone(), wanted);
                 let message = format!(
@@ -107,13 +104,12 @@ impl ClaimManager {
                      the memory does. Allow the expansion, or lower maxmemory to a sixth of the volume",
                     size.0
                 );
-                let event = InstanceEvent {
+                cx.record_event(InstanceEvent {
                     is_warning: true,
                     reason: EventReason::Condition(Reason::VolumeTooSmall),
                     message,
-                };
-                events::publish(context, &instance.key, objects.resource().and_then(|it| it.uid()), event)
-                    .await;
+                })
+                .await;
                 Ok(())
             }
             grown => grown.with_context(|| format!("{PATH}: cannot grow {name}")),
@@ -122,8 +118,7 @@ impl ClaimManager {
 }
 
 fn resources_in_force(pod: &Pod) -> Option<&ResourceRequirements> {
-    let containers = pod.status.as_ref()?.container_statuses.as_ref()?;
-    containers.iter().find(|it| it.name == Component::Redis.name() && it.ready)?.resources.as_ref()
+    pod_state::server_status(pod, Component::Redis).filter(|it| it.ready)?.resources.as_ref()
 }
 
 async fn resize_as_asked(
@@ -161,7 +156,7 @@ fn bytes(claim: &PersistentVolumeClaim) -> Option<u64> {
 }
 
 /// Makes the resource an owner only if `keepAfterDeletion` is false. Other owners stay.
-pub fn ownership_patch(instance: &Instance, metadata: &ObjectMeta) -> Option<Patch<Value>> {
+pub fn ownership_patch(instance: &Instance, metadata: &ObjectMeta) -> Option<Value> {
     let ours = owner_reference(&instance.key, instance.uid.as_deref()?);
     let owners = metadata.owner_references.iter().flatten().map(|owner| json!(owner));
     let (present, mut wanted): (Vec<_>, Vec<_>) = owners.partition(|owner| owner["uid"] == ours["uid"]);
@@ -169,7 +164,5 @@ pub fn ownership_patch(instance: &Instance, metadata: &ObjectMeta) -> Option<Pat
         return None;
     }
     wanted.extend((!instance.keeps_data()).then_some(ours));
-    Some(Patch::Merge(
-        json!({"metadata": {"resourceVersion": metadata.resource_version, "ownerReferences": wanted}}),
-    ))
+    Some(json!({"resourceVersion": metadata.resource_version, "ownerReferences": wanted}))
 }

@@ -5,14 +5,14 @@
 
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
-use rolecall_api::instance::{Defaults, Instance, has_room_for_append_only_file};
+use rolecall_api::instance::{Defaults, has_room_for_append_only_file};
 use rolecall_api::names::Key;
 use rolecall_redis::info::ServerUsage;
 use rolecall_servers::snapshot::TopologySnapshot;
 
+use super::ApplyContext;
 use crate::plan::event::{EventReason, InstanceEvent};
 use crate::plan::objects::{Objects, smallest_volume};
-use crate::reconcile::{Context, events};
 
 /// Returns the defaults that the instance was made with. Several objects have them, so losing one changes nothing.
 pub fn recorded_defaults(key: &Key, objects: &Objects) -> Defaults {
@@ -33,13 +33,12 @@ pub fn recorded_defaults(key: &Key, objects: &Objects) -> Defaults {
 }
 
 /// Returns whether the volumes have room for the append-only file, or `None` while no master says how much data there is.
-pub async fn measure_room(context: &Context, instance: &Instance, objects: &Objects) -> Option<bool> {
-    let key = &instance.key;
+pub async fn measure_room(cx: &ApplyContext<'_>) -> Option<bool> {
+    let (objects, key) = (cx.objects, &cx.instance.key);
     let snapshot = TopologySnapshot::take(&objects.membership(key)?, &objects.users(key)?).await;
     let (_, master) = snapshot.answering().find(|(_, server)| server.claims_master() && !server.loading)?;
     let has_room = smallest_volume(objects).is_some_and(|bytes| has_room(bytes, &master.usage));
-    let uid = objects.resource().and_then(|resource| resource.uid());
-    events::publish(context, key, uid, event(instance.leaves_append_only_to_us(), has_room)).await;
+    cx.record_event(event(cx.instance.leaves_append_only_to_us(), has_room)).await;
     Some(has_room)
 }
 

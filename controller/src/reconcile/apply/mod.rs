@@ -22,9 +22,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use futures::future::join_all;
+use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{Container, Pod};
-use kube::ResourceExt;
-use kube::api::{Patch, PatchParams};
+use kube::{Api, Resource, ResourceExt};
 use rolecall_api::amounts::amounts;
 use rolecall_api::instance::Instance;
 use rolecall_api::memory;
@@ -34,19 +34,21 @@ use rolecall_api::resource::Reason;
 use rolecall_api::resource::strict::Faults;
 use rolecall_api::stored::membership::Membership;
 use secret_watch::SecretWatch;
-use secrets::{InternalSecret, SecretReader, ValidParts};
+use secrets::{InternalSecret, ValidParts};
 use serde_json::{Value, json};
 use stateful_sets::{LastApplied, StatefulSetBuilder};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use writer::{ObjectWriter, identity};
 
-use super::Context;
-use crate::k8s::requests::{Stale, call};
+use super::{Context, events};
+use crate::k8s::requests::Stale;
+use crate::plan::event::InstanceEvent;
 use crate::plan::objects::Objects;
 use crate::plan::outcomes::{Applied, Assessment};
 use crate::plan::rollout::{Workload, Workloads};
 use crate::plan::{render, stored};
+use crate::reconcile::patch::patch_metadata;
 
 /// Users' ConfigMaps are not watched, and certificates expire.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
@@ -54,6 +56,23 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// This lets a burst of changes, our own among them, arrive first.
 const SETTLE_TIME: Duration = Duration::from_millis(250);
 const MEMBERSHIP_ANNOTATION: &str = "rolecall.dev/roster";
+
+/// The steps of one pass act on a spec that has been checked through this.
+struct ApplyContext<'a> {
+    context: &'a Context,
+    instance: &'a Instance,
+    objects: &'a Objects,
+}
+
+impl ApplyContext<'_> {
+    fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
+        self.context.api(&self.instance.key)
+    }
+
+    async fn record_event(&self, event: InstanceEvent) {
+        events::publish(self.context, &self.instance.key, self.objects.resource_uid(), event).await;
+    }
+}
 
 struct Applier<'a> {
     context: &'a Context,
@@ -81,30 +100,19 @@ pub async fn run(
     mut assessed: watch::Receiver<Option<Arc<Assessment>>>,
     outcome: &watch::Sender<Option<Applied>>,
 ) {
-    let (
-        internal_secret,
-        secret_watch,
-        last_applied,
-        workloads,
-        asked,
-        planned,
-        races,
-        has_room_for_aof,
-        claims,
-    ) = Default::default();
     let mut applier = Applier {
         context,
         key,
         writer: ObjectWriter::new(context, key),
-        internal_secret,
-        secret_watch,
-        last_applied,
-        workloads,
-        asked,
-        planned,
-        races,
-        has_room_for_aof,
-        claims,
+        internal_secret: InternalSecret::default(),
+        secret_watch: SecretWatch::default(),
+        last_applied: [None, None],
+        workloads: None,
+        asked: (0, false, None),
+        planned: None,
+        races: 0,
+        has_room_for_aof: None,
+        claims: claims::ClaimManager::default(),
     };
     loop {
         // The objects are read only once the throttle lets the pass run, so waiting makes nothing stale.
@@ -192,7 +200,7 @@ impl Applier<'_> {
                 lines.extend(self.keep_only_secrets(&resource.data["spec"], objects).await);
                 Some((Reason::InvalidSpec, lines.join("\n")))
             }
-            Ok(instance) => match self.pass(&instance, objects, self.planned).await {
+            Ok(instance) => match self.pass(&instance, objects).await {
                 // The cache is behind. If it stays so, an object of that name is not ours.
                 Err(error) if error.is::<Stale>() && self.races < 5 => {
                     (self.races, self.workloads) = (self.races + 1, None);
@@ -213,7 +221,12 @@ impl Applier<'_> {
         let mut defaults = migration::recorded_defaults(self.key, objects);
         if defaults.append_only.or(self.has_room_for_aof).is_none() && !objects.is_paused() {
             let instance = Instance::check(self.key.clone(), resource, defaults)?;
-            self.has_room_for_aof = migration::measure_room(self.context, &instance, objects).await;
+            self.has_room_for_aof = migration::measure_room(&ApplyContext {
+                context: self.context,
+                instance: &instance,
+                objects,
+            })
+            .await;
         }
         defaults.append_only = defaults.append_only.or(self.has_room_for_aof);
         Instance::check(self.key.clone(), resource, defaults)
@@ -232,12 +245,7 @@ impl Applier<'_> {
     }
 
     /// Sets `workloads` if those were applied, even if something else fails.
-    async fn pass(
-        &mut self,
-        instance: &Instance,
-        objects: &Objects,
-        planned: Option<[usize; 2]>,
-    ) -> Result<()> {
+    async fn pass(&mut self, instance: &Instance, objects: &Objects) -> Result<()> {
         let (context, key, last_applied) = (self.context, self.key, self.last_applied.clone());
         let (current, platform) = (objects.membership(key), &context.options.platform);
         let proxy_port =
@@ -258,7 +266,7 @@ impl Applier<'_> {
                 objects,
                 last_applied: last_applied[component as usize].as_ref(),
             };
-            let size = set.size(planned.map(|sizes| sizes[component as usize]), current.as_ref());
+            let size = set.size(self.planned.map(|sizes| sizes[component as usize]), current.as_ref());
             (set, size)
         });
         let members = (sets.each_ref()).map(|(set, size)| {
@@ -268,11 +276,12 @@ impl Applier<'_> {
         {
             self.writer.refuse_if_foreign(object, objects).await?;
         }
+        let cx = ApplyContext { context, instance, objects };
         // This comes before all that can fail, since it is what keeps the data when the resource is deleted next.
-        let mut outcome = self.claims.settle(context, instance, objects).await;
-        self.keep_secrets(instance, objects, ValidParts::ALL).await?;
-        secrets::set_owners(&SecretReader { context, instance, objects }).await?;
-        secrets::check_scripts(context, instance).await?;
+        let mut outcome = self.claims.settle(&cx).await;
+        self.keep_secrets(&cx, ValidParts::ALL).await?;
+        secrets::set_owners(&cx).await?;
+        secrets::check_scripts(&cx).await?;
         for (component, list) in
             Component::BOTH.into_iter().zip([&mut membership.redis, &mut membership.sentinels])
         {
@@ -302,19 +311,11 @@ impl Applier<'_> {
         Ok(())
     }
 
-    async fn keep_secrets(
-        &mut self,
-        instance: &Instance,
-        objects: &Objects,
-        parts: ValidParts,
-    ) -> Result<()> {
-        self.secret_watch.watch(&self.context.api(self.key), instance.secrets());
-        let ensured = self
-            .internal_secret
-            .ensure(&SecretReader { context: self.context, instance, objects }, parts)
-            .await;
+    async fn keep_secrets(&mut self, cx: &ApplyContext<'_>, parts: ValidParts) -> Result<()> {
+        self.secret_watch.watch(&cx.api(), cx.instance.secrets());
+        let ensured = self.internal_secret.ensure(cx, parts).await;
         if let Some(version) = self.internal_secret.written_version.take() {
-            self.refresh_volumes(objects, &Component::BOTH, Some(version)).await;
+            self.refresh_volumes(cx.objects, &Component::BOTH, Some(version)).await;
         }
         ensured
     }
@@ -333,8 +334,8 @@ impl Applier<'_> {
         };
         // An invalid `auth` must not fall back on the default, which would generate a Secret.
         let instance = check(json!({"auth": auth.unwrap_or(&json!({"secretPath": ""})), "tls": tls})).ok()?;
-        let error =
-            self.keep_secrets(&instance, objects, parts).await.err().filter(|error| !error.is::<Stale>());
+        let cx = ApplyContext { context: self.context, instance: &instance, objects };
+        let error = self.keep_secrets(&cx, parts).await.err().filter(|error| !error.is::<Stale>());
         error.map(|error| format!("{error:#}")).or(self
             .internal_secret
             .problem
@@ -398,11 +399,11 @@ impl Applier<'_> {
 
     /// A kubelet updates a pod's volumes when the pod changes, and otherwise within a minute or so.
     async fn refresh_volumes(&self, objects: &Objects, of: &[Component], version: Option<String>) {
-        let (api, params) = (self.context.api::<Pod>(self.key), PatchParams::default());
-        let patch = Patch::Merge(json!({"metadata": {"annotations": {MEMBERSHIP_ANNOTATION: version}}}));
+        let api = self.context.api::<Pod>(self.key);
+        let patch = json!({"annotations": {MEMBERSHIP_ANNOTATION: version}});
         let is_meant = |name: &&String| Component::of_pod(name).is_some_and(|(it, _)| of.contains(&it));
         let pods: Vec<_> = objects.pods.keys().filter(is_meant).collect();
-        join_all(pods.into_iter().map(|name| call(api.patch_metadata(name, &params, &patch)))).await;
+        join_all(pods.into_iter().map(|name| patch_metadata(&api, name, patch.clone()))).await;
     }
 }
 

@@ -11,7 +11,8 @@ use rolecall_api::stored::users::Users;
 use rolecall_servers::settings::ServerAdmin;
 use serde_json::json;
 
-use super::secrets::{SecretReader, create};
+use super::ApplyContext;
+use super::secrets::create;
 use crate::k8s::requests::call;
 
 /// Redis refuses a longer argument from a client that has not logged in.
@@ -24,7 +25,7 @@ pub struct ReadAccounts {
     pub named: Result<()>,
 }
 
-impl SecretReader<'_> {
+impl ApplyContext<'_> {
     pub(super) async fn accounts(&self, users: &Users) -> ReadAccounts {
         let (auth, before, now) = (&self.instance.spec.auth, &users.accounts, Timestamp::now().as_second());
         let succeed =
@@ -86,7 +87,7 @@ impl SecretReader<'_> {
     }
 
     async fn password(&self, name: &str, key: &str, generates: bool, advice: &str) -> Result<Vec<u8>> {
-        let secret = match call(self.context.api::<Secret>(&self.instance.key).get_opt(name)).await? {
+        let secret = match call(self.api::<Secret>().get_opt(name)).await? {
             Some(secret) => secret,
             None if generates => create(self, name, json!({key: random_password()?}), &Labels::new()).await?,
             None => bail!("there is no Secret {name}; {advice}"),

@@ -8,27 +8,20 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams, PostParams};
-use rolecall_api::instance::Instance;
 use rolecall_api::names::{Component, Labels};
 use rolecall_api::resource::Reason;
 use rolecall_api::stored::users::Users;
 use serde_json::{Value, json};
 
+use super::ApplyContext;
 use super::certificates::{CertificateRenewal, RenewalStep};
 use super::claims::ownership_patch;
 use super::passwords::ReadAccounts;
 use crate::k8s::requests::call;
-use crate::plan::objects::Objects;
 use crate::plan::render;
-use crate::reconcile::Context;
+use crate::reconcile::patch::patch_metadata;
 
 const DURING_RENEWAL: Duration = Duration::from_secs(1);
-
-pub struct SecretReader<'a> {
-    pub context: &'a Context,
-    pub instance: &'a Instance,
-    pub objects: &'a Objects,
-}
 
 /// Says which parts of a spec may be acted on. While it is not valid as a whole, no user comes, goes or loses its
 /// password.
@@ -58,9 +51,9 @@ pub struct InternalSecret {
 
 impl InternalSecret {
     /// A broken password holds up no certificate, nor the other way round.
-    pub async fn ensure(&mut self, source: &SecretReader<'_>, parts: ValidParts) -> Result<()> {
-        let (SecretReader { context, objects, .. }, key) = (source, &source.instance.key);
-        let (name, api) = (key.internal_secret(), context.api::<Secret>(key));
+    pub async fn ensure(&mut self, cx: &ApplyContext<'_>, parts: ValidParts) -> Result<()> {
+        let (objects, key) = (cx.objects, &cx.instance.key);
+        let (name, api) = (key.internal_secret(), cx.api::<Secret>());
         self.known = objects.users(key).or(self.known.take());
         let (stored, before) = match (objects.secrets.get(&name), &self.known) {
             (None, None) if objects.pods.values().any(is_running) => bail!(
@@ -72,12 +65,12 @@ impl InternalSecret {
             (stored, known) => (stored, known.clone().map_or_else(Users::generate, Ok)?),
         };
         let now = Timestamp::now().as_second();
-        let ReadAccounts { mut accounts, default, named } = source.accounts(&before).await;
+        let ReadAccounts { mut accounts, default, named } = cx.accounts(&before).await;
         if !parts.users {
             accounts = before.accounts.with_passwords_of(Some(&accounts).filter(|_| parts.passwords), now);
         }
         let step = match parts.certificates {
-            true => self.renewal.step(source, &before).await,
+            true => self.renewal.step(cx, &before).await,
             false => Ok(RenewalStep { tls: before.tls.clone(), is_under_way: false, problem: None }),
         };
         let users = before.with(accounts, step.as_ref().map_or(&before.tls, |step| &step.tls).clone());
@@ -87,13 +80,13 @@ impl InternalSecret {
             secret.data.as_ref().and_then(|data| data.get(key)).map_or(&[][..], |it| &it.0)
                 == value.as_bytes()
         };
-        let marks = render::format_annotations(source.instance);
+        let marks = render::format_annotations(cx.instance);
         let is_marked =
             |secret: &Secret| marks.iter().all(|(key, it)| secret.annotations().get(key) == Some(it));
         match stored {
             None if step.is_err() && self.known.is_none() => {}
             None => {
-                create(source, &name, json!(entries), &marks)
+                create(cx, &name, json!(entries), &marks)
                     .await
                     .with_context(|| format!("cannot create the Secret {name}"))?;
             }
@@ -116,11 +109,10 @@ impl InternalSecret {
     }
 }
 
-pub async fn set_owners(SecretReader { context, instance, objects }: &SecretReader<'_>) -> Result<()> {
-    let api = context.api::<Secret>(&instance.key);
-    for (name, secret) in &objects.secrets {
-        if let Some(patch) = ownership_patch(instance, &secret.metadata) {
-            call(api.patch_metadata(name, &PatchParams::default(), &patch)).await?;
+pub async fn set_owners(cx: &ApplyContext<'_>) -> Result<()> {
+    for (name, secret) in &cx.objects.secrets {
+        if let Some(patch) = ownership_patch(cx.instance, &secret.metadata) {
+            patch_metadata(&cx.api::<Secret>(), name, patch).await?;
         }
     }
     Ok(())
@@ -131,7 +123,8 @@ fn is_running(pod: &Arc<Pod>) -> bool {
 }
 
 /// A pod that names a missing ConfigMap would only hang in ContainerCreating.
-pub async fn check_scripts(context: &Context, instance: &Instance) -> Result<()> {
+pub async fn check_scripts(cx: &ApplyContext<'_>) -> Result<()> {
+    let instance = cx.instance;
     let startup = |component| &instance.pods(component).startup_config_map;
     for (path, name, file) in [
         ("spec.redis.shutdownConfigMap", &instance.spec.redis.shutdown_config_map, "shutdown.sh"),
@@ -139,7 +132,7 @@ pub async fn check_scripts(context: &Context, instance: &Instance) -> Result<()>
         ("spec.sentinel.startupConfigMap", startup(Component::Sentinel), "startup.sh"),
     ] {
         if !name.is_empty() {
-            let found = call(context.api::<ConfigMap>(&instance.key).get_opt(name)).await?;
+            let found = call(cx.api::<ConfigMap>().get_opt(name)).await?;
             let has_file = found.and_then(|found| found.data).is_some_and(|data| data.contains_key(file));
             ensure!(has_file, "{path}: there is no ConfigMap {name} with the key {file}; create it");
         }
@@ -149,17 +142,13 @@ pub async fn check_scripts(context: &Context, instance: &Instance) -> Result<()>
 
 /// Creates a Secret without the resource's labels, by which Argo CD would take it for its own and prune it.
 pub(super) async fn create(
-    source: &SecretReader<'_>,
+    cx: &ApplyContext<'_>,
     name: &str,
     entries: Value,
     annotations: &Labels,
 ) -> Result<Secret> {
-    let SecretReader { context, instance, .. } = source;
     let metadata =
-        json!({"name": name, "labels": instance.key.labels(Component::Redis), "annotations": annotations});
+        json!({"name": name, "labels": cx.instance.key.labels(Component::Redis), "annotations": annotations});
     let secret = json!({"metadata": metadata, "stringData": entries});
-    call(
-        context.api::<Secret>(&instance.key).create(&PostParams::default(), &serde_json::from_value(secret)?),
-    )
-    .await
+    call(cx.api::<Secret>().create(&PostParams::default(), &serde_json::from_value(secret)?)).await
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use kube::api::{
     Api, ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ObjectMeta, Patch, PatchParams,
 };
@@ -27,7 +27,6 @@ pub struct ObjectWriter<'a> {
 }
 
 struct WrittenObject {
-    identity: (String, String),
     /// This is the digest of what we sent, which as a value would take far more memory.
     digest: String,
     /// These three are from the server's answer.
@@ -46,10 +45,10 @@ impl<'a> ObjectWriter<'a> {
 
     /// Call it before each pass.
     pub fn notice_rewrites(&mut self, objects: &Objects, now: Instant) {
-        for written in self.written.values_mut() {
+        for (identity, written) in &mut self.written {
             written.conflict.review(now);
             let known = written.rewrite.as_ref().unwrap_or(&written.version);
-            if let Some(live) = written.live(objects).filter(|live| version(live) != *known) {
+            if let Some(live) = written.live(objects, identity).filter(|live| version(live) != *known) {
                 written.conflict.note_rewrite(live, now);
                 written.rewrite = Some(version(live));
             }
@@ -77,7 +76,6 @@ impl<'a> ObjectWriter<'a> {
         condense_managers(&mut answer.metadata);
         let conflict = self.written.remove(&identity(desired)).map(|it| it.conflict).unwrap_or_default();
         let written = WrittenObject {
-            identity: identity(desired),
             digest: sha256(desired.to_string()),
             version: version(&answer.metadata),
             counter: counter(&answer.metadata),
@@ -109,7 +107,7 @@ impl<'a> ObjectWriter<'a> {
     }
 
     pub fn is_reflected_in(&self, objects: &Objects) -> bool {
-        self.written.values().all(|written| written.live(objects).is_some())
+        self.written.iter().all(|(identity, written)| written.live(objects, identity).is_some())
     }
 
     pub async fn refuse_if_foreign(&self, desired: &Value, objects: &Objects) -> Result<()> {
@@ -150,7 +148,7 @@ impl<'a> ObjectWriter<'a> {
         let services =
             objects.services.keys().filter(|name| !has_pod(name)).map(|name| ("v1", "Service", name));
         let budgets = objects.budgets.keys().map(|name| ("policy/v1", "PodDisruptionBudget", name));
-        let uid = objects.resource().and_then(|resource| resource.uid());
+        let uid = objects.resource_uid();
         self.written.retain(|written, _| desired.iter().any(|wanted| identity(wanted) == *written));
         for (version, kind, name) in services.chain(budgets).collect::<Vec<_>>() {
             let object = json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}});
@@ -173,7 +171,7 @@ impl<'a> ObjectWriter<'a> {
 
     fn api(&self, object: &Value) -> Result<Api<DynamicObject>> {
         let types = serde_json::from_value::<kube::core::TypeMeta>(object.clone())?;
-        let kind = GroupVersionKind::try_from(types).map_err(|error| anyhow!("{error}"))?;
+        let kind = GroupVersionKind::try_from(types)?;
         Ok(Api::namespaced_with(
             self.context.client.clone(),
             &self.key.namespace,
@@ -184,8 +182,8 @@ impl<'a> ObjectWriter<'a> {
 
 impl WrittenObject {
     /// Also returns `None` while the cache has yet to show our write.
-    fn live<'a>(&self, objects: &'a Objects) -> Option<&'a ObjectMeta> {
-        live(objects, &self.identity).filter(|live| counter(live) >= self.counter)
+    fn live<'a>(&self, objects: &'a Objects, identity: &(String, String)) -> Option<&'a ObjectMeta> {
+        live(objects, identity).filter(|live| counter(live) >= self.counter)
     }
 }
 

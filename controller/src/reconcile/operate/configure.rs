@@ -10,7 +10,6 @@ use rolecall_api::stored::users::Users;
 use rolecall_redis::error::RedisResult;
 use rolecall_redis::info::ServerInfo;
 use rolecall_servers::settings::{ResyncBackoff, ServerAdmin, SettingRefusal};
-use rolecall_servers::snapshot::TopologySnapshot;
 use rolecall_servers::{snapshot, switchover};
 use tracing::warn;
 
@@ -25,7 +24,7 @@ const OWN_REPAIR_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct ConfigureStage {
-    admitted: UserUpdates,
+    user_updates: UserUpdates,
     /// The key is the server's ordinal.
     resyncs: BTreeMap<usize, ResyncBackoff>,
     /// The key is the server's ordinal.
@@ -58,16 +57,11 @@ impl ConfigureStage {
     }
 
     /// Without a master no setting is changed, since how each server started is evidence for the choice of one.
-    pub(super) async fn update(
-        &mut self,
-        cx: &PassContext<'_>,
-        snapshot: &TopologySnapshot,
-        master: Option<usize>,
-    ) -> RefusedSettings {
-        let PassContext { key, objects, membership, users, .. } = *cx;
-        self.resync_incomplete_replicas(cx, snapshot).await;
+    pub(super) async fn update(&mut self, cx: &PassContext<'_>, master: Option<usize>) -> RefusedSettings {
+        let PassContext { key, objects, membership, users, snapshot, .. } = *cx;
+        self.resync_incomplete_replicas(cx).await;
         let user = self
-            .admitted
+            .user_updates
             .update(key, &membership.addresses(Component::Redis), users, snapshot, Instant::now())
             .await;
         let (mut earlier, mut redis) = (std::mem::take(&mut self.redis), vec![None; snapshot.servers.len()]);
@@ -77,7 +71,7 @@ impl ConfigureStage {
             if let Some((settings, withheld)) =
                 settings::of_server(key, objects, membership, snapshot, master, ordinal)
             {
-                let server = ServerAdmin { address: membership.addresses(Component::Redis)[ordinal], users };
+                let server = ServerAdmin { address: cx.address(Component::Redis, ordinal), users };
                 let priority = wrong_priority(membership, info);
                 let given = GivenSettings {
                     settings,
@@ -94,19 +88,19 @@ impl ConfigureStage {
                 .map(|(given, refusals)| refusals.iter().chain(&given.withheld).cloned().collect());
             self.redis.extend(done.map(|done| (run_id, done)));
         }
-        self.tell_sentinels_the_failover_name(membership, users, snapshot).await;
-        RefusedSettings { redis, user, sentinel: self.update_sentinels(membership, users, snapshot).await }
+        self.tell_sentinels_the_failover_name(cx).await;
+        RefusedSettings { redis, user, sentinel: self.update_sentinels(cx).await }
     }
 
     /// A pod repairs its own replica, unless its agent is older than this controller. That one keeps the
     /// replica promotable for as long as its link is up, so only a full sync can bar it.
-    async fn resync_incomplete_replicas(&mut self, cx: &PassContext<'_>, snapshot: &TopologySnapshot) {
+    async fn resync_incomplete_replicas(&mut self, cx: &PassContext<'_>) {
         let (earlier, now) = (std::mem::take(&mut self.unrepaired_since), Instant::now());
-        for (ordinal, _) in snapshot.answering().filter(|(_, info)| is_unrepaired(info)) {
+        for (ordinal, _) in cx.snapshot.answering().filter(|(_, info)| is_unrepaired(info)) {
             let since = earlier.get(&ordinal).copied().unwrap_or(now);
             self.unrepaired_since.insert(ordinal, since);
             if now >= since + OWN_REPAIR_TIME && self.resyncs.entry(ordinal).or_default().try_begin(now) {
-                let address = cx.membership.addresses(Component::Redis)[ordinal];
+                let address = cx.address(Component::Redis, ordinal);
                 let failure =
                     resync(ServerAdmin { address, users: cx.users }).await.err().map(|it| it.to_string());
                 let pod = cx.key.pod(Component::Redis, ordinal);
@@ -120,20 +114,15 @@ impl ConfigureStage {
 
     /// The Sentinel of Valkey 9.0.0 sends FAILOVER ABORT in the transaction that changes a role, so with the wrong
     /// name every failover fails. Other versions are not told, since the name may be a secret.
-    async fn tell_sentinels_the_failover_name(
-        &mut self,
-        membership: &Membership,
-        users: &Users,
-        snapshot: &TopologySnapshot,
-    ) {
-        if !snapshot.answering().any(|(_, info)| info.version == "valkey 9.0.0") {
+    async fn tell_sentinels_the_failover_name(&mut self, cx: &PassContext<'_>) {
+        if !cx.snapshot.answering().any(|(_, info)| info.version == "valkey 9.0.0") {
             return;
         }
-        let name = switchover::command(membership, users);
-        for (ordinal, _) in snapshot.views() {
-            let address = membership.addresses(Component::Sentinel)[ordinal];
+        let name = switchover::command(cx.membership, cx.users);
+        for (ordinal, _) in cx.snapshot.views() {
+            let address = cx.address(Component::Sentinel, ordinal);
             if self.failover_names.get(&ordinal) != Some(&name)
-                && set_failover_name(address, membership, users).await.is_ok()
+                && set_failover_name(address, cx.membership, cx.users).await.is_ok()
             {
                 self.failover_names.insert(ordinal, name.clone());
             }
@@ -141,23 +130,17 @@ impl ConfigureStage {
     }
 
     /// Sends the one setting that cannot be compared with what Sentinel reports.
-    async fn update_sentinels(
-        &mut self,
-        membership: &Membership,
-        users: &Users,
-        snapshot: &TopologySnapshot,
-    ) -> Option<String> {
+    async fn update_sentinels(&mut self, cx: &PassContext<'_>) -> Option<String> {
         let (mut earlier, wanted) =
-            (std::mem::take(&mut self.sentinels), membership.sentinel_settings.get(REBOOT_PERIOD));
-        for (ordinal, view) in snapshot.views() {
+            (std::mem::take(&mut self.sentinels), cx.membership.sentinel_settings.get(REBOOT_PERIOD));
+        for (ordinal, view) in cx.snapshot.views() {
             let given = (view.master, wanted.copied().unwrap_or_default());
             let error = match earlier.remove(&ordinal) {
                 Some((before, error)) if before == given => error,
                 _ => {
                     let set =
-                        ["SENTINEL", "SET", &membership.master_name, REBOOT_PERIOD, &given.1.to_string()];
-                    let address = membership.addresses(Component::Sentinel)[ordinal];
-                    match snapshot::command(address, Component::Sentinel, users, &[&set]).await {
+                        ["SENTINEL", "SET", &cx.membership.master_name, REBOOT_PERIOD, &given.1.to_string()];
+                    match cx.send(Component::Sentinel, ordinal, &[&set]).await {
                         Ok(_) => None,
                         Err(error) if !error.is_transient() => Some(error.to_string()),
                         Err(_) => continue,

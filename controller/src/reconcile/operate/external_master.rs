@@ -15,14 +15,13 @@ use rolecall_redis::login::{Login, Password};
 use rolecall_redis::reply::{ErrorCode, GenericError, Reply, text};
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::transport::Transport;
-use rolecall_servers::snapshot;
-use rolecall_servers::snapshot::TopologySnapshot;
 use rolecall_servers::write_probes::{PROBE, SET_PROBE};
 use tokio::time::timeout;
 use tracing::info;
 
 use crate::k8s::requests::call;
 use crate::plan::bootstrap::{BootstrapWait, CutOver, ExternalMasterState, why_incomplete};
+use crate::plan::pass::PassInput;
 use crate::plan::recovery::{RecoveryBlocker, RecoveryPlan, RecoveryStep};
 use crate::reconcile::PassContext;
 
@@ -43,23 +42,18 @@ impl BootstrapStage {
     pub(super) async fn step(
         &mut self,
         cx: &PassContext<'_>,
-        record: &Record,
-        snapshot: &TopologySnapshot,
         chosen: Option<usize>,
     ) -> Result<Option<usize>, RecoveryPlan> {
+        let PassInput { record, snapshot, .. } = &**cx.input;
         let Some(external_master) =
             cx.membership.external_master.as_ref().or(record.external_master.as_deref())
         else {
             return Ok(chosen);
         };
-        let wait = |wait, steps| RecoveryPlan {
-            master: Err(RecoveryBlocker::Bootstrap(wait)),
-            steps,
-            repairs: Vec::new(),
-        };
+        let wait = |wait| RecoveryPlan::blocked(RecoveryBlocker::Bootstrap(wait));
         // Whatever the record says, a master of ours may have writes that a copy would replace.
         if record.ordinal.is_some() || snapshot.answering().any(|(_, server)| server.claims_master()) {
-            self.detach(cx, snapshot).await;
+            self.detach(cx).await;
             // The last leader stopped between the record and the promotion.
             let is_owed = |candidate: &usize| {
                 snapshot
@@ -69,30 +63,33 @@ impl BootstrapStage {
             return Ok(chosen.or(record.ordinal.filter(is_owed)));
         }
         if cx.objects.is_paused() {
-            return Err(wait(BootstrapWait::Copying, Vec::new()));
+            return Err(wait(BootstrapWait::Copying));
         }
         if Some(external_master) != record.external_master.as_deref() {
             let record = Record { external_master: Some(external_master.clone().into()), ..record.clone() };
-            return Err(wait(BootstrapWait::Copying, vec![RecoveryStep::Record(record)]));
+            return Err(RecoveryPlan {
+                steps: vec![RecoveryStep::Record(record)],
+                ..wait(BootstrapWait::Copying)
+            });
         }
-        match cx.copy(external_master, snapshot).await {
+        match cx.copy(external_master).await {
             // Recovery then reports that, before anyone fences a master that nothing could replace.
             _ if snapshot.sentinels.iter().flatten().count() < cx.membership.majority() => Ok(None),
-            copying if cx.membership.external_master.is_some() => Err(wait(copying, Vec::new())),
+            copying if cx.membership.external_master.is_some() => Err(wait(copying)),
             _ => {
                 // A person's choice needs no fence, so the source of a clone is sent no write.
-                let observed = cx.observe_external_master(external_master, snapshot, chosen.is_none()).await;
+                let observed = cx.observe_external_master(external_master, chosen.is_none()).await;
                 let candidate = self.goal.candidate(external_master, snapshot, observed, chosen);
-                candidate.map(Some).map_err(|why| wait(why, Vec::new()))
+                candidate.map(Some).map_err(wait)
             }
         }
     }
 
     /// This runs for as long as the instance lives, since a pod may have been out of reach at the cut-over.
-    async fn detach(&mut self, cx: &PassContext<'_>, snapshot: &TopologySnapshot) {
+    async fn detach(&mut self, cx: &PassContext<'_>) {
         let earlier = std::mem::take(&mut self.detached);
         let login = (User::Replica.name(), cx.users.password(User::Replica));
-        for (ordinal, server) in snapshot.answering() {
+        for (ordinal, server) in cx.snapshot.answering() {
             let port = Component::Redis.member_port();
             if earlier.contains(&server.run_id) || cx.set_login(ordinal, login, port).await.is_ok() {
                 self.detached.insert(server.run_id.clone());
@@ -103,33 +100,37 @@ impl BootstrapStage {
 
 impl PassContext<'_> {
     /// The password is given again while a link is down, since it may have changed.
-    async fn copy(&self, external_master: &ExternalMaster, snapshot: &TopologySnapshot) -> BootstrapWait {
+    async fn copy(&self, external_master: &ExternalMaster) -> BootstrapWait {
         let follow = async {
             for (ordinal, server) in
-                snapshot.answering().filter(|(_, it)| !it.loading && !external_master.is_linked_to(it))
+                self.snapshot.answering().filter(|(_, it)| !it.loading && !external_master.is_linked_to(it))
             {
                 let password = self.password(external_master).await?.unwrap_or_default();
                 self.set_login(ordinal, (&external_master.username, &password), UNREACHABLE_PORT).await?;
                 if !external_master.is_followed_by(server) {
-                    self.tell_redis(ordinal, &[&["REPLICAOF", &external_master.host, &external_master.port]])
-                        .await?;
+                    self.send(
+                        Component::Redis,
+                        ordinal,
+                        &[&["REPLICAOF", &external_master.host, &external_master.port]],
+                    )
+                    .await?;
                     info!(pod = self.key.pod(Component::Redis, ordinal), "told to copy the outside master");
                 }
             }
             anyhow::Ok(())
         };
         let failure = follow.await.err().map(|error| format!("{error:#}"));
-        failure.or_else(|| why_incomplete(snapshot)).map_or(BootstrapWait::Copying, BootstrapWait::Stuck)
+        failure.or_else(|| why_incomplete(self.snapshot)).map_or(BootstrapWait::Copying, BootstrapWait::Stuck)
     }
 
     async fn observe_external_master(
         &self,
         external_master: &ExternalMaster,
-        snapshot: &TopologySnapshot,
         tries_write: bool,
     ) -> Result<ExternalMasterState, String> {
         // We connect only where a pod has, so that a spec cannot aim this pod at just any address.
-        let observed = match snapshot.answering().any(|(_, server)| external_master.is_linked_to(server)) {
+        let observed = match self.snapshot.answering().any(|(_, server)| external_master.is_linked_to(server))
+        {
             true => timeout(ASK_TIMEOUT, self.ask_external_master(external_master, tries_write))
                 .await
                 .context("it does not answer")
@@ -138,7 +139,7 @@ impl PassContext<'_> {
         };
         // A pod that has restarted since may hold little or nothing.
         let synced =
-            snapshot.answering().filter(|(_, server)| server.priority > 0 && !server.may_lack_keys());
+            self.snapshot.answering().filter(|(_, server)| server.priority > 0 && !server.may_lack_keys());
         let best = match synced.min_by_key(|(_, server)| std::cmp::Reverse(server.history.offset)) {
             Some((ordinal, _)) => format!("{} has the most", self.key.pod(Component::Redis, ordinal)),
             None => "no pod has synced since it started".into(),
@@ -199,15 +200,6 @@ impl PassContext<'_> {
         let [user, password, port] =
             [("masteruser", user), ("masterauth", password), ("replica-announce-port", &port)]
                 .map(|(key, value)| ["CONFIG", "SET", key, value]);
-        self.tell_redis(ordinal, &[&user, &password, &port]).await
-    }
-
-    pub(super) async fn tell_redis<const N: usize>(
-        &self,
-        ordinal: usize,
-        commands: &[&[&str]; N],
-    ) -> RedisResult<Reply> {
-        let address = self.membership.addresses(Component::Redis)[ordinal];
-        snapshot::command(address, Component::Redis, self.users, commands).await
+        self.send(Component::Redis, ordinal, &[&user, &password, &port]).await
     }
 }

@@ -29,9 +29,8 @@ use std::time::{Duration, Instant};
 use configure::ConfigureStage;
 use external_master::BootstrapStage;
 use k8s_openapi::jiff::Timestamp;
-use replace::ReplaceStage;
 use resize::ResizeStage;
-use rolecall_api::names::Key;
+use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::users::Users;
 use rolecall_servers::snapshot::TopologySnapshot;
 use switchover::{DriverState, SwitchoverTask};
@@ -119,14 +118,14 @@ impl Operator<'_> {
     /// Returns whether there was nothing to do.
     async fn pass(&mut self, input: &Arc<PassInput>, users: &Users) -> bool {
         let cx = PassContext::new(self.context, input, users);
-        let (mut pass, mut recovered, snapshot) = (Pass::new(input), Ok(()), &input.snapshot);
+        let (mut pass, mut recovered) = (Pass::new(input), Ok(()));
         loop {
             let action = pass.next(input, &mut self.memory, &mut self.context.slots(), Instant::now());
             let (Some(action), master) = (action, pass.master_ordinal()) else { break };
             match &action {
                 PassAction::Bootstrap => {
                     let chosen = pass.choice.as_ref().ok().copied().flatten();
-                    pass.choice = self.bootstrapper.step(&cx, &input.record, snapshot, chosen).await;
+                    pass.choice = self.bootstrapper.step(&cx, chosen).await;
                 }
                 PassAction::Recover(step) | PassAction::Repair(step) => {
                     self.configured.note_reset(step);
@@ -135,20 +134,22 @@ impl Operator<'_> {
                 }
                 PassAction::ForgetChoice => recovered = recovered.and(cx.forget_choice().await),
                 PassAction::Configure { master } => {
-                    pass.refusals = self.configured.update(&cx, snapshot, *master).await
+                    pass.refusals = self.configured.update(&cx, *master).await
                 }
                 PassAction::Publish => self.publish(input, &pass),
                 PassAction::Resize(resizes) => self.resizer.act(&cx, resizes, master).await,
                 PassAction::Replace { is_applying } => {
-                    let replacer = ReplaceStage { cx, snapshot, master, is_applying: *is_applying };
-                    self.replacement_errors.about("replace a pod", replacer.serve().await).await;
+                    let replaced = cx.replace(master, *is_applying).await;
+                    self.replacement_errors.about("replace a pod", replaced).await;
                 }
                 PassAction::Restart(component, ordinal) => {
                     cx.restart(&mut self.memory.pacer, *component, *ordinal).await
                 }
-                PassAction::HandOver { to } => self.switchovers.hand_over(input, users, master, *to),
+                PassAction::HandOver { to } => {
+                    self.switchovers.start(&cx, master, self.key.pod(Component::Redis, *to), None)
+                }
                 PassAction::ServeSwitchover => {
-                    let served = self.switchovers.serve_request(self.context, input, users, master).await;
+                    let served = self.switchovers.serve_request(&cx, master).await;
                     self.switchover_errors.about("run the switchover", served).await;
                 }
             }

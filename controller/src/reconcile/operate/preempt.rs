@@ -33,7 +33,7 @@ impl PassContext<'_> {
         // The caller tries again, and must not delay its instance's recovery meanwhile.
         let Ok(_alone) = self.context.preempting.try_lock() else { return Ok(()) };
         let client = &self.context.client;
-        let name = master.spec.as_ref().and_then(|spec| spec.node_name.as_ref()).context("it has no node")?;
+        let name = pod_state::node_of(master).context("it has no node")?;
         let node = call(Api::<Node>::all(client.clone()).get(name)).await?;
         let here = ListParams::default().fields(&format!("spec.nodeName={name}"));
         let on_node = call(Api::<Pod>::all(client.clone()).list(&here)).await?.items;

@@ -1,12 +1,9 @@
 //! Carries out recovery's steps on Redis and Sentinel, and writes the record of the last master.
 
-use std::net::SocketAddr;
-
 use anyhow::{Context as _, Result};
 use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use kube::api::{Patch, PatchParams};
 use rolecall_api::names::{Component, PROMOTE_ANNOTATION, RECORD_ANNOTATION, sentinel_id};
 use rolecall_api::stored::master_record::Record;
 use rolecall_api::stored::membership::{QUORUM, REBOOT_PERIOD};
@@ -19,10 +16,10 @@ use rolecall_servers::snapshot;
 use serde_json::json;
 use tracing::info;
 
-use crate::k8s::requests::call;
 use crate::plan::event::EventReason;
 use crate::plan::recovery::RecoveryStep;
 use crate::reconcile::PassContext;
+use crate::reconcile::patch::patch_metadata;
 
 const RECORDED_AT_ANNOTATION: &str = "rolecall.dev/last-master-recorded-at";
 
@@ -43,7 +40,7 @@ impl PassContext<'_> {
             }
             RecoveryStep::Forget { sentinel: it, ref name } => (
                 format!("make {} forget its master", sentinel(it)),
-                self.tell_sentinel(it, &[&["SENTINEL", "REMOVE", name]]).await,
+                self.send(Component::Sentinel, it, &[&["SENTINEL", "REMOVE", name]]).await,
             ),
             RecoveryStep::Monitor { sentinel: it, master, epoch } => (
                 format!("make {} monitor {}", sentinel(it), redis(master)),
@@ -51,7 +48,7 @@ impl PassContext<'_> {
             ),
             RecoveryStep::Tune { sentinel: it } => (
                 format!("apply the settings to {}", sentinel(it)),
-                self.tell_sentinel(it, &[&words(&self.tuning())]).await,
+                self.send(Component::Sentinel, it, &[&words(&self.tuning())]).await,
             ),
             RecoveryStep::Reset { sentinel: it, master, epoch } => {
                 (format!("clear removed members from {}", sentinel(it)), self.reset(it, master, epoch).await)
@@ -63,27 +60,23 @@ impl PassContext<'_> {
     }
 
     pub(super) async fn forget_choice(&self) -> Result<()> {
-        let patch = Patch::Merge(json!({"metadata": {"annotations": {PROMOTE_ANNOTATION: null}}}));
-        let api = self.context.resources(Some(&self.key.namespace));
-        call(api.patch_metadata(&self.key.name, &PatchParams::default(), &patch)).await.map(drop)
+        self.patch_resource(json!({"annotations": {PROMOTE_ANNOTATION: null}})).await
     }
 
     /// A lease is no fence, but this compare-and-swap is: the time makes each write a change.
     async fn write_record(&self, record: &Record) -> Result<()> {
-        let version =
-            self.objects.secrets.get(&self.key.internal_secret()).and_then(|it| it.resource_version());
+        let name = self.key.internal_secret();
+        let version = self.objects.secrets.get(&name).and_then(|it| it.resource_version());
         let annotations = json!({RECORD_ANNOTATION: json!(record).to_string(), RECORDED_AT_ANNOTATION: Timestamp::now().to_string()});
-        let patch =
-            Patch::Merge(json!({"metadata": {"resourceVersion": version, "annotations": annotations}}));
-        let api = self.context.api::<Secret>(self.key);
-        call(api.patch_metadata(&self.key.internal_secret(), &PatchParams::default(), &patch)).await.map(drop)
+        let metadata = json!({"resourceVersion": version, "annotations": annotations});
+        patch_metadata(&self.context.api::<Secret>(self.key), &name, metadata).await
     }
 
     async fn promote(&self, server: usize) -> Result<()> {
         let pod = self.key.pod(Component::Redis, server);
-        let promoted = self.tell_redis(server, &[&["REPLICAOF", "NO", "ONE"]]).await;
+        let promoted = self.send(Component::Redis, server, &[&["REPLICAOF", "NO", "ONE"]]).await;
         promoted.with_context(|| format!("promote {pod}"))?;
-        let why = if self.objects.record(self.key).is_none_or(|it| it.ordinal.is_none()) {
+        let why = if self.input.record.ordinal.is_none() {
             "the instance has had no master"
         } else {
             "Sentinel could not replace the last master"
@@ -138,7 +131,7 @@ impl PassContext<'_> {
         ];
         let rest: Vec<_> = hello.iter().chain([&tuning]).map(|command| words(command)).collect();
         let commands: Vec<_> = monitor.into_iter().chain(rest.iter().map(Vec::as_slice)).collect();
-        self.tell_sentinel(sentinel, &commands).await
+        self.send(Component::Sentinel, sentinel, &commands).await
     }
 
     fn tuning(&self) -> Vec<String> {
@@ -149,20 +142,6 @@ impl PassContext<'_> {
             .into_iter()
             .chain(settings)
             .collect()
-    }
-
-    async fn tell_sentinel(&self, sentinel: usize, commands: &[&[&str]]) -> RedisResult<Reply> {
-        snapshot::command(
-            self.address(Component::Sentinel, sentinel),
-            Component::Sentinel,
-            self.users,
-            commands,
-        )
-        .await
-    }
-
-    fn address(&self, component: Component, ordinal: usize) -> SocketAddr {
-        self.membership.addresses(component)[ordinal]
     }
 }
 

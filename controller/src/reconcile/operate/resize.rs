@@ -16,6 +16,7 @@ use crate::plan::event::EventReason;
 use crate::plan::resize::{ATTEMPT_ANNOTATION, ResizeAttempt, ResizeDelay, ResizeStep, SIZES_ANNOTATION};
 use crate::plan::rollout::PodResize;
 use crate::reconcile::PassContext;
+use crate::reconcile::patch::patch_metadata;
 
 /// This is the pause after a failure, and between two attempts at preemption.
 const RETRY: Duration = Duration::from_secs(5);
@@ -26,7 +27,7 @@ pub struct ResizeStage {
     /// This says why a step was refused, and when.
     failure: Option<(String, Instant)>,
     /// This holds why the last preemption failed, if it did, and when it was tried.
-    room: Option<(Option<String>, Instant)>,
+    preemption: Option<(Option<String>, Instant)>,
 }
 
 impl ResizeStage {
@@ -35,7 +36,7 @@ impl ResizeStage {
     }
 
     pub fn preemption_failure(&self) -> Option<String> {
-        self.room.as_ref()?.0.clone()
+        self.preemption.as_ref()?.0.clone()
     }
 
     pub(super) async fn act(&mut self, cx: &PassContext<'_>, resizes: &[PodResize], master: Option<usize>) {
@@ -52,11 +53,11 @@ impl ResizeStage {
         let is_deferred = |it: &&PodResize| matches!(it.step, ResizeStep::Wait(_, ResizeDelay::Deferred(_)));
         let deferred = resizes.iter().filter(is_deferred).find(|it| it.pod.metadata.name == master);
         match deferred.filter(|_| cx.context.options.evicts_neighbours) {
-            None => self.room = None,
-            Some(_) if self.room.as_ref().is_some_and(|(_, at)| at.elapsed() < RETRY) => {}
+            None => self.preemption = None,
+            Some(_) if self.preemption.as_ref().is_some_and(|(_, at)| at.elapsed() < RETRY) => {}
             Some(resize) => {
                 let error = cx.preempt(&resize.pod).await.err();
-                self.room = Some((error.map(|error| format!("{error:#}")), Instant::now()));
+                self.preemption = Some((error.map(|error| format!("{error:#}")), Instant::now()));
             }
         }
     }
@@ -134,8 +135,7 @@ impl PassContext<'_> {
     /// The write is a compare-and-swap, so that a late cache repeats nothing.
     async fn patch_pod(&self, pod: &Pod, mut metadata: Value) -> Result<()> {
         metadata["resourceVersion"] = pod.resource_version().into();
-        let (api, patch) = (self.context.api::<Pod>(self.key), Patch::Merge(json!({"metadata": metadata})));
-        call(api.patch_metadata(&pod.name_any(), &PatchParams::default(), &patch)).await.map(drop)
+        patch_metadata(&self.context.api::<Pod>(self.key), &pod.name_any(), metadata).await
     }
 }
 

@@ -103,19 +103,19 @@ impl SwitchoverTask {
         state
     }
 
-    pub fn hand_over(&self, input: &Arc<PassInput>, users: &Users, master: Option<usize>, to: usize) {
-        let (target, users) = (input.key.pod(Component::Redis, to), users.clone());
-        self.start(SwitchoverJob { input: input.clone(), users, master, target, record: None });
+    /// Hands a switchover to [`Self::run`]. The caller has found the driver idle.
+    pub fn start(
+        &self,
+        cx: &PassContext<'_>,
+        master: Option<usize>,
+        target: String,
+        record: Option<SwitchoverStatus>,
+    ) {
+        let job = SwitchoverJob { input: cx.input.clone(), users: cx.users.clone(), master, target, record };
+        self.0.send_replace(DriverState::Switching(job.into()));
     }
 
-    pub async fn serve_request(
-        &self,
-        context: &Context,
-        input: &Arc<PassInput>,
-        users: &Users,
-        master: Option<usize>,
-    ) -> Result<()> {
-        let cx = PassContext::new(context, input, users);
+    pub async fn serve_request(&self, cx: &PassContext<'_>, master: Option<usize>) -> Result<()> {
         let Some(resource) = cx.objects.resource() else { return Ok(()) };
         let Some(target) = resource.annotations().get(SWITCHOVER_ANNOTATION).cloned() else {
             return cx.close_abandoned(resource).await;
@@ -139,18 +139,8 @@ impl SwitchoverTask {
         // Each write is a compare-and-swap, so of two leaders only one takes the request.
         let recorded = cx.record(&status, resource.resource_version()).await?;
         cx.remove_request(recorded.resource_version()).await?;
-        self.start(SwitchoverJob {
-            input: input.clone(),
-            users: users.clone(),
-            master,
-            target,
-            record: Some(status),
-        });
+        self.start(cx, master, target, Some(status));
         Ok(())
-    }
-
-    fn start(&self, job: SwitchoverJob) {
-        self.0.send_replace(DriverState::Switching(job.into()));
     }
 }
 
@@ -186,10 +176,7 @@ impl PassContext<'_> {
 
     async fn remove_request(&self, version: Option<String>) -> Result<()> {
         let annotations = json!({SWITCHOVER_ANNOTATION: null, SWITCHOVER_ID_ANNOTATION: null});
-        let patch =
-            Patch::Merge(json!({"metadata": {"resourceVersion": version, "annotations": annotations}}));
-        let api = self.context.resources(Some(&self.key.namespace));
-        call(api.patch_metadata(&self.key.name, &PatchParams::default(), &patch)).await.map(drop)
+        self.patch_resource(json!({"resourceVersion": version, "annotations": annotations})).await
     }
 
     fn request(&self, wanted: &str, master: Option<usize>) -> Result<SwitchoverRequest, String> {

@@ -38,14 +38,14 @@ impl UserUpdates {
     ) -> Option<String> {
         let (mut earlier, accounts) = (std::mem::take(&mut self.servers), &users.accounts);
         let waiting_since = self.waiting_since.take();
-        let mut nodes: Vec<_> = snapshot.answering().collect();
-        nodes.sort_by_key(|(_, info)| info.claims_master());
+        let mut servers: Vec<_> = snapshot.answering().collect();
+        servers.sort_by_key(|(_, info)| info.claims_master());
         let mut lagging = (0..snapshot.servers.len()).find(|ordinal| {
             snapshot.server(*ordinal).is_none()
                 && self.last_given.get(ordinal) != Some(accounts)
                 && snapshot.views().any(|(_, view)| view.could_promote(addresses[*ordinal]))
         });
-        for (ordinal, info) in nodes {
+        for (ordinal, info) in servers {
             let (run_id, pod) = (info.run_id.to_string(), key.pod(Component::Redis, ordinal));
             let before = earlier.remove(&run_id);
             if before.as_ref().is_none_or(|(given, _)| given != accounts) {
@@ -100,7 +100,7 @@ mod real_server_tests {
         let master = start(config.clone());
         let replica = start(config + &master.replicaof());
         let addresses = [master.address, replica.address];
-        let nodes = vec![
+        let servers = vec![
             snapshot::ask_server(addresses[0], &users).await,
             snapshot::ask_server(addresses[1], &users).await,
         ];
@@ -109,17 +109,17 @@ mod real_server_tests {
             ..ManagedView::of(master.address, 1)
         };
         let whole = TopologySnapshot {
-            servers: nodes,
+            servers,
             sentinels: vec![Ok(SentinelState { view: Some(view), other_names: Vec::new() })],
         };
         let mut missed = whole.clone();
         missed.servers[1] = Err(RedisError::Silent);
 
-        let (mut admitted, started) = (UserUpdates::default(), Instant::now());
+        let (mut updates, started) = (UserUpdates::default(), Instant::now());
         let mut who_takes = async |password: &str, snapshot: &TopologySnapshot, seconds| {
             let named = [("app".into(), Account { hash: sha256(password), ..Account::default() })].into();
             let users = users.with(Accounts { named, ..Accounts::default() }, None);
-            admitted
+            updates
                 .update(&Key::example(), &addresses, &users, snapshot, started + Duration::from_secs(seconds))
                 .await;
             addresses.map(|address| Client::connect(address).unwrap().run(&["AUTH", "app", password]).is_ok())

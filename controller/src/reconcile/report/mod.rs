@@ -63,10 +63,7 @@ async fn note_passing_states(
             let objects = objects.borrow_and_update();
             pod_log.send_modify(|log| log.observe(&objects.pods, Timestamp::now()));
             let check = |pod| annotations::mistyped_pod(key, pod, objects.membership(key)?.redis.len());
-            (
-                objects.annotation(PROMOTE_ANNOTATION).and_then(check),
-                objects.resource().and_then(|it| it.uid()),
-            )
+            (objects.annotation(PROMOTE_ANNOTATION).and_then(check), objects.resource_uid())
         };
         if let Some(message) = mistake.clone().filter(|_| mistake != last_mistake) {
             events::publish(

@@ -1,0 +1,19 @@
+//! Sends the merge patches that all three loops use. A `resourceVersion` in the metadata makes one a compare-and-swap.
+
+use std::fmt::Debug;
+
+use anyhow::Result;
+use kube::api::{Api, Patch, PatchParams};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::k8s::requests::call;
+
+pub async fn patch_metadata<K: Clone + Debug + DeserializeOwned>(
+    api: &Api<K>,
+    name: &str,
+    metadata: Value,
+) -> Result<()> {
+    let patch = Patch::Merge(json!({"metadata": metadata}));
+    call(api.patch_metadata(name, &PatchParams::default(), &patch)).await.map(drop)
+}
