@@ -1,4 +1,8 @@
 //! Decides when an instance that began as a copy of an external master may cut over, and to which pod.
+//!
+//! For a cut-over, the controller tries a write on that master that changes nothing. Once that is refused for lack of
+//! replicas, it notes the master's offset, and promotes a pod that has reached it. For a clone, a person chooses the
+//! pod. No write is tried then, and the offset is noted at once.
 
 use rolecall_api::stored::external_master::ExternalMaster;
 use rolecall_redis::info::{History, ServerInfo};

@@ -28,8 +28,7 @@ pub struct Context {
     pub alive_at: watch::Sender<Instant>,
     pub started_at: Timestamp,
     /// The lease had last been renewed at this time when this process started. After every proxy has died, nothing else
-    /// says
-    /// until when the stored statuses were kept true.
+    /// says until when the stored statuses were kept true.
     pub earlier_renewal: OnceLock<Timestamp>,
     pub publisher: Publisher,
     /// This is the message for users while the installed CRD lacks fields of ours.

@@ -1,4 +1,7 @@
 //! Events on the resource, for transitions only.
+//!
+//! kube's `Recorder` is not used. It folds later events with the same reason into the first one's message, limits a
+//! message to 1 kB, and needs rights on `events.k8s.io` that installed roles lack.
 
 use k8s_openapi::api::core::v1::Event;
 use k8s_openapi::jiff::Timestamp;

@@ -2,6 +2,8 @@
 //!
 //! Expiry is judged by how long the Lease has stayed unchanged on our own clock, never by its
 //! timestamps, so clocks need not agree.
+//!
+//! The election is written by hand for that reason, and so that each call has a deadline.
 
 use std::time::Duration;
 

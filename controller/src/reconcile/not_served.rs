@@ -1,4 +1,7 @@
 //! Turns the status of a release's instances red as the release goes away, since no controller will be left to do so.
+//!
+//! The chart's uninstall Job does this, and so does the last proxy to stop. If every proxy is killed, or their rights
+//! are removed first, the last status stays.
 
 use anyhow::{Context as _, Result};
 use futures::{StreamExt, stream};

@@ -1,4 +1,4 @@
-//! Sends the merge patches that all three loops use. A `resourceVersion` in the metadata makes one a compare-and-swap.
+//! Sends a merge patch of an object's metadata. A `resourceVersion` in it makes the write a compare-and-swap.
 
 use std::fmt::Debug;
 

@@ -1,4 +1,7 @@
 //! Works out what a node lacks for a master's resize, and which of its pods may be evicted for that.
+//!
+//! The shortfall is what the master asks for, plus what the kubelet has admitted for the node's other pods, less what
+//! the node can allocate. CPU and memory are worked out separately.
 
 mod choose;
 #[cfg(test)]

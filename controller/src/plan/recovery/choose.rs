@@ -1,4 +1,16 @@
 //! Chooses the server that should be master, when the Sentinels name none that is.
+//!
+//! Sentinel gets its turn first, for `Membership::failover_allowance`. After that these rules apply:
+//!
+//! 1. A replica that followed the last master to its end is promoted at once.
+//! 2. Otherwise the choice waits for every pod that has ever had a disk. It does not wait for one that never followed
+//!    the last master, if that master is back with data that it saved as master.
+//! 3. A server with data beats one with an empty disk. Recorded histories rank by age, and servers within one history
+//!    by offset.
+//! 4. Append-only files keep no history, so among those the last master wins.
+//! 5. A pod that is not known to have synced since scaling added it never wins, and neither does one that has skipped
+//!    commands. If such a pod may hold the best data, the case is ambiguous.
+//! 6. Anything else is ambiguous too, and waits for a person's choice.
 
 use std::cmp::Reverse;
 

@@ -3,6 +3,11 @@
 //! A pod is outdated only if its revision annotation differs from the pinned one. Neither a new
 //! release of rolecall, nor the API server, nor another writer changes that, so none restarts a pod.
 //! CPU and memory are no part of the revision: they have an annotation of their own, and change in place.
+//!
+//! Kubernetes' own revision hash changes with any writer, so it cannot say whether a pod needs a restart. Our revision
+//! is a digest of the template as a dry run returns it, without the agent's image. So a change that the API server's
+//! defaults cancel out keeps the revision, and undoing a change returns to the old one. Settings that only a start can
+//! set are part of the template, so a bad one reaches only the first pod.
 
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::Pod;

@@ -2,6 +2,10 @@
 //!
 //! A pod's annotation says which of its templates' sizes it has. So only the spec starts a resize,
 //! and what a LimitRange or an autoscaler makes of a pod is left alone.
+//!
+//! A resize is done only when the container's status reports the new amounts. `maxmemory` is lowered before a shrink
+//! and raised after a grow, as `pod_memory` works out. A pod falls back to a rollout after the timeout, and whenever
+//! Kubernetes cannot resize it.
 
 #[cfg(test)]
 mod tests;

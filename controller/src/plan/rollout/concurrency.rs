@@ -1,4 +1,8 @@
 //! Lets only so many instances of a release restart pods at a time.
+//!
+//! Recovery, live settings, resizes in place and the restart of a member that is down need no slot. A stuck rollout
+//! loses its slot, so a change whose pods do not start reaches that many more instances after each [`STUCK_TIMEOUT`],
+//! and halts at one pod in each.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

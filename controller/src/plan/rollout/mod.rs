@@ -5,6 +5,10 @@
 //!
 //! The rest only delays a step. `pacer` waits until it has been the same for a while, `concurrency` limits how many
 //! instances roll at once, and `churn` stops a rollout while something else keeps replacing pods.
+//!
+//! Pods restart one at a time: the Sentinels, then the replicas, then the old master after a handover. Each step waits
+//! for the other members to settle, so a new pod that does not come back halts the rollout, but a bad change whose pods
+//! do start is not noticed.
 
 mod churn;
 mod concurrency;

@@ -1,4 +1,7 @@
 //! Takes an instance from the certificates that it has to those in the user's Secret, step by step.
+//!
+//! `Tls::step_towards` gives the steps, and this module decides when the next is safe. The step in force is in the
+//! internal Secret, and the members say what they have loaded, so a new leader goes on from there.
 
 use std::time::{Duration, Instant, SystemTime};
 

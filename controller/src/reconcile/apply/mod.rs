@@ -57,7 +57,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const SETTLE_TIME: Duration = Duration::from_millis(250);
 const MEMBERSHIP_ANNOTATION: &str = "rolecall.dev/roster";
 
-/// The steps of one pass act on a spec that has been checked through this.
+/// The steps of one `apply` pass act on the instance through this. Its spec has been checked.
 struct ApplyContext<'a> {
     context: &'a Context,
     instance: &'a Instance,

@@ -1,4 +1,7 @@
 //! Keeps the internal Secret: passwords that are generated once, and what the users' Secrets say.
+//!
+//! Only the leader reads and checks the users' Secrets. Proxies and pods read this one alone, so a broken Secret
+//! reaches none of them, and a pod that restarts gets the last good state.
 
 use std::sync::Arc;
 use std::time::Duration;

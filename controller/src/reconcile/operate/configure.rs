@@ -1,4 +1,6 @@
 //! Gives each server its settings once, and again when they change.
+//!
+//! It also grants the internal users their rights, so the pods of an earlier release need no restart to get a new one.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;

@@ -1,4 +1,15 @@
 //! Evicts other instances' replicas from the node of a master whose resize the kubelet has deferred.
+//!
+//! This is off by default, since it needs the right to evict any pod, and lets whoever may edit one instance restart
+//! the replicas of another. These pods are never evicted:
+//!
+//! - The instance's own pods, and any master.
+//! - An instance's last replica in sync, or one that its `min-replicas-to-write` needs.
+//! - A pod of an instance that is paused, invalid or without a master.
+//! - A pod whose volume is tied to anything narrower than a zone.
+//!
+//! Each eviction is first tried as a dry run, so that nobody is evicted for a set that a disruption budget would leave
+//! too small.
 
 use std::collections::BTreeMap;
 

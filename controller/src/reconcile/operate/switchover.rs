@@ -1,7 +1,7 @@
 //! Drives the switchovers of a rollout, and those that the resource's annotation asks for.
 //!
 //! A pass only starts one. [`SwitchoverTask::run`] drives it beside the passes, which go on with recovery meanwhile. A
-//! person's request is run at most once, and is on record in the status.
+//! person's request is run at most once, even if it is refused, and is on record in the status.
 //!
 //! | [`DriverState`] | Meaning | Next |
 //! |---|---|---|

@@ -1,6 +1,9 @@
 //! The cause of one change of master, and which writes it may have lost.
 //!
 //! Replication is asynchronous and fsync is periodic, so loss counts as possible unless something rules it out.
+//!
+//! Only a handover, or a restart in place that is known to have kept everything, rules it out. The time from which
+//! writes may be lost errs on the early side.
 
 use std::time::Duration;
 
