@@ -13,7 +13,7 @@ const FREE_BYTES: usize = 4 << 10;
 const STEP_BYTES: usize = 4 << 10;
 
 /// Counts the bytes that are left. Its clones share that count.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct MemoryBudget(Arc<AtomicUsize>);
 
 /// One holder's part of a budget.

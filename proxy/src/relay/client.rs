@@ -127,6 +127,12 @@ impl<'a> RelayClient<'a> {
         self.replies.poll_flush(cx, self.socket).map_err(|_| CloseReason::ClientClosed)
     }
 
+    /// The client's earlier replies must have been flushed.
+    #[inline]
+    pub(super) fn send_replies(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Result<(), CloseReason> {
+        self.replies.send(cx, self.socket, bytes).map_err(|_| CloseReason::ClientClosed)
+    }
+
     /// Becomes ready when the client's time to log in is over.
     #[inline]
     pub(super) fn poll_login_timeout(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {

@@ -68,7 +68,7 @@ async fn serve(client: &mut RelayClient<'_>) -> Result<std::convert::Infallible,
             let snapshot = relay.routing.snapshot();
             let action = snapshot.state.action(port, &assignment);
             if snapshot.state.lists_connections {
-                link.describe(&assignment).into_iter().for_each(|it| relay.connection_list.add(it));
+                relay.connection_list.add(&link, &assignment);
             }
             if action != ConnectionAction::HandOver {
                 let is_sharing = link.is_shared();

@@ -4,13 +4,15 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::RelayContext;
+use super::link::Link;
+use crate::routing::Assignment;
 
 /// This is enough for ten thousand connections to wake on a busy thread.
 const COLLECT_TIME: Duration = Duration::from_millis(300);
@@ -38,18 +40,17 @@ struct ListingGuard<'a>(&'a RelayContext);
 impl ConnectionList {
     pub(super) async fn take(relay: &RelayContext) -> Vec<ClientConnection> {
         let (_turn, _guard) = (relay.connection_list.turn.lock().await, ListingGuard(relay));
-        relay.connection_list.list().clear();
+        relay.connection_list.list.lock().clear();
         relay.routing.change(|state| state.lists_connections = true);
         sleep(COLLECT_TIME).await;
-        std::mem::take(&mut *relay.connection_list.list()).into_values().collect()
+        std::mem::take(&mut *relay.connection_list.list.lock()).into_values().collect()
     }
 
-    pub(super) fn add(&self, connection: ClientConnection) {
-        self.list().insert(connection.client, connection);
-    }
-
-    fn list(&self) -> MutexGuard<'_, BTreeMap<SocketAddr, ClientConnection>> {
-        self.list.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn add(&self, link: &Link<'_, '_>, assignment: &Assignment) {
+        if let (Ok(client), Some(seen_as)) = (link.client.socket.tcp.peer_addr(), link.backend_address()) {
+            let (server, shared) = (assignment.server.address, link.is_shared());
+            self.list.lock().insert(client, ClientConnection { client, server, seen_as, shared });
+        }
     }
 }
 

@@ -5,12 +5,12 @@ use std::future::{pending, poll_fn};
 use std::io;
 use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, PoisonError};
 use std::task::Poll;
 use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::OptionFuture;
+use parking_lot::Mutex;
 use rolecall_redis::locality;
 use rolecall_redis::locality::Locality;
 use rolecall_redis::stream::Stream;
@@ -271,7 +271,7 @@ impl Dialler<'_> {
         in_crowds: bool,
     ) -> Result<Option<NewBackend>, CloseReason> {
         let (address, transport) = (assignment.server.address, &self.relay.routing.transport);
-        let mut predial = self.predial.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let mut predial = self.predial.lock().take();
         let predial = poll_fn(|cx| {
             Poll::Ready(predial.take().and_then(|it| it.take(&assignment.server, self.earlier, cx)))
         })

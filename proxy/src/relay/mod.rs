@@ -148,8 +148,9 @@ impl Relay {
     pub fn serve(&self, listener: TcpListener, port: ProxyPort) -> io::Result<()> {
         let runtime = self.context.workers.runtime(accept::WORKER);
         let _on_its_runtime = runtime.enter();
-        let accept_loop = accept::AcceptLoop::new(listener, port, self.context.clone())?;
-        self.accept_loops.spawn(self.stop_accepting.clone().run_until_cancelled_owned(accept_loop.run()));
+        let accept_loop =
+            accept::run(tokio::net::TcpListener::from_std(listener)?, port, self.context.clone());
+        self.accept_loops.spawn(self.stop_accepting.clone().run_until_cancelled_owned(accept_loop));
         Ok(())
     }
 
@@ -173,7 +174,7 @@ impl Relay {
     }
 
     pub fn stats(&self) -> RelayStats {
-        self.context.counters.snapshot(self.context.workers.max_clients(), self.context.hold_timeout())
+        self.context.counters.snapshot(self.context.workers.max_clients, self.context.hold_timeout())
     }
 
     /// Lists the clients that have a backend now, which takes a moment.

@@ -1,7 +1,8 @@
 //! A [`RateLimitedLog`] keeps a warning that any client can cause from filling the log.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 const EVERY: Duration = Duration::from_secs(60);
 
@@ -10,7 +11,7 @@ pub struct RateLimitedLog(Mutex<Option<Instant>>);
 
 impl RateLimitedLog {
     pub fn is_due(&self) -> bool {
-        let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = self.0.lock();
         let is_due = last.is_none_or(|at| at.elapsed() >= EVERY);
         if is_due {
             *last = Some(Instant::now());

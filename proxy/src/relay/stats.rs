@@ -152,10 +152,7 @@ impl Counters {
             max,
             accepted: self.accepted.get(),
             dial_failures: self.dial_failures.get(),
-            closed: CloseReason::ALL
-                .iter()
-                .map(|reason| (reason.name(), self.closed[*reason as usize].get()))
-                .collect(),
+            closed: CloseReason::ALL.map(|reason| (reason.name(), self.closed[reason as usize].get())).into(),
             moved: [("switchover", MigrationCause::Switchover), ("failover", MigrationCause::Failover)]
                 .map(|(name, cause)| (name, self.moved[cause as usize].get()))
                 .into(),

@@ -5,8 +5,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use futures::future::join_all;
 use tokio::runtime::{Builder, Handle};
@@ -24,7 +22,7 @@ const MAX_REFUSALS: usize = 16;
 
 pub struct Workers {
     workers: Vec<WorkerThread>,
-    max_clients: usize,
+    pub(super) max_clients: usize,
     slots: Arc<Semaphore>,
     /// The open-file limit leaves this many files when every client slot is taken.
     spare_files: usize,
@@ -43,13 +41,13 @@ pub struct Workers {
 
 struct WorkerThread {
     runtime: Handle,
-    clients: Arc<AtomicUsize>,
+    clients: Gauge,
 }
 
 /// A slot counts one client against the client limit, and against its worker.
 pub(super) struct ClientSlot {
     pub(super) worker: usize,
-    clients: Arc<AtomicUsize>,
+    _on_its_worker: GaugeGuard,
     _permit: OwnedSemaphorePermit,
     _in_its_relay: GaugeGuard,
 }
@@ -80,10 +78,6 @@ impl Workers {
 
     pub(super) fn count(&self) -> usize {
         self.workers.len()
-    }
-
-    pub(super) fn max_clients(&self) -> usize {
-        self.max_clients
     }
 
     pub(super) fn runtime(&self, worker: usize) -> &Handle {
@@ -119,11 +113,10 @@ impl Workers {
         }
         let permit = self.slots.clone().try_acquire_owned().ok()?;
         let (index, worker) =
-            self.workers.iter().enumerate().min_by_key(|(_, worker)| worker.clients.load(Relaxed))?;
-        worker.clients.fetch_add(1, Relaxed);
+            self.workers.iter().enumerate().min_by_key(|(_, worker)| worker.clients.get())?;
         Some(ClientSlot {
             worker: index,
-            clients: worker.clients.clone(),
+            _on_its_worker: worker.clients.enter(),
             _permit: permit,
             _in_its_relay: admitted.enter(),
         })
@@ -138,12 +131,6 @@ impl WorkerThread {
             pipe::allow(pipes);
             runtime.block_on(stop.cancelled());
         })?;
-        Ok(Self { runtime: handle, clients: Arc::default() })
-    }
-}
-
-impl Drop for ClientSlot {
-    fn drop(&mut self) {
-        self.clients.fetch_sub(1, Relaxed);
+        Ok(Self { runtime: handle, clients: Gauge::default() })
     }
 }

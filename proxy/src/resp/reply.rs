@@ -136,12 +136,13 @@ impl ReplyFramer {
             self.values_left = 1;
             self.is_push = kind == b'>';
         }
+        let header = |counts| State::Header(counts, LengthParser::default());
         self.state = match kind {
             b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(' => State::Line,
-            b'$' | b'=' | b'!' => State::Header(Counts::Bytes, LengthParser::default()),
-            b'*' | b'~' | b'>' => State::Header(Counts::Values, LengthParser::default()),
-            b'%' => State::Header(Counts::Pairs, LengthParser::default()),
-            b'|' => State::Header(Counts::Attributes, LengthParser::default()),
+            b'$' | b'=' | b'!' => header(Counts::Bytes),
+            b'*' | b'~' | b'>' => header(Counts::Values),
+            b'%' => header(Counts::Pairs),
+            b'|' => header(Counts::Attributes),
             _ => State::Lost,
         };
     }

@@ -14,12 +14,13 @@ mod state;
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 
 pub use activity::RelayActivity;
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 use probe_requests::ProbeRequests;
 pub(crate) use probe_requests::ProbeTimes;
 use rolecall_redis::commands::LearnedCommands;
@@ -68,7 +69,7 @@ impl Routing {
     }
 
     pub(crate) fn change(&self, change: impl FnOnce(&mut RoutingState)) {
-        let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _writing = self.writing.lock();
         let old = self.snapshot();
         let mut state = old.state.clone();
         change(&mut state);

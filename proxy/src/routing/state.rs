@@ -131,7 +131,7 @@ impl RoutingState {
     }
 
     pub fn is_paused(&self) -> bool {
-        self.switchover.as_ref().is_some_and(|switchover| switchover.stage != PauseStage::Flowing)
+        self.switchover().is_some_and(|switchover| switchover.stage != PauseStage::Flowing)
     }
 
     /// Gives the servers that a new connection may go to.
@@ -139,34 +139,30 @@ impl RoutingState {
         if self.is_paused() {
             return Vec::new();
         }
-        let takes_readers = |server: &&ServerRef| port == ProxyPort::Read && !self.is_leaving(&server.run_id);
+        let takes_readers =
+            |server: &&ServerRef| port == ProxyPort::Read && self.switchover_from(server).is_none();
         let readers: Vec<_> = self.routes.readers.iter().filter(takes_readers).collect();
         if readers.is_empty() { self.routes.connectable_master().into_iter().collect() } else { readers }
     }
 
     /// Gives the server that a connection on `server` may go to before the pause ends.
     pub fn early_destination<'a>(&'a self, server: &'a ServerRef) -> Option<&'a ServerRef> {
-        let switchover = self.switchover.as_ref().filter(|switchover| switchover.is_moving())?;
+        let switchover = self.switchover().filter(|switchover| switchover.is_moving())?;
         Some(if switchover.from == server.run_id { &switchover.to } else { server })
     }
 
     /// Gives the switchover that takes the master's role from that server.
     pub fn switchover_from(&self, server: &ServerRef) -> Option<&ActiveSwitchover> {
-        self.switchover.as_ref().filter(|switchover| switchover.from == server.run_id)
+        self.switchover().filter(|switchover| switchover.from == server.run_id)
     }
 
     /// Says whether connections can sleep through the change. During a pause they ignore routes and deadlines, and
     /// waking ten thousand takes longer than the rest of a switchover.
     pub fn is_same_pause_as(&self, earlier: &Self) -> bool {
-        let is_same_stage = |(now, then): (&ActiveSwitchover, &ActiveSwitchover)| {
-            (now.id, now.is_moving()) == (then.id, then.is_moving())
-        };
+        let stage = |state: &Self| state.switchover().map(|it| (it.id, it.is_moving()));
         let relevant =
             Self { routes: earlier.routes.clone(), switchover: earlier.switchover.clone(), ..self.clone() };
-        self.is_paused()
-            && earlier.is_paused()
-            && self.switchover.as_ref().zip(earlier.switchover.as_ref()).is_some_and(is_same_stage)
-            && relevant == *earlier
+        self.is_paused() && earlier.is_paused() && stage(self) == stage(earlier) && relevant == *earlier
     }
 
     /// Says whether it is too early for a client of any proxy to have reached the new master.
@@ -180,11 +176,15 @@ impl RoutingState {
             && self.last_handover.as_ref().is_some_and(|switchover| switchover.from == *server);
         match &self.routes.master {
             _ if has_handed_over => ConnectionAction::HandOver,
-            _ if self.is_paused() => ConnectionAction::Pause { leaves: self.is_leaving(server) },
-            Some((master, MasterHealth::Suspect)) if master.run_id == *server => ConnectionAction::Hold,
-            Some((master, MasterHealth::Unconfirmed)) if master.run_id == *server => ConnectionAction::Stop,
-            Some((master, MasterHealth::Busy)) if master.run_id == *server => ConnectionAction::Busy,
-            Some((master, _)) if master.run_id == *server => ConnectionAction::Forward,
+            _ if self.is_paused() => {
+                ConnectionAction::Pause { leaves: self.switchover_from(&assignment.server).is_some() }
+            }
+            Some((master, health)) if master.run_id == *server => match health {
+                MasterHealth::Serving | MasterHealth::Unverified => ConnectionAction::Forward,
+                MasterHealth::Suspect => ConnectionAction::Hold,
+                MasterHealth::Unconfirmed => ConnectionAction::Stop,
+                MasterHealth::Busy => ConnectionAction::Busy,
+            },
             _ if port == ProxyPort::Master || !self.routes.keeps_readers(server) => ConnectionAction::Leave,
             _ if self.routes.retiring_readers.contains(server) => ConnectionAction::Retire,
             _ => ConnectionAction::Forward,
@@ -202,10 +202,6 @@ impl RoutingState {
     pub fn is_in_doubt(&self, port: ProxyPort, assignment: &Assignment) -> bool {
         self.generation == assignment.since
             && matches!(self.action(port, assignment), ConnectionAction::Hold | ConnectionAction::Stop)
-    }
-
-    fn is_leaving(&self, server: &RunId) -> bool {
-        self.switchover.as_ref().is_some_and(|switchover| switchover.from == *server)
     }
 
     /// During a pause the routes may be ahead of the switchover, or behind it.

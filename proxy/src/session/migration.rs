@@ -130,14 +130,12 @@ impl ProtocolState {
     /// Says whether we can make all that the server keeps for this connection again.
     pub(crate) fn is_state_known(&self) -> bool {
         let is_stateless = |name| self.requests.describe(&name, CommandInfo::may_leave_state) == Some(false);
-        self.settings().is_none_or(|settings| {
-            settings.can_be_replayed() && settings.unknown_commands().all(is_stateless)
-        })
+        self.settings().can_be_replayed() && self.settings().unknown_commands().all(is_stateless)
     }
 
     /// Says whether the server sends the client messages unasked, so that the client cannot be without a server.
     pub(crate) fn receives_pushes(&self) -> bool {
-        self.settings().is_some_and(|settings| settings.is_subscribed() || settings.is_tracking())
+        self.is_subscribed() || self.settings().is_tracking()
     }
 
     pub(crate) fn is_watching(&self) -> bool {
@@ -150,18 +148,16 @@ impl ProtocolState {
 
     /// Gives `None` if the client has not logged in.
     pub(crate) fn user(&self) -> Option<String> {
-        self.settings()?.user()
+        self.settings().user()
     }
 
     pub(crate) fn is_subscribed(&self) -> bool {
-        self.settings().is_some_and(ConnectionSettings::is_subscribed)
+        self.settings().is_subscribed()
     }
 
     /// Says whether the client waits in a blocking command, and we have every word of that and of all behind it.
     pub(crate) fn is_blocked(&self) -> bool {
-        let Some(pending) = self.inspection.as_ref().map(|inspection| &inspection.pending) else {
-            return false;
-        };
+        let pending = &self.inspected().pending;
         // A WAIT that is sent again would confirm writes that the new server never saw the client make.
         let is_kept = |entry: &PendingCommand| {
             let is_wait = matches!(entry.command, CommandKind::Wait | CommandKind::WaitAof);
@@ -213,12 +209,12 @@ impl ProtocolState {
     }
 
     pub(crate) fn was_unblocked(&self) -> bool {
-        self.inspection.as_ref().is_some_and(|inspection| inspection.was_unblocked)
+        self.inspected().was_unblocked
     }
 
     /// Says whether the client gets nothing more from this server.
     pub(crate) fn is_sealed(&self) -> bool {
-        self.inspection.as_ref().is_some_and(|inspection| inspection.is_sealed)
+        self.inspected().is_sealed
     }
 
     /// Says whether the client could miss something, if writers reached the new server before it did.
@@ -240,7 +236,7 @@ impl ProtocolState {
 
     /// Gives the commands that restore this connection's login, settings and subscriptions on a new one.
     pub(crate) fn replay(&self) -> Vec<u8> {
-        self.settings().map(ConnectionSettings::replay).unwrap_or_default()
+        self.settings().replay()
     }
 
     /// Copies to the `next` state all that its replay does not restore. It can be repeated, if `next` was made early.
@@ -253,8 +249,7 @@ impl ProtocolState {
                 || (self.may_have_changed_data && cause == MigrationCause::Failover),
             refuses_wait_aof: self.may_have_changed_data,
             has_uncovered_writes: false,
-            stale_scans: self.obligations.stale_scans
-                | self.inspection.as_ref().map_or(0, |inspection| inspection.pending.open_scans),
+            stale_scans: self.obligations.stale_scans | self.inspected().pending.open_scans,
             next: NextToSend::Client,
         };
         next.sharing = self.sharing;
@@ -300,7 +295,7 @@ impl ProtocolState {
     pub(crate) fn can_be_mirrored(&self) -> bool {
         self.can_migrate(MigrationCause::Switchover)
             && !self.awaits_replies()
-            && self.settings().is_some_and(ConnectionSettings::receives_only_replicated_messages)
+            && self.settings().receives_only_replicated_messages()
     }
 
     pub(crate) fn commands_sent(&self) -> u64 {
@@ -309,21 +304,20 @@ impl ProtocolState {
 
     /// Gives what the client must be told once it has migrated.
     pub(crate) fn migration_notice(&self) -> &'static [u8] {
-        if self.settings().is_some_and(ConnectionSettings::is_tracking) { INVALIDATE_ALL } else { b"" }
+        if self.settings().is_tracking() { INVALIDATE_ALL } else { b"" }
     }
 
     /// Says whether a command of ours is unanswered.
     pub fn awaits_own_replies(&self) -> bool {
-        self.inspection.as_ref().is_some_and(|inspection| inspection.pending.has_edits())
+        self.inspected().pending.has_edits()
     }
 
     pub fn replay_failed(&self) -> bool {
-        self.is_opaque()
-            || self.inspection.as_ref().is_some_and(|inspection| inspection.pending.replay_failed)
+        self.is_opaque() || self.inspected().pending.replay_failed
     }
 
     pub(crate) fn replay_may_work_later(&self) -> bool {
-        self.inspection.as_ref().is_some_and(|inspection| inspection.pending.replay_met_busy_server)
+        self.inspected().pending.replay_met_busy_server
     }
 
     /// Says whether [`Self::admit`] takes nothing for now.
@@ -359,8 +353,8 @@ impl ProtocolState {
         self.may_have_changed_data = may_have_changed_data;
     }
 
-    pub(super) fn settings(&self) -> Option<&ConnectionSettings> {
-        self.inspection.as_ref().map(|inspection| &inspection.pending.settings)
+    pub(super) fn settings(&self) -> &ConnectionSettings {
+        &self.inspected().pending.settings
     }
 
     /// Says how that command blocks, and how long it has been blocked.
@@ -370,7 +364,10 @@ impl ProtocolState {
     }
 
     fn unanswered(&self) -> impl Iterator<Item = (&[Vec<u8>], Option<(Blocking, Duration)>)> {
-        let entries = self.inspection.iter().flat_map(|inspection| &inspection.pending.entries);
-        entries.filter_map(|entry| Some((entry.words.whole()?, self.wait_of(entry))))
+        self.inspected()
+            .pending
+            .entries
+            .iter()
+            .filter_map(|entry| Some((entry.words.whole()?, self.wait_of(entry))))
     }
 }

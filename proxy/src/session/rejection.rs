@@ -204,15 +204,12 @@ impl ProtocolState {
 
     fn may_withhold(&self) -> bool {
         // A switchover has its own way to send a blocked command again.
-        let is_in_a_move = self.awaits_own_replies() || (self.expects_unblocking() && self.is_blocked());
+        let is_in_a_move =
+            self.awaits_own_replies() || (self.inspected().expects_unblocking && self.is_blocked());
         // A replica may stay as it is for long, so only a reader that can leave it gains by waiting.
         let is_stuck = self.hides_rejections == Some(ProxyPort::Read)
             && (self.is_subscribed() || !self.is_state_known());
         !is_in_a_move && !is_stuck && !self.is_opaque()
-    }
-
-    fn expects_unblocking(&self) -> bool {
-        self.inspection.as_ref().is_some_and(|inspection| inspection.expects_unblocking)
     }
 
     fn codes(&self) -> &'static [&'static [u8]] {

@@ -19,6 +19,7 @@ use crate::resp::request::RequestFramer;
 const MAX_COMMANDS: usize = 256;
 
 /// Follows the bytes of one hold.
+#[derive(Default)]
 pub(crate) struct RetryDetector {
     timeout: Duration,
     requests: RequestFramer,
@@ -29,14 +30,8 @@ pub(crate) struct RetryDetector {
 
 impl RetryDetector {
     pub(crate) fn new(timeout: Duration) -> Self {
-        Self {
-            // The library starts its clock a little before we see the command.
-            timeout: timeout * 4 / 5,
-            requests: RequestFramer::default(),
-            bytes_seen: 0,
-            hasher: DefaultHasher::new(),
-            first_seen: HashMap::new(),
-        }
+        // The library starts its clock a little before we see the command.
+        Self { timeout: timeout * 4 / 5, ..Self::default() }
     }
 
     /// Says whether the bytes that are new since the last call complete a retry. `held` is all of the hold.

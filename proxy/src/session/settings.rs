@@ -186,10 +186,9 @@ impl ConnectionSettings {
     }
 
     fn reset(&mut self) {
-        let outlasts = |slot| {
+        self.commands.retain(|(slot, _)| {
             matches!(slot, SettingSlot::LibraryName | SettingSlot::LibraryVersion | SettingSlot::Capability)
-        };
-        self.commands.retain(|(slot, _)| outlasts(*slot));
+        });
         *self = Self { commands: std::mem::take(&mut self.commands), ..Self::default() };
     }
 
@@ -225,7 +224,7 @@ impl ConnectionSettings {
             (b"import-source", _) => self.set(SettingSlot::ImportSource, words),
             (b"no-evict", _) => self.set(SettingSlot::NoEvict, words),
             (b"no-touch", _) => self.set(SettingSlot::NoTouch, words),
-            (b"tracking", b"off") => self.commands.retain(|(slot, _)| *slot != SettingSlot::Tracking),
+            (b"tracking", b"off") => self.clear(SettingSlot::Tracking),
             // Prefixes add up over several commands.
             (b"tracking", _) => {
                 self.redirects_tracking = words.iter().any(|word| is_keyword(word, "redirect"));
@@ -246,7 +245,7 @@ impl ConnectionSettings {
                 self.add(SettingSlot::Fieldset, words);
             }
             (b"discard", [_, _, name]) => self.discard_fieldset(name),
-            (b"discardall", _) => self.commands.retain(|(slot, _)| *slot != SettingSlot::Fieldset),
+            (b"discardall", _) => self.clear(SettingSlot::Fieldset),
             (other, _) => self.is_unknown |= other != b"help",
         }
     }
@@ -260,8 +259,12 @@ impl ConnectionSettings {
             .retain(|(slot, command)| *slot != SettingSlot::Fieldset || has_that_name(command) != Some(true));
     }
 
-    fn set(&mut self, slot: SettingSlot, words: &[impl AsRef<[u8]>]) {
+    fn clear(&mut self, slot: SettingSlot) {
         self.commands.retain(|(taken, _)| *taken != slot);
+    }
+
+    fn set(&mut self, slot: SettingSlot, words: &[impl AsRef<[u8]>]) {
+        self.clear(slot);
         self.add(slot, words);
     }
 

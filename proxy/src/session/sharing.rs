@@ -5,7 +5,6 @@
 use rolecall_redis::commands::{CommandKind, CommandSpec, Sharing, is_keyword};
 
 use super::migration::MigrationCause;
-use super::settings::ConnectionSettings;
 use super::state::ProtocolState;
 use crate::resp::batch::{LARGE_PAYLOAD, MAX_SHARED_PIPELINE, first_words};
 use crate::resp::words::CommandWords;
@@ -15,7 +14,7 @@ const INITIAL_STREAK: u16 = 2;
 /// Each return to a connection of its own costs a dial, and so makes the next wait longer.
 const MAX_STREAK: u16 = 1024;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct SharingEligibility {
     /// The client has sent this many shareable commands in a row.
     streak: u16,
@@ -76,14 +75,8 @@ impl ProtocolState {
     /// Makes the state of a client that may come to share. It must see every command, from the first.
     pub(crate) fn with_sharing() -> Self {
         let mut protocol = Self::default();
-        protocol.sharing = Some(SharingEligibility {
-            streak: 0,
-            needed: INITIAL_STREAK,
-            is_authenticated: false,
-            is_pinned: false,
-            may_have_written: false,
-            has_run_script: false,
-        });
+        protocol.sharing =
+            Some(SharingEligibility { needed: INITIAL_STREAK, ..SharingEligibility::default() });
         protocol
     }
 
@@ -97,7 +90,7 @@ impl ProtocolState {
 
     /// Gives the commands that make a connection on which this client's commands would mean the same.
     pub(crate) fn identity(&self) -> Vec<Box<[u8]>> {
-        self.settings().map(ConnectionSettings::identity).unwrap_or_default()
+        self.settings().identity()
     }
 
     pub(crate) fn may_have_written(&self) -> bool {

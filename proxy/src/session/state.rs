@@ -4,7 +4,7 @@
 //! which looks at the head of each reply and may keep the reply from the client.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use rolecall_redis::commands::{Blocking, CommandKind, LearnedCommands};
@@ -129,7 +129,7 @@ impl ProtocolState {
         if let Some(sharing) = self.sharing.as_mut().filter(|_| self.replies.is_between()) {
             sharing.see_reply(bytes, self.sent - self.answered);
         }
-        if self.inspection.as_ref().is_some_and(|inspection| inspection.is_needed()) {
+        if self.inspection.as_deref().is_some_and(Inspection::is_needed) {
             return self.receive_inspected(bytes);
         }
         let mut rest = bytes;
@@ -202,7 +202,7 @@ impl ProtocolState {
 
     /// Gives the memory that is kept for the pending commands and for the one that is passing.
     pub(crate) fn kept_bytes(&self) -> usize {
-        self.inspection.as_ref().map_or(0, |inspection| inspection.pending.cost) + self.requests.kept_bytes()
+        self.inspected().pending.cost + self.requests.kept_bytes()
     }
 
     pub(crate) fn awaits_replies(&self) -> bool {
@@ -217,6 +217,12 @@ impl ProtocolState {
         };
         let CommandKind::MayBlock(blocking) = kind else { return None };
         blocking.blocks(words.whole()?).then_some(blocking)
+    }
+
+    /// Gives an empty inspection if none has begun.
+    pub(super) fn inspected(&self) -> &Inspection {
+        static EMPTY: LazyLock<Inspection> = LazyLock::new(Inspection::default);
+        self.inspection.as_deref().unwrap_or_else(|| &EMPTY)
     }
 
     pub(super) fn inspect(&mut self) -> &mut Inspection {
@@ -242,9 +248,7 @@ impl ProtocolState {
         let words = self.requests.take_words();
         let is_ordinary = self.requests.is_ordinary_after_all(command, words.get(1));
         let command = if is_ordinary { CommandKind::Ordinary } else { command };
-        let own = self.inspection.as_ref().and_then(|inspection| inspection.own);
-        let is_resp3 =
-            self.inspection.as_ref().is_some_and(|inspection| inspection.pending.settings.is_resp3);
+        let (own, is_resp3) = (self.inspected().own, self.settings().is_resp3);
         let action = own
             .unwrap_or_else(|| self.obligations.action_for(command, &words, self.in_transaction, is_resp3));
         // If the command were sent again elsewhere, it would have lost its WATCH.
@@ -252,9 +256,7 @@ impl ProtocolState {
             && !self.is_watching
             && (command == CommandKind::Unknown || self.blocking_of(command, &words).is_some());
         let needs_reply = match command {
-            CommandKind::Exec | CommandKind::Discard => {
-                self.inspection.as_ref().is_some_and(|inspection| inspection.pending.may_have_queued())
-            }
+            CommandKind::Exec | CommandKind::Discard => self.inspected().pending.may_have_queued(),
             CommandKind::MayBlock(_) => blocks,
             command => command == CommandKind::Reset || command.words_wanted() > 0,
         };
@@ -348,16 +350,12 @@ impl ProtocolState {
     }
 
     fn end_frame(&mut self, frame: FrameKind) {
-        let Some((inspection, head)) = self.inspection.as_mut().and_then(|inspection| {
-            let head = inspection.head.take()?;
-            Some((inspection, head))
-        }) else {
+        let Some(head) = self.inspection.as_mut().and_then(|inspection| inspection.head.take()) else {
             return self.count_frame(frame);
         };
+        let (index, inspection) = (self.answered, self.inspect());
         inspection.passage = FramePassage::Passing;
-        if inspection.pending.answers(self.answered, &head)
-            && inspection.pending.take_answer(self.answered, &head)
-        {
+        if inspection.pending.answers(index, &head) && inspection.pending.take_answer(index, &head) {
             self.count_frame(FrameKind::Reply);
             self.read_pending();
         }

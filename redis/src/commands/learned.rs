@@ -5,9 +5,9 @@
 //! COMMAND, because that lists a renamed command only under its original name.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::CommandInfo;
@@ -34,7 +34,7 @@ impl LearnedCommands {
             .get(name)
             .map(|info| read(info.as_ref().unwrap_or(&CommandInfo::UNDESCRIBED)));
         if found.is_none() {
-            let mut wanted = self.wanted();
+            let mut wanted = self.wanted.lock();
             if wanted.len() < MAX_WANTED && !wanted.contains(name) {
                 wanted.insert(name.into());
                 self.on_wanted.notify_one();
@@ -46,7 +46,7 @@ impl LearnedCommands {
     /// Waits until some names are wanted. They stay wanted until they are [learned](Self::learn).
     pub async fn next_wanted(&self) -> Vec<Vec<u8>> {
         loop {
-            let names: Vec<_> = self.wanted().iter().cloned().collect();
+            let names: Vec<_> = self.wanted.lock().iter().cloned().collect();
             if !names.is_empty() {
                 return names;
             }
@@ -74,11 +74,7 @@ impl LearnedCommands {
         }
         self.commands.store(commands.into());
         let commands = self.commands.load();
-        self.wanted().retain(|name| !commands.contains_key(name));
-    }
-
-    fn wanted(&self) -> MutexGuard<'_, BTreeSet<Vec<u8>>> {
-        self.wanted.lock().unwrap_or_else(PoisonError::into_inner)
+        self.wanted.lock().retain(|name| !commands.contains_key(name));
     }
 }
 

@@ -30,11 +30,10 @@ use rolecall_redis::stream::Stream;
 pub(super) use state::{Gate, can_leave_replica};
 use state::{LinkEvent, LinkState, Sending};
 
+use super::CloseReason;
 use super::client::RelayClient;
 use super::multiplex::SharedHandle;
 use super::stats::GaugeGuard;
-use super::{ClientConnection, CloseReason};
-use crate::routing::Assignment;
 use crate::session::ProtocolState;
 
 pub(super) struct Link<'c, 'a> {
@@ -155,16 +154,6 @@ impl<'c, 'a> Link<'c, 'a> {
             BackendConnection::Dedicated(backend) => backend.tcp.local_addr().ok(),
             BackendConnection::Shared(backend) => backend.handle.local_address(),
         }
-    }
-
-    pub(super) fn describe(&self, assignment: &Assignment) -> Option<ClientConnection> {
-        let client_address = self.client.socket.tcp.peer_addr().ok()?;
-        Some(ClientConnection {
-            client: client_address,
-            server: assignment.server.address,
-            seen_as: self.backend_address()?,
-            shared: self.is_shared(),
-        })
     }
 
     pub(super) fn into_parts(self) -> (&'c mut RelayClient<'a>, BackendConnection) {

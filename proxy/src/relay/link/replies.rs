@@ -73,7 +73,9 @@ impl SharedBackend {
     ) -> LinkStep {
         if !client.replies.is_flushed() {
             // A client that does not read may never finish the flush, so this check comes first.
-            (!self.handle.is_cut_off()).then_some(()).ok_or(CloseReason::TooSlow)?;
+            if self.handle.is_cut_off() {
+                return Poll::Ready(Err(CloseReason::TooSlow));
+            }
             ready!(client.poll_flush(cx))?;
         }
         let Poll::Ready(chunk) = self.handle.poll_replies(cx)? else {
@@ -81,9 +83,8 @@ impl SharedBackend {
             return if is_done { Poll::Ready(Err(CloseReason::ClientClosed)) } else { Poll::Pending };
         };
         self.has_had_large_reply |= chunk.len() >= LARGE_PAYLOAD;
-        let RelayClient { socket, protocol, replies, .. } = client;
-        replies.send(cx, socket, &protocol.filter(&chunk)).map_err(|_| CloseReason::ClientClosed)?;
-        Poll::Ready(Ok(()))
+        let shown = client.protocol.filter(&chunk);
+        Poll::Ready(client.send_replies(cx, &shown))
     }
 
     /// Queues the replies that the client has not taken, since it may read only after it has written everything.
@@ -102,5 +103,5 @@ pub(super) fn release_withheld(
     client: &mut RelayClient<'_>,
 ) -> Result<(), CloseReason> {
     let replies = client.protocol.release_withheld();
-    client.replies.send(cx, client.socket, &replies).map_err(|_| CloseReason::ClientClosed)
+    client.send_replies(cx, &replies)
 }

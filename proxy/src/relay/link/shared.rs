@@ -40,15 +40,14 @@ impl<'c, 'a> Link<'c, 'a> {
 
     #[cold]
     fn try_join_shared(&mut self, cx: &mut Context<'_>, assignment: &Assignment) -> bool {
-        let RelayClient { protocol, hold, replies, relay, port, locality, worker, .. } = self.client;
-        let is_idle = hold.is_none() && replies.is_flushed();
+        let relay = self.client.relay;
+        let is_idle = self.client.hold.is_none() && self.client.replies.is_flushed();
         if !self.state.may_join_shared() || !is_idle || !relay.accepts_sharing() {
             return false;
         }
         // The client may have changed its login or database while the shared connection was opening.
-        let (earlier, identity) = (self.reservation.take(), protocol.identity());
-        let handle = multiplex::reserve(relay, *worker, (*port, assignment), *locality, identity);
-        drop(earlier);
+        let handle = multiplex::reserve(self.client, assignment);
+        self.reservation = None;
         match handle.map(|handle| (handle.poll_open(cx), handle)) {
             Some((Poll::Pending, handle)) => self.reservation = Some(handle),
             Some((Poll::Ready(true), handle)) => {
@@ -59,7 +58,7 @@ impl<'c, 'a> Link<'c, 'a> {
                 self.backend = BackendConnection::Shared(backend);
                 return true;
             }
-            Some((Poll::Ready(false), _)) | None => protocol.back_off_sharing(),
+            Some((Poll::Ready(false), _)) | None => self.client.protocol.back_off_sharing(),
         }
         false
     }

@@ -6,9 +6,9 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use futures::{StreamExt, stream};
+use parking_lot::{Mutex, MutexGuard};
 use rolecall_redis::connection::AdminConnection;
 use rolecall_redis::error::ServerKind;
 use rolecall_redis::locality::Locality;
@@ -110,7 +110,7 @@ impl MigrationDryRun {
     }
 
     fn registrations_for(&self, switchover: u64) -> MutexGuard<'_, Registrations> {
-        let mut registrations = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut registrations = self.0.lock();
         if registrations.switchover != switchover {
             *registrations = Registrations { switchover, ..Registrations::default() };
         }

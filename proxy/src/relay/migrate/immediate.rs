@@ -44,11 +44,9 @@ pub async fn block_again<'c, 'a>(link: Link<'c, 'a>, origin: Origin<'_>) -> Arri
     poll_fn(|cx| Poll::Ready(client.hold_pending_input(cx))).await?;
     // This happens outside the dial, which retries, since a pop that may have run must never be sent again.
     let commands = new_backend.protocol.reissue_blocked(&client.protocol);
-    timeout(DIAL_TIMEOUT, new_backend.exchange(&commands))
-        .await
-        .ok()
-        .and_then(Result::ok)
-        .ok_or(CloseReason::Deposed)?;
+    let Ok(Ok(())) = timeout(DIAL_TIMEOUT, new_backend.exchange(&commands)).await else {
+        return Err(CloseReason::Deposed);
+    };
     arrive(client, since)?;
     Ok((client, new_backend))
 }

@@ -23,7 +23,7 @@ pub mod scripts;
 pub mod withdraw;
 
 use std::future::poll_fn;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use dry_run::MigrationDryRun;
@@ -244,10 +244,8 @@ async fn finish_migration(
     if !notice.is_empty() {
         let limit = client.relay.hold_timeout();
         let told = poll_fn(|cx| {
-            let flushed = std::task::ready!(client.poll_flush(cx));
-            Poll::Ready(flushed.and_then(|()| {
-                client.replies.send(cx, client.socket, &notice).map_err(|_| CloseReason::ClientClosed)
-            }))
+            ready!(client.poll_flush(cx))?;
+            Poll::Ready(client.send_replies(cx, &notice))
         });
         timeout(limit, told).await.map_err(|_| CloseReason::Deposed)??;
     }

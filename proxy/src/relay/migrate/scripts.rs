@@ -3,7 +3,9 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use crate::session::ScriptEvent;
 
@@ -43,7 +45,7 @@ impl ScriptCache {
     pub(in crate::relay) fn note(&self, news: ScriptEvent) {
         // The hash is computed outside the lock, which every EVAL of every thread takes.
         let hash = self.hasher.hash_one(&news);
-        let Caches { evaluated, loaded, count } = &mut *self.caches();
+        let Caches { evaluated, loaded, count } = &mut *self.caches.lock();
         match &news {
             ScriptEvent::Evaluated(body) => evaluated.add(hash, body, count),
             ScriptEvent::Loaded(body) => loaded.add(hash, body, count),
@@ -53,13 +55,9 @@ impl ScriptCache {
 
     /// Gives the scripts that are new since `mark`, which starts at 0, and the next mark.
     pub(crate) fn since(&self, mark: u64) -> (Vec<Arc<[u8]>>, u64) {
-        let caches = self.caches();
+        let caches = self.caches.lock();
         let all = caches.loaded.scripts.iter().chain(&caches.evaluated.scripts);
         (all.filter(|script| script.number > mark).map(|script| script.body.clone()).collect(), caches.count)
-    }
-
-    fn caches(&self) -> MutexGuard<'_, Caches> {
-        self.caches.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -14,12 +14,12 @@ pub(super) async fn call<const N: usize>(
     commands: [&[u8]; N],
 ) -> io::Result<[Vec<u8>; N]> {
     server.write_all(&commands.concat()).await?;
-    let (mut tracker, mut received, mut seen) = (ReplyFramer::default(), Vec::new(), 0);
+    let (mut framer, mut received, mut seen) = (ReplyFramer::default(), Vec::new(), 0);
     let mut replies = [const { Vec::new() }; N];
     for reply in &mut replies {
         loop {
             let mut rest = &received[seen..];
-            let count = tracker.take_replies(&mut rest, 1).ok_or(io::ErrorKind::InvalidData)?;
+            let count = framer.take_replies(&mut rest, 1).ok_or(io::ErrorKind::InvalidData)?;
             seen = received.len() - rest.len();
             if count == 1 {
                 break;

@@ -21,8 +21,9 @@ use crate::resp::{MAX_SHARED_PIPELINE, ReplyFramer, ShareableBatch};
 /// This is under the smallest `client-query-buffer-limit`, at which Redis would close the connection.
 const MAX_UNANSWERED_BYTES: usize = 960 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum SharedStage {
+    #[default]
     Opening,
     Open,
     /// The connection takes no more commands, and answers those that it has.
@@ -34,6 +35,7 @@ pub(super) enum SharedStage {
     },
 }
 
+#[derive(Default)]
 pub(super) struct SharedConnection {
     pub stage: SharedStage,
     /// The I/O task has yet to write these commands.
@@ -85,19 +87,7 @@ pub(super) enum DeliveryError {
 
 impl SharedConnection {
     pub(super) fn new(budget: MemoryBudget) -> Self {
-        Self {
-            stage: SharedStage::Opening,
-            outgoing: Vec::new(),
-            offers: 0,
-            io_waker: None,
-            local_address: None,
-            slots: Slab::new(),
-            in_flight: VecDeque::new(),
-            unanswered_bytes: 0,
-            replies: ReplyFramer::default(),
-            budget,
-            is_stalled: false,
-        }
+        Self { budget, ..Self::default() }
     }
 
     pub(super) fn slots(&self) -> usize {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::task::{Context, Poll};
 
 use super::connection::{SharedConnection, SharedStage};
-use super::{SharedRef, Undelivered, lock};
+use super::{SharedRef, Undelivered};
 use crate::relay::CloseReason;
 use crate::resp::ShareableBatch;
 
@@ -15,13 +15,13 @@ pub(in crate::relay) struct SharedHandle {
 
 impl SharedHandle {
     pub(super) fn new(connection: SharedRef) -> Self {
-        let slot = lock(&connection).take_slot();
+        let slot = connection.lock().take_slot();
         Self { connection, slot }
     }
 
     /// Says whether the connection takes commands, once that is known.
     pub fn poll_open(&self, cx: &mut Context<'_>) -> Poll<bool> {
-        let mut connection = lock(&self.connection);
+        let mut connection = self.connection.lock();
         match connection.stage {
             SharedStage::Opening => self.wait(cx, &mut connection),
             stage => Poll::Ready(stage == SharedStage::Open),
@@ -30,12 +30,12 @@ impl SharedHandle {
 
     #[inline]
     pub fn offer(&self, bytes: &[u8]) -> ShareableBatch {
-        lock(&self.connection).offer(self.slot, bytes)
+        self.connection.lock().offer(self.slot, bytes)
     }
 
     #[inline]
     pub fn poll_replies(&self, cx: &mut Context<'_>) -> Poll<Result<Vec<u8>, CloseReason>> {
-        let mut connection = lock(&self.connection);
+        let mut connection = self.connection.lock();
         match connection.take_replies(self.slot) {
             Some(chunk) => Poll::Ready(Ok(chunk)),
             None if connection.slot(self.slot).is_cut_off() => Poll::Ready(Err(CloseReason::TooSlow)),
@@ -45,21 +45,21 @@ impl SharedHandle {
     }
 
     pub fn local_address(&self) -> Option<SocketAddr> {
-        lock(&self.connection).local_address
+        self.connection.lock().local_address
     }
 
     pub fn is_cut_off(&self) -> bool {
-        lock(&self.connection).slot(self.slot).is_cut_off()
+        self.connection.lock().slot(self.slot).is_cut_off()
     }
 
     /// Says whether every command that the client has sent has run, so that the next may use another connection.
     pub fn is_owed_nothing(&self) -> bool {
-        lock(&self.connection).slot(self.slot).is_owed_nothing()
+        self.connection.lock().slot(self.slot).is_owed_nothing()
     }
 
     /// Appends to `first` the replies that the client has not taken, by way of `add`.
     pub fn leave(self, first: Vec<u8>, add: impl FnMut(&[u8], &mut Vec<u8>)) -> Undelivered {
-        let inbox = lock(&self.connection).slot(self.slot).take_inbox();
+        let inbox = self.connection.lock().slot(self.slot).take_inbox();
         inbox.drain(first, add)
     }
 
@@ -73,6 +73,6 @@ impl SharedHandle {
 
 impl Drop for SharedHandle {
     fn drop(&mut self) {
-        lock(&self.connection).release_slot(self.slot);
+        self.connection.lock().release_slot(self.slot);
     }
 }

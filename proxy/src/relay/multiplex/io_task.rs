@@ -16,7 +16,7 @@ use tracing::{debug, warn};
 use super::call::call;
 use super::coalesce::WriteCoalescer;
 use super::connection::{DeliveryError, SharedConnection, SharedStage};
-use super::{PoolKey, SharedRef, barrier, lock, prune};
+use super::{PoolKey, SharedRef, barrier, prune};
 use crate::relay::RelayContext;
 use crate::relay::dial::DIAL_TIMEOUT;
 use crate::resp::encode;
@@ -57,7 +57,7 @@ pub(super) async fn run(
 ) {
     let guard = CloseGuard(connection);
     let back_off =
-        |time| lock(&guard.0).set_stage(SharedStage::Backoff { until: (Instant::now() + time).into_std() });
+        |time| guard.0.lock().set_stage(SharedStage::Backoff { until: (Instant::now() + time).into_std() });
     let backend = assignment.server.address;
     match timeout(DIAL_TIMEOUT, open(&key, &assignment, &relay)).await.unwrap_or_else(|it| Err(it.into())) {
         Ok(Some(server)) => serve(server, &guard.0, &key, &assignment, &relay).await,
@@ -71,7 +71,7 @@ pub(super) async fn run(
         }
     }
     drop(guard);
-    prune(&mut lock(&relay.pools[worker].0), Instant::now().into_std());
+    prune(&mut relay.pools[worker].0.lock(), Instant::now().into_std());
 }
 
 /// Gives `None` if the clients' user may not run the replication barrier, which they need when they leave.
@@ -102,15 +102,15 @@ async fn serve(
     assignment: &Assignment,
     relay: &RelayContext,
 ) {
-    lock(connection).local_address = server.tcp.local_addr().ok();
+    connection.lock().local_address = server.tcp.local_addr().ok();
     let _open = relay.counters.shared_connections.enter();
     let mut io_task = IoTask { server, coalescer: WriteCoalescer::default(), stall: None };
-    lock(connection).set_stage(SharedStage::Open);
+    connection.lock().set_stage(SharedStage::Open);
     loop {
         let snapshot = relay.routing.snapshot();
         match snapshot.state.action(key.port, assignment) {
             ConnectionAction::Leave => return socket::reset_on_close(&io_task.server.tcp),
-            ConnectionAction::HandOver => lock(connection).retire(),
+            ConnectionAction::HandOver => connection.lock().retire(),
             ConnectionAction::Forward
             | ConnectionAction::Hold
             | ConnectionAction::Stop
@@ -118,7 +118,7 @@ async fn serve(
             | ConnectionAction::Pause { .. }
             | ConnectionAction::Retire => {}
         }
-        if snapshot.while_current(|cx| io_task.poll(cx, &mut lock(connection))).await.is_some() {
+        if snapshot.while_current(|cx| io_task.poll(cx, &mut connection.lock())).await.is_some() {
             return;
         }
     }
@@ -222,7 +222,7 @@ impl Stall {
 
 impl Drop for CloseGuard {
     fn drop(&mut self) {
-        let mut connection = lock(&self.0);
+        let mut connection = self.0.lock();
         if !matches!(connection.stage, SharedStage::Backoff { .. }) {
             connection.set_stage(SharedStage::Closed);
         }

@@ -20,16 +20,18 @@ mod inbox;
 mod io_task;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use connection::{SharedConnection, SharedStage};
 pub(super) use handle::SharedHandle;
 pub(super) use inbox::{TOTAL_BYTES, Undelivered};
+use parking_lot::Mutex;
 use rolecall_redis::locality::Locality;
 use rolecall_redis::run_id::RunId;
 
 use super::RelayContext;
+use super::client::RelayClient;
 use crate::routing::{Assignment, ProxyPort};
 
 /// The loss of a shared connection, or a huge reply on it, affects no more clients than this.
@@ -53,22 +55,22 @@ struct PoolKey {
 }
 
 /// Gives a slot on a shared connection, which may still be opening, or `None` if there is none for now.
-pub(super) fn reserve(
-    relay: &Arc<RelayContext>,
-    worker: usize,
-    (port, assignment): (ProxyPort, &Assignment),
-    locality: Locality,
-    identity: Vec<Box<[u8]>>,
-) -> Option<SharedHandle> {
-    let key = PoolKey { port, locality, server: assignment.server.run_id.clone(), identity };
-    let mut pool = lock(&relay.pools[worker].0);
+pub(super) fn reserve(client: &RelayClient<'_>, assignment: &Assignment) -> Option<SharedHandle> {
+    let RelayClient { relay, worker, port, locality, .. } = *client;
+    let key = PoolKey {
+        port,
+        locality,
+        server: assignment.server.run_id.clone(),
+        identity: client.protocol.identity(),
+    };
+    let mut pool = relay.pools[worker].0.lock();
     let now = Instant::now();
-    for handle in pool.get(&key).into_iter().flatten() {
-        let connection = lock(handle);
-        match connection.stage {
-            SharedStage::Opening | SharedStage::Open if connection.slots() < MAX_CLIENTS_PER_CONNECTION => {
-                drop(connection);
-                return Some(SharedHandle::new(handle.clone()));
+    for connection in pool.get(&key).into_iter().flatten() {
+        let locked = connection.lock();
+        match locked.stage {
+            SharedStage::Opening | SharedStage::Open if locked.slots() < MAX_CLIENTS_PER_CONNECTION => {
+                drop(locked);
+                return Some(SharedHandle::new(connection.clone()));
             }
             SharedStage::Backoff { until } if now < until => return None,
             _ => {}
@@ -77,16 +79,16 @@ pub(super) fn reserve(
     if prune(&mut pool, now) >= MAX_SHARED_CONNECTIONS {
         return None;
     }
-    let handle = Arc::new(Mutex::new(SharedConnection::new(relay.workers.reply_budget.clone())));
-    pool.entry(key.clone()).or_default().push(handle.clone());
-    relay.connections.spawn(io_task::run(handle.clone(), key, assignment.clone(), worker, relay.clone()));
-    Some(SharedHandle::new(handle))
+    let connection = Arc::new(Mutex::new(SharedConnection::new(relay.workers.reply_budget.clone())));
+    pool.entry(key.clone()).or_default().push(connection.clone());
+    relay.connections.spawn(io_task::run(connection.clone(), key, assignment.clone(), worker, relay.clone()));
+    Some(SharedHandle::new(connection))
 }
 
 /// Forgets the connections that are over, and counts the rest.
 fn prune(pool: &mut HashMap<PoolKey, Vec<SharedRef>>, now: Instant) -> usize {
     pool.retain(|_, shared_connections| {
-        shared_connections.retain(|connection| match lock(connection).stage {
+        shared_connections.retain(|connection| match connection.lock().stage {
             SharedStage::Closed => false,
             SharedStage::Backoff { until } => now < until,
             _ => true,
@@ -94,8 +96,4 @@ fn prune(pool: &mut HashMap<PoolKey, Vec<SharedRef>>, now: Instant) -> usize {
         !shared_connections.is_empty()
     });
     pool.values().map(Vec::len).sum()
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
