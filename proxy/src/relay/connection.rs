@@ -150,12 +150,12 @@ fn should_retire(
     assignment: &Assignment,
 ) -> bool {
     let (port, protocol) = (link.client.port, &link.client.protocol);
-    let is_turned_away = || {
+    let is_rejected = || {
         link.holds_rejected_commands()
             && port == ProxyPort::Read
             && !state.accepts_connections(port, assignment)
     };
-    (action == ConnectionAction::Retire || (action == ConnectionAction::Forward && is_turned_away()))
+    (action == ConnectionAction::Retire || (action == ConnectionAction::Forward && is_rejected()))
         && can_leave_replica(protocol)
         && protocol.can_migrate(MigrationCause::Switchover)
         && !protocol.is_blocked()

@@ -263,12 +263,12 @@ impl Dialler<'_> {
         self.origin.is_some_and(|origin| origin.mode != DialMode::Stay)
     }
 
-    /// Clients that migrate or were held come `in_crowds`, and so take turns.
+    /// `is_burst` is set for clients that migrate or were held. Many of them dial at once, so they take turns.
     async fn connect(
         &self,
         assignment: Assignment,
         limit: Duration,
-        in_crowds: bool,
+        is_burst: bool,
     ) -> Result<Option<NewBackend>, CloseReason> {
         let (address, transport) = (assignment.server.address, &self.relay.routing.transport);
         let mut predial = self.predial.lock().take();
@@ -277,7 +277,7 @@ impl Dialler<'_> {
         })
         .await;
         let is_first = self.origin.is_some_and(|origin| origin.mode == DialMode::First);
-        let takes_turn = predial.is_none() && (in_crowds || self.relay.has_backend_tls());
+        let takes_turn = predial.is_none() && (is_burst || self.relay.has_backend_tls());
         let turn = takes_turn
             .then(|| self.relay.dial_turn(if is_first { PRIORITY_QUEUE } else { self.port as usize }));
         let Ok(turn) = timeout(limit, OptionFuture::from(turn)).await else { return Ok(None) };
@@ -286,7 +286,7 @@ impl Dialler<'_> {
                 Some(Predialled { new_backend, replayed, .. }) => {
                     (new_backend.backend, (!replayed.is_empty()).then_some(new_backend.protocol))
                 }
-                None if in_crowds => (transport.dial_until_accepted(address, self.locality).await?, None),
+                None if is_burst => (transport.dial_until_accepted(address, self.locality).await?, None),
                 None => (transport.dial(address, self.locality).await?, None),
             };
             drop(turn);

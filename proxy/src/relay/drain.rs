@@ -9,6 +9,8 @@
 //! | Winding down | [`IDLE_TIME`] | Each is served once more, and gets the close together with that reply |
 //! | Draining | Until shortly before the deadline | Idle ones are closed, and the others with their last reply |
 //! | Withdrawing | [`WITHDRAW_TIME`] | Redis is told that the blocked ones have left, and what it has popped for them is delivered |
+//!
+//! Subscribers and clients with an open WATCH stay until the deadline. No client gets an error reply.
 
 use std::task::{Context, Poll};
 use std::time::Duration;

@@ -1,4 +1,6 @@
 //! A client must finish its TLS handshake and log in, each within a timeout, before the proxy spends much on it.
+//!
+//! There is no limit for each source address, so whoever reaches the port can take all its client slots for a while.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -94,8 +96,8 @@ impl PendingLogin {
     pub(super) const MAX_KEPT_BYTES: usize = 17 << 10;
 
     /// Says whether these replies show that the client has logged in.
-    pub(super) fn is_completed_by(&mut self, scanner: &[u8]) -> bool {
-        self.scanner = self.scanner.after(scanner);
+    pub(super) fn is_completed_by(&mut self, replies: &[u8]) -> bool {
+        self.scanner = self.scanner.after(replies);
         self.scanner == LoginScanner::LoggedIn
     }
 

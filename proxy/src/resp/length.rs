@@ -8,12 +8,12 @@ const LIMIT: u64 = 1 << 48;
 #[repr(Rust, packed(2))]
 pub(crate) struct LengthParser {
     value: u64,
-    stage: Stage,
+    stage: LengthPart,
     negative: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-enum Stage {
+enum LengthPart {
     #[default]
     Start,
     Digits,
@@ -34,19 +34,19 @@ impl LengthParser {
     pub(crate) fn read(&mut self, bytes: &mut &[u8]) -> ParsedLength {
         while let Some(&byte) = bytes.split_off_first() {
             match (self.stage, byte) {
-                (Stage::Start, b'-') if !self.negative => self.negative = true,
+                (LengthPart::Start, b'-') if !self.negative => self.negative = true,
                 // Redis refuses "-0" and leading zeros.
-                (Stage::Start, b'0') if self.negative => return ParsedLength::Malformed,
-                (Stage::Digits, b'0'..=b'9') if self.value == 0 || self.value > LIMIT => {
+                (LengthPart::Start, b'0') if self.negative => return ParsedLength::Malformed,
+                (LengthPart::Digits, b'0'..=b'9') if self.value == 0 || self.value > LIMIT => {
                     return ParsedLength::Malformed;
                 }
-                (Stage::Start | Stage::Digits, b'0'..=b'9') => {
+                (LengthPart::Start | LengthPart::Digits, b'0'..=b'9') => {
                     self.value = self.value * 10 + u64::from(byte - b'0');
-                    self.stage = Stage::Digits;
+                    self.stage = LengthPart::Digits;
                 }
-                (Stage::Digits, b'\r') => self.stage = Stage::LineFeed,
-                (Stage::LineFeed, b'\n') if self.negative => return ParsedLength::Null,
-                (Stage::LineFeed, b'\n') => return ParsedLength::Length(self.value),
+                (LengthPart::Digits, b'\r') => self.stage = LengthPart::LineFeed,
+                (LengthPart::LineFeed, b'\n') if self.negative => return ParsedLength::Null,
+                (LengthPart::LineFeed, b'\n') => return ParsedLength::Length(self.value),
                 _ => return ParsedLength::Malformed,
             }
         }

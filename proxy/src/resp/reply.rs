@@ -13,18 +13,18 @@ pub(crate) enum FrameKind {
 
 #[derive(Debug, Default)]
 pub(crate) struct ReplyFramer {
-    state: State,
+    state: ReplyPart,
     /// The current frame still needs this many values, counting the one that is passing.
     values_left: u64,
     is_push: bool,
 }
 
 #[derive(Debug, Default)]
-enum State {
+enum ReplyPart {
     #[default]
     Type,
     Line,
-    Header(Counts, LengthParser),
+    Header(HeaderUnit, LengthParser),
     /// This many bytes are left, including the closing CRLF.
     Body(u64),
     Lost,
@@ -32,7 +32,7 @@ enum State {
 
 /// Says what the number in a header counts.
 #[derive(Clone, Copy, Debug)]
-enum Counts {
+enum HeaderUnit {
     Bytes,
     Values,
     Pairs,
@@ -60,25 +60,25 @@ impl ReplyFramer {
     fn next_by_steps(&mut self, bytes: &mut &[u8]) -> Option<FrameKind> {
         while let [first, rest @ ..] = *bytes {
             let value_ended = match &mut self.state {
-                State::Type => {
+                ReplyPart::Type => {
                     *bytes = rest;
                     self.begin_value(*first);
                     false
                 }
-                State::Line => {
+                ReplyPart::Line => {
                     let end = memchr::memchr(b'\n', bytes);
                     *bytes = end.map_or(&[], |end| &bytes[end + 1..]);
                     end.is_some()
                 }
-                State::Header(counts, length) => {
-                    let (counts, parsed) = (*counts, length.read(bytes));
-                    self.apply_header(counts, parsed)
+                ReplyPart::Header(unit, length) => {
+                    let (unit, parsed) = (*unit, length.read(bytes));
+                    self.apply_header(unit, parsed)
                 }
-                State::Body(left) => {
+                ReplyPart::Body(left) => {
                     take_body(bytes, left);
                     *left == 0
                 }
-                State::Lost => {
+                ReplyPart::Lost => {
                     *bytes = &[];
                     false
                 }
@@ -106,28 +106,28 @@ impl ReplyFramer {
     /// Gives how many of the next bytes need not be seen.
     pub(crate) fn body_left(&self) -> u64 {
         match self.state {
-            State::Body(left) => left,
+            ReplyPart::Body(left) => left,
             _ => 0,
         }
     }
 
     /// Accounts for `count` bytes, at most [`Self::body_left`], that passed unseen.
     pub(crate) fn skip(&mut self, count: u64) -> Option<FrameKind> {
-        let State::Body(left) = &mut self.state else { return None };
+        let ReplyPart::Body(left) = &mut self.state else { return None };
         *left -= count;
         if *left == 0 { self.end_value() } else { None }
     }
 
     pub(crate) fn is_between(&self) -> bool {
-        matches!(self.state, State::Type) && self.values_left == 0
+        matches!(self.state, ReplyPart::Type) && self.values_left == 0
     }
 
     pub(crate) fn is_lost(&self) -> bool {
-        matches!(self.state, State::Lost)
+        matches!(self.state, ReplyPart::Lost)
     }
 
     pub(crate) fn give_up(&mut self) {
-        self.state = State::Lost;
+        self.state = ReplyPart::Lost;
     }
 
     #[inline]
@@ -136,34 +136,34 @@ impl ReplyFramer {
             self.values_left = 1;
             self.is_push = kind == b'>';
         }
-        let header = |counts| State::Header(counts, LengthParser::default());
+        let header = |unit| ReplyPart::Header(unit, LengthParser::default());
         self.state = match kind {
-            b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(' => State::Line,
-            b'$' | b'=' | b'!' => header(Counts::Bytes),
-            b'*' | b'~' | b'>' => header(Counts::Values),
-            b'%' => header(Counts::Pairs),
-            b'|' => header(Counts::Attributes),
-            _ => State::Lost,
+            b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(' => ReplyPart::Line,
+            b'$' | b'=' | b'!' => header(HeaderUnit::Bytes),
+            b'*' | b'~' | b'>' => header(HeaderUnit::Values),
+            b'%' => header(HeaderUnit::Pairs),
+            b'|' => header(HeaderUnit::Attributes),
+            _ => ReplyPart::Lost,
         };
     }
 
     /// Says whether the header ends a value. An aggregate ends here, and its members are counted instead.
     #[inline]
-    fn apply_header(&mut self, counts: Counts, parsed: ParsedLength) -> bool {
-        let members = match (parsed, counts) {
+    fn apply_header(&mut self, unit: HeaderUnit, parsed: ParsedLength) -> bool {
+        let members = match (parsed, unit) {
             (ParsedLength::Partial, _) => return false,
             (ParsedLength::Malformed, _) => {
                 self.give_up();
                 return false;
             }
-            (ParsedLength::Length(length), Counts::Bytes) => {
-                self.state = State::Body(length + 2);
+            (ParsedLength::Length(length), HeaderUnit::Bytes) => {
+                self.state = ReplyPart::Body(length + 2);
                 return false;
             }
             (ParsedLength::Null, _) => 0,
-            (ParsedLength::Length(count), Counts::Values) => count,
-            (ParsedLength::Length(count), Counts::Pairs) => count * 2,
-            (ParsedLength::Length(count), Counts::Attributes) => count * 2 + 1,
+            (ParsedLength::Length(count), HeaderUnit::Values) => count,
+            (ParsedLength::Length(count), HeaderUnit::Pairs) => count * 2,
+            (ParsedLength::Length(count), HeaderUnit::Attributes) => count * 2 + 1,
         };
         self.values_left = self.values_left.saturating_add(members);
         true
@@ -171,7 +171,7 @@ impl ReplyFramer {
 
     #[inline]
     fn end_value(&mut self) -> Option<FrameKind> {
-        self.state = State::Type;
+        self.state = ReplyPart::Type;
         self.values_left -= 1;
         (self.values_left == 0).then_some(if self.is_push { FrameKind::Push } else { FrameKind::Reply })
     }

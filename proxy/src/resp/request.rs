@@ -12,7 +12,7 @@ use super::words::CommandWords;
 
 #[derive(Debug, Default)]
 pub(crate) struct RequestFramer {
-    state: State,
+    state: RequestPart,
     arguments_left: u64,
     /// This is the index of the argument or inline word that is passing. It saturates.
     index: u8,
@@ -28,7 +28,7 @@ pub(crate) struct RequestFramer {
 }
 
 #[derive(Debug, Default)]
-enum State {
+enum RequestPart {
     #[default]
     Between,
     Count(LengthParser),
@@ -67,7 +67,7 @@ impl RequestFramer {
     fn next_by_steps(&mut self, bytes: &mut &[u8]) -> Option<CommandKind> {
         while let [first, rest @ ..] = *bytes {
             match &mut self.state {
-                State::Between => {
+                RequestPart::Between => {
                     (self.name, self.spec) = Default::default();
                     self.is_inline = *first != b'*';
                     if self.keeps_all || self.words.is_some() {
@@ -75,30 +75,35 @@ impl RequestFramer {
                     }
                     if *first == b'*' {
                         *bytes = rest;
-                        self.state = State::Count(LengthParser::default());
+                        self.state = RequestPart::Count(LengthParser::default());
                     } else {
-                        self.state = State::Inline { in_word: false, keep: false };
+                        self.state = RequestPart::Inline { in_word: false, keep: false };
                     }
                 }
-                State::Count(length) => match length.read(bytes) {
+                RequestPart::Count(length) => match length.read(bytes) {
                     ParsedLength::Partial => {}
                     ParsedLength::Null | ParsedLength::Length(0) => return self.finish(CommandKind::Empty),
-                    ParsedLength::Length(count) => (self.arguments_left, self.state) = (count, State::Dollar),
-                    ParsedLength::Malformed => self.state = State::Lost,
+                    ParsedLength::Length(count) => {
+                        (self.arguments_left, self.state) = (count, RequestPart::Dollar)
+                    }
+                    ParsedLength::Malformed => self.state = RequestPart::Lost,
                 },
-                State::Dollar => {
+                RequestPart::Dollar => {
                     *bytes = rest;
-                    self.state =
-                        if *first == b'$' { State::Length(LengthParser::default()) } else { State::Lost };
+                    self.state = if *first == b'$' {
+                        RequestPart::Length(LengthParser::default())
+                    } else {
+                        RequestPart::Lost
+                    };
                 }
-                State::Length(length) => match length.read(bytes) {
+                RequestPart::Length(length) => match length.read(bytes) {
                     ParsedLength::Partial => {}
                     ParsedLength::Length(length) => {
-                        self.state = State::Body { left: length + 2, keep: self.begin_word(length) };
+                        self.state = RequestPart::Body { left: length + 2, keep: self.begin_word(length) };
                     }
-                    ParsedLength::Null | ParsedLength::Malformed => self.state = State::Lost,
+                    ParsedLength::Null | ParsedLength::Malformed => self.state = RequestPart::Lost,
                 },
-                State::Body { left, keep } => {
+                RequestPart::Body { left, keep } => {
                     let text_left = left.saturating_sub(2) as usize;
                     let body = take_body(bytes, left);
                     let has_ended = *left == 0;
@@ -109,14 +114,14 @@ impl RequestFramer {
                         return Some(command);
                     }
                 }
-                State::Inline { in_word, keep } => {
+                RequestPart::Inline { in_word, keep } => {
                     *bytes = rest;
                     let (in_word, keep) = (*in_word, *keep);
                     if let Some(command) = self.inline(*first, in_word, keep) {
                         return Some(command);
                     }
                 }
-                State::Lost => *bytes = &[],
+                RequestPart::Lost => *bytes = &[],
             }
         }
         None
@@ -153,24 +158,24 @@ impl RequestFramer {
     /// Gives how many of the next bytes need not be seen.
     pub(crate) fn body_left(&self) -> u64 {
         match self.state {
-            State::Body { left, keep: false } => left,
+            RequestPart::Body { left, keep: false } => left,
             _ => 0,
         }
     }
 
     /// Accounts for `count` bytes, at most [`Self::body_left`], that passed unseen.
     pub(crate) fn skip(&mut self, count: u64) -> Option<CommandKind> {
-        let State::Body { left, .. } = &mut self.state else { return None };
+        let RequestPart::Body { left, .. } = &mut self.state else { return None };
         *left -= count;
         if *left == 0 { self.end_argument() } else { None }
     }
 
     pub(crate) fn is_between(&self) -> bool {
-        matches!(self.state, State::Between)
+        matches!(self.state, RequestPart::Between)
     }
 
     pub(crate) fn is_lost(&self) -> bool {
-        matches!(self.state, State::Lost)
+        matches!(self.state, RequestPart::Lost)
     }
 
     /// Says whether the bytes of the word that begins must be seen.
@@ -224,7 +229,7 @@ impl RequestFramer {
         if self.arguments_left == 0 {
             return self.finish(self.spec.kind);
         }
-        self.state = State::Dollar;
+        self.state = RequestPart::Dollar;
         None
     }
 
@@ -234,20 +239,20 @@ impl RequestFramer {
                 if in_word {
                     self.end_word();
                 }
-                self.state = State::Inline { in_word: false, keep: false };
+                self.state = RequestPart::Inline { in_word: false, keep: false };
                 if byte == b'\n' {
                     return self.finish(if self.index == 0 { CommandKind::Empty } else { self.spec.kind });
                 }
             }
             // Redis looks no further than a NUL, and the other two are spaces only between words.
-            b'\0' | b'\x0b' | b'\x0c' => self.state = State::Lost,
+            b'\0' | b'\x0b' | b'\x0c' => self.state = RequestPart::Lost,
             // Quotes can spell any word, so assume the worst instead of unquoting.
             b'"' | b'\'' if self.index == 0 || (self.index == 1 && self.spec.kind == CommandKind::Client) => {
-                self.state = State::Lost;
+                self.state = RequestPart::Lost;
             }
             _ => {
                 let keep = if in_word { keep } else { self.begin_word(0) };
-                self.state = State::Inline { in_word: true, keep };
+                self.state = RequestPart::Inline { in_word: true, keep };
                 match &mut self.words {
                     Some(words) if keep && matches!(byte, b'"' | b'\'') => words.mark_incomplete(),
                     _ if keep => self.keep(&[byte]),
@@ -261,7 +266,7 @@ impl RequestFramer {
     #[inline]
     fn finish(&mut self, command: CommandKind) -> Option<CommandKind> {
         let is_refused = command.takes_no_arguments() && self.index > 1;
-        (self.state, self.index) = (State::Between, 0);
+        (self.state, self.index) = (RequestPart::Between, 0);
         Some(if is_refused { CommandKind::Ordinary } else { command })
     }
 

@@ -10,6 +10,8 @@
 //! | Writes that the new one may lack | WAIT or WAITAOF gives an error, and the connection closes. |
 //! | An open scan | The next scan of that kind gives an error, unless it starts from 0. |
 //! | Client-side caching | A push invalidates every key. |
+//!
+//! A cursor from another server would skip keys. One that a pool hands to another connection cannot be recognised.
 
 use std::time::Duration;
 
@@ -346,10 +348,10 @@ impl ProtocolState {
         }
         let may_have_changed_data = self.may_have_changed_data;
         self.inspect().own = Some(action);
-        self.read_pending();
+        self.sync_with_pending();
         self.send(commands);
         self.inspect().own = None;
-        self.read_pending();
+        self.sync_with_pending();
         self.may_have_changed_data = may_have_changed_data;
     }
 

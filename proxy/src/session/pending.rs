@@ -74,7 +74,7 @@ impl PendingCommand {
         self.words.cost() + 2 * WORD_COST
     }
 
-    fn changes_session(&self) -> bool {
+    fn changes_settings(&self) -> bool {
         use CommandKind::{Auth, Client, HashImport, Hello, ReadMode, Reset, Select};
         matches!(self.command, Auth | Client | HashImport | Hello | ReadMode | Reset | Select)
     }
@@ -91,7 +91,7 @@ impl PendingCommands {
             && (cost > MAX_BYTES || !self.reservation.grow_to(cost, &KEPT_COMMANDS))
         {
             let ends_queueing = matches!(entry.command, CommandKind::Exec | CommandKind::Discard);
-            self.settings.is_unknown |= entry.changes_session() || (ends_queueing && self.may_have_queued());
+            self.settings.is_unknown |= entry.changes_settings() || (ends_queueing && self.may_have_queued());
             self.lost_count |= entry.is_subscription();
             if entry.command == CommandKind::Unknown {
                 self.settings.note_unknown_command(&entry.words.name());
@@ -100,7 +100,7 @@ impl PendingCommands {
         }
         self.cost = cost;
         self.blocking += usize::from(entry.blocked_since.is_some());
-        self.changing += usize::from(entry.changes_session());
+        self.changing += usize::from(entry.changes_settings());
         self.edited += usize::from(entry.action != ReplyAction::Pass);
         self.entries.push_back(entry);
     }
@@ -166,7 +166,7 @@ impl PendingCommands {
         let Some(entry) = self.entries.pop_front() else { return true };
         self.confirmations = 0;
         self.cost -= entry.cost();
-        self.changing -= usize::from(entry.changes_session());
+        self.changing -= usize::from(entry.changes_settings());
         self.edited -= usize::from(entry.action != ReplyAction::Pass);
         if entry.blocked_since.is_some() {
             self.blocking -= 1;
@@ -190,7 +190,7 @@ impl PendingCommands {
     fn frames_of(&self, entry: &PendingCommand) -> usize {
         let names = entry.words.whole().map_or(0, |words| words.len().saturating_sub(1));
         match entry.command {
-            CommandKind::Unsubscribe(topics) if names == 0 => self.settings.subscription_count(topics),
+            CommandKind::Unsubscribe(kind) if names == 0 => self.settings.subscription_count(kind),
             CommandKind::Subscribe(_) | CommandKind::Unsubscribe(_) => names,
             _ => 1,
         }
@@ -215,11 +215,11 @@ impl PendingCommands {
             CommandKind::Script if entry.words.has(1, "flush") => {
                 self.scripts.push_back(ScriptEvent::Flushed)
             }
-            CommandKind::Subscribe(topics) => self.lost_count |= !self.settings.subscribe(topics, names),
-            CommandKind::Unsubscribe(topics) => self.settings.unsubscribe(topics, names),
+            CommandKind::Subscribe(kind) => self.lost_count |= !self.settings.subscribe(kind, names),
+            CommandKind::Unsubscribe(kind) => self.settings.unsubscribe(kind, names),
             CommandKind::Scan(scan) if head.first_item() == b"0" => self.open_scans &= !scan.bit(),
             CommandKind::Scan(scan) if head.is("*") => self.open_scans |= scan.bit(),
-            _ if !entry.changes_session() => {}
+            _ if !entry.changes_settings() => {}
             _ if head.is("+QUEUED") => {
                 self.cost += entry.cost();
                 self.queued.push(entry);

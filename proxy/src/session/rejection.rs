@@ -105,7 +105,7 @@ impl ProtocolState {
     pub(crate) fn rewind(&mut self) {
         (self.in_flight, self.sent) = (None, self.answered);
         self.inspection.iter_mut().for_each(|inspection| inspection.pending.forget_unanswered());
-        self.read_pending();
+        self.sync_with_pending();
     }
 
     /// Gives the bytes for the client. No command that has been sent so far will be sent again.
@@ -204,12 +204,12 @@ impl ProtocolState {
 
     fn may_withhold(&self) -> bool {
         // A switchover has its own way to send a blocked command again.
-        let is_in_a_move =
+        let is_migrating =
             self.awaits_own_replies() || (self.inspected().expects_unblocking && self.is_blocked());
         // A replica may stay as it is for long, so only a reader that can leave it gains by waiting.
         let is_stuck = self.hides_rejections == Some(ProxyPort::Read)
             && (self.is_subscribed() || !self.is_state_known());
-        !is_in_a_move && !is_stuck && !self.is_opaque()
+        !is_migrating && !is_stuck && !self.is_opaque()
     }
 
     fn codes(&self) -> &'static [&'static [u8]] {

@@ -6,6 +6,9 @@
 //! Equal commands alone prove nothing, since pipelines and multiplexers send them too. A command counts as a
 //! retry only if the library is known to keep its connection, and the first copy has outlived that library's default
 //! timeout. A wrong guess costs the client an error, for commands that were never sent.
+//!
+//! A write can still run twice, as when Redis stalls without a proxy: if the master is back before the first retry, if
+//! the retry differs, if the first copy had been sent before the stall, or if the wait is for a switchover.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hasher};

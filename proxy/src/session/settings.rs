@@ -84,10 +84,10 @@ impl ConnectionSettings {
     }
 
     /// Returns false if there are too many subscriptions to keep.
-    pub(super) fn subscribe(&mut self, topics: SubscriptionKind, names: &[Vec<u8>]) -> bool {
+    pub(super) fn subscribe(&mut self, kind: SubscriptionKind, names: &[Vec<u8>]) -> bool {
         let all = self.subscriptions.get_or_insert_default();
         for name in names {
-            if all.cost <= MAX_BYTES && all.names[topics as usize].insert(name.clone()) {
+            if all.cost <= MAX_BYTES && all.names[kind as usize].insert(name.clone()) {
                 all.cost += name.len() + WORD_COST;
             }
         }
@@ -95,9 +95,9 @@ impl ConnectionSettings {
     }
 
     /// An empty list of names ends all the subscriptions of that kind.
-    pub(super) fn unsubscribe(&mut self, topics: SubscriptionKind, names: &[Vec<u8>]) {
+    pub(super) fn unsubscribe(&mut self, kind: SubscriptionKind, names: &[Vec<u8>]) {
         let Some(all) = &mut self.subscriptions else { return };
-        let set = &mut all.names[topics as usize];
+        let set = &mut all.names[kind as usize];
         let removed = match names {
             [] => std::mem::take(set),
             names => names.iter().filter_map(|name| set.take(name)).collect(),
@@ -106,8 +106,8 @@ impl ConnectionSettings {
         self.subscriptions.take_if(|all| all.cost == 0);
     }
 
-    pub(super) fn subscription_count(&self, topics: SubscriptionKind) -> usize {
-        self.subscriptions.as_ref().map_or(0, |all| all.names[topics as usize].len())
+    pub(super) fn subscription_count(&self, kind: SubscriptionKind) -> usize {
+        self.subscriptions.as_ref().map_or(0, |all| all.names[kind as usize].len())
     }
 
     pub(super) fn is_subscribed(&self) -> bool {
@@ -144,10 +144,10 @@ impl ConnectionSettings {
     pub(super) fn replay(&self) -> Vec<u8> {
         let commands = self.commands.iter().filter(|(slot, _)| *slot != SettingSlot::Unknown);
         let mut bytes: Vec<u8> = commands.flat_map(|(_, command)| command).copied().collect();
-        for (topics, names) in
+        for (kind, names) in
             self.subscriptions.iter().flat_map(|all| SubscriptionKind::ALL.iter().zip(&all.names))
         {
-            bytes.extend(names.iter().flat_map(|name| encode(&[topics.subscribe_command(), name])));
+            bytes.extend(names.iter().flat_map(|name| encode(&[kind.subscribe_command(), name])));
         }
         bytes
     }
@@ -286,6 +286,6 @@ impl ConnectionSettings {
 /// The commands are not shown, since they hold the client's password.
 impl fmt::Debug for ConnectionSettings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Session of {} commands", self.commands.len())
+        write!(f, "settings of {} commands", self.commands.len())
     }
 }

@@ -177,6 +177,7 @@ impl ProtocolState {
     }
 
     /// Says whether replies cannot be matched to commands, now or later. Such a connection is never known to be quiet.
+    /// It is still relayed. MONITOR, PSYNC, CLIENT REPLY and bytes that cannot be parsed all have this effect.
     pub fn is_opaque(&self) -> bool {
         self.unpaired || self.requests.is_lost() || self.replies.is_lost()
     }
@@ -268,7 +269,7 @@ impl ProtocolState {
             let blocked_since = blocks.then(Instant::now);
             let entry = PendingCommand { index: self.sent, command, words, action, blocked_since };
             self.inspect().pending.push(entry);
-            self.read_pending();
+            self.sync_with_pending();
         }
         self.sent += 1;
     }
@@ -306,7 +307,7 @@ impl ProtocolState {
     }
 
     /// Has every word kept while a command is blocked, since whatever is behind it must be sent again with it.
-    pub(super) fn read_pending(&mut self) {
+    pub(super) fn sync_with_pending(&mut self) {
         let Some(inspection) = &self.inspection else { return };
         self.requests.keeps_all = inspection.pending.has_blocking() || inspection.own.is_some();
         self.unpaired |= inspection.pending.lost_count;
@@ -357,7 +358,7 @@ impl ProtocolState {
         inspection.passage = FramePassage::Passing;
         if inspection.pending.answers(index, &head) && inspection.pending.take_answer(index, &head) {
             self.count_frame(FrameKind::Reply);
-            self.read_pending();
+            self.sync_with_pending();
         }
     }
 }

@@ -3,6 +3,9 @@
 //! Connections read the descriptions and never wait for one. A name that is missing is noted as wanted, and a task of
 //! the proxy asks the server about it. It asks by name, and does not read the whole output of
 //! COMMAND, because that lists a renamed command only under its original name.
+//!
+//! A command that the server does not describe, or whose name is too long to hold, is taken to be ordinary. If it
+//! blocks, a switchover counts it as stuck, and any state that it leaves is lost in a migration.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,6 +1,9 @@
 //! One direction of a connection moves a chunk at a time, by copy or by splice, and keeps what did not fit.
 //!
-//! Nothing more is read until that is written, which is all the back-pressure there is.
+//! Nothing more is read until that is written, which is all the back-pressure there is. So a client that never reads
+//! pins one chunk or one pipe. Reads go through the thread's one buffer, so an idle connection owns none. A buffer of 4
+//! or 64 KiB was measured to cost a quarter more at some sizes of value. With TLS, or without a free pipe, every byte
+//! is copied.
 
 use std::borrow::Cow;
 use std::task::{Context, Poll, ready};

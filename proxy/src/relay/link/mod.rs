@@ -7,7 +7,7 @@
 //! | [`state`] | Has the link's states, their transitions and every decision. Read it first |
 //! | [`requests`], [`replies`] | Carry out those decisions, one for each direction |
 //! | [`resend`] | Waits until commands that the server rejected can be sent again |
-//! | [`relay`] | Joins and leaves a shared connection |
+//! | [`shared`] | Joins and leaves a shared connection |
 //! | [`direction`], [`pipe`] | Move bytes from one socket to another, by copy or by splice |
 
 pub mod direction;

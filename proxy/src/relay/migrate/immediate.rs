@@ -1,7 +1,8 @@
 //! Blocked clients, and those that receive pushes, cannot wait for their next command, so they migrate at once.
 //!
 //! A switchover holds everyone until those that could miss something are on the new master. There may be thousands, so
-//! that part is kept short: the dial comes before the hold, and the close after it.
+//! that part is kept short: the dial comes before the hold, and the close after it. Each such client still adds about
+//! 0.1 ms to the stall.
 
 use std::future::poll_fn;
 use std::task::Poll;
@@ -22,7 +23,8 @@ pub const MAX_REBLOCKS: usize = 8;
 
 type Arrived<'c, 'a> = Result<(&'c mut RelayClient<'a>, NewBackend), CloseReason>;
 
-/// Sends the new master the command from which the old one has unblocked the client.
+/// Sends the new master the command from which the old one has unblocked the client. That error is the proof that
+/// the command did not run.
 pub async fn block_again<'c, 'a>(link: Link<'c, 'a>, origin: Origin<'_>) -> Arrived<'c, 'a> {
     let (client, old_backend) = link.into_parts();
     close_old(old_backend, take_file(client), client.relay);
@@ -75,6 +77,9 @@ pub async fn resubscribe<'c, 'a>(mut link: Link<'c, 'a>, origin: Origin<'_>) -> 
 }
 
 /// Fails if the client may have missed something, because other clients may have been released already.
+///
+/// The switchover promises that no proxy releases its clients before a deadline, which it renews while clients are
+/// migrating. A proxy that misses the deadline knows that by its own clock.
 fn arrive(client: &RelayClient<'_>, since: Instant) -> Result<(), CloseReason> {
     let is_first = client.relay.routing.snapshot().state.is_before_release(Instant::now());
     if client.protocol.must_migrate_first() && !is_first {

@@ -41,10 +41,10 @@ pub struct SubscriberMirror {
     /// This covers what the client has been sent since the two streams started together.
     pub delivered: Digest,
     /// This is `None` while the mirror is being set up.
-    ready: Option<Ready>,
+    ready: Option<ReadyMirror>,
 }
 
-struct Ready {
+struct ReadyMirror {
     new_backend: NewBackend,
     /// The client had sent this many commands when the mirror became ready.
     commands: u64,
@@ -119,7 +119,7 @@ pub async fn set_up(link: &mut Link<'_, '_>, assignment: &Assignment) -> Result<
     let client = &mut *link.client;
     match (is_aligned, &mut client.mirror) {
         (Ok(true), Some(mirror)) => {
-            mirror.ready = Some(Ready { new_backend, commands: client.protocol.commands_sent(), file });
+            mirror.ready = Some(ReadyMirror { new_backend, commands: client.protocol.commands_sent(), file });
         }
         // The next read finds the backend's close again.
         (Ok(_) | Err(CloseReason::BackendClosed), _) => {
@@ -203,8 +203,11 @@ pub async fn take_over<'c, 'a>(
         .relay_until(|client, _| if client.protocol.is_quiet() { Poll::Ready(()) } else { Poll::Pending });
     timeout(relay.hold_timeout(), quiet).await.map_err(|_| CloseReason::Deposed)??;
     let ((client, old_backend), _moving) = (link.into_parts(), relay.impact.moving.enter());
-    let Some(SubscriberMirror { switchover, delivered, ready: Some(Ready { mut new_backend, file, .. }) }) =
-        client.mirror.take().map(|mirror| *mirror)
+    let Some(SubscriberMirror {
+        switchover,
+        delivered,
+        ready: Some(ReadyMirror { mut new_backend, file, .. }),
+    }) = client.mirror.take().map(|mirror| *mirror)
     else {
         return Err(CloseReason::Deposed);
     };

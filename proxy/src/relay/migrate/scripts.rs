@@ -1,5 +1,8 @@
 //! The relay remembers the scripts that clients have given Redis. Replicas do not get them, so a switchover loads them
 //! into the new master.
+//!
+//! A script that no client of this proxy has sent, or that the limits have pushed out, gives `-NOSCRIPT` there.
+//! Functions need none of this, since Redis replicates them.
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -42,11 +45,11 @@ struct CachedScript {
 }
 
 impl ScriptCache {
-    pub(in crate::relay) fn note(&self, news: ScriptEvent) {
+    pub(in crate::relay) fn note(&self, event: ScriptEvent) {
         // The hash is computed outside the lock, which every EVAL of every thread takes.
-        let hash = self.hasher.hash_one(&news);
+        let hash = self.hasher.hash_one(&event);
         let Caches { evaluated, loaded, count } = &mut *self.caches.lock();
-        match &news {
+        match &event {
             ScriptEvent::Evaluated(body) => evaluated.add(hash, body, count),
             ScriptEvent::Loaded(body) => loaded.add(hash, body, count),
             ScriptEvent::Flushed => (*evaluated, *loaded) = Default::default(),

@@ -3,6 +3,9 @@
 //! A master that steps down closes its blocked clients in one go, which stalls it for about a second for 9,000.
 //! `CLIENT UNBLOCK` ends a wait cleanly instead: the client gets either its element or an error that shows that it
 //! was not served. It then waits in the proxy, and asks the new master.
+//!
+//! A client with commands pipelined behind the blocking one is left alone. So is one whose address the master sees
+//! differently, as behind NAT.
 
 use std::collections::HashMap;
 use std::future::poll_fn;

@@ -3,6 +3,10 @@
 //!
 //! They wait for the replication offset that Redis last noted for their connection. Before 7.2 any command brings that
 //! up to date, and since then only one that is replicated.
+//!
+//! So the barrier publishes an empty message, as the client's user. It runs `SWAPDB 0 0` instead if the user may not
+//! publish, or if the master has an append-only file and no replica. Each shared connection tries the barrier as it
+//! opens, and a user who may WAIT but cannot pass it does not share.
 
 use std::io;
 

@@ -1,7 +1,8 @@
 //! Write coalescing decides when a shared connection's commands go out. It does no I/O.
 //!
-//! Each write costs Redis a wake-up, a read and a write, however little it holds. So while commands pour in, the write
-//! waits for more. At any lower rate it waits for nothing.
+//! Each write costs Redis a wake-up, a read and a write, however little it holds. One turn of the runtime gathers only
+//! a few commands. So after a write that served two or more clients, the next waits until [`MAX_GAP`] passes without a
+//! command, every client has sent one, or [`MAX_WAIT`] is up. At any lower rate a write waits for nothing.
 
 use std::time::{Duration, Instant};
 

@@ -10,6 +10,11 @@
 //! | [`io_task`] | Opens the connection, reads from it, and writes when [`coalesce`] says so |
 //! | [`barrier`] | Makes WAIT cover a client's shared writes after the client has left |
 //! | [`call`] | Runs the proxy's own commands |
+//!
+//! To a client's task a shared connection is just another backend, so holds, migrations and drains work as usual. A
+//! client joins only after Redis has run a command on its dedicated connection, so a connection that is already logged
+//! in lets nobody in. Leaving is a migration to the same server. If Redis closes a shared connection, the clients with
+//! an unanswered command are closed, and the others log in again with their next command.
 
 pub(super) mod barrier;
 mod call;
@@ -30,7 +35,6 @@ use parking_lot::Mutex;
 use rolecall_redis::locality::Locality;
 use rolecall_redis::run_id::RunId;
 
-use super::RelayContext;
 use super::client::RelayClient;
 use crate::routing::{Assignment, ProxyPort};
 
