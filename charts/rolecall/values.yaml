@@ -15,33 +15,35 @@ instance:
   enabled: true
   labels: {}
   annotations: {}
-  # See docs/resource.md. Without `auth`, or with a key, users or an overlap but no `secretPath`, a password is
-  # generated once into the Secret RELEASE-auth. `auth: {}` or an empty `secretPath` means none.
-  # For a Secret of your own, write `auth: {secretPath: NAME, secretKey: KEY}`. The default key is `password`.
-  # Each Redis pod gets 512Mi of memory, a claim of four times its memory, and the append-only file.
+  # The resource's spec. docs/reference/fields.md has every field, and docs/how-to/prepare-for-production.md has examples.
+  # By default, each Redis pod gets 512Mi of memory, a claim of four times its memory, and the append-only file.
+  # A password is generated once into the Secret RELEASE-auth. To use a Secret of your own, write
+  # `auth: {secretPath: NAME, secretKey: KEY}`. To have no password, write `auth: {}` or an empty `secretPath`.
   spec: {}
 
 # Instead of running instances, put the proxies in front of Redis pods of this namespace that someone else
-# runs. Give `redisFailover` or `selector`, and install with --skip-crds. See docs/attach.md.
+# runs. Give `redisFailover` or `selector`, and install with --skip-crds. See docs/how-to/attach.md.
 attach:
-  # The name of a RedisFailover of the spotahome operator or a fork. It stands for both selectors.
+  # The name of a RedisFailover of the spotahome operator or a fork. It takes the place of both selectors.
   redisFailover: ""
-  # Label selectors, such as app=redis. Default for the Sentinels: those of `selector` that declare their port.
+  # Label selectors, such as app=redis. Without `sentinelSelector`, the Sentinels are the selected pods that
+  # declare Sentinel's port. If there are none, the master is the only server that claims to be one.
   selector: ""
   sentinelSelector: ""
   # Default: the container port named redis or sentinel, or else 6379 and 26379.
   redisPort: 0
   sentinelPort: 0
   masterName: mymaster
-  # The logins of the probes. Clients log in by themselves.
+  # The logins that the proxies use to probe Redis and Sentinel. Clients send their own passwords.
   auth: {secretName: "", secretKey: password, username: ""}
   sentinelAuth: {secretName: "", secretKey: password, username: ""}
   # A Secret with tls.crt, tls.key and ca.crt, for TLS on both sides, and the name in the servers' certificates.
-  # The proxies show Redis that certificate, so unless Redis takes clients without one, keep asking for theirs.
+  # The proxies show Redis that certificate for every client. So if Redis requires client certificates,
+  # leave `requireClientCertificates` on.
   tls: {secretName: "", serverName: "", requireClientCertificates: true}
   # Keep the label redisfailovers-role true on the Redis pods. This grants the right to patch pods.
   keepRoleLabel: false
-  # Carry many clients on a few connections.
+  # Let many clients share a few connections to Redis.
   share: false
   # RELEASE-master and RELEASE-replicas. `spec` takes any field of a Service but its selector and ports.
   service: {type: ClusterIP, port: 6379, nodePort: 0, annotations: {}, spec: {}}
@@ -63,7 +65,7 @@ spread:
   # A proxy that moves closes its clients between commands. This grants the cluster-wide right to list nodes.
   enabled: true
 
-# OpenShift assigns the pods' user ids, and needs one more right for EndpointSlices. With auto, its API gives it away.
+# OpenShift assigns the pods' user ids, and needs one more right for EndpointSlices. With auto, the chart detects OpenShift.
 # Write true or false where Helm cannot see the cluster.
 openShift: auto
 
@@ -75,13 +77,14 @@ resize:
 # Limits who can reach the proxies, and the Redis and Sentinel pods of the instance above.
 networkPolicy:
   enabled: false
-  # Each is a list of NetworkPolicy peers. These two default to every pod of this namespace.
+  # Who may connect as a client, and who may scrape the metrics. Each is a list of NetworkPolicy peers,
+  # and defaults to every pod of this namespace.
   clients: []
   monitoring: []
-  # Those that ask Sentinel and bypass the proxies. Default: none.
+  # Clients that ask Sentinel and bypass the proxies. Default: none.
   sentinelClients: []
 
-# The first two need the Prometheus operator's CRDs. `labels` are those by which your Prometheus or Grafana selects them.
+# podMonitor and rules need the Prometheus operator's CRDs. `labels` are those by which your Prometheus or Grafana selects them.
 monitoring:
   podMonitor: {enabled: false, labels: {}, interval: 15s}
   # A PrometheusRule with the alerts of docs/runbook.md. Without the PodMonitor, `job` is that of your own scrape.
@@ -94,12 +97,14 @@ replicas: 3
 proxy:
   # How long a client waits for a master. Default: each instance's down-after plus 10s, and at least 15s.
   holdTimeout: ""
-  # How long a client has for its TLS handshake, and where it needs a login for that. 0s lifts the second.
+  # How long a client has for its TLS handshake.
   handshakeTimeout: 5s
+  # How long a client has to log in, if the instance needs a login. 0s means no limit.
   loginTimeout: 60s
-  # For each pod, over all instances; of several, none gets more than four fifths. Default: 10000, or what the open-file limit allows.
+  # The most clients of one proxy pod, over all instances. One instance can use at most 80% of the free
+  # connections. Default: 10000, or what the open-file limit allows.
   maxClients: 0
-  # Default: the cores that the pod may use.
+  # The threads that relay clients. Default: the cores that the pod may use.
   threads: 0
   logFormat: text
   logLevel: info
@@ -125,7 +130,7 @@ podDisruptionBudget:
   enabled: true
 
 rbac:
-  # With false, an administrator grants what `helm template` shows with true.
+  # With false, an administrator must apply the roles that `helm template` prints with true.
   create: true
 serviceAccount:
   create: true

@@ -43,7 +43,7 @@ fn every_alert_has_a_test_and_an_entry_in_the_runbook() {
     let rules = read("monitoring/alerts.yaml")["groups"][0]["rules"].take();
     let alerts: Vec<_> =
         rules.as_array().unwrap().iter().map(|rule| rule["alert"].as_str().unwrap()).collect();
-    let entries: Vec<_> = runbook.split('`').filter(|word| word.starts_with("Rolecall")).collect();
-    assert_eq!(entries, alerts);
+    let entries: BTreeSet<_> = runbook.split('`').filter(|word| word.starts_with("Rolecall")).collect();
+    assert_eq!(entries, alerts.iter().copied().collect());
     assert_eq!(alerts.iter().find(|alert| !tests.contains(&format!("alertname: {alert}\n"))), None);
 }

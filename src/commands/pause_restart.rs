@@ -16,7 +16,7 @@ pub async fn restart(InstanceFlags { instance, kube }: InstanceFlags) -> Result<
 pub async fn set_paused(InstanceFlags { instance, kube }: InstanceFlags, paused: bool) -> Result<()> {
     RemoteInstance::new(kube.connect().await?, &instance)?.set_paused(paused).await?;
     let state = if paused {
-        "paused: nothing is applied, restarted or healed. Routing and Sentinel go on"
+        "paused: nothing is applied, restarted or recovered. Routing and Sentinel go on"
     } else {
         "running"
     };

@@ -64,7 +64,7 @@ fn a_live_instance_is_adopted_whole_through_an_interruption_and_can_be_given_bac
     fill_through(master(&namespace, "rfrm-redis-cache"), 1);
     attach_as_on_cozystack(&namespace);
 
-    let mut page = page("from-spotahome", &namespace);
+    let mut page = page("how-to/migrate-from-spotahome", &namespace);
     let versions = || {
         namespace.kubectl("get sts,svc,pvc,cm,pdb -l !app.kubernetes.io/instance -o jsonpath={.items[*].metadata.resourceVersion}").unwrap()
     };
@@ -141,7 +141,7 @@ fn a_live_instance_is_adopted_whole_through_an_interruption_and_can_be_given_bac
 }
 
 fn attach_as_on_cozystack(namespace: &Namespace) {
-    let mut page = page("attach", namespace);
+    let mut page = page("how-to/attach", namespace);
     (0..3).for_each(|_| _ = page.follow("Cozystack").unwrap());
     assert_eq!(master(namespace, "front-master").run(&["GET", "key7"]).unwrap(), "7");
     let proxy = namespace.proxies("front").unwrap()[0]["metadata"]["name"].as_str().unwrap().to_owned();

@@ -40,7 +40,7 @@ fn haproxys_file_runs_as_converted_and_attached_proxies_outlast_a_power_cut() {
     });
     follow_the_page_for_haproxy(&namespace);
 
-    let mut page = page("attach", &namespace);
+    let mut page = page("how-to/attach", &namespace);
     page.follow("By selector").unwrap();
     let front = namespace.address("front-master").unwrap();
     let (connect, reads) =
@@ -121,7 +121,7 @@ fn haproxys_file_runs_as_converted_and_attached_proxies_outlast_a_power_cut() {
 }
 
 fn follow_the_page_for_haproxy(namespace: &Namespace) {
-    let mut page = page("from-haproxy", namespace);
+    let mut page = page("how-to/migrate-from-haproxy", namespace);
     std::fs::write(page.file("haproxy.cfg"), namespace.field("configmap/base", "/data/haproxy.cfg").unwrap())
         .unwrap();
     let master = format!("Master: {}", namespace.address("base-0").unwrap());

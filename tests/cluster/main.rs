@@ -12,6 +12,7 @@ mod deadlines;
 mod defaults;
 mod drivers;
 mod fields;
+mod manual;
 mod monitoring;
 mod nodes;
 mod outside;

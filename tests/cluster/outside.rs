@@ -1,4 +1,4 @@
-//! Copying an outside master, and cutting over from it under writers.
+//! Copying an external master, and cutting over from it under writers.
 
 use std::time::Duration;
 
@@ -55,7 +55,8 @@ fn a_copy_serves_reads_takes_over_with_no_write_lost_and_is_then_run_with_the_pl
     let namespace = Namespace::long("outside").unwrap().unrestricted().unwrap();
     let old = start_old_master(&namespace, "old-redis", Some(PASSWORD));
     namespace.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "old-auth"}, "stringData": {"password": PASSWORD}})).unwrap();
-    let (mut page, instance) = (page("from-outside", &namespace), namespace.instance("cache"));
+    let (mut page, instance) =
+        (page("how-to/migrate-from-any-redis", &namespace), namespace.instance("cache"));
     page.follow("Copy").unwrap();
     let writers = writers(old.clone(), &instance);
     let mut reader =
@@ -106,7 +107,8 @@ fn a_clone_of_a_replica_is_left_out_of_wait_and_is_detached_without_a_write_to_i
     namespace.kubectl("expose pod old-replica --port 6379").unwrap();
     let source = connector(namespace.address("old-replica").unwrap(), Some(PASSWORD), Duration::from_secs(3));
 
-    let (mut page, instance) = (page("from-outside", &namespace), namespace.instance("cache"));
+    let (mut page, instance) =
+        (page("how-to/migrate-from-any-redis", &namespace), namespace.instance("cache"));
     page.follow("Clone").unwrap();
     let mut production = old().unwrap();
     production.run(&["SET", "before", "x"]).unwrap();
@@ -144,7 +146,7 @@ fn an_ot_replication_is_converted_copied_and_cut_over() {
         .apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "extra"}, "data": data}))
         .unwrap();
 
-    let (mut page, instance) = (page("from-ot", &namespace), namespace.instance("cache"));
+    let (mut page, instance) = (page("how-to/migrate-from-ot", &namespace), namespace.instance("cache"));
     page.follow("Convert").unwrap();
     page.follow("Copy").unwrap();
     let writers = writers(old, &instance);

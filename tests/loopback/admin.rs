@@ -60,9 +60,9 @@ fn metrics_show_roles_and_connections_and_are_all_documented() {
     assert_eq!([proxy.metric("rolecall_connections"), proxy.metric("rolecall_master_up")], [1.0, 1.0]);
     assert!(proxy.metric("rolecall_probe_duration_seconds_bucket{server=\"sentinel\",le=\"+Inf\"}") >= 3.0);
 
-    let (metrics, manual) = (proxy.get("/metrics").1, include_str!("../../docs/operations.md"));
+    let (metrics, manual) = (proxy.get("/metrics").1, include_str!("../../docs/reference/metrics.md"));
     for name in metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
-        assert!(manual.contains(&format!("`{name}`")), "{name} is not in docs/operations.md");
+        assert!(manual.contains(&format!("`{name}`")), "{name} is not in docs/reference/metrics.md");
         assert!(metrics.contains(&format!("# HELP {name} ")), "{name} has no help");
     }
 }

@@ -2,13 +2,11 @@
 
 mod crd;
 mod reasons;
-mod reference;
 mod spec;
 mod status;
 pub mod strict;
 
 pub use crd::{MAX_NAME_LENGTH, crd_yaml, schema};
 pub use reasons::{ConditionType, Reason};
-pub use reference::reference;
 pub use spec::*;
 pub use status::*;

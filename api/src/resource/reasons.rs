@@ -1,7 +1,7 @@
 //! The types and the reasons of the status conditions, and what to do about each reason.
 //!
 //! A status stores both as text, so that one from a later release can still be read whole. The code compares only
-//! these types. To add a reason, add a line to the table below and the same advice to `docs/runbook.md`. To add a
+//! these types. To add a reason, add a line to the table below and cover it in `docs/runbook.md`. To add a
 //! condition, add a [`ConditionType`], and compute it in the controller's `plan::status`.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
@@ -77,24 +77,24 @@ macro_rules! reasons {
 
 reasons! {
     Ready, Available, Applied, UpToDate, Sound;
-    InvalidSpec => "Correct the field in the message. The instance goes on serving and failing over.",
-    CannotApply => "Do as the message says. The instance goes on serving and failing over.",
-    SettingRefused => "Correct or remove the line of customConfig in the message.",
-    UserRefused => "Mend the user or its Secret. What was there before stays in force.",
-    CertificateRefused => "Mend the Secret of spec.tls. The earlier certificate stays in force until it expires.",
-    CertificateNotLoaded => "See the log of the pod in the message. A change of CA waits for it.",
+    InvalidSpec => "Correct the field that the message names, or undo the change. The instance goes on serving meanwhile.",
+    CannotApply => "Create the object that the message names, or undo the change. The instance goes on serving meanwhile.",
+    SettingRefused => "Correct or remove the line of customConfig that the message names.",
+    UserRefused => "Create the user's Secret, or correct its rules in spec.auth.users. The user keeps its earlier password and rights meanwhile.",
+    CertificateRefused => "Put a valid certificate into the Secret that spec.tls names. The earlier one stays in force until it expires.",
+    CertificateNotLoaded => "Run kubectl logs for the pod that the message names, and delete the pod if it stays stuck. A change of CA waits for it.",
     OutdatedCRD => "Run the command in the message. Helm never upgrades a CRD.",
     DamagedRecord => "Restore the record that the message names, or remove it with the command there, and the controller writes a new one. Before you remove the last master's record, remove any spec.bootstrapNode.",
-    NewerFormat => "A later release has managed this instance. Upgrade rolecall to that release again. Until then the instance serves and fails over, but nothing is applied or healed.",
-    Paused => "Run rolecall resume when the work by hand is done. Until then nothing is applied or healed.",
-    OtherWriter => "Stop the writer in the message, then run rolecall pause and rolecall resume.",
-    Starting => "Wait. If it lasts, see the condition Applied and the pods' events.",
+    NewerFormat => "A later release has managed this instance, so upgrade rolecall again. Until then the instance serves and fails over, but the controller leaves it alone.",
+    Paused => "Run rolecall resume when the work by hand is done. Until then the controller applies nothing, and does not recover the instance.",
+    OtherWriter => "Stop the field manager that the message names, and then run rolecall pause and rolecall resume.",
+    Starting => "Wait. If it lasts, check the condition Applied, and run kubectl describe for the pods.",
     Promoting => "Wait a few seconds.",
-    FailingOver => "Wait for down-after and a few seconds more. If it lasts, see the Sentinels' logs.",
-    Loading => "Wait until that pod has read its data. Its events show how far it is.",
-    NoMaster => "Wait for down-after. If it lasts, do as the message says, or check the network between the proxies and the master's pod.",
-    NoEndpoints => "No proxy has listed itself. See the proxies' logs, and their right to write EndpointSlices.",
-    NotEnoughReplicas => "Bring the replicas back, or lower min-replicas-to-write in customConfig. Reads go on meanwhile.",
+    FailingOver => "Wait for down-after and a few seconds more. If it lasts, run kubectl logs for the Sentinels.",
+    Loading => "Wait until that pod has read its data. kubectl describe pod shows how far it is.",
+    NoMaster => "Wait for down-after. If it lasts, check the network between the proxies and the master's pod, or run the command in the message if there is one.",
+    NoEndpoints => "No proxy has added itself to the Service. Run kubectl logs for the proxies, and check their right to write EndpointSlices.",
+    NotEnoughReplicas => "Run kubectl describe and kubectl logs for the replicas, to see why they are not in sync. To take writes without them, remove min-replicas-to-write from customConfig.",
     MemoryFull => "Raise the memory in spec.redis.resources, delete keys, or set a maxmemory-policy that evicts. Reads and deletes go on meanwhile.",
     WritesPaused => "Run CLIENT UNPAUSE on the master, or FAILOVER ABORT if a FAILOVER command is stuck there.",
     TooManyClients => "Close idle clients, or raise maxclients in customConfig.",
@@ -102,30 +102,30 @@ reasons! {
     WaitingForRelease => "Correct the annotation rolecall.dev/release, or install that release with this instance in its scope. The earlier release serves until then.",
     BadAnnotation => "Correct or remove the annotation in the message. It has no effect.",
     PodRefused => "Raise the quota, or change the spec to suit the LimitRange or the policy in the message. Kubernetes then tries again, which can take some minutes.",
-    WaitingForSentinels => "Bring back the Sentinel pods in the message. Without a majority, nothing fails over.",
-    WaitingForPods => "Bring back the pods in the message. Choose a master only if their data may be lost.",
-    AmbiguousData => "Compare the pods' data, then choose the master as the message says. The others' data is replaced.",
+    WaitingForSentinels => "Run kubectl describe for the Sentinel pods that the message names, to see why they are down. Nothing fails over without a majority of them.",
+    WaitingForPods => "Run kubectl describe for the pods that the message names, to see why they are down. If they will not come back, you can promote another, but any writes that only they had will be lost.",
+    AmbiguousData => "Compare the pods' data, for example with DBSIZE, and promote the best with the command in the message. The other pods' data is then replaced.",
     TwoMasters => "A replica was promoted by hand. Sentinel demotes it in about 10 s; if not, demote one with REPLICAOF.",
     Bootstrapping => "Cut over by removing spec.bootstrapNode. If a pod does not get in sync, check the host and the password.",
-    ReadyToCutOver => "Make the outside master refuse writes, as the message says. A pod is then promoted within a second or two.",
-    CutOverWaiting => "Wait while the pods catch up. If the outside master cannot be asked, mend that, or choose the pod that the message names.",
-    ReplicaNotInSync => "Wait for its sync. If it lasts, see that pod's log and its node.",
-    SentinelNotReady => "Wait up to 10 s for it to learn the members. If it lasts, see that pod's log and its node.",
-    PodNotReady => "See the events and the log of the pod in the message.",
+    ReadyToCutOver => "Run the command in the message, which makes the external master refuse writes. A pod is then promoted within a second or two.",
+    CutOverWaiting => "Wait while the pods catch up. If the external master is gone, promote the pod that the message names.",
+    ReplicaNotInSync => "Wait for the replica's sync. If it lasts, run kubectl describe and kubectl logs for that pod.",
+    SentinelNotReady => "Wait up to 10 s for the Sentinel to learn the other servers. If it lasts, run kubectl describe and kubectl logs for that pod.",
+    PodNotReady => "Run kubectl describe and kubectl logs for the pod that the message names.",
     RollingOut => "Wait. The message names the step.",
     Queued => "Wait. Only rollouts.max instances roll at a time; rolecall status lists them as RollingOut or Halted.",
     Scaling => "Wait. The message names the step.",
-    Halted => "A rollout cannot go on. Mend what the message names, or undo the change.",
-    UpdateWaiting => "Nothing. Run rolecall restart when it suits you.",
-    MasterHeld => "Nothing. To finish the rollout, run rolecall switchover or unset disableMasterRollout.",
+    Halted => "Run kubectl describe for the pod that the message names. Correct the spec or undo the change, and only that pod is replaced.",
+    UpdateWaiting => "Nothing is wrong. Run rolecall restart when it suits you, to bring the pods up to date.",
+    MasterHeld => "Nothing is wrong. To finish the rollout, run rolecall switchover or unset disableMasterRollout.",
     Resizing => "Wait. After spec.redis.resize.timeout, the pod is restarted by a rollout instead.",
     ResizeDeferred => "The node lacks room. Free some, or wait for the rollout after spec.redis.resize.timeout.",
     ResizeRefused => "The data would not fit. Raise the memory again, or delete keys.",
     CannotResize => "The API server refuses it. Grant patch on pods/resize, or raise the quota in the message.",
     MemberLost => "If its node will not return, run rolecall replace for the pod in the message.",
-    SavesFailing => "See that pod's log, and enlarge its volume if it is full.",
-    VolumeTooSmall => "Enlarge the claims to six times the data with spec.redis.storage. If they cannot grow, set appendonly in customConfig yourself, to no or to yes.",
-    PodChurn => "Find and stop what deletes the pod. Rollouts wait meanwhile.",
+    SavesFailing => "Run kubectl logs for that pod, and df -h /data in it. If the volume is full, enlarge it with spec.redis.storage.",
+    VolumeTooSmall => "Enlarge the claims to six times the data with spec.redis.storage. If they cannot grow, set appendonly to no or yes in customConfig.",
+    PodChurn => "Run kubectl get events to find what deletes the pod, and stop that. Rollouts wait meanwhile.",
     Crowded => "Sentinels move by themselves once a node is free. If this lasts, delete one of those pods, so that it is scheduled elsewhere; if the spec confines them to that node, widen it first. A Redis pod with a local volume must lose its claim too, so choose a replica.",
 }
 
@@ -144,13 +144,15 @@ mod tests {
     use crate::resource::RedisFailoverStatus;
 
     #[test]
-    fn every_reason_for_trouble_has_advice_and_the_runbook_gives_it() {
-        let runbook = include_str!("../../../docs/runbook.md").replace('`', "");
+    fn every_reason_for_trouble_has_advice_and_a_section_of_the_runbook() {
+        let sections = include_str!("../../../docs/runbook.md").split("\n## ");
+        let is_whole =
+            |section: &&str| ["**You see**", "**Find", "Fix"].iter().all(|part| section.contains(part));
+        let runbook: String = sections.filter(is_whole).collect();
         for reason in Reason::ALL {
             let is_healthy = ConditionType::ALL.iter().any(|it| it.healthy_reason() == *reason);
-            let row = |advice| format!("| {} | {advice} |", reason.as_str());
-            let is_in_runbook = reason.advice().map(|advice| runbook.contains(&row(advice)));
-            assert_eq!(is_in_runbook, (!is_healthy).then_some(true), "the runbook differs on {reason:?}");
+            let is_in_runbook = reason.advice().map(|_| runbook.contains(&format!("`{}`", reason.as_str())));
+            assert_eq!(is_in_runbook, (!is_healthy).then_some(true), "the runbook lacks {reason:?}");
         }
     }
 

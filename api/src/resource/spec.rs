@@ -42,11 +42,11 @@ pub struct RedisFailoverSpec {
     pub label_whitelist: Vec<String>,
     /// The Service that leads to the master, rfrm-NAME.
     pub service: ServiceSpec,
-    /// The Service that leads to the replicas, rfrs-NAME.
+    /// The Service that leads to the replicas, rfrs-NAME. It has the same fields as service.
     pub replica_service: ServiceSpec,
     /// How the proxies carry this instance's clients.
     pub proxy: ProxySpec,
-    /// An outside master, which the pods of a new instance copy while they serve reads. Remove it to cut over.
+    /// An external master, which the pods of a new instance copy while they serve reads. Remove it to cut over.
     pub bootstrap_node: Option<BootstrapNode>,
 }
 
@@ -90,7 +90,7 @@ pub struct UserSpec {
     pub secret_name: String,
     /// The password's key in that Secret. Default: password.
     pub secret_key: String,
-    /// Its keys, channels and commands, as ACL SETUSER takes them, such as "~shop:* &shop:* +@all -@admin".
+    /// The user's keys, channels and commands, as ACL SETUSER takes them, such as "~shop:* &shop:* +@all -@admin".
     pub rules: String,
 }
 
@@ -106,9 +106,9 @@ pub struct TlsSpec {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct BootstrapNode {
-    /// The outside master's address or DNS name.
+    /// The external master's address or DNS name.
     pub host: String,
-    /// Its port, in quotes. Default: "6379".
+    /// The external master's port, in quotes. Default: "6379".
     pub port: String,
     /// Must be false. The Sentinels run, and watch nothing until the cut-over.
     pub allow_sentinels: bool,
@@ -128,7 +128,7 @@ pub struct RedisSpec {
     /// The port of the containers and of the two Services. Default: 6379.
     #[schemars(range(min = 0, max = 65535))]
     pub port: i32,
-    /// The share of the container's memory that maxmemory must leave free. Its default is three quarters of the rest. Default: 10.
+    /// The share of the container's memory that maxmemory must leave free. Default: 10. Unless you set maxmemory, it is three quarters of what is left.
     #[schemars(range(min = 0, max = 99))]
     pub reserved_pod_memory_percent: Option<i32>,
     /// Commands to rename, or with an empty "to", disable. Those that failover or replication needs are refused.
@@ -178,9 +178,9 @@ pub struct PodsSpec {
     /// The number of pods. Default: 3.
     #[schemars(range(max = MAX_REPLICAS))]
     pub replicas: i32,
-    /// Of the server's container. CPU and memory change in place where Kubernetes allows it. Write {} for none. Default: 100m and 512Mi for Redis, which is also its limit; 25m and 64Mi for Sentinel, with a limit of 256Mi.
+    /// The resources of the server's container. CPU and memory change in place where Kubernetes allows it. Write {} for none. Default: 100m and 512Mi for Redis, which is also its limit; 25m and 64Mi for Sentinel, with a limit of 256Mi.
     pub resources: Option<ResourceRequirements>,
-    /// Of the init container that copies rolecall into the pod. Default: requests and limits of 50m and 64Mi.
+    /// The resources of the init container, which copies the agent into the pod. Default: requests and limits of 50m and 64Mi.
     pub init_resources: Option<ResourceRequirements>,
     /// Replaces the server's command line. It must read /redis/redis.conf, or /redis/sentinel.conf.
     pub command: Vec<String>,
@@ -228,7 +228,7 @@ pub struct PodsSpec {
     pub custom_readiness_probe: Option<Probe>,
     /// The startup probe.
     pub custom_startup_probe: Option<Probe>,
-    /// Have no disruption budget. The default one lets one pod be evicted at a time.
+    /// Create no disruption budget. The default one lets one pod be evicted at a time.
     pub disable_pod_disruption_budget: bool,
     /// A Prometheus exporter beside each server.
     pub exporter: Exporter,
@@ -245,7 +245,7 @@ pub struct Exporter {
     pub image_pull_policy: Option<PullPolicy>,
     /// Replaces the default, which is that of the server's container.
     pub container_security_context: Option<SecurityContext>,
-    /// Its arguments.
+    /// The exporter's arguments.
     pub args: Vec<String>,
     /// Variables, which win over the REDIS_* ones that it is given.
     pub env: Vec<EnvVar>,
@@ -265,7 +265,7 @@ pub struct ConfigCopy {
 pub struct CommandRename {
     /// The command.
     pub from: String,
-    /// Its new name.
+    /// The command's new name.
     pub to: String,
 }
 

@@ -44,7 +44,7 @@ impl ExternalMaster {
         if node.allow_sentinels {
             add(
                 "allowSentinels",
-                "they could fail the outside master over to a pod of this instance; remove it",
+                "they could fail the external master over to a pod of this instance; remove it",
             );
         }
         if !node.username.is_empty() && external_master.password.is_none() {

@@ -70,7 +70,7 @@ spec:
                           description: The name that clients log in with.
                           type: string
                         rules:
-                          description: Its keys, channels and commands, as ACL SETUSER takes them, such as "~shop:* &shop:* +@all -@admin".
+                          description: The user's keys, channels and commands, as ACL SETUSER takes them, such as "~shop:* &shop:* +@all -@admin".
                           type: string
                         secretKey:
                           description: "The password's key in that Secret. Default: password."
@@ -82,17 +82,17 @@ spec:
                     type: array
                 type: object
               bootstrapNode:
-                description: An outside master, which the pods of a new instance copy while they serve reads. Remove it to cut over.
+                description: An external master, which the pods of a new instance copy while they serve reads. Remove it to cut over.
                 nullable: true
                 properties:
                   allowSentinels:
                     description: Must be false. The Sentinels run, and watch nothing until the cut-over.
                     type: boolean
                   host:
-                    description: The outside master's address or DNS name.
+                    description: The external master's address or DNS name.
                     type: string
                   port:
-                    description: "Its port, in quotes. Default: \"6379\"."
+                    description: "The external master's port, in quotes. Default: \"6379\"."
                     type: string
                   secretKey:
                     description: "The password's key in that Secret. Default: password with secretName, and auth.secretKey without it."
@@ -600,7 +600,7 @@ spec:
                           description: The command.
                           type: string
                         to:
-                          description: Its new name.
+                          description: The command's new name.
                           type: string
                       type: object
                     type: array
@@ -835,7 +835,7 @@ spec:
                     description: Stop a rollout before its last step, so that the master keeps its role and its pod.
                     type: boolean
                   disablePodDisruptionBudget:
-                    description: Have no disruption budget. The default one lets one pod be evicted at a time.
+                    description: Create no disruption budget. The default one lets one pod be evicted at a time.
                     type: boolean
                   dnsPolicy:
                     description: "Default: ClusterFirst."
@@ -850,7 +850,7 @@ spec:
                     description: A Prometheus exporter beside each server.
                     properties:
                       args:
-                        description: Its arguments.
+                        description: The exporter's arguments.
                         items:
                           type: string
                         type: array
@@ -3091,7 +3091,7 @@ spec:
                       type: object
                     type: array
                   initResources:
-                    description: "Of the init container that copies rolecall into the pod. Default: requests and limits of 50m and 64Mi."
+                    description: "The resources of the init container, which copies the agent into the pod. Default: requests and limits of 50m and 64Mi."
                     nullable: true
                     properties:
                       claims:
@@ -3148,7 +3148,7 @@ spec:
                     maximum: 32.0
                     type: integer
                   reservedPodMemoryPercent:
-                    description: "The share of the container's memory that maxmemory must leave free. Its default is three quarters of the rest. Default: 10."
+                    description: "The share of the container's memory that maxmemory must leave free. Default: 10. Unless you set maxmemory, it is three quarters of what is left."
                     format: int32
                     maximum: 99.0
                     minimum: 0.0
@@ -3162,7 +3162,7 @@ spec:
                         type: string
                     type: object
                   resources:
-                    description: "Of the server's container. CPU and memory change in place where Kubernetes allows it. Write {} for none. Default: 100m and 512Mi for Redis, which is also its limit; 25m and 64Mi for Sentinel, with a limit of 256Mi."
+                    description: "The resources of the server's container. CPU and memory change in place where Kubernetes allows it. Write {} for none. Default: 100m and 512Mi for Redis, which is also its limit; 25m and 64Mi for Sentinel, with a limit of 256Mi."
                     nullable: true
                     properties:
                       claims:
@@ -3539,7 +3539,7 @@ spec:
                     type: array
                 type: object
               replicaService:
-                description: The Service that leads to the replicas, rfrs-NAME.
+                description: The Service that leads to the replicas, rfrs-NAME. It has the same fields as service.
                 properties:
                   annotations:
                     additionalProperties:
@@ -4355,7 +4355,7 @@ spec:
                     description: Monitor the master under the resource's name instead of "mymaster".
                     type: boolean
                   disablePodDisruptionBudget:
-                    description: Have no disruption budget. The default one lets one pod be evicted at a time.
+                    description: Create no disruption budget. The default one lets one pod be evicted at a time.
                     type: boolean
                   dnsPolicy:
                     description: "Default: ClusterFirst."
@@ -4370,7 +4370,7 @@ spec:
                     description: A Prometheus exporter beside each server.
                     properties:
                       args:
-                        description: Its arguments.
+                        description: The exporter's arguments.
                         items:
                           type: string
                         type: array
@@ -6611,7 +6611,7 @@ spec:
                       type: object
                     type: array
                   initResources:
-                    description: "Of the init container that copies rolecall into the pod. Default: requests and limits of 50m and 64Mi."
+                    description: "The resources of the init container, which copies the agent into the pod. Default: requests and limits of 50m and 64Mi."
                     nullable: true
                     properties:
                       claims:
@@ -6659,7 +6659,7 @@ spec:
                     maximum: 32.0
                     type: integer
                   resources:
-                    description: "Of the server's container. CPU and memory change in place where Kubernetes allows it. Write {} for none. Default: 100m and 512Mi for Redis, which is also its limit; 25m and 64Mi for Sentinel, with a limit of 256Mi."
+                    description: "The resources of the server's container. CPU and memory change in place where Kubernetes allows it. Write {} for none. Default: 100m and 512Mi for Redis, which is also its limit; 25m and 64Mi for Sentinel, with a limit of 256Mi."
                     nullable: true
                     properties:
                       claims:

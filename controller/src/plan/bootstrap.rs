@@ -37,7 +37,7 @@ pub enum BootstrapWait {
 /// Says what to do if a pod has skipped commands of the external master.
 pub fn why_incomplete(snapshot: &TopologySnapshot) -> Option<String> {
     snapshot.answering().any(|(_, server)| server.may_lack_keys()).then(|| {
-        "the pods cannot run some commands of the outside master, so their copy lacks keys. Their logs name \
+        "the pods cannot run some commands of the external master, so their copy lacks keys. Their logs name \
          the commands. Create the instance again with that master's modules and command names"
             .into()
     })

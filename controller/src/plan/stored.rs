@@ -23,7 +23,7 @@ use crate::plan::replacement;
 use crate::plan::replacement::Replacement;
 use crate::plan::resize::{ATTEMPT_ANNOTATION, ResizeAttempt, SIZES_ANNOTATION};
 
-const STOPPED: &str = "Nothing is applied, restarted or healed. Routing and Sentinel go on";
+const STOPPED: &str = "Nothing is applied, restarted or recovered. Routing and Sentinel go on";
 
 /// An error is a reason and a message. No message quotes a record, which may hold secrets.
 type Checked = Result<(), (Reason, String)>;

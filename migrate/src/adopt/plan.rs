@@ -28,7 +28,7 @@ pub fn resource(
 ) -> Result<Value> {
     ensure!(
         resource["spec"]["bootstrapNode"].is_null(),
-        "it copies an outside master; convert its manifest under a new name instead"
+        "it copies an external master; convert its manifest under a new name instead"
     );
     resource["metadata"]["annotations"][ADOPTING_ANNOTATION] = live.replicas.to_string().into();
     let spec = &mut resource["spec"];

@@ -81,7 +81,7 @@ impl Adoption<'_> {
                 other.name_any()
             ),
             (None, _) => bail!(
-                "none of the old pods is master. Mend that; or if the adoption has begun, promote one of ours as rolecall status says, and run this again"
+                "none of the old pods is master. Promote one; or if the adoption has begun, promote one of ours as rolecall status says, and run this again"
             ),
         }
     }

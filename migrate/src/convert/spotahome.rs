@@ -64,11 +64,11 @@ fn bootstrap_node(mut node: Value, notes: &mut Vec<String>) -> Result<Value> {
     let (host, port) = (take(&mut node, &["host"]), take(&mut node, &["port"]));
     ensure!(
         host.as_str().is_some_and(|host| Endpoint::new(host, "1").is_ok()),
-        "spec.bootstrapNode.host: write the outside master's IP address or DNS name alone"
+        "spec.bootstrapNode.host: write the external master's IP address or DNS name alone"
     );
     let is_default = |(field, value): &(&String, &Value)| *field == "allowSentinels" && **value == false;
     for (field, _) in entries(&node).filter(|field| !is_default(field)) {
-        let why = if field == "allowSentinels" { "no Sentinel watches an outside master" } else { "" };
+        let why = if field == "allowSentinels" { "no Sentinel watches an external master" } else { "" };
         notes.push(not_carried(&format!("spec.bootstrapNode.{field}"), why));
     }
     let port = if port.is_number() { json!(port.to_string()) } else { port };

@@ -29,9 +29,9 @@ const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
 /// Redis sends this to a tracking client when every key may have changed.
 const INVALIDATE_ALL: &[u8] = b">2\r\n$10\r\ninvalidate\r\n_\r\n";
 const MASTER_CHANGED: &[u8] =
-    b"-UNBLOCKED the master has changed, so this connection's earlier writes cannot be vouched for\r\n";
+    b"-UNBLOCKED the master has changed, so this connection's earlier writes cannot be confirmed\r\n";
 const BARRIER_NOT_PERMITTED: &[u8] =
-    b"-UNBLOCKED this connection's writes on a shared connection cannot be vouched for; check that its user may run SPUBLISH and SWAPDB\r\n";
+    b"-UNBLOCKED this connection's writes on a shared connection cannot be confirmed; check that its user may run SPUBLISH and SWAPDB\r\n";
 const STALE_CURSOR: &[u8] = b"-ERR invalid cursor: it belongs to another server; scan again from 0\r\n";
 
 /// This is longer than it takes from a hold to the demotion of the master.

@@ -1,6 +1,6 @@
 //! Runs the real decisions against a model of Redis, Sentinel and Kubernetes, under seeded faults.
 //!
-//! `docs/simulation.md` says what is real, and what is checked. `SEED=7` replays one seed with its
+//! `docs/contributing/simulation.md` says what is real, and what is checked. `SEED=7` replays one seed with its
 //! trace, and `SEEDS=50000` runs more.
 
 #![cfg(test)]

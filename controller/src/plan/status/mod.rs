@@ -84,7 +84,7 @@ pub fn describe(
         .assessment
         .is_some_and(|it| it.master == Err(RecoveryBlocker::Bootstrap(BootstrapWait::Copying)));
     let (ready, healthy_message) = match is_copy && nodes.iter().all(|node| node.in_sync) {
-        true => (applied.clone(), "Every pod is in sync with the outside master, and serves reads"),
+        true => (applied.clone(), "Every pod is in sync with the external master, and serves reads"),
         false => {
             let ready = applied.clone().and(available.clone()).and(input.is_at_rest());
             let healthy_message = match nodes.len() {
@@ -327,22 +327,22 @@ impl StatusInput<'_> {
             ),
             RecoveryBlocker::Bootstrap(BootstrapWait::Copying) => (
                 Reason::Bootstrapping,
-                "The pods copy an outside master, and take no writes. They count towards its WAIT and min-replicas-to-write, unless \
+                "The pods copy an external master, and take no writes. They count towards its WAIT and min-replicas-to-write, unless \
                  spec.bootstrapNode names one of its replicas. Remove that field to cut over or to keep a clone. The log of a pod that does not get in sync says why".into(),
             ),
             RecoveryBlocker::Bootstrap(BootstrapWait::Stuck(why)) => (Reason::Bootstrapping, format!("spec.bootstrapNode: {why}")),
-            RecoveryBlocker::Bootstrap(BootstrapWait::CatchingUp) => (Reason::CutOverWaiting, "No pod has every write of the outside master yet".into()),
+            RecoveryBlocker::Bootstrap(BootstrapWait::CatchingUp) => (Reason::CutOverWaiting, "No pod has every write of the external master yet".into()),
             RecoveryBlocker::Bootstrap(BootstrapWait::TakesWrites) => (
                 Reason::ReadyToCutOver,
                 format!(
-                    "The outside master still takes writes. To keep a clone and leave that master as it is, run: {choose}. \
+                    "The external master still takes writes. To keep a clone and leave that master as it is, run: {choose}. \
                      To move its clients here instead, make it refuse all writes by running there: {}",
                     FENCE.join(" ")
                 ),
             ),
             RecoveryBlocker::Bootstrap(BootstrapWait::Unproved(why)) => (
                 Reason::CutOverWaiting,
-                format!("The outside master may have writes that the pods lack: {why}. To go on without them, as a clone does: {choose}"),
+                format!("The external master may have writes that the pods lack: {why}. To go on without them, as a clone does: {choose}"),
             ),
             RecoveryBlocker::Loading(node) => (Reason::Loading, format!("{} is loading its data", pod(node))),
             RecoveryBlocker::Promoting(node) => (Reason::Promoting, format!("{} is becoming the master", pod(node))),

@@ -26,7 +26,7 @@ impl StatusInput<'_> {
         let is_current = |it: &&RolloutProgress| Some(&it.workloads) == self.applied.workloads.as_ref();
         let progress = assessment.progress.as_ref().filter(is_current).ok_or_else(starting)?;
         if progress.is_queued {
-            return Err((Reason::Queued, "Waiting for a turn, since other instances are rolling out".into()));
+            return Err((Reason::Queued, "Waiting for other instances to finish their rollouts".into()));
         }
         let doing = match progress.plan.next {
             RolloutStep::Done | RolloutStep::HoldMaster => {
@@ -42,7 +42,7 @@ impl StatusInput<'_> {
                     Some(fault) => {
                         return Err((
                             Reason::Halted,
-                            format!("{waiting}: {fault}. Mend that, or undo the change"),
+                            format!("{waiting}: {fault}. Correct the spec, or undo the change"),
                         ));
                     }
                     None => waiting + " to be in sync and ready",

@@ -191,7 +191,7 @@ impl Applier<'_> {
                 Some((
                     Reason::Paused,
                     format!(
-                        "Nothing is applied, restarted or healed, and no password or certificate changes. Routing and Sentinel go on. To resume: {resume}"
+                        "Nothing is applied, restarted or recovered, and no password or certificate changes. Routing and Sentinel go on. To resume: {resume}"
                     ),
                 ))
             }

@@ -114,7 +114,7 @@ impl PassContext<'_> {
                         &[&["REPLICAOF", &external_master.host, &external_master.port]],
                     )
                     .await?;
-                    info!(pod = self.key.pod(Component::Redis, ordinal), "told to copy the outside master");
+                    info!(pod = self.key.pod(Component::Redis, ordinal), "told to copy the external master");
                 }
             }
             anyhow::Ok(())

@@ -154,7 +154,7 @@ impl Operator<'_> {
                 }
             }
         }
-        self.recovery_errors.about("heal the instance", recovered).await;
+        self.recovery_errors.about("recover the instance", recovered).await;
         pass.is_steady
     }
 
