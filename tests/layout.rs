@@ -24,7 +24,10 @@ fn files_under(path: PathBuf) -> Vec<PathBuf> {
 /// Returns the first names of the paths that lead to the crate's root, from a module that is `depth` below it.
 fn names_from_root(source: &str, depth: usize) -> BTreeSet<String> {
     let lines = source.lines().take_while(|line| !line.ends_with("mod tests {"));
-    let code: String = lines.filter(|line| !line.trim_start().starts_with("//")).collect();
+    // An indented re-export is in an inline module, whose `super` is the file's own module.
+    let counts =
+        |line: &&str| !line.trim_start().starts_with("//") && !line.starts_with("    pub use super::");
+    let code: String = lines.filter(counts).collect();
     let first_name =
         |path: &str| path.trim().split(|it: char| !it.is_alphanumeric() && it != '_').take(1).collect();
     let mut names = BTreeSet::new();
