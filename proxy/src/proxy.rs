@@ -34,10 +34,14 @@ impl Proxy {
     }
 
     /// Probes the servers and takes part in switchovers. The two share a task, so a panic in one cannot leave the other running.
-    pub async fn run(self) -> Infallible {
-        tokio::select! {
-            never = self.monitor.run() => never,
-            never = self.participant.run() => never,
+    pub fn run(self) -> impl Future<Output = Infallible> {
+        // The future must not own the relay, whose ports close as soon as its other owners drop it.
+        let Self { monitor, participant, relay: _ } = self;
+        async {
+            tokio::select! {
+                never = monitor.run() => never,
+                never = participant.run() => never,
+            }
         }
     }
 }
