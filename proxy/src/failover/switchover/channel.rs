@@ -57,7 +57,7 @@ pub enum ProxyReply {
 /// What a proxy knows of its clients in one switchover.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ClientStats {
-    pub findings: DryRunReport,
+    pub dry_run: DryRunReport,
     pub closed: u64,
     pub longest_wait_ms: u64,
 }
@@ -195,7 +195,7 @@ impl ClientStats {
         let user = String::from_utf8(BASE64_STANDARD.decode(user).ok()?).ok()?;
         let refused_user = Some(user).filter(|user| !user.is_empty());
         Some(Self {
-            findings: DryRunReport { unconnected: unconnected.parse().ok()?, refused_user },
+            dry_run: DryRunReport { unconnected: unconnected.parse().ok()?, refused_user },
             closed: closed.parse().ok()?,
             longest_wait_ms: longest_wait_ms.parse().ok()?,
         })
@@ -205,7 +205,7 @@ impl ClientStats {
 /// Statistics that are all zero are left out.
 impl fmt::Display for ClientStats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { findings: DryRunReport { unconnected, refused_user }, closed, longest_wait_ms } = self;
+        let Self { dry_run: DryRunReport { unconnected, refused_user }, closed, longest_wait_ms } = self;
         let user = BASE64_STANDARD.encode(refused_user.as_deref().unwrap_or_default());
         if *self == Self::default() {
             Ok(())

@@ -122,7 +122,7 @@ impl Driver<'_> {
                     DriverStep::Prepare => self.prepare().await,
                     DriverStep::Hold { is_last } => self.hold(is_last).await,
                     DriverStep::Failover { catch_up } => self.send_failover(catch_up).await,
-                    DriverStep::Resume(obstacle) => self.resume(obstacle).await,
+                    DriverStep::Resume(blocker) => self.resume(blocker).await,
                     DriverStep::ReportPromotion => Ok(self
                         .report("promote", format!("{to} has every write and is master; {from} follows it"))),
                     DriverStep::MoveClients => Ok(self.move_clients().await),
@@ -171,9 +171,9 @@ impl Driver<'_> {
                 break;
             }
         }
-        let unconnected = reports.iter().map(|report| report.findings.unconnected).sum();
+        let unconnected = reports.iter().map(|report| report.dry_run.unconnected).sum();
         let shortage = self.capacity.shortage(to, unconnected).filter(|_| plan.has_room);
-        let refusal = reports.into_iter().find_map(|report| report.findings.refused_user).map(|user| {
+        let refusal = reports.into_iter().find_map(|report| report.dry_run.refused_user).map(|user| {
             format!(
                 "{to} would refuse clients of the user {user:?} that {from} accepts; give it the same users, \
                  passwords and number of databases"
@@ -241,11 +241,11 @@ impl Driver<'_> {
         Ok(self.report("fence", format!("{from} takes no more writes")))
     }
 
-    async fn resume(&mut self, obstacle: String) -> Result<StepResult, String> {
+    async fn resume(&mut self, blocker: String) -> Result<StepResult, String> {
         let sent = self.proxies.request(HoldPhase::Prepare, &self.finisher.plan).await;
         sent.map_err(|error| explain(self.finisher.from, &error))?;
         self.note_wait(self.held_since.elapsed());
-        Ok(self.report("retry", obstacle))
+        Ok(self.report("retry", blocker))
     }
 
     /// A proxy that misses a request from here on finishes by itself.
@@ -292,7 +292,7 @@ impl Driver<'_> {
         use DriverFailure::{Interrupted, NotAnnounced, Unchanged};
         let Finisher { from, to, .. } = self.finisher;
         SwitchoverError::Interrupted(match failure {
-            Unchanged(obstacle) => return SwitchoverError::Refused(obstacle),
+            Unchanged(blocker) => return SwitchoverError::Refused(blocker),
             NotAnnounced(result) => {
                 let why = if result == AnnounceResult::NoMajority {
                     "could not be told"

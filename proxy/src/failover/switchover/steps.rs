@@ -72,7 +72,7 @@ pub enum DriverStep {
     Failover {
         catch_up: Duration,
     },
-    /// Let the clients go on with the old master, because of that obstacle.
+    /// Let the clients go on with the old master, because of that blocker.
     Resume(String),
     ReportPromotion,
     /// Have the proxies move the subscribers and blocked clients, which must arrive first.
@@ -115,9 +115,9 @@ pub enum TakeoverStep {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StepResult {
     Done,
-    /// Another attempt may get past that obstacle.
+    /// Another attempt may get past that blocker.
     Blocked(String),
-    /// No other attempt would get past that obstacle.
+    /// No other attempt would get past that blocker.
     Failed(String),
     Resolved(Outcome),
     Announced(AnnounceResult),
@@ -139,7 +139,7 @@ pub struct DriverSteps {
     queue: VecDeque<DriverStep>,
     attempt: u32,
     last_catch_up: Duration,
-    obstacle: String,
+    blocker: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -158,7 +158,7 @@ impl DriverSteps {
             queue: [DriverStep::Prepare].into(),
             attempt: 0,
             last_catch_up: LAST_CATCH_UP_TIMEOUT.min(down_after.unwrap_or(Duration::MAX) / 2),
-            obstacle: "the target did not take over".into(),
+            blocker: "the target did not take over".into(),
         };
         steps.queue_attempt();
         steps
@@ -171,8 +171,8 @@ impl DriverSteps {
         use DriverStep::*;
         match (self.stage, result) {
             (Ending, _) | (_, StepResult::Done | StepResult::Announced(AnnounceResult::Agreed(_))) => {}
-            (_, StepResult::Blocked(obstacle)) => self.retry(obstacle),
-            (_, StepResult::Failed(obstacle)) => self.abandon(obstacle),
+            (_, StepResult::Blocked(blocker)) => self.retry(blocker),
+            (_, StepResult::Failed(blocker)) => self.abandon(blocker),
             (Attempting, StepResult::Resolved(Outcome::Unchanged)) => {
                 self.retry("the target did not catch up, or would not take over".into());
             }
@@ -214,18 +214,17 @@ impl DriverSteps {
         self.queue.extend([DriverStep::Hold { is_last }, DriverStep::Failover { catch_up }, resolve]);
     }
 
-    fn retry(&mut self, obstacle: String) {
+    fn retry(&mut self, blocker: String) {
         if self.attempt == ATTEMPTS {
-            return self.abandon(obstacle);
+            return self.abandon(blocker);
         }
-        self.queue =
-            [DriverStep::Resume(obstacle), DriverStep::Finish(FinishStep::Sleep(RETRY_DELAY))].into();
+        self.queue = [DriverStep::Resume(blocker), DriverStep::Finish(FinishStep::Sleep(RETRY_DELAY))].into();
         self.queue_attempt();
     }
 
     /// A FAILOVER command whose reply was lost may have run, so the outcome must still be found out.
-    fn abandon(&mut self, obstacle: String) {
-        self.obstacle = obstacle;
+    fn abandon(&mut self, blocker: String) {
+        self.blocker = blocker;
         self.enter(DriverStage::Abandoning, [DriverStep::Finish(RESOLVE)]);
     }
 
@@ -237,7 +236,7 @@ impl DriverSteps {
             self.queue.extend([repoint_all(outcome), FinishStep::SaveRoles].map(DriverStep::Finish));
         }
         self.queue.push_back(DriverStep::Return(Err(match outcome {
-            Some(Outcome::Unchanged) => DriverFailure::Unchanged(std::mem::take(&mut self.obstacle)),
+            Some(Outcome::Unchanged) => DriverFailure::Unchanged(std::mem::take(&mut self.blocker)),
             _ => DriverFailure::Interrupted(outcome),
         })));
     }

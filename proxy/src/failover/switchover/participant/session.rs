@@ -160,11 +160,11 @@ impl<'a> ParticipantSession<'a> {
         match phase {
             HoldPhase::Prepare => {
                 self.set_stage(Some(PauseStage::Flowing));
-                let is_dry_running = self.dry_run().await;
-                if !is_dry_running && self.proxy.clients.preparing() == 0 {
+                let is_dry_run_pending = self.dry_run().await;
+                if !is_dry_run_pending && self.proxy.clients.preparing() == 0 {
                     self.withdraw_blocked_clients().await;
                 }
-                return self.proxy.clients.preparing() + u64::from(is_dry_running);
+                return self.proxy.clients.preparing() + u64::from(is_dry_run_pending);
             }
             HoldPhase::Hold => {
                 let is_new = self.held_since.is_none();
@@ -240,7 +240,7 @@ impl<'a> ParticipantSession<'a> {
     fn report(&self) -> ClientStats {
         let clients = &self.proxy.clients;
         let (closed, longest_wait_ms) = (clients.closed(), clients.longest_wait().as_millis() as u64);
-        ClientStats { findings: self.dry_run_report.clone().unwrap_or_default(), closed, longest_wait_ms }
+        ClientStats { dry_run: self.dry_run_report.clone().unwrap_or_default(), closed, longest_wait_ms }
     }
 
     async fn take_over(&mut self, driver: &str, access: AdminAccess) -> Option<(Finisher, TakeoverSteps)> {
