@@ -341,3 +341,78 @@ impl TakeoverSteps {
 fn repoint_all(outcome: Outcome) -> FinishStep {
     FinishStep::Repoint { outcome, limit: 2 * MAX_LAG, force: true }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn name(step: impl std::fmt::Debug) -> String {
+        format!("{step:?}").replace("Finish(", "").chars().take_while(char::is_ascii_alphabetic).collect()
+    }
+
+    /// Returns the names of the driver's steps and its result, if each `Resolve` finds the next of those outcomes.
+    fn drive(outcomes: &[Outcome]) -> (String, Result<(), DriverFailure>) {
+        let (mut steps, mut outcomes) = (DriverSteps::new(None), outcomes.iter());
+        let (mut names, mut result) = (Vec::new(), StepResult::Done);
+        loop {
+            let step = steps.next(result);
+            result = match step {
+                DriverStep::Return(result) => return (names.join(" "), result),
+                DriverStep::Finish(FinishStep::Resolve { .. }) => {
+                    outcomes.next().map_or(StepResult::TimedOut, |it| StepResult::Resolved(*it))
+                }
+                _ => StepResult::Done,
+            };
+            names.push(name(step));
+        }
+    }
+
+    #[test]
+    fn clients_move_before_sentinel_is_told_and_the_outcome_is_checked_again() {
+        let start =
+            "Prepare Hold Failover Resolve ReportPromotion Repoint MoveClients ReleaseAndAnnounce Resolve";
+        let done = format!("{start} CloseOldClients Repoint SaveRoles");
+        assert_eq!(drive(&[Outcome::Switched; 2]), (done, Ok(())));
+
+        let failed = Outcome::SwitchedWithFailure;
+        let undone = format!("{start} Announce Leave Repoint SaveRoles");
+        assert_eq!(
+            drive(&[Outcome::Switched, failed]),
+            (undone, Err(DriverFailure::Interrupted(Some(failed))))
+        );
+    }
+
+    #[test]
+    fn a_driver_gives_up_after_its_last_attempt_or_when_the_outcome_stays_unknown() {
+        let (names, result) = drive(&[Outcome::Unchanged; 6]);
+        let retries = "Hold Failover Resolve Resume Sleep ".repeat(4);
+        assert_eq!(names, format!("Prepare {retries}Hold Failover Resolve Resolve Leave"));
+        assert!(matches!(result, Err(DriverFailure::Unchanged(why)) if why.contains("did not catch up")));
+        assert_eq!(
+            drive(&[]),
+            ("Prepare Hold Failover Resolve Leave".into(), Err(DriverFailure::Interrupted(None)))
+        );
+    }
+
+    #[test]
+    fn a_proxy_that_takes_over_releases_its_clients_and_goes_on_until_a_majority_of_sentinels_agrees() {
+        let mut announced =
+            [AnnounceResult::NoMajority, AnnounceResult::NoMajority, AnnounceResult::Agreed(2)].into_iter();
+        let now = Instant::now();
+        let (mut steps, mut names, mut result) =
+            (TakeoverSteps::new(false, now), Vec::new(), StepResult::Done);
+        while let Some(step) = steps.next(result, now) {
+            result = match step {
+                TakeoverStep::Finish(FinishStep::Resolve { .. }) => StepResult::Resolved(Outcome::Switched),
+                TakeoverStep::Finish(FinishStep::Announce(_)) => {
+                    StepResult::Announced(announced.next().unwrap())
+                }
+                _ => StepResult::Done,
+            };
+            names.push(name(step));
+        }
+        let expected = "DisconnectDriver Resolve ReportInterruption Repoint MoveClients Announce CloseOldClients \
+            AwaitRoutes ReleaseClients Resolve Announce Repoint Sleep Resolve Announce Repoint SaveRoles";
+        assert_eq!(names.join(" "), expected);
+    }
+}
