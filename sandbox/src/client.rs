@@ -22,7 +22,7 @@ pub struct Client {
 
 impl Client {
     pub fn connect(address: SocketAddr) -> io::Result<Self> {
-        Self::connect_within(address, crate::PATIENCE)
+        Self::connect_within(address, crate::WAIT_TIMEOUT)
     }
 
     /// `timeout` also applies to each read and write.

@@ -31,7 +31,7 @@ pub use server::{Server, ServerOptions, default_program};
 pub use tls::{ClientTls, Issued};
 
 /// The timeout of a test's wait. It is generous, since a busy machine must make tests slow, not make them fail.
-pub const PATIENCE: Duration = Duration::from_secs(45);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// Returns `long` with SOAK=1, which makes the long tests as long as the docs' figures say, and `usual` otherwise.
 pub fn soak(usual: u64, long: u64) -> u64 {
@@ -40,7 +40,7 @@ pub fn soak(usual: u64, long: u64) -> u64 {
 
 /// Polls until `check` gives a value.
 pub fn wait_for<T>(what: &str, check: impl FnMut() -> Option<T>) -> anyhow::Result<T> {
-    poll(what, PATIENCE, Duration::from_millis(10), check)
+    poll(what, WAIT_TIMEOUT, Duration::from_millis(10), check)
 }
 
 pub fn poll<T>(

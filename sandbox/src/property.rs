@@ -12,7 +12,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner, contextualize_config};
 
-use crate::PATIENCE;
+use crate::WAIT_TIMEOUT;
 
 /// These lie around the ends of the usual integer types, or are almost numbers.
 const NUMBERS: &str = "0 1 -1 -0 00 +1 1.5 1e999 nan 255 256 65535 65536 2147483647 2147483648 4294967296 \
@@ -29,7 +29,7 @@ pub fn check<T: std::fmt::Debug + Send + 'static>(
         cases,
         rng_seed: RngSeed::Fixed(0),
         failure_persistence: None,
-        max_shrink_time: PATIENCE.as_millis() as u32,
+        max_shrink_time: WAIT_TIMEOUT.as_millis() as u32,
         ..Config::default()
     };
     let outcome = TestRunner::new(contextualize_config(config)).run(&inputs, |input| {
@@ -48,7 +48,7 @@ pub fn assert_finishes(work: impl FnOnce() + Send + 'static) {
         let _running = running;
         work();
     });
-    assert_ne!(ended.recv_timeout(PATIENCE), Err(RecvTimeoutError::Timeout), "it hangs");
+    assert_ne!(ended.recv_timeout(WAIT_TIMEOUT), Err(RecvTimeoutError::Timeout), "it hangs");
     thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause));
 }
 

@@ -11,7 +11,7 @@ use rolecall_proxy::proxy::Proxy;
 use rolecall_proxy::relay::{self, Capacity, Workers};
 use rolecall_proxy::routing::ProxyPort;
 use rolecall_proxy::topology::Status;
-use rolecall_sandbox::{Client, Group, GroupOptions, Ledger, PATIENCE, Writer};
+use rolecall_sandbox::{Client, Group, GroupOptions, Ledger, WAIT_TIMEOUT, Writer};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -48,7 +48,7 @@ pub async fn run(flags: DemoFlags) -> Result<()> {
     let (_, access) = watch::channel(Some(AdminAccess::from(&topology)));
     let capacity = Capacity::plan(1, relay::DEFAULT_MAX_CLIENTS, relay::raise_file_limit());
     let workers = Workers::start(capacity.context("the open-file limit is too low; raise it (ulimit -n)")?)?;
-    let proxy = Proxy::new(Default::default(), topology, access, Some(PATIENCE), Arc::new(workers));
+    let proxy = Proxy::new(Default::default(), topology, access, Some(WAIT_TIMEOUT), Arc::new(workers));
     let listener = relay::listen(([127, 0, 0, 1], 0).into())?;
     let address = listener.local_addr()?;
     proxy.relay.serve(listener, ProxyPort::Master)?;
@@ -76,7 +76,7 @@ pub async fn run(flags: DemoFlags) -> Result<()> {
 }
 
 async fn fail_over(group: &mut Group, proxy: SocketAddr, mut status: watch::Receiver<Status>) -> Result<()> {
-    let serving = tokio::time::timeout(PATIENCE, status.wait_for(Status::is_serving)).await;
+    let serving = tokio::time::timeout(WAIT_TIMEOUT, status.wait_for(Status::is_serving)).await;
     drop(serving.context("the proxy found no master")??);
     say!("The proxy listens on {proxy}. A plain client pushes numbers to it.\n");
     say!("  time  {:BAR_WIDTH$}  acked  failed  master", "writes");
@@ -93,7 +93,7 @@ async fn fail_over(group: &mut Group, proxy: SocketAddr, mut status: watch::Rece
             break resumed;
         }
         ensure!(
-            killed.elapsed() < PATIENCE,
+            killed.elapsed() < WAIT_TIMEOUT,
             "Sentinel did not replace the master: {}",
             screen.status.borrow().reason
         );

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use rolecall_lab::{Instance, Namespace};
-use rolecall_sandbox::{Client, PATIENCE, ask_sentinel};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT, ask_sentinel};
 use serde_json::{Value, json};
 
 use crate::{
@@ -109,7 +109,7 @@ fn an_instance_of_the_same_name_and_password_takes_over_addresses_and_the_two_st
         take_address(&namespace, name, &neighbour, model);
     }
     until("their master to answer at the address of ours", || {
-        Ok(crate::connector(masters_address, Some("same"), PATIENCE)()?.run(&["GET", "whose"])? == "theirs")
+        Ok(crate::connector(masters_address, Some("same"), WAIT_TIMEOUT)()?.run(&["GET", "whose"])? == "theirs")
     });
     // Open connections would still lead to our own pods.
     kill().unwrap();
@@ -129,7 +129,7 @@ fn an_instance_of_the_same_name_and_password_takes_over_addresses_and_the_two_st
 
 fn expect_apart(ours: &Instance<'_>, theirs: &Instance<'_>) {
     for service in ["rfrm", "rfrs"] {
-        let mut client = ours.connector(service, PATIENCE).unwrap()().unwrap();
+        let mut client = ours.connector(service, WAIT_TIMEOUT).unwrap()().unwrap();
         assert_eq!(client.run(&["EXISTS", "whose"]).unwrap(), "0");
     }
     let mut master = theirs.client().unwrap();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rolecall_lab::{Namespace, Page, eventually};
-use rolecall_sandbox::{Client, PATIENCE, Process, Writer, ask_sentinel};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT, Process, Writer, ask_sentinel};
 use serde_json::{Value, json};
 
 use crate::{command, connector, expect_every_write, fill_through, install_kind, page, setting, until};
@@ -24,7 +24,7 @@ fn make_old_instance(namespace: &Namespace) -> Value {
 
     let tell = |pod: &str, port, password, commands: &[&str]| {
         eventually(pod, || {
-            let mut server = connector(namespace.pod_address(pod, port)?, password, PATIENCE)()?;
+            let mut server = connector(namespace.pod_address(pod, port)?, password, WAIT_TIMEOUT)()?;
             commands.iter().try_for_each(|it| server.run(&it.split(' ').collect::<Vec<_>>()).map(drop))?;
             Ok(())
         })
@@ -90,7 +90,7 @@ fn a_live_instance_is_adopted_whole_through_an_interruption_and_can_be_given_bac
     assert_eq!(versions(), untouched);
     expect_a_stop_while_the_operator_runs(&namespace, &page, &owner);
 
-    let connect = connector(namespace.address("rfrm-redis-cache").unwrap(), PASSWORD, PATIENCE);
+    let connect = connector(namespace.address("rfrm-redis-cache").unwrap(), PASSWORD, WAIT_TIMEOUT);
     let writers = [
         Writer::start("kept", Duration::from_millis(5), connect.clone()),
         Writer::start_on_new_connections("new", Duration::from_millis(50), connect),

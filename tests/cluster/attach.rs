@@ -6,7 +6,7 @@ use rolecall_lab::power_cut::{
     CLIENT_TIMEOUT, LONG_LIVED_PAUSE, NEW_CONNECTION_EVERY, Outcome, sentinel_aware,
 };
 use rolecall_lab::{CHART, Fault, Namespace, eventually, lab};
-use rolecall_sandbox::{Client, PATIENCE, Process, Writer, wait_for};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT, Process, Writer, wait_for};
 use serde_json::json;
 
 use crate::{connector, page, until, wait_for_writes};
@@ -68,7 +68,7 @@ fn haproxys_file_runs_as_converted_and_attached_proxies_outlast_a_power_cut() {
     let theirs = sentinel_aware(sentinels, PASSWORD.map(Into::into), None);
     let patient = move || {
         let client = Client::connect_within(front, Duration::from_secs(1))?;
-        client.stream.set_read_timeout(Some(PATIENCE))?;
+        client.stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
         client.log_in(PASSWORD.map(str::as_bytes))
     };
     let writers = [
@@ -128,7 +128,7 @@ fn follow_the_page_for_haproxy(namespace: &Namespace) {
     assert!(page.follow("On a machine").unwrap().contains(&master));
     let start = page.take("On a machine").unwrap();
     let _proxy = Process::start(&mut page.command(&start), &page.file("log")).unwrap();
-    let connect = connector(([127, 0, 0, 1], 6379).into(), PASSWORD, PATIENCE);
+    let connect = connector(([127, 0, 0, 1], 6379).into(), PASSWORD, WAIT_TIMEOUT);
     assert_eq!(eventually("the proxy", || Ok(connect()?.run(&["INCR", "converted"])?)).unwrap(), "1");
     assert!(page.untaken().is_empty());
 }

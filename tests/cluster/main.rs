@@ -38,7 +38,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rolecall_lab::{Instance, Namespace, Page, eventually};
-use rolecall_sandbox::{Client, Connector, Load, PATIENCE, Writer, soak};
+use rolecall_sandbox::{Client, Connector, Load, WAIT_TIMEOUT, Writer, soak};
 use serde_json::{Value, json};
 
 /// Down-after and 5 s.
@@ -49,7 +49,7 @@ fn setting(instance: &Instance<'_>, ordinal: usize, key: &str) -> String {
 }
 
 fn sentinel(instance: &Instance<'_>, ordinal: usize) -> Result<Client> {
-    Ok(Client::connect_within(instance.address(&format!("rfs{ordinal}"))?, PATIENCE)?)
+    Ok(Client::connect_within(instance.address(&format!("rfs{ordinal}"))?, WAIT_TIMEOUT)?)
 }
 
 /// One of those that it reports of its master.
@@ -156,7 +156,7 @@ fn expect_filled(instance: &Instance<'_>) {
 
 /// On one long-lived connection through the Service, and already under way.
 fn writer(instance: &Instance<'_>, pause: Duration) -> Writer {
-    let writer = Writer::start("ledger", pause, instance.connector("rfrm", PATIENCE).unwrap());
+    let writer = Writer::start("ledger", pause, instance.connector("rfrm", WAIT_TIMEOUT).unwrap());
     wait_for_writes(&writer);
     writer
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rolecall_lab::{Fault, Namespace};
-use rolecall_sandbox::{Client, PATIENCE, Writer, ask_sentinel};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT, Writer, ask_sentinel};
 use serde_json::json;
 
 use crate::clients::Clients;
@@ -90,7 +90,7 @@ fn sentinels_and_proxies_spread_out_again_once_a_drained_node_is_back() {
     let drain = Drain::run(&namespace, "n2".into());
     instance.wait_until_ready().unwrap();
     assert_eq!(["sentinel", "proxy"].map(|it| nodes_of(it).unwrap()), [2, 2]);
-    let connect = instance.connector("rfrm", PATIENCE).unwrap();
+    let connect = instance.connector("rfrm", WAIT_TIMEOUT).unwrap();
     let writer = Writer::start_on_new_connections("ledger", Duration::from_millis(50), connect);
 
     drop(drain);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rolecall_lab::{Instance, Namespace, eventually};
-use rolecall_sandbox::{Client, PATIENCE, Writer};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT, Writer};
 use serde_json::{Value, json};
 
 use crate::{
@@ -39,7 +39,7 @@ fn writers(
     old: impl Fn() -> std::io::Result<Client> + Clone + Send + Sync + 'static,
     instance: &Instance<'_>,
 ) -> [Writer; 2] {
-    let new = instance.connector("rfrm", PATIENCE).unwrap();
+    let new = instance.connector("rfrm", WAIT_TIMEOUT).unwrap();
     let connect = move || {
         let mut client = old()?;
         client.run(&["DEL", "probe"]).map(|_| client).or_else(|_| new())

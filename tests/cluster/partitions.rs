@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rolecall_lab::{Fault, Instance, Namespace, PodNetwork, lab};
-use rolecall_sandbox::{PATIENCE, Writer, wait_for};
+use rolecall_sandbox::{WAIT_TIMEOUT, Writer, wait_for};
 use serde_json::json;
 
 use crate::{expect_nothing_lost, two_nodes, until, wait_for_writes};
@@ -28,7 +28,7 @@ fn estrange_the_proxies(instance: &Instance<'_>) {
         || lab(&format!("writes {}", namespace.name)).unwrap().matches("/endpointslices/rfrm-cache").count();
     until("every proxy to be listed", || Ok(listed("rfrm") == 3));
     let writer =
-        Writer::start_on_new_connections("new", 5 * PAUSE, instance.connector("rfrm", PATIENCE).unwrap());
+        Writer::start_on_new_connections("new", 5 * PAUSE, instance.connector("rfrm", WAIT_TIMEOUT).unwrap());
     let addresses: Vec<_> = proxies.iter().map(|pod| pod["status"]["podIP"].as_str().unwrap()).collect();
     let networks: Vec<_> = proxies.iter().map(|pod| PodNetwork::of_proxy(pod).unwrap()).collect();
     let before = writes();
@@ -54,10 +54,10 @@ fn cut_off_the_master_with_a_proxy(instance: &Instance<'_>) {
     let node = instance.node_of(&instance.pod(master)).unwrap();
     let proxies = instance.namespace.proxies("cache").unwrap();
     let proxy = proxies.iter().find(|pod| pod["spec"]["nodeName"] == json!(node)).unwrap();
-    let minority = Writer::start("minority", PAUSE, instance.connector_beside(proxy, PATIENCE).unwrap());
+    let minority = Writer::start("minority", PAUSE, instance.connector_beside(proxy, WAIT_TIMEOUT).unwrap());
     let majority =
         Writer::start("majority", PAUSE, instance.connector("rfrm", Duration::from_secs(1)).unwrap());
-    let replica = instance.connector(&format!("rfr{}", 1 - master), PATIENCE).unwrap();
+    let replica = instance.connector(&format!("rfr{}", 1 - master), WAIT_TIMEOUT).unwrap();
     [&minority, &majority].into_iter().for_each(wait_for_writes);
 
     let partition = Fault::partition(&node).unwrap();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use rolecall_lab::power_cut::{CLIENT_TIMEOUT, Outcome, PowerCut};
 use rolecall_lab::{Instance, Namespace, eventually};
-use rolecall_sandbox::{Client, PATIENCE};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT};
 use serde_json::json;
 
 use crate::{FAILOVER_LIMIT, two_nodes, until};
@@ -45,7 +45,7 @@ pub fn cut_power(instance: &Instance<'_>, until_terminating: bool) {
     let tls = instance.tls().unwrap();
     cut.add_new_connections("patient", move || {
         let client = Client::connect_within(address, Duration::from_secs(1))?;
-        client.stream.set_read_timeout(Some(PATIENCE))?;
+        client.stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
         client.secure(tls.as_ref())?.log_in(Some(password.as_bytes()))
     });
     let node = cut.node.clone();

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rolecall_lab::{Instance, Namespace};
-use rolecall_sandbox::{Client, PATIENCE, poll};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT, poll};
 use serde_json::json;
 
 use crate::{sentinel, sentinel_number, until};
@@ -49,7 +49,7 @@ fn wait_until_they_know(sentinels: &mut [Sentinel], replicas: usize, blind_limit
         }
         all.then_some(())
     };
-    poll("the Sentinels to know just those members", 3 * PATIENCE, Duration::from_millis(50), all_know)
+    poll("the Sentinels to know just those members", 3 * WAIT_TIMEOUT, Duration::from_millis(50), all_know)
         .unwrap();
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use rolecall_lab::{Instance, Namespace, aim_at, eventually};
-use rolecall_sandbox::{Authority, Client, ClientTls, Issued, PATIENCE, Writer, ask_sentinel};
+use rolecall_sandbox::{Authority, Client, ClientTls, Issued, WAIT_TIMEOUT, Writer, ask_sentinel};
 use serde_json::{Value, json};
 
 use crate::{command, expect_filled, expect_nothing_lost, fill, lives, load, until, wait_for_writes};
@@ -67,7 +67,7 @@ fn switchovers_and_a_power_cut_pass_with_tls_everywhere_and_no_right_is_lacking(
     instance.wait_until_ready().unwrap();
     let password = namespace.secret("rfi-cache", "rolecall-sentinel-admin").unwrap();
     for ordinal in 0..3 {
-        let mut sentinel = instance.dialler(&format!("rfs{ordinal}"), PATIENCE).unwrap()().unwrap();
+        let mut sentinel = instance.dialler(&format!("rfs{ordinal}"), WAIT_TIMEOUT).unwrap()().unwrap();
         sentinel.run(&["AUTH", "rolecall-sentinel-admin", &password]).unwrap();
         for mut server in [sentinel, instance.member(ordinal % 2).unwrap()] {
             assert_eq!(server.run(&["ACL", "LOG"]).unwrap(), "");

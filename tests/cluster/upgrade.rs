@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use rolecall_lab::{CHART, Instance, Namespace, eventually, lab};
-use rolecall_sandbox::{Authority, PATIENCE, Writer};
+use rolecall_sandbox::{Authority, WAIT_TIMEOUT, Writer};
 use serde_json::json;
 
 use crate::tls::{put_certificate, put_secret};
@@ -70,7 +70,7 @@ fn expect_whole(instances: &[Instance<'_>; 3], passwords: &[Option<String>; 3]) 
         assert_eq!(instance.password().unwrap(), *password, "{}", instance.name);
         expect_filled(instance);
         for service in ["rfrm", "rfr0", "rfr1", "rfr2"] {
-            let connect = instance.dialler(service, PATIENCE).unwrap();
+            let connect = instance.dialler(service, WAIT_TIMEOUT).unwrap();
             assert_eq!(connect().unwrap().run(&["GET", "key7"]).is_ok(), password.is_none(), "{service}");
             let mut client = connect().unwrap().log_in(password.as_deref().map(str::as_bytes)).unwrap();
             assert_eq!(client.run(&["GET", "key7"]).unwrap(), "7");

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rolecall_proxy::relay::raise_file_limit;
-use rolecall_sandbox::{Client, GroupOptions, PATIENCE};
+use rolecall_sandbox::{Client, GroupOptions, WAIT_TIMEOUT};
 
 use crate::support::stage::{Stage, with_sentinels};
 use crate::support::{Proxy, after, major_version, read_to_close, say, until, with_file_limit};
@@ -51,7 +51,7 @@ fn a_proxy_at_its_file_limit_moves_everyone_to_a_slow_target() {
 
     let (mut target, is_over) = (stage.group.nodes[1].client().unwrap(), &AtomicBool::new(false));
     let outcome = std::thread::scope(|scope| {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         let mut slow_down = Some(move || {
             while !is_over.load(Relaxed) && Instant::now() < deadline {
                 target.run(&["DEBUG", "SLEEP", "0.05"]).unwrap();

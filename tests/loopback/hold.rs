@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use rolecall_sandbox::{Client, Group, GroupOptions, MASTER_NAME, PATIENCE, Server, Writer, encode, text};
+use rolecall_sandbox::{Client, Group, GroupOptions, MASTER_NAME, WAIT_TIMEOUT, Server, Writer, encode, text};
 
 use crate::support::stage::{Stage, with_sentinels};
 use crate::support::{Proxy, flags, read_to_close, redis, successor, until, wait_for_writes};
@@ -47,7 +47,7 @@ fn send_too_much(proxy: &Proxy) -> JoinHandle<String> {
         }
         assert!(sent < command.len(), "it was not slowed");
     }
-    client.stream.set_write_timeout(Some(PATIENCE)).unwrap();
+    client.stream.set_write_timeout(Some(WAIT_TIMEOUT)).unwrap();
     std::thread::spawn(move || {
         // A refusal may come before the end.
         let _ = client.write_all(&command[sent..]);

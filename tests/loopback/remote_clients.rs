@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::process::Command;
 
-use rolecall_sandbox::{Client, GroupOptions, PATIENCE, Server, ServerOptions};
+use rolecall_sandbox::{Client, GroupOptions, WAIT_TIMEOUT, Server, ServerOptions};
 use rustix::net::{self, AddressFamily, SocketType};
 
 use crate::support::stage::{Stage, with_sentinels};
@@ -17,7 +17,7 @@ fn connect_from(source: &str, address: SocketAddr) -> Client {
     net::connect(&socket, &address).unwrap();
     let mut client = Client::connect(address).unwrap();
     client.stream = TcpStream::from(socket);
-    client.stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    client.stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     client
 }
 

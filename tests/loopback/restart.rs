@@ -8,7 +8,7 @@ use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
-use rolecall_sandbox::{Client, PATIENCE, Port, Process, text};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT, Port, Process, text};
 
 use crate::support::restart::Restarts;
 use crate::support::{Proxy, after, during, read_to_close, redis, rolecall, until, without_settings};
@@ -109,7 +109,7 @@ fn systemd_hears_which_process_is_ready() {
     let (server, folder) = (redis(""), tempfile::tempdir().unwrap());
     let path = folder.path().join("notify");
     let systemd = UnixDatagram::bind(&path).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    systemd.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     let mut command = rolecall();
     command.env("NOTIFY_SOCKET", path);
     let proxy = Proxy::start_with(command, &format!("--backend {}", server.address));

@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rolecall_sandbox::{Client, Group, PATIENCE, Port, Process, Server, ServerOptions, Writer, wait_for};
+use rolecall_sandbox::{Client, Group, WAIT_TIMEOUT, Port, Process, Server, ServerOptions, Writer, wait_for};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -169,7 +169,7 @@ impl Proxy {
 
     pub fn get(&self, path: &str) -> (u16, String) {
         let mut stream = TcpStream::connect(self.admin).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n").as_bytes()).unwrap();
         let response = read_to_close(&mut stream);
         (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())

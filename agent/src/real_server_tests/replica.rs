@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rolecall_api::stored::accounts::{Account, words};
 use rolecall_redis::info::ServerInfo;
-use rolecall_sandbox::{PATIENCE, Server, default_program, wait_for};
+use rolecall_sandbox::{WAIT_TIMEOUT, Server, default_program, wait_for};
 use rolecall_servers::snapshot;
 use tokio::time::{sleep, timeout};
 
@@ -164,10 +164,10 @@ async fn a_replica_that_skipped_a_command_is_barred_until_a_full_sync_even_acros
                 {
                     return look(&pod).await;
                 }
-                sleep(PATIENCE / 1000).await;
+                sleep(WAIT_TIMEOUT / 1000).await;
             }
         };
-        let info = timeout(PATIENCE, repaired).await.unwrap();
+        let info = timeout(WAIT_TIMEOUT, repaired).await.unwrap();
         assert!(info.is_in_sync() && !info.claims_master());
         assert_eq!(replica.run(&["SCARD", "skipped"]).unwrap(), "1");
         assert!(
@@ -234,7 +234,7 @@ async fn the_pod_can_save_and_try_a_write_whatever_the_spec_renames() {
         save_snapshot(&pod).await.unwrap();
         wait_for("the snapshot", || fixture.volume.path().join("dump.rdb").exists().then_some(())).unwrap();
         timeout(
-            PATIENCE,
+            WAIT_TIMEOUT,
             rolecall_servers::write_probes::wait_until_writable(
                 &Default::default(),
                 &server.address.to_string(),

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use report::Round;
 use rolecall_lab::power_cut::{CLIENT_TIMEOUT, NEW_CONNECTION_EVERY};
 use rolecall_lab::{Instance, Namespace, expect_ready};
-use rolecall_sandbox::{Ledger, PATIENCE, Writer, poll, wait_for};
+use rolecall_sandbox::{Ledger, WAIT_TIMEOUT, Writer, poll, wait_for};
 use script::Act;
 use serde_json::json;
 
@@ -120,7 +120,7 @@ fn start_writers(
     round: u64,
 ) -> Result<([Writer; 2], Option<Writer>)> {
     // After planned work nothing may fail, however slow the machine.
-    let timeout = if aimed.iter().all(|it| it.step.act.is_planned()) { PATIENCE } else { CLIENT_TIMEOUT };
+    let timeout = if aimed.iter().all(|it| it.step.act.is_planned()) { WAIT_TIMEOUT } else { CLIENT_TIMEOUT };
     let (connect, key) = (instance.connector("rfrm", timeout)?, |kind| format!("{kind}-{round}"));
     let service = [
         Writer::start_on_new_connections(&key("new"), NEW_CONNECTION_EVERY, connect.clone()),

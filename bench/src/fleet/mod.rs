@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rolecall_lab::{Instance, Namespace, lab, proxy_process, socket_address};
-use rolecall_sandbox::{Client, PATIENCE, Writer, poll, usage, wait_for};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT, Writer, poll, usage, wait_for};
 use serde_json::json;
 use stand_ins::StandIns;
 
@@ -169,8 +169,8 @@ fn fail_over(instance: &Instance<'_>) -> Result<(Duration, Duration)> {
     let master = instance.master()?;
     let (kill, others) = (instance.killer(master)?, (0..3).filter(|ordinal| *ordinal != master));
     let replicas =
-        others.map(|it| instance.connector(&format!("rfr{it}"), PATIENCE)).collect::<Result<Vec<_>>>()?;
-    let writer = Writer::start("ledger", Duration::from_millis(10), instance.connector("rfrm", PATIENCE)?);
+        others.map(|it| instance.connector(&format!("rfr{it}"), WAIT_TIMEOUT)).collect::<Result<Vec<_>>>()?;
+    let writer = Writer::start("ledger", Duration::from_millis(10), instance.connector("rfrm", WAIT_TIMEOUT)?);
     wait_for("a write", || writer.so_far().acknowledged().next().map(drop))?;
     kill()?;
     let killed_at = Instant::now();

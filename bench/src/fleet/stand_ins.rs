@@ -16,7 +16,7 @@ use super::mirror::{Image, MEMBERS, Mirror};
 const LABEL: &str = "service.kubernetes.io/service-proxy-name";
 const NAME: &str = "rolecall.dev/name";
 const SENTINELS: usize = 3;
-const PATIENCE: Duration = Duration::from_secs(900);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// The lab has neither the volumes nor the memory for a fleet with the default ones.
 pub fn spec() -> Value {
@@ -81,7 +81,7 @@ impl<'a> StandIns<'a> {
         let pending = format!("pods -l {NAME} --field-selector status.phase=Pending");
         while new_pods.len() < SENTINELS * (self.images.len() - self.hung().count()) {
             let some = || self.namespace.list(&pending).ok().filter(|pods| !pods.is_empty());
-            let pods = poll("a new pod", PATIENCE, Duration::from_millis(500), some)?;
+            let pods = poll("a new pod", WAIT_TIMEOUT, Duration::from_millis(500), some)?;
             new_pods.extend(pods.iter().map(|pod| pod["metadata"]["name"].to_string()));
             // One that the controller has labelled meanwhile is still pending next time.
             let _ = self.start(&pods);
@@ -121,7 +121,7 @@ impl<'a> StandIns<'a> {
             Ok(())
         };
         let attempt = || attempt().map_err(|error| last = format!("{error:#}")).ok();
-        poll("the stand-ins", PATIENCE, Duration::from_secs(1), attempt).context(last)
+        poll("the stand-ins", WAIT_TIMEOUT, Duration::from_secs(1), attempt).context(last)
     }
 
     fn start(&self, pods: &[Value]) -> Result<()> {

@@ -335,7 +335,7 @@ mod tests {
         let workers = Workers::start(Capacity::plan(1, 1, 1000).unwrap()).unwrap();
         Fleet {
             listen_ip: ip,
-            ..Fleet::start(&options, workers, Some(rolecall_sandbox::PATIENCE), HandshakePolicy::default())
+            ..Fleet::start(&options, workers, Some(rolecall_sandbox::WAIT_TIMEOUT), HandshakePolicy::default())
         }
     }
 

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rolecall_sandbox::{Client, ClientTls, Issued, PATIENCE, loopback};
+use rolecall_sandbox::{Client, ClientTls, Issued, WAIT_TIMEOUT, loopback};
 use serde_json::{Value, json};
 
 use crate::{Namespace, PodNetwork, eventually, expect_ready, lab, socket_address};
@@ -129,7 +129,7 @@ impl Instance<'_> {
     }
 
     pub fn client(&self) -> Result<Client> {
-        Ok(self.connector("rfrm", PATIENCE)?()?)
+        Ok(self.connector("rfrm", WAIT_TIMEOUT)?()?)
     }
 
     /// Connects straight to one pod.
