@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use rolecall_api::stored::membership::Setting;
-use rolecall_redis::info::{Link, ServerInfo};
+use rolecall_redis::info::{MasterLink, ServerInfo};
 use rolecall_servers::settings::{ResyncBackoff, ServerAdmin};
 use tracing::{info, warn};
 
@@ -66,7 +66,7 @@ impl ReplicaRepair {
             RepairState::Complete => {}
             // A master's data is what every other copy is measured by.
             _ if info.claims_master() => self.finish(server).await,
-            RepairState::Resyncing if info.link() == Some(Link::Up) => self.finish(server).await,
+            RepairState::Resyncing if info.link() == Some(MasterLink::Up) => self.finish(server).await,
             RepairState::Resyncing => {}
             // The next step shows whether it worked.
             RepairState::Incomplete if info.priority > 0 => _ = server.set("replica-priority", "0").await,

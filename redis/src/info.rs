@@ -97,12 +97,12 @@ pub enum Role {
     Master,
     Replica {
         of: Option<Endpoint>,
-        link: Link,
+        link: MasterLink,
     },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Link {
+pub enum MasterLink {
     Up,
     /// The link was up earlier in this run of the server.
     Lost,
@@ -182,8 +182,8 @@ impl ServerIdentity {
         let fork = (fields.word("master_replid2").zip(fields.number("second_repl_offset")))
             .map(|(id, first_new_byte)| History { id: id.into(), offset: first_new_byte.saturating_sub(1) });
         let quiet_seconds = match role {
-            Role::Replica { link: Link::Up, .. } => fields.number("master_last_io_seconds_ago"),
-            Role::Replica { link: Link::Lost, .. } => fields.number("master_link_down_since_seconds"),
+            Role::Replica { link: MasterLink::Up, .. } => fields.number("master_last_io_seconds_ago"),
+            Role::Replica { link: MasterLink::Lost, .. } => fields.number("master_link_down_since_seconds"),
             _ => None,
         };
         let replicas = records(info, "slave").filter_map(|replica| {
@@ -200,8 +200,10 @@ impl ServerIdentity {
             quiet_for: quiet_seconds.map(Duration::from_secs),
             has_true_offset: fields.number("slave_repl_offset").is_none_or(|offset| offset == history.offset),
             // Before its link is first up, the errors are from replaying its own AOF.
-            has_replication_errors: matches!(role, Role::Replica { link: Link::Up | Link::Lost, .. })
-                && needs_command_stats(info)
+            has_replication_errors: matches!(
+                role,
+                Role::Replica { link: MasterLink::Up | MasterLink::Lost, .. }
+            ) && needs_command_stats(info)
                 && !has_failed_module_command(info),
             is_marked_incomplete: fields.number("replica_announced") == Some(0),
             keys: records(info, "db")
@@ -272,9 +274,9 @@ fn has_failed_module_command(info: &str) -> bool {
 
 fn parse_replica(fields: &InfoFields<'_>) -> Option<Role> {
     let link = match (fields.text("master_link_status")?, fields.number("master_link_down_since_seconds")) {
-        ("up", _) => Link::Up,
-        (_, Some(..SINCE_THE_EPOCH)) => Link::Lost,
-        _ => Link::NeverUp,
+        ("up", _) => MasterLink::Up,
+        (_, Some(..SINCE_THE_EPOCH)) => MasterLink::Lost,
+        _ => MasterLink::NeverUp,
     };
     Some(Role::Replica {
         of: Endpoint::new(fields.text("master_host")?, fields.text("master_port")?).ok(),
@@ -318,7 +320,7 @@ impl ServerInfo {
     }
 
     pub fn hears_a_master(&self) -> bool {
-        self.link() == Some(Link::Up) && self.quiet_for.is_some_and(|quiet| quiet < MAX_LINK_IDLE)
+        self.link() == Some(MasterLink::Up) && self.quiet_for.is_some_and(|quiet| quiet < MAX_LINK_IDLE)
     }
 
     /// Whether it has skipped commands of its master, so that its offset claims more than it holds.
@@ -328,7 +330,7 @@ impl ServerInfo {
 
     /// Whether it is a master, or a replica that has all of its master's data and is linked to it.
     pub fn is_in_sync(&self) -> bool {
-        !self.loading && !self.may_lack_keys() && self.link().is_none_or(|link| link == Link::Up)
+        !self.loading && !self.may_lack_keys() && self.link().is_none_or(|link| link == MasterLink::Up)
     }
 
     /// Returns every connected replica that announces an IP address, including those in a full sync.
@@ -340,7 +342,7 @@ impl ServerInfo {
         self.replicas.iter().filter(|replica| replica.is_online).map(|replica| &replica.endpoint)
     }
 
-    pub fn link(&self) -> Option<Link> {
+    pub fn link(&self) -> Option<MasterLink> {
         match self.role {
             Role::Master => None,
             Role::Replica { link, .. } => Some(link),
@@ -348,7 +350,7 @@ impl ServerInfo {
     }
 
     pub fn follows(&self, master: &Self) -> bool {
-        self.link() == Some(Link::Up) && self.history.id == master.history.id
+        self.link() == Some(MasterLink::Up) && self.history.id == master.history.id
     }
 
     pub fn forked_from(&self, history: &History) -> bool {
@@ -388,7 +390,9 @@ mod tests {
 
     #[test]
     fn a_link_that_was_never_up_is_not_lost() {
-        for (since, link) in [("3", Link::Lost), ("-1", Link::NeverUp), ("1798182000", Link::NeverUp)] {
+        for (since, link) in
+            [("3", MasterLink::Lost), ("-1", MasterLink::NeverUp), ("1798182000", MasterLink::NeverUp)]
+        {
             let info = format!(
                 "role:slave\r\nmaster_host:::1\r\nmaster_port:6379\r\nmaster_link_status:down\r\nmaster_link_down_since_seconds:{since}\r\n{FORKED}"
             );

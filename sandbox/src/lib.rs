@@ -45,11 +45,11 @@ pub fn wait_for<T>(what: &str, check: impl FnMut() -> Option<T>) -> anyhow::Resu
 
 pub fn poll<T>(
     what: &str,
-    patience: Duration,
+    wait_timeout: Duration,
     pause: Duration,
     mut check: impl FnMut() -> Option<T>,
 ) -> anyhow::Result<T> {
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + wait_timeout;
     loop {
         if let Some(value) = check() {
             return Ok(value);

@@ -23,7 +23,7 @@ pub struct RenderFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Redis and Sentinel pods")]
 pub struct ImageFlags {
-    /// The image of rolecall, from which Redis and Sentinel pods copy their launcher
+    /// The image of rolecall, from which Redis and Sentinel pods copy their agent
     #[arg(long, default_value = concat!("rolecall:", env!("CARGO_PKG_VERSION")))]
     image: String,
     /// Its pull policy

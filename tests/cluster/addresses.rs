@@ -109,7 +109,8 @@ fn an_instance_of_the_same_name_and_password_takes_over_addresses_and_the_two_st
         take_address(&namespace, name, &neighbour, model);
     }
     until("their master to answer at the address of ours", || {
-        Ok(crate::connector(masters_address, Some("same"), WAIT_TIMEOUT)()?.run(&["GET", "whose"])? == "theirs")
+        Ok(crate::connector(masters_address, Some("same"), WAIT_TIMEOUT)()?.run(&["GET", "whose"])?
+            == "theirs")
     });
     // Open connections would still lead to our own pods.
     kill().unwrap();

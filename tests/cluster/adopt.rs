@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rolecall_lab::{Namespace, Page, eventually};
-use rolecall_sandbox::{Client, WAIT_TIMEOUT, Process, Writer, ask_sentinel};
+use rolecall_sandbox::{Client, Process, WAIT_TIMEOUT, Writer, ask_sentinel};
 use serde_json::{Value, json};
 
 use crate::{command, connector, expect_every_write, fill_through, install_kind, page, setting, until};

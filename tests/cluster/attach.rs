@@ -6,7 +6,7 @@ use rolecall_lab::power_cut::{
     CLIENT_TIMEOUT, LONG_LIVED_PAUSE, NEW_CONNECTION_EVERY, Outcome, sentinel_aware,
 };
 use rolecall_lab::{CHART, Fault, Namespace, eventually, lab};
-use rolecall_sandbox::{Client, WAIT_TIMEOUT, Process, Writer, wait_for};
+use rolecall_sandbox::{Client, Process, WAIT_TIMEOUT, Writer, wait_for};
 use serde_json::json;
 
 use crate::{connector, page, until, wait_for_writes};

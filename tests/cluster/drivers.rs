@@ -85,8 +85,8 @@ fn strike(
     start();
     wait_for("the driver", || reaches("prepare")).unwrap();
     let kill = aim_at(pod["metadata"]["uid"].as_str().unwrap(), process).unwrap();
-    let hit =
-        rolecall_sandbox::poll(call, rolecall_sandbox::WAIT_TIMEOUT, Duration::ZERO, || reaches(call)).unwrap();
+    let hit = rolecall_sandbox::poll(call, rolecall_sandbox::WAIT_TIMEOUT, Duration::ZERO, || reaches(call))
+        .unwrap();
     if let Some(call) = hit {
         kill();
         eprintln!("{process}: killed in {call}");

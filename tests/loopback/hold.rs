@@ -5,7 +5,9 @@ use std::net::Shutdown;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use rolecall_sandbox::{Client, Group, GroupOptions, MASTER_NAME, WAIT_TIMEOUT, Server, Writer, encode, text};
+use rolecall_sandbox::{
+    Client, Group, GroupOptions, MASTER_NAME, Server, WAIT_TIMEOUT, Writer, encode, text,
+};
 
 use crate::support::stage::{Stage, with_sentinels};
 use crate::support::{Proxy, flags, read_to_close, redis, successor, until, wait_for_writes};

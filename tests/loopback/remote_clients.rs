@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::process::Command;
 
-use rolecall_sandbox::{Client, GroupOptions, WAIT_TIMEOUT, Server, ServerOptions};
+use rolecall_sandbox::{Client, GroupOptions, Server, ServerOptions, WAIT_TIMEOUT};
 use rustix::net::{self, AddressFamily, SocketType};
 
 use crate::support::stage::{Stage, with_sentinels};

@@ -8,7 +8,7 @@ use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
-use rolecall_sandbox::{Client, WAIT_TIMEOUT, Port, Process, text};
+use rolecall_sandbox::{Client, Port, Process, WAIT_TIMEOUT, text};
 
 use crate::support::restart::Restarts;
 use crate::support::{Proxy, after, during, read_to_close, redis, rolecall, until, without_settings};

@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rolecall_sandbox::{Client, Group, WAIT_TIMEOUT, Port, Process, Server, ServerOptions, Writer, wait_for};
+use rolecall_sandbox::{Client, Group, Port, Process, Server, ServerOptions, WAIT_TIMEOUT, Writer, wait_for};
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -59,7 +59,7 @@ impl Stage {
     /// Waits until a switchover would find every proxy on the master.
     pub fn wait_for_seats(&self) {
         let master = &self.group.nodes[self.master()];
-        until("the proxy's seat", || {
+        until("the proxy to register", || {
             master.run(&["CLIENT", "LIST"]).unwrap().matches("name=rolecall-proxy").count()
                 == self.proxies.len()
         });

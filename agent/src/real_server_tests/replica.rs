@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rolecall_api::stored::accounts::{Account, words};
 use rolecall_redis::info::ServerInfo;
-use rolecall_sandbox::{WAIT_TIMEOUT, Server, default_program, wait_for};
+use rolecall_sandbox::{Server, WAIT_TIMEOUT, default_program, wait_for};
 use rolecall_servers::snapshot;
 use tokio::time::{sleep, timeout};
 

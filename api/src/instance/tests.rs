@@ -1,3 +1,5 @@
+//! Tests which specs are refused, and what the others default to.
+
 use serde_json::{Value, json};
 
 use super::{Defaults, Instance};

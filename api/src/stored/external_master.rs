@@ -1,7 +1,7 @@
 //! The master outside the instance that `spec.bootstrapNode` names.
 
 use rolecall_redis::endpoint::{Endpoint, EndpointError};
-use rolecall_redis::info::{Link, Role, ServerInfo};
+use rolecall_redis::info::{MasterLink, Role, ServerInfo};
 use serde::{Deserialize, Serialize};
 
 use crate::instance::containers::or_default;
@@ -61,6 +61,6 @@ impl ExternalMaster {
     }
 
     pub fn is_linked_to(&self, info: &ServerInfo) -> bool {
-        self.is_followed_by(info) && info.link() == Some(Link::Up) && !info.loading
+        self.is_followed_by(info) && info.link() == Some(MasterLink::Up) && !info.loading
     }
 }

@@ -50,9 +50,9 @@ impl Tls {
         certificate.check_dates(now).map_err(blame)?;
         let roots = Authorities::parse(entry("ca.crt")?).and_then(|all| all.roots_for(&certificate, now));
         let roots = roots.map_err(|flaw| anyhow!("ca.crt: {flaw}"))?;
-        roots.vouch_for_server(&certificate, &name, now).map_err(blame)?;
+        roots.verify_server(&certificate, &name, now).map_err(blame)?;
         if checks_clients {
-            roots.vouch_for_client(&certificate, now).map_err(blame)?;
+            roots.verify_client(&certificate, now).map_err(blame)?;
         }
         let (chain, key) = certificate.to_pem();
         Ok(Self { name, chain, key: key.into(), roots: roots.to_pem(), checks_clients })
@@ -170,7 +170,7 @@ mod tests {
             .map(|(at, it)| from(&authorities[at], it));
         let takes = |one: &Tls, other: &Tls| {
             let (roots, shown) = (one.authorities().unwrap(), other.certificate().unwrap());
-            roots.vouch_for_server(&shown, NAME, SystemTime::now()).is_ok()
+            roots.verify_server(&shown, NAME, SystemTime::now()).is_ok()
         };
         for (first, wanted) in all.iter().flat_map(|first| all.iter().map(move |wanted| (first, wanted))) {
             let mut current = first.clone();

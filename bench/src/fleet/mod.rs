@@ -170,7 +170,8 @@ fn fail_over(instance: &Instance<'_>) -> Result<(Duration, Duration)> {
     let (kill, others) = (instance.killer(master)?, (0..3).filter(|ordinal| *ordinal != master));
     let replicas =
         others.map(|it| instance.connector(&format!("rfr{it}"), WAIT_TIMEOUT)).collect::<Result<Vec<_>>>()?;
-    let writer = Writer::start("ledger", Duration::from_millis(10), instance.connector("rfrm", WAIT_TIMEOUT)?);
+    let writer =
+        Writer::start("ledger", Duration::from_millis(10), instance.connector("rfrm", WAIT_TIMEOUT)?);
     wait_for("a write", || writer.so_far().acknowledged().next().map(drop))?;
     kill()?;
     let killed_at = Instant::now();

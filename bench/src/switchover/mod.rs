@@ -85,8 +85,10 @@ fn run_series(flags: &Flags, sentinels: usize, kind: Option<Kind>) -> Result<(Ve
         progress.and_then(|()| load.wait_for_progress()).with_context(|| format!("after round {round}"))?;
         stalls.push(load.take_longest_stall().as_secs_f64() * 1e3);
     }
-    let (stalls, calm): (Spread, Spread) = (stalls.into_iter().collect(), calm_stalls.into_iter().collect());
-    let figures = [stalls.lowest(), stalls.median(), stalls.quantile(0.9), stalls.highest(), calm.median()];
+    let (stalls, quiet_period): (Spread, Spread) =
+        (stalls.into_iter().collect(), calm_stalls.into_iter().collect());
+    let figures =
+        [stalls.lowest(), stalls.median(), stalls.quantile(0.9), stalls.highest(), quiet_period.median()];
     let crowd = kind.map_or("none".into(), |kind| format!("{size} {}", kind.name()));
     let (clients, worst) = (load.clients(), stalls.highest());
     let text = format!(

@@ -201,7 +201,7 @@ impl Fleet {
     }
 
     /// See [`SwitchoverActivity::idle_generation`].
-    pub fn calm(&self, key: &Key) -> Option<u64> {
+    pub fn quiet_period(&self, key: &Key) -> Option<u64> {
         self.served.lock().get(key).map_or(Some(0), |served| served.activity.idle_generation())
     }
 
@@ -335,7 +335,12 @@ mod tests {
         let workers = Workers::start(Capacity::plan(1, 1, 1000).unwrap()).unwrap();
         Fleet {
             listen_ip: ip,
-            ..Fleet::start(&options, workers, Some(rolecall_sandbox::WAIT_TIMEOUT), HandshakePolicy::default())
+            ..Fleet::start(
+                &options,
+                workers,
+                Some(rolecall_sandbox::WAIT_TIMEOUT),
+                HandshakePolicy::default(),
+            )
         }
     }
 

@@ -88,7 +88,7 @@ fn groups(context: &Context) -> Vec<SpreadGroup> {
     let mut groups: Vec<_> =
         served.iter().map(|(key, it)| SpreadGroup::sentinels(context, key, &it.borrow())).collect();
     let proxies = context.publisher.all_proxies();
-    let is_switching_over = served.keys().any(|key| context.fleet.calm(key).is_none());
+    let is_switching_over = served.keys().any(|key| context.fleet.quiet_period(key).is_none());
     // Kubernetes lists a proxy on a dead node as ready for most of a minute, so each must also be heard.
     groups.push(SpreadGroup {
         instance: None,
@@ -138,7 +138,7 @@ impl SpreadGroup {
                 && is_ready
                 && all_agree
                 && !objects.is_paused()
-                && context.fleet.calm(key).is_some(),
+                && context.fleet.quiet_period(key).is_some(),
         }
     }
 

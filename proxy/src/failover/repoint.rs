@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use rolecall_redis::client::AdminClient;
 use rolecall_redis::endpoint::Endpoint;
-use rolecall_redis::info::{Link, Role, ServerInfo};
+use rolecall_redis::info::{MasterLink, Role, ServerInfo};
 use tokio::time::{sleep, timeout};
 
 use super::members::MemberClients;
@@ -42,7 +42,7 @@ impl Promotion<'_> {
     /// WAIT would count it as soon as it is attached, before it has those writes.
     pub fn action_for(&self, replica: &ServerInfo, fork_offset: u64, is_overdue: bool) -> RepointAction {
         let Role::Replica { of: Some(of), link } = &replica.role else { return RepointAction::Done };
-        let is_linked = *link == Link::Up;
+        let is_linked = *link == MasterLink::Up;
         let follows_old_master = of == self.from.1 || *of == Endpoint::Address(self.from.0);
         if of == self.to.1 && is_linked {
             RepointAction::Done

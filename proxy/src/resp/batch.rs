@@ -27,12 +27,12 @@ enum BatchEnd {
 
 impl ShareableBatch {
     /// It is stricter than any server, since a protocol error would close the connection for everyone.
-    pub fn at_front_of(bytes: &[u8], most_commands: usize) -> Self {
+    pub fn at_front_of(bytes: &[u8], max_commands: usize) -> Self {
         let mut batch = Self::default();
         while batch.bytes < bytes.len() {
             let window = &bytes[batch.bytes..bytes.len().min(batch.bytes + LARGE_PAYLOAD)];
             match command_length(window) {
-                Ok(length) if batch.commands < most_commands => {
+                Ok(length) if batch.commands < max_commands => {
                     (batch.bytes, batch.commands) = (batch.bytes + length, batch.commands + 1);
                 }
                 Err(BatchEnd::Incomplete) if window.len() < LARGE_PAYLOAD => break,

@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use rolecall_redis::error::RedisError;
-use rolecall_redis::info::{Link, ServerInfo};
+use rolecall_redis::info::{MasterLink, ServerInfo};
 
 use super::view::{KnownServer, TopologyView};
 
@@ -108,12 +108,12 @@ fn lost_writes(
         let is_there =
             replica.is_alive() || (waits_for_silent && *replica.contact != Err(RedisError::Refused));
         // A replica that is loading has thrown its data away, or has yet to say what it has.
-        let holds_data = !replica.info.loading && (history.offset > 0 || link != Link::NeverUp);
+        let holds_data = !replica.info.loading && (history.offset > 0 || link != MasterLink::NeverUp);
         // Promoting a replica that was a little behind is an ordinary failover.
         let carried_on = claimant.info.continues(history) || claimant.info.descends_from(history);
         // Any replica that is still syncing has some old history. Only the current one matters.
         let is_current = rebooted
-            || last_master.map_or(link == Link::Lost && !has_follower(view, claimant), |last| {
+            || last_master.map_or(link == MasterLink::Lost && !has_follower(view, claimant), |last| {
                 last.history.id == history.id
             });
         is_there && holds_data && !carried_on && is_current

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use rolecall_redis::error::RedisError;
-use rolecall_redis::info::Link;
+use rolecall_redis::info::MasterLink;
 use rolecall_redis::run_id::RunId;
 
 use super::view::{KnownServer, TopologyView};
@@ -91,7 +91,7 @@ impl ReaderSelector {
     fn is_fit(&self, replica: KnownServer<'_>, master: Option<KnownServer<'_>>) -> bool {
         let is_current = match master {
             Some(master) => replica.info.follows(master.info) && self.is_caught_up(replica),
-            None => self.follow_external_master && replica.info.link() == Some(Link::Up),
+            None => self.follow_external_master && replica.info.link() == Some(MasterLink::Up),
         };
         is_current
             && replica.contact.is_ok()

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use rolecall_redis::error::{Problem, RedisError, RedisResult};
-use rolecall_redis::info::{Link, Role, ServerInfo};
+use rolecall_redis::info::{MasterLink, Role, ServerInfo};
 use rolecall_redis::quorum::is_majority;
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::sentinel::SentinelView;
@@ -198,7 +198,7 @@ fn server(
             Role::Replica { of, .. } => of.as_ref().map(ToString::to_string),
             Role::Master => None,
         }),
-        link_up: info.and_then(ServerInfo::link).map(|link| link == Link::Up),
+        link_up: info.and_then(ServerInfo::link).map(|link| link == MasterLink::Up),
         offset: info.map(|info| info.history.offset),
         lag_bytes: (info.zip(master).filter(|(info, master)| info.follows(master)))
             .map(|(info, master)| master.history.offset.saturating_sub(info.history.offset)),

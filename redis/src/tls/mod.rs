@@ -94,12 +94,7 @@ impl Connector {
 
 impl Authorities {
     /// Whether a [`Connector`] would take a server that shows this certificate.
-    pub fn vouch_for_server(
-        &self,
-        certificate: &Certificate,
-        name: &str,
-        now: SystemTime,
-    ) -> Result<(), Flaw> {
+    pub fn verify_server(&self, certificate: &Certificate, name: &str, now: SystemTime) -> Result<(), Flaw> {
         let verifier = WebPkiServerVerifier::builder_with_provider(self.roots().into(), PROVIDER.clone());
         let (own, rest) = certificate.split();
         let verifier = verifier.build().map_err(Flaw::other)?;
@@ -108,7 +103,7 @@ impl Authorities {
     }
 
     /// Whether an [`Acceptor`] would take a client that shows this certificate.
-    pub fn vouch_for_client(&self, certificate: &Certificate, now: SystemTime) -> Result<(), Flaw> {
+    pub fn verify_client(&self, certificate: &Certificate, now: SystemTime) -> Result<(), Flaw> {
         let (own, rest) = certificate.split();
         let verified = client_verifier(self)?.verify_client_cert(own, rest, unix_time(now));
         verified.map(drop).map_err(|error| Flaw::Refused(Failure::from(&error)))

@@ -178,7 +178,7 @@ impl World {
                 Phase::Running
             }
             Phase::Running if component == Component::Redis => {
-                self.accompany(ordinal);
+                self.supervise_replica(ordinal);
                 Phase::Running
             }
             Phase::PreStop { steps, step_started } => self.pre_stop(ordinal, steps, step_started),
@@ -186,7 +186,7 @@ impl World {
         }
     }
 
-    fn accompany(&mut self, ordinal: usize) {
+    fn supervise_replica(&mut self, ordinal: usize) {
         match self.server(ordinal) {
             server if server.is_master() || server.priority > 0 => {}
             server if server.is_linked() => server.priority = PRIORITY,

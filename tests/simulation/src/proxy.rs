@@ -80,7 +80,9 @@ impl World {
         for at in observations.servers.keys().copied().collect::<Vec<_>>() {
             observations.record_server(
                 at,
-                sighting(self.dial_redis(me, ordinal_at(at)).map(|_| Some(self.server_info(ordinal_at(at))))),
+                probe_result(
+                    self.dial_redis(me, ordinal_at(at)).map(|_| Some(self.server_info(ordinal_at(at)))),
+                ),
                 now,
             );
         }
@@ -88,12 +90,12 @@ impl World {
             let seen = self
                 .dial_sentinel(me, ordinal)
                 .map(|it| it.watch.as_ref().map(|it| it.view(ordinal, self.now, Endpoint::Address)));
-            observations.record_sentinel(address(Component::Sentinel, ordinal), sighting(seen), now);
+            observations.record_sentinel(address(Component::Sentinel, ordinal), probe_result(seen), now);
         }
     }
 }
 
-fn sighting<T>(seen: RedisResult<Option<T>>) -> ProbeResult<T> {
+fn probe_result<T>(seen: RedisResult<Option<T>>) -> ProbeResult<T> {
     match seen {
         Ok(Some(info)) => Ok((info, Duration::ZERO)),
         Ok(None) => Err(RedisError::Unusable(Problem::UnknownMasterName(String::new()))),

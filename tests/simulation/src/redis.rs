@@ -87,9 +87,9 @@ impl Server {
         let role = self.link.as_ref().map_or(Role::Master, |link| Role::Replica {
             of: Some(Endpoint::Address(link.to.map_or(NOBODY, |to| address(Component::Redis, to)))),
             link: match (&link.peer, link.quiet_since) {
-                (Some(_), _) => info::Link::Up,
-                (None, Some(_)) => info::Link::Lost,
-                (None, None) => info::Link::NeverUp,
+                (Some(_), _) => info::MasterLink::Up,
+                (None, Some(_)) => info::MasterLink::Lost,
+                (None, None) => info::MasterLink::NeverUp,
             },
         });
         ServerInfo {

@@ -53,7 +53,7 @@ pub struct World {
     pub ledger: Ledger,
     pub tally: Tally,
     /// The trace got its last line at this time, or would have.
-    stirred_at: Time,
+    active_at: Time,
     /// By ordinal, this says which servers took writes as of the last tick.
     masters: [bool; MAX_PODS],
     fine_until: Time,
@@ -91,7 +91,7 @@ impl World {
             switchovers: Vec::new(),
             ledger: Ledger::default(),
             tally: Tally::default(),
-            stirred_at: 0,
+            active_at: 0,
             masters: Default::default(),
             fine_until: 0,
             start: Instant::now(),
@@ -118,7 +118,7 @@ impl World {
             self.tick()?;
         }
         let (deadline, mut unsettled_at) = (self.now + TO_CONVERGE, self.now);
-        while self.now < unsettled_at.max(self.stirred_at) + SILENCE {
+        while self.now < unsettled_at.max(self.active_at) + SILENCE {
             let version = self.api.version;
             self.tick()?;
             let has_converged = self.has_converged();
@@ -164,7 +164,7 @@ impl World {
 
     /// Adds a line to the trace. Everything that happens calls this, except writes and their replication.
     pub fn say(&mut self, words: Arguments<'_>) {
-        self.stirred_at = self.now;
+        self.active_at = self.now;
         if let Some(trace) = &mut self.trace {
             trace.push(format!("{:6.1} {words}", self.now as f64 / 1000.0));
         }
@@ -190,7 +190,7 @@ impl World {
     /// Says whether a proxy or the leader looks at the servers in this tick. Looking is most of a run's
     /// cost, so they seldom do while nothing happens.
     pub fn is_time_to_look(&mut self) -> bool {
-        self.chance(if self.now - self.stirred_at <= TICK { 65 } else { 20 })
+        self.chance(if self.now - self.active_at <= TICK { 65 } else { 20 })
     }
 
     pub fn is_on(&self, machine: usize) -> bool {

@@ -2,7 +2,7 @@
 
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::RedisError;
-use rolecall_redis::info::{Link, Role};
+use rolecall_redis::info::{MasterLink, Role};
 use rolecall_servers::snapshot::SentinelState;
 
 use super::*;
@@ -37,7 +37,7 @@ fn during_a_switchover(world: &World) -> (Vec<RecoveryStep>, bool) {
     (steps, has_published)
 }
 
-fn following(ordinal: usize, link: Link) -> Option<ServerInfo> {
+fn following(ordinal: usize, link: MasterLink) -> Option<ServerInfo> {
     let role = Role::Replica { of: Some(Endpoint::Address(redis(ordinal))), link };
     Some(ServerInfo { role, ..replica("now", 100, link, 0) })
 }
@@ -46,18 +46,23 @@ fn following(ordinal: usize, link: Link) -> Option<ServerInfo> {
 fn no_state_of_a_switchover_is_taken_for_a_fault() {
     let old = [
         Some(master("now", 100, None)),
-        following(1, Link::NeverUp).map(|it| ServerInfo { is_handing_over: true, ..it }),
-        following(1, Link::NeverUp).map(|it| ServerInfo { priority: 0, ..it }),
-        following(1, Link::Up),
+        following(1, MasterLink::NeverUp).map(|it| ServerInfo { is_handing_over: true, ..it }),
+        following(1, MasterLink::NeverUp).map(|it| ServerInfo { priority: 0, ..it }),
+        following(1, MasterLink::Up),
         None,
     ];
-    let target = [following(0, Link::Up), following(0, Link::Lost), Some(master("next", 100, Some("now")))];
+    let target = [
+        following(0, MasterLink::Up),
+        following(0, MasterLink::Lost),
+        Some(master("next", 100, Some("now"))),
+    ];
     let mut would_have_acted = 0;
     // A snapshot is not atomic, so it can show any mixture of the members' states.
     for (old, target) in old.iter().flat_map(|old| target.iter().map(move |target| (old, target))) {
         for (third, told) in (0..2).flat_map(|third| (0..=3).map(move |told| (third, told))) {
-            let naming =
-                |it| World::new([old.clone(), target.clone(), following(third, Link::Lost)]).naming(it, None);
+            let naming = |it| {
+                World::new([old.clone(), target.clone(), following(third, MasterLink::Lost)]).naming(it, None)
+            };
             let mut world = naming(0);
             world.snapshot.sentinels[..told].clone_from_slice(&naming(1).snapshot.sentinels[..told]);
             assert_eq!(during_a_switchover(&world), (Vec::new(), false), "{:?}", world.snapshot);
@@ -80,7 +85,7 @@ fn a_master_that_restarts_during_a_switchover_is_recovered_to_the_end() {
 
 #[test]
 fn a_master_that_stays_down_during_a_switchover_is_replaced() {
-    let mut world = World::new([None, following(0, Link::Lost)]).naming(0, Some(600));
+    let mut world = World::new([None, following(0, MasterLink::Lost)]).naming(0, Some(600));
     world.snapshot.servers[0] = Err(RedisError::Refused);
     let (steps, has_published) = during_a_switchover(&world);
     assert!(has_published && !steps.is_empty() && steps == world.plan().steps);
@@ -89,7 +94,7 @@ fn a_master_that_stays_down_during_a_switchover_is_replaced() {
 #[test]
 fn a_replica_and_a_sentinel_that_restart_during_a_switchover_are_repaired() {
     let mut world =
-        World::new([Some(master("now", 100, None)), following(2, Link::Up), Some(booted("x", 0))])
+        World::new([Some(master("now", 100, None)), following(2, MasterLink::Up), Some(booted("x", 0))])
             .naming(0, None);
     world.snapshot.sentinels[2] = Ok(SentinelState::default());
     let repairs = vec![

@@ -1,3 +1,5 @@
+//! Tests which pods may be evicted to make room for a master.
+
 use serde_json::{Value, json};
 
 use super::*;

@@ -7,7 +7,7 @@ use rolecall_api::stored::master_record::Record;
 use rolecall_api::stored::membership::Membership;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::RedisError;
-use rolecall_redis::info::{History, Link, Role, ServerInfo, ServerUsage};
+use rolecall_redis::info::{History, MasterLink, Role, ServerInfo, ServerUsage};
 use rolecall_redis::sentinel::SentinelEntry;
 use rolecall_servers::snapshot::{ManagedView, SentinelState, TopologySnapshot};
 
@@ -17,7 +17,7 @@ use super::{RecoveryBlocker, RecoveryInput, RecoveryPlan, RecoveryStep, plan};
 pub fn booted(history: &str, offset: u64) -> ServerInfo {
     ServerInfo {
         run_id: format!("run-{history}-{offset}").as_str().into(),
-        role: Role::Replica { of: None, link: Link::NeverUp },
+        role: Role::Replica { of: None, link: MasterLink::NeverUp },
         history: History { id: history.into(), offset },
         was_replica: true,
         keys: offset,
@@ -38,7 +38,7 @@ pub fn master(history: &str, offset: u64, fork: Option<&str>) -> ServerInfo {
     server
 }
 
-pub fn replica(history: &str, offset: u64, link: Link, quiet_seconds: u64) -> ServerInfo {
+pub fn replica(history: &str, offset: u64, link: MasterLink, quiet_seconds: u64) -> ServerInfo {
     let mut server = booted(history, offset);
     server.role = Role::Replica { of: Some(Endpoint::Address(redis(0))), link };
     ServerInfo { priority: 100, quiet_for: Some(Duration::from_secs(quiet_seconds)), ..server }
@@ -60,8 +60,7 @@ impl World {
     /// The Sentinels monitor nothing. Pod 0 was last master, with the history "now", and before it there was "old".
     pub fn new<const N: usize>(servers: [Option<ServerInfo>; N]) -> Self {
         let servers = servers.into_iter().map(|server| server.ok_or(RedisError::Silent)).collect();
-        let snapshot =
-            TopologySnapshot { servers: servers, sentinels: vec![Ok(SentinelState::default()); 3] };
+        let snapshot = TopologySnapshot { servers, sentinels: vec![Ok(SentinelState::default()); 3] };
         let record = Record::default().with_master(1, &master("old", 1, None), 0).with_master(
             0,
             &master("now", 100, None),
@@ -131,7 +130,8 @@ impl World {
                 info.history.id += "+";
             }
             RecoveryStep::Follow { server, master } => {
-                let role = Role::Replica { of: Some(Endpoint::Address(redis(master))), link: Link::NeverUp };
+                let role =
+                    Role::Replica { of: Some(Endpoint::Address(redis(master))), link: MasterLink::NeverUp };
                 self.snapshot.servers[server].as_mut().unwrap().role = role;
             }
             RecoveryStep::Forget { sentinel, .. } => {

@@ -6,7 +6,7 @@ use rolecall_api::stored::external_master::ExternalMaster;
 use rolecall_api::stored::master_record::Record;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::RedisError;
-use rolecall_redis::info::{Link, Role, ServerInfo};
+use rolecall_redis::info::{MasterLink, Role, ServerInfo};
 use rolecall_redis::sentinel::SentinelEntry;
 use rolecall_servers::snapshot::SentinelState;
 
@@ -101,8 +101,8 @@ fn a_dead_master_is_sentinels_to_replace_until_it_has_had_two_tries() {
     let new = |quiet| {
         World::new([
             None,
-            Some(replica("now", 99, Link::Up, quiet)),
-            Some(replica("now", 100, Link::Lost, quiet)),
+            Some(replica("now", 99, MasterLink::Up, quiet)),
+            Some(replica("now", 100, MasterLink::Lost, quiet)),
         ])
     };
     assert_eq!(new(30).naming(0, None).outcome(), Err(RecoveryBlocker::MasterOutOfReach));
@@ -115,7 +115,7 @@ fn a_dead_master_is_sentinels_to_replace_until_it_has_had_two_tries() {
 
 #[test]
 fn a_master_that_came_back_empty_loses_to_its_replica() {
-    let servers = [Some(booted("x", 0)), Some(replica("now", 100, Link::Lost, 9)), None];
+    let servers = [Some(booted("x", 0)), Some(replica("now", 100, MasterLink::Lost, 9)), None];
     assert_eq!(World::new(servers).naming(0, None).outcome(), Ok(1));
 }
 
@@ -134,7 +134,8 @@ fn blank_sentinels_are_given_the_last_master_but_never_a_deposed_one() {
 #[test]
 fn a_failover_is_never_undone() {
     let steady = || {
-        World::new([Some(master("now", 100, None)), Some(replica("now", 100, Link::Up, 0))]).naming(0, None)
+        World::new([Some(master("now", 100, None)), Some(replica("now", 100, MasterLink::Up, 0))])
+            .naming(0, None)
     };
     assert_eq!(steady().plan(), RecoveryPlan { master: Ok(0), steps: Vec::new(), repairs: Vec::new() });
     assert_eq!(World { chosen: Some(1), ..steady() }.outcome(), Ok(0));
@@ -185,7 +186,7 @@ fn a_restarted_master_does_not_wait_for_a_pod_that_never_followed_it() {
 
 #[test]
 fn a_replica_that_the_master_barred_as_it_stopped_waits_for_its_return() {
-    let barred = || Some(ServerInfo { priority: 0, ..replica("now", 50, Link::Lost, 20) });
+    let barred = || Some(ServerInfo { priority: 0, ..replica("now", 50, MasterLink::Lost, 20) });
     assert_eq!(
         World::new([None, barred()]).naming(0, Some(1)).outcome(),
         Err(RecoveryBlocker::Missing(vec![0]))
@@ -216,12 +217,12 @@ fn a_volume_that_was_scaled_away_never_wins_before_it_has_synced() {
     let ahead = [booted("unheard-of", 70), booted("unheard-of", 60), booted("unheard-of", 80)];
     assert_eq!(grown(ahead).outcome(), Err(RecoveryBlocker::Ambiguous(vec![0, 1, 2])));
 
-    let synced = || replica("now", 100, Link::Up, 0);
+    let synced = || replica("now", 100, MasterLink::Up, 0);
     for (third, is_newcomer) in
         [(booted("old", 50), true), (ServerInfo { priority: 0, ..synced() }, true), (synced(), false)]
     {
         let world =
-            grown([master("now", 100, None), replica("now", 100, Link::Up, 0), third]).naming(0, None);
+            grown([master("now", 100, None), replica("now", 100, MasterLink::Up, 0), third]).naming(0, None);
         let RecoveryStep::Record(record) = &world.plan().repairs[0] else { panic!("nothing is recorded") };
         assert_eq!([1, 2, 3].map(|ordinal| record.is_newcomer(ordinal)), [false, is_newcomer, true]);
     }
@@ -283,7 +284,7 @@ fn whatever_the_disks_hold_no_empty_or_lesser_server_is_promoted() {
 #[test]
 fn a_master_whose_address_has_changed_stays_unless_sentinel_may_have_other_plans() {
     let plan = |run: u64, epoch, down_seconds| {
-        let servers = [Some(master("now", run, None)), Some(replica("now", 100, Link::Up, 0))];
+        let servers = [Some(master("now", run, None)), Some(replica("now", 100, MasterLink::Up, 0))];
         let mut world = World::new(servers).naming(0, down_seconds);
         (0..3).for_each(|it| (world.view(it).master, world.view(it).epoch) = (redis(8), epoch));
         world.plan().master
@@ -304,7 +305,7 @@ fn a_master_that_only_sentinel_knew_of_is_told_by_its_process_once_its_address_h
         }
         world.plan().master
     };
-    let (follower, deposed) = (replica("next", 120, Link::Up, 0), master("now", 100, None));
+    let (follower, deposed) = (replica("next", 120, MasterLink::Up, 0), master("now", 100, None));
     assert_eq!(plan(follower.clone(), "run-next-120"), Err(RecoveryBlocker::Promoting(1)));
     assert_eq!(plan(follower, "a-stranger"), Err(RecoveryBlocker::UnknownMaster(redis(8))));
     assert_eq!(plan(deposed, "run-next-120"), Err(RecoveryBlocker::Ambiguous(vec![0, 1])));
@@ -312,7 +313,7 @@ fn a_master_that_only_sentinel_knew_of_is_told_by_its_process_once_its_address_h
 
 #[test]
 fn a_replica_that_skipped_commands_is_promoted_only_by_a_person() {
-    let whole = |offset| Some(replica("now", offset, Link::Lost, 30));
+    let whole = |offset| Some(replica("now", offset, MasterLink::Lost, 30));
     let mut skipped = whole(100);
     skipped.as_mut().unwrap().has_replication_errors = true;
     assert_eq!(World::new([None, skipped.clone(), whole(99)]).outcome(), Ok(2));
@@ -340,14 +341,14 @@ fn a_cold_start_does_not_trust_the_offset_of_data_that_is_marked_incomplete() {
 fn a_leftover_choice_decides_nothing_that_sentinel_or_the_evidence_can() {
     let choosing = |servers| World { chosen: Some(1), ..World::new::<3>(servers) };
     let follower = |link| Some(replica("now", 100, link, 0));
-    let missed = || choosing([None, follower(Link::Up), follower(Link::Up)]);
+    let missed = || choosing([None, follower(MasterLink::Up), follower(MasterLink::Up)]);
     assert_eq!(missed().naming(0, None).outcome(), Err(RecoveryBlocker::MasterOutOfReach));
     assert_eq!(missed().naming(0, Some(1)).outcome(), Err(RecoveryBlocker::FailingOver));
     assert_eq!(missed().outcome(), Err(RecoveryBlocker::MasterOutOfReach));
 
     let empty = || Some(booted("x", 0));
     assert_eq!(choosing([Some(master("now", 100, None)), empty(), None]).outcome(), Ok(0));
-    assert_eq!(choosing([empty(), empty(), follower(Link::Lost)]).naming(0, None).outcome(), Ok(2));
+    assert_eq!(choosing([empty(), empty(), follower(MasterLink::Lost)]).naming(0, None).outcome(), Ok(2));
 
     let unwatched = || choosing([None, empty(), empty()]);
     let at_once = World { masterless_for: Duration::from_secs(1), ..unwatched() };
@@ -359,8 +360,8 @@ fn a_leftover_choice_decides_nothing_that_sentinel_or_the_evidence_can() {
 fn the_pod_that_a_cut_over_chooses_is_promoted_while_it_still_hears_the_outside_master() {
     let external_master =
         ExternalMaster { host: redis(8).ip().to_string(), port: "6379".into(), ..ExternalMaster::default() };
-    let mut copy = replica("outside", 100, Link::Up, 0);
-    copy.role = Role::Replica { of: Some(Endpoint::Address(redis(8))), link: Link::Up };
+    let mut copy = replica("outside", 100, MasterLink::Up, 0);
+    copy.role = Role::Replica { of: Some(Endpoint::Address(redis(8))), link: MasterLink::Up };
     let record = Record { external_master: Some(external_master.into()), ..Record::default() };
     let world = World::new([Some(copy.clone()), Some(copy)]);
     assert_eq!(World { record, chosen: Some(1), masterless_for: Duration::ZERO, ..world }.outcome(), Ok(1));

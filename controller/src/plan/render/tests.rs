@@ -1,3 +1,5 @@
+//! Tests the objects that a spec renders to.
+
 use rolecall_api::instance::{Defaults, Instance};
 use rolecall_api::names::{Component, Key};
 use rolecall_api::{resource, yaml};

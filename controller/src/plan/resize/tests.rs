@@ -1,3 +1,5 @@
+//! Tests the steps of a pod's resize in place.
+
 use serde_json::{Value, json};
 
 use super::*;

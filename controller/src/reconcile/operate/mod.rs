@@ -170,7 +170,7 @@ impl Operator<'_> {
         objects.resource()?;
         let (membership, users, record) =
             (objects.membership(key)?, objects.users(key)?, objects.record(key)?);
-        let (driver, quiet_period) = (self.switchovers.take_state(), fleet.calm(key));
+        let (driver, quiet_period) = (self.switchovers.take_state(), fleet.quiet_period(key));
         if let DriverState::HandedOver { failure } = &driver {
             self.memory.pacer.conclude_handover(failure.clone(), Instant::now());
         }
@@ -184,7 +184,9 @@ impl Operator<'_> {
             snapshot,
             topology: fleet.view(key).map(|(_, status)| status).unwrap_or_default(),
             applied: self.applied.borrow_and_update().clone(),
-            overlaps_switchover: is_switching || quiet_period.is_none() || fleet.calm(key) != quiet_period,
+            overlaps_switchover: is_switching
+                || quiet_period.is_none()
+                || fleet.quiet_period(key) != quiet_period,
             drives_switchover: is_switching || matches!(driver, DriverState::Reporting),
             taken_at: Timestamp::now(),
         };

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use rolecall_redis::client::InspectedServer;
 use rolecall_redis::error::{RedisError, RedisResult};
-use rolecall_redis::info::{Link, Role, ServerInfo};
+use rolecall_redis::info::{MasterLink, Role, ServerInfo};
 use rolecall_redis::run_id::RunId;
 
 use super::plan::SwitchoverPlan;
@@ -28,7 +28,7 @@ const MAX_STALL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
 pub enum ServerState {
-    Alive(ServerInfo),
+    Alive(Box<ServerInfo>),
     Dead,
     Restarted,
     Silent,
@@ -141,7 +141,7 @@ impl Outcome {
 impl ServerState {
     pub fn of(seen: RedisResult<InspectedServer>, expected: &RunId) -> Self {
         match seen {
-            Ok(server) if server.info.run_id == *expected => Self::Alive(server.info),
+            Ok(server) if server.info.run_id == *expected => Self::Alive(server.info.into()),
             Ok(_) => Self::Restarted,
             Err(RedisError::Refused) => Self::Dead,
             Err(_) => Self::Silent,
@@ -174,7 +174,7 @@ fn resolve_by_both(
     };
     // A firewall can refuse a connection too, so the survivor must also have lost its link to the other server.
     let replace = |survivor: &ServerInfo, resolution| {
-        if survivor.link() == Some(Link::Up) { Resolution::Wait } else { resolution }
+        if survivor.link() == Some(MasterLink::Up) { Resolution::Wait } else { resolution }
     };
     let has_sentinels = plan.epoch.is_some();
     // Telling a lone Sentinel makes it forget the replicas, and a dead master cannot remind it.
@@ -221,7 +221,7 @@ mod tests {
     /// Returns a server whose history `id` branched off `parent`.
     fn forked(role: Role, id: &str, parent: &str) -> ServerState {
         let [history, fork] = [id, parent].map(|id| History { id: id.into(), offset: 50 });
-        ServerState::Alive(ServerInfo { role, history, fork: Some(fork), ..server(1).info })
+        ServerState::Alive(Box::new(ServerInfo { role, history, fork: Some(fork), ..server(1).info }))
     }
 
     fn resolve(old: &ServerState, target: &ServerState, epoch: Option<u64>, is_overdue: bool) -> Resolution {
@@ -230,26 +230,30 @@ mod tests {
             .unwrap_or_else(|| resolve_by_both(&plan, old, target, is_overdue))
     }
 
-    fn demoted(link: Link) -> ServerState {
+    fn demoted(link: MasterLink) -> ServerState {
         forked(Role::Replica { of: "10.0.0.1:6379".parse().ok(), link }, "new", "h")
     }
 
     #[test]
     fn nothing_is_decided_while_redis_can_still_go_either_way() {
-        let stuck = ServerState::Alive(ServerInfo { is_handing_over: true, ..server(0).info });
+        let stuck = ServerState::Alive(Box::new(ServerInfo { is_handing_over: true, ..server(0).info }));
         let promoted = forked(Role::Master, "new", "h");
         assert_eq!(resolve(&stuck, &promoted, None, false), Resolution::Wait);
         assert_eq!(resolve(&stuck, &promoted, None, true), Resolution::Abort);
         assert_eq!(
-            resolve(&ServerState::Silent, &ServerState::Alive(server(1).info), Some(1), true),
+            resolve(&ServerState::Silent, &ServerState::Alive(server(1).info.into()), Some(1), true),
             Resolution::Wait
         );
-        assert_eq!(resolve(&demoted(Link::Up), &promoted, None, true), Resolution::Over(Outcome::Switched));
+        assert_eq!(
+            resolve(&demoted(MasterLink::Up), &promoted, None, true),
+            Resolution::Over(Outcome::Switched)
+        );
     }
 
     #[test]
     fn a_target_is_demoted_only_for_this_switchovers_own_abort() {
-        let (untouched, aborted) = (ServerState::Alive(server(0).info), forked(Role::Master, "back", "h"));
+        let (untouched, aborted) =
+            (ServerState::Alive(server(0).info.into()), forked(Role::Master, "back", "h"));
         let stray = forked(Role::Master, "new", "h");
         assert_eq!(resolve(&aborted, &stray, None, true), Resolution::DemoteTarget);
         // In these two cases, a later switchover promoted the target between the two observations.
@@ -274,23 +278,34 @@ mod tests {
     #[test]
     fn only_where_sentinel_cannot_and_only_for_the_dead_is_anyone_promoted() {
         let replica = |link| forked(Role::Replica { of: None, link }, "h", "older");
-        assert_eq!(resolve(&ServerState::Dead, &replica(Link::Lost), None, false), Resolution::PromoteTarget);
-        assert_eq!(resolve(&demoted(Link::Lost), &ServerState::Dead, None, false), Resolution::PromoteOld);
+        assert_eq!(
+            resolve(&ServerState::Dead, &replica(MasterLink::Lost), None, false),
+            Resolution::PromoteTarget
+        );
+        assert_eq!(
+            resolve(&demoted(MasterLink::Lost), &ServerState::Dead, None, false),
+            Resolution::PromoteOld
+        );
         let lone = SwitchoverPlan {
             epoch: Some(1),
             has_lone_sentinel: true,
             ..planned([server(1), server(2)], &[]).unwrap()
         };
         assert_eq!(
-            resolve_by_both(&lone, &demoted(Link::Lost), &ServerState::Dead, false),
+            resolve_by_both(&lone, &demoted(MasterLink::Lost), &ServerState::Dead, false),
             Resolution::PromoteOld
         );
         for (old, target, epoch, resolution) in [
-            (ServerState::Dead, replica(Link::Up), None, Resolution::Wait),
-            (ServerState::Silent, replica(Link::Lost), None, Resolution::Wait),
-            (demoted(Link::Lost), ServerState::Silent, None, Resolution::Wait),
-            (ServerState::Dead, replica(Link::Lost), Some(1), Resolution::Over(Outcome::Superseded)),
-            (demoted(Link::Lost), ServerState::Dead, Some(1), Resolution::Over(Outcome::SwitchedWithFailure)),
+            (ServerState::Dead, replica(MasterLink::Up), None, Resolution::Wait),
+            (ServerState::Silent, replica(MasterLink::Lost), None, Resolution::Wait),
+            (demoted(MasterLink::Lost), ServerState::Silent, None, Resolution::Wait),
+            (ServerState::Dead, replica(MasterLink::Lost), Some(1), Resolution::Over(Outcome::Superseded)),
+            (
+                demoted(MasterLink::Lost),
+                ServerState::Dead,
+                Some(1),
+                Resolution::Over(Outcome::SwitchedWithFailure),
+            ),
         ] {
             assert_eq!(resolve(&old, &target, epoch, true), resolution, "{old:?} {target:?}");
         }

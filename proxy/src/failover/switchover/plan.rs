@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use rolecall_redis::client::InspectedServer;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::{RedisError, RedisResult};
-use rolecall_redis::info::{Link, Role};
+use rolecall_redis::info::{MasterLink, Role};
 use rolecall_redis::quorum::is_majority;
 use rolecall_redis::run_id::RunId;
 use rolecall_redis::sentinel::SentinelView;
@@ -141,7 +141,9 @@ impl<'a> PlanInputs<'a> {
         Err(match &info.role {
             _ if info.loading => "it is loading its data".into(),
             Role::Master => "it says that it is a master".into(),
-            Role::Replica { link: Link::Lost | Link::NeverUp, .. } => "its link to the master is down".into(),
+            Role::Replica { link: MasterLink::Lost | MasterLink::NeverUp, .. } => {
+                "its link to the master is down".into()
+            }
             _ if !info.follows(master) => "it follows another master".into(),
             _ if info.has_replication_errors => SKIPPED_COMMANDS.into(),
             _ if server.info.priority == 0 => "its replica-priority is 0".into(),
@@ -206,7 +208,7 @@ pub(super) mod tests {
 
     /// Server 0 is the master of history "h", and the others follow it.
     pub fn server(host: u8) -> InspectedServer {
-        let replica = Role::Replica { of: Some(Endpoint::Address(at(0))), link: Link::Up };
+        let replica = Role::Replica { of: Some(Endpoint::Address(at(0))), link: MasterLink::Up };
         let info = ServerInfo {
             run_id: host.to_string().as_str().into(),
             role: if host == 0 { Role::Master } else { replica },
@@ -253,7 +255,7 @@ pub(super) mod tests {
             (|server| server.info.loading = true, "loading"),
             (|server| server.info.history.offset = 40, "10 bytes or more behind"),
             (|server| server.info.history.id = "other".into(), "another master"),
-            (|server| server.info.role = Role::Replica { of: None, link: Link::Lost }, "link"),
+            (|server| server.info.role = Role::Replica { of: None, link: MasterLink::Lost }, "link"),
             (|server| server.address = at(9), "does not list it"),
         ];
         for (spoil, reason) in spoilers {

@@ -54,8 +54,8 @@ impl ProxyGroup {
         let user = entries.iter().find(|entry| is_driver(entry, true)).map(|entry| entry.user.clone());
         let user = user
             .ok_or(format!("{master} does not list our connection; give its own address, not a proxy's"))?;
-        if let Some(rival) = entries.iter().find(|entry| is_driver(entry, false) && entry.user == user) {
-            return Err(format!("another switchover is under way, from {}; wait for it", rival.address));
+        if let Some(other) = entries.iter().find(|entry| is_driver(entry, false) && entry.user == user) {
+            return Err(format!("another switchover is under way, from {}; wait for it", other.address));
         }
         let has_sentinel = entries.iter().any(|entry| entry.message == ChannelMessage::Sentinel);
         Ok((Self { client, id, user, number: 0, client_ids: Vec::new() }, has_sentinel))

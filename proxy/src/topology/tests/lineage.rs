@@ -9,7 +9,7 @@ fn a_master_that_restarts_with_less_than_a_replica_is_disqualified() {
             let mut world = World::new(sentinels);
             world
                 .says(A, restarted)
-                .says(B, replica("b", "one", 100, Link::Lost))
+                .says(B, replica("b", "one", 100, MasterLink::Lost))
                 .goes(&[C], RedisError::Refused);
             let expected = disqualified(A, Disqualification::LacksWrites { held_by: at(B) });
             assert_eq!(world.master(), expected);
@@ -44,7 +44,7 @@ fn promoting_a_replica_that_was_behind_is_an_ordinary_failover() {
     world
         .goes(&[A], RedisError::Refused)
         .says(B, promoted("b", 90))
-        .says(C, replica("c", "one", 100, Link::Lost));
+        .says(C, replica("c", "one", 100, MasterLink::Lost));
     assert_eq!(world.master(), Ok(B));
     assert_eq!(world.restart_proxy().master(), Ok(B));
 }
@@ -74,7 +74,7 @@ fn an_ancestor_does_not_return_because_its_descendant_died() {
     let mut world = World::new(&[]);
     world.says(B, promoted("b", 100)).goes(&[B, C], RedisError::Refused).after(600);
     assert_eq!(world.master(), disqualified(A, Disqualification::Superseded { by: at(B) }));
-    assert_eq!(world.says(C, replica("c", "one", 100, Link::Up)).master(), Ok(A));
+    assert_eq!(world.says(C, replica("c", "one", 100, MasterLink::Up)).master(), Ok(A));
 }
 
 #[test]
@@ -88,7 +88,9 @@ fn silence_or_a_reload_keeps_the_master_but_a_restart_or_demotion_drops_it() {
             World::new(sentinels).says(A, restarted).master(),
             disqualified(A, Disqualification::Loading)
         );
-        assert!(World::new(sentinels).says(A, replica("a", "one", 100, Link::NeverUp)).master().is_err());
+        assert!(
+            World::new(sentinels).says(A, replica("a", "one", 100, MasterLink::NeverUp)).master().is_err()
+        );
     }
 }
 
@@ -104,7 +106,7 @@ fn an_ancestor_does_not_return_because_its_descendant_restarted() {
 fn a_new_proxy_learns_of_a_silent_successor_from_its_replica() {
     let mut world = World::new(&[]);
     world.observations.servers.insert(at(B), Default::default());
-    let moved_on = ServerInfo { fork: promoted("b", 100).fork, ..replica("c", "b", 150, Link::Up) };
+    let moved_on = ServerInfo { fork: promoted("b", 100).fork, ..replica("c", "b", 150, MasterLink::Up) };
     world.goes(&[B], RedisError::Silent).says(C, moved_on);
     assert_eq!(world.restart_proxy().master(), disqualified(A, Disqualification::Abandoned { by: at(C) }));
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::RedisError;
-use rolecall_redis::info::{History, Link, Role, ServerInfo};
+use rolecall_redis::info::{History, MasterLink, Role, ServerInfo};
 use rolecall_redis::sentinel::{MasterAssessment, SentinelEntry, SentinelView};
 
 use super::lineage::Disqualification;
@@ -46,7 +46,7 @@ fn master(run: &str, history: &str, offset: u64) -> ServerInfo {
     }
 }
 
-fn replica(run: &str, history: &str, offset: u64, link: Link) -> ServerInfo {
+fn replica(run: &str, history: &str, offset: u64, link: MasterLink) -> ServerInfo {
     ServerInfo { role: Role::Replica { of: None, link }, was_replica: true, ..master(run, history, offset) }
 }
 
@@ -76,7 +76,9 @@ impl World {
             Self { observations, master_selector: MasterSelector::default(), readers, now: Instant::now() };
         world.observations.update_watch_list(None);
         world.says(A, master("a", "one", 100));
-        world.says(B, replica("b", "one", 100, Link::Up)).says(C, replica("c", "one", 100, Link::Up));
+        world
+            .says(B, replica("b", "one", 100, MasterLink::Up))
+            .says(C, replica("c", "one", 100, MasterLink::Up));
         if !sentinels.is_empty() {
             SENTINELS.iter().for_each(|sentinel| _ = world.names(*sentinel, A, None));
         }

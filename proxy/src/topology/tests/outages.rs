@@ -33,7 +33,7 @@ fn after_a_partition_the_old_master_waits_a_moment_for_word_from_the_replicas() 
         world
     };
     assert_eq!(healing().says(B, promoted("b", 100)).names(13, A, Some(B)).master(), Ok(B));
-    assert_eq!(healing().says(B, replica("b", "one", 100, Link::Up)).master(), Ok(A));
+    assert_eq!(healing().says(B, replica("b", "one", 100, MasterLink::Up)).master(), Ok(A));
     assert_eq!(healing().after(1).master(), Ok(A));
 
     // Losing the majority again starts the wait anew only after as long as a failover takes.
@@ -120,7 +120,9 @@ fn replicas_that_are_back_before_the_sentinels_do_not_confirm_the_master_at_once
         let mut world = World::new(&SENTINELS);
         assert_eq!(world.goes(&[B, C, 12, 13], RedisError::Silent).master(), Ok(A));
         _ = world.after(seconds).choice();
-        world.says(B, replica("b", "one", 100, Link::Up)).says(C, replica("c", "one", 100, Link::Up));
+        world
+            .says(B, replica("b", "one", 100, MasterLink::Up))
+            .says(C, replica("c", "one", 100, MasterLink::Up));
         world
     };
     assert_eq!(healed_after(1).after(4).choice(), Ok((A, MasterReason::ReplicasFollow)));
@@ -155,7 +157,7 @@ fn with_the_sentinels_away_a_slow_replica_stops_writes_only_while_it_is_slow() {
     assert_eq!(world.goes(&SENTINELS, RedisError::Silent).after(60).master(), Ok(A));
     assert!(world.after(6).goes(&[B], RedisError::Silent).master().is_err());
     assert_eq!(
-        world.says(B, replica("b", "one", 100, Link::Up)).choice(),
+        world.says(B, replica("b", "one", 100, MasterLink::Up)).choice(),
         Ok((A, MasterReason::ReplicasFollow))
     );
 }
@@ -164,7 +166,10 @@ fn with_the_sentinels_away_a_slow_replica_stops_writes_only_while_it_is_slow() {
 fn with_the_sentinels_away_a_replica_must_be_silent_for_down_after_to_depose_the_master() {
     let stalled = || {
         let mut world = World::new(&SENTINELS);
-        world.goes(&SENTINELS, RedisError::Silent).after(60).says(B, replica("b", "one", 100, Link::Up));
+        world
+            .goes(&SENTINELS, RedisError::Silent)
+            .after(60)
+            .says(B, replica("b", "one", 100, MasterLink::Up));
         assert_eq!(
             world.goes(&[B], RedisError::Silent).after(4).choice(),
             Ok((A, MasterReason::Awaiting(at(B))))
@@ -191,6 +196,6 @@ fn a_master_that_was_demoted_and_promoted_between_two_probes_has_lost_its_trust(
             .master()
             .is_err()
     );
-    world.says(B, replica("b", "a", 100, Link::Up)).says(C, replica("c", "a", 100, Link::Up));
+    world.says(B, replica("b", "a", 100, MasterLink::Up)).says(C, replica("c", "a", 100, MasterLink::Up));
     assert_eq!(world.choice(), Ok((A, MasterReason::ReplicasFollow)));
 }

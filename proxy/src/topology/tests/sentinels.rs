@@ -23,7 +23,7 @@ fn a_promotion_that_no_majority_confirms_lapses() {
         world.goes(&[11], RedisError::Silent).after(5).master(),
         disqualified(A, Disqualification::Superseded { by: at(B) })
     );
-    assert_eq!(world.says(B, replica("b", "one", 100, Link::Up)).master(), Ok(A));
+    assert_eq!(world.says(B, replica("b", "one", 100, MasterLink::Up)).master(), Ok(A));
 }
 
 #[test]

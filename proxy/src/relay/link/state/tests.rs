@@ -1,3 +1,5 @@
+//! Tests each row of the transition tables, and the invariants over every state that can be reached.
+
 use LinkEvent::*;
 use RequestAction::*;
 use ResendStage::*;
