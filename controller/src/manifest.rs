@@ -74,3 +74,24 @@ fn objects_of(mut instance: Instance, platform: &Platform) -> Vec<Value> {
         .flat_map(|component| render::member_services(&instance, component, instance.replicas(component)));
     members.chain(render::objects(&instance, &membership, platform)).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_registry_applies_to_every_container() {
+        let platform = Platform {
+            registry: Some("mirror.example".into()),
+            helper_image: "helper".into(),
+            ..Platform::default()
+        };
+        let text =
+            render(include_str!("../../tests/cluster/every-field.yaml"), "default", &platform).unwrap();
+        let images: Vec<_> = text.lines().filter(|line| line.contains(" image: ")).collect();
+        assert!(
+            images.len() >= 10 && images.iter().all(|line| line.contains("mirror.example/")),
+            "{images:?}"
+        );
+    }
+}

@@ -6,7 +6,6 @@ use rolecall_api::{resource, yaml};
 use serde_json::{Value, json};
 
 use super::{Cause, Pin, Platform, objects};
-use crate::manifest;
 
 const EVERY_FIELD: &str = include_str!("../../../../tests/cluster/every-field.yaml");
 
@@ -214,14 +213,6 @@ fn the_template_has_what_only_a_start_or_the_scheduler_can_use() {
     assert_ne!(metadata(json!({"customCommandRenames": [{"from": "keys"}]})), metadata(json!({})));
     let rule = json!({"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule", "matchLabelKeys": ["team"]});
     assert_eq!(metadata(json!({"topologySpreadConstraints": [rule]}))["labels"]["team"], "shop");
-}
-
-#[test]
-fn the_registry_applies_to_every_container() {
-    let platform = Platform { registry: Some("mirror.example".into()), ..platform("helper") };
-    let text = manifest::render(EVERY_FIELD, "default", &platform).unwrap();
-    let images: Vec<_> = text.lines().filter(|line| line.contains(" image: ")).collect();
-    assert!(images.len() >= 10 && images.iter().all(|line| line.contains("mirror.example/")), "{images:?}");
 }
 
 #[test]
