@@ -9,3 +9,8 @@ pub fn without_byte_order_marks(text: &str) -> String {
 pub fn is_alphanumeric_or(text: &str, signs: &str) -> bool {
     text.chars().all(|it| it.is_ascii_alphanumeric() || signs.contains(it))
 }
+
+/// Returns `default` for a field that the spec leaves empty.
+pub fn or_default<'a>(given: &'a str, default: &'a str) -> &'a str {
+    if given.is_empty() { default } else { given }
+}

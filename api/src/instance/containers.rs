@@ -2,6 +2,7 @@
 
 use super::{Instance, images};
 use crate::names::Component;
+use crate::text::or_default;
 
 pub const AGENT_CONTAINER: &str = "rolecall";
 
@@ -17,8 +18,4 @@ pub fn exporter_name(component: Component) -> String {
 /// Returns the server's image, before any registry override.
 pub fn server_image(instance: &Instance, component: Component) -> &str {
     or_default(&instance.pods(component).image, images::server(instance.engine()))
-}
-
-pub fn or_default<'a>(given: &'a str, default: &'a str) -> &'a str {
-    if given.is_empty() { default } else { given }
 }

@@ -95,7 +95,7 @@ reasons! {
     NoMaster => "Wait for down-after. If it lasts, check the network between the proxies and the master's pod, or run the command in the message if there is one.",
     NoEndpoints => "No proxy has added itself to the Service. Run kubectl logs for the proxies, and check their right to write EndpointSlices.",
     NotEnoughReplicas => "Run kubectl describe and kubectl logs for the replicas, to see why they are not in sync. To take writes without them, remove min-replicas-to-write from customConfig.",
-    MemoryFull => "Raise the memory in spec.redis.resources, delete keys, or set a maxmemory-policy that evicts. Reads and deletes go on meanwhile.",
+    MemoryFull => "Raise the memory in spec.redis.resources, or delete keys. Set a maxmemory-policy that evicts only if the data is a cache. Reads and deletes go on meanwhile.",
     WritesPaused => "Run CLIENT UNPAUSE on the master, or FAILOVER ABORT if a FAILOVER command is stuck there.",
     TooManyClients => "Close idle clients, or raise maxclients in customConfig.",
     NotServed => "Scale the proxies up, install the release again, or name another in the annotation rolecall.dev/release. The Redis pods and their data are still there.",

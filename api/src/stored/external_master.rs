@@ -4,9 +4,9 @@ use rolecall_redis::endpoint::{Endpoint, EndpointError};
 use rolecall_redis::info::{MasterLink, Role, ServerInfo};
 use serde::{Deserialize, Serialize};
 
-use crate::instance::containers::or_default;
 use crate::resource::strict::Faults;
 use crate::resource::{BootstrapNode, DEFAULT_PASSWORD_KEY};
+use crate::text::or_default;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::{Container, EnvVar, Probe, SecurityContext};
 use rolecall_api::amounts::amounts;
-use rolecall_api::instance::containers::{AGENT_CONTAINER, exporter_name, or_default, server_image};
+use rolecall_api::instance::containers::{AGENT_CONTAINER, exporter_name, server_image};
 use rolecall_api::instance::volumes::{AGENT_VOLUME, SOCKET_VOLUME, own_mounts, startup_folder};
 use rolecall_api::instance::{Instance, images};
 use rolecall_api::json::unless_empty;
@@ -11,6 +11,7 @@ use rolecall_api::names::Component;
 use rolecall_api::resource::Engine;
 use rolecall_api::stored::boot_only::BootOnly;
 use rolecall_api::stored::users::User;
+use rolecall_api::text::or_default;
 use serde_json::{Value, json};
 
 use super::Platform;
