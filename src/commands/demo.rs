@@ -51,7 +51,9 @@ pub async fn run(flags: DemoFlags) -> Result<()> {
     let proxy = Proxy::new(Default::default(), topology, access, Some(WAIT_TIMEOUT), Arc::new(workers));
     let listener = relay::listen(([127, 0, 0, 1], 0).into())?;
     let address = listener.local_addr()?;
-    proxy.relay.serve(listener, ProxyPort::Master)?;
+    // The relay serves for as long as it has an owner.
+    let relay = proxy.relay.clone();
+    relay.serve(listener, ProxyPort::Master)?;
 
     let status = proxy.monitor.status();
     let show = async {
