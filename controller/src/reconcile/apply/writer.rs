@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use kube::api::{
     Api, ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ObjectMeta, Patch, PatchParams,
 };
-use kube::{Resource, ResourceExt};
+use kube::Resource;
 use rolecall_api::digest::sha256;
 use rolecall_api::names::{FIELD_MANAGER, INSTANCE_LABEL, Key};
 use rolecall_api::resource::RedisFailover;
