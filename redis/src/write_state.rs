@@ -24,7 +24,7 @@ pub enum WriteRefusal {
     NotEnoughReplicas,
     #[error(
         "The master refuses writes with OOM, because it has reached maxmemory and can evict nothing. Give it more \
-         memory, delete keys, or set a maxmemory-policy that evicts"
+         memory, or delete keys. Set a maxmemory-policy that evicts only if the data is a cache"
     )]
     MemoryFull,
     #[error(
@@ -57,9 +57,9 @@ impl MemoryUse {
 impl fmt::Display for MemoryUse {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [used, max] = [self.used_bytes, self.max_bytes].map(|bytes| bytes as f64 / f64::from(1 << 20));
-        let at_limit = if self.evicts { "keys are evicted" } else { "writes are refused" };
+        let at_limit = if self.evicts { "evict keys" } else { "refuse writes" };
         match self.percent() {
-            Some(percent) => write!(f, "{used:.1} of {max:.1} MiB ({percent}%); {at_limit} at the limit"),
+            Some(percent) => write!(f, "{used:.1} of {max:.1} MiB ({percent}%); at 100% it would {at_limit}"),
             None => write!(f, "{used:.1} MiB, with no maxmemory"),
         }
     }
