@@ -34,30 +34,36 @@ fn has_rejected(server: &Server, code: &str) -> bool {
     server.run(&["INFO", "errorstats"]).unwrap().contains(&format!("errorstat_{code}:"))
 }
 
+/// Checks every reply across a full sync, and returns whether the replica rejected a read meanwhile.
+fn read_through_a_full_sync(mode: &str) -> bool {
+    let (group, proxy) = pair(slow_to_load(), mode);
+    let [master, replica] = [&group.nodes[0], &group.nodes[1]];
+    let clients = [1, 1, 7, 300].map(|depth| (reader(&proxy), depth));
+    fill(master);
+    until("the copy", || replica.run(&["DBSIZE"]).unwrap() == "400");
+    let readers = clients.map(|(mut client, depth)| {
+        let commands = (1..=depth).flat_map(|n| encode(&["GETRANGE", "1", "1", &n.to_string()]));
+        let commands: Vec<_> = commands.collect();
+        move || {
+            client.write_all(&commands).unwrap();
+            (1..=depth).for_each(|n| assert_eq!(client.next_text().unwrap().len(), n));
+        }
+    });
+    during(readers.into(), || {
+        let history = master.info("master_replid").unwrap();
+        after(master.client().unwrap(), &["DEBUG CHANGE-REPL-ID", "CLIENT KILL TYPE replica"]);
+        until("the full sync", || {
+            replica.info("master_replid").unwrap() != history && replica.info("loading").unwrap() == "0"
+        });
+    });
+    has_rejected(replica, "LOADING")
+}
+
 #[test]
 fn readers_see_nothing_of_their_replicas_full_sync() {
     for mode in MODES {
-        let (group, proxy) = pair(slow_to_load(), mode);
-        let [master, replica] = [&group.nodes[0], &group.nodes[1]];
-        let clients = [1, 1, 7, 300].map(|depth| (reader(&proxy), depth));
-        fill(master);
-        until("the copy", || replica.run(&["DBSIZE"]).unwrap() == "400");
-        let readers = clients.map(|(mut client, depth)| {
-            let commands = (1..=depth).flat_map(|n| encode(&["GETRANGE", "1", "1", &n.to_string()]));
-            let commands: Vec<_> = commands.collect();
-            move || {
-                client.write_all(&commands).unwrap();
-                (1..=depth).for_each(|n| assert_eq!(client.next_text().unwrap().len(), n));
-            }
-        });
-        during(readers.into(), || {
-            let history = master.info("master_replid").unwrap();
-            after(master.client().unwrap(), &["DEBUG CHANGE-REPL-ID", "CLIENT KILL TYPE replica"]);
-            until("the full sync", || {
-                replica.info("master_replid").unwrap() != history && replica.info("loading").unwrap() == "0"
-            });
-        });
-        assert!(has_rejected(replica, "LOADING"));
+        // A probe can see the load before any reader does. The readers then leave in time, and none is rejected.
+        assert!((0..5).any(|_| read_through_a_full_sync(mode)), "the replica never rejected a read");
     }
 }
 
