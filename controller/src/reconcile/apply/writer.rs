@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::{Context as _, Result, bail, ensure};
+use kube::Resource;
 use kube::api::{
     Api, ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ObjectMeta, Patch, PatchParams,
 };
-use kube::Resource;
 use rolecall_api::digest::sha256;
 use rolecall_api::names::{FIELD_MANAGER, INSTANCE_LABEL, Key};
 use rolecall_api::resource::RedisFailover;
