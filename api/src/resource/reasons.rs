@@ -1,8 +1,10 @@
 //! The types and the reasons of the status conditions, and what to do about each reason.
 //!
 //! A status stores both as text, so that one from a later release can still be read whole. The code compares only
-//! these types. To add a reason, add a line to the table below and cover it in `docs/runbook.md`. To add a
-//! condition, add a [`ConditionType`], and compute it in the controller's `plan::status`.
+//! these types. To add a reason, add a line to the table below and cover it in `docs/runbook.md`.
+//!
+//! To add a condition, add a [`ConditionType`], list it in `ALL`, and compute it in the controller's `plan::status`.
+//! In `status`, name it in the comment on `conditions`, and choose its value in `set_not_served`.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 

@@ -1,6 +1,7 @@
 //! The status that the controller writes. Nothing in it changes while the instance is steady.
 //!
-//! The comments on these types are the CRD's descriptions. `reasons` lists the conditions and their reasons.
+//! The comments on these types are the CRD's descriptions, so run `make crd docs` after changing one. `reasons`
+//! defines the conditions. This file decides their values once no release serves the instance.
 
 use std::time::SystemTime;
 

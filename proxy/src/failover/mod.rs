@@ -1,7 +1,11 @@
 //! Changes which server is the master.
 //!
-//! Each way of doing so has a folder of its own, which decides when to act, whom to promote and how. So far there
-//! is one: `switchover`, the planned change. A new way to fail over goes beside it.
+//! Each way in which this crate does so has a folder, which decides whom to promote and how. So far there is one:
+//! `switchover`, the planned change, which the command line, the controller and the agent start. Sentinel replaces a
+//! dead master, and the controller's `plan::recovery` covers what Sentinel cannot.
+//!
+//! A new way to fail over goes beside `switchover`. Grant its commands in [`SWITCHOVER_ACL_RULES`]. `topology::changes`
+//! decides whether it counts as a handover, and the controller's `plan::status::history` names its cause.
 //!
 //! The files at this level are what any promotion needs, in the order in which it needs them. `members` has a
 //! client for each member. After the promotion, `repoint` moves the other replicas to the new master, `announce`

@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `table` | It lists the commands that this release knows. **A new Redis command is one row there.** |
+//! | `table` | It lists the commands that this release knows. **A new Redis command is one row there**, unless it leaves a new kind of state. |
 //! | `spec` | It defines [`CommandSpec`], whose fields are the table's columns. |
 //! | `info` | It makes the same kind of row from a server's COMMAND INFO, for a command that the table lacks. |
 //! | `learned` | It keeps those rows, and notes the names that the server must still be asked about. |
