@@ -18,13 +18,21 @@ fn main() -> ExitCode {
     let (log, _flushed_on_drop) =
         NonBlockingBuilder::default().buffered_lines_limit(MAX_QUEUED_LINES).finish(io::stderr());
     tracing_subscriber::fmt().with_writer(log).with_target(false).with_ansi(false).init();
-    run(&std::env::args_os().skip(1).collect::<Vec<_>>()).unwrap_or_else(|error| {
+    block_on(run(&std::env::args_os().skip(1).collect::<Vec<_>>())).unwrap_or_else(|error| {
         eprintln!("error: {}", printable(&error));
         ExitCode::FAILURE
     })
 }
 
-#[tokio::main(flavor = "current_thread")]
+fn block_on(command: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    // Dropping the runtime would wait for the copier of the server's log. That ends only with the server, which in
+    // turn may end only with the agent.
+    runtime.shutdown_background();
+    outcome
+}
+
 async fn run(arguments: &[OsString]) -> Result<ExitCode> {
     let words: Vec<_> = arguments.iter().map(|word| word.to_str().unwrap_or_default()).collect();
     match words[..] {
