@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
-use kube::api::DynamicObject;
+use kube::core::DynamicObject;
 use rolecall_proxy::failover::{SwitchoverError, SwitchoverProgress};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
