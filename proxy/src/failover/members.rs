@@ -18,11 +18,8 @@ pub struct MemberClients {
 
 impl MemberClients {
     pub fn new(transport: &Transport, members: &MemberAddresses, access: AdminAccess) -> Self {
-        let clients = |addresses: &[SocketAddr], server, login: &Option<Login>| {
-            addresses
-                .iter()
-                .map(|address| AdminClient::new(transport, *address, server, login.clone()))
-                .collect()
+        let clients = |addresses: &[SocketAddr], kind, login: &Option<Login>| {
+            addresses.iter().map(|at| AdminClient::new(transport, *at, kind, login.clone())).collect()
         };
         Self {
             servers: clients(&members.servers, ServerKind::Redis, &access.login),

@@ -35,12 +35,8 @@ impl Capacity {
         let pipes_per_thread = PIPES_PER_THREAD.min(available / 16 / threads.max(1));
         let more_moves = MORE_MOVES.min(available / 32);
         let max_clients = wanted_clients.min((available - 2 * pipes_per_thread * threads - more_moves) / 2);
-        (max_clients > 0).then_some(Self {
-            threads,
-            max_clients,
-            pipes_per_thread,
-            moves: MIN_MOVES + more_moves,
-        })
+        let moves = MIN_MOVES + more_moves;
+        (max_clients > 0).then_some(Self { threads, max_clients, pipes_per_thread, moves })
     }
 
     /// Gives a file limit under which [`Self::plan`] grants everything.

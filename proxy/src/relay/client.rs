@@ -1,11 +1,11 @@
 //! A [`RelayClient`] is the part of a connection that outlives its backends: the socket, the protocol state, the unsent
 //! commands and the unwritten replies.
 
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use futures::future::lazy;
 use rolecall_redis::locality::Locality;
 use rolecall_redis::stream::Stream;
 
@@ -188,7 +188,7 @@ impl<'a> RelayClient<'a> {
         if self.unsent().len() < LARGE_PAYLOAD {
             let hold = self.hold.get_or_insert_with(|| Hold::new(self.relay, &[]));
             // A later read finds the close, if this one fails.
-            let _ = poll_fn(|cx| Poll::Ready(hold.poll_more(cx, self.socket))).await;
+            let _ = lazy(|cx| hold.poll_more(cx, self.socket)).await;
         }
     }
 

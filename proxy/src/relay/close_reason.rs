@@ -1,6 +1,10 @@
 //! This module lists the reasons for which a client's connection closes, with their metric labels and error replies.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use strum::{IntoStaticStr, VariantArray};
+
+/// Each name, in snake case, is a value of a metric's label.
+#[derive(Clone, Copy, Debug, IntoStaticStr, PartialEq, Eq, VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum CloseReason {
     ClientClosed,
     BackendClosed,
@@ -16,6 +20,7 @@ pub enum CloseReason {
     /// The new master refused the client's login or settings.
     MoveRefused,
     /// The client sent WAIT about writes that it had made on another server.
+    #[strum(serialize = "cannot_vouch")]
     WaitUnconfirmed,
     /// The client left so much unread that other clients' replies had to wait.
     TooSlow,
@@ -33,50 +38,8 @@ pub enum CloseReason {
 }
 
 impl CloseReason {
-    pub(super) const ALL: [Self; 19] = [
-        Self::ClientClosed,
-        Self::BackendClosed,
-        Self::Deposed,
-        Self::GaveUp,
-        Self::Retried,
-        Self::HoldTimeout,
-        Self::HoldOverflow,
-        Self::MaxClients,
-        Self::Shutdown,
-        Self::MoveRefused,
-        Self::WaitUnconfirmed,
-        Self::TooSlow,
-        Self::LoginRefused,
-        Self::NotTls,
-        Self::HandshakeFailed,
-        Self::HandshakeTimeout,
-        Self::LoginTimeout,
-        Self::LoginOverflow,
-        Self::Denied,
-    ];
-
     pub fn name(self) -> &'static str {
-        match self {
-            Self::ClientClosed => "client_closed",
-            Self::BackendClosed => "backend_closed",
-            Self::Deposed => "deposed",
-            Self::GaveUp => "gave_up",
-            Self::Retried => "retried",
-            Self::HoldTimeout => "hold_timeout",
-            Self::HoldOverflow => "hold_overflow",
-            Self::MaxClients => "max_clients",
-            Self::Shutdown => "shutdown",
-            Self::MoveRefused => "move_refused",
-            Self::WaitUnconfirmed => "cannot_vouch",
-            Self::TooSlow => "too_slow",
-            Self::LoginRefused => "login_refused",
-            Self::NotTls => "not_tls",
-            Self::HandshakeFailed => "handshake_failed",
-            Self::HandshakeTimeout => "handshake_timeout",
-            Self::LoginTimeout => "login_timeout",
-            Self::LoginOverflow => "login_overflow",
-            Self::Denied => "denied",
-        }
+        self.into()
     }
 
     /// Gives the reply to a command that was never sent.

@@ -3,11 +3,11 @@
 //! Its inner loop sets the link's gate from the routing state, and relays until that state changes or a [`RelayEvent`]
 //! occurs. Its outer loop migrates the client, and starts a new link.
 
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures::future::lazy;
 use rolecall_redis::stream::Stream;
 use tokio::io;
 use tokio::net::TcpStream;
@@ -46,11 +46,8 @@ pub(super) async fn run(socket: TcpStream, port: ProxyPort, slot: ClientSlot, re
         (reason, if is_owed_error { reason.final_error_reply() } else { b"" })
     };
     relay.counters.count_close(reason);
-    debug!(
-        client = socket.tcp.peer_addr().ok().map(tracing::field::display),
-        reason = reason.name(),
-        "closed"
-    );
+    let address = || socket.tcp.peer_addr().ok().map(tracing::field::display);
+    debug!(client = address(), reason = reason.name(), "closed");
     if reason != CloseReason::ClientClosed {
         Box::pin(close_gracefully(socket, final_error_reply)).await;
     }
@@ -61,7 +58,8 @@ async fn serve(client: &mut RelayClient<'_>) -> Result<std::convert::Infallible,
     let (port, relay) = (client.port, client.relay);
     // This is boxed, like the migration and the close, so that an open connection does not carry their timers.
     Box::pin(handshake(client)).await?;
-    let (mut backend, mut assignment) = Box::pin(dial::for_new_client(client)).await?;
+    let (mut backend, mut assignment) =
+        Box::pin(dial::for_new_client(client)).await.map(|it| (it.backend, it.assignment))?;
     loop {
         let (mut link, mut last_blocked) = (Link::new(client, backend), 0);
         let migration = loop {
@@ -126,16 +124,12 @@ fn has_blocked_anew(protocol: &ProtocolState, last: &mut u64) -> bool {
 }
 
 fn count_if_closed_by_switchover(client: &RelayClient<'_>, assignment: &Assignment, reason: CloseReason) {
+    use CloseReason::{ClientClosed, GaveUp, LoginTimeout, Shutdown};
+    use ConnectionAction::{HandOver, Pause};
     let state = &client.relay.routing.snapshot().state;
     let was_leaving = state.switchover_from(&assignment.server).is_some()
-        && matches!(
-            state.action(client.port, assignment),
-            ConnectionAction::HandOver | ConnectionAction::Pause { .. }
-        );
-    let is_unrelated = matches!(
-        reason,
-        CloseReason::ClientClosed | CloseReason::GaveUp | CloseReason::Shutdown | CloseReason::LoginTimeout
-    );
+        && matches!(state.action(client.port, assignment), HandOver | Pause { .. });
+    let is_unrelated = matches!(reason, ClientClosed | GaveUp | Shutdown | LoginTimeout);
     if was_leaving && !is_unrelated && !client.protocol.has_quit() {
         client.relay.impact.count_close();
     }
@@ -172,11 +166,7 @@ async fn handshake(client: &mut RelayClient<'_>) -> Result<(), CloseReason> {
 pub async fn close_gracefully(mut socket: Stream, final_error_reply: &[u8]) {
     let close = async {
         socket.write_all(final_error_reply).await?;
-        poll_fn(|cx| {
-            socket.finish(cx);
-            Poll::Ready(())
-        })
-        .await;
+        lazy(|cx| socket.finish(cx)).await;
         socket.tcp.readable().await?;
         io::copy(&mut socket.tcp, &mut io::sink()).await
     };

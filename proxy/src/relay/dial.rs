@@ -5,11 +5,11 @@ use std::future::{pending, poll_fn};
 use std::io;
 use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
+
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::OptionFuture;
+use futures::future::{OptionFuture, lazy};
 use parking_lot::Mutex;
 use rolecall_redis::locality;
 use rolecall_redis::locality::Locality;
@@ -78,10 +78,8 @@ struct Dialler<'a> {
     relay: &'a RelayContext,
 }
 
-pub(super) async fn for_new_client(
-    client: &mut RelayClient<'_>,
-) -> Result<(Stream, Assignment), CloseReason> {
-    dial(client, None).await.map(|new_backend| (new_backend.backend, new_backend.assignment))
+pub(super) async fn for_new_client(client: &mut RelayClient<'_>) -> Result<NewBackend, CloseReason> {
+    dial(client, None).await
 }
 
 /// The future is boxed, since thousands of clients may wait in a migration before they dial, and a dial takes several
@@ -100,22 +98,14 @@ async fn dial(client: &mut RelayClient<'_>, origin: Option<Origin<'_>>) -> Resul
     let failovers = relay.routing.snapshot().state.generation().failovers;
     let may_send_barrier = !ends_a_stall(client.unsent());
     let predial = client.predial.take().into();
-    let new_backend = Dialler {
-        port: client.port,
-        locality: client.locality,
-        origin,
-        earlier: &earlier,
-        may_send_barrier,
-        predial,
-        relay,
-    }
-    .dial(client)
-    .await;
+    let RelayClient { port, locality, .. } = *client;
+    let dialler = Dialler { port, locality, origin, earlier: &earlier, may_send_barrier, predial, relay };
+    let new_backend = dialler.dial(client).await;
     client.protocol = earlier;
     // The client goes unread at the start of a dial, so its hold may have begun only after the failover.
     let new_backend = match new_backend {
         Ok(new_backend) if new_backend.assignment.since.failovers != failovers => {
-            poll_fn(|cx| Poll::Ready(client.refuse_if_it_has_closed(cx))).await.map(|()| new_backend)
+            lazy(|cx| client.refuse_if_it_has_closed(cx)).await.map(|()| new_backend)
         }
         other => other,
     };
@@ -129,11 +119,8 @@ async fn dial(client: &mut RelayClient<'_>, origin: Option<Origin<'_>>) -> Resul
 impl Origin<'_> {
     /// A client may sleep through a failover before it next needs a backend.
     pub(super) fn cause_at(&self, assignment: &Assignment) -> MigrationCause {
-        if self.assignment.since.failovers == assignment.since.failovers {
-            self.cause
-        } else {
-            MigrationCause::Failover
-        }
+        let has_failed_over = self.assignment.since.failovers != assignment.since.failovers;
+        if has_failed_over { MigrationCause::Failover } else { self.cause }
     }
 }
 
@@ -220,13 +207,8 @@ impl Dialler<'_> {
 
     fn destinations<'a>(&'a self, state: &'a RoutingState) -> Vec<&'a ServerRef> {
         let origin = self.origin.filter(|origin| origin.mode == DialMode::First);
-        match origin
-            .and_then(|origin| state.early_destination(&origin.assignment.server))
-            .or(self.own_server(state))
-        {
-            Some(target) => vec![target],
-            None => state.destinations(self.port),
-        }
+        let early = origin.and_then(|origin| state.early_destination(&origin.assignment.server));
+        early.or(self.own_server(state)).map_or_else(|| state.destinations(self.port), |target| vec![target])
     }
 
     /// Gives the server that the client is on, if it wants to stay there and may.
@@ -271,11 +253,8 @@ impl Dialler<'_> {
         is_burst: bool,
     ) -> Result<Option<NewBackend>, CloseReason> {
         let (address, transport) = (assignment.server.address, &self.relay.routing.transport);
-        let mut predial = self.predial.lock().take();
-        let predial = poll_fn(|cx| {
-            Poll::Ready(predial.take().and_then(|it| it.take(&assignment.server, self.earlier, cx)))
-        })
-        .await;
+        let predial = self.predial.lock().take();
+        let predial = lazy(|cx| predial?.take(&assignment.server, self.earlier, cx)).await;
         let is_first = self.origin.is_some_and(|origin| origin.mode == DialMode::First);
         let takes_turn = predial.is_none() && (is_burst || self.relay.has_backend_tls());
         let turn = takes_turn

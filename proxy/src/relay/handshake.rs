@@ -84,10 +84,8 @@ impl HandshakePolicy {
     }
 
     pub(super) fn pending_login(&self) -> Option<Box<PendingLogin>> {
-        Some(
-            PendingLogin { limit: self.login_timeout?, deadline: None, scanner: LoginScanner::AtStart }
-                .into(),
-        )
+        let limit = self.login_timeout?;
+        Some(PendingLogin { limit, deadline: None, scanner: LoginScanner::AtStart }.into())
     }
 }
 

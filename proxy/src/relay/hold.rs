@@ -35,6 +35,7 @@ pub(super) fn default_timeout(down_after: Option<Duration>) -> Duration {
     (down_after.unwrap_or_default() + FAILOVER_ALLOWANCE).max(MIN_DEFAULT_TIMEOUT)
 }
 
+#[derive(Default)]
 pub(super) struct Hold {
     bytes: Vec<u8>,
     sent: usize,
@@ -94,15 +95,7 @@ impl HoldWait {
 impl Hold {
     /// `bytes` are the rest of one chunk.
     pub(super) fn new(relay: &RelayContext, bytes: &[u8]) -> Box<Self> {
-        let budget = relay.workers.hold_budget.clone();
-        Box::new(Self {
-            bytes: bytes.into(),
-            sent: 0,
-            budget,
-            reservation: Reservation::default(),
-            is_full: false,
-            waiting: None,
-        })
+        Box::new(Self { bytes: bytes.into(), budget: relay.workers.hold_budget.clone(), ..Self::default() })
     }
 
     pub(super) fn draw_on(&mut self, budget: &MemoryBudget) {

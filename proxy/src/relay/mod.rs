@@ -49,6 +49,7 @@ pub(crate) use migrate::dry_run::DryRunReport;
 pub(crate) use migrate::withdraw::{MAX_UNBLOCKS, UnblockRequest};
 use rate_limited_log::RateLimitedLog;
 use rolecall_redis::error::ServerKind;
+pub use rolecall_redis::socket::listen;
 use rolecall_redis::tls::Failure;
 pub use stats::{RelayStats, SharingStats, TrafficStats};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
@@ -101,11 +102,6 @@ struct RelayContext {
     tls_warning: RateLimitedLog,
     /// Each worker has a pool of its own.
     pools: Vec<multiplex::SharedPool>,
-}
-
-/// Binds an address for [`Relay::serve`].
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    rolecall_redis::socket::listen(address)
 }
 
 /// Prepares a listening socket from another process for [`Relay::serve`].

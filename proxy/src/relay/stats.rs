@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use serde::Serialize;
+use strum::VariantArray;
 
 use super::CloseReason;
 use crate::routing::RelayActivity;
@@ -112,7 +113,7 @@ pub(super) struct Counters {
     pub(super) accepted: Counter,
     pub(super) dial_failures: Counter,
     pub(super) bytes: Vec<ByteCounters>,
-    closed: [Counter; CloseReason::ALL.len()],
+    closed: [Counter; CloseReason::VARIANTS.len()],
     moved: [Counter; 2],
 }
 
@@ -152,7 +153,10 @@ impl Counters {
             max,
             accepted: self.accepted.get(),
             dial_failures: self.dial_failures.get(),
-            closed: CloseReason::ALL.map(|reason| (reason.name(), self.closed[reason as usize].get())).into(),
+            closed: CloseReason::VARIANTS
+                .iter()
+                .map(|it| (it.name(), self.closed[*it as usize].get()))
+                .collect(),
             moved: [("switchover", MigrationCause::Switchover), ("failover", MigrationCause::Failover)]
                 .map(|(name, cause)| (name, self.moved[cause as usize].get()))
                 .into(),

@@ -366,10 +366,7 @@ impl ProtocolState {
     }
 
     fn unanswered(&self) -> impl Iterator<Item = (&[Vec<u8>], Option<(Blocking, Duration)>)> {
-        self.inspected()
-            .pending
-            .entries
-            .iter()
-            .filter_map(|entry| Some((entry.words.whole()?, self.wait_of(entry))))
+        let entries = self.inspected().pending.entries.iter();
+        entries.filter_map(|entry| Some((entry.words.whole()?, self.wait_of(entry))))
     }
 }

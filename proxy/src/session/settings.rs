@@ -77,10 +77,8 @@ impl ConnectionSettings {
     }
 
     pub(super) fn unknown_commands(&self) -> impl Iterator<Item = CommandName> {
-        self.commands
-            .iter()
-            .filter(|(slot, _)| *slot == SettingSlot::Unknown)
-            .map(|(_, name)| CommandName::of(name))
+        let unknown = self.commands.iter().filter(|(slot, _)| *slot == SettingSlot::Unknown);
+        unknown.map(|(_, name)| CommandName::of(name))
     }
 
     /// Returns false if there are too many subscriptions to keep.
@@ -154,15 +152,11 @@ impl ConnectionSettings {
 
     /// Gives the part of the replay that changes what commands do.
     pub(super) fn identity(&self) -> Vec<Box<[u8]>> {
+        use SettingSlot::{LibraryName, LibraryVersion, Name, Unknown};
         let defaults = [encode(&["hello", "2"]), encode(&["select", "0"])];
         let matters = |(slot, command): &&(SettingSlot, Box<[u8]>)| {
-            !matches!(
-                slot,
-                SettingSlot::Unknown
-                    | SettingSlot::Name
-                    | SettingSlot::LibraryName
-                    | SettingSlot::LibraryVersion
-            ) && !defaults.iter().any(|default| default.eq_ignore_ascii_case(command))
+            !matches!(slot, Unknown | Name | LibraryName | LibraryVersion)
+                && !defaults.iter().any(|default| default.eq_ignore_ascii_case(command))
         };
         self.commands.iter().filter(matters).map(|(_, command)| command.clone()).collect()
     }

@@ -110,11 +110,8 @@ impl ProtocolState {
             last_end = Some(bytes.len() - rest.len());
         }
         let taken = bytes.len() - rest.len();
-        self.copy_sent(
-            &bytes[..taken],
-            first,
-            last_end.map(|offset| CommandBoundary { offset, index: self.sent }),
-        );
+        let last_end = last_end.map(|offset| CommandBoundary { offset, index: self.sent });
+        self.copy_sent(&bytes[..taken], first, last_end);
         taken
     }
 

@@ -57,12 +57,9 @@ impl ChangeLog {
         let was_held = std::mem::replace(&mut self.was_in_switchover, in_switchover) || in_switchover;
         match self.last_master.take() {
             Some(from) if from.info.run_id != master.info.run_id => {
+                let run_id = from.info.run_id.to_string();
                 let is_handover = (was_held && master.info.continues(&from.info.history))
-                    || status.shows_handover(
-                        &from.info.run_id.to_string(),
-                        &from.info.history.id,
-                        &master.info,
-                    );
+                    || status.shows_handover(&run_id, &from.info.history.id, &master.info);
                 let kept = self.changes.iter().skip((self.changes.len() + 1).saturating_sub(MAX_CHANGES));
                 let change = change.insert(Change { from, to: master.clone(), is_handover });
                 self.changes = kept.cloned().chain([change.clone()]).collect();

@@ -95,10 +95,8 @@ impl CommandLookup {
                     true => self.call(&mut connection, "DOCS", std::slice::from_ref(name)).await?,
                     false => Reply::Null,
                 };
-                answers.push((
-                    name.clone(),
-                    CommandInfo::parse(info, items(&docs).get(1).unwrap_or(&Reply::Null)),
-                ));
+                let docs = items(&docs).get(1).unwrap_or(&Reply::Null);
+                answers.push((name.clone(), CommandInfo::parse(info, docs)));
             }
         }
         Ok(answers)

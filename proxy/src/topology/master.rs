@@ -18,7 +18,6 @@
 //! Either way, `lineage` can disqualify that server. Two last checks then keep it from getting new commands while a
 //! failover may have gone unseen: `after_a_partition` and `after_an_outage`.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -60,21 +59,27 @@ struct LastMaster {
 
 pub type MasterSelection<'a> = Result<(KnownServer<'a>, MasterReason), NoMasterReason>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum MasterReason {
-    Majority {
-        votes: usize,
-        of: usize,
-    },
+    #[strum(to_string = "{votes} of {of} Sentinels name it")]
+    Majority { votes: usize, of: usize },
+    #[strum(to_string = "a Sentinel promoted it, and it continues the old master's history")]
     Promoted,
+    #[strum(to_string = "Sentinel confirmed it within down-after")]
     RecentlyConfirmed,
+    #[strum(to_string = "no majority of Sentinels confirms it, but every replica follows it")]
     ReplicasFollow,
     /// The master keeps its connections, but gets no new commands until that replica answers.
+    #[strum(to_string = "a failover may have gone unseen; waiting to hear from {0}")]
     Awaiting(SocketAddr),
     /// The master keeps its connections, but gets no new commands until the Sentinels hear it again.
+    #[strum(to_string = "it answers, but the Sentinels may yet replace it; waiting until they hear it")]
     Missed,
+    #[strum(to_string = "it is the only credible node that says role:master")]
     OnlyClaimant,
+    #[strum(to_string = "it was promoted from the history of the other node that says role:master")]
     Descendant,
+    #[strum(to_string = "it was master first, and no other claimant was promoted from its history")]
     Current,
 }
 
@@ -131,7 +136,7 @@ impl MasterSelector {
     }
 
     fn by_sentinels<'a>(&self, view: &TopologyView<'a>) -> MasterSelection<'a> {
-        let votes = |server| view.votes_for(server).count();
+        let (votes, of) = (|server| view.votes_for(server).count(), view.sentinel_count);
         let named = view.servers.iter().copied().find(|server| votes(*server) >= view.majority());
         let promoted = view.claimants().find(|server| {
             view.is_flagged_promoted(*server)
@@ -153,19 +158,13 @@ impl MasterSelector {
         }
         let refusal = match (named, view.majority_choice()) {
             (Some(server), _) => match self.check_named(view, server) {
-                Ok(()) => {
-                    return Ok((
-                        server,
-                        MasterReason::Majority { votes: votes(server), of: view.sentinel_count },
-                    ));
-                }
+                Ok(()) => return Ok((server, MasterReason::Majority { votes: votes(server), of })),
                 Err(no_master) => Some(no_master),
             },
             (None, Some(endpoint)) => Some(NoMasterReason::NamedIsUnreachable(endpoint.clone())),
             (None, None) => None,
         };
-        let no_majority =
-            NoMasterReason::NoMajority { answering: view.voters.len(), of: view.sentinel_count };
+        let no_majority = NoMasterReason::NoMajority { answering: view.voters.len(), of };
         let server = view
             .claimants()
             .find(|server| self.last_if_it_is(*server).is_some() && self.is_available(*server));
@@ -225,10 +224,8 @@ impl MasterSelector {
         let server = match choice {
             Ok((_, MasterReason::Awaiting(_))) | Err(NoMasterReason::NoMajority { .. }) => {
                 // A majority that comes and goes must not make the wait endless.
-                self.partition
-                    .get_or_insert_default()
-                    .heard_again_at
-                    .take_if(|at| view.now > *at + view.down_after);
+                let partition = self.partition.get_or_insert_default();
+                partition.heard_again_at.take_if(|at| view.now > *at + view.down_after);
                 return choice;
             }
             Ok((server, _)) => server,
@@ -259,11 +256,8 @@ impl MasterSelector {
                 self.outage.is_some()
             }
             _ => {
-                let master = self
-                    .last
-                    .as_ref()
-                    .filter(|last_master| !last_master.provisional)
-                    .map(|last_master| &last_master.info.run_id);
+                let master =
+                    self.last.as_ref().filter(|last| !last.provisional).map(|last| &last.info.run_id);
                 self.outage.take_if(|outage| Some(&outage.of) != master);
                 let Some(master) = master else { return choice };
                 let outage = self.outage.get_or_insert_with(|| MasterOutage::begin(master.clone(), view.now));
@@ -298,14 +292,9 @@ impl MasterSelector {
     }
 
     fn check_lineage(&self, view: &TopologyView<'_>, server: KnownServer<'_>) -> Result<(), NoMasterReason> {
-        match lineage::disqualification(
-            view,
-            server,
-            self.last.as_ref().map(|last_master| (last_master.address, &last_master.info)),
-        ) {
-            Some(disqualification) => Err(NoMasterReason::Disqualified(server.address, disqualification)),
-            None => Ok(()),
-        }
+        let last_master = self.last.as_ref().map(|last| (last.address, &last.info));
+        let disqualification = lineage::disqualification(view, server, last_master);
+        disqualification.map_or(Ok(()), |why| Err(NoMasterReason::Disqualified(server.address, why)))
     }
 
     /// A server must answer in order to become master. The current master stays until it is known to be dead.
@@ -335,13 +324,8 @@ impl MasterSelector {
             (_, Some(last_master)) => (last_master.confirmed_at, last_master.provisional),
             (_, None) => (view.now, false),
         };
-        self.last = Some(LastMaster {
-            address: server.address,
-            info: server.info.clone(),
-            current: true,
-            confirmed_at,
-            provisional,
-        });
+        let (address, info) = (server.address, server.info.clone());
+        self.last = Some(LastMaster { address, info, current: true, confirmed_at, provisional });
     }
 }
 
@@ -355,22 +339,4 @@ impl LastMaster {
 fn sole_claimant_reason(view: &TopologyView<'_>, server: KnownServer<'_>) -> MasterReason {
     let has_ancestor = view.claimants().any(|other| server.info.descends_from(&other.info.history));
     if has_ancestor { MasterReason::Descendant } else { MasterReason::OnlyClaimant }
-}
-
-impl fmt::Display for MasterReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Majority { votes, of } => return write!(f, "{votes} of {of} Sentinels name it"),
-            Self::Promoted => "a Sentinel promoted it, and it continues the old master's history",
-            Self::RecentlyConfirmed => "Sentinel confirmed it within down-after",
-            Self::ReplicasFollow => "no majority of Sentinels confirms it, but every replica follows it",
-            Self::Awaiting(replica) => {
-                return write!(f, "a failover may have gone unseen; waiting to hear from {replica}");
-            }
-            Self::Missed => "it answers, but the Sentinels may yet replace it; waiting until they hear it",
-            Self::OnlyClaimant => "it is the only credible node that says role:master",
-            Self::Descendant => "it was promoted from the history of the other node that says role:master",
-            Self::Current => "it was master first, and no other claimant was promoted from its history",
-        })
-    }
 }

@@ -75,6 +75,12 @@ impl<T> Observed<T> {
         self.last.as_ref().map(|answer| &answer.info)
     }
 
+    /// Records how a probe went, and returns its answer, if it has one.
+    fn note_contact(&mut self, result: ProbeResult<T>) -> Option<(T, Duration)> {
+        self.contact = result.as_ref().map(drop).map_err(RedisError::clone);
+        result.ok()
+    }
+
     /// Returns the last answer, unless a probe has failed since.
     pub fn current(&self) -> Option<&ProbeAnswer<T>> {
         self.last.as_ref().filter(|_| self.contact.is_ok())
@@ -101,27 +107,17 @@ impl Observations {
         now: Instant,
     ) -> bool {
         let Some(server) = self.servers.get_mut(&address) else { return false };
-        match result {
-            Err(error) => {
-                server.contact = Err(error);
-                false
-            }
-            Ok((mut info, latency)) => {
-                let earlier = server.last.take().filter(|earlier| earlier.info.run_id == info.run_id);
-                let changed = earlier.as_ref().is_none_or(|earlier| earlier.info.role != info.role);
-                info.was_replica |= earlier.as_ref().is_some_and(|earlier| earlier.info.was_replica);
-                if info.claims_master() && info.usage.writes.is_none() {
-                    // A new connection has yet to check.
-                    info.usage.writes = earlier.as_ref().and_then(|earlier| earlier.info.usage.writes);
-                }
-                let known_since = earlier.map_or(now, |earlier| earlier.known_since);
-                *server = Observed {
-                    contact: Ok(()),
-                    last: Some(ProbeAnswer { info, at: now, latency, known_since }),
-                };
-                changed
-            }
+        let Some((mut info, latency)) = server.note_contact(result) else { return false };
+        let earlier = server.last.take().filter(|earlier| earlier.info.run_id == info.run_id);
+        let changed = earlier.as_ref().is_none_or(|earlier| earlier.info.role != info.role);
+        info.was_replica |= earlier.as_ref().is_some_and(|earlier| earlier.info.was_replica);
+        if info.claims_master() && info.usage.writes.is_none() {
+            // A new connection has yet to check.
+            info.usage.writes = earlier.as_ref().and_then(|earlier| earlier.info.usage.writes);
         }
+        let known_since = earlier.map_or(now, |earlier| earlier.known_since);
+        server.last = Some(ProbeAnswer { info, at: now, latency, known_since });
+        changed
     }
 
     /// Returns whether the Sentinel changed its mind about the master.
@@ -132,18 +128,10 @@ impl Observations {
         now: Instant,
     ) -> bool {
         let Some(sentinel) = self.sentinels.get_mut(&address) else { return false };
-        match result {
-            Err(error) => {
-                sentinel.contact = Err(error);
-                false
-            }
-            Ok((info, latency)) => {
-                let changed = sentinel.info().is_none_or(|earlier| !routes_alike(earlier, &info));
-                let answer = ProbeAnswer { info, at: now, latency, known_since: now };
-                *sentinel = Observed { contact: Ok(()), last: Some(answer) };
-                changed
-            }
-        }
+        let Some((info, latency)) = sentinel.note_contact(result) else { return false };
+        let changed = sentinel.info().is_none_or(|earlier| !routes_alike(earlier, &info));
+        sentinel.last = Some(ProbeAnswer { info, at: now, latency, known_since: now });
+        changed
     }
 
     pub fn record_lookup(&mut self, name: &Endpoint, result: Result<Vec<SocketAddr>, String>) {
@@ -160,10 +148,7 @@ impl Observations {
         self.learn_from_sentinels();
         let backends = self.listed_backends.iter().chain(&self.learned_backends);
         let sentinels = self.listed_sentinels.iter().chain(&self.learned_sentinels);
-        let names = backends
-            .clone()
-            .chain(sentinels.clone())
-            .filter(|endpoint| matches!(endpoint, Endpoint::Name(..)));
+        let names = backends.clone().chain(sentinels.clone()).filter(|it| matches!(it, Endpoint::Name(..)));
         keep_exactly(&mut self.lookups, names.cloned());
         // Sentinels never forget a dead replica, so those that matter go before the cap can apply.
         let chosen = self.sentinels.values().filter_map(Observed::current).flat_map(|answer| {
@@ -212,11 +197,8 @@ impl Observations {
     /// Returns how many Sentinels a majority is counted over, reachable or not.
     pub fn sentinel_count(&self) -> usize {
         let seen = self.sentinel_views().map(|info| &info.id).collect::<BTreeSet<_>>().len();
-        let known_to_peers = self
-            .sentinel_views()
-            .map(|info| info.peers.len() + 1)
-            .max()
-            .filter(|_| !self.has_complete_list());
+        let most_peers = self.sentinel_views().map(|info| info.peers.len() + 1).max();
+        let known_to_peers = most_peers.filter(|_| !self.has_complete_list());
         self.listed_sentinels.len().max(seen).max(known_to_peers.unwrap_or(0))
     }
 
@@ -238,11 +220,8 @@ impl Observations {
     }
 
     fn learn_from_sentinels(&mut self) {
-        let reports: Vec<_> = self
-            .sentinels
-            .iter()
-            .filter_map(|(address, seen)| Some((address, &seen.current()?.info)))
-            .collect();
+        let reports: Vec<_> =
+            self.sentinels.iter().filter_map(|(at, seen)| Some((at, &seen.current()?.info))).collect();
         if reports.is_empty() {
             return;
         }
@@ -256,17 +235,10 @@ impl Observations {
         self.announced.retain(|endpoint, _| self.learned_backends.contains(endpoint));
         let complete = self.has_complete_list();
         // A Sentinel does not list itself, and the last one alive must not be forgotten for that.
-        let alive = self
-            .learned_sentinels
-            .iter()
-            .filter(|endpoint| reports.iter().any(|(address, _)| self.addresses(endpoint).contains(address)));
-        self.learned_sentinels = reports
-            .iter()
-            .flat_map(|(_, info)| info.peers.iter().map(|peer| &peer.address))
-            .chain(alive)
-            .filter(|_| !complete)
-            .cloned()
-            .collect();
+        let is_alive = |it: &&Endpoint| reports.iter().any(|(at, _)| self.addresses(it).contains(at));
+        let alive = self.learned_sentinels.iter().filter(is_alive);
+        let peers = reports.iter().flat_map(|(_, info)| &info.peers).map(|peer| &peer.address);
+        self.learned_sentinels = peers.chain(alive).filter(|_| !complete).cloned().collect();
     }
 }
 

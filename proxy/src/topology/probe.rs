@@ -117,10 +117,8 @@ impl Probe {
             }
             if self.kind == ServerKind::Redis {
                 self.report(ProbeEvent::Answered(self.address, asked_at)).await;
-                while self
-                    .await_reply(REPLY_TIMEOUT, writes.step(&mut connection, self.config.managed))
-                    .await?
-                {}
+                let is_managed = self.config.managed;
+                while self.await_reply(REPLY_TIMEOUT, writes.step(&mut connection, is_managed)).await? {}
             }
             tokio::select! {
                 () = connection.lost() => return Err(RedisError::Closed),

@@ -14,10 +14,10 @@ use serde::Serialize;
 
 use super::changes::ChangeLog;
 use super::master::NoMasterReason;
-use super::observations::{Observed, is_alive};
+use super::observations::{Observations, Observed, is_alive};
 use super::selector::RouteSelection;
 use super::view::TopologyView;
-use crate::routing::{MasterHealth, Routes};
+use crate::routing::{MasterHealth, Routes, ServerRef};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Status {
@@ -107,19 +107,16 @@ impl Status {
 
     /// Says why clients wait. `reason` alone would say why a silent server is master.
     pub fn why_not_serving(&self) -> String {
-        match &self.master {
-            Some(MasterStatus { address, .. }) if self.is_master_loading() => {
-                format!("{address} is reloading its data")
-            }
-            Some(MasterStatus {
-                address, health: MasterHealth::Suspect | MasterHealth::Unverified, ..
-            }) => {
+        let Some(MasterStatus { address, health, .. }) = &self.master else { return self.reason.clone() };
+        match health {
+            _ if self.is_master_loading() => format!("{address} is reloading its data"),
+            MasterHealth::Suspect | MasterHealth::Unverified => {
                 format!("{address} does not answer, though {}", self.reason)
             }
-            Some(MasterStatus { address, health: MasterHealth::Busy, .. }) => {
+            MasterHealth::Busy => {
                 format!("{address} is busy running a script; stop it with SCRIPT KILL or FUNCTION KILL")
             }
-            _ => self.reason.clone(),
+            MasterHealth::Serving | MasterHealth::Unconfirmed => self.reason.clone(),
         }
     }
 
@@ -146,25 +143,15 @@ impl RouteSelection<'_> {
     pub fn describe(&self, managed: bool) -> Status {
         let Self { view, choice, routes } = self;
         let master = choice.as_ref().ok().map(|(server, _)| server.info);
-        let observations = view.observations;
+        let Observations { servers, sentinels, .. } = view.observations;
+        let describe_master =
+            |(ServerRef { address, run_id }, health)| MasterStatus { address, run_id, health };
         Status {
             settled: !matches!(choice, Err(NoMasterReason::Starting)),
-            master: (routes.master.clone()).map(|(target, health)| MasterStatus {
-                address: target.address,
-                run_id: target.run_id,
-                health,
-            }),
+            master: routes.master.clone().map(describe_master),
             reason: choice.as_ref().map_or_else(ToString::to_string, |(_, reason)| reason.to_string()),
-            nodes: observations
-                .servers
-                .iter()
-                .map(|(address, seen)| server(*address, seen, master, routes))
-                .collect(),
-            sentinels: observations
-                .sentinels
-                .iter()
-                .map(|(address, seen)| sentinel(*address, seen))
-                .collect(),
+            nodes: servers.iter().map(|(address, seen)| server(*address, seen, master, routes)).collect(),
+            sentinels: sentinels.iter().map(|(address, seen)| sentinel(*address, seen)).collect(),
             problems: problems(view, managed),
             writes: master.and_then(|master| master.usage.writes),
             ..Status::default()

@@ -73,6 +73,7 @@ impl StatusLog {
     }
 
     fn log_master(&mut self, status: &Status, now: Instant) {
+        use MasterHealth::{Busy, Serving, Suspect, Unconfirmed, Unverified};
         let reason = status.reason.as_str();
         let outage_ms = self.outage(now).as_millis() as u64;
         let before = std::mem::replace(&mut self.master, status.master.clone());
@@ -91,21 +92,17 @@ impl StatusLog {
                 self.changes += 1;
                 info!(master = %address, %previous, reason, outage_ms, "master changed");
             }
-            (
-                _,
-                None | Some(MasterHealth::Suspect | MasterHealth::Unconfirmed | MasterHealth::Busy),
-                MasterHealth::Serving | MasterHealth::Unverified,
-            ) => {
+            (_, None | Some(Suspect | Unconfirmed | Busy), Serving | Unverified) => {
                 info!(master = %address, reason, outage_ms, "master is back");
             }
-            (_, Some(MasterHealth::Serving | MasterHealth::Unverified), MasterHealth::Suspect) => {
+            (_, Some(Serving | Unverified), Suspect) => {
                 let state = if status.is_master_loading() { "reloading its data" } else { "silent" };
                 warn!(master = %address, "master is {state}; new commands are held");
             }
-            (_, before, MasterHealth::Unconfirmed) if before != Some(MasterHealth::Unconfirmed) => {
+            (_, before, Unconfirmed) if before != Some(Unconfirmed) => {
                 warn!(master = %address, reason, "master is unconfirmed; commands are held");
             }
-            (_, before, MasterHealth::Busy) if before != Some(MasterHealth::Busy) => {
+            (_, before, Busy) if before != Some(Busy) => {
                 warn!(master = %address, "master is busy running a script; commands but SCRIPT KILL are held");
             }
             _ => {}

@@ -66,14 +66,8 @@ impl<'a> TopologyView<'a> {
     pub fn new(observations: &'a Observations, now: Instant) -> Self {
         let mut servers: Vec<_> = (observations.servers.iter())
             .filter_map(|(address, Observed { contact, last })| {
-                let ProbeAnswer { info, at, known_since, .. } = last.as_ref()?;
-                Some(KnownServer {
-                    address: *address,
-                    contact,
-                    info,
-                    answered_at: *at,
-                    known_since: *known_since,
-                })
+                let ProbeAnswer { ref info, at: answered_at, known_since, .. } = *last.as_ref()?;
+                Some(KnownServer { address: *address, contact, info, answered_at, known_since })
             })
             .collect();
         // The address breaks ties, so that the route does not swing between two that both work.

@@ -22,7 +22,8 @@ pub const RENEW_INTERVAL: Duration = Duration::from_secs(1);
 /// A connection that has been idle for longer is ignored, since Redis keeps that of a dead machine for minutes.
 const DEAD_AFTER_SECONDS: u64 = 5;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum HoldPhase {
     Prepare,
     Hold,
@@ -112,9 +113,8 @@ pub async fn read(client: &mut AdminClient, client_ids: &[&str]) -> RedisResult<
     if client_ids.is_empty() {
         return Ok(Vec::new());
     }
-    Ok(parse(
-        &text(&client.ask(&[&["CLIENT", "LIST", "ID"], client_ids].concat()).await?).unwrap_or_default(),
-    ))
+    let list = client.ask(&[&["CLIENT", "LIST", "ID"], client_ids].concat()).await?;
+    Ok(parse(&text(&list).unwrap_or_default()))
 }
 
 /// It is no error if that connection is gone already.
@@ -135,11 +135,6 @@ fn parse(list: &str) -> Vec<ChannelEntry> {
         })
     };
     list.lines().filter_map(entry).collect()
-}
-
-impl HoldPhase {
-    const NAMES: [(Self, &str); 4] =
-        [(Self::Prepare, "prepare"), (Self::Hold, "hold"), (Self::Move, "move"), (Self::Release, "release")];
 }
 
 impl ChannelMessage {
@@ -178,11 +173,8 @@ impl ChannelMessage {
                     has_lone_sentinel: *lone == "1",
                     has_room: more.first() != Some(&"full"),
                 };
-                let phase = HoldPhase::NAMES.iter().find(|(_, name)| name == phase)?.0;
-                Some(Self::Driver {
-                    id,
-                    request: Some(PhaseRequest { number: number.parse().ok()?, phase, plan }.into()),
-                })
+                let request = PhaseRequest { number: number.parse().ok()?, phase: phase.parse().ok()?, plan };
+                Some(Self::Driver { id, request: Some(request.into()) })
             }
             _ => None,
         }
@@ -232,8 +224,7 @@ impl fmt::Display for ChannelMessage {
             Self::Driver { id, request } => {
                 write!(f, "{DRIVER_PREFIX},{id:x}")?;
                 let Some(PhaseRequest { number, phase, plan }) = request.as_deref() else { return Ok(()) };
-                write!(f, ",{number},{}", HoldPhase::NAMES[*phase as usize].1)?;
-                write!(f, ",{},{},{}", plan.from, plan.to, plan.history)?;
+                write!(f, ",{number},{phase},{},{},{}", plan.from, plan.to, plan.history)?;
                 write!(f, ",{},{},{}", plan.from_endpoint, plan.to_endpoint, plan.to_for_sentinels)?;
                 write!(f, ",{},{}", plan.epoch.unwrap_or(0), u8::from(plan.has_lone_sentinel))?;
                 f.write_str(if plan.has_room { "" } else { ",full" })

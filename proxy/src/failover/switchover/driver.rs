@@ -87,10 +87,8 @@ pub async fn switch_over(
     on_progress: &mut (dyn FnMut(SwitchoverProgress) + Send),
 ) -> Result<SwitchoverReport, SwitchoverError> {
     let started = Instant::now();
-    let Preflight { finisher, proxies, down_after, capacity } =
-        check(MemberClients::new(transport, members, access), request)
-            .await
-            .map_err(SwitchoverError::Refused)?;
+    let checked = check(MemberClients::new(transport, members, access), request).await;
+    let Preflight { finisher, proxies, down_after, capacity } = checked.map_err(SwitchoverError::Refused)?;
     let Finisher { from, to, .. } = finisher;
     let mut driver = Driver {
         finisher,
@@ -117,28 +115,28 @@ impl Driver<'_> {
         let Finisher { from, to, .. } = self.finisher;
         let mut result = StepResult::Done;
         loop {
-            let performed =
-                match steps.next(result) {
-                    DriverStep::Prepare => self.prepare().await,
-                    DriverStep::Hold { is_last } => self.hold(is_last).await,
-                    DriverStep::Failover { catch_up } => self.send_failover(catch_up).await,
-                    DriverStep::Resume(blocker) => self.resume(blocker).await,
-                    DriverStep::ReportPromotion => Ok(self
-                        .report("promote", format!("{to} has every write and is master; {from} follows it"))),
-                    DriverStep::MoveClients => Ok(self.move_clients().await),
-                    DriverStep::ReleaseAndAnnounce => Ok(self.release_and_announce().await),
-                    DriverStep::Leave => {
-                        self.proxies.client.close();
-                        Ok(StepResult::Done)
-                    }
-                    DriverStep::Finish(step @ FinishStep::Resolve { .. }) => {
-                        Ok(timeout(RESOLVE_TIMEOUT, self.finisher.perform(step))
-                            .await
-                            .unwrap_or(StepResult::TimedOut))
-                    }
-                    DriverStep::Finish(step) => Ok(self.finisher.perform(step).await),
-                    DriverStep::Return(result) => return result,
-                };
+            let performed = match steps.next(result) {
+                DriverStep::Prepare => self.prepare().await,
+                DriverStep::Hold { is_last } => self.hold(is_last).await,
+                DriverStep::Failover { catch_up } => self.send_failover(catch_up).await,
+                DriverStep::Resume(blocker) => self.resume(blocker).await,
+                DriverStep::ReportPromotion => {
+                    let detail = format!("{to} has every write and is master; {from} follows it");
+                    Ok(self.report("promote", detail))
+                }
+                DriverStep::MoveClients => Ok(self.move_clients().await),
+                DriverStep::ReleaseAndAnnounce => Ok(self.release_and_announce().await),
+                DriverStep::Leave => {
+                    self.proxies.client.close();
+                    Ok(StepResult::Done)
+                }
+                DriverStep::Finish(step @ FinishStep::Resolve { .. }) => {
+                    let resolved = timeout(RESOLVE_TIMEOUT, self.finisher.perform(step)).await;
+                    Ok(resolved.unwrap_or(StepResult::TimedOut))
+                }
+                DriverStep::Finish(step) => Ok(self.finisher.perform(step).await),
+                DriverStep::Return(result) => return result,
+            };
             result = performed.unwrap_or_else(StepResult::Failed);
         }
     }
@@ -148,6 +146,10 @@ impl Driver<'_> {
         let elapsed_ms = self.started.elapsed().as_millis() as u64;
         (self.on_progress)(SwitchoverProgress { name: name.into(), elapsed_ms, detail });
         StepResult::Done
+    }
+
+    fn warn(&mut self, warning: impl Into<String>) {
+        self.finisher.warnings.push(warning.into());
     }
 
     fn note_wait(&mut self, wait: Duration) {
@@ -224,7 +226,7 @@ impl Driver<'_> {
             _ => {
                 if count > 0 {
                     let what = "connections that stayed in a command or a transaction";
-                    self.finisher.warnings.push(format!("{what}, and were not waited for: {count}"));
+                    self.warn(format!("{what}, and were not waited for: {count}"));
                 }
                 self.report("hold", "the proxies hold their clients".into())
             }
@@ -257,9 +259,7 @@ impl Driver<'_> {
             Err(_) => sleep(MOVE_TIMEOUT).await,
         }
         if !summary.is_ok_and(|summary| summary.is_done()) {
-            self.finisher
-                .warnings
-                .push("some subscribers or blocked clients did not move in time, and may be closed".into());
+            self.warn("some subscribers or blocked clients did not move in time, and may be closed");
         }
         self.report("move", "the other replicas and the subscribers are on it".into())
     }
@@ -276,9 +276,7 @@ impl Driver<'_> {
         if !summary.is_ok_and(|summary| summary.is_done()) {
             // A client that is still waiting has done so since the hold, at the worst.
             self.note_wait(self.held_since.elapsed());
-            self.finisher
-                .warnings
-                .push("some clients had yet to reach the new master when this report was made".into());
+            self.warn("some clients had yet to reach the new master when this report was made");
         }
         if let AnnounceResult::Agreed(count) = announced {
             let sentinels =
@@ -294,11 +292,8 @@ impl Driver<'_> {
         SwitchoverError::Interrupted(match failure {
             Unchanged(blocker) => return SwitchoverError::Refused(blocker),
             NotAnnounced(result) => {
-                let why = if result == AnnounceResult::NoMajority {
-                    "could not be told"
-                } else {
-                    "failed over too"
-                };
+                let is_overtaken = result != AnnounceResult::NoMajority;
+                let why = if is_overtaken { "failed over too" } else { "could not be told" };
                 let outlook = "so clients wait until they have settled on a master; see rolecall status";
                 format!("{to} was promoted, but the Sentinels {why}, {outlook}")
             }
@@ -312,11 +307,9 @@ impl Driver<'_> {
                 format!("{from} or {to} failed as the role passed to {to}; see rolecall status")
             }
             Interrupted(Some(_)) => format!("{from} failed or was replaced meanwhile; see rolecall status"),
-            Interrupted(None) if self.proxies.count() > 0 => {
-                format!(
-                    "{from} or {to} has stopped answering; the proxies will see it through, see rolecall status"
-                )
-            }
+            Interrupted(None) if self.proxies.count() > 0 => format!(
+                "{from} or {to} has stopped answering; the proxies will see it through, see rolecall status"
+            ),
             Interrupted(None) => format!(
                 "{from} or {to} has stopped answering; if {from} then takes no writes, run FAILOVER ABORT there"
             ),

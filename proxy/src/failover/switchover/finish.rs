@@ -67,12 +67,11 @@ impl Finisher {
                 self.warnings.extend(closed.err().map(warning));
             }
             FinishStep::SaveRoles => {
-                let warning = |(server, error)| {
-                    format!(
-                        "{server} will forget its role if it restarts, since CONFIG REWRITE failed: {error}"
-                    )
-                };
-                self.warnings.extend(cleanup::save_roles(&mut self.members).await.into_iter().map(warning));
+                for (server, error) in cleanup::save_roles(&mut self.members).await {
+                    let cause = format!("CONFIG REWRITE failed: {error}");
+                    self.warnings
+                        .push(format!("{server} will forget its role if it restarts, since {cause}"));
+                }
             }
             FinishStep::Sleep(time) => sleep(time).await,
         }
@@ -151,12 +150,8 @@ impl Finisher {
     }
 
     async fn may_promote(&mut self) -> bool {
-        let others = self
-            .members
-            .servers
-            .iter_mut()
-            .filter(|client| client.address != self.from && client.address != self.to);
-        let seen = join_all(others.map(AdminClient::inspect)).await;
+        let is_other = |client: &&mut AdminClient| ![self.from, self.to].contains(&client.address);
+        let seen = join_all(self.members.servers.iter_mut().filter(is_other).map(AdminClient::inspect)).await;
         self.first_resolved_at.is_some_and(|at| at.elapsed() < PROMOTION_WINDOW)
             && seen.iter().flatten().all(|server| !server.info.claims_master())
     }

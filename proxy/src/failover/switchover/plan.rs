@@ -49,11 +49,8 @@ impl ConnectionCapacity {
             0 => String::new(),
             count => format!(", with the {count} clients that share a connection now or have none"),
         };
-        (needed > limit).then(|| {
-            format!(
-                "{target} would need {needed} connections{why}, but its maxclients is {limit}; raise that"
-            )
-        })
+        let demand = format!("{target} would need {needed} connections{why}");
+        (needed > limit).then(|| format!("{demand}, but its maxclients is {limit}; raise that"))
     }
 
     fn is_enough(self) -> bool {
@@ -86,11 +83,8 @@ pub fn make<'a>(
     let (mut fit, mut unfit) = (Vec::new(), Vec::new());
     for (address, seen) in inputs.others.iter().filter(|(address, _)| wanted.is_none_or(|it| it == *address))
     {
-        match seen
-            .as_ref()
-            .map_err(RedisError::to_string)
-            .and_then(|server| inputs.check_target(server).map(|at| (server, at)))
-        {
+        let seen = seen.as_ref().map_err(RedisError::to_string);
+        match seen.and_then(|server| Ok((server, inputs.check_target(server)?))) {
             Ok(candidate) => fit.push(candidate),
             Err(why) => unfit.push(format!("{address}: {why}")),
         }

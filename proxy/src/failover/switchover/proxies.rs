@@ -71,12 +71,8 @@ impl ProxyGroup {
 
     pub async fn request(&mut self, phase: HoldPhase, plan: &SwitchoverPlan) -> RedisResult<()> {
         self.number += 1;
-        let request = PhaseRequest { number: self.number, phase, plan: plan.clone() };
-        channel::post(
-            &mut self.client,
-            &ChannelMessage::Driver { id: self.id, request: Some(request.into()) },
-        )
-        .await
+        let request = Some(PhaseRequest { number: self.number, phase, plan: plan.clone() }.into());
+        channel::post(&mut self.client, &ChannelMessage::Driver { id: self.id, request }).await
     }
 
     /// Wakes every proxy and waits until each is ready. Returns what keeps any from taking part.
@@ -93,22 +89,16 @@ impl ProxyGroup {
                 else {
                     continue;
                 };
+                let mut block = |why: String| blockers.push(format!("the proxy at {address} {why}"));
                 match answer {
-                    _ if user != self.user => {
-                        blockers.push(format!(
-                            "the proxy at {address} logs in as {user:?}; log in as the proxies do"
-                        ));
-                    }
+                    _ if user != self.user => block(format!("logs in as {user:?}; log in as the proxies do")),
                     _ if woken.insert(id, address.clone()).is_none() => {
                         channel::close(&mut self.client, &client_id).await?;
                         awaited.insert(id, address);
                         continue;
                     }
-                    ProxyReply::Denied => blockers.push(format!(
-                        "the proxy at {address} lacks a right; grant it {SWITCHOVER_ACL_RULES}"
-                    )),
-                    ProxyReply::TargetUnknown => blockers
-                        .push(format!("the proxy at {address} does not reach the target; list it there")),
+                    ProxyReply::Denied => block(format!("lacks a right; grant it {SWITCHOVER_ACL_RULES}")),
+                    ProxyReply::TargetUnknown => block("does not reach the target; list it there".into()),
                     answer if self.reply_to_last_request(&answer).is_some() => ready.push(client_id),
                     _ => continue,
                 }
@@ -116,11 +106,8 @@ impl ProxyGroup {
             }
             if awaited.is_empty() || Instant::now() > deadline {
                 self.client_ids = ready;
-                blockers.extend(
-                    awaited
-                        .values()
-                        .map(|address| format!("the proxy at {address} does not answer; try again")),
-                );
+                let silent = |address| format!("the proxy at {address} does not answer; try again");
+                blockers.extend(awaited.values().map(silent));
                 return Ok(blockers);
             }
             // Listing thousands of clients stalls them all, so it must not take most of the master's time.

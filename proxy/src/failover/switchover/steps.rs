@@ -179,14 +179,8 @@ impl DriverSteps {
             (Attempting | Abandoning, StepResult::Resolved(Outcome::Switched)) => {
                 // Sentinel is told only after the move, so that clients who ask it cannot publish before the
                 // subscribers are there. The outcome is checked again because the target may have died since.
-                let steps = [
-                    ReportPromotion,
-                    Finish(REPOINT_QUICKLY),
-                    MoveClients,
-                    ReleaseAndAnnounce,
-                    Finish(RESOLVE),
-                ];
-                self.enter(Confirming, steps);
+                let (repoint, resolve) = (Finish(REPOINT_QUICKLY), Finish(RESOLVE));
+                self.enter(Confirming, [ReportPromotion, repoint, MoveClients, ReleaseAndAnnounce, resolve]);
             }
             (Confirming, StepResult::Resolved(Outcome::Switched)) => {
                 let steps =
@@ -270,12 +264,8 @@ impl TakeoverSteps {
     /// `has_released` says whether this proxy's clients already go to the target.
     pub fn new(has_released: bool, now: Instant) -> Self {
         let queue = [TakeoverStep::DisconnectDriver, TakeoverStep::Finish(RESOLVE)].into();
-        Self {
-            stage: TakeoverStage::Resolving,
-            queue,
-            deadline: now + TAKEOVER_RESOLVE_TIMEOUT,
-            has_released,
-        }
+        let deadline = now + TAKEOVER_RESOLVE_TIMEOUT;
+        Self { stage: TakeoverStage::Resolving, queue, deadline, has_released }
     }
 
     /// A step that has not ended by this time has the result `TimedOut`.

@@ -127,10 +127,8 @@ async fn accepts(
     (protocol, replay): Replay,
 ) -> Option<bool> {
     let attempt = async {
-        let mut connection = AdminConnection::over(
-            relay.routing.transport.dial(server.address, locality).await?,
-            ServerKind::Redis,
-        );
+        let stream = relay.routing.transport.dial(server.address, locality).await?;
+        let mut connection = AdminConnection::over(stream, ServerKind::Redis);
         if !logs_in
             && let [Reply::Error(error)] = connection.call([&["PING"]]).await.map_err(io::Error::other)?
             && matches!(ErrorCode::parse(&error), ErrorCode::NoAuth | ErrorCode::Denied)

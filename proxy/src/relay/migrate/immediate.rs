@@ -5,9 +5,10 @@
 //! 0.1 ms to the stall.
 
 use std::future::poll_fn;
-use std::task::Poll;
+
 use std::time::Instant;
 
+use futures::future::lazy;
 use tokio::time::timeout;
 
 use super::predial::{close_old, take_file};
@@ -43,7 +44,7 @@ pub async fn block_again<'c, 'a>(link: Link<'c, 'a>, origin: Origin<'_>) -> Arri
     };
     let mut new_backend = dial::for_moving_client(client, origin).await?;
     // Redis must not pop an element for a client that has left meanwhile.
-    poll_fn(|cx| Poll::Ready(client.hold_pending_input(cx))).await?;
+    lazy(|cx| client.hold_pending_input(cx)).await?;
     // This happens outside the dial, which retries, since a pop that may have run must never be sent again.
     let commands = new_backend.protocol.reissue_blocked(&client.protocol);
     let Ok(Ok(())) = timeout(DIAL_TIMEOUT, new_backend.exchange(&commands)).await else {
@@ -92,7 +93,7 @@ fn arrive(client: &RelayClient<'_>, since: Instant) -> Result<(), CloseReason> {
 /// The old master will get the new one's messages too, by replication. So nobody may publish until it has read our
 /// last command, and what it sends before that reply is all that it has for the client.
 async fn leave_old_master(link: &mut Link<'_, '_>) -> Result<(), CloseReason> {
-    poll_fn(|cx| Poll::Ready(link.send_own(cx, ProtocolState::final_ping))).await?;
+    lazy(|cx| link.send_own(cx, ProtocolState::final_ping)).await?;
     link.set_gate(Gate::Paused { leaves: true });
     let limit = link.client.relay.hold_timeout();
     let ended = poll_fn(|cx| {

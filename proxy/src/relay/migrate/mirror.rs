@@ -14,11 +14,12 @@
 //! A subscriber whose channels are never silent, or which sends a command meanwhile, moves during the hold instead.
 
 use std::future::{poll_fn, ready};
+use std::hash::{DefaultHasher, Hasher};
 use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use futures::future::maybe_done;
+use futures::future::{lazy, maybe_done};
 use rolecall_redis::stream::{Stream, with_scratch};
 use tokio::time::timeout;
 
@@ -51,19 +52,17 @@ struct ReadyMirror {
     file: Option<GaugeGuard>,
 }
 
-/// A digest is the length and the FNV-1a hash of some bytes, however they were cut.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+/// A digest is the length and the hash of some bytes, however they were cut.
+#[derive(Default)]
 pub struct Digest {
     length: usize,
-    hash: u64,
+    hasher: DefaultHasher,
 }
 
 impl Digest {
     pub fn add(&mut self, bytes: &[u8]) {
         self.length += bytes.len();
-        self.hash = bytes
-            .iter()
-            .fold(self.hash, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3));
+        self.hasher.write(bytes);
     }
 }
 
@@ -94,13 +93,8 @@ pub fn is_due(client: &mut RelayClient<'_>, cx: &mut Context<'_>, gate: Gate) ->
 /// Turns the client's pre-dialled connection into a mirror, or else dials another.
 pub async fn set_up(link: &mut Link<'_, '_>, assignment: &Assignment) -> Result<(), CloseReason> {
     let (routing, port) = (&link.client.relay.routing, link.client.port);
-    let Some(Predial {
-        switchover,
-        dialled: Some(Predialled { mut new_backend, turn: _turn, .. }),
-        file,
-        ..
-    }) = link.client.predial.take().map(|predial| *predial)
-    else {
+    let predial = link.client.predial.take().and_then(|it| Some((it.switchover, it.dialled?, it.file)));
+    let Some((switchover, Predialled { mut new_backend, turn: _turn, .. }, file)) = predial else {
         // The client has sent a command since its mirror was set up.
         link.client.mirror = None;
         Predial::dial(link.client, &routing.snapshot().state, assignment, false);
@@ -157,7 +151,7 @@ async fn align(
         if !relay_during(link, subscribe).await? {
             break;
         }
-        poll_fn(|cx| Poll::Ready(link.send_own(cx, ProtocolState::ping))).await?;
+        lazy(|cx| link.send_own(cx, ProtocolState::ping)).await?;
         if !relay_during(link, ready(true)).await? {
             break;
         }
@@ -203,25 +197,21 @@ pub async fn take_over<'c, 'a>(
         .relay_until(|client, _| if client.protocol.is_quiet() { Poll::Ready(()) } else { Poll::Pending });
     timeout(relay.hold_timeout(), quiet).await.map_err(|_| CloseReason::Deposed)??;
     let ((client, old_backend), _moving) = (link.into_parts(), relay.impact.moving.enter());
-    let Some(SubscriberMirror {
-        switchover,
-        delivered,
-        ready: Some(ReadyMirror { mut new_backend, file, .. }),
-    }) = client.mirror.take().map(|mirror| *mirror)
-    else {
-        return Err(CloseReason::Deposed);
-    };
+    let SubscriberMirror { switchover, delivered, ready } =
+        *client.mirror.take().ok_or(CloseReason::Deposed)?;
+    let ReadyMirror { mut new_backend, file, .. } = ready.ok_or(CloseReason::Deposed)?;
     close_old(old_backend, file, relay);
     let skipped = timeout(DIAL_TIMEOUT, skip(&mut new_backend.backend, delivered.length)).await;
-    if skipped != Ok(Some(delivered)) || snapshot.state.last_handover_id() != Some(switchover) {
+    if skipped != Ok(Some(delivered.hasher.finish())) || snapshot.state.last_handover_id() != Some(switchover)
+    {
         return Err(CloseReason::Deposed);
     }
     new_backend.assignment.since = snapshot.state.generation();
     Ok((client, new_backend))
 }
 
-/// Reads and discards that many bytes. It gives `None` if the connection ends first.
-async fn skip(backend: &mut Stream, length: usize) -> Option<Digest> {
+/// Reads and discards that many bytes, and gives their hash. It gives `None` if the connection ends first.
+async fn skip(backend: &mut Stream, length: usize) -> Option<u64> {
     let mut skipped = Digest::default();
     poll_fn(|cx| {
         with_scratch(|scratch| {
@@ -232,7 +222,7 @@ async fn skip(backend: &mut Stream, length: usize) -> Option<Digest> {
                 };
                 skipped.add(&scratch[..count]);
             }
-            Poll::Ready(Some(skipped))
+            Poll::Ready(Some(skipped.hasher.finish()))
         })
     })
     .await

@@ -27,6 +27,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use dry_run::MigrationDryRun;
+use futures::future::lazy;
 use immediate::{block_again, resubscribe};
 use predial::{close_old, take_file};
 use rolecall_redis::stream::Stream;
@@ -97,7 +98,7 @@ pub async fn migrate(
         Err(_) if was_shared && client.protocol.is_quiet() => None,
         cause => Some(cause?),
     };
-    poll_fn(|cx| Poll::Ready(client.hold_pending_input(cx))).await?;
+    lazy(|cx| client.hold_pending_input(cx)).await?;
     match cause {
         Some(cause) => move_when_needed(client, assignment, cause).await,
         None => {
@@ -179,10 +180,8 @@ async fn diagnose_close(
         cause = routing.wait_for(certain) => return Ok(cause),
         _ = timeout(LIVENESS_TIMEOUT, routing.probes.probe_now(assignment.server.address)) => {}
     }
-    routing
-        .wait_for(|state| (!state.is_paused()).then(|| cause(state)))
-        .await
-        .ok_or(CloseReason::BackendClosed)
+    let cause = routing.wait_for(|state| (!state.is_paused()).then(|| cause(state))).await;
+    cause.ok_or(CloseReason::BackendClosed)
 }
 
 async fn move_when_needed(

@@ -121,13 +121,10 @@ impl SharedConnection {
         }
         if batch.commands > 0 {
             self.outgoing.extend_from_slice(&bytes[..batch.bytes]);
-            self.in_flight.push_back(InFlightBatch {
-                slot,
-                replies: batch.commands,
-                request_bytes: batch.bytes,
-            });
-            self.slots[slot].owed += batch.commands;
-            self.unanswered_bytes += batch.bytes;
+            let (replies, request_bytes) = (batch.commands, batch.bytes);
+            self.in_flight.push_back(InFlightBatch { slot, replies, request_bytes });
+            self.slots[slot].owed += replies;
+            self.unanswered_bytes += request_bytes;
             self.offers += 1;
             self.wake_io_task();
         }

@@ -61,12 +61,8 @@ struct PoolKey {
 /// Gives a slot on a shared connection, which may still be opening, or `None` if there is none for now.
 pub(super) fn reserve(client: &RelayClient<'_>, assignment: &Assignment) -> Option<SharedHandle> {
     let RelayClient { relay, worker, port, locality, .. } = *client;
-    let key = PoolKey {
-        port,
-        locality,
-        server: assignment.server.run_id.clone(),
-        identity: client.protocol.identity(),
-    };
+    let (server, identity) = (assignment.server.run_id.clone(), client.protocol.identity());
+    let key = PoolKey { port, locality, server, identity };
     let mut pool = relay.pools[worker].0.lock();
     let now = Instant::now();
     for connection in pool.get(&key).into_iter().flatten() {

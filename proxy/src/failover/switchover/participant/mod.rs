@@ -26,7 +26,7 @@ use super::plan::SwitchoverPlan;
 use crate::failover::AdminAccess;
 use crate::relay::Relay;
 use crate::routing::ServerRef;
-use crate::topology::Monitor;
+use crate::topology::{Monitor, ServerStatus};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// A proxy that cannot take part says so for this long, so that the driver can read why.
@@ -119,14 +119,12 @@ impl Participant {
             if !registration.has_had_scripts() {
                 let _ = registration.load_scripts(clients).await;
             }
-            timeout(RENEW_INTERVAL, registration.client.lost())
-                .await
-                .map_or(Ok(()), |()| Err(RedisError::Closed))
+            let lost = timeout(RENEW_INTERVAL, registration.client.lost()).await;
+            lost.map_or(Ok(()), |()| Err(RedisError::Closed))
         };
-        let is_replaced = |master: &ServerRef| *master != server;
-        let replaced = clients
-            .routing()
-            .wait_for(|state| state.routes.serving_master().is_some_and(is_replaced).then_some(()));
+        let is_replaced = |master: &&ServerRef| **master != server;
+        let replaced =
+            clients.routing().wait_for(|it| it.routes.serving_master().filter(is_replaced).map(drop));
         tokio::select! {
             result = idle => if result != Err(RedisError::Closed) {
                 return result.map(|()| None);
@@ -166,11 +164,8 @@ impl Participant {
         let new = match self.prepare(&plan, &access).await {
             Ok(new) => new,
             Err(error) => {
-                let answer = if matches!(error, RedisError::Denied(_)) {
-                    ProxyReply::Denied
-                } else {
-                    ProxyReply::TargetUnknown
-                };
+                let is_denied = matches!(error, RedisError::Denied(_));
+                let answer = if is_denied { ProxyReply::Denied } else { ProxyReply::TargetUnknown };
                 let _ = decline(&mut old, answer).await;
                 return old;
             }
@@ -186,14 +181,8 @@ impl Participant {
 
     /// Registers with the target in advance, so that a switchover that follows at once finds this proxy there.
     async fn prepare(&self, plan: &SwitchoverPlan, access: &AdminAccess) -> RedisResult<Registration> {
-        let address = {
-            let status = self.proxy.status.borrow();
-            status
-                .nodes
-                .iter()
-                .find(|server| server.run_id.as_ref() == Some(&plan.to))
-                .map(|server| server.address)
-        };
+        let is_target = |server: &&ServerStatus| server.run_id.as_ref() == Some(&plan.to);
+        let address = self.proxy.status.borrow().nodes.iter().find(is_target).map(|server| server.address);
         let target = ServerRef { address: address.ok_or(RedisError::Silent)?, run_id: plan.to.clone() };
         let mut registration =
             Registration::new(self.proxy.transport(), self.id, target, access.login.clone());

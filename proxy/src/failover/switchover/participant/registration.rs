@@ -2,7 +2,8 @@
 //! scripts.
 
 use rolecall_redis::client::AdminClient;
-use rolecall_redis::error::{RedisError, RedisResult, ServerKind};
+use rolecall_redis::error::RedisError::{Busy, Rejected, Unknown, Unusable};
+use rolecall_redis::error::{RedisResult, ServerKind};
 use rolecall_redis::login::Login;
 use rolecall_redis::transport::Transport;
 
@@ -25,13 +26,8 @@ pub struct Registration {
 
 impl Registration {
     pub fn new(transport: &Transport, proxy: u64, server: ServerRef, login: Option<Login>) -> Self {
-        Self {
-            client: AdminClient::new(transport, server.address, ServerKind::Redis, login.clone()),
-            server,
-            login,
-            proxy,
-            script_mark: None,
-        }
+        let client = AdminClient::new(transport, server.address, ServerKind::Redis, login.clone());
+        Self { server, login, client, proxy, script_mark: None }
     }
 
     pub fn reopen(&mut self) {
@@ -60,13 +56,7 @@ impl Registration {
                 batch.iter().map(|body| [b"SCRIPT", &b"LOAD"[..], body]).collect();
             match self.client.ask_all(&commands).await {
                 // A script that does not compile was never in the old master's cache either.
-                Ok(_)
-                | Err(
-                    RedisError::Rejected(..)
-                    | RedisError::Busy
-                    | RedisError::Unknown(_)
-                    | RedisError::Unusable(_),
-                ) => {}
+                Ok(_) | Err(Rejected(..) | Busy | Unknown(_) | Unusable(_)) => {}
                 Err(error) => return Err(error),
             }
         }

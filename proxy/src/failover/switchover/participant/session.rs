@@ -17,7 +17,7 @@ use super::unblock;
 use crate::failover::members::MemberClients;
 use crate::failover::switchover::channel;
 use crate::failover::switchover::channel::{
-    ChannelEntry, ChannelMessage, ClientStats, HoldPhase, PhaseRequest, ProxyReply,
+    ChannelMessage, ClientStats, HoldPhase, PhaseRequest, ProxyReply,
 };
 use crate::failover::switchover::finish::Finisher;
 use crate::failover::switchover::outcome::Outcome;
@@ -66,13 +66,8 @@ impl ProxyHandles {
     }
 
     /// Returns another connection to the registration's server.
-    fn client_for(&self, registration: &Registration) -> AdminClient {
-        AdminClient::new(
-            self.transport(),
-            registration.server.address,
-            ServerKind::Redis,
-            registration.login.clone(),
-        )
+    fn client_for(&self, Registration { server, login, .. }: &Registration) -> AdminClient {
+        AdminClient::new(self.transport(), server.address, ServerKind::Redis, login.clone())
     }
 }
 
@@ -82,7 +77,7 @@ impl<'a> ParticipantSession<'a> {
         let replication =
             follow_replication(proxy.clients.clone(), proxy.client_for(&old), proxy.client_for(&new));
         Self {
-            _replication: AbortOnDropHandle::new(tokio::spawn(replication)),
+            _replication: spawn(replication),
             proxy,
             plan,
             old,
@@ -121,15 +116,12 @@ impl<'a> ParticipantSession<'a> {
         let mut last_asked_at = None;
         loop {
             let asked_at = Instant::now();
-            let PhaseRequest { number, phase, .. } =
-                match channel::read(&mut self.old.client, &[driver]).await.map(|mut all| all.pop()) {
-                    Ok(Some(ChannelEntry {
-                        message: ChannelMessage::Driver { request: Some(request), .. },
-                        ..
-                    })) => *request,
-                    Ok(_) => return RedisError::Silent,
-                    Err(error) => return error,
-                };
+            let entry = channel::read(&mut self.old.client, &[driver]).await.map(|mut all| all.pop());
+            let PhaseRequest { number, phase, .. } = match entry.map(|entry| entry.map(|it| it.message)) {
+                Ok(Some(ChannelMessage::Driver { request: Some(request), .. })) => *request,
+                Ok(_) => return RedisError::Silent,
+                Err(error) => return error,
+            };
             let (is_new, earlier) = (number != last_request.0, last_asked_at.replace(asked_at));
             if is_new {
                 last_request = (number, Instant::now());
@@ -199,11 +191,7 @@ impl<'a> ParticipantSession<'a> {
         if self.dry_run_report.is_none() {
             let start = || {
                 let (from, to) = (self.old.server.clone(), self.new.server.clone());
-                AbortOnDropHandle::new(tokio::spawn(self.proxy.clients.clone().dry_run(
-                    self.plan.id,
-                    from,
-                    to,
-                )))
+                spawn(self.proxy.clients.clone().dry_run(self.plan.id, from, to))
             };
             let task = self.dry_run_task.get_or_insert_with(start);
             if task.is_finished() {
@@ -223,16 +211,13 @@ impl<'a> ParticipantSession<'a> {
         match unblock::client_ids(&mut master).await {
             Ok(ids) => {
                 let unblocks = clients.begin_withdrawal(ids);
-                self.unblocking =
-                    Some(AbortOnDropHandle::new(tokio::spawn(unblock::serve(master, unblocks))));
+                self.unblocking = Some(spawn(unblock::serve(master, unblocks)));
                 self.set_stage(Some(PauseStage::Flowing));
                 clients.catch_up().await;
             }
             Err(error) => {
-                warn!(
-                    "blocked clients stay on the master, which makes the hold longer: {}",
-                    explain(master.address, &error)
-                );
+                let cause = explain(master.address, &error);
+                warn!("blocked clients stay on the master, which makes the hold longer: {cause}");
             }
         }
     }
@@ -244,11 +229,8 @@ impl<'a> ParticipantSession<'a> {
     }
 
     async fn take_over(&mut self, driver: &str, access: AdminAccess) -> Option<(Finisher, TakeoverSteps)> {
-        let members = MemberClients::new(
-            self.proxy.transport(),
-            &MemberAddresses::from(&*self.proxy.status.borrow()),
-            access,
-        );
+        let addresses = MemberAddresses::from(&*self.proxy.status.borrow());
+        let members = MemberClients::new(self.proxy.transport(), &addresses, access);
         let (from, to) = (self.old.server.address, self.new.server.address);
         let mut finisher = Finisher::new(self.plan.clone(), members, from, to);
         let (mut steps, mut result) =
@@ -339,6 +321,10 @@ impl Drop for ProxyHandles {
     fn drop(&mut self) {
         self.clients.routing().change(|state| state.set_switchover(None));
     }
+}
+
+fn spawn<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) -> AbortOnDropHandle<T> {
+    AbortOnDropHandle::new(tokio::spawn(task))
 }
 
 /// Reports how far the target has replicated, whenever subscribers are waiting to know.
