@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use kube::Resource;
 use rolecall_api::instance::{Defaults, Instance};
 use rolecall_api::json::entries;
@@ -38,9 +38,7 @@ pub fn render(text: &str, default_namespace: &str, platform: &Platform) -> Resul
         faults.extend(lines.into_iter().map(|line| format!("RedisFailover {name:?}: {line}")));
     }
     ensure!(found > 0, "it holds no object of kind RedisFailover");
-    if !faults.is_empty() {
-        bail!("it is not valid:\n{}", faults.join("\n"));
-    }
+    ensure!(faults.is_empty(), "it is not valid:\n{}", faults.join("\n"));
     let header = "# The controller also makes the Secrets and EndpointSlices. The roster's addresses are placeholders.\n";
     objects.iter().try_fold(header.to_owned(), |text, object| Ok(text + "---\n" + &to_yaml(object)?))
 }

@@ -8,7 +8,7 @@ use rolecall_api::instance::{Instance, images};
 use rolecall_api::json::unless_empty;
 use rolecall_api::layout;
 use rolecall_api::names::Component;
-use rolecall_api::resource::Engine;
+use rolecall_api::resource::{Engine, PodsSpec};
 use rolecall_api::stored::boot_only::BootOnly;
 use rolecall_api::stored::users::User;
 use rolecall_api::text::or_default;
@@ -25,36 +25,30 @@ pub fn exporter_port(component: Component) -> u16 {
 
 /// Our init container comes first.
 pub fn init_containers(instance: &Instance, component: Component, platform: &Platform) -> Vec<Value> {
+    let pods = instance.pods(component);
     let own = instance.spec.sentinel.config_copy.container_security_context.as_ref();
-    let context =
-        security_context(instance, component, own.filter(|_| component == Component::Sentinel), platform);
+    let context = security_context(pods, own.filter(|_| component == Component::Sentinel), platform);
     // Requests that equal the limits satisfy quotas, and keep a Guaranteed pod Guaranteed.
     let amounts = json!({"cpu": "50m", "memory": "64Mi"});
-    let resources = instance.pods(component).init_resources.as_ref();
     let helper = json!({
         "name": AGENT_CONTAINER,
         "image": platform.helper_image,
         "imagePullPolicy": platform.helper_pull_policy,
         "args": ["pod", "install"],
-        "resources": resources.map_or(json!({"requests": amounts, "limits": amounts}), |own| json!(own)),
+        "resources": pods.init_resources.as_ref().map_or(json!({"requests": amounts, "limits": amounts}), |own| json!(own)),
         "securityContext": context,
         "volumeMounts": [{"name": AGENT_VOLUME, "mountPath": layout::AGENT_FOLDER}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     });
-    let users = instance.pods(component).init_containers.iter();
-    [helper]
-        .into_iter()
-        .chain(users.map(|container| users_container(instance, component, container)))
-        .collect()
+    let users = pods.init_containers.iter().map(|it| users_container(instance, component, it));
+    [helper].into_iter().chain(users).collect()
 }
 
 pub fn containers(instance: &Instance, component: Component, platform: &Platform) -> Vec<Value> {
     let pods = instance.pods(component);
     let mut containers = vec![server(instance, component, platform)];
     containers.extend(pods.exporter.enabled.then(|| exporter(instance, component, platform)));
-    containers.extend(
-        pods.extra_containers.iter().map(|container| users_container(instance, component, container)),
-    );
+    containers.extend(pods.extra_containers.iter().map(|it| users_container(instance, component, it)));
     containers
 }
 
@@ -100,7 +94,7 @@ fn server(instance: &Instance, component: Component, platform: &Platform) -> Val
         "ports": [{"name": component.name(), "containerPort": instance.port(component)}],
         "resources": pods.resources,
         "resizePolicy": without_restart(),
-        "securityContext": security_context(instance, component, None, platform),
+        "securityContext": security_context(pods, None, platform),
         "volumeMounts": mounts,
         "livenessProbe": probe(&pods.custom_liveness_probe, helper("alive"), 15, 6),
         "readinessProbe": probe(&pods.custom_readiness_probe, helper("ready"), 4, 2),
@@ -146,7 +140,7 @@ fn exporter(instance: &Instance, component: Component, platform: &Platform) -> V
         "ports": [{"name": "metrics", "containerPort": port}],
         "resources": exporter.resources.as_ref().map_or(default_resources, |resources| json!(resources)),
         "resizePolicy": without_restart(),
-        "securityContext": security_context(instance, component, exporter.container_security_context.as_ref(), platform),
+        "securityContext": security_context(instance.pods(component), exporter.container_security_context.as_ref(), platform),
         "volumeMounts": socket_mount(instance).map(|mount| [mount]),
     })
 }
@@ -218,14 +212,8 @@ fn overridden(mut ours: Vec<Value>, theirs: &[EnvVar]) -> Vec<Value> {
 }
 
 /// A container without one of its `own` has that of the server's container.
-fn security_context(
-    instance: &Instance,
-    component: Component,
-    own: Option<&SecurityContext>,
-    platform: &Platform,
-) -> Value {
-    let (custom, id) =
-        (own.or(instance.pods(component).container_security_context.as_ref()), platform.user_id());
+fn security_context(pods: &PodsSpec, own: Option<&SecurityContext>, platform: &Platform) -> Value {
+    let (custom, id) = (own.or(pods.container_security_context.as_ref()), platform.user_id());
     let default = json!({
         "runAsUser": id,
         "runAsGroup": id,

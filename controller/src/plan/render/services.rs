@@ -20,51 +20,32 @@ pub fn member_services(instance: &Instance, component: Component, count: usize) 
             "ports": [{"name": component.name(), "port": component.member_port(), "targetPort": component.name()}],
         });
         let name = instance.key.member_service(component, ordinal);
-        without_nulls(service(instance, component, &name, &Labels::new(), spec))
+        without_nulls(service(metadata(instance, component, &name, &Labels::new()), spec))
     };
     (0..count).map(member).collect()
 }
 
 pub fn shared_services(instance: &Instance, proxy_port: u16) -> [Value; 4] {
+    // kube-proxy takes the port from the EndpointSlice, but AWS's load balancers open and check the `target_port`.
+    let for_clients = |component: Component, name: String, options: &ServiceSpec, target_port: u16| {
+        let mut annotations = instance.pods(component).service_annotations.clone();
+        annotations.extend(options.annotations.clone());
+        let spec = json!({
+            "type": options.kind.unwrap_or_default(),
+            "ports": [{"name": component.name(), "port": instance.port(component), "targetPort": target_port, "nodePort": options.node_port}],
+            "externalTrafficPolicy": options.external_traffic_policy,
+            "loadBalancerClass": options.load_balancer_class,
+            "loadBalancerSourceRanges": unless_empty(&options.load_balancer_source_ranges),
+        });
+        service(metadata(instance, component, &name, &annotations), spec)
+    };
     let (key, spec, sentinel) = (&instance.key, &instance.spec, Component::Sentinel);
     [
-        for_clients(instance, Component::Redis, &key.master_service(), &spec.service, proxy_port),
-        for_clients(
-            instance,
-            Component::Redis,
-            &key.replica_service(),
-            &spec.replica_service,
-            proxy_port + 1,
-        ),
-        for_clients(
-            instance,
-            sentinel,
-            &key.workload(sentinel),
-            &ServiceSpec::default(),
-            sentinel.member_port(),
-        ),
+        for_clients(Component::Redis, key.master_service(), &spec.service, proxy_port),
+        for_clients(Component::Redis, key.replica_service(), &spec.replica_service, proxy_port + 1),
+        for_clients(sentinel, key.workload(sentinel), &ServiceSpec::default(), sentinel.member_port()),
         headless(instance),
     ]
-}
-
-/// kube-proxy takes the port from the EndpointSlice, but AWS's load balancers open and check the `target_port`.
-fn for_clients(
-    instance: &Instance,
-    component: Component,
-    name: &str,
-    options: &ServiceSpec,
-    target_port: u16,
-) -> Value {
-    let mut annotations = instance.pods(component).service_annotations.clone();
-    annotations.extend(options.annotations.clone());
-    let spec = json!({
-        "type": options.kind.unwrap_or_default(),
-        "ports": [{"name": component.name(), "port": instance.port(component), "targetPort": target_port, "nodePort": options.node_port}],
-        "externalTrafficPolicy": options.external_traffic_policy,
-        "loadBalancerClass": options.load_balancer_class,
-        "loadBalancerSourceRanges": unless_empty(&options.load_balancer_source_ranges),
-    });
-    service(instance, component, name, &annotations, spec)
 }
 
 /// Names the Redis pods in DNS, and lists their exporters.
@@ -86,15 +67,10 @@ fn headless(instance: &Instance) -> Value {
         "publishNotReadyAddresses": true,
         "ports": pods.exporter.enabled.then(|| json!([{"name": "http-metrics", "port": port}])),
     });
-    service(instance, Component::Redis, &instance.key.workload(Component::Redis), &annotations, spec)
+    let name = instance.key.workload(Component::Redis);
+    service(metadata(instance, Component::Redis, &name, &annotations), spec)
 }
 
-fn service(
-    instance: &Instance,
-    component: Component,
-    name: &str,
-    annotations: &Labels,
-    spec: Value,
-) -> Value {
-    json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata(instance, component, name, annotations), "spec": spec})
+fn service(metadata: Value, spec: Value) -> Value {
+    json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec})
 }
