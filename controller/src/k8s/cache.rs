@@ -1,7 +1,6 @@
 //! Watches the API server, and groups the objects by the instance that they belong to.
 
 use std::collections::BTreeMap;
-use std::fmt::Debug;
 use std::sync::Arc;
 
 use k8s_openapi::NamespaceResourceScope;
@@ -10,11 +9,10 @@ use kube::runtime::watcher::Event;
 use kube::{Client, Resource, ResourceExt};
 use parking_lot::Mutex;
 use rolecall_api::names::{INSTANCE_LABEL, Key};
-use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use super::requests::resources;
-use super::trim::Trim;
+use super::requests::{ApiObject, resources};
+use super::trim;
 use super::watcher::for_each_event;
 use crate::plan::objects::{Named, Objects};
 
@@ -31,16 +29,17 @@ pub struct Cache {
 impl Cache {
     pub async fn fill(&self, client: &Client, namespace: Option<&str>, selector: &str) {
         let own_name = |resource: &DynamicObject| resource.metadata.name.clone();
+        let resources = resources(client, namespace);
         tokio::join!(
-            self.follow(resources(client, namespace), selector, own_name, |all| &mut all.resources),
-            self.follow_ours(client, namespace, |all| &mut all.config_maps),
-            self.follow_ours(client, namespace, |all| &mut all.secrets),
-            self.follow_ours(client, namespace, |all| &mut all.services),
-            self.follow_ours(client, namespace, |all| &mut all.stateful_sets),
-            self.follow_ours(client, namespace, |all| &mut all.budgets),
-            self.follow_ours(client, namespace, |all| &mut all.slices),
-            self.follow_ours(client, namespace, |all| &mut all.pods),
-            self.follow_ours(client, namespace, |all| &mut all.claims),
+            self.follow(resources, selector, own_name, trim::nothing, |all| &mut all.resources),
+            self.follow_ours(client, namespace, trim::nothing, |all| &mut all.config_maps),
+            self.follow_ours(client, namespace, trim::nothing, |all| &mut all.secrets),
+            self.follow_ours(client, namespace, trim::nothing, |all| &mut all.services),
+            self.follow_ours(client, namespace, trim::stateful_set, |all| &mut all.stateful_sets),
+            self.follow_ours(client, namespace, trim::nothing, |all| &mut all.budgets),
+            self.follow_ours(client, namespace, trim::nothing, |all| &mut all.slices),
+            self.follow_ours(client, namespace, trim::pod, |all| &mut all.pods),
+            self.follow_ours(client, namespace, trim::nothing, |all| &mut all.claims),
         );
     }
 
@@ -57,45 +56,32 @@ impl Cache {
         instances.iter().filter_map(with_resource).collect()
     }
 
-    async fn follow_ours<K>(
+    async fn follow_ours<K: ApiObject + Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(
         &self,
         client: &Client,
         namespace: Option<&str>,
+        trim: fn(&mut K),
         collection: fn(&mut Objects) -> &mut Named<K>,
-    ) where
-        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>
-            + Clone
-            + Debug
-            + DeserializeOwned
-            + Trim
-            + Send
-            + 'static,
-    {
+    ) {
         let api =
             namespace.map_or_else(|| Api::all(client.clone()), |name| Api::namespaced(client.clone(), name));
-        self.follow(
-            api,
-            INSTANCE_LABEL,
-            |object: &K| object.labels().get(INSTANCE_LABEL).cloned(),
-            collection,
-        )
-        .await;
+        let instance = |object: &K| object.labels().get(INSTANCE_LABEL).cloned();
+        self.follow(api, INSTANCE_LABEL, instance, trim, collection).await;
     }
 
-    async fn follow<K>(
+    async fn follow<K: ApiObject>(
         &self,
         api: Api<K>,
         selector: &str,
         instance: impl Fn(&K) -> Option<String>,
+        trim: fn(&mut K),
         collection: fn(&mut Objects) -> &mut Named<K>,
-    ) where
-        K: Resource + Clone + Debug + DeserializeOwned + Trim + Send + 'static,
-    {
+    ) {
         let key = |object: &K| Some(Key { namespace: object.namespace()?, name: instance(object)? });
         let (mut relisted, mut has_listed) = (BTreeMap::<Key, Named<K>>::new(), false);
         for_each_event(api, selector, |mut event| {
             if let Event::Apply(object) | Event::InitApply(object) = &mut event {
-                object.trim();
+                trim(object);
             }
             let mut instances = self.instances.lock();
             let mut is_change = selector != INSTANCE_LABEL;

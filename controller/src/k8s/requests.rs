@@ -1,11 +1,13 @@
 //! Requests to the API server: the client, the deadlines, and the two errors that callers tell apart.
 
+use std::fmt::Debug;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use kube::api::{Api, ApiResource, DynamicObject};
-use kube::{Client, Config};
+use kube::api::{Api, ApiResource, DeleteParams, DynamicObject, Preconditions};
+use kube::{Client, Config, Resource};
 use rolecall_api::resource::RedisFailover;
+use serde::de::DeserializeOwned;
 use tokio::runtime::Runtime;
 
 /// This applies to every request except a watch. The client itself would wait for ever.
@@ -14,6 +16,11 @@ pub const API_DEADLINE: Duration = Duration::from_secs(5);
 /// Endpoints and labels get less time, because the node that died may have run the API server that we were talking
 /// to.
 pub const URGENT_DEADLINE: Duration = Duration::from_secs(1);
+
+/// The bounds that the client needs in order to watch, patch or delete a kind of object.
+pub trait ApiObject: Resource + Clone + Debug + DeserializeOwned + Send + 'static {}
+
+impl<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static> ApiObject for K {}
 
 /// Returns a client, and the only runtime on which that client works.
 pub async fn client_with_runtime() -> Result<(Client, Runtime)> {
@@ -50,6 +57,11 @@ pub async fn call_within<T>(deadline: Duration, request: impl Future<Output = ku
         Ok(Err(kube::Error::Api(status))) => Err(Refused(status.code, status.message).into()),
         Ok(result) => Ok(result?),
     }
+}
+
+/// Limits a deletion to the object with that uid. If another object has its name by now, the request is [`Stale`].
+pub fn only_uid(uid: Option<String>) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { uid, resource_version: None })
 }
 
 /// The API server refused a request, with this status code and message.

@@ -1,18 +1,16 @@
 //! Lists and watches one kind of object, whatever becomes of the connection.
 
-use std::fmt::Debug;
 use std::time::Duration;
 
 use anyhow::anyhow;
 use futures::StreamExt;
-use kube::Resource;
 use kube::api::{Api, ObjectMeta};
 use kube::runtime::watcher::{self, Event};
 use rolecall_api::digest::sha256;
 use rolecall_api::names::FIELD_MANAGER;
-use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
+use super::requests::ApiObject;
 use super::supervise::ErrorLog;
 
 /// A watch that has gone silent is noticed when it fails to end on time.
@@ -32,10 +30,7 @@ pub fn condense_managers(metadata: &mut ObjectMeta) {
 }
 
 /// Watches for ever. A failed watch is retried every second or so, since failover depends on it.
-pub async fn for_each_event<K>(api: Api<K>, selector: &str, mut handle: impl FnMut(Event<K>))
-where
-    K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
-{
+pub async fn for_each_event<K: ApiObject>(api: Api<K>, selector: &str, mut handle: impl FnMut(Event<K>)) {
     let (doing, mut errors) = (format!("watch {}", api.resource_url()), ErrorLog::default());
     let config = watcher::Config::default().labels(selector).timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
     let start = || watcher::watcher(api.clone(), config.clone()).boxed();

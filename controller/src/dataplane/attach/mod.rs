@@ -8,7 +8,6 @@
 mod members;
 mod roles;
 
-use std::fmt::Debug;
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -27,7 +26,6 @@ use members::ServerAddresses;
 pub use members::ServerPorts;
 use rolecall_api::names::labels;
 use rolecall_proxy::topology::{Status, TopologyConfig};
-use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -35,6 +33,7 @@ use tracing::{info, warn};
 
 use super::publisher::{DesiredSlice, Publisher, WriterState, reaches_any_server};
 use super::saved_routes::StateFolder;
+use crate::k8s::requests::ApiObject;
 use crate::k8s::supervise::supervise;
 use crate::k8s::watcher::for_each_event;
 use crate::options::OwnPod;
@@ -125,13 +124,8 @@ impl Attachment {
         join_all([redis].into_iter().chain(sentinels).map(Store::wait_until_ready)).await;
         let (mut known, mut has_warned) = (saved, false);
         loop {
-            let sentinels = sentinels.map(Store::state);
-            match ServerAddresses::among(
-                &redis.state(),
-                sentinels.as_deref(),
-                &self.options.ports,
-                known.as_ref(),
-            ) {
+            let (sentinels, ports) = (sentinels.map(Store::state), &self.options.ports);
+            match ServerAddresses::among(&redis.state(), sentinels.as_deref(), ports, known.as_ref()) {
                 Ok(members) if Some(&members) != known.as_ref() => {
                     info!(redis = ?members.redis, sentinels = ?members.sentinels, "the pods to probe");
                     self.config.send_modify(|config| members.put_into(config));
@@ -178,8 +172,7 @@ impl Attachment {
     /// Returns a cache of the selected objects, and the future that keeps it current.
     fn watch<K>(&self, selector: &str) -> (Store<K>, impl Future<Output = ()> + use<K>)
     where
-        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
-        K: Clone + Debug + DeserializeOwned + Send + 'static,
+        K: ApiObject + Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
     {
         let ((store, mut writer), api, selector) = (reflector::store(), self.api(), selector.to_owned());
         (
