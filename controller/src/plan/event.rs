@@ -36,6 +36,16 @@ pub enum EventReason {
     WritesMayBeLost,
 }
 
+impl EventReason {
+    pub fn normal(self, message: String) -> InstanceEvent {
+        InstanceEvent { is_warning: false, reason: self, message }
+    }
+
+    pub fn warning(self, message: String) -> InstanceEvent {
+        InstanceEvent { is_warning: true, reason: self, message }
+    }
+}
+
 impl Display for EventReason {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {

@@ -61,6 +61,15 @@ impl Objects {
         self.pods.get(&key.pod(component, ordinal)).map(AsRef::as_ref)
     }
 
+    /// Returns that pod, unless it is terminating.
+    pub fn staying_pod(&self, key: &Key, component: Component, ordinal: usize) -> Option<&Pod> {
+        self.pod(key, component, ordinal).filter(|pod| !pod_state::is_terminating(pod))
+    }
+
+    pub fn stateful_set(&self, key: &Key, component: Component) -> Option<&StatefulSet> {
+        self.stateful_sets.get(&key.workload(component)).map(AsRef::as_ref)
+    }
+
     /// A Redis pod that no node has taken, and whose claim is unbound, has no data to wait for.
     pub fn may_hold_data(&self, key: &Key, ordinal: usize) -> bool {
         let Some(pod) = self.pod(key, Component::Redis, ordinal) else { return true };

@@ -19,8 +19,7 @@ pub fn crowding(key: &Key, membership: &Membership, objects: &Objects) -> Option
     let placed = Component::BOTH.map(|component| {
         let mut by_node = BTreeMap::<&str, Vec<String>>::new();
         for ordinal in 0..membership.addresses(component).len() {
-            let pod = objects.pod(key, component, ordinal).filter(|pod| !pod_state::is_terminating(pod));
-            if let Some(node) = pod.and_then(pod_state::node_of) {
+            if let Some(node) = objects.staying_pod(key, component, ordinal).and_then(pod_state::node_of) {
                 by_node.entry(node).or_default().push(key.pod(component, ordinal));
             }
         }

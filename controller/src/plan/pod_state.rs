@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodCondition};
 use k8s_openapi::jiff::Timestamp;
-use rolecall_api::names::Component;
+use kube::ResourceExt;
+use rolecall_api::names::{Component, ROLE_LABEL};
 
 /// This is longer than a live kubelet or the scheduler takes.
 const OVERDUE: Duration = Duration::from_secs(15);
@@ -19,6 +20,14 @@ pub fn node_of(pod: &Pod) -> Option<&str> {
 
 pub fn is_terminating(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_some()
+}
+
+pub fn is_finished(pod: &Pod) -> bool {
+    matches!(pod.status.as_ref().and_then(|it| it.phase.as_deref()), Some("Succeeded" | "Failed"))
+}
+
+pub fn role_label(pod: &Pod) -> Option<&str> {
+    pod.labels().get(ROLE_LABEL).map(String::as_str)
 }
 
 /// Says whether the pod is past the end of its grace period, as on a dead node.
@@ -103,10 +112,14 @@ pub fn server_status(pod: &Pod, component: Component) -> Option<&ContainerStatus
     pod.status.as_ref()?.container_statuses.iter().flatten().find(|status| status.name == component.name())
 }
 
+/// The init containers come first.
+pub fn container_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    pod.status.iter().flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses)).flatten()
+}
+
 fn waiting(pod: &Pod) -> Option<(&String, &String)> {
-    let status = pod.status.as_ref()?;
-    let mut containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    containers.find_map(|it| Some((&it.name, it.state.as_ref()?.waiting.as_ref()?.reason.as_ref()?)))
+    container_statuses(pod)
+        .find_map(|it| Some((&it.name, it.state.as_ref()?.waiting.as_ref()?.reason.as_ref()?)))
 }
 
 #[cfg(test)]

@@ -68,8 +68,7 @@ impl ServerPorts {
     }
 
     fn address(&self, pod: &Pod, component: Component) -> Option<SocketAddr> {
-        let status =
-            pod.status.as_ref().filter(|it| !matches!(it.phase.as_deref(), Some("Succeeded" | "Failed")))?;
+        let status = pod.status.as_ref().filter(|_| !pod_state::is_finished(pod))?;
         Some(SocketAddr::new(status.pod_ip.as_ref()?.parse().ok()?, self.port(pod, component)))
     }
 

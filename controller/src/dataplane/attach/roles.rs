@@ -21,6 +21,7 @@ use tracing::warn;
 use super::{ServerPorts, has_quorum};
 use crate::dataplane::role_labels::{role_at, write};
 use crate::k8s::supervise::ErrorLog;
+use crate::plan::pod_state::role_label;
 
 const TICK: Duration = Duration::from_millis(150);
 /// The delay grows with each time that the label is changed back. The first delay outlasts a disagreement between
@@ -51,10 +52,10 @@ pub async fn keep(api: Api<Pod>, pods: &Store<Pod>, ports: &ServerPorts, status:
         let (mut outcome, mut has_false_master) = (Ok(()), false);
         for (pod, role) in wanted {
             let (name, now) = (pod.name_any(), Instant::now());
-            let is_right = pod.labels().get(ROLE_LABEL).is_some_and(|it| it == role);
+            let is_right = role_label(&pod) == Some(role);
             let kept = earlier.remove(&pod.uid()).filter(|history| history.role == role);
             let mut history = kept.unwrap_or(LabelHistory { role, is_right, since: now, reversals: 0 });
-            let mut says_master = pod.labels().get(ROLE_LABEL).is_some_and(|it| it == "master");
+            let mut says_master = role_label(&pod) == Some("master");
             if history.see(is_right, now) && !(role == "master" && has_false_master) {
                 let patch = json!({"metadata": {"resourceVersion": pod.resource_version(), "labels": {ROLE_LABEL: role}}});
                 let patched = write(&api, &name, &patch).await;

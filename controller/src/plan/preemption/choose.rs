@@ -37,7 +37,8 @@ fn weight(short: Load, load: Load) -> u128 {
     share(0).saturating_add(share(1))
 }
 
-fn less(short: Load, load: Load) -> Load {
+/// Returns what is still short once that load is freed.
+pub fn less(short: Load, load: Load) -> Load {
     [0, 1].map(|it| short[it].saturating_sub(load[it]))
 }
 
@@ -57,10 +58,9 @@ struct Search<'a> {
 impl<'a> Search<'a> {
     fn new(short: Load, candidates: &'a [Candidate], allowances: &[usize]) -> Self {
         let mut weights = vec![0_u128];
-        candidates
-            .iter()
-            .enumerate()
-            .for_each(|(at, it)| weights.push(weights[at].saturating_add(weight(short, it.load))));
+        for (at, candidate) in candidates.iter().enumerate() {
+            weights.push(weights[at].saturating_add(weight(short, candidate.load)));
+        }
         let most_of = |rest: &[Candidate]| {
             let [cpu, memory] = [0, 1].map(|dimension| {
                 let mut loads: Vec<_> = rest.iter().map(|it| it.load[dimension]).collect();

@@ -9,15 +9,15 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-pub use choose::{Candidate, Load, MAX_EXACT, choose};
+pub use choose::{Candidate, Load, MAX_EXACT, choose, less};
 use k8s_openapi::api::core::v1::{Container, Node, PersistentVolume, Pod};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
 use rolecall_api::amounts::number;
-use rolecall_api::names::{Component, INSTANCE_LABEL, Key, ROLE_LABEL};
+use rolecall_api::names::{Component, INSTANCE_LABEL, Key};
 use rolecall_api::resource::RedisFailoverStatus;
 
-use super::pod_state;
+use super::pod_state::{container_statuses, is_finished, is_ready, is_terminating, role_label};
 
 /// Says whether a pod counts with what it asks for, or with what the kubelet has admitted.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,15 +28,10 @@ enum Count {
 
 /// Pods that are leaving still count for the kubelet, but nobody need be evicted for their share.
 pub(crate) fn shortfall(node: &Node, master: &Pod, on_node: &[Pod]) -> Load {
-    let is_finished = |pod: &Pod| {
-        matches!(pod.status.as_ref().and_then(|it| it.phase.as_deref()), Some("Succeeded" | "Failed"))
-    };
-    let staying = on_node
-        .iter()
-        .filter(|pod| pod.uid() != master.uid() && !is_finished(pod) && !pod_state::is_terminating(pod));
-    let wanted = staying.map(load).fold(requests(master, Count::Asked), sum);
+    let stays = |pod: &&Pod| pod.uid() != master.uid() && !is_finished(pod) && !is_terminating(pod);
+    let wanted = on_node.iter().filter(stays).map(load).fold(requests(master, Count::Asked), sum);
     let allocatable = numbers(node.status.as_ref().and_then(|status| status.allocatable.as_ref()));
-    [0, 1].map(|it| wanted[it].saturating_sub(allocatable[it]))
+    less(wanted, allocatable)
 }
 
 pub(crate) fn load(pod: &Pod) -> Load {
@@ -47,8 +42,8 @@ pub(crate) fn load(pod: &Pod) -> Load {
 pub(crate) fn instance_of_replica(pod: &Pod) -> Option<Key> {
     let key = Key { namespace: pod.namespace()?, name: pod.labels().get(INSTANCE_LABEL)?.clone() };
     let (component, _) = key.member(&pod.name_any())?;
-    let is_replica = component == Component::Redis && pod.labels().get(ROLE_LABEL)? == "slave";
-    (is_replica && !pod_state::is_terminating(pod)).then_some(key)
+    let is_replica = component == Component::Redis && role_label(pod)? == "slave";
+    (is_replica && !is_terminating(pod)).then_some(key)
 }
 
 /// Returns the replicas that both the status, which may lag, and the pods themselves show to be in sync.
@@ -56,11 +51,7 @@ pub(crate) fn instance_of_replica(pod: &Pod) -> Option<Key> {
 pub(crate) fn replicas_in_sync(status: &RedisFailoverStatus, pods: &[Pod]) -> Option<Vec<String>> {
     let is_up = |name: &str, role: &str| {
         let pod = pods.iter().find(|pod| pod.name_any() == name);
-        pod.is_some_and(|pod| {
-            pod_state::is_ready(pod)
-                && !pod_state::is_terminating(pod)
-                && pod.labels().get(ROLE_LABEL).is_some_and(|it| it == role)
-        })
+        pod.is_some_and(|pod| is_ready(pod) && !is_terminating(pod) && role_label(pod) == Some(role))
     };
     status.master.as_ref().filter(|master| is_up(master, "master"))?;
     let in_sync = status
@@ -86,14 +77,8 @@ pub(crate) fn pins_to_node(volume: &PersistentVolume) -> bool {
 /// Init containers run one at a time, each beside the sidecars before it; the sidecars then stay.
 fn requests(pod: &Pod, count: Count) -> Load {
     let Some(spec) = &pod.spec else { return [0, 0] };
-    let statuses = || {
-        pod.status
-            .iter()
-            .flat_map(|it| it.container_statuses.iter().chain(&it.init_container_statuses))
-            .flatten()
-    };
     let of = |container: &Container| {
-        let status = statuses().find(|it| it.name == container.name).filter(|_| count == Count::Admitted);
+        let status = container_statuses(pod).find(|it| count == Count::Admitted && it.name == container.name);
         match status
             .and_then(|status| Some((status.resources.as_ref()?, status.allocated_resources.as_ref()?)))
         {

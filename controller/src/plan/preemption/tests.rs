@@ -1,5 +1,6 @@
 //! Tests which pods may be evicted to make room for a master.
 
+use rolecall_api::names::ROLE_LABEL;
 use serde_json::{Value, json};
 
 use super::*;

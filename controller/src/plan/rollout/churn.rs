@@ -52,7 +52,7 @@ impl Churn {
     /// Returns a message for the status if something else keeps replacing a pod.
     pub fn describe(&self, key: &Key, objects: &Objects) -> Option<String> {
         let (pod, cause) = self.worst()?;
-        let set = objects.stateful_sets.get(&key.workload(Component::of_pod(pod)?.0));
+        let set = objects.stateful_set(key, Component::of_pod(pod)?.0);
         let clue = match (cause, set.and_then(|set| latest_writer(&set.metadata))) {
             (Some(cause), _) => format!("Kubernetes gives the cause {cause}"),
             (None, Some(writer)) => format!("The field manager {writer:?} also writes its StatefulSet"),

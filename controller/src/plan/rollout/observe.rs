@@ -83,7 +83,7 @@ impl RolloutView<'_> {
     /// Returns the StatefulSet with its latest revision hash, once Kubernetes has seen our last write.
     pub(super) fn observed_set(&self, component: Component) -> Option<(&StatefulSet, &str)> {
         let generation = self.workloads.sets[component as usize].generation;
-        let set = self.objects.stateful_sets.get(&self.key.workload(component))?;
+        let set = self.objects.stateful_set(self.key, component)?;
         let status = set
             .status
             .as_ref()
@@ -102,9 +102,7 @@ impl RolloutView<'_> {
     fn group(&self, component: Component, count: usize) -> Option<PodGroup> {
         let workload = self.observed_set(component).map(|_| &self.workloads.sets[component as usize])?;
         let member = |ordinal| {
-            let pod =
-                self.objects.pod(self.key, component, ordinal).filter(|pod| !pod_state::is_terminating(pod));
-            let Some(pod) = pod else {
+            let Some(pod) = self.objects.staying_pod(self.key, component, ordinal) else {
                 return RolloutMember { state: MemberState::Leaving, is_outdated: false };
             };
             let is_outdated = self.has_other_revision(pod, component)

@@ -7,7 +7,7 @@ use rolecall_api::amounts::Sizes;
 use rolecall_api::names::Component;
 use rolecall_redis::info::ServerUsage;
 
-use super::RolloutView;
+use super::{RolloutView, Workloads};
 use crate::plan::resize::{MemoryFit, ResizeStep, ResizeTarget};
 use crate::plan::{pod_state, resize};
 
@@ -34,7 +34,8 @@ impl RolloutView<'_> {
         if pod_state::is_terminating(pod) || self.has_other_revision(pod, component) {
             return None;
         }
-        let mark = self.workloads.sets[component as usize].sizes_mark.clone()?;
+        let workload = &self.workloads.sets[component as usize];
+        let (mark, first_sizes) = (workload.sizes_mark.clone()?, workload.first_sizes.clone());
         let ours: Sizes = serde_json::from_str(&mark).ok()?;
         let mut sizes = Sizes::of(&set.spec.as_ref()?.template.spec.as_ref()?.containers);
         let asked = Sizes::asked_by(pod);
@@ -51,7 +52,6 @@ impl RolloutView<'_> {
             }
             _ => MemoryFit::Fits,
         };
-        let first_sizes = self.workloads.sets[component as usize].first_sizes.clone();
         let goal =
             ResizeTarget { component, mark, sizes, first_sizes, timeout: self.workloads.resize_timeout };
         let step = resize::decide(pod, &goal, fit, self.now)?;
@@ -66,12 +66,9 @@ impl RolloutView<'_> {
             let limit = |sizes: Sizes| sizes.get(Component::Redis.name(), "limits.memory");
             limit(Sizes::given_to(pod)).or(limit(Sizes::asked_by(pod)))
         });
-        let lower = self.workloads.limit.filter(|limit| in_force.is_none_or(|bytes| limit.bytes < bytes));
-        fits(
-            &server.usage,
-            self.workloads.maxmemory,
-            lower.map(|limit| limit.usable(&self.workloads.membership)),
-        )
+        let Workloads { limit, maxmemory, membership, .. } = self.workloads;
+        let lower = limit.filter(|limit| in_force.is_none_or(|bytes| limit.bytes < bytes));
+        fits(&server.usage, *maxmemory, lower.map(|limit| limit.usable(membership)))
     }
 }
 

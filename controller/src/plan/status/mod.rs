@@ -24,15 +24,13 @@ use history::{HistoryInput, PodLog};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
-use kube::ResourceExt;
-use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION, ROLE_LABEL};
+use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION};
 use rolecall_api::resource::{ConditionType, NodeStatus, OldPasswordStatus, Reason, RedisFailoverStatus};
 use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
-use rolecall_redis::error::RedisError;
 use rolecall_redis::info::ServerInfo;
 use rolecall_redis::write_state::WriteRefusal;
-use rolecall_servers::snapshot::ManagedView;
+use rolecall_servers::snapshot::{ManagedView, TopologySnapshot};
 use rolecall_servers::write_probes::FENCE;
 
 use super::objects::is_ready;
@@ -69,6 +67,12 @@ pub type Check = Result<(), (Reason, String)>;
 /// Fails with that reason if there is a message.
 fn fail_on(reason: Reason, message: Option<String>) -> Check {
     message.map_or(Ok(()), |message| Err((reason, message)))
+}
+
+/// Returns the ordinals of that component's members that did not answer.
+fn silent(snapshot: &TopologySnapshot, component: Component) -> Vec<usize> {
+    let count = if component == Component::Redis { snapshot.servers.len() } else { snapshot.sentinels.len() };
+    (0..count).filter(|ordinal| !snapshot.answers(component, *ordinal)).collect()
 }
 
 pub fn describe(
@@ -218,8 +222,8 @@ impl StatusInput<'_> {
             _ if self.membership.is_none() => {
                 return Err((Reason::Starting, "The pods have not been made yet".into()));
             }
-            Some(assessment @ Assessment { master: Err(blocker), .. }) => {
-                return Err(self.explain(blocker, assessment));
+            Some(Assessment { master: Err(blocker), snapshot, .. }) => {
+                return Err(self.explain(blocker, snapshot));
             }
             _ => {
                 let why = self.topology.why_not_serving();
@@ -250,18 +254,13 @@ impl StatusInput<'_> {
     fn is_whole(&self, nodes: &[NodeStatus]) -> Check {
         let assessment =
             self.assessment.ok_or((Reason::Starting, "The pods have not been made yet".into()))?;
-        let master = *assessment.master.as_ref().map_err(|blocker| self.explain(blocker, assessment))?;
-        let Assessment { membership, snapshot, .. } = assessment;
+        let Assessment { membership, snapshot, master, .. } = assessment;
+        let master = *master.as_ref().map_err(|blocker| self.explain(blocker, snapshot))?;
         if let Some(ordinal) = nodes.iter().position(|node| !node.in_sync) {
-            let why = self.absence(
-                Component::Redis,
-                ordinal,
-                snapshot.servers[ordinal].as_ref().err(),
-                "it is not in sync",
-            );
+            let why = self.absence(snapshot, Component::Redis, ordinal, "it is not in sync");
             return Err((Reason::ReplicaNotInSync, why));
         }
-        for (ordinal, sentinel) in snapshot.sentinels.iter().enumerate() {
+        for ordinal in 0..snapshot.sentinels.len() {
             let can_fail_over = self.view_of_master(ordinal).is_some_and(|view| {
                 let all_but = |component, own| {
                     membership.addresses(component).into_iter().enumerate().filter(move |(it, _)| *it != own)
@@ -270,17 +269,13 @@ impl StatusInput<'_> {
                     && all_but(Component::Redis, master).all(|(_, address)| view.could_promote(address))
             });
             if !can_fail_over {
-                let why = self.absence(
-                    Component::Sentinel,
-                    ordinal,
-                    sentinel.as_ref().err(),
-                    "it does not see every member yet",
-                );
+                let why =
+                    self.absence(snapshot, Component::Sentinel, ordinal, "it does not see every member yet");
                 return Err((Reason::SentinelNotReady, why));
             }
         }
-        let master_pod = self.objects.pods.get(&self.key.pod(Component::Redis, master));
-        if master_pod.and_then(|pod| pod.labels().get(ROLE_LABEL)).is_none_or(|role| role != "master") {
+        let master_pod = self.objects.pod(self.key, Component::Redis, master);
+        if master_pod.and_then(pod_state::role_label) != Some("master") {
             return Err((Reason::Starting, "The master's pod has yet to get its role label".into()));
         }
         let trouble = |(name, pod): (&String, &Arc<Pod>)| {
@@ -294,27 +289,16 @@ impl StatusInput<'_> {
         (self.topology.master.as_ref()?.address == view.master).then_some(view)
     }
 
-    fn explain(
-        &self,
-        blocker: &RecoveryBlocker,
-        Assessment { snapshot, .. }: &Assessment,
-    ) -> (Reason, String) {
+    fn explain(&self, blocker: &RecoveryBlocker, snapshot: &TopologySnapshot) -> (Reason, String) {
         let pod = |ordinal: &usize| self.key.pod(Component::Redis, *ordinal);
         let choose = self.key.annotate_command(&format!("{PROMOTE_ANNOTATION}=POD"));
+        let absences = |component, ordinals: &[usize]| {
+            Vec::from_iter(ordinals.iter().map(|it| self.absence(snapshot, component, *it, ""))).join(". ")
+        };
         match blocker {
             RecoveryBlocker::NoSentinelMajority => {
-                let absent = snapshot
-                    .sentinels
-                    .iter()
-                    .enumerate()
-                    .filter_map(|(ordinal, seen)| Some((ordinal, seen.as_ref().err()?)));
-                let reasons: Vec<_> = absent
-                    .map(|(it, absence)| self.absence(Component::Sentinel, it, Some(absence), ""))
-                    .collect();
-                (
-                    Reason::WaitingForSentinels,
-                    format!("No majority of the Sentinels answers. {}", reasons.join(". ")),
-                )
+                let absences = absences(Component::Sentinel, &silent(snapshot, Component::Sentinel));
+                (Reason::WaitingForSentinels, format!("No majority of the Sentinels answers. {absences}"))
             }
             RecoveryBlocker::FailingOver => (Reason::FailingOver, "Sentinel is replacing the master".into()),
             RecoveryBlocker::MasterOutOfReach => (
@@ -347,18 +331,9 @@ impl StatusInput<'_> {
             RecoveryBlocker::Loading(node) => (Reason::Loading, format!("{} is loading its data", pod(node))),
             RecoveryBlocker::Promoting(node) => (Reason::Promoting, format!("{} is becoming the master", pod(node))),
             RecoveryBlocker::Missing(nodes) => {
-                let reasons: Vec<_> = nodes
-                    .iter()
-                    .map(|it| self.absence(Component::Redis, *it, snapshot.servers[*it].as_ref().err(), ""))
-                    .collect();
+                let absences = absences(Component::Redis, nodes);
                 let advice = format!("To go on without what they hold, choose the master: {choose}");
-                (
-                    Reason::WaitingForPods,
-                    format!(
-                        "There is no master, and these pods may hold the newest data. {}. {advice}",
-                        reasons.join(". ")
-                    ),
-                )
+                (Reason::WaitingForPods, format!("There is no master, and these pods may hold the newest data. {absences}. {advice}"))
             }
             RecoveryBlocker::ScaledAway(last) => (
                 Reason::WaitingForPods,
@@ -391,11 +366,15 @@ impl StatusInput<'_> {
     /// Kubernetes often knows better than a closed port does.
     fn absence(
         &self,
+        snapshot: &TopologySnapshot,
         component: Component,
         ordinal: usize,
-        absence: Option<&RedisError>,
         otherwise: &str,
     ) -> String {
+        let absence = match component {
+            Component::Redis => snapshot.servers[ordinal].as_ref().err(),
+            Component::Sentinel => snapshot.sentinels[ordinal].as_ref().err(),
+        };
         let name = self.key.pod(component, ordinal);
         let why = match (absence, self.objects.pods.get(&name)) {
             (None, _) => otherwise.into(),

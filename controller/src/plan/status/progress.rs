@@ -6,7 +6,7 @@ use rolecall_api::names::Component;
 use rolecall_api::resource::Reason;
 use rolecall_servers::settings::SettingRefusal;
 
-use super::{Check, StatusInput, annotations, fail_on};
+use super::{Check, StatusInput, annotations, fail_on, silent};
 use crate::plan::objects::smallest_volume;
 use crate::plan::outcomes::Assessment;
 use crate::plan::placement::crowding;
@@ -38,15 +38,11 @@ impl StatusInput<'_> {
             RolloutStep::HandOver { to } => format!("Handing over to {}", self.key.pod(Component::Redis, to)),
             RolloutStep::WaitFor(component, ordinal) => {
                 let waiting = format!("Waiting for {}", self.key.pod(component, ordinal));
-                match self.fault(assessment, component, ordinal) {
-                    Some(fault) => {
-                        return Err((
-                            Reason::Halted,
-                            format!("{waiting}: {fault}. Correct the spec, or undo the change"),
-                        ));
-                    }
-                    None => waiting + " to be in sync and ready",
+                if let Some(fault) = self.fault(assessment, component, ordinal) {
+                    let message = format!("{waiting}: {fault}. Correct the spec, or undo the change");
+                    return Err((Reason::Halted, message));
                 }
+                waiting + " to be in sync and ready"
             }
             RolloutStep::WaitForMaster => "Waiting for a master".into(),
             RolloutStep::WaitForSize => "Changing the number of pods".into(),
@@ -99,14 +95,12 @@ impl StatusInput<'_> {
         stored::check(self.key, self.objects)?;
         fail_on(Reason::PodRefused, self.refused_pods.iter().find_map(Clone::clone))?;
         let Some(Assessment { membership, snapshot, churn, .. }) = self.assessment else { return Ok(()) };
-        let redis = (0..snapshot.servers.len()).map(|ordinal| (Component::Redis, ordinal));
-        let sentinels = (0..snapshot.sentinels.len()).map(|ordinal| (Component::Sentinel, ordinal));
         let mut lost = Vec::new();
-        for (component, ordinal) in
-            redis.chain(sentinels).filter(|(it, ordinal)| !snapshot.answers(*it, *ordinal))
-        {
-            let why = why_lost(self.key, component, ordinal, self.objects);
-            lost.extend(why.map(|why| format!("{}: {why}", self.key.pod(component, ordinal))));
+        for component in Component::BOTH {
+            for ordinal in silent(snapshot, component) {
+                let why = why_lost(self.key, component, ordinal, self.objects);
+                lost.extend(why.map(|why| format!("{}: {why}", self.key.pod(component, ordinal))));
+            }
         }
         if !lost.is_empty() {
             let advice = format!(

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rolecall_api::resource::{ConditionType, MasterChange, Reason, RedisFailoverStatus};
+use rolecall_api::resource::{ConditionType, MasterChange, OldPasswordStatus, Reason, RedisFailoverStatus};
 
 use crate::plan::event::{EventReason, InstanceEvent};
 
@@ -59,11 +59,7 @@ pub fn events_between(
 ) -> Vec<InstanceEvent> {
     let mut events = Vec::new();
     if let Some(master) = after.master.as_ref().filter(|_| after.master != before.master) {
-        events.push(InstanceEvent {
-            is_warning: false,
-            reason: EventReason::MasterChanged,
-            message: format!("The master is {master}"),
-        });
+        events.push(EventReason::MasterChanged.normal(format!("The master is {master}")));
     }
     let is_known = |change: &MasterChange| {
         before
@@ -73,32 +69,19 @@ pub fn events_between(
     };
     for change in after.master_changes.iter().rev().filter(|it| it.writes_may_be_lost && !is_known(it)) {
         let MasterChange { from, to, cause, outage_ms, .. } = change;
-        events.push(InstanceEvent {
-            is_warning: true,
-            reason: EventReason::WritesMayBeLost,
-            message: format!(
-                "Writes since {} may be lost. The master changed from {from} to {to} with the cause {cause}, after an \
-                 outage of {outage_ms} ms. Check or replay what clients wrote since then",
-                change.lost_since.as_deref().unwrap_or_default()
-            ),
-        });
+        let since = change.lost_since.as_deref().unwrap_or_default();
+        events.push(EventReason::WritesMayBeLost.warning(format!(
+            "Writes since {since} may be lost. The master changed from {from} to {to} with the cause {cause}, after an \
+             outage of {outage_ms} ms. Check or replay what clients wrote since then"
+        )));
     }
     let is_outage = before.is_true(ConditionType::Available) && !after.is_true(ConditionType::Available)
         || after.master_process.as_ref().is_some_and(|it| it.last_seen_at.is_some());
-    for old in after
-        .old_passwords
-        .iter()
-        .flatten()
-        .filter(|it| !before.old_passwords.iter().flatten().any(|was| was == *it))
+    let had = |old: &&OldPasswordStatus| before.old_passwords.iter().flatten().any(|it| it == *old);
+    for OldPasswordStatus { user, valid_until } in after.old_passwords.iter().flatten().filter(|it| !had(it))
     {
-        events.push(InstanceEvent {
-            is_warning: false,
-            reason: EventReason::PasswordChanged,
-            message: format!(
-                "The user {} has a new password. The old one works until {}",
-                old.user, old.valid_until
-            ),
-        });
+        let message = format!("The user {user} has a new password. The old one works until {valid_until}");
+        events.push(EventReason::PasswordChanged.normal(message));
     }
     for now in &after.conditions {
         let Some((kind, reason)) = ConditionType::of(now).zip(Reason::of(now)) else { continue };

@@ -100,11 +100,8 @@ impl HistoryInput<'_> {
 
     fn has_kept_everything(&self, change: &MasterTransition<'_>, ending: Option<ProcessEnd>) -> bool {
         let is_clean = ending == Some(ProcessEnd::Clean);
-        if !change.is_same_pod() {
-            // Even a master that shuts down cleanly waits for its replicas only for a while.
-            return false;
-        }
-        if !self.has_kept_volume(change) {
+        // Even a master that shuts down cleanly waits for its replicas only for a while.
+        if !change.is_same_pod() || !self.has_kept_volume(change) {
             return false;
         }
         if change.old.has_aof {
