@@ -1,5 +1,5 @@
 //! Decides what the EndpointSlices of an instance should list: the proxies for the master's and the replicas'
-//! Services, and the Sentinels that answer for the Sentinels' Service. [`Publisher`] writes them.
+//! Services, and the Sentinels that answer for the Sentinels' Service. The `publisher` writes them.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -7,16 +7,14 @@ use std::time::Instant;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::discovery::v1::Endpoint;
 use kube::ResourceExt;
-use rolecall_api::names::{Component, Key};
+use rolecall_api::names::Component;
 use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
-use tokio::sync::watch;
 
-use super::fleet::Fleet;
+use super::InstanceContext;
 use super::peers::SILENT_AFTER;
-use super::publisher::{DesiredSlice, Publisher, WriterState, endpoint, reaches_any_server};
+use super::publisher::{DesiredSlice, WriterState, endpoint, reaches_any_server};
 use super::slice_members::{Liveness, PodIdentity, Withdrawn};
-use crate::k8s::ticker::Changes;
 use crate::plan::objects::Objects;
 use crate::plan::render::owner_reference;
 
@@ -28,54 +26,44 @@ enum Service {
 }
 
 struct SliceWriter<'a> {
-    fleet: &'a Fleet,
-    publisher: &'a Publisher,
-    key: &'a Key,
+    cx: InstanceContext<'a>,
     service: Service,
+    name: &'a str,
     /// The time at which each silent Sentinel stopped answering, by its ordinal.
     silent_sentinels: BTreeMap<usize, Instant>,
 }
 
-pub async fn keep(
-    fleet: &Fleet,
-    publisher: &Publisher,
-    key: &Key,
-    objects: watch::Receiver<Objects>,
-    changes: Changes,
-) {
-    let (objects, changes) = (&objects, &changes);
-    let writers = [Service::Master, Service::Replicas, Service::Sentinels].map(|service| async move {
-        let mut writer = SliceWriter { fleet, publisher, key, service, silent_sentinels: BTreeMap::new() };
-        let name = writer.name();
+pub async fn keep(cx: InstanceContext<'_>) {
+    let InstanceContext { publisher, key, objects, changes, .. } = cx;
+    let services = [
+        (Service::Master, key.master_service()),
+        (Service::Replicas, key.replica_service()),
+        (Service::Sentinels, key.workload(Component::Sentinel)),
+    ];
+    let writers = services.map(|(service, name)| async move {
+        let mut writer = SliceWriter { cx, service, name: &name, silent_sentinels: BTreeMap::new() };
         let cached = || objects.borrow().slices.get(&name).cloned();
         let desired =
             |listed: &[Endpoint], state: &mut WriterState| writer.desired(listed, state, &objects.borrow());
-        publisher.keep_slice((&key.namespace, &name), Some(changes.clone()), cached, desired).await;
+        publisher.keep_slice((&key.namespace, &name), Some(changes.subscribe()), cached, desired).await;
     });
     futures::future::join_all(writers).await;
 }
 
 impl SliceWriter<'_> {
-    fn name(&self) -> String {
-        match self.service {
-            Service::Master => self.key.master_service(),
-            Service::Replicas => self.key.replica_service(),
-            Service::Sentinels => self.key.workload(Component::Sentinel),
-        }
-    }
-
     fn desired(
         &mut self,
         listed: &[Endpoint],
         state: &mut WriterState,
         objects: &Objects,
     ) -> Option<DesiredSlice> {
-        let (membership, status) = self.fleet.view(self.key)?;
+        let InstanceContext { fleet, publisher, key, .. } = self.cx;
+        let (membership, status) = fleet.view(key)?;
         // A Service that we did not create, or that still has a selector, leads to another operator's pods.
-        objects.services.get(&self.name())?.spec.as_ref().filter(|spec| spec.selector.is_none())?;
+        objects.services.get(self.name)?.spec.as_ref().filter(|spec| spec.selector.is_none())?;
         let has_quorum = status.reaches_sentinel_majority()
             || (membership.follows_external_master && reaches_any_server(&status));
-        let mut proxies = || self.publisher.proxies(listed, &status, has_quorum, state);
+        let mut proxies = || publisher.proxies(listed, &status, has_quorum, state);
         let (component, port, endpoints) = match self.service {
             Service::Master => (Component::Redis, membership.proxy_port, proxies()),
             Service::Replicas => (Component::Redis, membership.proxy_port + 1, proxies()),
@@ -84,13 +72,8 @@ impl SliceWriter<'_> {
                 (Component::Sentinel, Component::Sentinel.member_port(), sentinels)
             }
         };
-        let owner = objects.resource().and_then(|it| it.uid()).map(|uid| owner_reference(self.key, &uid));
-        Some(DesiredSlice {
-            labels: self.key.labels(component),
-            owner,
-            port: (component.name(), port),
-            endpoints,
-        })
+        let owner = objects.resource_uid().map(|uid| owner_reference(key, &uid));
+        Some(DesiredSlice { labels: key.labels(component), owner, port: (component.name(), port), endpoints })
     }
 
     fn sentinels(
@@ -107,7 +90,7 @@ impl SliceWriter<'_> {
                 .sentinels
                 .iter()
                 .any(|sentinel| sentinel.address == address && sentinel.names.is_some());
-            let pod = objects.pods.get(&self.key.pod(Component::Sentinel, ordinal));
+            let pod = objects.staying_pod(self.cx.key, Component::Sentinel, ordinal);
             let Some(endpoint) = pod.and_then(|pod| self.sentinel_endpoint(pod, objects)) else { continue };
             let since = self.silent_sentinels.entry(ordinal).or_insert_with(Instant::now);
             let liveness = match (answers, since.elapsed() < SILENT_AFTER) {
@@ -125,25 +108,13 @@ impl SliceWriter<'_> {
     }
 
     fn sentinel_endpoint(&self, pod: &Pod, objects: &Objects) -> Option<Endpoint> {
-        let uid = pod.uid().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
+        let uid = pod.uid()?;
         let ip = pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?;
         // Kubernetes lists the pod, with its zone, in the slice of the pod's own Service.
-        let listings = objects
-            .slices
-            .iter()
-            .filter(|(name, _)| **name != self.name())
-            .flat_map(|(_, slice)| &slice.endpoints);
-        let zone = listings
-            .filter(|listing| PodIdentity::of(listing).uid == uid)
-            .find_map(|listing| listing.zone.clone());
-        Some(endpoint(
-            &self.key.namespace,
-            &pod.name_any(),
-            &uid,
-            ip,
-            pod.spec.as_ref()?.node_name.clone(),
-            zone,
-            false,
-        ))
+        let others = objects.slices.iter().filter(|(name, _)| *name != self.name);
+        let listings = others.flat_map(|(_, slice)| &slice.endpoints);
+        let zone = listings.filter(|it| PodIdentity::of(it).uid == uid).find_map(|it| it.zone.clone());
+        let node_name = pod.spec.as_ref()?.node_name.clone();
+        Some(Endpoint { node_name, zone, ..endpoint(&self.cx.key.namespace, &pod.name_any(), &uid, ip) })
     }
 }

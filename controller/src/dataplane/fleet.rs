@@ -60,7 +60,7 @@ pub struct Fleet {
     listen_ip: IpAddr,
     hold_timeout: Option<Duration>,
     saved: StateFolder,
-    was_restored: bool,
+    pub(crate) was_restored: bool,
     has_settled: AtomicBool,
     draining: AtomicBool,
 }
@@ -217,10 +217,6 @@ impl Fleet {
         let port = current.into_iter().chain(render::proxy_ports(key)).find(is_free)?;
         promised.insert(key.clone(), port);
         Some(port)
-    }
-
-    pub fn was_restored(&self) -> bool {
-        self.was_restored
     }
 
     /// This stays true once it has been true, so that an instance that is created later does not make the pod

@@ -13,3 +13,18 @@ pub mod publisher;
 pub mod role_labels;
 pub mod saved_routes;
 pub mod slice_members;
+
+use rolecall_api::names::Key;
+use tokio::sync::watch;
+
+use crate::plan::objects::Objects;
+
+/// The loops that keep one instance's endpoints and role labels share this.
+#[derive(Clone, Copy)]
+pub struct InstanceContext<'a> {
+    pub fleet: &'a fleet::Fleet,
+    pub publisher: &'a publisher::Publisher,
+    pub key: &'a Key,
+    pub objects: &'a watch::Receiver<Objects>,
+    pub changes: &'a watch::Sender<()>,
+}

@@ -41,6 +41,7 @@ pub struct Peers {
     watchers: Mutex<BTreeMap<PodIdentity, PeerWatcher>>,
     /// The slices that Kubernetes keeps for the release's own Service.
     listed: watch::Sender<Option<Store<EndpointSlice>>>,
+    /// This is notified when a peer changes, and when this pod begins to stop.
     pub changes: watch::Sender<()>,
     /// This is notified as soon as a peer is late, which may be the first sign of a dead node.
     pub late_peers: watch::Sender<()>,
@@ -120,10 +121,7 @@ pub async fn send_heartbeats(listener: TcpListener, heartbeat: String) {
         if listeners.len() < MAX_LISTENERS {
             let heartbeat = heartbeat.clone();
             listeners.spawn(async move {
-                while matches!(
-                    timeout(SILENT_AFTER, stream.write_all(heartbeat.as_bytes())).await,
-                    Ok(Ok(()))
-                ) {
+                while let Ok(Ok(())) = timeout(SILENT_AFTER, stream.write_all(heartbeat.as_bytes())).await {
                     sleep(HEARTBEAT_INTERVAL).await;
                 }
             });

@@ -43,7 +43,7 @@ pub struct Publisher {
     pub stopping: watch::Sender<bool>,
     pod: OwnPod,
     release: String,
-    peers: Peers,
+    pub peers: Peers,
     /// This channel has one receiver for each EndpointSlice that sends new clients to this pod.
     listings: watch::Sender<()>,
     pub was_listed: AtomicBool,
@@ -84,24 +84,6 @@ impl Publisher {
     pub async fn follow_peers(&self) {
         let api = Api::namespaced(self.client.clone(), &self.pod.namespace);
         self.peers.follow_kubernetes(api, &self.release).await;
-    }
-
-    pub fn all_proxies(&self) -> Vec<Endpoint> {
-        self.peers.all_listed()
-    }
-
-    pub fn is_alive(&self, proxy: &Endpoint) -> bool {
-        self.peers.liveness(&PodIdentity::of(proxy)) == Liveness::Alive
-    }
-
-    /// The receiver is notified when a peer changes, and when this pod begins to stop.
-    pub fn changes(&self) -> Changes {
-        self.peers.changes.subscribe()
-    }
-
-    /// The receiver is notified when a peer is late with a heartbeat.
-    pub fn late_peers(&self) -> Changes {
-        self.peers.late_peers.subscribe()
     }
 
     /// Marks this pod as stopping, and waits until no Service sends new clients here. It returns false if the
@@ -161,8 +143,11 @@ impl Publisher {
     ) -> (Vec<Endpoint>, Withdrawn) {
         let (peers, pod, stopping) = (&self.peers, &self.pod, *self.stopping.borrow());
         let zone = peers.as_listed(&pod.uid).and_then(|endpoint| endpoint.zone);
-        let me =
-            endpoint(&pod.namespace, &pod.name, &pod.uid, pod.ip, Some(pod.node.clone()), zone, stopping);
+        let node_name = Some(pod.node.clone());
+        let mut me = Endpoint { node_name, zone, ..endpoint(&pod.namespace, &pod.name, &pod.uid, pod.ip) };
+        if stopping {
+            mark_terminating(&mut me);
+        }
         let is_me = |endpoint: &Endpoint| PodIdentity::of(endpoint) == PodIdentity::of(&me);
         state.lost_quorum_at = (!has_quorum).then(|| state.lost_quorum_at.unwrap_or_else(Instant::now));
         let verified = if stopping { listed.iter().any(is_me) } else { status.settled && has_quorum };
@@ -227,28 +212,18 @@ async fn write(api: &Api<EndpointSlice>, slice: &EndpointSlice) -> Result<()> {
     Ok(())
 }
 
-/// Describes a pod as an endpoint. A terminating endpoint gets clients only when no other is ready.
-pub(super) fn endpoint(
-    namespace: &str,
-    name: &str,
-    uid: &str,
-    ip: IpAddr,
-    node_name: Option<String>,
-    zone: Option<String>,
-    terminating: bool,
-) -> Endpoint {
+/// Describes a pod as a ready endpoint.
+pub(super) fn endpoint(namespace: &str, name: &str, uid: &str, ip: IpAddr) -> Endpoint {
     let (kind, namespace, name, uid) =
         (Some("Pod".into()), Some(namespace.into()), Some(name.into()), Some(uid.into()));
     Endpoint {
         addresses: vec![ip.to_string()],
         conditions: Some(EndpointConditions {
-            ready: Some(!terminating),
+            ready: Some(true),
             serving: Some(true),
-            terminating: Some(terminating),
+            terminating: Some(false),
         }),
         target_ref: Some(ObjectReference { kind, namespace, name, uid, ..ObjectReference::default() }),
-        node_name,
-        zone,
         ..Endpoint::default()
     }
 }

@@ -9,20 +9,19 @@ use std::time::Duration;
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Patch, PatchParams};
-use kube::{Api, Client, ResourceExt};
-use rolecall_api::names::{Component, Key, ROLE_LABEL};
+use kube::{Api, ResourceExt};
+use rolecall_api::names::{Component, ROLE_LABEL};
 use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
 use serde_json::{Map, Value, json};
-use tokio::sync::watch;
 use tracing::info;
 
-use super::fleet::Fleet;
+use super::InstanceContext;
 use crate::k8s::requests::{URGENT_DEADLINE, call_within};
 use crate::k8s::supervise::ErrorLog;
 use crate::k8s::throttle::Throttle;
-use crate::k8s::ticker::{Changes, Ticker};
-use crate::plan::objects::Objects;
+use crate::k8s::ticker::Ticker;
+use crate::plan::pod_state;
 
 /// A patch must be wanted twice in a row, which outlasts a disagreement between proxies.
 const TICK: Duration = Duration::from_millis(150);
@@ -30,17 +29,11 @@ const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 /// This annotation lists the keys that we have put on a pod, so that we remove no others.
 const PATCHED_KEYS_ANNOTATION: &str = "rolecall.dev/patched";
 
-pub async fn keep(
-    client: &Client,
-    fleet: &Fleet,
-    throttle: &Throttle,
-    key: &Key,
-    objects: watch::Receiver<Objects>,
-    changes: Changes,
-) {
+pub async fn keep(cx: InstanceContext<'_>, throttle: &Throttle) {
+    let InstanceContext { fleet, publisher, key, objects, changes } = cx;
     let (api, mut errors, mut earlier) =
-        (Api::<Pod>::namespaced(client.clone(), &key.namespace), ErrorLog::default(), Vec::new());
-    let (mut ticker, mut awaited) = (Ticker::new(TICK, Some(changes)), None);
+        (Api::<Pod>::namespaced(publisher.client.clone(), &key.namespace), ErrorLog::default(), Vec::new());
+    let (mut ticker, mut awaited) = (Ticker::new(TICK, Some(changes.subscribe())), None);
     loop {
         let mut held = awaited.take();
         if held.is_none() {
@@ -107,7 +100,7 @@ fn patch(pod: &Pod, membership: &Membership, role: Option<&str>) -> Option<Value
     let (has_labels, has_annotations) = (pod.labels(), pod.annotations());
     let ours: Vec<_> =
         has_annotations.get(PATCHED_KEYS_ANNOTATION).into_iter().flat_map(|keys| keys.split(',')).collect();
-    let role = role.or(has_labels.get(ROLE_LABEL).map(String::as_str));
+    let role = role.or(pod_state::role_label(pod));
     let (mut labels, mut annotations) = (Map::new(), Map::new());
     for key in &ours {
         if *key == SAFE_TO_EVICT { &mut annotations } else { &mut labels }

@@ -1,16 +1,17 @@
 //! Holds what the `apply` and `operate` loops found in their latest passes. Each loop reads the other's outcome, and
 //! the status reads both.
 
+use rolecall_api::names::{Component, Key};
 use rolecall_api::resource::Reason;
-use rolecall_api::stored::membership::Membership;
+use rolecall_api::stored::membership::{Membership, REBOOT_PERIOD};
+use rolecall_servers::settings::SettingRefusal;
 use rolecall_servers::snapshot::TopologySnapshot;
 
 use super::recovery::RecoveryBlocker;
 use super::rollout::{RolloutProgress, Workloads};
-use super::settings::RefusedSettings;
 
 /// The `apply` loop publishes this after each pass.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Applied {
     pub generation: i64,
     /// This is `None` unless the StatefulSets are known to match the spec. No pod is restarted then.
@@ -33,4 +34,52 @@ pub struct Assessment {
     pub churn: Option<String>,
     pub resize_failure: Option<String>,
     pub preemption_failure: Option<String>,
+}
+
+/// Lists the settings and the users that the servers would not take.
+#[derive(Clone, Debug, Default)]
+pub struct RefusedSettings {
+    /// These are by ordinal, with `None` for a server that has yet to be given its settings.
+    pub redis: Vec<Option<Vec<SettingRefusal>>>,
+    pub sentinel: Option<String>,
+    pub user: Option<String>,
+}
+
+impl RefusedSettings {
+    /// Returns a message about one refusal, and about the same one for as long as it lasts.
+    pub fn first(&self, key: &Key) -> Option<String> {
+        let describe = |(ordinal, refusals): (usize, &Option<Vec<SettingRefusal>>)| {
+            let pod = key.pod(Component::Redis, ordinal);
+            Some(match refusals.as_ref()?.first()? {
+                SettingRefusal::Rejected { key: setting, error } if error.contains("can't set") => {
+                    format!("{pod} takes {setting} only at a start; run: {}", key.restart_command())
+                }
+                SettingRefusal::Rejected { key, error } => {
+                    format!("{pod} refuses {key} ({error}); correct it, or remove it")
+                }
+                SettingRefusal::Skipped(key) => {
+                    format!("{pod} refuses {key}, and started without it; its log says why")
+                }
+                SettingRefusal::DataTooLarge(default) => format!(
+                    "the data is more than the {default} bytes of maxmemory that {pod} should have, so it keeps a higher one; set maxmemory, or raise the memory"
+                ),
+                SettingRefusal::Lingers(setting) => {
+                    format!(
+                        "{pod} keeps the removed {setting} until it restarts; run: {}",
+                        key.restart_command()
+                    )
+                }
+            })
+        };
+        let redis = self
+            .redis
+            .iter()
+            .enumerate()
+            .find_map(describe)
+            .map(|it| format!("spec.redis.customConfig: {it}"));
+        let sentinel = |error| {
+            format!("spec.sentinel.customConfig: Sentinel refuses {REBOOT_PERIOD} ({error}); remove it")
+        };
+        redis.or(self.sentinel.as_ref().map(sentinel))
+    }
 }

@@ -8,10 +8,10 @@ use std::net::IpAddr;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION};
-use rolecall_servers::snapshot::TopologySnapshot;
 use serde::{Deserialize, Serialize};
 
 use super::objects::Objects;
+use super::pass::PassInput;
 use super::pod_state;
 
 /// This annotation is on the resource.
@@ -43,13 +43,8 @@ impl Replacement {
     }
 
     /// An error is a sentence for the user.
-    pub fn begin(
-        key: &Key,
-        name: &str,
-        objects: &Objects,
-        snapshot: &TopologySnapshot,
-        master: Option<usize>,
-    ) -> Result<Self, String> {
+    pub fn begin(input: &PassInput, name: &str, master: Option<usize>) -> Result<Self, String> {
+        let PassInput { key, objects, membership, snapshot, .. } = input;
         let member = key.member(name);
         let example = key.pod(Component::Redis, 0);
         let ((component, ordinal), pod) = member
@@ -82,10 +77,7 @@ impl Replacement {
             phase: ReplacementPhase::Running,
             message: String::new(),
             pod_uid: pod.uid(),
-            address: objects
-                .membership(key)
-                .filter(|_| is_redis)
-                .and_then(|membership| membership.redis.get(ordinal).copied()),
+            address: membership.redis.get(ordinal).copied().filter(|_| is_redis),
             claim_uids: claims.collect(),
         })
     }

@@ -3,36 +3,28 @@
 use k8s_openapi::api::core::v1::Container;
 use rolecall_api::memory;
 use rolecall_api::memory::{Grant, MAXMEMORY};
-use rolecall_api::names::{Component, Key};
-use rolecall_api::stored::membership::{Membership, REBOOT_PERIOD, Setting};
+use rolecall_api::names::Component;
+use rolecall_api::stored::membership::{Membership, Setting};
 use rolecall_redis::info::ServerUsage;
 use rolecall_servers::settings::SettingRefusal;
-use rolecall_servers::snapshot::TopologySnapshot;
 
-use super::objects::Objects;
+use super::pass::PassInput;
 use super::{pod_memory, pod_state};
 
 /// Returns the settings of the server with that ordinal, and any that is withheld. It returns `None` without a master,
 /// and for a pod that is leaving.
 pub fn of_server(
-    key: &Key,
-    objects: &Objects,
-    membership: &Membership,
-    snapshot: &TopologySnapshot,
+    input: &PassInput,
     master: Option<usize>,
     ordinal: usize,
 ) -> Option<(Vec<Setting>, Option<SettingRefusal>)> {
-    let pod = objects.pod(key, Component::Redis, ordinal).filter(|pod| !pod_state::is_terminating(pod))?;
+    let PassInput { key, objects, membership, snapshot, .. } = input;
+    let pod = objects.staying_pod(key, Component::Redis, ordinal)?;
     let replica = (master? != ordinal).then_some(&*snapshot.server(ordinal)?.usage);
     let grant = pod_memory::of_pod(pod)
         .map(|own| if replica.is_some() { own } else { pod_memory::within_replicas(own, &objects.pods) });
-    Some(settings(
-        membership,
-        pod_state::server(pod, Component::Redis)?,
-        grant,
-        &snapshot.server(master?)?.usage,
-        replica,
-    ))
+    let container = pod_state::server(pod, Component::Redis)?;
+    Some(settings(membership, container, grant, &snapshot.server(master?)?.usage, replica))
 }
 
 /// `replica` is `None` for the master itself.
@@ -59,54 +51,6 @@ fn settings(
         settings.push(Setting::new(MAXMEMORY, &[&kept.unwrap_or_default().to_string()]));
     }
     (settings, too_small.map(SettingRefusal::DataTooLarge))
-}
-
-/// Lists the settings and the users that the servers would not take.
-#[derive(Clone, Debug, Default)]
-pub struct RefusedSettings {
-    /// These are by ordinal, with `None` for a server that has yet to be given its settings.
-    pub redis: Vec<Option<Vec<SettingRefusal>>>,
-    pub sentinel: Option<String>,
-    pub user: Option<String>,
-}
-
-impl RefusedSettings {
-    /// Returns a message about one refusal, and about the same one for as long as it lasts.
-    pub fn first(&self, key: &Key) -> Option<String> {
-        let describe = |(ordinal, refusals): (usize, &Option<Vec<SettingRefusal>>)| {
-            let pod = key.pod(Component::Redis, ordinal);
-            Some(match refusals.as_ref()?.first()? {
-                SettingRefusal::Rejected { key: setting, error } if error.contains("can't set") => {
-                    format!("{pod} takes {setting} only at a start; run: {}", key.restart_command())
-                }
-                SettingRefusal::Rejected { key, error } => {
-                    format!("{pod} refuses {key} ({error}); correct it, or remove it")
-                }
-                SettingRefusal::Skipped(key) => {
-                    format!("{pod} refuses {key}, and started without it; its log says why")
-                }
-                SettingRefusal::DataTooLarge(default) => format!(
-                    "the data is more than the {default} bytes of maxmemory that {pod} should have, so it keeps a higher one; set maxmemory, or raise the memory"
-                ),
-                SettingRefusal::Lingers(setting) => {
-                    format!(
-                        "{pod} keeps the removed {setting} until it restarts; run: {}",
-                        key.restart_command()
-                    )
-                }
-            })
-        };
-        let redis = self
-            .redis
-            .iter()
-            .enumerate()
-            .find_map(describe)
-            .map(|it| format!("spec.redis.customConfig: {it}"));
-        let sentinel = |error| {
-            format!("spec.sentinel.customConfig: Sentinel refuses {REBOOT_PERIOD} ({error}); remove it")
-        };
-        redis.or(self.sentinel.as_ref().map(sentinel))
-    }
 }
 
 #[cfg(test)]

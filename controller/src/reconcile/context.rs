@@ -2,18 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use anyhow::Result;
+use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::jiff::Timestamp;
-use kube::Client;
-use kube::api::{Api, DynamicObject};
+use kube::api::{Api, DynamicObject, Patch, PatchParams};
+use kube::{Client, Resource};
+use parking_lot::Mutex;
 use rolecall_api::names::Key;
+use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::dataplane::fleet::Fleet;
 use crate::dataplane::publisher::Publisher;
-use crate::k8s::requests::resources;
+use crate::k8s::requests::{call, resources};
 use crate::k8s::throttle::Throttle;
 use crate::options::ControllerOptions;
 use crate::plan::objects::Objects;
@@ -44,18 +48,16 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn api<K>(&self, key: &Key) -> Api<K>
-    where
-        K: kube::Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>,
-    {
+    pub fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self, key: &Key) -> Api<K> {
         Api::namespaced(self.client.clone(), &key.namespace)
     }
 
-    pub fn slots(&self) -> MutexGuard<'_, RolloutSlots> {
-        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn resources(&self, key: &Key) -> Api<DynamicObject> {
+        resources(&self.client, Some(&key.namespace))
     }
 
-    pub fn resources(&self, namespace: Option<&str>) -> Api<DynamicObject> {
-        resources(&self.client, namespace)
+    /// Sends a merge patch of the instance's status. A `resourceVersion` in it makes the write a compare-and-swap.
+    pub async fn patch_status(&self, key: &Key, patch: Value) -> Result<DynamicObject> {
+        call(self.resources(key).patch_status(&key.name, &PatchParams::default(), &Patch::Merge(patch))).await
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use kube::Resource;
+use rolecall_api::json::entries;
 use rolecall_api::resource;
 use rolecall_api::resource::RedisFailover;
 use serde_json::Value;
@@ -60,7 +61,7 @@ fn first_lacking(ours: &Value, served: &Value, path: &str) -> Option<String> {
     if ours.is_null() || served.is_null() {
         return (!ours.is_null()).then(|| path.into());
     }
-    let mut fields = ours["properties"].as_object().into_iter().flatten();
+    let mut fields = entries(&ours["properties"]);
     let in_fields = fields.find_map(|(name, field)| {
         first_lacking(field, &served["properties"][name], &format!("{path}.{name}"))
     });

@@ -12,16 +12,9 @@ use rolecall_api::resource::RedisFailover;
 use serde_json::json;
 use tracing::{info, warn};
 
-use super::{Context, PassContext};
+use super::Context;
 use crate::k8s::requests::call;
-use crate::plan::event::{EventReason, InstanceEvent};
-
-impl PassContext<'_> {
-    pub async fn record_event(&self, reason: EventReason, is_warning: bool, message: String) {
-        let uid = self.objects.resource().and_then(|resource| resource.metadata.uid.clone());
-        publish(self.context, self.key, uid, InstanceEvent { is_warning, reason, message }).await;
-    }
-}
+use crate::plan::event::InstanceEvent;
 
 /// Best effort: the log has it too.
 pub async fn publish(context: &Context, key: &Key, uid: Option<String>, event: InstanceEvent) {

@@ -11,7 +11,6 @@ use anyhow::{Result, anyhow};
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
-use kube::Client;
 use kube::api::{Api, ObjectMeta, PostParams};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -36,14 +35,9 @@ struct LeaseCandidate<'a> {
     unchanged: Option<(Option<String>, Instant)>,
 }
 
-pub async fn hold(context: &Context, client: Client) {
-    let api = Api::namespaced(client, &context.options.pod.namespace);
-    let candidate = LeaseCandidate {
-        api,
-        name: &context.options.release,
-        me: &context.options.pod.name,
-        unchanged: None,
-    };
+pub async fn hold(context: &Context, api: Api<Lease>) {
+    let (name, me) = (&context.options.release, &context.options.pod.name);
+    let candidate = LeaseCandidate { api, name, me, unchanged: None };
     let stalled_for = || context.alive_at.borrow().elapsed();
     campaign(candidate, &context.leading, context.publisher.stopping.subscribe(), stalled_for).await;
 }
@@ -131,6 +125,7 @@ mod tests {
     use std::sync::{Arc, Mutex};
 
     use http::{Method, Request, Response};
+    use kube::Client;
     use kube::client::Body;
     use serde_json::{Value, json};
     use tokio::time::sleep;

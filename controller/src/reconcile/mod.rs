@@ -39,8 +39,20 @@ use tokio::sync::watch;
 
 use crate::k8s::supervise::supervise;
 use crate::k8s::ticker::Changes;
+use crate::plan::event::InstanceEvent;
 use crate::plan::objects::Objects;
+use crate::plan::outcomes::{Applied, Assessment};
 use crate::plan::pass::PassInput;
+
+/// The three loops of one instance share this, for as long as this pod holds the lease.
+struct Leadership<'a> {
+    context: &'a Context,
+    key: &'a Key,
+    objects: &'a watch::Receiver<Objects>,
+    changes: &'a Changes,
+    applied: watch::Sender<Option<Applied>>,
+    assessed: watch::Sender<Option<Arc<Assessment>>>,
+}
 
 /// The stages of one `operate` pass act on the instance through this.
 #[derive(Clone, Copy)]
@@ -71,7 +83,11 @@ impl<'a> PassContext<'a> {
     }
 
     async fn patch_resource(&self, metadata: Value) -> Result<()> {
-        patch_metadata(&self.context.resources(Some(&self.key.namespace)), &self.key.name, metadata).await
+        patch_metadata(&self.context.resources(self.key), &self.key.name, metadata).await
+    }
+
+    async fn record_event(&self, event: InstanceEvent) {
+        events::publish(self.context, self.key, self.objects.resource_uid(), event).await;
     }
 }
 
@@ -80,31 +96,12 @@ pub async fn when_leading(context: &Context, key: &Key, objects: watch::Receiver
     loop {
         let _ = leading.wait_for(|leading| *leading).await;
         let (applied, assessed) = (watch::Sender::new(None), watch::Sender::new(None));
+        let leadership = Leadership { context, key, objects: &objects, changes: &changes, applied, assessed };
         let lead = async {
             tokio::join!(
-                supervise("apply", || apply::run(
-                    context,
-                    key,
-                    objects.clone(),
-                    assessed.subscribe(),
-                    &applied
-                )),
-                supervise("operate", || operate::run(
-                    context,
-                    key,
-                    objects.clone(),
-                    changes.clone(),
-                    applied.subscribe(),
-                    &assessed
-                )),
-                supervise("report", || report::run(
-                    context,
-                    key,
-                    objects.clone(),
-                    changes.clone(),
-                    applied.subscribe(),
-                    assessed.subscribe()
-                )),
+                supervise("apply", || apply::run(&leadership)),
+                supervise("operate", || operate::run(&leadership)),
+                supervise("report", || report::run(&leadership)),
             )
         };
         tokio::select! {

@@ -25,7 +25,7 @@ pub async fn mark_if_last(context: &Context) -> Result<()> {
         PodIdentity::of(proxy).uid != context.options.pod.uid
             && proxy.conditions.as_ref().and_then(|it| it.terminating) != Some(true)
     };
-    if context.publisher.all_proxies().iter().any(is_successor) {
+    if context.publisher.peers.all_listed().iter().any(is_successor) {
         return Ok(());
     }
     let (release, mut result) = (context.options.release_id(), Ok(()));

@@ -3,22 +3,22 @@
 //! [`spread`] decides. While no group is doubled up, this asks nothing of the API server.
 
 use std::collections::BTreeMap;
-use std::sync::PoisonError;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
-use kube::api::{Api, DeleteParams, ListParams, Preconditions};
+use kube::api::{Api, ListParams};
 use rolecall_api::names::{Component, INSTANCE_LABEL, Key};
 use rolecall_api::resource::{ConditionType, RedisFailoverStatus};
 use tokio::time::sleep;
 use tracing::info;
 
 use super::{Context, events};
-use crate::k8s::requests::call;
+use crate::dataplane::slice_members::{Liveness, PodIdentity};
+use crate::k8s::requests::{call, only_uid};
 use crate::k8s::supervise::ErrorLog;
-use crate::plan::event::{EventReason, InstanceEvent};
+use crate::plan::event::EventReason;
 use crate::plan::objects::{Objects, is_ready};
 use crate::plan::pod_state::node_of;
 use crate::plan::spread;
@@ -74,8 +74,7 @@ async fn round(context: &Context, attempts: &mut BTreeMap<Option<Key>, Attempts>
             attempts.note(&targets);
             continue;
         };
-        let only_that = Preconditions { uid: pod.uid(), resource_version: None };
-        call(api.delete(&pod.name_any(), &DeleteParams::default().preconditions(only_that))).await?;
+        call(api.delete(&pod.name_any(), &only_uid(pod.uid()))).await?;
         attempts.note(&targets);
         group.announce(context, pod).await;
         break;
@@ -84,18 +83,19 @@ async fn round(context: &Context, attempts: &mut BTreeMap<Option<Key>, Attempts>
 }
 
 fn groups(context: &Context) -> Vec<SpreadGroup> {
-    let served = context.served.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let served = context.served.lock().clone();
     let mut groups: Vec<_> =
         served.iter().map(|(key, it)| SpreadGroup::sentinels(context, key, &it.borrow())).collect();
-    let proxies = context.publisher.all_proxies();
+    let peers = &context.publisher.peers;
+    let proxies = peers.all_listed();
     let is_switching_over = served.keys().any(|key| context.fleet.quiet_period(key).is_none());
     // Kubernetes lists a proxy on a dead node as ready for most of a minute, so each must also be heard.
+    let is_heard = |proxy| peers.liveness(&PodIdentity::of(proxy)) == Liveness::Alive;
     groups.push(SpreadGroup {
         instance: None,
         resource_uid: None,
         nodes: proxies.iter().filter_map(|proxy| proxy.node_name.clone()).collect(),
-        is_at_rest: proxies.iter().all(|it| is_ready(it) && context.publisher.is_alive(it))
-            && !is_switching_over,
+        is_at_rest: proxies.iter().all(|it| is_ready(it) && is_heard(it)) && !is_switching_over,
     });
     groups
 }
@@ -169,7 +169,7 @@ impl SpreadGroup {
         let message =
             format!("Moving {name} off the node {node}, which runs another of its kind while a node is free");
         let Some(key) = &self.instance else { return info!("{message}") };
-        let event = InstanceEvent { is_warning: false, reason: EventReason::Spreading, message };
-        events::publish(context, key, self.resource_uid.clone(), event).await;
+        events::publish(context, key, self.resource_uid.clone(), EventReason::Spreading.normal(message))
+            .await;
     }
 }

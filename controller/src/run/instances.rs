@@ -1,8 +1,8 @@
 //! Runs the loops of each instance that belongs to this release. No instance waits for another.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use kube::ResourceExt;
@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, error_span};
 
 use crate::dataplane::fleet::InstanceRoute;
-use crate::dataplane::{endpoints, role_labels};
+use crate::dataplane::{InstanceContext, endpoints, role_labels};
 use crate::k8s::cache::Cache;
 use crate::k8s::requests::call;
 use crate::k8s::supervise::{ErrorLog, supervise};
@@ -58,7 +58,7 @@ async fn keep_running(context: &Arc<Context>, cache: &Cache, namespace: Option<&
         drop(earlier);
         let is_elsewhere = |key: &Key| namespace.is_some_and(|namespace| key.namespace != namespace);
         {
-            let mut all = context.served.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut all = context.served.lock();
             all.retain(|key, _| is_elsewhere(key));
             all.append(&mut served);
         }
@@ -92,24 +92,12 @@ async fn run(context: Arc<Context>, key: Key, objects: watch::Receiver<Objects>)
 }
 
 async fn serve_instance(context: &Context, key: &Key, objects: &watch::Receiver<Objects>) {
-    let changes = watch::Sender::new(());
+    let changes = &watch::Sender::new(());
+    let cx = InstanceContext { fleet: &context.fleet, publisher: &context.publisher, key, objects, changes };
     tokio::join!(
-        supervise("route", || route(context, key, objects.clone(), &changes)),
-        supervise("endpoints", || endpoints::keep(
-            &context.fleet,
-            &context.publisher,
-            key,
-            objects.clone(),
-            changes.subscribe()
-        )),
-        supervise("labels", || role_labels::keep(
-            &context.client,
-            &context.fleet,
-            &context.labelling,
-            key,
-            objects.clone(),
-            changes.subscribe()
-        )),
+        supervise("route", || route(context, key, objects.clone(), changes)),
+        supervise("endpoints", || endpoints::keep(cx)),
+        supervise("labels", || role_labels::keep(cx, &context.labelling)),
         supervise("lead", || reconcile::when_leading(context, key, objects.clone(), changes.subscribe())),
     );
 }
@@ -145,7 +133,7 @@ async fn claim(
             let annotations =
                 json!({RELEASE_ANNOTATION: named.unwrap_or(&release), SERVED_BY_ANNOTATION: rightful});
             let patch = json!({"metadata": {"resourceVersion": resource.resource_version(), "annotations": annotations}});
-            let api = context.resources(Some(&key.namespace));
+            let api = context.resources(key);
             let claimed = call(api.patch(&key.name, &PatchParams::default(), &Patch::Merge(patch))).await;
             errors.about("claim the resource", claimed).await;
         }
@@ -195,7 +183,7 @@ async fn route(
 
 /// Forwards the changes of the topology and of the peers, until the instance's monitor ends.
 async fn pass_on_changes(context: &Context, key: &Key, changes: &watch::Sender<()>) {
-    let (topology, mut peers) = (context.fleet.changes(key), context.publisher.changes());
+    let (topology, mut peers) = (context.fleet.changes(key), context.publisher.peers.changes.subscribe());
     changes.send_replace(());
     let Some(mut topology) = topology else { return std::future::pending().await };
     loop {

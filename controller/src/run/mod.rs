@@ -8,15 +8,15 @@ mod instances;
 use std::net::TcpListener;
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use futures::future::{OptionFuture, join_all};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::jiff::Timestamp;
-use kube::Client;
 use kube::api::Api;
+use parking_lot::Mutex;
 use rolecall_api::names::Key;
 use rolecall_api::resource::RedisFailoverStatus;
 use tokio::sync::watch;
@@ -74,15 +74,16 @@ impl Controller {
         // When every instance of a fleet has work at once, a renewal would wait behind it for too long.
         let ((client, runtime), shared) = (client_with_runtime().await?, context.clone());
         std::thread::Builder::new().name("lease".into()).spawn(move || {
-            runtime.block_on(note_earlier_renewal(&shared, client.clone()));
-            runtime.block_on(supervise("lease", || lease::hold(&shared, client.clone())));
+            let api = Api::namespaced(client, &shared.options.pod.namespace);
+            runtime.block_on(note_earlier_renewal(&shared, &api));
+            runtime.block_on(supervise("lease", || lease::hold(&shared, api.clone())));
         })?;
         Ok(Self(context))
     }
 
     /// Whether this pod knows its instances and has had a look at each.
     pub fn is_ready(&self) -> bool {
-        let knows = self.0.synced_namespaces.load(Ordering::Relaxed) > 0 || self.0.fleet.was_restored();
+        let knows = self.0.synced_namespaces.load(Ordering::Relaxed) > 0 || self.0.fleet.was_restored;
         knows && self.0.fleet.has_settled_once()
     }
 
@@ -92,7 +93,7 @@ impl Controller {
 
     /// Returns the status that is stored in each resource, by `namespace/name`.
     pub fn statuses(&self) -> Vec<(String, RedisFailoverStatus)> {
-        let served = self.0.served.lock().unwrap_or_else(PoisonError::into_inner);
+        let served = self.0.served.lock();
         let status = |(key, objects): (&Key, &watch::Receiver<Objects>)| {
             Some((key.to_string(), RedisFailoverStatus::of(objects.borrow().resource()?)))
         };
@@ -131,13 +132,11 @@ async fn run(context: &Arc<Context>) {
 }
 
 /// It retries for as long as the API server is away, since the lease cannot be taken then either.
-async fn note_earlier_renewal(context: &Context, client: Client) {
-    let api = Api::<Lease>::namespaced(client, &context.options.pod.namespace);
+async fn note_earlier_renewal(context: &Context, api: &Api<Lease>) {
     let mut errors = ErrorLog::default();
     while !*context.publisher.stopping.borrow() {
-        if let Some(lease) =
-            errors.about("read the lease", call(api.get_opt(&context.options.release)).await).await
-        {
+        let read = call(api.get_opt(&context.options.release)).await;
+        if let Some(lease) = errors.about("read the lease", read).await {
             if let Some(renewed) = lease.and_then(|lease| lease.spec?.renew_time) {
                 context.earlier_renewal.get_or_init(|| renewed.0);
             }
@@ -156,7 +155,7 @@ async fn record_liveness(context: &Context) {
 /// A proxy that has quorum withdraws a silent peer. Idle probes would go on reporting that quorum after this pod
 /// was cut off.
 async fn probe_when_a_peer_is_late(context: &Context) {
-    let mut late_peers = context.publisher.late_peers();
+    let mut late_peers = context.publisher.peers.late_peers.subscribe();
     while late_peers.changed().await.is_ok() {
         context.fleet.prompt();
         // Many probes at once make this pod's own heartbeats late, and without a pause the pods would trigger each

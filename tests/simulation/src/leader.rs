@@ -171,14 +171,14 @@ impl World {
             leader.pass = None;
             return;
         };
-        let (PassInput { key, objects, membership, snapshot, .. }, api) = (&*input, &leader.cache.api);
+        let (PassInput { key, snapshot, .. }, api) = (&*input, &leader.cache.api);
         let master = pass.master_ordinal();
         match action {
             PassAction::Bootstrap => unreachable!("there is no external master"),
             PassAction::Configure { master } => {
                 pass.refusals.redis = vec![Some(Vec::new()); snapshot.servers.len()];
                 for (ordinal, server) in snapshot.answering().filter(|_| self.scenario.resizes) {
-                    let settings = settings::of_server(key, objects, membership, snapshot, master, ordinal);
+                    let settings = settings::of_server(input, master, ordinal);
                     let bytes = settings
                         .map(|it| memory::maxmemory(&it.0))
                         .filter(|it| *it != server.usage.maxmemory);

@@ -36,12 +36,11 @@ use rolecall_servers::snapshot::TopologySnapshot;
 
 use super::bootstrap::BootstrapWait;
 use super::objects::Objects;
-use super::outcomes::Applied;
+use super::outcomes::{Applied, RefusedSettings};
 use super::recovery::{self, RecoveryBlocker, RecoveryInput, RecoveryPlan, RecoveryStep, during_switchover};
 use super::rollout::{
     PodResize, RolloutPacer, RolloutProgress, RolloutSlots, RolloutStep, RolloutView, Workloads,
 };
-use super::settings::RefusedSettings;
 
 /// This is the pause between two passes.
 pub const PASS_INTERVAL: Duration = Duration::from_millis(300);

@@ -7,7 +7,7 @@ use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
-use kube::api::{Api, ObjectMeta, Patch, PatchParams};
+use kube::api::{Api, Patch, PatchParams};
 use rolecall_api::amounts::number;
 use rolecall_api::instance::volumes::claim_size;
 use rolecall_api::instance::{Defaults, Instance};
@@ -16,8 +16,8 @@ use rolecall_api::resource::Reason;
 use serde_json::{Value, json};
 
 use super::ApplyContext;
-use crate::k8s::requests::{Refused, call};
-use crate::plan::event::{EventReason, InstanceEvent};
+use crate::k8s::requests::{ApiObject, Refused, call};
+use crate::plan::event::EventReason;
 use crate::plan::pod_state;
 use crate::plan::render::owner_reference;
 use crate::reconcile::patch::patch_metadata;
@@ -60,9 +60,7 @@ impl ClaimManager {
         let api = cx.api::<PersistentVolumeClaim>();
         let defaults = json!(instance.defaults).to_string();
         for (name, claim) in &objects.claims {
-            if let Some(patch) = ownership_patch(instance, &claim.metadata) {
-                patch_metadata(&api, name, patch).await?;
-            }
+            set_owner(instance, &api, &**claim).await?;
             // The volumes may be all that is left of the instance when it is restored.
             if claim.annotations().get(Defaults::ANNOTATION) != Some(&defaults) {
                 patch_metadata(&api, name, json!({"annotations": {Defaults::ANNOTATION: defaults}})).await?;
@@ -75,7 +73,7 @@ impl ClaimManager {
             for claim in claims {
                 outcome = outcome.and(match instance.has_default_claim_size {
                     true => self.follow_memory(cx, pod, claim).await,
-                    false => resize_as_asked(&api, instance, claim).await,
+                    false => resize_as_asked(cx, claim).await,
                 });
             }
         }
@@ -96,7 +94,7 @@ impl ClaimManager {
             return Ok(());
         }
         let size = Quantity(format!("{}Gi", wanted >> 30));
-        match grow(&cx.api(), claim, &size).await {
+        match grow(cx, claim, &size).await {
             Err(error) if Refused::code(&error).is_some_and(|code| [403, 422].contains(&code)) => {
                 self.refused.insert(name.clone(), wanted);
                 let message = format!(
@@ -104,12 +102,7 @@ impl ClaimManager {
                      the memory does. Allow the expansion, or lower maxmemory to a sixth of the volume",
                     size.0
                 );
-                cx.record_event(InstanceEvent {
-                    is_warning: true,
-                    reason: EventReason::Condition(Reason::VolumeTooSmall),
-                    message,
-                })
-                .await;
+                cx.record_event(EventReason::Condition(Reason::VolumeTooSmall).warning(message)).await;
                 Ok(())
             }
             grown => grown.with_context(|| format!("{PATH}: cannot grow {name}")),
@@ -121,31 +114,24 @@ fn resources_in_force(pod: &Pod) -> Option<&ResourceRequirements> {
     pod_state::server_status(pod, Component::Redis).filter(|it| it.ready)?.resources.as_ref()
 }
 
-async fn resize_as_asked(
-    api: &Api<PersistentVolumeClaim>,
-    instance: &Instance,
-    claim: &PersistentVolumeClaim,
-) -> Result<()> {
-    let Some(asked) = instance.claim() else { return Ok(()) };
+async fn resize_as_asked(cx: &ApplyContext<'_>, claim: &PersistentVolumeClaim) -> Result<()> {
+    let Some(asked) = cx.instance.claim() else { return Ok(()) };
     let name = claim.name_any();
     ensure!(
         bytes(claim) <= bytes(asked),
         "{PATH}.spec.resources.requests.storage: {name} is larger, and cannot shrink; raise it again"
     );
     match claim_size(asked).filter(|_| bytes(claim) < bytes(asked)) {
-        Some(size) => grow(api, claim, size).await.with_context(|| format!("{PATH}: cannot grow {name}")),
+        Some(size) => grow(cx, claim, size).await.with_context(|| format!("{PATH}: cannot grow {name}")),
         None => Ok(()),
     }
 }
 
 /// A claim that is not bound yet cannot change, and is left for a later pass.
-async fn grow(
-    api: &Api<PersistentVolumeClaim>,
-    claim: &PersistentVolumeClaim,
-    size: &Quantity,
-) -> Result<()> {
+async fn grow(cx: &ApplyContext<'_>, claim: &PersistentVolumeClaim, size: &Quantity) -> Result<()> {
     if claim.status.as_ref().and_then(|it| it.phase.as_deref()) == Some("Bound") {
         let patch = Patch::Merge(json!({"spec": {"resources": {"requests": {"storage": size}}}}));
+        let api = cx.api::<PersistentVolumeClaim>();
         call(api.patch(&claim.name_any(), &PatchParams::default(), &patch)).await?;
     }
     Ok(())
@@ -156,13 +142,15 @@ fn bytes(claim: &PersistentVolumeClaim) -> Option<u64> {
 }
 
 /// Makes the resource an owner only if `keepAfterDeletion` is false. Other owners stay.
-pub fn ownership_patch(instance: &Instance, metadata: &ObjectMeta) -> Option<Value> {
-    let ours = owner_reference(&instance.key, instance.uid.as_deref()?);
-    let owners = metadata.owner_references.iter().flatten().map(|owner| json!(owner));
+pub async fn set_owner<K: ApiObject>(instance: &Instance, api: &Api<K>, object: &K) -> Result<()> {
+    let Some(uid) = &instance.uid else { return Ok(()) };
+    let ours = owner_reference(&instance.key, uid);
+    let owners = object.owner_references().iter().map(|owner| json!(owner));
     let (present, mut wanted): (Vec<_>, Vec<_>) = owners.partition(|owner| owner["uid"] == ours["uid"]);
     if present.is_empty() == instance.keeps_data() {
-        return None;
+        return Ok(());
     }
     wanted.extend((!instance.keeps_data()).then_some(ours));
-    Some(json!({"resourceVersion": metadata.resource_version, "ownerReferences": wanted}))
+    let metadata = json!({"resourceVersion": object.resource_version(), "ownerReferences": wanted});
+    patch_metadata(api, &object.name_any(), metadata).await
 }

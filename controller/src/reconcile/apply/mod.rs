@@ -37,11 +37,10 @@ use secret_watch::SecretWatch;
 use secrets::{InternalSecret, ValidParts};
 use serde_json::{Value, json};
 use stateful_sets::{LastApplied, StatefulSetBuilder};
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use writer::{ObjectWriter, identity};
+use writer::{ObjectWriter, identity, refuse_if_foreign};
 
-use super::{Context, events};
+use super::{Context, Leadership, events};
 use crate::k8s::requests::Stale;
 use crate::plan::event::InstanceEvent;
 use crate::plan::objects::Objects;
@@ -72,12 +71,21 @@ impl ApplyContext<'_> {
     async fn record_event(&self, event: InstanceEvent) {
         events::publish(self.context, &self.instance.key, self.objects.resource_uid(), event).await;
     }
+
+    /// A kubelet updates a pod's volumes when the pod changes, and otherwise within a minute or so.
+    async fn refresh_volumes(&self, of: &[Component], version: Option<String>) {
+        let api = self.api::<Pod>();
+        let patch = json!({"annotations": {MEMBERSHIP_ANNOTATION: version}});
+        let is_meant = |name: &&String| Component::of_pod(name).is_some_and(|(it, _)| of.contains(&it));
+        let pods: Vec<_> = self.objects.pods.keys().filter(is_meant).collect();
+        join_all(pods.into_iter().map(|name| patch_metadata(&api, name, patch.clone()))).await;
+    }
 }
 
-struct Applier<'a> {
-    context: &'a Context,
-    key: &'a Key,
-    writer: ObjectWriter<'a>,
+/// The loop remembers this from one pass to the next.
+#[derive(Default)]
+struct Applier {
+    writer: ObjectWriter,
     internal_secret: InternalSecret,
     secret_watch: SecretWatch,
     last_applied: [Option<LastApplied>; 2],
@@ -93,32 +101,15 @@ struct Applier<'a> {
     claims: claims::ClaimManager,
 }
 
-pub async fn run(
-    context: &Context,
-    key: &Key,
-    mut objects: watch::Receiver<Objects>,
-    mut assessed: watch::Receiver<Option<Arc<Assessment>>>,
-    outcome: &watch::Sender<Option<Applied>>,
-) {
-    let mut applier = Applier {
-        context,
-        key,
-        writer: ObjectWriter::new(context, key),
-        internal_secret: InternalSecret::default(),
-        secret_watch: SecretWatch::default(),
-        last_applied: [None, None],
-        workloads: None,
-        asked: (0, false, None),
-        planned: None,
-        races: 0,
-        has_room_for_aof: None,
-        claims: claims::ClaimManager::default(),
-    };
+pub async fn run(leadership: &Leadership<'_>) {
+    let Leadership { context, key, applied: outcome, .. } = leadership;
+    let (mut objects, mut assessed) = (leadership.objects.clone(), leadership.assessed.subscribe());
+    let mut applier = Applier::default();
     loop {
         // The objects are read only once the throttle lets the pass run, so waiting makes nothing stale.
         let attempt = async {
             let (now, sizes) = (objects.borrow_and_update().clone(), applier.new_sizes(&assessed.borrow()));
-            applier.attempt(&now, sizes).await
+            applier.attempt(context, key, &now, sizes).await
         };
         let applied = context.applying.run(attempt).await;
         let problem = applied.as_ref().map(|applied| applied.problem.as_ref().map(|(reason, _)| *reason));
@@ -131,11 +122,8 @@ pub async fn run(
         if let Some(applied) = applied {
             if applied.workloads.is_some() {
                 // Until the cache shows our writes, the next pass would send them all again.
-                let _ = timeout(
-                    RETRY_INTERVAL,
-                    objects.clone().wait_for(|it| applier.writer.is_reflected_in(it)),
-                )
-                .await;
+                let is_current = |it: &Objects| applier.writer.is_reflected_in(it);
+                let _ = timeout(RETRY_INTERVAL, objects.clone().wait_for(is_current)).await;
             }
             outcome.send_if_modified(|before| before.replace(applied.clone()) != Some(applied));
         }
@@ -148,7 +136,7 @@ pub async fn run(
     }
 }
 
-impl Applier<'_> {
+impl Applier {
     /// Returns the sizes that the rollout has planned from the latest pass, if they differ from those applied.
     fn new_sizes(&self, assessment: &Option<Arc<Assessment>>) -> Option<(i64, [usize; 2])> {
         let (progress, workloads) = (assessment.as_ref()?.progress.as_ref()?, self.workloads.as_ref()?);
@@ -157,7 +145,13 @@ impl Applier<'_> {
     }
 
     /// Returns `None` if there is nothing to report yet.
-    async fn attempt(&mut self, objects: &Objects, sizes: Option<(i64, [usize; 2])>) -> Option<Applied> {
+    async fn attempt(
+        &mut self,
+        context: &Context,
+        key: &Key,
+        objects: &Objects,
+        sizes: Option<(i64, [usize; 2])>,
+    ) -> Option<Applied> {
         self.workloads = None;
         let resource =
             objects.resource().filter(|resource| resource.metadata.deletion_timestamp.is_none())?;
@@ -170,24 +164,19 @@ impl Applier<'_> {
         }
         self.planned =
             sizes.filter(|(planned_for, _)| *planned_for == generation).map(|(_, it)| it).or(self.planned);
-        if let Err(problem) = stored::check(self.key, objects) {
-            return Some(Applied {
-                generation,
-                workloads: None,
-                has_default_aof: false,
-                problem: Some(problem),
-            });
+        if let Err(problem) = stored::check(key, objects) {
+            return Some(Applied { generation, problem: Some(problem), ..Applied::default() });
         }
-        let checked = match self.check(&json!(resource), objects).await {
+        let checked = match self.check(context, key, objects).await {
             Ok(instance) if !objects.is_paused() => {
-                preflight::check(self.context, &instance, objects).await.or_ok(instance)
+                preflight::check(context, &instance, objects).await.or_ok(instance)
             }
             checked => checked,
         };
         let has_default_aof = checked.as_ref().is_ok_and(Instance::has_default_aof);
         let problem = match checked {
             _ if objects.is_paused() => {
-                let resume = self.key.annotate_command(&format!("{PAUSED_ANNOTATION}-"));
+                let resume = key.annotate_command(&format!("{PAUSED_ANNOTATION}-"));
                 Some((
                     Reason::Paused,
                     format!(
@@ -197,10 +186,10 @@ impl Applier<'_> {
             }
             Err(faults) => {
                 let mut lines = faults.lines();
-                lines.extend(self.keep_only_secrets(&resource.data["spec"], objects).await);
+                lines.extend(self.keep_only_secrets(context, key, objects).await);
                 Some((Reason::InvalidSpec, lines.join("\n")))
             }
-            Ok(instance) => match self.pass(&instance, objects).await {
+            Ok(instance) => match self.pass(&ApplyContext { context, instance: &instance, objects }).await {
                 // The cache is behind. If it stays so, an object of that name is not ours.
                 Err(error) if error.is::<Stale>() && self.races < 5 => {
                     (self.races, self.workloads) = (self.races + 1, None);
@@ -208,7 +197,7 @@ impl Applier<'_> {
                 }
                 result => {
                     let failure = result.err().map(|error| (Reason::CannotApply, format!("{error:#}")));
-                    self.conflict().or(failure).or(self.internal_secret.problem.take())
+                    self.conflict(key).or(failure).or(self.internal_secret.problem.take())
                 }
             },
         };
@@ -217,25 +206,22 @@ impl Applier<'_> {
     }
 
     /// Checks the resource with the defaults that it was made with, and finishes its migration if that is due.
-    async fn check(&mut self, resource: &Value, objects: &Objects) -> Result<Instance, Faults> {
-        let mut defaults = migration::recorded_defaults(self.key, objects);
+    async fn check(&mut self, context: &Context, key: &Key, objects: &Objects) -> Result<Instance, Faults> {
+        let resource = &json!(objects.resource());
+        let mut defaults = migration::recorded_defaults(key, objects);
         if defaults.append_only.or(self.has_room_for_aof).is_none() && !objects.is_paused() {
-            let instance = Instance::check(self.key.clone(), resource, defaults)?;
-            self.has_room_for_aof = migration::measure_room(&ApplyContext {
-                context: self.context,
-                instance: &instance,
-                objects,
-            })
-            .await;
+            let instance = Instance::check(key.clone(), resource, defaults)?;
+            let cx = ApplyContext { context, instance: &instance, objects };
+            self.has_room_for_aof = migration::measure_room(&cx).await;
         }
         defaults.append_only = defaults.append_only.or(self.has_room_for_aof);
-        Instance::check(self.key.clone(), resource, defaults)
+        Instance::check(key.clone(), resource, defaults)
     }
 
-    fn conflict(&mut self) -> Option<(Reason, String)> {
+    fn conflict(&mut self, key: &Key) -> Option<(Reason, String)> {
         let other_writer = self.writer.other_writer()?;
         self.workloads = None;
-        let resume = self.key.annotate_command(&format!("--overwrite {PAUSED_ANNOTATION}=true"));
+        let resume = key.annotate_command(&format!("--overwrite {PAUSED_ANNOTATION}=true"));
         let advice =
             format!("Stop it, then change the spec, or pause and resume: {resume}, and the same with false");
         Some((
@@ -245,8 +231,9 @@ impl Applier<'_> {
     }
 
     /// Sets `workloads` if those were applied, even if something else fails.
-    async fn pass(&mut self, instance: &Instance, objects: &Objects) -> Result<()> {
-        let (context, key, last_applied) = (self.context, self.key, self.last_applied.clone());
+    async fn pass(&mut self, cx: &ApplyContext<'_>) -> Result<()> {
+        let ApplyContext { context, instance, objects } = *cx;
+        let (key, last_applied) = (&instance.key, self.last_applied.clone());
         let (current, platform) = (objects.membership(key), &context.options.platform);
         let proxy_port =
             context.fleet.port_for(key, current.as_ref().map(|membership| membership.proxy_port));
@@ -260,12 +247,8 @@ impl Applier<'_> {
         membership.follows_external_master = record.ordinal.is_none()
             && (membership.external_master.is_some() || record.external_master.is_some());
         let sets = Component::BOTH.map(|component| {
-            let set = StatefulSetBuilder {
-                instance,
-                component,
-                objects,
-                last_applied: last_applied[component as usize].as_ref(),
-            };
+            let set =
+                StatefulSetBuilder { cx, component, last_applied: last_applied[component as usize].as_ref() };
             let size = set.size(self.planned.map(|sizes| sizes[component as usize]), current.as_ref());
             (set, size)
         });
@@ -274,14 +257,15 @@ impl Applier<'_> {
         });
         for object in render::objects(instance, &membership, platform).iter().chain(members.iter().flatten())
         {
-            self.writer.refuse_if_foreign(object, objects).await?;
+            refuse_if_foreign(cx, object).await?;
         }
-        let cx = ApplyContext { context, instance, objects };
         // This comes before all that can fail, since it is what keeps the data when the resource is deleted next.
-        let mut outcome = self.claims.settle(&cx).await;
-        self.keep_secrets(&cx, ValidParts::ALL).await?;
-        secrets::set_owners(&cx).await?;
-        secrets::check_scripts(&cx).await?;
+        let mut outcome = self.claims.settle(cx).await;
+        self.keep_secrets(cx, ValidParts::ALL).await?;
+        for secret in objects.secrets.values() {
+            claims::set_owner(instance, &cx.api(), &**secret).await?;
+        }
+        secrets::check_scripts(cx).await?;
         for (component, list) in
             Component::BOTH.into_iter().zip([&mut membership.redis, &mut membership.sentinels])
         {
@@ -289,7 +273,7 @@ impl Applier<'_> {
                 current.as_ref().map(|membership| membership.addresses(component)).unwrap_or_default();
             for (ordinal, service) in members[component as usize].iter().enumerate() {
                 let known = known.get(ordinal).map(SocketAddr::ip);
-                list.push(addresses::ensure(&mut self.writer, service, known, objects).await?);
+                list.push(addresses::ensure(cx, &mut self.writer, service, known).await?);
             }
         }
 
@@ -299,11 +283,11 @@ impl Applier<'_> {
         .partition(|object| ["ConfigMap", "StatefulSet"].contains(&&*identity(object).0));
         for object in &mut rest {
             leave_target_port_to_selector(object, objects);
-            outcome = outcome.and(self.writer.apply(object, objects).await.map(drop));
+            outcome = outcome.and(self.writer.apply(cx, object).await.map(drop));
         }
-        self.workloads = Some(self.apply_core(&mut core, &sets, membership).await?);
+        self.workloads = Some(self.apply_core(cx, &mut core, &sets, membership).await?);
         let desired: Vec<_> = [core, rest].into_iter().chain(members).flatten().collect();
-        outcome.and(self.writer.delete_all_but(&desired, objects).await)?;
+        outcome.and(self.writer.delete_all_but(cx, &desired).await)?;
         ensure!(
             !is_too_late,
             "spec.bootstrapNode: this instance has had a master, whose data a copy would replace; remove it, or make a new instance"
@@ -315,16 +299,16 @@ impl Applier<'_> {
         self.secret_watch.watch(&cx.api(), cx.instance.secrets());
         let ensured = self.internal_secret.ensure(cx, parts).await;
         if let Some(version) = self.internal_secret.written_version.take() {
-            self.refresh_volumes(cx.objects, &Component::BOTH, Some(version)).await;
+            cx.refresh_volumes(&Component::BOTH, Some(version)).await;
         }
         ensured
     }
 
     /// A mistake elsewhere in the spec must not let a certificate expire, or an old password last.
-    async fn keep_only_secrets(&mut self, spec: &Value, objects: &Objects) -> Option<String> {
-        let users = objects.users(self.key)?;
-        let defaults = migration::recorded_defaults(self.key, objects);
-        let check = |spec: Value| Instance::check(self.key.clone(), &json!({"spec": spec}), defaults);
+    async fn keep_only_secrets(&mut self, context: &Context, key: &Key, objects: &Objects) -> Option<String> {
+        let (spec, users) = (&objects.resource()?.data["spec"], objects.users(key)?);
+        let defaults = migration::recorded_defaults(key, objects);
+        let check = |spec: Value| Instance::check(key.clone(), &json!({"spec": spec}), defaults);
         let [auth, tls] =
             ["auth", "tls"].map(|part| Some(&spec[part]).filter(|it| check(json!({part: it})).is_ok()));
         let parts = ValidParts {
@@ -334,25 +318,22 @@ impl Applier<'_> {
         };
         // An invalid `auth` must not fall back on the default, which would generate a Secret.
         let instance = check(json!({"auth": auth.unwrap_or(&json!({"secretPath": ""})), "tls": tls})).ok()?;
-        let cx = ApplyContext { context: self.context, instance: &instance, objects };
+        let cx = ApplyContext { context, instance: &instance, objects };
         let error = self.keep_secrets(&cx, parts).await.err().filter(|error| !error.is::<Stale>());
-        error.map(|error| format!("{error:#}")).or(self
-            .internal_secret
-            .problem
-            .take()
-            .map(|(_, message)| message))
+        let problem = self.internal_secret.problem.take().map(|(_, message)| message);
+        error.map(|error| format!("{error:#}")).or(problem)
     }
 
     /// `core` is the ConfigMap and then the StatefulSets.
     async fn apply_core(
         &mut self,
+        cx: &ApplyContext<'_>,
         core: &mut [Value],
         sets: &[(StatefulSetBuilder<'_>, usize); 2],
         membership: Membership,
     ) -> Result<Workloads> {
-        let ((StatefulSetBuilder { instance, objects, .. }, _), [config_map, redis, sentinel]) =
-            (&sets[0], core)
-        else {
+        let ApplyContext { instance, objects, .. } = cx;
+        let [config_map, redis, sentinel] = core else {
             anyhow::bail!("the StatefulSets were not rendered");
         };
         let mut settled = Vec::new();
@@ -361,19 +342,19 @@ impl Applier<'_> {
             let pin = set.settle(desired, *size, &self.writer).await?;
             settled.push((&*desired, set.component, pin.is_behind(&fresh), pin, *size));
         }
-        if let Some(written) = self.writer.apply(config_map, objects).await?
-            && let Some(earlier) = objects.membership(self.key).filter(|earlier| *earlier != membership)
+        if let Some(written) = self.writer.apply(cx, config_map).await?
+            && let Some(earlier) = objects.membership(&instance.key).filter(|earlier| *earlier != membership)
         {
             let has_moved_sentinel =
                 earlier.sentinels.iter().zip(&membership.sentinels).any(|(old, new)| old != new);
             let readers = if has_moved_sentinel { &Component::BOTH[..] } else { &[Component::Redis] };
-            self.refresh_volumes(objects, readers, written.resource_version()).await;
+            cx.refresh_volumes(readers, written.resource_version()).await;
         }
         let server: Container =
             serde_json::from_value(settled[0].3.template["spec"]["containers"][0].clone())?;
         let mut workloads = Vec::new();
         for (desired, component, is_behind, pin, size) in settled {
-            self.writer.apply(desired, objects).await?;
+            self.writer.apply(cx, desired).await?;
             workloads.push(Workload {
                 wanted: instance.replicas(component),
                 size,
@@ -383,7 +364,7 @@ impl Applier<'_> {
                 generation: self.writer.generation(desired),
                 is_behind,
             });
-            self.last_applied[component as usize] = Some(LastApplied::new(&pin, size));
+            self.last_applied[component as usize] = Some(LastApplied { pin: pin.text(), size });
         }
         Ok(Workloads {
             generation: self.asked.0,
@@ -395,15 +376,6 @@ impl Applier<'_> {
             resize_timeout: instance.resize_timeout(),
             membership,
         })
-    }
-
-    /// A kubelet updates a pod's volumes when the pod changes, and otherwise within a minute or so.
-    async fn refresh_volumes(&self, objects: &Objects, of: &[Component], version: Option<String>) {
-        let api = self.context.api::<Pod>(self.key);
-        let patch = json!({"annotations": {MEMBERSHIP_ANNOTATION: version}});
-        let is_meant = |name: &&String| Component::of_pod(name).is_some_and(|(it, _)| of.contains(&it));
-        let pods: Vec<_> = objects.pods.keys().filter(is_meant).collect();
-        join_all(pods.into_iter().map(|name| patch_metadata(&api, name, patch.clone()))).await;
     }
 }
 

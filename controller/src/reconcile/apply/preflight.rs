@@ -67,7 +67,7 @@ impl RunningMaster {
         if let Some(pod) = objects.pod(&instance.key, Component::Redis, ordinal) {
             return read(pod.metadata.annotations.as_ref(), pod.spec.as_ref());
         }
-        let set = objects.stateful_sets.get(&instance.key.workload(Component::Redis))?;
+        let set = objects.stateful_set(&instance.key, Component::Redis)?;
         let template = &set.spec.as_ref()?.template;
         read(template.metadata.as_ref()?.annotations.as_ref(), template.spec.as_ref())
     }

@@ -18,11 +18,9 @@ use serde_json::{Value, json};
 
 use super::ApplyContext;
 use super::certificates::{CertificateRenewal, RenewalStep};
-use super::claims::ownership_patch;
 use super::passwords::ReadAccounts;
 use crate::k8s::requests::call;
 use crate::plan::render;
-use crate::reconcile::patch::patch_metadata;
 
 const DURING_RENEWAL: Duration = Duration::from_secs(1);
 
@@ -110,15 +108,6 @@ impl InternalSecret {
         self.problem = step?.problem.or(named.err().map(|error| (Reason::UserRefused, format!("{error:#}"))));
         Ok(())
     }
-}
-
-pub async fn set_owners(cx: &ApplyContext<'_>) -> Result<()> {
-    for (name, secret) in &cx.objects.secrets {
-        if let Some(patch) = ownership_patch(cx.instance, &secret.metadata) {
-            patch_metadata(&cx.api::<Secret>(), name, patch).await?;
-        }
-    }
-    Ok(())
 }
 
 fn is_running(pod: &Arc<Pod>) -> bool {

@@ -2,15 +2,14 @@
 //! claim template, and the size that is safe for now.
 
 use anyhow::Result;
+use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::jiff::Timestamp;
-use rolecall_api::instance::Instance;
 use rolecall_api::names::Component;
 use rolecall_api::stored::membership::Membership;
 use serde_json::{Value, json};
 
-use super::claims;
-use super::writer::ObjectWriter;
-use crate::plan::objects::Objects;
+use super::writer::{ObjectWriter, dry_run};
+use super::{ApplyContext, claims};
 use crate::plan::pod_state;
 use crate::plan::render::{Cause, Pin};
 
@@ -18,20 +17,13 @@ use crate::plan::render::{Cause, Pin};
 #[derive(Clone)]
 pub struct LastApplied {
     /// The pin is kept as text, which takes a tenth of the memory.
-    pin: String,
-    size: usize,
-}
-
-impl LastApplied {
-    pub fn new(pin: &Pin, size: usize) -> Self {
-        Self { pin: pin.text(), size }
-    }
+    pub pin: String,
+    pub size: usize,
 }
 
 pub struct StatefulSetBuilder<'a> {
-    pub instance: &'a Instance,
+    pub cx: &'a ApplyContext<'a>,
     pub component: Component,
-    pub objects: &'a Objects,
     pub last_applied: Option<&'a LastApplied>,
 }
 
@@ -42,50 +34,48 @@ impl StatefulSetBuilder<'_> {
         let listed = membership.map(|membership| membership.addresses(self.component).len());
         let current =
             self.last_applied.map(|last_applied| last_applied.size).or(live.into_iter().chain(listed).min());
-        self.instance.replicas(self.component).max(planned.or(current).unwrap_or_default())
+        self.cx.instance.replicas(self.component).max(planned.or(current).unwrap_or_default())
     }
 
     /// Returns how many pods the membership lists. A Redis pod that is scaled away stays until its readers have left.
     pub fn listed(&self, size: usize, membership: Option<&Membership>) -> usize {
         let before = membership.filter(|_| self.component == Component::Redis).map_or(0, |it| it.redis.len());
         let is_there = |ordinal: &usize| {
-            let pod = self.objects.pod(&self.instance.key, self.component, *ordinal);
+            let pod = self.cx.objects.pod(&self.cx.instance.key, self.component, *ordinal);
             pod.is_some_and(|pod| !pod_state::is_overdue(pod, Timestamp::now()))
         };
         (size..before).rfind(is_there).map_or(size, |last| last + 1)
     }
 
     /// Fails if the API server would not take the result.
-    pub async fn settle(&self, desired: &mut Value, size: usize, writer: &ObjectWriter<'_>) -> Result<Pin> {
+    pub async fn settle(&self, desired: &mut Value, size: usize, writer: &ObjectWriter) -> Result<Pin> {
+        let ApplyContext { instance, objects, .. } = self.cx;
         desired["spec"]["replicas"] = size.into();
         self.live().map(|live| claims::keep_template(desired, live)).transpose()?;
-        let (key, fresh) = (&self.instance.key, desired["spec"]["template"].clone());
+        let (key, fresh) = (&instance.key, desired["spec"]["template"].clone());
         let earlier = self
             .last_applied
             .and_then(|last_applied| Pin::parse(&last_applied.pin))
             .or_else(|| Pin::read(self.live()?));
-        let cause =
-            Cause::of(self.instance, self.component, &json!(self.objects.resource()), earlier.as_ref());
-        let has_pods = (0..size).any(|ordinal| {
-            self.objects.pod(key, self.component, ordinal).is_some_and(|pod| !pod_state::is_terminating(pod))
-        });
+        let cause = Cause::of(instance, self.component, &json!(objects.resource()), earlier.as_ref());
+        let has_pods = (0..size).any(|ordinal| objects.staying_pod(key, self.component, ordinal).is_some());
         let pin = match earlier {
             Some(pin) if pin.cause == cause => pin,
             Some(ref pin) if let Some(resized) = pin.resized(&cause, &fresh) => resized,
             None if self.live().is_some() || has_pods => Pin::adopt(cause, &fresh),
             earlier => {
-                let defaulted = writer.dry_run(desired).await?;
+                let defaulted = dry_run(self.cx, desired).await?;
                 Pin::new(cause, fresh, &defaulted.data["spec"]["template"], earlier.as_ref())
             }
         };
         pin.put_into(desired);
-        if writer.would_write(desired, self.objects) {
-            writer.dry_run(desired).await?;
+        if writer.would_write(desired, objects) {
+            dry_run(self.cx, desired).await?;
         }
         Ok(pin)
     }
 
-    fn live(&self) -> Option<&k8s_openapi::api::apps::v1::StatefulSet> {
-        self.objects.stateful_sets.get(&self.instance.key.workload(self.component)).map(AsRef::as_ref)
+    fn live(&self) -> Option<&StatefulSet> {
+        self.cx.objects.stateful_set(&self.cx.instance.key, self.component)
     }
 }

@@ -9,19 +9,18 @@ use kube::api::{
     Api, ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ObjectMeta, Patch, PatchParams,
 };
 use rolecall_api::digest::sha256;
-use rolecall_api::names::{FIELD_MANAGER, INSTANCE_LABEL, Key};
+use rolecall_api::names::{FIELD_MANAGER, INSTANCE_LABEL};
 use rolecall_api::resource::RedisFailover;
 use serde_json::{Value, json};
 
+use super::ApplyContext;
 use crate::k8s::requests::call;
 use crate::k8s::watcher::condense_managers;
 use crate::plan::field_conflict::FieldConflict;
 use crate::plan::objects::Objects;
-use crate::reconcile::Context;
 
-pub struct ObjectWriter<'a> {
-    context: &'a Context,
-    key: &'a Key,
+#[derive(Default)]
+pub struct ObjectWriter {
     /// The key is an object's kind and name.
     written: BTreeMap<(String, String), WrittenObject>,
 }
@@ -38,11 +37,7 @@ struct WrittenObject {
     conflict: FieldConflict,
 }
 
-impl<'a> ObjectWriter<'a> {
-    pub fn new(context: &'a Context, key: &'a Key) -> Self {
-        Self { context, key, written: BTreeMap::new() }
-    }
-
+impl ObjectWriter {
     /// Call it before each pass.
     pub fn notice_rewrites(&mut self, objects: &Objects, now: Instant) {
         for (identity, written) in &mut self.written {
@@ -68,11 +63,11 @@ impl<'a> ObjectWriter<'a> {
     }
 
     /// Returns the server's answer, or `None` if nothing was sent.
-    pub async fn apply(&mut self, desired: &Value, objects: &Objects) -> Result<Option<DynamicObject>> {
-        if !self.would_write(desired, objects) {
+    pub async fn apply(&mut self, cx: &ApplyContext<'_>, desired: &Value) -> Result<Option<DynamicObject>> {
+        if !self.would_write(desired, cx.objects) {
             return Ok(None);
         }
-        let mut answer = self.send(desired, PatchParams::apply(FIELD_MANAGER).force()).await?;
+        let mut answer = send(cx, desired, PatchParams::apply(FIELD_MANAGER).force()).await?;
         condense_managers(&mut answer.metadata);
         let conflict = self.written.remove(&identity(desired)).map(|it| it.conflict).unwrap_or_default();
         let written = WrittenObject {
@@ -85,11 +80,6 @@ impl<'a> ObjectWriter<'a> {
         };
         self.written.insert(identity(desired), written);
         Ok(Some(answer))
-    }
-
-    /// Returns what the API server would store, after its defaults and webhooks.
-    pub async fn dry_run(&self, desired: &Value) -> Result<DynamicObject> {
-        self.send(desired, PatchParams::apply(FIELD_MANAGER).force().dry_run()).await
     }
 
     /// An object that is missing is always made again.
@@ -110,35 +100,9 @@ impl<'a> ObjectWriter<'a> {
         self.written.iter().all(|(identity, written)| written.live(objects, identity).is_some())
     }
 
-    pub async fn refuse_if_foreign(&self, desired: &Value, objects: &Objects) -> Result<()> {
-        let (kind, name) = identity(desired);
-        let found = match live(objects, &identity(desired)) {
-            Some(metadata) => Some(metadata.clone()),
-            None => call(self.api(desired)?.get_metadata_opt(&name)).await?.map(|found| found.metadata),
-        };
-        let Some(ObjectMeta { labels, owner_references: owners, .. }) = found else { return Ok(()) };
-        let ours = RedisFailover::api_version(&());
-        if let Some(owner) =
-            owners.iter().flatten().find(|it| it.controller == Some(true) && it.api_version != ours)
-        {
-            bail!(
-                "metadata.name: the {kind} {name} exists and is not ours: the {} {} of {} owns it, so nothing is touched. \
-                 Choose another name, or delete this resource and see rolecall adopt. Deleting that one may delete its volumes",
-                owner.kind,
-                owner.name,
-                owner.api_version
-            );
-        }
-        ensure!(
-            labels.unwrap_or_default().get(INSTANCE_LABEL) == Some(&self.key.name),
-            "metadata.name: the {kind} {name} exists and is not ours; choose another name. If it is another operator's, \
-             deleting that one's resource may delete its volumes"
-        );
-        Ok(())
-    }
-
     /// A pod's Service outlives the pod, which may still be handing over.
-    pub async fn delete_all_but(&mut self, desired: &[Value], objects: &Objects) -> Result<()> {
+    pub async fn delete_all_but(&mut self, cx: &ApplyContext<'_>, desired: &[Value]) -> Result<()> {
+        let objects = cx.objects;
         let has_pod = |name: &String| {
             let selector = objects.services[name].spec.as_ref().and_then(|spec| spec.selector.as_ref());
             selector
@@ -157,26 +121,10 @@ impl<'a> ObjectWriter<'a> {
                 live(objects, &identity(&object)).and_then(|metadata| metadata.owner_references.as_ref());
             let is_ours = owners.into_iter().flatten().any(|owner| Some(&owner.uid) == uid.as_ref());
             if is_ours && !desired.iter().any(|wanted| identity(wanted) == identity(&object)) {
-                call(self.api(&object)?.delete_opt(name, &DeleteParams::default())).await?;
+                call(api(cx, &object)?.delete_opt(name, &DeleteParams::default())).await?;
             }
         }
         Ok(())
-    }
-
-    async fn send(&self, desired: &Value, params: PatchParams) -> Result<DynamicObject> {
-        let (kind, name) = identity(desired);
-        let answer = call(self.api(desired)?.patch(&name, &params, &Patch::Apply(desired))).await;
-        answer.with_context(|| format!("cannot apply the {kind} {name}"))
-    }
-
-    fn api(&self, object: &Value) -> Result<Api<DynamicObject>> {
-        let types = serde_json::from_value::<kube::core::TypeMeta>(object.clone())?;
-        let kind = GroupVersionKind::try_from(types)?;
-        Ok(Api::namespaced_with(
-            self.context.client.clone(),
-            &self.key.namespace,
-            &ApiResource::from_gvk(&kind),
-        ))
     }
 }
 
@@ -185,6 +133,50 @@ impl WrittenObject {
     fn live<'a>(&self, objects: &'a Objects, identity: &(String, String)) -> Option<&'a ObjectMeta> {
         live(objects, identity).filter(|live| counter(live) >= self.counter)
     }
+}
+
+/// Returns what the API server would store, after its defaults and webhooks.
+pub async fn dry_run(cx: &ApplyContext<'_>, desired: &Value) -> Result<DynamicObject> {
+    send(cx, desired, PatchParams::apply(FIELD_MANAGER).force().dry_run()).await
+}
+
+pub async fn refuse_if_foreign(cx: &ApplyContext<'_>, desired: &Value) -> Result<()> {
+    let (kind, name) = identity(desired);
+    let found = match live(cx.objects, &identity(desired)) {
+        Some(metadata) => Some(metadata.clone()),
+        None => call(api(cx, desired)?.get_metadata_opt(&name)).await?.map(|found| found.metadata),
+    };
+    let Some(ObjectMeta { labels, owner_references: owners, .. }) = found else { return Ok(()) };
+    let ours = RedisFailover::api_version(&());
+    if let Some(owner) =
+        owners.iter().flatten().find(|it| it.controller == Some(true) && it.api_version != ours)
+    {
+        bail!(
+            "metadata.name: the {kind} {name} exists and is not ours: the {} {} of {} owns it, so nothing is touched. \
+             Choose another name, or delete this resource and see rolecall adopt. Deleting that one may delete its volumes",
+            owner.kind,
+            owner.name,
+            owner.api_version
+        );
+    }
+    ensure!(
+        labels.unwrap_or_default().get(INSTANCE_LABEL) == Some(&cx.instance.key.name),
+        "metadata.name: the {kind} {name} exists and is not ours; choose another name. If it is another operator's, \
+         deleting that one's resource may delete its volumes"
+    );
+    Ok(())
+}
+
+async fn send(cx: &ApplyContext<'_>, desired: &Value, params: PatchParams) -> Result<DynamicObject> {
+    let (kind, name) = identity(desired);
+    let answer = call(api(cx, desired)?.patch(&name, &params, &Patch::Apply(desired))).await;
+    answer.with_context(|| format!("cannot apply the {kind} {name}"))
+}
+
+fn api(cx: &ApplyContext<'_>, object: &Value) -> Result<Api<DynamicObject>> {
+    let types = serde_json::from_value::<kube::core::TypeMeta>(object.clone())?;
+    let kind = ApiResource::from_gvk(&GroupVersionKind::try_from(types)?);
+    Ok(Api::namespaced_with(cx.context.client.clone(), &cx.instance.key.namespace, &kind))
 }
 
 fn counter(metadata: &ObjectMeta) -> Option<u128> {

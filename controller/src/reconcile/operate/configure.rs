@@ -3,7 +3,7 @@
 //! It also grants the internal users their rights, so the pods of an earlier release need no restart to get a new one.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use rolecall_api::names::Component;
@@ -16,9 +16,9 @@ use rolecall_servers::{snapshot, switchover};
 use tracing::warn;
 
 use super::users::UserUpdates;
+use crate::plan::outcomes::RefusedSettings;
 use crate::plan::recovery::RecoveryStep;
 use crate::plan::settings;
-use crate::plan::settings::RefusedSettings;
 use crate::reconcile::PassContext;
 
 /// A pod that repairs its own replica has begun by then. If both did it, the master would fork twice.
@@ -43,7 +43,7 @@ pub struct ConfigureStage {
 struct GivenSettings {
     settings: Vec<Setting>,
     withheld: Option<SettingRefusal>,
-    announced: String,
+    announced: IpAddr,
     priority: Option<u32>,
 }
 
@@ -60,7 +60,7 @@ impl ConfigureStage {
 
     /// Without a master no setting is changed, since how each server started is evidence for the choice of one.
     pub(super) async fn update(&mut self, cx: &PassContext<'_>, master: Option<usize>) -> RefusedSettings {
-        let PassContext { key, objects, membership, users, snapshot, .. } = *cx;
+        let PassContext { key, membership, users, snapshot, .. } = *cx;
         self.resync_incomplete_replicas(cx).await;
         let user = self
             .user_updates
@@ -70,17 +70,10 @@ impl ConfigureStage {
         for (ordinal, info) in snapshot.answering().filter(|(_, info)| !info.loading) {
             let run_id = info.run_id.to_string();
             let mut done = earlier.remove(&run_id);
-            if let Some((settings, withheld)) =
-                settings::of_server(key, objects, membership, snapshot, master, ordinal)
-            {
+            if let Some((settings, withheld)) = settings::of_server(cx.input, master, ordinal) {
                 let server = ServerAdmin { address: cx.address(Component::Redis, ordinal), users };
                 let priority = wrong_priority(membership, info);
-                let given = GivenSettings {
-                    settings,
-                    withheld,
-                    announced: server.address.ip().to_string(),
-                    priority,
-                };
+                let given = GivenSettings { settings, withheld, announced: server.address.ip(), priority };
                 if done.as_ref().is_none_or(|(before, _)| *before != given) {
                     done = configure(server, &given).await.ok().map(|refusals| (given, refusals));
                 }
@@ -187,7 +180,7 @@ async fn configure(server: ServerAdmin<'_>, given: &GivenSettings) -> RedisResul
         server.set("replica-priority", &priority.to_string()).await?;
     }
     server.grant_rights().await?;
-    server.set("replica-announce-ip", &given.announced).await?;
+    server.set("replica-announce-ip", &given.announced.to_string()).await?;
     server.configure(&given.settings).await
 }
 

@@ -108,12 +108,8 @@ impl PassContext<'_> {
                 let password = self.password(external_master).await?.unwrap_or_default();
                 self.set_login(ordinal, (&external_master.username, &password), UNREACHABLE_PORT).await?;
                 if !external_master.is_followed_by(server) {
-                    self.send(
-                        Component::Redis,
-                        ordinal,
-                        &[&["REPLICAOF", &external_master.host, &external_master.port]],
-                    )
-                    .await?;
+                    let replicaof = ["REPLICAOF", &external_master.host, &external_master.port];
+                    self.send(Component::Redis, ordinal, &[&replicaof]).await?;
                     info!(pod = self.key.pod(Component::Redis, ordinal), "told to copy the external master");
                 }
             }

@@ -37,7 +37,7 @@ use switchover::{DriverState, SwitchoverTask};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::{Context, PassContext};
+use super::{Context, Leadership, PassContext};
 use crate::k8s::supervise::ErrorLog;
 use crate::k8s::ticker::Changes;
 use crate::plan::objects::Objects;
@@ -64,20 +64,14 @@ struct Operator<'a> {
     switchover_errors: ErrorLog,
 }
 
-pub async fn run(
-    context: &Context,
-    key: &Key,
-    objects: watch::Receiver<Objects>,
-    changes: Changes,
-    applied: watch::Receiver<Option<Applied>>,
-    assessed: &watch::Sender<Option<Arc<Assessment>>>,
-) {
+pub async fn run(leadership: &Leadership<'_>) {
+    let Leadership { context, key, objects, changes, .. } = *leadership;
     let switchovers = SwitchoverTask::default();
     let mut operator = Operator {
         context,
         key,
-        applied,
-        assessed,
+        applied: leadership.applied.subscribe(),
+        assessed: &leadership.assessed,
         switchovers: &switchovers,
         memory: PassMemory { pacer: RolloutPacer::default(), master_seen_at: Instant::now() },
         bootstrapper: BootstrapStage::default(),
@@ -87,8 +81,8 @@ pub async fn run(
         replacement_errors: ErrorLog::default(),
         switchover_errors: ErrorLog::default(),
     };
-    context.slots().expect(key, Instant::now());
-    tokio::join!(operator.run(objects, changes), switchovers.run(context));
+    context.slots.lock().expect(key, Instant::now());
+    tokio::join!(operator.run(objects.clone(), changes.clone()), switchovers.run(context));
 }
 
 impl Operator<'_> {
@@ -120,7 +114,7 @@ impl Operator<'_> {
         let cx = PassContext::new(self.context, input, users);
         let (mut pass, mut recovered) = (Pass::new(input), Ok(()));
         loop {
-            let action = pass.next(input, &mut self.memory, &mut self.context.slots(), Instant::now());
+            let action = pass.next(input, &mut self.memory, &mut self.context.slots.lock(), Instant::now());
             let (Some(action), master) = (action, pass.master_ordinal()) else { break };
             match &action {
                 PassAction::Bootstrap => {
@@ -164,7 +158,7 @@ impl Operator<'_> {
         if stored::check(key, &objects).is_err() {
             // The last assessment would go stale, and other instances must not wait for this one's rollout.
             self.assessed.send_replace(None);
-            self.context.slots().release(key);
+            self.context.slots.lock().release(key);
             return None;
         }
         objects.resource()?;
@@ -209,6 +203,6 @@ impl Operator<'_> {
 
 impl Drop for Operator<'_> {
     fn drop(&mut self) {
-        self.context.slots().release(self.key);
+        self.context.slots.lock().release(self.key);
     }
 }

@@ -23,7 +23,7 @@ use rolecall_api::resource::RedisFailoverStatus;
 use serde_json::{Value, json};
 
 use crate::k8s::requests::{Refused, Stale, call};
-use crate::plan::event::{EventReason, InstanceEvent};
+use crate::plan::event::EventReason;
 use crate::plan::preemption::{Candidate, Load};
 use crate::plan::{pod_state, preemption};
 use crate::reconcile::{PassContext, events};
@@ -77,7 +77,7 @@ impl PassContext<'_> {
                 refusal = Some(format!("{}/{}", neighbour.key.namespace, neighbour.pod.name_any()));
                 continue;
             }
-            short = [0, 1].map(|it| short[it].saturating_sub(neighbour.candidate.load[it]));
+            short = preemption::less(short, neighbour.candidate.load);
             neighbour.candidate.allowance.into_iter().for_each(|it| allowances[it] -= 1);
             self.announce_eviction(&neighbour, master).await;
         }
@@ -94,7 +94,7 @@ impl PassContext<'_> {
         by_instance.remove(self.key);
         let (mut neighbours, mut allowances) = (Vec::new(), Vec::new());
         for (key, pods) in by_instance {
-            let resource = call(self.context.resources(Some(&key.namespace)).get_opt(&key.name)).await?;
+            let resource = call(self.context.resources(&key).get_opt(&key.name)).await?;
             let Some(resource) = resource.filter(|resource| !is_paused(resource.annotations())) else {
                 continue;
             };
@@ -102,10 +102,8 @@ impl PassContext<'_> {
                 continue;
             };
             let theirs = ListParams::default().labels(&format!("{INSTANCE_LABEL}={}", key.name));
-            let (status, members) = (
-                RedisFailoverStatus::of(&resource),
-                call(self.context.api::<Pod>(&key).list(&theirs)).await?,
-            );
+            let members = call(self.context.api::<Pod>(&key).list(&theirs)).await?;
+            let status = RedisFailoverStatus::of(&resource);
             let Some(in_sync) = preemption::replicas_in_sync(&status, &members.items) else { continue };
             for pod in pods {
                 // A ready one that the status has yet to count may be the only one in sync.
@@ -163,8 +161,8 @@ impl PassContext<'_> {
             neighbour.pod.name_any(),
             master.name_any()
         );
-        self.record_event(EventReason::MadeRoom, false, message.clone()).await;
-        let event = InstanceEvent { is_warning: true, reason: EventReason::EvictedForRoom, message };
+        self.record_event(EventReason::MadeRoom.normal(message.clone())).await;
+        let event = EventReason::EvictedForRoom.warning(message);
         events::publish(self.context, &neighbour.key, neighbour.resource_uid.clone(), event).await;
     }
 }

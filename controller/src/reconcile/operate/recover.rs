@@ -81,7 +81,7 @@ impl PassContext<'_> {
         } else {
             "Sentinel could not replace the last master"
         };
-        self.record_event(EventReason::Promoted, false, format!("Promoted {pod}, since {why}")).await;
+        self.record_event(EventReason::Promoted.normal(format!("Promoted {pod}, since {why}"))).await;
         Ok(())
     }
 

@@ -6,11 +6,11 @@
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Service, ServiceSpec};
 use kube::ResourceExt;
-use kube::api::{DeleteParams, Preconditions};
+use kube::api::{Api, DeleteParams};
 use rolecall_api::names::{Component, REPLACE_ANNOTATION};
 use serde_json::{Value, json};
 
-use crate::k8s::requests::{Stale, call};
+use crate::k8s::requests::{ApiObject, Stale, call, only_uid};
 use crate::plan::event::EventReason;
 use crate::plan::replacement::{ANNOTATION, Replacement, ReplacementPhase};
 use crate::reconcile::PassContext;
@@ -24,7 +24,7 @@ impl PassContext<'_> {
             (Some(running), _) if is_applying => self.continue_replacement(running, master).await,
             (None, Some(pod)) => {
                 let begun = match is_applying {
-                    true => Replacement::begin(self.key, pod, self.objects, self.snapshot, master),
+                    true => Replacement::begin(self.input, pod, master),
                     false => Err("the spec is not being applied; see the condition Applied".into()),
                 };
                 let refusal = |message| Replacement {
@@ -42,15 +42,13 @@ impl PassContext<'_> {
     async fn continue_replacement(&self, running: Replacement, master: Option<usize>) -> Result<()> {
         let PassContext { context, key, objects, .. } = *self;
         let name = &running.pod;
+        let conclude = |phase, message| {
+            self.record_replacement(Replacement { phase, message, ..running.clone() }, json!({}))
+        };
         let Some((component, ordinal)) =
             key.member(name).filter(|it| Some(*it) != master.map(|it| (Component::Redis, it)))
         else {
-            let message = format!("{name} has come back, and is the master");
-            return self
-                .record_replacement(
-                    Replacement { phase: ReplacementPhase::Refused, message, ..running },
-                    json!({}),
-                )
+            return conclude(ReplacementPhase::Refused, format!("{name} has come back, and is the master"))
                 .await;
         };
         if let Some(address) = running.address {
@@ -63,54 +61,44 @@ impl PassContext<'_> {
                     return call(api.delete_opt(&service.name_any(), &only(service.uid()))).await.map(drop);
                 }
                 // The new pod must start with its new address.
-                None if self.membership.redis.contains(&address) => {
-                    return Ok(());
-                }
+                None if self.membership.redis.contains(&address) => return Ok(()),
                 None => {}
             }
         }
         for (claim, uid) in
             running.claim_uids.iter().filter(|(claim, uid)| uid.is_some() && claim.ends_with(name))
         {
-            unless_gone(
-                call(context.api::<PersistentVolumeClaim>(key).delete_opt(claim, &only(uid.clone()))).await,
-            )?;
+            delete_unless_gone(context.api::<PersistentVolumeClaim>(key), claim, only(uid.clone())).await?;
         }
-        unless_gone(
-            call(context.api::<Pod>(key).delete_opt(name, &only(running.pod_uid.clone()).grace_period(0)))
-                .await,
-        )?;
+        delete_unless_gone(context.api::<Pod>(key), name, only(running.pod_uid.clone()).grace_period(0))
+            .await?;
         let message = format!("{name} is fenced and deleted with its data, and a new pod takes its place");
-        self.record_replacement(
-            Replacement { phase: ReplacementPhase::Succeeded, message, ..running },
-            json!({}),
-        )
-        .await
+        conclude(ReplacementPhase::Succeeded, message).await
     }
 
     /// The write is a compare-and-swap, so that a request is taken once.
     async fn record_replacement(&self, replacement: Replacement, mut annotations: Value) -> Result<()> {
         let Some(resource) = self.objects.resource() else { return Ok(()) };
         annotations[ANNOTATION] = json!(replacement).to_string().into();
-        self.patch_resource(
-            json!({"resourceVersion": resource.resource_version(), "annotations": annotations}),
-        )
-        .await?;
-        if replacement.phase != ReplacementPhase::Running {
-            let is_warning = replacement.phase == ReplacementPhase::Refused;
-            let reason = if is_warning { EventReason::ReplaceRefused } else { EventReason::Replaced };
-            self.record_event(reason, is_warning, replacement.message).await;
-        }
+        let metadata = json!({"resourceVersion": resource.resource_version(), "annotations": annotations});
+        self.patch_resource(metadata).await?;
+        let event = match replacement.phase {
+            ReplacementPhase::Running => return Ok(()),
+            ReplacementPhase::Succeeded => EventReason::Replaced.normal(replacement.message),
+            ReplacementPhase::Refused => EventReason::ReplaceRefused.warning(replacement.message),
+        };
+        self.record_event(event).await;
         Ok(())
     }
 }
 
+/// A uid that is missing matches no object.
 fn only(uid: Option<String>) -> DeleteParams {
-    DeleteParams::default()
-        .preconditions(Preconditions { uid: uid.or(Some(String::new())), resource_version: None })
+    only_uid(Some(uid.unwrap_or_default()))
 }
 
-/// Another object has its name by now.
-fn unless_gone<T>(deleted: Result<T>) -> Result<()> {
+/// It is no failure if another object has that name by now.
+async fn delete_unless_gone<K: ApiObject>(api: Api<K>, name: &str, params: DeleteParams) -> Result<()> {
+    let deleted = call(api.delete_opt(name, &params)).await;
     deleted.map(drop).or_else(|error| if error.is::<Stale>() { Ok(()) } else { Err(error) })
 }

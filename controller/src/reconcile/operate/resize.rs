@@ -70,17 +70,10 @@ impl PassContext<'_> {
             ResizeStep::Request(attempt) => self.request_resize(pod, attempt.clone()).await,
             ResizeStep::Finish => {
                 let annotations = json!({ATTEMPT_ANNOTATION: null, SIZES_ANNOTATION: mark});
-                self.patch_pod(
-                    pod,
-                    json!({"annotations": annotations, "labels": {REVISION_HASH_LABEL: revision_hash}}),
-                )
-                .await?;
-                self.record_event(
-                    EventReason::Resized,
-                    false,
-                    format!("{} has its new resources", pod.name_any()),
-                )
-                .await;
+                let labels = json!({REVISION_HASH_LABEL: revision_hash});
+                self.patch_pod(pod, json!({"annotations": annotations, "labels": labels})).await?;
+                let message = format!("{} has its new resources", pod.name_any());
+                self.record_event(EventReason::Resized.normal(message)).await;
                 Ok(())
             }
             ResizeStep::Refuse | ResizeStep::Wait(..) | ResizeStep::RollOut => Ok(()),
@@ -90,13 +83,11 @@ impl PassContext<'_> {
     async fn request_resize(&self, pod: &Pod, attempt: ResizeAttempt) -> Result<()> {
         let (api, name) = (self.context.api::<Pod>(self.key), pod.name_any());
         let patch = json!({"metadata": {"resourceVersion": pod.resource_version()}, "spec": {"containers": attempt.to.as_containers()}});
-        let error = match call(api.patch_resize(&name, &PatchParams::default(), &Patch::Strategic(patch)))
-            .await
-        {
+        let answer = call(api.patch_resize(&name, &PatchParams::default(), &Patch::Strategic(patch))).await;
+        let error = match answer {
             Ok(pod) => {
-                return self
-                    .record_attempt(&pod, &ResizeAttempt { accepted_at: Some(Timestamp::now()), ..attempt })
-                    .await;
+                let accepted = ResizeAttempt { accepted_at: Some(Timestamp::now()), ..attempt };
+                return self.record_attempt(&pod, &accepted).await;
             }
             Err(error) => error,
         };
@@ -114,21 +105,14 @@ impl PassContext<'_> {
     async fn record_attempt(&self, pod: &Pod, attempt: &ResizeAttempt) -> Result<()> {
         let name = pod.name_any();
         self.patch_pod(pod, json!({"annotations": {ATTEMPT_ANNOTATION: json!(attempt).to_string()}})).await?;
-        match (&attempt.abandoned, attempt.accepted_at) {
+        let event = match (&attempt.abandoned, attempt.accepted_at) {
             (Some(why), _) => {
-                self.record_event(
-                    EventReason::ResizeAbandoned,
-                    true,
-                    format!("{name} needs a restart instead: {why}"),
-                )
-                .await
+                EventReason::ResizeAbandoned.warning(format!("{name} needs a restart instead: {why}"))
             }
-            (None, None) => {
-                self.record_event(EventReason::ResizeStarted, false, format!("Resizing {name} in place"))
-                    .await
-            }
-            (None, Some(_)) => {}
-        }
+            (None, None) => EventReason::ResizeStarted.normal(format!("Resizing {name} in place")),
+            (None, Some(_)) => return Ok(()),
+        };
+        self.record_event(event).await;
         Ok(())
     }
 

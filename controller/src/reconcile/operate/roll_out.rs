@@ -6,10 +6,10 @@ use std::time::Instant;
 use anyhow::{Context as _, Result};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use kube::api::{DeleteParams, ListParams, ObjectMeta, Preconditions};
+use kube::api::{ListParams, ObjectMeta};
 use rolecall_api::names::{Component, INSTANCE_LABEL};
 
-use crate::k8s::requests::{Stale, call};
+use crate::k8s::requests::{Stale, call, only_uid};
 use crate::plan::event::EventReason;
 use crate::plan::rollout::RolloutPacer;
 use crate::reconcile::PassContext;
@@ -33,16 +33,12 @@ impl PassContext<'_> {
         if live != objects.pods.values().map(|pod| life(&pod.metadata)).collect() {
             return Err(Stale.into());
         }
-        let params =
-            DeleteParams::default().preconditions(Preconditions { uid: uid.clone(), resource_version: None });
-        call(api.delete(name, &params)).await.with_context(|| format!("cannot delete {name}"))?;
+        call(api.delete(name, &only_uid(uid.clone())))
+            .await
+            .with_context(|| format!("cannot delete {name}"))?;
         pacer.note_restart(name, uid);
-        self.record_event(
-            EventReason::Restarting,
-            false,
-            format!("Restarting {name}, which runs an earlier pod template"),
-        )
-        .await;
+        let message = format!("Restarting {name}, which runs an earlier pod template");
+        self.record_event(EventReason::Restarting.normal(message)).await;
         Ok(())
     }
 }

@@ -16,7 +16,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use kube::api::{DynamicObject, Patch, PatchParams};
+use kube::api::DynamicObject;
 use rolecall_api::digest::random_password;
 use rolecall_api::names::{ANY_POD, Component, SWITCHOVER_ANNOTATION, SWITCHOVER_ID_ANNOTATION};
 use rolecall_api::resource::{RedisFailoverStatus, SwitchoverStatus};
@@ -28,9 +28,8 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::k8s::requests::call;
 use crate::k8s::supervise::ErrorLog;
-use crate::plan::event::EventReason;
+use crate::plan::event::{EventReason, InstanceEvent};
 use crate::plan::pass::PassInput;
 use crate::reconcile::{Context, PassContext};
 
@@ -236,9 +235,8 @@ impl PassContext<'_> {
 
     async fn record(&self, status: &SwitchoverStatus, version: Option<String>) -> Result<DynamicObject> {
         let metadata = version.map_or(json!({}), |version| json!({"resourceVersion": version}));
-        let patch = Patch::Merge(json!({"metadata": metadata, "status": {"switchover": status}}));
-        let api = self.context.resources(Some(&self.key.namespace));
-        call(api.patch_status(&self.key.name, &PatchParams::default(), &patch)).await
+        let patch = json!({"metadata": metadata, "status": {"switchover": status}});
+        self.context.patch_status(self.key, patch).await
     }
 
     async fn announce(&self, status: &SwitchoverStatus) {
@@ -250,6 +248,7 @@ impl PassContext<'_> {
             SwitchoverStatus::REFUSED => EventReason::SwitchoverRefused,
             _ => EventReason::SwitchoverInterrupted,
         };
-        self.record_event(reason, status.message.is_some() || status.has_closed_clients(), message).await;
+        let is_warning = status.message.is_some() || status.has_closed_clients();
+        self.record_event(InstanceEvent { is_warning, reason, message }).await;
     }
 }

@@ -7,24 +7,20 @@ mod refused_pods;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use kube::api::{DynamicObject, Patch, PatchParams};
 use refused_pods::RefusedPods;
-use rolecall_api::names::{Key, PROMOTE_ANNOTATION};
+use rolecall_api::names::PROMOTE_ANNOTATION;
 use rolecall_api::resource::{ConditionType, Reason, RedisFailoverStatus};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::{Context, events};
-use crate::k8s::requests::call;
+use super::{Leadership, events};
 use crate::k8s::supervise::ErrorLog;
-use crate::k8s::ticker::{Changes, Ticker};
-use crate::plan::event::{EventReason, InstanceEvent};
+use crate::k8s::ticker::Ticker;
+use crate::plan::event::EventReason;
 use crate::plan::objects::Objects;
-use crate::plan::outcomes::{Applied, Assessment};
 use crate::plan::status::history::PodLog;
 use crate::plan::status::{StatusInput, annotations, transitions};
 use crate::plan::{status, stored};
@@ -35,29 +31,15 @@ const CACHE_LAG: Duration = Duration::from_secs(2);
 /// If a release is still running this long after it was marked as uninstalled, the uninstall has failed.
 const UNINSTALL_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub async fn run(
-    context: &Context,
-    key: &Key,
-    objects: watch::Receiver<Objects>,
-    changes: Changes,
-    applied: watch::Receiver<Option<Applied>>,
-    assessed: watch::Receiver<Option<Arc<Assessment>>>,
-) {
+pub async fn run(leadership: &Leadership<'_>) {
     let pod_log = watch::Sender::new(PodLog::default());
-    tokio::join!(
-        note_passing_states(context, key, objects.clone(), &pod_log),
-        write_status_changes(context, key, &pod_log, objects, changes, applied, assessed),
-    );
+    tokio::join!(note_passing_states(leadership, &pod_log), write_status_changes(leadership, &pod_log));
 }
 
 /// A deleted pod's last state and a mistyped promotion can both be gone before the status is next worked out.
-async fn note_passing_states(
-    context: &Context,
-    key: &Key,
-    mut objects: watch::Receiver<Objects>,
-    pod_log: &watch::Sender<PodLog>,
-) {
-    let mut last_mistake = None;
+async fn note_passing_states(leadership: &Leadership<'_>, pod_log: &watch::Sender<PodLog>) {
+    let Leadership { context, key, objects, .. } = *leadership;
+    let (mut objects, mut last_mistake) = (objects.clone(), None);
     loop {
         let (mistake, uid) = {
             let objects = objects.borrow_and_update();
@@ -66,13 +48,7 @@ async fn note_passing_states(
             (objects.annotation(PROMOTE_ANNOTATION).and_then(check), objects.resource_uid())
         };
         if let Some(message) = mistake.clone().filter(|_| mistake != last_mistake) {
-            events::publish(
-                context,
-                key,
-                uid,
-                InstanceEvent { is_warning: true, reason: EventReason::PromoteRefused, message },
-            )
-            .await;
+            events::publish(context, key, uid, EventReason::PromoteRefused.warning(message)).await;
         }
         last_mistake = mistake;
         if objects.changed().await.is_err() {
@@ -81,21 +57,15 @@ async fn note_passing_states(
     }
 }
 
-async fn write_status_changes(
-    context: &Context,
-    key: &Key,
-    pod_log: &watch::Sender<PodLog>,
-    mut objects: watch::Receiver<Objects>,
-    changes: Changes,
-    mut applied: watch::Receiver<Option<Applied>>,
-    mut assessed: watch::Receiver<Option<Arc<Assessment>>>,
-) {
-    let mut errors = ErrorLog::default();
+async fn write_status_changes(leadership: &Leadership<'_>, pod_log: &watch::Sender<PodLog>) {
+    let Leadership { context, key, objects, changes, .. } = *leadership;
+    let (mut applied, mut assessed) = (leadership.applied.subscribe(), leadership.assessed.subscribe());
+    let (mut objects, mut errors) = (objects.clone(), ErrorLog::default());
     // This holds what we last sent, and what the API server kept of it, since an outdated CRD drops fields.
     let mut written = None;
     let (release, mut refused_pods, mut has_been_ready) =
         (context.options.release_id(), RefusedPods::default(), false);
-    let (mut differs_since, mut ticker) = (None, Ticker::new(TICK, Some(changes)));
+    let (mut differs_since, mut ticker) = (None, Ticker::new(TICK, Some(changes.clone())));
     loop {
         tokio::select! {
             () = ticker.tick() => {}
@@ -146,16 +116,15 @@ async fn write_status_changes(
         {
             continue;
         }
-        if let Some(kept) =
-            errors.about("write the status", write(context, key, resource, &after).await).await
-        {
+        let patch = json!({"metadata": {"resourceVersion": resource.resource_version()}, "status": after});
+        if let Some(kept) = errors.about("write the status", context.patch_status(key, patch).await).await {
             differs_since = None;
             let is_new = !has_been_ready
                 && resource.creation_timestamp().is_some_and(|it| Timestamp::now() < it.0 + FIRST_START);
             for event in transitions::events_between(&before, &after, is_new) {
                 events::publish(context, key, resource.uid(), event).await;
             }
-            written = Some((after, kept));
+            written = Some((after, RedisFailoverStatus::of(&kept)));
             let has_moved =
                 |objects: &Objects| objects.resource().is_none_or(|cached| !Arc::ptr_eq(cached, resource));
             let _ = timeout(CACHE_LAG, objects.wait_for(has_moved)).await;
@@ -192,18 +161,6 @@ fn with_dropped_fields(
         Some((sent, kept)) if with_switchover(kept) == stored => with_switchover(sent),
         _ => stored,
     }
-}
-
-async fn write(
-    context: &Context,
-    key: &Key,
-    resource: &DynamicObject,
-    status: &RedisFailoverStatus,
-) -> Result<RedisFailoverStatus> {
-    let patch =
-        Patch::Merge(json!({"metadata": {"resourceVersion": resource.resource_version()}, "status": status}));
-    let api = context.resources(Some(&key.namespace));
-    Ok(RedisFailoverStatus::of(&call(api.patch_status(&key.name, &PatchParams::default(), &patch)).await?))
 }
 
 #[cfg(test)]

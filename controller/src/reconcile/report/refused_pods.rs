@@ -30,7 +30,7 @@ impl RefusedPods {
         for component in Component::BOTH {
             let (cause, next_look) =
                 (&mut self.causes[component as usize], &mut self.next_look[component as usize]);
-            let set = objects.stateful_sets.get(&key.workload(component));
+            let set = objects.stateful_set(key, component);
             let size =
                 set.and_then(|set| usize::try_from(set.spec.as_ref()?.replicas?).ok()).unwrap_or_default();
             let pods = (0..size).map(|ordinal| key.pod(component, ordinal));
