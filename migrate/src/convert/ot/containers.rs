@@ -3,37 +3,33 @@
 use anyhow::Result;
 use rolecall_api::json::{items, set_default, text_of};
 use rolecall_api::layout;
-use rolecall_api::names::Key;
 use serde_json::{Value, json};
 
 use super::fields::Fields;
-use crate::convert::not_carried;
 use crate::convert::resource::{push, take};
 
 const DATA_VOLUME: &str = "redis-data";
 
 /// `pods` has its volumes already.
-pub fn convert(fields: &mut Fields, pods: &mut Value, key: &Key, notes: &mut Vec<String>) -> Result<()> {
+pub fn convert(fields: &mut Fields, pods: &mut Value) -> Result<()> {
     let has_claim = !pods["storage"].is_null();
     for mut sidecar in fields.list("sidecars")? {
-        let mut mounts = Vec::new();
         for mut mount in items(&take(&mut sidecar, &["mountPath"])).cloned() {
             // With that operator, the data volume has the resource's name.
-            if has_claim && mount["name"] == key.name {
+            if has_claim && mount["name"] == fields.key.name {
                 mount["name"] = DATA_VOLUME.into();
             } else if !items(&pods["extraVolumes"]).any(|volume| volume["name"] == mount["name"]) {
                 let [container, volume] = [&sidecar, &mount].map(|it| text_of(&it["name"]));
                 let what = fields.path_of(&format!("sidecars[{container}].mountPath[{volume}]"));
-                notes.push(not_carried(&what, "the pod has no such volume"));
+                fields.skip(&what, "the pod has no such volume");
                 continue;
             }
-            mounts.push(mount);
+            push(&mut sidecar, "volumeMounts", mount);
         }
-        mounts.into_iter().for_each(|mount| push(&mut sidecar, "volumeMounts", mount));
         push(pods, "extraContainers", sidecar);
     }
     if fields.switch("initContainer.enabled")? != Some(true) {
-        fields.note_disabled("initContainer", notes);
+        fields.note_disabled("initContainer");
         return Ok(());
     }
     let mut container = fields.take("initContainer");

@@ -1,7 +1,8 @@
-//! A spec from which fields are taken one by one, so that whatever is left can be named.
+//! A spec from which fields are taken one by one, so that whatever is left can be named. It collects the notes too.
 
 use anyhow::{Result, bail, ensure};
 use rolecall_api::json::{entries, text_of, without_nulls};
+use rolecall_api::names::Key;
 use rolecall_api::resource::MAX_REPLICAS;
 use serde_json::{Value, json};
 
@@ -56,22 +57,25 @@ const REASONS: [(&str, &str); 13] = [
     (".service.", "there is no such Service"),
 ];
 
-pub struct Fields {
+pub struct Fields<'a> {
     rest: Value,
-    /// The path of these fields in the input.
-    path: String,
+    /// The path of these fields in their owner.
+    path: &'static str,
+    /// The resource that has these fields.
+    pub owner: &'a Value,
+    /// Every object of the input.
+    pub objects: &'a [Value],
+    /// The instance that the fields are converted for.
+    pub key: &'a Key,
+    pub notes: Vec<String>,
 }
 
-impl Fields {
-    pub fn new(spec: &Value, path: &str) -> Result<Self> {
-        ensure!(spec.is_object(), "{path}: write a mapping of names to values");
-        Ok(Self { rest: without_nulls(spec.clone()), path: path.into() })
-    }
-
+impl<'a> Fields<'a> {
     /// Reads the spec of a whole resource. In most releases of v1beta1, `securityContext` was that of the pod.
-    pub fn of(resource: &Value) -> Result<Self> {
-        let mut fields = Self::new(&resource["spec"], "spec")?;
-        if resource["apiVersion"].as_str().is_some_and(|version| version.ends_with("/v1beta1"))
+    pub fn of(owner: &'a Value, objects: &'a [Value], key: &'a Key) -> Result<Self> {
+        let rest = mapping(&owner["spec"], "spec")?;
+        let mut fields = Self { rest, path: "spec", owner, objects, key, notes: Vec::new() };
+        if owner["apiVersion"].as_str().is_some_and(|version| version.ends_with("/v1beta1"))
             && fields.get("podSecurityContext").is_null()
             && ONLY_FOR_CONTAINERS.iter().all(|field| fields.get("securityContext")[field].is_null())
         {
@@ -79,6 +83,16 @@ impl Fields {
             resource::set(&mut fields.rest, &["podSecurityContext"], context);
         }
         Ok(fields)
+    }
+
+    /// Reads a spec that the same owner has at `path`. It gets notes of its own.
+    pub fn embedded(&self, spec: &Value, path: &'static str) -> Result<Self> {
+        Ok(Self { rest: mapping(spec, path)?, path, notes: Vec::new(), ..*self })
+    }
+
+    /// Names something that is not carried over.
+    pub fn skip(&mut self, what: &str, why: &str) {
+        self.notes.push(not_carried(what, why));
     }
 
     pub fn path_of(&self, field: &str) -> String {
@@ -107,11 +121,10 @@ impl Fields {
     }
 
     /// Names whatever is left of a feature that is switched off, in one note.
-    pub fn note_disabled(&mut self, field: &str, notes: &mut Vec<String>) {
+    pub fn note_disabled(&mut self, field: &str) {
         if let Some(rest) = self.get(field).as_object().filter(|rest| !rest.is_empty()) {
             let keys: Vec<_> = rest.keys().map(String::as_str).collect();
-            let what = format!("{} ({})", self.path_of(field), keys.join(", "));
-            notes.push(not_carried(&what, "it is switched off"));
+            self.skip(&format!("{} ({})", self.path_of(field), keys.join(", ")), "it is switched off");
             self.take(field);
         }
     }
@@ -155,7 +168,8 @@ impl Fields {
     }
 
     /// Names every field that has not been taken, whatever its value, unless it is known to ask for nothing.
-    pub fn note_rest(mut self, notes: &mut Vec<String>) {
+    /// Returns all the notes.
+    pub fn finish(mut self) -> Vec<String> {
         for (field, idle) in IDLE {
             // An embedded Sentinel has these fields at its top.
             let embedded =
@@ -168,9 +182,15 @@ impl Fields {
             }
         }
         for (key, value) in entries(&self.rest) {
-            note(value, &self.path_of(key), notes);
+            note(value, &self.path_of(key), &mut self.notes);
         }
+        self.notes
     }
+}
+
+fn mapping(spec: &Value, path: &str) -> Result<Value> {
+    ensure!(spec.is_object(), "{path}: write a mapping of names to values");
+    Ok(without_nulls(spec.clone()))
 }
 
 /// Whether it has nothing but empty values.

@@ -42,8 +42,8 @@ pub fn convert(replication: &Value, objects: &[Value], notes: &mut Vec<String>) 
         namespace: namespace(replication).unwrap_or("NAMESPACE").into(),
         name: name(replication).into(),
     };
-    let mut fields = Fields::of(replication)?;
-    let mut redis = pods::convert(&mut fields, &key, Component::Redis, notes)?;
+    let mut fields = Fields::of(replication, objects, &key)?;
+    let mut redis = pods::convert(&mut fields, Component::Redis)?;
     let image = text_of(&redis["image"]);
     ensure!(!image.is_empty(), "spec.kubernetesConfig.image: write the image that Redis runs");
     let is_valkey = image.rsplit('/').next().is_some_and(|last| last.contains("valkey"));
@@ -51,17 +51,17 @@ pub fn convert(replication: &Value, objects: &[Value], notes: &mut Vec<String>) 
     ensure!(!redis["replicas"].is_null(), "spec.clusterSize: write the number of Redis pods");
     set(&mut redis, &["terminationGracePeriod"], fields.take("terminationGracePeriodSeconds"));
     storage(&mut fields, &mut redis);
-    containers::convert(&mut fields, &mut redis, &key, notes)?;
+    containers::convert(&mut fields, &mut redis)?;
     security::keep_users(&mut redis);
-    settings::convert(&mut fields, replication, objects, &mut redis, notes)?;
+    settings::convert(&mut fields, &mut redis)?;
 
     let mut spec = json!({"engine": is_valkey.then_some("Valkey")});
-    spec["sentinel"] = sentinel::convert(&mut fields, replication, objects, &redis, &key, notes)?;
+    spec["sentinel"] = sentinel::convert(&mut fields, &redis)?;
     spec["redis"] = redis;
-    password(&mut fields, replication, &mut spec, notes)?;
-    spec["tls"] = tls(&mut fields, &key, notes)?;
-    spec["service"] = service(&mut fields, replication, objects, notes);
-    fields.note_rest(notes);
+    password(&mut fields, &mut spec)?;
+    spec["tls"] = tls(&mut fields)?;
+    spec["service"] = service(&mut fields);
+    notes.extend(fields.finish());
     note_overridden_labels(replication, &key, Component::Redis, notes);
     let ours = finish(replication, spec, notes)?;
     notes.push(format!(
@@ -102,7 +102,7 @@ fn storage(fields: &mut Fields, redis: &mut Value) {
     set(redis, &["extraVolumeMounts"], fields.take("storage.volumeMount.mountPath"));
 }
 
-fn password(fields: &mut Fields, source: &Value, spec: &mut Value, notes: &mut Vec<String>) -> Result<()> {
+fn password(fields: &mut Fields, spec: &mut Value) -> Result<()> {
     let key = fields.text("kubernetesConfig.redisSecret.key")?;
     if let Some(secret) = fields.text("kubernetesConfig.redisSecret.name")? {
         set(spec, &["auth", "secretPath"], json!(secret));
@@ -110,16 +110,17 @@ fn password(fields: &mut Fields, source: &Value, spec: &mut Value, notes: &mut V
     } else {
         ensure!(key.is_none(), "spec.kubernetesConfig.redisSecret.name: write the name of the Secret");
     }
-    if items(&source["spec"]["env"]).any(|variable| variable["name"] == "REDIS_PASSWORD") {
-        require_password(source, spec, "REDIS_PASSWORD in spec.env", notes);
+    let Fields { owner, notes, .. } = fields;
+    if items(&owner["spec"]["env"]).any(|variable| variable["name"] == "REDIS_PASSWORD") {
+        require_password(owner, spec, "REDIS_PASSWORD in spec.env", notes);
     }
-    if !fields::is_blank(&source["spec"]["acl"]) {
-        require_password(source, spec, "spec.acl", notes);
+    if !fields::is_blank(&owner["spec"]["acl"]) {
+        require_password(owner, spec, "spec.acl", notes);
     }
     Ok(())
 }
 
-fn tls(fields: &mut Fields, key: &Key, notes: &mut Vec<String>) -> Result<Value> {
+fn tls(fields: &mut Fields) -> Result<Value> {
     let Some(secret) = fields.text("TLS.secret.secretName")? else {
         ensure!(
             fields::is_blank(fields.get("TLS")),
@@ -131,12 +132,13 @@ fn tls(fields: &mut Fields, key: &Key, notes: &mut Vec<String>) -> Result<Value>
         fields.take_if(field, json!(ours));
     }
     fields.take("TLS.secret.optional");
-    notes.push(format!("the certificate in the Secret {secret} needs the name {}", key.certificate_name()));
+    let name = fields.key.certificate_name();
+    fields.notes.push(format!("the certificate in the Secret {secret} needs the name {name}"));
     Ok(json!({"secretName": secret}))
 }
 
 /// Their setting is the type of the Service NAME-additional, whose port number only that Service knows.
-fn service(fields: &mut Fields, source: &Value, objects: &[Value], notes: &mut Vec<String>) -> Value {
+fn service(fields: &mut Fields) -> Value {
     let mut take = |field: &str| fields.take(&format!("kubernetesConfig.service.{field}"));
     let (kind, annotations, is_enabled) =
         (take("serviceType"), take("annotations"), take("additional.enabled"));
@@ -146,10 +148,10 @@ fn service(fields: &mut Fields, source: &Value, objects: &[Value], notes: &mut V
     }
     set(&mut service, &["annotations"], annotations);
     if kind == "NodePort" {
-        let old = format!("{}-additional", name(source));
-        let found = related::find(objects, source, "Service", &old);
+        let old = format!("{}-additional", name(fields.owner));
+        let found = related::find(fields.objects, fields.owner, "Service", &old);
         let port = found.map_or(Value::Null, |service| service["spec"]["ports"][0]["nodePort"].clone());
-        notes.push(match port.as_u64() {
+        fields.notes.push(match port.as_u64() {
             Some(port) => format!("the node port {port} is free only once the Service {old} is deleted"),
             None => {
                 format!("the node port gets a new number; to keep it, add the Service {old} to the input")

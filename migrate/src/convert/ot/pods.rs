@@ -7,7 +7,6 @@ use rolecall_api::names::{Component, Key};
 use serde_json::{Value, json};
 
 use super::fields::Fields;
-use crate::convert::not_carried;
 use crate::convert::resource::{set, take};
 
 /// Each entry has their name for a field, and then ours.
@@ -29,12 +28,7 @@ const SELECTOR_LABELS: [&str; 3] = ["app", "redis_setup_type", "role"];
 /// A probe that mentions one of these needs what only that operator gives a pod.
 const PROBE_NEEDS: [&str; 3] = ["healthcheck", "SENTINEL_PORT", "REDIS_TLS_"];
 
-pub fn convert(
-    fields: &mut Fields,
-    key: &Key,
-    component: Component,
-    notes: &mut Vec<String>,
-) -> Result<Value> {
+pub fn convert(fields: &mut Fields, component: Component) -> Result<Value> {
     let mut pods = json!({});
     for (theirs, ours) in RENAMED {
         let mut value = fields.take(theirs);
@@ -42,8 +36,8 @@ pub fn convert(
             // An embedded Sentinel has these fields at its top.
             value = fields.take(theirs.trim_start_matches("kubernetesConfig."));
         }
-        if matches!(ours, "affinity" | "topologySpreadConstraints") && !retarget(&mut value, key) {
-            notes.push(format!(
+        if matches!(ours, "affinity" | "topologySpreadConstraints") && !retarget(&mut value, fields.key) {
+            fields.notes.push(format!(
                 "{} selects pods by a label that ours lack; \
                  use app.kubernetes.io/name and app.kubernetes.io/component",
                 fields.path_of(theirs)
@@ -55,20 +49,20 @@ pub fn convert(
         ("livenessProbe", "customLivenessProbe", "alive"),
         ("readinessProbe", "customReadinessProbe", "ready"),
     ] {
-        set(&mut pods, &[ours], probe(fields, theirs, verb, notes));
+        set(&mut pods, &[ours], probe(fields, theirs, verb));
     }
     if fields.switch("pdb.enabled")? == Some(false) {
-        fields.note_disabled("pdb", notes);
+        fields.note_disabled("pdb");
         pods["disablePodDisruptionBudget"] = true.into();
     }
     fields.take_if("pdb.maxUnavailable", json!(1));
-    set(&mut pods, &["exporter"], exporter(fields, component, notes)?);
+    set(&mut pods, &["exporter"], exporter(fields, component)?);
     Ok(pods)
 }
 
-fn exporter(fields: &mut Fields, component: Component, notes: &mut Vec<String>) -> Result<Value> {
+fn exporter(fields: &mut Fields, component: Component) -> Result<Value> {
     if fields.switch("redisExporter.enabled")? != Some(true) {
-        fields.note_disabled("redisExporter", notes);
+        fields.note_disabled("redisExporter");
         return Ok(Value::Null);
     }
     let mut exporter = json!({"enabled": true});
@@ -81,13 +75,13 @@ fn exporter(fields: &mut Fields, component: Component, notes: &mut Vec<String>) 
 }
 
 /// Their probe may give only timings, and then our own check runs with those.
-fn probe(fields: &mut Fields, field: &str, verb: &str, notes: &mut Vec<String>) -> Value {
+fn probe(fields: &mut Fields, field: &str, verb: &str) -> Value {
     let mut probe = fields.take(field);
     let command = probe["exec"].to_string();
     if PROBE_NEEDS.iter().any(|need| command.contains(need)) {
         take(&mut probe, &["exec"]);
         let what = fields.path_of(&format!("{field}.exec"));
-        notes.push(not_carried(&what, "it needs that operator's script or variables, so ours runs instead"));
+        fields.skip(&what, "it needs that operator's script or variables, so ours runs instead");
     }
     if probe.is_object() && ["exec", "httpGet", "tcpSocket", "grpc"].iter().all(|it| probe[it].is_null()) {
         probe["exec"] = json!({"command": [layout::AGENT_BINARY, "pod", verb]});
@@ -97,20 +91,15 @@ fn probe(fields: &mut Fields, field: &str, verb: &str, notes: &mut Vec<String>) 
 
 /// Points the selectors of that operator's pods at ours, and returns whether it could for all.
 fn retarget(rules: &mut Value, key: &Key) -> bool {
-    let failures = match rules {
-        Value::Array(all) => all.iter_mut().map(|rule| retarget(rule, key)).filter(|done| !done).count(),
-        Value::Object(fields) => fields
-            .iter_mut()
-            .map(
-                |(name, it)| {
-                    if name == "labelSelector" { retarget_selector(it, key) } else { retarget(it, key) }
-                },
-            )
-            .filter(|done| !done)
-            .count(),
-        _ => 0,
-    };
-    failures == 0
+    let mut is_done = true;
+    match rules {
+        Value::Array(all) => all.iter_mut().for_each(|rule| is_done &= retarget(rule, key)),
+        Value::Object(fields) => fields.iter_mut().for_each(|(name, it)| {
+            is_done &= if name == "labelSelector" { retarget_selector(it, key) } else { retarget(it, key) };
+        }),
+        _ => {}
+    }
+    is_done
 }
 
 fn retarget_selector(selector: &mut Value, key: &Key) -> bool {

@@ -63,11 +63,8 @@ fn check_config_maps(replication: &Value, objects: &[Value]) -> Result<()> {
             .filter(|text| is_config_map_name(text))
             .collect();
     named.dedup();
-    let missing: Vec<_> = named
-        .iter()
-        .copied()
-        .filter(|name| find(objects, replication, "ConfigMap", name).is_none())
-        .collect();
+    let mut missing = named.clone();
+    missing.retain(|name| find(objects, replication, "ConfigMap", name).is_none());
     if missing.is_empty() {
         return Ok(());
     }

@@ -31,84 +31,70 @@ const INHERITED: [&str; 9] = [
     "containerSecurityContext",
 ];
 
-pub fn convert(
-    replication_fields: &mut Fields,
-    replication: &Value,
-    objects: &[Value],
-    redis: &Value,
-    key: &Key,
-    notes: &mut Vec<String>,
-) -> Result<Value> {
-    if *replication_fields.get("sentinel.size") == 0 {
-        replication_fields.take("sentinel.size");
-        replication_fields.note_disabled("sentinel", notes);
+/// `fields` are those of the RedisReplication.
+pub fn convert(fields: &mut Fields, redis: &Value) -> Result<Value> {
+    if *fields.get("sentinel.size") == 0 {
+        fields.take("sentinel.size");
+        fields.note_disabled("sentinel");
     }
-    let embedded = Some(replication_fields.take("sentinel")).filter(|it| !it.is_null());
-    let separate = related::sentinels_of(replication, objects);
+    let embedded = Some(fields.take("sentinel")).filter(|it| !it.is_null());
+    let separate = related::sentinels_of(fields.owner, fields.objects);
     ensure!(
         separate.len() + embedded.iter().len() <= 1,
         "more than one set of Sentinels watches it; keep one RedisSentinel, or spec.sentinel"
     );
     let mut sentinel = match (separate.first(), embedded) {
         (Some(resource), _) => {
-            let (title, mut own) = (format!("RedisSentinel {}", name(resource)), Vec::new());
-            let converted =
-                from_resource(resource, replication, objects, key, &mut own).context(title.clone())?;
-            notes.extend(own.into_iter().map(|note| format!("{title}: {note}")));
-            converted
+            let title = format!("RedisSentinel {}", name(resource));
+            let (sentinel, notes) = from_resource(resource, fields).context(title.clone())?;
+            fields.notes.extend(notes.into_iter().map(|note| format!("{title}: {note}")));
+            sentinel
         }
         (None, Some(spec)) => {
-            let mut fields = Fields::new(&spec, "spec.sentinel")?;
-            let mut sentinel = pods::convert(&mut fields, key, Component::Sentinel, notes)?;
-            set(&mut sentinel, &["replicas"], fields.count("size")?);
-            set(&mut sentinel, &["customConfig"], settings(&mut fields, "", replication, objects, notes)?);
-            keep_default_quorum(&mut sentinel);
-            fields.note_rest(notes);
+            let mut own = fields.embedded(&spec, "spec.sentinel")?;
+            let mut sentinel = pods::convert(&mut own, Component::Sentinel)?;
+            set(&mut sentinel, &["replicas"], own.count("size")?);
+            settings(&mut own, "", &mut sentinel)?;
+            fields.notes.extend(own.finish());
             sentinel
         }
         (None, None) => {
-            notes.push(
+            fields.notes.push(
                 "three Sentinels are added, with Redis's image and node selector, to do the failing over"
                     .into(),
             );
             let mut sentinel = json!({});
             INHERITED.iter().for_each(|field| set(&mut sentinel, &[field], redis[field].clone()));
             set(&mut sentinel, &["affinity", "nodeAffinity"], redis["affinity"]["nodeAffinity"].clone());
-            keep_apart(&mut sentinel, key);
+            keep_apart(&mut sentinel, fields.key);
             sentinel
         }
     };
-    use_server_image(&mut sentinel, redis, notes);
+    use_server_image(&mut sentinel, redis, &mut fields.notes);
     security::keep_users(&mut sentinel);
     Ok(sentinel)
 }
 
-fn from_resource(
-    resource: &Value,
-    replication: &Value,
-    objects: &[Value],
-    key: &Key,
-    notes: &mut Vec<String>,
-) -> Result<Value> {
-    note_envelope(resource, notes);
-    let mut fields = Fields::of(resource)?;
-    note_overridden_labels(resource, key, Component::Sentinel, notes);
-    let mut sentinel = pods::convert(&mut fields, key, Component::Sentinel, notes)?;
+/// Returns the Sentinels of a RedisSentinel, and the notes about it.
+fn from_resource(resource: &Value, watched: &Fields) -> Result<(Value, Vec<String>)> {
+    let Fields { owner: replication, objects, key, .. } = *watched;
+    let mut fields = Fields::of(resource, objects, key)?;
+    note_envelope(resource, &mut fields.notes);
+    note_overridden_labels(resource, key, Component::Sentinel, &mut fields.notes);
+    let mut sentinel = pods::convert(&mut fields, Component::Sentinel)?;
     set(&mut sentinel, &["replicas"], fields.count("clusterSize")?);
     set(&mut sentinel, &["extraVolumes"], fields.take("volumeMount.volume"));
     set(&mut sentinel, &["extraVolumeMounts"], fields.take("volumeMount.mountPath"));
     set(&mut sentinel, &["serviceAnnotations"], fields.take("kubernetesConfig.service.annotations"));
-    containers::convert(&mut fields, &mut sentinel, key, notes)?;
-    let within = "redisSentinelConfig.";
-    set(&mut sentinel, &["customConfig"], settings(&mut fields, within, resource, objects, notes)?);
-    keep_default_quorum(&mut sentinel);
+    containers::convert(&mut fields, &mut sentinel)?;
+    settings(&mut fields, "redisSentinelConfig.", &mut sentinel)?;
     match fields.text("redisSentinelConfig.masterGroupName")?.as_deref().unwrap_or("myMaster") {
         "mymaster" => {}
         group if group == key.name => sentinel["disableMyMaster"] = true.into(),
-        group => notes.push(not_carried(
+        group => fields.skip(
             &format!("the master group name {group}"),
             &format!("clients that ask Sentinel must ask for mymaster, or call {}", key.master_service()),
-        )),
+        ),
     }
     for (label, value) in entries(&resource["metadata"]["labels"]) {
         if replication["metadata"]["labels"][label] != *value && !key.is_reserved_label(label) {
@@ -121,44 +107,33 @@ fn from_resource(
         fields.take(&format!("redisSentinelConfig.redisReplicationPassword.secretKeyRef.{field}"));
     }
     fields.take_if("TLS", replication["spec"]["TLS"].clone());
-    fields.note_rest(notes);
-    Ok(sentinel)
+    Ok((sentinel, fields.finish()))
 }
 
-/// Their default quorum is 2, which with up to three Sentinels is also ours.
-fn keep_default_quorum(sentinel: &mut Value) {
-    if !has_setting(sentinel, QUORUM) && sentinel["replicas"].as_u64().is_some_and(|count| count > 3) {
-        add_setting(sentinel, "quorum 2");
-    }
-}
-
-fn settings(
-    fields: &mut Fields,
-    within: &str,
-    owner: &Value,
-    objects: &[Value],
-    notes: &mut Vec<String>,
-) -> Result<Value> {
+fn settings(fields: &mut Fields, within: &str, sentinel: &mut Value) -> Result<()> {
     let mut lines = Vec::new();
     for (theirs, ours) in TIMINGS {
         lines.extend(fields.text(&format!("{within}{theirs}"))?.map(|value| format!("{ours} {value}")));
     }
     let field = format!("{within}additionalSentinelConfig");
-    for line in file_lines(fields, &field, owner, objects, "redis-sentinel-additional.conf", notes)? {
+    for line in file_lines(fields, &field, "redis-sentinel-additional.conf")? {
         let line = line.to_ascii_lowercase();
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["sentinel", key, _group, value] if value.parse::<u64>().is_ok() && is_keyword(key) => {
                 lines.push(format!("{key} {value}"));
             }
             ["sentinel", key, _, ..] | [key, _, ..] if is_keyword(key) => {
-                notes.push(not_carried(&format!("Sentinel's setting {key}"), "the controller owns its file"));
+                fields.skip(&format!("Sentinel's setting {key}"), "the controller owns its file");
             }
-            _ => {
-                notes.push(not_carried(&format!("a line of {}", fields.path_of(&field)), "it is no setting"))
-            }
+            _ => fields.skip(&format!("a line of {}", fields.path_of(&field)), "it is no setting"),
         }
     }
-    Ok(json!((!lines.is_empty()).then(|| last_of_each(lines))))
+    set(sentinel, &["customConfig"], json!((!lines.is_empty()).then(|| last_of_each(lines))));
+    // Their default quorum is 2, which with up to three Sentinels is also ours.
+    if !has_setting(sentinel, QUORUM) && sentinel["replicas"].as_u64().is_some_and(|count| count > 3) {
+        add_setting(sentinel, "quorum 2");
+    }
+    Ok(())
 }
 
 /// Any affinity replaces our default, which spreads the pods.

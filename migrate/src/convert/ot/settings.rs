@@ -9,7 +9,7 @@ use super::fields::Fields;
 use super::related;
 use crate::convert::memory::memory;
 use crate::convert::resource::{key_of, push, set};
-use crate::convert::{is_keyword, not_carried, title};
+use crate::convert::{is_keyword, title};
 
 const REDIS_OWN_SNAPSHOTS: &str = "3600 1 300 100 60 10000";
 const SNAPSHOTS_WITH_STORAGE: &str = "900 1 300 10 60 10000";
@@ -18,19 +18,12 @@ const REPEATABLE: [&str; 3] = ["client-output-buffer-limit", "loadmodule", "user
 /// We refuse these keys, but do just what these lines ask.
 const IN_FORCE: [&str; 4] = ["port 6379", "dir /data", "daemonize no", "cluster-enabled no"];
 
-pub fn convert(
-    fields: &mut Fields,
-    source: &Value,
-    objects: &[Value],
-    redis: &mut Value,
-    notes: &mut Vec<String>,
-) -> Result<()> {
-    let has_storage = source["spec"]["storage"].is_object();
+pub fn convert(fields: &mut Fields, redis: &mut Value) -> Result<()> {
+    let has_storage = fields.owner["spec"]["storage"].is_object();
     let mut snapshots = has_storage.then(|| SNAPSHOTS_WITH_STORAGE.to_owned());
     let mut lines: Vec<_> = has_storage.then(|| "appendonly yes".to_owned()).into_iter().collect();
     lines.extend(memory_limit(fields, redis)?);
-    let field = "redisConfig.additionalRedisConfig";
-    for line in file_lines(fields, field, source, objects, "redis-additional.conf", notes)? {
+    for line in file_lines(fields, "redisConfig.additionalRedisConfig", "redis-additional.conf")? {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             [_, "\"\"" | "''"] if key_of(&line) == "save" => snapshots = Some(String::new()),
             // In a file these add up, while in customConfig the last one wins.
@@ -45,7 +38,7 @@ pub fn convert(
             _ if line.contains('\\') && line.contains('"') && !is_login(&line) => {
                 let key = Some(key_of(&line)).filter(|key| is_keyword(key));
                 let what = key.map_or("a setting".into(), |key| format!("the setting {key}"));
-                notes.push(not_carried(&what, "write it without escapes"));
+                fields.skip(&what, "write it without escapes");
             }
             _ => lines.push(line),
         }
@@ -62,24 +55,18 @@ pub fn convert(
 }
 
 /// Returns the lines, without comments, of the one file in that field's ConfigMap that the image reads.
-pub fn file_lines(
-    fields: &mut Fields,
-    field: &str,
-    owner: &Value,
-    objects: &[Value],
-    file: &str,
-    notes: &mut Vec<String>,
-) -> Result<Vec<String>> {
+pub fn file_lines(fields: &mut Fields, field: &str, file: &str) -> Result<Vec<String>> {
     let Some(mut text) = fields.text(field)? else { return Ok(Vec::new()) };
     if related::is_config_map_name(&text) {
-        let config_map = related::find(objects, owner, "ConfigMap", &text)
+        let owner = fields.owner;
+        let config_map = related::find(fields.objects, owner, "ConfigMap", &text)
             .with_context(|| format!("the input lacks the ConfigMap {text}; add it"))?;
         let moved = items(&owner["spec"]["env"]).find(|variable| variable["name"] == "EXTERNAL_CONFIG_FILE");
         let file = moved.and_then(|variable| variable["value"].as_str()?.rsplit('/').next()).unwrap_or(file);
         let keys = |field: &str| entries(&config_map[field]).map(|(key, _)| key);
         for key in keys("data").filter(|key| *key != file).chain(keys("binaryData")) {
             let why = format!("the server read only the key {file}");
-            notes.push(not_carried(&format!("{key} in {}", title(config_map)), &why));
+            fields.skip(&format!("{key} in {}", title(config_map)), &why);
         }
         let content = &config_map["data"][file];
         ensure!(
@@ -94,16 +81,13 @@ pub fn file_lines(
     Ok(lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(str::to_owned).collect())
 }
 
-pub fn last_of_each(lines: Vec<String>) -> Vec<String> {
+pub fn last_of_each(mut lines: Vec<String>) -> Vec<String> {
     let mut seen = std::collections::BTreeSet::new();
-    let mut kept: Vec<_> = lines
-        .into_iter()
-        .rev()
-        .filter(|line| REPEATABLE.contains(&&*key_of(line)) || seen.insert(key_of(line)))
-        .filter(|line| !IN_FORCE.contains(&line.as_str()))
-        .collect();
-    kept.reverse();
-    kept
+    lines.reverse();
+    lines.retain(|line| REPEATABLE.contains(&&*key_of(line)) || seen.insert(key_of(line)));
+    lines.retain(|line| !IN_FORCE.contains(&line.as_str()));
+    lines.reverse();
+    lines
 }
 
 /// The code that keeps the instance closed must see such a line, however it is written.
