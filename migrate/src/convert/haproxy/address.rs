@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail};
 
 use super::file::{ConfigFile, ConfigLine};
 use super::report::ConversionReport;
+use super::words::is_listed;
 
 /// The options that take no value, besides those that begin with `no-` or `force-`.
 const SWITCHES: &str = "accept-proxy agent-check allow-0rtt backup check check-send-proxy check-ssl \
@@ -46,10 +47,18 @@ pub fn parse_port(text: &str) -> Result<u16> {
 }
 
 /// The options of a line. Later ones override earlier ones, and those that are never taken are named in a note.
-#[derive(Clone, Default)]
-pub struct LineOptions<'a>(Vec<(&'a ConfigLine, usize)>);
+#[derive(Clone)]
+pub struct LineOptions<'a> {
+    pub file: &'a ConfigFile,
+    /// Each option's line, and the index of its name there.
+    left: Vec<(&'a ConfigLine, usize)>,
+}
 
 impl<'a> LineOptions<'a> {
+    pub fn new(file: &'a ConfigFile) -> Self {
+        Self { file, left: Vec::new() }
+    }
+
     /// Adds the words of `line` from `start` on.
     pub fn with(mut self, line: &'a ConfigLine, start: usize) -> Self {
         let mut index = start;
@@ -58,72 +67,58 @@ impl<'a> LineOptions<'a> {
             // An option also overrides the one that it negates, as no-ssl does ssl.
             let plain =
                 |name: &'a str| if name == "enabled" { "disabled" } else { name.trim_start_matches("no-") };
-            self.0.extract_if(.., |(line, index)| plain(line.word(*index)) == plain(name)).for_each(carry);
-            self.0.push((line, index));
+            self.left.extract_if(.., |(line, index)| plain(line.word(*index)) == plain(name)).for_each(carry);
+            self.left.push((line, index));
             index += option_length(line, index);
         }
         self
     }
 
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.left.len()
     }
 
     pub fn switch(&mut self, name: &str) -> bool {
         self.take(name).is_some()
     }
 
-    pub fn value(&mut self, file: &ConfigFile, name: &str) -> Result<Option<String>> {
-        self.take(name).map(|(line, index)| file.value(line, index + 1)).transpose()
+    pub fn value(&mut self, name: &str) -> Result<Option<String>> {
+        self.take(name).map(|(line, index)| self.file.value(line, index + 1)).transpose()
     }
 
-    pub fn port(&mut self, file: &ConfigFile) -> Result<Option<u16>> {
-        let parse = |(line, index): (&ConfigLine, usize)| {
-            parse_port(&file.value(line, index + 1)?).with_context(|| line.place())
-        };
-        self.take("port").map(parse).transpose()
-    }
-
-    /// Takes the option only if its value is one that `accepts` can carry over.
-    pub fn value_if(
-        &mut self,
-        file: &ConfigFile,
-        name: &str,
-        accepts: fn(&str) -> bool,
-    ) -> Result<Option<String>> {
-        if self.find(name).is_some_and(accepts) { self.value(file, name) } else { Ok(None) }
+    pub fn port(&mut self) -> Result<Option<u16>> {
+        let Some((line, index)) = self.take("port") else { return Ok(None) };
+        parse_port(&self.file.value(line, index + 1)?).map(Some).with_context(|| line.place())
     }
 
     /// Takes the option only if it has this value.
     pub fn has(&mut self, name: &str, value: &str) -> bool {
-        self.find(name) == Some(value) && self.switch(name)
+        self.peek(name) == Some(value) && self.switch(name)
     }
 
     pub fn name_rest(self, report: &mut ConversionReport) {
-        self.0.into_iter().for_each(|(line, index)| report.option(line, index));
+        self.left.into_iter().for_each(|(line, index)| report.option(line, index));
     }
 
-    fn find(&self, name: &str) -> Option<&'a str> {
-        self.0
-            .iter()
-            .find(|(line, index)| line.word(*index) == name)
-            .map(|(line, index)| line.word(index + 1))
+    /// Returns the option's value as it is written, without taking the option.
+    pub fn peek(&self, name: &str) -> Option<&'a str> {
+        let (line, index) = *self.left.iter().find(|(line, index)| line.word(*index) == name)?;
+        Some(line.word(index + 1))
     }
 
     fn take(&mut self, name: &str) -> Option<(&'a ConfigLine, usize)> {
-        let found = self.0.iter().position(|(line, index)| line.word(*index) == name)?;
-        Some(self.0.remove(found)).inspect(|option| carry(*option))
+        let found = self.left.iter().position(|(line, index)| line.word(*index) == name)?;
+        Some(self.left.remove(found)).inspect(|option| carry(*option))
     }
 }
 
 /// Returns how many words the option at `index` has. An unknown option never takes a known one for its value.
 pub fn option_length(line: &ConfigLine, index: usize) -> usize {
-    let is_among = |names: &str, word: &str| names.split(' ').any(|name| name == word);
     let is_switch =
-        |word: &str| word.starts_with("no-") || word.starts_with("force-") || is_among(SWITCHES, word);
+        |word: &str| word.starts_with("no-") || word.starts_with("force-") || is_listed(SWITCHES, word);
     let (name, next) = (line.word(index), line.word(index + 1));
-    let is_next_an_option = is_switch(next) || is_among(WITH_VALUE, next);
-    if is_switch(name) || (is_next_an_option && !is_among(WITH_VALUE, name)) { 1 } else { 2 }
+    let is_next_an_option = is_switch(next) || is_listed(WITH_VALUE, next);
+    if is_switch(name) || (is_next_an_option && !is_listed(WITH_VALUE, name)) { 1 } else { 2 }
 }
 
 fn carry((line, index): (&ConfigLine, usize)) {

@@ -7,30 +7,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::words::{self, Variables, Word};
+use super::words::{self, Variables, Word, is_listed};
 
 const MAX_BYTES: usize = 4 << 20;
 const MAX_SECTIONS: usize = 1000;
-const KINDS: [&str; 18] = [
-    "global",
-    "defaults",
-    "listen",
-    "frontend",
-    "backend",
-    "resolvers",
-    "userlist",
-    "peers",
-    "mailers",
-    "program",
-    "cache",
-    "ring",
-    "http-errors",
-    "log-forward",
-    "fcgi-app",
-    "crt-store",
-    "traces",
-    "acme",
-];
+const KINDS: &str = "global defaults listen frontend backend resolvers userlist peers mailers program cache ring \
+    http-errors log-forward fcgi-app crt-store traces acme";
 
 pub struct ConfigFile {
     pub sections: Vec<Section>,
@@ -51,7 +33,7 @@ pub struct ConfigLine {
 
 pub fn is_config(text: &str) -> bool {
     let mut firsts = lines(text).filter_map(|line| line.split('#').next()?.split_whitespace().next());
-    firsts.next().is_some_and(|first| KINDS.contains(&first) || first == ".if")
+    firsts.next().is_some_and(|first| is_listed(KINDS, first) || first == ".if")
 }
 
 impl ConfigFile {
@@ -116,7 +98,7 @@ impl ConfigFile {
             (".if" | ".elif" | ".else" | ".endif", _) => {
                 bail!("only HAProxy can decide a conditional block; keep the branch that applies")
             }
-            (kind, _) if KINDS.contains(&kind) => {
+            (kind, _) if is_listed(KINDS, kind) => {
                 let defaults = self.defaults_for(&line)?;
                 let lines = line.take_bind().into_iter().collect();
                 line.carry(if line.word(0) == "global" || line.word(1) == "from" { 1 } else { 2 });
@@ -142,20 +124,13 @@ impl ConfigFile {
 
     fn defaults_for(&self, header: &ConfigLine) -> Result<Option<usize>> {
         let is_defaults = |section: &Section| section.kind() == "defaults";
-        match (header.word(0), header.place_of_from()) {
-            (_, Some(from)) => {
-                let is_it =
-                    |section: &Section| is_defaults(section) && section.name() == header.word(from + 1);
-                Ok(Some(
-                    self.sections
-                        .iter()
-                        .rposition(is_it)
-                        .context("no earlier defaults have that name; add them")?,
-                ))
-            }
-            ("listen" | "frontend" | "backend", None) => Ok(self.sections.iter().rposition(is_defaults)),
-            _ => Ok(None),
-        }
+        let Some(from) = header.place_of_from() else {
+            let inherits = ["listen", "frontend", "backend"].contains(&header.word(0));
+            return Ok(self.sections.iter().rposition(is_defaults).filter(|_| inherits));
+        };
+        let is_it = |section: &Section| is_defaults(section) && section.name() == header.word(from + 1);
+        let found = self.sections.iter().rposition(is_it);
+        found.map(Some).context("no earlier defaults have that name; add them")
     }
 }
 

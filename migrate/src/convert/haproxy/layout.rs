@@ -1,6 +1,6 @@
 //! Finds the sections that make up one Redis: its backends, its Sentinels and the frontends before them.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use rolecall_redis::quorum::majority;
 
 use super::check::{self, CheckExchange, CheckedRole};
@@ -12,6 +12,7 @@ pub struct Backend<'a> {
 }
 
 pub struct Layout<'a> {
+    pub file: &'a ConfigFile,
     /// The master's backends come first, and those that only ask Sentinel are among them.
     pub backends: Vec<Backend<'a>>,
     pub frontends: Vec<&'a Section>,
@@ -51,7 +52,7 @@ impl<'a> Layout<'a> {
         backends.extend(replicas);
         backends
             .extend(rest.into_iter().filter(|it| it.asks_only_sentinel() && (is_only || is_consulted(it))));
-        Ok(Self { backends, frontends, read_frontends })
+        Ok(Self { file, backends, frontends, read_frontends })
     }
 
     pub fn sections(&self) -> Vec<&'a Section> {
@@ -60,10 +61,11 @@ impl<'a> Layout<'a> {
     }
 
     /// Marks the rules that choose a server as we do: by its role, and by a majority of the Sentinels.
-    pub fn carry_routes(&self, file: &ConfigFile, sentinels: usize) {
+    pub fn carry_routes(&self, sentinels: usize) {
         let is_ours = |name: &str| self.backends.iter().any(|backend| backend.section.name() == name);
         for section in self.sections() {
-            if let Some(line) = file.setting(section, &["default_backend"]).filter(|it| is_ours(it.word(1))) {
+            let default = self.file.setting(section, &["default_backend"]);
+            if let Some(line) = default.filter(|it| is_ours(it.word(1))) {
                 line.carry(2);
             }
             for line in &section.lines {
@@ -124,12 +126,11 @@ fn choose<'a>(
         groups.retain(|group| group.iter().chain(&frontends_of(file, group)).any(|it| it.name() == wanted));
         ensure!(!groups.is_empty(), "--section names none with a check for the master; use one of {names}");
     }
-    match <[_; 1]>::try_from(groups) {
-        Ok([group]) => Ok(group),
-        Err(_) => {
-            bail!("one proxy serves one master, and it has several; give --section with one of {names}")
-        }
-    }
+    ensure!(
+        groups.len() == 1,
+        "one proxy serves one master, and it has several; give --section with one of {names}"
+    );
+    Ok(groups.remove(0))
 }
 
 fn frontends_of<'a>(file: &'a ConfigFile, backends: &[&Section]) -> Vec<&'a Section> {

@@ -58,12 +58,11 @@ fn set_time(key: &str, line: &ConfigLine, time: Duration, report: &mut Conversio
 
 /// Zero means no limit.
 fn limit(file: &ConfigFile, line: Option<&ConfigLine>) -> Result<Option<u32>> {
-    Ok(line.map(|line| count(file, line)).transpose()?.filter(|count| *count > 0))
-}
-
-fn count(file: &ConfigFile, line: &ConfigLine) -> Result<u32> {
+    let Some(line) = line else { return Ok(None) };
     let count = file.value(line.carry(2), 1)?.parse().ok();
-    count.with_context(|| format!("{}: write {} and a whole number", line.place(), line.word(0)))
+    let count =
+        count.with_context(|| format!("{}: write {} and a whole number", line.place(), line.word(0)))?;
+    Ok((count > 0).then_some(count))
 }
 
 /// Parses a time, which is in milliseconds unless it has a unit.

@@ -34,8 +34,8 @@ pub fn first<'a>(
                 report.skip(line.carry_all(), "a bind address that is not TCP", "");
                 continue;
             };
-            let mut options = LineOptions::default().with(line, 2);
-            let tls = FrontendTls::read(file, line, &mut options)?;
+            let mut options = LineOptions::new(file).with(line, 2);
+            let tls = FrontendTls::read(line, &mut options)?;
             options.switch("v4v6");
             options.name_rest(report);
             chosen = Some(Listener { line, endpoint, tls });

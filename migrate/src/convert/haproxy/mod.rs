@@ -16,12 +16,12 @@ mod tls;
 mod words;
 
 use anyhow::Result;
-use check::{CheckLogin, Credential};
+use check::Credential;
 use file::ConfigFile;
 pub use file::is_config;
 use layout::Layout;
 use report::ConversionReport;
-use servers::ServerPools;
+use servers::{Pool, ServerPools};
 
 use super::{Conversion, ConvertOptions};
 
@@ -53,35 +53,31 @@ pub fn convert(text: &str, options: &ConvertOptions) -> Result<Conversion> {
     let admin = listeners::admin(&file, &used, &mut report)?;
     used.extend(admin);
 
-    let servers = ServerPools::read(&file, &layout, port, &mut report)?;
+    let servers = ServerPools::read(&layout, port, &mut report)?;
     for (key, pool) in [("backend", &servers.redis), ("sentinel", &servers.sentinels)] {
         if !pool.endpoints.is_empty() {
             report.set(key, pool.endpoints.iter().map(ToString::to_string).collect::<Vec<_>>());
         }
     }
     servers.group.iter().for_each(|group| report.set("master-name", group.as_str()));
-    write_login("", servers.redis.login.as_ref(), options.password_file.as_deref(), &mut report);
-    write_login(
-        "sentinel-",
-        servers.sentinels.login.as_ref(),
-        options.sentinel_password_file.as_deref(),
-        &mut report,
-    );
+    write_login("", &servers.redis, options.password_file.as_deref(), &mut report);
+    write_login("sentinel-", &servers.sentinels, options.sentinel_password_file.as_deref(), &mut report);
     tls::write(listener_tls, &servers, &mut report);
     limits::write(&file, &layout, &mut report)?;
 
-    layout.carry_routes(&file, servers.sentinels.endpoints.len());
+    layout.carry_routes(servers.sentinels.endpoints.len());
     report.skip_rest(&file, &used);
     Ok(report.finish())
 }
 
 /// `prefix` is that of the keys, and of the flag.
-fn write_login(prefix: &str, login: Option<&CheckLogin>, path: Option<&str>, report: &mut ConversionReport) {
+fn write_login(prefix: &str, pool: &Pool, path: Option<&str>, report: &mut ConversionReport) {
     let variable = |name: &str| format!("ROLECALL_{prefix}{name}").to_ascii_uppercase().replace('-', "_");
     let source = |credential: &Credential, what: &str| match credential {
         Credential::Variable(name) => format!("the value of {name}"),
         _ => format!("the {what} that the {}check sends", prefix.replace("sentinel-", "Sentinel ")),
     };
+    let login = pool.login.as_ref();
     match login.and_then(|login| login.username.as_ref()) {
         Some(Credential::Literal(name)) => {
             report.set(&format!("{prefix}username"), String::from_utf8_lossy(name))
@@ -94,7 +90,7 @@ fn write_login(prefix: &str, login: Option<&CheckLogin>, path: Option<&str>, rep
     match (password, path) {
         (Some(Credential::Literal(password)), Some(path)) => {
             report.set(&format!("{prefix}password-file"), path);
-            report.save_password(path, password);
+            report.passwords.push((path.into(), password.clone()));
         }
         (Some(password @ Credential::Literal(_)), None) => {
             report.advise(&format!("{}, or convert with {flag} FILE", set_it(password)));

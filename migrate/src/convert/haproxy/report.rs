@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::address::option_length;
 use super::file::{ConfigFile, ConfigLine, Section};
+use super::words::is_listed;
 use crate::convert::{Conversion, is_keyword, not_carried};
 
 /// These lines ask for what the proxy does in any case.
@@ -55,7 +56,7 @@ pub struct ConversionReport {
     /// The lines of each note, so that an option of many servers is named once.
     skipped: BTreeMap<String, Vec<usize>>,
     advice: Vec<String>,
-    passwords: Vec<(String, Vec<u8>)>,
+    pub passwords: Vec<(String, Vec<u8>)>,
 }
 
 impl ConversionReport {
@@ -77,10 +78,6 @@ impl ConversionReport {
     pub fn advise(&mut self, text: &str) {
         self.comment(&format!("Note: {text}."));
         self.advice.push(text.into());
-    }
-
-    pub fn save_password(&mut self, path: &str, password: &[u8]) {
-        self.passwords.push((path.into(), password.into()));
     }
 
     /// Names something on that line. It marks no word, so the line's other words can still be named.
@@ -137,13 +134,12 @@ impl ConversionReport {
     }
 
     fn skip_line(&mut self, line: &ConfigLine) {
-        let is_among = |names: &str| names.split(' ').any(|name| name == line.word(0));
-        let length =
-            if line.starts_with(&["no", "option"]) { 3 } else { 1 + usize::from(is_among(FAMILIES)) };
+        let has_family = is_listed(FAMILIES, line.word(0));
+        let length = if line.starts_with(&["no", "option"]) { 3 } else { 1 + usize::from(has_family) };
         let words: Vec<_> =
             (0..length).map(|index| line.word(index)).take_while(|word| is_keyword(word)).collect();
         let name = words.join(" ");
-        let is_safe = !name.is_empty() && (line.words.len() > 1 || is_among(WITHOUT_VALUE));
+        let is_safe = !name.is_empty() && (line.words.len() > 1 || is_listed(WITHOUT_VALUE, line.word(0)));
         self.skip(line, if is_safe { &name } else { "a setting" }, reason(&name));
     }
 }

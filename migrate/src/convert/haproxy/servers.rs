@@ -13,8 +13,8 @@ use super::tls::ServerTls;
 const MAX_SERVERS: usize = 256;
 const MAX_OPTIONS: usize = 128;
 /// These options ask for what the proxy does in any case.
-const BUILT_IN: [&str; 7] =
-    ["check", "enabled", "no-ssl", "no-backup", "resolvers", "init-addr", "resolve-opts"];
+const BUILT_IN: &str =
+    "check enabled no-ssl no-backup resolvers init-addr resolve-opts default linger comment";
 
 /// The Redis servers, or the Sentinels.
 #[derive(Default)]
@@ -33,15 +33,10 @@ pub struct ServerPools {
 
 impl ServerPools {
     /// A server without a port gets the one that the client called, which is `listen_port`.
-    pub fn read(
-        file: &ConfigFile,
-        layout: &Layout,
-        listen_port: Option<u16>,
-        report: &mut ConversionReport,
-    ) -> Result<Self> {
+    pub fn read(layout: &Layout, listen_port: Option<u16>, report: &mut ConversionReport) -> Result<Self> {
         let mut servers = Self::default();
         for backend in &layout.backends {
-            let lines = server_lines(file, backend.section)?;
+            let lines = server_lines(layout.file, backend.section)?;
             for exchange in backend.exchanges.iter().filter(|it| it.role.is_some() || it.group.is_some()) {
                 exchange.carry(report);
                 if let Some(group) = &exchange.group {
@@ -54,7 +49,7 @@ impl ServerPools {
                 let pool = if exchange.group.is_some() { &mut servers.sentinels } else { &mut servers.redis };
                 pool.add_login(exchange, backend.section, report);
                 for (line, address, options) in &lines {
-                    pool.add(file, (line, *address), options.clone(), exchange, listen_port, report)?;
+                    pool.add((line, *address), options.clone(), exchange, listen_port, report)?;
                 }
             }
         }
@@ -81,7 +76,6 @@ impl Pool {
 
     fn add<'a>(
         &mut self,
-        file: &ConfigFile,
         (line, at): (&ConfigLine, usize),
         mut options: LineOptions<'a>,
         exchange: &CheckExchange<'a>,
@@ -92,18 +86,20 @@ impl Pool {
             report.skip(line.carry_all(), "a disabled server", "");
             return Ok(());
         }
-        let mut connect =
-            exchange.connect.map(|it| LineOptions::default().with(it.carry(2), 2)).unwrap_or_default();
+        let (file, mut connect) = (options.file, LineOptions::new(options.file));
+        if let Some(rule) = exchange.connect {
+            connect = connect.with(rule.carry(2), 2);
+        }
         let parse =
             |text: &str| Address::parse(&file.expand(text)?)?.context("the proxy needs TCP; write HOST:PORT");
         let mut address = parse(line.word(at)).with_context(|| line.place())?;
         if exchange.group.is_some() {
             // Only the check goes to a Sentinel, so the check's address is the Sentinel's.
-            if let Some(text) = connect.value(file, "addr")?.or(options.value(file, "addr")?) {
+            if let Some(text) = connect.value("addr")?.or(options.value("addr")?) {
                 let other = parse(&text).with_context(|| line.place())?;
                 address = Address { port: other.port.or(address.port), ..other };
             }
-            address.port = connect.port(file)?.or(options.port(file)?).or(address.port);
+            address.port = connect.port()?.or(options.port()?).or(address.port);
         }
         if let Some(name) = without_service_labels(&address.host) {
             let port = *address.port.get_or_insert(if exchange.group.is_some() { 26379 } else { 6379 });
@@ -119,7 +115,7 @@ impl Pool {
         let endpoint = Endpoint::new(&address.host, &port.to_string())
             .map_err(|error| anyhow!("{}: {error}; correct the address", line.place()))?;
 
-        let tls = ServerTls::read(file, &mut options, connect.switch("ssl"))?;
+        let tls = ServerTls::read(&mut options, connect.switch("ssl"))?;
         if self.endpoints.is_empty() {
             self.tls = tls;
         } else if self.tls != tls {
@@ -131,10 +127,7 @@ impl Pool {
         }
         ensure!(self.endpoints.len() <= MAX_SERVERS, "{}: list at most {MAX_SERVERS} servers", line.place());
         for options in [&mut options, &mut connect] {
-            BUILT_IN
-                .iter()
-                .chain(&["default", "linger", "comment"])
-                .for_each(|name| _ = options.switch(name));
+            BUILT_IN.split(' ').for_each(|name| _ = options.switch(name));
             options.has("port", &port.to_string());
             options.has("on-marked-down", "shutdown-sessions");
         }
@@ -150,7 +143,7 @@ fn server_lines<'a>(
     backend: &'a Section,
 ) -> Result<Vec<(&'a ConfigLine, usize, LineOptions<'a>)>> {
     let lineage: Vec<_> = file.lineage(backend).collect();
-    let (mut defaults, mut found) = (LineOptions::default(), Vec::new());
+    let (mut defaults, mut found) = (LineOptions::new(file), Vec::new());
     for line in lineage.into_iter().rev().flat_map(|section| &section.lines) {
         let at = match line.word(0) {
             "default-server" => {

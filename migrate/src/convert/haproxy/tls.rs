@@ -6,7 +6,7 @@
 use anyhow::{Context, Result};
 
 use super::address::LineOptions;
-use super::file::{ConfigFile, ConfigLine};
+use super::file::ConfigLine;
 use super::report::ConversionReport;
 use super::servers::ServerPools;
 
@@ -28,15 +28,15 @@ pub struct ServerTls {
 }
 
 impl FrontendTls {
-    pub fn read(file: &ConfigFile, bind: &ConfigLine, options: &mut LineOptions) -> Result<Option<Self>> {
+    pub fn read(bind: &ConfigLine, options: &mut LineOptions) -> Result<Option<Self>> {
         if !options.switch("ssl") {
             return Ok(None);
         }
         let missing = |what: &str| format!("{}: the proxy needs one file for {what}; add it", bind.place());
-        let certificate = path(file, options, "crt")?.with_context(|| missing("crt"))?;
+        let certificate = path(options, "crt")?.with_context(|| missing("crt"))?;
         options.has("verify", "none");
         let clients = match options.has("verify", "required") {
-            true => Some(path(file, options, "ca-file")?.with_context(|| missing("ca-file"))?),
+            true => Some(path(options, "ca-file")?.with_context(|| missing("ca-file"))?),
             false => None,
         };
         Ok(Some(Self { certificate, clients }))
@@ -44,24 +44,20 @@ impl FrontendTls {
 }
 
 impl ServerTls {
-    pub fn read(
-        file: &ConfigFile,
-        options: &mut LineOptions,
-        connects_with_tls: bool,
-    ) -> Result<Option<Self>> {
+    pub fn read(options: &mut LineOptions, connects_with_tls: bool) -> Result<Option<Self>> {
         let (relays, checks) = (options.switch("ssl"), options.switch("check-ssl"));
         if !relays && !checks && !connects_with_tls {
             return Ok(None);
         }
         options.has("verify", "required");
-        let (verified, sent) = (options.value(file, "verifyhost")?, options.value(file, "check-sni")?);
-        let fixed = options
-            .value_if(file, "sni", |it| it.starts_with("str(") && it.ends_with(')'))?
-            .and_then(|it| Some(it.strip_prefix("str(")?.strip_suffix(')')?.into()));
+        let (verified, sent) = (options.value("verifyhost")?, options.value("check-sni")?);
+        let is_fixed = options.peek("sni").is_some_and(|it| it.starts_with("str(") && it.ends_with(')'));
+        let sni = if is_fixed { options.value("sni")? } else { None };
+        let fixed = sni.and_then(|it| Some(it.strip_prefix("str(")?.strip_suffix(')')?.into()));
         Ok(Some(Self {
-            authorities: path(file, options, "ca-file")?,
+            authorities: path(options, "ca-file")?,
             name: verified.or(fixed).or(sent),
-            certificate: path(file, options, "crt")?,
+            certificate: path(options, "crt")?,
             is_passed_through: !relays,
         }))
     }
@@ -128,12 +124,13 @@ fn set_path(key: &str, path: &str, report: &mut ConversionReport) {
     report.set(key, path);
 }
 
-fn path(file: &ConfigFile, options: &mut LineOptions, option: &str) -> Result<Option<String>> {
-    let Some(path) = options.value(file, option)? else { return Ok(None) };
-    Ok(Some(match file.global(if option == "crt" { "crt-base" } else { "ca-base" }).map(|it| it.carry(2)) {
+fn path(options: &mut LineOptions, option: &str) -> Result<Option<String>> {
+    let Some(path) = options.value(option)? else { return Ok(None) };
+    let base = options.file.global(if option == "crt" { "crt-base" } else { "ca-base" });
+    Ok(Some(match base.map(|it| it.carry(2)) {
         _ if path == "@system-ca" => SYSTEM_BUNDLE.into(),
         Some(base) if !path.starts_with('/') => {
-            format!("{}/{path}", file.value(base, 1)?.trim_end_matches('/'))
+            format!("{}/{path}", options.file.value(base, 1)?.trim_end_matches('/'))
         }
         _ => path,
     }))

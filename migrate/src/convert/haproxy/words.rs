@@ -77,6 +77,11 @@ pub fn expand(text: &str, known: &Variables) -> Result<String> {
     Ok(String::from_utf8_lossy(&expanded).into())
 }
 
+/// Whether a list of names that are separated by spaces has this word.
+pub fn is_listed(names: &str, word: &str) -> bool {
+    names.split(' ').any(|name| name == word)
+}
+
 pub fn hex_byte(digits: Option<&[u8]>) -> Option<u8> {
     hex::decode(digits?).ok()?.pop()
 }
