@@ -23,8 +23,10 @@ enum PathSegment {
 }
 
 /// Dropping one thing may leave another without its support, so it repeats. Each round removes a fault.
-pub fn prune(resource: &mut Value, notes: &mut Vec<String>) -> Result<()> {
-    let key = instance_key(resource);
+///
+/// Returns the instance that the check makes of what is left.
+pub fn prune(resource: &mut Value, notes: &mut Vec<String>) -> Result<Instance> {
+    let key = Key { namespace: namespace(resource).unwrap_or("default").into(), name: name(resource).into() };
     let mut of_form = Faults::default();
     strict::check(&resource["spec"], &resource::schema()["properties"]["spec"], "spec", &mut of_form);
     // A value of the wrong type is a slip, and dropping it would hide what was meant.
@@ -33,7 +35,11 @@ pub fn prune(resource: &mut Value, notes: &mut Vec<String>) -> Result<()> {
     if let Some(slip) = of_form.0.iter().find(|fault| !is_foreign(fault)) {
         bail!("{slip}");
     }
-    while let Err(Faults(faults)) = Instance::check(key.clone(), resource, Defaults::CURRENT) {
+    loop {
+        let faults = match Instance::check(key.clone(), resource, Defaults::CURRENT) {
+            Ok(instance) => return Ok(instance),
+            Err(Faults(faults)) => faults,
+        };
         if faults.iter().any(|fault| repair(resource, fault, notes)) {
             continue;
         }
@@ -51,11 +57,6 @@ pub fn prune(resource: &mut Value, notes: &mut Vec<String>) -> Result<()> {
         // Remove from the end, so that no list's items shift before their turn.
         to_remove.keys().rev().for_each(|segments| _ = remove(resource, segments));
     }
-    Ok(())
-}
-
-pub fn instance_key(resource: &Value) -> Key {
-    Key { namespace: namespace(resource).unwrap_or("default").into(), name: name(resource).into() }
 }
 
 fn is_essential(fault: &SpecFault) -> bool {

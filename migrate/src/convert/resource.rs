@@ -1,12 +1,11 @@
 //! The last steps that every converted resource goes through, whatever its origin.
 
 use anyhow::Result;
-use rolecall_api::instance::{Defaults, Instance};
 use rolecall_api::json::{entries, items, set_default, without_nulls};
 use rolecall_api::memory::MAXMEMORY;
 use serde_json::{Value, json};
 
-use super::prune::{instance_key, prune};
+use super::prune::prune;
 use super::{command, memory, name, namespace, not_carried, passwords};
 
 /// These are tools' own records, and not settings.
@@ -48,10 +47,9 @@ pub fn finish(source: &Value, spec: Value, notes: &mut Vec<String>) -> Result<Va
         memory::lower_maxmemory_to_the_limit(redis, notes);
         memory::make_room_for_maxmemory(redis, notes);
     }
-    prune(&mut resource, notes)?;
+    let instance = prune(&mut resource, notes)?;
     passwords::note_remaining(&resource["spec"], notes);
-    let instance = Instance::check(instance_key(&resource), &resource, Defaults::CURRENT);
-    if instance.is_ok_and(|it| it.leaves_append_only_to_us()) {
+    if instance.leaves_append_only_to_us() {
         // The source's volumes were not sized for the AOF.
         add_setting(&mut resource["spec"]["redis"], "appendonly no");
     }
