@@ -39,8 +39,7 @@ pub struct Audit {
 }
 
 pub struct Writer {
-    ledger: Arc<Mutex<Ledger>>,
-    stop: Arc<AtomicBool>,
+    shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -77,33 +76,31 @@ impl Writer {
         })
     }
 
-    fn spawn(key: &str, work: impl FnOnce(&LedgerSender) + Send + 'static) -> Self {
-        let ledger =
-            Arc::new(Mutex::new(Ledger { key: key.into(), writes: Vec::new(), first_failure: None }));
-        let stop = Arc::new(AtomicBool::new(false));
-        let pen = LedgerSender { key: key.into(), ledger: ledger.clone(), stop: stop.clone() };
-        Self { ledger, stop, thread: Some(thread::spawn(move || work(&pen))) }
+    fn spawn(key: &str, work: impl FnOnce(&Shared) + Send + 'static) -> Self {
+        let ledger = Ledger { key: key.into(), writes: Vec::new(), first_failure: None };
+        let shared = Arc::new(Shared { key: key.into(), ledger: ledger.into(), stop: false.into() });
+        Self { shared: shared.clone(), thread: Some(thread::spawn(move || work(&shared))) }
     }
 
     pub fn so_far(&self) -> Ledger {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.shared.ledger.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub fn finish(mut self) -> Ledger {
-        self.stop.store(true, Ordering::Relaxed);
+        self.shared.stop.store(true, Ordering::Relaxed);
         self.thread.take().map(JoinHandle::join);
         self.so_far()
     }
 }
 
-/// The writing thread's side of a [`Writer`].
-struct LedgerSender {
+/// What a [`Writer`] shares with its writing threads.
+struct Shared {
     key: String,
-    ledger: Arc<Mutex<Ledger>>,
-    stop: Arc<AtomicBool>,
+    ledger: Mutex<Ledger>,
+    stop: AtomicBool,
 }
 
-impl LedgerSender {
+impl Shared {
     fn numbers(&self) -> impl Iterator<Item = u64> {
         (0..MAX_WRITES).take_while(|_| !self.stop.load(Ordering::Relaxed))
     }
@@ -133,7 +130,7 @@ impl LedgerSender {
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        self.stop.store(true, Ordering::Relaxed);
+        self.shared.stop.store(true, Ordering::Relaxed);
     }
 }
 
@@ -164,14 +161,11 @@ impl Ledger {
             *copies.entry(number.parse().map_err(io::Error::other)?).or_default() += 1;
         }
         let is_there = |write: &Write| copies.contains_key(&write.number);
+        let failed = self.writes.iter().filter(|write| !write.acknowledged);
         Ok(Audit {
             lost: self.acknowledged().filter(|write| !is_there(write)).copied().collect(),
             doubled: copies.values().filter(|count| **count > 1).count(),
-            unacknowledged_but_applied: self
-                .writes
-                .iter()
-                .filter(|write| !write.acknowledged && is_there(write))
-                .count(),
+            unacknowledged_but_applied: failed.filter(|write| is_there(write)).count(),
         })
     }
 }
