@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rolecall_api::resource::RedisFailoverStatus;
 use rolecall_controller::dataplane::fleet::{Fleet, ProxyReport};
 use rolecall_controller::options::{ControllerOptions, OwnPod};
@@ -177,12 +177,9 @@ pub async fn run(flags: RunFlags) -> Result<()> {
 
 impl StatusSource for Release {
     /// No instance's health counts here, because each instance has endpoints of its own.
-    fn readiness(&self) -> Result<(), String> {
-        if self.controller.is_ready() {
-            Ok(())
-        } else {
-            Err("it has yet to list its instances; see its log".into())
-        }
+    fn readiness(&self) -> Result<()> {
+        ensure!(self.controller.is_ready(), "it has yet to list its instances; see its log");
+        Ok(())
     }
 
     fn reports(&self) -> Vec<ProxyReport> {

@@ -28,11 +28,11 @@ use super::prometheus::Prometheus;
 const MAX_CONNECTIONS: usize = 16;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
-const TEXT: &str = "text/plain; charset=utf-8";
 
 /// What the endpoint reports on: one Redis, or the instances of a release.
 pub trait StatusSource: Send + Sync {
-    fn readiness(&self) -> Result<(), String>;
+    /// The error says why it is not ready.
+    fn readiness(&self) -> anyhow::Result<()>;
     fn reports(&self) -> Vec<ProxyReport>;
     /// Returns each flag that names a watched file, and whether that file is broken.
     fn watched_files(&self) -> Vec<(&'static str, bool)> {
@@ -122,33 +122,26 @@ impl Admin {
             let mut reports = self.source.reports().into_iter();
             Some(reports.find(|report| report.name == name.trim_start_matches('/'))?.relay)
         });
+        let text = |code, line: &str| (code, "text/plain; charset=utf-8", format!("{line}\n"));
+        let json = |text: String| (StatusCode::OK, "application/json", text + "\n");
         let (code, kind, body) = match path {
             _ if !matches!(*method, Method::GET | Method::HEAD) => {
-                (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
+                text(StatusCode::METHOD_NOT_ALLOWED, "use GET")
             }
-            "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
-            "/readyz" if stopping => (StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n".into()),
+            "/healthz" => text(StatusCode::OK, "ok"),
+            "/readyz" if stopping => text(StatusCode::SERVICE_UNAVAILABLE, "shutting down"),
             "/readyz" => match self.source.readiness() {
-                Ok(()) => (StatusCode::OK, TEXT, "ok\n".into()),
-                Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, reason + "\n"),
+                Ok(()) => text(StatusCode::OK, "ok"),
+                Err(reason) => text(StatusCode::SERVICE_UNAVAILABLE, &reason.to_string()),
             },
             "/metrics" => {
-                let metrics = self.prometheus.render(&*self.source);
-                (StatusCode::OK, "text/plain; version=0.0.4", metrics)
+                (StatusCode::OK, "text/plain; version=0.0.4", self.prometheus.render(&*self.source))
             }
-            "/status" => (StatusCode::OK, "application/json", format!("{:#}\n", self.status(stopping))),
+            "/status" => json(format!("{:#}", self.status(stopping))),
             _ => match relay {
-                Some(relay) if is_local => (
-                    StatusCode::OK,
-                    "application/json",
-                    format!("{}\n", json!(relay.list_connections().await)),
-                ),
-                Some(_) => (
-                    StatusCode::FORBIDDEN,
-                    TEXT,
-                    "ask over loopback, or use rolecall status --clients\n".into(),
-                ),
-                None => (StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz, /metrics or /status\n".into()),
+                Some(relay) if is_local => json(json!(relay.list_connections().await).to_string()),
+                Some(_) => text(StatusCode::FORBIDDEN, "ask over loopback, or use rolecall status --clients"),
+                None => text(StatusCode::NOT_FOUND, "try /healthz, /readyz, /metrics or /status"),
             },
         };
         let mut response = Response::new(Full::from(body));

@@ -6,7 +6,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
-use metrics::{Counter, Gauge, Label, counter, describe_counter, describe_gauge, describe_histogram, gauge};
+use metrics::{IntoF64, Label, counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use rolecall_api::resource::RedisFailoverStatus;
 use rolecall_controller::dataplane::fleet::ProxyReport;
@@ -47,14 +47,10 @@ impl Prometheus {
         let mut seconds =
             format!("# HELP {name} Time during which new clients were held.\n# TYPE {name} counter\n");
         metrics::with_local_recorder(&scrape, || {
-            Labelled::default()
-                .with("version", env!("CARGO_PKG_VERSION"))
-                .gauge("rolecall_build_info", "Always 1.")
-                .set(1);
+            let process = Labelled::default();
+            process.with("version", env!("CARGO_PKG_VERSION")).gauge("rolecall_build_info", "Always 1.", 1);
             if let Some(is_leader) = is_leader {
-                Labelled::default()
-                    .gauge("rolecall_leader", "1 on the pod that holds the lease.")
-                    .set(u8::from(is_leader));
+                process.flag("rolecall_leader", "1 on the pod that holds the lease.", is_leader);
             }
             for (name, status) in source.statuses().iter().filter(|_| is_leader == Some(true)) {
                 record_conditions(status, &Labelled::for_instance(Some(name)));
@@ -62,10 +58,8 @@ impl Prometheus {
             }
             for (flag, is_broken) in source.watched_files() {
                 let help = "1 while a file is unusable, and what it held before is in force.";
-                Labelled::default()
-                    .with("flag", flag.trim_start_matches('-'))
-                    .gauge("rolecall_file_broken", help)
-                    .set(u8::from(is_broken));
+                let series = process.with("flag", flag.trim_start_matches('-'));
+                series.flag("rolecall_file_broken", help, is_broken);
             }
             for report in source.reports() {
                 let instance_name = is_leader.map(|_| &report.name);
@@ -89,7 +83,7 @@ impl Prometheus {
     }
 }
 
-/// Creates series that have these labels.
+/// Records series that have these labels.
 #[derive(Default)]
 struct Labelled(Vec<Label>);
 
@@ -103,157 +97,117 @@ impl Labelled {
         Self([&self.0[..], &[Label::new(key, value.to_owned())]].concat())
     }
 
-    fn gauge(&self, name: &'static str, help: &'static str) -> Gauge {
+    fn gauge(&self, name: &'static str, help: &'static str, value: impl IntoF64) {
         describe_gauge!(name, help);
-        gauge!(name, self.0.clone())
+        gauge!(name, self.0.clone()).set(value);
     }
 
-    fn counter(&self, name: &'static str, help: &'static str) -> Counter {
+    fn flag(&self, name: &'static str, help: &'static str, is_so: bool) {
+        self.gauge(name, help, u8::from(is_so));
+    }
+
+    /// The value is 0 if there is no such time.
+    fn timestamp(&self, name: &'static str, help: &'static str, at: Option<SystemTime>) {
+        self.gauge(name, help, at.and_then(|at| at.duration_since(UNIX_EPOCH).ok()).unwrap_or_default());
+    }
+
+    fn counter(&self, name: &'static str, help: &'static str, total: u64) {
         describe_counter!(name, help);
-        counter!(name, self.0.clone())
+        counter!(name, self.0.clone()).absolute(total);
     }
 }
 
 fn record_topology(status: &Status, instance: &Labelled) {
-    instance
-        .gauge("rolecall_master_up", "1 while a master serves new clients.")
-        .set(u8::from(status.is_serving()));
-    instance
-        .counter("rolecall_master_changes_total", "Times that another process became master.")
-        .absolute(status.master_changes);
-    let lost_at = status.change_log.data_lost_at.and_then(|at| at.duration_since(UNIX_EPOCH).ok());
-    instance
-        .gauge(
-            "rolecall_data_lost_timestamp_seconds",
-            "When a master last started without most of the keys, or 0 if none has.",
-        )
-        .set(lost_at.unwrap_or_default());
+    instance.flag("rolecall_master_up", "1 while a master serves new clients.", status.is_serving());
+    let help = "Times that another process became master.";
+    instance.counter("rolecall_master_changes_total", help, status.master_changes);
+    let help = "When a master last started without most of the keys, or 0 if none has.";
+    instance.timestamp("rolecall_data_lost_timestamp_seconds", help, status.change_log.data_lost_at);
     for node in &status.nodes {
-        let address = node.address.to_string();
+        let series = instance.with("node", &node.address.to_string());
         for role in ROLES {
-            instance
-                .with("node", &address)
-                .with("role", role)
-                .gauge("rolecall_node_role", "1 for the role that this proxy gives the node.")
-                .set(u8::from(node.role == role));
+            let help = "1 for the role that this proxy gives the node.";
+            series.with("role", role).flag("rolecall_node_role", help, node.role == role);
         }
-        instance
-            .with("node", &address)
-            .gauge("rolecall_node_serves_reads", "1 if the replica is fit for new readers.")
-            .set(u8::from(node.serves_reads));
+        let help = "1 if the replica is fit for new readers.";
+        series.flag("rolecall_node_serves_reads", help, node.serves_reads);
         if let Some(lag) = node.lag_bytes {
-            instance
-                .with("node", &address)
-                .gauge("rolecall_node_lag_bytes", "How far a linked replica is behind the master.")
-                .set(lag as f64);
+            let help = "How far a linked replica is behind the master.";
+            series.gauge("rolecall_node_lag_bytes", help, lag as f64);
         }
     }
     for sentinel in &status.sentinels {
-        instance
-            .with("sentinel", &sentinel.address.to_string())
-            .gauge("rolecall_sentinel_up", "1 if the Sentinel answers.")
-            .set(u8::from(sentinel.names.is_some()));
+        let series = instance.with("sentinel", &sentinel.address.to_string());
+        series.flag("rolecall_sentinel_up", "1 if the Sentinel answers.", sentinel.names.is_some());
     }
 }
 
 fn record_writes(status: &Status, instance: &Labelled) {
-    instance
-        .gauge("rolecall_master_writable", "1 while a master serves and does not refuse writes.")
-        .set(u8::from(status.is_writable()));
+    let help = "1 while a master serves and does not refuse writes.";
+    instance.flag("rolecall_master_writable", help, status.is_writable());
     let Some(memory) = status.writes.map(|writes| writes.memory) else { return };
-    instance
-        .gauge("rolecall_memory_used_bytes", "The master's memory that counts against maxmemory.")
-        .set(memory.used_bytes as f64);
-    instance
-        .gauge("rolecall_memory_max_bytes", "The master's maxmemory, or 0 if it has none.")
-        .set(memory.max_bytes as f64);
-    instance
-        .gauge("rolecall_memory_evicts", "1 if the master may evict most of its keys at maxmemory.")
-        .set(u8::from(memory.evicts));
+    let help = "The master's memory that counts against maxmemory.";
+    instance.gauge("rolecall_memory_used_bytes", help, memory.used_bytes as f64);
+    let help = "The master's maxmemory, or 0 if it has none.";
+    instance.gauge("rolecall_memory_max_bytes", help, memory.max_bytes as f64);
+    let help = "1 if the master may evict most of its keys at maxmemory.";
+    instance.flag("rolecall_memory_evicts", help, memory.evicts);
 }
 
 fn record_possible_loss(at: Option<SystemTime>, instance: &Labelled) {
-    instance
-        .gauge(
-            "rolecall_writes_may_be_lost_timestamp_seconds",
-            "When a change of master last may have lost writes, or 0 if none has.",
-        )
-        .set(at.and_then(|at| at.duration_since(UNIX_EPOCH).ok()).unwrap_or_default());
+    let help = "When a change of master last may have lost writes, or 0 if none has.";
+    instance.timestamp("rolecall_writes_may_be_lost_timestamp_seconds", help, at);
 }
 
 fn record_conditions(status: &RedisFailoverStatus, instance: &Labelled) {
     for it in &status.conditions {
-        instance
-            .with("condition", &it.type_)
-            .with("reason", &it.reason)
-            .gauge("rolecall_condition", "1 if that condition of the resource is true, and else 0.")
-            .set(u8::from(it.status == "True"));
+        let series = instance.with("condition", &it.type_).with("reason", &it.reason);
+        let help = "1 if that condition of the resource is true, and else 0.";
+        series.flag("rolecall_condition", help, it.status == "True");
     }
 }
 
 fn record_expiries(report: &ProxyReport, instance: &Labelled) {
     for (certificate, expires) in &report.expiries {
-        instance
-            .with("certificate", certificate)
-            .gauge("rolecall_certificate_expiry_timestamp_seconds", "When a certificate in force expires.")
-            .set(expires.duration_since(UNIX_EPOCH).unwrap_or_default());
+        let series = instance.with("certificate", certificate);
+        let help = "When a certificate in force expires.";
+        series.timestamp("rolecall_certificate_expiry_timestamp_seconds", help, Some(*expires));
     }
 }
 
 fn record_relay(stats: &RelayStats, instance: &Labelled) {
-    instance
-        .gauge("rolecall_connections", "Open client connections, held ones included.")
-        .set(stats.open as f64);
-    instance.gauge("rolecall_connections_held", "Clients that wait for a master.").set(stats.held as f64);
-    instance
-        .gauge("rolecall_hold_timeout_seconds", "How long a client may wait for a master.")
-        .set(stats.hold_timeout_seconds);
-    instance
-        .gauge("rolecall_connections_max", "The proxy's client limit, over all instances.")
-        .set(stats.max as f64);
-    instance
-        .counter("rolecall_connections_accepted_total", "Client connections accepted.")
-        .absolute(stats.accepted);
-    instance
-        .counter("rolecall_dial_failures_total", "Failed attempts to connect a client to a backend.")
-        .absolute(stats.dial_failures);
+    instance.gauge("rolecall_connections", "Open client connections, held ones included.", stats.open as f64);
+    instance.gauge("rolecall_connections_held", "Clients that wait for a master.", stats.held as f64);
+    let help = "How long a client may wait for a master.";
+    instance.gauge("rolecall_hold_timeout_seconds", help, stats.hold_timeout_seconds);
+    let help = "The proxy's client limit, over all instances.";
+    instance.gauge("rolecall_connections_max", help, stats.max as f64);
+    instance.counter("rolecall_connections_accepted_total", "Client connections accepted.", stats.accepted);
+    let help = "Failed attempts to connect a client to a backend.";
+    instance.counter("rolecall_dial_failures_total", help, stats.dial_failures);
     for (reason, count) in &stats.closed {
-        instance
-            .with("reason", reason)
-            .counter("rolecall_connections_closed_total", "Client connections closed, by reason.")
-            .absolute(*count);
+        let help = "Client connections closed, by reason.";
+        instance.with("reason", reason).counter("rolecall_connections_closed_total", help, *count);
     }
     for (cause, count) in &stats.moved {
-        instance
-            .with("cause", cause)
-            .counter(
-                "rolecall_connections_moved_total",
-                "Client connections moved to another node, by cause.",
-            )
-            .absolute(*count);
+        let help = "Client connections moved to another node, by cause.";
+        instance.with("cause", cause).counter("rolecall_connections_moved_total", help, *count);
     }
     for (direction, traffic) in [("request", stats.requests), ("reply", stats.replies)] {
         for (method, bytes) in [("copied", traffic.copied_bytes), ("spliced", traffic.spliced_bytes)] {
-            instance
-                .with("direction", direction)
-                .with("method", method)
-                .counter("rolecall_bytes_total", "Bytes relayed, by direction and method.")
-                .absolute(bytes);
+            let series = instance.with("direction", direction).with("method", method);
+            series.counter("rolecall_bytes_total", "Bytes relayed, by direction and method.", bytes);
         }
     }
 }
 
 fn record_sharing(sharing: &SharingStats, instance: &Labelled) {
-    instance
-        .counter("rolecall_shared_joined_total", "Times that a client gave up a connection of its own.")
-        .absolute(sharing.joined);
-    instance
-        .gauge("rolecall_shared_clients", "Clients that are on a shared backend connection.")
-        .set(sharing.clients as f64);
-    instance
-        .gauge("rolecall_shared_backend_connections", "Open shared backend connections.")
-        .set(sharing.backend_connections as f64);
-    instance
-        .counter("rolecall_shared_left_total", "Times that a client went back to a connection of its own.")
-        .absolute(sharing.left);
+    let help = "Times that a client gave up a connection of its own.";
+    instance.counter("rolecall_shared_joined_total", help, sharing.joined);
+    let help = "Clients that are on a shared backend connection.";
+    instance.gauge("rolecall_shared_clients", help, sharing.clients as f64);
+    let help = "Open shared backend connections.";
+    instance.gauge("rolecall_shared_backend_connections", help, sharing.backend_connections as f64);
+    let help = "Times that a client went back to a connection of its own.";
+    instance.counter("rolecall_shared_left_total", help, sharing.left);
 }

@@ -4,8 +4,9 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::future::OptionFuture;
+use rolecall_api::text::or_default;
 use rolecall_controller::dataplane::attach::{AttachOptions, Attachment};
 use rolecall_controller::dataplane::fleet::ProxyReport;
 use rolecall_proxy::failover::AdminAccess;
@@ -116,20 +117,17 @@ struct Standalone {
 
 impl StatusSource for Standalone {
     /// A proxy stays ready through a failover: if every proxy left its load balancer, none could hold clients.
-    fn readiness(&self) -> Result<(), String> {
+    fn readiness(&self) -> Result<()> {
         let status = self.status.borrow();
         let can_hold =
             status.has_served && status.seconds_without_master < self.relay.stats().hold_timeout_seconds;
-        if status.is_serving() && self.attachment.as_ref().is_some_and(|it| !it.was_listed()) {
-            Err("it has yet to list itself in the Services; see its log".into())
-        } else if status.is_serving() || can_hold {
-            Ok(())
+        if status.is_serving() {
+            let is_listed = self.attachment.as_ref().is_none_or(|it| it.was_listed());
+            ensure!(is_listed, "it has yet to list itself in the Services; see its log");
         } else {
-            Err(format!(
-                "no master serves: {}",
-                if status.reason.is_empty() { "no server is known yet" } else { &status.reason }
-            ))
+            ensure!(can_hold, "no master serves: {}", or_default(&status.reason, "no server is known yet"));
         }
+        Ok(())
     }
 
     fn reports(&self) -> Vec<ProxyReport> {

@@ -34,7 +34,7 @@ pub(super) struct OldProcess(UnixStream);
 impl NewProcess {
     pub(super) fn spawn(command: &mut Command, listeners: &Listeners) -> io::Result<(Child, Self)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let sockets: Vec<_> = listeners.in_use().iter().map(AsFd::as_fd).collect();
+        let sockets: Vec<_> = listeners.in_use.iter().map(AsFd::as_fd).collect();
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&sockets));

@@ -13,7 +13,7 @@ pub struct Listeners {
     /// The service manager keeps its sockets open, so clients would wait for ever on one that we left unused.
     must_use_all: bool,
     /// These are copies for the next process. A port stays open until its copy is dropped too.
-    in_use: Vec<TcpListener>,
+    pub(super) in_use: Vec<TcpListener>,
 }
 
 impl Listeners {
@@ -54,10 +54,6 @@ impl Listeners {
             *socket = Some(listener);
         }
         Ok(sockets)
-    }
-
-    pub(super) fn in_use(&self) -> &[TcpListener] {
-        &self.in_use
     }
 
     fn take_inherited(&mut self, address: SocketAddr) -> Option<TcpListener> {

@@ -15,7 +15,6 @@
 mod channel;
 mod listeners;
 
-use std::io;
 use std::process::{Child, Command};
 use std::time::Duration;
 
@@ -99,16 +98,12 @@ impl Restart {
         let (child, channel) = NewProcess::spawn(Command::new(&program).args(arguments), &self.listeners)
             .with_context(|| format!("cannot run {}", program.display()))?;
         let (pid, mut starting) = (child.id(), StartingProcess(Some(child)));
-        match timeout(START_TIMEOUT, channel.ready()).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-            Ok(()) => {
-                starting.0 = None;
-                Ok(pid)
-            }
-            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                Err(anyhow!("the new process was not ready within {START_TIMEOUT:?}"))
-            }
-            Err(_) => Err(anyhow!("the new process exited; its own message is above")),
-        }
+        let answer = timeout(START_TIMEOUT, channel.ready()).await.ok();
+        let answer =
+            answer.with_context(|| format!("the new process was not ready within {START_TIMEOUT:?}"))?;
+        ensure!(answer.is_ok(), "the new process exited; its own message is above");
+        starting.0 = None;
+        Ok(pid)
     }
 }
 
