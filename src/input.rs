@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rolecall_api::text::without_byte_order_marks;
 
 const MAX_MANIFEST_MEBIBYTES: u64 = 16;
@@ -36,6 +36,15 @@ pub fn read_text(
     text.as_deref()
         .map(without_byte_order_marks)
         .with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))
+}
+
+/// Reads up to `limit` bytes of the file that `flag` names. `what` says which file it should be.
+pub fn read_secret(flag: &str, path: &Path, limit: u64, what: &str) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes)) {
+        Ok(_) => Ok(bytes),
+        Err(error) => bail!("cannot read {flag}{}: {error}; give the path of {what}", shown_path(path)),
+    }
 }
 
 /// Returns the part of a path that exists, after a space. The rest may be a secret that was given by mistake.

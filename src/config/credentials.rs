@@ -9,6 +9,7 @@ use rolecall_proxy::relay::{HandshakePolicy, Relay};
 use rolecall_proxy::topology::Status;
 use rolecall_redis::error::ServerKind;
 use rolecall_redis::login::Login;
+use rolecall_redis::tls::{Authorities, Certificate};
 use rolecall_redis::transport::Transport;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -74,12 +75,8 @@ impl Credentials {
         });
         let trial = |connector| {
             let master = status.borrow().master.as_ref()?.address;
-            runtime
-                .block_on(async {
-                    timeout(CERTIFICATE_CHECK_TIMEOUT, self.transport.try_certificate(connector, master))
-                        .await
-                })
-                .ok()?
+            let attempt = self.transport.try_certificate(connector, master);
+            runtime.block_on(async { timeout(CERTIFICATE_CHECK_TIMEOUT, attempt).await }).ok()?
         };
         let backends = self.backends.as_mut().is_some_and(|it| it.refresh(trial));
         listener || backends
@@ -93,29 +90,19 @@ impl Credentials {
 
     fn state(&self) -> CredentialState {
         let (listener, backends) = (self.listener.as_ref(), self.backends.as_ref());
-        let certificates = [
-            ("server", listener.map(|it| &it.certificate)),
-            ("backend_client", backends.and_then(|it| it.certificate.as_ref())),
-        ];
-        let authorities = [
-            ("client_ca", listener.and_then(|it| it.clients.as_ref())),
-            ("ca", backends.map(|it| &it.servers)),
-        ];
         let mut state = CredentialState::default();
-        for (name, certificate) in certificates.into_iter().filter_map(|(name, it)| Some((name, it?))) {
-            state.add(certificate).expiries.push((name, certificate.value.expires()));
-        }
-        for (name, authorities) in authorities.into_iter().filter_map(|(name, it)| Some((name, it?))) {
-            state.add(authorities).expiries.push((name, authorities.value.expires()));
-        }
-        self.logins.iter().for_each(|(_, login)| _ = state.add(login));
+        state.add("server", listener.map(|it| &it.certificate), Certificate::expires);
+        state.add("backend_client", backends.and_then(|it| it.certificate.as_ref()), Certificate::expires);
+        state.add("client_ca", listener.and_then(|it| it.clients.as_ref()), Authorities::expires);
+        state.add("ca", backends.map(|it| &it.servers), Authorities::expires);
+        state.files.extend(self.logins.iter().map(|(_, login)| (login.flag, login.is_failing())));
         state
     }
 }
 
 impl CredentialState {
-    fn add<T>(&mut self, watched: &WatchedFile<T>) -> &mut Self {
-        self.files.push((watched.flag, watched.is_failing()));
-        self
+    fn add<T>(&mut self, name: &'static str, file: Option<&WatchedFile<T>>, expires: fn(&T) -> SystemTime) {
+        self.files.extend(file.map(|file| (file.flag, file.is_failing())));
+        self.expiries.extend(file.map(|file| (name, expires(&file.value))));
     }
 }

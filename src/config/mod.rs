@@ -66,6 +66,8 @@ pub fn for_attach(flags: ProxyFlags) -> Result<ProxySettings> {
     };
     let admin_listen =
         serving.admin_listen.map(|text| listen_address("--admin-listen", &text)).transpose()?;
+    // Without /readyz, nobody could notice the delay and steer clients away.
+    let default_delay = Duration::from_secs(if admin_listen.is_some() { 2 } else { 0 });
     Ok(ProxySettings {
         hold_timeout: serving.hold_timeout,
         topology,
@@ -77,12 +79,7 @@ pub fn for_attach(flags: ProxyFlags) -> Result<ProxySettings> {
         max_clients: serving.max_clients.map(NonZeroUsize::get),
         threads: threads(serving.threads)?,
         share: serving.share.unwrap_or_default(),
-        // Without /readyz, nobody could notice the delay and steer clients away.
-        drain_delay: serving.drain_delay.unwrap_or(Duration::from_secs(if admin_listen.is_some() {
-            2
-        } else {
-            0
-        })),
+        drain_delay: serving.drain_delay.unwrap_or(default_delay),
         drain_timeout: serving.drain_timeout.unwrap_or(Duration::from_secs(5)),
         log_format: serving.log_format.unwrap_or_default(),
         log_level: serving.log_level.unwrap_or_default(),

@@ -1,15 +1,13 @@
 //! Reads passwords, as bytes, from a file or the environment.
 
-use std::fs::File;
-use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use rolecall_redis::login::{Login, Password};
 
 use super::watched_file::WatchedFile;
-use crate::input::shown_path;
+use crate::input::read_secret;
 
 /// Redis refuses a longer argument from a client that has not logged in.
 const MAX_PASSWORD_BYTES: usize = 16 << 10;
@@ -43,12 +41,8 @@ impl LoginFlags {
             move |password: &[u8]| Login { username: username.clone(), password: Password::new(password) };
         match (file, from_environment(variable)) {
             (Some(path), _) => {
-                let watched = WatchedFile::start(
-                    file_flag,
-                    vec![path],
-                    |_, it| self.read(it),
-                    move |it| Ok(login(&it[0])),
-                )?;
+                let parse = move |contents: &Vec<Vec<u8>>| Ok(login(&contents[0]));
+                let watched = WatchedFile::start(file_flag, vec![path], |_, it| self.read(it), parse)?;
                 Ok((Some(watched.value.clone()), Some(watched)))
             }
             (None, None) if is_named => {
@@ -60,15 +54,7 @@ impl LoginFlags {
 
     fn read(&self, path: &Path) -> Result<Vec<u8>> {
         let flag = self.file_flag;
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_PASSWORD_BYTES as u64 + 3).read_to_end(&mut bytes))
-            .map_err(|error| {
-                anyhow!(
-                    "cannot read {flag}{}: {error}; give the path of a file that holds the password",
-                    shown_path(path)
-                )
-            })?;
+        let bytes = read_secret(flag, path, MAX_PASSWORD_BYTES as u64 + 3, "a file that holds the password")?;
         let password = without_line_end(&bytes);
         let path = path.display();
         ensure!(

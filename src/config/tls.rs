@@ -1,7 +1,5 @@
 //! Checks the TLS flags, and reads the files that they name.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -12,7 +10,7 @@ use rolecall_redis::transport::Transport;
 
 use super::watched_file::WatchedFile;
 use crate::flags::{BackendTlsFlags, ListenerTlsFlags};
-use crate::input::shown_path;
+use crate::input::read_secret;
 
 /// A system's whole bundle of authorities is a quarter of this size.
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -119,10 +117,7 @@ fn authorities(flag: &'static str, path: Option<PathBuf>) -> Result<Option<Watch
 }
 
 fn read(flag: &str, path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)).map_err(
-        |error| anyhow!("cannot read {flag}{}: {error}; give the path of a PEM file", shown_path(path)),
-    )?;
+    let bytes = read_secret(flag, path, MAX_FILE_BYTES + 1, "a PEM file")?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{flag} {} is over 1 MiB; give a PEM file", path.display());
     Ok(bytes)
 }
