@@ -1,10 +1,12 @@
 //! `rolecall mark-not-served`, which the chart runs before an uninstall.
 
 use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use rolecall_api::resource::RedisFailoverStatus;
 use rolecall_controller::k8s::cluster::Cluster;
+use rolecall_controller::reconcile::not_served;
 
 use crate::logging;
-use crate::plugin::not_served::mark_not_served;
 
 #[derive(clap::Args)]
 pub struct MarkNotServedFlags {
@@ -20,8 +22,11 @@ pub struct MarkNotServedFlags {
 pub async fn run(MarkNotServedFlags { release, namespace: namespaces }: MarkNotServedFlags) -> Result<()> {
     let everywhere = namespaces.is_empty().then_some(None);
     for namespace in namespaces.iter().map(|it| Some(it.as_str())).chain(everywhere) {
-        let mark =
-            async { mark_not_served(&Cluster::connect(None, None, None).await?, &release, namespace).await };
+        let change = |status: &mut RedisFailoverStatus| status.mark_not_served(&release, Timestamp::now());
+        let mark = async {
+            not_served::mark(&Cluster::connect(None, None, None).await?.client, &release, namespace, change)
+                .await
+        };
         if let Err(error) = mark.await {
             logging::report(&error);
         }

@@ -7,9 +7,9 @@ use tokio::net::TcpListener;
 
 use crate::daemon::startup::bind;
 use crate::flags::cluster::InstanceFlags;
+use crate::output;
 use crate::plugin::forward::{forward, reachable_service};
 use crate::signals::Signals;
-use crate::{logging, output};
 
 #[derive(clap::Args)]
 pub struct ForwardFlags {
@@ -30,7 +30,7 @@ pub async fn run(flags: ForwardFlags) -> Result<()> {
     let mut signals = Signals::catch()?;
     output::print(&format!("Forwarding {} to {service}. Ctrl-C ends it.\n", listener.local_addr()?))?;
     tokio::select! {
-        failed = forward(&cluster, &service, listener, logging::report) => match failed? {},
+        failed = forward(&cluster, &service, listener) => match failed? {},
         _ = signals.next() => Ok(()),
     }
 }

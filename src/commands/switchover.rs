@@ -15,7 +15,8 @@ use rolecall_redis::endpoint::Endpoint;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::status;
-use crate::flags::{BackendFlags, ClusterFlags, Output};
+use crate::flags::{BackendFlags, ClusterFlags};
+use crate::output::Output;
 use crate::plugin::requests::RemoteInstance;
 use crate::signals::Signals;
 use crate::{config, output};
@@ -61,10 +62,7 @@ pub async fn run(flags: SwitchoverFlags) -> Result<ExitCode> {
         }
         None => drive(backends, to.as_deref(), force, show).await?,
     };
-    output::print(&match format {
-        Output::Json => serde_json::to_string_pretty(&result)? + "\n",
-        Output::Table => summary(&result),
-    })?;
+    output::print(&format.show(&result, summary)?)?;
     let code = if result.has_closed_clients() { CLOSED_CLIENTS.into() } else { ExitCode::SUCCESS };
     result.message.map_or(Ok(code), |message| Err(anyhow!(message)))
 }

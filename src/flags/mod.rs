@@ -152,12 +152,6 @@ pub struct ServingFlags {
     pub tls: ListenerTlsFlags,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Output {
-    Table,
-    Json,
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
 pub enum LogFormat {
     #[default]

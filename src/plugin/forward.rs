@@ -11,6 +11,8 @@ use rolecall_controller::plan::objects::is_ready;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
+use crate::logging;
+
 const MAX_CLIENTS: usize = 256;
 
 /// Returns the Service that leads to that instance's master or replicas, once it has been reached.
@@ -28,13 +30,8 @@ pub async fn reachable_service(cluster: &Cluster, name: &str, replicas: bool) ->
     Err(anyhow!("no proxy serves {name}; check its name, -n and --context with rolecall status"))
 }
 
-/// A client that cannot be carried is closed, and `report_error` is told why.
-pub async fn forward(
-    cluster: &Cluster,
-    service: &str,
-    listener: TcpListener,
-    report_error: fn(&anyhow::Error),
-) -> Result<Infallible> {
+/// A client that cannot be carried is closed, and the reason is reported.
+pub async fn forward(cluster: &Cluster, service: &str, listener: TcpListener) -> Result<Infallible> {
     let mut clients = JoinSet::new();
     loop {
         while clients.try_join_next().is_some() {}
@@ -45,7 +42,7 @@ pub async fn forward(
         clients.spawn(async move {
             match enter(&cluster, &service).await {
                 Ok(tunnel) => tunnel.carry(client).await,
-                Err(error) => report_error(&error),
+                Err(error) => logging::report(&error),
             }
         });
     }

@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
 use kube::api::{Api, DynamicObject, ListParams};
 use rolecall_api::names::{Component, INSTANCE_LABEL, Key};
-use rolecall_api::resource::{ConditionType, Reason, RedisFailoverStatus, SwitchoverStatus};
+use rolecall_api::resource::{ConditionType, NodeStatus, Reason, RedisFailoverStatus, SwitchoverStatus};
 use rolecall_api::stored::membership::Membership;
 use rolecall_controller::k8s::cluster::Cluster;
 use rolecall_controller::k8s::requests::{call, resources};
@@ -121,10 +121,6 @@ impl Advice {
 }
 
 impl InstanceSummary {
-    pub fn condition(&self, kind: ConditionType) -> Option<&Condition> {
-        self.status.condition(kind)
-    }
-
     pub fn is_available(&self) -> bool {
         self.status.is_true(ConditionType::Available)
     }
@@ -161,18 +157,20 @@ impl InstanceSummary {
     }
 }
 
+/// Whether the proxy with this view has a master that serves.
+fn serves(view: &Value) -> bool {
+    view["master"]["health"] == "serving"
+}
+
 /// What the proxies say counts before the stored condition, unless none of them could be asked.
 fn is_writable(resource: &InstanceSummary, proxies: &[ProxyView]) -> bool {
     if proxies.iter().all(|proxy| proxy.row.leader.is_none()) {
         return resource.is_available();
     }
-    let takes_writes =
-        |view: &Value| view["master"]["health"] == "serving" && view["writes"]["refusal"].is_null();
+    let takes_writes = |view: &Value| serves(view) && view["writes"]["refusal"].is_null();
     // The proxies may not read min-replicas-to-write, so only the controller is sure to know of this refusal.
-    let lacks_replicas = resource
-        .condition(ConditionType::Available)
-        .is_some_and(|it| Reason::of(it) == Some(Reason::NotEnoughReplicas));
-    !lacks_replicas
+    let reason = resource.status.condition(ConditionType::Available).and_then(Reason::of);
+    reason != Some(Reason::NotEnoughReplicas)
         && proxies.iter().any(|proxy| proxy.row.listed && proxy.view.as_ref().is_ok_and(takes_writes))
 }
 
@@ -204,26 +202,17 @@ pub async fn inspect(cluster: &Cluster, name: &str, with_clients: bool) -> Resul
     };
     let proxies = proxies(cluster, &key, resource.release.as_deref(), &pod_at).await?;
     let views = || proxies.iter().filter_map(|proxy| proxy.view.as_ref().ok());
-    let serves = |view: &&Value| view["master"]["health"] == "serving";
-    let (is_serving, view) = (views().any(|it| serves(&it)), views().find(serves).or(views().next()));
+    let (is_serving, view) = (views().any(serves), views().find(|view| serves(view)).or(views().next()));
     let seen = |list: &str, address: SocketAddr| {
         view?[list].as_array()?.iter().find(|it| it["address"] == address.to_string())
     };
     let text = |value: &Value| value.as_str().map(str::to_owned);
 
     let nodes = membership.addresses(Component::Redis).into_iter().enumerate().map(|(ordinal, address)| {
-        let (pod, stored) = (
-            key.pod(Component::Redis, ordinal),
-            resource.status.nodes.get(ordinal).cloned().unwrap_or_default(),
-        );
-        let row = ServerRow {
-            host: host(&pod),
-            pod,
-            role: stored.role,
-            in_sync: stored.in_sync,
-            lag_bytes: stored.lag_bytes,
-            version: None,
-        };
+        let pod = key.pod(Component::Redis, ordinal);
+        let NodeStatus { role, in_sync, lag_bytes, .. } =
+            resource.status.nodes.get(ordinal).cloned().unwrap_or_default();
+        let row = ServerRow { host: host(&pod), pod, role, in_sync, lag_bytes, version: None };
         let Some(node) = seen("nodes", address) else { return row };
         ServerRow {
             role: text(&node["role"]).unwrap_or_default(),
@@ -236,10 +225,8 @@ pub async fn inspect(cluster: &Cluster, name: &str, with_clients: bool) -> Resul
     let sentinels =
         membership.addresses(Component::Sentinel).into_iter().enumerate().map(|(ordinal, address)| {
             let (pod, seen) = (key.pod(Component::Sentinel, ordinal), seen("sentinels", address));
-            let (state, votes_for) = (
-                seen.and_then(|it| text(&it["contact"])),
-                seen.and_then(|it| it["names"].as_str()).map(pod_at),
-            );
+            let state = seen.and_then(|it| text(&it["contact"]));
+            let votes_for = seen.and_then(|it| it["names"].as_str()).map(pod_at);
             SentinelRow { host: host(&pod), pod, state, votes_for }
         });
     let (nodes, sentinels, mut advice) = (nodes.collect(), sentinels.collect(), resource.advice());
@@ -253,13 +240,10 @@ pub async fn inspect(cluster: &Cluster, name: &str, with_clients: bool) -> Resul
     let mut errors = Vec::new();
     let clients =
         if with_clients { Some(clients(cluster, &key, &proxies, &pod_at, &mut errors).await) } else { None };
-    advice.extend(proxies.iter().filter_map(|proxy| proxy.view.as_ref().err()).chain(&errors).map(|error| {
-        Advice::new(
-            "ProxyUnknown",
-            &format!("{error:#}"),
-            "See that pod and its node. Its clients are not shown.",
-        )
-    }));
+    for error in proxies.iter().filter_map(|proxy| proxy.view.as_ref().err()).chain(&errors) {
+        let remedy = "See that pod and its node. Its clients are not shown.";
+        advice.push(Advice::new("ProxyUnknown", &format!("{error:#}"), remedy));
+    }
     Ok(InstanceOverview {
         is_serving: view.map_or(resource.is_available(), |_| is_serving),
         is_writable: is_writable(&resource, &proxies),
@@ -315,20 +299,13 @@ async fn clients(
     let (names, mut rows) = (pods_by_address(cluster).await, Vec::new());
     for ProxyView { namespace, row, .. } in proxies.iter().filter(|proxy| proxy.view.is_ok()) {
         let fetched = cluster.fetch(namespace, &row.pod, &format!("/clients/{key}")).await;
-        let all: Vec<ClientConnection> = fetched
-            .and_then(|it| Ok(serde_json::from_value(it)?))
-            .map_err(|it| errors.push(it))
-            .unwrap_or_default();
-        rows.extend(all.into_iter().map(|ClientConnection { client, server: node, seen_as, shared }| {
-            ClientRow {
-                node: pod_at(&node.to_string()),
-                client_pod: names.get(&client.ip().to_canonical()).cloned(),
-                proxy: row.pod.clone(),
-                seen_as,
-                client,
-                shared,
-            }
-        }));
+        let all = fetched.and_then(|it| Ok(serde_json::from_value::<Vec<_>>(it)?));
+        let all = all.map_err(|error| errors.push(error)).unwrap_or_default();
+        for ClientConnection { client, server, seen_as, shared } in all {
+            let (node, proxy) = (pod_at(&server.to_string()), row.pod.clone());
+            let client_pod = names.get(&client.ip().to_canonical()).cloned();
+            rows.push(ClientRow { node, seen_as, client, client_pod, proxy, shared });
+        }
     }
     rows.sort_by_key(|row| (row.node.clone(), row.seen_as));
     rows

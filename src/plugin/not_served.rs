@@ -2,22 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, ListParams};
-use rolecall_api::resource::RedisFailoverStatus;
 use rolecall_controller::k8s::cluster::{Cluster, is_name};
 use rolecall_controller::k8s::requests::call;
-use rolecall_controller::reconcile::not_served;
 
 use super::inspect::InstanceSummary;
-
-/// Writes into the status of each of that release's instances that it is no longer served.
-pub async fn mark_not_served(cluster: &Cluster, release: &str, namespace: Option<&str>) -> Result<()> {
-    let change = |status: &mut RedisFailoverStatus| status.mark_not_served(release, Timestamp::now());
-    not_served::mark(&cluster.client, release, namespace, change).await
-}
 
 /// Corrects the summaries of instances whose release has no proxy, however it was removed.
 pub(super) async fn correct_not_served(cluster: &Cluster, summaries: &mut [InstanceSummary]) {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, Patch, PatchParams};
@@ -77,17 +77,11 @@ impl RemoteInstance {
         let ended = |resource: &DynamicObject| {
             latest(resource).filter(|it| it.pod == pod && it.phase != ReplacementPhase::Running)
         };
-        let why = tokio::select! {
-            ended = self.wait_for(ended) => match ended {
-                Some(ended) if ended.phase == ReplacementPhase::Succeeded => return Ok(ended.message),
-                Some(ended) => bail!(ended.message),
-                None => TIMEOUT_ADVICE,
-            },
-            () = cancel => "interrupted",
-        };
         let is_ours = |resource: &DynamicObject| Ok(asked(resource).as_deref() == Some(pod));
-        let withdrawn = self.annotate_if(is_ours, &json!({REPLACE_ANNOTATION: null})).await;
-        Err(abandoned(why, withdrawn, REPLACE_ANNOTATION, "an event"))
+        let withdraw = async { self.annotate_if(is_ours, &json!({REPLACE_ANNOTATION: null})).await };
+        let ended = self.wait_or_withdraw(ended, cancel, withdraw, REPLACE_ANNOTATION, "an event").await?;
+        ensure!(ended.phase == ReplacementPhase::Succeeded, ended.message);
+        Ok(ended.message)
     }
 
     /// Returns how the switchover ended. A request that nobody takes, or that `cancel` ends first, is withdrawn.
@@ -118,29 +112,43 @@ impl RemoteInstance {
                 .switchover
                 .filter(|it| it.id == id && it.phase != SwitchoverStatus::RUNNING)
         };
+
+        let is_ours =
+            |resource: &DynamicObject| Ok(resource.annotations().get(SWITCHOVER_ID_ANNOTATION) == Some(&id));
+        let withdrawal = json!({SWITCHOVER_ANNOTATION: null, SWITCHOVER_ID_ANNOTATION: null});
+        let withdraw = self.annotate_if(is_ours, &withdrawal);
+        self.wait_or_withdraw(ended, cancel, withdraw, SWITCHOVER_ANNOTATION, "status.switchover").await
+    }
+
+    /// `withdraw` removes the `annotation`, and says whether the request was still there. `report` is where the user
+    /// finds the end of one that has begun.
+    async fn wait_or_withdraw<T>(
+        &self,
+        ended: impl Fn(&DynamicObject) -> Option<T>,
+        cancel: impl Future<Output = ()>,
+        withdraw: impl Future<Output = Result<bool>>,
+        annotation: &str,
+        report: &str,
+    ) -> Result<T> {
         let why = tokio::select! {
-            status = self.wait_for(ended) => match status {
-                Some(status) => return Ok(status),
+            found = self.wait_for(ended) => match found {
+                Some(found) => return Ok(found),
                 None => TIMEOUT_ADVICE,
             },
             () = cancel => "interrupted",
         };
-        let is_ours =
-            |resource: &DynamicObject| Ok(resource.annotations().get(SWITCHOVER_ID_ANNOTATION) == Some(&id));
-        let withdrawal = json!({SWITCHOVER_ANNOTATION: null, SWITCHOVER_ID_ANNOTATION: null});
-        Err(abandoned(
-            why,
-            self.annotate_if(is_ours, &withdrawal).await,
-            SWITCHOVER_ANNOTATION,
-            "status.switchover",
-        ))
+        match withdraw.await {
+            Ok(true) => bail!("{why}. The request is withdrawn"),
+            Ok(false) => bail!("{why}. It has begun, and {report} will say how it ended"),
+            Err(error) => bail!("{why}. Remove the annotation {annotation}, which still stands: {error:#}"),
+        }
     }
 
     async fn wait_for<T>(&self, find: impl Fn(&DynamicObject) -> Option<T>) -> Option<T> {
         let deadline = Instant::now() + CONTROLLER_TIMEOUT;
         while Instant::now() < deadline {
             sleep(POLL).await;
-            if let Some(found) = self.get().await.ok().as_ref().and_then(&find) {
+            if let Some(found) = self.cluster.resource(&self.name).await.ok().as_ref().and_then(&find) {
                 return Some(found);
             }
         }
@@ -154,33 +162,16 @@ impl RemoteInstance {
     ) -> Result<bool> {
         let mut conflicts = 0..10;
         loop {
-            let resource = self.get().await?;
+            let resource = self.cluster.resource(&self.name).await?;
             if !holds(&resource)? {
                 return Ok(false);
             }
             let patch = json!({"metadata": {"resourceVersion": resource.resource_version(), "annotations": annotations}});
-            match call(self.cluster.resources().patch(
-                &self.name,
-                &PatchParams::default(),
-                &Patch::Merge(patch),
-            ))
-            .await
-            {
+            let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+            match call(self.cluster.resources().patch(&self.name, &params, &patch)).await {
                 Err(error) if error.is::<Stale>() && conflicts.next().is_some() => {}
                 result => return result.map(|_| true),
             }
         }
-    }
-
-    async fn get(&self) -> Result<DynamicObject> {
-        self.cluster.resource(&self.name).await
-    }
-}
-
-fn abandoned(why: &str, withdrawn: Result<bool>, annotation: &str, report: &str) -> anyhow::Error {
-    match withdrawn {
-        Ok(true) => anyhow!("{why}. The request is withdrawn"),
-        Ok(false) => anyhow!("{why}. It has begun, and {report} will say how it ended"),
-        Err(error) => anyhow!("{why}. Remove the annotation {annotation}, which still stands: {error:#}"),
     }
 }

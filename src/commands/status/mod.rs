@@ -10,9 +10,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rolecall_proxy::topology::{Monitor, ServerStatus, Status, TopologyConfig};
 use rolecall_redis::transport::Transport;
-use table::{cell, table};
+use table::{cell, row, table};
 
-use crate::flags::{BackendFlags, ClusterFlags, Output};
+use crate::flags::{BackendFlags, ClusterFlags};
+use crate::output::Output;
 use crate::plugin::inspect;
 use crate::plugin::inspect::InstanceSummary;
 use crate::{config, output};
@@ -45,14 +46,8 @@ pub struct StatusFlags {
 }
 
 pub async fn run(flags: StatusFlags) -> Result<ExitCode> {
-    let StatusFlags {
-        output,
-        watch,
-        clients,
-        all_namespaces,
-        cluster: ClusterFlags { instance, kube },
-        backends,
-    } = flags;
+    let StatusFlags { output, watch, clients, all_namespaces, cluster, backends } = flags;
+    let ClusterFlags { instance, kube } = cluster;
     let has_servers =
         !backends.backend.is_empty() || !backends.sentinel.is_empty() || backends.config.is_some();
     if instance.is_none() && has_servers {
@@ -60,7 +55,7 @@ pub async fn run(flags: StatusFlags) -> Result<ExitCode> {
         let (config, transport) = config::for_status(backends)?;
         let draw = async || {
             let status = look(config.clone(), transport.clone()).await?;
-            Ok((show(&status, output, describe)?, status.is_writable()))
+            Ok((output.show(&status, describe)?, status.is_writable()))
         };
         return print(draw, watch.then_some(WATCH_INTERVAL)).await;
     }
@@ -73,29 +68,16 @@ pub async fn run(flags: StatusFlags) -> Result<ExitCode> {
     let draw = async || match &instance {
         Some(name) => {
             let overview = inspect::inspect(&cluster, name, clients).await?;
-            Ok((show(&overview, output, cluster::describe)?, overview.is_writable))
+            Ok((output.show(&overview, cluster::describe)?, overview.is_writable))
         }
         None => {
             let instances = inspect::list(&cluster, all_namespaces).await?;
-            Ok((
-                show(&instances[..], output, cluster::list)?,
-                instances.iter().all(InstanceSummary::is_available),
-            ))
+            let are_available = instances.iter().all(InstanceSummary::is_available);
+            Ok((output.show(&instances[..], cluster::list)?, are_available))
         }
     };
     // Naming the clients means listing every pod.
     print(draw, watch.then_some(WATCH_INTERVAL * if clients { 5 } else { 1 })).await
-}
-
-fn show<T: serde::Serialize + ?Sized>(
-    value: &T,
-    output: Output,
-    describe: fn(&T) -> String,
-) -> Result<String> {
-    Ok(match output {
-        Output::Table => describe(value),
-        Output::Json => serde_json::to_string_pretty(value)? + "\n",
-    })
 }
 
 /// A watch prints only what differs from before, and outlasts an API server that is away.
@@ -141,10 +123,7 @@ fn describe(status: &Status) -> String {
     parts.extend(status.writes.map(|writes| format!("Memory: {}\n", writes.memory)));
     let header = ["NODE", "STATE", "ROLE", "FOLLOWS", "LINK", "OFFSET", "LAG", "READS", "VERSION"];
     parts.extend(table(header, status.nodes.iter().map(node_row)));
-    let sentinels = status.sentinels.iter();
-    let rows = sentinels.map(|sentinel| {
-        [sentinel.address.to_string(), sentinel.contact.into(), cell(sentinel.names.as_ref())]
-    });
+    let rows = status.sentinels.iter().map(|it| row([&it.address, &it.contact, &cell(&it.names)]));
     parts.extend(table(["SENTINEL", "STATE", "NAMES"], rows));
     for problem in &status.problems {
         parts.push(format!("Cannot use {}: {}\n", problem.servers.join(", "), problem.message));
@@ -157,11 +136,11 @@ fn node_row(node: &ServerStatus) -> [String; 9] {
         node.address.to_string(),
         node.contact.into(),
         node.role.into(),
-        cell(node.follows.as_ref()),
-        cell(node.link_up.map(|up| if up { "up" } else { "down" })),
-        cell(node.offset),
-        cell(node.lag_bytes.map(|bytes| format!("{bytes} B"))),
-        cell(node.link_up.map(|_| if node.serves_reads { "yes" } else { "no" })),
-        cell(node.version.as_ref()),
+        cell(&node.follows),
+        cell(&node.link_up.map(|up| if up { "up" } else { "down" })),
+        cell(&node.offset),
+        cell(&node.lag_bytes.map(|bytes| format!("{bytes} B"))),
+        cell(&node.link_up.map(|_| if node.serves_reads { "yes" } else { "no" })),
+        cell(&node.version),
     ]
 }

@@ -1,7 +1,13 @@
 //! Formats rows as columns that line up.
 
-pub fn cell(value: Option<impl ToString>) -> String {
-    value.map_or_else(|| "-".into(), |value| value.to_string())
+use std::fmt::Display;
+
+pub fn row<const N: usize>(cells: [&dyn Display; N]) -> [String; N] {
+    cells.map(|cell| cell.to_string())
+}
+
+pub fn cell(value: &Option<impl ToString>) -> String {
+    value.as_ref().map_or_else(|| "-".into(), ToString::to_string)
 }
 
 /// Returns `None` if there are no rows.
