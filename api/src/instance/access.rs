@@ -11,15 +11,12 @@ const MAX_RULES_BYTES: usize = 8 << 10;
 
 pub fn check(instance: &Instance, faults: &mut Faults) {
     let auth = &instance.spec.auth;
+    let path = "spec.auth.secretPath";
     match instance.password_secret() {
-        None if auth.generate => {
-            faults.add("spec.auth.secretPath", "auth.generate needs it; name the Secret to create");
-        }
-        None if !auth.secret_key.is_empty() => {
-            faults.add("spec.auth.secretPath", "auth.secretKey needs it; name the Secret that has that key");
-        }
-        Some(name) => check_secret(instance, name, "spec.auth.secretPath", faults),
-        None => {}
+        Some(name) => check_secret(instance, name, path, faults),
+        None if auth.generate => faults.add(path, "auth.generate needs it; name the Secret to create"),
+        None if auth.secret_key.is_empty() => {}
+        None => faults.add(path, "auth.secretKey needs it; name the Secret that has that key"),
     }
     if !is_secret_key(instance.password_key()) {
         faults.add(

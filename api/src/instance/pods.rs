@@ -72,10 +72,8 @@ fn check_command(instance: &Instance, component: Component, path: &str, faults: 
     let runs_server =
         command.first().is_some_and(|program| program.ends_with("-server") || program.ends_with("-sentinel"));
     if runs_server && command.get(1).is_none_or(|argument| argument != file) {
-        faults.add(
-            path,
-            format!("the server would start without the boot rules; make {file} its first argument"),
-        );
+        let text = format!("the server would start without the boot rules; make {file} its first argument");
+        faults.add(path, text);
     }
     for (index, argument) in command.iter().enumerate() {
         for option in argument.split_whitespace().filter_map(|word| word.strip_prefix("--")) {
@@ -104,59 +102,43 @@ fn check_resources(resources: Option<&ResourceRequirements>, path: &str, faults:
     for (kind, amounts) in [("requests", requests), ("limits", limits)] {
         for (name, amount) in amounts.iter().flatten() {
             let limit = limits.as_ref().and_then(|limits| parse_quantity(&limits.get(name)?.0));
-            match parse_quantity(&amount.0) {
-                None => {
-                    faults.add(format!("{path}.{kind}.{name}"), "write a quantity, such as 500m or 256Mi")
-                }
-                Some(amount) if limit.is_some_and(|limit| amount > limit * (1.0 + f64::EPSILON)) => {
-                    faults.add(
-                        format!("{path}.{kind}.{name}"),
-                        "it is above the limit; lower it, or raise that",
-                    );
-                }
-                Some(_) => {}
-            }
+            let is_above_limit =
+                |amount: f64| limit.is_some_and(|limit| amount > limit * (1.0 + f64::EPSILON));
+            let text = match parse_quantity(&amount.0) {
+                None => "write a quantity, such as 500m or 256Mi",
+                Some(amount) if is_above_limit(amount) => "it is above the limit; lower it, or raise that",
+                Some(_) => continue,
+            };
+            faults.add(format!("{path}.{kind}.{name}"), text);
         }
     }
 }
 
 fn check_clashes(instance: &Instance, component: Component, path: &str, faults: &mut Faults) {
     let pods = instance.pods(component);
-    let mut refuse_taken = |field: &str, taken: &mut Vec<String>, names: Vec<(&str, &String)>| {
-        for (index, (key, name)) in names.into_iter().enumerate() {
-            if taken.contains(name) {
-                faults.add(
-                    format!("{path}.{field}[{index}].{key}"),
-                    format!("the pod has {name} already; choose another"),
-                );
-            }
-            taken.push(name.clone());
+    let mut take = |taken: &mut Vec<String>, name: &String, field: String| {
+        if taken.contains(name) {
+            faults.add(format!("{path}.{field}"), format!("the pod has {name} already; choose another"));
         }
+        taken.push(name.clone());
     };
     let mut containers = own_container_names(instance, component);
-    for (field, list) in
-        [("initContainers", &pods.init_containers), ("extraContainers", &pods.extra_containers)]
-    {
-        refuse_taken(
-            field,
-            &mut containers,
-            list.iter().map(|container| ("name", &container.name)).collect(),
-        );
+    for (index, container) in pods.init_containers.iter().enumerate() {
+        take(&mut containers, &container.name, format!("initContainers[{index}].name"));
+    }
+    for (index, container) in pods.extra_containers.iter().enumerate() {
+        take(&mut containers, &container.name, format!("extraContainers[{index}].name"));
     }
     let (mut volumes, mut paths) =
         own_mounts(instance, component).into_iter().map(|mount| (mount.name, mount.path.into())).unzip();
-    refuse_taken(
-        "extraVolumes",
-        &mut volumes,
-        pods.extra_volumes.iter().map(|volume| ("name", &volume.name)).collect(),
-    );
-    let mounts = &pods.extra_volume_mounts;
-    refuse_taken(
-        "extraVolumeMounts",
-        &mut paths,
-        mounts.iter().map(|mount| ("mountPath", &mount.mount_path)).collect(),
-    );
-    for (index, _) in mounts.iter().enumerate().filter(|(_, mount)| !volumes.contains(&mount.name)) {
+    for (index, volume) in pods.extra_volumes.iter().enumerate() {
+        take(&mut volumes, &volume.name, format!("extraVolumes[{index}].name"));
+    }
+    let mounts = pods.extra_volume_mounts.iter().enumerate();
+    for (index, mount) in mounts.clone() {
+        take(&mut paths, &mount.mount_path, format!("extraVolumeMounts[{index}].mountPath"));
+    }
+    for (index, _) in mounts.filter(|(_, mount)| !volumes.contains(&mount.name)) {
         faults
             .add(format!("{path}.extraVolumeMounts[{index}].name"), "no such volume; add it to extraVolumes");
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{Context, Result, bail, ensure};
 use rolecall_redis::quorum::majority;
 
 use super::{Faults, Instance};
@@ -16,28 +17,8 @@ const DAY_MS: u64 = 86_400_000;
 
 /// Sentinel, replication and rolecall send these commands by name. Redis replicates expiry and many writes as the
 /// last four.
-const NEEDED_COMMANDS: [&str; 20] = [
-    "acl",
-    "auth",
-    "client",
-    "config",
-    "exec",
-    "info",
-    "multi",
-    "ping",
-    "psync",
-    "publish",
-    "replconf",
-    "replicaof",
-    "script",
-    "select",
-    "slaveof",
-    "subscribe",
-    "del",
-    "pexpireat",
-    "set",
-    "unlink",
-];
+const NEEDED_COMMANDS: &str = "acl auth client config exec info multi ping psync publish replconf replicaof script \
+    select slaveof subscribe del pexpireat set unlink";
 
 pub fn check(instance: &Instance, faults: &mut Faults) -> Membership {
     let mut membership = Membership {
@@ -57,7 +38,7 @@ pub fn check(instance: &Instance, faults: &mut Faults) -> Membership {
     }
     for (index, line) in instance.spec.redis.pods.custom_config.iter().enumerate() {
         let added = parse(line).and_then(|setting| add_redis_setting(&mut membership, setting, instance));
-        added.unwrap_or_else(|text| faults.add(format!("spec.redis.customConfig[{index}]"), text));
+        added.unwrap_or_else(|it| faults.add(format!("spec.redis.customConfig[{index}]"), it.to_string()));
     }
     membership
 }
@@ -99,42 +80,38 @@ pub fn why_reserved(key: &str, instance: &Instance) -> Option<&'static str> {
     })
 }
 
-fn add_redis_setting(
-    membership: &mut Membership,
-    setting: Setting,
-    instance: &Instance,
-) -> Result<(), String> {
+fn add_redis_setting(membership: &mut Membership, setting: Setting, instance: &Instance) -> Result<()> {
     if let Some(reason) = why_reserved(&setting.key, instance) {
-        return Err(format!("{} is refused: {reason}", setting.key));
+        bail!("{} is refused: {reason}", setting.key);
     }
     let value = setting.value();
     match setting.key.replace("slave", "replica").as_str() {
         "replica-priority" => {
             let priority = value.parse::<i32>().ok().filter(|priority| *priority > 0);
             let text = "replica-priority needs a number above 0, or no replica could be promoted";
-            membership.replica_priority = priority.ok_or(text)?.unsigned_abs();
+            membership.replica_priority = priority.context(text)?.unsigned_abs();
             return Ok(());
         }
         "replica-read-only" if !value.eq_ignore_ascii_case("yes") => {
-            return Err("a writable replica would acknowledge writes that are then lost; remove it".into());
+            bail!("a writable replica would acknowledge writes that are then lost; remove it");
         }
-        "protected-mode"
-            if !value.eq_ignore_ascii_case("no")
-                && instance.password_secret().is_none()
-                && !instance.spec.auth.disable_default_user =>
-        {
-            return Err(
-                "without a password it shuts out the proxies and replicas; set spec.auth instead".into()
+        "protected-mode" if !value.eq_ignore_ascii_case("no") => ensure!(
+            instance.password_secret().is_some() || instance.spec.auth.disable_default_user,
+            "without a password it shuts out the proxies and replicas; set spec.auth instead"
+        ),
+        "dual-channel-replication-enabled" if value.eq_ignore_ascii_case("yes") => ensure!(
+            !membership.renames.contains_key("sync"),
+            "the replicas would then send SYNC, which is renamed; remove this or that rename"
+        ),
+        "min-replicas-to-write" => {
+            let needed: usize = value.parse().unwrap_or(0);
+            let replicas = instance.replicas(Component::Redis) - 1;
+            ensure!(
+                needed <= replicas,
+                "the master would refuse every write, since it has {replicas} of the {needed} replicas that \
+                 min-replicas-to-write asks for; lower it, or raise spec.redis.replicas, which counts the master"
             );
         }
-        "dual-channel-replication-enabled"
-            if value.eq_ignore_ascii_case("yes") && membership.renames.contains_key("sync") =>
-        {
-            return Err(
-                "the replicas would then send SYNC, which is renamed; remove this or that rename".into()
-            );
-        }
-        "min-replicas-to-write" => check_min_replicas(&value, instance)?,
         "maxmemory" => check_maxmemory(&value, membership, instance)?,
         _ => {}
     }
@@ -142,31 +119,17 @@ fn add_redis_setting(
     Ok(())
 }
 
-fn check_min_replicas(value: &str, instance: &Instance) -> Result<(), String> {
-    let replicas = instance.replicas(Component::Redis) - 1;
-    match value.parse::<usize>() {
-        Ok(needed) if needed > replicas => Err(format!(
-            "the master would refuse every write, since it has {replicas} of the {needed} replicas that \
-             min-replicas-to-write asks for; lower it, or raise spec.redis.replicas, which counts the master"
-        )),
-        _ => Ok(()),
-    }
-}
-
-fn check_maxmemory(value: &str, membership: &Membership, instance: &Instance) -> Result<(), String> {
-    let bytes = parse_redis_size(value).ok_or("write maxmemory as Redis does, such as 512mb or 2gb")?;
-    let resources = instance.spec.redis.pods.resources.as_ref();
-    let granted = resources.and_then(|resources| {
-        [&resources.limits, &resources.requests]
-            .into_iter()
-            .find_map(|amounts| amounts.as_ref()?.get("memory"))
-    });
+fn check_maxmemory(value: &str, membership: &Membership, instance: &Instance) -> Result<()> {
+    let bytes = parse_redis_size(value).context("write maxmemory as Redis does, such as 512mb or 2gb")?;
+    let resources = instance.spec.redis.pods.resources.iter();
+    let granted =
+        resources.flat_map(|it| it.limits.iter().chain(&it.requests)).find_map(|it| it.get("memory"));
     let reserved = membership.reserved_memory_percent.unwrap_or(DEFAULT_RESERVED_PERCENT);
     let share = f64::from(100 - reserved) / 100.0;
     match granted.and_then(|memory| parse_quantity(&memory.0)).map(|memory| (memory * share).floor()) {
-        Some(most) if bytes > most => Err(format!(
+        Some(most) if bytes > most => bail!(
             "maxmemory must leave {reserved}% of the pod's memory free; lower it to {most}, or raise spec.redis.resources"
-        )),
+        ),
         _ => Ok(()),
     }
 }
@@ -186,36 +149,35 @@ fn sentinel_settings(instance: &Instance, faults: &mut Faults) -> BTreeMap<Strin
                 DOWN_AFTER | FAILOVER_TIMEOUT | "parallel-syncs" => (1, DAY_MS),
                 REBOOT_PERIOD => (0, DAY_MS),
                 QUORUM => (1, count),
-                _ => {
-                    return Err(format!(
-                        "set only {DOWN_AFTER}, {FAILOVER_TIMEOUT}, parallel-syncs, {QUORUM} or \
-                         {REBOOT_PERIOD}; the controller owns the rest"
-                    ));
-                }
+                _ => bail!(
+                    "set only {DOWN_AFTER}, {FAILOVER_TIMEOUT}, parallel-syncs, {QUORUM} or {REBOOT_PERIOD}; \
+                     the controller owns the rest"
+                ),
             };
             let value = setting.value().parse().ok().filter(|value| (least..=most).contains(value));
             let text = format!("write {} and one number from {least} to {most}", setting.key);
-            settings.insert(setting.key, value.ok_or(text)?);
+            settings.insert(setting.key, value.context(text)?);
             Ok(())
         });
-        added.unwrap_or_else(|text| faults.add(format!("spec.sentinel.customConfig[{index}]"), text));
+        added.unwrap_or_else(|it| faults.add(format!("spec.sentinel.customConfig[{index}]"), it.to_string()));
     }
     settings
 }
 
 fn renames(instance: &Instance, faults: &mut Faults) -> BTreeMap<String, String> {
+    let is_needed = |name: &str| NEEDED_COMMANDS.split(' ').any(|it| it.eq_ignore_ascii_case(name));
     let mut renames = BTreeMap::new();
     for (index, rename) in instance.spec.redis.custom_command_renames.iter().enumerate() {
         let path = |field| format!("spec.redis.customCommandRenames[{index}].{field}");
         let (from, to) = (rename.from.to_ascii_lowercase(), rename.to.trim_matches('"'));
-        if NEEDED_COMMANDS.contains(&from.as_str()) {
+        if is_needed(&from) {
             faults.add(
                 path("from"),
                 format!("Sentinel, replication or the controller needs {from}; remove this rename, and keep it from clients by the ACL rules of spec.auth.users"),
             );
         } else if !is_name(&from) {
             faults.add(path("from"), "write the name of one command");
-        } else if NEEDED_COMMANDS.iter().any(|command| command.eq_ignore_ascii_case(to)) {
+        } else if is_needed(to) {
             faults.add(path("to"), "a command has that name already; choose another");
         } else if renames.insert(from, to.into()).is_some() {
             faults.add(path("from"), "that command is renamed twice; remove one");
@@ -225,18 +187,14 @@ fn renames(instance: &Instance, faults: &mut Faults) -> BTreeMap<String, String>
 }
 
 /// Parses a line into its key and its words, which may be quoted.
-fn parse(line: &str) -> Result<Setting, String> {
+fn parse(line: &str) -> Result<Setting> {
     let (mut words, mut rest) = (Vec::new(), line.trim());
-    if rest.contains(['\n', '\r', '\0']) {
-        return Err("write one setting in each item of the list".into());
-    }
+    ensure!(!rest.contains(['\n', '\r', '\0']), "write one setting in each item of the list");
     while let Some(first) = rest.chars().next() {
         let (word, after) = match first {
-            '"' | '\'' => rest[1..].split_once(first).ok_or("a quote is not closed; close it")?,
+            '"' | '\'' => rest[1..].split_once(first).context("a quote is not closed; close it")?,
             '#' if words.len() > 1 => {
-                return Err(
-                    "Redis takes no comment after a setting; remove it, or put it outside the quotes".into(),
-                );
+                bail!("Redis takes no comment after a setting; remove it, or put it outside the quotes")
             }
             _ => rest.split_once([' ', '\t']).unwrap_or((rest, "")),
         };
@@ -245,7 +203,7 @@ fn parse(line: &str) -> Result<Setting, String> {
     }
     match words.split_first() {
         Some((key, words @ [_, ..])) if is_name(key) => Ok(Setting::new(&key.to_ascii_lowercase(), words)),
-        _ => Err("write a key, a space and a value, with \"\" for an empty one".into()),
+        _ => bail!("write a key, a space and a value, with \"\" for an empty one"),
     }
 }
 

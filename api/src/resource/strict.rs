@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::json::items;
 
@@ -56,32 +56,20 @@ pub fn check(value: &Value, schema: &Value, path: &str, faults: &mut Faults) {
         let kind = if schema["enum"].is_array() { FaultKind::UnknownChoice } else { FaultKind::Other };
         return faults.add_of_kind(kind, path, format!("write {wanted}"));
     }
-    match value {
-        Value::Array(items) => {
-            for (index, item) in items.iter().enumerate() {
-                check(item, &schema["items"], &format!("{path}[{index}]"), faults);
-            }
+    for (index, item) in items(value).enumerate() {
+        check(item, &schema["items"], &format!("{path}[{index}]"), faults);
+    }
+    let Value::Object(fields) = value else { return };
+    for name in texts(&schema["required"]).filter(|name| !fields.contains_key(*name)) {
+        faults.add(format!("{path}.{name}"), "it is missing; add it");
+    }
+    for (name, field) in fields {
+        let path = format!("{path}.{name}");
+        match schema["properties"].as_object() {
+            None => check(field, &schema["additionalProperties"], &path, faults),
+            Some(known) if known.contains_key(name) => check(field, &known[name], &path, faults),
+            Some(known) => faults.add_of_kind(FaultKind::UnknownField, path, unknown_field(name, known)),
         }
-        Value::Object(fields) => {
-            for name in texts(&schema["required"]).filter(|name| !fields.contains_key(*name)) {
-                faults.add(format!("{path}.{name}"), "it is missing; add it");
-            }
-            for (name, field) in fields {
-                let path = format!("{path}.{name}");
-                match schema["properties"].as_object() {
-                    None => check(field, &schema["additionalProperties"], &path, faults),
-                    Some(known) => match known.get(name) {
-                        Some(schema) => check(field, schema, &path, faults),
-                        None => faults.add_of_kind(
-                            FaultKind::UnknownField,
-                            path,
-                            unknown_field(name, known.keys()),
-                        ),
-                    },
-                }
-            }
-        }
-        _ => {}
     }
 }
 
@@ -114,9 +102,9 @@ fn texts(list: &Value) -> impl Iterator<Item = &str> {
     items(list).filter_map(Value::as_str)
 }
 
-fn unknown_field<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> String {
+fn unknown_field(name: &str, known: &Map<String, Value>) -> String {
     let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), &other.to_lowercase());
-    match known.map(|other| (likeness(other), other)).max_by(|a, b| a.0.total_cmp(&b.0)) {
+    match known.keys().map(|other| (likeness(other), other)).max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((0.85.., closest)) => format!("no such field; did you mean {closest}?"),
         _ => "no such field; remove it, or check its indentation".into(),
     }

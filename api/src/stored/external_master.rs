@@ -33,9 +33,8 @@ impl ExternalMaster {
     }
 
     pub fn check(node: &BootstrapNode, own_secret: Option<(&str, &str)>, faults: &mut Faults) {
-        let (external_master, mut add) = (Self::of(node, own_secret), |field, text| {
-            faults.add(format!("spec.bootstrapNode.{field}"), text)
-        });
+        let external_master = Self::of(node, own_secret);
+        let mut add = |field, text| faults.add(format!("spec.bootstrapNode.{field}"), text);
         match external_master.endpoint() {
             Err(EndpointError::BadPort) => add("port", "write a number from 1 to 65535, in quotes"),
             Err(_) => add("host", "write an IP address or a DNS name, without a port"),
