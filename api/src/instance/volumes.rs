@@ -24,27 +24,25 @@ pub fn own_mounts(instance: &Instance, component: Component) -> Vec<Mount> {
     let (key, redis) = (&instance.key, &instance.spec.redis);
     let mount = |name: &str, path, source| Mount { name: name.into(), path, source: Some(source) };
     let config_map = |name: &str| json!({"configMap": {"name": name}});
+    let secret = |name: &str| json!({"secret": {"secretName": name}});
+    let (on_disk, in_memory) = (|| json!({"emptyDir": {}}), || json!({"emptyDir": {"medium": "Memory"}}));
     let mut mounts = vec![
-        mount(AGENT_VOLUME, layout::AGENT_FOLDER, json!({"emptyDir": {}})),
+        mount(AGENT_VOLUME, layout::AGENT_FOLDER, on_disk()),
         mount("rolecall-roster", layout::MEMBERSHIP_FOLDER, config_map(&key.membership())),
-        mount(
-            "rolecall-users",
-            layout::USERS_FOLDER,
-            json!({"secret": {"secretName": key.internal_secret()}}),
-        ),
+        mount("rolecall-users", layout::USERS_FOLDER, secret(&key.internal_secret())),
     ];
     mounts.extend(match component {
-        Component::Redis => vec![mount("redis-config", layout::CONFIG_FOLDER, json!({"emptyDir": {}}))],
+        Component::Redis => vec![mount("redis-config", layout::CONFIG_FOLDER, on_disk())],
         // Sentinel's file is in memory, so that no election waits for a disk. The agent keeps a copy on disk.
         Component::Sentinel => vec![
-            mount("sentinel-config", layout::CONFIG_FOLDER, json!({"emptyDir": {"medium": "Memory"}})),
-            mount("rolecall-kept", layout::KEPT_FOLDER, json!({"emptyDir": {}})),
+            mount("sentinel-config", layout::CONFIG_FOLDER, in_memory()),
+            mount("rolecall-kept", layout::KEPT_FOLDER, on_disk()),
         ],
     });
     if instance.spec.tls.is_some() {
         // This volume is in memory, so that the key reaches no disk.
-        mounts.push(mount(TLS_VOLUME, layout::TLS_FOLDER, json!({"emptyDir": {"medium": "Memory"}})));
-        mounts.push(mount(SOCKET_VOLUME, layout::SOCKET_FOLDER, json!({"emptyDir": {}})));
+        mounts.push(mount(TLS_VOLUME, layout::TLS_FOLDER, in_memory()));
+        mounts.push(mount(SOCKET_VOLUME, layout::SOCKET_FOLDER, on_disk()));
     }
     let startup = &instance.pods(component).startup_config_map;
     if !startup.is_empty() {
@@ -55,11 +53,8 @@ pub fn own_mounts(instance: &Instance, component: Component) -> Vec<Mount> {
         let source = instance.claim().is_none().then_some(empty_dir);
         mounts.push(Mount { name: instance.data_volume().into(), path: layout::DATA_FOLDER, source });
         if !redis.shutdown_config_map.is_empty() {
-            mounts.push(mount(
-                "shutdown-script",
-                layout::SHUTDOWN_FOLDER,
-                config_map(&redis.shutdown_config_map),
-            ));
+            let script = config_map(&redis.shutdown_config_map);
+            mounts.push(mount("shutdown-script", layout::SHUTDOWN_FOLDER, script));
         }
     }
     mounts

@@ -8,6 +8,7 @@ use kube::CustomResourceExt;
 use serde_json::{Map, Value, json};
 
 use super::RedisFailover;
+use crate::json::{entries, items};
 
 /// A pod's revision label has `rfr-`, the name and 11 more characters, and a label may have 63.
 pub const MAX_NAME_LENGTH: usize = 48;
@@ -76,13 +77,9 @@ fn for_each_node(schema: &mut Value, visit: &mut impl FnMut(&mut Map<String, Val
 }
 
 fn collect_descriptions(value: &Value, found: &mut BTreeSet<String>) {
-    match value {
-        Value::Object(fields) => {
-            found.extend(fields.get("description").and_then(Value::as_str).map(str::to_owned));
-            fields.values().for_each(|field| collect_descriptions(field, found));
-        }
-        Value::Array(items) => items.iter().for_each(|item| collect_descriptions(item, found)),
-        _ => {}
+    found.extend(value["description"].as_str().map(str::to_owned));
+    for inner in entries(value).map(|(_, field)| field).chain(items(value)) {
+        collect_descriptions(inner, found);
     }
 }
 

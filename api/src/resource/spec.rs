@@ -12,13 +12,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::RedisFailoverStatus;
+use crate::text::or_default;
 
 pub const MAX_REPLICAS: i32 = 32;
 pub const DEFAULT_PASSWORD_KEY: &str = "password";
 
 /// Returns the key that a `secretKey` field stands for.
 pub fn password_key(secret_key: &str) -> &str {
-    if secret_key.is_empty() { DEFAULT_PASSWORD_KEY } else { secret_key }
+    or_default(secret_key, DEFAULT_PASSWORD_KEY)
 }
 
 /// The servers to run. Every field is optional.

@@ -47,12 +47,11 @@ impl Accounts {
     /// Returns the rules that follow `default` in `ACL SETUSER` or a `user` line. They leave the user's rights
     /// alone.
     pub fn default_words(&self) -> Vec<String> {
-        let passwords = match &self.default {
-            _ if self.is_default_off => return words("off resetpass"),
-            Some(account) => account.password_rules().collect(),
-            None => words("nopass"),
-        };
-        [words("on resetpass"), passwords].concat()
+        match &self.default {
+            _ if self.is_default_off => words("off resetpass"),
+            Some(account) => [words("on resetpass"), account.password_rules()].concat(),
+            None => words("on resetpass nopass"),
+        }
     }
 
     /// Returns the same users and rights with the passwords of `newer`. A user that `newer` lacks keeps its
@@ -96,15 +95,12 @@ impl Account {
     /// Returns the rules that follow the name in `ACL SETUSER` or a `user` line. They reset the channels, since
     /// Redis 6.2 would begin with all of them.
     pub fn words(&self) -> Vec<String> {
-        words("reset resetchannels on")
-            .into_iter()
-            .chain(self.password_rules())
-            .chain(self.rules.clone())
-            .collect()
+        [words("reset resetchannels on"), self.password_rules(), self.rules.clone()].concat()
     }
 
-    fn password_rules(&self) -> impl Iterator<Item = String> {
-        [&self.hash].into_iter().chain(self.old.iter().map(|old| &old.hash)).map(|hash| format!("#{hash}"))
+    fn password_rules(&self) -> Vec<String> {
+        let hashes = [&self.hash].into_iter().chain(self.old.iter().map(|old| &old.hash));
+        hashes.map(|hash| format!("#{hash}")).collect()
     }
 }
 
