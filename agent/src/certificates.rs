@@ -4,12 +4,11 @@
 //! [`TlsTerminator`].
 
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rolecall_api::layout;
+use rolecall_api::layout::{self, TLS_FOLDER};
 use rolecall_api::names::Component;
 use rolecall_api::stored::tls::{NOTE_USER, Tls};
 use rolecall_proxy::relay;
@@ -37,7 +36,7 @@ pub struct CertificateReloader<'a> {
     started_with: Tls,
     due_since: Option<Instant>,
     failure: Option<String>,
-    pub terminator: Option<(Arc<TlsTerminator>, AbortOnDropHandle<std::convert::Infallible>)>,
+    terminator: Option<(Arc<TlsTerminator>, AbortOnDropHandle<std::convert::Infallible>)>,
 }
 
 impl<'a> CertificateReloader<'a> {
@@ -64,9 +63,9 @@ impl<'a> CertificateReloader<'a> {
         }))
     }
 
-    /// Reloads the certificates as they change, and returns when Sentinel needs a new process. It is safe to
-    /// cancel.
-    pub async fn follow(&mut self) {
+    /// Reloads the certificates as they change. When Sentinel needs a new process, it returns the terminator that has
+    /// its clients, and the certificates to start it with. It is safe to cancel.
+    pub async fn follow(&mut self) -> (Arc<TlsTerminator>, Tls) {
         loop {
             sleep(POLL_INTERVAL).await;
             if let Some(tls) =
@@ -78,26 +77,22 @@ impl<'a> CertificateReloader<'a> {
                 }
                 self.failure = failure;
             }
-            if self.terminator.is_some()
+            if let Some(terminator) = self.terminator.as_ref().map(|(terminator, _)| terminator.clone())
                 && needs_new_process(&self.started_with, &self.loaded)
                 && self.may_restart_sentinel().await
             {
                 (self.started_with, self.due_since) = (self.loaded.clone(), None);
-                return;
+                return (terminator, self.loaded.clone());
             }
         }
     }
 
-    pub fn loaded(&self) -> &Tls {
-        &self.loaded
-    }
-
     async fn load(&mut self, tls: Tls) -> Result<()> {
         self.pod.users.transport()?.secure_all(Some(tls.connector()?));
-        write_files(Path::new(layout::TLS_FOLDER), &tls)?;
+        write_files(&tls)?;
         match &self.terminator {
             Some((terminator, _)) => terminator.secure(tls.acceptor()?),
-            None => reload(self.pod.server(), Path::new(layout::TLS_FOLDER), &tls).await?,
+            None => reload(self.pod.server(), &tls).await?,
         }
         info!("new certificates are in force");
         self.loaded = tls;
@@ -116,16 +111,15 @@ fn needs_new_process(started_with: &Tls, now: &Tls) -> bool {
     started_with.trust_note() != now.trust_note() || (now.checks_clients && started_with.chain != now.chain)
 }
 
-pub fn write_files(folder: &Path, tls: &Tls) -> io::Result<()> {
+pub fn write_files(tls: &Tls) -> io::Result<()> {
     let files = [("tls.crt", &tls.chain), ("tls.key", &tls.key), ("ca.crt", &tls.roots)];
-    files.into_iter().try_for_each(|(name, text)| write_privately(folder.join(name), text))
+    files.into_iter().try_for_each(|(name, text)| write_privately(format!("{TLS_FOLDER}/{name}"), text))
 }
 
 /// Setting any one of the files makes Redis read all three.
-async fn reload(server: ServerAdmin<'_>, folder: &Path, tls: &Tls) -> RedisResult<()> {
-    server.tell(&["CONFIG", "SET", "tls-cert-file", &folder.join("tls.crt").to_string_lossy()]).await?;
-    server
-        .tell(&["CONFIG", "SET", "tls-auth-clients", if tls.checks_clients { "yes" } else { "no" }])
-        .await?;
+async fn reload(server: ServerAdmin<'_>, tls: &Tls) -> RedisResult<()> {
+    let checks_clients = if tls.checks_clients { "yes" } else { "no" };
+    server.tell(&["CONFIG", "SET", "tls-cert-file", &format!("{TLS_FOLDER}/tls.crt")]).await?;
+    server.tell(&["CONFIG", "SET", "tls-auth-clients", checks_clients]).await?;
     server.tell(&["ACL", "SETUSER", NOTE_USER, "resetkeys", &tls.note()]).await.map(drop)
 }

@@ -48,14 +48,8 @@ impl LocalPod {
         let mut users = users
             .context("cannot read the internal users; the pod's user must be able to read their volume")?;
         users.local_socket = users.tls.as_ref().map(|_| layout::SOCKET.into());
-        Ok(Self {
-            name,
-            component,
-            ordinal,
-            local: (Ipv4Addr::LOCALHOST, variable(layout::PORT_VARIABLE)?.parse()?).into(),
-            membership,
-            users,
-        })
+        let local = (Ipv4Addr::LOCALHOST, variable(layout::PORT_VARIABLE)?.parse()?).into();
+        Ok(Self { name, component, ordinal, local, membership, users })
     }
 
     pub fn server(&self) -> settings::ServerAdmin<'_> {

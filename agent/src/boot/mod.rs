@@ -59,8 +59,7 @@ pub async fn prepare(command: &[String]) -> Result<LocalPod> {
     // The file exists only if an earlier container was stopped.
     let _ = fs::remove_file(layout::STOPPING_FILE);
     if let Some(tls) = &pod.users.tls {
-        certificates::write_files(Path::new(layout::TLS_FOLDER), tls)
-            .context("cannot write the certificates")?;
+        certificates::write_files(tls).context("cannot write the certificates")?;
     }
     let config = match pod.component {
         Component::Sentinel => sentinel_config(&pod, address, pod.users.tls.as_ref()),
@@ -120,9 +119,8 @@ pub(super) async fn choose_settings(
     }
     let starts_with_aof = DataFiles::new(data, membership).starts_with_aof(wants_aof);
     if starts_with_aof != wants_aof && !memory::is_on_command_line(APPEND_ONLY, dry_run.command) {
-        membership
-            .redis_settings
-            .push(Setting::new(APPEND_ONLY, &[if starts_with_aof { "yes" } else { "no" }]));
+        let value = if starts_with_aof { "yes" } else { "no" };
+        membership.redis_settings.push(Setting::new(APPEND_ONLY, &[value]));
         saved.defaults.insert(APPEND_ONLY.into(), Some("no".into()));
     }
     membership.redis_settings.extend(repair::boot_setting(data));

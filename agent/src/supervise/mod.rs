@@ -116,10 +116,8 @@ impl Supervisor<'_> {
                 // The agent's exit ends everything else in the container.
                 error = &mut supervising, if is_redis => return Err(error),
                 error = &mut announcing, if !is_stopping => return Err(error),
-                Some(()) = OptionFuture::from(reloader.as_mut().map(CertificateReloader::follow)), if !is_stopping => {
-                    if let Some((reloader, (terminator, _))) = reloader.as_ref().and_then(|it| Some((it, it.terminator.as_ref()?))) {
-                        server = terminator.hold_during(server.replace(self.command, pod, reloader.loaded())).await?;
-                    }
+                Some((terminator, tls)) = OptionFuture::from(reloader.as_mut().map(CertificateReloader::follow)), if !is_stopping => {
+                    server = terminator.hold_during(server.replace(self.command, pod, &tls)).await?;
                 }
                 _ = self.terminate.recv() => {
                     is_starting.set(false);

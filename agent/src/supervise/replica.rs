@@ -102,10 +102,8 @@ async fn retire_aof(pod: &LocalPod, saved_at: &mut Option<Instant>) {
 
 /// An error may quote the command's name, which may be a secret.
 pub async fn save_snapshot(pod: &LocalPod) -> RedisResult<()> {
-    pod.server()
-        .tell(&[&switchover::name_of("bgsave", &pod.membership, &pod.users), "SCHEDULE"])
-        .await
-        .map(drop)
+    let bgsave = switchover::name_of("bgsave", &pod.membership, &pod.users);
+    pod.server().tell(&[&bgsave, "SCHEDULE"]).await.map(drop)
 }
 
 /// Returns the address of another pod that the Sentinels name as master, if that pod says so too.
