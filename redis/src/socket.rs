@@ -1,7 +1,7 @@
 //! Opens and accepts sockets. Every TCP option that rolecall sets is set here.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::Duration;
@@ -128,11 +128,7 @@ fn unpace_loopback(socket: &Socket, address: SocketAddr) {
 
 /// Returns the address that listens on every interface, in the family of `like`.
 pub fn any_address(like: IpAddr) -> IpAddr {
-    if like.is_ipv4() {
-        std::net::Ipv4Addr::UNSPECIFIED.into()
-    } else {
-        std::net::Ipv6Addr::UNSPECIFIED.into()
-    }
+    if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
 
 #[cfg(test)]

@@ -99,20 +99,12 @@ impl CommandKind {
     /// Gives how many of its words, with the name, are needed to follow what it does.
     #[inline]
     pub fn words_wanted(self) -> usize {
+        use CommandKind::*;
         match self {
-            Self::Eval => 2,
-            Self::Scan(scan) => scan.cursor_index() + 1,
-            Self::Auth
-            | Self::Hello
-            | Self::Select
-            | Self::ReadMode
-            | Self::Client
-            | Self::Subscribe(_)
-            | Self::Unsubscribe(_)
-            | Self::MayBlock(_)
-            | Self::HashImport
-            | Self::Unknown
-            | Self::Script => usize::MAX,
+            Eval => 2,
+            Scan(scan) => scan.cursor_index() + 1,
+            Auth | Hello | Select | ReadMode | Client | Subscribe(_) | Unsubscribe(_) | MayBlock(_)
+            | HashImport | Unknown | Script => usize::MAX,
             _ => 0,
         }
     }

@@ -52,18 +52,16 @@ impl From<&Error> for Failure {
 
 impl From<&CertificateError> for Failure {
     fn from(error: &CertificateError) -> Self {
+        use CertificateError::{
+            BadSignature, ExpiredContext, InvalidPurpose, InvalidPurposeContext, NotValidForNameContext,
+            NotValidYetContext, UnknownIssuer,
+        };
         match error {
             // A CA of the same name with another key gives the second.
-            CertificateError::UnknownIssuer | CertificateError::BadSignature => Self::UnknownIssuer,
-            CertificateError::NotValidForNameContext { expected, .. } => {
-                Self::WrongName(expected.to_str().into())
-            }
-            CertificateError::ExpiredContext { .. } | CertificateError::NotValidYetContext { .. } => {
-                Self::OutOfDate
-            }
-            CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. } => {
-                Self::WrongUsage
-            }
+            UnknownIssuer | BadSignature => Self::UnknownIssuer,
+            NotValidForNameContext { expected, .. } => Self::WrongName(expected.to_str().into()),
+            ExpiredContext { .. } | NotValidYetContext { .. } => Self::OutOfDate,
+            InvalidPurpose | InvalidPurposeContext { .. } => Self::WrongUsage,
             other if other.to_string().contains("CaUsedAsEndEntity") => Self::IsAuthority,
             other => Self::Other(other.to_string()),
         }
