@@ -122,9 +122,12 @@ fn every_reason_of_a_condition_is_given_somewhere() {
     let sources = ["api/src", "controller/src"].into_iter().flat_map(|it| files_under(folder_of(it)));
     let code: String = sources.map(|file| fs::read_to_string(file).unwrap()).collect();
     let words: BTreeSet<_> = code.split(|it: char| !it.is_alphanumeric() && it != ':').collect();
-    let table = include_str!("../api/src/resource/reasons.rs").split("\nreasons! {").nth(1).unwrap();
-    let reasons: Vec<_> =
-        table.lines().filter_map(|line| Some(line.split_once(" => \"")?.0.trim())).collect();
+    let table = include_str!("../api/src/resource/reasons.rs").split("\npub enum Reason {").nth(1).unwrap();
+    let reasons: Vec<_> = table
+        .lines()
+        .take_while(|line| *line != "}")
+        .filter_map(|line| line.trim().strip_suffix(','))
+        .collect();
     assert!(reasons.contains(&"InvalidSpec"), "the table was not found");
     assert_eq!(reasons.iter().find(|reason| !words.contains(&*format!("Reason::{reason}"))), None);
 }

@@ -21,7 +21,8 @@ use crate::digest::{random_password, sha256};
 /// keeps the instance from running without a password.
 const CLIENT_HASH_KEY: &str = "client-password-sha256";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
+#[strum(prefix = "rolecall-", serialize_all = "kebab-case")]
 pub enum User {
     /// The proxies log in as this user, on Redis and on Sentinel.
     Probe,
@@ -50,16 +51,9 @@ pub struct Users {
 impl User {
     const STORED: [Self; 5] = [Self::Probe, Self::Replica, Self::Sentinel, Self::Admin, Self::SentinelAdmin];
 
-    /// Returns the user's name, which is also its key in the Secret.
+    /// Returns the user's name, such as `rolecall-sentinel-admin`, which is also its key in the Secret.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Probe => "rolecall-probe",
-            Self::Replica => "rolecall-replica",
-            Self::Sentinel => "rolecall-sentinel",
-            Self::Admin => "rolecall-admin",
-            Self::SentinelAdmin => "rolecall-sentinel-admin",
-            Self::Exporter => "rolecall-exporter",
-        }
+        self.into()
     }
 
     pub fn login(self, password: &str) -> Login {

@@ -1,7 +1,5 @@
 //! The Kubernetes events that the controller records on a resource, as plain data.
 
-use std::fmt::{self, Display, Formatter};
-
 use rolecall_api::resource::Reason;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -12,9 +10,10 @@ pub struct InstanceEvent {
 }
 
 /// A variant's name is the text of the event's `reason` field.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum EventReason {
     /// The event repeats the reason of a condition.
+    #[strum(transparent)]
     Condition(Reason),
     EvictedForRoom,
     MadeRoom,
@@ -43,14 +42,5 @@ impl EventReason {
 
     pub fn warning(self, message: String) -> InstanceEvent {
         InstanceEvent { is_warning: true, reason: self, message }
-    }
-}
-
-impl Display for EventReason {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Condition(reason) => f.write_str(reason.as_str()),
-            other => write!(f, "{other:?}"),
-        }
     }
 }
