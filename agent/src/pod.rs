@@ -68,6 +68,6 @@ impl LocalPod {
     /// Returns the address of the pod's Service. It has none for a moment after scaling up, and for good after
     /// scaling down.
     pub fn address(&self) -> Option<SocketAddr> {
-        self.membership.addresses(self.component).get(self.ordinal).copied()
+        self.membership.address(self.component, self.ordinal)
     }
 }

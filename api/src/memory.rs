@@ -13,7 +13,7 @@ pub const DEFAULT_RESERVED_PERCENT: u32 = 10;
 pub const MAXMEMORY: &str = "maxmemory";
 
 /// The memory of a Redis container.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Grant {
     pub bytes: u64,
 }

@@ -89,6 +89,10 @@ impl Key {
         format!("{}-{ordinal}", self.workload(component))
     }
 
+    pub fn redis_pod(&self, ordinal: usize) -> String {
+        self.pod(Component::Redis, ordinal)
+    }
+
     /// Returns the component and the ordinal of a pod, if it belongs to this instance.
     pub fn member(&self, pod: &str) -> Option<(Component, usize)> {
         Component::of_pod(pod).filter(|(component, ordinal)| self.pod(*component, *ordinal) == pod)

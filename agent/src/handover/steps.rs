@@ -124,11 +124,10 @@ impl ReplicaFitness {
 /// demote them in about 10 s, but if this master stops first, Sentinel promotes one whatever its priority and its data.
 pub fn stray_masters(snapshot: &TopologySnapshot, ordinal: usize, address: SocketAddr) -> Vec<usize> {
     let is_sure = |view: &ManagedView| view.master == address && !view.doubts_master();
-    let is_undisputed = snapshot.named().is_some() && snapshot.views().all(|(_, view)| is_sure(view));
+    let is_undisputed = snapshot.named().is_some() && snapshot.views().all(is_sure);
     let own = snapshot.server(ordinal).filter(|own| own.claims_master() && is_undisputed);
     let Some(own) = own else { return Vec::new() };
-    let claimants =
-        snapshot.answering().filter(|(other, server)| *other != ordinal && server.claims_master());
+    let claimants = snapshot.claimants().filter(|(other, _)| *other != ordinal);
     // A server that was promoted from this one may be its successor.
     claimants.filter(|(_, server)| !server.descends_from(&own.history)).map(|(other, _)| other).collect()
 }

@@ -1,7 +1,6 @@
 //! Checks the spec's users, and the names of the Secrets and ConfigMaps that the spec makes the controller read.
 
 use super::{Faults, Instance, is_dns_label};
-use crate::names::Component;
 use crate::resource::UserSpec;
 use crate::stored::accounts::{DEFAULT_USER, words};
 use crate::text::is_alphanumeric_or;
@@ -47,12 +46,8 @@ pub fn check(instance: &Instance, faults: &mut Faults) {
         check_secret(instance, &user.secret_name, &format!("{path}.secretName"), faults);
         check_user(user, &path, faults);
     }
-    for (path, name) in [
-        ("spec.redis.shutdownConfigMap", &instance.spec.redis.shutdown_config_map),
-        ("spec.redis.startupConfigMap", &instance.pods(Component::Redis).startup_config_map),
-        ("spec.sentinel.startupConfigMap", &instance.pods(Component::Sentinel).startup_config_map),
-    ] {
-        if !name.is_empty() && !is_object_name(name) {
+    for (path, name, _) in instance.scripts() {
+        if !is_object_name(name) {
             faults.add(path, "write the name of a ConfigMap in this namespace");
         }
     }

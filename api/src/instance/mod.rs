@@ -113,7 +113,7 @@ impl Instance {
 
     /// Returns the server in that component's image, as far as the image's name says.
     pub fn version(&self, component: Component) -> Option<Version> {
-        Version::of_image(crate::instance::containers::server_image(self, component), self.engine())
+        Version::of_image(containers::server_image(self, component), self.engine())
     }
 
     pub fn password_secret(&self) -> Option<&str> {
@@ -131,6 +131,17 @@ impl Instance {
             .chain(self.spec.tls.as_ref().map(|tls| tls.secret_name.as_str()))
             .chain(self.password_secret())
             .collect()
+    }
+
+    /// Returns the ConfigMaps of scripts that the spec names, each as its field's path, its name and the script's key.
+    pub fn scripts(&self) -> impl Iterator<Item = (&str, &String, &str)> {
+        let (redis, sentinel) = (&self.spec.redis, &self.spec.sentinel);
+        let all = [
+            ("spec.redis.shutdownConfigMap", &redis.shutdown_config_map, "shutdown.sh"),
+            ("spec.redis.startupConfigMap", &redis.pods.startup_config_map, "startup.sh"),
+            ("spec.sentinel.startupConfigMap", &sentinel.pods.startup_config_map, "startup.sh"),
+        ];
+        all.into_iter().filter(|(_, name, _)| !name.is_empty())
     }
 
     pub fn external_master(&self) -> Option<ExternalMaster> {

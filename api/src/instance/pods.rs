@@ -35,9 +35,9 @@ pub fn check(instance: &Instance, faults: &mut Faults) {
             ("customReadinessProbe", &pods.custom_readiness_probe, "ready"),
             ("customStartupProbe", &pods.custom_startup_probe, "alive"),
         ] {
-            let command = probe.iter().flat_map(|probe| &probe.exec).flat_map(|exec| &exec.command).flatten();
-            if command.into_iter().any(|word| word.contains("/redis-readiness/") || word.contains("pingpass"))
-            {
+            let mut command =
+                probe.iter().flat_map(|probe| &probe.exec).flat_map(|exec| &exec.command).flatten();
+            if command.any(|word| word.contains("/redis-readiness/") || word.contains("pingpass")) {
                 let text = format!(
                     "it needs another operator's script or user; run [{}, pod, {ours}]",
                     layout::AGENT_BINARY

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use rolecall_redis::quorum::majority;
 
 use super::{Faults, Instance};
@@ -11,7 +12,7 @@ use crate::names::Component;
 use crate::quantity::{parse_quantity, parse_redis_size};
 use crate::resource::PodsSpec;
 use crate::stored::membership::{DOWN_AFTER, FAILOVER_TIMEOUT, Membership, QUORUM, REBOOT_PERIOD, Setting};
-use crate::text::is_alphanumeric_or;
+use crate::text::{is_alphanumeric_or, or_default};
 
 const DAY_MS: u64 = 86_400_000;
 
@@ -48,8 +49,7 @@ pub fn decides_append_only(redis: &PodsSpec) -> bool {
     let settings: Vec<_> = redis.custom_config.iter().filter_map(|line| parse(line).ok()).collect();
     let last = |key: &str| settings.iter().rfind(|setting| setting.key == key).map(Setting::value);
     // The command may be a shell's line, or a list with an empty argument.
-    let quoted: Vec<_> = redis.command.iter().map(|it| if it.is_empty() { "''" } else { it }).collect();
-    let line = quoted.join(" ").replace('"', "'");
+    let line = redis.command.iter().map(|it| or_default(it, "''")).join(" ").replace('"', "'");
     last("appendonly").is_some()
         || is_on_command_line("appendonly", &redis.command)
         || last("save").is_some_and(|points| points.trim().is_empty())

@@ -69,6 +69,10 @@ impl Membership {
         ips.iter().map(|ip| SocketAddr::new(*ip, component.member_port())).collect()
     }
 
+    pub fn address(&self, component: Component, ordinal: usize) -> Option<SocketAddr> {
+        self.addresses(component).get(ordinal).copied()
+    }
+
     pub fn ordinal_of(&self, redis: SocketAddr) -> Option<usize> {
         self.addresses(Component::Redis).iter().position(|address| *address == redis)
     }

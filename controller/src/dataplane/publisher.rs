@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use itertools::Itertools;
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointSlice};
 use kube::api::{Api, PostParams};
@@ -207,8 +208,8 @@ async fn write(api: &Api<EndpointSlice>, slice: &EndpointSlice) -> Result<()> {
         None => call_within(URGENT_DEADLINE, api.create(&params, slice)).await,
     }?;
     let ready = slice.endpoints.iter().filter(|endpoint| is_ready(endpoint));
-    let pods: Vec<_> = ready.filter_map(|endpoint| endpoint.target_ref.as_ref()?.name.as_deref()).collect();
-    info!(service = name, endpoints = pods.join(","), "endpoints changed");
+    let endpoints = ready.filter_map(|endpoint| endpoint.target_ref.as_ref()?.name.as_deref()).join(",");
+    info!(service = name, endpoints, "endpoints changed");
     Ok(())
 }
 

@@ -88,7 +88,7 @@ pub async fn write(api: &Api<Pod>, name: &str, patch: &Value) -> Result<()> {
 
 fn role(pod: &str, membership: &Membership, status: &Status) -> Option<&'static str> {
     let (Component::Redis, ordinal) = Component::of_pod(pod)? else { return None };
-    let address = membership.addresses(Component::Redis).get(ordinal).copied();
+    let address = membership.address(Component::Redis, ordinal);
     // The master's process may have been seen at two addresses, if it was given a dead pod's. Only the one in use counts.
     match status.master.as_ref().filter(|_| status.is_serving() && status.reaches_sentinel_majority()) {
         Some(master) => Some(if Some(master.address) == address { "master" } else { "slave" }),

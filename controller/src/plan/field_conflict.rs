@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use kube::api::ObjectMeta;
 use rolecall_api::names::FIELD_MANAGER;
 
@@ -51,12 +52,12 @@ impl FieldConflict {
 
     /// Describes the other writer for as long as we back off.
     pub fn other_writer(&self) -> Option<String> {
-        let names: Vec<_> = self.writers.iter().map(|name| format!("{name:?}")).collect();
+        let names = self.writers.iter().map(|name| format!("{name:?}")).join(" or ");
         self.is_backing_off.then(|| match names.is_empty() {
             true => {
                 format!("A writer that only removes fields, or that also calls itself {FIELD_MANAGER:?},")
             }
-            false => format!("The field manager {}", names.join(" or ")),
+            false => format!("The field manager {names}"),
         })
     }
 }

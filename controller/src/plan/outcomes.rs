@@ -1,7 +1,7 @@
 //! Holds what the `apply` and `operate` loops found in their latest passes. Each loop reads the other's outcome, and
 //! the status reads both.
 
-use rolecall_api::names::{Component, Key};
+use rolecall_api::names::Key;
 use rolecall_api::resource::Reason;
 use rolecall_api::stored::membership::{Membership, REBOOT_PERIOD};
 use rolecall_servers::settings::SettingRefusal;
@@ -49,7 +49,7 @@ impl RefusedSettings {
     /// Returns a message about one refusal, and about the same one for as long as it lasts.
     pub fn first(&self, key: &Key) -> Option<String> {
         let describe = |(ordinal, refusals): (usize, &Option<Vec<SettingRefusal>>)| {
-            let pod = key.pod(Component::Redis, ordinal);
+            let pod = key.redis_pod(ordinal);
             Some(match refusals.as_ref()?.first()? {
                 SettingRefusal::Rejected { key: setting, error } if error.contains("can't set") => {
                     format!("{pod} takes {setting} only at a start; run: {}", key.restart_command())

@@ -2,8 +2,9 @@
 //!
 //! Spreading them is only a preference, and Kubernetes never moves them apart again.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::membership::Membership;
 
@@ -25,7 +26,7 @@ pub fn crowding(key: &Key, membership: &Membership, objects: &Objects) -> Option
         }
         by_node
     });
-    let nodes = placed.iter().flat_map(BTreeMap::keys).collect::<BTreeSet<_>>().len();
+    let nodes = placed.iter().flat_map(BTreeMap::keys).unique().count();
     Component::BOTH.into_iter().zip([1, membership.votes_for_failover()]).find_map(|(component, needed)| {
         let count = membership.addresses(component).len();
         let spare = count.saturating_sub(needed);

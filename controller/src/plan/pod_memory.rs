@@ -17,15 +17,14 @@ pub fn of_pod(pod: &Pod) -> Option<Grant> {
     let all = [Sizes::asked_by(pod), Sizes::given_to(pod)]
         .into_iter()
         .chain(ResizeAttempt::of(pod).map(|it| it.to));
-    all.filter_map(|sizes| Grant::within(container, sizes.0.get(&container.name)?)).min_by_key(|it| it.bytes)
+    all.filter_map(|sizes| Grant::within(container, sizes.0.get(&container.name)?)).min()
 }
 
 /// A master must not grow past a replica, which would run out of memory.
 pub fn within_replicas(own: Grant, pods: &Named<Pod>) -> Grant {
     let counts =
         |pod: &&Arc<Pod>| pod_state::has_run(pod, Component::Redis) && !pod_state::is_terminating(pod);
-    let grants = pods.values().filter(counts).filter_map(|pod| of_pod(pod));
-    Grant { bytes: grants.fold(own.bytes, |least, it| least.min(it.bytes)) }
+    pods.values().filter(counts).filter_map(|pod| of_pod(pod)).fold(own, Grant::min)
 }
 
 #[cfg(test)]

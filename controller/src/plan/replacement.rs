@@ -46,7 +46,7 @@ impl Replacement {
     pub fn begin(input: &PassInput, name: &str, master: Option<usize>) -> Result<Self, String> {
         let PassInput { key, objects, membership, snapshot, .. } = input;
         let member = key.member(name);
-        let example = key.pod(Component::Redis, 0);
+        let example = key.redis_pod(0);
         let ((component, ordinal), pod) = member
             .zip(objects.pods.get(name))
             .ok_or(format!("the instance has no such pod; name one, such as {example}"))?;

@@ -4,8 +4,9 @@
 //! never moves them apart. Deleting one helps only if another node can take it, which this predicts as far as
 //! labels and taints tell. The scheduler has the last word, so each node is given one chance.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 
+use itertools::Itertools;
 use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement, Pod, PodSpec, Taint, Toleration};
 use kube::ResourceExt;
 use rolecall_api::names::Labels;
@@ -21,8 +22,7 @@ pub struct OpenNode {
 }
 
 /// Counts a group's pods on each node that runs any.
-#[derive(Default)]
-pub struct Placement<'a>(BTreeMap<&'a str, usize>);
+pub struct Placement<'a>(HashMap<&'a str, usize>);
 
 /// Remembers the nodes that were tried for one group, since the number of its nodes last changed.
 #[derive(Default)]
@@ -81,9 +81,7 @@ fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
 
 impl<'a> Placement<'a> {
     pub fn of(nodes: impl Iterator<Item = &'a str>) -> Self {
-        let mut placement = Self::default();
-        nodes.for_each(|node| *placement.0.entry(node).or_default() += 1);
-        placement
+        Self(nodes.counts())
     }
 
     pub fn is_doubled_up(&self) -> bool {

@@ -41,6 +41,11 @@ impl TopologySnapshot {
         self.servers.get(ordinal)?.as_ref().ok()
     }
 
+    /// Returns the servers that say they are master.
+    pub fn claimants(&self) -> impl Iterator<Item = (usize, &ServerInfo)> {
+        self.answering().filter(|(_, server)| server.claims_master())
+    }
+
     pub fn answers(&self, component: Component, ordinal: usize) -> bool {
         match component {
             Component::Redis => self.server(ordinal).is_some(),
@@ -48,16 +53,20 @@ impl TopologySnapshot {
         }
     }
 
-    /// Returns the Sentinels that answered and monitor the instance's master, with their ordinals.
-    pub fn views(&self) -> impl Iterator<Item = (usize, &ManagedView)> + Clone {
+    /// Returns the views of the Sentinels that answered and monitor the instance's master.
+    pub fn views(&self) -> impl Iterator<Item = &ManagedView> {
+        self.views_by_ordinal().map(|(_, view)| view)
+    }
+
+    pub fn views_by_ordinal(&self) -> impl Iterator<Item = (usize, &ManagedView)> + Clone {
         let sentinels = self.sentinels.iter().enumerate();
         sentinels.filter_map(|(ordinal, sentinel)| Some((ordinal, sentinel.as_ref().ok()?.view.as_ref()?)))
     }
 
     /// Returns the master that a majority of all the Sentinels names.
     pub fn named(&self) -> Option<SocketAddr> {
-        let mut masters = self.views().map(|(_, view)| view.master);
-        let votes = |address| self.views().filter(|(_, view)| view.master == address).count();
+        let mut masters = self.views().map(|view| view.master);
+        let votes = |address| self.views().filter(|view| view.master == address).count();
         masters.find(|address| is_majority(votes(*address), self.sentinels.len()))
     }
 }

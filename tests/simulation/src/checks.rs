@@ -138,7 +138,7 @@ impl World {
 
     /// Returns the term that the Sentinels with the highest epoch name, if they agree.
     pub fn term_named_in(&self, snapshot: &TopologySnapshot) -> Option<u32> {
-        let words = || snapshot.views().map(|(_, watch)| (watch.epoch, ordinal_at(watch.master)));
+        let words = || snapshot.views().map(|watch| (watch.epoch, ordinal_at(watch.master)));
         let latest = words().max().filter(|latest| words().all(|it| it.0 < latest.0 || it == *latest))?;
         self.ledger.named.get(&latest).copied()
     }

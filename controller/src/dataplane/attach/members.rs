@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use k8s_openapi::api::core::v1::{ContainerPort, Pod};
 use rolecall_api::names::Component;
 use rolecall_proxy::topology::TopologyConfig;
@@ -40,11 +41,10 @@ impl ServerAddresses {
             let is_sentinel = sentinels.is_some() || ports.is_declared(pod, Component::Sentinel);
             Some((PodReadiness::of(pod), ports.address(pod, Component::Sentinel).filter(|_| is_sentinel)?))
         });
-        let mut members = Self {
-            redis: redis.iter().filter_map(|pod| ports.redis_address(pod)).collect(),
+        let members = Self {
+            redis: redis.iter().filter_map(|pod| ports.redis_address(pod)).sorted().collect(),
             sentinels: voting_sentinels(voters.collect()),
         };
-        members.redis.sort();
         let expects_sentinels = sentinels.is_some() || earlier.is_some_and(|it| !it.sentinels.is_empty());
         match (members.redis.is_empty(), members.sentinels.is_empty()) {
             (true, _) => Err("Redis"),
@@ -112,9 +112,7 @@ fn voting_sentinels(mut all: Vec<(PodReadiness, SocketAddr)>) -> Vec<SocketAddr>
         (ready @ 1..=2, voters_wanted) if !is_majority(ready, voters_wanted) => ready,
         (_, voters_wanted) => voters_wanted,
     };
-    let mut chosen: Vec<_> = all.into_iter().take(voters_wanted).map(|(_, address)| address).collect();
-    chosen.sort();
-    chosen
+    all.into_iter().take(voters_wanted).map(|(_, address)| address).sorted().collect()
 }
 
 fn declared(pod: &Pod) -> impl Iterator<Item = &ContainerPort> {

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::Api;
@@ -83,9 +84,7 @@ fn roles(pods: Vec<Arc<Pod>>, ports: &ServerPorts, status: &Status) -> Vec<(Arc<
     let counts = |pod: &Arc<Pod>| ports.redis_address(pod).is_some() || pod.labels().contains_key(ROLE_LABEL);
     let role =
         |pod: Arc<Pod>| role_at(ports.redis_address(&pod), status, knows_master).map(|role| (pod, role));
-    let mut roles: Vec<_> = pods.into_iter().filter(counts).filter_map(role).collect();
-    roles.sort_by_key(|(_, role)| *role == "master");
-    roles
+    pods.into_iter().filter(counts).filter_map(role).sorted_by_key(|(_, role)| *role == "master").collect()
 }
 
 impl LabelHistory {

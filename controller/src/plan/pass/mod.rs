@@ -136,7 +136,7 @@ impl Pass {
         let is_limited = input.overlaps_switchover
             && !during_switchover::has_master_died(&input.membership, &input.snapshot);
         let choice = input.objects.annotation(PROMOTE_ANNOTATION);
-        let is_chosen = |it: &usize| choice.is_some_and(|pod| pod == input.key.pod(Component::Redis, *it));
+        let is_chosen = |it: &usize| choice == Some(&input.key.redis_pod(*it));
         Self {
             stages: if is_limited { &[PassStage::Recover] } else { STAGES },
             actions: VecDeque::new(),
@@ -195,7 +195,7 @@ impl Pass {
     fn recover(&mut self, input: &PassInput, memory: &mut PassMemory, now: Instant) -> Option<PassAction> {
         let PassInput { key, objects, membership, record, snapshot, .. } = input;
         // The master may have died long before this pod took the lease.
-        let down_for = snapshot.views().filter_map(|(_, view)| view.down_for).min();
+        let down_for = snapshot.views().filter_map(|view| view.down_for).min();
         let died_at = down_for.and_then(|time| now.checked_sub(time + membership.down_after()));
         memory.master_seen_at = memory.master_seen_at.min(died_at.unwrap_or(now));
         let may_hold_data: Vec<_> =

@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use itertools::Itertools;
+
 /// Above this, an exact search could hold up the controller.
 pub const MAX_EXACT: usize = 24;
 
@@ -25,9 +27,7 @@ pub fn choose(short: Load, candidates: &[Candidate], allowances: &[usize]) -> Op
         true => Search::new(short, &sorted, allowances).run(),
         false => greedy(short, &sorted, allowances.to_vec()),
     };
-    let mut chosen: Vec<_> = picks?.into_iter().map(|it| useful[it]).collect();
-    chosen.sort_unstable();
-    Some(chosen)
+    Some(picks?.into_iter().map(|it| useful[it]).sorted().collect())
 }
 
 /// Returns what a pod frees, as shares of each shortfall over a common denominator. A set's waste is the sum, less a
@@ -62,11 +62,8 @@ impl<'a> Search<'a> {
             weights.push(weights[at].saturating_add(weight(short, candidate.load)));
         }
         let most_of = |rest: &[Candidate]| {
-            let [cpu, memory] = [0, 1].map(|dimension| {
-                let mut loads: Vec<_> = rest.iter().map(|it| it.load[dimension]).collect();
-                loads.sort_unstable_by_key(|load| Reverse(*load));
-                loads
-            });
+            let [cpu, memory] =
+                [0, 1].map(|dimension| rest.iter().map(|it| it.load[dimension]).sorted().rev().collect_vec());
             let sum = |loads: &[u64]| loads.iter().copied().fold(0, u64::saturating_add);
             (0..=rest.len()).map(|count| [sum(&cpu[..count]), sum(&memory[..count])]).collect()
         };

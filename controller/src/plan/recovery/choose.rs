@@ -32,10 +32,10 @@ pub fn master<'a>(
     }
     let missing = possibly_better(input, record);
     // Beside the last master, one with an earlier history of ours is a deposed master that has come back.
-    let has_last_master = input.claimants().any(|(_, server)| record.is_of(server));
+    let has_last_master = snapshot.claimants().any(|(_, server)| record.is_of(server));
     let is_deposed =
         |server: &ServerInfo| has_last_master && !record.is_of(server) && record.age(server).is_some();
-    let mut claimants = input.claimants().filter(|(_, server)| !is_deposed(server));
+    let mut claimants = snapshot.claimants().filter(|(_, server)| !is_deposed(server));
     match (claimants.next(), claimants.next()) {
         (Some((first, _)), Some((second, _))) => Err(RecoveryBlocker::Ambiguous(vec![first, second])),
         (Some(claimant), None) => check_claimant(input, record, claimant, missing),
@@ -55,11 +55,11 @@ pub fn master<'a>(
 fn leave_it_to_sentinel(input: &RecoveryInput<'_>, record: &Record) -> Result<(), RecoveryBlocker> {
     let RecoveryInput { membership, snapshot, .. } = input;
     let has_successor = snapshot.answering().any(|(_, server)| server.priority > 0 || server.claims_master());
-    for (_, view) in snapshot.views() {
+    for view in snapshot.views() {
         let named = membership.ordinal_of(view.master);
         let is_out_of_date = view.epoch < record.epoch && named != record.ordinal;
         // Its Service has a new address. Sentinel's connections to the old one outlive that, but no other can be made.
-        let is_recorded = view.epoch <= record.epoch && input.claimants().any(|(_, it)| record.is_of(it));
+        let is_recorded = view.epoch <= record.epoch && snapshot.claimants().any(|(_, it)| record.is_of(it));
         let has_moved = named.is_none() && (is_recorded || input.named_by(view).is_some());
         match view.down_for {
             _ if is_out_of_date || named.is_some_and(|ordinal| snapshot.server(ordinal).is_some()) => {}
@@ -100,7 +100,7 @@ fn check_claimant<'a>(
     (ordinal, server): MasterCandidate<'a>,
     missing: Vec<usize>,
 ) -> Result<MasterCandidate<'a>, RecoveryBlocker> {
-    let others = input.snapshot.answering().filter(|(other, _)| *other != ordinal);
+    let mut others = input.snapshot.answering().filter(|(other, _)| *other != ordinal);
     let fork = server.fork.as_ref().map(|fork| fork.id.as_str());
     let is_recorded = record.is_of(server) || (record.ordinal == Some(ordinal) && record.run_id.is_none());
     let is_successor = fork.is_some() && fork == record.current_history();
@@ -110,7 +110,7 @@ fn check_claimant<'a>(
         let is_unrelated = history.id != server.history.id && Some(history.id.as_str()) != fork;
         is_unrelated && (other.forked_from(&server.history) || (!is_vouched_for && other.keys > 0))
     };
-    match others.into_iter().find(|(_, other)| may_be_newer(other)) {
+    match others.find(|(_, other)| may_be_newer(other)) {
         Some((other, _)) => Err(RecoveryBlocker::Ambiguous(vec![ordinal, other])),
         None if is_vouched_for || missing.is_empty() => Ok((ordinal, server)),
         None => Err(RecoveryBlocker::Missing(missing)),

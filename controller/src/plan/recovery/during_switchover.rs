@@ -22,8 +22,7 @@ pub fn has_master_died(membership: &Membership, snapshot: &TopologySnapshot) -> 
             Some(server) => follows_no_member(membership, server),
             None => view.down_for.is_some(),
         };
-    snapshot.views().all(|(_, view)| has_died(view))
-        && !snapshot.answering().any(|(_, server)| server.is_handing_over)
+    snapshot.views().all(has_died) && !snapshot.answering().any(|(_, server)| server.is_handing_over)
 }
 
 /// Keeps only the repairs of members that have restarted.

@@ -95,14 +95,14 @@ fn decide(input: &RecoveryInput<'_>) -> Result<RecoveryPlan, RecoveryBlocker> {
     if snapshot.sentinels.iter().flatten().count() < membership.majority() {
         return Err(RecoveryBlocker::NoSentinelMajority);
     }
-    if snapshot.views().any(|(_, view)| view.failing_over) {
+    if snapshot.views().any(|view| view.failing_over) {
         return Err(RecoveryBlocker::FailingOver);
     }
     let named = snapshot.named().and_then(|address| membership.ordinal_of(address));
-    if let Some((master, server)) = input.claimants().find(|(ordinal, _)| Some(*ordinal) == named) {
+    if let Some((master, server)) = snapshot.claimants().find(|(ordinal, _)| Some(*ordinal) == named) {
         return repair::plan(input, master, server);
     }
-    let latest = snapshot.views().map(|(_, view)| view).max_by_key(|view| view.epoch);
+    let latest = snapshot.views().max_by_key(|view| view.epoch);
     let latest = latest.and_then(|view| Some((input.named_by(view)?, view.epoch)));
     let record =
         latest.map_or_else(|| input.record.clone(), |(named, epoch)| input.record.corrected(named, epoch));
@@ -126,20 +126,20 @@ fn is_cut_over(input: &RecoveryInput<'_>, record: &Record, server: &ServerInfo) 
         record.ordinal.is_none()
             || (record.is_of(server) && ExternalMaster::is_followed_by(external_master, server))
     };
-    input.claimants().next().is_none() && record.external_master.as_deref().is_some_and(is_first)
+    input.snapshot.claimants().next().is_none() && record.external_master.as_deref().is_some_and(is_first)
 }
 
 /// Sentinel is taken out of play first, so that it cannot promote another server at the same moment.
 fn install(input: &RecoveryInput<'_>, record: Record, ordinal: usize, server: &ServerInfo) -> RecoveryPlan {
     let is_in_the_way =
         |master| !server.claims_master() || input.membership.ordinal_of(master) != Some(ordinal);
-    let views = input.snapshot.views().filter(|(_, view)| is_in_the_way(view.master));
+    let views = input.snapshot.views_by_ordinal().filter(|(_, view)| is_in_the_way(view.master));
     let name = &input.membership.master_name;
     let forget: Vec<_> =
         views.map(|(sentinel, _)| RecoveryStep::Forget { sentinel, name: name.clone() }).collect();
     let mut plan = RecoveryPlan::blocked(RecoveryBlocker::Promoting(ordinal));
     // The epoch is above every Sentinel's, so that none that is away now can win the others back.
-    let epoch = input.snapshot.views().map(|(_, view)| view.epoch).fold(record.epoch, u64::max) + 1;
+    let epoch = input.snapshot.views().map(|view| view.epoch).fold(record.epoch, u64::max) + 1;
     if !forget.is_empty() {
         // The master that the Sentinels named is evidence, and must be on record before they forget it.
         let record = if server.claims_master() { record.with_master(ordinal, server, epoch) } else { record };
@@ -148,7 +148,7 @@ fn install(input: &RecoveryInput<'_>, record: Record, ordinal: usize, server: &S
         return plan;
     }
     plan.steps.push(RecoveryStep::Record(record.with_master(ordinal, server, epoch)));
-    let other_masters = input.claimants().filter(|(other, _)| *other != ordinal);
+    let other_masters = input.snapshot.claimants().filter(|(other, _)| *other != ordinal);
     plan.steps.extend(other_masters.map(|(server, _)| RecoveryStep::Follow { server, master: ordinal }));
     if server.claims_master() {
         plan.repairs = repair::steps(input, ordinal, server, epoch);
@@ -158,7 +158,7 @@ fn install(input: &RecoveryInput<'_>, record: Record, ordinal: usize, server: &S
     plan
 }
 
-impl<'a> RecoveryInput<'a> {
+impl RecoveryInput<'_> {
     /// Says whether only a person's choice gets past that blocker. One snapshot that a member misses is not enough.
     fn needs_a_person(&self, blocker: &RecoveryBlocker) -> bool {
         use RecoveryBlocker::{Ambiguous, Missing, ScaledAway, UnknownMaster};
@@ -166,14 +166,10 @@ impl<'a> RecoveryInput<'a> {
             && self.masterless_for >= self.membership.down_after()
     }
 
-    fn claimants(&self) -> impl Iterator<Item = (usize, &'a ServerInfo)> + use<'a> {
-        self.snapshot.answering().filter(|(_, server)| server.claims_master())
-    }
-
     /// Finds the master that a Sentinel names by its address or, if its Service has a new one, by its process.
     fn named_by(&self, view: &ManagedView) -> Option<usize> {
         let is_heard =
             |(_, server): &(usize, &ServerInfo)| view.recorded.run_id.as_ref() == Some(&server.run_id);
-        self.membership.ordinal_of(view.master).or_else(|| Some(self.claimants().find(is_heard)?.0))
+        self.membership.ordinal_of(view.master).or_else(|| Some(self.snapshot.claimants().find(is_heard)?.0))
     }
 }

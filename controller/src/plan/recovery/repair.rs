@@ -13,15 +13,16 @@ pub fn plan(
     server: &ServerInfo,
 ) -> Result<RecoveryPlan, RecoveryBlocker> {
     let snapshot = input.snapshot;
-    if let Some((other_master, _)) = input.claimants().find(|(_, other)| other.descends_from(&server.history))
+    if let Some((other_master, _)) =
+        snapshot.claimants().find(|(_, other)| other.descends_from(&server.history))
     {
         return Err(RecoveryBlocker::TwoMasters(master, other_master));
     }
     let names_master = |view: &ManagedView| input.membership.ordinal_of(view.master) == Some(master);
-    let epochs = snapshot.views().filter(|(_, view)| names_master(view)).map(|(_, view)| view.epoch);
+    let epochs = snapshot.views().filter(|view| names_master(view)).map(|view| view.epoch);
     let epoch = epochs.max().unwrap_or_default();
     // A Sentinel that knows of a later failover is about to win the others over.
-    if snapshot.views().any(|(_, view)| !names_master(view) && view.epoch > epoch) {
+    if snapshot.views().any(|view| !names_master(view) && view.epoch > epoch) {
         return Err(RecoveryBlocker::FailingOver);
     }
     let has_synced =
@@ -54,7 +55,7 @@ pub fn steps(
         let is_sentinels = seen.claims_master()
             && snapshot
                 .views()
-                .any(|(_, view)| view.replicas.iter().any(|known| known.address == addresses[server]));
+                .any(|view| view.replicas.iter().any(|known| known.address == addresses[server]));
         if !seen.is_told_to_follow(addresses[master]) && !is_sentinels {
             steps.push(RecoveryStep::Follow { server, master });
         }
@@ -98,7 +99,7 @@ fn to_reset(input: &RecoveryInput<'_>, master: &ServerInfo) -> Option<usize> {
                 .iter()
                 .all(|address| view.replicas.iter().any(|known| known.address == *address))
     };
-    if snapshot.views().filter(|(_, view)| sees_everyone(view)).count() < sentinels.len() {
+    if snapshot.views().filter(|view| sees_everyone(view)).count() < sentinels.len() {
         return None;
     }
     let current =
@@ -109,5 +110,5 @@ fn to_reset(input: &RecoveryInput<'_>, master: &ServerInfo) -> Option<usize> {
             .chain(&view.peers)
             .any(|member| member.down && !current.contains(&member.address))
     };
-    snapshot.views().find(|(_, view)| has_stale_member(view)).map(|(sentinel, _)| sentinel)
+    snapshot.views_by_ordinal().find(|(_, view)| has_stale_member(view)).map(|(sentinel, _)| sentinel)
 }

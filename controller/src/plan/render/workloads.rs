@@ -1,5 +1,6 @@
 //! Renders the StatefulSets and their disruption budgets.
 
+use itertools::Itertools;
 use rolecall_api::instance::{Instance, images, volumes};
 use rolecall_api::json::unless_empty;
 use rolecall_api::layout;
@@ -66,11 +67,8 @@ fn template(instance: &Instance, component: Component, platform: &Platform) -> V
             .insert(BootOnly::ANNOTATION.into(), json!(BootOnly::of(&instance.membership)).to_string());
         grace = Some(instance.spec.redis.termination_grace_period).filter(|seconds| *seconds > 0);
     }
-    let mut secrets: Vec<_> =
-        pods.image_pull_secrets.iter().map(|secret| &secret.name).chain(&platform.pull_secrets).collect();
-    secrets.sort();
-    secrets.dedup();
-    let secrets: Vec<_> = secrets.into_iter().map(|name| json!({"name": name})).collect();
+    let secrets = pods.image_pull_secrets.iter().map(|secret| &secret.name).chain(&platform.pull_secrets);
+    let secrets: Vec<_> = secrets.sorted().dedup().map(|name| json!({"name": name})).collect();
     let own_volumes = volumes::own_mounts(instance, component).into_iter().filter_map(|mount| {
         let mut volume = mount.source?;
         volume["name"] = mount.name.into();
@@ -112,7 +110,7 @@ fn scratch_volumes(instance: &Instance, component: Component) -> String {
     mounts.retain(|it| {
         it.path != layout::DATA_FOLDER && it.source.as_ref().is_some_and(|it| it["emptyDir"].is_object())
     });
-    mounts.into_iter().map(|mount| mount.name).collect::<Vec<_>>().join(",")
+    mounts.into_iter().map(|mount| mount.name).join(",")
 }
 
 fn spread(instance: &Instance, component: Component) -> Value {

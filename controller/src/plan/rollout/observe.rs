@@ -75,8 +75,10 @@ impl RolloutView<'_> {
             holds_master: self.workloads.holds_master,
             least_replicas: membership.least_replicas(),
             data_fits: self.data_fits(),
-            has_stale_voters: (self.snapshot.views())
-                .any(|(_, view)| view.peers.iter().any(|peer| !voters.contains(&peer.address))),
+            has_stale_voters: self
+                .snapshot
+                .views()
+                .any(|view| view.peers.iter().any(|peer| !voters.contains(&peer.address))),
         })
     }
 
@@ -137,14 +139,14 @@ impl RolloutView<'_> {
                 MemberState::Joining
             });
         }
-        let address = *self.workloads.membership.addresses(Component::Redis).get(ordinal)?;
+        let address = self.workloads.membership.address(Component::Redis, ordinal)?;
         let master = self.master.and_then(|master| self.snapshot.server(master));
         let is_caught_up = master.is_some_and(|master| server.follows(master))
             && self.topology.nodes.iter().any(|it| it.address == address && it.serves_reads);
         let is_as_asked = self.refusals.get(ordinal).and_then(Option::as_ref).is_some_and(|refusals| {
             is_outdated || !refusals.iter().any(|refusal| matches!(refusal, SettingRefusal::Skipped(_)))
         });
-        Some(match is_as_asked && self.snapshot.views().all(|(_, view)| view.could_promote(address)) {
+        Some(match is_as_asked && self.snapshot.views().all(|view| view.could_promote(address)) {
             _ if !is_caught_up => MemberState::Behind,
             true => MemberState::Settled,
             false => MemberState::Joining,
@@ -162,7 +164,7 @@ impl RolloutView<'_> {
         let addresses = membership.addresses(Component::Sentinel);
         let sees_the_rest = self
             .snapshot
-            .views()
+            .views_by_ordinal()
             .all(|(peer, _)| peer == ordinal || addresses.get(peer).is_some_and(|it| view.sees(*it)));
         Some(if sees_the_rest { MemberState::Settled } else { MemberState::Joining })
     }

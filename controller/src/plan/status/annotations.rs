@@ -1,7 +1,7 @@
 //! Finds annotations on the resource that do not do what their writer meant.
 
 use rolecall_api::names::{
-    ADOPTING_ANNOTATION, Component, Key, Labels, PAUSED_ANNOTATION, PROMOTE_ANNOTATION, RELEASE_ANNOTATION,
+    ADOPTING_ANNOTATION, Key, Labels, PAUSED_ANNOTATION, PROMOTE_ANNOTATION, RELEASE_ANNOTATION,
     REPLACE_ANNOTATION, RESTART_ANNOTATION, SWITCHOVER_ANNOTATION, SWITCHOVER_ID_ANNOTATION,
 };
 use rolecall_api::resource::Reason;
@@ -44,7 +44,7 @@ pub fn check(key: &Key, annotations: &Labels, release: &str, replicas: Option<us
 
 /// Checks the value of the annotation for a promotion. A switchover and a replacement report their own refusals.
 pub fn mistyped_pod(key: &Key, pod: &str, replicas: usize) -> Option<String> {
-    let pods: Vec<_> = (0..replicas).map(|ordinal| key.pod(Component::Redis, ordinal)).collect();
+    let pods: Vec<_> = (0..replicas).map(|ordinal| key.redis_pod(ordinal)).collect();
     (!pods.iter().any(|it| it == pod)).then(|| {
         format!(
             "The annotation {PROMOTE_ANNOTATION} names {}, which is no Redis pod of this instance, so it is ignored. \

@@ -21,6 +21,7 @@ pub mod transitions;
 use std::sync::Arc;
 
 use history::{HistoryInput, PodLog};
+use itertools::Itertools;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
@@ -172,12 +173,7 @@ impl StatusInput<'_> {
                 .and_then(|node| node.lag_bytes)
                 .map(|bytes| if in_sync { 0 } else { bytes.next_power_of_two() });
             let lag_bytes = lag.and_then(|bytes| bytes.try_into().ok());
-            NodeStatus {
-                name: self.key.pod(Component::Redis, ordinal),
-                role: role.into(),
-                in_sync,
-                lag_bytes,
-            }
+            NodeStatus { name: self.key.redis_pod(ordinal), role: role.into(), in_sync, lag_bytes }
         };
         addresses.into_iter().enumerate().map(describe).collect()
     }
@@ -290,10 +286,10 @@ impl StatusInput<'_> {
     }
 
     fn explain(&self, blocker: &RecoveryBlocker, snapshot: &TopologySnapshot) -> (Reason, String) {
-        let pod = |ordinal: &usize| self.key.pod(Component::Redis, *ordinal);
+        let pod = |ordinal: &usize| self.key.redis_pod(*ordinal);
         let choose = self.key.annotate_command(&format!("{PROMOTE_ANNOTATION}=POD"));
         let absences = |component, ordinals: &[usize]| {
-            Vec::from_iter(ordinals.iter().map(|it| self.absence(snapshot, component, *it, ""))).join(". ")
+            ordinals.iter().map(|it| self.absence(snapshot, component, *it, "")).join(". ")
         };
         match blocker {
             RecoveryBlocker::NoSentinelMajority => {
@@ -345,12 +341,9 @@ impl StatusInput<'_> {
             RecoveryBlocker::Ambiguous(nodes) => {
                 let flaw = |node: &ServerInfo| if node.may_lack_keys() { " but has skipped commands" } else { "" };
                 let has = |it| snapshot.server(it).map(|node| format!("{} has {} keys{}", pod(&it), node.keys, flaw(node)));
-                let sizes: Vec<_> = nodes.iter().copied().filter_map(has).collect();
+                let sizes = nodes.iter().copied().filter_map(has).join(", ");
                 let advice = format!("Choose the master, whose data will replace the others': {choose}");
-                (
-                    Reason::AmbiguousData,
-                    format!("Nothing shows which data is newest: {}. {advice}", sizes.join(", ")),
-                )
+                (Reason::AmbiguousData, format!("Nothing shows which data is newest: {sizes}. {advice}"))
             }
             RecoveryBlocker::TwoMasters(named, promoted) => (
                 Reason::TwoMasters,

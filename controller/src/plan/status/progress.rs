@@ -35,7 +35,7 @@ impl StatusInput<'_> {
             RolloutStep::Restart(component, ordinal) => {
                 format!("Restarting {}", self.key.pod(component, ordinal))
             }
-            RolloutStep::HandOver { to } => format!("Handing over to {}", self.key.pod(Component::Redis, to)),
+            RolloutStep::HandOver { to } => format!("Handing over to {}", self.key.redis_pod(to)),
             RolloutStep::WaitFor(component, ordinal) => {
                 let waiting = format!("Waiting for {}", self.key.pod(component, ordinal));
                 if let Some(fault) = self.fault(assessment, component, ordinal) {
@@ -110,14 +110,13 @@ impl StatusInput<'_> {
             return Err((Reason::MemberLost, format!("{}. {advice}", lost.join(". "))));
         }
         if let Some((ordinal, _)) = snapshot.answering().find(|(_, server)| server.usage.saves_fail) {
-            let pod = self.key.pod(Component::Redis, ordinal);
+            let pod = self.key.redis_pod(ordinal);
             return Err((
                 Reason::SavesFailing,
                 format!("{pod} cannot save its data; see its log, and whether its volume is full"),
             ));
         }
-        let data =
-            snapshot.answering().find(|(_, server)| server.claims_master()).map(|(_, it)| it.usage.memory);
+        let data = snapshot.claimants().next().map(|(_, it)| it.usage.memory);
         if let Some((volume, data)) = smallest_volume(self.objects).zip(data)
             && self.applied.has_default_aof
             && !has_room_for_append_only_file(volume, data)

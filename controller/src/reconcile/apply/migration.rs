@@ -36,7 +36,7 @@ pub fn recorded_defaults(key: &Key, objects: &Objects) -> Defaults {
 pub async fn measure_room(cx: &ApplyContext<'_>) -> Option<bool> {
     let (objects, key) = (cx.objects, &cx.instance.key);
     let snapshot = TopologySnapshot::take(&objects.membership(key)?, &objects.users(key)?).await;
-    let (_, master) = snapshot.answering().find(|(_, server)| server.claims_master() && !server.loading)?;
+    let (_, master) = snapshot.claimants().find(|(_, server)| !server.loading)?;
     let has_room = smallest_volume(objects).is_some_and(|bytes| has_room(bytes, &master.usage));
     cx.record_event(event(cx.instance.leaves_append_only_to_us(), has_room)).await;
     Some(has_room)

@@ -112,11 +112,9 @@ pub async fn run(leadership: &Leadership<'_>) {
             applier.attempt(context, key, &now, sizes).await
         };
         let applied = context.applying.run(attempt).await;
-        let problem = applied.as_ref().map(|applied| applied.problem.as_ref().map(|(reason, _)| *reason));
-        let pause = if matches!(problem, None | Some(Some(Reason::CannotApply))) {
-            RETRY_INTERVAL
-        } else {
-            RECHECK_INTERVAL
+        let pause = match applied {
+            None | Some(Applied { problem: Some((Reason::CannotApply, _)), .. }) => RETRY_INTERVAL,
+            Some(_) => RECHECK_INTERVAL,
         };
         let pause = applier.internal_secret.due_in.take().map_or(pause, |due_in| due_in.min(pause));
         if let Some(applied) = applied {

@@ -31,7 +31,7 @@ pub async fn check(context: &Context, instance: &Instance, objects: &Objects) ->
     let (key, mut faults) = (&instance.key, Faults::default());
     let ordinal = objects.record(key).and_then(|record| record.ordinal);
     let Some((ordinal, (membership, status))) = ordinal.zip(context.fleet.view(key)) else { return faults };
-    let address = membership.addresses(Component::Redis).get(ordinal).copied();
+    let address = membership.address(Component::Redis, ordinal);
     let Some((running, address)) = RunningMaster::find(instance, objects, ordinal, membership).zip(address)
     else {
         return faults;

@@ -116,18 +116,10 @@ fn is_running(pod: &Arc<Pod>) -> bool {
 
 /// A pod that names a missing ConfigMap would only hang in ContainerCreating.
 pub async fn check_scripts(cx: &ApplyContext<'_>) -> Result<()> {
-    let instance = cx.instance;
-    let startup = |component| &instance.pods(component).startup_config_map;
-    for (path, name, file) in [
-        ("spec.redis.shutdownConfigMap", &instance.spec.redis.shutdown_config_map, "shutdown.sh"),
-        ("spec.redis.startupConfigMap", startup(Component::Redis), "startup.sh"),
-        ("spec.sentinel.startupConfigMap", startup(Component::Sentinel), "startup.sh"),
-    ] {
-        if !name.is_empty() {
-            let found = call(cx.api::<ConfigMap>().get_opt(name)).await?;
-            let has_file = found.and_then(|found| found.data).is_some_and(|data| data.contains_key(file));
-            ensure!(has_file, "{path}: there is no ConfigMap {name} with the key {file}; create it");
-        }
+    for (path, name, file) in cx.instance.scripts() {
+        let found = call(cx.api::<ConfigMap>().get_opt(name)).await?;
+        let has_file = found.and_then(|found| found.data).is_some_and(|data| data.contains_key(file));
+        ensure!(has_file, "{path}: there is no ConfigMap {name} with the key {file}; create it");
     }
     Ok(())
 }

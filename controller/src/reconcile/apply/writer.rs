@@ -9,6 +9,7 @@ use kube::api::{
     Api, ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ObjectMeta, Patch, PatchParams,
 };
 use rolecall_api::digest::sha256;
+use rolecall_api::json::text_of;
 use rolecall_api::names::{FIELD_MANAGER, INSTANCE_LABEL};
 use rolecall_api::resource::RedisFailover;
 use serde_json::{Value, json};
@@ -184,8 +185,7 @@ fn counter(metadata: &ObjectMeta) -> Option<u128> {
 }
 
 pub fn identity(object: &Value) -> (String, String) {
-    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    (text(&object["kind"]), text(&object["metadata"]["name"]))
+    (text_of(&object["kind"]).into(), text_of(&object["metadata"]["name"]).into())
 }
 
 fn live<'a>(objects: &'a Objects, (kind, name): &(String, String)) -> Option<&'a ObjectMeta> {

@@ -98,7 +98,7 @@ impl ConfigureStage {
                 let address = cx.address(Component::Redis, ordinal);
                 let failure =
                     resync(ServerAdmin { address, users: cx.users }).await.err().map(|it| it.to_string());
-                let pod = cx.key.pod(Component::Redis, ordinal);
+                let pod = cx.key.redis_pod(ordinal);
                 warn!(
                     pod,
                     failure, "this replica has skipped commands of its master, so it must sync afresh"
@@ -114,7 +114,7 @@ impl ConfigureStage {
             return;
         }
         let name = switchover::command(cx.membership, cx.users);
-        for (ordinal, _) in cx.snapshot.views() {
+        for (ordinal, _) in cx.snapshot.views_by_ordinal() {
             let address = cx.address(Component::Sentinel, ordinal);
             if self.failover_names.get(&ordinal) != Some(&name)
                 && set_failover_name(address, cx.membership, cx.users).await.is_ok()
@@ -128,7 +128,7 @@ impl ConfigureStage {
     async fn update_sentinels(&mut self, cx: &PassContext<'_>) -> Option<String> {
         let (mut earlier, wanted) =
             (std::mem::take(&mut self.sentinels), cx.membership.sentinel_settings.get(REBOOT_PERIOD));
-        for (ordinal, view) in cx.snapshot.views() {
+        for (ordinal, view) in cx.snapshot.views_by_ordinal() {
             let given = (view.master, wanted.copied().unwrap_or_default());
             let error = match earlier.remove(&ordinal) {
                 Some((before, error)) if before == given => error,
@@ -155,7 +155,7 @@ fn is_unrepaired(info: &ServerInfo) -> bool {
 async fn resync(server: ServerAdmin<'_>) -> RedisResult<()> {
     server.grant_rights().await?;
     // The snapshot can be seconds old, and the replica may have been repaired or promoted since.
-    let info = snapshot::ask_server(server.address, server.users).await?;
+    let info = server.info().await?;
     if is_unrepaired(&info) {
         server.resync(&info).await?;
     }

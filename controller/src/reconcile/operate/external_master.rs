@@ -52,7 +52,7 @@ impl BootstrapStage {
         };
         let wait = |wait| RecoveryPlan::blocked(RecoveryBlocker::Bootstrap(wait));
         // Whatever the record says, a master of ours may have writes that a copy would replace.
-        if record.ordinal.is_some() || snapshot.answering().any(|(_, server)| server.claims_master()) {
+        if record.ordinal.is_some() || snapshot.claimants().next().is_some() {
             self.detach(cx).await;
             // The last leader stopped between the record and the promotion.
             let is_owed = |candidate: &usize| {
@@ -110,7 +110,7 @@ impl PassContext<'_> {
                 if !external_master.is_followed_by(server) {
                     let replicaof = ["REPLICAOF", &external_master.host, &external_master.port];
                     self.send(Component::Redis, ordinal, &[&replicaof]).await?;
-                    info!(pod = self.key.pod(Component::Redis, ordinal), "told to copy the external master");
+                    info!(pod = self.key.redis_pod(ordinal), "told to copy the external master");
                 }
             }
             anyhow::Ok(())
@@ -137,7 +137,7 @@ impl PassContext<'_> {
         let synced =
             self.snapshot.answering().filter(|(_, server)| server.priority > 0 && !server.may_lack_keys());
         let best = match synced.min_by_key(|(_, server)| std::cmp::Reverse(server.history.offset)) {
-            Some((ordinal, _)) => format!("{} has the most", self.key.pod(Component::Redis, ordinal)),
+            Some((ordinal, _)) => format!("{} has the most", self.key.redis_pod(ordinal)),
             None => "no pod has synced since it started".into(),
         };
         observed.map_err(|error| format!("{error:#}; {best}"))

@@ -30,7 +30,7 @@ use configure::ConfigureStage;
 use external_master::BootstrapStage;
 use k8s_openapi::jiff::Timestamp;
 use resize::ResizeStage;
-use rolecall_api::names::{Component, Key};
+use rolecall_api::names::Key;
 use rolecall_api::stored::users::Users;
 use rolecall_servers::snapshot::TopologySnapshot;
 use switchover::{DriverState, SwitchoverTask};
@@ -140,7 +140,7 @@ impl Operator<'_> {
                     cx.restart(&mut self.memory.pacer, *component, *ordinal).await
                 }
                 PassAction::HandOver { to } => {
-                    self.switchovers.start(&cx, master, self.key.pod(Component::Redis, *to), None)
+                    self.switchovers.start(&cx, master, self.key.redis_pod(*to), None)
                 }
                 PassAction::ServeSwitchover => {
                     let served = self.switchovers.serve_request(&cx, master).await;

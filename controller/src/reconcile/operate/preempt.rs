@@ -14,6 +14,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, bail};
+use itertools::Itertools;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 use kube::api::{Api, ListParams, PostParams};
@@ -170,10 +171,5 @@ impl PassContext<'_> {
 fn describe([cpu, memory]: Load) -> String {
     let parts =
         [(cpu, format!("{cpu}m of CPU")), (memory, format!("{}Mi of memory", memory.div_ceil(1 << 20)))];
-    parts
-        .into_iter()
-        .filter(|(amount, _)| *amount > 0)
-        .map(|(_, text)| text)
-        .collect::<Vec<_>>()
-        .join(" and ")
+    parts.into_iter().filter(|(amount, _)| *amount > 0).map(|(_, text)| text).join(" and ")
 }

@@ -26,7 +26,7 @@ const RECORDED_AT_ANNOTATION: &str = "rolecall.dev/last-master-recorded-at";
 impl PassContext<'_> {
     pub(super) async fn recover(&self, step: &RecoveryStep) -> Result<()> {
         let (redis, sentinel) =
-            (|server| self.key.pod(Component::Redis, server), |it| self.key.pod(Component::Sentinel, it));
+            (|server| self.key.redis_pod(server), |it| self.key.pod(Component::Sentinel, it));
         let (doing, result) = match *step {
             RecoveryStep::Record(ref record) => return self.write_record(record).await,
             RecoveryStep::Promote { server } => return self.promote(server).await,
@@ -73,7 +73,7 @@ impl PassContext<'_> {
     }
 
     async fn promote(&self, server: usize) -> Result<()> {
-        let pod = self.key.pod(Component::Redis, server);
+        let pod = self.key.redis_pod(server);
         let promoted = self.send(Component::Redis, server, &[&["REPLICAOF", "NO", "ONE"]]).await;
         promoted.with_context(|| format!("promote {pod}"))?;
         let why = if self.input.record.ordinal.is_none() {

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
-use rolecall_api::names::{Component, REVISION_HASH_LABEL};
+use rolecall_api::names::REVISION_HASH_LABEL;
 use serde_json::{Value, json};
 
 use crate::k8s::requests::{Refused, Stale, call};
@@ -49,7 +49,7 @@ impl ResizeStage {
             let error = results.into_iter().filter_map(Result::err).find(|error| !error.is::<Stale>());
             self.failure = error.map(|error| (format!("{error:#}"), Instant::now()));
         }
-        let master = master.map(|ordinal| cx.key.pod(Component::Redis, ordinal));
+        let master = master.map(|ordinal| cx.key.redis_pod(ordinal));
         let is_deferred = |it: &&PodResize| matches!(it.step, ResizeStep::Wait(_, ResizeDelay::Deferred(_)));
         let deferred = resizes.iter().filter(is_deferred).find(|it| it.pod.metadata.name == master);
         match deferred.filter(|_| cx.context.options.evicts_neighbours) {

@@ -72,7 +72,7 @@ impl SwitchoverTask {
             };
             let (cx, mut status) =
                 (PassContext::new(context, &job.input, &job.users), job.record.clone().unwrap_or_default());
-            status.from = job.master.map(|ordinal| cx.key.pod(Component::Redis, ordinal));
+            status.from = job.master.map(|ordinal| cx.key.redis_pod(ordinal));
             let (result, failure) = match cx.request(&job.target, job.master) {
                 Ok(request) => (cx.run(&request, &mut status).await, None),
                 Err(why) => (Err(SwitchoverError::Refused(why.clone())), Some(why)),
@@ -127,7 +127,7 @@ impl SwitchoverTask {
             id,
             phase: SwitchoverStatus::RUNNING.into(),
             started_at: Timestamp::now().strftime("%FT%TZ").to_string(),
-            from: master.map(|ordinal| cx.key.pod(Component::Redis, ordinal)),
+            from: master.map(|ordinal| cx.key.redis_pod(ordinal)),
             ..SwitchoverStatus::default()
         };
         // A manifest that is applied again brings its annotations back.
@@ -182,13 +182,12 @@ impl PassContext<'_> {
         let addresses = self.membership.addresses(Component::Redis);
         let master =
             master.ok_or("there is no settled master; see the conditions, and ask again once there is")?;
-        let to = match (0..addresses.len()).find(|ordinal| self.key.pod(Component::Redis, *ordinal) == wanted)
-        {
+        let to = match (0..addresses.len()).find(|ordinal| self.key.redis_pod(*ordinal) == wanted) {
             Some(ordinal) if ordinal == master => return Err(format!("{wanted} is the master already")),
             Some(ordinal) => Some(addresses[ordinal]),
             None if wanted == ANY_POD || wanted.is_empty() => None,
             None => {
-                let example = self.key.pod(Component::Redis, (master + 1) % addresses.len());
+                let example = self.key.redis_pod((master + 1) % addresses.len());
                 return Err(format!(
                     "the instance has no such Redis pod; name one, such as {example}, or write {ANY_POD}"
                 ));

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use rolecall_api::names::{Component, Key};
+use itertools::Itertools;
+use rolecall_api::names::Key;
 use rolecall_api::stored::accounts::Accounts;
 use rolecall_api::stored::users::Users;
 use rolecall_servers::settings::ServerAdmin;
@@ -38,15 +39,14 @@ impl UserUpdates {
     ) -> Option<String> {
         let (mut earlier, accounts) = (std::mem::take(&mut self.servers), &users.accounts);
         let waiting_since = self.waiting_since.take();
-        let mut servers: Vec<_> = snapshot.answering().collect();
-        servers.sort_by_key(|(_, info)| info.claims_master());
+        let servers = snapshot.answering().sorted_by_key(|(_, info)| info.claims_master());
         let mut lagging = (0..snapshot.servers.len()).find(|ordinal| {
             snapshot.server(*ordinal).is_none()
                 && self.last_given.get(ordinal) != Some(accounts)
-                && snapshot.views().any(|(_, view)| view.could_promote(addresses[*ordinal]))
+                && snapshot.views().any(|view| view.could_promote(addresses[*ordinal]))
         });
         for (ordinal, info) in servers {
-            let (run_id, pod) = (info.run_id.to_string(), key.pod(Component::Redis, ordinal));
+            let (run_id, pod) = (info.run_id.to_string(), key.redis_pod(ordinal));
             let before = earlier.remove(&run_id);
             if before.as_ref().is_none_or(|(given, _)| given != accounts) {
                 let waits_for = lagging.filter(|_| info.claims_master());
@@ -61,7 +61,7 @@ impl UserUpdates {
                         lagging = lagging.or(Some(ordinal));
                         continue;
                     };
-                    if let Some(replica) = waits_for.map(|it| key.pod(Component::Redis, it)) {
+                    if let Some(replica) = waits_for.map(|it| key.redis_pod(it)) {
                         warn!("{pod} has the new users and passwords, although {replica} has not taken them");
                     }
                     let refusal = refusal.map(|(user, error)| {

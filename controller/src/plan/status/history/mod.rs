@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 
 pub use ending::PodLog;
 use k8s_openapi::jiff::Timestamp;
-use rolecall_api::names::{Component, Key};
+use rolecall_api::names::Key;
 use rolecall_api::resource::{MasterChange, MasterProcess, NodeStatus, RedisFailoverStatus, ReplicaBehind};
 use rolecall_api::stored::membership::Membership;
 use rolecall_proxy::topology::Status;
@@ -91,7 +91,7 @@ impl HistoryInput<'_> {
     }
 
     fn pod_of(&self, master: &ServingMaster) -> Option<String> {
-        Some(self.key.pod(Component::Redis, self.membership.ordinal_of(master.address)?))
+        Some(self.key.redis_pod(self.membership.ordinal_of(master.address)?))
     }
 
     fn last_seen(&self, record: &MasterProcess) -> Timestamp {

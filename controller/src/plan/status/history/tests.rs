@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rolecall_api::names::Component;
 use rolecall_proxy::routing::MasterHealth;
 use rolecall_proxy::topology::changes::ChangeLog;
 use rolecall_proxy::topology::{self, MasterStatus};

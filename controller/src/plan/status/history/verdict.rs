@@ -88,10 +88,7 @@ impl HistoryInput<'_> {
     }
 
     fn is_silent(&self, pod: &str) -> bool {
-        let address = self
-            .key
-            .member(pod)
-            .and_then(|(component, it)| self.membership.addresses(component).get(it).copied());
+        let address = self.key.member(pod).and_then(|(component, it)| self.membership.address(component, it));
         self.topology
             .nodes
             .iter()
