@@ -14,14 +14,16 @@ mod servers;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::ResourceExt;
 use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams};
 use rolecall_api::names::{ADOPTING_ANNOTATION, Component, Key, RELEASE_ANNOTATION};
 use rolecall_api::resource::{ConditionType, Reason, RedisFailoverStatus};
+use rolecall_api::stored::master_record::Record;
 use rolecall_api::yaml::to_yaml;
 use rolecall_controller::k8s::cluster::Cluster;
-use rolecall_controller::k8s::requests::call;
+use rolecall_controller::k8s::requests::{call, only_uid};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -51,15 +53,11 @@ impl<'a> Adoption<'a> {
     pub async fn dry_run(&self) -> Result<String> {
         ensure!(self.begun().await?.is_none(), "its adoption has begun or ended; run this without --dry-run");
         let (old, new) = self.plan().await?;
-        let dry_run = PostParams { dry_run: true, ..PostParams::default() };
-        self.create(&new, &dry_run).await?;
         (self.say)(&format!("would detach from the old resource: {}", self.owned_by(&old).await?.join(", ")));
         let (master, replicas) = self.old_pods(&new["spec"]).await?;
-        let replicas: Vec<_> = replicas.iter().map(ResourceExt::name_any).collect();
+        let (master, replicas) = (master.name_any(), replicas.iter().map(ResourceExt::name_any).join(", "));
         (self.say)(&format!(
-            "would replace the replicas [{}], cut over from {}, and replace that",
-            replicas.join(", "),
-            master.name_any()
+            "would replace the replicas [{replicas}], cut over from {master}, and replace that"
         ));
         to_yaml(&plan::as_finished(new))
     }
@@ -73,12 +71,9 @@ impl<'a> Adoption<'a> {
             Some(resource) => {
                 if let Some(old) = self.old_resource().await? {
                     self.detach(&old).await?;
-                    let has_old_set = self.has_old_stateful_set().await?;
-                    self.expect_no_owner(
-                        &old,
-                        if has_old_set { self.options.settle } else { Duration::ZERO },
-                    )
-                    .await?;
+                    let settle =
+                        if self.has_old_stateful_set().await? { self.options.settle } else { Duration::ZERO };
+                    self.expect_no_owner(&old, settle).await?;
                 }
                 resource
             }
@@ -110,7 +105,6 @@ impl<'a> Adoption<'a> {
     /// Our resource is created before the wait, so that it holds the plan even if the old one is deleted.
     async fn begin(&self) -> Result<DynamicObject> {
         let (old, new) = self.plan().await?;
-        self.create(&new, &PostParams { dry_run: true, ..PostParams::default() }).await?;
         self.detach(&old).await?;
         let resource = self.create(&new, &PostParams::default()).await?;
         if let Err(error) = self.expect_no_owner(&old, self.options.settle).await {
@@ -121,7 +115,7 @@ impl<'a> Adoption<'a> {
         Ok(resource)
     }
 
-    /// Returns the old resource, and the one that we would create.
+    /// Returns the old resource, and the one that we would create, once the API server has accepted it in a dry run.
     async fn plan(&self) -> Result<(DynamicObject, Value)> {
         let (name, secret) = (&self.key.name, self.key.internal_secret());
         let old = self.old_resource().await?.with_context(|| {
@@ -138,6 +132,7 @@ impl<'a> Adoption<'a> {
         let live = self.snapshot(&converted["spec"]).await?;
         let new = plan::resource(&self.key, converted, &live, &mut notes)?;
         notes.iter().for_each(|note| (self.say)(note));
+        self.create(&new, &PostParams { dry_run: true, ..PostParams::default() }).await?;
         Ok((old, new))
     }
 
@@ -173,8 +168,8 @@ impl<'a> Adoption<'a> {
             }
             self.label(&master, "master").await?;
             let status = RedisFailoverStatus::of(&self.resource().await?);
-            let is_old = |name: &String| replicas.iter().chain([&master]).any(|pod| pod.name_any() == *name);
-            for node in status.nodes.iter().filter(|node| !is_old(&node.name)) {
+            let old = replicas.iter().chain([&master]).map(ResourceExt::name_any).collect_vec();
+            for node in status.nodes.iter().filter(|node| !old.contains(&node.name)) {
                 self.wait_until_in_sync(&node.name).await?;
             }
             self.reset_old_sentinels().await?;
@@ -237,16 +232,14 @@ impl<'a> Adoption<'a> {
     async fn has_had_master(&self) -> Result<bool> {
         let secret = call(self.cluster.api::<Secret>().get_opt(&self.key.internal_secret())).await?;
         let Some(secret) = secret else { return Ok(false) };
-        let record = rolecall_api::stored::master_record::Record::in_secret(&secret)
+        let record = Record::in_secret(&secret)
             .context("the record of the last master is damaged; see the condition Applied")?;
         Ok(record.ordinal.is_some())
     }
 
     async fn replace(&self, pod: &Pod) -> Result<()> {
         (self.say)(&format!("replacing {}", pod.name_any()));
-        let only_that = kube::api::Preconditions { uid: pod.uid(), resource_version: None };
-        let params = DeleteParams::default().preconditions(only_that);
-        call(self.cluster.api::<Pod>().delete_opt(&pod.name_any(), &params)).await.map(drop)
+        call(self.cluster.api::<Pod>().delete_opt(&pod.name_any(), &only_uid(pod.uid()))).await.map(drop)
     }
 
     async fn change(&self, patch: Value) -> Result<()> {

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use itertools::chain;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 use kube::api::{
-    Api, ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, ObjectMeta, Patch,
-    PatchParams,
+    Api, ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
 };
 use rolecall_api::names::{Component, FIELD_MANAGER, INSTANCE_LABEL, ROLE_LABEL};
 use rolecall_controller::k8s::requests::call;
@@ -106,11 +106,8 @@ impl Adoption<'_> {
         let template = set
             .as_ref()
             .and_then(|set| set.data["spec"]["volumeClaimTemplates"][0]["metadata"]["name"].as_str());
-        for claim in call(self.api(CLAIM).list_metadata(&ListParams::default()))
-            .await?
-            .iter()
-            .map(ResourceExt::name_any)
-        {
+        let claims = call(self.api(CLAIM).list_metadata(&ListParams::default())).await?;
+        for claim in claims.iter().map(ResourceExt::name_any) {
             let pod = template.and_then(|template| claim.strip_prefix(template)?.strip_prefix('-'));
             if pod.is_some_and(|pod| self.key.member(pod).is_some()) {
                 self.patch(CLAIM, &claim, ours.clone()).await?;
@@ -141,14 +138,10 @@ impl Adoption<'_> {
     pub(super) async fn forget_old_managers(&self) -> Result<()> {
         for (kind, name) in self.kept() {
             let forget = async || {
-                let ObjectMeta { resource_version, managed_fields, .. } =
-                    call(self.api(kind).get(&name)).await?.metadata;
-                let ours: Vec<_> = managed_fields
-                    .into_iter()
-                    .flatten()
-                    .filter(|it| it.manager.as_deref() == Some(FIELD_MANAGER))
-                    .collect();
-                let metadata = json!({"resourceVersion": resource_version, "managedFields": ours});
+                let object = call(self.api(kind).get(&name)).await?;
+                let mut ours = object.managed_fields().to_vec();
+                ours.retain(|it| it.manager.as_deref() == Some(FIELD_MANAGER));
+                let metadata = json!({"resourceVersion": object.resource_version(), "managedFields": ours});
                 self.patch(kind, &name, json!({"metadata": metadata})).await.map(|()| true)
             };
             self.poll(&format!("only we manage the {} {name}", kind.1), forget).await?;
@@ -206,18 +199,11 @@ impl Adoption<'_> {
         Ok(())
     }
 
-    pub(super) fn selector(&self, component: Component) -> String {
-        let pairs: Vec<_> =
-            self.key.selector(component).iter().map(|(key, value)| format!("{key}={value}")).collect();
-        pairs.join(",")
-    }
-
     /// Returns the objects that live on as ours.
     fn kept(&self) -> Vec<(ObjectKind, String)> {
-        let services = [self.key.master_service(), self.key.replica_service()]
-            .into_iter()
-            .chain(Component::BOTH.map(|it| self.key.workload(it)));
-        services.map(|name| (SERVICE, name)).chain([(CONFIG_MAP, self.key.membership())]).collect()
+        let [redis, sentinels] = Component::BOTH.map(|it| self.key.workload(it));
+        let services = [self.key.master_service(), self.key.replica_service(), redis, sentinels];
+        chain(services.map(|name| (SERVICE, name)), [(CONFIG_MAP, self.key.membership())]).collect()
     }
 
     async fn dependents(&self, old: &DynamicObject) -> Result<Vec<(ObjectKind, String)>> {

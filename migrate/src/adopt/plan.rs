@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow, ensure};
 use rolecall_api::instance::{Defaults, Instance};
-use rolecall_api::json::{items, without_nulls};
+use rolecall_api::json::{items, text_of, without_nulls};
 use rolecall_api::names::Key;
 use serde_json::{Value, json};
 
@@ -39,8 +39,8 @@ pub fn resource(
     redis["image"] = live.redis_image.as_str().into();
     redis["storage"]["keepAfterDeletion"] = true.into();
     let is_replaced = |line: &Value| {
-        let first = line.as_str().and_then(|line| line.split_whitespace().next());
-        live.settings.iter().any(|(key, _)| first.is_some_and(|first| first.eq_ignore_ascii_case(key)))
+        let first = text_of(line).split_whitespace().next().unwrap_or_default();
+        live.settings.iter().any(|(key, _)| first.eq_ignore_ascii_case(key))
     };
     let kept = items(&redis["customConfig"]).filter(|line| !is_replaced(line)).cloned();
     redis["customConfig"] =
@@ -61,8 +61,7 @@ pub fn resource(
 
 /// Returns the resource as it belongs in a manifest once the adoption is over.
 pub fn as_finished(mut resource: Value) -> Value {
-    let annotation = resource["metadata"]["annotations"][ADOPTING_ANNOTATION].as_str();
-    if let Some(replicas) = annotation.and_then(|it| it.parse::<i64>().ok()) {
+    if let Ok(replicas) = text_of(&resource["metadata"]["annotations"][ADOPTING_ANNOTATION]).parse::<i64>() {
         resource["spec"]["redis"]["replicas"] = replicas.into();
     }
     resource["spec"]["bootstrapNode"] = Value::Null;

@@ -1,6 +1,7 @@
 //! Inspects and fences the servers in the old operator's Redis pods.
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::ResourceExt;
@@ -8,7 +9,7 @@ use kube::api::ListParams;
 use rolecall_api::json::text_of;
 use rolecall_api::names::{Component, INSTANCE_LABEL};
 use rolecall_controller::k8s::requests::call;
-use rolecall_controller::plan::pod_state;
+use rolecall_controller::plan::pod_state::{self, has_run, is_terminating};
 use rolecall_redis::client::AdminClient;
 use rolecall_redis::info::Role;
 use rolecall_redis::login::{Login, Password};
@@ -64,12 +65,8 @@ impl Adoption<'_> {
     /// master.
     pub(super) async fn old_pods(&self, spec: &Value) -> Result<(Pod, Vec<Pod>)> {
         let (mut masters, mut replicas) = (Vec::new(), Vec::new());
-        for pod in self
-            .foreign_pods(Component::Redis)
-            .await?
-            .into_iter()
-            .filter(|pod| !pod_state::is_terminating(pod))
-        {
+        let pods = self.foreign_pods(Component::Redis).await?;
+        for pod in pods.into_iter().filter(|pod| !is_terminating(pod)) {
             let info = self.connect(&pod, spec).await?.server_info(&["default"]).await?;
             if info.role == Role::Master && !info.loading { &mut masters } else { &mut replicas }.push(pod);
         }
@@ -88,28 +85,20 @@ impl Adoption<'_> {
 
     /// The old Sentinels remember a replaced replica by its address, which our pod may have been given again.
     pub(super) async fn reset_old_sentinels(&self) -> Result<()> {
-        for pod in self
-            .foreign_pods(Component::Sentinel)
-            .await?
-            .iter()
-            .filter(|pod| pod_state::has_run(pod, Component::Sentinel) && !pod_state::is_terminating(pod))
-        {
-            let mut client =
-                self.cluster.redis(&pod.name_any(), Component::Sentinel.member_port(), None).await?;
-            client
-                .ask(&["SENTINEL", "RESET", "*"])
-                .await
-                .with_context(|| format!("cannot reset {}", pod.name_any()))?;
+        let pods = self.foreign_pods(Component::Sentinel).await?;
+        let running = pods.iter().filter(|pod| has_run(pod, Component::Sentinel) && !is_terminating(pod));
+        for name in running.map(ResourceExt::name_any) {
+            let mut client = self.cluster.redis(&name, Component::Sentinel.member_port(), None).await?;
+            client.ask(&["SENTINEL", "RESET", "*"]).await.with_context(|| format!("cannot reset {name}"))?;
         }
         Ok(())
     }
 
     /// The old Sentinels may have promoted this pod, while a person promoted one of ours.
     pub(super) async fn expect_no_writes(&self, pod: &Pod, spec: &Value) -> Result<()> {
-        let takes_writes =
-            async { anyhow::Ok(self.connect(pod, spec).await?.ask(&SET_PROBE).await?) }.await.is_ok();
+        let Ok(mut client) = self.connect(pod, spec).await else { return Ok(()) };
         ensure!(
-            !takes_writes,
+            client.ask(&SET_PROBE).await.is_err(),
             "{0} is a master that takes writes, and may have some that ours lacks. Save what you need, delete {0}, and run this again",
             pod.name_any()
         );
@@ -117,7 +106,9 @@ impl Adoption<'_> {
     }
 
     pub(super) async fn foreign_pods(&self, component: Component) -> Result<Vec<Pod>> {
-        let selector = format!("{},!{INSTANCE_LABEL}", self.selector(component));
+        let labels =
+            self.key.selector(component).iter().map(|(key, value)| format!("{key}={value}")).join(",");
+        let selector = format!("{labels},!{INSTANCE_LABEL}");
         Ok(call(self.cluster.api().list(&ListParams::default().labels(&selector))).await?.items)
     }
 

@@ -1,9 +1,11 @@
 //! Edits a server's command line, which is a list of arguments or a shell's line, one option at a time.
 
-use rolecall_api::json::items;
+use itertools::Itertools;
 use rolecall_api::layout;
 use rolecall_api::names::Component;
 use rolecall_api::redact::split_words;
+use rolecall_api::text::or_default;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::not_carried;
@@ -17,10 +19,8 @@ struct ServerOption {
 
 /// Returns the command's options as the lines of a configuration file would have them.
 pub fn settings(pods: &Value) -> Vec<String> {
-    let quoted: Vec<_> =
-        arguments(pods).into_iter().map(|it| if it.is_empty() { "''".into() } else { it }).collect();
-    let line = quoted.join(" ").replace(['\n', '\t', '='], " ");
-    line.split(" --").skip(1).map(str::to_owned).collect()
+    let line = arguments(pods).iter().map(|it| or_default(it, "''")).join(" ");
+    line.replace(['\n', '\t', '='], " ").split(" --").skip(1).map(str::to_owned).collect()
 }
 
 /// Removes the options that are `unwanted`, and returns whether there was one.
@@ -71,8 +71,8 @@ pub fn remove_whole(pods: &mut Value, component: Component, why: &str, notes: &m
     let lines = settings(pods);
     let names = lines.iter().filter_map(|line| line.split(' ').next());
     let is_name = |name: &&str| name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-');
-    let names: Vec<_> = names.filter(is_name).map(|name| format!("--{name}")).collect();
-    let why = format!("{why}. It had {}; put those that you need in customConfig", names.join(", "));
+    let names = names.filter(is_name).map(|name| format!("--{name}")).join(", ");
+    let why = format!("{why}. It had {names}; put those that you need in customConfig");
     notes.push(not_carried(&format!("spec.{}.command", component.name()), &why));
     take(pods, &["command"]);
 }
@@ -99,10 +99,7 @@ pub fn use_our_file(pods: &mut Value, component: Component, notes: &mut Vec<Stri
 
 /// Returns none if the command is not a list of strings, which the schema's check then reports.
 fn arguments(pods: &Value) -> Vec<String> {
-    items(&pods["command"])
-        .map(|it| it.as_str().map(str::to_owned))
-        .collect::<Option<_>>()
-        .unwrap_or_default()
+    Vec::deserialize(&pods["command"]).unwrap_or_default()
 }
 
 fn take_options(words: &mut Vec<String>, unwanted: &dyn Fn(&str, &[String]) -> bool) -> Vec<ServerOption> {

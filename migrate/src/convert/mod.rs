@@ -17,9 +17,10 @@ mod spotahome;
 #[cfg(test)]
 mod unknown_fields;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use itertools::Itertools;
 pub(crate) use memory::make_room_for_maxmemory;
 use rolecall_api::json::text_of;
 use rolecall_api::redact::mask_urls;
@@ -79,15 +80,15 @@ pub fn convert(text: &str, options: &ConvertOptions) -> Result<Conversion> {
             )
         }
         several => {
-            let origins: Vec<_> = several.iter().map(|(origin, _)| origin.as_str()).collect();
-            bail!("it holds several HAProxy configurations; give one of these alone: {}", origins.join("; "))
+            let origins = several.iter().map(|(origin, _)| origin).join("; ");
+            bail!("it holds several HAProxy configurations; give one of these alone: {origins}")
         }
     }
 }
 
 fn resources(objects: &[Value]) -> Result<Conversion> {
     ot::check_references(objects)?;
-    let (mut documents, mut all_notes, mut identities) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut documents, mut all_notes, mut identities) = (Vec::new(), Vec::new(), BTreeSet::new());
     for object in objects {
         let (title, mut notes) = (title(object), Vec::new());
         let converted = if spotahome::is_failover(object) {
@@ -104,9 +105,8 @@ fn resources(objects: &[Value]) -> Result<Conversion> {
             continue;
         };
         documents.push(yaml::to_yaml(&converted.with_context(|| title.clone())?)?);
-        let identity = (namespace(object), name(object));
-        ensure!(!identities.contains(&identity), "{title}: an earlier resource has that name; remove one");
-        identities.push(identity);
+        let is_new = identities.insert((namespace(object), name(object)));
+        ensure!(is_new, "{title}: an earlier resource has that name; remove one");
         all_notes.extend(notes.into_iter().map(|note| format!("{title}: {note}")));
     }
     Ok(Conversion { text: documents.join("---\n"), notes: all_notes, passwords: Vec::new() })
@@ -118,7 +118,7 @@ fn is_of_another_operator(object: &Value) -> bool {
 }
 
 fn is_kind(object: &Value, group: &str, kind: &str) -> bool {
-    let version = object["apiVersion"].as_str().and_then(|version| version.split_once('/'));
+    let version = text_of(&object["apiVersion"]).split_once('/');
     object["kind"] == kind && version.is_some_and(|(its_group, _)| its_group == group)
 }
 

@@ -37,7 +37,7 @@ pub fn note_remaining(spec: &Value, notes: &mut Vec<String>) {
 
 /// This is for a password that cannot be carried over. The instance then waits for its Secret, and is not left open.
 pub fn require_password(source: &Value, spec: &mut Value, origin: &str, notes: &mut Vec<String>) {
-    if spec["auth"]["secretPath"].as_str().is_some_and(|secret| !secret.is_empty()) {
+    if !text_of(&spec["auth"]["secretPath"]).is_empty() {
         return;
     }
     let secret = format!("{}-auth", name(source));

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
+use itertools::chain;
 use rolecall_api::instance::{Defaults, Instance};
+use rolecall_api::json::text_of;
 use rolecall_api::names::{Component, Key};
 use rolecall_api::resource::strict;
 use rolecall_api::resource::strict::{FaultKind, Faults, SpecFault};
@@ -30,9 +32,8 @@ pub fn prune(resource: &mut Value, notes: &mut Vec<String>) -> Result<Instance> 
     let mut of_form = Faults::default();
     strict::check(&resource["spec"], &resource::schema()["properties"]["spec"], "spec", &mut of_form);
     // A value of the wrong type is a slip, and dropping it would hide what was meant.
-    let is_foreign =
-        |fault: &&SpecFault| matches!(fault.kind, FaultKind::UnknownField | FaultKind::UnknownChoice);
-    if let Some(slip) = of_form.0.iter().find(|fault| !is_foreign(fault)) {
+    let is_slip = |it: &&SpecFault| !matches!(it.kind, FaultKind::UnknownField | FaultKind::UnknownChoice);
+    if let Some(slip) = of_form.0.iter().find(is_slip) {
         bail!("{slip}");
     }
     loop {
@@ -112,7 +113,7 @@ fn resolve(mut value: &Value, path: &str) -> Vec<PathSegment> {
     let mut rest = path.as_str();
     loop {
         let field = rest.strip_prefix('.').and_then(|rest| {
-            let mut ends = [rest.len()].into_iter().chain(rest.rmatch_indices(['.', '[']).map(|(at, _)| at));
+            let mut ends = chain([rest.len()], rest.rmatch_indices(['.', '[']).map(|(at, _)| at));
             ends.find_map(|end| {
                 let (key, after) = rest.split_at(end);
                 value.get(key).map(|field| (PathSegment::Field(key.into()), field, after))
@@ -152,7 +153,7 @@ fn shown(mut value: &Value, segments: &[PathSegment]) -> String {
             }
             PathSegment::Item(index) => {
                 value = &value[index];
-                let setting = value.as_str().and_then(|line| Some(line.trim().split_once([' ', '\t'])?.0));
+                let setting = text_of(value).trim().split_once([' ', '\t']).map(|(key, _)| key);
                 let name = setting.or(value["name"].as_str()).or(value["from"].as_str());
                 let name = name.map(str::to_ascii_lowercase).filter(|name| is_keyword(name));
                 path += &format!("[{}]", name.unwrap_or_else(|| index.to_string()));

@@ -1,7 +1,7 @@
 //! The last steps that every converted resource goes through, whatever its origin.
 
 use anyhow::Result;
-use rolecall_api::json::{entries, items, set_default, without_nulls};
+use rolecall_api::json::{entries, items, set_default, text_of, without_nulls};
 use rolecall_api::memory::MAXMEMORY;
 use serde_json::{Value, json};
 
@@ -72,25 +72,24 @@ fn write_out_what_it_lacks(spec: &mut Value) {
 }
 
 pub fn note_envelope(source: &Value, notes: &mut Vec<String>) {
-    let keys = |map: &Value| entries(map).map(|(key, _)| key.clone()).collect::<Vec<_>>();
-    for key in keys(source).iter().filter(|key| !TOP_LEVEL.contains(&key.as_str())) {
+    for (key, _) in entries(source).filter(|(key, _)| !TOP_LEVEL.contains(&key.as_str())) {
         notes.push(not_carried(key, "no such field; does it belong under spec?"));
     }
+    let metadata = &source["metadata"];
     // OT's operator adds a finalizer of its own, such as redisReplicationFinalizer.
-    let has_own_finalizer = items(&source["metadata"]["finalizers"])
-        .any(|it| !it.as_str().is_some_and(|it| it.starts_with("redis")));
-    for key in keys(&source["metadata"]).iter().filter(|key| !METADATA.contains(&key.as_str())) {
+    let has_own_finalizer = items(&metadata["finalizers"]).any(|it| !text_of(it).starts_with("redis"));
+    for (key, _) in entries(metadata).filter(|(key, _)| !METADATA.contains(&key.as_str())) {
         if key != "finalizers" || has_own_finalizer {
             notes.push(not_carried(&format!("metadata.{key}"), ""));
         }
     }
-    for key in keys(&source["metadata"]["annotations"]) {
+    for (key, _) in entries(&metadata["annotations"]) {
         let why = if key.ends_with("/skip-reconcile") { "to pause, set rolecall.dev/paused" } else { "" };
         if !BOOKKEEPING.iter().any(|prefix| key.starts_with(prefix)) {
             notes.push(not_carried(&format!("the annotation {key}"), why));
         }
     }
-    if items(&source["metadata"]["ownerReferences"]).next().is_some() {
+    if items(&metadata["ownerReferences"]).next().is_some() {
         notes.push(not_carried("metadata.ownerReferences", "its owner may make the old resource again"));
     }
 }

@@ -36,9 +36,7 @@ pub fn from_spotahome(resource: &Value, knows_images: bool, notes: &mut Vec<Stri
         let why = "volumes outlive the resource, unless you set it to false again";
         notes.push(not_carried("spec.redis.storage.keepAfterDeletion", why));
     }
-    let mut guesses = Vec::new();
-    pin_images(resource, &mut spec, &mut guesses);
-    notes.extend(guesses.into_iter().filter(|_| !knows_images));
+    pin_images(resource, &mut spec, knows_images, notes);
     pin_timings(&mut spec["sentinel"], notes);
     let mut ours = finish(resource, spec, notes)?;
     set(&mut ours, &["spec", "bootstrapNode"], bootstrap_node);
@@ -63,7 +61,7 @@ fn bootstrap_node(mut node: Value, notes: &mut Vec<String>) -> Result<Value> {
     }
     let (host, port) = (take(&mut node, &["host"]), take(&mut node, &["port"]));
     ensure!(
-        host.as_str().is_some_and(|host| Endpoint::new(host, "1").is_ok()),
+        Endpoint::new(text_of(&host), "1").is_ok(),
         "spec.bootstrapNode.host: write the external master's IP address or DNS name alone"
     );
     let is_default = |(field, value): &(&String, &Value)| *field == "allowSentinels" && **value == false;
@@ -75,7 +73,7 @@ fn bootstrap_node(mut node: Value, notes: &mut Vec<String>) -> Result<Value> {
     Ok(without_nulls(json!({"host": host, "port": port})))
 }
 
-fn pin_images(resource: &Value, spec: &mut Value, notes: &mut Vec<String>) {
+fn pin_images(resource: &Value, spec: &mut Value, knows_images: bool, notes: &mut Vec<String>) {
     let is_fork = ONLY_IN_THE_FORK.iter().any(|pointer| resource.pointer(pointer).is_some());
     let default = match spec["engine"].as_str() {
         Some("Valkey") => "valkey/valkey:7.2.11-alpine",
@@ -84,7 +82,7 @@ fn pin_images(resource: &Value, spec: &mut Value, notes: &mut Vec<String>) {
     };
     for component in ["redis", "sentinel"] {
         let pods = &mut spec[component];
-        if pin_image(pods, default) {
+        if pin_image(pods, default) && !knows_images {
             notes.push(format!(
                 "spec.{component}.image is taken to be {default}, the operator's default; \
                  correct it if the pods run another"

@@ -45,7 +45,7 @@ pub enum Credential {
 
 pub fn exchanges<'a>(file: &'a ConfigFile, backend: &'a Section) -> Result<Vec<CheckExchange<'a>>> {
     // A section's own rules replace those of its defaults.
-    let with_rules = file.lineage(backend).find(|section| section.all("tcp-check").next().is_some());
+    let with_rules = file.lineage(backend).find(|section| section.has("tcp-check"));
     let rules: Vec<_> = with_rules.into_iter().flat_map(|section| section.all("tcp-check")).collect();
     ensure!(
         rules.len() <= MAX_RULES,

@@ -65,8 +65,7 @@ impl ConfigFile {
 
     /// Returns the line in force that begins with these words. The lines that it overrides count as carried over.
     pub fn setting<'a>(&'a self, section: &'a Section, start: &[&str]) -> Option<&'a ConfigLine> {
-        let all = self.lineage(section).flat_map(|section| section.lines.iter().rev());
-        in_force(all, start)
+        in_force(self.lineage(section).flat_map(|section| section.lines.iter().rev()), start)
     }
 
     pub fn global(&self, keyword: &str) -> Option<&ConfigLine> {
@@ -145,6 +144,10 @@ impl Section {
 
     pub fn all<'a>(&'a self, keyword: &'a str) -> impl Iterator<Item = &'a ConfigLine> {
         self.lines.iter().filter(move |line| line.word(0) == keyword)
+    }
+
+    pub fn has(&self, keyword: &str) -> bool {
+        self.all(keyword).next().is_some()
     }
 
     pub fn mentions(&self, text: &str) -> bool {

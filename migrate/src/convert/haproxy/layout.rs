@@ -1,6 +1,7 @@
 //! Finds the sections that make up one Redis: its backends, its Sentinels and the frontends before them.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use rolecall_redis::quorum::majority;
 
 use super::check::{self, CheckExchange, CheckedRole};
@@ -37,11 +38,11 @@ impl<'a> Layout<'a> {
         let replicas: Vec<_> = rest
             .extract_if(.., |it| it.wants(CheckedRole::Replica) && (is_only || shares_server(it)))
             .collect();
-        let mut read_frontends =
-            frontends_of(file, &replicas.iter().map(|it| it.section).collect::<Vec<_>>());
+        let mut read_frontends = frontends_of(file, &replicas.iter().map(|it| it.section).collect_vec());
         // A frontend that leads to both is for readers, unless writers have no other.
-        if frontends.iter().any(|frontend| !frontend.is_among(&read_frontends)) {
-            frontends.retain(|frontend| !frontend.is_among(&read_frontends));
+        let is_only_for_writers = |frontend: &&Section| !frontend.is_among(&read_frontends);
+        if frontends.iter().any(is_only_for_writers) {
+            frontends.retain(is_only_for_writers);
         }
         read_frontends.retain(|frontend| !frontend.is_among(&frontends));
 
@@ -91,7 +92,7 @@ impl Backend<'_> {
 }
 
 pub fn enabled(file: &ConfigFile) -> impl Iterator<Item = &Section> {
-    file.sections.iter().filter(|section| section.all("disabled").next().is_none())
+    file.sections.iter().filter(|section| !section.has("disabled"))
 }
 
 /// Several backends are one Redis if a frontend chooses among them by their health alone.
@@ -121,16 +122,15 @@ fn choose<'a>(
         "no backend has a Redis role check, such as tcp-check expect string role:master; \
          give the file that has one"
     );
-    let names = groups.iter().map(|group| group[0].name()).collect::<Vec<_>>().join(", ");
+    let names = groups.iter().map(|group| group[0].name()).join(", ");
     if let Some(wanted) = wanted {
         groups.retain(|group| group.iter().chain(&frontends_of(file, group)).any(|it| it.name() == wanted));
         ensure!(!groups.is_empty(), "--section names none with a check for the master; use one of {names}");
     }
-    ensure!(
-        groups.len() == 1,
-        "one proxy serves one master, and it has several; give --section with one of {names}"
-    );
-    Ok(groups.remove(0))
+    let only = groups.into_iter().exactly_one().ok();
+    only.with_context(|| {
+        format!("one proxy serves one master, and it has several; give --section with one of {names}")
+    })
 }
 
 fn frontends_of<'a>(file: &'a ConfigFile, backends: &[&Section]) -> Vec<&'a Section> {
@@ -138,7 +138,7 @@ fn frontends_of<'a>(file: &'a ConfigFile, backends: &[&Section]) -> Vec<&'a Sect
         frontend.is_among(backends)
             || targets(file, frontend).iter().any(|name| backends.iter().any(|it| it.name() == *name))
     };
-    enabled(file).filter(|section| section.all("bind").next().is_some()).filter(leads_there).collect()
+    enabled(file).filter(|section| section.has("bind")).filter(leads_there).collect()
 }
 
 fn targets<'a>(file: &'a ConfigFile, frontend: &'a Section) -> Vec<&'a str> {

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use itertools::{Itertools, chain};
 
 use super::file::{ConfigFile, ConfigLine};
 use super::layout::Layout;
@@ -39,12 +40,10 @@ pub fn write(file: &ConfigFile, layout: &Layout, report: &mut ConversionReport) 
 
 /// Our one limit covers both ports.
 fn max_clients(file: &ConfigFile, layout: &Layout) -> Result<Option<u32>> {
-    let frontends = layout.frontends.first().into_iter().chain(layout.read_frontends.first());
-    let each = frontends
-        .map(|frontend| limit(file, file.setting(frontend, &["maxconn"])))
-        .collect::<Result<Vec<_>>>()?;
-    let sum = each.into_iter().try_fold(0_u32, |sum, most| Some(sum.saturating_add(most?)));
-    Ok(sum.filter(|sum| *sum > 0).into_iter().chain(limit(file, file.global("maxconn"))?).min())
+    let frontends = chain(layout.frontends.first(), layout.read_frontends.first());
+    let each: Vec<_> = frontends.map(|it| limit(file, file.setting(it, &["maxconn"]))).try_collect()?;
+    let sum = each.into_iter().fold_options(0, u32::saturating_add);
+    Ok(chain(sum.filter(|sum| *sum > 0), limit(file, file.global("maxconn"))?).min())
 }
 
 fn set_time(key: &str, line: &ConfigLine, time: Duration, report: &mut ConversionReport) {

@@ -1,6 +1,7 @@
 //! Finds the addresses to listen on: for the master, for reads, and for metrics and health.
 
 use anyhow::{Context, Result, anyhow};
+use rolecall_api::text::or_default;
 use rolecall_redis::endpoint::Endpoint;
 
 use super::address::{Address, LineOptions};
@@ -52,10 +53,8 @@ pub fn admin<'a>(
 ) -> Result<Option<&'a Section>> {
     // A frontend that also relays belongs to some other service.
     let is_free = |section: &&Section| {
-        let has = |keyword| section.all(keyword).next().is_some();
-        has("bind")
-            && !section.is_among(taken)
-            && !["server", "use_backend", "default_backend"].into_iter().any(has)
+        let relays = ["server", "use_backend", "default_backend"].iter().any(|it| section.has(it));
+        section.has("bind") && !section.is_among(taken) && !relays
     };
     let with = |text| layout::enabled(file).filter(is_free).find(|section| section.mentions(text));
     let Some(section) = with(EXPORTER).or_else(|| with("monitor-uri")) else { return Ok(None) };
@@ -81,6 +80,6 @@ pub fn admin<'a>(
 fn endpoint(text: &str) -> Result<Option<Endpoint>> {
     let Some(Address { host, port }) = Address::parse(text)? else { return Ok(None) };
     let port = port.context("bind has no port; write ADDRESS:PORT")?;
-    let host = if host.is_empty() { "0.0.0.0" } else { &host };
+    let host = or_default(&host, "0.0.0.0");
     Ok(Some(Endpoint::new(host, &port.to_string()).map_err(|error| anyhow!("{error}; correct the address"))?))
 }

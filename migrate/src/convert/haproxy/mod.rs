@@ -19,6 +19,7 @@ use anyhow::Result;
 use check::Credential;
 use file::ConfigFile;
 pub use file::is_config;
+use itertools::Itertools;
 use layout::Layout;
 use report::ConversionReport;
 use servers::{Pool, ServerPools};
@@ -56,7 +57,7 @@ pub fn convert(text: &str, options: &ConvertOptions) -> Result<Conversion> {
     let servers = ServerPools::read(&layout, port, &mut report)?;
     for (key, pool) in [("backend", &servers.redis), ("sentinel", &servers.sentinels)] {
         if !pool.endpoints.is_empty() {
-            report.set(key, pool.endpoints.iter().map(ToString::to_string).collect::<Vec<_>>());
+            report.set(key, pool.endpoints.iter().map(ToString::to_string).collect_vec());
         }
     }
     servers.group.iter().for_each(|group| report.set("master-name", group.as_str()));

@@ -1,7 +1,8 @@
 //! Collects the TOML file and the notes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::{Itertools, chain};
 use serde_json::Value;
 
 use super::address::option_length;
@@ -54,7 +55,7 @@ const REASONS: [(&str, &str); 15] = [
 pub struct ConversionReport {
     toml: String,
     /// The lines of each note, so that an option of many servers is named once.
-    skipped: BTreeMap<String, Vec<usize>>,
+    skipped: BTreeMap<String, BTreeSet<usize>>,
     advice: Vec<String>,
     pub passwords: Vec<(String, Vec<u8>)>,
 }
@@ -64,7 +65,7 @@ impl ConversionReport {
         // JSON's strings, numbers and lists are TOML's too, but for one control character.
         let shown = |value: &Value| value.to_string().replace('\x7f', "\\u007f");
         let value = match value.into() {
-            Value::Array(items) => format!("[{}]", items.iter().map(shown).collect::<Vec<_>>().join(", ")),
+            Value::Array(items) => format!("[{}]", items.iter().map(shown).join(", ")),
             one => shown(&one),
         };
         self.toml += &format!("{key} = {value}\n");
@@ -82,10 +83,7 @@ impl ConversionReport {
 
     /// Names something on that line. It marks no word, so the line's other words can still be named.
     pub fn skip(&mut self, line: &ConfigLine, what: &str, why: &str) {
-        let lines = self.skipped.entry(not_carried(what, why)).or_default();
-        if let Err(place) = lines.binary_search(&line.number) {
-            lines.insert(place, line.number);
-        }
+        self.skipped.entry(not_carried(what, why)).or_default().insert(line.number);
     }
 
     /// Names the option that begins at that word.
@@ -100,7 +98,7 @@ impl ConversionReport {
         let used: Vec<_> = used.iter().flat_map(|section| file.lineage(section)).collect();
         for section in &file.sections {
             if section.kind() == "global" || section.is_among(&used) {
-                [&section.header].into_iter().chain(&section.lines).for_each(|line| self.skip_words(line));
+                chain([&section.header], &section.lines).for_each(|line| self.skip_words(line));
             } else {
                 let why = match section.kind() {
                     "resolvers" => "the system's resolver is asked every second",
@@ -114,11 +112,9 @@ impl ConversionReport {
     }
 
     pub fn finish(self) -> Conversion {
-        let mut skipped: Vec<_> = self.skipped.into_iter().map(|(note, lines)| (lines, note)).collect();
-        skipped.sort();
-        let located = skipped.into_iter().map(|(lines, note)| {
-            let numbers: Vec<_> = lines.iter().map(usize::to_string).collect();
-            format!("line{} {}: {note}", if lines.len() > 1 { "s" } else { "" }, numbers.join(", "))
+        let skipped = self.skipped.into_iter().map(|(note, lines)| (lines, note)).sorted();
+        let located = skipped.map(|(lines, note)| {
+            format!("line{} {}: {note}", if lines.len() > 1 { "s" } else { "" }, lines.iter().join(", "))
         });
         Conversion { text: self.toml, notes: located.chain(self.advice).collect(), passwords: self.passwords }
     }
@@ -136,9 +132,7 @@ impl ConversionReport {
     fn skip_line(&mut self, line: &ConfigLine) {
         let has_family = is_listed(FAMILIES, line.word(0));
         let length = if line.starts_with(&["no", "option"]) { 3 } else { 1 + usize::from(has_family) };
-        let words: Vec<_> =
-            (0..length).map(|index| line.word(index)).take_while(|word| is_keyword(word)).collect();
-        let name = words.join(" ");
+        let name = (0..length).map(|index| line.word(index)).take_while(|word| is_keyword(word)).join(" ");
         let is_safe = !name.is_empty() && (line.words.len() > 1 || is_listed(WITHOUT_VALUE, line.word(0)));
         self.skip(line, if is_safe { &name } else { "a setting" }, reason(&name));
     }

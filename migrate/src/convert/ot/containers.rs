@@ -1,6 +1,7 @@
 //! Converts the sidecars and the init container.
 
 use anyhow::Result;
+use itertools::chain;
 use rolecall_api::json::{items, set_default, text_of};
 use rolecall_api::layout;
 use serde_json::{Value, json};
@@ -35,7 +36,7 @@ pub fn convert(fields: &mut Fields, pods: &mut Value) -> Result<()> {
     let mut container = fields.take("initContainer");
     set_default(&mut container, &["name"], json!("init"));
     let data = has_claim.then(|| json!({"name": DATA_VOLUME, "mountPath": layout::DATA_FOLDER}));
-    for mount in data.into_iter().chain(items(&pods["extraVolumeMounts"]).cloned()) {
+    for mount in chain(data, items(&pods["extraVolumeMounts"]).cloned()) {
         push(&mut container, "volumeMounts", mount);
     }
     push(pods, "initContainers", container);

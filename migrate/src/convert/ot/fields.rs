@@ -1,6 +1,7 @@
 //! A spec from which fields are taken one by one, so that whatever is left can be named. It collects the notes too.
 
 use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
 use rolecall_api::json::{entries, text_of, without_nulls};
 use rolecall_api::names::Key;
 use rolecall_api::resource::MAX_REPLICAS;
@@ -75,7 +76,7 @@ impl<'a> Fields<'a> {
     pub fn of(owner: &'a Value, objects: &'a [Value], key: &'a Key) -> Result<Self> {
         let rest = mapping(&owner["spec"], "spec")?;
         let mut fields = Self { rest, path: "spec", owner, objects, key, notes: Vec::new() };
-        if owner["apiVersion"].as_str().is_some_and(|version| version.ends_with("/v1beta1"))
+        if text_of(&owner["apiVersion"]).ends_with("/v1beta1")
             && fields.get("podSecurityContext").is_null()
             && ONLY_FOR_CONTAINERS.iter().all(|field| fields.get("securityContext")[field].is_null())
         {
@@ -106,7 +107,7 @@ impl<'a> Fields<'a> {
 
     /// Returns null if it is absent or empty. The mappings on the way to it go too once they are empty.
     pub fn take(&mut self, field: &str) -> Value {
-        let value = resource::take(&mut self.rest, &field.split('.').collect::<Vec<_>>());
+        let value = resource::take(&mut self.rest, &field.split('.').collect_vec());
         if let Some((parent, _)) = field.rsplit_once('.') {
             self.take_if(parent, json!({}));
         }
@@ -123,8 +124,7 @@ impl<'a> Fields<'a> {
     /// Names whatever is left of a feature that is switched off, in one note.
     pub fn note_disabled(&mut self, field: &str) {
         if let Some(rest) = self.get(field).as_object().filter(|rest| !rest.is_empty()) {
-            let keys: Vec<_> = rest.keys().map(String::as_str).collect();
-            self.skip(&format!("{} ({})", self.path_of(field), keys.join(", ")), "it is switched off");
+            self.skip(&format!("{} ({})", self.path_of(field), rest.keys().join(", ")), "it is switched off");
             self.take(field);
         }
     }

@@ -10,6 +10,7 @@ mod settings;
 
 use anyhow::{Result, ensure};
 use fields::Fields;
+use itertools::{Itertools, chain};
 pub use related::check_references;
 use rolecall_api::json::{entries, items, text_of};
 use rolecall_api::names::{Component, Key};
@@ -49,7 +50,7 @@ pub fn convert(replication: &Value, objects: &[Value], notes: &mut Vec<String>) 
     let is_valkey = image.rsplit('/').next().is_some_and(|last| last.contains("valkey"));
     redis["replicas"] = fields.count("clusterSize")?;
     ensure!(!redis["replicas"].is_null(), "spec.clusterSize: write the number of Redis pods");
-    set(&mut redis, &["terminationGracePeriod"], fields.take("terminationGracePeriodSeconds"));
+    redis["terminationGracePeriod"] = fields.take("terminationGracePeriodSeconds");
     storage(&mut fields, &mut redis);
     containers::convert(&mut fields, &mut redis)?;
     security::keep_users(&mut redis);
@@ -88,8 +89,7 @@ fn storage(fields: &mut Fields, redis: &mut Value) {
     let template = |field: &str| format!("storage.volumeClaimTemplate.{field}");
     if !fields::is_blank(fields.get(&template("spec"))) {
         for field in ["spec", "metadata.labels", "metadata.annotations"] {
-            let path: Vec<_> =
-                ["storage", "persistentVolumeClaim"].into_iter().chain(field.split('.')).collect();
+            let path = chain(["storage", "persistentVolumeClaim"], field.split('.')).collect_vec();
             set(redis, &path, fields.take(&template(field)));
         }
     }
@@ -98,15 +98,14 @@ fn storage(fields: &mut Fields, redis: &mut Value) {
         fields.take(&template(field));
     }
     fields.take("storage.keepAfterDelete");
-    set(redis, &["extraVolumes"], fields.take("storage.volumeMount.volume"));
-    set(redis, &["extraVolumeMounts"], fields.take("storage.volumeMount.mountPath"));
+    redis["extraVolumes"] = fields.take("storage.volumeMount.volume");
+    redis["extraVolumeMounts"] = fields.take("storage.volumeMount.mountPath");
 }
 
 fn password(fields: &mut Fields, spec: &mut Value) -> Result<()> {
     let key = fields.text("kubernetesConfig.redisSecret.key")?;
     if let Some(secret) = fields.text("kubernetesConfig.redisSecret.name")? {
-        set(spec, &["auth", "secretPath"], json!(secret));
-        set(spec, &["auth", "secretKey"], json!(key.filter(|key| key != "password")));
+        spec["auth"] = json!({"secretPath": secret, "secretKey": key.filter(|key| key != "password")});
     } else {
         ensure!(key.is_none(), "spec.kubernetesConfig.redisSecret.name: write the name of the Secret");
     }

@@ -1,7 +1,8 @@
 //! Converts the fields that Redis and Sentinel pods have in common.
 
 use anyhow::Result;
-use rolecall_api::json::items;
+use itertools::Itertools;
+use rolecall_api::json::{entries, items, unless_empty};
 use rolecall_api::layout;
 use rolecall_api::names::{Component, Key};
 use serde_json::{Value, json};
@@ -45,18 +46,14 @@ pub fn convert(fields: &mut Fields, component: Component) -> Result<Value> {
         }
         set(&mut pods, &[ours], value);
     }
-    for (theirs, ours, verb) in [
-        ("livenessProbe", "customLivenessProbe", "alive"),
-        ("readinessProbe", "customReadinessProbe", "ready"),
-    ] {
-        set(&mut pods, &[ours], probe(fields, theirs, verb));
-    }
+    pods["customLivenessProbe"] = probe(fields, "livenessProbe", "alive");
+    pods["customReadinessProbe"] = probe(fields, "readinessProbe", "ready");
     if fields.switch("pdb.enabled")? == Some(false) {
         fields.note_disabled("pdb");
         pods["disablePodDisruptionBudget"] = true.into();
     }
     fields.take_if("pdb.maxUnavailable", json!(1));
-    set(&mut pods, &["exporter"], exporter(fields, component)?);
+    pods["exporter"] = exporter(fields, component)?;
     Ok(pods)
 }
 
@@ -67,9 +64,9 @@ fn exporter(fields: &mut Fields, component: Component) -> Result<Value> {
     }
     let mut exporter = json!({"enabled": true});
     for field in ["image", "imagePullPolicy", "resources", "env"] {
-        set(&mut exporter, &[field], fields.take(&format!("redisExporter.{field}")));
+        exporter[field] = fields.take(&format!("redisExporter.{field}"));
     }
-    set(&mut exporter, &["containerSecurityContext"], fields.take("redisExporter.securityContext"));
+    exporter["containerSecurityContext"] = fields.take("redisExporter.securityContext");
     fields.take_if("redisExporter.port", json!(if component == Component::Redis { 9121 } else { 9355 }));
     Ok(exporter)
 }
@@ -104,15 +101,15 @@ fn retarget(rules: &mut Value, key: &Key) -> bool {
 
 fn retarget_selector(selector: &mut Value, key: &Key) -> bool {
     let expressions: Vec<_> = items(&selector["matchExpressions"]).cloned().collect();
-    let mut fields = expressions.iter().filter_map(Value::as_object).flat_map(|it| it.keys());
-    if fields.any(|field| !["key", "operator", "values"].contains(&field.as_str())) {
+    let mut fields = expressions.iter().flat_map(entries);
+    if fields.any(|(field, _)| !["key", "operator", "values"].contains(&field.as_str())) {
         // Replacing such an expression would hide the field that we do not know.
         return false;
     }
     let wanted = |label: &str| {
         let listed = expressions.iter().find(|it| it["key"] == label && it["operator"] == "In");
-        let only = listed.map(|it| &it["values"]).filter(|values| items(values).count() == 1);
-        selector["matchLabels"][label].as_str().or_else(|| only?[0].as_str())
+        let only = || items(&listed?["values"]).exactly_one().ok()?.as_str();
+        selector["matchLabels"][label].as_str().or_else(only)
     };
     let component = match wanted("app").and_then(|app| app.strip_prefix(&key.name)) {
         Some("") => Component::Redis,
@@ -130,7 +127,7 @@ fn retarget_selector(selector: &mut Value, key: &Key) -> bool {
     take(selector, &["matchExpressions"]);
     let others: Vec<_> =
         expressions.iter().filter(|it| !SELECTOR_LABELS.iter().any(|label| it["key"] == *label)).collect();
-    set(selector, &["matchExpressions"], json!((!others.is_empty()).then_some(others)));
+    set(selector, &["matchExpressions"], json!(unless_empty(&others)));
     for (label, value) in key.selector(component) {
         set(selector, &["matchLabels", &label], json!(value));
     }

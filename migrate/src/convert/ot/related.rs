@@ -1,6 +1,7 @@
 //! Finds the objects that belong to a RedisReplication, and asks for those that are missing.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
+use itertools::{Itertools, chain};
 use rolecall_api::json::text_of;
 use serde_json::Value;
 
@@ -55,28 +56,21 @@ fn watched_by(sentinel: &Value) -> &str {
 
 fn check_config_maps(replication: &Value, objects: &[Value]) -> Result<()> {
     let (spec, sentinels) = (&replication["spec"], sentinels_of(replication, objects));
-    let mut named: Vec<_> =
-        [&spec["redisConfig"]["additionalRedisConfig"], &spec["sentinel"]["additionalSentinelConfig"]]
-            .into_iter()
-            .chain(sentinels.iter().map(|it| &it["spec"]["redisSentinelConfig"]["additionalSentinelConfig"]))
-            .filter_map(Value::as_str)
-            .filter(|text| is_config_map_name(text))
-            .collect();
-    named.dedup();
-    let mut missing = named.clone();
-    missing.retain(|name| find(objects, replication, "ConfigMap", name).is_none());
-    if missing.is_empty() {
-        return Ok(());
-    }
-    let mut all = vec![format!("redisreplication/{}", name(replication))];
-    all.extend(sentinels.iter().map(|sentinel| format!("redissentinel/{}", name(sentinel))));
-    all.extend(named.iter().map(|name| format!("configmap/{name}")));
-    bail!(
-        "{} has settings in the ConfigMap {}, which the input lacks. Give them together: \
-         kubectl get{} {} -o yaml | rolecall convert -",
+    let own = [&spec["redisConfig"]["additionalRedisConfig"], &spec["sentinel"]["additionalSentinelConfig"]];
+    let theirs = sentinels.iter().map(|it| &it["spec"]["redisSentinelConfig"]["additionalSentinelConfig"]);
+    let named = chain(own, theirs).map(text_of).filter(|text| is_config_map_name(text)).dedup().collect_vec();
+    let mut missing = named.iter().filter(|name| find(objects, replication, "ConfigMap", name).is_none());
+    let missing = missing.join(" and the ConfigMap ");
+    let sentinels = sentinels.iter().map(|sentinel| format!(" redissentinel/{}", name(sentinel)));
+    let config_maps = named.iter().map(|name| format!(" configmap/{name}"));
+    ensure!(
+        missing.is_empty(),
+        "{} has settings in the ConfigMap {missing}, which the input lacks. Give them together: \
+         kubectl get{} redisreplication/{}{} -o yaml | rolecall convert -",
         title(replication),
-        missing.join(" and the ConfigMap "),
         namespace_flag(replication),
-        all.join(" ")
-    )
+        name(replication),
+        chain(sentinels, config_maps).join("")
+    );
+    Ok(())
 }

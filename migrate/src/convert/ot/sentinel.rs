@@ -1,6 +1,7 @@
 //! Converts the Sentinels: those of a RedisSentinel, those embedded in the RedisReplication, or new ones.
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use rolecall_api::json::{entries, items, text_of};
 use rolecall_api::names::{Component, Key};
 use rolecall_api::stored::membership::{DOWN_AFTER, FAILOVER_TIMEOUT, QUORUM};
@@ -53,7 +54,7 @@ pub fn convert(fields: &mut Fields, redis: &Value) -> Result<Value> {
         (None, Some(spec)) => {
             let mut own = fields.embedded(&spec, "spec.sentinel")?;
             let mut sentinel = pods::convert(&mut own, Component::Sentinel)?;
-            set(&mut sentinel, &["replicas"], own.count("size")?);
+            sentinel["replicas"] = own.count("size")?;
             settings(&mut own, "", &mut sentinel)?;
             fields.notes.extend(own.finish());
             sentinel
@@ -82,10 +83,10 @@ fn from_resource(resource: &Value, watched: &Fields) -> Result<(Value, Vec<Strin
     note_envelope(resource, &mut fields.notes);
     note_overridden_labels(resource, key, Component::Sentinel, &mut fields.notes);
     let mut sentinel = pods::convert(&mut fields, Component::Sentinel)?;
-    set(&mut sentinel, &["replicas"], fields.count("clusterSize")?);
-    set(&mut sentinel, &["extraVolumes"], fields.take("volumeMount.volume"));
-    set(&mut sentinel, &["extraVolumeMounts"], fields.take("volumeMount.mountPath"));
-    set(&mut sentinel, &["serviceAnnotations"], fields.take("kubernetesConfig.service.annotations"));
+    sentinel["replicas"] = fields.count("clusterSize")?;
+    sentinel["extraVolumes"] = fields.take("volumeMount.volume");
+    sentinel["extraVolumeMounts"] = fields.take("volumeMount.mountPath");
+    sentinel["serviceAnnotations"] = fields.take("kubernetesConfig.service.annotations");
     containers::convert(&mut fields, &mut sentinel)?;
     settings(&mut fields, "redisSentinelConfig.", &mut sentinel)?;
     match fields.text("redisSentinelConfig.masterGroupName")?.as_deref().unwrap_or("myMaster") {
@@ -118,7 +119,7 @@ fn settings(fields: &mut Fields, within: &str, sentinel: &mut Value) -> Result<(
     let field = format!("{within}additionalSentinelConfig");
     for line in file_lines(fields, &field, "redis-sentinel-additional.conf")? {
         let line = line.to_ascii_lowercase();
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
+        match line.split_whitespace().collect_vec()[..] {
             ["sentinel", key, _group, value] if value.parse::<u64>().is_ok() && is_keyword(key) => {
                 lines.push(format!("{key} {value}"));
             }
@@ -128,7 +129,7 @@ fn settings(fields: &mut Fields, within: &str, sentinel: &mut Value) -> Result<(
             _ => fields.skip(&format!("a line of {}", fields.path_of(&field)), "it is no setting"),
         }
     }
-    set(sentinel, &["customConfig"], json!((!lines.is_empty()).then(|| last_of_each(lines))));
+    sentinel["customConfig"] = json!((!lines.is_empty()).then(|| last_of_each(lines)));
     // Their default quorum is 2, which with up to three Sentinels is also ours.
     if !has_setting(sentinel, QUORUM) && sentinel["replicas"].as_u64().is_some_and(|count| count > 3) {
         add_setting(sentinel, "quorum 2");
@@ -156,7 +157,7 @@ fn use_server_image(sentinel: &mut Value, redis: &Value, notes: &mut Vec<String>
     }
     sentinel["image"] = redis["image"].clone();
     for secret in items(&redis["imagePullSecrets"]) {
-        if !items(&sentinel["imagePullSecrets"]).any(|own| own == secret) {
+        if !items(&sentinel["imagePullSecrets"]).contains(secret) {
             push(sentinel, "imagePullSecrets", secret.clone());
         }
     }

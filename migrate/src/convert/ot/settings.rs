@@ -1,56 +1,59 @@
 //! Converts Redis's settings, in their order of effect: the entry point's, the ConfigMap's and the live ones.
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use rolecall_api::json::{entries, items, text_of};
-use rolecall_api::text::without_byte_order_marks;
+use rolecall_api::text::{or_default, without_byte_order_marks};
 use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::related;
 use crate::convert::memory::memory;
-use crate::convert::resource::{key_of, push, set};
+use crate::convert::resource::{key_of, push};
 use crate::convert::{is_keyword, title};
 
 const REDIS_OWN_SNAPSHOTS: &str = "3600 1 300 100 60 10000";
 const SNAPSHOTS_WITH_STORAGE: &str = "900 1 300 10 60 10000";
 /// For these keys, each line adds to the earlier ones.
 const REPEATABLE: [&str; 3] = ["client-output-buffer-limit", "loadmodule", "user"];
+/// The code that keeps the instance closed must see a line with such a key, however it is written.
+const LOGINS: [&str; 3] = ["aclfile", "requirepass", "user"];
 /// We refuse these keys, but do just what these lines ask.
 const IN_FORCE: [&str; 4] = ["port 6379", "dir /data", "daemonize no", "cluster-enabled no"];
 
 pub fn convert(fields: &mut Fields, redis: &mut Value) -> Result<()> {
     let has_storage = fields.owner["spec"]["storage"].is_object();
     let mut snapshots = has_storage.then(|| SNAPSHOTS_WITH_STORAGE.to_owned());
-    let mut lines: Vec<_> = has_storage.then(|| "appendonly yes".to_owned()).into_iter().collect();
+    let mut lines = Vec::from_iter(has_storage.then(|| "appendonly yes".to_owned()));
     lines.extend(memory_limit(fields, redis)?);
     for line in file_lines(fields, "redisConfig.additionalRedisConfig", "redis-additional.conf")? {
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [_, "\"\"" | "''"] if key_of(&line) == "save" => snapshots = Some(String::new()),
+        let key = key_of(&line);
+        match line.split_whitespace().collect_vec()[..] {
+            [_, "\"\"" | "''"] if key == "save" => snapshots = Some(String::new()),
             // In a file these add up, while in customConfig the last one wins.
-            [_, ref points @ ..] if key_of(&line) == "save" => {
+            [_, ref points @ ..] if key == "save" => {
                 let all = format!("{} {}", snapshots.unwrap_or_default(), points.join(" ").replace('"', ""));
                 snapshots = Some(all.trim().into());
             }
-            [_, from, to] if key_of(&line) == "rename-command" => {
+            [_, from, to] if key == "rename-command" => {
                 let [from, to] = [from, to].map(|word| word.trim_matches(['"', '\'']));
                 push(redis, "customCommandRenames", json!({"from": from, "to": to}));
             }
-            _ if line.contains('\\') && line.contains('"') && !is_login(&line) => {
-                let key = Some(key_of(&line)).filter(|key| is_keyword(key));
-                let what = key.map_or("a setting".into(), |key| format!("the setting {key}"));
+            _ if line.contains('\\') && line.contains('"') && !LOGINS.contains(&&*key) => {
+                let what = if is_keyword(&key) { format!("the setting {key}") } else { "a setting".into() };
                 fields.skip(&what, "write it without escapes");
             }
             _ => lines.push(line),
         }
     }
     let snapshots = snapshots.unwrap_or_else(|| REDIS_OWN_SNAPSHOTS.into());
-    lines.insert(0, format!("save {}", if snapshots.is_empty() { "\"\"" } else { &snapshots }));
+    lines.insert(0, format!("save {}", or_default(&snapshots, "\"\"")));
     for line in fields.list("redisConfig.dynamicConfig")? {
         let line =
             line.as_str().context("spec.redisConfig.dynamicConfig: write each item as a key and a value")?;
         lines.push(line.trim().into());
     }
-    set(redis, &["customConfig"], json!(last_of_each(lines)));
+    redis["customConfig"] = json!(last_of_each(lines));
     Ok(())
 }
 
@@ -88,11 +91,6 @@ pub fn last_of_each(mut lines: Vec<String>) -> Vec<String> {
     lines.retain(|line| !IN_FORCE.contains(&line.as_str()));
     lines.reverse();
     lines
-}
-
-/// The code that keeps the instance closed must see such a line, however it is written.
-fn is_login(line: &str) -> bool {
-    ["aclfile", "requirepass", "user"].contains(&&*key_of(line))
 }
 
 fn memory_limit(fields: &mut Fields, redis: &Value) -> Result<Option<String>> {
