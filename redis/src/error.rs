@@ -129,7 +129,8 @@ impl Failure {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum ServerKind {
     Redis,
     Sentinel,
@@ -179,10 +180,7 @@ pub enum Problem {
 
 impl ServerKind {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Redis => "redis",
-            Self::Sentinel => "sentinel",
-        }
+        self.into()
     }
 
     fn password_source(self) -> &'static str {

@@ -4,15 +4,18 @@
 
 use std::borrow::Cow;
 
+use itertools::Itertools;
 pub use redis_protocol::resp2::types::OwnedFrame as Reply;
 
 /// The first word of an error reply, which Redis keeps stable across releases.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::EnumString)]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum ErrorCode {
     Busy,
     /// The server is in protected mode.
     Denied,
     /// The code is `ERR`, so only the rest of the text tells one cause from another.
+    #[strum(disabled)]
     Generic(GenericError),
     Loading,
     Misconf,
@@ -49,16 +52,8 @@ impl ErrorCode {
     pub fn parse(text: &str) -> Self {
         let (code, message) = text.split_once(' ').unwrap_or((text, ""));
         match code {
-            "BUSY" => Self::Busy,
-            "DENIED" => Self::Denied,
             "ERR" => Self::Generic(GenericError::parse(message)),
-            "LOADING" => Self::Loading,
-            "MISCONF" => Self::Misconf,
-            "NOAUTH" => Self::NoAuth,
-            "NOPERM" => Self::NoPerm,
-            "NOREPLICAS" => Self::NoReplicas,
-            "WRONGPASS" => Self::WrongPass,
-            _ => Self::Other,
+            _ => code.parse().unwrap_or(Self::Other),
         }
     }
 }
@@ -95,7 +90,12 @@ pub fn items(reply: &Reply) -> &[Reply] {
 
 /// Looks up a value in an array of alternating names and values, such as the reply to CONFIG GET.
 pub fn field<'a>(record: &'a Reply, name: &str) -> Option<Cow<'a, str>> {
-    text(&items(record).chunks_exact(2).find(|pair| text(&pair[0]).is_some_and(|key| key == name))?[1])
+    text(value(record, name)?)
+}
+
+/// Like [`field`], for a value of any type.
+pub(crate) fn value<'a>(record: &'a Reply, name: &str) -> Option<&'a Reply> {
+    items(record).iter().tuples().find_map(|(key, value)| (text(key)? == name).then_some(value))
 }
 
 #[cfg(test)]

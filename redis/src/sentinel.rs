@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use crate::endpoint::Endpoint;
 use crate::error::{Problem, RedisError, RedisResult};
 use crate::reply::{Reply, field, items, text};
@@ -91,9 +93,9 @@ impl<A: TryFrom<Endpoint>> SentinelView<A> {
     pub fn parse(replies: &[Reply]) -> Option<Self> {
         let [id, named, master, replicas, peers] = replies else { return None };
         let [host, port] = items(named) else { return None };
-        let pairs = items(master).chunks_exact(2);
+        let pairs = items(master).iter().tuples();
         let numbers: BTreeMap<String, u64> = pairs
-            .filter_map(|pair| text(&pair[1])?.parse().ok().and_then(|it| Some((text(&pair[0])?.into(), it))))
+            .filter_map(|(name, value)| Some((text(name)?.into(), text(value)?.parse().ok()?)))
             .collect();
         let duration = |name| numbers.get(name).copied().map(Duration::from_millis);
         let entries = |list| items(list).iter().filter_map(SentinelEntry::parse).collect();

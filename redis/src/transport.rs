@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
+use itertools::{Itertools, chain};
 use tracing::warn;
 
 use crate::connection::AdminConnection;
@@ -57,7 +58,7 @@ impl Transport {
     pub fn prefer(&self, server: ServerKind, login: Login) {
         self.0.newer_logins[server as usize].rcu(|earlier| {
             let others = earlier.iter().filter(|it| **it != login);
-            [&login].into_iter().chain(others).take(MAX_NEWER_LOGINS).cloned().collect::<Vec<_>>()
+            chain([&login], others).take(MAX_NEWER_LOGINS).cloned().collect_vec()
         });
     }
 

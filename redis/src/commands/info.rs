@@ -1,7 +1,9 @@
 //! Turns the replies to COMMAND INFO and COMMAND DOCS into rows like those of the built-in table.
 
+use itertools::Itertools;
+
 use super::{Blocking, CommandKind, CommandName, CommandSpec, is_keyword};
-use crate::reply::{Reply, field, items, text};
+use crate::reply::{Reply, field, items, text, value};
 
 /// A server's description of one command. Its kind is `Ordinary`, `MayBlock` or `LeavesUnknownState`, and it is never
 /// shared.
@@ -135,9 +137,7 @@ fn width(argument: &Reply) -> Option<usize> {
     let words = match &*field(argument, "type")? {
         "pure-token" => 0,
         "block" => total_width(members)?,
-        "oneof" => {
-            width(members.first()?).filter(|first| members.iter().all(|it| width(it) == Some(*first)))?
-        }
+        "oneof" => members.iter().map(width).all_equal_value().ok()??,
         _ => 1,
     };
     Some(words + usize::from(field(argument, "token").is_some()))
@@ -148,8 +148,7 @@ fn total_width(arguments: &[Reply]) -> Option<usize> {
 }
 
 fn list<'a>(map: &'a Reply, name: &str) -> &'a [Reply] {
-    let pair = items(map).chunks_exact(2).find(|pair| text(&pair[0]).is_some_and(|key| key == name));
-    pair.map_or(&[], |pair| items(&pair[1]))
+    value(map, name).map_or(&[], items)
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use humantime::format_rfc3339_seconds as date;
+use itertools::Itertools;
 use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
@@ -153,10 +154,7 @@ impl Authorities {
 
     /// Returns the same text for the same certificates, in whatever order they came.
     pub fn to_pem(&self) -> String {
-        let mut all: Vec<_> = self.0.iter().map(Parsed::to_pem).collect();
-        all.sort();
-        all.dedup();
-        all.concat()
+        self.0.iter().map(Parsed::to_pem).sorted().dedup().collect()
     }
 
     pub(super) fn roots(&self) -> RootCertStore {
