@@ -8,6 +8,7 @@ use std::ffi::OsString;
 use anyhow::{Result, anyhow};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{ArgMatches, Command, CommandFactory, FromArgMatches};
+use itertools::Itertools;
 use rolecall_api::redact::MASK;
 
 use crate::cli::Cli;
@@ -73,7 +74,7 @@ fn refuse_passwords(command: &Command, matches: &ArgMatches) -> Result<()> {
         let id = argument.get_id().as_str();
         let values = matches.try_get_raw(id).ok().flatten().into_iter().flatten();
         // A comma in the password has split a list's value in two.
-        let whole = values.map(|value| value.to_string_lossy()).collect::<Vec<_>>().join(",");
+        let whole = values.map(|value| value.to_string_lossy()).join(",");
         if is_url_with_password(id, &whole) {
             let form = argument.get_value_names().and_then(<[_]>::first).map_or(id, |name| name.as_str());
             let (name, advice) = match argument.get_long() {

@@ -38,14 +38,13 @@ pub struct ConvertFlags {
 
 pub fn run(flags: ConvertFlags) -> Result<()> {
     let (name, text) = read_file_or_stdin(&flags.file, "give a haproxy.cfg or a file of manifests")?;
-    let is_text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-        name.into_string().ok().zip(value.into_string().ok())
-    };
+    let variables =
+        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     let options = ConvertOptions {
         section: flags.section,
         password_file: flags.password_file.as_deref().map(absolute).transpose()?,
         sentinel_password_file: flags.sentinel_password_file.as_deref().map(absolute).transpose()?,
-        environment: std::env::vars_os().filter_map(is_text).collect(),
+        environment: variables.collect(),
     };
     let conversion = convert(&text, &options).context(name)?;
     for (path, password) in &conversion.passwords {

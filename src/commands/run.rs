@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use rolecall_api::resource::RedisFailoverStatus;
 use rolecall_controller::dataplane::fleet::{Fleet, ProxyReport};
 use rolecall_controller::options::{ControllerOptions, OwnPod};
@@ -126,9 +127,7 @@ pub async fn run(flags: RunFlags) -> Result<()> {
     let peers = bind("--peer-port", (socket::any_address(pod.ip), flags.peer_port).into())?;
     let capacity = capacity(config::threads(flags.threads)?, flags.max_clients.map(NonZeroUsize::get))?;
     let workers = Workers::start(capacity).context("cannot start the relay threads; lower --threads")?;
-    let mut namespaces: Vec<_> = flags.namespace.into_iter().map(Some).collect();
-    namespaces.sort();
-    namespaces.dedup();
+    let mut namespaces = flags.namespace.into_iter().sorted().dedup().map(Some).collect_vec();
     if namespaces.is_empty() {
         namespaces.push((!flags.all_namespaces).then(|| pod.namespace.clone()));
     }

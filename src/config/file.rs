@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
+use itertools::Itertools;
 use toml::de::{DeTable, DeValue};
 
 use crate::flags::{self, ProxyFlags, is_url_with_password};
@@ -120,10 +121,7 @@ fn fill_list(slot: &mut Vec<String>, value: &DeValue<'_>) -> Result<(), String> 
 fn choice<T: ValueEnum>(text: &str) -> Result<T, String> {
     T::from_str(text, true).map_err(|_| {
         let values = T::value_variants().iter().filter_map(T::to_possible_value);
-        format!(
-            "write one of {}",
-            values.map(|value| value.get_name().to_owned()).collect::<Vec<_>>().join(", ")
-        )
+        format!("write one of {}", values.map(|value| value.get_name().to_owned()).join(", "))
     })
 }
 
@@ -146,12 +144,8 @@ fn unknown_key(key: &str, value: &DeValue<'_>) -> String {
 
 fn keys() -> Vec<String> {
     let command = ProxyFlags::augment_args(clap::Command::new(""));
-    command
-        .get_arguments()
-        .filter_map(|flag| flag.get_long())
-        .filter(|key| *key != "config")
-        .map(str::to_owned)
-        .collect()
+    let flags = command.get_arguments().filter_map(clap::Arg::get_long);
+    flags.filter(|key| *key != "config").map(str::to_owned).collect()
 }
 
 #[cfg(test)]

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use credentials::Credentials;
+use itertools::chain;
 use rolecall_api::redact::MASK;
 use rolecall_proxy::relay::HandshakePolicy;
 use rolecall_proxy::topology::TopologyConfig;
@@ -54,7 +55,7 @@ pub fn for_attach(flags: ProxyFlags) -> Result<ProxySettings> {
     let ProxyFlags { serving, backends } = complete(flags)?;
     let listen = listen_address("--listen", serving.listen.as_deref().unwrap_or("127.0.0.1:6379"))?;
     let read_listen = serving.read_listen.map(|text| listen_address("--read-listen", &text)).transpose()?;
-    let own_addresses = [listen].into_iter().chain(read_listen).collect();
+    let own_addresses = chain([listen], read_listen).collect();
     let (topology, credentials) = topology(backends)?;
     let topology = TopologyConfig { own_addresses, ..topology };
     // Redis takes a password without a name only if the default user needs one, and then every client does.

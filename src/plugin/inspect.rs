@@ -20,7 +20,7 @@ use rolecall_controller::plan::ownership::serving_release;
 use rolecall_controller::plan::status::refusal_reason;
 use rolecall_proxy::relay::ClientConnection;
 use rolecall_redis::write_state::{MemoryUse, WriteRefusal};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::not_served::{correct_not_served, proxies_of};
@@ -231,8 +231,7 @@ pub async fn inspect(cluster: &Cluster, name: &str, with_clients: bool) -> Resul
         });
     let (nodes, sentinels, mut advice) = (nodes.collect(), sentinels.collect(), resource.advice());
     // The stored conditions follow a few seconds later.
-    let refusal =
-        view.and_then(|view| serde_json::from_value::<WriteRefusal>(view["writes"]["refusal"].clone()).ok());
+    let refusal = view.and_then(|view| WriteRefusal::deserialize(&view["writes"]["refusal"]).ok());
     if let Some(refusal) = refusal.filter(|_| resource.is_available()) {
         let reason = refusal_reason(refusal);
         advice.push(Advice::new(reason.as_str(), &refusal.to_string(), reason.advice().unwrap_or_default()));
@@ -247,7 +246,7 @@ pub async fn inspect(cluster: &Cluster, name: &str, with_clients: bool) -> Resul
     Ok(InstanceOverview {
         is_serving: view.map_or(resource.is_available(), |_| is_serving),
         is_writable: is_writable(&resource, &proxies),
-        memory: view.and_then(|view| serde_json::from_value(view["writes"]["memory"].clone()).ok()),
+        memory: view.and_then(|view| MemoryUse::deserialize(&view["writes"]["memory"]).ok()),
         clients,
         proxies: proxies.into_iter().map(|proxy| proxy.row).collect(),
         resource,
