@@ -101,10 +101,8 @@ fn on_a_packed_node_exactly_the_other_instances_replica_makes_room() {
         let redis = json!({"replicas": replicas, "resources": memory(request, "4Gi"), "storage": {"emptyDir": {}}, "disablePodDisruptionBudget": true});
         json!({"redis": redis, "sentinel": {"replicas": 1}})
     };
-    namespace
-        .install(
-            "cache",
-            &json!({"resize": {"evictNeighbours": true}, "instance": {"spec": small(1, "500Mi")}}),
+    // Spreading would move the proxy that replaces the leader, at a time when this test expects no write.
+    namespace.install("cache", &json!({"resize": {"evictNeighbours": true}, "spread": {"enabled": false}, "instance": {"spec": small(1, "500Mi")}}),
         )
         .unwrap();
     let (instance, other) =
