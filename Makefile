@@ -8,7 +8,7 @@ ANY_SERVER = admin:: commands:: convert:: demo:: exhaustion:: limits:: render:: 
 # Each test waits for its turn in the lab, so all start at once.
 CLUSTER_TESTS = scripts/in-lab cargo test --workspace --locked --offline --test cluster -- --test-threads 64
 
-.PHONY: build demo compile-tests compile-cluster-tests test test-all gate-versions gate-cluster test-upgrade test-planted fuzz test-packages test-versions test-clients test-alerts test-cluster lint lint-workflows lint-dependencies crd docs bench bench-tls bench-recovery bench-switchover bench-room bench-failover bench-fleet chaos
+.PHONY: build demo compile-tests compile-cluster-tests test test-all gate-versions gate-cluster test-upgrade test-planted test-model fuzz test-packages test-versions test-clients test-alerts test-cluster lint lint-workflows lint-dependencies crd docs bench bench-tls bench-durability bench-recovery bench-switchover bench-room bench-failover bench-fleet chaos
 
 build:
 	scripts/need compiler
@@ -44,6 +44,10 @@ gate-cluster: compile-cluster-tests
 test-planted:
 	scripts/need compiler
 	scripts/test-planted
+
+test-model:
+	scripts/need compiler
+	cargo test --workspace --locked --lib longer_histories -- --ignored
 
 fuzz:
 	scripts/need compiler c++
@@ -112,6 +116,10 @@ bench: build
 bench-tls: build
 	scripts/need redis peers
 	cargo run --release --locked -p rolecall-bench -- tls $(ARGS)
+
+bench-durability: build
+	scripts/need redis
+	cargo run --release --locked -p rolecall-bench -- durability $(ARGS)
 
 bench-recovery: build
 	scripts/need redis peers

@@ -28,6 +28,8 @@ enum Command {
     Speed(speed::Flags),
     /// What TLS costs
     Tls(speed::tls::Flags),
+    /// What it costs to hold replies until the replicas have the writes
+    Durability(speed::durability::Flags),
     /// Time to recover and writes lost, when the master dies, freezes or is replaced
     Recovery(recovery::Flags),
     /// Errors and stalls in a series of switchovers under a mixed load
@@ -46,6 +48,7 @@ fn main() -> anyhow::Result<ExitCode> {
     let targets = match Cli::parse().command {
         Command::Speed(flags) => speed::run(&flags)?,
         Command::Tls(flags) => speed::tls::run(&flags)?,
+        Command::Durability(flags) => speed::durability::run(&flags)?,
         Command::Recovery(flags) => recovery::run(&flags)?,
         Command::Switchover(flags) => switchover::run(&flags)?,
         Command::Failover(flags) => failover::run(&flags)?,

@@ -21,6 +21,8 @@ pub enum Peer {
     Twemproxy,
     Rolecall,
     RolecallSharing,
+    RolecallAsync,
+    RolecallAsyncSharing,
 }
 
 pub struct Proxy {
@@ -51,6 +53,8 @@ impl Peer {
             Self::Twemproxy => "twemproxy",
             Self::Rolecall => "rolecall",
             Self::RolecallSharing => "rolecall --share",
+            Self::RolecallAsync => "rolecall --durability=Async",
+            Self::RolecallAsyncSharing => "rolecall --durability=Async --share",
         }
     }
 
@@ -81,11 +85,11 @@ impl Peer {
             }
             Self::Nginx => nginx(&file, address, nodes[0].address),
             Self::Twemproxy => twemproxy(&file, address, admin_address, nodes[0].address),
-            Self::Rolecall | Self::RolecallSharing => {
+            Self::Rolecall | Self::RolecallSharing | Self::RolecallAsync | Self::RolecallAsyncSharing => {
                 rolecall("proxy", nodes, sentinels).map(|mut command| {
                     command.args([format!("--listen={address}"), format!("--read-listen={read_address}")]);
                     command.arg(format!("--admin-listen={admin_address}"));
-                    command.args((self == Self::RolecallSharing).then_some("--share"));
+                    command.args(self.name().split(' ').skip(1));
                     let files =
                         ["--tls-cert-file=tls.crt", "--tls-key-file=tls.key", "--backend-tls-ca-file=ca.crt"];
                     command.args(tls.iter().flat_map(|_| files));

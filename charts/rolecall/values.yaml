@@ -43,6 +43,8 @@ attach:
   tls: {secretName: "", serverName: "", requireClientCertificates: true}
   # Keep the label redisfailovers-role true on the Redis pods. This grants the right to patch pods.
   keepRoleLabel: false
+  # Whether a write's reply waits for the replicas: Preferred, Required or Async. Default: Preferred.
+  durability: ""
   # Let many clients share a few connections to Redis.
   share: false
   # RELEASE-master and RELEASE-replicas. `spec` takes any field of a Service but its selector and ports.

@@ -12,11 +12,12 @@
 //! | Commands | [`commands`] says whether each writes, blocks, leaves state or may share a connection |
 //! | Replies | [`reply`] reads values and error codes |
 //! | Bytes | [`socket`], [`stream`] and [`tls`], which the relay uses too |
-//! | Plain values | [`endpoint`], [`login`], [`quorum`], [`run_id`] and [`write_state`] |
+//! | Plain values | [`durability`], [`endpoint`], [`login`], [`quorum`], [`run_id`] and [`write_state`] |
 
 pub mod client;
 pub mod commands;
 pub mod connection;
+pub mod durability;
 pub mod endpoint;
 pub mod error;
 #[cfg(feature = "examples")]

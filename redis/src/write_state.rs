@@ -23,6 +23,11 @@ pub enum WriteRefusal {
     )]
     NotEnoughReplicas,
     #[error(
+        "The proxies hold and then refuse writes, because durability is Required and no replica is in sync. Bring a \
+         replica back, or set durability to Preferred"
+    )]
+    NoReplicaInSync,
+    #[error(
         "The master refuses writes with OOM, because it has reached maxmemory and can evict nothing. Give it more \
          memory, or delete keys. Set a maxmemory-policy that evicts only if the data is a cache"
     )]

@@ -65,6 +65,7 @@ fn set(flags: &mut ProxyFlags, key: &str, value: &DeValue<'_>, folder: &Path) ->
         "hold-timeout" => fill_one(&mut serving.hold_timeout, value, flags::duration),
         "max-clients" => fill_one(&mut serving.max_clients, value, flags::count),
         "threads" => fill_one(&mut serving.threads, value, flags::count),
+        "durability" => fill_one(&mut serving.durability, value, flags::durability),
         "share" => fill_switch(&mut serving.share, value),
         "treat-clients-as-local" => fill_switch(&mut serving.treat_clients_as_local, value),
         "login-timeout" => fill_one(&mut serving.login_timeout, value, flags::duration),

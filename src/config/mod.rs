@@ -18,6 +18,7 @@ use itertools::chain;
 use rolecall_api::redact::MASK;
 use rolecall_proxy::relay::HandshakePolicy;
 use rolecall_proxy::topology::TopologyConfig;
+use rolecall_redis::durability::Durability;
 use rolecall_redis::endpoint::{Endpoint, EndpointError, is_safe_to_show};
 use rolecall_redis::error::ServerKind;
 use rolecall_redis::transport::Transport;
@@ -38,6 +39,7 @@ pub struct ProxySettings {
     pub admin_listen: Option<SocketAddr>,
     pub max_clients: Option<usize>,
     pub threads: usize,
+    pub durability: Durability,
     pub share: bool,
     pub drain_delay: Duration,
     pub drain_timeout: Duration,
@@ -79,6 +81,7 @@ pub fn for_attach(flags: ProxyFlags) -> Result<ProxySettings> {
         admin_listen,
         max_clients: serving.max_clients.map(NonZeroUsize::get),
         threads: threads(serving.threads)?,
+        durability: serving.durability.unwrap_or_default(),
         share: serving.share.unwrap_or_default(),
         drain_delay: serving.drain_delay.unwrap_or(default_delay),
         drain_timeout: serving.drain_timeout.unwrap_or(Duration::from_secs(5)),

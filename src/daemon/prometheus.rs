@@ -10,7 +10,7 @@ use metrics::{IntoF64, Label, counter, describe_counter, describe_gauge, describ
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use rolecall_api::resource::RedisFailoverStatus;
 use rolecall_controller::dataplane::fleet::ProxyReport;
-use rolecall_proxy::relay::{RelayStats, SharingStats};
+use rolecall_proxy::relay::{DurabilityStats, RelayStats, SharingStats};
 use rolecall_proxy::topology::Status;
 
 use super::admin::StatusSource;
@@ -19,6 +19,21 @@ const PROBE_BUCKETS: [f64; 9] = [0.0005, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 
 /// Prometheus has its own meaning for `instance`.
 const INSTANCE: &str = "redisfailover";
 const ROLES: [&str; 5] = ["master", "replica", "claimant", "loading", "unknown"];
+
+/// The metrics crate has only whole counters, so these are written out here.
+const SECONDS_COUNTERS: [(&str, &str, Total); 3] = [
+    ("rolecall_without_master_seconds_total", "Time during which new clients were held.", |status, _| {
+        status.total_seconds_without_master
+    }),
+    ("rolecall_master_alone_seconds_total", "Time during which no replica was in sync.", |_, relay| {
+        relay.durability.total_seconds_alone
+    }),
+    ("rolecall_reply_wait_seconds_total", "Time that replies waited for the replicas.", |_, relay| {
+        relay.durability.total_seconds_waited
+    }),
+];
+
+type Total = fn(&Status, &RelayStats) -> f64;
 
 pub struct Prometheus {
     histograms: PrometheusHandle,
@@ -42,10 +57,8 @@ impl Prometheus {
     pub fn render(&self, source: &dyn StatusSource) -> String {
         let is_leader = source.is_leader();
         let scrape = PrometheusBuilder::new().build_recorder();
-        // The metrics crate has only whole counters.
-        let name = "rolecall_without_master_seconds_total";
         let mut seconds =
-            format!("# HELP {name} Time during which new clients were held.\n# TYPE {name} counter\n");
+            SECONDS_COUNTERS.map(|(name, help, _)| format!("# HELP {name} {help}\n# TYPE {name} counter\n"));
         metrics::with_local_recorder(&scrape, || {
             let process = Labelled::default();
             process.with("version", env!("CARGO_PKG_VERSION")).gauge("rolecall_build_info", "Always 1.", 1);
@@ -74,12 +87,15 @@ impl Prometheus {
                 let stats = report.relay.stats();
                 record_relay(&stats, &instance);
                 record_sharing(&stats.sharing, &instance);
+                record_durability(&stats.durability, &instance);
                 let label =
                     instance_name.map(|name| format!("{{{INSTANCE}=\"{name}\"}}")).unwrap_or_default();
-                seconds += &format!("{name}{label} {:.3}\n", report.status.total_seconds_without_master);
+                for (text, (name, _, total)) in seconds.iter_mut().zip(SECONDS_COUNTERS) {
+                    *text += &format!("{name}{label} {:.6}\n", total(&report.status, &stats));
+                }
             }
         });
-        scrape.handle().render() + &self.histograms.render() + &seconds
+        scrape.handle().render() + &self.histograms.render() + &seconds.concat()
     }
 }
 
@@ -199,6 +215,17 @@ fn record_relay(stats: &RelayStats, instance: &Labelled) {
             series.counter("rolecall_bytes_total", "Bytes relayed, by direction and method.", bytes);
         }
     }
+}
+
+fn record_durability(durability: &DurabilityStats, instance: &Labelled) {
+    let help = "1 for the durability that is in force.";
+    instance.with("mode", &durability.mode.to_string()).gauge("rolecall_durability", help, 1);
+    let help = "Replicas that a write's reply waits for.";
+    instance.gauge("rolecall_replicas_in_sync", help, durability.in_sync.len() as f64);
+    let help = "1 while the master acknowledges writes that none of its replicas has.";
+    instance.flag("rolecall_master_alone", help, durability.is_alone);
+    let help = "Times that a client's replies waited for the replicas.";
+    instance.counter("rolecall_reply_waits_total", help, durability.waits);
 }
 
 fn record_sharing(sharing: &SharingStats, instance: &Labelled) {

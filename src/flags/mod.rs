@@ -10,6 +10,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use cluster::KubeFlags;
 use rolecall_api::redact::mask_urls;
+use rolecall_redis::durability::Durability;
 
 #[derive(Args)]
 pub struct ProxyFlags {
@@ -128,6 +129,9 @@ pub struct ServingFlags {
     /// Threads that relay [default: the cores that the cgroup allows]
     #[arg(long, value_name = "N", env = "ROLECALL_THREADS", value_parser = count)]
     pub threads: Option<NonZeroUsize>,
+    /// Whether a write's reply waits for the replicas: Preferred, Required or Async [default: Preferred]
+    #[arg(long, value_name = "MODE", env = "ROLECALL_DURABILITY", value_parser = durability)]
+    pub durability: Option<Durability>,
     /// Carry many clients on a few backend connections, which spares Redis's CPU
     #[arg(long, value_name = "BOOL", env = "ROLECALL_SHARE", value_parser = switch)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
@@ -180,6 +184,10 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     const DAY: Duration = Duration::from_secs(24 * 60 * 60);
     let duration = humantime::parse_duration(text).ok().filter(|duration| *duration <= DAY);
     duration.ok_or_else(|| "write a time of up to a day with its unit, such as 15s or 250ms".into())
+}
+
+pub fn durability(text: &str) -> Result<Durability, String> {
+    text.parse().map_err(|_| "write Preferred, Required or Async".into())
 }
 
 pub fn count(text: &str) -> Result<NonZeroUsize, String> {

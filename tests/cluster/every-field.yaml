@@ -15,6 +15,7 @@ spec:
     loadBalancerSourceRanges: [10.0.0.0/8]
     nodePort: 31379
   replicaService: {type: NodePort}
+  durability: Async
   proxy: {share: true}
   redis:
     <<: &pods

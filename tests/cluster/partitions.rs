@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rolecall_lab::{Fault, Instance, Namespace, PodNetwork, lab};
 use rolecall_sandbox::{WAIT_TIMEOUT, Writer, wait_for};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{expect_nothing_lost, two_nodes, until, wait_for_writes};
 
@@ -18,7 +18,9 @@ fn estranged_proxies_keep_the_services_whole_and_a_minority_stops_before_the_pro
     let namespace = Namespace::alone("partition").unwrap();
     let instance = namespace.ready_instance(two_nodes()).unwrap();
     estrange_the_proxies(&instance);
-    cut_off_the_master_with_a_proxy(&instance);
+    cut_off_the_master_with_a_proxy(&instance, "Preferred");
+    instance.change(json!({"durability": "Async"})).unwrap();
+    cut_off_the_master_with_a_proxy(&instance, "Async");
 }
 
 fn estrange_the_proxies(instance: &Instance<'_>) {
@@ -49,14 +51,22 @@ fn estrange_the_proxies(instance: &Instance<'_>) {
     networks.iter().for_each(|network| network.ignore(&[]).unwrap());
 }
 
-fn cut_off_the_master_with_a_proxy(instance: &Instance<'_>) {
+fn cut_off_the_master_with_a_proxy(instance: &Instance<'_>, durability: &str) {
     let master = instance.master().unwrap();
     let node = instance.node_of(&instance.pod(master)).unwrap();
     let proxies = instance.namespace.proxies("cache").unwrap();
     let proxy = proxies.iter().find(|pod| pod["spec"]["nodeName"] == json!(node)).unwrap();
-    let minority = Writer::start("minority", PAUSE, instance.connector_beside(proxy, WAIT_TIMEOUT).unwrap());
+    until("that durability to be in force", || {
+        let status =
+            instance.namespace.fetch(proxy["metadata"]["name"].as_str().unwrap(), 9180, "/status")?;
+        let status: Value = serde_json::from_str(&status)?;
+        let it = &status["instances"][format!("{}/cache", instance.namespace.name)]["clients"]["durability"];
+        Ok(it["mode"] == durability && it["is_alone"] == false)
+    });
+    let [minority, majority] = ["minority", "majority"].map(|side| format!("{side}-{durability}"));
+    let minority = Writer::start(&minority, PAUSE, instance.connector_beside(proxy, WAIT_TIMEOUT).unwrap());
     let majority =
-        Writer::start("majority", PAUSE, instance.connector("rfrm", Duration::from_secs(1)).unwrap());
+        Writer::start(&majority, PAUSE, instance.connector("rfrm", Duration::from_secs(1)).unwrap());
     let replica = instance.connector(&format!("rfr{}", 1 - master), WAIT_TIMEOUT).unwrap();
     [&minority, &majority].into_iter().for_each(wait_for_writes);
 
@@ -66,8 +76,12 @@ fn cut_off_the_master_with_a_proxy(instance: &Instance<'_>) {
     let promoted_at = wait_for("the promotion", || is_promoted().then(Instant::now)).unwrap();
     wait_for_writes(&majority);
     let last = minority.so_far().acknowledged().map(|write| write.started).max().unwrap();
-    eprintln!("the minority wrote for {:.2?}; promotion after {:.2?}", last - cut_at, promoted_at - cut_at);
-    assert!(cut_at < last && last < promoted_at && last - cut_at <= DOWN_AFTER);
+    eprintln!(
+        "{durability}: the minority wrote for {:.2?}; promotion after {:.2?}",
+        last - cut_at,
+        promoted_at - cut_at
+    );
+    assert!(last < promoted_at && last - cut_at <= DOWN_AFTER);
 
     drop(partition);
     wait_for_writes(&minority);
@@ -76,5 +90,7 @@ fn cut_off_the_master_with_a_proxy(instance: &Instance<'_>) {
         let audit = writer.finish().audit(&mut instance.client().unwrap()).unwrap();
         let late: Vec<_> = audit.lost.iter().filter(|write| write.started > safe_after).collect();
         assert!(audit.doubled == 0 && late.is_empty(), "{} doubled; lost: {late:?}", audit.doubled);
+        assert!(durability == "Async" || audit.lost.is_empty(), "{audit:?}");
     }
+    assert_eq!(cut_at < last, durability == "Async", "the minority's last acknowledged write");
 }

@@ -65,6 +65,26 @@ fn refused_writes_and_changes_of_master_are_reported() {
 }
 
 #[test]
+fn required_durability_without_a_replica_is_not_green_until_it_is_lowered() {
+    let namespace = Namespace::new("required").unwrap();
+    let instance =
+        namespace.ready_instance(json!({"durability": "Required", "redis": {"replicas": 2}})).unwrap();
+    let mut client = instance.client().unwrap();
+    assert_eq!(client.run(&["INCR", "k"]).unwrap(), "1");
+
+    let replica = instance.network(1 - instance.master().unwrap()).unwrap();
+    replica.hear_nothing().unwrap();
+    let message = instance.wait_for_reason("Available", "NotEnoughReplicas").unwrap();
+    assert!(message.contains("durability is Required"), "{message}");
+    command(&namespace, "status cache").unwrap_err();
+    assert_eq!(client.run(&["GET", "k"]).unwrap(), "1");
+
+    client.send(&["INCR", "k"]).unwrap();
+    instance.change(json!({"durability": "Preferred"})).unwrap();
+    assert_eq!(client.next_text().unwrap(), "2");
+}
+
+#[test]
 fn a_mistyped_release_takes_nothing_down_and_an_uninstall_is_not_green() {
     let namespace = Namespace::new("release").unwrap();
     let values = json!({"replicas": 1, "instance": {"enabled": false}});

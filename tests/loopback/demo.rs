@@ -39,7 +39,7 @@ fn once_it_reports_the_ledger_and_exits() {
             .find_map(|line| line.trim().strip_prefix(name)?.split_whitespace().next()?.parse::<u32>().ok())
     };
     assert!(
-        figure("acknowledged") > Some(20) && figure("failed") <= Some(2) && figure("lost").is_some(),
+        figure("acknowledged") > Some(20) && figure("failed") <= Some(2) && figure("lost") == Some(0),
         "{output}"
     );
     assert_eq!(figure("doubled"), Some(0));

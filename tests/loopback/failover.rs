@@ -107,8 +107,7 @@ fn a_forced_failover_sends_at_most_250_ms_of_writes_to_the_old_master() {
     wait_for_writes(&writer);
 
     let audit = writer.finish().audit(&mut master.client().unwrap()).unwrap();
-    assert!(audit.loss_window() <= Duration::from_millis(250), "{audit:?}");
-    assert_eq!(audit.doubled, 0);
+    assert_eq!((audit.lost.len(), audit.doubled), (0, 0), "{audit:?}");
     assert_eq!(proxy.metric("rolecall_master_changes_total"), 1.0);
 }
 

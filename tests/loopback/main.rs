@@ -13,6 +13,7 @@ mod crowds;
 mod demo;
 mod differential;
 mod discovery;
+mod durability;
 mod exhaustion;
 mod failover;
 mod hold;

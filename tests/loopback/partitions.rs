@@ -117,11 +117,11 @@ fn after_a_partition_replicas_that_are_back_before_the_sentinels_release_no_writ
 }
 
 #[test]
-fn min_replicas_to_write_ends_doomed_writes_before_down_after_does() {
+fn with_async_min_replicas_to_write_ends_doomed_writes_before_down_after_does() {
     let node_config = "min-replicas-to-write 1\nmin-replicas-max-lag 2".into();
     let options = GroupOptions { down_after: Duration::from_secs(600), node_config, ..Default::default() };
     let group = Group::start(&options).unwrap();
-    let proxy = Proxy::before_group(&group, "");
+    let proxy = Proxy::before_group(&group, "--durability Async");
     let mut client = proxy.linked_client();
     until("a write", || client.run(&["INCR", "k"]).is_ok());
 

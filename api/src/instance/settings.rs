@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
+use rolecall_redis::durability::Durability;
 use rolecall_redis::quorum::majority;
 
 use super::{Faults, Instance};
@@ -31,6 +32,7 @@ pub fn check(instance: &Instance, faults: &mut Faults) -> Membership {
         prevent_master_eviction: instance.spec.redis.prevent_master_eviction,
         reserved_memory_percent: instance.spec.redis.reserved_pod_memory_percent.map(i32::unsigned_abs),
         share: instance.spec.proxy.share,
+        durability: instance.spec.durability,
         external_master: instance.external_master(),
         ..Membership::default()
     };
@@ -40,6 +42,10 @@ pub fn check(instance: &Instance, faults: &mut Faults) -> Membership {
     for (index, line) in instance.spec.redis.pods.custom_config.iter().enumerate() {
         let added = parse(line).and_then(|setting| add_redis_setting(&mut membership, setting, instance));
         added.unwrap_or_else(|it| faults.add(format!("spec.redis.customConfig[{index}]"), it.to_string()));
+    }
+    if membership.durability == Some(Durability::Required) && instance.replicas(Component::Redis) < 2 {
+        let text = "Required would refuse every write, since there is no replica; use Preferred, or raise spec.redis.replicas";
+        faults.add("spec.durability", text);
     }
     membership
 }

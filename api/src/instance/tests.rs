@@ -267,3 +267,15 @@ fn no_command_that_failover_needs_can_be_renamed() {
         assert!(format!("{:?}", fault.err().unwrap()).contains("ACL"), "{from}");
     }
 }
+
+#[test]
+fn required_durability_needs_a_replica() {
+    let with = |durability, replicas| {
+        check(json!({"spec": {"durability": durability, "redis": {"replicas": replicas}}}))
+    };
+    let faults = with("Required", 1).err().unwrap();
+    assert!(faults[0].starts_with("spec.durability: Required would refuse every write"), "{faults:?}");
+    let least = |durability| with(durability, 2).unwrap().membership.least_replicas();
+    assert_eq!(["Required", "Preferred", "Async"].map(least), [1, 0, 0]);
+    assert!(with("Sync", 2).err().unwrap()[0].contains("spec.durability"));
+}

@@ -92,7 +92,7 @@ pub enum Reason {
     NoMaster,
     /// No proxy has added itself to the Service. Run kubectl logs for the proxies, and check their right to write EndpointSlices.
     NoEndpoints,
-    /// Run kubectl describe and kubectl logs for the replicas, to see why they are not in sync. To take writes without them, remove min-replicas-to-write from customConfig.
+    /// Run kubectl describe and kubectl logs for the replicas, to see why they are not in sync. To take writes without them, remove min-replicas-to-write from customConfig, and set durability to Preferred.
     NotEnoughReplicas,
     /// Raise the memory in spec.redis.resources, or delete keys. Set a maxmemory-policy that evicts only if the data is a cache. Reads and deletes go on meanwhile.
     MemoryFull,

@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::{
     Volume, VolumeMount,
 };
 use kube::CustomResource;
+use rolecall_redis::durability::Durability;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +32,9 @@ pub fn password_key(secret_key: &str) -> &str {
 pub struct RedisFailoverSpec {
     /// Picks the server's program name and the default image. Default: Redis.
     pub engine: Option<Engine>,
+    /// Whether a write's reply waits for the replicas that are in sync. With none in sync, Preferred goes on alone, and Required holds and then refuses writes. Async never waits. Default: Preferred.
+    #[schemars(with = "Option<String>", extend("enum" = ["Preferred", "Required", "Async", null]))]
+    pub durability: Option<Durability>,
     /// The master and its replicas.
     pub redis: RedisSpec,
     /// The Sentinels, which replace a dead master.

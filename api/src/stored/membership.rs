@@ -9,6 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ConfigMap;
+use rolecall_redis::durability::Durability;
 use rolecall_redis::quorum::majority;
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,8 @@ pub struct Membership {
     pub reserved_memory_percent: Option<u32>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub share: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub durability: Option<Durability>,
     /// The master to copy, while the spec names one and the instance has had none of its own.
     #[serde(rename = "outsider", skip_serializing_if = "Option::is_none")]
     pub external_master: Option<ExternalMaster>,
@@ -99,7 +102,9 @@ impl Membership {
     /// Returns how many replicas the master needs in order to take writes.
     pub fn least_replicas(&self) -> usize {
         let values = ["min-replicas-to-write", "min-slaves-to-write"].map(|key| self.redis_setting(key));
-        values.iter().flatten().find_map(|value| value.parse::<u16>().ok()).map_or(0, Into::into)
+        let for_redis =
+            values.iter().flatten().find_map(|value| value.parse::<u16>().ok()).map_or(0, Into::into);
+        usize::from(self.durability == Some(Durability::Required)).max(for_redis)
     }
 
     /// Returns the value of a setting that Redis is left with.

@@ -4,6 +4,7 @@
 //! within each round, and every ratio is taken within its round, so that drift cancels out.
 
 mod chart;
+pub mod durability;
 mod report;
 mod targets;
 pub mod tls;

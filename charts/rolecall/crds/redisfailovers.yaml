@@ -104,6 +104,15 @@ spec:
                     description: "The ACL user there. Default: the default user."
                     type: string
                 type: object
+              durability:
+                description: "Whether a write's reply waits for the replicas that are in sync. With none in sync, Preferred goes on alone, and Required holds and then refuses writes. Async never waits. Default: Preferred."
+                enum:
+                - Preferred
+                - Required
+                - Async
+                - null
+                nullable: true
+                type: string
               engine:
                 description: "Picks the server's program name and the default image. Default: Redis."
                 enum:

@@ -54,6 +54,9 @@
 {{- if $attach.keepRoleLabel }}
 - --keep-role-label
 {{- end }}
+{{- with $attach.durability }}
+- --durability={{ . }}
+{{- end }}
 {{- if $attach.share }}
 - --share
 {{- end }}

@@ -275,6 +275,7 @@ impl Fleet {
         });
         transport.secure_all(connector);
         relay.set_sharing(route.membership.share);
+        relay.set_durability(route.membership.durability.unwrap_or_default());
         let Some(tls) = tls else { return Ok(Vec::new()) };
         Ok(vec![("server", tls.certificate()?.expires()), ("ca", tls.authorities()?.expires())])
     }

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use futures::FutureExt;
 use futures::future::lazy;
 use rolecall_redis::locality::Locality;
 use rolecall_redis::stream::Stream;
 
+use super::durability::{Confirmation, WriteTarget};
 use super::handshake::PendingLogin;
 use super::hold::Hold;
 use super::link::direction::Direction;
@@ -27,6 +29,10 @@ pub(super) struct RelayClient<'a> {
     pub protocol: ProtocolState,
     pub pending_login: Option<Box<PendingLogin>>,
     pub replies: Direction<'a>,
+    /// This is `None` unless the replies to the client's writes wait for the replicas.
+    pub write_target: Option<WriteTarget>,
+    /// While this is set, the unwritten replies are held.
+    confirmation: Option<Confirmation>,
     /// This has the bytes that the client has sent and that no backend has got.
     pub hold: Option<Box<Hold>>,
     /// On a dedicated connection, the first held command would already be on its way. A drain waits for it.
@@ -60,6 +66,8 @@ impl<'a> RelayClient<'a> {
             protocol,
             pending_login: None,
             replies,
+            write_target: None,
+            confirmation: None,
             hold: None,
             has_begun_command: false,
             arrives_first: None,
@@ -124,12 +132,49 @@ impl<'a> RelayClient<'a> {
     }
 
     pub(super) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), CloseReason>> {
+        ready!(self.poll_confirmed(cx))?;
         self.replies.poll_flush(cx, self.socket).map_err(|_| CloseReason::ClientClosed)
+    }
+
+    /// Becomes ready once no reply is held.
+    #[inline]
+    pub(super) fn poll_confirmed(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), CloseReason>> {
+        if let Some(confirmation) = &mut self.confirmation {
+            ready!(confirmation.poll_unpin(cx)).map_err(|_| CloseReason::WriteUnconfirmed)?;
+            self.confirmation = None;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    pub(super) fn has_held_reply(&self) -> bool {
+        self.confirmation.is_some()
+    }
+
+    /// Replies that have passed while none waited must not make a later one wait.
+    pub(super) fn set_write_target(&mut self, target: Option<WriteTarget>) {
+        if std::mem::replace(&mut self.write_target, target).is_none() {
+            self.protocol.take_unconfirmed();
+        }
+    }
+
+    /// Holds the unwritten replies, if one of them reports a write.
+    pub(super) fn hold_replies_to_writes(&mut self) {
+        if !self.replies.is_flushed()
+            && self.protocol.take_unconfirmed()
+            && let Some(target) = &self.write_target
+        {
+            self.confirmation = Some(self.relay.confirmations.request(target));
+        }
     }
 
     /// The client's earlier replies must have been flushed.
     #[inline]
     pub(super) fn send_replies(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Result<(), CloseReason> {
+        if self.write_target.is_some() && self.protocol.has_unconfirmed_reply() {
+            self.replies.extend(|unsent| [&unsent, bytes].concat());
+            self.hold_replies_to_writes();
+            return Ok(());
+        }
         self.replies.send(cx, self.socket, bytes).map_err(|_| CloseReason::ClientClosed)
     }
 

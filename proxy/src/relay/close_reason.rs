@@ -22,6 +22,10 @@ pub enum CloseReason {
     /// The client sent WAIT about writes that it had made on another server.
     #[strum(serialize = "cannot_vouch")]
     WaitUnconfirmed,
+    /// The client's write has run, but the replicas were not seen to have it.
+    WriteUnconfirmed,
+    /// Durability is `Required`, and the client's write has waited for a replica until the hold timeout.
+    NoReplica,
     /// The client left so much unread that other clients' replies had to wait.
     TooSlow,
     /// The client needed a dedicated connection again, and there Redis refused its login or settings.
@@ -49,6 +53,7 @@ impl CloseReason {
     pub fn final_error_reply(self) -> &'static [u8] {
         match self {
             Self::HoldTimeout => b"-LOADING no master within the hold timeout; the command was not sent\r\n",
+            Self::NoReplica => b"-LOADING no replica in sync within the hold timeout; the command was not sent\r\n",
             Self::HoldOverflow => b"-LOADING no master, and too much data to hold; the command was not sent\r\n",
             Self::GaveUp => b"-LOADING no master, and the client stopped sending; the command was not sent\r\n",
             Self::Retried => b"-LOADING no master, and the client sent a held command again; neither copy was sent\r\n",
@@ -69,6 +74,8 @@ impl CloseReason {
             }
             // A close is the only answer after which every library that retries at all sends the command again.
             Self::Shutdown => b"",
+            // Any error would suggest that the write did not run.
+            Self::WriteUnconfirmed => b"",
             Self::ClientClosed | Self::WaitUnconfirmed | Self::TooSlow | Self::HandshakeFailed | Self::HandshakeTimeout => b"",
         }
     }

@@ -14,6 +14,7 @@ use tokio::net::TcpStream;
 use tracing::debug;
 
 use super::client::RelayClient;
+use super::durability::WriteTarget;
 use super::link::{Gate, Link, can_leave_replica};
 use super::migrate::dry_run::MigrationDryRun;
 use super::migrate::predial::Predial;
@@ -78,6 +79,9 @@ async fn serve(client: &mut RelayClient<'_>) -> Result<std::convert::Infallible,
                 ConnectionAction::HandOver => break MigrationReason::HandedOver,
                 _ => Gate::for_action(action, &snapshot.state, &link.client.protocol),
             };
+            link.client.set_write_target(WriteTarget::of(&snapshot.state, port, &assignment));
+            let holds_writes = snapshot.state.holds_writes && link.client.write_target.is_some();
+            let gate = if gate == Gate::Open && holds_writes { Gate::ReadsOnly } else { gate };
             link.set_gate(gate);
             let poll = |link: &mut Link<'_, '_>, cx: &mut Context<'_>| match snapshot.state.winding_down {
                 true => drain::poll(link, cx, &snapshot.state, &assignment, gate),

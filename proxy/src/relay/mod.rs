@@ -7,7 +7,7 @@
 //! | 1. Accept | [`accept`] | The client gets a slot on a worker, or is refused |
 //! | 2. Handshake | [`handshake`] | TLS is set up, and the login timeout begins |
 //! | 3. Dial | [`dial`] | A backend connection is opened. While there is no server, [`hold`] keeps the client's bytes |
-//! | 4. Relay | [`link`] | Bytes flow both ways, on a dedicated connection or on a shared one from [`multiplex`] |
+//! | 4. Relay | [`link`] | Bytes flow both ways, on a dedicated connection or on a shared one from [`multiplex`]. [`durability`] holds the replies to writes |
 //! | 5. Migrate | [`migrate`] | When the server changes, the client's state is replayed on a new one, and step 4 follows |
 //! | 6. Close | [`close_reason`] | The client may get a final error reply. A stopping relay picks the moment in [`drain`] |
 //!
@@ -22,6 +22,7 @@ mod connection;
 mod connection_list;
 mod dial;
 mod drain;
+mod durability;
 mod handshake;
 mod hold;
 mod link;
@@ -43,11 +44,13 @@ pub use capacity::{Capacity, DEFAULT_MAX_CLIENTS, raise_file_limit};
 pub use close_reason::CloseReason;
 pub use connection::close_gracefully;
 pub use connection_list::ClientConnection;
+pub use durability::DurabilityStats;
 pub use handshake::HandshakePolicy;
 pub(crate) use migrate::control::RelayControl;
 pub(crate) use migrate::dry_run::DryRunReport;
 pub(crate) use migrate::withdraw::{MAX_UNBLOCKS, UnblockRequest};
 use rate_limited_log::RateLimitedLog;
+use rolecall_redis::durability::Durability;
 use rolecall_redis::error::ServerKind;
 pub use rolecall_redis::socket::listen;
 use rolecall_redis::tls::Failure;
@@ -59,7 +62,7 @@ use tracing::{debug, warn};
 pub use workers::Workers;
 
 use crate::relay::migrate::{control, dry_run, immediate, scripts, withdraw};
-use crate::routing::{ProxyPort, RelayActivity, Routing};
+use crate::routing::{ProxyPort, RelayActivity, Routing, RoutingState};
 
 #[derive(Clone, Copy, Debug)]
 pub struct RelayConfig {
@@ -83,6 +86,7 @@ struct RelayContext {
     routing: Arc<Routing>,
     workers: Arc<Workers>,
     counters: stats::Counters,
+    confirmations: durability::Confirmations,
     connection_list: connection_list::ConnectionList,
     connections: TaskTracker,
     next_reader: AtomicUsize,
@@ -114,6 +118,11 @@ impl Relay {
     pub fn new(config: RelayConfig, routing: Arc<Routing>, workers: Arc<Workers>) -> Self {
         let context = RelayContext {
             config,
+            confirmations: durability::Confirmations::start(
+                config,
+                routing.clone(),
+                workers.runtime(accept::WORKER),
+            ),
             routing,
             counters: stats::Counters::new(workers.count()),
             shares: AtomicBool::new(false),
@@ -156,6 +165,11 @@ impl Relay {
         self.context.shares.store(shares, Relaxed);
     }
 
+    /// It applies at once, to every client.
+    pub fn set_durability(&self, durability: Durability) {
+        self.context.routing.change(|state| state.durability = durability);
+    }
+
     pub fn set_handshake_policy(&self, handshake_policy: HandshakePolicy) {
         self.context.handshake_policy.store(handshake_policy.into());
     }
@@ -170,7 +184,8 @@ impl Relay {
     }
 
     pub fn stats(&self) -> RelayStats {
-        self.context.counters.snapshot(self.context.workers.max_clients, self.context.hold_timeout())
+        let RelayContext { counters, workers, confirmations, .. } = &*self.context;
+        counters.snapshot(workers.max_clients, self.context.hold_timeout(), confirmations.stats())
     }
 
     /// Lists the clients that have a backend now, which takes a moment.
@@ -189,10 +204,15 @@ impl Relay {
     }
 }
 
+impl RelayConfig {
+    fn hold_timeout_in(&self, state: &RoutingState) -> Duration {
+        self.hold_timeout.unwrap_or_else(|| hold::default_timeout(state.routes.down_after))
+    }
+}
+
 impl RelayContext {
     fn hold_timeout(&self) -> Duration {
-        let default = || hold::default_timeout(self.routing.snapshot().state.routes.down_after);
-        self.config.hold_timeout.unwrap_or_else(default)
+        self.config.hold_timeout_in(&self.routing.snapshot().state)
     }
 
     fn note_dial_failure(&self, backend: SocketAddr, error: &io::Error) {

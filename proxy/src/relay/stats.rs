@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::Serialize;
 use strum::VariantArray;
 
-use super::CloseReason;
+use super::{CloseReason, DurabilityStats};
 use crate::routing::RelayActivity;
 use crate::session::MigrationCause;
 
@@ -28,6 +28,7 @@ pub struct RelayStats {
     pub requests: TrafficStats,
     pub replies: TrafficStats,
     pub sharing: SharingStats,
+    pub durability: DurabilityStats,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -141,7 +142,12 @@ impl Counters {
         }
     }
 
-    pub(super) fn snapshot(&self, max: usize, hold_timeout: Duration) -> RelayStats {
+    pub(super) fn snapshot(
+        &self,
+        max: usize,
+        hold_timeout: Duration,
+        durability: DurabilityStats,
+    ) -> RelayStats {
         let traffic = |direction: fn(&ByteCounters) -> &DirectionCounters| TrafficStats {
             copied_bytes: self.bytes.iter().map(|worker| direction(worker).copied.get()).sum(),
             spliced_bytes: self.bytes.iter().map(|worker| direction(worker).spliced.get()).sum(),
@@ -168,6 +174,7 @@ impl Counters {
                 joined: self.shared_joins.get(),
                 left: self.shared_leaves.get(),
             },
+            durability,
         }
     }
 }

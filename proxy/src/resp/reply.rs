@@ -122,6 +122,11 @@ impl ReplyFramer {
         matches!(self.state, ReplyPart::Type) && self.values_left == 0
     }
 
+    /// Says whether part of a reply has passed. A push is no reply.
+    pub(crate) fn is_inside_reply(&self) -> bool {
+        !self.is_between() && !self.is_push
+    }
+
     pub(crate) fn is_lost(&self) -> bool {
         matches!(self.state, ReplyPart::Lost)
     }

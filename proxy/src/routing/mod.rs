@@ -9,6 +9,7 @@
 
 mod activity;
 mod probe_requests;
+mod replication;
 mod routes;
 mod state;
 
@@ -23,13 +24,14 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use probe_requests::ProbeRequests;
 pub(crate) use probe_requests::ProbeTimes;
+pub(crate) use replication::{Backing, Candidate, ReplicationView};
 use rolecall_redis::commands::LearnedCommands;
 use rolecall_redis::transport::Transport;
 pub use routes::{MasterHealth, ProxyPort, Routes, ServerRef};
 pub(crate) use state::{
     ActiveSwitchover, Assignment, ConnectionAction, Generation, PauseStage, RoutingState,
 };
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 #[derive(Debug, Default)]
 pub struct Routing {
@@ -39,6 +41,8 @@ pub struct Routing {
     pub(crate) transport: Transport,
     pub(crate) commands: Arc<LearnedCommands>,
     pub(crate) probes: ProbeRequests,
+    /// This is published after the routes, and is `None` while there is no master.
+    pub(crate) replication: watch::Sender<Option<ReplicationView>>,
 }
 
 /// Each snapshot announces its own end, so no change can fall between reading it and waiting.

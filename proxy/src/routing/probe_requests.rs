@@ -20,10 +20,15 @@ pub(crate) struct ProbeRequests {
 }
 
 impl ProbeRequests {
+    /// Makes every probe ask soon.
+    pub(crate) fn request(&self) {
+        self.requests.notify_one();
+    }
+
     /// Returns once that server has answered a probe that was sent after this call, which may never happen.
     pub(crate) async fn probe_now(&self, server: SocketAddr) {
         let (now, mut answered) = (Instant::now(), self.answered.subscribe());
-        self.requests.notify_one();
+        self.request();
         // The sender is ours, so it cannot have been dropped.
         let _ = answered.wait_for(|times| times.get(&server).is_some_and(|sent_at| *sent_at > now)).await;
     }

@@ -47,6 +47,10 @@ pub struct Routes {
     pub retiring_readers: Vec<RunId>,
     /// This is the longest down-after that a Sentinel has reported.
     pub down_after: Option<Duration>,
+    /// More than one server has answered a probe, so there may be a replica to wait for.
+    pub has_several_servers: bool,
+    /// This rises when the master is still the same process, but may have lost writes.
+    pub history_breaks: u32,
 }
 
 impl Routes {

@@ -13,6 +13,7 @@
 
 use std::time::Instant;
 
+use rolecall_redis::durability::Durability;
 use rolecall_redis::run_id::RunId;
 
 use super::{MasterHealth, ProxyPort, Routes, ServerRef};
@@ -27,6 +28,9 @@ pub(crate) struct RoutingState {
     pub about_to_exit: bool,
     /// Each connection must add itself to the connection list.
     pub lists_connections: bool,
+    pub durability: Durability,
+    /// Durability is `Required`, and no replica is in sync.
+    pub holds_writes: bool,
     switchover: Option<ActiveSwitchover>,
     generation: Generation,
     /// This is the latest switchover that got as far as moving connections.
@@ -114,7 +118,9 @@ impl RoutingState {
     }
 
     pub fn set_routes(&mut self, routes: Routes) {
-        self.routes = routes;
+        let is_broken =
+            std::mem::replace(&mut self.routes, routes).history_breaks != self.routes.history_breaks;
+        self.generation.failovers = self.generation.failovers.wrapping_add(is_broken.into());
         self.count_failover();
     }
 
@@ -124,6 +130,10 @@ impl RoutingState {
 
     pub fn switchover(&self) -> Option<&ActiveSwitchover> {
         self.switchover.as_ref()
+    }
+
+    pub fn last_handover(&self) -> Option<&ActiveSwitchover> {
+        self.last_handover.as_ref()
     }
 
     pub fn last_handover_id(&self) -> Option<u64> {

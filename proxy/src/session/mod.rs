@@ -11,6 +11,7 @@
 //! | `settings` | It keeps what Redis has accepted of them, such as the login, the database and the subscriptions. |
 //! | `migration` | It decides whether the connection can move to another server, and makes the replay. |
 //! | `rejection` | It hides errors such as `-LOADING`, where the command can safely be sent again. |
+//! | `writes` | It tells which replies must wait for the replicas. |
 //! | `sharing` | It decides when the client may join a shared connection. |
 //! | `busy` | It picks the commands that may pass while the master is stalled. |
 //! | `library`, `retries` | They recognise a client that sends a held command again. |
@@ -28,6 +29,7 @@ mod sharing;
 mod state;
 #[cfg(test)]
 mod tests;
+mod writes;
 
 pub(crate) use busy::{allowed_while_busy, ends_a_stall};
 pub(crate) use library::ClientLibrary;
@@ -36,3 +38,4 @@ pub(crate) use pending::ScriptEvent;
 pub(crate) use rejection::Rejected;
 pub(crate) use retries::RetryDetector;
 pub use state::ProtocolState;
+pub(crate) use writes::begins_with_read;

@@ -26,6 +26,9 @@ pub struct ProtocolState {
     pub(super) replies: ReplyFramer,
     pub(super) sent: u64,
     pub(super) answered: u64,
+    /// This was the count of sent commands just after the last one that may write.
+    pub(super) sent_through_last_write: u64,
+    pub(super) has_unconfirmed_reply: bool,
     /// This is absent on a connection that has sent only ordinary commands.
     pub(super) inspection: Option<Box<Inspection>>,
     pub(super) in_flight: Option<Box<UnansweredCopy>>,
@@ -119,6 +122,14 @@ impl ProtocolState {
     /// where a [rejection](super::rejection) is withheld.
     #[inline]
     pub fn filter<'b>(&mut self, bytes: &'b [u8]) -> Cow<'b, [u8]> {
+        let begun_before = self.replies_begun();
+        let shown = self.take_frames(bytes);
+        self.note_replies_to_writes(bytes, begun_before);
+        shown
+    }
+
+    #[inline]
+    fn take_frames<'b>(&mut self, bytes: &'b [u8]) -> Cow<'b, [u8]> {
         if self.is_withholding() {
             self.withhold(bytes);
             return Cow::Borrowed(&[]);
@@ -233,6 +244,9 @@ impl ProtocolState {
             sharing.see_command(self.requests.spec, self.requests.is_inline, self.sent - self.answered);
         }
         self.stop_hiding_after_script();
+        if self.requests.spec.writes && command != CommandKind::Empty {
+            self.sent_through_last_write = self.sent + 1;
+        }
         if command == CommandKind::Ordinary && !self.requests.keeps_all {
             (self.may_have_changed_data, self.has_prefix) = (true, false);
             self.sent += 1;

@@ -7,7 +7,7 @@
 //! | Ask | `probe` polls each server and Sentinel, as often as `interval` says. `resolve` polls DNS |
 //! | Gather | `monitor` runs those tasks, and feeds what they report into `observations` |
 //! | Merge | `view` groups the observations by process, since one server can have several addresses |
-//! | Select | `selector` builds the routes: `master` picks the master, and `readers` picks the replicas |
+//! | Select | `selector` builds the routes: `master` picks the master, and `readers` picks the replicas. `replication` says whom a write may wait for |
 //! | Report | `status` describes the result, `status_log` logs it, and [`changes`] keeps the latest failovers |
 //!
 //! `master` gets help from `lineage`, which disqualifies a server by its replication history, and from `outage`,
@@ -28,6 +28,7 @@ mod observations;
 mod outage;
 mod probe;
 mod readers;
+mod replication;
 mod resolve;
 mod selector;
 mod status;

@@ -13,6 +13,7 @@ use rolecall_redis::error::ServerKind;
 use rolecall_redis::info::ServerInfo;
 use rolecall_redis::sentinel::SentinelView;
 use rolecall_redis::transport::Transport;
+use rolecall_redis::write_state::WriteRefusal;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
@@ -181,6 +182,9 @@ impl Monitor {
         self.selector.readers.follow_external_master = *self.follows_external_master.borrow();
         let selection = self.selector.select(now, self.startup_ends.is_some());
         let mut status = selection.describe(self.config.managed);
+        if let Some(writes) = status.writes.as_mut().filter(|_| self.routing.snapshot().state.holds_writes) {
+            writes.refusal.get_or_insert(WriteRefusal::NoReplicaInSync);
+        }
         let has_changed = !status.is_equivalent_to(&self.status.borrow());
         if has_changed {
             self.backoff.reset(now);
@@ -189,7 +193,9 @@ impl Monitor {
         let rate = self.backoff.rate(now, usage, selection.is_in_doubt(), selection.view.down_after);
         self.rate.send_if_modified(|current| std::mem::replace(current, rate) != rate || has_news);
 
+        let replication = selection.replication(self.config.login.as_ref());
         self.routing.publish(selection.routes);
+        self.routing.replication.send_replace(replication);
         self.routing.probes.publish(&self.probe_times);
         self.status_log.record(&mut status, now, self.routing.snapshot().state.is_paused());
         self.status.send_replace(status);

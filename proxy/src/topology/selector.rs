@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::master::{MasterReason, MasterSelection, MasterSelector, NoMasterReason};
 use super::observations::Observations;
 use super::readers::ReaderSelector;
+use super::replication::HistoryBreaks;
 use super::view::TopologyView;
 use super::{TopologyConfig, master};
 use crate::routing::Routes;
@@ -13,6 +14,7 @@ pub struct RouteSelector {
     pub observations: Observations,
     master_selector: MasterSelector,
     pub(super) readers: ReaderSelector,
+    history_breaks: HistoryBreaks,
 }
 
 pub struct RouteSelection<'a> {
@@ -27,6 +29,7 @@ impl RouteSelector {
             observations: Observations::new(&config.backends, &config.sentinels),
             master_selector: MasterSelector::default(),
             readers: ReaderSelector::new(config.max_replica_lag, config.managed),
+            history_breaks: HistoryBreaks::default(),
         }
     }
 
@@ -42,12 +45,15 @@ impl RouteSelector {
         let chosen = choice.as_ref().ok().copied();
         let master = chosen.map(|(server, _)| server);
         let (readers, lapsed_readers) = self.readers.decide(&view, master);
+        master.inspect(|master| self.history_breaks.see(master.info));
         let routes = Routes {
             master: chosen.map(|(server, reason)| (server.target(), master::health(&view, server, reason))),
             readers,
             lapsed_readers,
             retiring_readers: self.readers.retiring(&view, master),
             down_after: self.observations.sentinel_views().map(|it| it.down_after).max(),
+            has_several_servers: view.servers.len() > 1,
+            history_breaks: self.history_breaks.count,
         };
         RouteSelection { routes, view, choice }
     }

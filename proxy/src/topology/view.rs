@@ -144,7 +144,7 @@ impl<'a> TopologyView<'a> {
     }
 
     /// The run id finds a server whose announced address is not the one we reach it at.
-    fn is_member(&self, member: &SentinelEntry, server: KnownServer<'_>) -> bool {
+    pub fn is_member(&self, member: &SentinelEntry, server: KnownServer<'_>) -> bool {
         let is_out_of_reach = || self.servers.iter().all(|server| !self.is_at(&member.address, *server));
         let remembered = || self.observations.announced.get(&member.address).filter(|_| is_out_of_reach());
         member.run_id.as_ref().or_else(remembered).is_some_and(|run_id| server.is(run_id))

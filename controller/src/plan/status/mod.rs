@@ -153,7 +153,7 @@ pub fn describe(
 pub fn refusal_reason(refusal: WriteRefusal) -> Reason {
     match refusal {
         WriteRefusal::SavesFailing => Reason::SavesFailing,
-        WriteRefusal::NotEnoughReplicas => Reason::NotEnoughReplicas,
+        WriteRefusal::NotEnoughReplicas | WriteRefusal::NoReplicaInSync => Reason::NotEnoughReplicas,
         WriteRefusal::MemoryFull => Reason::MemoryFull,
         WriteRefusal::WritesPaused => Reason::WritesPaused,
         WriteRefusal::TooManyClients => Reason::TooManyClients,

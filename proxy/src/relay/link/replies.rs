@@ -1,7 +1,7 @@
 //! Carries the backend's replies to the client.
 //!
-//! Every reply to a client's command is handed to the client in this file, so a rule that delays replies belongs here,
-//! with its state in [`LinkState`](super::state::LinkState). The replies take four paths.
+//! Every reply to a client's command is handed to the client in this file, unless it waits for the replicas
+//! first. The replies take four paths.
 //!
 //! | Path | Replies |
 //! |---|---|
@@ -10,6 +10,7 @@
 //! | [`SharedBackend::pass_on_replies`] | Are still in the inbox when the client leaves a shared connection |
 //! | [`release_withheld`] | Began with a rejection, and were withheld in case their commands could be sent again |
 
+use std::borrow::Cow;
 use std::task::{Context, Poll, ready};
 
 use super::direction::{BrokenSide, Transfer};
@@ -39,13 +40,19 @@ impl Link<'_, '_> {
         if matches!(self.state.gate(), Gate::Paused { .. }) {
             self.client.protocol.expect_unblocking(true);
         }
-        let RelayClient { socket, protocol, replies, pending_login, mirror, relay, .. } = self.client;
+        let RelayClient { socket, protocol, replies, write_target, pending_login, mirror, relay, .. } =
+            self.client;
+        let mut held = None;
         let body_left = if mirror.is_some() { 0 } else { protocol.reply_body_left() };
         let moved = replies.poll_move(cx, backend, socket, body_left, |bytes| {
             pending_login.take_if(|pending_login| pending_login.is_completed_by(bytes));
             protocol.note_transfer(bytes.len());
             let shown = protocol.filter(bytes);
             mirror.iter_mut().for_each(|mirror| mirror.delivered.add(&shown));
+            if write_target.is_some() && protocol.has_unconfirmed_reply() {
+                held = Some(shown.into_owned());
+                return Cow::Borrowed(&[]);
+            }
             shown
         });
         match ready!(moved) {
@@ -58,6 +65,10 @@ impl Link<'_, '_> {
         }
         while let Some(event) = protocol.next_script_event() {
             relay.scripts.note(event);
+        }
+        if let Some(held) = held {
+            replies.extend(|_| held);
+            self.client.hold_replies_to_writes();
         }
         Poll::Ready(Ok(()))
     }
@@ -94,6 +105,7 @@ impl SharedBackend {
             unsent.extend(protocol.release_withheld());
             self.handle.leave(unsent, |chunk, unsent| unsent.extend_from_slice(&protocol.filter(chunk)))
         });
+        client.hold_replies_to_writes();
     }
 }
 

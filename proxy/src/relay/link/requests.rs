@@ -12,7 +12,7 @@ use super::{BackendConnection, Link, LinkStep};
 use crate::relay::CloseReason;
 use crate::relay::client::RelayClient;
 use crate::relay::hold::Hold;
-use crate::session::{ProtocolState, allowed_while_busy};
+use crate::session::{ProtocolState, allowed_while_busy, begins_with_read};
 
 impl Link<'_, '_> {
     #[inline]
@@ -42,6 +42,14 @@ impl Link<'_, '_> {
                     (step, _) => step,
                 }
             }
+            // Once its first byte is sent, the rest of the read follows as the current command.
+            RequestAction::HoldWrites => match self.step_holding(cx) {
+                Poll::Pending if begins_with_read(self.client.unsent()) && !self.is_shared() => {
+                    self.step_sending(cx, false, 1)
+                }
+                Poll::Ready(Err(CloseReason::HoldTimeout)) => Poll::Ready(Err(CloseReason::NoReplica)),
+                step => step,
+            },
             RequestAction::HoldRejected => self.client.poll_held(cx).map(Err),
             // A close must be passed on, or Redis could pop an element for a client that has left.
             RequestAction::LeaveUnread => match ready!(self.client.poll_has_input(cx)) {
@@ -135,6 +143,10 @@ impl SharedBackend {
         state: &mut LinkState,
         stops: bool,
     ) -> LinkStep {
+        // The replies to further commands would pile up in the inbox.
+        if client.has_held_reply() {
+            return Poll::Pending;
+        }
         let RelayClient { socket, protocol, hold, has_begun_command, replies, relay, worker, .. } = client;
         if state.is_leaving_shared() {
             // The client may read only after it has written everything, and it cannot leave before it has read.

@@ -36,6 +36,7 @@ use tokio::time::timeout;
 use super::CloseReason;
 use super::client::RelayClient;
 use super::dial::{self, DialMode, NewBackend, Origin};
+use super::durability::WriteTarget;
 use super::link::{Gate, Link};
 use crate::routing::{Assignment, ConnectionAction, RoutingState};
 use crate::session::MigrationCause;
@@ -67,6 +68,8 @@ pub async fn migrate(
             let (client, backend) = link.into_parts();
             backend.reset_on_close();
             drop(backend);
+            // The commands behind a write that may be lost must not run without it.
+            poll_fn(|cx| client.poll_confirmed(cx)).await?;
             return move_when_needed(client, assignment, MigrationCause::Failover).await;
         }
         MigrationReason::Closed => false,
@@ -211,6 +214,7 @@ async fn until_needed(client: &mut RelayClient<'_>) -> Result<(), CloseReason> {
             if predial_expiry.take_if(|expiry| expiry.as_mut().poll(cx).is_ready()).is_some() {
                 client.predial = None;
             }
+            ready!(client.poll_confirmed(cx))?;
             if let Poll::Ready(Err(reason)) = client.poll_flush(cx) {
                 return Poll::Ready(Err(reason));
             }
@@ -240,6 +244,9 @@ async fn finish_migration(
         return Ok((backend, origin.assignment.clone()));
     }
     let notice = [protocol.migration_notice(), &early].concat();
+    (client.protocol, client.mirror) = (protocol, None);
+    // A blocked command may have been served as soon as it was sent again.
+    client.write_target = WriteTarget::of(&client.relay.routing.snapshot().state, client.port, &assignment);
     if !notice.is_empty() {
         let limit = client.relay.hold_timeout();
         let told = poll_fn(|cx| {
@@ -248,7 +255,6 @@ async fn finish_migration(
         });
         timeout(limit, told).await.map_err(|_| CloseReason::Deposed)??;
     }
-    (client.protocol, client.mirror) = (protocol, None);
     client.relay.counters.count_move(origin.cause_at(&assignment));
     Ok((backend, assignment))
 }

@@ -28,14 +28,15 @@
 //! | `Holding` | `Hold` | `Send` | `Send` | `Send` | `Hold` |
 //! | `Shut` | `Hold` | `LeaveUnread` | `Hold` | `LeaveUnread` | `Hold` |
 //! | `Busy` | `HoldWhileBusy` | `LeaveUnread` | `Hold` | `LeaveUnread` | `HoldWhileBusy` |
+//! | `ReadsOnly` | `HoldWrites` | `LeaveUnread` | `HoldWrites` | `SendToBoundary` | `SendToBoundary` |
 //! | `Paused` | `Hold` | `LeaveUnread` | `Hold` | `SendToBoundary` | `SendToBoundary` |
 //! | `Closing` | `LeaveUnread` | `LeaveUnread` | `LeaveUnread` | `SendToBoundary` | `SendToBoundary` |
 //!
-//! No gate stops replies. A new reason to delay them is a new part of the state, which `replies` consults.
+//! No gate stops replies. Those that wait for the replicas are held by the client, since they outlive a link.
 
 use crate::relay::CloseReason;
 use crate::routing::{ConnectionAction, RoutingState};
-use crate::session::{ProtocolState, Rejected, ends_a_stall};
+use crate::session::{ProtocolState, Rejected, begins_with_read, ends_a_stall};
 
 /// If a server that passes its probes rejects a command this often, the client gets the rejection.
 const MAX_RESENDS: u8 = 3;
@@ -61,6 +62,8 @@ pub enum Gate {
     Shut,
     /// The gate is shut, except to a login and to the commands that stop a script.
     Busy,
+    /// Writes and transactions wait unsent, since no replica could confirm them. Reads go one at a time.
+    ReadsOnly,
     /// Whatever follows the current command or transaction waits unsent. If the connection `leaves` its server and
     /// must do so before the others resume, the switchover waits for that too.
     Paused { leaves: bool },
@@ -127,6 +130,8 @@ pub(super) enum RequestAction {
     Hold,
     /// Hold the bytes, unless they are a command that a server accepts while it runs a script.
     HoldWhileBusy,
+    /// Hold the bytes, unless they begin with a read.
+    HoldWrites,
     /// Keep holding the rejected commands, and whatever follows them.
     HoldRejected,
     /// Leave the bytes in the socket, and only watch for the client's close.
@@ -204,8 +209,11 @@ impl LinkState {
             Gate::Shut | Gate::Busy if protocol.is_blocked() => RequestAction::Hold,
             Gate::Shut | Gate::Busy => RequestAction::LeaveUnread,
             Gate::Paused { .. } if protocol.is_idle_or_blocked() => RequestAction::Hold,
-            Gate::Paused { .. } if protocol.may_stop_sending() => RequestAction::LeaveUnread,
-            Gate::Paused { .. } => RequestAction::SendToBoundary,
+            Gate::ReadsOnly if protocol.is_idle_or_blocked() => RequestAction::HoldWrites,
+            Gate::Paused { .. } | Gate::ReadsOnly if protocol.may_stop_sending() => {
+                RequestAction::LeaveUnread
+            }
+            Gate::Paused { .. } | Gate::ReadsOnly => RequestAction::SendToBoundary,
             Gate::Closing if outlasts_drain(protocol) => RequestAction::Send,
             Gate::Closing if self.has_sent_last_command(protocol, has_begun_command) => {
                 RequestAction::LeaveUnread
@@ -242,6 +250,7 @@ impl LinkState {
             Gate::Open => self.is_leaving_shared,
             Gate::Closing => self.is_leaving_shared && has_begun_command,
             Gate::Busy => ends_a_stall(unsent),
+            Gate::ReadsOnly => begins_with_read(unsent),
             Gate::Holding | Gate::Shut | Gate::Paused { .. } => false,
         };
         is_needed && !self.holds_rejected_commands()
@@ -250,7 +259,8 @@ impl LinkState {
     /// Says whether a reply can change the [`RequestAction`]: by making the connection quiet, or by rejecting commands.
     #[inline]
     pub fn requests_depend_on_replies(&self) -> bool {
-        matches!(self.gate, Gate::Paused { .. } | Gate::Shut | Gate::Busy) || self.resend.is_some()
+        matches!(self.gate, Gate::Paused { .. } | Gate::Shut | Gate::Busy | Gate::ReadsOnly)
+            || self.resend.is_some()
     }
 
     #[inline]

@@ -9,7 +9,8 @@ use crate::resp::encode;
 use crate::routing::ProxyPort;
 
 const PAUSED: Gate = Gate::Paused { leaves: true };
-const GATES: [Gate; 6] = [Gate::Open, Gate::Holding, Gate::Shut, Gate::Busy, PAUSED, Gate::Closing];
+const GATES: [Gate; 7] =
+    [Gate::Open, Gate::Holding, Gate::Shut, Gate::Busy, Gate::ReadsOnly, PAUSED, Gate::Closing];
 const SO_FAR: LinkEvent = Withheld { index: 0, rejected: &Rejected::SoFar };
 const ALL: LinkEvent = Withheld { index: 0, rejected: &Rejected::All(b"") };
 const ALL_OF_NEXT: LinkEvent = Withheld { index: 1, rejected: &Rejected::All(b"") };
@@ -153,6 +154,7 @@ fn the_next_bytes_are_treated_as_the_table_says() {
         [Hold, Send, Send, Send, Hold],
         [Hold, LeaveUnread, Hold, LeaveUnread, Hold],
         [HoldWhileBusy, LeaveUnread, Hold, LeaveUnread, HoldWhileBusy],
+        [HoldWrites, LeaveUnread, HoldWrites, SendToBoundary, SendToBoundary],
         [Hold, LeaveUnread, Hold, SendToBoundary, SendToBoundary],
         [LeaveUnread, LeaveUnread, LeaveUnread, SendToBoundary, SendToBoundary],
     ];
@@ -173,6 +175,7 @@ fn nothing_is_sent_through_a_shut_gate_or_ahead_of_rejected_commands_or_after_se
                     assert!(!is_stopped && !matches!(state.gate, Gate::Shut | Gate::Busy))
                 }
                 HoldWhileBusy => assert!(!is_stopped && state.gate == Gate::Busy),
+                HoldWrites => assert!(!is_stopped && state.gate == Gate::ReadsOnly),
                 Hold | HoldRejected | LeaveUnread | Nothing => {}
             }
         }
@@ -225,10 +228,14 @@ fn a_client_leaves_a_shared_connection_only_if_its_command_could_then_be_sent() 
     let (get, kill) = (encode(&["GET", "k"]), encode(&["SCRIPT", "KILL"]));
     for gate in GATES {
         let leaving = after(&[CommandNotShareable, SetGate(gate)]);
-        assert_eq!(leaving.needs_dedicated_connection(false, &get), gate == Gate::Open);
+        assert_eq!(
+            leaving.needs_dedicated_connection(false, &get),
+            matches!(gate, Gate::Open | Gate::ReadsOnly)
+        );
+        assert_eq!(leaving.needs_dedicated_connection(false, &encode(&["DEL", "k"])), gate == Gate::Open);
         assert_eq!(
             leaving.needs_dedicated_connection(true, &get),
-            matches!(gate, Gate::Open | Gate::Closing)
+            matches!(gate, Gate::Open | Gate::Closing | Gate::ReadsOnly)
         );
         assert_eq!(after(&[SetGate(gate)]).needs_dedicated_connection(false, &kill), gate == Gate::Busy);
         assert!(!after(&[CommandNotShareable, SetGate(gate), ALL]).needs_dedicated_connection(true, &kill));

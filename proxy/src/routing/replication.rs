@@ -1,0 +1,45 @@
+//! What the relay needs from the topology in order to hold a write's reply until the replicas have the write.
+//!
+//! It is apart from the routes because it changes with every probe, and only one task reads it.
+
+use std::time::Instant;
+
+use rolecall_redis::login::Login;
+use rolecall_redis::run_id::RunId;
+
+use super::ServerRef;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct ReplicationView {
+    pub master: ServerRef,
+    pub replication_id: String,
+    /// These are the other servers that Sentinel could promote, whether or not they answer.
+    pub candidates: Vec<Candidate>,
+    /// This is `None` unless a majority of the Sentinels names the master and hears it, and none is replacing it.
+    pub backing: Option<Backing>,
+    /// Until then, replies need not wait for a candidate that is out of sync.
+    pub trusted_until: Option<Instant>,
+    pub login: Option<Login>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Candidate {
+    pub server: ServerRef,
+    /// It answers, follows the master, and is not far behind.
+    pub is_fit: bool,
+}
+
+/// Says how recent the Sentinels' support of the master is. Without Sentinels, both times are that of the view.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Backing {
+    /// A majority has answered probes that were sent since then.
+    pub asked_at: Instant,
+    /// The master has answered the pings of a majority since then.
+    pub master_heard_at: Instant,
+}
+
+impl ReplicationView {
+    pub fn candidate(&self, run_id: &RunId) -> Option<&Candidate> {
+        self.candidates.iter().find(|it| it.server.run_id == *run_id)
+    }
+}
