@@ -148,7 +148,7 @@ pub enum Reason {
     ResizeRefused,
     /// The API server refuses it. Grant patch on pods/resize, or raise the quota in the message.
     CannotResize,
-    /// If its node will not return, run rolecall replace for the pod in the message.
+    /// Run kubectl get nodes. Uncordon a node that is cordoned, and wait for one that will return. Otherwise run rolecall replace for the pod in the message, which deletes that pod's data.
     MemberLost,
     /// Run kubectl logs for that pod, and df -h /data in it. If the volume is full, enlarge it with spec.redis.storage.
     SavesFailing,

@@ -104,7 +104,8 @@ impl StatusInput<'_> {
         }
         if !lost.is_empty() {
             let advice = format!(
-                "If the node will not return, run for each: rolecall replace -n {} POD",
+                "See kubectl get nodes, and uncordon a node that is only cordoned. If the node will not return, \
+                 delete each pod with its data: rolecall replace -n {} POD",
                 self.key.namespace
             );
             return Err((Reason::MemberLost, format!("{}. {advice}", lost.join(". "))));
