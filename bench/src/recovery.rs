@@ -119,7 +119,9 @@ fn connect_as_told_by(sentinel: SocketAddr) -> io::Result<Client> {
 
 fn outcome(ledger: &Ledger, fault_at: Instant, master: &mut Client) -> Result<Outcome> {
     let audit = ledger.audit(master)?;
-    let since = audit.lost.last().map_or(fault_at, |write| write.ended.max(fault_at));
+    // A proxy that loses nothing refuses to acknowledge the first write that the new master lacks.
+    let refused = ledger.writes.iter().find(|write| !write.acknowledged && write.ended > fault_at);
+    let since = audit.lost.last().or(refused).map_or(fault_at, |write| write.ended.max(fault_at));
     let resumed = ledger.resumed_after(since).context("a writer never resumed")?;
     Ok(Outcome {
         resumed_s: (resumed - fault_at).as_secs_f64(),
