@@ -57,9 +57,9 @@ fn cut_off_the_master_with_a_proxy(instance: &Instance<'_>, durability: &str) {
     let proxies = instance.namespace.proxies("cache").unwrap();
     let proxy = proxies.iter().find(|pod| pod["spec"]["nodeName"] == json!(node)).unwrap();
     until("that durability to be in force", || {
-        let status =
+        let answer =
             instance.namespace.fetch(proxy["metadata"]["name"].as_str().unwrap(), 9180, "/status")?;
-        let status: Value = serde_json::from_str(&status)?;
+        let status: Value = serde_json::from_str(answer.split_once("\r\n\r\n").unwrap_or_default().1)?;
         let it = &status["instances"][format!("{}/cache", instance.namespace.name)]["clients"]["durability"];
         Ok(it["mode"] == durability && it["is_alone"] == false)
     });
