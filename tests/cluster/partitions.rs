@@ -85,6 +85,7 @@ fn cut_off_the_master_with_a_proxy(instance: &Instance<'_>, durability: &str) {
 
     drop(partition);
     wait_for_writes(&minority);
+    until("the status to show the failover", || Ok(instance.master()? != master));
     instance.wait_until_ready().unwrap();
     for (writer, safe_after) in [(minority, last), (majority, cut_at)] {
         let audit = writer.finish().audit(&mut instance.client().unwrap()).unwrap();
