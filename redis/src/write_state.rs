@@ -62,9 +62,9 @@ impl MemoryUse {
 impl fmt::Display for MemoryUse {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [used, max] = [self.used_bytes, self.max_bytes].map(|bytes| bytes as f64 / f64::from(1 << 20));
-        let at_limit = if self.evicts { "evict keys" } else { "refuse writes" };
+        let at_limit = if self.evicts { "evicts keys" } else { "refuses writes" };
         match self.percent() {
-            Some(percent) => write!(f, "{used:.1} of {max:.1} MiB ({percent}%); at 100% it would {at_limit}"),
+            Some(percent) => write!(f, "{used:.1} of {max:.1} MiB ({percent}%); at 100% Redis {at_limit}"),
             None => write!(f, "{used:.1} MiB, with no maxmemory"),
         }
     }
