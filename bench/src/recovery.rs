@@ -6,7 +6,8 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rolecall_sandbox::{Client, Group, GroupOptions, Ledger, MASTER_NAME, Writer, ask_sentinel, wait_for};
+use rolecall_sandbox::{Client, Group, GroupOptions, Ledger, MASTER_NAME, Writer, wait_for};
+use rolecall_testkit::ask_sentinel;
 
 use crate::figures::{Spread, Target, print_table};
 use crate::peers::Peer;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::{Client, Issued, Port, Reply, Server, ServerOptions, text, wait_for};
+use crate::{Issued, Port, Reply, Server, ServerOptions, text, wait_for};
 
 pub const MASTER_NAME: &str = "mymaster";
 
@@ -129,15 +129,6 @@ impl Group {
         }
         Ok(config)
     }
-}
-
-/// Finds the master as a Sentinel-aware client does.
-pub fn ask_sentinel(sentinel: &mut Client) -> io::Result<SocketAddr> {
-    let answer = sentinel.run(&["SENTINEL", "GET-MASTER-ADDR-BY-NAME", MASTER_NAME])?;
-    let address = answer
-        .split_once(' ')
-        .and_then(|(ip, port)| Some(SocketAddr::new(ip.parse().ok()?, port.parse().ok()?)));
-    address.ok_or_else(|| io::Error::other(format!("Sentinel answered {answer:?}")))
 }
 
 fn is_ready(sentinel: &Server) -> io::Result<bool> {

@@ -1,30 +1,20 @@
-//! Real Redis servers and Sentinels on loopback, a writer that keeps a ledger, and a mixed load.
+//! Real Redis servers and Sentinels on loopback, and a writer that keeps a ledger.
 //!
 //! The demo, the tests and the benchmarks all use it. Everything it starts ends when dropped.
 
-#[cfg(feature = "authority")]
-mod authority;
 mod client;
-pub mod command_replies;
 mod group;
 mod ledger;
-mod load;
 mod port;
 mod process;
-#[cfg(feature = "property")]
-pub mod property;
 mod server;
 mod tls;
-pub mod usage;
 
 use std::time::{Duration, Instant};
 
-#[cfg(feature = "authority")]
-pub use authority::Authority;
 pub use client::{Client, Reply, encode, text};
-pub use group::{Group, GroupOptions, MASTER_NAME, ask_sentinel};
+pub use group::{Group, GroupOptions, MASTER_NAME};
 pub use ledger::{Audit, Ledger, Write, Writer};
-pub use load::{Connector, Load};
 pub use port::{Port, loopback};
 pub use process::Process;
 pub use server::{Server, ServerOptions, default_program};
@@ -32,11 +22,6 @@ pub use tls::{ClientTls, Issued};
 
 /// The timeout of a test's wait. It is generous, since a busy machine must make tests slow, not make them fail.
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(45);
-
-/// Returns `long` with SOAK=1, which makes the long tests as long as the docs' figures say, and `usual` otherwise.
-pub fn soak(usual: u64, long: u64) -> u64 {
-    if std::env::var_os("SOAK").is_some() { long } else { usual }
-}
 
 /// Polls until `check` gives a value.
 pub fn wait_for<T>(what: &str, check: impl FnMut() -> Option<T>) -> anyhow::Result<T> {

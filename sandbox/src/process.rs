@@ -68,10 +68,6 @@ impl Process {
         }
     }
 
-    pub fn resident_bytes(&self) -> Result<u64> {
-        crate::usage::resident_bytes(self.id())
-    }
-
     fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill_process(Pid::from_child(&self.child), signal)?)
     }

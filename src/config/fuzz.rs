@@ -5,7 +5,7 @@ use std::path::Path;
 use proptest::prelude::*;
 use proptest::sample::select;
 use rolecall_migrate::convert::{ConvertOptions, convert};
-use rolecall_sandbox::property::{check, damage};
+use rolecall_testkit::property::{check, damage};
 
 use super::{file, handshake_policy, need_servers, threads, without_login};
 use crate::flags::ProxyFlags;

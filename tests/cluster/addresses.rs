@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use rolecall_lab::{Instance, Namespace};
-use rolecall_sandbox::{Client, WAIT_TIMEOUT, ask_sentinel};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT};
+use rolecall_testkit::ask_sentinel;
 use serde_json::{Value, json};
 
 use crate::{

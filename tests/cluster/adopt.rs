@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use rolecall_lab::{Namespace, Page, eventually};
-use rolecall_sandbox::{Client, Process, WAIT_TIMEOUT, Writer, ask_sentinel};
+use rolecall_sandbox::{Client, Process, WAIT_TIMEOUT, Writer};
+use rolecall_testkit::ask_sentinel;
 use serde_json::{Value, json};
 
 use crate::{command, connector, expect_every_write, fill_through, install_kind, page, setting, until};

@@ -38,7 +38,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rolecall_lab::{Instance, Namespace, Page, eventually};
-use rolecall_sandbox::{Client, Connector, Load, WAIT_TIMEOUT, Writer, soak};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT, Writer};
+use rolecall_testkit::{Connector, Load, soak};
 use serde_json::{Value, json};
 
 /// Down-after and 5 s.

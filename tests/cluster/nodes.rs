@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rolecall_lab::{Fault, Namespace};
-use rolecall_sandbox::{Client, WAIT_TIMEOUT, Writer, ask_sentinel};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT, Writer};
+use rolecall_testkit::ask_sentinel;
 use serde_json::json;
 
 use crate::clients::Clients;

@@ -5,7 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use rolecall_lab::{Instance, Namespace, aim_at, eventually};
-use rolecall_sandbox::{Authority, Client, ClientTls, Issued, WAIT_TIMEOUT, Writer, ask_sentinel};
+use rolecall_sandbox::{Client, ClientTls, Issued, WAIT_TIMEOUT, Writer};
+use rolecall_testkit::{Authority, ask_sentinel};
 use serde_json::{Value, json};
 
 use crate::{command, expect_filled, expect_nothing_lost, fill, lives, load, until, wait_for_writes};

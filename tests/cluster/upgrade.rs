@@ -4,7 +4,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use rolecall_lab::{CHART, Instance, Namespace, eventually, lab};
-use rolecall_sandbox::{Authority, WAIT_TIMEOUT, Writer};
+use rolecall_sandbox::{WAIT_TIMEOUT, Writer};
+use rolecall_testkit::Authority;
 use serde_json::json;
 
 use crate::tls::{put_certificate, put_secret};

@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::net::TcpStream;
 
-use rolecall_sandbox::{Group, GroupOptions, soak};
+use rolecall_sandbox::{Group, GroupOptions};
+use rolecall_testkit::soak;
 use serde_json::Value;
 
 use crate::support::{Proxy, flags, redis, rolecall, until};

@@ -3,7 +3,8 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use rolecall_sandbox::{Authority, Client, Group, GroupOptions, Server, Writer, text};
+use rolecall_sandbox::{Client, Group, GroupOptions, Server, Writer, text};
+use rolecall_testkit::Authority;
 use serde_json::json;
 
 use crate::support::tls::{Files, NAMES};

@@ -203,7 +203,7 @@ fn deep_nesting_is_refused_in_a_command_and_followed_in_a_reply() {
 /// One client a second, and the loss of the probe's connection every ten minutes.
 #[test]
 fn two_hours_of_reconnects_leave_nothing_behind() {
-    let hours = rolecall_sandbox::soak(2, 48) as usize;
+    let hours = rolecall_testkit::soak(2, 48) as usize;
     in_both_modes(256, "", |rig| {
         for second in 0..hours * 3600 {
             visit(rig, second);

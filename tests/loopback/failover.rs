@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use rolecall_sandbox::{Client, Group, GroupOptions, MASTER_NAME, ask_sentinel, encode};
+use rolecall_sandbox::{Client, Group, GroupOptions, MASTER_NAME, encode};
+use rolecall_testkit::ask_sentinel;
 
 use crate::support::stage::Stage;
 use crate::support::{Proxy, flags, has_seen, read_to_close, redis, successor, until, wait_for_writes};

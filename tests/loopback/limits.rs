@@ -4,6 +4,8 @@ use std::io::Write;
 
 use rolecall_proxy::relay::raise_file_limit;
 
+use rolecall_testkit::usage::resident_bytes;
+
 use crate::support::{Proxy, read_to_close, redis, until, with_file_limit};
 
 fn open_files(proxy: &Proxy) -> usize {
@@ -16,10 +18,10 @@ fn five_thousand_idle_connections_cost_under_4_kib_each() {
     let server = redis("");
     let proxy = Proxy::before(&server, "");
     let _warm = proxy.linked_client();
-    let (memory, files) = (proxy.process.resident_bytes().unwrap(), open_files(&proxy));
+    let (memory, files) = (resident_bytes(proxy.process.id()).unwrap(), open_files(&proxy));
 
     let clients: Vec<_> = (0..5000).map(|_| proxy.linked_client()).collect();
-    let each = (proxy.process.resident_bytes().unwrap() - memory) / 5000;
+    let each = (resident_bytes(proxy.process.id()).unwrap() - memory) / 5000;
     assert!(each < 4096, "{each} bytes each");
 
     drop(clients);
@@ -33,12 +35,12 @@ fn a_client_that_never_reads_cannot_grow_the_proxy() {
     let proxy = Proxy::before(&server, "--suspect-after 5s");
     let mut client = proxy.linked_client();
     proxy.status();
-    let before = proxy.process.resident_bytes().unwrap();
+    let before = resident_bytes(proxy.process.id()).unwrap();
 
     client.stream.write_all(&b"GET k\r\n".repeat(200_000)).unwrap();
     until("Redis to answer them all", || server.info("keyspace_hits").unwrap() == "200000");
     assert!(server.info("used_memory").unwrap().parse::<u64>().unwrap() > 150_000_000);
-    assert!(proxy.process.resident_bytes().unwrap() < before + (1 << 20));
+    assert!(resident_bytes(proxy.process.id()).unwrap() < before + (1 << 20));
     proxy.linked_client();
 }
 
@@ -51,11 +53,11 @@ fn past_max_clients_the_refusal_is_immediate_even_with_no_master() {
     let held = [proxy.client(), proxy.client()];
     proxy.wait_for_held(2);
 
-    let memory = proxy.process.resident_bytes().unwrap();
+    let memory = resident_bytes(proxy.process.id()).unwrap();
     for _ in 0..2000 {
         assert_eq!(read_to_close(&mut proxy.client().stream), "-ERR max number of clients reached\r\n");
     }
-    assert!(proxy.process.resident_bytes().unwrap() < memory + (2 << 20));
+    assert!(resident_bytes(proxy.process.id()).unwrap() < memory + (2 << 20));
     assert_eq!(proxy.get("/healthz").0, 200);
 
     drop(held);
@@ -82,7 +84,7 @@ fn idle_memory_does_not_depend_on_the_file_limit() {
     let [low, high] = [200, raise_file_limit() as u32].map(|limit| {
         let proxy = Proxy::start_with(with_file_limit(limit), &format!("--backend {}", server.address));
         proxy.linked_client();
-        proxy.process.resident_bytes().unwrap()
+        resident_bytes(proxy.process.id()).unwrap()
     });
     assert!(high < low + (2 << 20), "{low} and {high}");
 }

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use rolecall_sandbox::{Client, GroupOptions, Server, ServerOptions, Writer, encode};
+use rolecall_testkit::usage::resident_bytes;
 
 use crate::support::stage::{Stage, with_sentinels};
 use crate::support::{Proxy, after, read_to_close, rolecall, say, until, wait_for_writes};
@@ -143,7 +144,7 @@ fn strangers_fill_neither_the_proxy_nor_the_room_in_which_others_are_held() {
     let (server, proxy) = guarded("--suspect-after 10m");
     let mut strangers = Vec::from_iter((0..20).map(|_| after(proxy.client(), &["PING"]).stream));
     let (before, guesses) =
-        (proxy.process.resident_bytes().unwrap(), encode(&["AUTH", &"x".repeat(999)]).repeat(1000));
+        (resident_bytes(proxy.process.id()).unwrap(), encode(&["AUTH", &"x".repeat(999)]).repeat(1000));
     server.process.freeze().unwrap();
     for stranger in &mut strangers {
         stranger.set_nonblocking(true).unwrap();
@@ -152,7 +153,7 @@ fn strangers_fill_neither_the_proxy_nor_the_room_in_which_others_are_held() {
     let read = || proxy.status()["clients"]["requests"]["copied_bytes"].as_u64().unwrap();
     until("the proxy to read", || read() > 20 * 16_000 && read() == read());
     assert!(
-        read() < 20 * 51_000 && proxy.process.resident_bytes().unwrap() < before + 20 * 150_000,
+        read() < 20 * 51_000 && resident_bytes(proxy.process.id()).unwrap() < before + 20 * 150_000,
         "{}",
         read()
     );

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use rolecall_sandbox::{Client, GroupOptions, Reply, encode};
+use rolecall_testkit::usage::resident_bytes;
 
 use crate::support::stage::{Stage, with_sentinels};
 use crate::support::{self, major_version, read_to_close, say, successor, until};
@@ -229,7 +230,7 @@ fn clients_that_send_more_than_can_be_held_only_wait() {
     let mut stage = stage();
     let mut clients: Vec<_> = (0..2).map(|_| after(&stage, &["SELECT 1"])).collect();
     let load = encode(&["SET", "k", &"x".repeat(18 << 20)]);
-    let read = |stage: &Stage| stage.proxies[0].process.resident_bytes().unwrap();
+    let read = |stage: &Stage| resident_bytes(stage.proxies[0].process.id()).unwrap();
     std::thread::scope(|scope| {
         let driven = stage.drive(|stage, step| {
             if step == "promote" {

@@ -5,6 +5,7 @@ use std::net::{Shutdown, SocketAddr};
 use std::time::Duration;
 
 use rolecall_sandbox::{Client, Reply, encode};
+use rolecall_testkit::usage::resident_bytes;
 
 use crate::support::{Proxy, after, read_to_close, redis, until};
 
@@ -48,7 +49,7 @@ fn a_512_mb_value_is_spliced_both_ways_byte_for_byte() {
     let mut client = proxy.linked_client();
     let noise = random_bytes(1, (1 << 20) + BLOCKS);
     let blocks = || (0..BLOCKS).map(|index| &noise[index..index + (1 << 20)]);
-    let before = proxy.process.resident_bytes().unwrap();
+    let before = resident_bytes(proxy.process.id()).unwrap();
 
     client.stream.write_all(b"*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$536870912\r\n").unwrap();
     blocks().for_each(|block| client.stream.write_all(block).unwrap());
@@ -57,7 +58,7 @@ fn a_512_mb_value_is_spliced_both_ways_byte_for_byte() {
     blocks().for_each(|block| expect(&mut client, block));
     expect(&mut client, b"\r\n+PONG\r\n");
 
-    assert!(proxy.process.resident_bytes().unwrap() < before + (2 << 20));
+    assert!(resident_bytes(proxy.process.id()).unwrap() < before + (2 << 20));
     for direction in ["request", "reply"] {
         assert!(bytes_metric(&proxy, direction, "spliced") > 511.0 * 1_048_576.0);
         assert!(bytes_metric(&proxy, direction, "copied") < 65_536.0);
@@ -202,7 +203,7 @@ fn quiet_connections_outlast_every_timeout() {
     popper.send(&["BLPOP", "jobs", "0"]).unwrap();
     reader.send(&["XREAD", "BLOCK", "0", "STREAMS", "log", "0"]).unwrap();
     // This test is about the passing of time, so it sleeps.
-    std::thread::sleep(Duration::from_secs(rolecall_sandbox::soak(2, 660)));
+    std::thread::sleep(Duration::from_secs(rolecall_testkit::soak(2, 660)));
 
     for command in
         [&["PUBLISH", "news", "hi"][..], &["RPUSH", "jobs", "job"], &["XADD", "log", "1-1", "a", "b"]]

@@ -5,6 +5,7 @@ use std::net::Shutdown;
 use std::time::Duration;
 
 use rolecall_sandbox::{Client, Group, GroupOptions, Server, encode};
+use rolecall_testkit::usage::resident_bytes;
 
 use crate::support::stage::{Stage, with_sentinels};
 use crate::support::{Proxy, after, has_seen, read_to_close, redis, say, successor, until, wait_for_writes};
@@ -143,8 +144,8 @@ fn a_value_too_large_to_hold_outlasts_a_stall() {
     server.process.freeze().unwrap();
     proxy.wait_for_status("suspicion", |status| status["master"]["health"] == "suspect");
     let writer = std::thread::spawn(move || client.run(&["SET", "k", &"x".repeat(HUGE / 2)]).unwrap());
-    let memory = proxy.process.resident_bytes().unwrap();
-    until("the hold to fill", || proxy.process.resident_bytes().unwrap() > memory + (15 << 20));
+    let memory = resident_bytes(proxy.process.id()).unwrap();
+    until("the hold to fill", || resident_bytes(proxy.process.id()).unwrap() > memory + (15 << 20));
     proxy.wait_for_held(1);
     server.process.thaw().unwrap();
     assert_eq!(writer.join().unwrap(), "OK");
@@ -228,8 +229,8 @@ fn while_unread_replies_fill_the_budget_clients_use_connections_of_their_own() {
 fn a_huge_reply_waits_for_its_client_while_the_others_go_another_way() {
     let (server, proxy, mut slow, mut other) = two_sharing_clients();
     store_huge(&server);
-    let memory = proxy.process.resident_bytes().unwrap();
-    let grown = || proxy.process.resident_bytes().unwrap().saturating_sub(memory);
+    let memory = resident_bytes(proxy.process.id()).unwrap();
+    let grown = || resident_bytes(proxy.process.id()).unwrap().saturating_sub(memory);
     slow.send(&["GET", "huge"]).unwrap();
     proxy.wait_for_log("a client does not read its replies");
     assert_eq!(say(&mut other, "ECHO mine"), "mine");

@@ -4,7 +4,8 @@ use std::io::Write;
 use std::net::Ipv6Addr;
 use std::time::Duration;
 
-use rolecall_sandbox::{Client, GroupOptions, MASTER_NAME, Writer, ask_sentinel};
+use rolecall_sandbox::{Client, GroupOptions, MASTER_NAME, Writer};
+use rolecall_testkit::ask_sentinel;
 
 use crate::support::stage::{Stage, with_sentinels};
 use crate::support::{flags, read_to_close, successor, until, wait_for_writes};

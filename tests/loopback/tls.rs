@@ -7,7 +7,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{fs, thread};
 
-use rolecall_sandbox::{Authority, Client, ClientTls, GroupOptions, Issued, Server, ServerOptions, Writer};
+use rolecall_sandbox::{Client, ClientTls, GroupOptions, Issued, Server, ServerOptions, Writer};
+use rolecall_testkit::Authority;
 
 use crate::support::stage::{Stage, with_sentinels};
 use crate::support::tls::{Files, NAMES};

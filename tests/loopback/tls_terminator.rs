@@ -5,7 +5,8 @@ use std::sync::Arc;
 use rolecall_agent::tls_terminator::TlsTerminator;
 use rolecall_proxy::relay;
 use rolecall_redis::tls::{Acceptor, Certificate};
-use rolecall_sandbox::{Authority, Client, Server, ServerOptions};
+use rolecall_sandbox::{Client, Server, ServerOptions};
+use rolecall_testkit::Authority;
 
 use crate::support::tls::NAMES;
 use crate::support::{after, say, until};

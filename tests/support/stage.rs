@@ -9,7 +9,8 @@ use rolecall_proxy::failover::{
 };
 use rolecall_proxy::topology::TopologyConfig;
 use rolecall_redis::login::{Login, Password};
-use rolecall_sandbox::{Client, Connector, Group, GroupOptions, Load, Server, ask_sentinel, wait_for};
+use rolecall_sandbox::{Client, Group, GroupOptions, Server, wait_for};
+use rolecall_testkit::{Connector, Load, ask_sentinel};
 use serde_json::Value;
 
 use super::tls::Files;

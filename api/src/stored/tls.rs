@@ -122,7 +122,8 @@ impl Tls {
 mod tests {
     use std::time::Duration;
 
-    use rolecall_sandbox::{Authority, Issued};
+    use rolecall_sandbox::Issued;
+    use rolecall_testkit::Authority;
 
     use super::*;
 

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rolecall_lab::{Instance, Namespace, lab, proxy_process, socket_address};
-use rolecall_sandbox::{Client, WAIT_TIMEOUT, Writer, poll, usage, wait_for};
+use rolecall_sandbox::{Client, WAIT_TIMEOUT, Writer, poll, wait_for};
+use rolecall_testkit::usage;
 use serde_json::json;
 use stand_ins::StandIns;
 

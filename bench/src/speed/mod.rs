@@ -16,6 +16,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use rolecall_sandbox::{Client, ClientTls, Server, ServerOptions};
+use rolecall_testkit::usage::resident_bytes;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use workload::{Sample, WORKLOADS, Workload};
@@ -140,14 +141,14 @@ fn take_turns(
 
 /// Returns how much a fresh process grows for each connection that has made enough requests to share.
 fn idle_kibibytes(proxy: &Proxy, tls: Option<&ClientTls>, count: usize) -> Result<f64> {
-    let before = proxy.process.resident_bytes()?;
+    let before = resident_bytes(proxy.process.id())?;
     let mut clients = Vec::new();
     for _ in 0..count {
         let mut client = Client::connect(proxy.address)?.secure(tls)?;
         (0..2).try_for_each(|_| client.run(&["EXISTS", "k"]).map(drop))?;
         clients.push(client);
     }
-    Ok(proxy.process.resident_bytes()?.saturating_sub(before) as f64 / 1024.0 / count as f64)
+    Ok(resident_bytes(proxy.process.id())?.saturating_sub(before) as f64 / 1024.0 / count as f64)
 }
 
 impl Case {

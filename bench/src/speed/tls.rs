@@ -4,7 +4,8 @@ use std::fs;
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
-use rolecall_sandbox::{Authority, Server, ServerOptions};
+use rolecall_sandbox::{Server, ServerOptions};
+use rolecall_testkit::Authority;
 
 use super::workload::{Sample, WORKLOADS, Workload};
 use super::{Figure, cores, idle_kibibytes, move_to};

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rolecall_sandbox::Server;
-use rolecall_sandbox::usage::cpu_time;
+use rolecall_testkit::usage::cpu_time;
 
 use super::Figure;
 use crate::peers::Proxy;

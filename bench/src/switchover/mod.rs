@@ -6,7 +6,8 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
 use crowd::{Crowd, Kind};
-use rolecall_sandbox::{Connector, Group, GroupOptions, Load};
+use rolecall_sandbox::{Group, GroupOptions};
+use rolecall_testkit::{Connector, Load};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
 

@@ -8,7 +8,7 @@ use proptest::sample::{Index, select};
 use rolecall_api::yaml;
 use rolecall_controller::manifest;
 use rolecall_controller::plan::render::Platform;
-use rolecall_sandbox::property::{self, Damage, assert_finishes, damage, damaged_text};
+use rolecall_testkit::property::{self, Damage, assert_finishes, damage, damaged_text};
 use serde_json::{Value, json};
 
 use super::{ConvertOptions, convert, ot};

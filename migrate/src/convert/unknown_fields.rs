@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use rolecall_api::yaml;
-use rolecall_sandbox::property::check;
+use rolecall_testkit::property::check;
 use serde_json::{Value, json};
 
 use super::{ConvertOptions, convert};

@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::{bool, option};
-use rolecall_sandbox::property::{Damage, check, damage, damaged};
+use rolecall_testkit::property::{Damage, check, damage, damaged};
 
 use super::migration::{Connection, EXCHANGES, Event, check_events, request};
 use crate::resp::encode;

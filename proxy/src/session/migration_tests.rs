@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use rolecall_redis::commands::{CommandInfo, LearnedCommands};
-use rolecall_sandbox::command_replies::{docs, info};
+use rolecall_testkit::command_replies::{docs, info};
 
 use super::migration::MigrationCause;
 use super::pending::ScriptEvent;

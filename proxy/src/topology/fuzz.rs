@@ -9,7 +9,7 @@ use rolecall_redis::info;
 use rolecall_redis::info::{Role, ServerIdentity};
 use rolecall_redis::reply::Reply;
 use rolecall_redis::sentinel::SentinelView;
-use rolecall_sandbox::property::{check, damaged, damaged_text};
+use rolecall_testkit::property::{check, damaged, damaged_text};
 
 const SERVERS: [&str; 2] = [
     "# Server\nredis_version:6.2.6\nredis_mode:standalone\nrun_id:5f1c0a\n",

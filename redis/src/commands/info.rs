@@ -153,8 +153,8 @@ fn list<'a>(map: &'a Reply, name: &str) -> &'a [Reply] {
 
 #[cfg(test)]
 mod tests {
-    use rolecall_sandbox::command_replies::{docs, info};
     use rolecall_sandbox::{Server, ServerOptions};
+    use rolecall_testkit::command_replies::{docs, info};
 
     use super::*;
 

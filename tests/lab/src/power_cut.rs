@@ -8,7 +8,8 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rolecall_sandbox::{Audit, Client, ClientTls, Ledger, Write, Writer, ask_sentinel, wait_for};
+use rolecall_sandbox::{Audit, Client, ClientTls, Ledger, Write, Writer, wait_for};
+use rolecall_testkit::ask_sentinel;
 use serde_json::json;
 
 use crate::{Fault, Instance, eventually};

@@ -4,7 +4,8 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use rolecall_sandbox::{Authority, Client, Group, GroupOptions, Port, Process, Server, ServerOptions};
+use rolecall_sandbox::{Client, Group, GroupOptions, Port, Process, Server, ServerOptions};
+use rolecall_testkit::Authority;
 
 use super::{BASELINE, MARKER, assert_has, convert, run};
 use crate::support::tls::{Files, NAMES};

@@ -12,7 +12,7 @@ use std::{io, thread};
 
 use anyhow::{Result, ensure};
 
-use crate::{Client, ClientTls, encode, wait_for};
+use rolecall_sandbox::{Client, ClientTls, encode, wait_for};
 
 /// A client that is never stopped stops by itself.
 const MAX_STEPS: u64 = 2_000_000;

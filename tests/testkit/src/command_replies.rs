@@ -1,6 +1,6 @@
 //! Makes replies to COMMAND INFO and COMMAND DOCS, for commands that no real server has.
 
-use crate::Reply;
+use rolecall_sandbox::Reply;
 
 fn words(text: &str) -> Vec<Reply> {
     text.split_whitespace().map(|word| Reply::BulkString(word.into())).collect()

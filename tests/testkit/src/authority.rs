@@ -8,7 +8,7 @@ use rcgen::{
     PKCS_ECDSA_P384_SHA384, SignatureAlgorithm,
 };
 
-use crate::Issued;
+use rolecall_sandbox::Issued;
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 

@@ -12,7 +12,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner, contextualize_config};
 
-use crate::WAIT_TIMEOUT;
+use rolecall_sandbox::WAIT_TIMEOUT;
 
 /// These lie around the ends of the usual integer types, or are almost numbers.
 const NUMBERS: &str = "0 1 -1 -0 00 +1 1.5 1e999 nan 255 256 65535 65536 2147483647 2147483648 4294967296 \
