@@ -25,3 +25,4 @@ pub use handover::steps::{HandoverResult, HandoverStep, HandoverSteps, ReplicaFi
 pub use handover::stop;
 pub use probe::{alive, ready};
 pub use supervise::launch;
+pub use supervise::replica::{ReplicaStep, master_to_follow};

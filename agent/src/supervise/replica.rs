@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use rolecall_api::layout;
+use rolecall_api::stored::membership::Membership;
 use rolecall_redis::error::{Problem, RedisError, RedisResult, ServerKind};
 use rolecall_redis::info::ServerInfo;
 use rolecall_servers::snapshot::TopologySnapshot;
@@ -21,6 +22,45 @@ use crate::repair::ReplicaRepair;
 const SYNC_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Says what the agent does next for its server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReplicaStep {
+    Rest,
+    /// The server follows nobody, and is to follow the [`master_to_follow`].
+    Attach,
+    AwaitSync,
+    MakePromotable,
+}
+
+impl ReplicaStep {
+    /// `is_complete` is true if the server's data needs no repair.
+    pub fn of(info: &ServerInfo, is_stopping: bool, is_complete: bool) -> Self {
+        if !info.is_unpromotable() || is_stopping {
+            Self::Rest
+        } else if info.is_told_to_follow(config::NOBODY) {
+            Self::Attach
+        } else if info.has_replication_errors {
+            // The repair may have to wait for a long time.
+            Self::Rest
+        } else if is_complete && info.is_in_sync() && !info.usage.is_rewriting_aof {
+            // Before the AOF's rewrite ends, a master would come back from a crash with the AOF from before the sync.
+            Self::MakePromotable
+        } else {
+            Self::AwaitSync
+        }
+    }
+}
+
+/// Returns the address of another pod that the Sentinels name as master, if that pod says so too.
+pub fn master_to_follow(
+    snapshot: &TopologySnapshot,
+    membership: &Membership,
+    own: Option<SocketAddr>,
+) -> Option<SocketAddr> {
+    let master = snapshot.named().filter(|address| own != Some(*address))?;
+    snapshot.server(membership.ordinal_of(master)?)?.claims_master().then_some(master)
+}
 
 /// Attaches a replica and makes it promotable, again and again, since a stopping master bars replicas
 /// that are out of sync.
@@ -39,40 +79,30 @@ pub async fn supervise(pod: &LocalPod, is_starting: &Cell<bool>) -> anyhow::Erro
                 retire_aof(pod, &mut saved_at).await;
             }
         }
-        let pause = match seen {
+        let step = match seen {
+            Ok(info) => ReplicaStep::of(&info, Path::new(layout::STOPPING_FILE).exists(), is_complete),
             Err(RedisError::Unusable(problem)) if !has_logged_in && ignores_our_file.contains(&problem) => {
-                return anyhow!(
-                    "the server did not read {}; make the command pass it on",
-                    layout::config_file(pod.component)
-                );
+                let file = layout::config_file(pod.component);
+                return anyhow!("the server did not read {file}; make the command pass it on");
             }
-            Ok(info)
-                if info.claims_master() || info.priority > 0 || Path::new(layout::STOPPING_FILE).exists() =>
-            {
-                IDLE_POLL_INTERVAL
-            }
-            Ok(info) if info.is_told_to_follow(config::NOBODY) => {
+            Err(_) => ReplicaStep::AwaitSync,
+        };
+        match step {
+            ReplicaStep::Rest | ReplicaStep::AwaitSync => {}
+            ReplicaStep::Attach => {
                 if let Some(master) = find_master(pod).await {
                     // The next round shows whether it worked.
                     let _ = snapshot::follow(pod.local, master, &pod.users).await;
                 }
-                IDLE_POLL_INTERVAL
             }
-            // The repair may have to wait for a long time.
-            Ok(info) if info.has_replication_errors => IDLE_POLL_INTERVAL,
-            // It waits for the AOF's rewrite, or as master it would come back from a crash with the AOF from before
-            // the sync.
-            Ok(info) if is_complete && info.is_in_sync() && !info.usage.is_rewriting_aof => {
-                let raise =
-                    ["CONFIG", "SET", "replica-priority", &pod.membership.replica_priority.to_string()];
-                if pod.server().tell(&raise).await.is_ok() {
+            ReplicaStep::MakePromotable => {
+                let priority = pod.membership.replica_priority.to_string();
+                if pod.server().tell(&["CONFIG", "SET", "replica-priority", &priority]).await.is_ok() {
                     info!("in sync; this pod may now be promoted");
                 }
-                IDLE_POLL_INTERVAL
             }
-            _ => SYNC_POLL_INTERVAL,
-        };
-        sleep(pause).await;
+        }
+        sleep(if step == ReplicaStep::AwaitSync { SYNC_POLL_INTERVAL } else { IDLE_POLL_INTERVAL }).await;
     }
 }
 
@@ -106,12 +136,7 @@ pub async fn save_snapshot(pod: &LocalPod) -> RedisResult<()> {
     pod.server().tell(&[&bgsave, "SCHEDULE"]).await.map(drop)
 }
 
-/// Returns the address of another pod that the Sentinels name as master, if that pod says so too.
 pub async fn find_master(pod: &LocalPod) -> Option<SocketAddr> {
     let snapshot = TopologySnapshot::take(&pod.membership, &pod.users).await;
-    let is_master = |address: &SocketAddr| {
-        let info = pod.membership.ordinal_of(*address).and_then(|ordinal| snapshot.server(ordinal));
-        info.is_some_and(ServerInfo::claims_master) && pod.address() != Some(*address)
-    };
-    snapshot.named().filter(is_master)
+    master_to_follow(&snapshot, &pod.membership, pod.address())
 }

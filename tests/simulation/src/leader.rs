@@ -18,7 +18,9 @@ use rolecall_controller::plan::pass::{
 };
 use rolecall_controller::plan::recovery::{RecoveryBlocker, RecoveryStep};
 use rolecall_controller::plan::resize::ResizeAttempt;
-use rolecall_controller::plan::rollout::{RolloutPacer, RolloutSlots, RolloutStep, Workload, Workloads};
+use rolecall_controller::plan::rollout::{
+    RolloutPacer, RolloutSlots, RolloutStep, Workload, Workloads, pods_to_list, size_to_apply,
+};
 use rolecall_controller::plan::{resize, settings};
 
 use crate::api::{Cache, Set, container};
@@ -418,9 +420,8 @@ impl Leader {
         let api = &self.cache.api;
         let planned = self.planned.filter(|(_, spec)| *spec == api.wanted).map(|(size, _)| size);
         let mut sets = api.wanted;
-        sets[0].size = sets[0].size.max(planned.unwrap_or(api.sets[0].size));
-        let leaving = (sets[0].size..api.listed).rfind(|it| api.pod(Component::Redis, *it).is_some());
-        let listed = leaving.map_or(sets[0].size, |last| last + 1);
+        sets[0].size = size_to_apply(sets[0].size, planned, Some(api.sets[0].size));
+        let listed = pods_to_list(sets[0].size, api.listed, |it| api.pod(Component::Redis, it).is_some());
         let is_applied = (sets, listed) == (api.sets, api.listed);
         self.calls.extend((!is_applied).then_some(Call::Apply(sets, listed)));
         is_applied

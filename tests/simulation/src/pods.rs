@@ -1,12 +1,12 @@
 //! The StatefulSet controller, the kubelets, and what the agent and the pre-stop hook do in a pod.
 
 use rolecall_agent::{
-    HandoverResult, HandoverStep, HandoverSteps, ReplicaFitness, awaits_successor, stray_masters,
+    HandoverResult, HandoverStep, HandoverSteps, ReplicaFitness, ReplicaStep, awaits_successor,
+    master_to_follow, stray_masters,
 };
 use rolecall_api::memory;
 use rolecall_api::names::Component;
 use rolecall_api::stored::membership::Membership;
-use rolecall_redis::info::ServerInfo;
 
 use crate::api::{self, Pod, PodStatus};
 use crate::faults::Storage;
@@ -187,19 +187,17 @@ impl World {
     }
 
     fn supervise_replica(&mut self, ordinal: usize) {
-        match self.server(ordinal) {
-            server if server.is_master() || server.priority > 0 => {}
-            server if server.is_linked() => server.priority = PRIORITY,
-            server if server.follows().is_none() => {
+        match ReplicaStep::of(&self.server_info(ordinal), false, true) {
+            ReplicaStep::Rest | ReplicaStep::AwaitSync => {}
+            ReplicaStep::MakePromotable => self.server(ordinal).priority = PRIORITY,
+            ReplicaStep::Attach => {
                 let snapshot = self.snapshot(ordinal, self.api.listed);
-                let is_master = |it: &usize| {
-                    *it != ordinal && snapshot.server(*it).is_some_and(ServerInfo::claims_master)
-                };
-                if let Some(master) = snapshot.named().map(ordinal_at).filter(is_master) {
-                    self.tell_to_follow(ordinal, ordinal, Some(master));
+                let (membership, own) =
+                    (Membership::example(self.api.listed as u8), address(Component::Redis, ordinal));
+                if let Some(master) = master_to_follow(&snapshot, &membership, Some(own)) {
+                    self.tell_to_follow(ordinal, ordinal, Some(ordinal_at(master)));
                 }
             }
-            _ => {}
         }
     }
 

@@ -25,6 +25,7 @@ pub use observe::{RolloutView, Workload, Workloads};
 pub use pacer::{RolloutPacer, RolloutProgress};
 pub use resizes::PodResize;
 use rolecall_api::names::Component;
+pub use size::{pods_to_list, size_to_apply};
 
 pub struct RolloutInput {
     pub redis: PodGroup,

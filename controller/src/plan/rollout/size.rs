@@ -4,6 +4,16 @@ use rolecall_redis::quorum::{is_majority, majority};
 
 use super::{MemberState, PodGroup, RolloutInput, RolloutMember};
 
+/// Returns the size to apply. A StatefulSet grows at once, and shrinks only as the rollout has `planned`.
+pub fn size_to_apply(wanted: usize, planned: Option<usize>, current: Option<usize>) -> usize {
+    wanted.max(planned.or(current).unwrap_or_default())
+}
+
+/// Returns how many Redis pods the membership lists. A pod that is scaled away stays until its readers have left.
+pub fn pods_to_list(size: usize, listed: usize, exists: impl Fn(usize) -> bool) -> usize {
+    (size..listed).rfind(|ordinal| exists(*ordinal)).map_or(size, |last| last + 1)
+}
+
 /// Returns one more than the spec's size while a rollout would otherwise leave no master, or one that takes no writes.
 pub fn redis_goal(input: &RolloutInput) -> usize {
     let RolloutInput { redis, master, .. } = input;

@@ -12,6 +12,7 @@ use super::writer::{ObjectWriter, dry_run};
 use super::{ApplyContext, claims};
 use crate::plan::pod_state;
 use crate::plan::render::{Cause, Pin};
+use crate::plan::rollout::{pods_to_list, size_to_apply};
 
 /// This leader last applied these values. Another writer may since have changed or removed them.
 #[derive(Clone)]
@@ -28,23 +29,21 @@ pub struct StatefulSetBuilder<'a> {
 }
 
 impl StatefulSetBuilder<'_> {
-    /// A StatefulSet grows at once, and shrinks only as the rollout has `planned`.
     pub fn size(&self, planned: Option<usize>, membership: Option<&Membership>) -> usize {
         let live = self.live().and_then(|set| usize::try_from(set.spec.as_ref()?.replicas?).ok());
         let listed = membership.map(|membership| membership.addresses(self.component).len());
         let current =
             self.last_applied.map(|last_applied| last_applied.size).or(live.into_iter().chain(listed).min());
-        self.cx.instance.replicas(self.component).max(planned.or(current).unwrap_or_default())
+        size_to_apply(self.cx.instance.replicas(self.component), planned, current)
     }
 
-    /// Returns how many pods the membership lists. A Redis pod that is scaled away stays until its readers have left.
+    /// Returns how many pods the membership lists.
     pub fn listed(&self, size: usize, membership: Option<&Membership>) -> usize {
         let before = membership.filter(|_| self.component == Component::Redis).map_or(0, |it| it.redis.len());
-        let is_there = |ordinal: &usize| {
-            let pod = self.cx.objects.pod(&self.cx.instance.key, self.component, *ordinal);
+        pods_to_list(size, before, |ordinal| {
+            let pod = self.cx.objects.pod(&self.cx.instance.key, self.component, ordinal);
             pod.is_some_and(|pod| !pod_state::is_overdue(pod, Timestamp::now()))
-        };
-        (size..before).rfind(is_there).map_or(size, |last| last + 1)
+        })
     }
 
     /// Fails if the API server would not take the result.
