@@ -29,6 +29,8 @@ pub enum ErrorCode {
 /// The kinds of `ERR` reply that rolecall tells apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GenericError {
+    /// CONFIG SET named a setting that is immutable or protected.
+    FixedSetting,
     MaxClients,
     /// AUTH was sent to a server that has no password.
     NoPasswordSet,
@@ -65,6 +67,7 @@ impl GenericError {
             _ if message.starts_with("AUTH") && message.contains("without any password") => {
                 Self::NoPasswordSet
             }
+            _ if message.starts_with("CONFIG SET") && message.contains("can't set") => Self::FixedSetting,
             _ if message.starts_with("Protocol error") => Self::Protocol,
             _ if message.starts_with("unknown command") => Self::UnknownCommand,
             _ => Self::Other,

@@ -9,7 +9,7 @@ use rolecall_api::stored::membership::Setting;
 use rolecall_api::stored::users::Users;
 use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::info::{Role, ServerInfo};
-use rolecall_redis::reply::{Reply, field};
+use rolecall_redis::reply::{ErrorCode, GenericError, Reply, field};
 
 use crate::saved_defaults::SavedDefaults;
 use crate::{saved_defaults, snapshot};
@@ -42,6 +42,8 @@ pub enum SettingRefusal {
         key: String,
         error: String,
     },
+    /// The server takes it only at a start.
+    NeedsRestart(String),
     /// The server would not start with it, so the agent left it out.
     Skipped(String),
     /// It was removed from the spec, and holds until the server next starts.
@@ -86,9 +88,7 @@ impl ServerAdmin<'_> {
             self.tell(&["ACL", "SETUSER", SavedDefaults::USER, "resetkeys", &saved.rule()]).await?;
         }
         for (key, value) in final_values(&settings, &saved) {
-            refusals.extend(
-                self.set(key, &value).await?.map(|error| SettingRefusal::Rejected { key: key.into(), error }),
-            );
+            refusals.extend(self.set(key, &value).await?);
         }
         Ok(refusals)
     }
@@ -116,14 +116,19 @@ impl ServerAdmin<'_> {
         snapshot::command(self.address, Component::Redis, self.users, &commands).await
     }
 
-    /// Runs CONFIG SET. Returns Redis's error, unless the setting has that value anyway.
-    pub async fn set(self, key: &str, value: &str) -> RedisResult<Option<String>> {
+    /// Runs CONFIG SET. Returns why it was refused, unless the setting has that value anyway.
+    pub async fn set(self, key: &str, value: &str) -> RedisResult<Option<SettingRefusal>> {
         match self.tell(&["CONFIG", "SET", key, value]).await {
-            Err(error) if !error.is_transient() => Ok(self
-                .get(key)
-                .await?
-                .is_none_or(|live| !live.eq_ignore_ascii_case(value))
-                .then(|| error.to_string())),
+            Err(error) if !error.is_transient() => {
+                Ok(self.get(key).await?.is_none_or(|live| !live.eq_ignore_ascii_case(value)).then(|| {
+                    match error {
+                        RedisError::Rejected(ErrorCode::Generic(GenericError::FixedSetting), _) => {
+                            SettingRefusal::NeedsRestart(key.into())
+                        }
+                        error => SettingRefusal::Rejected { key: key.into(), error: error.to_string() },
+                    }
+                }))
+            }
             other => other.map(|_| None),
         }
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use kube::api::{Api, ApiResource, DeleteParams, DynamicObject, Preconditions};
+use kube::core::Status;
 use kube::{Client, Config, Resource};
 use rolecall_api::resource::RedisFailover;
 use serde::de::DeserializeOwned;
@@ -54,7 +55,7 @@ pub async fn call_within<T>(deadline: Duration, request: impl Future<Output = ku
     match tokio::time::timeout(deadline, request).await {
         Err(_) => Err(anyhow!("the API server did not answer in {deadline:?}")),
         Ok(Err(kube::Error::Api(status))) if status.code == 409 => Err(Stale.into()),
-        Ok(Err(kube::Error::Api(status))) => Err(Refused(status.code, status.message).into()),
+        Ok(Err(kube::Error::Api(status))) => Err(Refused(*status).into()),
         Ok(result) => Ok(result?),
     }
 }
@@ -64,14 +65,14 @@ pub fn only_uid(uid: Option<String>) -> DeleteParams {
     DeleteParams::default().preconditions(Preconditions { uid, resource_version: None })
 }
 
-/// The API server refused a request, with this status code and message.
+/// The API server refused a request.
 #[derive(Debug, thiserror::Error)]
-#[error("{1}")]
-pub struct Refused(u16, String);
+#[error("{}", .0.message)]
+pub struct Refused(pub Status);
 
 impl Refused {
     pub fn code(error: &anyhow::Error) -> Option<u16> {
-        error.downcast_ref::<Self>().map(|refused| refused.0)
+        error.downcast_ref::<Self>().map(|refused| refused.0.code)
     }
 }
 

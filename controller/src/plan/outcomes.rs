@@ -51,7 +51,7 @@ impl RefusedSettings {
         let describe = |(ordinal, refusals): (usize, &Option<Vec<SettingRefusal>>)| {
             let pod = key.redis_pod(ordinal);
             Some(match refusals.as_ref()?.first()? {
-                SettingRefusal::Rejected { key: setting, error } if error.contains("can't set") => {
+                SettingRefusal::NeedsRestart(setting) => {
                     format!("{pod} takes {setting} only at a start; run: {}", key.restart_command())
                 }
                 SettingRefusal::Rejected { key, error } => {

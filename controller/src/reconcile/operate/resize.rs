@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
+use kube::core::Status;
 use rolecall_api::names::REVISION_HASH_LABEL;
 use serde_json::{Value, json};
 
@@ -91,13 +92,11 @@ impl PassContext<'_> {
             }
             Err(error) => error,
         };
-        match why_impossible(Refused::code(&error), &error.to_string()) {
+        match error.downcast_ref().and_then(|Refused(status)| why_impossible(status)) {
             Some(why) => self.record_attempt(pod, &attempt.abandon(why)).await,
-            None if Refused::code(&error) == Some(FORBIDDEN) && error.to_string().contains("pods/resize") => {
-                Err(anyhow!(
-                    "rolecall lacks the permission to patch pods/resize; grant it, as the chart's role does"
-                ))
-            }
+            None if Refused::code(&error) == Some(FORBIDDEN) => Err(anyhow!(
+                "cannot resize {name} ({error}); it needs room in any quota, and the permission to patch pods/resize, which the chart's role grants"
+            )),
             None => Err(error.context(format!("cannot resize {name}"))),
         }
     }
@@ -124,30 +123,36 @@ impl PassContext<'_> {
 }
 
 /// A lack of rights or of quota is not among the reasons: a restart would hide the one, and fail on the other.
-fn why_impossible(code: Option<u16>, message: &str) -> Option<String> {
+fn why_impossible(status: &Status) -> Option<String> {
     // A refusal can go on with the whole of the pod's spec.
-    let first_line: String = message.lines().next().unwrap_or_default().chars().take(200).collect();
-    match code? {
+    let first_line = status.message.lines().next().unwrap_or_default().chars().take(200).collect();
+    let is_node_too_small =
+        status.details.iter().flat_map(|it| &it.causes).any(|it| it.reason == "NodeCapacity");
+    match status.code {
         404 | 405 => Some("this cluster cannot resize pods".into()),
-        422 => Some(first_line),
-        FORBIDDEN if message.contains("allocatable") => Some(first_line),
-        _ => None,
+        code => (code == 422 || is_node_too_small).then_some(first_line),
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
     fn only_what_a_new_pod_could_cure_falls_back_to_a_rollout() {
-        for (code, message, falls_back) in [
-            (Some(404), "the server could not find the requested resource", true),
-            (Some(422), "Pod QOS Class may not change as a result of resizing", true),
-            (Some(403), "node didn't have enough allocatable resources: memory", true),
-            (Some(403), "exceeded quota: memory", false),
-            (Some(403), "cannot patch resource \"pods/resize\"", false),
-            (None, "the API server did not answer", false),
+        for (code, message, cause, falls_back) in [
+            (404, "the server could not find the requested resource", None, true),
+            (422, "Pod QOS Class may not change as a result of resizing", None, true),
+            (403, "Node didn't have enough allocatable resources: memory", Some("NodeCapacity"), true),
+            (403, "exceeded quota: allocatable-memory", None, false),
+            (403, "cannot patch resource \"pods/resize\"", None, false),
+            (500, "etcdserver: request timed out", None, false),
         ] {
-            assert_eq!(super::why_impossible(code, message).is_some(), falls_back, "{message}");
+            let details = cause.map(|reason| json!({"causes": [{"reason": reason}]}));
+            let status =
+                serde_json::from_value(json!({"code": code, "message": message, "details": details}))
+                    .unwrap();
+            assert_eq!(why_impossible(&status).is_some(), falls_back, "{message}");
         }
     }
 }
