@@ -101,9 +101,9 @@ impl Membership {
 
     /// Returns how many replicas the master needs in order to take writes.
     pub fn least_replicas(&self) -> usize {
-        let values = ["min-replicas-to-write", "min-slaves-to-write"].map(|key| self.redis_setting(key));
-        let for_redis =
-            values.iter().flatten().find_map(|value| value.parse::<u16>().ok()).map_or(0, Into::into);
+        let is_it = |it: &&Setting| ["min-replicas-to-write", "min-slaves-to-write"].contains(&&*it.key);
+        let setting = self.redis_settings.iter().rfind(is_it);
+        let for_redis = setting.and_then(|it| it.value().parse::<u16>().ok()).map_or(0, Into::into);
         usize::from(self.durability == Some(Durability::Required)).max(for_redis)
     }
 
