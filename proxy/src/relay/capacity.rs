@@ -13,8 +13,8 @@ const MIN_MOVES: usize = 4;
 const MORE_MOVES: usize = 64;
 /// These files are a runtime's poller and wakers.
 const FILES_PER_THREAD: usize = 4;
-/// These files are for the listeners, probes and snapshots of each relay after the first.
-const FILES_PER_RELAY: usize = 24;
+/// These files are for the listeners, probes, snapshots and confirmations of each relay after the first.
+const FILES_PER_RELAY: usize = 27;
 /// Beside other relays, one gets at most this many client slots for each slot that stays free.
 const TAKEN_PER_FREE: usize = 4;
 
@@ -98,8 +98,11 @@ mod tests {
         let flood = |free, relays, files| {
             (0..free).take_while(|it| leaves_room(*it, free - it, relays, files)).count()
         };
-        assert_eq!([flood(1000, 1, 0), flood(1000, 2, 24), flood(200, 2, 24)], [1000, 800, 160]);
-        assert_eq!(flood(1000, 51, 200), 400);
+        assert_eq!(
+            [flood(1000, 1, 0), flood(1000, 2, FILES_PER_RELAY), flood(200, 2, FILES_PER_RELAY)],
+            [1000, 800, 160]
+        );
+        assert_eq!(flood(1000, 51, 50 * FILES_PER_RELAY - 1000), 400);
     }
 
     #[test]
