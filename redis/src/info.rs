@@ -91,6 +91,14 @@ pub struct History {
     pub offset: u64,
 }
 
+/// A server's place in the replication stream, which the section `replication` alone gives.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Position {
+    pub is_master: bool,
+    pub history: History,
+    pub fork: Option<History>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Role {
     #[default]
@@ -143,6 +151,30 @@ impl<'a> InfoFields<'a> {
     }
 }
 
+impl Position {
+    pub fn parse(info: &str) -> Option<Self> {
+        Self::read(&InfoFields::new(info))
+    }
+
+    fn read(fields: &InfoFields) -> Option<Self> {
+        let point =
+            |id, offset| Some(History { offset: fields.number(offset)?, id: fields.word(id)?.into() });
+        // Redis gives the first byte that is new since the fork, or -1 if there is no fork.
+        let fork = point("master_replid2", "second_repl_offset");
+        Some(Self {
+            is_master: fields.text("role")? == "master",
+            history: point("master_replid", "master_repl_offset")?,
+            fork: fork.map(|fork| History { offset: fork.offset.saturating_sub(1), ..fork }),
+        })
+    }
+
+    /// A replica takes its master's replication id before it has caught up, so the id alone proves nothing.
+    pub fn includes(&self, point: &History) -> bool {
+        let mut histories = self.fork.iter().chain([&self.history]);
+        histories.any(|history| history.id == point.id && history.offset >= point.offset)
+    }
+}
+
 impl ServerIdentity {
     /// Reads the sections `server` and `stats`.
     pub fn parse(info: &str) -> Result<Self, Problem> {
@@ -175,12 +207,7 @@ impl ServerIdentity {
             "slave" | "replica" => parse_replica(&fields)?,
             _ => return None,
         };
-        let history = History {
-            id: fields.word("master_replid")?.into(),
-            offset: fields.number("master_repl_offset")?,
-        };
-        let fork = (fields.word("master_replid2").zip(fields.number("second_repl_offset")))
-            .map(|(id, first_new_byte)| History { id: id.into(), offset: first_new_byte.saturating_sub(1) });
+        let Position { history, fork, .. } = Position::read(&fields)?;
         let quiet_seconds = match role {
             Role::Replica { link: MasterLink::Up, .. } => fields.number("master_last_io_seconds_ago"),
             Role::Replica { link: MasterLink::Lost, .. } => fields.number("master_link_down_since_seconds"),

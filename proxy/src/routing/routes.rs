@@ -54,6 +54,15 @@ pub struct Routes {
 }
 
 impl Routes {
+    /// Gives the master, whatever its health.
+    pub(crate) fn named_master(&self) -> Option<&ServerRef> {
+        self.master.as_ref().map(|(master, _)| master)
+    }
+
+    pub(crate) fn is_master(&self, server: &RunId) -> bool {
+        self.named_master().is_some_and(|master| master.run_id == *server)
+    }
+
     pub fn serving_master(&self) -> Option<&ServerRef> {
         self.master.as_ref().filter(|(_, health)| *health == MasterHealth::Serving).map(|(target, _)| target)
     }

@@ -107,7 +107,7 @@ impl ActiveSwitchover {
 impl RoutingState {
     pub fn set_switchover(&mut self, switchover: Option<ActiveSwitchover>) {
         if let Some(moving) = switchover.as_ref().filter(|switchover| switchover.is_moving())
-            && self.last_handover.as_ref().is_none_or(|last| last.id != moving.id)
+            && !self.has_moved_for(moving.id)
         {
             self.generation.handovers = self.generation.handovers.wrapping_add(1);
             self.last_master = Some(moving.to.run_id.clone());
@@ -136,8 +136,9 @@ impl RoutingState {
         self.last_handover.as_ref()
     }
 
-    pub fn last_handover_id(&self) -> Option<u64> {
-        self.last_handover.as_ref().map(|switchover| switchover.id)
+    /// Says whether that switchover has got as far as moving connections, and is the latest to have done so.
+    pub fn has_moved_for(&self, switchover: u64) -> bool {
+        self.last_handover().is_some_and(|last| last.id == switchover)
     }
 
     pub fn is_paused(&self) -> bool {
@@ -216,7 +217,7 @@ impl RoutingState {
 
     /// During a pause the routes may be ahead of the switchover, or behind it.
     fn count_failover(&mut self) {
-        let master = self.routes.master.as_ref().map(|(master, _)| &master.run_id);
+        let master = self.routes.named_master().map(|master| &master.run_id);
         if !self.is_paused() && master.is_some() && master != self.last_master.as_ref() {
             self.generation.failovers = self.generation.failovers.wrapping_add(1);
             self.last_master = master.cloned();

@@ -5,7 +5,6 @@
 //! replicas usually have the write by then. Requests that arrive meanwhile share the next round.
 
 use std::sync::Arc;
-
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
@@ -14,7 +13,6 @@ use parking_lot::Mutex;
 use rolecall_redis::durability::Durability;
 use rolecall_redis::error::RedisError;
 use rolecall_redis::info::History;
-use rolecall_redis::run_id::RunId;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -140,7 +138,7 @@ impl Confirmer {
     /// Gives `None` while there is no master to ask. Otherwise it says whether a round is due even with no request: to
     /// connect to a server ahead of time, or to find out whether a member that looks unfit has stalled.
     fn update_set(&mut self, state: &RoutingState, now: Instant) -> Option<bool> {
-        let (master, _) = state.routes.master.as_ref()?;
+        let master = state.routes.named_master()?;
         let views = self.views.borrow_and_update();
         let view = views.as_ref().filter(|view| view.master == *master)?;
         let is_handover = state.last_handover().is_some_and(|it| it.to.run_id == master.run_id);
@@ -196,20 +194,18 @@ impl Confirmer {
 }
 
 fn is_same_term(earlier: &RoutingState, later: &RoutingState) -> bool {
-    let master = |state: &RoutingState| state.routes.master.as_ref().map(|(master, _)| master.clone());
-    (earlier.generation(), earlier.durability, earlier.is_paused(), master(earlier))
-        == (later.generation(), later.durability, later.is_paused(), master(later))
+    (earlier.generation(), earlier.durability, earlier.is_paused(), earlier.routes.named_master())
+        == (later.generation(), later.durability, later.is_paused(), later.routes.named_master())
 }
 
 /// The target of a switchover has every write of the old master, so a round there covers those too.
 fn coverage(state: &RoutingState, target: &WriteTarget) -> Coverage {
-    let is_master =
-        |server: &RunId| state.routes.master.as_ref().is_some_and(|(master, _)| master.run_id == *server);
-    let has_handed_over =
-        state.last_handover().is_some_and(|it| it.from == target.server && is_master(&it.to.run_id));
+    let has_handed_over = state
+        .last_handover()
+        .is_some_and(|it| it.from == target.server && state.routes.is_master(&it.to.run_id));
     if target.failovers != state.generation().failovers {
         Coverage::Never
-    } else if is_master(&target.server) || has_handed_over {
+    } else if state.routes.is_master(&target.server) || has_handed_over {
         Coverage::Covered
     } else if state.is_paused() {
         Coverage::NotYet
@@ -249,7 +245,6 @@ async fn master_offset(master: &mut OffsetReader, routing: &Routing) -> (History
 async fn wait_for_replica(
     replica: &mut OffsetReader,
     point: impl Future<Output = (History, Instant)> + Clone,
-
     routing: &Routing,
 ) -> Option<Trouble> {
     let last_trouble = Mutex::new(Trouble::Silent);

@@ -76,7 +76,7 @@ impl WriteTarget {
     /// Gives `None` if the replies on that connection never wait.
     pub(super) fn of(state: &RoutingState, port: ProxyPort, assignment: &Assignment) -> Option<Self> {
         let server = &assignment.server.run_id;
-        let is_master = state.routes.master.as_ref().is_some_and(|(master, _)| master.run_id == *server);
+
         let waits = match state.durability {
             Durability::Async => false,
             Durability::Preferred => state.routes.has_several_servers,
@@ -85,7 +85,7 @@ impl WriteTarget {
         // A connection on the read port stays on a replica that is promoted.
         let Generation { failovers, .. } =
             if port == ProxyPort::Read { state.generation() } else { assignment.since };
-        (waits && (port == ProxyPort::Master || is_master))
+        (waits && (port == ProxyPort::Master || state.routes.is_master(server)))
             .then(|| Self { server: server.clone(), failovers })
     }
 }

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use rolecall_redis::client::AdminClient;
 use rolecall_redis::error::{Problem, RedisError, RedisResult, ServerKind};
-use rolecall_redis::info::{History, field, number};
-
+use rolecall_redis::info::{Position, field};
 use rolecall_redis::reply::text;
 
 use crate::routing::{Routing, ServerRef};
@@ -16,14 +15,6 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(600);
 pub(super) struct OffsetReader {
     pub server: ServerRef,
     client: Option<AdminClient>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Position {
-    pub is_master: bool,
-    pub history: History,
-    /// This is the point at which its history branched off another.
-    pub fork: Option<History>,
 }
 
 impl OffsetReader {
@@ -49,23 +40,4 @@ async fn connect(server: &ServerRef, routing: &Routing) -> RedisResult<AdminClie
     let run_id = text(&reply).and_then(|info| field(&info, "run_id").map(Into::into));
     client.timeout = REPLY_TIMEOUT;
     if run_id.as_ref() == Some(&server.run_id) { Ok(client) } else { Err(RedisError::Refused) }
-}
-
-impl Position {
-    fn parse(info: &str) -> Option<Self> {
-        let point = |id, offset| Some(History { offset: number(info, offset)?, id: field(info, id)?.into() });
-        // Redis gives the first byte that is new since the fork, or -1 if there is no fork.
-        let fork = point("master_replid2", "second_repl_offset");
-        Some(Self {
-            is_master: field(info, "role")? == "master",
-            history: point("master_replid", "master_repl_offset")?,
-            fork: fork.map(|fork| History { offset: fork.offset.saturating_sub(1), ..fork }),
-        })
-    }
-
-    /// A replica takes its master's replication id before it has caught up, so the id alone proves nothing.
-    pub fn includes(&self, point: &History) -> bool {
-        let mut histories = self.fork.iter().chain([&self.history]);
-        histories.any(|history| history.id == point.id && history.offset >= point.offset)
-    }
 }

@@ -202,8 +202,7 @@ pub async fn take_over<'c, 'a>(
     let ReadyMirror { mut new_backend, file, .. } = ready.ok_or(CloseReason::Deposed)?;
     close_old(old_backend, file, relay);
     let skipped = timeout(DIAL_TIMEOUT, skip(&mut new_backend.backend, delivered.length)).await;
-    if skipped != Ok(Some(delivered.hasher.finish())) || snapshot.state.last_handover_id() != Some(switchover)
-    {
+    if skipped != Ok(Some(delivered.hasher.finish())) || !snapshot.state.has_moved_for(switchover) {
         return Err(CloseReason::Deposed);
     }
     new_backend.assignment.since = snapshot.state.generation();

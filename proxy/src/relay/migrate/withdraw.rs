@@ -42,7 +42,7 @@ pub(crate) struct UnblockRequest {
 pub fn is_wanted(state: &RoutingState, assignment: &Assignment) -> bool {
     state
         .switchover_from(&assignment.server)
-        .is_some_and(|switchover| switchover.withdraws && state.last_handover_id() != Some(switchover.id))
+        .is_some_and(|switchover| switchover.withdraws && !state.has_moved_for(switchover.id))
 }
 
 /// Says whether the master is done with the client. If not, the link goes on as it was.
