@@ -233,6 +233,14 @@ fn no_reply_waits_for_a_replica_that_sentinel_would_not_promote() {
 }
 
 #[test]
+fn a_master_whose_only_replica_may_not_be_promoted_is_alone() {
+    let (group, proxy) = start(&patient(2, ""), "");
+    group.nodes[1].run(&["CONFIG", "SET", "replica-priority", "0"]).unwrap();
+    wait_for_in_sync(&proxy, &[]);
+    assert_eq!(proxy.metric("rolecall_master_alone"), 1.0);
+}
+
+#[test]
 fn with_required_and_no_replica_reads_go_on_while_writes_are_held_and_then_refused() {
     let (group, proxy) = start(&patient(2, ""), "--durability Required --share");
     let hasty = Proxy::before_group(&group, "--durability Required --hold-timeout 300ms");

@@ -89,7 +89,7 @@ impl Confirmer {
         if state.durability == Durability::Async {
             (self.in_sync, self.readers) = Default::default();
             self.confirm(|_| true);
-            return self.report(state, false);
+            return self.report(state);
         }
         let limit = self.config.hold_timeout_in(state);
         self.waiting.retain(|it| now - it.since < limit && coverage(state, &it.target) != Coverage::Never);
@@ -156,7 +156,7 @@ impl Confirmer {
         }
         let has_unfit_member = view.candidates.iter().any(|it| !it.is_fit && members.contains(&it.server));
         drop(views);
-        self.report(state, has_candidates);
+        self.report(state);
         Some((is_new && has_candidates) || has_unfit_member)
     }
 
@@ -171,7 +171,7 @@ impl Confirmer {
     }
 
     /// Brings the statistics and the log up to date, and holds new writes while they could not be confirmed.
-    fn report(&mut self, state: &RoutingState, has_candidates: bool) {
+    fn report(&mut self, state: &RoutingState) {
         let (mode, members, mut stats) = (state.durability, self.in_sync.members(), self.stats.lock());
         let elapsed = std::mem::replace(&mut self.reported_at, Instant::now()).elapsed();
         stats.total_seconds_alone += if stats.is_alone { elapsed.as_secs_f64() } else { 0.0 };
@@ -181,7 +181,8 @@ impl Confirmer {
             }
             stats.in_sync = members.iter().map(|it| it.address).collect();
         }
-        let is_alone = mode == Durability::Preferred && has_candidates && members.is_empty();
+        let is_alone =
+            mode == Durability::Preferred && state.routes.has_several_servers && members.is_empty();
         if is_alone && !stats.is_alone {
             warn!("no replica is in sync; the master acknowledges writes alone");
         }
