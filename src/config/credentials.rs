@@ -16,10 +16,9 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::watched_file::WatchedFile;
+use super::watched_file::{RELOAD_INTERVAL, WatchedFile};
 use crate::config::tls::{BackendTls, ListenerTls};
 
-const RELOAD_INTERVAL: Duration = Duration::from_millis(500);
 const CERTIFICATE_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Credentials {

@@ -4,6 +4,7 @@ pub mod credentials;
 mod file;
 #[cfg(test)]
 mod fuzz;
+mod live_durability;
 pub mod password;
 pub mod tls;
 pub mod watched_file;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use credentials::Credentials;
 use itertools::chain;
+use live_durability::LiveDurability;
 use rolecall_api::redact::MASK;
 use rolecall_proxy::relay::HandshakePolicy;
 use rolecall_proxy::topology::TopologyConfig;
@@ -40,6 +42,7 @@ pub struct ProxySettings {
     pub max_clients: Option<usize>,
     pub threads: usize,
     pub durability: Durability,
+    pub live_durability: Option<LiveDurability>,
     pub share: bool,
     pub drain_delay: Duration,
     pub drain_timeout: Duration,
@@ -54,6 +57,7 @@ pub fn for_proxy(flags: ProxyFlags) -> Result<ProxySettings> {
 
 /// Unlike the standalone proxy, attach mode may start with no server listed.
 pub fn for_attach(flags: ProxyFlags) -> Result<ProxySettings> {
+    let live_durability = LiveDurability::of(&flags)?;
     let ProxyFlags { serving, backends } = complete(flags)?;
     let listen = listen_address("--listen", serving.listen.as_deref().unwrap_or("127.0.0.1:6379"))?;
     let read_listen = serving.read_listen.map(|text| listen_address("--read-listen", &text)).transpose()?;
@@ -82,6 +86,7 @@ pub fn for_attach(flags: ProxyFlags) -> Result<ProxySettings> {
         max_clients: serving.max_clients.map(NonZeroUsize::get),
         threads: threads(serving.threads)?,
         durability: serving.durability.unwrap_or_default(),
+        live_durability,
         share: serving.share.unwrap_or_default(),
         drain_delay: serving.drain_delay.unwrap_or(default_delay),
         drain_timeout: serving.drain_timeout.unwrap_or(Duration::from_secs(5)),

@@ -2,9 +2,12 @@
 //! stays.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use tracing::{info, warn};
+
+pub const RELOAD_INTERVAL: Duration = Duration::from_millis(500);
 
 type Contents = Vec<Vec<u8>>;
 type Read = Box<dyn Fn() -> Result<Contents> + Send>;

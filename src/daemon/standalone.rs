@@ -43,18 +43,18 @@ pub async fn serve(settings: ProxySettings, attach: Option<AttachPlan>) -> Resul
     let capacity = capacity(settings.threads, settings.max_clients)?;
     let shown = |listener: Option<&TcpListener>| listener?.local_addr().ok().map(tracing::field::display);
     info!(
-            version = env!("CARGO_PKG_VERSION"),
-            listen = shown(master.as_ref()),
-            read_listen = shown(reads.as_ref()),
-            admin_listen = shown(admin.as_ref()),
-            threads = capacity.threads,
-            max_clients = capacity.max_clients,
-            durability = %settings.durability,
-    share = settings.share,
-            tls = settings.credentials.listener.is_some(),
-            backend_tls = settings.credentials.backends.is_some(),
-            "listening"
-        );
+        version = env!("CARGO_PKG_VERSION"),
+        listen = shown(master.as_ref()),
+        read_listen = shown(reads.as_ref()),
+        admin_listen = shown(admin.as_ref()),
+        threads = capacity.threads,
+        max_clients = capacity.max_clients,
+        durability = %settings.durability,
+        share = settings.share,
+        tls = settings.credentials.listener.is_some(),
+        backend_tls = settings.credentials.backends.is_some(),
+        "listening"
+    );
     warn_of_mistakes(&settings);
 
     let workers = Workers::start(capacity).context("cannot start the relay threads; lower --threads")?;
@@ -63,6 +63,7 @@ pub async fn serve(settings: ProxySettings, attach: Option<AttachPlan>) -> Resul
     let proxy = Proxy::new(transport, settings.topology, access, settings.hold_timeout, Arc::new(workers));
     let (monitor, relay) = (&proxy.monitor, proxy.relay.clone());
     relay.set_durability(settings.durability);
+    settings.live_durability.map(|it| it.follow(relay.clone())).transpose()?;
     let attachment = OptionFuture::from(attach.map(|AttachPlan(options, peers)| {
         Attachment::start(options, monitor.config(), monitor.status(), peers)
     }))

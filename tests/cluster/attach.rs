@@ -65,6 +65,8 @@ fn haproxys_file_runs_as_converted_and_attached_proxies_outlast_a_power_cut() {
     assert_eq!(target, namespace.get("endpointslice/front-master").unwrap()["ports"][0]["port"]);
     until("the role label", || Ok(labelled_masters(&namespace)? == "base-0"));
 
+    change_the_durability_in_the_same_pods(&namespace);
+
     let theirs = sentinel_aware(sentinels, PASSWORD.map(Into::into), None);
     let patient = move || {
         let client = Client::connect_within(front, Duration::from_secs(1))?;
@@ -118,6 +120,28 @@ fn haproxys_file_runs_as_converted_and_attached_proxies_outlast_a_power_cut() {
     page.follow("Going back").unwrap();
     until("the slices to go", || Ok(namespace.list("endpointslices -l rolecall.dev/attached")?.is_empty()));
     assert!(page.untaken().into_iter().eq(["Cozystack"]));
+}
+
+fn change_the_durability_in_the_same_pods(namespace: &Namespace) {
+    let proxies = namespace.list("pods -l app.kubernetes.io/component=proxy").unwrap();
+    for mode in ["Async", "Preferred"] {
+        namespace
+            .helm(&format!("upgrade front {CHART} --reuse-values --set attach.durability={mode}"))
+            .unwrap();
+        let mut attempts = 0..;
+        for pod in proxies.iter().map(|pod| pod["metadata"]["name"].as_str().unwrap()) {
+            until("the durability to be in force", || {
+                // Any change to a pod makes its kubelet refresh the file now, instead of within a minute or two.
+                namespace.kubectl(&format!(
+                    "annotate --overwrite pod {pod} attempt={}",
+                    attempts.next().unwrap()
+                ))?;
+                Ok(namespace
+                    .fetch(pod, 9180, "/metrics")?
+                    .contains(&format!("rolecall_durability{{mode=\"{mode}\"}} 1")))
+            });
+        }
+    }
 }
 
 fn follow_the_page_for_haproxy(namespace: &Namespace) {

@@ -270,6 +270,35 @@ fn with_required_and_no_replica_reads_go_on_while_writes_are_held_and_then_refus
 }
 
 #[test]
+fn the_durability_in_the_configuration_file_changes_under_open_connections() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("rolecall.toml");
+    let edit = |text: &str| std::fs::write(&file, text).unwrap();
+    edit("durability = 'Required'\n");
+    let (group, proxy) = start(&patient(2, ""), &format!("--config {}", file.display()));
+    let fixed = Proxy::before_group(&group, &format!("--config {} --durability Required", file.display()));
+    let mode = |proxy: &Proxy| proxy.status()["clients"]["durability"]["mode"].clone();
+    let mut client = proxy.linked_client();
+
+    group.nodes[1].process.freeze().unwrap();
+    until("writes to be held", || proxy.metric("rolecall_master_writable") == 0.0);
+    send(&mut client, "INCR k");
+    proxy.wait_for_held(1);
+    edit("durability = 'Asinc'\n");
+    proxy.wait_for_log("What it held before stays in force");
+    edit("");
+    proxy.wait_for_log("no longer sets durability");
+    assert!(mode(&proxy) == "Required" && !has_input(&client));
+
+    edit("\u{feff}# For now.\r\ndurability = 'Async'\r\n");
+    assert_eq!(client.next_text().unwrap(), "1");
+    edit("durability = 'Preferred'");
+    until("the default to be back", || mode(&proxy) == "Preferred");
+    assert_eq!(say(&mut client, "INCR k"), "2");
+    assert_eq!(mode(&fixed), "Required");
+}
+
+#[test]
 fn a_failover_by_hand_or_a_crash_under_load_loses_no_acknowledged_write() {
     let (mut group, proxy) = start(&GroupOptions::default(), "--share");
     let address = proxy.address;

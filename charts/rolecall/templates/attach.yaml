@@ -54,9 +54,7 @@
 {{- if $attach.keepRoleLabel }}
 - --keep-role-label
 {{- end }}
-{{- with $attach.durability }}
-- --durability={{ . }}
-{{- end }}
+- --config=/config/rolecall.toml
 {{- if $attach.share }}
 - --share
 {{- end }}
@@ -75,6 +73,17 @@
 
 {{- if include "rolecall.attaches" . }}
 {{- include "rolecall.checkAttach" . }}
+---
+# The proxies read this again when it changes, so a new durability replaces no pod.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "rolecall.name" . }}-config
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "rolecall.labels" . | nindent 4 }}
+data:
+  rolecall.toml: |
+    durability = {{ .Values.attach.durability | default "Preferred" | quote }}
 {{- range $role, $service := dict "master" .Values.attach.service "replicas" .Values.attach.replicaService }}
 ---
 apiVersion: v1

@@ -115,6 +115,9 @@ spec:
             timeoutSeconds: 2
           volumeMounts:
             - {name: state, mountPath: /state}
+            {{- if include "rolecall.attaches" . }}
+            - {name: config, mountPath: /config}
+            {{- end }}
             {{- $secrets := include "rolecall.attachSecrets" . | fromYaml }}
             {{- range keys $secrets | sortAlpha }}
             - {name: {{ . }}, mountPath: /{{ . }}}
@@ -123,6 +126,9 @@ spec:
         # In memory, since it holds the probes' passwords and the certificates' keys.
         - name: state
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
+        {{- if include "rolecall.attaches" . }}
+        - {name: config, configMap: {name: {{ include "rolecall.name" . }}-config}}
+        {{- end }}
         {{- range $folder, $secret := $secrets }}
         - {name: {{ $folder }}, secret: {secretName: {{ $secret | quote }}}}
         {{- end }}
