@@ -72,16 +72,26 @@ fn required_durability_without_a_replica_is_not_green_until_it_is_lowered() {
     let mut client = instance.client().unwrap();
     assert_eq!(client.run(&["INCR", "k"]).unwrap(), "1");
 
-    let replica = instance.network(1 - instance.master().unwrap()).unwrap();
+    let other = 1 - instance.master().unwrap();
+    let wait_for_durability = |mode: &str, replicas: &[String], alone: bool| {
+        let expected = json!({"mode": mode, "inSyncReplicas": replicas, "alone": alone});
+        until("the status to show that durability", || Ok(instance.status()?["durability"] == expected));
+    };
+    wait_for_durability("Required", &[instance.pod(other)], false);
+
+    let replica = instance.network(other).unwrap();
     replica.hear_nothing().unwrap();
     let message = instance.wait_for_reason("Available", "NotEnoughReplicas").unwrap();
     assert!(message.contains("durability is Required"), "{message}");
+    wait_for_durability("Required", &[], false);
     command(&namespace, "status cache").unwrap_err();
     assert_eq!(client.run(&["GET", "k"]).unwrap(), "1");
 
     client.send(&["INCR", "k"]).unwrap();
     instance.change(json!({"durability": "Preferred"})).unwrap();
     assert_eq!(client.next_text().unwrap(), "2");
+    wait_for_durability("Preferred", &[], true);
+    assert!(command(&namespace, "status cache").unwrap().contains("the master acknowledges writes alone"));
 }
 
 #[test]

@@ -94,6 +94,20 @@ tests:
           - exp_labels: {job: rolecall, redisfailover: shop/filling, severity: warning}
             exp_annotations: {summary: "The master of shop/filling uses over 85% of maxmemory, and will refuse writes at 100%."}
 
+  - name: master alone
+    interval: 1m
+    input_series:
+      - {series: 'rolecall_master_alone_seconds_total{job="rolecall", redisfailover="shop/stalls", instance="a"}', values: 0+45x9}
+      - {series: 'rolecall_master_alone_seconds_total{job="rolecall", redisfailover="shop/stalls", instance="b"}', values: 0+0x9}
+      - {series: 'rolecall_master_alone_seconds_total{job="rolecall", redisfailover="shop/restart", instance="a"}', values: 0 0 0 60 90+0x5}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: RolecallMasterAlone}
+      - eval_time: 6m
+        alertname: RolecallMasterAlone
+        exp_alerts:
+          - exp_labels: {job: rolecall, redisfailover: shop/stalls, severity: warning}
+            exp_annotations: {summary: "For most of the last 5 minutes, the master of shop/stalls had no replica in sync, so its writes waited for none."}
+
   - name: no fit replica
     interval: 1m
     input_series:

@@ -30,6 +30,8 @@ pub struct RedisFailoverStatus {
     pub proxy_port: Option<i32>,
     /// The Redis pods.
     pub nodes: Vec<NodeStatus>,
+    /// What a write's reply waits for, in the proxy that holds the lease. It is absent while no master serves.
+    pub durability: Option<DurabilityStatus>,
     /// Ready, Available, Applied, UpToDate and Degraded.
     pub conditions: Vec<Condition>,
     /// Passwords that have been changed in their Secrets, and still work.
@@ -43,6 +45,17 @@ pub struct RedisFailoverStatus {
     /// The latest switchover that was asked for with the annotation rolecall.dev/switchover.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub switchover: Option<SwitchoverStatus>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DurabilityStatus {
+    /// The durability that is in force: Preferred, Required or Async.
+    pub mode: String,
+    /// The pods that must have a write before it is acknowledged.
+    pub in_sync_replicas: Vec<String>,
+    /// Whether the master acknowledges writes that no other pod has, although it has replicas to wait for.
+    pub alone: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -181,6 +194,7 @@ impl RedisFailoverStatus {
     }
 
     fn set_not_served(&mut self, cause: &str, now: Timestamp) {
+        self.durability = None;
         for condition in self.conditions.iter_mut().filter(|it| Reason::of(it) != Some(Reason::NotServed)) {
             condition.status = match ConditionType::of(condition) {
                 Some(ConditionType::Applied | ConditionType::UpToDate) | None => "Unknown",

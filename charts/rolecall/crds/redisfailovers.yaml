@@ -6944,6 +6944,22 @@ spec:
                   - type
                   type: object
                 type: array
+              durability:
+                description: What a write's reply waits for, in the proxy that holds the lease. It is absent while no master serves.
+                nullable: true
+                properties:
+                  alone:
+                    description: Whether the master acknowledges writes that no other pod has, although it has replicas to wait for.
+                    type: boolean
+                  inSyncReplicas:
+                    description: The pods that must have a write before it is acknowledged.
+                    items:
+                      type: string
+                    type: array
+                  mode:
+                    description: "The durability that is in force: Preferred, Required or Async."
+                    type: string
+                type: object
               master:
                 description: The master's pod.
                 nullable: true

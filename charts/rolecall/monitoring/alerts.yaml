@@ -56,6 +56,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: No replica of {{ or $labels.redisfailover $labels.job }} is in sync, so a failover would fail or lose writes.
+      # Any one proxy counts, since each has its own set of replicas. A replica that keeps stalling counts too.
+      - alert: RolecallMasterAlone
+        expr: max by (job, redisfailover) (rate(rolecall_master_alone_seconds_total{job="rolecall"}[5m])) > 0.5
+        labels: {severity: warning}
+        annotations:
+          summary: For most of the last 5 minutes, the master of {{ or $labels.redisfailover $labels.job }} had no replica in sync, so its writes waited for none.
       - alert: RolecallQuorumLost
         expr: >-
           max by (job, redisfailover) (avg by (job, redisfailover, instance) (rolecall_sentinel_up{job="rolecall"})) <= 0.5

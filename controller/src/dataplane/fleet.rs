@@ -16,7 +16,7 @@ use rolecall_api::stored::tls::Tls;
 use rolecall_api::stored::users::User;
 use rolecall_proxy::failover::{AdminAccess, SwitchoverActivity};
 use rolecall_proxy::proxy::Proxy;
-use rolecall_proxy::relay::{self, HandshakePolicy, Relay, Workers};
+use rolecall_proxy::relay::{self, DurabilityStats, HandshakePolicy, Relay, Workers};
 use rolecall_proxy::routing::ProxyPort;
 use rolecall_proxy::topology::{Status, TopologyConfig};
 use rolecall_redis::endpoint::Endpoint;
@@ -184,6 +184,10 @@ impl Fleet {
             .lock()
             .get(key)
             .map(|served| (served.route.membership.clone(), served.status.borrow().clone()))
+    }
+
+    pub fn durability(&self, key: &Key) -> Option<DurabilityStats> {
+        self.served.lock().get(key).map(|served| served.relay.stats().durability)
     }
 
     /// See [`Monitor::changes`].

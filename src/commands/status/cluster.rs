@@ -1,7 +1,8 @@
 //! Formats the status of a cluster's instances as tables.
 
-use rolecall_api::resource::ConditionType;
+use rolecall_api::resource::{ConditionType, DurabilityStatus};
 use rolecall_api::text::or_default;
+use rolecall_redis::durability::Durability;
 
 use super::table::{cell, row, table};
 use crate::plugin::inspect::{Advice, InstanceOverview, InstanceSummary};
@@ -42,6 +43,7 @@ pub fn describe(overview: &InstanceOverview) -> String {
         row([&it.pod, &cell(&it.host), &listed, &leader, &cell(&it.master), &clients, &held])
     });
     parts.extend(table(["PROXY", "NODE", "LISTED", "LEADER", "ROUTES TO", "CLIENTS", "HELD"], rows));
+    parts.extend(resource.status.durability.as_ref().map(durability));
     parts.extend(overview.memory.map(|memory| format!("Memory: {memory}\n")));
     let rows = resource.status.master_changes.iter().map(|it| {
         let since = it.lost_since.as_ref().map(|since| format!("possibly, since {since}"));
@@ -61,6 +63,18 @@ pub fn describe(overview: &InstanceOverview) -> String {
         parts.push(format!("{reason}: {message}\n  What to do: {remedy}\n"));
     }
     parts.join("\n")
+}
+
+fn durability(DurabilityStatus { mode, in_sync_replicas, alone }: &DurabilityStatus) -> String {
+    let effect = match in_sync_replicas.join(", ") {
+        _ if *alone => "no replica is in sync, so the master acknowledges writes alone".into(),
+        none if none.is_empty() && mode.parse().ok() == Some(Durability::Required) => {
+            "no replica is in sync, so writes are held and then refused".into()
+        }
+        none if none.is_empty() => "writes wait for no replica".into(),
+        replicas => format!("writes wait for {replicas}"),
+    };
+    format!("Durability: {mode}; {effect}\n")
 }
 
 fn yes_or_no(is_so: bool) -> String {

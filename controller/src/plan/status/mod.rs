@@ -26,8 +26,11 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
 use rolecall_api::names::{Component, Key, PROMOTE_ANNOTATION};
-use rolecall_api::resource::{ConditionType, NodeStatus, OldPasswordStatus, Reason, RedisFailoverStatus};
+use rolecall_api::resource::{
+    ConditionType, DurabilityStatus, NodeStatus, OldPasswordStatus, Reason, RedisFailoverStatus,
+};
 use rolecall_api::stored::membership::Membership;
+use rolecall_proxy::relay::DurabilityStats;
 use rolecall_proxy::topology::Status;
 use rolecall_redis::info::ServerInfo;
 use rolecall_redis::write_state::WriteRefusal;
@@ -52,6 +55,7 @@ pub struct StatusInput<'a> {
     pub membership: Option<&'a Membership>,
     /// The leader's own proxy routes by this.
     pub topology: &'a Status,
+    pub durability: Option<DurabilityStats>,
     pub objects: &'a Objects,
     pub crd_problem: Option<String>,
     /// This is the release that serves the instance.
@@ -145,6 +149,7 @@ pub fn describe(
         master_process,
         master_changes,
         nodes,
+        durability: input.durability(),
         old_passwords: input.old_passwords(),
         switchover: before.switchover.clone(),
     }
@@ -176,6 +181,17 @@ impl StatusInput<'_> {
             NodeStatus { name: self.key.redis_pod(ordinal), role: role.into(), in_sync, lag_bytes }
         };
         addresses.into_iter().enumerate().map(describe).collect()
+    }
+
+    fn durability(&self) -> Option<DurabilityStatus> {
+        let (stats, membership) =
+            self.durability.as_ref().zip(self.membership).filter(|_| self.topology.is_serving())?;
+        let ordinals = stats.in_sync.iter().filter_map(|address| membership.ordinal_of(*address)).sorted();
+        Some(DurabilityStatus {
+            mode: stats.mode.to_string(),
+            in_sync_replicas: ordinals.map(|ordinal| self.key.redis_pod(ordinal)).collect(),
+            alone: stats.is_alone,
+        })
     }
 
     /// A Sentinel that has yet to be told of a master is unusable to the probes, but it answers the snapshot.

@@ -41,6 +41,7 @@ pub fn write_delay(before: &RedisFailoverStatus, after: &RedisFailoverStatus) ->
         && after.redis == before.redis
         && after.sentinels == before.sentinels
         && after.master == before.master
+        && after.durability == before.durability
     {
         LAG_INTERVAL
     } else if is_ready(before) || (is_serving_in_full(before) && !is_serving_in_full(after)) {

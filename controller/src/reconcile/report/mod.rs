@@ -98,6 +98,7 @@ async fn write_status_changes(leadership: &Leadership<'_>, pod_log: &watch::Send
             assessment: assessment.as_deref(),
             membership: assessment.as_ref().map(|it| &it.membership).or(routed.as_ref()),
             topology: &topology.unwrap_or_default(),
+            durability: context.fleet.durability(key),
             objects: &now,
             crd_problem: context.crd_problem.borrow().clone(),
             release: &release,
