@@ -133,7 +133,7 @@ pub enum Command {
     /// What runs inside the Redis and Sentinel pods
     #[command(subcommand, hide = true)]
     Pod(crate::commands::pod::PodCommand),
-    /// Watch a failover of real Redis servers on this machine
+    /// Watch real Redis servers fail over on this machine, and see what Async would lose
     #[command(after_help = "Examples:\n  rolecall demo\n  rolecall demo --once")]
     Demo(DemoFlags),
 }

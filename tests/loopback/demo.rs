@@ -29,20 +29,20 @@ fn expect_clean_exit(demo: &mut Process, scratch: &TempDir) {
 }
 
 #[test]
-fn once_it_reports_the_ledger_and_exits() {
+fn once_it_reports_that_only_async_lost_writes_and_exits() {
     let (mut demo, scratch, _logs) = start(&["--once"]);
     expect_clean_exit(&mut demo, &scratch);
     let output = demo.log();
-    let figure = |name| {
-        output
-            .lines()
-            .find_map(|line| line.trim().strip_prefix(name)?.split_whitespace().next()?.parse::<u32>().ok())
+    let figures = |name| -> [u32; 2] {
+        let mut words =
+            output.lines().find_map(|line| line.trim().strip_prefix(name)).unwrap().split_whitespace();
+        [(); 2].map(|()| words.next().unwrap().parse().unwrap())
     };
-    assert!(
-        figure("acknowledged") > Some(20) && figure("failed") <= Some(2) && figure("lost") == Some(0),
-        "{output}"
-    );
-    assert_eq!(figure("doubled"), Some(0));
+    let ([acknowledged, _], [failed, _], [lost, lost_by_async]) =
+        (figures("acknowledged"), figures("failed"), figures("lost"));
+    // Each of the two failovers may fail two writes.
+    assert!(acknowledged > 20 && failed <= 4 && lost == 0 && lost_by_async > 0, "{output}");
+    assert_eq!(figures("doubled"), [0, 0]);
 }
 
 #[test]
