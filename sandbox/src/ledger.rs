@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crate::Client;
+use crate::{Client, encode};
 
 /// A writer that is never stopped stops by itself.
 const MAX_WRITES: u64 = 2_000_000;
@@ -48,12 +49,23 @@ impl Writer {
     pub fn start(
         key: &str,
         pause: Duration,
+        connect: impl FnMut() -> io::Result<Client> + Send + 'static,
+    ) -> Self {
+        Self::start_pipelined(key, 1, pause, connect)
+    }
+
+    /// Like [`Self::start`], but it sends `depth` writes before it reads their replies.
+    pub fn start_pipelined(
+        key: &str,
+        depth: usize,
+        pause: Duration,
         mut connect: impl FnMut() -> io::Result<Client> + Send + 'static,
     ) -> Self {
         Self::spawn(key, move |pen| {
             let mut connection = None;
-            for number in pen.numbers() {
-                connection = pen.write(number, || connection.take().map_or_else(&mut connect, Ok));
+            for first in pen.numbers().step_by(depth) {
+                connection = pen
+                    .write(first..first + depth as u64, || connection.take().map_or_else(&mut connect, Ok));
                 thread::sleep(pause);
             }
         })
@@ -69,7 +81,7 @@ impl Writer {
             thread::scope(|scope| {
                 for number in pen.numbers() {
                     let connect = &connect;
-                    scope.spawn(move || drop(pen.write(number, connect)));
+                    scope.spawn(move || drop(pen.write(number..number + 1, connect)));
                     thread::sleep(interval);
                 }
             });
@@ -105,24 +117,30 @@ impl Shared {
         (0..MAX_WRITES).take_while(|_| !self.stop.load(Ordering::Relaxed))
     }
 
-    /// Returns the connection if the write was acknowledged.
-    fn write(&self, number: u64, connect: impl FnOnce() -> io::Result<Client>) -> Option<Client> {
+    /// Returns the connection if every write was acknowledged.
+    fn write(&self, numbers: Range<u64>, connect: impl FnOnce() -> io::Result<Client>) -> Option<Client> {
         let started = Instant::now();
-        let client = connect()
-            .and_then(|mut client| client.run(&["RPUSH", &self.key, &number.to_string()]).map(|_| client));
-        let write = Write {
-            number,
-            started,
-            ended: Instant::now(),
-            acknowledged: client.is_ok(),
-            // A read that times out is WouldBlock instead.
-            connect_timed_out: client.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut),
-        };
-        let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
-        ledger.writes.push(write);
-        if let (Err(error), None) = (&client, &ledger.first_failure) {
-            ledger.first_failure =
-                Some(format!("write {number}, after {:.2?}: {error}", write.ended - started));
+        let commands: Vec<_> =
+            numbers.clone().flat_map(|it| encode(&["RPUSH", &self.key, &it.to_string()])).collect();
+        let mut client = connect().and_then(|mut client| client.write_all(&commands).map(|()| client));
+        for number in numbers {
+            client = client.and_then(|mut client| client.next_text().map(|_| client));
+            let write = Write {
+                number,
+                started,
+                ended: Instant::now(),
+                acknowledged: client.is_ok(),
+                // A read that times out is WouldBlock instead.
+                connect_timed_out: client
+                    .as_ref()
+                    .is_err_and(|error| error.kind() == io::ErrorKind::TimedOut),
+            };
+            let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+            ledger.writes.push(write);
+            if let (Err(error), None) = (&client, &ledger.first_failure) {
+                ledger.first_failure =
+                    Some(format!("write {number}, after {:.2?}: {error}", write.ended - started));
+            }
         }
         client.ok()
     }

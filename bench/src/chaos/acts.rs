@@ -13,17 +13,23 @@ use super::script::{Act, Part, Step};
 pub struct Aimed {
     pub step: Step,
     pod: Value,
+    /// No other step can end its container first.
+    is_alone: bool,
 }
 
 /// Leaves out a second fault of the same node, and a kill on a node that may be off.
 pub fn aim(instance: &Instance<'_>, steps: &[Step]) -> Result<Vec<Aimed>> {
     let aim = |step: &Step| {
         let part = match step.act {
-            Act::PowerCut(part) | Act::Partition(part) | Act::Kill(part) | Act::Delete(part) => part,
+            Act::PowerCut(part)
+            | Act::Partition(part)
+            | Act::Kill(part)
+            | Act::Freeze(part)
+            | Act::Delete(part) => part,
             _ => Part::Master,
         };
         let pod = instance.namespace.get(&format!("pod/{}", find(instance, part, step.choice)?))?;
-        Ok(Aimed { step: *step, pod })
+        Ok(Aimed { step: *step, pod, is_alone: steps.len() == 1 })
     };
     let (mut aimed, mut nodes) = (steps.iter().map(aim).collect::<Result<Vec<_>>>()?, BTreeSet::new());
     aimed.retain(|it| it.step.act.is_planned() || nodes.insert(it.node().to_owned()));
@@ -52,8 +58,8 @@ impl Aimed {
         self.pod.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
     }
 
-    /// Returns once a fault has been undone, or work has been asked for.
-    pub fn carry_out(&self, instance: &Instance<'_>, round: u64) -> Result<()> {
+    /// Returns once a fault has been undone, or work has been asked for. Scaling leaves the usual number of `pods`, or returns to it.
+    pub fn carry_out(&self, instance: &Instance<'_>, round: u64, pods: usize) -> Result<()> {
         let Step { act, after, lasts, choice } = self.step;
         // The other step may have frozen the API server.
         let kubectl = |arguments: String| eventually("kubectl", || instance.namespace.kubectl(&arguments));
@@ -61,16 +67,16 @@ impl Aimed {
             |it: String| kubectl(format!("annotate --overwrite rf {} rolecall.dev/{it}", instance.name));
         let edit = |redis: Value| eventually("the edit", || instance.change(json!({"redis": redis})));
         let endure = |_fault: Fault| sleep(lasts);
+        let missed = |error| if self.is_alone { Err(error) } else { Ok(()) };
+        let (uid, container) = (self.text("/metadata/uid"), self.text("/spec/containers/0/name"));
         sleep(after);
         match act {
             Act::PowerCut(_) => Fault::power_off(self.node(), || ()).map(endure),
             Act::Partition(_) => Fault::partition(self.node()).map(endure),
             Act::ApiFreeze => Fault::freeze_api().map(endure),
-            Act::Kill(_) => {
-                let (uid, container) = (self.text("/metadata/uid"), self.text("/spec/containers/0/name"));
-                // The other step may have ended it already.
-                _ = lab(&format!("kill {} {uid} {container}", self.node()));
-                Ok(())
+            Act::Kill(_) => lab(&format!("kill {} {uid} {container}", self.node())).map(drop).or_else(missed),
+            Act::Freeze(_) => {
+                Fault::freeze_container(self.node(), uid, container).map(endure).or_else(missed)
             }
             Act::Delete(_) => {
                 kubectl(format!("delete pod {} --wait=false --ignore-not-found", self.text("/metadata/name")))
@@ -85,7 +91,8 @@ impl Aimed {
             Act::Scale => {
                 let count =
                     eventually("the status", || instance.status())?["nodes"].as_array().map_or(0, Vec::len);
-                edit(json!({"replicas": if count == 3 { 2 + 2 * (choice % 2) } else { 3 }})).map(drop)
+                let other = if pods > 2 && choice % 2 == 0 { pods - 1 } else { pods + 1 };
+                edit(json!({"replicas": if count == pods { other } else { pods }})).map(drop)
             }
         }
     }

@@ -1,6 +1,7 @@
-//! Rounds of seeded faults and planned work on one instance in the lab, under ledger writers.
+//! Rounds of seeded faults and planned work on one instance in the lab, under ledger writers and a job queue.
 
 mod acts;
+mod queue;
 mod report;
 mod script;
 
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use acts::Aimed;
 use anyhow::{Context, Result, anyhow, ensure};
+use queue::Queue;
 use report::Round;
 use rolecall_lab::power_cut::{CLIENT_TIMEOUT, NEW_CONNECTION_EVERY};
 use rolecall_lab::{Instance, Namespace, expect_ready};
@@ -19,6 +21,7 @@ use serde_json::json;
 use crate::figures::Target;
 
 const PAUSE: Duration = Duration::from_millis(20);
+const PIPELINE_DEPTH: usize = 16;
 /// This is longer than the kubelet's longest pause before it restarts a container.
 const TO_SETTLE: Duration = Duration::from_secs(420);
 /// This is longer than the status takes to show trouble.
@@ -35,19 +38,25 @@ pub struct Flags {
     /// No round begins after this long
     #[arg(long, default_value = "10")]
     minutes: u32,
+    /// The number of Redis pods
+    #[arg(long, default_value = "3", value_parser = clap::value_parser!(u8).range(2..=4))]
+    pods: u8,
+    /// With Async, the campaign is expected to miss the target for lost writes
+    #[arg(long, default_value = "Preferred", value_parser = ["Preferred", "Required", "Async"])]
+    durability: String,
 }
 
 pub fn run(flags: &Flags) -> Result<Vec<Target>> {
     let seed = flags.seed.unwrap_or_else(|| fastrand::u32(..1_000_000));
     eprintln!("seed {seed}");
     let namespace = Namespace::new("chaos")?;
-    let instance =
-        namespace.ready_instance(json!({"redis": {"resources": {"limits": {"memory": "256Mi"}}}}))?;
+    let redis = json!({"replicas": flags.pods, "resources": {"limits": {"memory": "256Mi"}}});
+    let instance = namespace.ready_instance(json!({"durability": flags.durability, "redis": redis}))?;
     let (started, mut rounds, mut stuck) = (Instant::now(), Vec::new(), None);
     for number in
         (flags.from.into()..).take_while(|_| started.elapsed().as_secs() / 60 < flags.minutes.into())
     {
-        match play(&instance, seed.into(), number) {
+        match play(&instance, seed.into(), number, flags.pods.into()) {
             Ok(round) => rounds.push(round),
             Err(error) => {
                 eprintln!("{}", namespace.account());
@@ -56,18 +65,19 @@ pub fn run(flags: &Flags) -> Result<Vec<Target>> {
             }
         }
     }
-    report::print(&format!("Seed {seed}, {} minutes", started.elapsed().as_secs() / 60), &rounds);
+    let (Flags { pods, durability, .. }, minutes) = (flags, started.elapsed().as_secs() / 60);
+    report::print(&format!("Seed {seed}, {pods} Redis pods, {durability}, {minutes} minutes"), &rounds);
     let lost_later = if stuck.is_none() { lost_since_their_rounds(&instance, &rounds)? } else { 0 };
     Ok(report::targets(&rounds, lost_later, stuck))
 }
 
-fn play(instance: &Instance<'_>, seed: u64, number: u64) -> Result<Round> {
+fn play(instance: &Instance<'_>, seed: u64, number: u64, pods: usize) -> Result<Round> {
     let aimed = acts::aim(instance, &script::round(seed, number))?;
     let steps: Vec<_> = aimed.iter().map(|it| it.step).collect();
     eprintln!("round {number}: {steps:.1?}");
     let began = Instant::now();
     forget_connections(instance)?;
-    let (service, beside) = start_writers(instance, &aimed, number)?;
+    let (service, queue, beside) = start_writers(instance, &aimed, number)?;
     let all_write = || {
         let now = Instant::now();
         let resumed = || service.iter().all(|it| it.so_far().resumed_after(now).is_some()).then_some(());
@@ -75,16 +85,22 @@ fn play(instance: &Instance<'_>, seed: u64, number: u64) -> Result<Round> {
     };
     all_write()?;
     std::thread::scope(|scope| {
-        let threads: Vec<_> = aimed.iter().map(|it| scope.spawn(|| it.carry_out(instance, number))).collect();
+        let threads: Vec<_> =
+            aimed.iter().map(|it| scope.spawn(|| it.carry_out(instance, number, pods))).collect();
         threads.into_iter().try_for_each(|thread| thread.join().map_err(|_| anyhow!("a step panicked"))?)
     })?;
     let undone_at = Instant::now();
     let settled_after = settle(instance)? - undone_at;
     all_write()?;
 
-    let ledgers: Vec<_> = service.into_iter().chain(beside).map(Writer::finish).collect();
+    let (service, beside) = (service.map(Writer::finish), beside.map(Writer::finish));
     let mut master = instance.client()?;
-    let audits = ledgers.iter().map(|ledger| ledger.audit(&mut master)).collect::<Result<_, _>>()?;
+    let queue = queue.finish(&mut master)?;
+    let mut audit = |ledger: Ledger| ledger.audit(&mut master).map(|audit| (ledger, audit));
+    let mut results = service.into_iter().map(&mut audit).collect::<Result<Vec<_>, _>>()?;
+    results.push(queue);
+    results.extend(beside.map(audit).transpose()?);
+    let (ledgers, audits) = results.into_iter().unzip();
     let round = Round { acts: steps.iter().map(|step| step.act).collect(), ledgers, audits, settled_after };
     eprintln!("  {round}");
     if round.has_long_outage() {
@@ -113,24 +129,26 @@ fn forget_connections(instance: &Instance<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Starts two writers through the Service, and one on the far side of a partition.
+/// Starts three writers and a queue through the Service, and one writer on the far side of a partition.
 fn start_writers(
     instance: &Instance<'_>,
     aimed: &[Aimed],
     round: u64,
-) -> Result<([Writer; 2], Option<Writer>)> {
+) -> Result<([Writer; 3], Queue, Option<Writer>)> {
     // After planned work nothing may fail, however slow the machine.
     let timeout = if aimed.iter().all(|it| it.step.act.is_planned()) { WAIT_TIMEOUT } else { CLIENT_TIMEOUT };
     let (connect, key) = (instance.connector("rfrm", timeout)?, |kind| format!("{kind}-{round}"));
     let service = [
         Writer::start_on_new_connections(&key("new"), NEW_CONNECTION_EVERY, connect.clone()),
-        Writer::start(&key("kept"), PAUSE, connect),
+        Writer::start(&key("kept"), PAUSE, connect.clone()),
+        Writer::start_pipelined(&key("pipelined"), PIPELINE_DEPTH, PAUSE, connect.clone()),
     ];
+    let queue = Queue::start(&key("jobs"), PAUSE, connect);
     let node = aimed.iter().find(|it| matches!(it.step.act, Act::Partition(_))).map(Aimed::node);
     let proxies = instance.namespace.proxies(&instance.name)?;
     let proxy = proxies.iter().find(|pod| pod["spec"]["nodeName"].as_str() == node);
     let connect = proxy.map(|pod| instance.connector_beside(pod, timeout)).transpose()?;
-    Ok((service, connect.map(|connect| Writer::start(&key("minority"), PAUSE, connect))))
+    Ok((service, queue, connect.map(|connect| Writer::start(&key("minority"), PAUSE, connect))))
 }
 
 /// Waits until the instance has recovered unaided, and returns the time since when all has been well.

@@ -10,7 +10,7 @@ use super::script::Act;
 use crate::figures::{Spread, Target, print_table};
 
 /// The ledgers of clients of the Service come first.
-const THROUGH_SERVICE: usize = 2;
+const THROUGH_SERVICE: usize = 4;
 const DOWN_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Round {
@@ -26,8 +26,8 @@ impl Round {
         self.audits.iter().map(|audit| audit.lost.len()).sum()
     }
 
-    fn lost_through_service(&self) -> usize {
-        self.audits[..THROUGH_SERVICE].iter().map(|audit| audit.lost.len()).sum()
+    fn doubled(&self) -> usize {
+        self.audits.iter().map(|audit| audit.doubled).sum()
     }
 
     fn failed(&self) -> usize {
@@ -64,10 +64,10 @@ impl Round {
 
 impl fmt::Display for Round {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (outage, failed, lost) = (self.outage(), self.failed(), self.lost_through_service());
+        let (outage, failed, lost, doubled) = (self.outage(), self.failed(), self.lost(), self.doubled());
         write!(
             f,
-            "outage {outage:.1?}, {failed} failed, {lost} lost, settled after {:.0?}",
+            "outage {outage:.1?}, {failed} failed, {lost} lost, {doubled} doubled, settled after {:.0?}",
             self.settled_after
         )?;
         if !self.doomed_for().is_zero() {
@@ -95,10 +95,15 @@ pub fn print(title: &str, rounds: &[Round]) {
             seconds(Round::outage).show(1),
             seconds(|it| it.settled_after).show(0),
             sum(Round::failed),
-            sum(Round::lost_through_service),
+            sum(Round::lost),
+            sum(Round::doubled),
         ]
     });
-    print_table(title, &["Round", "Survived", "Outage, s", "Ready again, s", "Failed writes", "Lost"], rows);
+    print_table(
+        title,
+        &["Round", "Survived", "Outage, s", "Ready again, s", "Failed writes", "Lost", "Doubled"],
+        rows,
+    );
     let acknowledged: usize =
         rounds.iter().flat_map(|it| &it.ledgers).map(|it| it.acknowledged().count()).sum();
     let doomed = rounds.iter().map(Round::doomed_for).max().unwrap_or_default();
@@ -110,15 +115,18 @@ pub fn print(title: &str, rounds: &[Round]) {
 pub fn targets(rounds: &[Round], lost_later: usize, stuck: Option<String>) -> Vec<Target> {
     let mut planned = rounds.iter().filter(|round| round.is_planned());
     let mut unnoticed = rounds.iter().filter(|round| !round.acts.iter().any(|act| act.may_fail_writes()));
+    let keeps_writes = |acts| rounds.iter().all(|round| round.acts.len() != acts || round.lost() == 0);
     let targets = [
         (planned.all(|round| round.lost() == 0), "planned work loses no acknowledged write".into()),
+        (keeps_writes(1), "no single fault loses an acknowledged write".into()),
+        (keeps_writes(2), "no fault beside another, or beside planned work, loses one".into()),
         (
             unnoticed.all(|round| round.failed() == 0),
             "planned work fails no write while the proxies stay up".into(),
         ),
         (
-            rounds.iter().flat_map(|it| &it.audits).all(|audit| audit.doubled == 0),
-            "no write is doubled".into(),
+            rounds.iter().all(|round| round.doubled() == 0),
+            "no write is doubled, and no job is handed out twice".into(),
         ),
         (
             rounds.iter().all(|round| round.doomed_for() <= DOWN_AFTER),

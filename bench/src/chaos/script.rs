@@ -20,6 +20,8 @@ pub enum Act {
     PowerCut(Part),
     Partition(Part),
     Kill(Part),
+    /// That pod's processes stop and later go on, as in a long fork or on a starved node.
+    Freeze(Part),
     ApiFreeze,
     Delete(Part),
     Switchover,
@@ -41,9 +43,8 @@ pub struct Step {
 }
 
 impl Act {
-    /// No acknowledged write may be lost to planned work.
     pub fn is_planned(self) -> bool {
-        !matches!(self, Self::PowerCut(_) | Self::Partition(_) | Self::Kill(_))
+        !matches!(self, Self::PowerCut(_) | Self::Partition(_) | Self::Kill(_) | Self::Freeze(_))
     }
 
     /// Clients of a proxy that stops are closed.
@@ -56,6 +57,7 @@ impl Act {
             Self::PowerCut(_) => "Power cut",
             Self::Partition(_) => "Partition",
             Self::Kill(_) => "Container killed",
+            Self::Freeze(_) => "Container frozen",
             Self::ApiFreeze => "API server frozen",
             Self::Delete(Part::Leader) => "Proxy pod deleted",
             Self::Delete(_) => "Server's pod deleted",
@@ -76,7 +78,7 @@ pub fn round(seed: u64, number: u64) -> Vec<Step> {
 
 fn step(rng: &mut Rng) -> Step {
     let part = [Part::Master, Part::Master, Part::Replica, Part::Sentinel, Part::Leader][rng.usize(..5)];
-    let act = match rng.u8(..16) {
+    let act = match rng.u8(..20) {
         0..2 => Act::PowerCut(part),
         2..4 => Act::Partition(part),
         4..7 => Act::Kill(part),
@@ -86,7 +88,10 @@ fn step(rng: &mut Rng) -> Step {
         12 => Act::Rollout,
         13 => Act::Setting,
         14 => Act::Resize,
-        _ => Act::Scale,
+        15 => Act::Scale,
+        16 => Act::Freeze(part),
+        17 => Act::Freeze(Part::Leader),
+        _ => Act::Freeze(Part::Replica),
     };
     // Most faults end around down-after, where the races are. A few last until Kubernetes gives up on the node.
     let lasts = Duration::from_millis(if rng.u8(..10) == 0 { 70_000 } else { rng.u64(2_000..20_000) });
@@ -104,6 +109,6 @@ mod tests {
         let rounds = |seed| (0..100).map(|number| round(seed, number)).collect::<Vec<_>>();
         assert!(rounds(1) == rounds(1) && rounds(1) != rounds(2));
         let kinds: BTreeSet<_> = rounds(1).concat().iter().map(|step| step.act.name()).collect();
-        assert_eq!(kinds.len(), 8);
+        assert_eq!(kinds.len(), 9);
     }
 }

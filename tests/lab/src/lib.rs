@@ -85,6 +85,12 @@ impl Fault {
         lab("api stop").map(|_| Self("api start".into()))
     }
 
+    /// The container's kernel still accepts connections and data.
+    pub fn freeze_container(node: &str, pod_uid: &str, container: &str) -> Result<Self> {
+        let target = format!("{node} {pod_uid} {container}");
+        lab(&format!("freeze {target}")).map(|_| Self(format!("thaw {target}")))
+    }
+
     /// The node runs on, and reaches nothing.
     pub fn partition(node: &str) -> Result<Self> {
         lab(&format!("cut {node}")).map(|_| Self(format!("heal {node}")))
