@@ -118,7 +118,7 @@ bench-tls: build
 	cargo run --release --locked -p rolecall-bench -- tls $(ARGS)
 
 bench-durability: build
-	scripts/need redis
+	scripts/need redis peers
 	cargo run --release --locked -p rolecall-bench -- durability $(ARGS)
 
 bench-recovery: build

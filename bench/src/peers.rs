@@ -1,11 +1,12 @@
 //! The proxies under test, each configured as its users would for Redis.
 
-use std::net::SocketAddr;
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rolecall_sandbox::{Client, Port, Process, Server, wait_for};
 use tempfile::TempDir;
 
@@ -33,6 +34,17 @@ pub struct Proxy {
     pub process: Process,
     _ports: [Port; 3],
     _folder: TempDir,
+}
+
+impl Proxy {
+    /// Gives rolecall's metrics.
+    pub fn scrape(&self) -> Result<String> {
+        let mut stream = TcpStream::connect(self.admin_address)?;
+        stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: bench\r\n\r\n")?;
+        let metrics = io::read_to_string(stream)?;
+        ensure!(metrics.contains("rolecall_bytes_total"), "the scrape gave no metrics");
+        Ok(metrics)
+    }
 }
 
 impl Peer {

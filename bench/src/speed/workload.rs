@@ -1,7 +1,5 @@
 //! The workloads, and one turn of one.
 
-use std::io::{self, Write};
-use std::net::{SocketAddr, TcpStream};
 use std::process::Command;
 use std::thread;
 use std::time::Duration;
@@ -115,17 +113,10 @@ impl Workload {
         thread::scope(|scope| {
             let turn = scope.spawn(|| self.run(command, redis, Some(proxy)));
             while !turn.is_finished() {
-                scrape(proxy.admin_address)?;
+                proxy.scrape()?;
                 thread::sleep(SCRAPE_EVERY);
             }
             turn.join().map_err(|_| anyhow!("the turn panicked"))?
         })
     }
-}
-
-fn scrape(admin: SocketAddr) -> Result<()> {
-    let mut stream = TcpStream::connect(admin)?;
-    stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: bench\r\n\r\n")?;
-    ensure!(io::read_to_string(stream)?.contains("rolecall_bytes_total"), "the scrape gave no metrics");
-    Ok(())
 }

@@ -1,13 +1,16 @@
 //! What it costs to hold each write's reply until two replicas have the write. Nothing is pinned to a core.
 
+mod beside_wait;
+mod delay;
+
 use std::num::NonZeroUsize;
 
-use anyhow::Result;
-use rolecall_sandbox::{Group, GroupOptions};
+use anyhow::{Result, ensure};
+use rolecall_sandbox::{Group, GroupOptions, wait_for};
 
 use super::workload::{Sample, WORKLOADS};
 use crate::figures::{Spread, Target, print_table};
-use crate::peers::{BACKLOG, Peer};
+use crate::peers::{BACKLOG, Peer, Proxy};
 
 /// Each pair has `Async` first, and then the default.
 const PEERS: [Peer; 4] =
@@ -22,6 +25,24 @@ pub struct Flags {
 }
 
 pub fn run(flags: &Flags) -> Result<Vec<Target>> {
+    let targets = against_async(flags)?;
+    beside_wait::run(flags.rounds.get())?;
+    Ok(targets)
+}
+
+/// A proxy that had dropped a replica would look faster than it is.
+fn with_both_replicas<T>(peer: Peer, proxy: &Proxy, turn: impl FnOnce() -> Result<T>) -> Result<T> {
+    let is_fair = || {
+        !matches!(peer, Peer::Rolecall | Peer::RolecallSharing)
+            || proxy.scrape().is_ok_and(|metrics| metrics.contains("\nrolecall_replicas_in_sync 2"))
+    };
+    wait_for("both replicas to be in sync", || is_fair().then_some(()))?;
+    let result = turn()?;
+    ensure!(is_fair(), "a replica fell out of sync during a turn; run this on a quiet machine");
+    Ok(result)
+}
+
+fn against_async(flags: &Flags) -> Result<Vec<Target>> {
     let node_config = format!("tcp-backlog {BACKLOG}\n");
     let group = Group::start(&GroupOptions { node_config, ..GroupOptions::default() })?;
     let proxies =
@@ -37,7 +58,8 @@ pub fn run(flags: &Flags) -> Result<Vec<Target>> {
         for _ in 0..flags.rounds.get() {
             random.shuffle(&mut order);
             for index in order {
-                samples[index].push(workload.run(command, &group.nodes[0], Some(&proxies[index]))?);
+                let turn = || workload.run(command, &group.nodes[0], Some(&proxies[index]));
+                samples[index].push(with_both_replicas(PEERS[index], &proxies[index], turn)?);
             }
         }
         let compare = |first: usize, how: fn(&Sample, &Sample) -> f64| {
