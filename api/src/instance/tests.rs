@@ -279,3 +279,12 @@ fn required_durability_needs_a_replica() {
     assert_eq!(["Required", "Preferred", "Async"].map(least), [1, 0, 0]);
     assert!(with("Sync", 2).err().unwrap()[0].contains("spec.durability"));
 }
+
+#[test]
+fn the_last_of_min_replicas_to_write_and_its_alias_counts() {
+    let least = |lines: [&str; 2]| {
+        check(json!({"spec": {"redis": {"customConfig": lines}}})).unwrap().membership.least_replicas()
+    };
+    assert_eq!(least(["min-replicas-to-write 1", "min-slaves-to-write 2"]), 2);
+    assert_eq!(least(["min-slaves-to-write 2", "min-replicas-to-write 1"]), 1);
+}
