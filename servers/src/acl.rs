@@ -1,4 +1,6 @@
 //! Gives a running server its clients' users, and removes those that it should no longer have.
+//!
+//! It also brings the internal users' rights up to date. The agent's `boot::config` has the rights that a pod starts with.
 
 use rolecall_api::stored::accounts::{Accounts, DEFAULT_USER, words};
 use rolecall_api::stored::users::User;

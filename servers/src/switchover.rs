@@ -1,4 +1,4 @@
-//! Gives a switchover the addresses, logins and command names of a managed instance.
+//! Gives a switchover the addresses, logins and command names of a managed instance. The agent uses [`name_of`] too.
 
 use rolecall_api::digest::sha256;
 use rolecall_api::names::Component;

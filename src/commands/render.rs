@@ -26,7 +26,7 @@ pub struct ImageFlags {
     /// The image of rolecall, from which Redis and Sentinel pods copy their agent
     #[arg(long, default_value = concat!("rolecall:", env!("CARGO_PKG_VERSION")))]
     image: String,
-    /// Its pull policy
+    /// The pull policy of --image
     #[arg(long, value_name = "POLICY", value_parser = ["Always", "IfNotPresent", "Never"])]
     image_pull_policy: Option<String>,
     /// Replaces the registry of every image

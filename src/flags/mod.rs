@@ -79,7 +79,7 @@ pub struct BackendTlsFlags {
     /// A client certificate, for servers that ask for one
     #[arg(long, value_name = "FILE", env = "ROLECALL_BACKEND_TLS_CERT_FILE")]
     pub backend_tls_cert_file: Option<PathBuf>,
-    /// Its key
+    /// The private key of --backend-tls-cert-file
     #[arg(long, value_name = "FILE", env = "ROLECALL_BACKEND_TLS_KEY_FILE")]
     pub backend_tls_key_file: Option<PathBuf>,
     /// With false, the Sentinels are reached without TLS [default: as Redis is]
@@ -94,7 +94,7 @@ pub struct ListenerTlsFlags {
     /// Turns it on, for --listen and --read-listen: the certificate, then any intermediates
     #[arg(long, value_name = "FILE", env = "ROLECALL_TLS_CERT_FILE")]
     pub tls_cert_file: Option<PathBuf>,
-    /// Its key
+    /// The private key of --tls-cert-file
     #[arg(long, value_name = "FILE", env = "ROLECALL_TLS_KEY_FILE")]
     pub tls_key_file: Option<PathBuf>,
     /// Take only clients with a certificate from one of these CAs

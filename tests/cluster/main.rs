@@ -59,7 +59,7 @@ fn sentinel_number(sentinel: &mut Client, field: &str) -> usize {
     master.split(' ').skip_while(|word| *word != field).nth(1).unwrap().parse().unwrap()
 }
 
-/// Of the servers' pods: each one's uid and restart count.
+/// Returns the uid and the restart count of each server's pod.
 fn lives(namespace: &Namespace) -> String {
     namespace
         .kubectl("get pods -l rolecall.dev/name=cache -o jsonpath={..metadata.uid}/{..restartCount}")

@@ -1,4 +1,4 @@
-//! Looks after a running Redis server, with no help from the controller.
+//! Attaches a Redis server to the master, and makes it promotable once it is in sync. It needs no controller.
 
 use std::cell::Cell;
 use std::net::SocketAddr;

@@ -3,8 +3,9 @@
 //! A status stores both as text, so that one from a later release can still be read whole. The code compares only
 //! these types. To add a reason, add a variant with its advice, and cover it in `docs/runbook.md`.
 //!
-//! To add a condition, add a [`ConditionType`] and compute it in the controller's `plan::status`.
-//! In `status`, name it in the comment on `conditions`, and choose its value in `set_not_served`.
+//! To add a condition, add a [`ConditionType`] with a [`Reason`] for when it is healthy, and compute it in the
+//! controller's `plan::status`. In this crate's `status.rs`, name it in the comment on `conditions`, and choose its
+//! value in `set_not_served`. Describe it in `docs/reference/resource.md`.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use strum::{Display, EnumMessage, EnumString, IntoStaticStr, VariantArray};

@@ -119,7 +119,7 @@ pub struct ReplicaBehind {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct OldPasswordStatus {
-    /// Whose it is.
+    /// The user whose password was changed.
     pub user: String,
     /// When it stops working.
     pub valid_until: String,
@@ -146,7 +146,7 @@ pub struct SwitchoverStatus {
     pub closed_clients: Option<i64>,
     /// What was done, in order.
     pub steps: Vec<SwitchoverStep>,
-    /// What it went on without.
+    /// The problems that did not stop the switchover.
     pub warnings: Vec<String>,
 }
 
@@ -155,7 +155,7 @@ pub struct SwitchoverStatus {
 pub struct SwitchoverStep {
     /// check, prepare, hold, retry, fence, promote, move, release or tidy.
     pub name: String,
-    /// From the start to this step's end.
+    /// The milliseconds from the switchover's start to the end of this step.
     pub elapsed_ms: i64,
     /// What happened.
     pub detail: String,

@@ -1,6 +1,5 @@
-//! Notices pods that have ended up together, as when they were made while a node was away.
-//!
-//! Spreading them is only a preference, and Kubernetes never moves them apart again.
+//! Finds a node whose loss would leave the instance unable to fail over. The status reports it, and `spread` decides
+//! which pod to move.
 
 use std::collections::BTreeMap;
 

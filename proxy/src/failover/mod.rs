@@ -1,13 +1,19 @@
 //! Changes which server is the master.
 //!
-//! Each way in which this crate does so has a folder, which decides whom to promote and how. So far there is one:
+//! Each way in which this crate does so has a folder, which decides whom to promote and how. The only one is
 //! `switchover`, the planned change, which the command line, the controller and the agent start. Sentinel replaces a
 //! dead master, and the controller's `plan::recovery` covers what Sentinel cannot.
 //!
-//! A new way to fail over goes beside `switchover`. Grant its commands in [`SWITCHOVER_ACL_RULES`]. `topology::changes`
-//! decides whether it counts as a handover, and the controller's `plan::status::history` names its cause.
+//! A new way to fail over goes beside `switchover`, and the agent's `supervise` runs whatever a pod starts by itself.
+//! `tests/model` checks a design in which agents promote. A new way also has to:
 //!
-//! The files at this level are what any promotion needs, in the order in which it needs them. `members` has a
+//! - Grant its Redis commands in [`SWITCHOVER_ACL_RULES`], and its Sentinel commands in the agent's `boot::config`. The
+//!   API crate's `instance::settings` lists the commands that a spec may not rename.
+//! - Say in `topology::changes` whether it is a handover, and name its cause in the controller's `plan::status::history`.
+//! - Suit the code that expects the Sentinels to name the master: `topology::master`, `relay::durability`, the agent's
+//!   `boot` and the controller's `plan::recovery`.
+//!
+//! The files at this level are what a promotion in this crate needs, in the order of their use. `members` has a
 //! client for each member. After the promotion, `repoint` moves the other replicas to the new master, `announce`
 //! tells the Sentinels, and `cleanup` closes the old master's clients and saves the roles.
 //!

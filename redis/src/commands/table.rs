@@ -4,7 +4,8 @@
 //! works: it counts as a write, is never shared, and the server is asked whether it blocks or leaves state.
 //!
 //! A new kind of connection state also needs a `CommandKind`, and handling in the proxy's `session`. Subcommands
-//! have rows in `of_subcommand`. The proxy's `resp::request` and `resp::batch` look up the name first, so check them too.
+//! have rows in `of_subcommand`. The proxy's `resp::request` and `resp::batch` go by the name first, so a command
+//! must not be shared if any of its subcommands blocks or leaves state.
 
 use super::Blocking::{BlockOption, SecondsAt, SecondsFromEnd};
 use super::CommandKind::*;

@@ -1,8 +1,8 @@
 //! Computes the status from what the other loops found. The result stays the same for as long as nothing happens.
 //!
-//! [`describe`] lists the conditions, and each has one method of [`StatusInput`] that returns a [`Check`]. To add a
-//! condition, add a `ConditionType` and its `Reason`s in the API crate's `resource/reasons.rs`, write such a method,
-//! add a line to that list, and say in [`transitions`] when it is worth an event.
+//! [`describe`] lists the conditions. Each has one method of [`StatusInput`] that returns a [`Check`], except for
+//! `Ready`, which combines several checks. To add a condition, add a `ConditionType` and its `Reason`s in the API crate's
+//! `resource/reasons.rs`, write such a method, add a line to that list, and say in [`transitions`] when it is worth an event.
 //!
 //! | Module | Computes |
 //! |---|---|

@@ -1,6 +1,7 @@
 //! The cause of one change of master, and which writes it may have lost.
 //!
-//! Replication is asynchronous and fsync is periodic, so loss counts as possible unless something rules it out.
+//! Replication is asynchronous and fsync is periodic, so loss counts as possible unless something rules it out. The
+//! durability does not, since a second fault can defeat it and some clients may bypass the proxies.
 //!
 //! Only a handover, or a restart in place that is known to have kept everything, rules it out. The time from which
 //! writes may be lost errs on the early side.
