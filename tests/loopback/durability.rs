@@ -1,12 +1,15 @@
 //! A write's reply waits until the replicas have the write.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
+use std::thread;
 use std::time::Duration;
 
-use rolecall_sandbox::{Client, Group, GroupOptions, Server, Writer, text};
+use rolecall_sandbox::{Client, Group, GroupOptions, Server, Writer, encode, text};
 use rolecall_testkit::Authority;
+use rolecall_testkit::usage::resident_bytes;
 use serde_json::json;
 
+use crate::support::stage::Stage;
 use crate::support::tls::{Files, NAMES};
 use crate::support::{Proxy, after, flags, read_to_close, say, until, wait_for_writes};
 
@@ -61,6 +64,18 @@ fn has_input(client: &Client) -> bool {
 
 fn send(client: &mut Client, command: &str) {
     client.send(&command.split(' ').collect::<Vec<_>>()).unwrap();
+}
+
+/// The Sentinels must be frozen.
+#[track_caller]
+fn expect_a_write_to_wait(proxy: &Proxy, client: &mut Client, master: &Server, replica: &Server) {
+    replica.process.freeze().unwrap();
+    send(client, "INCR waited");
+    until("the write to run", || master.run(&["EXISTS", "waited"]).unwrap() == "1");
+    proxy.wait_for_probes(5);
+    assert!(!has_input(client));
+    replica.process.thaw().unwrap();
+    assert_eq!(client.next_text().unwrap(), "1");
 }
 
 #[test]
@@ -127,13 +142,70 @@ fn a_reply_waits_over_tls_for_a_proxy_that_may_only_run_info() {
     let mut client = after(proxy.client().secure(Some(&files.client())).unwrap(), &["SET k 1"]);
 
     freeze_the_sentinels(&group, &proxy);
-    group.nodes[1].process.freeze().unwrap();
-    send(&mut client, "INCR k");
-    until("the write to run", || group.nodes[0].run(&["GET", "k"]).unwrap() == "2");
+    expect_a_write_to_wait(&proxy, &mut client, &group.nodes[0], &group.nodes[1]);
+}
+
+#[test]
+fn a_reply_waits_also_after_the_password_of_the_probes_has_changed() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("password");
+    std::fs::write(&file, "old").unwrap();
+    let login = format!("--username prober --password-file {}", file.display());
+    let (group, proxy) = start(&patient(2, "user prober on >old >new +@all\n"), &login);
+    let mut client = after(proxy.client(), &["SET k 1"]);
+
+    std::fs::write(&file, "new").unwrap();
+    proxy.wait_for_log("has changed, and is in force");
     proxy.wait_for_probes(5);
-    assert!(!has_input(&client));
-    group.nodes[1].process.thaw().unwrap();
-    assert_eq!(client.next_text().unwrap(), "2");
+    freeze_the_sentinels(&group, &proxy);
+    for node in &group.nodes {
+        node.run(&["ACL", "SETUSER", "prober", "<old"]).unwrap();
+        node.run(&["CLIENT", "KILL", "USER", "prober"]).unwrap();
+    }
+    assert_eq!(say(&mut client, "INCR k"), "2");
+    expect_a_write_to_wait(&proxy, &mut client, &group.nodes[0], &group.nodes[1]);
+}
+
+#[test]
+fn a_reply_waits_on_the_read_port_once_its_replica_has_been_promoted() {
+    let stage = Stage::start(&patient(2, ""), 1);
+    let (proxy, [old, new]) = (&stage.proxies[0], [0, 1].map(|it| &stage.group.nodes[it]));
+    wait_for_in_sync(proxy, &stage.group.nodes[1..]);
+    let mut client = Client::connect(proxy.read_address).unwrap();
+    assert_eq!(client.info("run_id").unwrap(), new.info("run_id").unwrap());
+
+    stage.switch_to(1);
+    wait_for_in_sync(proxy, &stage.group.nodes[..1]);
+    assert_eq!(say(&mut client, "SET k 1"), "OK");
+    freeze_the_sentinels(&stage.group, proxy);
+    expect_a_write_to_wait(proxy, &mut client, new, old);
+}
+
+#[test]
+fn the_replies_behind_a_held_one_do_not_pile_up_in_the_proxy() {
+    const READS: usize = 16_000;
+    let (group, proxy) = start(&patient(2, ""), "--share");
+    let value = "x".repeat(4 << 10);
+    group.nodes[0].run(&["SET", "value", &value]).unwrap();
+    let clients = [after(proxy.client(), &["WATCH other"]), proxy.sharing_client(&[])];
+    freeze_the_sentinels(&group, &proxy);
+    for (mut client, count) in clients.into_iter().zip(["1", "2"]) {
+        let resident = || resident_bytes(proxy.process.id()).unwrap();
+        let before = resident();
+        group.nodes[1].process.freeze().unwrap();
+        send(&mut client, "INCR k");
+        until("the write to run", || group.nodes[0].run(&["GET", "k"]).is_ok_and(|it| it == count));
+        proxy.wait_for_probes(2);
+        let mut stream = client.stream.try_clone().unwrap();
+        let sender = thread::spawn(move || stream.write_all(&encode(&["GET", "value"]).repeat(READS)));
+        proxy.wait_for_probes(10);
+        assert!(resident() < before + (8 << 20), "{} bytes, after {before}", resident());
+
+        group.nodes[1].process.thaw().unwrap();
+        assert_eq!(client.next_text().unwrap(), count);
+        assert!((0..READS).all(|_| client.next_text().unwrap() == value));
+        sender.join().unwrap().unwrap();
+    }
 }
 
 #[test]
