@@ -1,7 +1,6 @@
 //! A write's reply waits until the replicas have the write.
 
-use std::io::{ErrorKind, Write};
-use std::thread;
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use rolecall_sandbox::{Client, Group, GroupOptions, Server, Writer, encode, text};
@@ -151,8 +150,9 @@ fn a_reply_waits_also_after_the_password_of_the_probes_has_changed() {
     let file = folder.path().join("password");
     std::fs::write(&file, "old").unwrap();
     let login = format!("--username prober --password-file {}", file.display());
-    let (group, proxy) = start(&patient(2, "user prober on >old >new +@all\n"), &login);
-    let mut client = after(proxy.client(), &["SET k 1"]);
+    let options = patient(2, "user prober on >old >new +@all\n");
+    let (group, proxy) = start(&GroupOptions { password: Some("secret".into()), ..options }, &login);
+    let mut client = after(proxy.client(), &["AUTH secret", "SET k 1"]);
 
     std::fs::write(&file, "new").unwrap();
     proxy.wait_for_log("has changed, and is in force");
@@ -183,9 +183,9 @@ fn a_reply_waits_on_the_read_port_once_its_replica_has_been_promoted() {
 
 #[test]
 fn the_replies_behind_a_held_one_do_not_pile_up_in_the_proxy() {
-    const READS: usize = 16_000;
+    const READS: usize = 64;
     let (group, proxy) = start(&patient(2, ""), "--share");
-    let value = "x".repeat(4 << 10);
+    let value = "x".repeat(1 << 20);
     group.nodes[0].run(&["SET", "value", &value]).unwrap();
     let clients = [after(proxy.client(), &["WATCH other"]), proxy.sharing_client(&[])];
     freeze_the_sentinels(&group, &proxy);
@@ -196,15 +196,14 @@ fn the_replies_behind_a_held_one_do_not_pile_up_in_the_proxy() {
         send(&mut client, "INCR k");
         until("the write to run", || group.nodes[0].run(&["GET", "k"]).is_ok_and(|it| it == count));
         proxy.wait_for_probes(2);
-        let mut stream = client.stream.try_clone().unwrap();
-        let sender = thread::spawn(move || stream.write_all(&encode(&["GET", "value"]).repeat(READS)));
+        client.write_all(&encode(&["GET", "value"]).repeat(READS)).unwrap();
         proxy.wait_for_probes(10);
         assert!(resident() < before + (8 << 20), "{} bytes, after {before}", resident());
+        assert_eq!(proxy.metric("rolecall_shared_left_total"), 0.0);
 
         group.nodes[1].process.thaw().unwrap();
         assert_eq!(client.next_text().unwrap(), count);
         assert!((0..READS).all(|_| client.next_text().unwrap() == value));
-        sender.join().unwrap().unwrap();
     }
 }
 

@@ -143,7 +143,7 @@ impl SharedBackend {
         state: &mut LinkState,
         stops: bool,
     ) -> LinkStep {
-        // The replies to further commands would pile up in the inbox.
+        // A further command would cost the client its shared connection, as if it had stopped reading.
         if client.has_held_reply() {
             return Poll::Pending;
         }
