@@ -7076,7 +7076,7 @@ spec:
                 items:
                   properties:
                     user:
-                      description: Whose it is.
+                      description: The user whose password was changed.
                       type: string
                     validUntil:
                       description: When it stops working.
@@ -7134,7 +7134,7 @@ spec:
                           description: What happened.
                           type: string
                         elapsedMs:
-                          description: From the start to this step's end.
+                          description: The milliseconds from the switchover's start to the end of this step.
                           format: int64
                           type: integer
                         name:
@@ -7147,7 +7147,7 @@ spec:
                     nullable: true
                     type: string
                   warnings:
-                    description: What it went on without.
+                    description: The problems that did not stop the switchover.
                     items:
                       type: string
                     type: array
