@@ -24,6 +24,9 @@ pub struct Announcement<'a> {
     pub master: &'a Endpoint,
     pub epoch: u64,
     pub is_for_lone_sentinel: bool,
+    /// The old master may be out of reach and take the role back, with the Sentinels that do not answer. If a minority
+    /// were told, its epoch would win once the partition ends, and all writes since then would be lost.
+    pub needs_majority: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,11 +47,13 @@ pub enum AnnounceAction {
 
 impl Announcement<'_> {
     /// Sentinels pass the announcement on, so a failover that one of them has under way must keep it from all.
-    pub fn action_for(&self, views: &[Option<SentinelView>]) -> AnnounceAction {
+    /// `count` is the number of all the Sentinels.
+    pub fn action_for(&self, views: &[Option<SentinelView>], count: usize) -> AnnounceAction {
         let mut views = views.iter().flatten();
+        let lacks_majority = self.needs_majority && !is_majority(views.clone().count(), count);
         if views.clone().any(|view| view.has_failed_over_past(self.master, self.epoch)) {
             AnnounceAction::GiveUp
-        } else if views.any(|view| view.epoch < self.epoch && view.doubts_master()) {
+        } else if lacks_majority || views.any(|view| view.epoch < self.epoch && view.doubts_master()) {
             AnnounceAction::Wait
         } else {
             AnnounceAction::Send
@@ -64,14 +69,17 @@ impl Announcement<'_> {
 
     /// `count` is the number of all the Sentinels, including those that do not answer.
     pub async fn send(&self, sentinels: &mut [AdminClient], count: usize) -> AnnounceResult {
-        let deadline = Instant::now() + ANNOUNCE_TIMEOUT;
+        let (deadline, mut view_timeout) = (Instant::now() + ANNOUNCE_TIMEOUT, QUICK_VIEW_TIMEOUT);
         while Instant::now() < deadline {
-            // A Sentinel that is slow to answer is not waited for here.
+            // A Sentinel that is slow to answer is not waited for here, unless most are slow.
             let quick_view = async |client: &mut AdminClient| {
-                timeout(QUICK_VIEW_TIMEOUT, client.sentinel_view(self.name)).await.ok()?.ok()
+                timeout(view_timeout, client.sentinel_view(self.name)).await.ok()?.ok()
             };
             let views = join_all(sentinels.iter_mut().map(quick_view)).await;
-            match self.action_for(&views) {
+            if !is_majority(views.iter().flatten().count(), count) {
+                view_timeout = deadline.saturating_duration_since(Instant::now()).min(2 * view_timeout);
+            }
+            match self.action_for(&views, count) {
                 AnnounceAction::GiveUp => return AnnounceResult::Overtaken,
                 AnnounceAction::Wait => {}
                 AnnounceAction::Send => {
@@ -102,5 +110,30 @@ impl Announcement<'_> {
             client.ask_all(&commands).await.ok()?;
         }
         (client.sentinel_view(name).await.ok()?.recorded.address == *master).then_some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_minority_is_not_told_while_the_old_master_may_take_the_role_back() {
+        let master = Endpoint::Address(([10, 0, 0, 2], 6379).into());
+        let view = SentinelView::of(Endpoint::Address(([10, 0, 0, 1], 6379).into()), 1);
+        for (needs_majority, answers, expected) in [
+            (true, 1, AnnounceAction::Wait),
+            (true, 2, AnnounceAction::Send),
+            (false, 1, AnnounceAction::Send),
+        ] {
+            let announcement = Announcement {
+                name: "m",
+                master: &master,
+                epoch: view.epoch + 1,
+                is_for_lone_sentinel: false,
+                needs_majority,
+            };
+            assert_eq!(announcement.action_for(&vec![Some(view.clone()); answers], 3), expected);
+        }
     }
 }

@@ -64,6 +64,12 @@ pub use workers::Workers;
 use crate::relay::migrate::{control, dry_run, immediate, scripts, withdraw};
 use crate::routing::{ProxyPort, RelayActivity, Routing, RoutingState};
 
+/// The simulation drives these pure parts without the sockets.
+#[doc(hidden)]
+pub mod decisions {
+    pub use super::durability::in_sync::{InSyncSet, Stall, Trouble};
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct RelayConfig {
     /// A client may wait this long for a master. Without it, the limit follows Sentinel's down-after.

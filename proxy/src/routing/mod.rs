@@ -24,7 +24,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use probe_requests::ProbeRequests;
 pub(crate) use probe_requests::ProbeTimes;
-pub(crate) use replication::{Backing, Candidate, ReplicationView};
+pub use replication::{Backing, Candidate, ReplicationView};
 use rolecall_redis::commands::LearnedCommands;
 use rolecall_redis::transport::Transport;
 pub use routes::{MasterHealth, ProxyPort, Routes, ServerRef};

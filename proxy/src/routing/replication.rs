@@ -4,17 +4,20 @@
 
 use std::time::Instant;
 
+use rolecall_redis::info::History;
 use rolecall_redis::login::Login;
 use rolecall_redis::run_id::RunId;
 
 use super::ServerRef;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct ReplicationView {
+pub struct ReplicationView {
     pub master: ServerRef,
     pub replication_id: String,
     /// These are the other servers that Sentinel could promote, whether or not they answer.
     pub candidates: Vec<Candidate>,
+    /// Another server could not be promoted when it last answered. It may have become a candidate since.
+    pub has_unpromotable_server: bool,
     /// This is `None` unless a majority of the Sentinels names the master and hears it, and none is replacing it.
     pub backing: Option<Backing>,
     /// Until then, replies need not wait for a candidate that is out of sync.
@@ -23,15 +26,17 @@ pub(crate) struct ReplicationView {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Candidate {
+pub struct Candidate {
     pub server: ServerRef,
-    /// It answers, follows the master, and is not far behind.
+    /// It answers, and says that it follows the master.
+    pub is_linked: bool,
+    /// It is linked, and not far behind.
     pub is_fit: bool,
 }
 
 /// Says how recent the Sentinels' support of the master is. Without Sentinels, both times are that of the view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Backing {
+pub struct Backing {
     /// A majority has answered probes that were sent since then.
     pub asked_at: Instant,
     /// The master has answered the pings of a majority since then.
@@ -39,6 +44,12 @@ pub(crate) struct Backing {
 }
 
 impl ReplicationView {
+    /// Says whether the probes have seen that server as master in that history. One that they have not seen could
+    /// belong to a master that has lost writes, and if so they count a failover.
+    pub fn knows(&self, master: &ServerRef, history: &History) -> bool {
+        self.master == *master && self.replication_id == history.id
+    }
+
     pub fn candidate(&self, run_id: &RunId) -> Option<&Candidate> {
         self.candidates.iter().find(|it| it.server.run_id == *run_id)
     }

@@ -36,19 +36,26 @@ impl HistoryBreaks {
 }
 
 impl RouteSelection<'_> {
-    pub(super) fn replication(&self, login: Option<&Login>) -> Option<ReplicationView> {
+    pub fn replication(&self, login: Option<&Login>) -> Option<ReplicationView> {
         let (view, (master, reason)) = (&self.view, *self.choice.as_ref().ok()?);
-        let candidates = view.others(master).filter(|it| !it.info.is_unpromotable()).map(|it| it.target());
-        let candidates =
-            candidates.map(|server| Candidate { is_fit: self.routes.readers.contains(&server), server });
+        let candidates = view.others(master).filter(|it| !it.info.is_unpromotable()).map(|it| Candidate {
+            is_linked: it.contact.is_ok() && it.info.follows(master.info),
+            is_fit: self.routes.readers.contains(&it.target()),
+            server: it.target(),
+        });
         let backing = backing(view, master);
         // A promotion's first seconds come before any backing, and losing only the Sentinels must stop nothing.
-        let is_trusted = reason == MasterReason::Promoted || view.all_follow(master, |it| it.is_alive());
-        let trusted_since = if is_trusted { Some(view.now) } else { backing.map(|it| it.asked_at) };
+        let promoted_at = (reason == MasterReason::Promoted).then_some(master.answered_at);
+        let replicas = view.others(master).filter(|it| it.info.was_replica);
+        let followed_at =
+            replicas.map(|it| it.answered_at).min().filter(|_| view.all_follow(master, |it| it.is_alive()));
+        // These are the times of the answers, since a proxy that has thawed builds its first view from old ones.
+        let trusted_since = promoted_at.max(followed_at).max(backing.map(|it| it.asked_at));
         Some(ReplicationView {
             master: master.target(),
             replication_id: master.info.history.id.clone(),
             candidates: candidates.collect(),
+            has_unpromotable_server: view.others(master).any(|it| it.info.is_unpromotable()),
             backing,
             trusted_until: trusted_since.map(|at| at + MAX_TRUST.min(view.down_after / 2)),
             login: login.cloned(),

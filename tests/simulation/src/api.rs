@@ -31,6 +31,8 @@ pub struct Api {
     pub version: u64,
     /// This is the spec, by component.
     pub wanted: [Set; 2],
+    /// This rises with every change of the spec.
+    pub generation: i64,
     pub sets: [Set; 2],
     /// The membership lists this many Redis pods.
     pub listed: usize,
@@ -99,6 +101,7 @@ impl Api {
             sets: wanted,
             listed: scenario.replicas,
             record: Default::default(),
+            generation: 0,
             asks_for_switchover: false,
             chosen: None,
             pods: Default::default(),
@@ -165,7 +168,7 @@ impl Cache {
             return;
         }
         let (key, objects) = (Key::example(), Arc::make_mut(&mut self.objects));
-        let requests = |api: &Api| (api.asks_for_switchover, api.chosen);
+        let requests = |api: &Api| (api.generation, api.asks_for_switchover, api.chosen);
         if self.api.version == 0 || requests(api) != requests(&self.api) {
             objects.resources.insert(key.name.clone(), resource(&key, api));
         }
@@ -248,6 +251,6 @@ fn resource(key: &Key, api: &Api) -> Arc<DynamicObject> {
     let switchover = api.asks_for_switchover.then(|| (SWITCHOVER_ANNOTATION.into(), ANY_POD.into()));
     let promotion = api.chosen.map(|it| (PROMOTE_ANNOTATION.into(), key.pod(Component::Redis, it)));
     let annotations = Some(switchover.into_iter().chain(promotion).collect());
-    let metadata = ObjectMeta { generation: Some(0), annotations, ..ObjectMeta::default() };
+    let metadata = ObjectMeta { generation: Some(api.generation), annotations, ..ObjectMeta::default() };
     DynamicObject { types: None, metadata, data: json!(null) }.into()
 }

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rolecall_api::names::Component;
+use rolecall_redis::durability::Durability;
 use rolecall_redis::run_id::RunId;
 use rolecall_servers::snapshot::TopologySnapshot;
 
 use crate::api::DATA_BYTES;
 use crate::faults::Storage;
-use crate::redis::{Data, Server};
+use crate::redis::{Data, Log, Server};
 use crate::sentinel::DOWN_AFTER;
 use crate::tally::Event;
 use crate::world::{FAST_FAILOVER, MACHINES, MAX_PODS, Time, World, ordinal_at};
@@ -17,6 +18,8 @@ use crate::world::{FAST_FAILOVER, MACHINES, MAX_PODS, Time, World, ordinal_at};
 const AFTER_AN_ABORT: Time = 20_000;
 /// Clients get an error after that.
 const HOLD_TIMEOUT: Time = 15_000;
+/// In a healthy instance, each proxy sends a held reply at least this often.
+const ACKNOWLEDGES_WITHIN: Time = 3000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Breach {
@@ -25,6 +28,8 @@ pub enum Breach {
     /// A write went through a proxy that has been cut off with a deposed master for longer than down-after.
     DoomedWrite,
     PlannedWorkLostAWrite,
+    /// No pod has a write whose held reply was sent, or a master acknowledged another without having it.
+    AcknowledgedWriteLost,
     /// The new master lacks writes that every pod once had, or a later master's, and another pod still has them.
     LesserNodeWon,
     TwoPodsDown,
@@ -46,9 +51,13 @@ pub enum Breach {
 #[derive(Default)]
 pub struct Ledger {
     pub breach: Option<Breach>,
-    /// This holds the term of each acknowledged write, by its number.
+    /// This holds the term of each write, by its number.
     terms: Vec<u32>,
     last_write_at: Time,
+    /// This is the log up to the latest write whose held reply was sent.
+    acknowledged: Log,
+    /// Each proxy last sent a held reply at this time.
+    acknowledged_at: [Time; MACHINES],
     /// Every pod has had these writes at one time.
     everywhere: Vec<usize>,
     /// These are the terms of the masters that a Sentinel has named, by epoch and ordinal.
@@ -75,7 +84,11 @@ impl World {
         let is_long_cut_off = probed_at > self.ledger.in_touch_at[proxy] + DOWN_AFTER;
         self.expect(!is_stray, Breach::WriteToAClaimant);
         self.expect(!(is_deposed && is_long_cut_off), Breach::DoomedWrite);
-        self.expect(!(self.is_planned() && lacks_writes), Breach::PlannedWorkLostAWrite);
+        let is_acknowledged_at_once = self.scenario.durability == Durability::Async;
+        self.expect(
+            !(self.is_planned() && is_acknowledged_at_once && lacks_writes),
+            Breach::PlannedWorkLostAWrite,
+        );
         let last_write_at = std::mem::replace(&mut self.ledger.last_write_at, self.now);
         if self.ledger.terms.last().is_some_and(|last| *last < term)
             && self.now - last_write_at <= FAST_FAILOVER
@@ -86,6 +99,26 @@ impl World {
         self.ledger.awaits_a_write = None;
         self.tally.count(Event::Write);
         self.server(ordinal).write(number);
+    }
+
+    /// Takes the master's log up to the write whose reply the proxy sends.
+    pub fn acknowledge(&mut self, proxy: usize, log: Log) {
+        self.tally.count(Event::Acknowledgement);
+        self.ledger.acknowledged_at[proxy] = self.now;
+        if !self.ledger.acknowledged.starts_with(&log) {
+            self.expect_no_loss(log.starts_with(&self.ledger.acknowledged));
+            self.ledger.acknowledged = log;
+        }
+    }
+
+    pub fn check_acknowledged_writes(&mut self) {
+        let is_kept =
+            self.ledger.acknowledged.is_empty() || (0..MAX_PODS).any(|it| self.has_acknowledged_writes(it));
+        self.expect_no_loss(is_kept);
+    }
+
+    pub fn has_acknowledged_writes(&self, ordinal: usize) -> bool {
+        self.data_of(ordinal).is_some_and(|it| it.writes.starts_with(&self.ledger.acknowledged))
     }
 
     pub fn note_who_is_in_touch(&mut self) {
@@ -143,13 +176,14 @@ impl World {
         self.ledger.named.get(&latest).copied()
     }
 
-    /// A master stops even if its switchover was aborted, and no replica is in sync again. Without a volume,
-    /// its last writes are then gone. With one, they may be impossible to rank against the target's.
+    /// A master stops even if its switchover was aborted, and no replica is in sync again. Without a volume and held
+    /// replies, its last writes are then gone. With a volume, they may be impossible to rank against the target's.
     pub fn note_stop(&mut self, ordinal: usize) {
         let is_after_abort = self.ledger.aborted_at.is_some_and(|at| self.now - at < AFTER_AN_ABORT);
         if is_after_abort && self.server(ordinal).is_master() && self.replicas_of(ordinal).next().is_none() {
             match self.scenario.storage {
-                Storage::EmptyDir => self.excuse(),
+                Storage::EmptyDir if self.scenario.durability == Durability::Async => self.excuse(),
+                Storage::EmptyDir => {}
                 Storage::Snapshots | Storage::Log => self.ledger.may_be_ambiguous = true,
             }
         }
@@ -269,7 +303,10 @@ impl World {
                 None => ordinal >= wanted.size,
             }
         };
+        let acknowledges = |at: &Time| self.now - at < ACKNOWLEDGES_WITHIN;
         self.servers[master].as_ref().is_some_and(takes_writes)
+            && (self.scenario.durability == Durability::Async
+                || self.ledger.acknowledged_at.iter().all(acknowledges))
             && (0..MACHINES).all(|it| leads_to(it) == Some(target) && names(it) == Some(master))
             && self.replicas_of(master).count() + 1 == self.api.wanted[0].size
             && Component::BOTH
@@ -281,8 +318,13 @@ impl World {
         self.scenario.is_planned && !self.ledger.is_excused
     }
 
+    fn expect_no_loss(&mut self, is_kept: bool) {
+        self.expect(is_kept || self.ledger.is_excused, Breach::AcknowledgedWriteLost);
+    }
+
     fn excuse(&mut self) {
-        if self.is_planned() {
+        let checks_losses = self.scenario.is_planned || self.scenario.durability != Durability::Async;
+        if checks_losses && !self.ledger.is_excused {
             self.say(format_args!("EXCUSED"));
             self.tally.count(Event::Excused);
             self.ledger.is_excused = true;

@@ -1,16 +1,21 @@
 //! Draws a scenario from the seed, and causes its faults and its planned work.
 
 use rolecall_api::names::Component;
+use rolecall_redis::durability::Durability;
 
 use crate::api::LIMITS;
+use crate::proxy::Proxy;
+use crate::redis::Server;
 use crate::sentinel::{Sentinel, Watch};
 use crate::tally::Event;
-use crate::world::{MACHINES, MAX_PODS, Time, World};
+use crate::world::{MACHINES, MAX_PODS, Time, World, ordinal_at};
 
 const TROUBLE_LASTS: Time = 30_000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
+    /// Unless this is `Async`, a crash comes only while the instance is whole, and no other fault follows until it is whole again.
+    pub durability: Durability,
     pub replicas: usize,
     pub storage: Storage,
     pub resizes: bool,
@@ -37,6 +42,10 @@ pub struct Faults {
     pub cut_until: [[Time; MACHINES]; MACHINES],
     pub no_api_until: [Time; MACHINES],
     pub no_proxy_until: [Time; MACHINES],
+    pub proxy_frozen_until: [Time; MACHINES],
+    pub proxies_bypass_cuts_until: Time,
+    /// By ordinal, the replica answers but gets nothing from its master until then.
+    pub stalled_until: [Time; MAX_PODS],
     pub frozen_until: Time,
     pub stale_until: Time,
     pub failing_until: Time,
@@ -44,6 +53,10 @@ pub struct Faults {
     /// This comes with the kubelet's reason.
     no_room_until: (Time, &'static str),
     actions: u32,
+    /// The instance was whole when no switchover last ran.
+    was_whole: bool,
+    /// The instance has not been whole since a crash.
+    is_recovering: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +84,11 @@ enum Fault {
     Tilt,
     ResetSentinel,
     PromoteByHand,
+    /// The machine is cut off, except that every proxy still reaches every pod.
+    IsolateServers,
+    StallReplica,
+    SentinelFailover,
+    FreezeProxy,
 }
 
 const PLANNED: [Fault; 12] = {
@@ -108,9 +126,32 @@ const CRASHES: [Fault; 12] = {
     ]
 };
 
+const SINGLE_FAULTS: [Fault; 16] = {
+    use Fault::*;
+    [
+        KillRedis,
+        KillRedis,
+        KillSentinel,
+        LoseDisk,
+        PowerCut,
+        PowerCut,
+        Isolate,
+        Isolate,
+        IsolateServers,
+        CutLink,
+        Tilt,
+        ResetSentinel,
+        PromoteByHand,
+        StallReplica,
+        SentinelFailover,
+        SentinelFailover,
+    ]
+};
+
 impl Scenario {
-    pub fn draw(rng: &mut fastrand::Rng) -> Self {
+    pub fn draw(rng: &mut fastrand::Rng, durability: Durability) -> Self {
         Self {
+            durability,
             replicas: rng.choice([1, 2, 2, 3, 3, 3]).unwrap(),
             storage: rng
                 .choice([Storage::Snapshots, Storage::Snapshots, Storage::Log, Storage::EmptyDir])
@@ -136,6 +177,10 @@ impl World {
     }
 
     pub fn cause_trouble(&mut self) {
+        if self.scenario.durability != Durability::Async && self.switchovers.is_empty() {
+            self.faults.was_whole = self.is_whole();
+            self.faults.is_recovering &= !self.faults.was_whole;
+        }
         // A change of master takes a tick or two, and a fault would seldom hit it by chance.
         let is_changing = !self.switchovers.is_empty()
             || self.sentinels.iter().flat_map(|it| &it.watch).any(Watch::is_failing_over);
@@ -145,11 +190,7 @@ impl World {
         {
             return;
         }
-        let is_planned = self.scenario.is_planned || self.chance(35);
-        let fault = match self.scenario.resizes && self.chance(40) {
-            true => self.rng.choice([Fault::Resize, Fault::Resize, Fault::NoRoom]).unwrap(),
-            false => *self.rng.choice(if is_planned { &PLANNED[..] } else { &CRASHES }).unwrap(),
-        };
+        let Some(fault) = self.draw_fault() else { return };
         let (pod, machine) = (self.rng.usize(..self.api.listed), self.rng.usize(..MACHINES));
         // Some outlast the time that the controller gives Sentinel.
         let longest = if self.chance(15) { 70_000 } else { 20_000 };
@@ -158,7 +199,7 @@ impl World {
         self.cause(fault, pod, machine, until);
         let Faults { off_until, cut_until, frozen_until, stale_until, failing_until, no_room_until, .. } =
             self.faults;
-        let ends = cut_until.into_iter().flatten().chain(off_until).chain([
+        let ends = cut_until.into_iter().flatten().chain(off_until).chain(self.faults.stalled_until).chain([
             frozen_until,
             stale_until,
             failing_until,
@@ -171,12 +212,13 @@ impl World {
     /// What is under way runs its course, but a spec that cannot work is mended.
     pub fn end_trouble(&mut self) {
         self.say(format_args!("NO MORE FAULTS"));
-        let (revision, template) = (self.new_id(), &mut self.api.wanted[0].template);
+        let (revision, spec, template) = (self.new_id(), self.api.wanted, &mut self.api.wanted[0].template);
         if std::mem::take(&mut template.never_starts) {
             template.revision = revision;
         }
         template.limit = template.limit.map(|limit| limit.max(LIMITS[1]));
         self.api.version += 1;
+        self.api.generation += i64::from(self.api.wanted != spec);
     }
 
     pub fn is_leaders_last_action(&mut self) -> bool {
@@ -197,8 +239,51 @@ impl World {
         self.switchovers.iter_mut().for_each(|it| it.lose(machine));
     }
 
+    fn draw_fault(&mut self) -> Option<Fault> {
+        let is_one_at_a_time = self.scenario.durability != Durability::Async;
+        if is_one_at_a_time && self.chance(10) {
+            return Some(Fault::FreezeProxy);
+        } else if self.faults.is_recovering {
+            return None;
+        }
+        let is_planned = self.scenario.is_planned || self.chance(35);
+        if is_one_at_a_time && !is_planned {
+            self.faults.is_recovering = self.faults.was_whole;
+            return self.rng.choice(SINGLE_FAULTS).filter(|_| self.faults.was_whole);
+        }
+        self.faults.was_whole = false;
+        match self.scenario.resizes && self.chance(40) {
+            true => self.rng.choice([Fault::Resize, Fault::Resize, Fault::NoRoom]),
+            false => self.rng.choice(if is_planned { PLANNED } else { CRASHES }),
+        }
+    }
+
+    /// Says whether every fault has ended, and every proxy that runs waits for all the replicas, which are in sync.
+    fn is_whole(&self) -> bool {
+        let (listed, is_master) =
+            (self.api.listed, |it: &usize| self.servers[*it].as_ref().is_some_and(Server::is_master));
+        let Some(master) = (0..listed).find(is_master) else { return false };
+        let is_up = |component, it| {
+            self.is_ready(component, it) && self.api.pod(component, it).is_some_and(|pod| !pod.is_terminating)
+        };
+        let waits_for_all = |proxy: &Proxy| {
+            proxy.master.as_ref().is_some_and(|it| ordinal_at(it.address) == master)
+                && proxy.held.in_sync_count() + 1 == listed
+        };
+        let is_settled = |watch: &Watch| watch.named() == master && !watch.is_failing_over();
+        self.faults.last_until <= self.now
+            && listed.min(self.api.wanted[0].size) > 1
+            && self.replicas_of(master).count() + 1 == listed
+            && (0..listed).all(|it| is_up(Component::Redis, it) && self.has_acknowledged_writes(it))
+            && (0..MACHINES).all(|it| {
+                is_up(Component::Sentinel, it)
+                    && self.sentinels[it].watch.as_ref().is_some_and(is_settled)
+                    && (self.is_proxy_frozen(it) || self.proxies[it].as_ref().is_some_and(waits_for_all))
+            })
+    }
+
     fn cause(&mut self, fault: Fault, pod: usize, machine: usize, until: Time) {
-        let (revision, next) = (self.new_id(), (machine + 1) % MACHINES);
+        let (revision, next, spec) = (self.new_id(), (machine + 1) % MACHINES, self.api.wanted);
         self.api.version += 1;
         let [redis, sentinels] = &mut self.api.wanted;
         match fault {
@@ -237,7 +322,10 @@ impl World {
                 self.kill_proxy(machine);
                 self.faults.off_until[machine] = until;
             }
-            Fault::Isolate => {
+            Fault::Isolate | Fault::IsolateServers => {
+                if matches!(fault, Fault::IsolateServers) {
+                    self.faults.proxies_bypass_cuts_until = until;
+                }
                 self.cut(machine, next, until);
                 self.cut(machine, (next + 1) % MACHINES, until);
                 self.faults.no_api_until[machine] = until;
@@ -248,6 +336,10 @@ impl World {
                 let Sentinel { watch, is_running, .. } = &mut self.sentinels[machine];
                 watch.iter_mut().filter(|_| *is_running).for_each(|it| it.reset(self.now));
             }
+            Fault::StallReplica => self.faults.stalled_until[pod] = until,
+            Fault::SentinelFailover => self.force_failover(machine),
+            Fault::FreezeProxy if (0..MACHINES).any(|it| self.is_proxy_frozen(it)) => {}
+            Fault::FreezeProxy => self.faults.proxy_frozen_until[machine] = until,
             Fault::PromoteByHand => {
                 if self.servers[pod].as_ref().is_some_and(|it| it.is_linked())
                     && self.tell_to_follow(pod, pod, None)
@@ -257,6 +349,7 @@ impl World {
                 }
             }
         }
+        self.api.generation += i64::from(self.api.wanted != spec);
     }
 
     fn cut(&mut self, one: usize, other: usize, until: Time) {
@@ -269,7 +362,7 @@ impl World {
         let is_up = |it| {
             self.api.pod(component, it).is_some_and(|pod| !pod.is_terminating) && self.is_ready(component, it)
         };
-        !self.scenario.is_planned
+        (!self.scenario.is_planned && self.scenario.durability == Durability::Async)
             || ((0..size).all(is_up) && (size > 1 || self.scenario.storage != Storage::EmptyDir))
     }
 }

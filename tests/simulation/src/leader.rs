@@ -147,7 +147,12 @@ impl World {
             snapshot: self.snapshot(me, membership.redis.len()),
             membership,
             topology: self.topology(me),
-            applied: Some(Applied { generation: 0, workloads, has_default_aof: false, problem: None }),
+            applied: Some(Applied {
+                generation: leader.cache.api.generation,
+                workloads,
+                has_default_aof: false,
+                problem: None,
+            }),
             overlaps_switchover: self.switchovers.iter().any(|it| it.occupies(me)),
             drives_switchover,
             taken_at: self.timestamp(),
@@ -435,7 +440,7 @@ fn limit_of(attempt: &ResizeAttempt) -> u64 {
 fn workloads(Cache { api, .. }: &Cache, membership: Membership) -> Workloads {
     let server = container(Component::Redis, api.sets[0].template.limit);
     Workloads {
-        generation: 0,
+        generation: api.generation,
         sets: [0, 1].map(|it| Workload {
             wanted: api.wanted[it].size,
             size: api.sets[it].size,

@@ -6,9 +6,11 @@ use rolecall_api::names::Component;
 use rolecall_proxy::routing::ServerRef;
 use rolecall_proxy::topology::decisions::{ProbeResult, RouteSelector};
 use rolecall_proxy::topology::{Status, TopologyConfig};
+use rolecall_redis::durability::Durability;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::{Problem, RedisError, RedisResult};
 
+use crate::held_replies::HeldReplies;
 use crate::world::{MACHINES, Time, World, address, ordinal_at};
 
 pub struct Proxy {
@@ -16,11 +18,12 @@ pub struct Proxy {
     listed: usize,
     pub master: Option<ServerRef>,
     pub probed_at: Time,
+    pub held: HeldReplies,
 }
 
 impl World {
     pub fn run_proxy(&mut self, me: usize) {
-        if !self.is_on(me) || self.faults.no_proxy_until[me] > self.now {
+        if !self.is_on(me) || self.faults.no_proxy_until[me] > self.now || self.is_proxy_frozen(me) {
             return;
         }
         let mut proxy = self.proxies[me].take().unwrap_or_else(|| Proxy {
@@ -28,11 +31,17 @@ impl World {
             listed: 0,
             master: None,
             probed_at: 0,
+            held: HeldReplies::default(),
         });
-        if self.is_time_to_look() {
+        let holds_replies = self.scenario.durability != Durability::Async;
+        if self.is_time_to_look() || proxy.held.needs_probe {
             proxy.probed_at = self.now;
             self.probe(me, &mut proxy);
-            let master = proxy.judge.select(self.instant(), false).routes.serving_master().cloned();
+            let selection = proxy.judge.select(self.instant(), false);
+            if holds_replies {
+                proxy.held.see(&selection.routes, selection.replication(None));
+            }
+            let master = selection.routes.serving_master().cloned();
             if master != proxy.master {
                 self.say(format_args!(
                     "proxy {me} leads to {:?}",
@@ -44,12 +53,16 @@ impl World {
         if let Some(ServerRef { address, run_id }) = &proxy.master {
             let ordinal = ordinal_at(*address);
             if self
-                .dial_redis(me, ordinal)
+                .dial_redis(self.proxy_source(me, ordinal), ordinal)
                 .is_ok_and(|it| it.run_id == *run_id && it.is_master() && it.handover.is_none())
             {
                 self.write(me, proxy.probed_at, ordinal);
+                if holds_replies {
+                    proxy.held.hold(self.server(ordinal).data.writes.clone());
+                }
             }
         }
+        self.confirm_replies(me, &mut proxy.held);
         self.proxies[me] = Some(proxy);
     }
 
@@ -78,17 +91,15 @@ impl World {
         }
         let (now, observations) = (self.instant(), &mut proxy.judge.observations);
         for at in observations.servers.keys().copied().collect::<Vec<_>>() {
-            observations.record_server(
-                at,
-                probe_result(
-                    self.dial_redis(me, ordinal_at(at)).map(|_| Some(self.server_info(ordinal_at(at)))),
-                ),
-                now,
-            );
+            let ordinal = ordinal_at(at);
+            let seen = self
+                .dial_redis(self.proxy_source(me, ordinal), ordinal)
+                .map(|_| Some(self.server_info(ordinal)));
+            observations.record_server(at, probe_result(seen), now);
         }
         for ordinal in 0..MACHINES {
             let seen = self
-                .dial_sentinel(me, ordinal)
+                .dial_sentinel(self.proxy_source(me, ordinal), ordinal)
                 .map(|it| it.watch.as_ref().map(|it| it.view(ordinal, self.now, Endpoint::Address)));
             observations.record_sentinel(address(Component::Sentinel, ordinal), probe_result(seen), now);
         }

@@ -6,7 +6,7 @@ use rolecall_agent::NOBODY;
 use rolecall_api::names::Component;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::info;
-use rolecall_redis::info::{ConnectedReplica, History, Role, ServerInfo, ServerUsage};
+use rolecall_redis::info::{ConnectedReplica, History, Position, Role, ServerInfo, ServerUsage};
 use rolecall_redis::run_id::RunId;
 
 use crate::api::DATA_BYTES;
@@ -16,10 +16,12 @@ use crate::world::{MAX_PODS, Time, World, address};
 pub const PRIORITY: u64 = 100;
 const REPL_TIMEOUT: Time = 60_000;
 
+/// A log has the writes' numbers, which rise.
+pub type Log = Vec<usize>;
+
 #[derive(Clone, Default)]
 pub struct Data {
-    /// These are the writes' numbers, which rise.
-    pub writes: Vec<usize>,
+    pub writes: Log,
     /// The term rises with each promotion. Only the checks know it.
     pub term: u32,
     history: u32,
@@ -82,8 +84,17 @@ impl Server {
         self.data.offset += u64::from(self.has_backlog);
     }
 
-    fn own_info(&self) -> ServerInfo {
+    pub fn position(&self) -> Position {
         let history = |(id, offset): (u32, u64)| History { id: id.to_string(), offset };
+        Position {
+            is_master: self.is_master(),
+            history: history((self.data.history, self.data.offset)),
+            fork: self.fork.map(history),
+        }
+    }
+
+    fn own_info(&self) -> ServerInfo {
+        let Position { history, fork, .. } = self.position();
         let role = self.link.as_ref().map_or(Role::Master, |link| Role::Replica {
             of: Some(Endpoint::Address(link.to.map_or(NOBODY, |to| address(Component::Redis, to)))),
             link: match (&link.peer, link.quiet_since) {
@@ -95,8 +106,8 @@ impl Server {
         ServerInfo {
             run_id: self.run_id.clone(),
             role,
-            history: history((self.data.history, self.data.offset)),
-            fork: self.fork.map(history),
+            history,
+            fork,
             was_replica: self.has_replicated || !self.is_master(),
             is_handing_over: self.handover.is_some(),
             priority: if self.is_master() { 0 } else { self.priority },
@@ -253,7 +264,9 @@ impl World {
         let history = self.server(ordinal).data.history;
         match handover {
             Handover::Paused { to, .. }
-                if self.reaches(ordinal, to) && self.replicas_of(ordinal).any(|it| it == to) =>
+                if self.reaches(ordinal, to)
+                    && !self.is_stalled(to)
+                    && self.replicas_of(ordinal).any(|it| it == to) =>
             {
                 self.replicate(to);
                 let server = self.server(ordinal);
@@ -284,7 +297,8 @@ impl World {
     pub fn replicate(&mut self, ordinal: usize) {
         let (now, replica) = (self.now, self.servers[ordinal].as_ref().unwrap());
         let Some(Link { to: Some(to), peer, quiet_since }) = replica.link.clone() else { return };
-        if !self.reaches(ordinal, to) && quiet_since.is_none_or(|since| now - since < REPL_TIMEOUT) {
+        let is_cut_off = !self.reaches(ordinal, to) || (peer.is_some() && self.is_stalled(ordinal));
+        if is_cut_off && quiet_since.is_none_or(|since| now - since < REPL_TIMEOUT) {
             return;
         }
         let source = self.dial_redis(ordinal, to).ok().filter(|_| to != ordinal);

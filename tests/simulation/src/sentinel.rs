@@ -123,7 +123,7 @@ impl Watch {
             is_ping_overdue: now > recorded.heard_at + DOWN_AFTER / 4,
             down_for: self.down_for(now).map(Duration::from_millis),
             failing_over: self.failover.is_some(),
-            numbers: BTreeMap::new(),
+            numbers: [("last-ok-ping-reply".into(), now - recorded.heard_at)].into(),
             replicas: self.replicas().map(server).collect(),
             peers: self.peers.iter().map(peer).collect(),
         }
@@ -251,9 +251,26 @@ impl World {
                 .filter(|it| it.master == watch.master && *voted_in < epoch && *current_epoch <= epoch);
             theirs.map(|it| (it.tried_at, *current_epoch, *voted_in) = (Some(now), epoch, epoch)).is_some()
         });
-        if 1 + votes.count() < QUORUM {
-            return;
+        if 1 + votes.count() >= QUORUM {
+            self.promote_best_replica(me, watch, epoch);
         }
+    }
+
+    /// Does what SENTINEL FAILOVER does, which asks no other Sentinel.
+    pub fn force_failover(&mut self, me: usize) {
+        let sentinel = &mut self.sentinels[me];
+        let Some(mut watch) = sentinel.watch.take_if(|it| sentinel.is_running && !it.is_failing_over())
+        else {
+            return;
+        };
+        sentinel.current_epoch += 1;
+        let epoch = sentinel.current_epoch;
+        self.promote_best_replica(me, &mut watch, epoch);
+        self.sentinels[me].watch = Some(watch);
+    }
+
+    fn promote_best_replica(&mut self, me: usize, watch: &mut Watch, epoch: u64) {
+        let now = self.now;
         let longest = 10 * DOWN_AFTER + watch.down_for(now).unwrap_or_default();
         let offset = |ordinal| {
             let server = self.dial_redis(me, ordinal).ok().filter(|it| it.priority > 0)?;

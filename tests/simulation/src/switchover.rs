@@ -87,6 +87,10 @@ impl Switchover {
         self.participants.retain(|it| it.machine != proxy);
     }
 
+    pub fn moves_clients_to(&self, proxy: usize, server: &RunId) -> bool {
+        self.shared.plan.to == *server && self.participants.iter().any(|it| it.machine == proxy)
+    }
+
     /// Returns whether a leader on that machine knows that this switchover is under way.
     pub fn occupies(&self, machine: usize) -> bool {
         self.driver == Some(Driver::Leader(machine))
@@ -395,7 +399,7 @@ impl World {
         }
         let announcement = outcome.announcement(&shared.plan, "").unwrap();
         let views: Vec<_> = (0..MACHINES).map(|it| self.ask_sentinel(me, it).ok()).collect();
-        match announcement.action_for(&views) {
+        match announcement.action_for(&views, MACHINES) {
             AnnounceAction::GiveUp => return Some(AnnounceResult::Overtaken),
             AnnounceAction::Wait => return None,
             AnnounceAction::Send => {}

@@ -2,9 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use rolecall_redis::durability::Durability;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Event {
     Write,
+    /// A proxy sent the replies that a round had confirmed.
+    Acknowledgement,
+    ReplicaDropped,
     /// Sentinel promoted a replica.
     Failover,
     /// The controller promoted a server that had restarted, in an instance that had had a master.
@@ -27,7 +32,7 @@ pub enum Event {
     FailedCall,
     /// The API server refused a call that was decided from a stale cache.
     Conflict,
-    /// A run without crashes met one of the two cases in which it may lose writes all the same.
+    /// A run met a case of planned work in which it may lose writes all the same.
     Excused,
 }
 
@@ -50,6 +55,16 @@ const FLOORS: [(Event, u64); 16] = [
     (Event::FailedCall, 240),
     (Event::Conflict, 450),
 ];
+/// These take their place where replies are held, and crashes come one at a time.
+const HELD_FLOORS: [(Event, u64); 7] = [
+    (Event::Acknowledgement, 150_000),
+    (Event::ReplicaDropped, 1000),
+    (Event::Failover, 90),
+    (Event::Switchover, 350),
+    (Event::AbortedSwitchover, 25),
+    (Event::Restart, 750),
+    (Event::ScaleDown, 70),
+];
 /// Nor may the runs pass by giving up.
 const CEILINGS: [(Event, u64); 2] = [(Event::PersonChose, 30), (Event::Excused, 3)];
 
@@ -68,9 +83,10 @@ impl Tally {
     }
 
     /// Returns the events that were too rare, or too common.
-    pub fn out_of_bounds(&self, seeds: u64) -> Vec<Event> {
+    pub fn out_of_bounds(&self, seeds: u64, durability: Durability) -> Vec<Event> {
         let thousandfold = |event| self.0.get(event).unwrap_or(&0) * 1000;
-        let rare = FLOORS.iter().filter(|(event, floor)| thousandfold(event) < floor * seeds);
+        let floors: &[_] = if durability == Durability::Async { &FLOORS } else { &HELD_FLOORS };
+        let rare = floors.iter().filter(|(event, floor)| thousandfold(event) < floor * seeds);
         let common = CEILINGS.iter().filter(|(event, ceiling)| thousandfold(event) > ceiling * seeds);
         rare.chain(common).map(|(event, _)| *event).collect()
     }

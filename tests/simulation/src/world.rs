@@ -8,6 +8,7 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use rolecall_api::names::Component;
+use rolecall_redis::durability::Durability;
 use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_servers::snapshot::{SentinelState, TopologySnapshot};
 
@@ -73,9 +74,9 @@ enum Actor {
 }
 
 impl World {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(seed: u64, durability: Durability) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let scenario = Scenario::draw(&mut rng);
+        let scenario = Scenario::draw(&mut rng, durability);
         Self {
             api: Api::new(&scenario),
             rng,
@@ -159,6 +160,7 @@ impl World {
         }
         self.note_what_all_have();
         self.check_hold();
+        self.check_acknowledged_writes();
         self.ledger.breach.map_or(Ok(()), Err)
     }
 
@@ -201,6 +203,19 @@ impl World {
     pub fn reaches(&self, from: usize, to: usize) -> bool {
         let (from, to) = (from % MACHINES, to % MACHINES);
         self.is_on(from) && self.is_on(to) && self.faults.cut_until[from][to] <= self.now
+    }
+
+    /// Returns the machine from which that proxy's connections to a pod seem to come.
+    pub fn proxy_source(&self, proxy: usize, ordinal: usize) -> usize {
+        if self.faults.proxies_bypass_cuts_until > self.now { ordinal } else { proxy }
+    }
+
+    pub fn is_proxy_frozen(&self, machine: usize) -> bool {
+        self.faults.proxy_frozen_until[machine] > self.now
+    }
+
+    pub fn is_stalled(&self, ordinal: usize) -> bool {
+        self.faults.stalled_until[ordinal] > self.now
     }
 
     pub fn reaches_api(&self, machine: usize) -> bool {

@@ -134,7 +134,14 @@ impl Outcome {
             Self::Reverted { .. } => (&plan.from_endpoint, plan.epoch? + 1),
             _ => (&plan.to_for_sentinels, plan.epoch?),
         };
-        Some(Announcement { name, master, epoch, is_for_lone_sentinel: plan.has_lone_sentinel })
+        let needs_majority = self == Self::SwitchedWithFailure;
+        Some(Announcement {
+            name,
+            master,
+            epoch,
+            is_for_lone_sentinel: plan.has_lone_sentinel,
+            needs_majority,
+        })
     }
 }
 

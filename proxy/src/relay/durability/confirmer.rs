@@ -11,7 +11,6 @@ use futures::FutureExt;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use rolecall_redis::durability::Durability;
-use rolecall_redis::error::RedisError;
 use rolecall_redis::info::History;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
@@ -187,7 +186,7 @@ impl Confirmer {
             warn!("no replica is in sync; the master acknowledges writes alone");
         }
         (stats.mode, stats.is_alone) = (mode, is_alone);
-        let holds_writes = mode == Durability::Required && members.is_empty();
+        let holds_writes = self.in_sync.holds_writes(mode);
         if holds_writes != self.routing.snapshot().state.holds_writes {
             self.routing.change(|state| state.holds_writes = holds_writes);
         }
@@ -226,14 +225,12 @@ async fn round(readers: &mut [OffsetReader], routing: &Routing) -> Vec<(ServerRe
     tokio::join!(biased; point.clone(), join_all(waits)).1.into_iter().flatten().collect()
 }
 
-/// Gives the offset, and when it was read. A replication id that the probes have not seen could belong to a master
-/// that has lost the writes, and if so they count a failover.
+/// Gives the offset, and when it was read.
 async fn master_offset(master: &mut OffsetReader, routing: &Routing) -> (History, Instant) {
     loop {
         if let Ok(position) = master.read(routing).await
             && let Some(view) = &*routing.replication.borrow()
-            && view.master == master.server
-            && view.replication_id == position.history.id
+            && view.knows(&master.server, &position.history)
         {
             return (position.history, Instant::now());
         }
@@ -251,16 +248,11 @@ async fn wait_for_replica(
     let last_trouble = Mutex::new(Trouble::Silent);
     let catch_up = async {
         for attempt in 0_u32.. {
-            let (trouble, pause) = match (replica.read(routing).await, point.clone().await.0) {
-                (Ok(position), point) if position.includes(&point) => break,
-                (Ok(position), _) if position.is_master => (Trouble::Promoted, RETRY_INTERVAL),
-                (Ok(_), _) => (Trouble::Behind, POLL_INTERVAL),
-                (Err(RedisError::Refused), _) => (Trouble::Gone, RETRY_INTERVAL),
-                (Err(_), _) => (Trouble::Silent, RETRY_INTERVAL),
-            };
+            let answer = replica.read(routing).await;
+            let Some(trouble) = Trouble::of(&answer, &point.clone().await.0) else { break };
             *last_trouble.lock() = trouble;
             if attempt >= QUICK_ATTEMPTS {
-                sleep(pause).await;
+                sleep(if trouble == Trouble::Behind { POLL_INTERVAL } else { RETRY_INTERVAL }).await;
             }
         }
     };

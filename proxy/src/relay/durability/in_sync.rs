@@ -1,39 +1,50 @@
 //! Decides which replicas a write's reply waits for, and when it may go on without one. It does no I/O.
 //!
-//! A replica joins the set once the probes find it fit. Dropping one is the dangerous step, because a master that is cut
-//! off sees its replicas stall too. So it takes the Sentinels' backing from after the stall began.
+//! A replica joins the set once the probes find it fit. A proxy that has just started or thawed cannot tell why a linked
+//! replica is behind, so there it joins at once.
+//!
+//! Dropping one is the dangerous step, because a master that is cut off sees its replicas stall too. So it takes the
+//! Sentinels' backing from after the stall began.
 //!
 //! | The replica | Is dropped once a majority of the Sentinels backs the master |
 //! |---|---|
 //! | Refuses connections | At once |
 //! | Does not answer | After [`STALL_TIMEOUT`] |
-//! | Answers, but stays behind | After [`STALL_TIMEOUT`], if the master has answered those Sentinels since the stall began |
+//! | Answers, but stays behind | After [`STALL_TIMEOUT`], if the master has answered those Sentinels after that |
 //! | Says that it is a master | Never, since Sentinel may be promoting it |
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use rolecall_redis::durability::Durability;
+use rolecall_redis::error::{RedisError, RedisResult};
+use rolecall_redis::info::{History, Position};
 use rolecall_redis::run_id::RunId;
 
-use crate::routing::{Backing, ReplicationView, ServerRef};
+use crate::routing::{Backing, Candidate, ReplicationView, ServerRef};
 
 const STALL_TIMEOUT: Duration = Duration::from_millis(200);
 /// A replica that was dropped stays out for this long, and for twice as long each time that it soon stalls again.
 const FIRST_BAR: Duration = Duration::from_secs(1);
 const MAX_BAR: Duration = Duration::from_secs(16);
+/// The probes give a view every second or sooner, so after a longer gap the set is out of date.
+const MAX_VIEW_GAP: Duration = Duration::from_secs(2);
+/// After such a gap, this is time enough for every probe to answer.
+const RELEARN_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
-pub(super) struct InSyncSet {
+pub struct InSyncSet {
     master: Option<ServerRef>,
     members: Vec<ServerRef>,
     /// This has when each replica was last dropped, and how long it stays out.
     bars: BTreeMap<RunId, (Instant, Duration)>,
+    updated_at: Option<Instant>,
+    relearns_until: Option<Instant>,
 }
 
 /// Says how a replica looks that lacks a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Trouble {
+pub enum Trouble {
     Gone,
     Silent,
     Behind,
@@ -41,7 +52,7 @@ pub(super) enum Trouble {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Stall {
+pub struct Stall {
     /// The master had the write by this time.
     pub since: Instant,
     pub trouble: Trouble,
@@ -67,8 +78,12 @@ impl InSyncSet {
             view.candidate(&member.run_id).map(|it| *member = it.server.clone()).is_some()
         });
         self.bars.retain(|run_id, _| view.candidate(run_id).is_some());
-        let is_stuck = mode == Durability::Required && self.members.is_empty();
-        for server in view.candidates.iter().filter(|it| it.is_fit).map(|it| &it.server) {
+        if self.updated_at.replace(now).is_none_or(|at| now - at > MAX_VIEW_GAP) {
+            self.relearns_until = Some(now + RELEARN_PERIOD);
+        }
+        let (is_stuck, is_relearning) = (self.holds_writes(mode), Some(now) < self.relearns_until);
+        let may_join = |it: &&Candidate| it.is_fit || (it.is_linked && is_relearning);
+        for Candidate { server, .. } in view.candidates.iter().filter(may_join) {
             let is_barred = self.bars.get(&server.run_id).is_some_and(|(at, bar)| now < *at + *bar);
             if (is_stuck || !is_barred) && !self.members.contains(server) {
                 self.members.push(server.clone());
@@ -85,12 +100,31 @@ impl InSyncSet {
 
     /// Says whether a write that every member has may be acknowledged.
     pub fn is_enough(&self, view: &ReplicationView, mode: Durability, now: Instant) -> bool {
-        let is_complete = view
-            .candidates
-            .iter()
-            .all(|it| self.members.iter().any(|member| member.run_id == it.server.run_id));
+        let is_complete = !view.has_unpromotable_server
+            && view
+                .candidates
+                .iter()
+                .all(|it| self.members.iter().any(|member| member.run_id == it.server.run_id));
         let is_trusted = view.trusted_until.is_some_and(|until| now < until);
-        (is_complete || is_trusted) && (mode != Durability::Required || !self.members.is_empty())
+        (is_complete || is_trusted) && !self.holds_writes(mode)
+    }
+
+    /// Says whether new writes must wait unsent, because none could be acknowledged.
+    pub fn holds_writes(&self, mode: Durability) -> bool {
+        mode == Durability::Required && self.members.is_empty()
+    }
+}
+
+impl Trouble {
+    /// Gives `None` if the replica's answer shows that it has reached that point.
+    pub fn of(answer: &RedisResult<Position>, point: &History) -> Option<Self> {
+        match answer {
+            Ok(position) if position.includes(point) => None,
+            Ok(position) if position.is_master => Some(Self::Promoted),
+            Ok(_) => Some(Self::Behind),
+            Err(RedisError::Refused) => Some(Self::Gone),
+            Err(_) => Some(Self::Silent),
+        }
     }
 }
 
@@ -107,10 +141,12 @@ impl Stall {
     /// Sentinel pings once a second, so for that long it backs a master that it no longer reaches. A replica that
     /// answers but stays behind may be on its side of such a cut. Waiting for a ping in the other cases too would make
     /// every crash or fork of a replica pause writes for a second.
+    ///
+    /// The ping must come after the timeout. An earlier one may have overtaken the write just before the master died.
     pub fn allows_drop(self, backing: Backing) -> bool {
-        let may_be_cut_off = self.trouble == Trouble::Behind;
-        self.backing_due_at().is_some_and(|due_at| backing.asked_at >= due_at)
-            && (!may_be_cut_off || backing.master_heard_at >= self.since)
+        let backed_at =
+            if self.trouble == Trouble::Behind { backing.master_heard_at } else { backing.asked_at };
+        self.backing_due_at().is_some_and(|due_at| backed_at >= due_at)
     }
 }
 
@@ -119,7 +155,6 @@ mod tests {
     use Durability::{Preferred, Required};
 
     use super::*;
-    use crate::routing::Candidate;
 
     const MS: Duration = Duration::from_millis(1);
 
@@ -128,11 +163,16 @@ mod tests {
     }
 
     fn view(master: u16, fit: &[u16], unfit: &[u16]) -> ReplicationView {
-        let candidate = |port: &u16| Candidate { server: server(*port), is_fit: fit.contains(port) };
+        let candidate = |port: &u16| Candidate {
+            server: server(*port),
+            is_linked: fit.contains(port),
+            is_fit: fit.contains(port),
+        };
         ReplicationView {
             master: server(master),
             replication_id: "id".into(),
             candidates: fit.iter().chain(unfit).map(candidate).collect(),
+            has_unpromotable_server: false,
             backing: None,
             trusted_until: None,
             login: None,
@@ -162,6 +202,28 @@ mod tests {
         moved.candidates[0].server.address.set_port(9);
         set.update(&moved, Preferred, false, now);
         assert_eq!(set.members(), [moved.candidates[0].server.clone()]);
+    }
+
+    #[test]
+    fn a_linked_replica_that_is_behind_joins_only_after_a_start_or_a_thaw() {
+        let (now, mut behind) = (Instant::now(), view(1, &[], &[2, 3]));
+        behind.candidates[0].is_linked = true;
+        assert_eq!(set_of(&behind, now).members(), [server(2)]);
+
+        let mut set = set_of(&view(1, &[], &[]), now);
+        set.update(&behind, Preferred, false, now + MAX_VIEW_GAP);
+        assert_eq!(set.members(), []);
+        set.update(&behind, Preferred, false, now + 2 * MAX_VIEW_GAP + MS);
+        assert_eq!(set.members(), [server(2)]);
+    }
+
+    #[test]
+    fn going_on_without_a_server_that_may_have_become_promotable_needs_trust() {
+        let (now, mut view) = (Instant::now(), view(1, &[2], &[]));
+        view.has_unpromotable_server = true;
+        assert!(!set_of(&view, now).is_enough(&view, Preferred, now));
+        view.trusted_until = Some(now + MS);
+        assert!(set_of(&view, now).is_enough(&view, Preferred, now));
     }
 
     #[test]
@@ -215,8 +277,8 @@ mod tests {
             (Trouble::Gone, since, before, true),
             (Trouble::Silent, late - MS, since, false),
             (Trouble::Silent, late, before, true),
-            (Trouble::Behind, late, before, false),
-            (Trouble::Behind, late, since, true),
+            (Trouble::Behind, late, late - MS, false),
+            (Trouble::Behind, late, late, true),
             (Trouble::Promoted, late, late, false),
         ] {
             let (stall, backing) = (Stall { since, trouble }, Backing { asked_at, master_heard_at });

@@ -17,7 +17,7 @@
 //! that has been dropped.
 
 mod confirmer;
-mod in_sync;
+pub(super) mod in_sync;
 mod offsets;
 
 use std::net::SocketAddr;
