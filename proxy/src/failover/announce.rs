@@ -24,9 +24,9 @@ pub struct Announcement<'a> {
     pub master: &'a Endpoint,
     pub epoch: u64,
     pub is_for_lone_sentinel: bool,
-    /// The old master may be out of reach and take the role back, with the Sentinels that do not answer. If a minority
-    /// were told, its epoch would win once the partition ends, and all writes since then would be lost.
-    pub needs_majority: bool,
+    /// The old master may have taken the role back beyond a partition, and a higher epoch would then discard its
+    /// writes. So the Sentinels are told only if a majority of them misses the old master too.
+    pub old_may_revert: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,10 +50,11 @@ impl Announcement<'_> {
     /// `count` is the number of all the Sentinels.
     pub fn action_for(&self, views: &[Option<SentinelView>], count: usize) -> AnnounceAction {
         let mut views = views.iter().flatten();
-        let lacks_majority = self.needs_majority && !is_majority(views.clone().count(), count);
+        let misses_old_master = views.clone().filter(|view| view.is_ping_overdue || view.epoch >= self.epoch);
+        let is_unproved = self.old_may_revert && !is_majority(misses_old_master.count(), count);
         if views.clone().any(|view| view.has_failed_over_past(self.master, self.epoch)) {
             AnnounceAction::GiveUp
-        } else if lacks_majority || views.any(|view| view.epoch < self.epoch && view.doubts_master()) {
+        } else if is_unproved || views.any(|view| view.epoch < self.epoch && view.doubts_master()) {
             AnnounceAction::Wait
         } else {
             AnnounceAction::Send
@@ -69,16 +70,13 @@ impl Announcement<'_> {
 
     /// `count` is the number of all the Sentinels, including those that do not answer.
     pub async fn send(&self, sentinels: &mut [AdminClient], count: usize) -> AnnounceResult {
-        let (deadline, mut view_timeout) = (Instant::now() + ANNOUNCE_TIMEOUT, QUICK_VIEW_TIMEOUT);
+        let deadline = Instant::now() + ANNOUNCE_TIMEOUT;
         while Instant::now() < deadline {
-            // A Sentinel that is slow to answer is not waited for here, unless most are slow.
+            // A Sentinel that is slow to answer is not waited for here.
             let quick_view = async |client: &mut AdminClient| {
-                timeout(view_timeout, client.sentinel_view(self.name)).await.ok()?.ok()
+                timeout(QUICK_VIEW_TIMEOUT, client.sentinel_view(self.name)).await.ok()?.ok()
             };
             let views = join_all(sentinels.iter_mut().map(quick_view)).await;
-            if !is_majority(views.iter().flatten().count(), count) {
-                view_timeout = deadline.saturating_duration_since(Instant::now()).min(2 * view_timeout);
-            }
             match self.action_for(&views, count) {
                 AnnounceAction::GiveUp => return AnnounceResult::Overtaken,
                 AnnounceAction::Wait => {}
@@ -118,22 +116,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_minority_is_not_told_while_the_old_master_may_take_the_role_back() {
-        let master = Endpoint::Address(([10, 0, 0, 2], 6379).into());
-        let view = SentinelView::of(Endpoint::Address(([10, 0, 0, 1], 6379).into()), 1);
-        for (needs_majority, answers, expected) in [
-            (true, 1, AnnounceAction::Wait),
-            (true, 2, AnnounceAction::Send),
-            (false, 1, AnnounceAction::Send),
+    fn while_the_old_master_may_take_the_role_back_only_a_majority_that_misses_it_is_told() {
+        use AnnounceAction::{Send, Wait};
+        let [old, master] = [1, 2].map(|host| Endpoint::Address(([10, 0, 0, host], 6379).into()));
+        let hears = Some(SentinelView::of(old, 1));
+        let misses = hears.clone().map(|view| SentinelView { is_ping_overdue: true, ..view });
+        let knows = Some(SentinelView::of(master.clone(), 2));
+        for (old_may_revert, views, expected) in [
+            (true, [&misses, &None, &None], Wait),
+            (true, [&misses, &hears, &hears], Wait),
+            (true, [&misses, &misses, &None], Send),
+            (true, [&misses, &knows, &None], Send),
+            (false, [&hears, &None, &None], Send),
         ] {
             let announcement = Announcement {
                 name: "m",
                 master: &master,
-                epoch: view.epoch + 1,
+                epoch: 2,
                 is_for_lone_sentinel: false,
-                needs_majority,
+                old_may_revert,
             };
-            assert_eq!(announcement.action_for(&vec![Some(view.clone()); answers], 3), expected);
+            assert_eq!(announcement.action_for(&views.map(Clone::clone), 3), expected, "{views:?}");
         }
     }
 }

@@ -303,7 +303,7 @@ impl Driver<'_> {
             Interrupted(Some(Outcome::Reverted { .. })) => format!(
                 "{to} did not take over, so {from} is master again; check that {to} is up, and that {from} can reach it and has masterauth set"
             ),
-            Interrupted(Some(Outcome::SwitchedWithFailure)) => {
+            Interrupted(Some(Outcome::SwitchedWithFailure { .. })) => {
                 format!("{from} or {to} failed as the role passed to {to}; see rolecall status")
             }
             Interrupted(Some(_)) => format!("{from} failed or was replaced meanwhile; see rolecall status"),

@@ -39,7 +39,10 @@ pub enum Outcome {
     /// The target is master, and has every write.
     Switched,
     /// The target has the role as far as Sentinel should know, but one of the two has failed.
-    SwitchedWithFailure,
+    SwitchedWithFailure {
+        /// The old master is silent, and a finisher that still reaches it may abort the handover.
+        old_may_revert: bool,
+    },
     /// The old master never gave the role up.
     Unchanged,
     /// The old master gave the role up, and has it again.
@@ -116,7 +119,10 @@ impl Resolver {
 impl Outcome {
     /// Returns whether a server was promoted, so that the Sentinels and the other replicas must be told.
     pub fn is_promotion(self) -> bool {
-        matches!(self, Self::Switched | Self::SwitchedWithFailure | Self::Reverted { by_promotion: true, .. })
+        matches!(
+            self,
+            Self::Switched | Self::SwitchedWithFailure { .. } | Self::Reverted { by_promotion: true, .. }
+        )
     }
 
     /// `from` and `to` are the addresses at which the caller reaches the plan's two servers.
@@ -134,13 +140,13 @@ impl Outcome {
             Self::Reverted { .. } => (&plan.from_endpoint, plan.epoch? + 1),
             _ => (&plan.to_for_sentinels, plan.epoch?),
         };
-        let needs_majority = self == Self::SwitchedWithFailure;
+        let old_may_revert = self == Self::SwitchedWithFailure { old_may_revert: true };
         Some(Announcement {
             name,
             master,
             epoch,
             is_for_lone_sentinel: plan.has_lone_sentinel,
-            needs_majority,
+            old_may_revert,
         })
     }
 }
@@ -206,10 +212,14 @@ fn resolve_by_both(
         (Alive(_), Silent) if !is_overdue || !can_leave_it_to_sentinel => return Resolution::Wait,
         (Alive(_), Restarted) if !can_leave_it_to_sentinel => Outcome::Superseded,
         // Sentinel replaces a master that is down far sooner than one that says it is a replica.
-        (Alive(_), Dead | Restarted | Silent) => Outcome::SwitchedWithFailure,
-        (Silent, Alive(target)) if is_promoted(target) && is_overdue => Outcome::SwitchedWithFailure,
+        (Alive(_), Dead | Restarted | Silent) => Outcome::SwitchedWithFailure { old_may_revert: false },
+        (Silent, Alive(target)) if is_promoted(target) && is_overdue => {
+            Outcome::SwitchedWithFailure { old_may_revert: true }
+        }
         (Silent, _) => return Resolution::Wait,
-        (Dead | Restarted, Alive(target)) if is_promoted(target) => Outcome::SwitchedWithFailure,
+        (Dead | Restarted, Alive(target)) if is_promoted(target) => {
+            Outcome::SwitchedWithFailure { old_may_revert: false }
+        }
         (Dead, Alive(target)) if !has_sentinels && target.history.id == plan.history => {
             return replace(target, Resolution::PromoteTarget);
         }
@@ -311,7 +321,7 @@ mod tests {
                 demoted(MasterLink::Lost),
                 ServerState::Dead,
                 Some(1),
-                Resolution::Over(Outcome::SwitchedWithFailure),
+                Resolution::Over(Outcome::SwitchedWithFailure { old_may_revert: false }),
             ),
         ] {
             assert_eq!(resolve(&old, &target, epoch, true), resolution, "{old:?} {target:?}");

@@ -226,7 +226,7 @@ impl DriverSteps {
         let announce = outcome.filter(|it| it.is_promotion()).map(FinishStep::Announce);
         self.enter(DriverStage::Ending, announce.map(DriverStep::Finish));
         self.queue.push_back(DriverStep::Leave);
-        if let Some(outcome @ (Outcome::SwitchedWithFailure | Outcome::Reverted { .. })) = outcome {
+        if let Some(outcome @ (Outcome::SwitchedWithFailure { .. } | Outcome::Reverted { .. })) = outcome {
             self.queue.extend([repoint_all(outcome), FinishStep::SaveRoles].map(DriverStep::Finish));
         }
         self.queue.push_back(DriverStep::Return(Err(match outcome {
@@ -364,7 +364,7 @@ mod tests {
         let done = format!("{start} CloseOldClients Repoint SaveRoles");
         assert_eq!(drive(&[Outcome::Switched; 2]), (done, Ok(())));
 
-        let failed = Outcome::SwitchedWithFailure;
+        let failed = Outcome::SwitchedWithFailure { old_may_revert: false };
         let undone = format!("{start} Announce Leave Repoint SaveRoles");
         assert_eq!(
             drive(&[Outcome::Switched, failed]),
