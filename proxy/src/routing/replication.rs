@@ -28,7 +28,7 @@ pub struct ReplicationView {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Candidate {
     pub server: ServerRef,
-    /// It answers, and says that it follows the master.
+    /// It answers, says that it follows the master, and has skipped no command.
     pub is_linked: bool,
     /// It is linked, and not far behind.
     pub is_fit: bool,

@@ -39,17 +39,17 @@ impl RouteSelection<'_> {
     pub fn replication(&self, login: Option<&Login>) -> Option<ReplicationView> {
         let (view, (master, reason)) = (&self.view, *self.choice.as_ref().ok()?);
         let candidates = view.others(master).filter(|it| !it.info.is_unpromotable()).map(|it| Candidate {
-            is_linked: it.contact.is_ok() && it.info.follows(master.info),
+            is_linked: it.contact.is_ok() && it.info.follows(master.info) && !it.info.has_replication_errors,
             is_fit: self.routes.readers.contains(&it.target()),
             server: it.target(),
         });
         let backing = backing(view, master);
         // A promotion's first seconds come before any backing, and losing only the Sentinels must stop nothing.
-        let promoted_at = (reason == MasterReason::Promoted).then_some(master.answered_at);
-        let replicas = view.others(master).filter(|it| it.info.was_replica);
+        // A proxy that has thawed builds its first view from old answers, so trust counts from when they were asked for.
+        let promoted_at = (reason == MasterReason::Promoted).then_some(master.asked_at);
+        let answering = view.others(master).filter(|it| it.contact.is_ok()).chain([master]);
         let followed_at =
-            replicas.map(|it| it.answered_at).min().filter(|_| view.all_follow(master, |it| it.is_alive()));
-        // These are the times of the answers, since a proxy that has thawed builds its first view from old ones.
+            answering.map(|it| it.asked_at).min().filter(|_| view.all_follow(master, |it| it.is_alive()));
         let trusted_since = promoted_at.max(followed_at).max(backing.map(|it| it.asked_at));
         Some(ReplicationView {
             master: master.target(),

@@ -35,6 +35,7 @@ pub struct KnownServer<'a> {
     pub address: SocketAddr,
     pub contact: &'a RedisResult<()>,
     pub info: &'a ServerInfo,
+    pub asked_at: Instant,
     pub answered_at: Instant,
     pub known_since: Instant,
 }
@@ -66,8 +67,9 @@ impl<'a> TopologyView<'a> {
     pub fn new(observations: &'a Observations, now: Instant) -> Self {
         let mut servers: Vec<_> = (observations.servers.iter())
             .filter_map(|(address, Observed { contact, last })| {
-                let ProbeAnswer { ref info, at: answered_at, known_since, .. } = *last.as_ref()?;
-                Some(KnownServer { address: *address, contact, info, answered_at, known_since })
+                let ProbeAnswer { ref info, at: answered_at, latency, known_since } = *last.as_ref()?;
+                let asked_at = answered_at.checked_sub(latency)?;
+                Some(KnownServer { address: *address, contact, info, asked_at, answered_at, known_since })
             })
             .collect();
         // The address breaks ties, so that the route does not swing between two that both work.

@@ -278,7 +278,9 @@ impl World {
             && (0..MACHINES).all(|it| {
                 is_up(Component::Sentinel, it)
                     && self.sentinels[it].watch.as_ref().is_some_and(is_settled)
-                    && (self.is_proxy_frozen(it) || self.proxies[it].as_ref().is_some_and(waits_for_all))
+                    && self.proxies[it].as_ref().is_some_and(|proxy| {
+                        waits_for_all(proxy) || (self.is_proxy_frozen(it) && proxy.held.knows_a_replica())
+                    })
             })
     }
 

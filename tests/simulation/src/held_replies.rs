@@ -58,6 +58,11 @@ impl HeldReplies {
         self.in_sync.members().len()
     }
 
+    /// The replies of a proxy that knows only the master do not wait.
+    pub fn knows_a_replica(&self) -> bool {
+        self.view.as_ref().is_some_and(|it| it.has_unpromotable_server || !it.candidates.is_empty())
+    }
+
     fn give_up_round(&mut self) {
         let covers = self.round.take().and_then(|round| round.covers);
         self.waiting = self.waiting.take().or(covers);

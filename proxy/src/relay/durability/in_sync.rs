@@ -1,7 +1,7 @@
 //! Decides which replicas a write's reply waits for, and when it may go on without one. It does no I/O.
 //!
-//! A replica joins the set once the probes find it fit. A proxy that has just started or thawed cannot tell why a linked
-//! replica is behind, so there it joins at once.
+//! A replica joins the set once the probes find it fit. After a gap in the views, as at a start or a thaw, the proxy
+//! cannot tell why a linked replica is behind, so that replica joins at once.
 //!
 //! Dropping one is the dangerous step, because a master that is cut off sees its replicas stall too. So it takes the
 //! Sentinels' backing from after the stall began.
@@ -10,7 +10,7 @@
 //! |---|---|
 //! | Refuses connections | At once |
 //! | Does not answer | After [`STALL_TIMEOUT`] |
-//! | Answers, but stays behind | After [`STALL_TIMEOUT`], if the master has answered those Sentinels after that |
+//! | Answers, but stays behind | After [`STALL_TIMEOUT`], if the master has answered their pings since that timeout |
 //! | Says that it is a master | Never, since Sentinel may be promoting it |
 
 use std::collections::BTreeMap;
@@ -21,7 +21,7 @@ use rolecall_redis::error::{RedisError, RedisResult};
 use rolecall_redis::info::{History, Position};
 use rolecall_redis::run_id::RunId;
 
-use crate::routing::{Backing, Candidate, ReplicationView, ServerRef};
+use crate::routing::{Backing, ReplicationView, ServerRef};
 
 const STALL_TIMEOUT: Duration = Duration::from_millis(200);
 /// A replica that was dropped stays out for this long, and for twice as long each time that it soon stalls again.
@@ -78,17 +78,36 @@ impl InSyncSet {
             view.candidate(&member.run_id).map(|it| *member = it.server.clone()).is_some()
         });
         self.bars.retain(|run_id, _| view.candidate(run_id).is_some());
-        if self.updated_at.replace(now).is_none_or(|at| now - at > MAX_VIEW_GAP) {
+        if self.is_after_gap(now) {
             self.relearns_until = Some(now + RELEARN_PERIOD);
         }
-        let (is_stuck, is_relearning) = (self.holds_writes(mode), Some(now) < self.relearns_until);
-        let may_join = |it: &&Candidate| it.is_fit || (it.is_linked && is_relearning);
-        for Candidate { server, .. } in view.candidates.iter().filter(may_join) {
-            let is_barred = self.bars.get(&server.run_id).is_some_and(|(at, bar)| now < *at + *bar);
-            if (is_stuck || !is_barred) && !self.members.contains(server) {
-                self.members.push(server.clone());
-            }
-        }
+        self.updated_at = Some(now);
+        let joining: Vec<_> = self.joining(view, mode, now).cloned().collect();
+        self.members.extend(joining);
+    }
+
+    fn is_after_gap(&self, now: Instant) -> bool {
+        self.updated_at.is_none_or(|at| now - at > MAX_VIEW_GAP)
+    }
+
+    fn is_member(&self, server: &ServerRef) -> bool {
+        self.members.iter().any(|member| member.run_id == server.run_id)
+    }
+
+    /// Gives the candidates that are due to join the set.
+    fn joining<'a>(
+        &self,
+        view: &'a ReplicationView,
+        mode: Durability,
+        now: Instant,
+    ) -> impl Iterator<Item = &'a ServerRef> {
+        let is_relearning = self.is_after_gap(now) || Some(now) < self.relearns_until;
+        let is_barred = move |server: &ServerRef| {
+            !self.holds_writes(mode)
+                && self.bars.get(&server.run_id).is_some_and(|(at, bar)| now < *at + *bar)
+        };
+        let wanted = view.candidates.iter().filter(move |it| it.is_fit || (it.is_linked && is_relearning));
+        wanted.map(|it| &it.server).filter(move |it| !self.is_member(it) && !is_barred(it))
     }
 
     pub fn remove(&mut self, replica: &ServerRef, now: Instant) {
@@ -98,15 +117,13 @@ impl InSyncSet {
         self.bars.insert(replica.run_id.clone(), (now, bar));
     }
 
-    /// Says whether a write that every member has may be acknowledged.
+    /// Says whether a write that every member has may be acknowledged. The view may be newer than the set.
     pub fn is_enough(&self, view: &ReplicationView, mode: Durability, now: Instant) -> bool {
-        let is_complete = !view.has_unpromotable_server
-            && view
-                .candidates
-                .iter()
-                .all(|it| self.members.iter().any(|member| member.run_id == it.server.run_id));
+        let is_complete =
+            !view.has_unpromotable_server && view.candidates.iter().all(|it| self.is_member(&it.server));
+        let is_current = self.joining(view, mode, now).next().is_none();
         let is_trusted = view.trusted_until.is_some_and(|until| now < until);
-        (is_complete || is_trusted) && !self.holds_writes(mode)
+        (is_complete || is_trusted) && is_current && !self.holds_writes(mode)
     }
 
     /// Says whether new writes must wait unsent, because none could be acknowledged.
@@ -155,6 +172,7 @@ mod tests {
     use Durability::{Preferred, Required};
 
     use super::*;
+    use crate::routing::Candidate;
 
     const MS: Duration = Duration::from_millis(1);
 
@@ -224,6 +242,16 @@ mod tests {
         assert!(!set_of(&view, now).is_enough(&view, Preferred, now));
         view.trusted_until = Some(now + MS);
         assert!(set_of(&view, now).is_enough(&view, Preferred, now));
+    }
+
+    #[test]
+    fn a_replica_that_is_due_to_join_is_waited_for_before_any_reply() {
+        let now = Instant::now();
+        let mut set = set_of(&view(1, &[], &[2]), now);
+        let later = ReplicationView { trusted_until: Some(now + MS), ..view(1, &[2], &[]) };
+        assert!(!set.is_enough(&later, Preferred, now));
+        set.remove(&server(2), now);
+        assert!(set.is_enough(&later, Preferred, now));
     }
 
     #[test]
