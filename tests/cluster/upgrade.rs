@@ -135,14 +135,23 @@ fn instances_of_the_released_version_keep_their_pods_keys_and_logins() {
     expect_migrated(&instances);
     assert_eq!(lives(&namespace), lives_before, "the upgrade restarted a pod");
 
-    let masters = instances.each_ref().map(|instance| instance.master().unwrap());
-    instances
-        .iter()
-        .zip(masters)
-        .for_each(|(instance, master)| _ = instance.killer(master).unwrap()().unwrap());
-    for (instance, master) in instances.iter().zip(masters) {
-        until("a failover", || Ok(instance.master()? != master));
+    // The new proxies make writes wait for the replicas, although the pods are still those of the release.
+    for instance in &instances {
+        until("both replicas to be in sync", || {
+            let durability = &instance.status()?["durability"];
+            Ok(durability["mode"] == "Preferred" && durability["inSyncReplicas"][1].is_string())
+        });
     }
+    under_writers(&instances, |writers| {
+        writers.iter().for_each(wait_for_writes);
+        let masters = instances.each_ref().map(|instance| instance.master().unwrap());
+        for (instance, master) in instances.iter().zip(masters) {
+            _ = instance.killer(master).unwrap()().unwrap();
+        }
+        for (instance, master) in instances.iter().zip(masters) {
+            until("a failover", || Ok(instance.master()? != master));
+        }
+    });
     expect_whole(&instances, &passwords);
 
     under_writers(&instances, |writers| {
