@@ -38,6 +38,12 @@ pub struct ProbeAnswer<T> {
     pub known_since: Instant,
 }
 
+impl<T> ProbeAnswer<T> {
+    pub fn asked_at(&self) -> Option<Instant> {
+        self.at.checked_sub(self.latency)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DnsLookup {
     /// This is the last good answer. A failure never takes addresses away.

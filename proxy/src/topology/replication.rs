@@ -74,7 +74,7 @@ fn backing(view: &TopologyView<'_>, master: KnownServer<'_>) -> Option<Backing> 
     let backers = view.votes_for(master).filter(|it| it.info.assess_master() == MasterAssessment::Responsive);
     let (asked_at, master_heard_at): (Vec<_>, Vec<_>) = backers
         .filter_map(|answer| {
-            let asked_at = answer.at.checked_sub(answer.latency)?;
+            let asked_at = answer.asked_at()?;
             let silence = Duration::from_millis(*answer.info.numbers.get("last-ok-ping-reply").unwrap_or(&0));
             Some((asked_at, asked_at.checked_sub(silence)?))
         })

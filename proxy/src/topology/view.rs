@@ -67,8 +67,9 @@ impl<'a> TopologyView<'a> {
     pub fn new(observations: &'a Observations, now: Instant) -> Self {
         let mut servers: Vec<_> = (observations.servers.iter())
             .filter_map(|(address, Observed { contact, last })| {
-                let ProbeAnswer { ref info, at: answered_at, latency, known_since } = *last.as_ref()?;
-                let asked_at = answered_at.checked_sub(latency)?;
+                let answer = last.as_ref()?;
+                let ProbeAnswer { ref info, at: answered_at, known_since, .. } = *answer;
+                let asked_at = answer.asked_at()?;
                 Some(KnownServer { address: *address, contact, info, asked_at, answered_at, known_since })
             })
             .collect();

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rolecall_api::names::Component;
-use rolecall_redis::durability::Durability;
 use rolecall_redis::run_id::RunId;
 use rolecall_servers::snapshot::TopologySnapshot;
 
@@ -84,7 +83,7 @@ impl World {
         let is_long_cut_off = probed_at > self.ledger.in_touch_at[proxy] + DOWN_AFTER;
         self.expect(!is_stray, Breach::WriteToAClaimant);
         self.expect(!(is_deposed && is_long_cut_off), Breach::DoomedWrite);
-        let is_acknowledged_at_once = self.scenario.durability == Durability::Async;
+        let is_acknowledged_at_once = !self.scenario.holds_replies();
         self.expect(
             !(self.is_planned() && is_acknowledged_at_once && lacks_writes),
             Breach::PlannedWorkLostAWrite,
@@ -182,7 +181,7 @@ impl World {
         let is_after_abort = self.ledger.aborted_at.is_some_and(|at| self.now - at < AFTER_AN_ABORT);
         if is_after_abort && self.server(ordinal).is_master() && self.replicas_of(ordinal).next().is_none() {
             match self.scenario.storage {
-                Storage::EmptyDir if self.scenario.durability == Durability::Async => self.excuse(),
+                Storage::EmptyDir if !self.scenario.holds_replies() => self.excuse(),
                 Storage::EmptyDir => {}
                 Storage::Snapshots | Storage::Log => self.ledger.may_be_ambiguous = true,
             }
@@ -305,8 +304,7 @@ impl World {
         };
         let acknowledges = |at: &Time| self.now - at < ACKNOWLEDGES_WITHIN;
         self.servers[master].as_ref().is_some_and(takes_writes)
-            && (self.scenario.durability == Durability::Async
-                || self.ledger.acknowledged_at.iter().all(acknowledges))
+            && (!self.scenario.holds_replies() || self.ledger.acknowledged_at.iter().all(acknowledges))
             && (0..MACHINES).all(|it| leads_to(it) == Some(target) && names(it) == Some(master))
             && self.replicas_of(master).count() + 1 == self.api.wanted[0].size
             && Component::BOTH
@@ -323,7 +321,7 @@ impl World {
     }
 
     fn excuse(&mut self) {
-        let checks_losses = self.scenario.is_planned || self.scenario.durability != Durability::Async;
+        let checks_losses = self.scenario.is_planned || self.scenario.holds_replies();
         if checks_losses && !self.ledger.is_excused {
             self.say(format_args!("EXCUSED"));
             self.tally.count(Event::Excused);

@@ -14,7 +14,7 @@ const TROUBLE_LASTS: Time = 30_000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
-    /// Unless this is `Async`, a crash comes only while the instance is whole, and no other fault follows until it is whole again.
+    /// With held replies, crashes come one at a time: see [`World::is_whole`].
     pub durability: Durability,
     pub replicas: usize,
     pub storage: Storage,
@@ -53,7 +53,7 @@ pub struct Faults {
     /// This comes with the kubelet's reason.
     no_room_until: (Time, &'static str),
     actions: u32,
-    /// The instance was whole when no switchover last ran.
+    /// This follows [`World::is_whole`], but keeps its value while a switchover runs.
     was_whole: bool,
     /// The instance has not been whole since a crash.
     is_recovering: bool,
@@ -149,6 +149,10 @@ const SINGLE_FAULTS: [Fault; 16] = {
 };
 
 impl Scenario {
+    pub fn holds_replies(&self) -> bool {
+        self.durability != Durability::Async
+    }
+
     pub fn draw(rng: &mut fastrand::Rng, durability: Durability) -> Self {
         Self {
             durability,
@@ -177,7 +181,7 @@ impl World {
     }
 
     pub fn cause_trouble(&mut self) {
-        if self.scenario.durability != Durability::Async && self.switchovers.is_empty() {
+        if self.scenario.holds_replies() && self.switchovers.is_empty() {
             self.faults.was_whole = self.is_whole();
             self.faults.is_recovering &= !self.faults.was_whole;
         }
@@ -240,7 +244,7 @@ impl World {
     }
 
     fn draw_fault(&mut self) -> Option<Fault> {
-        let is_one_at_a_time = self.scenario.durability != Durability::Async;
+        let is_one_at_a_time = self.scenario.holds_replies();
         if is_one_at_a_time && self.chance(10) {
             return Some(Fault::FreezeProxy);
         } else if self.faults.is_recovering {
@@ -259,13 +263,11 @@ impl World {
     }
 
     /// Says whether every fault has ended, and every proxy that runs waits for all the replicas, which are in sync.
+    /// With held replies a crash comes only then, and no other fault follows until this holds again.
     fn is_whole(&self) -> bool {
         let (listed, is_master) =
             (self.api.listed, |it: &usize| self.servers[*it].as_ref().is_some_and(Server::is_master));
         let Some(master) = (0..listed).find(is_master) else { return false };
-        let is_up = |component, it| {
-            self.is_ready(component, it) && self.api.pod(component, it).is_some_and(|pod| !pod.is_terminating)
-        };
         let waits_for_all = |proxy: &Proxy| {
             proxy.master.as_ref().is_some_and(|it| ordinal_at(it.address) == master)
                 && proxy.held.in_sync_count() + 1 == listed
@@ -274,9 +276,9 @@ impl World {
         self.faults.last_until <= self.now
             && listed.min(self.api.wanted[0].size) > 1
             && self.replicas_of(master).count() + 1 == listed
-            && (0..listed).all(|it| is_up(Component::Redis, it) && self.has_acknowledged_writes(it))
+            && (0..listed).all(|it| self.is_up(Component::Redis, it) && self.has_acknowledged_writes(it))
             && (0..MACHINES).all(|it| {
-                is_up(Component::Sentinel, it)
+                self.is_up(Component::Sentinel, it)
                     && self.sentinels[it].watch.as_ref().is_some_and(is_settled)
                     && self.proxies[it].as_ref().is_some_and(|proxy| {
                         waits_for_all(proxy) || (self.is_proxy_frozen(it) && proxy.held.knows_a_replica())
@@ -354,6 +356,11 @@ impl World {
         self.api.generation += i64::from(self.api.wanted != spec);
     }
 
+    fn is_up(&self, component: Component, ordinal: usize) -> bool {
+        self.is_ready(component, ordinal)
+            && self.api.pod(component, ordinal).is_some_and(|pod| !pod.is_terminating)
+    }
+
     fn cut(&mut self, one: usize, other: usize, until: Time) {
         (self.faults.cut_until[one][other], self.faults.cut_until[other][one]) = (until, until);
     }
@@ -361,10 +368,8 @@ impl World {
     /// Planned work respects the disruption budget, and spares the only copy of the data.
     fn may_evict(&self, component: Component) -> bool {
         let size = self.api.sets[component as usize].size;
-        let is_up = |it| {
-            self.api.pod(component, it).is_some_and(|pod| !pod.is_terminating) && self.is_ready(component, it)
-        };
-        (!self.scenario.is_planned && self.scenario.durability == Durability::Async)
+        let is_up = |it| self.is_up(component, it);
+        (!self.scenario.is_planned && !self.scenario.holds_replies())
             || ((0..size).all(is_up) && (size > 1 || self.scenario.storage != Storage::EmptyDir))
     }
 }

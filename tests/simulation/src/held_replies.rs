@@ -58,7 +58,7 @@ impl HeldReplies {
         self.in_sync.members().len()
     }
 
-    /// The replies of a proxy that knows only the master do not wait.
+    /// A proxy that knows only the master has no replica to wait for.
     pub fn knows_a_replica(&self) -> bool {
         self.view.as_ref().is_some_and(|it| it.has_unpromotable_server || !it.candidates.is_empty())
     }

@@ -65,7 +65,9 @@ fn check_seeds(durability: Durability, test: &str) {
 
 #[test]
 fn a_seed_replays_step_for_step() {
-    for (seed, durability) in (0..10).zip([Durability::Async, Durability::Preferred].into_iter().cycle()) {
+    for (seed, durability) in
+        (0..10).flat_map(|seed| [(seed, Durability::Async), (seed, Durability::Preferred)])
+    {
         let [first, second] = [(); 2].map(|()| {
             let mut world = World::new(seed, durability).traced();
             (run(&mut world), world.trace().to_vec())

@@ -6,7 +6,6 @@ use rolecall_api::names::Component;
 use rolecall_proxy::routing::ServerRef;
 use rolecall_proxy::topology::decisions::{ProbeResult, RouteSelector};
 use rolecall_proxy::topology::{Status, TopologyConfig};
-use rolecall_redis::durability::Durability;
 use rolecall_redis::endpoint::Endpoint;
 use rolecall_redis::error::{Problem, RedisError, RedisResult};
 
@@ -33,7 +32,7 @@ impl World {
             probed_at: 0,
             held: HeldReplies::default(),
         });
-        let holds_replies = self.scenario.durability != Durability::Async;
+        let holds_replies = self.scenario.holds_replies();
         if self.is_time_to_look() || proxy.held.needs_probe {
             proxy.probed_at = self.now;
             self.probe(me, &mut proxy);
