@@ -1,7 +1,8 @@
 //! Starts the server and stays as its parent, passing signals on and reaping orphans.
 //!
 //! While the server runs, `replica` attaches it to the master and makes it promotable, `address` follows its
-//! Service's address, and the certificates are reloaded as they change.
+//! Service's address, and the certificates are reloaded as they change. The proxy crate's `failover` says what a new way
+//! to fail over would need.
 
 pub mod address;
 pub mod replica;

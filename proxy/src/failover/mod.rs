@@ -11,7 +11,8 @@
 //!   API crate's `instance::settings` lists the commands that a spec may not rename.
 //! - Say in `topology::changes` whether it is a handover, and name its cause in the controller's `plan::status::history`.
 //! - Suit the code that expects the Sentinels to name the master: `topology::master`, `relay::durability`, the agent's
-//!   `boot` and the controller's `plan::recovery`.
+//!   `boot` and `supervise::replica`, and the controller's `plan::recovery`.
+//! - Work beside pods that still run the agent of an earlier release.
 //!
 //! The files at this level are what a promotion in this crate needs, in the order of their use. `members` has a
 //! client for each member. After the promotion, `repoint` moves the other replicas to the new master, `announce`

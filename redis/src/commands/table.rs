@@ -3,9 +3,9 @@
 //! To add a command, put its name in the row that describes it, or give it a new row. A command without a row still
 //! works: it counts as a write, is never shared, and the server is asked whether it blocks or leaves state.
 //!
-//! A new kind of connection state also needs a `CommandKind`, and handling in the proxy's `session`. Subcommands
-//! have rows in `of_subcommand`. The proxy's `resp::request` and `resp::batch` go by the name first, so a command
-//! must not be shared if any of its subcommands blocks or leaves state.
+//! A new kind of connection state also needs a `CommandKind`, an arm in its `words_wanted`, and handling in the proxy's
+//! `session`. Subcommands have rows in `of_subcommand`. The proxy's `resp::request` and `resp::batch` go by the name
+//! first, so a command must not be shared if any of its subcommands blocks or leaves state.
 
 use super::Blocking::{BlockOption, SecondsAt, SecondsFromEnd};
 use super::CommandKind::*;
